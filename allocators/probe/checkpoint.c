@@ -1,0 +1,75 @@
+// Closes a window: sums the counters, journals them, and plans the next window's sampling.
+#include <string.h>
+
+#include "probe.h"
+
+// Asking the kernel which pages are resident may take this share of the time, and no more.
+enum { RESIDENCY_COST_RATIO = 500, KIB = 1024 };
+
+bool tracing_densely;
+uint32_t window_serial;
+
+static void sum_slots(struct count *totals) {
+  for (int64_t slot = 0; slot < LOAD(shared->header.slots_used); slot++)
+    for (unsigned size_class = 0; size_class < 2 * HEAP_CLASSES; size_class++) {
+      totals[size_class].blocks += LOAD(shared->slots[slot][size_class].blocks);
+      totals[size_class].bytes += LOAD(shared->slots[slot][size_class].bytes);
+    }
+}
+
+static void read_status(struct checkpoint *checkpoint) {
+  static char status[8192];
+  read_small_file("/proc/self/status", status, sizeof status);
+  checkpoint->rss_anonymous = KIB * status_field(status, "\nRssAnon:");
+  checkpoint->rss_files = KIB * status_field(status, "\nRssFile:");
+  checkpoint->rss_shared = KIB * status_field(status, "\nRssShmem:");
+  checkpoint->rss_high = KIB * status_field(status, "\nVmHWM:");
+  checkpoint->totals[CLASS_THREAD].blocks = status_field(status, "\nThreads:");
+  checkpoint->totals[CLASS_DESCRIPTOR].blocks = count_descriptors();
+}
+
+static void read_residency(struct checkpoint *checkpoint, bool final) {
+  static int64_t due_ns, mappings, stacks;
+  int64_t began_ns = clock_ns(CLOCK_MONOTONIC);
+  if (final || began_ns >= due_ns) {
+    mappings = resident_mapping_bytes();
+    stacks = resident_stack_bytes();
+    due_ns = began_ns + (clock_ns(CLOCK_MONOTONIC) - began_ns) * RESIDENCY_COST_RATIO;
+  }
+  checkpoint->mappings_resident = mappings;
+  checkpoint->stacks_resident = stacks;
+}
+
+// One thread calls this at a time, holding the GIL if there is one. After the final checkpoint
+// no stack is taken, but releases are still followed.
+EXPORT void leakhunt_checkpoint(int64_t allocator_held_bytes, int final) {
+  static struct checkpoint checkpoint;
+  if (!observing()) return;
+  enter_probe();
+  if (final) stop_sampling();
+  int64_t previous_ns = checkpoint.time_ns;
+  checkpoint = (struct checkpoint){.iteration = LOAD(shared->header.started),
+                                   .time_ns = clock_ns(CLOCK_MONOTONIC),
+                                   .cpu_ns = clock_ns(CLOCK_PROCESS_CPUTIME_ID),
+                                   .allocator_held = allocator_held_bytes,
+                                   .dense = tracing_densely};
+  collect_stage_times(checkpoint.stage_ns);
+  lock_tables();
+  sum_slots(checkpoint.totals);
+  checkpoint.pymalloc_bytes = count_pymalloc(checkpoint.totals + CLASS_PYTHON_SMALL);
+  count_mappings(checkpoint.totals);
+  read_status(&checkpoint);
+  read_residency(&checkpoint, final);
+  forget_closed_descriptors();
+  look_for_peak();
+  journal_site_levels();
+  begin_record(RECORD_CHECKPOINT, sizeof checkpoint);
+  journal_bytes(&checkpoint, sizeof checkpoint);
+  flush_journal();
+  memcpy(shared->totals, checkpoint.totals, sizeof checkpoint.totals);
+  window_serial++;
+  unlock_tables();
+  int64_t window_ns = previous_ns ? checkpoint.time_ns - previous_ns : 0;
+  if (!final) tracing_densely = plan_next_window(checkpoint.totals, window_ns);
+  leave_probe();
+}

@@ -1,0 +1,135 @@
+// Remembers the stack that opened each descriptor.
+//
+// The count itself comes from the kernel, so a call with no hook here only lacks a stack. There
+// is no hook on close, which runs in signal handlers and between vfork and exec: checkpoints
+// ask the kernel instead.
+#undef _FORTIFY_SOURCE  // its inline wrappers of open would clash with these definitions
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <sys/inotify.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
+
+#include "probe.h"
+
+// No block has an odd address, so descriptors can share the table of samples.
+#define KEY_OF(descriptor) ((uintptr_t)(descriptor) << 4 | 1)
+
+static int highest_descriptor = -1;
+
+static int opened(int descriptor) {
+  if (descriptor < 0) return descriptor;
+  if (descriptor > LOAD(highest_descriptor)) STORE(highest_descriptor, descriptor);
+  take_sample(KEY_OF(descriptor), 0, CLASS_DESCRIPTOR, 1);
+  return descriptor;
+}
+
+static int opened_pair(int result, const int *pair) {
+  if (result == 0) opened(pair[0]), opened(pair[1]);
+  return result;
+}
+
+static FILE *opened_stream(FILE *stream) {
+  if (stream) opened(fileno(stream));
+  return stream;
+}
+
+void forget_closed_descriptors(void) {
+  struct pollfd batch[256];
+  for (int next = 0; next <= LOAD(highest_descriptor);) {
+    size_t count = 0;
+    for (; count < sizeof batch / sizeof *batch && next <= LOAD(highest_descriptor); next++)
+      if (find_sample(KEY_OF(next))) batch[count++] = (struct pollfd){.fd = next};
+    syscall(SYS_ppoll, batch, count, &(struct timespec){0, 0}, NULL, 0);
+    // poll also disowns descriptors opened with O_PATH, hence the second question.
+    for (size_t i = 0; i < count; i++)
+      if (batch[i].revents & POLLNVAL && syscall(SYS_fcntl, batch[i].fd, F_GETFD) < 0)
+        unlink_sample(KEY_OF(batch[i].fd));
+  }
+}
+
+// The optional last argument is passed on whether or not the caller gave one, as glibc's own
+// wrappers do: it travels in a register.
+#define OPTIONAL_AFTER(last)              \
+  ({                                      \
+    va_list arguments;                    \
+    va_start(arguments, last);            \
+    long value = va_arg(arguments, long); \
+    va_end(arguments);                    \
+    value;                                \
+  })
+
+#define HOOK(name, parameters, ...) \
+  EXPORT int name parameters { return opened(NEXT(name)(__VA_ARGS__)); }
+
+HOOK(open, (const char *path, int flags, ...), path, flags, OPTIONAL_AFTER(flags))
+HOOK(open64, (const char *path, int flags, ...), path, flags, OPTIONAL_AFTER(flags))
+HOOK(openat, (int at, const char *path, int flags, ...), at, path, flags, OPTIONAL_AFTER(flags))
+HOOK(openat64, (int at, const char *path, int flags, ...), at, path, flags, OPTIONAL_AFTER(flags))
+HOOK(__open_2, (const char *path, int flags), path, flags)
+HOOK(__open64_2, (const char *path, int flags), path, flags)
+HOOK(creat, (const char *path, mode_t mode), path, mode)
+HOOK(mkstemp, (char *pattern), pattern)
+HOOK(mkstemp64, (char *pattern), pattern)
+HOOK(socket, (int family, int type, int protocol), family, type, protocol)
+HOOK(accept, (int from, __SOCKADDR_ARG peer, socklen_t *bytes), from, peer, bytes)
+HOOK(accept4, (int from, __SOCKADDR_ARG peer, socklen_t *bytes, int flags), from, peer, bytes, flags)
+HOOK(dup, (int original), original)
+HOOK(eventfd, (unsigned count, int flags), count, flags)
+HOOK(epoll_create, (int size), size)
+HOOK(epoll_create1, (int flags), flags)
+HOOK(inotify_init1, (int flags), flags)
+HOOK(memfd_create, (const char *name, unsigned flags), name, flags)
+HOOK(timerfd_create, (int clock, int flags), clock, flags)
+
+static int controlled(int command, int result) {
+  return command == F_DUPFD || command == F_DUPFD_CLOEXEC ? opened(result) : result;
+}
+
+EXPORT int fcntl(int descriptor, int command, ...) {
+  return controlled(command, NEXT(fcntl)(descriptor, command, OPTIONAL_AFTER(command)));
+}
+
+EXPORT int fcntl64(int descriptor, int command, ...) {
+  return controlled(command, NEXT(fcntl64)(descriptor, command, OPTIONAL_AFTER(command)));
+}
+
+// A look-up on first use would be unsafe between vfork and exec, where these are called.
+__attribute__((constructor)) static void look_up_early(void) {
+  int saved_errno = errno;
+  fcntl(-1, F_GETFD);
+  fcntl64(-1, F_GETFD);
+  errno = saved_errno;
+}
+
+EXPORT int pipe(int pair[2]) { return opened_pair(NEXT(pipe)(pair), pair); }
+
+EXPORT int pipe2(int pair[2], int flags) { return opened_pair(NEXT(pipe2)(pair, flags), pair); }
+
+EXPORT int socketpair(int family, int type, int protocol, int pair[2]) {
+  return opened_pair(NEXT(socketpair)(family, type, protocol, pair), pair);
+}
+
+EXPORT FILE *fopen(const char *path, const char *mode) {
+  return opened_stream(NEXT(fopen)(path, mode));
+}
+
+EXPORT FILE *fopen64(const char *path, const char *mode) {
+  return opened_stream(NEXT(fopen64)(path, mode));
+}
+
+EXPORT DIR *opendir(const char *path) {
+  DIR *folder = NEXT(opendir)(path);
+  if (folder) opened(dirfd(folder));
+  return folder;
+}

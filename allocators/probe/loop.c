@@ -1,0 +1,96 @@
+// Hands out iterations, marks stages and times them.
+//
+// The agent calls these as Python built-ins. Through ctypes a call would cost ten times as
+// much, and would allocate in the very heap that is being measured.
+#include <dlfcn.h>
+
+#include "probe.h"
+
+enum { METH_NOARGS = 4, METH_O = 8 };
+
+struct method {
+  const char *name;
+  void *(*function)(void *, void *);
+  int flags;
+  const char *doc;
+};
+
+static void *(*from_long_long)(long long);
+static long (*as_long)(void *);
+static int64_t window_end, deadline_ns, stage_totals_ns[STAGE_CAPACITY];
+static uint8_t first_stage;
+
+static unsigned latency_bucket(uint64_t ns) {
+  if (ns < LATENCY_STEPS_PER_OCTAVE) return (unsigned)ns;
+  unsigned shift = 63 - (unsigned)__builtin_clzll(ns / LATENCY_STEPS_PER_OCTAVE);
+  unsigned bucket = shift * LATENCY_STEPS_PER_OCTAVE + (unsigned)(ns >> shift);
+  return bucket < LATENCY_BUCKETS ? bucket : LATENCY_BUCKETS - 1;
+}
+
+// The GIL orders these updates.
+static int64_t end_stage(void) {
+  int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
+  if (self.stage_began_ns) {
+    int64_t spent_ns = now_ns - self.stage_began_ns;
+    shared->latency[tracing_densely][self.stage][latency_bucket((uint64_t)spent_ns)]++;
+    stage_totals_ns[self.stage] += spent_ns;
+  }
+  return now_ns;
+}
+
+static void begin_stage(uint8_t stage, int64_t began_ns) {
+  self.drives_loop = true;
+  self.stage = stage % STAGE_CAPACITY;
+  self.stage_began_ns = began_ns;
+  STORE(shared->header.stage, self.stage);
+}
+
+// Returns the next iteration's number, or -1 when the window is over.
+static void *next_iteration(void *module, void *unused) {
+  (void)module, (void)unused;
+  struct header *header = &shared->header;
+  int64_t now_ns = end_stage();
+  if (!recording || header->started >= LOAD(window_end) || now_ns >= deadline_ns ||
+      LOAD(header->stop_requested)) {
+    begin_stage(0, 0);
+    return from_long_long(-1);
+  }
+  self.iteration = header->started;
+  STORE(header->started, self.iteration + 1);
+  begin_stage(first_stage, now_ns);
+  return from_long_long(self.iteration);
+}
+
+static void *enter_stage(void *module, void *stage) {
+  (void)module;
+  begin_stage((uint8_t)as_long(stage), end_stage());
+  return from_long_long(0);
+}
+
+EXPORT void *leakhunt_builtin(int which) {
+  static struct method methods[] = {{"next_iteration", next_iteration, METH_NOARGS, NULL},
+                                    {"enter_stage", enter_stage, METH_O, NULL}};
+  void *(*create)(struct method *, void *, void *) = dlsym(RTLD_DEFAULT, "PyCFunction_NewEx");
+  from_long_long = dlsym(RTLD_DEFAULT, "PyLong_FromLongLong");
+  as_long = dlsym(RTLD_DEFAULT, "PyLong_AsLong");
+  return create(&methods[which], NULL, NULL);
+}
+
+EXPORT void leakhunt_open_window(int64_t end_iteration, int64_t end_ns, int stage) {
+  STORE(window_end, end_iteration);
+  deadline_ns = end_ns;
+  first_stage = (uint8_t)stage;
+}
+
+// For what lies outside the loop, such as setup: it is blamed, and not timed.
+EXPORT void leakhunt_mark_stage(int stage) {
+  self.iteration = shared->header.started - 1;
+  begin_stage((uint8_t)stage, 0);
+}
+
+// Null if the probe is not recording.
+EXPORT void *leakhunt_header(void) { return recording ? &shared->header : NULL; }
+
+void collect_stage_times(int64_t *stage_ns) {
+  for (int stage = 0; stage < STAGE_CAPACITY; stage++) stage_ns[stage] = stage_totals_ns[stage];
+}

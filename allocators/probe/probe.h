@@ -1,0 +1,247 @@
+// What the probe's files share: the real allocator, per-thread state and the hot path.
+//
+// Rules for every hook: never allocate, never log, keep errno, and take no lock unless a
+// stack is being recorded or a recorded block is being released.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <time.h>
+
+#include "shared.h"
+
+#define EXPORT __attribute__((visibility("default")))
+#define HOT static inline __attribute__((always_inline))
+#define COLD __attribute__((noinline, cold))
+#define LIKELY(condition) __builtin_expect(!!(condition), 1)
+#define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
+#define LOAD(place) __atomic_load_n(&(place), __ATOMIC_RELAXED)
+#define STORE(place, value) __atomic_store_n(&(place), (value), __ATOMIC_RELAXED)
+#define ADD(place, value) __atomic_fetch_add(&(place), (value), __ATOMIC_RELAXED)
+
+// The next definition of `name` after the probe, looked up on first use.
+#define NEXT(name)                                          \
+  ({                                                        \
+    static __typeof__(&name) cached;                        \
+    if (!LOAD(cached)) STORE(cached, next_function(#name)); \
+    LOAD(cached);                                           \
+  })
+
+#pragma GCC visibility push(hidden)
+
+// ---- startup.c
+
+struct allocator {
+  void *(*malloc)(size_t);
+  void (*free)(void *);
+  void *(*calloc)(size_t, size_t);
+  void *(*realloc)(void *, size_t);
+  size_t (*usable_size)(void *);
+  bool is_glibc;
+  uintptr_t start, end;  // the library's own addresses
+};
+
+// Initial-exec TLS with no destructor: reaching it can never allocate.
+struct thread {
+  // Null sends a hook down its slow path: before the thread's first call, inside the probe
+  // or the allocator, when the thread has no slot, and when the probe is off.
+  struct count *counts;
+  uint64_t random;
+  uint32_t first_class;  // CLASS_NATIVE, or CLASS_PYTHON_LARGE inside Python's allocator
+  uint32_t slot, id;
+  uint8_t busy;
+  bool registered, drives_loop;
+  uint8_t stage;
+  int64_t iteration, stage_began_ns;
+  uintptr_t readable_start, readable_end;  // the part of the stack known to be mapped
+};
+
+extern __thread struct thread self __attribute__((tls_model("initial-exec")));
+extern struct allocator real;
+extern struct shared *shared;
+extern bool recording;  // false until start-up ends, without a supervisor, and in a forked child
+
+bool start_probe(void);  // false while the real allocator is still being looked up
+void *next_function(const char *name);
+void register_thread(void);
+void *reserve_table(size_t bytes);  // start-up only
+
+static inline void refresh_counts(void) {
+  bool fast = self.slot && !self.busy;
+  self.counts = fast ? shared->slots[self.slot] + self.first_class : NULL;
+}
+
+// Calls made between these two are the probe's or the allocator's own, and are not counted.
+static inline void enter_probe(void) {
+  self.busy++;
+  self.counts = NULL;
+}
+
+static inline void leave_probe(void) {
+  self.busy--;
+  refresh_counts();
+}
+
+static inline bool observing(void) {
+  if (UNLIKELY(!self.registered)) register_thread();
+  return recording && !self.busy;
+}
+
+static inline int64_t clock_ns(clockid_t clock) {
+  struct timespec now;
+  clock_gettime(clock, &now);
+  return now.tv_sec * 1000000000ll + now.tv_nsec;
+}
+
+HOT uint64_t mix(uint64_t hash, uint64_t value) {
+  hash = (hash ^ value) * 0x9e3779b97f4a7c15ull;
+  return hash ^ (hash >> 29);
+}
+
+HOT uint32_t next_random(uint64_t *state) {
+  *state = *state * 0xd1342543de82ef95ull + 1;
+  return (uint32_t)(*state >> 32);
+}
+
+// ---- rates.c: how often each class is sampled
+
+// An allocation is sampled when a random 32-bit number is below its class's threshold.
+extern uint32_t thresholds[CLASS_COUNT];
+
+void start_rates(void);
+void stop_sampling(void);
+uint32_t claim_sample(unsigned size_class);  // returns the sample's weight, or 0
+void note_sample_cost(int64_t cost_ns);
+bool plan_next_window(const struct count *totals, int64_t window_ns);  // true if any is dense
+
+// Steps of 16 bytes below 1 KiB, then four to each doubling.
+HOT unsigned class_of(size_t bytes) {
+  if (LIKELY(bytes < 1024)) return (unsigned)(bytes >> 4);
+  unsigned top = 63 - (unsigned)__builtin_clzll(bytes);
+  unsigned index = 64 + (top - 10) * 4 + ((bytes >> (top - 2)) & 3);
+  return index < HEAP_CLASSES ? index : HEAP_CLASSES - 1;
+}
+
+// ---- samples.c: the live samples. One lock guards them, the sites and the journal.
+
+enum { BUCKET_BITS = 20 };
+
+extern uint64_t occupied_buckets[(1 << BUCKET_BITS) / 64];
+
+// Neighbouring blocks share a cache line of the bitmap; the upper bits spread aligned ones.
+HOT uint32_t bucket_of(uintptr_t address) {
+  return ((address >> 4) ^ (address >> 24)) & ((1 << BUCKET_BITS) - 1);
+}
+
+HOT bool maybe_sampled(const void *block) {
+  uint32_t bucket = bucket_of((uintptr_t)block);
+  return LOAD(occupied_buckets[bucket / 64]) >> (bucket % 64) & 1;
+}
+
+void start_samples(void);
+void lock_tables(void);
+void unlock_tables(void);
+void take_sample(uintptr_t address, size_t bytes, unsigned size_class, uint32_t weight);
+bool forget_sample(uintptr_t address, struct sample *copy);  // `copy` may be null
+void restore_sample(const struct sample *copy);
+// With the lock held:
+struct sample *find_sample(uintptr_t address);
+void unlink_sample(uintptr_t address);
+uint32_t store_sample(const struct sample *sample);  // counts it, without hashing it; 0 if full
+void release_sample(uint32_t index);
+struct sample describe_sample(uint32_t site, uintptr_t address, size_t bytes, unsigned size_class);
+
+// ---- unwind.c, python_frames.c
+
+enum { NATIVE_DEPTH = 160, PYTHON_DEPTH = 96, MODULE_CAPACITY = 2048 };
+
+struct native_frame {
+  uintptr_t address;
+  uint32_t stack_height;  // of the frame's top, above the unwinder's own frame
+  uint16_t module;
+  bool in_interpreter;
+};
+
+struct python_frame {
+  const char *code;
+  int32_t instruction_offset;
+  uint32_t stack_height;  // within the native frame that evaluates it
+};
+
+struct stack {
+  uintptr_t base;
+  unsigned native_depth, python_depth;
+  struct native_frame native[NATIVE_DEPTH];
+  struct python_frame python[PYTHON_DEPTH];
+};
+
+void start_unwinder(void);
+void unwind_native(struct stack *stack);
+uint64_t encode_native_frame(const struct native_frame *frame);
+void start_python_frames(void);
+void begin_python_walk(struct stack *stack);  // its frames stay readable until the walk is ended
+void end_python_walk(void);
+uint64_t python_frame_id(const struct python_frame *frame);
+void journal_python_frame(const struct python_frame *frame);  // with the lock held
+
+// ---- sites.c
+
+#define NO_SITE UINT32_MAX
+
+void start_sites(void);
+uint32_t lock_and_find_site(enum domain domain);  // takes the stack; returns with the lock held
+// With the lock held:
+void change_site(uint32_t site, int64_t amount, int64_t blocks);
+void note_death(const struct sample *sample);
+void journal_site_levels(void);
+
+// ---- peak.c, with the lock held
+
+void note_sampled_bytes(int64_t change);
+void look_for_peak(void);
+
+// ---- journal.c, with the lock held
+
+void start_journal(const char *stem);
+void begin_record(enum record_type type, size_t bytes);
+void journal_bytes(const void *data, size_t bytes);
+void flush_journal(void);
+
+// ---- proc.c
+
+long open_privately(const char *path, int flags);
+bool read_small_file(const char *path, char *text, size_t capacity);
+int64_t status_field(const char *status, const char *label);
+int64_t count_descriptors(void);
+int64_t resident_bytes(uintptr_t start, size_t bytes);
+bool page_is_readable(uintptr_t address);
+
+// ---- the hooks' shares of a checkpoint
+
+extern uintptr_t interpreter_address;  // any code address in CPython, or 0
+
+void start_python_heap(void);
+int64_t count_pymalloc(struct count *classes);  // returns the bytes of pools in use so far
+void start_mappings(void);
+void count_mappings(struct count *totals);
+int64_t resident_mapping_bytes(void);
+void forget_closed_descriptors(void);
+int64_t resident_stack_bytes(void);
+
+// ---- loop.c
+
+extern bool tracing_densely;
+extern uint32_t window_serial;
+
+void collect_stage_times(int64_t *stage_ns);
+
+static inline int64_t current_iteration(void) {
+  return self.drives_loop ? self.iteration : LOAD(shared->header.started) - 1;
+}
+
+static inline uint8_t current_stage(void) {
+  return self.drives_loop ? self.stage : (uint8_t)LOAD(shared->header.stage);
+}
+
+#pragma GCC visibility pop

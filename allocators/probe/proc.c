@@ -1,0 +1,74 @@
+// What the kernel knows of this process. Raw system calls keep clear of the probe's own hooks
+// and of thread cancellation.
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "probe.h"
+
+// A program that leaks descriptors runs out of them just when the evidence matters most. The
+// supervisor leaves the soft limit below the hard one, and the probe borrows the difference.
+long open_privately(const char *path, int flags) {
+  long file = syscall(SYS_openat, AT_FDCWD, path, flags | O_CLOEXEC, 0600);
+  struct rlimit limit;
+  if (file >= 0 || errno != EMFILE || getrlimit(RLIMIT_NOFILE, &limit)) return file;
+  setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
+  file = syscall(SYS_openat, AT_FDCWD, path, flags | O_CLOEXEC, 0600);
+  setrlimit(RLIMIT_NOFILE, &limit);
+  return file;
+}
+
+bool read_small_file(const char *path, char *text, size_t capacity) {
+  long file = open_privately(path, O_RDONLY);
+  long count = file < 0 ? 0 : syscall(SYS_read, file, text, capacity - 1);
+  if (file >= 0) syscall(SYS_close, file);
+  text[count > 0 ? count : 0] = 0;
+  return count > 0;
+}
+
+int64_t status_field(const char *status, const char *label) {
+  const char *line = strstr(status, label);
+  return line ? strtoll(line + strlen(label), NULL, 10) : 0;
+}
+
+int64_t count_descriptors(void) {
+  // Since Linux 6.2 the folder's size is the count.
+  struct stat folder;
+  if (stat("/proc/self/fd", &folder) == 0 && folder.st_size) return folder.st_size;
+  long file = open_privately("/proc/self/fd", O_RDONLY | O_DIRECTORY);
+  if (file < 0) return 0;
+  struct entry {
+    uint64_t inode, offset;
+    uint16_t length;
+  };
+  _Alignas(struct entry) char entries[4096];
+  int64_t count = -3;  // ".", ".." and the listing's own descriptor
+  for (long bytes; (bytes = syscall(SYS_getdents64, file, entries, sizeof entries)) > 0;)
+    for (long at = 0; at < bytes; at += ((struct entry *)(entries + at))->length) count++;
+  syscall(SYS_close, file);
+  return count;
+}
+
+int64_t resident_bytes(uintptr_t start, size_t bytes) {
+  unsigned char flags[4096];
+  size_t page_bytes = (size_t)getpagesize(), pages = bytes / page_bytes;
+  int64_t resident = 0;
+  start &= ~(page_bytes - 1);
+  for (size_t done = 0; done < pages; done += sizeof flags) {
+    size_t count = pages - done < sizeof flags ? pages - done : sizeof flags;
+    if (mincore((void *)(start + done * page_bytes), count * page_bytes, flags)) break;
+    for (size_t page = 0; page < count; page++) resident += flags[page] & 1;
+  }
+  return resident * (int64_t)page_bytes;
+}
+
+// The kernel reads the signal set before it rejects the request, and changes nothing.
+bool page_is_readable(uintptr_t address) {
+  return syscall(SYS_rt_sigprocmask, ~0, address, NULL, sizeof(uint64_t)) < 0 && errno == EINVAL;
+}

@@ -1,0 +1,188 @@
+// The table of live samples: a pool of entries, chained by address.
+//
+// Chains need no tombstones, so the table is as fast after a day as after a second.
+#include <errno.h>
+#include <sched.h>
+
+#include "probe.h"
+
+enum {
+  SPINS_BEFORE_YIELD = 200,
+  COST_MEASURED_EVERY = 16,
+  // Each time a site gains this many live samples, its further ones are thinned by half, so
+  // a leak fills the table with the logarithm of its size.
+  SAMPLES_PER_HALVING = 2048,
+  MOST_HALVINGS = 20,
+  MOST_WEIGHT = 1 << 30,
+  NEVER_THINNED_BYTES = 1 << 20,
+};
+
+uint64_t occupied_buckets[(1 << BUCKET_BITS) / 64];
+
+static uint32_t *heads;
+static struct {
+  _Alignas(64) bool held;
+  uint32_t first_unused, live;
+} pool;
+// Odd while an entry is being unlinked, which is all that can mislead a reader without the lock.
+static _Alignas(64) uint64_t unlink_serial;
+
+void start_samples(void) {
+  heads = reserve_table(sizeof *heads << BUCKET_BITS);
+  shared->header.samples_used = 1;
+}
+
+void lock_tables(void) {
+  while (__atomic_exchange_n(&pool.held, true, __ATOMIC_ACQUIRE))
+    for (int spins = 0; LOAD(pool.held); spins++)
+      if (spins > SPINS_BEFORE_YIELD) sched_yield();
+}
+
+void unlock_tables(void) { __atomic_store_n(&pool.held, false, __ATOMIC_RELEASE); }
+
+// Descriptors and threads are measured by their number, all else in bytes.
+static int64_t amount_of(const struct sample *sample) {
+  return sample->weight * (sample->size_class >= CLASS_DESCRIPTOR ? 1 : (int64_t)sample->bytes);
+}
+
+struct sample describe_sample(uint32_t site, uintptr_t address, size_t bytes, unsigned size_class) {
+  return (struct sample){.address = address,
+                         .bytes = bytes,
+                         .iteration = current_iteration(),
+                         .site = site,
+                         .weight = 1,
+                         .thread_id = self.id,
+                         .size_class = (uint16_t)size_class,
+                         .window = window_serial};
+}
+
+uint32_t store_sample(const struct sample *sample) {
+  uint32_t index = pool.first_unused;
+  if (sample->site == NO_SITE || (!index && shared->header.samples_used == SAMPLE_CAPACITY)) {
+    shared->header.samples_dropped++;
+    return 0;
+  }
+  if (index)
+    pool.first_unused = shared->samples[index].next;
+  else
+    index = (uint32_t)shared->header.samples_used++;
+  pool.live++;
+  shared->samples[index] = *sample;
+  shared->sites[sample->site].samples++;
+  change_site(sample->site, amount_of(sample), sample->weight);
+  return index;
+}
+
+void release_sample(uint32_t index) {
+  struct sample *sample = &shared->samples[index];
+  shared->sites[sample->site].samples--;
+  change_site(sample->site, -amount_of(sample), -(int64_t)sample->weight);
+  STORE(sample->address, 0);
+  STORE(sample->next, pool.first_unused);
+  pool.first_unused = index;
+  pool.live--;
+}
+
+static uint32_t *find_link(uintptr_t address) {
+  uint32_t *link = &heads[bucket_of(address)];
+  while (*link && shared->samples[*link].address != address) link = &shared->samples[*link].next;
+  return link;
+}
+
+struct sample *find_sample(uintptr_t address) {
+  uint32_t index = *find_link(address);
+  return index ? &shared->samples[index] : NULL;
+}
+
+void unlink_sample(uintptr_t address) {
+  uint32_t *link = find_link(address), index = *link, bucket = bucket_of(address);
+  if (!index) return;
+  STORE(unlink_serial, unlink_serial + 1);
+  __atomic_thread_fence(__ATOMIC_RELEASE);
+  STORE(*link, shared->samples[index].next);
+  if (!heads[bucket])
+    STORE(occupied_buckets[bucket / 64], occupied_buckets[bucket / 64] & ~(1ull << (bucket % 64)));
+  note_death(&shared->samples[index]);
+  release_sample(index);
+  __atomic_store_n(&unlink_serial, unlink_serial + 1, __ATOMIC_RELEASE);
+}
+
+static void link_sample(struct sample sample) {
+  uint32_t bucket = bucket_of(sample.address);
+  sample.next = heads[bucket];
+  uint32_t index = store_sample(&sample);
+  if (!index) return;
+  __atomic_store_n(&heads[bucket], index, __ATOMIC_RELEASE);
+  STORE(occupied_buckets[bucket / 64], occupied_buckets[bucket / 64] | 1ull << (bucket % 64));
+}
+
+// Returns the weight with which the sample is kept, or 0.
+static uint32_t thin_out(uint32_t site, uint32_t weight) {
+  // A crowded table halves sooner, to leave room for the sites that are still to come.
+  unsigned crowding = pool.live < SAMPLE_CAPACITY / 2 ? 0 : pool.live < SAMPLE_CAPACITY / 4 * 3 ? 3 : 6;
+  uint32_t halvings = shared->sites[site].samples / (SAMPLES_PER_HALVING >> crowding);
+  if (halvings > MOST_HALVINGS) halvings = MOST_HALVINGS;
+  while (halvings && (uint64_t)weight << halvings > MOST_WEIGHT) halvings--;
+  return halvings && next_random(&self.random) >> (32 - halvings) ? 0 : weight << halvings;
+}
+
+static enum domain domain_of(unsigned size_class) {
+  if (size_class < CLASS_PYTHON_LARGE) return DOMAIN_NATIVE;
+  if (size_class < CLASS_ANONYMOUS_MAPPING) return DOMAIN_PYTHON;
+  return size_class == CLASS_DESCRIPTOR ? DOMAIN_DESCRIPTOR : DOMAIN_THREAD;
+}
+
+void take_sample(uintptr_t address, size_t bytes, unsigned size_class, uint32_t weight) {
+  // Where sampling has stopped, even the classes that are always sampled have no threshold.
+  if (!weight || !LOAD(thresholds[CLASS_THREAD]) || !observing()) return;
+  int saved_errno = errno;
+  enter_probe();
+  bool timed = next_random(&self.random) < UINT32_MAX / COST_MEASURED_EVERY;
+  int64_t began_ns = timed ? clock_ns(CLOCK_MONOTONIC) : 0;
+  uint32_t site = lock_and_find_site(domain_of(size_class));
+  struct sample sample = describe_sample(site, address, bytes, size_class);
+  shared->header.samples_taken++;
+  unlink_sample(address);  // left over if it was released by a call that no hook sees
+  sample.weight = site == NO_SITE || bytes >= NEVER_THINNED_BYTES ? weight : thin_out(site, weight);
+  if (sample.weight) link_sample(sample);
+  unlock_tables();
+  if (timed) note_sample_cost(clock_ns(CLOCK_MONOTONIC) - began_ns);
+  leave_probe();
+  errno = saved_errno;
+}
+
+// Most blocks that get this far only share a bucket with a sample. They must not queue for
+// the lock, so they read the chain and then check that nothing was unlinked meanwhile.
+static bool surely_absent(uintptr_t address) {
+  enum { LONGEST_CHAIN = 16 };
+  uint64_t serial = __atomic_load_n(&unlink_serial, __ATOMIC_ACQUIRE);
+  uint32_t index = __atomic_load_n(&heads[bucket_of(address)], __ATOMIC_ACQUIRE);
+  for (int steps = 0; index; index = LOAD(shared->samples[index].next))
+    if (LOAD(shared->samples[index].address) == address || ++steps > LONGEST_CHAIN) return false;
+  __atomic_thread_fence(__ATOMIC_ACQUIRE);
+  return !(serial & 1) && LOAD(unlink_serial) == serial;
+}
+
+bool forget_sample(uintptr_t address, struct sample *copy) {
+  if (!observing() || surely_absent(address)) return false;
+  int saved_errno = errno;
+  enter_probe();
+  lock_tables();
+  const struct sample *sample = find_sample(address);
+  if (sample && copy) *copy = *sample;
+  if (sample) unlink_sample(address);
+  unlock_tables();
+  leave_probe();
+  errno = saved_errno;
+  return sample;
+}
+
+void restore_sample(const struct sample *copy) {
+  int saved_errno = errno;
+  enter_probe();
+  lock_tables();
+  link_sample(*copy);
+  unlock_tables();
+  leave_probe();
+  errno = saved_errno;
+}

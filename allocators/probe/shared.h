@@ -1,0 +1,115 @@
+// The memory that the probe shares with the supervisor, and the records of its journal.
+// leakhunt/capture/_probe_layout.py mirrors this file: change both, and raise LAYOUT_VERSION.
+#pragma once
+
+#include <stdint.h>
+
+#define LAYOUT_VERSION 1
+
+// One index space covers all that is counted, so that sampling and analysis treat it alike.
+enum {
+  HEAP_CLASSES = 192,
+  CLASS_NATIVE = 0,
+  CLASS_PYTHON_LARGE = HEAP_CLASSES,
+  CLASS_PYTHON_SMALL = 2 * HEAP_CLASSES,
+  PYMALLOC_CLASSES = 32,
+  CLASS_ANONYMOUS_MAPPING = CLASS_PYTHON_SMALL + PYMALLOC_CLASSES,
+  CLASS_FILE_MAPPING,
+  CLASS_DESCRIPTOR,
+  CLASS_THREAD,
+  CLASS_COUNT,
+};
+
+enum domain { DOMAIN_NATIVE, DOMAIN_PYTHON, DOMAIN_MAPPING, DOMAIN_DESCRIPTOR, DOMAIN_THREAD };
+
+enum {
+  THREAD_SLOTS = 256,
+  SAMPLE_CAPACITY = 1 << 17,
+  SITE_CAPACITY = 48 << 10,
+  STAGE_CAPACITY = 8,
+  LATENCY_STEPS_PER_OCTAVE = 32,
+  LATENCY_BUCKETS = 40 * LATENCY_STEPS_PER_OCTAVE,
+};
+
+struct count {
+  int64_t blocks, bytes;
+};
+
+// A live block, mapping, descriptor or thread whose stack was taken.
+struct sample {
+  uint64_t address;  // 0 in an unused entry
+  uint64_t bytes;    // as asked for
+  int64_t iteration;
+  uint32_t site;
+  uint32_t weight;  // how many allocations it stands for
+  uint32_t next;
+  uint32_t thread_id;
+  uint16_t size_class;
+  uint16_t flags;
+  uint32_t window;
+};
+
+// One distinct stack in one stage. Amounts are weighted, so they estimate all allocations.
+struct site {
+  uint64_t hash;
+  int64_t live, live_blocks;
+  int64_t floor;  // the least that was live between two iterations of this window
+  int64_t high, high_iteration;
+  int64_t touched_iteration;
+  int64_t oldest_death;  // the greatest age, in iterations, at which a sample was released
+  int64_t reported_live;
+  int64_t live_at_peak;  // valid if peak_serial is current; otherwise `live` has not changed since
+  uint32_t peak_serial;
+  uint32_t samples;
+  uint32_t next_changed;
+  uint8_t changed, domain, stage, unused;
+};
+
+struct header {
+  int64_t layout_version;  // written last: the rest is ready once this is set
+  int64_t mapped_bytes;
+  int64_t stop_requested;  // the one field that the supervisor writes
+  int64_t started;         // iterations begun
+  int64_t stage;
+  int64_t slots_used, samples_used, sites_used;
+  int64_t samples_taken, samples_dropped;
+  int64_t peak_rss, peak_iteration, peak_stage, peak_serial;
+  int64_t journal_broken;
+  int64_t unused;
+};
+
+struct shared {
+  struct header header;
+  struct count totals[CLASS_COUNT];  // as of the last checkpoint
+  // Slot 0 is updated atomically, by threads that have none of their own.
+  struct count slots[THREAD_SLOTS][2 * HEAP_CLASSES];
+  int64_t latency[2][STAGE_CAPACITY][LATENCY_BUCKETS];  // [0] thin, [1] dense tracing
+  struct site sites[SITE_CAPACITY];
+  struct sample samples[SAMPLE_CAPACITY];  // entry 0 is never used: it ends a chain
+};
+
+enum record_type {
+  RECORD_SERVER = 1,    // function name, NUL, path of the library that serves it
+  RECORD_MODULE,        // u64 index, path
+  RECORD_PYTHON_FRAME,  // u64 id, i64 line, two strings of {u32 unit bytes, u32 bytes, data}
+  RECORD_SITE,          // u64 index, domain, stage, then frames, innermost first
+  RECORD_SITE_LEVEL,    // struct site_level, belonging to the next checkpoint
+  RECORD_CHECKPOINT,    // struct checkpoint
+};
+
+// A frame is a Python frame's id with this bit set, or a module index and an offset in it.
+#define PYTHON_FRAME_BIT (1ull << 63)
+#define MODULE_SHIFT 48
+
+struct site_level {
+  int64_t site, live, live_blocks, floor, high_iteration;
+};
+
+struct checkpoint {
+  int64_t iteration, time_ns, cpu_ns;
+  int64_t rss_anonymous, rss_files, rss_shared, rss_high;
+  int64_t pymalloc_bytes, mappings_resident, stacks_resident;
+  int64_t allocator_held, dense;
+  int64_t stage_ns[STAGE_CAPACITY];
+  struct count totals[CLASS_COUNT];
+};

@@ -1,0 +1,140 @@
+// Sites: distinct stacks, each journalled once, with what is live there now.
+#include "probe.h"
+
+enum {
+  INDEX_SLOTS = 1 << 17,
+  // When the table is nearly full, new stacks are cut short, so that many share a site.
+  SHORT_STACKS_FROM = SITE_CAPACITY - 8192,
+  SHORT_NATIVE_DEPTH = 6,
+  SHORT_PYTHON_DEPTH = 2,
+  END_OF_CHANGED = SITE_CAPACITY,
+};
+
+static uint16_t *site_index;  // a site's number plus one, or 0
+static uint32_t first_changed = END_OF_CHANGED;
+
+void start_sites(void) { site_index = reserve_table(INDEX_SLOTS * sizeof *site_index); }
+
+// Interpreter frames are never shown. Those below the innermost Python frame still count,
+// since they tell a list's growing array from the objects made on the same line.
+static uint64_t hash_stack(const struct stack *stack, enum domain domain, uint8_t stage) {
+  uint64_t hash = mix(domain, stage + 256u);
+  uint32_t python_height = stack->python_depth ? stack->python[0].stack_height : UINT32_MAX;
+  for (unsigned i = 0; i < stack->native_depth; i++) {
+    const struct native_frame *frame = &stack->native[i];
+    if (!frame->in_interpreter || frame->stack_height <= python_height)
+      hash = mix(hash, frame->address ^ (uint64_t)frame->module << MODULE_SHIFT);
+  }
+  for (unsigned i = 0; i < stack->python_depth; i++)
+    hash = mix(hash, python_frame_id(&stack->python[i]));
+  return hash;
+}
+
+// Python frames go where their evaluation loop lies on the native stack. That needs no
+// symbols, and an incomplete walk of either kind still leaves the other whole.
+static void journal_site(uint32_t site, const struct stack *stack) {
+  uint64_t words[3 + NATIVE_DEPTH + PYTHON_DEPTH] = {site, shared->sites[site].domain,
+                                                     shared->sites[site].stage};
+  unsigned count = 3, native = 0, python = 0;
+  while (native < stack->native_depth || python < stack->python_depth) {
+    bool python_next = native == stack->native_depth ||
+                       (python < stack->python_depth &&
+                        stack->python[python].stack_height < stack->native[native].stack_height);
+    if (python_next) {
+      journal_python_frame(&stack->python[python]);
+      words[count++] = python_frame_id(&stack->python[python++]);
+    } else if (!stack->native[native++].in_interpreter || !stack->python_depth) {
+      words[count++] = encode_native_frame(&stack->native[native - 1]);
+    }
+  }
+  begin_record(RECORD_SITE, count * sizeof *words);
+  journal_bytes(words, count * sizeof *words);
+}
+
+static uint16_t *index_slot(uint64_t hash) {
+  size_t slot = hash % INDEX_SLOTS;
+  while (site_index[slot] && shared->sites[site_index[slot] - 1].hash != hash)
+    slot = (slot + 1) % INDEX_SLOTS;
+  return &site_index[slot];
+}
+
+static uint32_t intern_stack(struct stack *stack, uint64_t hash, enum domain domain, uint8_t stage) {
+  uint16_t *slot = index_slot(hash);
+  if (!*slot && shared->header.sites_used >= SHORT_STACKS_FROM) {
+    if (stack->native_depth > SHORT_NATIVE_DEPTH) stack->native_depth = SHORT_NATIVE_DEPTH;
+    if (stack->python_depth > SHORT_PYTHON_DEPTH) stack->python_depth = SHORT_PYTHON_DEPTH;
+    hash = hash_stack(stack, domain, stage);
+    slot = index_slot(hash);
+  }
+  if (*slot) return *slot - 1u;
+  if (shared->header.sites_used == SITE_CAPACITY) return NO_SITE;
+  uint32_t site = (uint32_t)shared->header.sites_used++;
+  shared->sites[site] = (struct site){.hash = hash, .domain = (uint8_t)domain, .stage = stage};
+  *slot = (uint16_t)(site + 1);
+  journal_site(site, stack);
+  return site;
+}
+
+uint32_t lock_and_find_site(enum domain domain) {
+  // The stack is taken before the lock: the unwinder may need the loader's.
+  struct stack stack;
+  unwind_native(&stack);
+  begin_python_walk(&stack);
+  uint8_t stage = current_stage();
+  uint64_t hash = hash_stack(&stack, domain, stage);
+  lock_tables();
+  uint32_t site = intern_stack(&stack, hash, domain, stage);
+  end_python_walk();
+  return site;
+}
+
+static void mark_changed(uint32_t index) {
+  struct site *site = &shared->sites[index];
+  if (site->changed) return;
+  site->changed = true;
+  site->next_changed = first_changed;
+  first_changed = index;
+}
+
+void change_site(uint32_t index, int64_t amount, int64_t blocks) {
+  struct site *site = &shared->sites[index];
+  int64_t iteration = LOAD(shared->header.started) - 1;
+  if (site->domain < DOMAIN_DESCRIPTOR) note_sampled_bytes(amount);
+  if (site->peak_serial != shared->header.peak_serial) {
+    site->peak_serial = (uint32_t)shared->header.peak_serial;
+    site->live_at_peak = site->live;
+  }
+  // The floor looks between iterations only: within one, every realloc passes through zero.
+  if (site->touched_iteration != iteration && site->live < site->floor) site->floor = site->live;
+  site->touched_iteration = iteration;
+  site->live += amount;
+  site->live_blocks += blocks;
+  if (site->live > site->high) {
+    site->high = site->live;
+    site->high_iteration = iteration;
+  }
+  mark_changed(index);
+}
+
+void note_death(const struct sample *sample) {
+  struct site *site = &shared->sites[sample->site];
+  int64_t age = LOAD(shared->header.started) - 1 - sample->iteration;
+  if (age > site->oldest_death) site->oldest_death = age;
+}
+
+// Only levels that differ from the last reported go out, so temporaries cost nothing here.
+void journal_site_levels(void) {
+  while (first_changed != END_OF_CHANGED) {
+    uint32_t index = first_changed;
+    struct site *site = &shared->sites[index];
+    int64_t floor = site->floor < site->live ? site->floor : site->live;
+    if (site->live != site->reported_live || floor != site->live) {
+      struct site_level level = {index, site->live, site->live_blocks, floor, site->high_iteration};
+      begin_record(RECORD_SITE_LEVEL, sizeof level);
+      journal_bytes(&level, sizeof level);
+    }
+    site->reported_live = site->floor = site->live;
+    site->changed = false;
+    first_changed = site->next_changed;
+  }
+}

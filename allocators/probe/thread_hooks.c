@@ -1,0 +1,109 @@
+// Remembers the stack that started each thread.
+//
+// A thread counts as live until it has ended and is also joined or detached: one that is
+// never joined is gone from /proc, but keeps its stack for ever.
+#include <errno.h>
+#include <pthread.h>
+#include <sched.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "probe.h"
+
+enum { ENDED = 1, DETACHED = 2 };
+
+// No block has such an address, so threads can share the table of samples.
+#define KEY_OF(thread) ((uintptr_t)(thread) | 2)
+
+struct launch {
+  void *(*routine)(void *);
+  void *argument;
+  bool recorded;
+};
+
+static void advance(pthread_t thread, uint16_t flags) {
+  if (!observing()) return;
+  enter_probe();
+  lock_tables();
+  struct sample *sample = find_sample(KEY_OF(thread));
+  if (sample) {
+    if (flags & ENDED) sample->thread_id = 0;
+    if ((sample->flags |= flags) == (ENDED | DETACHED)) unlink_sample(KEY_OF(thread));
+  }
+  unlock_tables();
+  leave_probe();
+}
+
+static void end_thread(void *unused) {
+  (void)unused;
+  advance(pthread_self(), ENDED);
+}
+
+static void *run_thread(void *argument) {
+  struct launch *pending = argument;
+  // The creator files the sample; until then there is nothing to mark as ended.
+  while (!__atomic_load_n(&pending->recorded, __ATOMIC_ACQUIRE)) sched_yield();
+  struct launch launch = *pending;
+  free(pending);
+  if (observing()) {
+    enter_probe();
+    lock_tables();
+    struct sample *sample = find_sample(KEY_OF(pthread_self()));
+    if (sample) sample->thread_id = self.id;  // its own, by which its name is found
+    unlock_tables();
+    leave_probe();
+  }
+  void *result;
+  pthread_cleanup_push(end_thread, NULL);
+  result = launch.routine(launch.argument);
+  pthread_cleanup_pop(true);
+  return result;
+}
+
+EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
+                          void *(*routine)(void *), void *argument) {
+  // An allocator starts its background threads while it holds its own locks.
+  uintptr_t caller = (uintptr_t)__builtin_return_address(0);
+  if ((caller >= real.start && caller < real.end) || !observing())
+    return NEXT(pthread_create)(thread, attributes, routine, argument);
+  struct launch *launch = malloc(sizeof *launch);
+  if (!launch) return EAGAIN;
+  *launch = (struct launch){routine, argument, false};
+  int detach_state = PTHREAD_CREATE_JOINABLE;
+  if (attributes) pthread_attr_getdetachstate(attributes, &detach_state);
+  int error = NEXT(pthread_create)(thread, attributes, run_thread, launch);
+  if (error) {
+    free(launch);
+    return error;
+  }
+  pthread_attr_t defaults;
+  size_t stack_bytes = 0;
+  pthread_attr_init(&defaults);
+  pthread_attr_getstacksize(attributes ? attributes : &defaults, &stack_bytes);
+  take_sample(KEY_OF(*thread), stack_bytes, CLASS_THREAD, 1);
+  if (detach_state == PTHREAD_CREATE_DETACHED) advance(*thread, DETACHED);
+  __atomic_store_n(&launch->recorded, true, __ATOMIC_RELEASE);
+  return 0;
+}
+
+// Marked first: once the call returns, a new thread may be given the same handle.
+EXPORT int pthread_detach(pthread_t thread) {
+  advance(thread, DETACHED);
+  return NEXT(pthread_detach)(thread);
+}
+
+EXPORT int pthread_join(pthread_t thread, void **result) {
+  advance(thread, DETACHED);
+  return NEXT(pthread_join)(thread, result);
+}
+
+// With the lock held. glibc puts a thread's handle at the top of its stack.
+int64_t resident_stack_bytes(void) {
+  int64_t bytes = 0;
+  for (int64_t index = 1; index < shared->header.samples_used; index++) {
+    const struct sample *sample = &shared->samples[index];
+    if (sample->address && sample->size_class == CLASS_THREAD)
+      bytes += resident_bytes(sample->address - sample->bytes + getpagesize(), sample->bytes);
+  }
+  return bytes;
+}

@@ -1,0 +1,225 @@
+// Walks the native stack.
+//
+// On x86-64, what each return address needs is worked out once and cached, so a frame costs a
+// few loads, with no lock and no allocation. The walk stops at code that it does not know, such
+// as a JIT's, and reads only stack that it has found to be mapped. Elsewhere libgcc walks.
+#include <dlfcn.h>
+#include <link.h>
+#include <string.h>
+
+#include "frame_rules.h"
+#include "probe.h"
+
+#if defined(__x86_64__) && !defined(UNWIND_WITH_LIBGCC)
+#define CACHED_UNWINDER
+#else
+#include <unwind.h>
+#endif
+
+enum { CACHE_BITS = 15, PAGE_BYTES = 4096, LARGEST_FRAME_BYTES = 1 << 23 };
+
+// All that is known of one return address, in one word so that threads can share it.
+union code_point {
+  uint64_t word;
+  struct {
+    int64_t top_offset : 32, bp_offset : 16;
+    uint64_t module : 11, base : 2, in_interpreter : 1, in_probe : 1, known : 1;
+  };
+};
+
+// The check is the address, the word and the generation XORed: a torn entry matches nothing.
+struct cache_entry {
+  uint64_t check, word;
+};
+
+struct module {
+  uintptr_t bias, start, end;
+  const uint8_t *eh_frame_hdr;
+  const char *path;
+};
+
+static struct cache_entry *cache;
+static uint64_t generation;  // addresses mean something else after a dlclose
+static struct {
+  uintptr_t bias;
+  uint64_t identity;
+} modules[MODULE_CAPACITY];
+static unsigned module_count;
+
+// glibc 2.35's lock-free look-up. Its result is declared here so that older headers can build it.
+struct found_object {
+  uint64_t flags;
+  void *start, *end;
+  struct link_map *map;
+  void *eh_frame_hdr;
+  uint64_t reserved[7];
+};
+static int (*find_object)(void *address, struct found_object *);
+
+void start_unwinder(void) {
+  cache = reserve_table(sizeof *cache << CACHE_BITS);
+  find_object = dlsym(RTLD_DEFAULT, "_dl_find_object");
+}
+
+EXPORT int dlclose(void *handle) {
+  int result = NEXT(dlclose)(handle);
+  ADD(generation, 1ull << MODULE_SHIFT);
+  return result;
+}
+
+// `wanted->start` holds the address to look for.
+static int match_module(struct dl_phdr_info *info, size_t size, void *wanted) {
+  (void)size;
+  struct module *module = wanted, found = {info->dlpi_addr, UINTPTR_MAX, 0, NULL, info->dlpi_name};
+  for (int i = 0; i < info->dlpi_phnum; i++) {
+    const ElfW(Phdr) *segment = &info->dlpi_phdr[i];
+    uintptr_t start = info->dlpi_addr + segment->p_vaddr;
+    if (segment->p_type == PT_GNU_EH_FRAME) found.eh_frame_hdr = (const uint8_t *)start;
+    if (segment->p_type != PT_LOAD) continue;
+    if (start < found.start) found.start = start;
+    if (start + segment->p_memsz > found.end) found.end = start + segment->p_memsz;
+  }
+  if (module->start < found.start || module->start >= found.end) return 0;
+  *module = found;
+  return 1;
+}
+
+static bool find_module(uintptr_t address, struct module *module) {
+  struct found_object found;
+  module->start = address;
+  if (!find_object) return dl_iterate_phdr(match_module, module);
+  if (find_object((void *)address, &found)) return false;
+  *module = (struct module){found.map->l_addr, (uintptr_t)found.start, (uintptr_t)found.end,
+                            found.eh_frame_hdr, found.map->l_name};
+  return true;
+}
+
+// The path is journalled now, because the library may be gone by the time of the report.
+static unsigned number_module(const struct module *module) {
+  uint64_t identity = module->bias, index = 0;
+  for (const char *letter = module->path; *letter; letter++) identity = mix(identity, (uint8_t)*letter);
+  lock_tables();
+  while (index < module_count && modules[index].identity != identity) index++;
+  if (index == module_count && index < MODULE_CAPACITY) {
+    modules[module_count].bias = module->bias;
+    modules[module_count++].identity = identity;
+    begin_record(RECORD_MODULE, sizeof index + strlen(module->path));
+    journal_bytes(&index, sizeof index);
+    journal_bytes(module->path, strlen(module->path));
+  }
+  unlock_tables();
+  return (unsigned)index;
+}
+
+static bool contains(const struct module *module, uintptr_t address) {
+  return address >= module->start && address < module->end;
+}
+
+COLD static union code_point study(uintptr_t address) {
+  union code_point point = {0};
+  struct module module;
+  if (!find_module(address, &module)) return point;
+  unsigned number = number_module(&module);
+  if (number == MODULE_CAPACITY) return point;
+  point.known = true;
+  point.module = number % MODULE_CAPACITY;
+  point.in_interpreter = contains(&module, interpreter_address);
+  point.in_probe = contains(&module, (uintptr_t)study);
+#ifdef CACHED_UNWINDER
+  struct frame_rule rule = read_frame_rule(module.eh_frame_hdr, address);
+  point.top_offset = (int32_t)rule.top_offset;
+  point.bp_offset = (int16_t)rule.bp_offset;
+  if (point.top_offset == rule.top_offset && point.bp_offset == rule.bp_offset) point.base = rule.base;
+#endif
+  return point;
+}
+
+HOT union code_point look_up(uintptr_t address) {
+  struct cache_entry *entry = &cache[address * 0x9e3779b97f4a7c15ull >> (64 - CACHE_BITS)];
+  uint64_t key = address ^ LOAD(generation);
+  union code_point point = {LOAD(entry->word)};
+  if (LIKELY((LOAD(entry->check) ^ point.word) == key)) return point;
+  point = study(address);
+  if (point.known) {
+    STORE(entry->word, point.word);
+    STORE(entry->check, key ^ point.word);
+  }
+  return point;
+}
+
+HOT void add_frame(struct stack *stack, uintptr_t address, union code_point point, uintptr_t top) {
+  if (point.in_probe) return;
+  stack->native[stack->native_depth++] = (struct native_frame){
+      address, (uint32_t)(top - stack->base), point.module, point.in_interpreter};
+}
+
+uint64_t encode_native_frame(const struct native_frame *frame) {
+  return (uint64_t)frame->module << MODULE_SHIFT | (frame->address - modules[frame->module].bias);
+}
+
+#ifdef CACHED_UNWINDER
+
+// Wrong frame information, or the end of a coroutine's own stack, must not become a crash.
+COLD static bool extend_readable(uintptr_t address) {
+  if (address < self.readable_start || address - self.readable_end > LARGEST_FRAME_BYTES) return false;
+  for (; self.readable_end <= address; self.readable_end += PAGE_BYTES)
+    if (!page_is_readable(self.readable_end)) return false;
+  return true;
+}
+
+__attribute__((no_sanitize("address", "thread"))) HOT bool read_stack(uintptr_t address,
+                                                                      uintptr_t *value) {
+  bool known = address >= self.readable_start && address < self.readable_end;
+  if (UNLIKELY(address % sizeof *value || (!known && !extend_readable(address)))) return false;
+  *value = *(const uintptr_t *)address;
+  return true;
+}
+
+__attribute__((noinline, no_sanitize("address", "thread"))) void unwind_native(struct stack *stack) {
+  uintptr_t address, sp, bp;
+  __asm__ volatile("mov %%rbp, %2; mov %%rsp, %1; lea 0(%%rip), %0"
+                   : "=a"(address), "=c"(sp), "=d"(bp));
+  if (sp < self.readable_start || sp >= self.readable_end)
+    self.readable_start = self.readable_end = sp & ~(uintptr_t)(PAGE_BYTES - 1);
+  stack->base = sp;
+  stack->native_depth = 0;
+  while (stack->native_depth < NATIVE_DEPTH) {
+    union code_point point = look_up(address);
+    if (!point.known) return;
+    uintptr_t top = (point.base == BASE_SP ? sp : bp) + (uintptr_t)(int64_t)point.top_offset;
+    uintptr_t saved_bp = point.bp_offset ? top + (uintptr_t)(int64_t)point.bp_offset : 0;
+    bool goes_on = point.base != BASE_UNKNOWN;
+    if (UNLIKELY(point.base == BASE_SAVED_AT_BP)) {
+      goes_on = read_stack(top, &top);
+      saved_bp = bp;
+    }
+    goes_on = goes_on && top > sp;
+    add_frame(stack, address, point, goes_on ? top : sp);
+    if (!goes_on || !read_stack(top - sizeof address, &address)) return;
+    if (saved_bp && !read_stack(saved_bp, &bp)) return;
+    address--;  // into the call itself: the next instruction may belong to another line
+    sp = top;
+  }
+}
+
+#else
+
+// libgcc reports each frame with its callee's top, so a frame's own top comes one call later.
+static _Unwind_Reason_Code visit_frame(struct _Unwind_Context *context, void *argument) {
+  struct stack *stack = argument;
+  uintptr_t address = _Unwind_GetIP(context) - 1, bottom = _Unwind_GetCFA(context);
+  if (stack->native_depth)
+    stack->native[stack->native_depth - 1].stack_height = (uint32_t)(bottom - stack->base);
+  union code_point point = look_up(address);
+  if (!point.known || stack->native_depth == NATIVE_DEPTH) return _URC_END_OF_STACK;
+  add_frame(stack, address, point, bottom);
+  return _URC_NO_REASON;
+}
+
+void unwind_native(struct stack *stack) {
+  stack->base = (uintptr_t)__builtin_frame_address(0);
+  stack->native_depth = 0;
+  _Unwind_Backtrace(visit_frame, stack);
+}
+
+#endif
