@@ -1,0 +1,8 @@
+"""Finds slow memory leaks in native-backed inference, and names the line.
+
+Only the names in ``__all__`` are public. Every subpackage and module below is private.
+"""
+
+__all__ = ["__version__"]
+
+__version__ = "0.1.0"

@@ -1,0 +1,18 @@
+"""Where leakhunt's own files are."""
+
+import os
+from pathlib import Path
+
+PACKAGE = Path(__file__).resolve().parent
+
+
+def bundled(relative_path: str) -> Path:
+    """A file from the project's root, which a wheel carries inside the package."""
+    in_wheel = PACKAGE / "_bundled"
+    return (in_wheel if in_wheel.is_dir() else PACKAGE.parent) / relative_path
+
+
+def user_cache() -> Path:
+    if chosen := os.environ.get("LEAKHUNT_CACHE"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "leakhunt"

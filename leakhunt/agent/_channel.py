@@ -1,0 +1,37 @@
+"""Messages to and from the supervisor, as files: a scenario may close any descriptor."""
+
+import json
+import os
+import time
+from typing import Any
+
+ORDERS = "orders.json"
+REQUEST = "request.json"
+STAGES = (None, "setup", "step", "preprocess", "infer", "postprocess", "teardown")
+
+_POLL_SECONDS = 0.005
+
+
+def message_name(number: int) -> str:
+    return f"message-{number}.json"
+
+
+class Channel:
+    def __init__(self, spool: str) -> None:
+        self._spool = spool
+        self._sent = 0
+
+    def send(self, subject: str, **content: object) -> None:
+        path = os.path.join(self._spool, message_name(self._sent))
+        with open(path + ".partial", "w", encoding="ascii") as file:
+            json.dump({"subject": subject, **content}, file)
+        os.rename(path + ".partial", path)
+        self._sent += 1
+
+    def receive(self, name: str) -> Any:
+        """Waits without a deadline: the kernel ends this process if the supervisor dies."""
+        path = os.path.join(self._spool, name)
+        while not os.path.exists(path):
+            time.sleep(_POLL_SECONDS)
+        with open(path, encoding="utf-8") as file:
+            return json.load(file)

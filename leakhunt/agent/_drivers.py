@@ -1,0 +1,118 @@
+"""Runs the scenario's stages for one window: plainly, on an event loop, or on several threads."""
+
+import inspect
+import threading
+from collections.abc import Callable
+from types import CoroutineType
+from typing import Any
+
+from ._channel import STAGES
+from ._probe import Probe
+from ._scenario import Scenario
+
+
+class ScenarioError(Exception):
+    """Carries the scenario's exception, as its cause, with the place where it was raised."""
+
+    def __init__(self, stage: str, iteration: int | None = None) -> None:
+        super().__init__(stage, iteration)
+        self.stage = stage
+        self.iteration = iteration
+
+
+class Driver:
+    """Runs iterations on the calling thread, which has one event loop if it needs any."""
+
+    def __init__(self, probe: Probe, scenario: Scenario) -> None:
+        self._probe = probe
+        self._stages = [(STAGES.index(name), call) for name, call in scenario.stages.items()]
+        self._is_async = any(map(inspect.iscoroutinefunction, scenario.stages.values()))
+        self._loop: Any = None
+
+    def complete(self, outcome: Any) -> Any:
+        if not inspect.isawaitable(outcome):
+            return outcome
+        if self._loop is None:
+            import asyncio  # several megabytes that most scenarios do not need
+
+            self._loop = asyncio.new_event_loop()
+            asyncio.set_event_loop(self._loop)
+        return self._loop.run_until_complete(outcome)
+
+    def run_window(self, state: Any) -> None:
+        if self._is_async:
+            self.complete(self._run_async(state))
+        else:
+            self._run_plainly(state)
+
+    def _run_plainly(self, state: Any) -> None:
+        next_iteration, enter_stage = self._probe.next_iteration, self._probe.enter_stage
+        (first_stage, first_call), *later_stages = self._stages
+        stage, i = first_stage, -1
+        try:
+            while (i := next_iteration()) >= 0:
+                stage = first_stage
+                value = first_call(state, i)
+                for stage, call in later_stages:
+                    # A plain wrapper, such as a decorator, can hide an async function.
+                    if type(value) is CoroutineType:
+                        value = self.complete(value)
+                    enter_stage(stage)
+                    value = call(state, value)
+                if type(value) is CoroutineType:
+                    self.complete(value)
+                del value
+        except BaseException as error:
+            raise ScenarioError(str(STAGES[stage]), i) from error
+
+    async def _run_async(self, state: Any) -> None:
+        import asyncio
+
+        first_stage = self._stages[0][0]
+        stage, i = first_stage, -1
+        try:
+            while (i := self._probe.next_iteration()) >= 0:
+                value = i
+                for stage, call in self._stages:
+                    if stage != first_stage:
+                        self._probe.enter_stage(stage)
+                    value = call(state, value)
+                    if type(value) is CoroutineType:
+                        value = await value
+                del value
+                # Tasks that the scenario started must get to run, or they would pile up.
+                await asyncio.sleep(0)
+        except BaseException as error:
+            raise ScenarioError(str(STAGES[stage]), i) from error
+
+
+class Crew:
+    """Threads that share the state, and rest together while a checkpoint is taken."""
+
+    def __init__(self, probe: Probe, new_driver: Callable[[], Driver], size: int) -> None:
+        self._probe = probe
+        self._barrier = threading.Barrier(size + 1)
+        self._state: Any = None
+        self._errors: list[ScenarioError] = []
+        for number in range(size):
+            name = f"soak-{number + 1}"
+            threading.Thread(
+                target=self._work, args=(new_driver(),), name=name, daemon=True
+            ).start()
+
+    def _work(self, driver: Driver) -> None:
+        while True:
+            self._barrier.wait()
+            try:
+                driver.run_window(self._state)
+            except ScenarioError as error:
+                self._errors.append(error)
+                self._probe.close_window()
+            self._barrier.wait()
+
+    def run_window(self, state: Any) -> None:
+        self._state = state
+        self._barrier.wait()
+        self._barrier.wait()
+        if self._errors:
+            raise self._errors.pop(0)

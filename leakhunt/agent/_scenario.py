@@ -1,0 +1,117 @@
+"""Loads a scenario and checks that it keeps the contract."""
+
+import importlib
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+PIPELINE = ("preprocess", "infer", "postprocess")
+_ARGUMENTS = {
+    "setup": (),
+    "step": ("state", "i"),
+    "preprocess": ("state", "i"),
+    "infer": ("state", "x"),
+    "postprocess": ("state", "y"),
+    "teardown": ("state",),
+}
+
+
+class InvalidScenarioError(Exception):
+    """The scenario is wrong as written, as opposed to failing as it runs."""
+
+
+class Scenario:
+    def __init__(self, module: ModuleType, label: str) -> None:
+        self.module = module
+        found = {name: getattr(module, name) for name in _ARGUMENTS if hasattr(module, name)}
+        # A scenario with `step` may well call helpers that bear the stages' names.
+        names = ["step"] if "step" in found else list(PIPELINE)
+        missing = [name for name in names if name not in found]
+        if missing == list(PIPELINE):
+            raise InvalidScenarioError(
+                f"{label} has no `step`. Define `step(state, i)`, or the three stages "
+                "`preprocess(state, i)`, `infer(state, x)` and `postprocess(state, y)`."
+            )
+        if missing:
+            raise InvalidScenarioError(
+                f"{label} lacks `{'` and `'.join(missing)}`. Define all three stages, "
+                "or one `step(state, i)`."
+            )
+        for name in found.keys() & {"setup", "teardown", *names}:
+            _check_function(label, name, found[name])
+        self.setup: Callable[[], Any] | None = found.get("setup")
+        self.teardown: Callable[[Any], Any] | None = found.get("teardown")
+        self.stages: dict[str, Callable[[Any, Any], Any]] = {name: found[name] for name in names}
+
+
+def _check_function(label: str, name: str, function: Any) -> None:
+    wanted = f"`{name}({', '.join(_ARGUMENTS[name])})`"
+    if not callable(function):
+        raise InvalidScenarioError(f"In {label}, `{name}` is not a function. Define {wanted}.")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise InvalidScenarioError(
+            f"In {label}, `{name}` is a generator, so calling it would run nothing. "
+            "Use `return` in place of `yield`."
+        )
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*_ARGUMENTS[name])
+    except TypeError:
+        raise InvalidScenarioError(
+            f"In {label}, `{name}` takes the wrong arguments. It is called as {wanted}."
+        ) from None
+    except ValueError:
+        pass  # a built-in, which has no signature to check
+
+
+def _compile(path: str, label: str) -> Any:
+    try:
+        with open(path, "rb") as file:
+            return compile(file.read(), path, "exec", dont_inherit=True)
+    except OSError as error:
+        raise InvalidScenarioError(f"Cannot read {label}: {error.strerror}.") from None
+    except SyntaxError as error:
+        line = f", line {error.lineno}" if error.lineno else ""
+        text = f"\n    {error.text.strip()}" if error.text else ""
+        raise InvalidScenarioError(
+            f"{label}{line} has a syntax error: {error.msg}.{text}"
+        ) from None
+    except ValueError:
+        raise InvalidScenarioError(f"{label} is not Python source. Give a .py file.") from None
+
+
+def _load_file(path: str, label: str) -> ModuleType:
+    code = _compile(path, label)
+    name = os.path.splitext(os.path.basename(path))[0]
+    module = ModuleType(f"{name}_scenario" if name in sys.modules else name)
+    module.__file__ = path
+    sys.path.insert(0, os.path.dirname(path))
+    sys.modules[module.__name__] = module
+    exec(code, vars(module))
+    return module
+
+
+def _load_module(name: str) -> ModuleType:
+    sys.path.insert(0, os.getcwd())
+    try:
+        spec = importlib.util.find_spec(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise  # the package exists, and one of its own imports failed
+        spec = None
+    if spec is None:
+        raise InvalidScenarioError(
+            f"{name} is neither a file nor a module that {sys.executable} can import. "
+            "Check the name, or choose the interpreter with --python."
+        )
+    if spec.origin and spec.origin.endswith(".py"):
+        _compile(spec.origin, spec.origin)
+    return importlib.import_module(name)
+
+
+def load_scenario(label: str, path: str | None) -> Scenario:
+    """`label` is what the user typed: the file at `path`, or else a module's name."""
+    return Scenario(_load_file(path, label) if path else _load_module(label), label)

@@ -1,0 +1,98 @@
+"""Cuts the soak into windows, and takes a checkpoint after each."""
+
+import gc
+import random
+import sys
+import time
+from collections.abc import Callable
+
+from ._probe import Probe
+
+# A soak of known length gets about this many windows: enough to judge a shape.
+_WINDOWS = 96
+# With no known length, a window is this part of the soak so far.
+_OPEN_ENDED_DIVISOR = 40
+# A crash loses the window in progress, so none lasts longer than this.
+_LONGEST_WINDOW_NS = 2_000_000_000
+# Windows of one length could beat against a cycle in the scenario, and look like a slow trend.
+_JITTER = 0.3
+# Each chore may take this share of the time. Skipping one is safe: the analysis follows floors.
+_COLLECTION_SHARE = 0.006
+_STATISTICS_SHARE = 0.001
+
+_FOREVER = 2**62
+
+
+class _Chore:
+    """Work that is done only as often as its share of the time allows."""
+
+    def __init__(self, work: Callable[[], int], share: float) -> None:
+        self._work = work
+        self._share = share
+        self._due_ns = 0
+        self.value = 0
+
+    def run(self, forced: bool) -> None:
+        began_ns = time.monotonic_ns()
+        if forced or began_ns >= self._due_ns:
+            self.value = self._work()
+            self._due_ns = began_ns + int((time.monotonic_ns() - began_ns) / self._share)
+
+
+def drop_garbage() -> int:
+    """A program that turned the collector off really does keep its cycles, so they stay."""
+    # The type cache keeps attribute names alive, and takes very long to fill.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+    return gc.collect() if gc.isenabled() and gc.get_threshold()[0] else 0
+
+
+class Windows:
+    def __init__(self, probe: Probe, read_held_bytes: Callable[[], int], first_stage: str) -> None:
+        self._probe = probe
+        self._first_stage = first_stage
+        self._collection = _Chore(drop_garbage, _COLLECTION_SHARE)
+        self._statistics = _Chore(read_held_bytes, _STATISTICS_SHARE)
+        self._random = random.Random()  # the scenario's own sequence must not move
+
+    def _checkpoint(self, final: bool) -> None:
+        self._collection.run(forced=final)
+        self._statistics.run(forced=final)
+        self._probe.checkpoint(self._statistics.value, final)
+
+    def _window_iterations(self, done: int, iterations: int | None) -> int:
+        usual = (
+            (iterations / _WINDOWS) if iterations else max(done / _OPEN_ENDED_DIVISOR, done**0.5)
+        )
+        # The first are short: sampling learns its rates from them, and a doubling buffer
+        # takes most of its steps there.
+        length = min(usual, done / 2) * self._random.uniform(1 - _JITTER, 1 + _JITTER)
+        return max(1, round(length))
+
+    def run(
+        self, run_window: Callable[[], None], iterations: int | None, seconds: float | None
+    ) -> None:
+        """Ends with the final checkpoint, even if the scenario raises."""
+        drop_garbage()
+        # What setup left is set aside, so that a collection looks only at what the loop made.
+        gc.freeze()
+        probe = self._probe
+        last_iteration = iterations or _FOREVER
+        end_ns = time.monotonic_ns() + int(seconds * 1e9) if seconds else _FOREVER
+        try:
+            while (
+                (done := probe.iterations_begun) < last_iteration
+                and time.monotonic_ns() < end_ns
+                and not probe.stop_requested
+            ):
+                self._checkpoint(final=False)
+                probe.open_window(
+                    min(last_iteration, done + self._window_iterations(done, iterations)),
+                    min(end_ns, time.monotonic_ns() + _LONGEST_WINDOW_NS),
+                    self._first_stage,
+                )
+                run_window()
+        finally:
+            probe.mark_stage(None)
+            # Garbage that was frozen might be all that holds something newer.
+            gc.unfreeze()
+            self._checkpoint(final=True)

@@ -1,0 +1,1 @@
+"""Private. Finds, installs and verifies allocators."""

@@ -1,0 +1,1 @@
+"""Private. Pure functions from a recording to a verdict."""

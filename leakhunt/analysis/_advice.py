@@ -1,0 +1,142 @@
+"""The verdict in a sentence, and what to do next."""
+
+import os
+
+from leakhunt.record._recording import Frame, Kind
+from leakhunt.record._result import Finding, Growth, Place, RunResult
+from leakhunt.record._units import format_amount, format_number, format_size
+
+KIND_NAMES: dict[Kind, str] = {
+    "native": "native memory",
+    "python": "Python objects",
+    "mmap": "memory mappings",
+    "fd": "file descriptors",
+    "thread": "threads",
+}
+
+
+def short_place(place: Place) -> str:
+    return f"{os.path.basename(place.file)}:{place.line}"
+
+
+def culprit(stack: list[Frame]) -> str | None:
+    """The innermost native function that is not just a container or the C library."""
+    for frame in reversed(stack):
+        if frame.library is None:
+            return None
+        is_plumbing = frame.library.startswith(("libc.so", "libstdc++")) or any(
+            mark in frame.function.partition("(")[0] for mark in ("std::", "__gnu_cxx::", "alloc::")
+        )
+        if not is_plumbing:
+            named = not frame.function.startswith(f"{frame.library}+")
+            return (
+                f"{frame.function.partition('(')[0]} in {frame.library}" if named else frame.library
+            )
+    return None
+
+
+def where(found: Finding | Growth) -> str:
+    """Such as ` at app.py:12`, or nothing."""
+    if found.place:
+        return f" at {short_place(found.place)}"
+    return f" in {culprit(found.stack)}" if culprit(found.stack) else ""
+
+
+def holder_name(finding: Finding) -> str:
+    """The chain as an expression, as far as it is one: `app.CACHE.entries`."""
+    root, *links = (step.rpartition(" (")[0] for step in finding.holder)
+    if all(link.startswith((".", "[")) for link in links):
+        return root + "".join(links)
+    return f"something inside {root}"
+
+
+def _advise_on_python(finding: Finding) -> str:
+    if finding.retention == "garbage":
+        return (
+            "These objects are in reference cycles, and the garbage collector is off. "
+            "Break the cycles, or call gc.collect() from time to time."
+        )
+    if finding.holder:
+        return (
+            f"They are kept by {holder_name(finding)}. Remove them when they are done with, or "
+            "bound it, as with deque(maxlen=...) or lru_cache(maxsize=...)."
+        )
+    if finding.retention == "lost":
+        return (
+            "Nothing refers to them: an extension that was given them, or made them, is missing "
+            "a Py_DECREF or a free. Upgrade the package that this line calls or passes them to, "
+            "or report it with this stack."
+        )
+    if finding.retention == "held":
+        return (
+            "No Python object refers to them, but native code does. Look for a registry or cache "
+            "in the extension that they are passed to, and for the call that releases them."
+        )
+    return "Find what keeps the objects made on this line, and release them."
+
+
+def advise_on_finding(finding: Finding) -> str:
+    if not finding.sites:
+        return (
+            "The exact counters rose steadily, but no stack was caught. Soak for longer; if there "
+            "is still none, the call goes past the probe's hooks."
+        )
+    if finding.kind == "python":
+        return _advise_on_python(finding)
+    if finding.kind == "fd":
+        return "Close what is opened here on every path, errors included: in Python, use `with`."
+    if finding.kind == "thread":
+        return "Let the threads started here end, and join them, or reuse a pool of fixed size."
+    maker = culprit(finding.stack) or "this line"
+    release = "munmap" if finding.kind == "mmap" else "free or delete"
+    if finding.retention == "held":
+        return (
+            f"The memory is still referenced: {maker} keeps adding to something that is never "
+            "pruned. Bound it, or recreate the object that owns it from time to time."
+        )
+    lost = "Nothing points to the memory any more: " if finding.retention == "lost" else ""
+    text = (
+        f"{lost}{maker} allocates it, and a {release} is missing. If the code is not yours, look "
+        "for a close or release call that is owed, then upgrade or report it with this stack."
+    )
+    return text if lost or maker != "this line" else text.capitalize()
+
+
+def summarise(run: RunResult) -> tuple[str, str]:
+    """The summary, and the next step."""
+    looked = f"{run.iterations:,} iterations"
+    if run.verdict == "leak":
+        top = run.findings[0]
+        rate = format_amount(top.kind, top.per_iteration)
+        noun = "" if top.kind in ("fd", "thread") else f" of {KIND_NAMES[top.kind]}"
+        more = f", and {len(run.findings) - 1} more" if len(run.findings) > 1 else ""
+        return f"Leaks {rate}{noun} an iteration{where(top)}{more}.", top.advice
+    if run.verdict == "fragmentation":
+        return (
+            f"Nothing leaks, but the allocator holds {format_size(run.fragmentation_bytes)} that "
+            "the program has freed.",
+            "Compare allocators: add --allocator jemalloc --allocator mimalloc.",
+        )
+    if run.verdict == "inconclusive":
+        advice = f"Soak for {run.settle_iterations or 0:,} iterations to settle it."
+        if not run.undecided:
+            return f"{looked.capitalize()} are too few to judge.", advice
+        first = run.undecided[0]
+        if not first.sites:
+            advice += (
+                " If you use Arrow, ARROW_DEFAULT_MEMORY_POOL=system lets the probe see inside."
+            )
+        amount = format_amount(first.kind, first.amount)
+        return f"Too early to say: {amount}{where(first)} {first.reason}.", advice
+    if run.verdict == "bounded":
+        first = run.levelled[0]
+        return (
+            f"No leak in {looked}. {format_amount(first.kind, first.amount)}{where(first)} "
+            f"{first.reason}.",
+            "Nothing to fix, if you can afford that much. Leave room for it in the memory limit.",
+        )
+    every = format_number(max(1, run.rarest_visible_every_iterations or 0))
+    return (
+        f"No leak in {looked}: one block lost in every {every} would have shown.",
+        "If production still grows, soak for longer, with its real inputs and its error paths.",
+    )

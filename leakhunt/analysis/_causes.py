@@ -1,0 +1,184 @@
+"""Groups growing sites by their cause, so that one fault is one finding and no byte counts twice."""
+
+from dataclasses import dataclass, field
+
+from leakhunt.analysis._series import Route, route_of
+from leakhunt.analysis._suspects import Suspect
+from leakhunt.analysis._trend import Shape
+from leakhunt.record._recording import Inspection, Kind, Recording, Site
+
+_MOST = 0.7
+_FEW = 0.3
+# A table takes its last step up to a doubling after the cache that it indexes has filled.
+_TABLE_LAG_FACTOR = 2.5
+_LEAST_CACHE_BLOCKS = 50
+
+
+@dataclass
+class Cause:
+    kind: Kind
+    members: list[Suspect] = field(default_factory=list)  # their rates add up
+    absorbed: list[Suspect] = field(default_factory=list)  # explained by it, and not added
+
+
+def inspections(suspect: Suspect) -> list[Inspection]:
+    return [site.inspection for site in suspect.sites if site.inspection]
+
+
+def share(suspect: Suspect, count: str) -> float:
+    """Of the examined blocks, the share that an inspection's counter covers."""
+    found = inspections(suspect)
+    examined = sum(each.examined for each in found)
+    return sum(getattr(each, count) or 0 for each in found) / examined if examined else 0.0
+
+
+def is_lost(suspect: Suspect) -> bool:
+    found = inspections(suspect)
+    was_scanned = bool(found) and all(each.pointed_at is not None for each in found)
+    return was_scanned and max(share(suspect, "pointed_at"), share(suspect, "reachable")) < _FEW
+
+
+def is_held_by_python(suspect: Suspect) -> bool:
+    if share(suspect, "reachable") < _MOST:
+        return False
+    # One long-lived object whose native side grows is a native leak; many objects are Python's.
+    return (
+        suspect.kind == "python" or (share(suspect, "owners") > _FEW and not suspect.trend.in_steps)
+    )
+
+
+def holder_of(suspect: Suspect) -> tuple[str, ...]:
+    if not is_held_by_python(suspect):
+        return ()
+    return tuple(max(inspections(suspect), key=lambda each: each.reachable).holder)
+
+
+def rate_of(suspect: Suspect) -> float:
+    """With what its objects keep alive inside an arena."""
+    found = inspections(suspect)
+    arena_bytes = sum(each.arena_bytes for each in found) / len(found) if found else 0.0
+    return suspect.trend.rate + arena_bytes * suspect.blocks_per_iteration
+
+
+def lead_site(suspect: Suspect) -> Site:
+    return max(suspect.sites, key=lambda site: site.levels.live[-1])
+
+
+def _births(suspect: Suspect) -> set[int]:
+    return {at for site in suspect.sites for at in site.survivors.iteration}
+
+
+def _nested(one: tuple[object, ...], other: tuple[object, ...]) -> bool:
+    shorter = min(len(one), len(other))
+    return shorter > 0 and one[:shorter] == other[:shorter]
+
+
+class _Grouping:
+    def __init__(self, recording: Recording, suspects: list[Suspect]) -> None:
+        self._recording = recording
+        self._suspects = suspects
+        self.causes: list[Cause] = []
+
+    def _route(self, suspect: Suspect) -> Route:
+        return route_of(self._recording, lead_site(suspect)) if suspect.sites else ()
+
+    def _library(self, site: Site) -> str | None:
+        return self._recording.frames[site.stack[-1]].library if site.stack else None
+
+    def _indexes_a_cache(self, suspect: Suspect) -> bool:
+        """A table's next step may not be due yet, though what it indexes has stopped growing."""
+        return suspect.trend.in_steps and any(
+            other.trend.shape in (Shape.LEVELLED, Shape.SLOWING)
+            and other.trend.until * _TABLE_LAG_FACTOR > suspect.trend.until
+            and sum(sum(site.survivors.weight) for site in other.sites) >= _LEAST_CACHE_BLOCKS
+            and _nested(self._route(suspect), self._route(other))
+            and not any(
+                third.trend.shape == Shape.GROWING
+                and not third.trend.in_steps
+                and self._route(third) == self._route(suspect)
+                for third in self._suspects
+            )
+            for other in self._suspects
+        )
+
+    def _comes_with(self, suspect: Suspect, resource: Suspect) -> bool:
+        """Whether this memory is just the trappings of leaked threads or descriptors."""
+        if not suspect.sites or not resource.sites:
+            return False
+        if resource.kind == "thread":
+            leaked = {each for site in resource.sites for each in site.thread_ids}
+            makers = [each for site in suspect.sites for each in site.thread_ids]
+            if sum(each in leaked for each in makers) > _MOST * len(makers):
+                return True
+        if not _nested(self._route(suspect), self._route(resource)):
+            return False
+        births, resource_births = _births(suspect), _births(resource)
+        # Sampling thins a fast leak of the resource, so its births are then not all known.
+        is_thinned = any(max(site.survivors.weight, default=1) > 1 for site in resource.sites)
+        together = is_thinned or len(births & resource_births) > _MOST * len(births)
+        per_resource_bytes = suspect.trend.rate / resource.trend.rate
+        return together and (suspect.kind == "python" or per_resource_bytes < 16384)
+
+    def _belongs_to_python(self, suspect: Suspect, cause: Cause) -> bool:
+        holder, route = holder_of(suspect), self._route(suspect)
+        for member in cause.members:
+            if holder and holder_of(member):
+                if _nested(holder, holder_of(member)):
+                    return True
+            elif route and route == self._route(member):
+                if suspect.kind == "python" or holder:
+                    return True
+                # The native side of extension objects: it is pointed at, and grows in step.
+                wraps = any("." in name for each in inspections(member) for name in each.types)
+                if wraps and not is_lost(suspect):
+                    return True
+        return False
+
+    def _is_arena_of(self, suspect: Suspect, cause: Cause) -> bool:
+        arenas = {
+            number
+            for member in cause.members
+            for each in inspections(member)
+            for number in each.arena_sites
+        }
+        if any(site.id in arenas for site in suspect.sites):
+            return True
+        # The arena's own bookkeeping doubles along with it.
+        libraries = {self._library(site) for site in self._recording.sites if site.id in arenas}
+        return suspect.trend.in_steps and self._library(lead_site(suspect)) in libraries - {None}
+
+    def _place(self, suspect: Suspect) -> None:
+        for cause in self.causes:
+            if cause.kind in ("fd", "thread") and suspect.kind != cause.kind:
+                if suspect.kind != "thread" and any(
+                    self._comes_with(suspect, member) for member in cause.members
+                ):
+                    return cause.absorbed.append(suspect)
+            elif cause.kind == "python" and suspect.sites and self._is_arena_of(suspect, cause):
+                return cause.absorbed.append(suspect)
+        for cause in self.causes:
+            if cause.kind == "python" and suspect.kind in ("python", "native", "mmap"):
+                if self._belongs_to_python(suspect, cause):
+                    return cause.members.append(suspect)
+        kind = (
+            "python" if suspect.kind in ("native", "mmap") and holder_of(suspect) else suspect.kind
+        )
+        for cause in self.causes:
+            same_line = self._route(cause.members[0]) == self._route(suspect)
+            if cause.kind == kind and same_line and (kind != "python" or not suspect.sites):
+                return cause.members.append(suspect)
+        return self.causes.append(Cause(kind, [suspect]))
+
+    def group(self) -> list[Cause]:
+        order: list[Kind] = ["thread", "fd", "python", "native", "mmap"]
+        growing = [each for each in self._suspects if each.trend.shape == Shape.GROWING]
+        # Holders first, and arenas last: each can then find what explains it.
+        growing.sort(key=lambda each: (order.index(each.kind), each.trend.in_steps, -rate_of(each)))
+        for suspect in growing:
+            if not self._indexes_a_cache(suspect):
+                self._place(suspect)
+        return self.causes
+
+
+def find_causes(recording: Recording, suspects: list[Suspect]) -> list[Cause]:
+    return _Grouping(recording, suspects).group()

@@ -1,0 +1,144 @@
+"""Describes each cause as a finding, and ranks them."""
+
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from leakhunt.analysis._advice import advise_on_finding
+from leakhunt.analysis._causes import (
+    Cause,
+    holder_of,
+    inspections,
+    is_lost,
+    lead_site,
+    rate_of,
+    share,
+)
+from leakhunt.analysis._series import Route, place_in, route_of, stack_of, stage_of
+from leakhunt.record._recording import Recording, Site
+from leakhunt.record._result import Finding, Retention
+
+_NAMES_SHOWN = 4
+# What an arena's objects hold is a mean over some hundreds of them, and so less exact.
+_ARENA_MARGIN = 0.08
+# Ranks a descriptor or a thread against bytes: by the share of a usual limit that it takes.
+_BYTES_PER_RESOURCE = 1 << 20
+_ONE_STAGE_SHARE = 0.6
+
+
+def iterations_per_second(recording: Recording) -> float:
+    """Over the second half of the run."""
+    at, seconds = recording.history.iteration, recording.history.seconds
+    middle = min(int(np.searchsorted(at, at[-1] / 2)), len(at) - 2)
+    return (at[-1] - at[middle]) / max(seconds[-1] - seconds[middle], 1e-9)
+
+
+def _lead(recording: Recording, cause: Cause) -> Site | None:
+    """The site to show: the largest among those that pass through the user's code."""
+    placed = [(lead_site(member), rate_of(member)) for member in cause.members if member.sites]
+    by_route: dict[Route, float] = defaultdict(float)
+    for site, rate in placed:
+        by_route[route_of(recording, site)] += rate
+
+    def merit(candidate: tuple[Site, float]) -> tuple[bool, float, float]:
+        site, rate = candidate
+        is_own = any(frame.own for frame in stack_of(recording, site))
+        return is_own, by_route[route_of(recording, site)], rate
+
+    return max(placed, key=merit)[0] if placed else None
+
+
+def _stage(recording: Recording, cause: Cause, lead: Site) -> str | None:
+    """A library's own thread runs through all stages alike, and then none is to blame."""
+    if any(frame.own for frame in stack_of(recording, lead)):
+        return stage_of(lead)
+    sites = [site for member in cause.members for site in member.sites]
+    in_stage = sum(site.levels.live[-1] for site in sites if site.stage == lead.stage)
+    total = sum(site.levels.live[-1] for site in sites)
+    return lead.stage if in_stage >= _ONE_STAGE_SHARE * total else None
+
+
+def _retention(cause: Cause) -> Retention | None:
+    examined = [member for member in cause.members if inspections(member)]
+    if any(share(member, "in_garbage") > 0.5 for member in examined):
+        return "garbage"
+    if any(holder_of(member) for member in examined):
+        return "held"
+    # A lost structure's parts point at each other, so one lost part says that all are.
+    if any(is_lost(member) for member in examined):
+        return "lost"
+    return (
+        "held" if examined and all(share(each, "pointed_at") > 0.7 for each in examined) else None
+    )
+
+
+def _commonest(tallies: list[dict[str, int]]) -> list[str]:
+    total: Counter[str] = sum(map(Counter, tallies), Counter())
+    least = 0.1 * total.total()
+    return [name for name, count in total.most_common(_NAMES_SHOWN) if count >= least] or [
+        name for name, _ in total.most_common(_NAMES_SHOWN)
+    ]
+
+
+def _types(cause: Cause, rate: float) -> dict[str, float]:
+    shares: dict[str, float] = {}
+    for member in cause.members:
+        examined = sum(each.examined for each in inspections(member))
+        for found in inspections(member):
+            for name, count in found.types.items():
+                shares[name] = shares.get(name, 0.0) + rate_of(member) / rate * count / examined
+    ranked = sorted(shares.items(), key=lambda item: -item[1])
+    return {name: round(part, 3) for name, part in ranked[: 2 * _NAMES_SHOWN]}
+
+
+def _describe(recording: Recording, cause: Cause) -> Finding:
+    members = sorted(cause.members, key=rate_of, reverse=True)
+    rate = sum(map(rate_of, members))
+    # Sites of one cause strike together, so their errors add up and do not cancel.
+    low = high = 0.0
+    for member in members:
+        scale = rate_of(member) / member.trend.rate if member.trend.rate else 1.0
+        margin = _ARENA_MARGIN * (rate_of(member) - member.trend.rate)
+        low += member.trend.low * scale - margin
+        high += member.trend.high * scale + margin
+    lead = _lead(recording, cause)
+    stack = stack_of(recording, lead) if lead else []
+    sites = [site for member in members for site in member.sites]
+    finding = Finding(
+        kind=cause.kind,
+        per_iteration=float(rate),
+        interval=(float(max(0.0, low)), float(high)),
+        per_hour=float(rate) * iterations_per_second(recording) * 3600,
+        stage=_stage(recording, cause, lead) if lead else None,
+        stack=stack,
+        place=place_in(recording, stack),
+        since_iteration=int(members[0].trend.since),
+        retention=_retention(cause),
+        targets=_commonest([site.targets for site in sites]),
+        threads=_commonest([site.threads for site in sites]),
+        sites=[site.id for each in (*members, *cause.absorbed) for site in each.sites],
+    )
+    holders = [holder_of(each) for each in (*members, *cause.absorbed) if holder_of(each)]
+    finding.holder = list(holders[0]) if holders else []
+    if cause.kind == "python" and rate:
+        finding.types = _types(cause, rate)
+    if finding.retention == "held" and not finding.holder:
+        found = [each for member in members for each in inspections(member)]
+        finding.pointers_from = _commonest([each.pointers_from for each in found])
+    if not sites and cause.kind == "fd":
+        finding.targets = _commonest([recording.descriptors])
+    if not sites and cause.kind == "thread":
+        finding.threads = _commonest([recording.threads])
+    finding.advice = advise_on_finding(finding)
+    return finding
+
+
+def describe_causes(recording: Recording, causes: list[Cause]) -> list[Finding]:
+    """The one to fix first comes first."""
+
+    def gravity(finding: Finding) -> float:
+        return finding.per_iteration * (
+            _BYTES_PER_RESOURCE if finding.kind in ("fd", "thread") else 1
+        )
+
+    return sorted((_describe(recording, cause) for cause in causes), key=gravity, reverse=True)

@@ -1,0 +1,94 @@
+"""Explains RSS: its parts at each checkpoint, and growth that no live block accounts for."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from leakhunt.analysis._by_level import judge_by_level
+from leakhunt.analysis._series import class_total, exact_total, floats
+from leakhunt.analysis._trend import Floats, Shape
+from leakhunt.record._recording import PYTHON_SMALL_CLASSES, History
+from leakhunt.record._result import Growth, Memory
+from leakhunt.record._units import MIB
+
+# An allocator may keep this much without remark: every one of them caches some megabytes.
+_LEAST_FRAGMENTATION_BYTES = 64 * MIB
+# "Far beyond": the slack that was gained is at least this share of what is live.
+_LEAST_FRAGMENTATION_SHARE = 0.5
+_LEAST_UNSEEN_GROWTH_BYTES = 4 * MIB
+
+
+@dataclass(frozen=True)
+class MemoryParts:
+    """At each checkpoint. They add up to RSS."""
+
+    python_heap: Floats
+    native_heap: Floats
+    allocator_slack: Floats
+    mappings: Floats
+    files: Floats
+    stacks: Floats
+    unexplained: Floats
+
+    def at_end(self) -> Memory:
+        return Memory(**{name: int(series[-1]) for name, series in vars(self).items()})
+
+
+def split_rss(history: History) -> MemoryParts:
+    anonymous = floats(history.rss_anonymous)
+    left = anonymous.copy()
+
+    def claim(wanted: Floats) -> Floats:
+        """A block that was never touched is live but not resident, so no part may overdraw."""
+        granted: Floats = np.clip(wanted, 0, left)
+        left[:] -= granted
+        return granted
+
+    python, native = exact_total(history, "python"), exact_total(history, "native")
+    small_objects = class_total(history, history.class_bytes, PYTHON_SMALL_CLASSES)
+    stacks = claim(floats(history.stacks_resident))
+    mappings = claim(floats(history.mappings_resident))
+    python_heap, native_heap = claim(python), claim(native)
+    slack = claim(floats(history.pymalloc_pools) - small_objects)
+    held = floats(history.allocator_held)
+    # Without the allocator's own figure, whatever appeared after the first reading is its.
+    beyond_live = np.where(held >= 0, held - native - (python - small_objects), left - left[0])
+    slack += claim(beyond_live)
+    files = floats(history.rss) - anonymous
+    return MemoryParts(python_heap, native_heap, slack, mappings, files, stacks, left)
+
+
+def fragmentation_bytes(history: History, parts: MemoryParts) -> int:
+    """What the allocator came to hold beyond live bytes, if that is far too much; otherwise 0."""
+    late = floats(history.iteration) >= 0.75 * history.iteration[-1]
+    gained = float(np.median(parts.allocator_slack[late]) - parts.allocator_slack[0])
+    live = float(np.median((parts.python_heap + parts.native_heap)[late]))
+    is_far_beyond = gained >= max(_LEAST_FRAGMENTATION_BYTES, _LEAST_FRAGMENTATION_SHARE * live)
+    return int(gained) if is_far_beyond else 0
+
+
+def unseen_growth(history: History, parts: MemoryParts) -> tuple[list[Growth], list[Growth]]:
+    """RSS that rose where the probe has no blocks to follow: what levelled off, and what did not."""
+    at = floats(history.iteration)
+    levelled: list[Growth] = []
+    undecided: list[Growth] = []
+    for series, where in (
+        (parts.mappings, "inside a library's own mappings, such as Arrow's pool"),
+        (parts.unexplained, "outside every heap and mapping that the probe can see"),
+    ):
+        trend = judge_by_level(at, series, series)
+        if series[-1] - np.interp(at[-1] / 20, at, series) < _LEAST_UNSEEN_GROWTH_BYTES:
+            continue
+        is_open = trend.shape > Shape.LEVELLED
+        (undecided if is_open else levelled).append(
+            Growth(
+                kind="mmap",
+                amount=int(series[-1]),
+                until_iteration=round(trend.until),
+                per_iteration=trend.rate,
+                stage=None,
+                stack=[],
+                reason=f"is still growing {where}" if is_open else f"levelled off {where}",
+            )
+        )
+    return levelled, undecided

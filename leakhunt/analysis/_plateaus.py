@@ -1,0 +1,136 @@
+"""Describes what grew and is not called a leak: what levelled off, and what is still undecided."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from leakhunt.analysis._causes import Cause, lead_site
+from leakhunt.analysis._series import Route, floats, place_in, route_of, stack_of
+from leakhunt.analysis._suspects import Suspect
+from leakhunt.analysis._trend import START_UP_SHARE, Shape
+from leakhunt.record._recording import Kind, Recording
+from leakhunt.record._result import Growth
+from leakhunt.record._units import KIB, format_amount
+
+# Less growth than this, after start-up, is not worth a line in the report.
+_NOTABLE_BYTES = 64 * KIB
+_NOTABLE_RESOURCES = 4
+# Growth that is fading counts as over when twice the run would add less than this share of it...
+_SETTLED_SHARE = 0.05
+# ...or when it has clearly bent, and twice the run would add too little to matter.
+_BENT_SHARE = 0.45
+_NEGLIGIBLE_BYTES = 256 * KIB
+_SETTLE_FACTORS = (2, 20)
+
+
+@dataclass
+class Plateaus:
+    levelled: list[Growth]
+    undecided: list[Growth]
+    settle_iterations: int | None
+
+
+def _notable(kind: Kind) -> float:
+    return _NOTABLE_RESOURCES if kind in ("fd", "thread") else _NOTABLE_BYTES
+
+
+def _bend(rate: float, amount: float, iterations: int) -> float:
+    """The present rate over the mean rate so far: 1 for a leak, 0 for a cache that is full."""
+    return rate * iterations / amount if amount else 0.0
+
+
+def _has_faded(suspect: Suspect, iterations: int) -> bool:
+    rate, grown = suspect.trend.rate, float(suspect.live[-1] - suspect.live[0])
+    bend = _bend(rate, grown, iterations)
+    negligible = _NOTABLE_RESOURCES if suspect.kind in ("fd", "thread") else _NEGLIGIBLE_BYTES
+    return bend < _SETTLED_SHARE or (bend < _BENT_SHARE and rate * iterations < negligible)
+
+
+def _settling_length(suspect: Suspect, iterations: int) -> float:
+    """Takes a fade for a cache of random keys, whose pace falls as it fills."""
+    least, most = _SETTLE_FACTORS
+    if suspect.trend.shape != Shape.SLOWING:
+        return 3 * iterations
+    filled = np.geomspace(0.01, 10, 200)  # the run's length, in units of the cache's size
+    bends = filled / np.expm1(filled)
+    bend = _bend(suspect.trend.rate, float(suspect.live[-1] - suspect.live[0]), iterations)
+    now, settled = np.interp([-bend, -_SETTLED_SHARE / 2], -bends, filled)
+    return iterations * float(np.clip(settled / now, least, most))
+
+
+def _describe(recording: Recording, suspects: list[Suspect]) -> Growth:
+    lead = max(suspects, key=lambda each: each.live[-1])
+    site = lead_site(lead)
+    stack = stack_of(recording, site)
+    return Growth(
+        kind=lead.kind,
+        amount=int(sum(each.live[-1] for each in suspects)),
+        until_iteration=round(lead.trend.until),
+        per_iteration=float(sum(each.trend.rate for each in suspects)),
+        stage=site.stage,
+        stack=stack,
+        place=place_in(recording, stack),
+        sites=[site.id for each in suspects for site in each.sites],
+    )
+
+
+def _by_line(recording: Recording, suspects: list[Suspect]) -> list[list[Suspect]]:
+    groups: dict[tuple[bool, str, Route], list[Suspect]] = defaultdict(list)
+    for suspect in suspects:
+        unit = suspect.kind if suspect.kind in ("fd", "thread") else "bytes"
+        groups[unit == "bytes", unit, route_of(recording, lead_site(suspect))].append(suspect)
+    return sorted(groups.values(), key=lambda group: -sum(each.live[-1] for each in group))
+
+
+def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Cause]) -> Plateaus:
+    at = floats(recording.history.iteration)
+    iterations = recording.history.iteration[-1]
+    start_up = recording.warmup_iterations or START_UP_SHARE * iterations
+    blamed = {id(each) for cause in causes for each in (*cause.members, *cause.absorbed)}
+    arenas = {
+        number
+        for site in recording.sites
+        if site.inspection
+        for number in site.inspection.arena_sites
+    }
+    over, open_questions = [], []
+    for suspect in suspects:
+        if id(suspect) in blamed or not suspect.sites or lead_site(suspect).id in arenas:
+            continue
+        shape = suspect.trend.shape
+        is_open = shape == Shape.UNCLEAR or (
+            shape == Shape.SLOWING and not _has_faded(suspect, iterations)
+        )
+        (open_questions if is_open else over).append(suspect)
+
+    plateaus = Plateaus([], [], None)
+    for group in _by_line(recording, over):
+        grown = sum(each.live[-1] - np.interp(start_up, at, each.live) for each in group)
+        if grown >= _notable(group[0].kind):
+            growth = _describe(recording, group)
+            growth.reason = f"stopped growing near iteration {growth.until_iteration:,}"
+            if any(each.trend.shape == Shape.SLOWING for each in group):
+                tail = sum(each.trend.rate for each in group if each.trend.shape == Shape.SLOWING)
+                most = format_amount(growth.kind, tail * iterations)
+                growth.reason = f"has all but stopped: twice the run would add under {most}"
+            plateaus.levelled.append(growth)
+    for group in _by_line(recording, open_questions):
+        growth = _describe(recording, group)
+        is_slowing = max(group, key=lambda each: each.live[-1]).trend.shape == Shape.SLOWING
+        growth.reason = (
+            "is still growing, but more slowly"
+            if is_slowing
+            else "grew too rarely or too briefly to judge"
+        )
+        plateaus.undecided.append(growth)
+    if open_questions:
+        longest = max(_settling_length(each, iterations) for each in open_questions)
+        plateaus.settle_iterations = round_up(longest)
+    return plateaus
+
+
+def round_up(iterations: float) -> int:
+    """To two digits: it is advice, not a measurement."""
+    unit = 10 ** max(0, len(str(int(iterations))) - 2)
+    return int(np.ceil(iterations / unit) * unit)

@@ -1,0 +1,106 @@
+"""The verdict: a pure function of what was recorded."""
+
+from typing import get_args
+
+import numpy as np
+
+from leakhunt.analysis._advice import summarise
+from leakhunt.analysis._causes import find_causes
+from leakhunt.analysis._findings import describe_causes, iterations_per_second
+from leakhunt.analysis._latency import stage_latencies
+from leakhunt.analysis._memory import fragmentation_bytes, split_rss, unseen_growth
+from leakhunt.analysis._plateaus import find_plateaus
+from leakhunt.analysis._series import exact_total, floats
+from leakhunt.analysis._suspects import find_suspects
+from leakhunt.analysis._trend import START_UP_SHARE
+from leakhunt.record._recording import FORMAT, Recording, Run
+from leakhunt.record._result import Result, RunResult, Verdict
+
+# In a shorter run, start-up cannot be told from a trend.
+LEAST_ITERATIONS = 50
+_ADVISED_ITERATIONS = 1000
+# The exact counters show a leak of this many blocks even if no stack of it is ever taken.
+_SURELY_SEEN_BLOCKS = 80
+_SMALLEST_BLOCK_BYTES = 16
+
+
+def _detect_warmup(recording: Recording) -> int:
+    """When the heaps had made nine tenths of the rise that they made during start-up."""
+    history = recording.history
+    at = floats(history.iteration)
+    early = at <= START_UP_SHARE * at[-1]
+    live = (exact_total(history, "native") + exact_total(history, "python"))[early]
+    return int(at[np.argmax(live >= live[0] + 0.9 * (live.max() - live[0]))]) if len(live) else 0
+
+
+def _seconds_to_limit(recording: Recording, run: RunResult) -> float | None:
+    leaked = sum(each.per_iteration for each in run.findings if each.kind not in ("fd", "thread"))
+    if not leaked or not run.memory_limit:
+        return None
+    return max(0, run.memory_limit - run.rss) / (leaked * iterations_per_second(recording))
+
+
+def _judge_growth(recording: Recording, run: RunResult) -> None:
+    suspects = find_suspects(recording)
+    causes = find_causes(recording, suspects)
+    plateaus = find_plateaus(recording, suspects, causes)
+    parts = split_rss(recording.history)
+    run.findings = describe_causes(recording, causes)
+    run.levelled, run.undecided = plateaus.levelled, plateaus.undecided
+    run.fragmentation_bytes = fragmentation_bytes(recording.history, parts)
+    if not run.findings and not run.undecided:
+        levelled, run.undecided = unseen_growth(recording.history, parts)
+        run.levelled += levelled
+    run.seconds_to_limit = _seconds_to_limit(recording, run)
+    judged = run.iterations - (recording.warmup_iterations or 0)
+    run.rarest_visible_every_iterations = judged / _SURELY_SEEN_BLOCKS
+    run.smallest_visible_per_iteration = _SMALLEST_BLOCK_BYTES * _SURELY_SEEN_BLOCKS / judged
+    if run.findings:
+        run.verdict = "leak"
+    elif run.fragmentation_bytes:
+        run.verdict = "fragmentation"
+    elif run.undecided:
+        run.settle_iterations = plateaus.settle_iterations or 3 * run.iterations
+    else:
+        run.verdict = "bounded" if run.levelled else "clean"
+
+
+def judge(recording: Recording) -> RunResult:
+    history = recording.history
+    run = RunResult(
+        allocator=recording.allocator,
+        pid=recording.pid,
+        status=recording.status or "interrupted",
+        iterations=history.iteration[-1] if history.iteration else 0,
+        verdict="inconclusive",
+        peak_rss=recording.peak.rss,
+        findings=[],
+        stop_reason=recording.stop_reason or "it is still running, or leakhunt was killed",
+        memory_limit=recording.memory_limit,
+        latency=stage_latencies(recording),
+        tracemalloc=recording.tracemalloc,
+        failure=recording.failure,
+        notes=list(recording.notes),
+    )
+    if history.iteration:
+        run.seconds, run.rss = history.seconds[-1], history.rss[-1]
+        run.memory = split_rss(history).at_end()
+        run.warmup_iterations = recording.warmup_iterations or _detect_warmup(recording)
+    warmup = recording.warmup_iterations or 0
+    if run.iterations - warmup < LEAST_ITERATIONS or len(history.iteration) < 3:
+        run.settle_iterations = warmup + _ADVISED_ITERATIONS
+    else:
+        _judge_growth(recording, run)
+    if recording.samples_dropped:
+        run.notes.append(
+            f"The probe's tables were full, and {recording.samples_dropped:,} samples were dropped. "
+            "The heap's counters are still exact, but a site's rate may be too low."
+        )
+    run.summary, run.advice = summarise(run)
+    return run
+
+
+def judge_run(run: Run) -> Result:
+    runs = [judge(recording) for recording in run.recordings]
+    verdict: Verdict = min((each.verdict for each in runs), key=get_args(Verdict).index)
+    return Result(format=FORMAT, verdict=verdict, scenario=run.manifest.scenario, runs=runs)

@@ -1,0 +1,1 @@
+"""Private. Launches and supervises a target, and turns what the probe saw into a recording."""

@@ -1,0 +1,87 @@
+"""Keeps a bounded number of checkpoints, however long the run."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from leakhunt.agent._channel import STAGES
+from leakhunt.capture._probe_layout import CHECKPOINT
+from leakhunt.record._recording import History, Levels
+
+MOST_CHECKPOINTS = 160
+
+
+class Level(NamedTuple):
+    live: int
+    blocks: int
+    floor: int
+    high_iteration: int
+
+
+class ThinnedHistory:
+    def __init__(self) -> None:
+        self.checkpoints: list[np.void] = []
+        self._changes: list[dict[int, Level]] = []
+
+    @property
+    def iterations(self) -> int:
+        return int(self.checkpoints[-1]["iteration"]) if self.checkpoints else 0
+
+    def add(self, checkpoint: np.void, changes: dict[int, Level]) -> None:
+        repeated = bool(self.checkpoints) and checkpoint["iteration"] == self.iterations
+        self.checkpoints.append(checkpoint)
+        self._changes.append(changes)
+        if repeated:
+            self._fold_into_next(len(self.checkpoints) - 2)
+        elif len(self.checkpoints) > MOST_CHECKPOINTS:
+            at = np.array([each["iteration"] for each in self.checkpoints], dtype=float)
+            # Even spacing, except near the start, where a doubling buffer takes its steps.
+            gaps = (at[2:] - at[:-2]) / np.minimum(1, 16 * at[2:] / at[-1])
+            self._fold_into_next(1 + int(np.argmin(gaps)))
+
+    def _fold_into_next(self, index: int) -> None:
+        del self.checkpoints[index]
+        earlier = self._changes.pop(index)
+        later = self._changes[index]
+        for site, level in earlier.items():
+            last = later.get(site, level)
+            later[site] = last._replace(floor=min(level.floor, last.floor))
+
+    def site_levels(self) -> dict[int, Levels]:
+        levels: dict[int, Levels] = {}
+        for checkpoint, changes in enumerate(self._changes):
+            for site, level in changes.items():
+                columns = levels.setdefault(site, Levels())
+                columns.checkpoint.append(checkpoint)
+                columns.live.append(level.live)
+                columns.blocks.append(level.blocks)
+                columns.floor.append(level.floor)
+                columns.high_iteration.append(level.high_iteration)
+        return levels
+
+    def to_record(self, probe_bytes: int) -> History:
+        if not self.checkpoints:
+            return History()
+        rows = np.array(self.checkpoints, dtype=CHECKPOINT)
+        blocks, live_bytes = rows["totals"]["blocks"].T, rows["totals"]["bytes"].T
+        used = np.flatnonzero(blocks.any(axis=1)).tolist()
+        rss = rows["rss_anonymous"] + rows["rss_files"] + rows["rss_shared"] - probe_bytes
+        return History(
+            iteration=rows["iteration"].tolist(),
+            seconds=((rows["time_ns"] - rows["time_ns"][0]) / 1e9).tolist(),
+            cpu_seconds=((rows["cpu_ns"] - rows["cpu_ns"][0]) / 1e9).tolist(),
+            rss=np.maximum(rss, rows["rss_anonymous"]).tolist(),
+            rss_anonymous=rows["rss_anonymous"].tolist(),
+            pymalloc_pools=rows["pymalloc_bytes"].tolist(),
+            mappings_resident=rows["mappings_resident"].tolist(),
+            stacks_resident=rows["stacks_resident"].tolist(),
+            allocator_held=rows["allocator_held"].tolist(),
+            dense=(rows["dense"] != 0).tolist(),
+            stage_seconds={
+                stage: (spent_ns / 1e9).tolist()
+                for stage, spent_ns in zip(STAGES, rows["stage_ns"].T, strict=False)
+                if stage and spent_ns[-1]
+            },
+            class_blocks={size_class: blocks[size_class].tolist() for size_class in used},
+            class_bytes={size_class: live_bytes[size_class].tolist() for size_class in used},
+        )

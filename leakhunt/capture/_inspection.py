@@ -1,0 +1,155 @@
+"""After the measurement: asks what holds the blocks of the sites that grew."""
+
+import bisect
+import importlib.util
+import os
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leakhunt.capture import _procfs
+from leakhunt.capture._journal import printable
+from leakhunt.capture._pointer_scan import Pointer, find_pointers
+from leakhunt.capture._recorder import Recorder
+from leakhunt.record._recording import Frame, Inspection, Recording, Site, TracedGrowth
+
+_BLOCKS_PER_SITE = 600
+_MOST_SITES = 64
+_LEAST_ARENA_BYTES = 256 << 10
+_RETRACE_ITERATIONS = 200
+# A library's zeroed data lies in an unnamed region just after its file's last.
+_MOST_ZEROED_DATA_BYTES = 1 << 20
+
+
+def _choose_blocks(samples: NDArray[np.void], site: Site, iterations: int) -> NDArray[np.void]:
+    """Spread over the run, and older than any that was released: those are the leaked ones."""
+    settled = samples["iteration"] < iterations - site.oldest_death_iterations
+    samples = samples[settled] if settled.sum() > 8 else samples
+    return samples[np.unique(np.linspace(0, len(samples) - 1, _BLOCKS_PER_SITE).astype(int))]
+
+
+class Inquiry:
+    """Scans for pointers, puts the questions to the agent, and files its answers."""
+
+    def __init__(
+        self, pid: int, recorder: Recorder, recording: Recording, suspects: Mapping[int, float]
+    ) -> None:
+        """`suspects` gives each growing site's blocks per iteration, the gravest first."""
+        self._recorder = recorder
+        self._recording = recording
+        self._suspects = suspects
+        self._sites = {site.id: site for site in recording.sites}
+        self._blocks = {
+            number: _choose_blocks(samples, self._sites[number], recording.history.iteration[-1])
+            for number in list(suspects)[:_MOST_SITES]
+            if (samples := recorder.samples_by_site.get(number)) is not None
+            and self._sites[number].kind in ("native", "python", "mmap")
+        }
+        self._regions = _procfs.regions(pid)
+        self._sampled = sorted(
+            (address, size_bytes, number)
+            for number, samples in recorder.samples_by_site.items()
+            if self._blocks and number in self._sites
+            if self._sites[number].kind in ("native", "python", "mmap")
+            for address, size_bytes in samples[["address", "bytes"]].tolist()
+        )
+        sizes = {
+            address: size_bytes
+            for blocks in self._blocks.values()
+            for address, size_bytes in blocks[["address", "bytes"]].tolist()
+        }
+        self._pointers = find_pointers(pid, self._regions, sizes) if sizes else {}
+
+    @property
+    def could_scan(self) -> bool:
+        return self._pointers is not None
+
+    def _pointers_to(self, address: int) -> list[Pointer]:
+        return (self._pointers or {}).get(address, [])
+
+    def request(self, with_tracemalloc: bool) -> dict[str, object]:
+        objgraph = importlib.util.find_spec("objgraph")
+        return {
+            "sites": {
+                number: {
+                    "is_python": self._sites[number].kind == "python",
+                    "blocks_per_iteration": self._suspects[number],
+                    "blocks": [
+                        (
+                            address,
+                            size_bytes,
+                            [each.location for each in self._pointers_to(address)],
+                        )
+                        for address, size_bytes in blocks[["address", "bytes"]].tolist()
+                    ],
+                }
+                for number, blocks in self._blocks.items()
+            },
+            "arenas": [block for block in self._sampled if block[1] >= _LEAST_ARENA_BYTES],
+            "collector_enabled": self._recording.collector_enabled,
+            "objgraph": objgraph and objgraph.origin,
+            "tracemalloc": with_tracemalloc,
+            "retrace_iterations": _RETRACE_ITERATIONS,
+        }
+
+    def _owner_of(self, location: int, site: int) -> str:
+        if after := bisect.bisect_right(self._sampled, (location, 1 << 63)):
+            address, size_bytes, owner = self._sampled[after - 1]
+            if location < address + size_bytes:
+                if owner == site:
+                    return "other blocks from the same call"
+                stack = self._recorder.stacks.stack_of(owner)
+                return (
+                    f"a block allocated in {_name(stack[-1])}" if stack else "a block on the heap"
+                )
+        at = bisect.bisect_right(self._regions, location, key=lambda region: region.start) - 1
+        region, before = self._regions[at], self._regions[at - 1]
+        is_small = region.end - region.start <= _MOST_ZEROED_DATA_BYTES
+        if not region.path and before.end == region.start and ".so" in before.path and is_small:
+            region = before
+        if region.path.startswith("/"):
+            return f"a global variable of {printable(os.path.basename(region.path))}"
+        return "a block on the heap"
+
+    def file_answer(self, answer: dict[str, Any]) -> list[TracedGrowth]:
+        for key, found in answer.get("sites", {}).items():
+            number = int(key)
+            sources: Counter[str] = Counter()
+            pointed_at = 0
+            addresses = self._blocks[number]["address"].tolist()
+            for address, object_address in zip(addresses, found["object_addresses"], strict=True):
+                # The collector's own lists point at an object's header; they hold nothing.
+                pointers = [
+                    pointer
+                    for pointer in self._pointers_to(address)
+                    if object_address in (None, pointer.value)
+                ]
+                pointed_at += bool(pointers)
+                sources.update({self._owner_of(each.location, number) for each in pointers})
+            origin = answer.get("origins", {}).get(key)
+            self._recorder.inspections[number] = Inspection(
+                examined=len(addresses),
+                pointed_at=pointed_at if self.could_scan else None,
+                pointers_from=dict(sources.most_common(4)),
+                types=found["types"],
+                owners=found["owners"],
+                reachable=found["reachable"],
+                in_garbage=found["in_garbage"],
+                holder=found["holder"],
+                arena_bytes=found["arena_bytes"],
+                arena_sites=found["arena_sites"],
+                retraced_stage=origin and origin["stage"],
+            )
+            if origin:
+                stack = [self._recorder.stacks.python_frame(*frame) for frame in origin["stack"]]
+                self._recorder.retraced_stacks[number] = stack
+        return [TracedGrowth(*line) for line in answer.get("traced_lines", [])]
+
+
+def _name(frame: Frame) -> str:
+    if frame.library and frame.library not in frame.function:
+        return f"{frame.function} ({frame.library})"
+    return frame.function

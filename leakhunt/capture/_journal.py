@@ -1,0 +1,102 @@
+"""Follows the probe's journal: who serves malloc, modules, stacks and checkpoints."""
+
+import os
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from leakhunt.capture._history import Level, ThinnedHistory
+from leakhunt.capture._probe_layout import CHECKPOINT, KINDS, Record
+from leakhunt.capture._tables import stage_name
+from leakhunt.record._recording import Kind
+
+_HEAD = struct.Struct("II")
+_ENCODINGS = {1: "latin-1", 2: "utf-16", 4: "utf-32"}
+
+
+def printable(text: str) -> str:
+    """File names can hold bytes that are not text, and JSON cannot."""
+    return text.encode("utf-8", "backslashreplace").decode()
+
+
+@dataclass(frozen=True, slots=True)
+class RawSite:
+    kind: Kind
+    stage: str | None
+    packed_frames: bytes
+
+    @property
+    def frames(self) -> list[int]:
+        """Outermost first."""
+        return memoryview(self.packed_frames).cast("Q").tolist()[::-1]
+
+
+class Journal:
+    def __init__(self, stem: Path) -> None:
+        self.servers: dict[str, str] = {}
+        self.modules: dict[int, str] = {}
+        self.python_frames: dict[int, tuple[str, str, int]] = {}  # function, file, line
+        self.sites: dict[int, RawSite] = {}
+        self.history = ThinnedHistory()
+        self._stem = stem
+        self._segment = 0
+        self._offset = 0
+        self._unparsed = b""
+        self._levels: dict[int, Level] = {}
+
+    def _path(self, segment: int) -> Path:
+        return self._stem.with_name(f"{self._stem.name}.{segment}.journal")
+
+    def catch_up(self) -> None:
+        while self._path(self._segment).exists():
+            # Asked first: once the next segment exists, this one is complete.
+            is_complete = self._path(self._segment + 1).exists()
+            with self._path(self._segment).open("rb") as file:
+                file.seek(self._offset)
+                data = file.read()
+            self._offset += len(data)
+            self._parse(self._unparsed + data)
+            if not is_complete:
+                return
+            self._path(self._segment).unlink()
+            self._segment, self._offset = self._segment + 1, 0
+
+    def _parse(self, data: bytes) -> None:
+        at = 0
+        while at + _HEAD.size <= len(data):
+            record, length = _HEAD.unpack_from(data, at)
+            end = at + _HEAD.size + length
+            if end > len(data):
+                break
+            self._take(record, data[at + _HEAD.size : end])
+            at = end
+        self._unparsed = data[at:]
+
+    def _take(self, record: int, payload: bytes) -> None:
+        if record == Record.SITE_LEVEL:
+            site, *level = struct.unpack("5q", payload)
+            self._levels[site] = Level(*level)
+        elif record == Record.SITE:
+            site, domain, stage = struct.unpack_from("3Q", payload)
+            self.sites[site] = RawSite(KINDS[domain], stage_name(stage), payload[24:])
+        elif record == Record.PYTHON_FRAME:
+            frame_id, line = struct.unpack_from("Qq", payload)
+            function, rest = _read_text(payload[16:])
+            self.python_frames[frame_id] = function, _read_text(rest)[0], line
+        elif record == Record.CHECKPOINT:
+            self.history.add(np.frombuffer(payload, CHECKPOINT)[0], self._levels)
+            self._levels = {}
+        elif record == Record.MODULE:
+            self.modules[struct.unpack_from("Q", payload)[0]] = os.fsdecode(payload[8:])
+        elif record == Record.SERVER:
+            function, _, library = os.fsdecode(payload).partition("\0")
+            self.servers[function] = library
+
+
+def _read_text(data: bytes) -> tuple[str, bytes]:
+    unit_bytes, length = _HEAD.unpack_from(data)
+    end = _HEAD.size + length
+    text = data[_HEAD.size : end].decode(_ENCODINGS.get(unit_bytes, "latin-1"), "surrogatepass")
+    return printable(text), data[end:]

@@ -1,0 +1,77 @@
+"""The probe's shared memory and journal records. This mirrors allocators/probe/shared.h."""
+
+from enum import IntEnum
+
+import numpy as np
+
+from leakhunt.record._recording import THREAD_CLASS, Kind
+
+LAYOUT_VERSION = 1
+
+KINDS: tuple[Kind, ...] = ("native", "python", "mmap", "fd", "thread")
+CLASS_COUNT = THREAD_CLASS + 1
+LATENCY_STEPS_PER_OCTAVE = 32
+PYTHON_FRAME_BIT = 1 << 63
+MODULE_SHIFT = 48
+
+_STAGE_CAPACITY = 8
+
+
+class Record(IntEnum):
+    SERVER = 1
+    MODULE = 2
+    PYTHON_FRAME = 3
+    SITE = 4
+    SITE_LEVEL = 5
+    CHECKPOINT = 6
+
+
+def _fields(type_code: str, names: str) -> list[tuple[str, str]]:
+    return [(name, type_code) for name in names.split()]
+
+
+_COUNT = np.dtype(_fields("i8", "blocks bytes"))
+_HEADER = np.dtype(
+    _fields(
+        "i8",
+        "layout_version mapped_bytes stop_requested started stage slots_used samples_used "
+        "sites_used samples_taken samples_dropped peak_rss peak_iteration peak_stage peak_serial "
+        "journal_broken unused",
+    )
+)
+SAMPLE = np.dtype(
+    _fields("i8", "address bytes iteration")
+    + _fields("u4", "site weight next thread_id")
+    + _fields("u2", "size_class flags")
+    + _fields("u4", "window")
+)
+_SITE = np.dtype(
+    _fields(
+        "i8",
+        "hash live live_blocks floor high high_iteration touched_iteration oldest_death "
+        "reported_live live_at_peak",
+    )
+    + _fields("u4", "peak_serial samples next_changed")
+    + _fields("u1", "changed domain stage unused")
+)
+SHARED = np.dtype(
+    [
+        ("header", _HEADER),
+        ("totals", _COUNT, (CLASS_COUNT,)),
+        ("slots", _COUNT, (256, 384)),
+        ("latency", "i8", (2, _STAGE_CAPACITY, 40 * LATENCY_STEPS_PER_OCTAVE)),
+        ("sites", _SITE, (48 << 10,)),
+        ("samples", SAMPLE, (1 << 17,)),
+    ]
+)
+CHECKPOINT = np.dtype(
+    [
+        *_fields(
+            "i8",
+            "iteration time_ns cpu_ns rss_anonymous rss_files rss_shared rss_high pymalloc_bytes "
+            "mappings_resident stacks_resident allocator_held dense",
+        ),
+        ("stage_ns", "i8", (_STAGE_CAPACITY,)),
+        ("totals", _COUNT, (CLASS_COUNT,)),
+    ]
+)

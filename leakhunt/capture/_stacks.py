@@ -1,0 +1,116 @@
+"""Turns the probe's addresses into stacks that people can read."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from leakhunt._files import PACKAGE
+from leakhunt.capture import _procfs
+from leakhunt.capture._debug_lines import read_lines
+from leakhunt.capture._elf import Library, open_library
+from leakhunt.capture._interpreter import Interpreter
+from leakhunt.capture._journal import Journal, printable
+from leakhunt.capture._probe_layout import MODULE_SHIFT, PYTHON_FRAME_BIT
+from leakhunt.record._recording import Frame
+
+_AGENT_FOLDER = f"{PACKAGE / 'agent'}{os.sep}"
+# These only carry a call from Python to native code, or start a process or a thread.
+_CALL_MACHINERY = ("_ctypes.", "libffi.", "libffi-", "_cffi_backend.", "_asyncio.", "libpython3")
+_STARTERS = ("libc.so", "libpthread.so", "libstdc++.so", "ld-linux")
+
+
+class StackReader:
+    def __init__(self, journal: Journal, interpreter: Interpreter, pid: int) -> None:
+        self.scenario_file: str | None = None
+        self._journal = journal
+        self._interpreter = interpreter
+        self._pid = pid
+        self._libraries: dict[int, Library] = {}
+        self._frames: dict[int, tuple[Frame, ...]] = {}
+        self._stacks: dict[int, list[Frame]] = {}
+
+    def _is_own(self, file: str) -> bool:
+        if file == self.scenario_file:
+            return True
+        installed = file.startswith(("<", self._interpreter.standard_library + os.sep))
+        return not installed and "/site-packages/" not in file and "/dist-packages/" not in file
+
+    def python_frame(self, function: str, file: str, line: int) -> Frame:
+        return Frame(function, file, line, own=self._is_own(file))
+
+    def _library(self, module: int) -> Library:
+        if module not in self._libraries:
+            path = self._journal.modules[module] or self._interpreter.program
+            if not os.path.isabs(path):
+                # It was loaded relative to a working directory that may since have changed.
+                mapped = (region.path for region in _procfs.regions(self._pid))
+                name = os.path.basename(path)
+                path = next((each for each in mapped if os.path.basename(each) == name), path)
+            self._libraries[module] = open_library(Path(path))
+        return self._libraries[module]
+
+    def _resolve(self, word: int) -> tuple[Frame, ...]:
+        if word & PYTHON_FRAME_BIT:
+            return (self.python_frame(*self._journal.python_frames[word]),)
+        module, offset = divmod(word, 1 << MODULE_SHIFT)
+        if not self._journal.modules[module]:
+            return ()  # the interpreter's own program
+        library = self._library(module)
+        name = printable(library.path.name)
+        if name.startswith(_CALL_MACHINERY):
+            return ()
+        function, start = library.function_at(offset)
+        label = function or f"{name}+{start:#x}"
+        return (Frame(label, library=name, offset=start, build_id=library.build_id),)
+
+    def stack_of(self, site: int) -> list[Frame]:
+        """Outermost first, without the interpreter's frames or leakhunt's."""
+        if site not in self._stacks:
+            stack: list[Frame] = []
+            for word in self._journal.sites[site].frames:
+                if word not in self._frames:
+                    self._frames[word] = self._resolve(word)
+                for frame in self._frames[word]:
+                    if frame.library is None and (frame.file or "").startswith(_AGENT_FOLDER):
+                        stack.clear()
+                    elif not _is_plumbing(frame, is_outermost=not stack):
+                        stack.append(frame)
+            self._stacks[site] = stack
+        return self._stacks[site]
+
+    def add_source_lines(self, sites: Iterable[int]) -> None:
+        """Reads debug information, which is slow, for the few sites that will be shown."""
+        offsets: dict[int, set[int]] = defaultdict(set)
+        for site in sites:
+            shown = set(self.stack_of(site))
+            for word in self._journal.sites[site].frames:
+                if not word & PYTHON_FRAME_BIT and shown.intersection(self._frames[word]):
+                    module, offset = divmod(word, 1 << MODULE_SHIFT)
+                    offsets[module].add(offset)
+        for module, wanted in offsets.items():
+            debug_file = self._library(module).debug_file
+            for offset, calls in (
+                read_lines(debug_file, sorted(wanted)) if debug_file else {}
+            ).items():
+                word = module << MODULE_SHIFT | offset
+                plain = self._frames[word][0]
+                self._frames[word] = tuple(
+                    replace(
+                        plain,
+                        function=(call.function if depth else None) or plain.function,
+                        file=call.file,
+                        line=call.line,
+                        inlined=depth > 0,
+                    )
+                    for depth, call in enumerate(calls)
+                ) or (plain,)
+        self._stacks.clear()
+
+
+def _is_plumbing(frame: Frame, is_outermost: bool) -> bool:
+    if frame.library:
+        return is_outermost and frame.library.startswith(_STARTERS)
+    return (frame.file or "").startswith("<frozen importlib")

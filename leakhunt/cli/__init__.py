@@ -1,0 +1,1 @@
+"""Private. The command line: a file for each command, which parses, calls and prints."""

@@ -1,0 +1,98 @@
+"""The options that several commands share."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from leakhunt._errors import UsageError
+from leakhunt.hunt._options import DEFAULT_STALL_SECONDS
+from leakhunt.record._units import parse_count, parse_duration, parse_size
+
+_Command = TypeVar("_Command", bound=Callable[..., Any])
+
+
+class _Parsed(click.ParamType[Any]):
+    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except UsageError as error:
+            raise UsageError(f"{param.opts[0]}: {error}" if param else str(error)) from None
+
+
+def _parse_limit(text: str) -> int:
+    if (limit_bytes := int(parse_size(text))) < 1 << 20:
+        raise UsageError(f"{text!r} is too little for any process. Give a size such as 2GiB.")
+    return limit_bytes
+
+
+SIZE = _Parsed("size", parse_size)
+DURATION = _Parsed("duration", parse_duration)
+COUNT = _Parsed("count", parse_count)
+
+allocator_option = click.option(
+    "--allocator",
+    "allocators",
+    multiple=True,
+    metavar="NAME",
+    help="system, jemalloc, mimalloc, tcmalloc, or a library's path. Repeat it to compare.",
+)
+iterations_option = click.option("--iterations", type=COUNT, help="The length, warm-up included.")
+python_option = click.option(
+    "--python", metavar="PATH", help="The interpreter to soak in. It needs no leakhunt."
+)
+out_option = click.option(
+    "--out",
+    type=click.Path(path_type=Path),
+    metavar="DIR",
+    help="The run folder. Default: a new one under leakhunt-runs/.",
+)
+json_option = click.option(
+    "--json", "as_json", is_flag=True, help="Print the result as JSON, and nothing else."
+)
+
+# Their names are the fields of SoakOptions.
+_SOAK_OPTIONS = [
+    allocator_option,
+    iterations_option,
+    click.option(
+        "--duration",
+        "duration_seconds",
+        type=DURATION,
+        help="The length as a time, such as 10m. With no length, it soaks until it can decide.",
+    ),
+    click.option(
+        "--warmup", "warmup_iterations", type=COUNT, help="Leave this many iterations unjudged."
+    ),
+    python_option,
+    click.option("--threads", type=COUNT, default=1, help="Run iterations on this many threads."),
+    click.option(
+        "--memory-limit",
+        "memory_limit_bytes",
+        type=_Parsed("size", _parse_limit),
+        help="Stop at this RSS, and say when a leak would reach it. Default: the cgroup's limit.",
+    ),
+    click.option(
+        "--stall-timeout",
+        "stall_seconds",
+        type=DURATION,
+        default=DEFAULT_STALL_SECONDS,
+        help="Stop if setup or one stage takes this long. Default: 10m.",
+    ),
+    click.option(
+        "--tracemalloc", is_flag=True, help="Afterwards, ask tracemalloc for a second opinion."
+    ),
+    out_option,
+    json_option,
+]
+
+
+def soak_options(command: _Command) -> _Command:
+    for option in reversed(_SOAK_OPTIONS):
+        command = option(command)
+    return command

@@ -1,0 +1,54 @@
+"""Where things are printed: results on standard output, all else on standard error."""
+
+import sys
+from pathlib import Path
+
+import click
+from rich.console import Console
+
+from leakhunt._errors import UsageError
+from leakhunt.hunt._soak import Outcome
+from leakhunt.record._folder import REPORT
+from leakhunt.report._json import render_json
+from leakhunt.report._terminal import print_result
+
+_WIDEST = 110
+
+
+def console() -> Console:
+    shown = Console(highlight=False)
+    shown.width = min(shown.width, _WIDEST) if shown.is_terminal else _WIDEST
+    return shown
+
+
+def say(text: str) -> None:
+    click.echo(text, err=True)
+
+
+def print_outcome(outcome: Outcome, as_json: bool) -> None:
+    if as_json:
+        sys.stdout.buffer.write(render_json(outcome.result).encode())
+        for run in outcome.result.runs:
+            if run.failure:
+                say(run.failure.details or run.failure.message)
+        return
+    print_result(console(), outcome.result)
+    if (outcome.folder / REPORT).exists():
+        click.echo(f"\nReport: {click.format_filename(outcome.folder / REPORT)}")
+
+
+def check_writable(path: Path) -> None:
+    """Before a soak, so that its result is not lost to a typing mistake."""
+    if path.is_dir():
+        raise UsageError(f"{path} is a folder. Give a file's name.")
+    parent = next(folder for folder in path.absolute().parents if folder.exists())
+    if not parent.is_dir():
+        raise UsageError(f"Cannot write {path}: {parent} is not a folder.")
+
+
+def write_file(path: Path, content: bytes) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error

@@ -1,0 +1,64 @@
+"""Live progress on a terminal, and an occasional plain line anywhere else."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from leakhunt.cli._output import say
+from leakhunt.hunt._options import Progress, ProgressListener
+from leakhunt.record._units import format_duration, format_size
+
+_REDRAW_SECONDS = 0.2
+_PLAIN_LINE_SECONDS = 10.0
+
+
+def _position(progress: Progress) -> str:
+    if progress.activity != "soaking":
+        return progress.activity
+    text = f"{progress.iterations:,} iterations"
+    if progress.seconds_left is not None:
+        goal = "left" if progress.done_share is not None else "to the next look"
+        text += f", {format_duration(max(1, round(progress.seconds_left)))} {goal}"
+    return text
+
+
+def _memory(progress: Progress) -> str:
+    return (
+        f"RSS {format_size(progress.rss_bytes)}, native heap {format_size(progress.native_bytes)}, "
+        f"Python heap {format_size(progress.python_bytes)}"
+    )
+
+
+def _draw(progress: Progress) -> Group:
+    line = Table.grid(padding=(0, 1))
+    share = progress.done_share
+    bar = ProgressBar(total=None if share is None else 1, completed=share or 0, width=24)
+    line.add_row(Text(progress.allocator, "bold"), bar, Text(_position(progress)))
+    return Group(line, Text(_memory(progress), "dim"))
+
+
+@contextlib.contextmanager
+def show_progress() -> Iterator[ProgressListener]:
+    console = Console(stderr=True)
+    is_live = console.is_terminal and not console.is_dumb_terminal
+    due = time.monotonic() + (0 if is_live else _PLAIN_LINE_SECONDS)
+    live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
+
+    def listen(progress: Progress) -> None:
+        nonlocal due
+        if time.monotonic() < due:
+            return
+        due = time.monotonic() + (_REDRAW_SECONDS if is_live else _PLAIN_LINE_SECONDS)
+        if is_live:
+            live.update(_draw(progress), refresh=True)
+        else:
+            say(f"{progress.allocator}: {_position(progress)}; {_memory(progress)}")
+
+    with live if is_live else contextlib.nullcontext():
+        yield listen

@@ -1,0 +1,133 @@
+"""A soak: one fresh process for each allocator, recorded into one run folder."""
+
+import datetime
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import leakhunt
+from leakhunt._errors import UsageError
+from leakhunt.allocators._catalogue import SYSTEM, Allocator, find_allocator
+from leakhunt.analysis._verdict import judge_run
+from leakhunt.capture._interpreter import find_interpreter
+from leakhunt.capture._journal import printable
+from leakhunt.capture._procfs import describe_machine
+from leakhunt.capture._takeover import try_allocator
+from leakhunt.hunt._interruption import Interruption
+from leakhunt.hunt._options import ProgressListener, SoakOptions
+from leakhunt.hunt._supervisor import Supervisor
+from leakhunt.record._folder import REPORT, RESULT, RunFolder, is_run_folder, load_run, replace_file
+from leakhunt.record._recording import FORMAT, Manifest, Run
+from leakhunt.record._result import Result
+from leakhunt.report._html import render_html
+from leakhunt.report._json import render_json
+
+DEFAULT_RUNS_FOLDER = Path("leakhunt-runs")
+MOST_THREADS = 1024
+
+
+@dataclass(frozen=True)
+class Outcome:
+    folder: Path
+    run: Run
+    result: Result
+
+
+def open_run(folder: Path) -> Outcome:
+    run = load_run(folder)
+    return Outcome(folder if folder.is_dir() else folder.parent, run, judge_run(run))
+
+
+def write_reports(outcome: Outcome) -> None:
+    replace_file(outcome.folder / RESULT, render_json(outcome.result).encode())
+    replace_file(outcome.folder / REPORT, render_html(outcome.run, outcome.result).encode())
+
+
+def _locate_scenario(scenario: str) -> str | None:
+    """The file's absolute path, or None for what may be a module's name."""
+    path = Path(scenario)
+    if path.is_file():
+        return os.path.abspath(path)
+    if is_run_folder(path):
+        raise UsageError(f"{scenario} is a saved run. Use `leakhunt report {scenario}` to see it.")
+    is_module_name = all(part.isidentifier() for part in scenario.split("."))
+    if path.is_dir() and not (is_module_name and (path / "__init__.py").is_file()):
+        raise UsageError(f"{scenario} is a folder. Give the scenario's .py file.")
+    if not is_module_name or scenario.endswith(".py"):
+        raise UsageError(f"The scenario {scenario} does not exist. Check its path.")
+    return None
+
+
+def _check_lengths(options: SoakOptions) -> None:
+    if options.iterations and options.duration_seconds:
+        raise UsageError("Give either --iterations or --duration, not both.")
+    if options.iterations is not None and not 0 < options.iterations < 2**53:
+        raise UsageError(f"--iterations is {options.iterations}. Give a length such as 10000.")
+    if options.iterations and (options.warmup_iterations or 0) >= options.iterations:
+        raise UsageError("--warmup leaves nothing to judge: --iterations includes it. Raise that.")
+    if not 1 <= options.threads <= MOST_THREADS:
+        raise UsageError(f"--threads is {options.threads}. Give 1 to {MOST_THREADS}.")
+
+
+def _fresh_folder(scenario: str) -> Path:
+    name = re.sub(r"[^\w.-]", "_", Path(scenario).name.removesuffix(".py"))
+    stem = f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
+    path, number = DEFAULT_RUNS_FOLDER / stem, 1
+    while path.exists():
+        number += 1
+        path = DEFAULT_RUNS_FOLDER / f"{stem}-{number}"
+    return path
+
+
+def _repeating_command(options: SoakOptions, allocators: list[Allocator]) -> list[str]:
+    command = ["leakhunt", "soak", options.scenario]
+    for allocator in allocators:
+        command += ["--allocator", allocator.name]
+    for flag, value in (
+        ("--iterations", options.iterations),
+        ("--duration", options.duration_seconds and f"{options.duration_seconds:g}s"),
+        ("--warmup", options.warmup_iterations),
+        ("--python", options.python),
+        ("--threads", options.threads > 1 and options.threads),
+        ("--memory-limit", options.memory_limit_bytes and f"{options.memory_limit_bytes}B"),
+    ):
+        command += [flag, str(value)] if value else []
+    return [printable(word) for word in command]
+
+
+def soak(options: SoakOptions, listener: ProgressListener = lambda _: None) -> Outcome:
+    """Wrong input raises before anything is written. A workload that fails is an outcome."""
+    _check_lengths(options)
+    scenario_path = _locate_scenario(options.scenario)
+    found = map(find_allocator, options.allocators or [SYSTEM])
+    allocators = list({allocator.name: allocator for allocator in found}.values())
+    interpreter = find_interpreter(options.python)
+    for allocator in allocators[1:]:  # the first is proved as it starts
+        try_allocator(allocator, interpreter)
+    manifest = Manifest(
+        format=FORMAT,
+        version=leakhunt.__version__,
+        scenario=printable(options.scenario),
+        started_at=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        command=_repeating_command(options, allocators),
+        machine=describe_machine(),
+    )
+    folder = RunFolder(options.out or _fresh_folder(options.scenario), manifest)
+    run = Run(manifest, [])
+    with Interruption() as interruption:
+        for allocator in allocators:
+            supervisor = Supervisor(options, allocator, interpreter, folder, interruption)
+            try:
+                run.recordings.append(supervisor.run(scenario_path, listener))
+            except UsageError:
+                if not run.recordings:
+                    folder.discard()
+                raise
+            last = run.recordings[-1]
+            # An exception before the loop would only be raised again under each allocator.
+            if interruption.count or (last.status == "failed" and not last.history.iteration):
+                break
+        outcome = Outcome(folder.path, run, judge_run(run))
+        write_reports(outcome)
+    return outcome

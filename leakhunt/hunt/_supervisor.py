@@ -1,0 +1,321 @@
+"""Sees one process through its soak: follows it, saves it, stops it and questions it."""
+
+import contextlib
+import os
+import signal
+import time
+from typing import Any
+
+from leakhunt._errors import LeakhuntError, UsageError
+from leakhunt._files import PACKAGE
+from leakhunt.agent._channel import ORDERS, REQUEST
+from leakhunt.allocators._catalogue import Allocator
+from leakhunt.analysis._stopping import LEAST_SECONDS, MOST_SECONDS, Stopper, cap_reason
+from leakhunt.analysis._suspects import find_suspects
+from leakhunt.analysis._trend import Shape
+from leakhunt.analysis._verdict import judge
+from leakhunt.capture import _procfs
+from leakhunt.capture._inspection import Inquiry
+from leakhunt.capture._interpreter import Interpreter
+from leakhunt.capture._recorder import Recorder
+from leakhunt.capture._tables import stage_name
+from leakhunt.capture._takeover import verify_target
+from leakhunt.capture._target import Target
+from leakhunt.hunt._interruption import Interruption
+from leakhunt.hunt._options import Progress, ProgressListener, SoakOptions
+from leakhunt.record._folder import OUTPUT_LOG, RunFolder, replace_file
+from leakhunt.record._recording import Event, Failure, Recording, Status
+from leakhunt.record._units import format_duration, format_size
+
+_POLL_SECONDS = 0.025
+_SAVE_SECONDS = 3.0
+# Saving a large recording must not take the target's core.
+_SAVE_COST_RATIO = 25
+# How long a target gets to finish its iteration once told to stop, and to exit once finished.
+_GRACE_SECONDS = 5.0
+_INSPECTION_SECONDS = 90.0
+# The machine's own limit is the kernel's to enforce, messily; the soak stops short of it.
+_DEFAULT_LIMIT_SHARE = 0.9
+_DUMP_SIGNAL = signal.SIGRTMIN + 9
+_OUTPUT_LINES_SHOWN = 25
+_SITES_WITH_LINES = 24
+
+
+class Supervisor:
+    def __init__(
+        self,
+        options: SoakOptions,
+        allocator: Allocator,
+        interpreter: Interpreter,
+        folder: RunFolder,
+        interruption: Interruption,
+    ) -> None:
+        self._options = options
+        self._allocator = allocator
+        self._interpreter = interpreter
+        self._folder = folder
+        self._interruption = interruption
+        self._has_length = bool(options.iterations or options.duration_seconds)
+        self._stopper = Stopper()
+        self._activity = "setting up"
+        self._is_measured = self._is_finished = False
+        self._inquiry: Inquiry | None = None
+        self._began = self._moved = time.monotonic()
+        self._loop_began: float | None = None
+        self._save_due = self._began + _SAVE_SECONDS
+        self._kill_due = float("inf")
+        self._position = (0, 0)
+
+    def run(self, scenario_path: str | None, listener: ProgressListener) -> Recording:
+        with Target(self._allocator, self._options.environment) as self._target:
+            self._launch(scenario_path)
+            while self._target.exit_code is None:
+                self._target.follow(_POLL_SECONDS)
+                self._take_messages()
+                self._watch(listener)
+            self._target.follow(_POLL_SECONDS)
+            self._take_messages()
+            self._explain_exit(self._target.exit_code)
+            return self._save(is_last=True)
+
+    def _launch(self, scenario_path: str | None) -> None:
+        target, options, allocator = self._target, self._options, self._allocator
+        notes = []
+        # Debug hooks pad every object, and would be measured in its place.
+        for name in ("PYTHONDEVMODE", "PYTHONMALLOC"):
+            if target.environment.get(name, "") not in ("", "malloc", "pymalloc", "default"):
+                notes.append(f"{name}={target.environment.pop(name)} was left out of the soak.")
+        target.start(
+            [self._interpreter.executable, str(PACKAGE / "agent/_boot.py"), str(target.spool)]
+        )
+        while target.tables is None and target.exit_code is None and not self._is_stalled():
+            target.follow(0.003)
+        target.follow(0.001)
+        verify_target(target, allocator)
+        assert target.tables is not None
+        self._tables = target.tables
+        self._recorder = Recorder(target, target.tables, self._interpreter)
+        self._recorder.stacks.scenario_file = scenario_path
+        self._recording = Recording(
+            allocator=allocator.name,
+            pid=target.pid,
+            allocator_library=os.path.realpath(target.journal.servers["malloc"]),
+            allocator_settings={
+                name: value
+                for name, value in target.environment.items()
+                if name.startswith((*allocator.variable_prefixes, "PYTHONMALLOC"))
+            },
+            python_version=self._interpreter.version_text,
+            packages=self._interpreter.packages,
+            warmup_iterations=options.warmup_iterations,
+            memory_limit=options.memory_limit_bytes or _procfs.memory_limit_bytes(),
+            notes=notes,
+        )
+        orders = {
+            "scenario": options.scenario,
+            "path": scenario_path,
+            "iterations": options.iterations,
+            "seconds": options.duration_seconds if self._has_length else MOST_SECONDS,
+            "threads": options.threads,
+            "is_glibc": allocator.library is None,
+            "preload": target.preload,
+            "supervisor_pid": os.getpid(),
+            "dump_signal": _DUMP_SIGNAL,
+        }
+        target.send(ORDERS, orders)
+
+    def _log(self, text: str) -> None:
+        self._recording.journal.append(Event(round(time.monotonic() - self._began, 3), text))
+
+    def _note(self, text: str) -> None:
+        if text not in self._recording.notes:
+            self._recording.notes.append(text)
+
+    def _end(self, status: Status, reason: str) -> None:
+        """The first cause stands, except that a failure in teardown spoils a completed soak."""
+        if self._recording.status in (None, "completed"):
+            self._recording.status, self._recording.stop_reason = status, reason
+            self._log(f"{status}: {reason}")
+
+    def _stop(self, status: Status, reason: str) -> None:
+        self._end(status, reason)
+        self._tables.request_stop()
+        if status != "completed":
+            self._kill_due = min(self._kill_due, time.monotonic() + _GRACE_SECONDS)
+
+    def _take_messages(self) -> None:
+        for message in self._target.messages():
+            subject = message.pop("subject")
+            self._moved = time.monotonic()
+            self._log(subject)
+            if subject == "invalid":
+                raise UsageError(message["message"])
+            if subject == "loaded":
+                self._recorder.stacks.scenario_file = message["file"]
+            elif subject == "failed":
+                self._recording.failure = Failure(**message)
+                self._end("failed", f"the scenario raised {message['message'].partition(':')[0]}")
+            elif subject == "measured":
+                self._question(message)
+            elif subject == "inspected" and self._inquiry:
+                traced = self._inquiry.file_answer(message)
+                self._recording.tracemalloc = traced if self._options.tracemalloc else None
+                self._activity, self._kill_due = "tearing down", float("inf")
+                self._inquiry = None
+            elif subject == "finished":
+                self._is_finished = True
+                self._kill_due = time.monotonic() + _GRACE_SECONDS
+
+    def _question(self, measured: dict[str, Any]) -> None:
+        recording, recorder = self._recording, self._recorder
+        self._target.journal.catch_up()
+        if recording.status is None:
+            self._end("completed", "it reached its length" if self._has_length else cap_reason())
+        recording.descriptor_limit = measured["descriptor_limit"]
+        recording.collector_enabled = measured["collector_enabled"]
+        recorder.python_thread_names = {
+            int(key): name for key, name in measured["thread_names"].items()
+        }
+        self._note_children()
+        snapshot = self._save()
+        self._is_measured, self._activity = True, "inspecting"
+        growing = [each for each in find_suspects(snapshot) if each.trend.shape == Shape.GROWING]
+        growing.sort(key=lambda suspect: -suspect.trend.rate)
+        suspects = {
+            site.id: suspect.blocks_per_iteration / len(suspect.sites)
+            for suspect in growing
+            for site in suspect.sites[:8]
+        }
+        self._inquiry = Inquiry(self._target.pid, recorder, snapshot, suspects)
+        if not self._inquiry.could_scan:
+            self._note(
+                "The target's memory could not be scanned, so lost and held are not told apart."
+            )
+        # Only a soak that ended well is asked for the few iterations that tracemalloc needs.
+        self._tables.request_stop(recording.status != "completed")
+        self._target.send(REQUEST, self._inquiry.request(self._options.tracemalloc))
+        self._kill_due = time.monotonic() + _INSPECTION_SECONDS
+
+    def _note_children(self) -> None:
+        if _procfs.has_children(self._target.pid):
+            self._note("The scenario started other processes. Their memory is not in this verdict.")
+
+    def _is_stalled(self) -> bool:
+        return time.monotonic() - self._moved > self._options.stall_seconds
+
+    def _watch(self, listener: ProgressListener) -> None:
+        now, tables = time.monotonic(), self._tables
+        position = (tables.header("started"), tables.header("stage"))
+        if position != self._position:
+            self._position, self._moved = position, now
+        if self._loop_began is None and position[0]:
+            self._loop_began, self._activity = now, "soaking"
+        memory = _procfs.memory_status(self._target.pid)
+        rss_bytes = max(0, memory.get("VmRSS", 0) - tables.header("mapped_bytes"))
+        if not self._is_measured:
+            self._recorder.highest_rss = max(self._recorder.highest_rss, memory.get("VmHWM", 0))
+        listener(self._progress(now, rss_bytes))
+        self._enforce_limits(now, rss_bytes)
+        if self._is_measured or self._recording.status:
+            return
+        seconds = now - (self._loop_began or now)
+        if not self._has_length and self._stopper.is_due(seconds, position[0]):
+            run = judge(self._save())
+            self._log(f"looked after {run.iterations:,} iterations: {run.verdict}")
+            if reason := self._stopper.reason_to_stop(run, seconds):
+                self._stop("completed", reason)
+        elif now >= self._save_due:
+            self._note_children()
+            self._save()
+
+    def _enforce_limits(self, now: float, rss_bytes: int) -> None:
+        limit = self._recording.memory_limit
+        share = 1 if self._options.memory_limit_bytes else _DEFAULT_LIMIT_SHARE
+        if self._tables.header("journal_broken"):
+            raise LeakhuntError(
+                f"The probe could not write to {self._target.spool}. Free some space there."
+            )
+        if self._interruption.count:
+            self._stop("interrupted", "it was interrupted")
+        if limit and rss_bytes > share * limit and not self._is_measured:
+            self._stop("over-limit", f"RSS reached the memory limit of {format_size(limit)}")
+            if rss_bytes > 1.05 * share * limit:
+                self._kill_due = now
+        if self._is_stalled() and not self._inquiry:
+            patience = format_duration(self._options.stall_seconds)
+            self._end("stalled", f"nothing happened for {patience}")
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self._target.pid, _DUMP_SIGNAL)  # faulthandler prints each thread's stack
+            self._target.follow(0.3)
+            self._kill_due = now
+        if now >= self._kill_due or self._interruption.count > 1:
+            if not self._is_measured:
+                self._recorder.read_target()  # while /proc still knows it
+            self._target.kill()
+
+    def _progress(self, now: float, rss_bytes: int) -> Progress:
+        options, iterations = self._options, self._position[0]
+        seconds = now - (self._loop_began or now)
+        shares = []
+        if options.iterations:
+            shares.append(iterations / options.iterations)
+        if options.duration_seconds:
+            shares.append(seconds / options.duration_seconds)
+        if not self._has_length:
+            shares.append(seconds / max(self._stopper.next_look_seconds, LEAST_SECONDS))
+        share = min(1.0, max(shares))
+        native_bytes, python_bytes = self._tables.heap_bytes()
+        return Progress(
+            allocator=self._allocator.name,
+            activity=self._activity,
+            iterations=min(iterations, options.iterations or iterations),
+            done_share=share if self._has_length else None,
+            seconds_left=seconds * (1 - share) / share if share and seconds else None,
+            rss_bytes=rss_bytes,
+            native_bytes=native_bytes,
+            python_bytes=python_bytes,
+        )
+
+    def _explain_exit(self, exit_code: int) -> None:
+        recording = self._recording
+        if self._is_finished:
+            return
+        if self._inquiry:
+            self._note("The target ended while it was being inspected, so holders are not known.")
+            return
+        if exit_code < 0:
+            name = signal.strsignal(-exit_code) or f"signal {-exit_code}"
+            hint = ", perhaps by the OOM killer" if exit_code == -signal.SIGKILL else ""
+            self._end("crashed", f"the process was ended by a signal ({name}){hint}")
+        else:
+            self._end("crashed", f"the process exited by itself with status {exit_code}")
+        if recording.failure is None and recording.status != "interrupted":
+            lines = self._target.output.content().decode(errors="replace").splitlines()
+            begun = self._tables.header("started")
+            recording.failure = Failure(
+                message=recording.stop_reason,
+                details="\n".join(
+                    line for line in lines[-_OUTPUT_LINES_SHOWN:] if "/agent/_" not in line
+                ),
+                iteration=begun - 1 if begun and not self._is_measured else None,
+                stage=stage_name(self._tables.header("stage")),
+            )
+
+    def _save(self, is_last: bool = False) -> Recording:
+        began = time.monotonic()
+        if not self._is_measured:
+            self._recorder.read_target()
+        snapshot = self._recorder.fill(self._recording)
+        if is_last:
+            run = judge(snapshot)
+            shown = [*run.findings, *run.undecided, *run.levelled]
+            sites = [site for each in shown[:_SITES_WITH_LINES] for site in each.sites[:8]]
+            if sites:
+                self._recorder.stacks.add_source_lines(sites)
+                snapshot = self._recorder.fill(self._recording)
+        self._folder.save(snapshot)
+        log = self._folder.process_folder(snapshot) / OUTPUT_LOG
+        replace_file(log, self._target.output.content())
+        now = time.monotonic()
+        self._save_due = now + max(_SAVE_SECONDS, _SAVE_COST_RATIO * (now - began))
+        return snapshot

@@ -1,0 +1,40 @@
+"""Checks what types alone cannot, so that a damaged recording is refused and never misjudged."""
+
+from itertools import pairwise
+
+from msgspec.structs import astuple
+
+from leakhunt.record._recording import Recording, Site
+
+
+def _within(indexes: list[int], count: int) -> bool:
+    return not indexes or (min(indexes) >= 0 and max(indexes) < count)
+
+
+def _site_is_whole(site: Site, checkpoints: int, frames: int) -> bool:
+    retraced = site.inspection.retraced_stack if site.inspection else []
+    return (
+        len({len(column) for column in astuple(site.levels)}) == 1
+        and len({len(column) for column in astuple(site.survivors)}) == 1
+        and _within(site.levels.checkpoint, checkpoints)
+        and _within(site.stack + retraced, frames)
+        and min(site.survivors.weight, default=1) > 0
+    )
+
+
+def find_inconsistency(recording: Recording) -> str | None:
+    history = recording.history
+    checkpoints = len(history.iteration)
+    for column in astuple(history):
+        for series in column.values() if isinstance(column, dict) else [column]:
+            if len(series) != checkpoints:
+                return "the history's columns differ in length"
+    if any(later <= earlier for earlier, later in pairwise([-1, *history.iteration])):
+        return "the checkpoints are out of order"
+    for site in recording.sites:
+        if not _site_is_whole(site, checkpoints, len(recording.frames)):
+            return f"site {site.id} refers to what is not there"
+    for histogram in (*recording.latency_thin.values(), *recording.latency_dense.values()):
+        if len(histogram.count) != len(histogram.nanoseconds):
+            return "a latency histogram's columns differ in length"
+    return None

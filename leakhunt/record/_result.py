@@ -1,0 +1,131 @@
+"""The result of a run, as `result.json` and `--json` give it. Fields are only ever added."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from leakhunt.record._recording import Failure, Frame, Kind, Status, TracedGrowth
+
+# In order of precedence: the first that applies is the verdict.
+Verdict = Literal["leak", "fragmentation", "inconclusive", "bounded", "clean"]
+Retention = Literal["held", "lost", "garbage"]
+
+
+class Place(Struct, frozen=True):
+    """A line of the user's own code."""
+
+    file: str
+    line: int
+    function: str
+    source: str | None
+
+
+class Finding(Struct, kw_only=True):
+    """One leak. Rates are bytes that the program asked for, or descriptors, or threads."""
+
+    kind: Kind
+    per_iteration: float
+    interval: tuple[float, float]
+    per_hour: float
+    stage: str | None
+    stack: list[Frame]
+    place: Place | None = None
+    since_iteration: int = 0
+    retention: Retention | None = None  # none where it was not examined, or is unclear
+    types: dict[str, float] = {}  # Python types, with each one's share of the rate
+    holder: list[str] = []  # the chain of references, from a module or a frame
+    pointers_from: list[str] = []  # the libraries or blocks that point at the memory
+    targets: list[str] = []  # of descriptors and mappings
+    threads: list[str] = []
+    advice: str = ""
+    sites: list[int] = []  # in the recording
+
+
+class Growth(Struct, kw_only=True):
+    """Something that grew, and is not called a leak."""
+
+    kind: Kind
+    amount: int  # live at the end, or on the plateau
+    until_iteration: int
+    per_iteration: float  # at the end
+    stage: str | None
+    stack: list[Frame]
+    place: Place | None = None
+    reason: str = ""
+    sites: list[int] = []
+
+
+class Memory(Struct, kw_only=True):
+    """The parts of RSS. They add up to it."""
+
+    python_heap: int
+    native_heap: int
+    allocator_slack: int
+    mappings: int
+    files: int
+    stacks: int
+    unexplained: int
+
+
+class Latency(Struct, kw_only=True):
+    stage: str
+    count: int
+    mean_seconds: float
+    p50_seconds: float
+    p99_seconds: float
+    traced_densely: bool  # too few iterations ran without dense tracing to use those alone
+
+
+class RunResult(Struct, kw_only=True):
+    allocator: str
+    pid: int
+    status: Status
+    iterations: int
+    verdict: Verdict
+    peak_rss: int
+    findings: list[Finding]
+    summary: str = ""
+    advice: str = ""
+    seconds: float = 0.0
+    stop_reason: str = ""
+    warmup_iterations: int = 0
+    levelled: list[Growth] = []
+    undecided: list[Growth] = []
+    settle_iterations: int | None = None  # for `inconclusive`: a length that would settle it
+    # The rarest leak that the run could have seen, and its rate if its blocks are the smallest.
+    rarest_visible_every_iterations: float | None = None
+    smallest_visible_per_iteration: float | None = None
+    fragmentation_bytes: int = 0
+    rss: int = 0
+    memory: Memory | None = None
+    memory_limit: int | None = None
+    seconds_to_limit: float | None = None
+    latency: list[Latency] = []
+    tracemalloc: list[TracedGrowth] | None = None
+    failure: Failure | None = None
+    notes: list[str] = []
+
+
+class Check(Struct, kw_only=True):
+    """One question that the gate asked of one run."""
+
+    allocator: str
+    name: str
+    outcome: Literal["passed", "warning", "failed", "inconclusive", "error"]
+    message: str
+    allowed: float | None = None
+    measured: float | None = None
+
+
+class Gate(Struct, kw_only=True):
+    passed: bool
+    exit_status: int
+    checks: list[Check]
+
+
+class Result(Struct, kw_only=True):
+    format: int
+    verdict: Verdict
+    scenario: str
+    runs: list[RunResult]
+    gate: Gate | None = None

@@ -1,0 +1,102 @@
+"""Sizes, durations and counts: as people type them, and as they are shown."""
+
+import re
+
+from leakhunt._errors import UsageError
+from leakhunt.record._recording import Kind
+
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+_NUMBER = r"\d+(?:_\d+)*(?:\.\d*)?(?:e\d{1,2})?|\.\d+"
+_SIZE_UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1}
+for _power, _prefix in enumerate("kmgt", start=1):
+    _SIZE_UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
+    _SIZE_UNITS[f"{_prefix}i"] = 1024**_power  # as Kubernetes writes it
+_TIME_UNITS = {
+    name: seconds
+    for seconds, names in (
+        (1e-6, "us µs"),
+        (1e-3, "ms"),
+        (1.0, "s sec secs second seconds"),
+        (60.0, "m min mins minute minutes"),
+        (3600.0, "h hr hrs hour hours"),
+        (86400.0, "d day days"),
+    )
+    for name in names.split()
+}
+
+
+def parse_size(text: str) -> float:
+    match = re.fullmatch(rf"({_NUMBER})\s*([a-z]*)", text.strip().lower())
+    if match and match[2] in _SIZE_UNITS:
+        return float(match[1]) * _SIZE_UNITS[match[2]]
+    if match and match[2] in "kmgt":
+        # Docker reads 2G as 2 GiB and Kubernetes as 2 GB, so neither can be assumed.
+        number, prefix = match[1], match[2].upper()
+        raise UsageError(f"{text!r} is ambiguous. Write {number}{prefix}B or {number}{prefix}iB.")
+    raise UsageError(f"{text!r} is not a size. Write it like 64B, 1.5MB or 2GiB.")
+
+
+def parse_duration(text: str) -> float:
+    spelt = text.strip().lower()
+    part = rf"({_NUMBER})\s*([a-zµ]+)\s*"
+    if re.fullmatch(_NUMBER, spelt):
+        raise UsageError(f"{text!r} has no unit. Write {spelt}s, {spelt}m or {spelt}h.")
+    parts = re.findall(part, spelt) if re.fullmatch(f"(?:{part})+", spelt) else []
+    if not parts or any(unit not in _TIME_UNITS for _, unit in parts):
+        raise UsageError(f"{text!r} is not a duration. Write it like 90s, 10m or 1h30m.")
+    seconds = sum(float(number) * _TIME_UNITS[unit] for number, unit in parts)
+    if not seconds:
+        raise UsageError(f"{text!r} is no time at all. Give a duration such as 30s.")
+    return seconds
+
+
+def parse_count(text: str) -> int:
+    spelt = text.strip().lower()
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", spelt):
+        spelt = spelt.replace(",", "")
+    match = re.fullmatch(rf"({_NUMBER})(k?)", spelt)
+    # 10.000 is ten thousand in half of the world and ten in the other.
+    if match and not re.fullmatch(r"\d+\.\d*", spelt):
+        count = float(match[1]) * (1000 if match[2] else 1)
+        if count.is_integer():
+            return int(count)
+    raise UsageError(f"{text!r} is not a whole number. Write it like 10000, 10_000 or 10k.")
+
+
+def format_number(value: float) -> str:
+    """Three significant digits, and never an exponent."""
+    if abs(value) >= 99.95:
+        return f"{value:,.0f}"
+    return f"{float(f'{value:.3g}'):.9f}".rstrip("0").rstrip(".")
+
+
+def format_size(size_bytes: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(size_bytes) < 1024:
+            return f"{format_number(size_bytes)} {unit}"
+        size_bytes /= 1024
+    return f"{format_number(size_bytes)} TiB"
+
+
+def format_amount(kind: Kind, amount: float) -> str:
+    noun = {"fd": "descriptor", "thread": "thread"}.get(kind)
+    if noun is None:
+        return format_size(amount)
+    number = format_number(amount)
+    return f"{number} {noun}{'' if number == '1' else 's'}"
+
+
+def format_duration(seconds: float) -> str:
+    for limit, unit_seconds, unit in (
+        (1e-6, 1e-9, "ns"),
+        (1e-3, 1e-6, "µs"),
+        (1, 1e-3, "ms"),
+        (120, 1, "s"),
+        (2 * 3600, 60, "min"),
+        (2 * 86400, 3600, "h"),
+        (730 * 86400, 86400, "days"),
+    ):
+        if seconds < limit:
+            return f"{format_number(seconds / unit_seconds)} {unit}" if seconds else "0 s"
+    return f"{format_number(seconds / (365 * 86400))} years"

@@ -1,0 +1,1 @@
+"""Private. Draws a result for people and for other tools."""

@@ -1,0 +1,6 @@
+from leakhunt.record._recording import Run
+from leakhunt.record._result import Result
+
+
+def render_html(run: Run, result: Result) -> str:
+    return ""

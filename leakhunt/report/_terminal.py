@@ -1,0 +1,212 @@
+"""The one screen that a soak ends on."""
+
+import os
+from collections.abc import Iterator
+
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from leakhunt.analysis._advice import KIND_NAMES, where
+from leakhunt.record._recording import Frame
+from leakhunt.record._result import Failure, Finding, Gate, Growth, Result, RunResult
+from leakhunt.record._units import format_amount, format_duration, format_size
+from leakhunt.report._text import frame_position, held_by_text, limit_text, plain, rate_text
+
+_COLOURS = {
+    "leak": "red",
+    "failed": "red",
+    "error": "red",
+    "fragmentation": "yellow",
+    "inconclusive": "yellow",
+    "warning": "yellow",
+    "bounded": "green",
+    "clean": "green",
+    "passed": "green",
+}
+_FINDINGS_SHOWN = 3
+_GROWTHS_SHOWN = 3
+_CALLERS_SHOWN = 2
+_CALLEES_SHOWN = 6
+_LONGEST_FUNCTION = 90
+
+
+def _text(content: str, style: str = "") -> Text:
+    """As `Text`, never as a string, so that `[red]` in a name is not taken for markup."""
+    return Text(plain(content), style)
+
+
+def _badge(word: str, label: str | None = None) -> Text:
+    return Text(f" {(label or word).upper()} ", f"bold reverse {_COLOURS[word]}")
+
+
+def _facts(rows: list[tuple[str, RenderableType | None]]) -> RenderableType:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim", no_wrap=True, min_width=9)
+    table.add_column(overflow="fold")
+    for label, content in rows:
+        if content:
+            table.add_row(label, _text(content) if isinstance(content, str) else content)
+    return Padding(table, (0, 0, 0, 2), expand=False)
+
+
+def _frame_line(frame: Frame) -> Text:
+    name = frame.function
+    if len(name) > _LONGEST_FUNCTION:
+        name = name[: _LONGEST_FUNCTION - 1] + "…"
+    return _text(name, "cyan" if frame.library else "") + _text(f"  {frame_position(frame)}", "dim")
+
+
+def _stack(finding: Finding) -> RenderableType | None:
+    stack, place = finding.stack, finding.place
+    own = max((at for at, frame in enumerate(stack) if frame.own), default=-1)
+    lines = [_frame_line(frame) for frame in stack[: max(own, 0)] if frame.own][-_CALLERS_SHOWN:]
+    if place:
+        shown = os.path.relpath(place.file)
+        shown = os.path.basename(place.file) if shown.startswith("..") else shown
+        lines.append(_text(f"{shown}:{place.line}", "bold") + _text(f" in {place.function}"))
+        if place.source:
+            lines.append(_text(f"    {place.source}", "bold yellow"))
+    callees = [_frame_line(frame) for frame in stack[own + 1 :]]
+    if (hidden := len(callees) - _CALLEES_SHOWN) > 1:
+        callees[2 : 2 + hidden] = [Text(f"… {hidden} more frames", "dim")]
+    return Group(*lines, *callees) if lines or callees else None
+
+
+def _finding(finding: Finding, run: RunResult, is_first: bool) -> RenderableType:
+    types = ", ".join(f"{name} ({part:.0%})" for name, part in list(finding.types.items())[:4])
+    late = finding.since_iteration > 0.1 * run.iterations
+    since = f", steadily since iteration {finding.since_iteration:,}" if late else ""
+    is_off_loop = finding.kind == "thread" or not finding.place
+    return _facts(
+        [
+            ("Leak", None if len(run.findings) == 1 else KIND_NAMES[finding.kind]),
+            ("Rate", rate_text(finding) + since),
+            ("Limit", limit_text(run) if is_first else None),
+            ("Stage", finding.stage),
+            ("Thread", ", ".join(finding.threads) if is_off_loop else None),
+            ("Where", _stack(finding)),
+            ("Types", types),
+            ("Target", ", ".join(finding.targets)),
+            ("Held by", held_by_text(finding)),
+            ("Next", finding.advice),
+        ]
+    )
+
+
+def _growths(growths: list[Growth]) -> RenderableType | None:
+    lines = [
+        _text(f"{format_amount(each.kind, each.amount)}{where(each)} {each.reason}")
+        for each in growths[:_GROWTHS_SHOWN]
+    ]
+    return Group(*lines) if lines else None
+
+
+def _measurements(run: RunResult) -> RenderableType:
+    memory = None
+    if parts := run.memory:
+        memory = (
+            f"RSS {format_size(run.rss)} (peak {format_size(run.peak_rss)}): "
+            f"native heap {format_size(parts.native_heap)}, Python heap "
+            f"{format_size(parts.python_heap)}, allocator slack {format_size(parts.allocator_slack)}"
+        )
+    latency = [
+        _text(
+            f"{each.stage:<11}  p50 {format_duration(each.p50_seconds):>7}  "
+            f"p99 {format_duration(each.p99_seconds):>7}"
+        )
+        + Text("  with dense tracing" if each.traced_densely else "", "dim")
+        for each in run.latency
+    ]
+    traced = [
+        _text(f"{format_size(each.per_iteration)} an iteration at {each.file}:{each.line}")
+        for each in (run.tracemalloc or [])[:_GROWTHS_SHOWN]
+    ]
+    looked = f"{run.iterations:,} iterations in {format_duration(run.seconds)}"
+    # The summary has already said what the first of these is.
+    return _facts(
+        [
+            ("Undecided", _growths(run.undecided[run.verdict == "inconclusive" :])),
+            ("Levelled", _growths(run.levelled[run.verdict == "bounded" :])),
+            ("tracemalloc", None if run.tracemalloc is None else Group(*traced or ["no growth"])),
+            ("Memory", memory),
+            ("Latency", Group(*latency) if latency else None),
+            ("Looked at", f"{looked}; {run.stop_reason}" if run.iterations else None),
+            *(("Note", note) for note in run.notes),
+        ]
+    )
+
+
+def _failure(run: RunResult, failure: Failure) -> Iterator[RenderableType]:
+    when = f" in {failure.stage}" if failure.stage else ""
+    when += f", at iteration {failure.iteration:,}" if failure.iteration is not None else ""
+    reason = run.stop_reason[:1].upper() + run.stop_reason[1:]
+    yield _badge("error", run.status) + _text(f" {reason}{when} ({run.allocator}).")
+    for line in failure.details.rstrip().splitlines():
+        yield _text(f"  {line}")
+    if failure.message.startswith("ModuleNotFoundError"):
+        yield Text("  If it is installed in another environment, choose that one with --python.")
+    yield Text()
+
+
+def _comparison(runs: list[RunResult]) -> RenderableType:
+    table = Table(box=None, padding=(0, 0, 0, 2), header_style="dim")
+    for heading in ("Allocator", "Verdict", "Leak an iteration", "Where", "RSS", "Peak", "Time"):
+        table.add_column(heading, overflow="fold")
+    for run in runs:
+        top = run.findings[0] if run.findings else None
+        status = "" if run.status == "completed" else f" ({run.status})"
+        table.add_row(
+            _text(run.allocator),
+            Text(run.verdict + status, _COLOURS[run.verdict]),
+            format_amount(top.kind, top.per_iteration) if top else "",
+            _text(where(top)[4:] if top else ""),
+            format_size(run.rss),
+            format_size(run.peak_rss),
+            format_duration(sum(each.p50_seconds for each in run.latency)),
+        )
+    return table
+
+
+def _gate(gate: Gate) -> Iterator[RenderableType]:
+    for check in gate.checks:
+        outcome = Text(f"  {check.outcome:<13}", _COLOURS[check.outcome])
+        yield outcome + _text(f"{check.allocator}: {check.message}")
+    outcomes = {check.outcome for check in gate.checks}
+    worst = next(
+        (each for each in ("error", "failed", "inconclusive") if each in outcomes), "passed"
+    )
+    yield _badge(worst, f"gate {worst}")
+
+
+def _screen(result: Result) -> Iterator[RenderableType]:
+    failures = {run.failure.message: run for run in reversed(result.runs) if run.failure}
+    for run in failures.values():
+        assert run.failure is not None
+        yield from _failure(run, run.failure)
+    # One run is told in full: the first with the overall verdict.
+    lead = next(run for run in result.runs if run.verdict == result.verdict)
+    if lead.iterations or not lead.failure:
+        under = f" ({lead.allocator})" if lead.allocator != "system" or len(result.runs) > 1 else ""
+        yield _badge(lead.verdict) + _text(f" {lead.summary}", "bold") + _text(under, "dim")
+        yield Text()
+        for finding in lead.findings[:_FINDINGS_SHOWN]:
+            yield _finding(finding, lead, finding is lead.findings[0])
+            yield Text()
+        if (hidden := len(lead.findings) - _FINDINGS_SHOWN) > 0:
+            yield Text(f"  {hidden} smaller leaks are in the report.\n")
+        if not lead.findings and not lead.failure:
+            yield _facts([("Next", lead.advice)])
+        yield _measurements(lead)
+    if len(result.runs) > 1:
+        yield Text()
+        yield _comparison(result.runs)
+    if result.gate:
+        yield Text()
+        yield from _gate(result.gate)
+
+
+def print_result(console: Console, result: Result) -> None:
+    for part in _screen(result):
+        console.print(part)
