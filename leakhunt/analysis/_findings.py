@@ -88,7 +88,7 @@ def _types(cause: Cause, rate: float) -> dict[str, float]:
             for name, count in found.types.items():
                 shares[name] = shares.get(name, 0.0) + rate_of(member) / rate * count / examined
     ranked = sorted(shares.items(), key=lambda item: -item[1])
-    return {name: round(part, 3) for name, part in ranked[: 2 * _NAMES_SHOWN]}
+    return {name: round(float(part), 3) for name, part in ranked[: 2 * _NAMES_SHOWN]}
 
 
 def _describe(recording: Recording, cause: Cause) -> Finding:

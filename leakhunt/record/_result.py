@@ -76,6 +76,23 @@ class Latency(Struct, kw_only=True):
     traced_densely: bool  # too few iterations ran without dense tracing to use those alone
 
 
+class PeakHolder(Struct, kw_only=True):
+    """What one line of the program held when RSS was highest."""
+
+    amount: int
+    kind: Kind
+    stage: str | None
+    stack: list[Frame]
+    place: Place | None = None
+
+
+class PeakMoment(Struct, kw_only=True):
+    rss: int
+    stage: str | None
+    iteration: int | None  # none in setup
+    holders: list[PeakHolder]  # the largest first
+
+
 class RunResult(Struct, kw_only=True):
     allocator: str
     pid: int
@@ -97,6 +114,9 @@ class RunResult(Struct, kw_only=True):
     smallest_visible_per_iteration: float | None = None
     fragmentation_bytes: int = 0
     rss: int = 0
+    steady_rss: int = 0  # the median over the last quarter of the run
+    peak: PeakMoment | None = None
+    suggestions: list[str] = []  # ways to hold less memory, each from evidence in this run
     memory: Memory | None = None
     memory_limit: int | None = None
     seconds_to_limit: float | None = None
@@ -104,6 +124,35 @@ class RunResult(Struct, kw_only=True):
     tracemalloc: list[TracedGrowth] | None = None
     failure: Failure | None = None
     notes: list[str] = []
+
+
+class Spread(Struct):
+    """Over the repeats of one allocator."""
+
+    median: float
+    low: float
+    high: float
+
+
+class AllocatorRow(Struct, kw_only=True):
+    allocator: str
+    repeats: int
+    steady_rss: Spread
+    peak_rss: Spread
+    slack: Spread
+    iterations_per_second: Spread
+    p99_seconds: Spread  # of a whole iteration: the sum over its stages
+
+
+class AllocatorChoice(Struct, kw_only=True):
+    """Which allocator to deploy. There is a winner only where it leads beyond the noise."""
+
+    rows: list[AllocatorRow]
+    summary: str
+    winner: str | None = None
+    environment: dict[str, str] = {}  # what the winner needs, outside leakhunt
+    dockerfile: list[str] = []
+    systemd: list[str] = []
 
 
 class Check(Struct, kw_only=True):
@@ -128,4 +177,5 @@ class Result(Struct, kw_only=True):
     verdict: Verdict
     scenario: str
     runs: list[RunResult]
+    allocators: AllocatorChoice | None = None  # where more than one was soaked
     gate: Gate | None = None
