@@ -7,7 +7,7 @@
 enum { RESIDENCY_COST_RATIO = 500, KIB = 1024 };
 
 bool tracing_densely;
-uint32_t window_serial;
+uint16_t window_serial;
 
 static void sum_slots(struct count *totals) {
   for (int64_t slot = 0; slot < LOAD(shared->header.slots_used); slot++)
@@ -68,8 +68,8 @@ EXPORT void leakhunt_checkpoint(int64_t allocator_held_bytes, int final) {
   flush_journal();
   memcpy(shared->totals, checkpoint.totals, sizeof checkpoint.totals);
   window_serial++;
-  unlock_tables();
   int64_t window_ns = previous_ns ? checkpoint.time_ns - previous_ns : 0;
   if (!final) tracing_densely = plan_next_window(checkpoint.totals, window_ns);
+  unlock_tables();
   leave_probe();
 }

@@ -4,7 +4,7 @@
 #include "probe.h"
 
 #pragma GCC visibility push(hidden)
-void *sample_block(void *block, size_t asked_bytes, unsigned size_class);
+void *sample_block(void *block, size_t asked_bytes, unsigned size_class, void *call_point);
 void *count_block_slowly(void *block, size_t asked_bytes);
 void *malloc_slowly(size_t bytes);
 void free_slowly(void *block);
@@ -34,7 +34,7 @@ HOT void *count_block(void *block, size_t asked_bytes) {
   if (UNLIKELY(!counts)) return count_block_slowly(block, asked_bytes);
   unsigned size_class = adjust(counts, block, 1) + self.first_class;
   if (UNLIKELY(next_random(&self.random) < LOAD(thresholds[size_class])))
-    return sample_block(block, asked_bytes, size_class);
+    return sample_block(block, asked_bytes, size_class, __builtin_return_address(0));
   return block;
 }
 

@@ -30,7 +30,7 @@ static int highest_descriptor = -1;
 static int opened(int descriptor) {
   if (descriptor < 0) return descriptor;
   if (descriptor > LOAD(highest_descriptor)) STORE(highest_descriptor, descriptor);
-  take_sample(KEY_OF(descriptor), 0, CLASS_DESCRIPTOR, 1);
+  take_sample(KEY_OF(descriptor), 0, CLASS_DESCRIPTOR, 1, NO_CALLER);
   return descriptor;
 }
 

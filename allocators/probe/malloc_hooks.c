@@ -51,8 +51,9 @@ static unsigned adjust_anywhere(size_t bytes, int64_t sign) {
   return size_class;
 }
 
-__attribute__((noinline)) void *sample_block(void *block, size_t asked_bytes, unsigned size_class) {
-  take_sample((uintptr_t)block, asked_bytes, size_class, claim_sample(size_class));
+__attribute__((noinline)) void *sample_block(void *block, size_t asked_bytes, unsigned size_class,
+                                             void *call_point) {
+  consider_sample(block, asked_bytes, size_class, (uintptr_t)call_point);
   return block;
 }
 
@@ -60,7 +61,7 @@ COLD void *count_block_slowly(void *block, size_t asked_bytes) {
   if (!observing()) return block;
   unsigned size_class = adjust_anywhere(block_bytes(block), 1);
   if (next_random(&self.random) < LOAD(thresholds[size_class]))
-    return sample_block(block, asked_bytes, size_class);
+    return sample_block(block, asked_bytes, size_class, NULL);
   return block;
 }
 
@@ -111,7 +112,7 @@ static void *end_resize(const struct resize *resize, void *block, size_t bytes) 
   }
   adjust_anywhere(resize->old_bytes, -1);
   if (!block || bytes < ALWAYS_SAMPLED_REALLOC_BYTES) return count_block(block, bytes);
-  take_sample((uintptr_t)block, bytes, adjust_anywhere(block_bytes(block), 1), 1);
+  take_sample((uintptr_t)block, bytes, adjust_anywhere(block_bytes(block), 1), 1, NO_CALLER);
   return block;
 }
 

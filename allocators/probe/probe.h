@@ -109,11 +109,17 @@ HOT uint32_t next_random(uint64_t *state) {
 // An allocation is sampled when a random 32-bit number is below its class's threshold.
 extern uint32_t thresholds[CLASS_COUNT];
 
+#define NO_CALLER UINT16_MAX
+
+// Threads are always sampled, so their threshold doubles as the switch.
+static inline bool is_sampling(void) { return LOAD(thresholds[CLASS_THREAD]); }
+
 void start_rates(void);
 void stop_sampling(void);
-uint32_t claim_sample(unsigned size_class);  // returns the sample's weight, or 0
+void consider_sample(void *block, size_t bytes, unsigned size_class, uintptr_t call_point);
+void note_caller_samples(uint16_t caller, int change);  // with the lock held
 void note_sample_cost(int64_t cost_ns);
-bool plan_next_window(const struct count *totals, int64_t window_ns);  // true if any is dense
+bool plan_next_window(const struct count *totals, int64_t window_ns);  // true if it is dense
 
 // Steps of 16 bytes below 1 KiB, then four to each doubling.
 HOT unsigned class_of(size_t bytes) {
@@ -142,7 +148,8 @@ HOT bool maybe_sampled(const void *block) {
 void start_samples(void);
 void lock_tables(void);
 void unlock_tables(void);
-void take_sample(uintptr_t address, size_t bytes, unsigned size_class, uint32_t weight);
+void take_sample(uintptr_t address, size_t bytes, unsigned size_class, uint32_t weight,
+                 uint16_t caller);
 bool forget_sample(uintptr_t address, struct sample *copy);  // `copy` may be null
 void restore_sample(const struct sample *copy);
 // With the lock held:
@@ -182,6 +189,7 @@ uint64_t encode_native_frame(const struct native_frame *frame);
 void start_python_frames(void);
 void begin_python_walk(struct stack *stack);  // its frames stay readable until the walk is ended
 void end_python_walk(void);
+uintptr_t python_call_point(void);  // the running instruction; only with the GIL held
 uint64_t python_frame_id(const struct python_frame *frame);
 void journal_python_frame(const struct python_frame *frame);  // with the lock held
 
@@ -232,7 +240,7 @@ int64_t resident_stack_bytes(void);
 // ---- loop.c
 
 extern bool tracing_densely;
-extern uint32_t window_serial;
+extern uint16_t window_serial;
 
 void collect_stage_times(int64_t *stage_ns);
 

@@ -72,15 +72,28 @@ static int32_t instruction_offset(const char *frame, const char *code) {
   return (int32_t)(FIELD(const char *, frame, layout->instruction) - (code + layout->bytecode));
 }
 
+static const char *cframe_of(const char *thread) {
+  return layout->thread_cframe < 0 ? NULL : FIELD(const char *, thread, layout->thread_cframe);
+}
+
+static const char *top_frame(const char *thread) {
+  if (layout->thread_frame >= 0) return FIELD(const char *, thread, layout->thread_frame);
+  return FIELD(const char *, cframe_of(thread), layout->cframe_frame);
+}
+
+uintptr_t python_call_point(void) {
+  const char *thread = LOAD(enabled) ? this_thread_state() : NULL;
+  const char *frame = thread ? top_frame(thread) : NULL;
+  if (!frame) return 0;
+  return FIELD(uintptr_t, frame, layout->code) * 3 + FIELD(uint32_t, frame, layout->instruction);
+}
+
 void begin_python_walk(struct stack *stack) {
   stack->python_depth = 0;
   __atomic_fetch_add(&walks_in_flight, 1, __ATOMIC_SEQ_CST);
   const char *thread = __atomic_load_n(&enabled, __ATOMIC_SEQ_CST) ? this_thread_state() : NULL;
   if (!thread) return;
-  const char *cframe =
-      layout->thread_cframe < 0 ? NULL : FIELD(const char *, thread, layout->thread_cframe);
-  const char *frame = layout->thread_frame < 0 ? FIELD(const char *, cframe, layout->cframe_frame)
-                                               : FIELD(const char *, thread, layout->thread_frame);
+  const char *cframe = cframe_of(thread), *frame = top_frame(thread);
   unsigned placed = 0;
   for (; frame && stack->python_depth < PYTHON_DEPTH;
        frame = FIELD(const char *, frame, layout->previous)) {

@@ -109,15 +109,16 @@ HOT bool is_chosen(size_t bytes) {
          next_random(&small_random) < LOAD(thresholds[CLASS_PYTHON_SMALL + (bytes - 1) / 16]);
 }
 
-static void *sample_small(void *block, size_t bytes) {
+static void *sample_small(void *block, size_t bytes, void *return_address) {
   unsigned size_class = CLASS_PYTHON_SMALL + (unsigned)(bytes - 1) / 16;
-  if (block) take_sample((uintptr_t)block, bytes, size_class, claim_sample(size_class));
+  uintptr_t call_point = (uintptr_t)return_address ^ python_call_point() << 12;
+  if (block) consider_sample(block, bytes, size_class, call_point);
   return block;
 }
 
 // Kept out of line, so that the common case is a tail call with no frame of its own.
 __attribute__((noinline)) static void *sampled_malloc(void *context, size_t bytes) {
-  return sample_small(small.malloc(context, bytes), bytes);
+  return sample_small(small.malloc(context, bytes), bytes, __builtin_return_address(0));
 }
 
 __attribute__((noinline)) static void sampled_free(void *context, void *block) {
@@ -136,7 +137,7 @@ static void small_free(void *context, void *block) {
 
 static void *small_calloc(void *context, size_t count, size_t bytes) {
   void *block = small.calloc(context, count, bytes);
-  return is_chosen(count * bytes) ? sample_small(block, count * bytes) : block;
+  return is_chosen(count * bytes) ? sample_small(block, count * bytes, NULL) : block;
 }
 
 static bool in_arena(const void *block) {
@@ -150,7 +151,7 @@ static void *small_realloc(void *context, void *block, size_t bytes) {
   void *moved = small.realloc(context, block, bytes);
   if (!moved && sampled) restore_sample(&old);
   // A large block that shrinks stays with malloc, whose hook has had its chance to sample it.
-  return is_chosen(bytes) && in_arena(moved) ? sample_small(moved, bytes) : moved;
+  return is_chosen(bytes) && in_arena(moved) ? sample_small(moved, bytes, NULL) : moved;
 }
 
 HOT uint32_t count_as(uint32_t first_class) {

@@ -1,38 +1,63 @@
-// Decides how often each class is sampled.
+// Decides which allocations get a stack, in two steps.
 //
-// Each window has a budget of stacks, shared evenly among the classes in use. A rare class is
-// therefore traced in full and a busy one thinly. Classes that rise share a second, larger budget.
+// First by size class, which costs the hot path one comparison. Those that pass get a look: a few
+// nanoseconds to tell their caller, roughly, from its return address and depth. Then by caller.
+// At each step a window's budget is shared evenly, so what is rare is traced in full and what is
+// busy thinly. A leak of one block in hundreds of iterations is thereby caught every time, even
+// in a class that the runtime churns. Classes that rise, and callers whose samples survive, have
+// larger budgets of their own. A sample's weight is the product of its two periods.
 #include "probe.h"
+
+enum tier { QUIET, RISING, SURVIVING, TIERS };
 
 enum {
   SAMPLED_CLASSES = CLASS_ANONYMOUS_MAPPING,
+  CALLER_BITS = 13,
+  CALLERS = 1 << CALLER_BITS,
   ALWAYS_SAMPLED_BYTES = 64 << 10,
   // However busy a class is, a stack is taken for about every this many bytes.
   MOST_BYTES_PER_SAMPLE = 256 << 10,
-  // The shares of a window's time that stacks may cost.
-  THIN_PER_MILLE = 8,
-  DENSE_PER_MILLE = 60,
-  // Very short windows get this many all the same: a slow run beats one that shows nothing.
-  LEAST_THIN_SAMPLES = 150,
-  LEAST_DENSE_SAMPLES = 600,
-  OPENING_QUOTA = 256,
   MEMORY_WINDOWS = 16,
-  // Longer than this, a timed sample was pre-empted or met new code; neither will recur.
-  PLAUSIBLE_COST_NS = 5000,
+  LOOKS_PER_STACK = 24,  // as costs go
+  // A timed sample that took this many times the usual was pre-empted, or met new code.
+  OUTLIER_FACTOR = 6,
+  // Tracing counts as dense when it is planned to cost more than this share of the time.
+  DENSE_PER_MILLE = 15,
 };
 
+// A share of the window's time, and a least number: a slow run beats one that shows nothing.
+struct budget {
+  int per_mille, least;
+};
+static const struct budget look_budgets[TIERS] = {{3, 1000}, {35, 20000}};
+static const struct budget stack_budgets[TIERS] = {{4, 60}, {20, 300}, {35, 600}};
+
 struct rate {
-  uint32_t period, most_period;
-  int64_t taken, quota;  // past its quota, a class is sampled half as often
+  uint32_t period;
+  uint32_t taken, quota;  // past its quota, it is sampled half as often
+  uint32_t tier;
   int64_t calls, expected_calls;
-  int64_t history[MEMORY_WINDOWS];
+};
+
+struct class_state {
+  uint32_t most_weight;
   uint16_t highs, falls;  // a bit for each recent window
+  int64_t history[MEMORY_WINDOWS];
+};
+
+// Callers that hash alike share an entry. That costs precision, and biases nothing.
+struct caller_state {
+  int32_t live, high;
+  uint16_t highs, size_class;
 };
 
 uint32_t thresholds[CLASS_COUNT];
 
-static struct rate rates[SAMPLED_CLASSES];
-static int64_t sample_cost_ns = 500;
+static struct rate class_rates[SAMPLED_CLASSES], *caller_rates;
+static struct class_state classes[SAMPLED_CLASSES];
+static struct caller_state *callers;
+static uint32_t window, opening_quota = UINT32_MAX;
+static int64_t stack_cost_ns = 500;
 
 static size_t least_bytes(unsigned size_class) {
   if (size_class >= CLASS_PYTHON_SMALL) return 16 * (size_class - CLASS_PYTHON_SMALL + 1);
@@ -41,106 +66,169 @@ static size_t least_bytes(unsigned size_class) {
   return (size_t)(4 + index % 4) << (8 + (index - 64) / 4);
 }
 
-static void set_period(unsigned size_class, int64_t period) {
-  struct rate *rate = &rates[size_class];
-  if (period > rate->most_period) period = rate->most_period;
-  STORE(rate->period, (uint32_t)period);
+static void set_period(struct rate *rate, int64_t period) {
+  STORE(rate->period, (uint32_t)(period < MOST_BYTES_PER_SAMPLE ? period : MOST_BYTES_PER_SAMPLE));
   STORE(rate->taken, 0);
-  STORE(thresholds[size_class], UINT32_MAX / (uint32_t)period);
+}
+
+static void set_class_period(unsigned size_class, int64_t period) {
+  uint32_t most = classes[size_class].most_weight;
+  set_period(&class_rates[size_class], period < most ? period : most);
+  STORE(thresholds[size_class], UINT32_MAX / LOAD(class_rates[size_class].period));
 }
 
 // Imports and setup are sampled by size alone: enough to say what holds their memory.
 void start_rates(void) {
+  caller_rates = reserve_table(CALLERS * sizeof *caller_rates);
+  callers = reserve_table(CALLERS * sizeof *callers);
   for (unsigned size_class = 0; size_class < SAMPLED_CLASSES; size_class++) {
     size_t bytes = least_bytes(size_class);
-    rates[size_class].most_period =
+    classes[size_class].most_weight =
         bytes >= ALWAYS_SAMPLED_BYTES ? 1 : (uint32_t)(MOST_BYTES_PER_SAMPLE / bytes);
-    rates[size_class].quota = INT64_MAX;
-    set_period(size_class, INT64_MAX);
+    class_rates[size_class].quota = UINT32_MAX;
+    set_class_period(size_class, INT64_MAX);
   }
   thresholds[CLASS_THREAD] = UINT32_MAX;
 }
 
 void stop_sampling(void) {
-  for (unsigned size_class = 0; size_class < CLASS_COUNT; size_class++)
-    STORE(thresholds[size_class], 0);
+  for (unsigned size_class = CLASS_COUNT; size_class--;) STORE(thresholds[size_class], 0);
 }
 
-// Threads race here. That only blurs the moment at which a period changes.
-uint32_t claim_sample(unsigned size_class) {
-  struct rate *rate = &rates[size_class];
-  uint32_t weight = LOAD(rate->period);
-  STORE(rate->calls, LOAD(rate->calls) + weight);
+// Threads race here and below. That only blurs the moment at which a period changes.
+static bool exceeds_quota(struct rate *rate, uint32_t quota) {
   STORE(rate->taken, LOAD(rate->taken) + 1);
-  if (LOAD(rate->taken) > LOAD(rate->quota) && LOAD(thresholds[CLASS_THREAD]))
-    set_period(size_class, 2 * (int64_t)weight);
-  return weight;
+  return LOAD(rate->taken) > quota;
+}
+
+void consider_sample(void *block, size_t bytes, unsigned size_class, uintptr_t call_point) {
+  struct rate *rate = &class_rates[size_class];
+  uint32_t weight = LOAD(rate->period), most = classes[size_class].most_weight;
+  STORE(rate->calls, LOAD(rate->calls) + weight);
+  if (exceeds_quota(rate, LOAD(rate->quota)) && is_sampling())
+    set_class_period(size_class, 2 * (int64_t)weight);
+
+  // A thread's own data lies at a fixed distance from its stack, so this is the call's depth.
+  uintptr_t depth = (uintptr_t)&self - (uintptr_t)__builtin_frame_address(0);
+  uint64_t hash = (call_point ^ depth << 24 ^ (uint64_t)size_class << 52) * 0x9e3779b97f4a7c15ull;
+  uint16_t caller = (uint16_t)(hash >> (64 - CALLER_BITS));
+  rate = &caller_rates[caller];
+  STORE(rate->calls, LOAD(rate->calls) + weight);
+  uint32_t period = LOAD(rate->period) / weight;
+  if ((uint64_t)period * weight > most) period = most / weight;
+  if (period > 1 && (uint64_t)next_random(&self.random) * period >> 32) return;
+  if (period > 1) weight *= period;
+  STORE(callers[caller].size_class, (uint16_t)size_class);
+  if (exceeds_quota(rate, LOAD(rate->quota) ? LOAD(rate->quota) : LOAD(opening_quota)))
+    set_period(rate, 2 * (int64_t)weight);
+  take_sample((uintptr_t)block, bytes, size_class, weight, caller);
+}
+
+void note_caller_samples(uint16_t caller, int change) {
+  if (caller != NO_CALLER) callers[caller].live += change;
 }
 
 void note_sample_cost(int64_t cost_ns) {
-  if (cost_ns > PLAUSIBLE_COST_NS) cost_ns = PLAUSIBLE_COST_NS;
+  if (cost_ns > OUTLIER_FACTOR * LOAD(stack_cost_ns)) cost_ns = OUTLIER_FACTOR * LOAD(stack_cost_ns);
   // The sample's release costs about a quarter as much again.
-  STORE(sample_cost_ns, (LOAD(sample_cost_ns) * 31 + cost_ns * 5 / 4) / 32 + 1);
+  STORE(stack_cost_ns, (LOAD(stack_cost_ns) * 31 + cost_ns * 5 / 4) / 32 + 1);
 }
 
 // A class that only ever goes up needs one new high; one that wobbles needs several.
-static bool is_rising(struct rate *rate, int64_t blocks, uint32_t window) {
+static bool is_rising(struct class_state *state, int64_t blocks) {
   int64_t recent_high = INT64_MIN;
   for (unsigned i = 0; i < MEMORY_WINDOWS; i++) {
-    if (window == 0) rate->history[i] = blocks;
-    if (rate->history[i] > recent_high) recent_high = rate->history[i];
+    if (window == 0) state->history[i] = blocks;
+    if (state->history[i] > recent_high) recent_high = state->history[i];
   }
-  int64_t previous = rate->history[(window + MEMORY_WINDOWS - 1) % MEMORY_WINDOWS];
-  rate->highs = (uint16_t)(rate->highs << 1 | (blocks > recent_high));
-  rate->falls = (uint16_t)(rate->falls << 1 | (blocks < previous));
-  rate->history[window % MEMORY_WINDOWS] = blocks;
-  return __builtin_popcount(rate->highs) >= (rate->falls ? 3 : 1);
+  int64_t previous = state->history[(window + MEMORY_WINDOWS - 1) % MEMORY_WINDOWS];
+  state->highs = (uint16_t)(state->highs << 1 | (blocks > recent_high));
+  state->falls = (uint16_t)(state->falls << 1 | (blocks < previous));
+  state->history[window % MEMORY_WINDOWS] = blocks;
+  return __builtin_popcount(state->highs) >= (state->falls ? 3 : 1);
 }
 
-// The most samples that any one class may have, if quiet classes pass on what they do not need.
-static int64_t fair_share(const bool *rising, bool wanted, int64_t budget) {
-  enum { ROUNDS = 6 };
-  int64_t share = 0;
+static bool is_surviving(struct caller_state *state) {
+  state->highs = (uint16_t)(state->highs << 1 | (window && state->live > state->high));
+  if (state->live > state->high) state->high = state->live;
+  return state->highs;
+}
+
+static void update_forecast(struct rate *rate) {
+  int64_t calls = window ? LOAD(rate->calls) : 0;  // setup says nothing about the loop
+  STORE(rate->calls, 0);
+  rate->expected_calls = (rate->expected_calls + calls) / 2;
+  if (calls > rate->expected_calls) rate->expected_calls = calls;
+}
+
+// For each tier, the most that any one member may take, if the quiet pass on what they do not
+// need. Returns the time that this is expected to cost.
+static int64_t share_out(struct rate *const *members, size_t count, const struct budget *budgets,
+                         int64_t window_ns, int64_t cost_ns, int64_t *shares) {
+  enum { ROUNDS = 5 };
+  int64_t spent = 0;
   for (int round = 0; round < ROUNDS; round++) {
-    int64_t left = budget, hungry = 0;
-    for (unsigned size_class = 0; size_class < SAMPLED_CLASSES; size_class++) {
-      int64_t calls = rates[size_class].expected_calls;
-      if (rising[size_class] != wanted) continue;
-      if (calls > share)
-        hungry++;
+    int64_t satisfied[TIERS] = {0}, hungry[TIERS] = {0};
+    for (size_t i = 0; i < count; i++) {
+      if (members[i]->expected_calls > shares[members[i]->tier])
+        hungry[members[i]->tier]++;
       else
-        left -= calls;
+        satisfied[members[i]->tier] += members[i]->expected_calls;
     }
-    if (!hungry) return budget;
-    share = left / hungry;
+    spent = 0;
+    for (int tier = 0; tier < TIERS; tier++) {
+      int64_t budget = window_ns / 1000 * budgets[tier].per_mille / cost_ns;
+      if (budget < budgets[tier].least) budget = budgets[tier].least;
+      int64_t share = hungry[tier] ? (budget - satisfied[tier]) / hungry[tier] : budget;
+      if (share > shares[tier]) shares[tier] = share;
+      spent += hungry[tier] ? budget : satisfied[tier];
+    }
   }
-  return share > 1 ? share : 1;
+  for (int tier = 1; tier < TIERS; tier++)
+    if (shares[tier] < shares[tier - 1]) shares[tier] = shares[tier - 1];
+  return spent * cost_ns;
 }
 
-static int64_t budget_of(int64_t window_ns, int per_mille, int64_t least) {
-  int64_t budget = window_ns / 1000 * per_mille / LOAD(sample_cost_ns);
-  return budget > least ? budget : least;
+static int64_t period_for(struct rate *rate, const int64_t *shares) {
+  enum { SPARE_QUOTA = 16, MOST_QUOTA = 1 << 30 };
+  int64_t share = shares[rate->tier];
+  STORE(rate->quota, (uint32_t)(share < MOST_QUOTA ? 2 * share + SPARE_QUOTA : MOST_QUOTA));
+  // Where less than one is its share, the period goes on growing with the calls.
+  return share ? rate->expected_calls / (share + 1) + 1 : 2 * rate->expected_calls + 1;
 }
 
+// With the lock held.
 bool plan_next_window(const struct count *totals, int64_t window_ns) {
-  static uint32_t window;
-  bool rising[SAMPLED_CLASSES], dense = false;
+  enum { FIRST_QUOTA = 128 };
+  static struct rate *members[CALLERS];
+  int64_t look_shares[TIERS] = {0}, stack_shares[TIERS] = {0};
   for (unsigned size_class = 0; size_class < SAMPLED_CLASSES; size_class++) {
-    struct rate *rate = &rates[size_class];
-    int64_t calls = window ? LOAD(rate->calls) : 0;  // setup says nothing about the loop
-    STORE(rate->calls, 0);
-    rate->expected_calls = window > 1 ? (rate->expected_calls + calls) / 2 : calls;
-    rising[size_class] = is_rising(rate, totals[size_class].blocks, window);
+    struct rate *rate = members[size_class] = &class_rates[size_class];
+    update_forecast(rate);
+    rate->tier = is_rising(&classes[size_class], totals[size_class].blocks) ? RISING : QUIET;
   }
-  int64_t thin = fair_share(rising, false, budget_of(window_ns, THIN_PER_MILLE, LEAST_THIN_SAMPLES));
-  int64_t full = fair_share(rising, true, budget_of(window_ns, DENSE_PER_MILLE, LEAST_DENSE_SAMPLES));
-  for (unsigned size_class = 0; size_class < SAMPLED_CLASSES; size_class++) {
-    struct rate *rate = &rates[size_class];
-    int64_t share = rising[size_class] && full > thin ? full : thin;
-    STORE(rate->quota, window ? 2 * share + 32 : OPENING_QUOTA);
-    set_period(size_class, rate->expected_calls / (share + 1) + 1);
-    dense |= rising[size_class] && rate->expected_calls > thin;
+  int64_t look_ns = LOAD(stack_cost_ns) / LOOKS_PER_STACK + 1;
+  int64_t cost_ns = share_out(members, SAMPLED_CLASSES, look_budgets, window_ns, look_ns, look_shares);
+  for (unsigned size_class = 0; size_class < SAMPLED_CLASSES; size_class++)
+    set_class_period(size_class, period_for(&class_rates[size_class], look_shares));
+
+  size_t count = 0;
+  for (size_t caller = 0; caller < CALLERS; caller++) {
+    struct rate *rate = &caller_rates[caller];
+    if (!LOAD(rate->calls) && !LOAD(rate->quota)) continue;
+    update_forecast(rate);
+    bool survives = is_surviving(&callers[caller]);
+    rate->tier = survives ? SURVIVING : class_rates[LOAD(callers[caller].size_class)].tier;
+    if (rate->expected_calls) {
+      members[count++] = rate;
+    } else {  // it has fallen silent, and starts afresh if it returns
+      STORE(rate->quota, 0);
+      set_period(rate, 0);
+    }
   }
+  cost_ns += share_out(members, count, stack_budgets, window_ns, LOAD(stack_cost_ns), stack_shares);
+  for (size_t i = 0; i < count; i++) set_period(members[i], period_for(members[i], stack_shares));
+  STORE(opening_quota, FIRST_QUOTA);
   window++;
-  return dense;
+  return cost_ns > window_ns / 1000 * DENSE_PER_MILLE;
 }

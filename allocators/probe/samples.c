@@ -12,8 +12,7 @@ enum {
   // Each time a site gains this many live samples, its further ones are thinned by half, so
   // a leak fills the table with the logarithm of its size.
   SAMPLES_PER_HALVING = 2048,
-  MOST_HALVINGS = 20,
-  MOST_WEIGHT = 1 << 30,
+  MOST_HALVINGS = 16,  // any more could overflow a weight
   NEVER_THINNED_BYTES = 1 << 20,
 };
 
@@ -53,7 +52,8 @@ struct sample describe_sample(uint32_t site, uintptr_t address, size_t bytes, un
                          .weight = 1,
                          .thread_id = self.id,
                          .size_class = (uint16_t)size_class,
-                         .window = window_serial};
+                         .window = window_serial,
+                         .caller = NO_CALLER};
 }
 
 uint32_t store_sample(const struct sample *sample) {
@@ -69,6 +69,7 @@ uint32_t store_sample(const struct sample *sample) {
   pool.live++;
   shared->samples[index] = *sample;
   shared->sites[sample->site].samples++;
+  note_caller_samples(sample->caller, 1);
   change_site(sample->site, amount_of(sample), sample->weight);
   return index;
 }
@@ -76,6 +77,7 @@ uint32_t store_sample(const struct sample *sample) {
 void release_sample(uint32_t index) {
   struct sample *sample = &shared->samples[index];
   shared->sites[sample->site].samples--;
+  note_caller_samples(sample->caller, -1);
   change_site(sample->site, -amount_of(sample), -(int64_t)sample->weight);
   STORE(sample->address, 0);
   STORE(sample->next, pool.first_unused);
@@ -117,13 +119,18 @@ static void link_sample(struct sample sample) {
 }
 
 // Returns the weight with which the sample is kept, or 0.
-static uint32_t thin_out(uint32_t site, uint32_t weight) {
-  // A crowded table halves sooner, to leave room for the sites that are still to come.
-  unsigned crowding = pool.live < SAMPLE_CAPACITY / 2 ? 0 : pool.live < SAMPLE_CAPACITY / 4 * 3 ? 3 : 6;
-  uint32_t halvings = shared->sites[site].samples / (SAMPLES_PER_HALVING >> crowding);
-  if (halvings > MOST_HALVINGS) halvings = MOST_HALVINGS;
-  while (halvings && (uint64_t)weight << halvings > MOST_WEIGHT) halvings--;
-  return halvings && next_random(&self.random) >> (32 - halvings) ? 0 : weight << halvings;
+static uint32_t thin_out(struct site *site, uint32_t weight) {
+  if (!site->run_left) {
+    // A crowded table halves sooner, to leave room for the sites that are still to come.
+    uint32_t per_halving = SAMPLES_PER_HALVING;
+    if (pool.live > SAMPLE_CAPACITY / 2) per_halving /= 8;
+    if (pool.live > SAMPLE_CAPACITY / 4 * 3) per_halving /= 8;
+    uint32_t halvings = site->samples / per_halving;
+    site->halvings = (uint8_t)(halvings < MOST_HALVINGS ? halvings : MOST_HALVINGS);
+    site->run_left = 1u << site->halvings;
+    site->run_pick = (uint32_t)((uint64_t)next_random(&self.random) * site->run_left >> 32);
+  }
+  return --site->run_left == site->run_pick ? weight << site->halvings : 0;
 }
 
 static enum domain domain_of(unsigned size_class) {
@@ -132,9 +139,9 @@ static enum domain domain_of(unsigned size_class) {
   return size_class == CLASS_DESCRIPTOR ? DOMAIN_DESCRIPTOR : DOMAIN_THREAD;
 }
 
-void take_sample(uintptr_t address, size_t bytes, unsigned size_class, uint32_t weight) {
-  // Where sampling has stopped, even the classes that are always sampled have no threshold.
-  if (!weight || !LOAD(thresholds[CLASS_THREAD]) || !observing()) return;
+void take_sample(uintptr_t address, size_t bytes, unsigned size_class, uint32_t weight,
+                 uint16_t caller) {
+  if (!is_sampling() || !observing()) return;
   int saved_errno = errno;
   enter_probe();
   bool timed = next_random(&self.random) < UINT32_MAX / COST_MEASURED_EVERY;
@@ -143,7 +150,9 @@ void take_sample(uintptr_t address, size_t bytes, unsigned size_class, uint32_t 
   struct sample sample = describe_sample(site, address, bytes, size_class);
   shared->header.samples_taken++;
   unlink_sample(address);  // left over if it was released by a call that no hook sees
-  sample.weight = site == NO_SITE || bytes >= NEVER_THINNED_BYTES ? weight : thin_out(site, weight);
+  bool is_kept = site == NO_SITE || bytes >= NEVER_THINNED_BYTES;
+  sample.weight = is_kept ? weight : thin_out(&shared->sites[site], weight);
+  sample.caller = caller;
   if (sample.weight) link_sample(sample);
   unlock_tables();
   if (timed) note_sample_cost(clock_ns(CLOCK_MONOTONIC) - began_ns);

@@ -46,7 +46,7 @@ struct sample {
   uint32_t thread_id;
   uint16_t size_class;
   uint16_t flags;
-  uint32_t window;
+  uint16_t window, caller;
 };
 
 // One distinct stack in one stage. Amounts are weighted, so they estimate all allocations.
@@ -62,7 +62,8 @@ struct site {
   uint32_t peak_serial;
   uint32_t samples;
   uint32_t next_changed;
-  uint8_t changed, domain, stage, unused;
+  uint32_t run_left, run_pick;  // thinning keeps one sample, at random, of each run of them
+  uint8_t changed, domain, stage, halvings;
 };
 
 struct header {

@@ -80,7 +80,7 @@ EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
   size_t stack_bytes = 0;
   pthread_attr_init(&defaults);
   pthread_attr_getstacksize(attributes ? attributes : &defaults, &stack_bytes);
-  take_sample(KEY_OF(*thread), stack_bytes, CLASS_THREAD, 1);
+  take_sample(KEY_OF(*thread), stack_bytes, CLASS_THREAD, 1, NO_CALLER);
   if (detach_state == PTHREAD_CREATE_DETACHED) advance(*thread, DETACHED);
   __atomic_store_n(&launch->recorded, true, __ATOMIC_RELEASE);
   return 0;

@@ -2,6 +2,7 @@
 
 import os
 
+from leakhunt.record._names import function_in_library, short_function, short_library
 from leakhunt.record._recording import Frame, Kind
 from leakhunt.record._result import Finding, Growth, Place, RunResult
 from leakhunt.record._units import format_amount, format_number, format_size
@@ -24,14 +25,11 @@ def culprit(stack: list[Frame]) -> str | None:
     for frame in reversed(stack):
         if frame.library is None:
             return None
-        is_plumbing = frame.library.startswith(("libc.so", "libstdc++")) or any(
-            mark in frame.function.partition("(")[0] for mark in ("std::", "__gnu_cxx::", "alloc::")
-        )
-        if not is_plumbing:
-            named = not frame.function.startswith(f"{frame.library}+")
-            return (
-                f"{frame.function.partition('(')[0]} in {frame.library}" if named else frame.library
-            )
+        is_plumbing = frame.library.startswith(("libc.so", "libstdc++", "ld-linux"))
+        if is_plumbing or short_function(frame).startswith(("std::", "__gnu_cxx::", "alloc::")):
+            continue
+        is_named = not frame.function.startswith(f"{frame.library}+")
+        return function_in_library(frame) if is_named else short_library(frame.library)
     return None
 
 
@@ -57,9 +55,10 @@ def _advise_on_python(finding: Finding) -> str:
             "Break the cycles, or call gc.collect() from time to time."
         )
     if finding.holder:
+        added = f", which grows at {short_place(finding.kept_at)}" if finding.kept_at else ""
         return (
-            f"They are kept by {holder_name(finding)}. Remove them when they are done with, or "
-            "bound it, as with deque(maxlen=...) or lru_cache(maxsize=...)."
+            f"They are kept by {holder_name(finding)}{added}. Remove them when they are done with, "
+            "or bound it, as with deque(maxlen=...) or lru_cache(maxsize=...)."
         )
     if finding.retention == "lost":
         return (

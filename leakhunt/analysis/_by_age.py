@@ -98,7 +98,7 @@ def _lean(events: _Events, start: float, end: float) -> tuple[float, float]:
         return -2.0, 1.0
     position = (part.at + 0.5 - start) / (end - start) - 0.5
     error = float(np.sqrt(12 * np.square(part.blocks).sum())) / total
-    return 12 * float(position @ part.blocks) / total, error
+    return 12 * float((position * part.blocks).sum()) / total, error
 
 
 def _has_stopped_falling(events: _Events, first: float, end: float) -> bool:

@@ -42,8 +42,8 @@ def is_held_by_python(suspect: Suspect) -> bool:
     if share(suspect, "reachable") < _MOST:
         return False
     # One long-lived object whose native side grows is a native leak; many objects are Python's.
-    return (
-        suspect.kind == "python" or (share(suspect, "owners") > _FEW and not suspect.trend.in_steps)
+    return suspect.kind == "python" or (
+        share(suspect, "owners") > _FEW and not suspect.trend.in_steps
     )
 
 

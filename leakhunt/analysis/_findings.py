@@ -88,7 +88,7 @@ def _types(cause: Cause, rate: float) -> dict[str, float]:
             for name, count in found.types.items():
                 shares[name] = shares.get(name, 0.0) + rate_of(member) / rate * count / examined
     ranked = sorted(shares.items(), key=lambda item: -item[1])
-    return {name: round(float(part), 3) for name, part in ranked[: 2 * _NAMES_SHOWN]}
+    return {name: round(float(part), 3) for name, part in ranked[:8] if part >= 0.01}
 
 
 def _describe(recording: Recording, cause: Cause) -> Finding:
@@ -122,6 +122,10 @@ def _describe(recording: Recording, cause: Cause) -> Finding:
     finding.holder = list(holders[0]) if holders else []
     if cause.kind == "python" and rate:
         finding.types = _types(cause, rate)
+    for member in members:
+        if member.trend.in_steps and holder_of(member):
+            place = place_in(recording, stack_of(recording, lead_site(member)))
+            finding.kept_at = finding.kept_at or (place if place != finding.place else None)
     if finding.retention == "held" and not finding.holder:
         found = [each for member in members for each in inspections(member)]
         finding.pointers_from = _commonest([each.pointers_from for each in found])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from leakhunt.analysis._causes import Cause, lead_site
+from leakhunt.analysis._causes import Cause, inspections, lead_site
 from leakhunt.analysis._series import Route, floats, place_in, route_of, stack_of
 from leakhunt.analysis._suspects import Suspect
 from leakhunt.analysis._trend import START_UP_SHARE, Shape
@@ -88,15 +88,19 @@ def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Ca
     iterations = recording.history.iteration[-1]
     start_up = recording.warmup_iterations or START_UP_SHARE * iterations
     blamed = {id(each) for cause in causes for each in (*cause.members, *cause.absorbed)}
-    arenas = {
-        number
-        for site in recording.sites
-        if site.inspection
-        for number in site.inspection.arena_sites
+    # An arena's earlier extensions hold the same leaked bytes that the finding already counts.
+    arena_routes = {
+        route_of(recording, lead_site(member))
+        for cause in causes
+        for member in cause.members
+        if any(each.arena_sites for each in inspections(member))
     }
-    over, open_questions = [], []
+    over: list[Suspect] = []
+    open_questions: list[Suspect] = []
     for suspect in suspects:
-        if id(suspect) in blamed or not suspect.sites or lead_site(suspect).id in arenas:
+        if id(suspect) in blamed or not suspect.sites:
+            continue
+        if route_of(recording, lead_site(suspect)) in arena_routes:
             continue
         shape = suspect.trend.shape
         is_open = shape == Shape.UNCLEAR or (
@@ -117,6 +121,8 @@ def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Ca
             plateaus.levelled.append(growth)
     for group in _by_line(recording, open_questions):
         growth = _describe(recording, group)
+        if causes and growth.amount < _notable(growth.kind):
+            continue  # beside a leak, such crumbs are mostly its own, thinly sampled
         is_slowing = max(group, key=lambda each: each.live[-1]).trend.shape == Shape.SLOWING
         growth.reason = (
             "is still growing, but more slowly"

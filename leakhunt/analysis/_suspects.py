@@ -110,7 +110,7 @@ class _Judge:
         blocks_per_iteration = 0.0
         if trend.shape > Shape.LEVELLED:
             recent = (series.born >= trend.measured_from) & (blocks[-1] > 1)
-            amount = float(series.weight[recent] @ series.amount[recent])
+            amount = float((series.weight * series.amount)[recent].sum())
             blocks_per_iteration = (
                 trend.rate * series.weight[recent].sum() / amount if amount else 0
             )
@@ -161,11 +161,8 @@ class _Judge:
     def suspects(self) -> list[Suspect]:
         found, thin = [], []
         for site in self._recording.sites:
-            if (
-                not site.levels.checkpoint
-                or site.levels.checkpoint[-1] == 0
-                or not site.levels.live[-1]
-            ):
+            last_moved = self._at[site.levels.checkpoint[-1]] if site.levels.checkpoint else 0
+            if last_moved <= START_UP_SHARE * self._at[-1] or not site.levels.live[-1]:
                 continue
             suspect = self._suspect([site], self._start)
             found.append(suspect)

@@ -49,6 +49,7 @@ class Library:
         self.path = path
         self.build_id: str | None = None
         self.debug_file: Path | None = None
+        self.memory_bytes = 0
         self._symbols = np.zeros(0, _SYMBOL)
         self._names = b""
         self._function_starts = np.zeros(0, np.int64)
@@ -60,6 +61,8 @@ class Library:
         self._symbol_starts = self._symbols["start"].astype(np.int64)
 
     def _read(self, elf: ELFFile) -> None:
+        if loads := list(elf.iter_segments("PT_LOAD")):
+            self.memory_bytes = loads[-1]["p_vaddr"] + loads[-1]["p_memsz"] - loads[0]["p_vaddr"]
         for section in elf.iter_sections("SHT_NOTE"):
             for note in section.iter_notes() if isinstance(section, NoteSection) else ():
                 if note["n_type"] == "NT_GNU_BUILD_ID":

@@ -5,23 +5,24 @@ import importlib.util
 import os
 from collections import Counter
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from leakhunt.capture import _procfs
+from leakhunt.capture._elf import open_library
 from leakhunt.capture._journal import printable
 from leakhunt.capture._pointer_scan import Pointer, find_pointers
 from leakhunt.capture._recorder import Recorder
-from leakhunt.record._recording import Frame, Inspection, Recording, Site, TracedGrowth
+from leakhunt.record._names import function_in_library, short_library
+from leakhunt.record._recording import Inspection, Recording, Site, TracedGrowth
 
 _BLOCKS_PER_SITE = 600
 _MOST_SITES = 64
 _LEAST_ARENA_BYTES = 256 << 10
 _RETRACE_ITERATIONS = 200
-# A library's zeroed data lies in an unnamed region just after its file's last.
-_MOST_ZEROED_DATA_BYTES = 1 << 20
 
 
 def _choose_blocks(samples: NDArray[np.void], site: Site, iterations: int) -> NDArray[np.void]:
@@ -49,6 +50,9 @@ class Inquiry:
             and self._sites[number].kind in ("native", "python", "mmap")
         }
         self._regions = _procfs.regions(pid)
+        code = {region.path for region in self._regions if "x" in region.permissions}
+        starts = {region.path: region.start for region in reversed(self._regions)}
+        self._library_starts = sorted((starts[path], path) for path in code if path[:1] == "/")
         self._sampled = sorted(
             (address, size_bytes, number)
             for number, samples in recorder.samples_by_site.items()
@@ -103,15 +107,15 @@ class Inquiry:
                     return "other blocks from the same call"
                 stack = self._recorder.stacks.stack_of(owner)
                 return (
-                    f"a block allocated in {_name(stack[-1])}" if stack else "a block on the heap"
+                    f"a block from {function_in_library(stack[-1])}"
+                    if stack
+                    else "a block on the heap"
                 )
-        at = bisect.bisect_right(self._regions, location, key=lambda region: region.start) - 1
-        region, before = self._regions[at], self._regions[at - 1]
-        is_small = region.end - region.start <= _MOST_ZEROED_DATA_BYTES
-        if not region.path and before.end == region.start and ".so" in before.path and is_small:
-            region = before
-        if region.path.startswith("/"):
-            return f"a global variable of {printable(os.path.basename(region.path))}"
+        # Its zeroed data lies in an unnamed region, so the library itself is asked where it ends.
+        if after := bisect.bisect_right(self._library_starts, location, key=lambda each: each[0]):
+            start, path = self._library_starts[after - 1]
+            if location < start + open_library(Path(path)).memory_bytes:
+                return f"a global variable of {printable(short_library(os.path.basename(path)))}"
         return "a block on the heap"
 
     def file_answer(self, answer: dict[str, Any]) -> list[TracedGrowth]:
@@ -147,9 +151,3 @@ class Inquiry:
                 stack = [self._recorder.stacks.python_frame(*frame) for frame in origin["stack"]]
                 self._recorder.retraced_stacks[number] = stack
         return [TracedGrowth(*line) for line in answer.get("traced_lines", [])]
-
-
-def _name(frame: Frame) -> str:
-    if frame.library and frame.library not in frame.function:
-        return f"{frame.function} ({frame.library})"
-    return frame.function

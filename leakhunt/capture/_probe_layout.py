@@ -42,8 +42,7 @@ _HEADER = np.dtype(
 SAMPLE = np.dtype(
     _fields("i8", "address bytes iteration")
     + _fields("u4", "site weight next thread_id")
-    + _fields("u2", "size_class flags")
-    + _fields("u4", "window")
+    + _fields("u2", "size_class flags window caller")
 )
 _SITE = np.dtype(
     _fields(
@@ -51,8 +50,8 @@ _SITE = np.dtype(
         "hash live live_blocks floor high high_iteration touched_iteration oldest_death "
         "reported_live live_at_peak",
     )
-    + _fields("u4", "peak_serial samples next_changed")
-    + _fields("u1", "changed domain stage unused")
+    + _fields("u4", "peak_serial samples next_changed run_left run_pick")
+    + _fields("u1", "changed domain stage halvings")
 )
 SHARED = np.dtype(
     [

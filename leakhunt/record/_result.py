@@ -30,6 +30,7 @@ class Finding(Struct, kw_only=True):
     stage: str | None
     stack: list[Frame]
     place: Place | None = None
+    kept_at: Place | None = None  # where the holder grows, if that is another line
     since_iteration: int = 0
     retention: Retention | None = None  # none where it was not examined, or is unclear
     types: dict[str, float] = {}  # Python types, with each one's share of the rate

@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from leakhunt.analysis._advice import KIND_NAMES, where
+from leakhunt.record._names import short_function
 from leakhunt.record._recording import Frame
 from leakhunt.record._result import Failure, Finding, Gate, Growth, Result, RunResult
 from leakhunt.record._units import format_amount, format_duration, format_size
@@ -52,7 +53,7 @@ def _facts(rows: list[tuple[str, RenderableType | None]]) -> RenderableType:
 
 
 def _frame_line(frame: Frame) -> Text:
-    name = frame.function
+    name = short_function(frame)
     if len(name) > _LONGEST_FUNCTION:
         name = name[: _LONGEST_FUNCTION - 1] + "…"
     return _text(name, "cyan" if frame.library else "") + _text(f"  {frame_position(frame)}", "dim")

@@ -3,6 +3,7 @@
 import os
 import unicodedata
 
+from leakhunt.record._names import short_library
 from leakhunt.record._recording import Frame
 from leakhunt.record._result import Finding, RunResult
 from leakhunt.record._units import format_amount, format_duration, format_size
@@ -31,7 +32,7 @@ def frame_position(frame: Frame) -> str:
     if frame.inlined:
         parts.append("inlined")
     elif frame.library and not frame.function.startswith(f"{frame.library}+"):
-        parts.append(frame.library)
+        parts.append(short_library(frame.library))
     elif frame.build_id:
         parts.append(f"build {frame.build_id[:12]}")
     return ", ".join(parts)

@@ -1,0 +1,44 @@
+"""Native names cut down to what a person needs. The recording keeps them whole."""
+
+import re
+
+from leakhunt.record._recording import Frame
+
+_ABI_TAG = re.compile(r"\.(cpython-\w+-[\w-]+|abi3)(?=\.so)")
+_OPERATOR = re.compile(r"operator\s*(\(\)|<<=?|>>=?|<=>|[<>]=?|->\*?)")
+_ANONYMOUS = "(anonymous namespace)::"
+
+
+def short_library(name: str) -> str:
+    return _ABI_TAG.sub("", name)
+
+
+def _without_brackets(name: str) -> str:
+    """`void a::b<int>::c(long) const` becomes `a::b::c`."""
+    kept, depth, at = "", 0, 0
+    while at < len(name):
+        if not depth and (operator := _OPERATOR.match(name, at)):
+            kept, at = kept + operator[0], operator.end()
+            continue
+        letter, at = name[at], at + 1
+        is_arrow = letter == ">" and name[at - 2 : at] == "->"
+        depth += (letter in "<(") - (letter in ">)" and not is_arrow)
+        kept += letter if not depth and letter not in ">)" else ""
+    words = [word for word in kept.split() if word not in ("const", "&", "&&")]
+    return " ".join(words[-2:] if "operator" in kept and len(words) > 1 else words[-1:])
+
+
+def short_function(frame: Frame) -> str:
+    name = frame.function
+    # A Rust name that opens with a bracket is `<Type as Trait>::method`, and needs it.
+    if frame.library is None or name.startswith("<"):
+        return name
+    if name.startswith(f"{frame.library}+"):
+        return short_library(name)
+    return _without_brackets(name.replace(_ANONYMOUS, "")).removesuffix("::") or name
+
+
+def function_in_library(frame: Frame) -> str:
+    if frame.library is None or frame.function.startswith(f"{frame.library}+"):
+        return short_function(frame)
+    return f"{short_function(frame)} in {short_library(frame.library)}"

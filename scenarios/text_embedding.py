@@ -1,0 +1,56 @@
+"""Tokenise a text, embed it with MiniLM in ONNX Runtime, and pool the result.
+
+`leakhunt demo` soaks this. EMBEDDING_MODEL names a folder with `tokenizer.json` and
+`onnx/model.onnx`, and PLANTED_LEAK_BYTES, if set, makes every request leak that much.
+"""
+
+import ctypes
+import os
+import random
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+from tokenizers import Tokenizer
+
+LEAK_BYTES = int(os.environ.get("PLANTED_LEAK_BYTES", "0"))
+WORDS = "the service reads a short report about markets and says what each part means".split()  # noqa: SIM905
+TEXTS = [" ".join(random.Random(n).choices(WORDS, k=4 + n % 28)) for n in range(64)]
+
+libc = ctypes.CDLL(None)
+
+
+def setup() -> tuple[Any, Any]:
+    folder = Path(os.environ["EMBEDDING_MODEL"])
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and later
+        tokenizer.padding = None
+        tokenizer = tokenizer.compile()
+    else:
+        tokenizer.no_padding()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return tokenizer, onnxruntime.InferenceSession(folder / "onnx/model.onnx", options)
+
+
+def preprocess(state: tuple[Any, Any], i: int) -> dict[str, Any]:
+    tokenizer, _ = state
+    ids = np.array([tokenizer.encode(TEXTS[i % len(TEXTS)]).ids], dtype=np.int64)
+    return {
+        "input_ids": ids,
+        "attention_mask": np.ones_like(ids),
+        "token_type_ids": np.zeros_like(ids),
+    }
+
+
+def infer(state: tuple[Any, Any], feed: dict[str, Any]) -> Any:
+    _, session = state
+    return session.run(None, feed)[0]
+
+
+def postprocess(state: tuple[Any, Any], token_vectors: Any) -> Any:
+    if LEAK_BYTES:
+        libc.malloc(LEAK_BYTES)  # the planted leak: nothing frees this
+    pooled = token_vectors.mean(axis=1)
+    return pooled / np.linalg.norm(pooled)
