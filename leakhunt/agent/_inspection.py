@@ -137,8 +137,12 @@ def inspect_after_soak(
             del inspector
             if was_enabled:
                 gc.enable()
-    recycled = {key: request["sites"][key] for key, found in sites.items() if found["recycled"]}
+    recycled = {
+        key: request["sites"][key] | {"type": next(iter(found["types"]))}
+        for key, found in sites.items()
+        if found["recycled"]
+    }
     answer: dict[str, object] = {"sites": sites}
     if run_more and (recycled or request["tracemalloc"]):
-        answer |= retrace(recycled, request["retrace_iterations"], run_more, scenario)
+        answer |= retrace(recycled, request["most_extra_iterations"], run_more, scenario)
     return answer

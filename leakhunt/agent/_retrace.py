@@ -13,6 +13,7 @@ import time
 import tracemalloc
 from collections import Counter
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from ._drivers import ScenarioError
@@ -22,6 +23,8 @@ _FREE_LISTED = (dict, list, tuple, float, slice, range)
 _NUMPY_CACHED_BYTES = 1024
 _LARGEST_RECYCLED_BYTES = 256
 _FRAMES = 32
+_LEAST_ITERATIONS = 200
+_OBJECTS_WANTED = 20
 _LONGEST_NS = 3_000_000_000
 _LINES_SHOWN = 10
 _AGENT_FOLDER = os.path.dirname(__file__)
@@ -36,16 +39,30 @@ def is_recycled(kind: type, site: dict[str, Any]) -> bool:
     return kind.__name__ == "ndarray" and largest_bytes < _NUMPY_CACHED_BYTES
 
 
-def _census() -> Counter[tuple[_Stack, int]]:
-    """Live blocks by stack and size. A full collection also empties the free lists."""
-    gc.collect(2 if gc.isenabled() else 0)
-    found: Counter[tuple[_Stack, int]] = Counter()
+def _stack(traceback: tracemalloc.Traceback | None) -> _Stack:
+    """Empty for what the agent, or tracemalloc itself, allocated."""
+    frames = [(frame.filename, frame.lineno) for frame in traceback or ()]
+    if not frames or frames[-1][0].startswith((_AGENT_FOLDER, tracemalloc.__file__)):
+        return ()
+    return tuple(frame for frame in frames if not frame[0].startswith(_AGENT_FOLDER))
+
+
+def _census(type_names: set[str]) -> Counter[tuple[_Stack, int | str]]:
+    """Live blocks by stack and size, and objects of the named types by stack and type."""
+    gc.collect(2 if gc.isenabled() else 0)  # a full collection also empties the free lists
+    found: Counter[tuple[_Stack, int | str]] = Counter()
     for trace in tracemalloc.take_snapshot().traces:
-        frames = [(frame.filename, frame.lineno) for frame in trace.traceback]
-        if not frames[-1][0].startswith(_AGENT_FOLDER) and frames[-1][0] != tracemalloc.__file__:
-            stack = tuple(each for each in frames if not each[0].startswith(_AGENT_FOLDER))
-            found[stack, trace.size] += 1
-    return found
+        found[_stack(trace.traceback), trace.size] += 1
+    wanted = {kind for kind in _FREE_LISTED if kind.__name__ in type_names}
+    tracked = gc.get_objects() if wanted else []
+    objects = {
+        id(each): each
+        for each in chain(tracked, gc.get_referents(*tracked))
+        if type(each) in wanted
+    }
+    for each in objects.values():
+        found[_stack(tracemalloc.get_object_traceback(each)), type(each).__name__] += 1
+    return Counter({key: count for key, count in found.items() if key[0]})
 
 
 def _function_at(path: str, line: int) -> str:
@@ -72,21 +89,41 @@ def _stage_of(stack: _Stack, scenario: Scenario) -> str | None:
     return None
 
 
+def _origin(
+    site: dict[str, Any], grown: Counter[tuple[_Stack, int | str]], expected: float
+) -> _Stack | None:
+    """Of the lines that made such objects, the one whose count is nearest to what is expected."""
+    by_type: set[int | str] = {site["type"]}
+    by_size: set[int | str] = {size_bytes for _, size_bytes, _ in site["blocks"]}
+    # Lost objects that the collector does not track can be known only by their size.
+    for marks in (by_type, by_size):
+        counts: Counter[_Stack] = Counter()
+        for (stack, mark), count in grown.items():
+            counts[stack] += count if mark in marks else 0
+        likely = [stack for stack, count in counts.items() if count >= max(3, expected / 2)]
+        if likely:
+            return min(likely, key=lambda stack: abs(counts[stack] - expected))
+    return None
+
+
 def retrace(
     recycled: dict[str, Any],
-    iterations: int,
+    most_iterations: int,
     run_more: Callable[[int, int], int],
     scenario: Scenario,
 ) -> dict[str, object]:
+    type_names = {site["type"] for site in recycled.values()}
+    slowest = min((site["blocks_per_iteration"] for site in recycled.values()), default=1.0)
+    iterations = max(_LEAST_ITERATIONS, min(most_iterations, int(_OBJECTS_WANTED / (slowest or 1))))
     was_tracing = tracemalloc.is_tracing()
     tracemalloc.start(_FRAMES)
     try:
-        _census()
+        _census(set())
         # The first part lets caches and last results be replaced by traced ones.
-        run_more(iterations // 2, time.monotonic_ns() + _LONGEST_NS // 2)
-        before = _census()
+        run_more(_LEAST_ITERATIONS // 2, time.monotonic_ns() + _LONGEST_NS // 2)
+        before = _census(type_names)
         done = run_more(iterations, time.monotonic_ns() + _LONGEST_NS)
-        grown = _census() - before
+        grown = _census(type_names) - before
     except ScenarioError:
         return {}  # it was not written to go on past its length
     finally:
@@ -94,19 +131,12 @@ def retrace(
             tracemalloc.stop()
     origins = {}
     for key, site in recycled.items():
-        sizes = {size_bytes for _, size_bytes, _ in site["blocks"]}
-        candidates: Counter[_Stack] = Counter()
-        for (stack, size_bytes), count in grown.items():
-            if size_bytes in sizes:
-                candidates[stack] += count
-        # The nearest rate picks this site's objects from others of the same size.
-        expected = site["blocks_per_iteration"] * done
-        nearest = min(candidates, key=lambda stack: abs(candidates[stack] - expected), default=None)
-        if nearest and candidates[nearest] >= max(2, expected / 2):
-            frames = [(_function_at(path, line), path, line) for path, line in nearest]
-            origins[key] = {"stack": frames, "stage": _stage_of(nearest, scenario)}
+        if stack := _origin(site, grown, site["blocks_per_iteration"] * done):
+            frames = [(_function_at(path, line), path, line) for path, line in stack]
+            origins[key] = {"stack": frames, "stage": _stage_of(stack, scenario)}
     by_line: Counter[tuple[str, int]] = Counter()
-    for (stack, size_bytes), count in grown.items():
-        by_line[stack[-1]] += size_bytes * count
+    for (stack, mark), count in grown.items():
+        if isinstance(mark, int):
+            by_line[stack[-1]] += mark * count
     lines = [(*line, total / max(1, done)) for line, total in by_line.most_common(_LINES_SHOWN)]
     return {"origins": origins, "traced_lines": lines}

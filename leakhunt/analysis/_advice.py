@@ -93,12 +93,10 @@ def advise_on_finding(finding: Finding) -> str:
             f"The memory is still referenced: {maker} keeps adding to something that is never "
             "pruned. Bound it, or recreate the object that owns it from time to time."
         )
-    lost = "Nothing points to the memory any more: " if finding.retention == "lost" else ""
-    text = (
-        f"{lost}{maker} allocates it, and a {release} is missing. If the code is not yours, look "
-        "for a close or release call that is owed, then upgrade or report it with this stack."
+    return (
+        f"Memory from {maker} is missing its {release}. If that code is not yours, look for a "
+        "close or release call that you owe it; then upgrade, or report it with this stack."
     )
-    return text if lost or maker != "this line" else text.capitalize()
 
 
 def summarise(run: RunResult) -> tuple[str, str]:

@@ -8,7 +8,14 @@ from leakhunt.analysis._trend import Shape
 from leakhunt.record._recording import Inspection, Kind, Recording, Site
 
 _MOST = 0.7
+# Every block that is held has a pointer to it. Lost ones have stale copies in freed memory,
+# which under onnxruntime's arena were seen for a fifth of them.
+HELD_SHARE = 0.9
+_LOST_SHARE = 0.6
 _FEW = 0.3
+# A thread or an open file comes with some dozens of objects, and some kilobytes.
+_MOST_TRAPPINGS_BYTES = 16384
+_MOST_COMPANION_OBJECTS = 20
 # A table takes its last step up to a doubling after the cache that it indexes has filled.
 _TABLE_LAG_FACTOR = 2.5
 _LEAST_CACHE_BLOCKS = 50
@@ -35,7 +42,11 @@ def share(suspect: Suspect, count: str) -> float:
 def is_lost(suspect: Suspect) -> bool:
     found = inspections(suspect)
     was_scanned = bool(found) and all(each.pointed_at is not None for each in found)
-    return was_scanned and max(share(suspect, "pointed_at"), share(suspect, "reachable")) < _FEW
+    return (
+        was_scanned
+        and share(suspect, "pointed_at") < _LOST_SHARE
+        and not is_held_by_python(suspect)
+    )
 
 
 def is_held_by_python(suspect: Suspect) -> bool:
@@ -62,6 +73,14 @@ def rate_of(suspect: Suspect) -> float:
 
 def lead_site(suspect: Suspect) -> Site:
     return max(suspect.sites, key=lambda site: site.levels.live[-1])
+
+
+def is_misplaced(suspect: Suspect) -> bool:
+    """Whether its stack may be a bystander's, with no better one known."""
+    found = inspections(suspect)
+    return any(each.is_recycled for each in found) and not any(
+        each.retraced_stack for each in found
+    )
 
 
 def _births(suspect: Suspect) -> set[int]:
@@ -117,7 +136,7 @@ class _Grouping:
         is_thinned = any(max(site.survivors.weight, default=1) > 1 for site in resource.sites)
         together = is_thinned or len(births & resource_births) > _MOST * len(births)
         per_resource_bytes = suspect.trend.rate / resource.trend.rate
-        return together and (suspect.kind == "python" or per_resource_bytes < 16384)
+        return together and (suspect.kind == "python" or per_resource_bytes < _MOST_TRAPPINGS_BYTES)
 
     def _belongs_to_python(self, suspect: Suspect, cause: Cause) -> bool:
         holder, route = holder_of(suspect), self._route(suspect)
@@ -125,6 +144,8 @@ class _Grouping:
             if holder and holder_of(member):
                 if _nested(holder, holder_of(member)):
                     return True
+            elif is_misplaced(suspect) and is_lost(suspect) and is_lost(member):
+                return True
             elif route and route == self._route(member):
                 if suspect.kind == "python" or holder:
                     return True
@@ -147,35 +168,51 @@ class _Grouping:
         libraries = {self._library(site) for site in self._recording.sites if site.id in arenas}
         return suspect.trend.in_steps and self._library(lead_site(suspect)) in libraries - {None}
 
-    def _place(self, suspect: Suspect) -> None:
-        for cause in self.causes:
-            if cause.kind in ("fd", "thread") and suspect.kind != cause.kind:
-                if suspect.kind != "thread" and any(
-                    self._comes_with(suspect, member) for member in cause.members
-                ):
-                    return cause.absorbed.append(suspect)
-            elif cause.kind == "python" and suspect.sites and self._is_arena_of(suspect, cause):
-                return cause.absorbed.append(suspect)
-        for cause in self.causes:
-            if cause.kind == "python" and suspect.kind in ("python", "native", "mmap"):
-                if self._belongs_to_python(suspect, cause):
-                    return cause.members.append(suspect)
-        kind = (
-            "python" if suspect.kind in ("native", "mmap") and holder_of(suspect) else suspect.kind
+    def _is_trappings_of(self, suspect: Suspect, cause: Cause) -> bool:
+        if any(self._comes_with(suspect, member) for member in cause.members):
+            return True
+        if holder := holder_of(suspect):
+            return any(_nested(holder, holder_of(each)) for each in cause.absorbed)
+        # When a recycled block was made says nothing, so only its line and its rate can speak.
+        is_recycled = any(each.is_recycled for each in inspections(suspect))
+        return is_recycled and any(
+            suspect.blocks_per_iteration < _MOST_COMPANION_OBJECTS * member.trend.rate
+            and (is_misplaced(suspect) or _nested(self._route(suspect), self._route(member)))
+            for member in cause.members
         )
-        for cause in self.causes:
-            same_line = self._route(cause.members[0]) == self._route(suspect)
-            if cause.kind == kind and same_line and (kind != "python" or not suspect.sites):
-                return cause.members.append(suspect)
-        return self.causes.append(Cause(kind, [suspect]))
+
+    def _explains(self, cause: Cause, suspect: Suspect) -> bool:
+        if cause.kind in ("fd", "thread"):
+            is_other = suspect.kind not in (cause.kind, "thread")
+            return is_other and self._is_trappings_of(suspect, cause)
+        return cause.kind == "python" and bool(suspect.sites) and self._is_arena_of(suspect, cause)
+
+    def _adds_to(self, cause: Cause, suspect: Suspect, kind: Kind) -> bool:
+        if cause.kind == "python" and suspect.sites and suspect.kind not in ("fd", "thread"):
+            return self._belongs_to_python(suspect, cause)
+        return cause.kind == kind and self._route(cause.members[0]) == self._route(suspect)
+
+    def _place(self, suspect: Suspect) -> None:
+        kind = "python" if holder_of(suspect) else suspect.kind
+        if cause := next((each for each in self.causes if self._explains(each, suspect)), None):
+            cause.absorbed.append(suspect)
+        elif cause := next(
+            (each for each in self.causes if self._adds_to(each, suspect, kind)), None
+        ):
+            cause.members.append(suspect)
+        else:
+            self.causes.append(Cause(kind, [suspect]))
 
     def group(self) -> list[Cause]:
         order: list[Kind] = ["thread", "fd", "python", "native", "mmap"]
-        growing = [each for each in self._suspects if each.trend.shape == Shape.GROWING]
-        # Holders first, and arenas last: each can then find what explains it.
-        growing.sort(key=lambda each: (order.index(each.kind), each.trend.in_steps, -rate_of(each)))
-        for suspect in growing:
-            if not self._indexes_a_cache(suspect):
+
+        def turn(suspect: Suspect) -> tuple[int, bool, bool, float]:
+            """Holders first, and arenas last: each can then find what explains it."""
+            is_recycled = any(each.is_recycled for each in inspections(suspect))
+            return order.index(suspect.kind), is_recycled, suspect.trend.in_steps, -rate_of(suspect)
+
+        for suspect in sorted(self._suspects, key=turn):
+            if suspect.trend.shape == Shape.GROWING and not self._indexes_a_cache(suspect):
                 self._place(suspect)
         return self.causes
 

@@ -6,15 +6,18 @@ import numpy as np
 
 from leakhunt.analysis._advice import advise_on_finding
 from leakhunt.analysis._causes import (
+    HELD_SHARE,
     Cause,
     holder_of,
     inspections,
     is_lost,
+    is_misplaced,
     lead_site,
     rate_of,
     share,
 )
 from leakhunt.analysis._series import Route, place_in, route_of, stack_of, stage_of
+from leakhunt.analysis._suspects import Suspect
 from leakhunt.record._recording import Recording, Site
 from leakhunt.record._result import Finding, Retention
 
@@ -35,17 +38,22 @@ def iterations_per_second(recording: Recording) -> float:
 
 def _lead(recording: Recording, cause: Cause) -> Site | None:
     """The site to show: the largest among those that pass through the user's code."""
-    placed = [(lead_site(member), rate_of(member)) for member in cause.members if member.sites]
+    placed = [member for member in cause.members if member.sites]
     by_route: dict[Route, float] = defaultdict(float)
-    for site, rate in placed:
-        by_route[route_of(recording, site)] += rate
+    for member in placed:
+        by_route[route_of(recording, lead_site(member))] += rate_of(member)
 
-    def merit(candidate: tuple[Site, float]) -> tuple[bool, float, float]:
-        site, rate = candidate
+    def merit(member: Suspect) -> tuple[bool, bool, float, float]:
+        site = lead_site(member)
         is_own = any(frame.own for frame in stack_of(recording, site))
-        return is_own, by_route[route_of(recording, site)], rate
+        return (
+            is_own,
+            not is_misplaced(member),
+            by_route[route_of(recording, site)],
+            rate_of(member),
+        )
 
-    return max(placed, key=merit)[0] if placed else None
+    return lead_site(max(placed, key=merit)) if placed else None
 
 
 def _stage(recording: Recording, cause: Cause, lead: Site) -> str | None:
@@ -68,7 +76,9 @@ def _retention(cause: Cause) -> Retention | None:
     if any(is_lost(member) for member in examined):
         return "lost"
     return (
-        "held" if examined and all(share(each, "pointed_at") > 0.7 for each in examined) else None
+        "held"
+        if examined and all(share(each, "pointed_at") > HELD_SHARE for each in examined)
+        else None
     )
 
 

@@ -35,6 +35,12 @@ def _notable(kind: Kind) -> float:
     return _NOTABLE_RESOURCES if kind in ("fd", "thread") else _NOTABLE_BYTES
 
 
+def _plateau(suspect: Suspect) -> float:
+    """Its level at the end, or the top of its sawtooth."""
+    late = suspect.live[-len(suspect.live) // 3 :]
+    return max(float(late[-1]), float(np.quantile(late, 0.9)))
+
+
 def _bend(rate: float, amount: float, iterations: int) -> float:
     """The present rate over the mean rate so far: 1 for a leak, 0 for a cache that is full."""
     return rate * iterations / amount if amount else 0.0
@@ -60,12 +66,12 @@ def _settling_length(suspect: Suspect, iterations: int) -> float:
 
 
 def _describe(recording: Recording, suspects: list[Suspect]) -> Growth:
-    lead = max(suspects, key=lambda each: each.live[-1])
+    lead = max(suspects, key=_plateau)
     site = lead_site(lead)
     stack = stack_of(recording, site)
     return Growth(
         kind=lead.kind,
-        amount=int(sum(each.live[-1] for each in suspects)),
+        amount=int(sum(map(_plateau, suspects))),
         until_iteration=round(lead.trend.until),
         per_iteration=float(sum(each.trend.rate for each in suspects)),
         stage=site.stage,
@@ -76,11 +82,11 @@ def _describe(recording: Recording, suspects: list[Suspect]) -> Growth:
 
 
 def _by_line(recording: Recording, suspects: list[Suspect]) -> list[list[Suspect]]:
-    groups: dict[tuple[bool, str, Route], list[Suspect]] = defaultdict(list)
+    groups: dict[tuple[str, Route], list[Suspect]] = defaultdict(list)
     for suspect in suspects:
         unit = suspect.kind if suspect.kind in ("fd", "thread") else "bytes"
-        groups[unit == "bytes", unit, route_of(recording, lead_site(suspect))].append(suspect)
-    return sorted(groups.values(), key=lambda group: -sum(each.live[-1] for each in group))
+        groups[unit, route_of(recording, lead_site(suspect))].append(suspect)
+    return sorted(groups.values(), key=lambda group: -sum(map(_plateau, group)))
 
 
 def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Cause]) -> Plateaus:
@@ -110,7 +116,7 @@ def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Ca
 
     plateaus = Plateaus([], [], None)
     for group in _by_line(recording, over):
-        grown = sum(each.live[-1] - np.interp(start_up, at, each.live) for each in group)
+        grown = sum(_plateau(each) - each.live[at <= start_up].max() for each in group)
         if grown >= _notable(group[0].kind):
             growth = _describe(recording, group)
             growth.reason = f"stopped growing near iteration {growth.until_iteration:,}"

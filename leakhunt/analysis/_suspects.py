@@ -73,7 +73,7 @@ class _Judge:
             return trend
         live, blocks, floor = series.levels
         others = []
-        if series.oldest_death and live[-1] > 0:
+        if series.oldest_death:
             others.append(self._by_level(live, floor))
         # An arena adds ever larger blocks and releases none, so this is asked in any case.
         if 0 < blocks[-1] <= _MOST_STAIRCASE_BLOCKS and series.kind not in ("fd", "thread"):
@@ -82,7 +82,8 @@ class _Judge:
                 others.append(
                     judge_by_steps(step_at[step_at >= start], height[step_at >= start], end)
                 )
-        return max([trend, *others], key=lambda each: (each.shape, each.in_steps, each.until))
+        # Where blocks come and go, the level knows better than their ages when growth ended.
+        return max([*others, trend], key=lambda each: (each.shape, each.in_steps))
 
     def _counters_deny(self, series: Series, trend: Trend, blocks_per_iteration: float) -> bool:
         """A pool that is being refilled grows at one site as it shrinks at another."""
@@ -162,18 +163,20 @@ class _Judge:
         found, thin = [], []
         for site in self._recording.sites:
             last_moved = self._at[site.levels.checkpoint[-1]] if site.levels.checkpoint else 0
-            if last_moved <= START_UP_SHARE * self._at[-1] or not site.levels.live[-1]:
+            if last_moved <= START_UP_SHARE * self._at[-1]:
                 continue
             suspect = self._suspect([site], self._start)
             found.append(suspect)
             events = len(set(site.survivors.iteration))
             is_thin = events < CONVINCING_EVENTS or suspect.trend.shape == Shape.UNCLEAR
-            if suspect.trend.shape < Shape.GROWING and is_thin:
+            if suspect.trend.shape < Shape.GROWING and is_thin and events:
                 thin.append(site)
-        # One leak can be spread over many stacks: by recursion, or by many callers of one function.
+        # One leak can be spread over many stacks: by recursion, by many callers of one
+        # function, or by a free list that any line may have filled.
         keys: list[Callable[[Site], Hashable]] = [
             lambda site: route_of(self._recording, site)[-1:],
             lambda site: site.stack[-1] if site.stack else None,
+            lambda site: max(site.survivors.size_class, default=None),
         ]
         for key in keys:
             pooled = list(self._pooled(thin, key))

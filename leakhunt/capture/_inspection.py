@@ -22,7 +22,6 @@ from leakhunt.record._recording import Inspection, Recording, Site, TracedGrowth
 _BLOCKS_PER_SITE = 600
 _MOST_SITES = 64
 _LEAST_ARENA_BYTES = 256 << 10
-_RETRACE_ITERATIONS = 200
 
 
 def _choose_blocks(samples: NDArray[np.void], site: Site, iterations: int) -> NDArray[np.void]:
@@ -96,7 +95,7 @@ class Inquiry:
             "collector_enabled": self._recording.collector_enabled,
             "objgraph": objgraph and objgraph.origin,
             "tracemalloc": with_tracemalloc,
-            "retrace_iterations": _RETRACE_ITERATIONS,
+            "most_extra_iterations": max(self._recording.history.iteration, default=0) // 4,
         }
 
     def _owner_of(self, location: int, site: int) -> str:
@@ -145,6 +144,7 @@ class Inquiry:
                 holder=found["holder"],
                 arena_bytes=found["arena_bytes"],
                 arena_sites=found["arena_sites"],
+                is_recycled=found["recycled"],
                 retraced_stage=origin and origin["stage"],
             )
             if origin:

@@ -100,7 +100,7 @@ class StackReader:
                 self._frames[word] = tuple(
                     replace(
                         plain,
-                        function=(call.function if depth else None) or plain.function,
+                        function=_inlined_name(call.function, plain) if depth else plain.function,
                         file=call.file,
                         line=call.line,
                         inlined=depth > 0,
@@ -108,6 +108,11 @@ class StackReader:
                     for depth, call in enumerate(calls)
                 ) or (plain,)
         self._stacks.clear()
+
+
+def _inlined_name(name: str | None, outer: Frame) -> str:
+    """For a C++ function with no linkage, addr2line repeats the name of the one around it."""
+    return "inlined code" if name in (None, outer.function) else str(name)
 
 
 def _is_plumbing(frame: Frame, is_outermost: bool) -> bool:

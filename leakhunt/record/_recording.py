@@ -75,7 +75,8 @@ class Inspection(Struct, omit_defaults=True):
     # What each block keeps alive inside an arena or pool, on average, and those arenas' sites.
     arena_bytes: float = 0.0
     arena_sites: list[int] = []
-    retraced_stack: list[int] = []  # the true origin, where CPython recycled the block
+    is_recycled: bool = False  # they come from a free list, so the site may be a bystander's
+    retraced_stack: list[int] = []  # their true origin, if tracemalloc then found it
     retraced_stage: str | None = None
 
 

@@ -11,7 +11,7 @@ from leakhunt.record._units import format_amount, format_duration, format_size
 # Controls, and the marks that reverse the direction of what follows.
 _UNSAFE_CATEGORIES = ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")
 RETENTION_TEXT = {
-    "lost": "Nothing: the memory is lost",
+    "lost": "Nothing points to it any more: it is lost",
     "garbage": "Only reference cycles, which the disabled collector never frees",
 }
 
