@@ -17,6 +17,7 @@ FLAGS = [
     *("-Wall", "-Wextra", "-fvisibility=hidden", "-fno-plt"),
     "-fexceptions",  # std::bad_alloc and thread cancellation unwind through the hooks
     "-fno-builtin",  # or the compiler may turn code inside malloc into a call of malloc
+    "-fno-tree-vectorize",  # two plain additions beat one through a vector register
     "-Wl,-z,now",  # a lazy binding inside a hook would enter the loader
 ]
 
@@ -35,7 +36,7 @@ def compile_probe(root: Path, output: Path, extra_flags: list[str]) -> None:
     # A running soak may have the old file mapped, so it is replaced and never overwritten.
     fresh = output.with_suffix(f".{os.getpid()}")
     flags = [*FLAGS, f"-ffile-prefix-map={root}=.", *extra_flags]
-    subprocess.run([*compiler, *flags, *sources, "-o", fresh, "-ldl"], cwd=root, check=True)
+    subprocess.run([*compiler, *flags, *sources, "-o", fresh, "-ldl", "-lm"], cwd=root, check=True)
     fresh.replace(output)
 
 

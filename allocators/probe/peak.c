@@ -14,7 +14,7 @@ static int64_t sampled_bytes, low_bytes;
 
 void look_for_peak(void) {
   static int64_t inherited_high_kib = -1, last_high_kib;
-  struct header *header = &shared->header;
+  struct header* header = &shared->header;
   low_bytes = sampled_bytes;
   // The kernel's high-water mark is far cheaper to read than /proc, but an exec inherits it.
   struct rusage usage;

@@ -7,6 +7,7 @@
 #include "probe.h"
 
 enum {
+  BUCKET_BITS = 18,
   SPINS_BEFORE_YIELD = 200,
   COST_MEASURED_EVERY = 16,
   // Each time a site gains this many live samples, its further ones are thinned by half, so
@@ -16,9 +17,9 @@ enum {
   NEVER_THINNED_BYTES = 1 << 20,
 };
 
-uint64_t occupied_buckets[(1 << BUCKET_BITS) / 64];
+uint8_t sample_filter[FILTER_SLOTS];
 
-static uint32_t *heads;
+static uint32_t* heads;
 static struct {
   _Alignas(64) bool held;
   uint32_t first_unused, live;
@@ -29,6 +30,19 @@ static _Alignas(64) uint64_t unlink_serial;
 void start_samples(void) {
   heads = reserve_table(sizeof *heads << BUCKET_BITS);
   shared->header.samples_used = 1;
+  // Made resident now, like all else of the probe's, so that it does not look like growth.
+  for (size_t slot = 0; slot < FILTER_SLOTS; slot += 4096) ADD(sample_filter[slot], 0);
+  shared->header.probe_bytes += FILTER_SLOTS;
+}
+
+static uint32_t bucket_of(uintptr_t address) {
+  return (uint32_t)(address * 0x9e3779b97f4a7c15ull >> (64 - BUCKET_BITS));
+}
+
+// A slot that has overflowed stays marked for ever.
+static void change_filter(uintptr_t address, int change) {
+  uint8_t* slot = filter_slot(address);
+  if (*slot != UINT8_MAX) STORE(*slot, (uint8_t)(*slot + change));
 }
 
 void lock_tables(void) {
@@ -40,7 +54,7 @@ void lock_tables(void) {
 void unlock_tables(void) { __atomic_store_n(&pool.held, false, __ATOMIC_RELEASE); }
 
 // Descriptors and threads are measured by their number, all else in bytes.
-static int64_t amount_of(const struct sample *sample) {
+static int64_t amount_of(const struct sample* sample) {
   return sample->weight * (sample->size_class >= CLASS_DESCRIPTOR ? 1 : (int64_t)sample->bytes);
 }
 
@@ -56,7 +70,7 @@ struct sample describe_sample(uint32_t site, uintptr_t address, size_t bytes, un
                          .caller = NO_CALLER};
 }
 
-uint32_t store_sample(const struct sample *sample) {
+uint32_t store_sample(const struct sample* sample) {
   uint32_t index = pool.first_unused;
   if (sample->site == NO_SITE || (!index && shared->header.samples_used == SAMPLE_CAPACITY)) {
     shared->header.samples_dropped++;
@@ -75,7 +89,7 @@ uint32_t store_sample(const struct sample *sample) {
 }
 
 void release_sample(uint32_t index) {
-  struct sample *sample = &shared->samples[index];
+  struct sample* sample = &shared->samples[index];
   shared->sites[sample->site].samples--;
   note_caller_samples(sample->caller, -1);
   change_site(sample->site, -amount_of(sample), -(int64_t)sample->weight);
@@ -85,25 +99,24 @@ void release_sample(uint32_t index) {
   pool.live--;
 }
 
-static uint32_t *find_link(uintptr_t address) {
-  uint32_t *link = &heads[bucket_of(address)];
+static uint32_t* find_link(uintptr_t address) {
+  uint32_t* link = &heads[bucket_of(address)];
   while (*link && shared->samples[*link].address != address) link = &shared->samples[*link].next;
   return link;
 }
 
-struct sample *find_sample(uintptr_t address) {
+struct sample* find_sample(uintptr_t address) {
   uint32_t index = *find_link(address);
   return index ? &shared->samples[index] : NULL;
 }
 
 void unlink_sample(uintptr_t address) {
-  uint32_t *link = find_link(address), index = *link, bucket = bucket_of(address);
+  uint32_t *link = find_link(address), index = *link;
   if (!index) return;
   STORE(unlink_serial, unlink_serial + 1);
   __atomic_thread_fence(__ATOMIC_RELEASE);
   STORE(*link, shared->samples[index].next);
-  if (!heads[bucket])
-    STORE(occupied_buckets[bucket / 64], occupied_buckets[bucket / 64] & ~(1ull << (bucket % 64)));
+  change_filter(address, -1);
   note_death(&shared->samples[index]);
   release_sample(index);
   __atomic_store_n(&unlink_serial, unlink_serial + 1, __ATOMIC_RELEASE);
@@ -115,11 +128,11 @@ static void link_sample(struct sample sample) {
   uint32_t index = store_sample(&sample);
   if (!index) return;
   __atomic_store_n(&heads[bucket], index, __ATOMIC_RELEASE);
-  STORE(occupied_buckets[bucket / 64], occupied_buckets[bucket / 64] | 1ull << (bucket % 64));
+  change_filter(sample.address, 1);
 }
 
 // Returns the weight with which the sample is kept, or 0.
-static uint32_t thin_out(struct site *site, uint32_t weight) {
+static uint32_t thin_out(struct site* site, uint32_t weight) {
   if (!site->run_left) {
     // A crowded table halves sooner, to leave room for the sites that are still to come.
     uint32_t per_halving = SAMPLES_PER_HALVING;
@@ -160,8 +173,8 @@ void take_sample(uintptr_t address, size_t bytes, unsigned size_class, uint32_t 
   errno = saved_errno;
 }
 
-// Most blocks that get this far only share a bucket with a sample. They must not queue for
-// the lock, so they read the chain and then check that nothing was unlinked meanwhile.
+// Most blocks that get this far only share a slot of the filter with a sample. They must not queue
+// for the lock, so they read the chain and then check that nothing was unlinked meanwhile.
 static bool surely_absent(uintptr_t address) {
   enum { LONGEST_CHAIN = 16 };
   uint64_t serial = __atomic_load_n(&unlink_serial, __ATOMIC_ACQUIRE);
@@ -172,12 +185,12 @@ static bool surely_absent(uintptr_t address) {
   return !(serial & 1) && LOAD(unlink_serial) == serial;
 }
 
-bool forget_sample(uintptr_t address, struct sample *copy) {
+bool forget_sample(uintptr_t address, struct sample* copy) {
   if (!observing() || surely_absent(address)) return false;
   int saved_errno = errno;
   enter_probe();
   lock_tables();
-  const struct sample *sample = find_sample(address);
+  const struct sample* sample = find_sample(address);
   if (sample && copy) *copy = *sample;
   if (sample) unlink_sample(address);
   unlock_tables();
@@ -186,7 +199,7 @@ bool forget_sample(uintptr_t address, struct sample *copy) {
   return sample;
 }
 
-void restore_sample(const struct sample *copy) {
+void restore_sample(const struct sample* copy) {
   int saved_errno = errno;
   enter_probe();
   lock_tables();

@@ -68,7 +68,7 @@ struct site {
 
 struct header {
   int64_t layout_version;  // written last: the rest is ready once this is set
-  int64_t mapped_bytes;
+  int64_t probe_bytes;     // all that it has made resident
   int64_t stop_requested;  // the one field that the supervisor writes
   int64_t started;         // iterations begun
   int64_t stage;

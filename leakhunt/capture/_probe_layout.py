@@ -34,7 +34,7 @@ _COUNT = np.dtype(_fields("i8", "blocks bytes"))
 _HEADER = np.dtype(
     _fields(
         "i8",
-        "layout_version mapped_bytes stop_requested started stage slots_used samples_used "
+        "layout_version probe_bytes stop_requested started stage slots_used samples_used "
         "sites_used samples_taken samples_dropped peak_rss peak_iteration peak_stage peak_serial "
         "journal_broken unused",
     )

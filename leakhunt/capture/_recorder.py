@@ -135,7 +135,7 @@ class Recorder:
             if inspection := self.inspections.get(number):
                 retraced = index_frames(self.retraced_stacks.get(number, []))
                 sites[-1].inspection = replace(inspection, retraced_stack=retraced)
-        probe_bytes = tables.header("mapped_bytes")
+        probe_bytes = tables.header("probe_bytes")
         highs = [int(each["rss_high"]) for each in journal.history.checkpoints]
         peak_rss = max(self._peak.rss, self.highest_rss, *highs) - probe_bytes
         return replace(

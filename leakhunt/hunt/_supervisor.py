@@ -211,7 +211,7 @@ class Supervisor:
         if self._loop_began is None and position[0]:
             self._loop_began, self._activity = now, "soaking"
         memory = _procfs.memory_status(self._target.pid)
-        rss_bytes = max(0, memory.get("VmRSS", 0) - tables.header("mapped_bytes"))
+        rss_bytes = max(0, memory.get("VmRSS", 0) - tables.header("probe_bytes"))
         if not self._is_measured:
             self._recorder.highest_rss = max(self._recorder.highest_rss, memory.get("VmHWM", 0))
         listener(self._progress(now, rss_bytes))
