@@ -115,7 +115,7 @@ class Bench:
             (spool / ORDERS).write_text(json.dumps(orders))
             (spool / REQUEST).write_text(json.dumps({"sites": {}, "tracemalloc": False}))
             settings |= {"LD_PRELOAD": str(PROBE_LIBRARY), "LEAKHUNT_SPOOL": str(spool)}
-            program = [str(PACKAGE / "agent/_boot.py"), str(spool)]
+            program = [str(PACKAGE / "agent/_boot.py"), "_session", str(spool)]
         counter = [
             "valgrind",
             "--tool=cachegrind",

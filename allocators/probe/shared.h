@@ -76,7 +76,8 @@ struct header {
   int64_t samples_taken, samples_dropped;
   int64_t peak_rss, peak_iteration, peak_stage, peak_serial;
   int64_t journal_broken;
-  int64_t unused;
+  int64_t released_bytes, released_large_bytes;  // to malloc, as the samples estimate them
+  int64_t unused[7];
 };
 
 struct shared {

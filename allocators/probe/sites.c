@@ -7,6 +7,7 @@ enum {
   SHORT_STACKS_FROM = SITE_CAPACITY - 8192,
   SHORT_NATIVE_DEPTH = 6,
   SHORT_PYTHON_DEPTH = 2,
+  GLIBC_MMAP_THRESHOLD_BYTES = 128 << 10,
   END_OF_CHANGED = SITE_CAPACITY,
 };
 
@@ -121,6 +122,10 @@ void note_death(const struct sample* sample) {
   struct site* site = &shared->sites[sample->site];
   int64_t age = LOAD(shared->header.started) - 1 - sample->iteration;
   if (age > site->oldest_death) site->oldest_death = age;
+  if (sample->size_class >= CLASS_PYTHON_SMALL) return;
+  int64_t bytes = (int64_t)sample->bytes * sample->weight;
+  shared->header.released_bytes += bytes;
+  if (sample->bytes >= GLIBC_MMAP_THRESHOLD_BYTES) shared->header.released_large_bytes += bytes;
 }
 
 // Only levels that differ from the last reported go out, so temporaries cost nothing here.

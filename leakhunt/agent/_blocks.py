@@ -50,9 +50,9 @@ class BlockReader:
             except (OSError, struct.error):
                 return None
             kind = self._types.get(type_address)
-            if kind and references in _PLAUSIBLE_REFERENCES:
-                if bool(kind.__flags__ & _HAS_GC) == (start > address):
-                    return start, kind
+            is_plausible = references in _PLAUSIBLE_REFERENCES
+            if kind and is_plausible and bool(kind.__flags__ & _HAS_GC) == (start > address):
+                return start, kind
         return None
 
     def object_around(self, location: int) -> int | None:

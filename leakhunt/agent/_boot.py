@@ -14,4 +14,5 @@ if __name__ == "__main__":
     )
     assert spec is not None
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    importlib.import_module("_leakhunt_agent._session").main(sys.argv.pop())
+    module, argument = sys.argv[1:]
+    importlib.import_module(f"{spec.name}.{module}").main(argument)

@@ -4,13 +4,14 @@ import difflib
 import functools
 import os
 import sysconfig
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import msgspec
 
 from leakhunt._errors import UsageError
 from leakhunt._files import bundled, user_cache
+from leakhunt.allocators._tunings import Tuning, read_tunings
 
 SYSTEM = "system"
 _ALIASES = {"glibc": SYSTEM}
@@ -28,6 +29,8 @@ class Allocator:
     library: Path | None  # none for the system's own
     variable_prefixes: tuple[str, ...] = ()
     environment: dict[str, str] = field(default_factory=dict)
+    preload: str = ""  # how a deployment names the library
+    debian_package: str = ""
 
 
 class NotInstalledError(UsageError):
@@ -62,24 +65,46 @@ def find_library(profile: Profile) -> Path | None:
     return next((path.absolute() for path in candidates if path.is_file()), None)
 
 
+def tunings() -> dict[str, Tuning]:
+    return read_tunings([*profiles(), *_ALIASES])
+
+
+def _known_allocator(name: str) -> Allocator:
+    name = _ALIASES.get(name, name)
+    profile = profiles()[name]
+    if name == SYSTEM:
+        return Allocator(name, None, tuple(profile.variables))
+    if (library := find_library(profile)) is None:
+        raise NotInstalledError(f"{name} is not installed. Run `leakhunt allocators install`.")
+    major_version = library.name.rpartition(".")[2]
+    packages = [package for package in profile.packages["apt"] if major_version in package]
+    return Allocator(
+        name,
+        library,
+        tuple(profile.variables),
+        preload=library.name,
+        debian_package=packages[-1] if packages else "",
+    )
+
+
 def find_allocator(name: str) -> Allocator:
-    """By name, or by a library's path."""
-    known = profiles()
-    key = _ALIASES.get(name.lower(), name.lower())
-    if key in known:
-        library = find_library(known[key])
-        if library is None and key != SYSTEM:
-            raise NotInstalledError(f"{key} is not installed. Run `leakhunt allocators install`.")
-        return Allocator(key, library, tuple(known[key].variables))
+    """By its name, a tuning's name, or a library's path."""
+    key = name.strip().lower()
+    if key in (*profiles(), *_ALIASES):
+        return _known_allocator(key)
     if "/" in name or ".so" in name:
-        path = Path(name).expanduser()
+        path = Path(name).expanduser().absolute()
         if not path.is_file():
             raise UsageError(f"The allocator library {name} does not exist. Check its path.")
-        prefixes = tuple(prefix for profile in known.values() for prefix in profile.variables)
-        return Allocator(name, path.absolute(), prefixes)
-    guesses = difflib.get_close_matches(key, [*known, *_ALIASES], n=1)
+        prefixes = tuple(prefix for profile in profiles().values() for prefix in profile.variables)
+        return Allocator(name, path, prefixes, preload=str(path))
+    if tuning := tunings().get(key):
+        base = _known_allocator(tuning.allocator)
+        prefixes = (*base.variable_prefixes, *tuning.environment)
+        return replace(base, name=key, environment=tuning.environment, variable_prefixes=prefixes)
+    guesses = difflib.get_close_matches(key, [*profiles(), *_ALIASES, *tunings()], n=1)
     guess = f" Did you mean {guesses[0]}?" if guesses else ""
     raise UsageError(
-        f"There is no allocator named {name!r}.{guess} "
-        f"Choose from {', '.join(known)}, or give a library's path."
+        f"There is no allocator named {name!r}.{guess} Choose from {', '.join(profiles())}, "
+        "a tuning that `leakhunt allocators` lists, or a library's path."
     )

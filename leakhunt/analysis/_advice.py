@@ -4,7 +4,7 @@ import os
 
 from leakhunt.record._names import function_in_library, short_function, short_library
 from leakhunt.record._recording import Frame, Kind
-from leakhunt.record._result import Finding, Growth, Place, RunResult
+from leakhunt.record._result import Finding, Growth, PeakHolder, Place, RunResult
 from leakhunt.record._units import format_amount, format_number, format_size
 
 KIND_NAMES: dict[Kind, str] = {
@@ -33,7 +33,7 @@ def culprit(stack: list[Frame]) -> str | None:
     return None
 
 
-def where(found: Finding | Growth) -> str:
+def where(found: Finding | Growth | PeakHolder) -> str:
     """Such as ` at app.py:12`, or nothing."""
     if found.place:
         return f" at {short_place(found.place)}"
@@ -112,7 +112,9 @@ def summarise(run: RunResult) -> tuple[str, str]:
         return (
             f"Nothing leaks, but the allocator holds {format_size(run.fragmentation_bytes)} that "
             "the program has freed.",
-            "Compare allocators: add --allocator jemalloc --allocator mimalloc.",
+            " ".join(
+                [*run.suggestions[:1], "To measure each cure, add --allocator all --repeat 3."]
+            ),
         )
     if run.verdict == "inconclusive":
         advice = f"Soak for {run.settle_iterations or 0:,} iterations to settle it."

@@ -1,4 +1,4 @@
-"""Groups growing sites by their cause, so that one fault is one finding and no byte counts twice."""
+"""Groups growing sites by cause, so that one fault is one finding and no byte counts twice."""
 
 from dataclasses import dataclass, field
 

@@ -82,7 +82,8 @@ def _check_run(run: RunResult, budgets: Budgets) -> list[Check]:
                 allocator=allocator,
                 name="peak",
                 outcome="failed" if run.peak_rss > allowed else "passed",
-                message=f"Peak RSS was {format_size(run.peak_rss)}; {format_size(allowed)} allowed.",
+                message=f"RSS peaked at {format_size(run.peak_rss)}; "
+                f"{format_size(allowed)} allowed.",
                 allowed=allowed,
                 measured=run.peak_rss,
             )

@@ -68,7 +68,7 @@ def fragmentation_bytes(history: History, parts: MemoryParts) -> int:
 
 
 def unseen_growth(history: History, parts: MemoryParts) -> tuple[list[Growth], list[Growth]]:
-    """RSS that rose where the probe has no blocks to follow: what levelled off, and what did not."""
+    """RSS that rose where the probe sees no blocks: what levelled off, and what did not."""
     at = floats(history.iteration)
     levelled: list[Growth] = []
     undecided: list[Growth] = []

@@ -43,7 +43,7 @@ class Suspect:
 
 
 def judged_length(recording: Recording) -> int:
-    """Once descriptors run out, their leak stops for the wrong reason; the run is judged to then."""
+    """Once descriptors run out, their leak stops for the wrong reason, so judging ends."""
     history = recording.history
     counts = history.class_blocks.get(DESCRIPTOR_CLASS, [])
     limit = (recording.descriptor_limit or np.inf) - _DESCRIPTOR_HEADROOM

@@ -5,12 +5,15 @@ from typing import get_args
 import numpy as np
 
 from leakhunt.analysis._advice import summarise
+from leakhunt.analysis._allocator_choice import choose_allocator
 from leakhunt.analysis._causes import find_causes
 from leakhunt.analysis._findings import describe_causes, iterations_per_second
 from leakhunt.analysis._latency import stage_latencies
 from leakhunt.analysis._memory import fragmentation_bytes, split_rss, unseen_growth
+from leakhunt.analysis._peak import describe_peak
 from leakhunt.analysis._plateaus import find_plateaus
 from leakhunt.analysis._series import exact_total, floats
+from leakhunt.analysis._suggestions import suggest
 from leakhunt.analysis._suspects import find_suspects
 from leakhunt.analysis._trend import START_UP_SHARE
 from leakhunt.record._recording import FORMAT, Recording, Run
@@ -75,6 +78,7 @@ def judge(recording: Recording) -> RunResult:
         verdict="inconclusive",
         peak_rss=recording.peak.rss,
         findings=[],
+        peak=describe_peak(recording),
         stop_reason=recording.stop_reason or "it is still running, or leakhunt was killed",
         memory_limit=recording.memory_limit,
         latency=stage_latencies(recording),
@@ -84,6 +88,8 @@ def judge(recording: Recording) -> RunResult:
     )
     if history.iteration:
         run.seconds, run.rss = history.seconds[-1], history.rss[-1]
+        late = floats(history.iteration) >= 0.75 * run.iterations
+        run.steady_rss = int(np.median(floats(history.rss)[late]))
         run.memory = split_rss(history).at_end()
         run.warmup_iterations = recording.warmup_iterations or _detect_warmup(recording)
     warmup = recording.warmup_iterations or 0
@@ -93,9 +99,10 @@ def judge(recording: Recording) -> RunResult:
         _judge_growth(recording, run)
     if recording.samples_dropped:
         run.notes.append(
-            f"The probe's tables were full, and {recording.samples_dropped:,} samples were dropped. "
+            f"The probe's tables were full: {recording.samples_dropped:,} samples were dropped. "
             "The heap's counters are still exact, but a site's rate may be too low."
         )
+    run.suggestions = suggest(recording, run)
     run.summary, run.advice = summarise(run)
     return run
 
@@ -103,4 +110,10 @@ def judge(recording: Recording) -> RunResult:
 def judge_run(run: Run) -> Result:
     runs = [judge(recording) for recording in run.recordings]
     verdict: Verdict = min((each.verdict for each in runs), key=get_args(Verdict).index)
-    return Result(format=FORMAT, verdict=verdict, scenario=run.manifest.scenario, runs=runs)
+    return Result(
+        format=FORMAT,
+        verdict=verdict,
+        scenario=run.manifest.scenario,
+        runs=runs,
+        allocators=choose_allocator(run.recordings, runs),
+    )

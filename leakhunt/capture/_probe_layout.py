@@ -36,8 +36,9 @@ _HEADER = np.dtype(
         "i8",
         "layout_version probe_bytes stop_requested started stage slots_used samples_used "
         "sites_used samples_taken samples_dropped peak_rss peak_iteration peak_stage peak_serial "
-        "journal_broken unused",
+        "journal_broken released_bytes released_large_bytes",
     )
+    + _fields("7i8", "unused")
 )
 SAMPLE = np.dtype(
     _fields("i8", "address bytes iteration")

@@ -143,6 +143,8 @@ class Recorder:
             probe_bytes=probe_bytes,
             samples_taken=tables.header("samples_taken"),
             samples_dropped=tables.header("samples_dropped"),
+            released_bytes=tables.header("released_bytes"),
+            released_large_bytes=tables.header("released_large_bytes"),
             peak=replace(self._peak, rss=max(0, peak_rss)),
             history=journal.history.to_record(probe_bytes),
             frames=list(indexes),

@@ -15,9 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from leakhunt._errors import LeakhuntError
-from leakhunt._files import bundled
+from leakhunt._files import PACKAGE, bundled
 from leakhunt.agent._channel import message_name
 from leakhunt.allocators._catalogue import Allocator
+from leakhunt.capture._interpreter import Interpreter
 from leakhunt.capture._journal import Journal, printable
 from leakhunt.capture._tables import Tables
 
@@ -37,6 +38,10 @@ def _spool_parent() -> str:
         f"Neither /dev/shm nor {tempfile.gettempdir()} has {_SPOOL_BYTES >> 20} MiB free for the "
         "probe's tables. Free some space, or set TMPDIR."
     )
+
+
+def agent_command(interpreter: Interpreter, module: str, argument: str) -> list[str]:
+    return [interpreter.executable, str(PACKAGE / "agent/_boot.py"), module, argument]
 
 
 class Output:
@@ -80,7 +85,7 @@ class Target:
         self._received = 0
         self._process: subprocess.Popen[bytes] | None = None
         self._output_is_open = True
-        self.environment = {**os.environ, **allocator.environment, **environment}
+        self.environment = {**os.environ, **environment, **allocator.environment}
         # The user's own preloads stay, behind the allocator.
         preloads = [self._preloadable(allocator.library)] if allocator.library else []
         self.preload = " ".join([*preloads, self.environment.get("LD_PRELOAD", "")]).strip()

@@ -6,6 +6,7 @@ from leakhunt._errors import ExitStatus
 from leakhunt.cli._options import python_option
 from leakhunt.cli._output import console
 from leakhunt.hunt._doctor import examine
+from leakhunt.report._terminal import print_tidily
 
 _COLOURS = {"ok": "green", "missing": "yellow", "broken": "red"}
 
@@ -18,6 +19,6 @@ def doctor(python: str | None) -> int:
     diagnoses = examine(python)
     for each in diagnoses:
         table.add_row(Text(each.state, _COLOURS[each.state]), Text(each.subject), Text(each.detail))
-    console().print(table)
+    print_tidily(console(), [table])
     is_broken = any(each.state == "broken" for each in diagnoses)
     return ExitStatus.INTERNAL if is_broken else ExitStatus.DONE

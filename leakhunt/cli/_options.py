@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -31,6 +32,13 @@ def _parse_limit(text: str) -> int:
     return limit_bytes
 
 
+def _parse_environment(_context: Any, _option: Any, settings: tuple[str, ...]) -> dict[str, str]:
+    # The setting is not quoted back: with its name forgotten, it may be a bare secret.
+    if not all(re.match(r"[A-Za-z_]\w*=", setting) for setting in settings):
+        raise UsageError("--env takes NAME=VALUE, such as --env MALLOC_ARENA_MAX=2.")
+    return dict(setting.split("=", 1) for setting in settings)
+
+
 SIZE = _Parsed("size", parse_size)
 DURATION = _Parsed("duration", parse_duration)
 COUNT = _Parsed("count", parse_count)
@@ -40,7 +48,8 @@ allocator_option = click.option(
     "allocators",
     multiple=True,
     metavar="NAME",
-    help="system, jemalloc, mimalloc, tcmalloc, or a library's path. Repeat it to compare.",
+    help="system, jemalloc, mimalloc, tcmalloc, a tuning, a library's path, or all. "
+    "Give several to compare them.",
 )
 iterations_option = click.option("--iterations", type=COUNT, help="The length, warm-up included.")
 python_option = click.option(
@@ -72,6 +81,17 @@ _SOAK_OPTIONS = [
     python_option,
     click.option("--threads", type=COUNT, default=1, help="Run iterations on this many threads."),
     click.option(
+        "--repeat", type=COUNT, default=1, help="Soak each allocator this many times, interleaved."
+    ),
+    click.option(
+        "--env",
+        "environment",
+        multiple=True,
+        metavar="NAME=VALUE",
+        callback=_parse_environment,
+        help="Set a variable in the soaked process. May be repeated.",
+    ),
+    click.option(
         "--memory-limit",
         "memory_limit_bytes",
         type=_Parsed("size", _parse_limit),
@@ -86,6 +106,9 @@ _SOAK_OPTIONS = [
     ),
     click.option(
         "--tracemalloc", is_flag=True, help="Afterwards, ask tracemalloc for a second opinion."
+    ),
+    click.option(
+        "--memray", is_flag=True, help="Afterwards, capture the leaking stretch with memray."
     ),
     out_option,
     json_option,

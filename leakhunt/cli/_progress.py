@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from leakhunt.cli._output import say
-from leakhunt.hunt._options import Progress, ProgressListener
+from leakhunt.hunt._options import Listener, Progress
 from leakhunt.record._units import format_duration, format_size
 
 _REDRAW_SECONDS = 0.2
@@ -43,22 +43,38 @@ def _draw(progress: Progress) -> Group:
     return Group(line, Text(_memory(progress), "dim"))
 
 
-@contextlib.contextmanager
-def show_progress() -> Iterator[ProgressListener]:
-    console = Console(stderr=True)
-    is_live = console.is_terminal and not console.is_dumb_terminal
-    due = time.monotonic() + (0 if is_live else _PLAIN_LINE_SECONDS)
-    live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
+class _PlainProgress(Listener):
+    def __init__(self) -> None:
+        self._due = time.monotonic() + _PLAIN_LINE_SECONDS
 
-    def listen(progress: Progress) -> None:
-        nonlocal due
-        if time.monotonic() < due:
-            return
-        due = time.monotonic() + (_REDRAW_SECONDS if is_live else _PLAIN_LINE_SECONDS)
-        if is_live:
-            live.update(_draw(progress), refresh=True)
-        else:
+    def on_progress(self, progress: Progress) -> None:
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + _PLAIN_LINE_SECONDS
             say(f"{progress.allocator}: {_position(progress)}; {_memory(progress)}")
 
-    with live if is_live else contextlib.nullcontext():
-        yield listen
+    def on_remark(self, text: str) -> None:
+        say(text)
+
+
+class _LiveProgress(Listener):
+    def __init__(self, live: Live) -> None:
+        self._live = live
+        self._due = 0.0
+
+    def on_progress(self, progress: Progress) -> None:
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + _REDRAW_SECONDS
+            self._live.update(_draw(progress), refresh=True)
+
+    def on_remark(self, text: str) -> None:
+        self._live.console.print(Text(text))
+
+
+@contextlib.contextmanager
+def show_progress() -> Iterator[Listener]:
+    console = Console(stderr=True)
+    if not console.is_terminal or console.is_dumb_terminal:
+        yield _PlainProgress()
+        return
+    with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
+        yield _LiveProgress(live)

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from leakhunt._errors import UsageError
-from leakhunt.allocators._catalogue import SYSTEM, NotInstalledError, find_allocator, profiles
+from leakhunt.allocators._catalogue import (
+    SYSTEM,
+    Allocator,
+    NotInstalledError,
+    find_allocator,
+    profiles,
+    tunings,
+)
 from leakhunt.allocators._install import install
 from leakhunt.capture._interpreter import find_interpreter
 from leakhunt.capture._takeover import try_allocator
@@ -33,6 +40,23 @@ def survey_allocators(python: str | None = None) -> list[AllocatorState]:
         else:
             states.append(AllocatorState(name, "usable", str(allocator.library or "glibc")))
     return states
+
+
+def choose_allocators(names: Sequence[str], say: Callable[[str], None]) -> list[Allocator]:
+    """`all` stands for each allocator and tuning that is installed."""
+    chosen: dict[str, Allocator] = {}
+    for name in names or [SYSTEM]:
+        for each in [*profiles(), *tunings()] if name.lower() == "all" else [name]:
+            try:
+                allocator = find_allocator(each)
+            except NotInstalledError as error:
+                if each == name:
+                    raise
+                if each in profiles():
+                    say(f"{error} It is left out, with its tunings.")
+            else:
+                chosen.setdefault(allocator.name, allocator)
+    return list(chosen.values())
 
 
 def install_missing(names: Sequence[str], say: Callable[[str], None]) -> None:

@@ -4,14 +4,12 @@ from pathlib import Path
 
 from leakhunt._errors import UsageError
 from leakhunt.analysis._gate import Budgets, apply_gate
-from leakhunt.hunt._options import ProgressListener, SoakOptions
+from leakhunt.hunt._options import Listener, SoakOptions
 from leakhunt.hunt._soak import Outcome, open_run, soak, write_reports
 from leakhunt.record._folder import is_run_folder
 
 
-def gate(
-    options: SoakOptions, budgets: Budgets, listener: ProgressListener = lambda _: None
-) -> Outcome:
+def gate(options: SoakOptions, budgets: Budgets, listener: Listener | None = None) -> Outcome:
     """A saved run is only read."""
     is_saved = is_run_folder(Path(options.scenario))
     if is_saved and options != SoakOptions(scenario=options.scenario):

@@ -1,6 +1,6 @@
 """What a soak is asked to do, and what it tells its caller while it runs."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,7 +18,9 @@ class SoakOptions:
     threads: int = 1
     memory_limit_bytes: int | None = None
     stall_seconds: float = DEFAULT_STALL_SECONDS
+    repeat: int = 1
     tracemalloc: bool = False
+    memray: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
     out: Path | None = None
 
@@ -35,4 +37,11 @@ class Progress:
     python_bytes: int
 
 
-ProgressListener = Callable[[Progress], None]
+class Listener:
+    """Hears of a soak as it goes. This one ignores it all."""
+
+    def on_progress(self, progress: Progress) -> None:
+        pass
+
+    def on_remark(self, text: str) -> None:
+        pass

@@ -3,21 +3,33 @@
 import datetime
 import os
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import leakhunt
 from leakhunt._errors import UsageError
-from leakhunt.allocators._catalogue import SYSTEM, Allocator, find_allocator
+from leakhunt.allocators._catalogue import Allocator
 from leakhunt.analysis._verdict import judge_run
-from leakhunt.capture._interpreter import find_interpreter
+from leakhunt.capture._interpreter import Interpreter, find_interpreter
 from leakhunt.capture._journal import printable
+from leakhunt.capture._memray import capture_with_memray, provide_memray
 from leakhunt.capture._procfs import describe_machine
+from leakhunt.capture._secrets import REDACTED, may_be_stored
 from leakhunt.capture._takeover import try_allocator
+from leakhunt.hunt._allocators import choose_allocators
 from leakhunt.hunt._interruption import Interruption
-from leakhunt.hunt._options import ProgressListener, SoakOptions
+from leakhunt.hunt._options import Listener, SoakOptions
 from leakhunt.hunt._supervisor import Supervisor
-from leakhunt.record._folder import REPORT, RESULT, RunFolder, is_run_folder, load_run, replace_file
+from leakhunt.record._folder import (
+    MEMRAY_CAPTURE,
+    REPORT,
+    RESULT,
+    RunFolder,
+    is_run_folder,
+    load_run,
+    replace_file,
+)
 from leakhunt.record._recording import FORMAT, Manifest, Run
 from leakhunt.record._result import Result
 from leakhunt.report._html import render_html
@@ -25,6 +37,7 @@ from leakhunt.report._json import render_json
 
 DEFAULT_RUNS_FOLDER = Path("leakhunt-runs")
 MOST_THREADS = 1024
+MOST_REPEATS = 100
 
 
 @dataclass(frozen=True)
@@ -68,6 +81,8 @@ def _check_lengths(options: SoakOptions) -> None:
         raise UsageError("--warmup leaves nothing to judge: --iterations includes it. Raise that.")
     if not 1 <= options.threads <= MOST_THREADS:
         raise UsageError(f"--threads is {options.threads}. Give 1 to {MOST_THREADS}.")
+    if not 1 <= options.repeat <= MOST_REPEATS:
+        raise UsageError(f"--repeat is {options.repeat}. Give 1 to {MOST_REPEATS}.")
 
 
 def _fresh_folder(scenario: str) -> Path:
@@ -90,21 +105,58 @@ def _repeating_command(options: SoakOptions, allocators: list[Allocator]) -> lis
         ("--warmup", options.warmup_iterations),
         ("--python", options.python),
         ("--threads", options.threads > 1 and options.threads),
+        ("--repeat", options.repeat > 1 and options.repeat),
         ("--memory-limit", options.memory_limit_bytes and f"{options.memory_limit_bytes}B"),
     ):
         command += [flag, str(value)] if value else []
+    for name, setting in options.environment.items():
+        command += ["--env", f"{name}={setting if may_be_stored(name, setting) else REDACTED}"]
     return [printable(word) for word in command]
 
 
-def soak(options: SoakOptions, listener: ProgressListener = lambda _: None) -> Outcome:
+def _interleaved(allocators: list[Allocator], repeat: int) -> Iterator[Allocator]:
+    """Every other round runs backwards, so that a drift in the machine favours none."""
+    for round_number in range(repeat):
+        yield from allocators[:: -1 if round_number % 2 else 1]
+
+
+def _add_memray_capture(
+    outcome: Outcome, options: SoakOptions, interpreter: Interpreter, listener: Listener
+) -> None:
+    completed = [run for run in outcome.result.runs if run.status == "completed"]
+    if not completed:
+        listener.on_remark("No memray capture was made, since the soak did not complete.")
+        return
+    run = next((run for run in completed if run.findings), completed[0])
+    first = max(run.warmup_iterations, run.findings[0].since_iteration if run.findings else 0)
+    capture = outcome.folder / MEMRAY_CAPTURE
+    listener.on_remark(f"Running it again under memray, from iteration {first:,}.")
+    complaint = capture_with_memray(
+        interpreter,
+        options.environment,
+        (options.scenario, _locate_scenario(options.scenario)),
+        range(first, run.iterations),
+        capture,
+        patience_seconds=options.stall_seconds + 2 * run.seconds,
+    )
+    if complaint:
+        listener.on_remark(f"No memray capture was made: {complaint}.")
+    else:
+        listener.on_remark(f"Open the capture with: memray flamegraph --leaks {capture}")
+
+
+def soak(options: SoakOptions, listener: Listener | None = None) -> Outcome:
     """Wrong input raises before anything is written. A workload that fails is an outcome."""
+    listener = listener or Listener()
     _check_lengths(options)
     scenario_path = _locate_scenario(options.scenario)
-    found = map(find_allocator, options.allocators or [SYSTEM])
-    allocators = list({allocator.name: allocator for allocator in found}.values())
+    allocators = choose_allocators(options.allocators, listener.on_remark)
     interpreter = find_interpreter(options.python)
-    for allocator in allocators[1:]:  # the first is proved as it starts
+    # The first is proved as it starts, and a tuning along with its allocator.
+    for allocator in {each.library: each for each in allocators[1:]}.values():
         try_allocator(allocator, interpreter)
+    if options.memray:
+        provide_memray(interpreter)
     manifest = Manifest(
         format=FORMAT,
         version=leakhunt.__version__,
@@ -116,7 +168,7 @@ def soak(options: SoakOptions, listener: ProgressListener = lambda _: None) -> O
     folder = RunFolder(options.out or _fresh_folder(options.scenario), manifest)
     run = Run(manifest, [])
     with Interruption() as interruption:
-        for allocator in allocators:
+        for allocator in _interleaved(allocators, options.repeat):
             supervisor = Supervisor(options, allocator, interpreter, folder, interruption)
             try:
                 run.recordings.append(supervisor.run(scenario_path, listener))
@@ -130,4 +182,6 @@ def soak(options: SoakOptions, listener: ProgressListener = lambda _: None) -> O
                 break
         outcome = Outcome(folder.path, run, judge_run(run))
         write_reports(outcome)
+    if options.memray and not interruption.count:
+        _add_memray_capture(outcome, options, interpreter, listener)
     return outcome

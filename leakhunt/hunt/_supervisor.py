@@ -7,7 +7,6 @@ import time
 from typing import Any
 
 from leakhunt._errors import LeakhuntError, UsageError
-from leakhunt._files import PACKAGE
 from leakhunt.agent._channel import ORDERS, REQUEST
 from leakhunt.allocators._catalogue import Allocator
 from leakhunt.analysis._stopping import LEAST_SECONDS, MOST_SECONDS, Stopper, cap_reason
@@ -17,12 +16,14 @@ from leakhunt.analysis._verdict import judge
 from leakhunt.capture import _procfs
 from leakhunt.capture._inspection import Inquiry
 from leakhunt.capture._interpreter import Interpreter
+from leakhunt.capture._journal import printable
 from leakhunt.capture._recorder import Recorder
+from leakhunt.capture._secrets import REDACTED, Scrubber, may_be_stored
 from leakhunt.capture._tables import stage_name
 from leakhunt.capture._takeover import verify_target
-from leakhunt.capture._target import Target
+from leakhunt.capture._target import Target, agent_command
 from leakhunt.hunt._interruption import Interruption
-from leakhunt.hunt._options import Progress, ProgressListener, SoakOptions
+from leakhunt.hunt._options import Listener, Progress, SoakOptions
 from leakhunt.record._folder import OUTPUT_LOG, RunFolder, replace_file
 from leakhunt.record._recording import Event, Failure, Recording, Status
 from leakhunt.record._units import format_duration, format_size
@@ -57,6 +58,7 @@ class Supervisor:
         self._interruption = interruption
         self._has_length = bool(options.iterations or options.duration_seconds)
         self._stopper = Stopper()
+        self._scrubber = Scrubber(os.environ, {**options.environment, **allocator.environment})
         self._activity = "setting up"
         self._is_measured = self._is_finished = False
         self._inquiry: Inquiry | None = None
@@ -66,7 +68,7 @@ class Supervisor:
         self._kill_due = float("inf")
         self._position = (0, 0)
 
-    def run(self, scenario_path: str | None, listener: ProgressListener) -> Recording:
+    def run(self, scenario_path: str | None, listener: Listener) -> Recording:
         with Target(self._allocator, self._options.environment) as self._target:
             self._launch(scenario_path)
             while self._target.exit_code is None:
@@ -85,9 +87,7 @@ class Supervisor:
         for name in ("PYTHONDEVMODE", "PYTHONMALLOC"):
             if target.environment.get(name, "") not in ("", "malloc", "pymalloc", "default"):
                 notes.append(f"{name}={target.environment.pop(name)} was left out of the soak.")
-        target.start(
-            [self._interpreter.executable, str(PACKAGE / "agent/_boot.py"), str(target.spool)]
-        )
+        target.start(agent_command(self._interpreter, "_session", str(target.spool)))
         while target.tables is None and target.exit_code is None and not self._is_stalled():
             target.follow(0.003)
         target.follow(0.001)
@@ -100,8 +100,10 @@ class Supervisor:
             allocator=allocator.name,
             pid=target.pid,
             allocator_library=os.path.realpath(target.journal.servers["malloc"]),
+            allocator_preload=allocator.preload,
+            allocator_package=allocator.debian_package,
             allocator_settings={
-                name: value
+                name: printable(value) if may_be_stored(name, value) else REDACTED
                 for name, value in target.environment.items()
                 if name.startswith((*allocator.variable_prefixes, "PYTHONMALLOC"))
             },
@@ -203,7 +205,7 @@ class Supervisor:
     def _is_stalled(self) -> bool:
         return time.monotonic() - self._moved > self._options.stall_seconds
 
-    def _watch(self, listener: ProgressListener) -> None:
+    def _watch(self, listener: Listener) -> None:
         now, tables = time.monotonic(), self._tables
         position = (tables.header("started"), tables.header("stage"))
         if position != self._position:
@@ -214,7 +216,7 @@ class Supervisor:
         rss_bytes = max(0, memory.get("VmRSS", 0) - tables.header("probe_bytes"))
         if not self._is_measured:
             self._recorder.highest_rss = max(self._recorder.highest_rss, memory.get("VmHWM", 0))
-        listener(self._progress(now, rss_bytes))
+        listener.on_progress(self._progress(now, rss_bytes))
         self._enforce_limits(now, rss_bytes)
         if self._is_measured or self._recording.status:
             return
@@ -313,9 +315,10 @@ class Supervisor:
             if sites:
                 self._recorder.stacks.add_source_lines(sites)
                 snapshot = self._recorder.fill(self._recording)
+        snapshot = self._scrubber.recording(snapshot)
         self._folder.save(snapshot)
         log = self._folder.process_folder(snapshot) / OUTPUT_LOG
-        replace_file(log, self._target.output.content())
+        replace_file(log, self._scrubber.output(self._target.output.content()))
         now = time.monotonic()
         self._save_due = now + max(_SAVE_SECONDS, _SAVE_COST_RATIO * (now - began))
         return snapshot

@@ -15,6 +15,7 @@ MANIFEST = "run.json"
 RECORDING = "recording.json"
 RESULT = "result.json"
 REPORT = "report.html"
+MEMRAY_CAPTURE = "memray.bin"
 OUTPUT_LOG = "output.log"
 PROCESSES = "processes"
 
@@ -45,7 +46,11 @@ class RunFolder:
         self.path = path
         self.manifest = manifest
         self._created = not path.exists()
-        taken = [name for name in (MANIFEST, RESULT, REPORT, PROCESSES) if (path / name).exists()]
+        taken = [
+            name
+            for name in (MANIFEST, RESULT, REPORT, MEMRAY_CAPTURE, PROCESSES)
+            if (path / name).exists()
+        ]
         if taken:
             held = "a run" if MANIFEST in taken else taken[0]
             raise UsageError(f"{path} already holds {held}. Choose another --out, or remove it.")

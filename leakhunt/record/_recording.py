@@ -156,6 +156,8 @@ class Recording(Struct, omit_defaults=True):
     stop_reason: str = ""
     failure: Failure | None = None
     allocator_library: str = ""
+    allocator_preload: str = ""  # what LD_PRELOAD would say in production; empty for glibc
+    allocator_package: str = ""  # Debian's
     allocator_settings: dict[str, str] = {}
     python_version: str = ""
     packages: dict[str, str] = {}
@@ -166,6 +168,8 @@ class Recording(Struct, omit_defaults=True):
     probe_bytes: int = 0
     samples_taken: int = 0
     samples_dropped: int = 0
+    released_bytes: int = 0  # to malloc, over the whole run
+    released_large_bytes: int = 0  # of those, in blocks of 128 KiB or more
     peak: Peak = field(default_factory=Peak)
     history: History = field(default_factory=History)
     frames: list[Frame] = []

@@ -1,7 +1,8 @@
 """The one screen that a soak ends on."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import get_args
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
@@ -11,8 +12,17 @@ from rich.text import Text
 from leakhunt.analysis._advice import KIND_NAMES, where
 from leakhunt.record._names import short_function
 from leakhunt.record._recording import Frame
-from leakhunt.record._result import Failure, Finding, Gate, Growth, Result, RunResult
-from leakhunt.record._units import format_amount, format_duration, format_size
+from leakhunt.record._result import (
+    Failure,
+    Finding,
+    Gate,
+    Growth,
+    Result,
+    RunResult,
+    Spread,
+    Verdict,
+)
+from leakhunt.record._units import MIB, format_amount, format_duration, format_number, format_size
 from leakhunt.report._text import frame_position, held_by_text, limit_text, plain, rate_text
 
 _COLOURS = {
@@ -31,6 +41,8 @@ _GROWTHS_SHOWN = 3
 _CALLERS_SHOWN = 2
 _CALLEES_SHOWN = 6
 _LONGEST_FUNCTION = 90
+_NOTABLE_PEAK_FACTOR = 1.25
+_NOTABLE_PEAK_BYTES = 32 * MIB
 
 
 def _text(content: str, style: str = "") -> Text:
@@ -44,7 +56,7 @@ def _badge(word: str, label: str | None = None) -> Text:
 
 def _facts(rows: list[tuple[str, RenderableType | None]]) -> RenderableType:
     table = Table.grid(padding=(0, 2))
-    table.add_column(style="dim", no_wrap=True, min_width=9)
+    table.add_column(style="dim", no_wrap=True, min_width=10)
     table.add_column(overflow="fold")
     for label, content in rows:
         if content:
@@ -104,13 +116,30 @@ def _growths(growths: list[Growth]) -> RenderableType | None:
     return Group(*lines) if lines else None
 
 
+def _peak(run: RunResult) -> RenderableType | None:
+    peak = run.peak
+    if peak is None or peak.rss < max(
+        _NOTABLE_PEAK_FACTOR * run.rss, run.rss + _NOTABLE_PEAK_BYTES
+    ):
+        return None
+    when = f" in {peak.stage}" if peak.stage else ""
+    when += f", at iteration {peak.iteration:,}" if peak.iteration is not None else ""
+    lines = [_text(f"{format_size(peak.rss)}{when}")]
+    for holder in peak.holders[:2]:
+        source = holder.place.source if holder.place else None
+        lines.append(
+            _text(f"{format_size(holder.amount)}{where(holder)}  ") + _text(source or "", "yellow")
+        )
+    return Group(*lines)
+
+
 def _measurements(run: RunResult) -> RenderableType:
     memory = None
     if parts := run.memory:
         memory = (
             f"RSS {format_size(run.rss)} (peak {format_size(run.peak_rss)}): "
             f"native heap {format_size(parts.native_heap)}, Python heap "
-            f"{format_size(parts.python_heap)}, allocator slack {format_size(parts.allocator_slack)}"
+            f"{format_size(parts.python_heap)}, slack {format_size(parts.allocator_slack)}"
         )
     latency = [
         _text(
@@ -130,8 +159,10 @@ def _measurements(run: RunResult) -> RenderableType:
         [
             ("Undecided", _growths(run.undecided[run.verdict == "inconclusive" :])),
             ("Levelled", _growths(run.levelled[run.verdict == "bounded" :])),
-            ("tracemalloc", None if run.tracemalloc is None else Group(*traced or ["no growth"])),
+            ("Traced", None if run.tracemalloc is None else Group(*traced or ["no growth"])),
             ("Memory", memory),
+            ("Peak", _peak(run)),
+            *(("Saving", each) for each in run.suggestions if each not in run.advice),
             ("Latency", Group(*latency) if latency else None),
             ("Looked at", f"{looked}; {run.stop_reason}" if run.iterations else None),
             *(("Note", note) for note in run.notes),
@@ -151,23 +182,54 @@ def _failure(run: RunResult, failure: Failure) -> Iterator[RenderableType]:
     yield Text()
 
 
-def _comparison(runs: list[RunResult]) -> RenderableType:
-    table = Table(box=None, padding=(0, 0, 0, 2), header_style="dim")
-    for heading in ("Allocator", "Verdict", "Leak an iteration", "Where", "RSS", "Peak", "Time"):
-        table.add_column(heading, overflow="fold")
-    for run in runs:
-        top = run.findings[0] if run.findings else None
+def _with_spread(spread: Spread, show: Callable[[float], str]) -> Text:
+    reach = (spread.high - spread.low) / 2 / spread.median if spread.median else 0
+    return Text(show(spread.median)) + Text(f" ±{reach:.0%}" if reach else "", "dim")
+
+
+def _comparison(result: Result) -> Iterator[RenderableType]:
+    choice = result.allocators
+    rows = {row.allocator: row for row in choice.rows} if choice else {}
+    has_leaks = result.verdict == "leak"
+    headings = ["Allocator", "Verdict", *["Leak", "Where"] * has_leaks, "Steady RSS", "Peak"]
+    headings += ["Per second"] if has_leaks else ["Slack", "Per second", "p99"]
+    table = Table(*headings, box=None, padding=(0, 0, 0, 2), header_style="dim")
+    for name in dict.fromkeys(run.allocator for run in result.runs):
+        run = _gravest([run for run in result.runs if run.allocator == name])
         status = "" if run.status == "completed" else f" ({run.status})"
-        table.add_row(
-            _text(run.allocator),
+        is_winner = choice and choice.winner == name
+        cells = [
+            _text(name, "bold" if is_winner else ""),
             Text(run.verdict + status, _COLOURS[run.verdict]),
-            format_amount(top.kind, top.per_iteration) if top else "",
-            _text(where(top)[4:] if top else ""),
-            format_size(run.rss),
-            format_size(run.peak_rss),
-            format_duration(sum(each.p50_seconds for each in run.latency)),
-        )
-    return table
+        ]
+        if has_leaks:
+            top = run.findings[0] if run.findings else None
+            cells.append(Text(format_amount(top.kind, top.per_iteration) if top else ""))
+            cells.append(_text(where(top)[4:] if top else ""))
+        if row := rows.get(name):
+            speed = _with_spread(row.iterations_per_second, format_number)
+            cells += [
+                _with_spread(row.steady_rss, format_size),
+                _with_spread(row.peak_rss, format_size),
+            ]
+            slack, p99 = (
+                _with_spread(row.slack, format_size),
+                _with_spread(row.p99_seconds, format_duration),
+            )
+            cells += [speed] if has_leaks else [slack, speed, p99]
+        else:
+            cells += [Text(format_size(run.steady_rss)), Text(format_size(run.peak_rss))]
+        table.add_row(*cells)
+    yield table
+    if choice:
+        yield Text()
+        yield Padding(_text(choice.summary, "bold"), (0, 0, 0, 2))
+        lines = (("Dockerfile", choice.dockerfile), ("systemd", choice.systemd))
+        yield _facts([(label, Group(*map(_text, each))) for label, each in lines if each])
+
+
+def _gravest(runs: list[RunResult]) -> RunResult:
+    return min(runs, key=lambda run: get_args(Verdict).index(run.verdict))
 
 
 def _gate(gate: Gate) -> Iterator[RenderableType]:
@@ -187,7 +249,7 @@ def _screen(result: Result) -> Iterator[RenderableType]:
         assert run.failure is not None
         yield from _failure(run, run.failure)
     # One run is told in full: the first with the overall verdict.
-    lead = next(run for run in result.runs if run.verdict == result.verdict)
+    lead = _gravest(result.runs)
     if lead.iterations or not lead.failure:
         under = f" ({lead.allocator})" if lead.allocator != "system" or len(result.runs) > 1 else ""
         yield _badge(lead.verdict) + _text(f" {lead.summary}", "bold") + _text(under, "dim")
@@ -197,17 +259,26 @@ def _screen(result: Result) -> Iterator[RenderableType]:
             yield Text()
         if (hidden := len(lead.findings) - _FINDINGS_SHOWN) > 0:
             yield Text(f"  {hidden} smaller leaks are in the report.\n")
-        if not lead.findings and not lead.failure:
+        # Where allocators were compared, what was measured replaces what was only suggested.
+        is_measured = lead.verdict == "fragmentation" and result.allocators
+        if not (lead.findings or lead.failure or is_measured):
             yield _facts([("Next", lead.advice)])
         yield _measurements(lead)
     if len(result.runs) > 1:
         yield Text()
-        yield _comparison(result.runs)
+        yield from _comparison(result)
     if result.gate:
         yield Text()
         yield from _gate(result.gate)
 
 
+def print_tidily(console: Console, parts: Iterable[RenderableType]) -> None:
+    """Without the spaces that pad a table's lines, which wrap badly in a narrower window."""
+    for line in console.render_lines(Group(*parts), pad=False):
+        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        text.rstrip()
+        console.print(text, soft_wrap=True)
+
+
 def print_result(console: Console, result: Result) -> None:
-    for part in _screen(result):
-        console.print(part)
+    print_tidily(console, _screen(result))

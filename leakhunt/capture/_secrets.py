@@ -1,0 +1,73 @@
+"""Keeps secrets in the environment and on the command line out of all that is stored."""
+
+import os
+import re
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from leakhunt.record._recording import Recording
+
+REDACTED = "[redacted]"
+
+_SECRET_NAME = re.compile(
+    r"TOKEN(?!IZ)|SECRET|PASSW|PASSPHRASE|CREDENTIAL|KEY|AUTH|COOKIE|DSN", re.I
+)
+_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
+_TUNING_NAME = re.compile(r"(_RJEM_|MI|TC|PYTHON)?MALLOC|GLIBC_TUNABLES|ARROW_DEFAULT_MEMORY_POOL")
+_SWITCH = re.compile(r"\d{0,5}|true|false|on|off|yes|no", re.I)
+# A shorter value would match by chance, and could not be much of a secret.
+_SHORTEST_SECRET = 6
+
+
+def may_be_stored(name: str, value: str) -> bool:
+    """Nobody can tell a secret by its name, so a value is stored only if it surely is none."""
+    if _TUNING_NAME.match(name):
+        return True
+    return not _SECRET_NAME.search(name) and bool(_SWITCH.fullmatch(value) or os.path.exists(value))
+
+
+class Scrubber:
+    """Removes secrets from the texts that come from the workload, which may quote them."""
+
+    def __init__(self, inherited: Mapping[str, str], given: Mapping[str, str]) -> None:
+        secrets = {value for name, value in given.items() if not may_be_stored(name, value)}
+        for name, value in (*inherited.items(), *given.items()):
+            secrets.update(_URL_PASSWORD.findall(value))
+            if _SECRET_NAME.search(name) and not os.path.exists(value):
+                secrets.update([value, *value.splitlines()])
+        longest_first = sorted(secrets, key=len, reverse=True)
+        self._secrets = [each for each in longest_first if len(each) >= _SHORTEST_SECRET]
+
+    def text(self, text: str) -> str:
+        for secret in self._secrets:
+            text = text.replace(secret, REDACTED)
+        return text
+
+    def output(self, content: bytes) -> bytes:
+        return os.fsencode(self.text(os.fsdecode(content))) if self._secrets else content
+
+    def _keys(self, tally: dict[str, int]) -> dict[str, int]:
+        return {self.text(name): count for name, count in tally.items()}
+
+    def recording(self, recording: Recording) -> Recording:
+        if not self._secrets:
+            return recording
+        for site in recording.sites:
+            site.targets, site.threads = self._keys(site.targets), self._keys(site.threads)
+            if site.inspection:
+                site.inspection.holder = list(map(self.text, site.inspection.holder))
+        if failure := recording.failure:
+            failure = replace(
+                failure, message=self.text(failure.message), details=self.text(failure.details)
+            )
+        return replace(
+            recording,
+            failure=failure,
+            descriptors=self._keys(recording.descriptors),
+            threads=self._keys(recording.threads),
+            sources={
+                file: {number: self.text(line) for number, line in lines.items()}
+                for file, lines in recording.sources.items()
+            },
+        )
