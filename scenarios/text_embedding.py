@@ -23,7 +23,7 @@ libc = ctypes.CDLL(None)
 
 def setup() -> tuple[Any, Any]:
     folder = Path(os.environ["EMBEDDING_MODEL"])
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer: Any = Tokenizer.from_file(str(folder / "tokenizer.json"))
     if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and later
         tokenizer.padding = None
         tokenizer = tokenizer.compile()

@@ -77,13 +77,15 @@ def main(count: int, first_seed: int, keep: Path | None) -> None:
                         else "no leak"
                     )
                     click.echo(
-                        f"{name}: {', '.join(faults)}; {truth} beside {scenario.look_alikes}. {run.summary}"
+                        f"{name}: {', '.join(faults)}; {truth} beside {scenario.look_alikes}. "
+                        f"{run.summary}"
                     )
     found = count - tally["missed"]
     click.echo(
-        f"\nWithout a leak: {tally['false alarm']} false alarms and {tally['undecided']} inconclusive in {count}.\n"
+        f"\nWithout a leak: {tally['false alarm']} false alarms and "
+        f"{tally['undecided']} inconclusive in {count}.\n"
         f"With a leak: {found} found in {count}; {tally['wrong kind']} with the wrong kind, "
-        f"{tally['wrong line']} with the wrong line, {tally['extra finding']} with an extra finding.\n"
+        f"{tally['wrong line']} with the wrong line, {tally['extra finding']} with one too many.\n"
         f"The 95% interval held the true rate in {found - tally['outside interval']} of {found}.\n"
         f"Did not complete: {tally['did not complete']}."
     )

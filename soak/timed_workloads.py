@@ -68,13 +68,14 @@ def _churn(threads: int) -> tuple[Any, Stage, Stage, Stage]:
     return None, lambda *_: None, lambda *_: faults.churn(CHURN_PAIRS, threads), lambda *_: None
 
 
-_state, _first, infer, _last = {
+_BUILDERS: dict[str, Callable[[], tuple[Any, Stage, Stage, Stage]]] = {
     "MiniLM": _minilm,
     "small pipeline": _small_pipeline,
     "pure Python": _pure_python,
     "C++, 1 thread": lambda: _churn(1),
     "C++, 8 threads": lambda: _churn(8),
-}[os.environ["WORKLOAD"]]()
+}
+_state, _first, infer, _last = _BUILDERS[os.environ["WORKLOAD"]]()
 
 
 def setup() -> Any:

@@ -165,7 +165,7 @@ def describe_chain(root_name: str, chain: list[Any]) -> list[str]:
     while at + 1 < len(chain):
         owner, (target, *beyond) = chain[at], chain[at + 1 :]
         if type(owner) is types.FunctionType and target is owner.__closure__ and len(beyond) > 1:
-            cell = next(index for index, each in enumerate(target) if each is beyond[0])
+            cell = next(index for index, each in enumerate(chain[at + 1]) if each is beyond[0])
             link, at = f"closure variable {owner.__code__.co_freevars[cell]}", at + 3
         elif type(target) is dict and beyond and (name := _attribute_holding(owner, beyond[0])):
             link, at = f".{name}", at + 2  # the dict between them is the owner's namespace

@@ -5,7 +5,7 @@ import os
 from leakhunt.record._names import function_in_library, short_function, short_library
 from leakhunt.record._recording import Frame, Kind
 from leakhunt.record._result import Finding, Growth, PeakHolder, Place, RunResult
-from leakhunt.record._units import format_amount, format_number, format_size
+from leakhunt.record._units import format_amount, format_size
 
 KIND_NAMES: dict[Kind, str] = {
     "native": "native memory",
@@ -134,7 +134,7 @@ def summarise(run: RunResult) -> tuple[str, str]:
             f"{first.reason}.",
             "Nothing to fix, if you can afford that much. Leave room for it in the memory limit.",
         )
-    every = format_number(max(1, run.rarest_visible_every_iterations or 0))
+    every = f"{max(1, int(run.rarest_visible_every_iterations or 0)):,}"
     return (
         f"No leak in {looked}: one block lost in every {every} would have shown.",
         "If production still grows, soak for longer, with its real inputs and its error paths.",

@@ -57,10 +57,10 @@ class _Events:
 
 def _gather(born: Floats, weight: Floats, amount: Floats) -> _Events:
     at, event = np.unique(born, return_inverse=True)
-    blocks = np.bincount(event, weight)
+    blocks = np.bincount(event, weight).astype(float)
     # One huge iteration would make every test of steadiness blind.
     blocks = np.minimum(blocks, 10 * np.median(blocks))
-    return _Events(at, blocks, np.bincount(event, weight * amount))
+    return _Events(at, blocks, np.bincount(event, weight * amount).astype(float))
 
 
 def _bursts(at: Floats) -> Floats:

@@ -53,7 +53,11 @@ def _judge_growth(recording: Recording, run: RunResult) -> None:
     run.fragmentation_bytes = fragmentation_bytes(recording.history, parts)
     if not run.findings and not run.undecided:
         levelled, run.undecided = unseen_growth(recording.history, parts)
-        run.levelled += levelled
+        if not any(each.kind == "mmap" for each in run.levelled):
+            run.levelled += levelled
+    for growth in run.levelled:
+        if growth.kind == "mmap":  # a pool reserves far more than it touches
+            growth.amount = min(growth.amount, run.rss)
     run.seconds_to_limit = _seconds_to_limit(recording, run)
     judged = run.iterations - (recording.warmup_iterations or 0)
     run.rarest_visible_every_iterations = judged / _SURELY_SEEN_BLOCKS

@@ -28,7 +28,7 @@ def _choose_blocks(samples: NDArray[np.void], site: Site, iterations: int) -> ND
     """Spread over the run, and older than any that was released: those are the leaked ones."""
     settled = samples["iteration"] < iterations - site.oldest_death_iterations
     samples = samples[settled] if settled.sum() > 8 else samples
-    return samples[np.unique(np.linspace(0, len(samples) - 1, _BLOCKS_PER_SITE).astype(int))]
+    return samples[:: -(-len(samples) // _BLOCKS_PER_SITE)]
 
 
 class Inquiry:

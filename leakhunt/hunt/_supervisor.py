@@ -310,8 +310,9 @@ class Supervisor:
         snapshot = self._recorder.fill(self._recording)
         if is_last:
             run = judge(snapshot)
-            shown = [*run.findings, *run.undecided, *run.levelled]
-            sites = [site for each in shown[:_SITES_WITH_LINES] for site in each.sites[:8]]
+            shown = [each.sites for each in run.findings]
+            shown += [each.sites for each in (*run.undecided, *run.levelled)]
+            sites = [site for each in shown[:_SITES_WITH_LINES] for site in each[:8]]
             if sites:
                 self._recorder.stacks.add_source_lines(sites)
                 snapshot = self._recorder.fill(self._recording)

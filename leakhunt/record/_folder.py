@@ -123,8 +123,8 @@ def load_run(folder: Path) -> Run:
     for name in manifest.processes:
         relative_path = f"{PROCESSES}/{name}/{RECORDING}"
         recordings.append(_read(folder, relative_path, Recording))
-        if problem := find_inconsistency(recordings[-1]):
+        if flaw := find_inconsistency(recordings[-1]):
             raise UsageError(
-                f"{folder / relative_path} is damaged ({problem}). Copy the run folder again."
+                f"{folder / relative_path} is damaged ({flaw}). Copy the run folder again."
             )
     return Run(manifest, recordings)

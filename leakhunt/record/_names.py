@@ -6,6 +6,7 @@ from leakhunt.record._recording import Frame
 
 _ABI_TAG = re.compile(r"\.(cpython-\w+-[\w-]+|abi3)(?=\.so)")
 _OPERATOR = re.compile(r"operator\s*(\(\)|<<=?|>>=?|<=>|[<>]=?|->\*?)")
+_CLONE_SUFFIX = re.compile(r"(\.(constprop|isra|part|cold|lto_priv|llvm)(\.\d+)?)+$")
 _ANONYMOUS = "(anonymous namespace)::"
 
 
@@ -35,7 +36,8 @@ def short_function(frame: Frame) -> str:
         return name
     if name.startswith(f"{frame.library}+"):
         return short_library(name)
-    return _without_brackets(name.replace(_ANONYMOUS, "")).removesuffix("::") or name
+    bare = _CLONE_SUFFIX.sub("", name.replace(_ANONYMOUS, ""))
+    return _without_brackets(bare).removesuffix("::") or name
 
 
 def function_in_library(frame: Frame) -> str:

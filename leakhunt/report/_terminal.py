@@ -11,9 +11,8 @@ from rich.text import Text
 
 from leakhunt.analysis._advice import KIND_NAMES, where
 from leakhunt.record._names import short_function
-from leakhunt.record._recording import Frame
+from leakhunt.record._recording import Failure, Frame
 from leakhunt.record._result import (
-    Failure,
     Finding,
     Gate,
     Growth,
@@ -159,7 +158,7 @@ def _measurements(run: RunResult) -> RenderableType:
         [
             ("Undecided", _growths(run.undecided[run.verdict == "inconclusive" :])),
             ("Levelled", _growths(run.levelled[run.verdict == "bounded" :])),
-            ("Traced", None if run.tracemalloc is None else Group(*traced or ["no growth"])),
+            ("Traced", None if run.tracemalloc is None else Group(*traced or [Text("no growth")])),
             ("Memory", memory),
             ("Peak", _peak(run)),
             *(("Saving", each) for each in run.suggestions if each not in run.advice),
