@@ -280,7 +280,10 @@ class Supervisor:
 
     def _explain_exit(self, exit_code: int) -> None:
         recording = self._recording
+        self._log(f"exited with status {exit_code}")
         if self._is_finished:
+            if exit_code and exit_code != -signal.SIGKILL:
+                self._note(f"After the soak, the interpreter shut down with status {exit_code}.")
             return
         if self._inquiry:
             self._note("The target ended while it was being inspected, so holders are not known.")

@@ -1,0 +1,60 @@
+# Each target sets up what it needs: a virtual environment here, and allocators in your cache.
+PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
+BIN := .venv/bin
+PROBE := allocators/build/libleakhunt-probe.so
+C_SOURCES := $(wildcard allocators/probe/*.[ch] soak/*.cpp tests/native/*.cpp)
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: demo test lint format bench allocators clean
+
+demo: .venv/installed $(PROBE)
+	-@$(BIN)/leakhunt allocators install jemalloc mimalloc >/dev/null
+	@$(BIN)/leakhunt demo $(ARGS)
+
+test: lint allocators .tools/pythons
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: .venv/installed-dev
+	$(BIN)/python allocators/build_probe.py -Werror
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run -Werror $(C_SOURCES)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/installed-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(C_SOURCES)
+
+bench: .venv/installed-dev $(PROBE) allocators
+	$(BIN)/python soak/bench_overhead.py
+	$(BIN)/python soak/bench_overhead.py --instructions
+	$(BIN)/python soak/bench_accuracy.py
+	$(BIN)/python soak/bench_footprint.py
+	$(BIN)/python soak/bench_report.py
+
+allocators: .venv/installed $(PROBE)
+	$(BIN)/leakhunt allocators install
+
+.venv/installed: pyproject.toml
+	@test -n "$(PYTHON)" || { echo "leakhunt needs Python 3.11 or newer. Install it, or set PYTHON."; exit 2; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q 'pip>=25.1'
+	$(BIN)/pip install -q -e '.[demo]'
+	@touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install -q --group dev
+	@touch $@
+
+$(PROBE): $(wildcard allocators/probe/*) allocators/build_probe.py | .venv/installed
+	$(BIN)/python allocators/build_probe.py
+
+.tools/pythons: tests/get_pythons.py | .venv/installed-dev
+	$(BIN)/python tests/get_pythons.py
+	@touch $@
+
+clean:
+	rm -rf .venv .tools allocators/build
