@@ -1,6 +1,154 @@
+"""The report as one HTML file that needs no network. Its words are there without its scripts."""
+
+import base64
+import functools
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+import msgspec
+from markupsafe import Markup
+
+from leakhunt.analysis._advice import KIND_NAMES, where
 from leakhunt.record._recording import Run
-from leakhunt.record._result import Result
+from leakhunt.record._result import Finding, Growth, Result
+from leakhunt.record._units import format_amount, format_duration, format_size
+from leakhunt.report import _facts as facts
+from leakhunt.report._evidence import Evidence, evidence_for
+from leakhunt.report._markdown import render_markdown
+from leakhunt.report._names import short_path
+from leakhunt.report._page_data import StackTable, process_data
+from leakhunt.report._processes import Process, counterpart, lead_process, processes_of
+from leakhunt.report._profile import VIEW_TITLES, profile_of
+from leakhunt.report._text import frame_position, plain
+from leakhunt.report._timeline import PART_NAMES
+
+_HERE = Path(__file__).parent
+_STYLES = ("vendor/charts.min.css", "page/page.css", "page/charts.css")
+# They share one scope, in this order.
+_SCRIPTS = (
+    "vendor/charts.min.js",
+    "page/format.js",
+    "page/plot.js",
+    "page/evidence.js",
+    "page/timeline.js",
+    "page/stacks.js",
+    "page/flame.js",
+    "page/explorer.js",
+    "page/main.js",
+)
+_OTHER_GROWTHS_SHOWN = 10
 
 
-def render_html(run: Run, result: Result) -> str:
-    return ""
+@dataclass(frozen=True)
+class Baseline:
+    """Another run, for the flamegraph of the difference."""
+
+    name: str
+    processes: list[Process]
+    chosen: Process | None = None
+
+
+@dataclass(frozen=True)
+class _Card:
+    title: str
+    found: Finding | Growth
+    evidence: Evidence | None
+
+
+def _cards(process: Process) -> list[_Card]:
+    """The one that the verdict speaks of is first."""
+    result = process.result
+    titled: list[tuple[str, Finding | Growth]] = [("Leak", each) for each in result.findings]
+    titled += [("Undecided", each) for each in result.undecided[:_OTHER_GROWTHS_SHOWN]]
+    titled += [("Levelled off", each) for each in result.levelled[:_OTHER_GROWTHS_SHOWN]]
+    return [
+        # Growth that was seen only in RSS has no blocks, and so no level or ages of its own.
+        _Card(title, found, evidence_for(process.recording, found))
+        if found.sites or isinstance(found, Finding)
+        else _Card(title, found, None)
+        for title, found in titled
+    ]
+
+
+def _as_text(value: object) -> object:
+    """Applied to all that a template prints, before it is escaped."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return plain(value)
+    return value
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_HERE / "page"),
+        autoescape=True,
+        finalize=_as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        size=format_size, duration=format_duration, short_path=short_path, count="{:,}".format
+    )
+    environment.globals.update(
+        facts=facts,
+        amount=format_amount,
+        where=where,
+        frame_position=frame_position,
+        KIND_NAMES=KIND_NAMES,
+        PART_NAMES=PART_NAMES,
+        VIEW_TITLES=VIEW_TITLES,
+    )
+    return environment.get_template("report.html")
+
+
+def _joined(names: tuple[str, ...]) -> str:
+    return "\n".join((_HERE / name).read_text(encoding="utf-8") for name in names)
+
+
+def _embedded_json(data: object) -> Markup:
+    """With no `<` in it, no name can end the script element or open a comment."""
+    return Markup(msgspec.json.encode(data).decode().replace("<", "\\u003c"))
+
+
+def render_html(
+    run: Run, result: Result, shown: Process | None = None, baseline: Baseline | None = None
+) -> str:
+    processes = processes_of(run, result)
+    shown = shown or lead_process(processes, result)
+    first = next(at for at, each in enumerate(processes) if each.recording is shown.recording)
+    cards = [_cards(each) for each in processes]
+    stacks = StackTable()
+    drawn = [process_data(profile_of(each), each.label, stacks) for each in processes]
+    against = None
+    if baseline:
+        chosen = baseline.chosen or counterpart(shown, baseline.processes)
+        against = len(drawn) + baseline.processes.index(chosen)
+        drawn += [
+            process_data(profile_of(each), f"{baseline.name}: {each.label}", stacks)
+            for each in baseline.processes
+        ]
+    data = {
+        "processes": drawn,
+        "ownProcesses": len(processes),
+        "first": first,
+        "against": against,
+        "evidence": [[card.evidence for card in each] for each in cards],
+        "partNames": PART_NAMES,
+        "stacks": stacks.data(),
+    }
+    script = _joined(_SCRIPTS)
+    return _template().render(
+        manifest=run.manifest,
+        result=result,
+        processes=processes,
+        first=first,
+        cards=cards,
+        bug_reports=[render_markdown(run.manifest, result, processes, each) for each in processes],
+        style=Markup(_joined(_STYLES)),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        data=_embedded_json(data),
+    )

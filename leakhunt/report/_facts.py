@@ -1,0 +1,138 @@
+"""What the page and the Markdown both say, before either marks it up."""
+
+import shlex
+import textwrap
+from dataclasses import dataclass
+
+from leakhunt.record._recording import Frame, Manifest, Recording
+from leakhunt.record._result import AllocatorChoice, Finding, Place, RunResult, Spread
+from leakhunt.record._units import format_amount, format_duration, format_number, format_size
+from leakhunt.report._text import held_by_text
+
+Facts = list[tuple[str, str]]
+
+_CONTEXT_LINES = 3
+_TYPES_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class Table:
+    headings: list[str]
+    rows: list[list[str]]
+
+
+def _present(facts: list[tuple[str, str | None]]) -> Facts:
+    return [(name, value) for name, value in facts if value]
+
+
+def source_context(recording: Recording, place: Place) -> list[tuple[int, str]]:
+    """The numbered lines around a place, without their common indentation or blank ends."""
+    known = recording.sources.get(place.file, {})
+    if place.line not in known:
+        return [(place.line, place.source)] if place.source else []
+    first = last = place.line
+    while first - 1 in known and place.line - first < _CONTEXT_LINES:
+        first -= 1
+    while last + 1 in known and last - place.line < _CONTEXT_LINES:
+        last += 1
+    while first < place.line and not known[first].strip():
+        first += 1
+    while last > place.line and not known[last].strip():
+        last -= 1
+    lines = [known[number].expandtabs(4).replace("\n", " ") for number in range(first, last + 1)]
+    return list(enumerate(textwrap.dedent("\n".join(lines)).split("\n"), start=first))
+
+
+def callees(stack: list[Frame]) -> list[Frame]:
+    """What follows the user's innermost line."""
+    return stack[1 + max((at for at, frame in enumerate(stack) if frame.own), default=-1) :]
+
+
+def interval_text(finding: Finding) -> str:
+    low, high = (format_amount(finding.kind, each) for each in finding.interval)
+    return "steady" if low == high else f"95%: {low} to {high}"
+
+
+def finding_facts(finding: Finding) -> Facts:
+    types = list(finding.types.items())[:_TYPES_SHOWN]
+    return _present(
+        [
+            ("Stage", finding.stage),
+            ("Thread", ", ".join(finding.threads)),
+            ("Types", ", ".join(f"{name} ({part:.0%})" for name, part in types)),
+            ("Target", ", ".join(finding.targets)),
+            ("Held by", held_by_text(finding)),
+        ]
+    )
+
+
+def failure_text(result: RunResult) -> str | None:
+    """One sentence, for a run that did not complete."""
+    if result.status == "completed":
+        return None
+    text = result.stop_reason or result.status
+    if failure := result.failure:
+        text += f" in {failure.stage}" if failure.stage else ""
+        text += f", at iteration {failure.iteration:,}" if failure.iteration is not None else ""
+    return f"{text[:1].upper()}{text[1:]}."
+
+
+def peak_text(result: RunResult) -> str:
+    text = format_size(result.peak_rss)
+    if peak := result.peak:
+        text += f" in {peak.stage}" if peak.stage else ""
+        text += f", at iteration {peak.iteration:,}" if peak.iteration is not None else ""
+    return text
+
+
+def extent_text(result: RunResult) -> str:
+    return f"{result.iterations:,} iterations in {format_duration(result.seconds)}"
+
+
+def repeating_command(manifest: Manifest) -> str:
+    return shlex.join(manifest.command)
+
+
+def environment_facts(manifest: Manifest, recording: Recording) -> Facts:
+    library = f" ({recording.allocator_library})" if recording.allocator_library else ""
+    settings = " ".join(f"{name}={value}" for name, value in recording.allocator_settings.items())
+    packages = sorted(recording.packages.items(), key=lambda each: each[0].lower())
+    return _present(
+        [
+            ("Python", recording.python_version),
+            ("Packages", ", ".join(f"{name} {version}" for name, version in packages)),
+            ("Allocator", recording.allocator + library),
+            ("Settings", settings),
+            ("Memory limit", format_size(limit) if (limit := recording.memory_limit) else None),
+            *((name.capitalize(), value) for name, value in manifest.machine.items()),
+            ("Recorded", f"{manifest.started_at}, by leakhunt {manifest.version}"),
+        ]
+    )
+
+
+def latency_table(result: RunResult) -> Table:
+    return Table(
+        ["Stage", "Mean", "p50", "p99"],
+        [
+            [
+                each.stage + (" (with dense tracing)" if each.traced_densely else ""),
+                *map(format_duration, (each.mean_seconds, each.p50_seconds, each.p99_seconds)),
+            ]
+            for each in result.latency
+        ],
+    )
+
+
+def allocator_table(choice: AllocatorChoice) -> Table:
+    formats = (format_size, format_size, format_size, format_number, format_duration)
+    rows = []
+    for row in choice.rows:
+        spreads: list[Spread] = [row.steady_rss, row.peak_rss, row.slack]
+        spreads += [row.iterations_per_second, row.p99_seconds]
+        cells = [row.allocator, str(row.repeats)]
+        for spread, show in zip(spreads, formats, strict=True):
+            low, high = show(spread.low), show(spread.high)
+            cells.append(show(spread.median) + (f" ({low} to {high})" if low != high else ""))
+        rows.append(cells)
+    headings = ["Allocator", "Runs", "Steady RSS", "Peak RSS", "Slack", "Iterations/s", "p99"]
+    return Table(headings, rows)

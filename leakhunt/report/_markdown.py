@@ -1,0 +1,163 @@
+"""A bug report in Markdown, ready to paste into an upstream project's tracker."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from leakhunt.analysis._advice import KIND_NAMES, where
+from leakhunt.record._recording import Manifest, Recording
+from leakhunt.record._result import AllocatorChoice, Finding, Gate, Result, RunResult
+from leakhunt.record._units import format_amount, format_size
+from leakhunt.report import _facts as facts
+from leakhunt.report._names import short_path
+from leakhunt.report._processes import Process
+from leakhunt.report._text import frame_label, limit_text, plain, rate_text
+from leakhunt.report._timeline import PART_NAMES
+
+# A tracker refuses a long report, and nobody reads one.
+_FINDINGS_SHOWN = 5
+_OTHERS_SHOWN = 5
+_FRAMES_SHOWN = 40
+
+# An underscore inside a word is not emphasis, and escaping it would litter every function's name.
+_MARKUP = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])")
+_BLOCK_MARKER = re.compile(r"^(\d*)([-+=]|(?<=\d)[.)](?=\s|$))")
+# Trackers make links of these even when they are escaped, and notify whoever is mentioned.
+_LINKED_WORD = re.compile(r"(\S*(?:@|://|www\.|#\d)\S*)")
+
+
+def _fence(text: str, shortest: int) -> str:
+    return "`" * max(shortest, 1 + max(map(len, re.findall("`+", text)), default=0))
+
+
+def _code(text: str) -> str:
+    padding = " " if "`" in text else ""
+    return f"{_fence(text, 1)}{padding}{text}{padding}{_fence(text, 1)}"
+
+
+def _prose(text: str, in_table: bool = False) -> str:
+    pieces = _LINKED_WORD.split(plain(text).strip())
+    pieces[::2] = [_MARKUP.sub(r"\\\g<0>", piece) for piece in pieces[::2]]
+    pieces[1::2] = [_code(word.replace("|", "\\|") if in_table else word) for word in pieces[1::2]]
+    return _BLOCK_MARKER.sub(r"\1\\\2", "".join(pieces))
+
+
+def _block(lines: Iterable[str], language: str = "text") -> str:
+    content = "\n".join(map(plain, lines))
+    return f"{_fence(content, 3)}{language}\n{content}\n{_fence(content, 3)}"
+
+
+def _bullets(pairs: facts.Facts) -> str:
+    return "\n".join(f"- **{_prose(name)}:** {_prose(value)}" for name, value in pairs)
+
+
+def _table(table: facts.Table) -> str:
+    rows = [[_prose(cell, in_table=True) for cell in row] for row in (table.headings, *table.rows)]
+    rows.insert(1, ["---"] * len(table.headings))
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _finding(recording: Recording, finding: Finding) -> Iterator[str]:
+    yield f"### Leak of {KIND_NAMES[finding.kind]}{' ' if where(finding) else ''}" + _prose(
+        where(finding)
+    )
+    yield _bullets([("Rate", rate_text(finding)), *facts.finding_facts(finding)])
+    if (place := finding.place) and (context := facts.source_context(recording, place)):
+        yield _prose(f"{short_path(place.file)}, in {place.function}:")
+        yield _block(
+            f"{'>' if number == place.line else ' '} {number:>4}  {line}".rstrip()
+            for number, line in context
+        )
+    if finding.stack:
+        hidden = len(finding.stack) - _FRAMES_SHOWN
+        yield "Allocated at (innermost last):"
+        yield _block(
+            [f"… {hidden} outer frames"] * (hidden > 0)
+            + [frame_label(frame) for frame in finding.stack[-_FRAMES_SHOWN:]]
+        )
+    yield f"**Next:** {_prose(finding.advice)}"
+
+
+def _measurements(result: RunResult) -> Iterator[str]:
+    pairs = [("Looked at", facts.extent_text(result))]
+    if result.memory:
+        parts = ", ".join(
+            f"{name} {format_size(getattr(result.memory, part))}"
+            for part, name in PART_NAMES.items()
+        )
+        pairs.append(("RSS at the end", f"{format_size(result.rss)} ({parts})"))
+    pairs.append(("Peak RSS", facts.peak_text(result)))
+    for holder in result.peak.holders[:_OTHERS_SHOWN] if result.peak else []:
+        place = holder.place and f" at {short_path(holder.place.file)}:{holder.place.line}"
+        pairs.append(("At the peak", format_amount(holder.kind, holder.amount) + (place or "")))
+    if limit := limit_text(result):
+        pairs.append(("Limit", limit))
+    for name, growths in (("Undecided", result.undecided), ("Levelled off", result.levelled)):
+        pairs += [
+            (name, f"{format_amount(each.kind, each.amount)}{where(each)} {each.reason}")
+            for each in growths[:_OTHERS_SHOWN]
+        ]
+    pairs += [("Suggestion", text) for text in result.suggestions]
+    pairs += [("Note", text) for text in result.notes]
+    yield "### Measurements"
+    yield _bullets(pairs)
+    if result.latency:
+        yield _table(facts.latency_table(result))
+
+
+def _allocators(processes: list[Process], choice: AllocatorChoice | None) -> Iterator[str]:
+    yield "### Under each allocator"
+    rows = []
+    for each in processes:
+        top = each.result.findings[0] if each.result.findings else None
+        status = "" if each.result.status == "completed" else f" ({each.result.status})"
+        leak = format_amount(top.kind, top.per_iteration) + where(top) if top else ""
+        rows.append([each.label, each.result.verdict + status, leak, format_size(each.result.rss)])
+    yield _table(facts.Table(["Allocator", "Verdict", "Leak an iteration", "RSS"], rows))
+    if choice:
+        yield _table(facts.allocator_table(choice))
+        yield _prose(choice.summary)
+        if choice.dockerfile:
+            yield _block(choice.dockerfile, "dockerfile")
+        if choice.systemd:
+            yield _block(choice.systemd, "ini")
+
+
+def _gate(gate: Gate) -> Iterator[str]:
+    yield f"### Gate: {'passed' if gate.passed else 'not passed'}"
+    yield _bullets([(each.outcome, f"{each.allocator}: {each.message}") for each in gate.checks])
+
+
+def _sections(
+    manifest: Manifest, result: Result, processes: list[Process], shown: Process
+) -> Iterator[str]:
+    recording, judged = shown.recording, shown.result
+    failure = facts.failure_text(judged)
+    was_measured = bool(judged.iterations) or not failure
+    yield f"## {_prose(judged.summary if was_measured else failure or '')}"
+    if failure and was_measured:
+        yield f"**{judged.status.capitalize()}:** {_prose(failure)}"
+    if judged.failure:
+        yield _block((judged.failure.details or judged.failure.message).rstrip().split("\n"))
+    for finding in judged.findings[:_FINDINGS_SHOWN]:
+        yield from _finding(recording, finding)
+    if (hidden := len(judged.findings) - _FINDINGS_SHOWN) > 0:
+        yield f"{hidden} smaller leaks are left out."
+    if was_measured:
+        if not judged.findings:
+            yield f"**Next:** {_prose(judged.advice)}"
+        yield from _measurements(judged)
+    if len(processes) > 1:
+        yield from _allocators(processes, result.allocators)
+    if result.gate:
+        yield from _gate(result.gate)
+    if manifest.command:
+        yield "### To reproduce"
+        yield _block([facts.repeating_command(manifest)], "sh")
+    yield "### Environment"
+    yield _bullets(facts.environment_facts(manifest, recording))
+
+
+def render_markdown(
+    manifest: Manifest, result: Result, processes: list[Process], shown: Process
+) -> str:
+    return "\n\n".join(_sections(manifest, result, processes, shown)) + "\n"

@@ -1,0 +1,31 @@
+"""How frames and their files are named in flamegraphs, and matched between two runs."""
+
+import os
+import re
+
+from leakhunt.record._recording import Frame, Recording
+
+FrameKey = tuple[str, str, str | None, str]
+
+_PACKAGE_ROOT = re.compile(r".*/(?:site-packages|dist-packages|lib/python3\.\d+t?)/")
+
+
+def short_path(file: str) -> str:
+    """From the package's root, or the name alone: the rest means nothing on another machine."""
+    return _PACKAGE_ROOT.sub("", file) if _PACKAGE_ROOT.match(file) else os.path.basename(file)
+
+
+def library_of(frame: Frame) -> str | None:
+    """A native frame's shared object, or a Python frame's installed package."""
+    if frame.library or not frame.file or "-packages/" not in frame.file:
+        return frame.library
+    return short_path(frame.file).partition("/")[0].removesuffix(".py")
+
+
+def source_of(recording: Recording, frame: Frame) -> str:
+    return recording.sources.get(frame.file or "", {}).get(frame.line or 0, "").strip()
+
+
+def matching_key(recording: Recording, frame: Frame) -> FrameKey:
+    """Between two runs a checkout moves and its lines shift, so neither may part two frames."""
+    return frame.function, short_path(frame.file or ""), frame.library, source_of(recording, frame)

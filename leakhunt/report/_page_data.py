@@ -1,0 +1,113 @@
+"""The numbers that the page's scripts draw. Frames and stacks are shared by all its processes."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+from leakhunt.record._recording import Frame, Recording
+from leakhunt.report._names import library_of, matching_key, short_path, source_of
+from leakhunt.report._profile import UNIT_OF, Profile, Row
+from leakhunt.report._text import frame_label, plain
+from leakhunt.report._timeline import timeline_of
+
+_NO_PARENT = -1
+_PART_OF_KIND = {"python": "python_heap", "native": "native_heap", "mmap": "mappings"}
+
+
+class StackTable:
+    """Stacks as a tree of callers, so that a common beginning is stored once."""
+
+    def __init__(self) -> None:
+        self.frames: list[dict[str, Any]] = []
+        self._frame_numbers: dict[tuple[Frame, str], int] = {}
+        self._match_numbers: dict[Hashable, int] = {}
+        self._nodes: dict[tuple[int, int], int] = {}
+        self._by_identity: dict[tuple[int, int], int] = {}
+
+    def _frame_number(self, recording: Recording, frame: Frame) -> int:
+        source = source_of(recording, frame)
+        if (frame, source) not in self._frame_numbers:
+            self._frame_numbers[frame, source] = len(self.frames)
+            key = matching_key(recording, frame)
+            described = {
+                "label": plain(frame_label(frame)),
+                "kind": "native" if frame.library else "own" if frame.own else "python",
+                "path": plain(short_path(frame.file or "")),
+                "library": plain(library_of(frame) or ""),
+                "source": plain(source),
+                "match": self._match_numbers.setdefault(key, len(self._match_numbers)),
+            }
+            self.frames.append({name: each for name, each in described.items() if each != ""})
+        return self._frame_numbers[frame, source]
+
+    def add(self, recording: Recording, stack: list[Frame]) -> int:
+        node, owner = _NO_PARENT, id(recording)
+        for frame in stack:
+            # Hashing a frame's fields would be most of the time that a large report takes.
+            number = self._by_identity.get((owner, id(frame)))
+            if number is None:
+                number = self._by_identity[owner, id(frame)] = self._frame_number(recording, frame)
+            node = self._nodes.setdefault((node, number), len(self._nodes))
+        return node
+
+    def data(self) -> dict[str, Any]:
+        return {
+            "frames": self.frames,
+            # Mostly 1, which is shorter than the caller's own number.
+            "callerDistance": [node - parent for (parent, _), node in self._nodes.items()],
+            "frame": [frame for _, frame in self._nodes],
+        }
+
+
+def _survivors_by_window(row: Row, iterations: list[int]) -> list[int]:
+    """Pairs, flattened: the checkpoint that ends a window, and what is left of its allocations."""
+    if row.site is None:
+        return []
+    amounts: dict[int, int] = defaultdict(int)
+    survivors = row.site.survivors
+    for born, amount, weight in zip(
+        survivors.iteration, survivors.amount, survivors.weight, strict=True
+    ):
+        if born >= 0:
+            amounts[min(bisect_right(iterations, born), len(iterations) - 1)] += amount * weight
+    return [number for pair in amounts.items() for number in pair]
+
+
+def _rows(profile: Profile, stacks: StackTable) -> dict[str, list[Any]]:
+    recording, rows = profile.process.recording, profile.rows
+    return {
+        "stack": [stacks.add(recording, row.stack) for row in rows],
+        "unit": [row.unit for row in rows],
+        "stage": [plain(row.stage or "") for row in rows],
+        "threads": [
+            [(plain(name), count) for name, count in row.site.threads.items()] if row.site else []
+            for row in rows
+        ],
+        "growth": [float(f"{row.growth:.6g}") or 0 for row in rows],
+        "rate": [float(f"{row.per_iteration:.6g}") or 0 for row in rows],
+        "end": [row.end for row in rows],
+        "peak": [row.peak for row in rows],
+        "windows": [_survivors_by_window(row, recording.history.iteration) for row in rows],
+    }
+
+
+def process_data(profile: Profile, label: str, stacks: StackTable) -> dict[str, Any]:
+    recording, result = profile.process.recording, profile.process.result
+    timeline = timeline_of(recording.history)
+    leaks = [each for each in result.findings if UNIT_OF[each.kind] == "bytes"]
+    return {
+        "label": plain(label),
+        "allocator": plain(recording.allocator),
+        "hasLeak": bool(result.findings),
+        "unit": profile.unit,
+        "firstView": profile.first_view,
+        "warmupIterations": result.warmup_iterations,
+        "memoryLimit": result.memory_limit,
+        "descriptorLimit": recording.descriptor_limit,
+        "leakedPart": _PART_OF_KIND[leaks[0].kind] if leaks else None,
+        "leaks": [(each.since_iteration, each.per_iteration) for each in leaks],
+        "timeline": timeline,
+        "stageNames": [plain(stage) for stage in recording.history.stage_seconds],
+        "rows": _rows(profile, stacks),
+    }

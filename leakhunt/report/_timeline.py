@@ -1,0 +1,63 @@
+"""The series that share the timeline's axis, with a value at each checkpoint."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from leakhunt.analysis._memory import split_rss
+from leakhunt.analysis._series import exact_total, floats
+from leakhunt.analysis._trend import Floats
+from leakhunt.record._recording import History
+
+# From the bottom of the stack of RSS to its top.
+PART_NAMES = {
+    "python_heap": "Python heap",
+    "native_heap": "Native heap",
+    "allocator_slack": "Allocator slack",
+    "mappings": "Mappings",
+    "files": "Files",
+    "stacks": "Stacks",
+    "unexplained": "Unexplained",
+}
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """A mean is that of the window which ends at the checkpoint, so the first has none."""
+
+    iteration: list[int]
+    seconds: list[float]
+    rss: list[int]
+    parts: dict[str, list[int]]
+    descriptors: list[int]
+    threads: list[int]
+    cpu_cores: list[float | None]
+    stage_mean_seconds: dict[str, list[float | None]]
+
+
+def whole(values: Floats) -> list[int]:
+    return [round(value) for value in values.tolist()]
+
+
+def _window_means(totals: list[float], over: Floats) -> list[float | None]:
+    steps = zip(np.diff(totals).tolist(), np.diff(over).tolist(), strict=True)
+    return [None, *(float(f"{rise / run:.4g}") if run > 0 else None for rise, run in steps)]
+
+
+def timeline_of(history: History) -> Timeline | None:
+    if not history.iteration:
+        return None
+    parts = split_rss(history)
+    return Timeline(
+        iteration=history.iteration,
+        seconds=[round(each, 6) for each in history.seconds],
+        rss=history.rss,
+        parts={name: whole(getattr(parts, name)) for name in PART_NAMES},
+        descriptors=whole(exact_total(history, "fd")),
+        threads=whole(exact_total(history, "thread")),
+        cpu_cores=_window_means(history.cpu_seconds, floats(history.seconds)),
+        stage_mean_seconds={
+            stage: _window_means(totals, floats(history.iteration))
+            for stage, totals in history.stage_seconds.items()
+        },
+    )

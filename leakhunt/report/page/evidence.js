@@ -1,0 +1,60 @@
+// The small charts beside the verdict and beside each finding.
+
+function drawLevel(host, timeline, { unit, live, fit }) {
+  const lines = [{ label: "Measured", colour: "line-1", values: live, width: 2.5 }];
+  if (fit) {
+    const fitted = (at) => fit.at_iteration_zero + fit.per_iteration * at;
+    lines.push({
+      label: "Fitted",
+      colour: "ink",
+      dash: DASH,
+      width: 1.25,
+      fixedText: `${formatAmount(unit, fit.per_iteration)} an iteration`,
+      values: timeline.iteration.map((at) => (at >= fit.since_iteration && fitted(at) >= 0 ? fitted(at) : null)),
+    });
+  }
+  const yScale = unit === "bytes" ? SCALES.bytes : SCALES.count;
+  drawPlot(host, { title: "Live amount by iteration", xs: timeline.iteration, lines, xScale: SCALES.count, yScale, height: 135 });
+}
+
+function drawAges(host, { unit, period_edges: edges, survivors }) {
+  const noun = unit === "bytes" ? "Blocks" : unit === "threads" ? "Threads" : "Descriptors";
+  drawPlot(host, {
+    title: "Survivors by age",
+    xs: survivors.map((_, index) => (edges[index] + edges[index + 1]) / 2),
+    xRange: [0, edges.at(-1)],
+    lines: [{ label: `${noun} by iteration of birth, oldest first`, colour: "line-0", values: survivors, bars: true }],
+    describeX: (index) => `from ${formatNumber(edges[index])}`,
+    xScale: SCALES.count,
+    yScale: SCALES.count,
+    height: 105,
+  });
+}
+
+function drawOverview(host, { iteration, rss, parts }) {
+  const live = parts.python_heap.map((python, index) => python + parts.native_heap[index]);
+  drawPlot(host, {
+    title: "RSS and live heaps by iteration",
+    xs: iteration,
+    lines: [
+      { label: "RSS", colour: "line-1", values: rss, width: 2.5 },
+      { label: "Live heaps", colour: "line-0", values: live, width: 2.5, dash: DASH },
+    ],
+    xScale: SCALES.count,
+    yScale: SCALES.bytes,
+    height: 160,
+  });
+}
+
+/** A chart needs its width, so one in a closed card is drawn when that opens. */
+function drawEvidence(processIndex) {
+  const { timeline } = report.processes[processIndex];
+  const section = document.querySelector(`.verdict[data-process="${processIndex}"]`);
+  for (const host of section.querySelectorAll(".overview")) drawOverview(host, timeline);
+  for (const host of section.querySelectorAll(".evidence")) {
+    if (host.closest("details:not([open])")) continue;
+    const evidence = report.evidence[processIndex][host.dataset.card];
+    drawLevel(host.querySelector(".level"), timeline, evidence);
+    if (evidence.survivors.some(Boolean)) drawAges(host.querySelector(".ages"), evidence);
+  }
+}

@@ -1,0 +1,64 @@
+// Starts the page, and redraws it for another process, theme or width.
+
+const COPIED_NOTICE_MILLISECONDS = 1500;
+
+const explorer = new Explorer();
+const timeline = new Timeline((stretch) => explorer.showStretch(stretch));
+const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+let shownIndex;
+
+/** Against another run, each allocator is compared with its namesake there. */
+function baselineFor(index) {
+  if (report.against === null || index === report.first) return report.against;
+  const { allocator } = report.processes[index];
+  const namesake = report.processes.findIndex((each, at) => at >= report.ownProcesses && each.allocator === allocator);
+  return namesake < 0 ? report.against : namesake;
+}
+
+function showProcess(index) {
+  shownIndex = index;
+  for (const part of document.querySelectorAll("[data-process]")) part.hidden = Number(part.dataset.process) !== index;
+  drawEvidence(index);
+  timeline.show(report.processes[index]);
+  explorer.show(report.processes[index], baselineFor(index));
+}
+
+function redraw() {
+  drawEvidence(shownIndex);
+  timeline.draw();
+  explorer.draw();
+}
+
+async function copy(button) {
+  const text = button.previousElementSibling;
+  try {
+    await navigator.clipboard.writeText(text.textContent.trimEnd());
+    button.textContent = "Copied";
+  } catch {
+    // A page served over plain HTTP has no clipboard, but the reader's own keys do.
+    getSelection().selectAllChildren(text);
+    button.textContent = "Selected";
+  }
+  setTimeout(() => (button.textContent = "Copy"), COPIED_NOTICE_MILLISECONDS);
+}
+
+for (const button of document.querySelectorAll(".copy")) button.onclick = () => copy(button);
+for (const card of document.querySelectorAll(".verdict .card")) card.ontoggle = () => drawEvidence(shownIndex);
+byId("process")?.addEventListener("change", (event) => showProcess(Number(event.target.value)));
+prefersDark.onchange = redraw;
+byId("theme").onclick = () => {
+  const { style } = document.documentElement;
+  const isDark = style.colorScheme ? style.colorScheme === "dark" : prefersDark.matches;
+  style.colorScheme = isDark ? "light" : "dark";
+  redraw();
+};
+
+// A browser restores the switcher when the page is reloaded.
+showProcess(Number(byId("process")?.value ?? report.first));
+
+let drawnWidth = document.body.clientWidth;
+addEventListener("resize", () => {
+  if (document.body.clientWidth === drawnWidth) return;
+  drawnWidth = document.body.clientWidth;
+  redraw();
+});

@@ -1,0 +1,177 @@
+// One chart, drawn by uPlot, with a legend that reads out the values under the cursor.
+
+const AXIS_FONT = "12px system-ui, sans-serif";
+const Y_AXIS_WIDTH = 66;
+const DASH = [6, 4];
+const BYTE_STEPS = Array.from({ length: 50 }, (_, power) => 2 ** power);
+const WHOLE_STEPS = Array.from({ length: 16 }, (_, power) => [1, 2, 5].map((each) => each * 10 ** power)).flat();
+const SECOND_STEPS = [...WHOLE_STEPS.slice(0, 28).map((each) => each / 1e9), 2, 5, 10, 20, 60, 120, 300, 600,
+  1200, 3600, 7200, 21600, 43200, 86400, 604800];
+
+const SCALES = {
+  bytes: { format: formatSize, steps: BYTE_STEPS },
+  count: { format: formatNumber, steps: WHOLE_STEPS },
+  seconds: { format: formatDuration, steps: SECOND_STEPS },
+  share: { format: formatShare, steps: WHOLE_STEPS.map((each) => each / 100) },
+};
+
+const plotsByHost = new Map();
+
+/** A canvas knows nothing of CSS variables or of the theme. */
+function colour(name) {
+  const probe = document.body.appendChild(element("span", ""));
+  probe.style.color = `var(--${name})`;
+  const resolved = getComputedStyle(probe).color;
+  probe.remove();
+  return resolved;
+}
+
+/** The value at `x` on the line through the points, or null beyond its ends. */
+function interpolate(xs, ys, x) {
+  if (x < xs[0] || x > xs.at(-1)) return null;
+  const after = xs.findIndex((each) => each >= x);
+  if (xs[after] === x) return ys[after];
+  const share = (x - xs[after - 1]) / (xs[after] - xs[after - 1]);
+  return ys[after - 1] + share * (ys[after] - ys[after - 1]);
+}
+
+function legendItem(line) {
+  const swatch = element("i", line.filled || line.bars ? "" : line.dash ? "line dashed" : "line");
+  swatch.style.setProperty("--frame", `var(--${line.colour})`);
+  return element("li", "", swatch, `${line.label} `, element("b", ""));
+}
+
+function seriesOptions(line) {
+  const paint = colour(line.colour);
+  const common = { stroke: paint, points: { show: false } };
+  if (line.bars) return { ...common, fill: paint, width: 0, paths: charts.uPlot.paths.bars({ size: [0.85] }) };
+  // A hairline in the page's colour parts neighbouring bands whatever their hues.
+  if (line.filled) return { ...common, fill: paint, stroke: colour("page"), width: 0.5 };
+  return { ...common, width: line.width ?? 1.75, dash: line.dash?.map((each) => each * devicePixelRatio) };
+}
+
+function axisOptions(scale, extra) {
+  const rule = { stroke: colour("rule"), width: 1 };
+  return {
+    stroke: colour("faint"),
+    font: AXIS_FONT,
+    grid: rule,
+    ticks: { show: false },
+    incrs: scale.steps,
+    values: (_, ticks) => ticks.map(scale.format),
+    ...extra,
+  };
+}
+
+function drawLabel(plot, text, x, y, align, paint) {
+  const { ctx } = plot;
+  ctx.font = `${12 * devicePixelRatio}px system-ui, sans-serif`;
+  Object.assign(ctx, { textAlign: align, textBaseline: "bottom", fillStyle: colour(paint) });
+  ctx.fillText(text, x, y - 3 * devicePixelRatio);
+}
+
+function drawMarks(plot, { warmUpUntil, limit, labelsMarks, yScale }) {
+  const { ctx, bbox } = plot;
+  ctx.save();
+  if (warmUpUntil > 0) {
+    const width = Math.max(2, plot.valToPos(warmUpUntil, "x", true) - bbox.left);
+    ctx.fillStyle = colour("warm-up");
+    ctx.fillRect(bbox.left, bbox.top, width, bbox.height);
+    ctx.fillStyle = colour("faint");
+    ctx.fillRect(bbox.left + width, bbox.top, 1, bbox.height);
+    if (labelsMarks) drawLabel(plot, "warm-up", bbox.left, bbox.top, "left", "faint");
+  }
+  if (limit) {
+    const isInRange = limit <= plot.scales.y.max;
+    const y = isInRange ? plot.valToPos(limit, "y", true) : bbox.top;
+    ctx.fillStyle = colour("bad");
+    if (isInRange) ctx.fillRect(bbox.left, y, bbox.width, 2 * devicePixelRatio);
+    const text = `limit ${yScale.format(limit)}${isInRange ? "" : " ↑"}`;
+    drawLabel(plot, text, bbox.left + bbox.width, y, "right", isInRange ? "bad" : "faint");
+  }
+  ctx.restore();
+}
+
+/** A limit far above the data would flatten it, so it is then named at the edge and not drawn. */
+function yRange({ limit, yMost }, least, most) {
+  const top = Math.max(yMost ?? most ?? 0, limit && limit < 3 * most ? limit : 0);
+  return [Math.min(0, 1.08 * (least ?? 0)), 1.08 * top || 1];
+}
+
+function moveCursorByKeys(host, plot, xs) {
+  host.onkeydown = (event) => {
+    const index = plot.cursor.idx ?? xs.length - 1;
+    const wanted = { ArrowLeft: index - 1, ArrowRight: index + 1, Home: 0, End: xs.length - 1 }[event.key];
+    if (wanted === undefined) return;
+    event.preventDefault();
+    const x = xs[Math.max(0, Math.min(xs.length - 1, wanted))];
+    plot.setCursor({ left: plot.valToPos(x, "x"), top: 1 }, true, true);
+  };
+}
+
+/**
+ * Replaces what `host` shows. Each of `chart.lines` has a label, a colour and values; where it
+ * is stacked, `heights` are drawn and `values` are read out.
+ */
+function drawPlot(host, chart) {
+  const { xs, lines, xScale, yScale } = chart;
+  plotsByHost.get(host)?.destroy();
+  const items = lines.map(legendItem);
+  const position = element("li", "");
+  host.replaceChildren(element("ul", "legend", ...items, position));
+  Object.assign(host, { tabIndex: 0, role: "group", ariaLabel: `${chart.title}. Arrow keys read its values.` });
+
+  const readOut = (index) => {
+    lines.forEach((line, at) => {
+      const value = index == null ? line.values.findLast((each) => each != null) : line.values[index];
+      const isQuiet = value == null || (index == null && line.bars);
+      items[at].lastChild.textContent = line.fixedText ?? (isQuiet ? "" : yScale.format(value));
+    });
+    position.textContent = index == null ? "" : (chart.describeX?.(index) ?? `at ${xScale.format(xs[index])}`);
+  };
+  readOut(null);
+  // The legend may not grow as it is read, or the chart would move from under the pointer.
+  host.firstChild.style.height = `${host.firstChild.offsetHeight}px`;
+
+  // Each band is filled down to zero, so the highest is painted first.
+  const painted = [...lines.filter((line) => line.filled).reverse(), ...lines.filter((line) => !line.filled)];
+  const plot = new charts.uPlot(
+    {
+      width: host.clientWidth,
+      height: chart.height,
+      padding: [chart.labelsMarks ? 20 : 8, 24, chart.hidesXAxis ? 8 : 0, 0],
+      legend: { show: false },
+      cursor: {
+        y: false,
+        points: { show: false },
+        drag: { x: Boolean(chart.onSelect), y: false, setScale: false },
+        sync: { key: chart.syncKey, filters: { pub: (type) => type === "mousemove" || type === "mouseleave" } },
+        bind: { dblclick: () => null },
+      },
+      scales: {
+        x: { time: false, range: chart.xRange ?? [xs[0], xs.at(-1)] },
+        y: { range: (_, least, most) => yRange(chart, least, most) },
+      },
+      axes: [
+        axisOptions(xScale, { space: 80, size: 24, ...(chart.hidesXAxis && { size: 0, values: () => [] }) }),
+        axisOptions(yScale, { space: chart.height < 130 ? 18 : 30, size: Y_AXIS_WIDTH }),
+      ],
+      series: [{}, ...painted.map(seriesOptions)],
+      hooks: {
+        draw: [(drawn) => drawMarks(drawn, chart)],
+        setCursor: [(drawn) => readOut(drawn.cursor.idx)],
+        setSelect: [
+          (drawn) => {
+            const { left, width } = drawn.select;
+            if (width > 0) chart.onSelect?.(drawn.posToVal(left, "x"), drawn.posToVal(left + width, "x"));
+          },
+        ],
+      },
+    },
+    [xs, ...painted.map((line) => line.heights ?? line.values)],
+    host,
+  );
+  plotsByHost.set(host, plot);
+  moveCursorByKeys(host, plot, xs);
+  return plot;
+}

@@ -1,0 +1,128 @@
+// Weighs and filters stacks, and folds them into the part of a tree that is wide enough to see.
+
+const { frames } = report.stacks;
+const MOST_BOXES = 1500;
+const stacksByNode = new Map();
+
+/** Frame numbers, outermost first. */
+function stackAt(leaf) {
+  if (!stacksByNode.has(leaf)) {
+    const { frame, callerDistance } = report.stacks;
+    const stack = [];
+    for (let node = leaf; node >= 0; node -= callerDistance[node]) stack.push(frame[node]);
+    stacksByNode.set(leaf, stack.reverse());
+  }
+  return stacksByNode.get(leaf);
+}
+
+function survivingFrom(windows, { first, last }) {
+  let amount = 0;
+  for (let at = 0; at < windows.length; at += 2) {
+    if (windows[at] > first && windows[at] <= last) amount += windows[at + 1];
+  }
+  return amount;
+}
+
+/** A stack that several threads share is split by how many of its survivors each one made. */
+function threadShare(threads, wanted) {
+  const total = threads.reduce((sum, [, count]) => sum + count, 0);
+  return (threads.find(([name]) => name === wanted)?.[1] ?? 0) / (total || 1);
+}
+
+/** A sample is a stack with its `weight`, which is its width, and its `rate` or its `change`. */
+function samplesOf({ rows }, { measure, stretch, unit, stage, thread, library }) {
+  const samples = [];
+  rows.stack.forEach((leaf, row) => {
+    if (rows.unit[row] !== unit || (stage !== null && rows.stage[row] !== stage)) return;
+    const share = thread === null ? 1 : threadShare(rows.threads[row], thread);
+    const amount = measure === "stretch" ? survivingFrom(rows.windows[row], stretch) : rows[measure][row];
+    if (!(amount * share > 0)) return;
+    const stack = stackAt(leaf);
+    if (library !== null && !stack.some((frame) => frames[frame].library === library)) return;
+    samples.push({ stack, weight: amount * share, rate: measure === "growth" ? rows.rate[row] * share : 0, change: 0 });
+  });
+  return samples;
+}
+
+/** Each stack is as wide as its change, either way, so what only one side has is still drawn. */
+function differenceOf(samples, baseSamples) {
+  const firstOfMatch = new Map();
+  const canonical = (frame) => {
+    const { match } = frames[frame];
+    if (!firstOfMatch.has(match)) firstOfMatch.set(match, frame);
+    return firstOfMatch.get(match);
+  };
+  const changes = new Map();
+  for (const [side, sign] of [[samples, 1], [baseSamples, -1]]) {
+    for (const sample of side) {
+      const stack = sample.stack.map(canonical);
+      const key = stack.join();
+      if (!changes.has(key)) changes.set(key, { stack, rate: 0, change: 0 });
+      changes.get(key).change += sign * sample.weight;
+    }
+  }
+  const changed = [...changes.values()].filter(({ change }) => Math.abs(change) > 1e-9);
+  return changed.map((sample) => ({ ...sample, weight: Math.abs(sample.change) }));
+}
+
+/** Whether each frame matches. The text is taken literally: C++ names are full of operators. */
+function matchingFrames(text) {
+  const wanted = text.toLowerCase();
+  return frames.map(({ label, path = "", library = "", source = "" }) =>
+    `${label}\n${path}\n${library}\n${source}`.toLowerCase().includes(wanted),
+  );
+}
+
+function makeBox(frame, parent) {
+  return { frame, parent, samples: [], children: [], value: 0, rate: 0, change: 0, matched: 0 };
+}
+
+function addSample(box, sample) {
+  box.samples.push(sample);
+  box.value += sample.weight;
+  box.rate += sample.rate;
+  box.change += sample.change;
+  if (sample.isMatch) box.matched += sample.weight;
+}
+
+function calleesOf(box, depth, isInverted) {
+  const callees = new Map();
+  for (const sample of box.samples) {
+    if (depth >= sample.stack.length) continue;
+    const frame = sample.stack[isInverted ? sample.stack.length - 1 - depth : depth];
+    if (!callees.has(frame)) callees.set(frame, makeBox(frame, box));
+    addSample(callees.get(frame), sample);
+  }
+  return [...callees.values()].sort((one, other) => other.value - one.value);
+}
+
+/**
+ * The tree under the frames of `zoomPath`, as far as they still lead anywhere. Only boxes wider
+ * than `leastShare` of the zoomed one are made, so the cost of drawing does not grow with the run.
+ */
+function foldSamples(samples, zoomPath, isInverted, leastShare) {
+  const root = makeBox(null, null);
+  for (const sample of samples) addSample(root, sample);
+  let zoomed = root;
+  let depth = 0;
+  for (const frame of zoomPath) {
+    const callee = calleesOf(zoomed, depth, isInverted).find((box) => box.frame === frame);
+    if (!callee) break;
+    zoomed.children = [callee];
+    zoomed.isCaller = true;
+    zoomed = callee;
+    depth++;
+  }
+  const boxes = [];
+  for (let level = [zoomed]; level.length; depth++) {
+    for (const box of level) {
+      box.children = calleesOf(box, depth, isInverted).filter((each) => each.value >= leastShare * zoomed.value);
+    }
+    level = level.flatMap((box) => box.children);
+    boxes.push(...level);
+  }
+  // The sort is stable and callers come first, so no box outlives its caller.
+  const dropped = new Set(boxes.sort((one, other) => other.value - one.value).slice(MOST_BOXES));
+  for (const box of [zoomed, ...boxes]) box.children = box.children.filter((each) => !dropped.has(each));
+  return { root, zoomed };
+}

@@ -1,0 +1,181 @@
+// All of RSS over the run, with descriptors, threads, CPU and latencies on the same axis.
+
+const LINE_COLOURS = 4;
+const LINE_DASHES = [undefined, DASH, [2, 3], [10, 3, 2, 3]];
+const POINTS_BEYOND_THE_END = 40;
+
+/** Neighbours differ in both hue and dash, and no pair comes twice among the first sixteen. */
+const lineStyle = (index) => ({
+  colour: `line-${index % LINE_COLOURS}`,
+  dash: LINE_DASHES[(index + Math.floor(index / LINE_COLOURS)) % LINE_DASHES.length],
+});
+
+const hasTimeline = (process) => process.timeline?.iteration.length > 1;
+
+/** One line for each other allocator, from its first repeat, and for each of the other run's. */
+function overlaidProcesses(shown) {
+  const seen = new Set([shown.allocator]);
+  return report.processes.filter((each, index) => {
+    const name = index < report.ownProcesses ? each.allocator : `other run: ${each.allocator}`;
+    return hasTimeline(each) && !seen.has(name) && seen.add(name);
+  });
+}
+
+class Timeline {
+  #process;
+  #plots = [];
+  #stretch = null;
+  #onStretch;
+
+  /** `onStretch` is given the checkpoints at the two ends of what the reader chose. */
+  constructor(onStretch) {
+    this.#onStretch = onStretch;
+    for (const id of ["axis", "change", "overlay"]) byId(id).onchange = () => this.draw();
+    byId("stretch").onsubmit = (event) => {
+      event.preventDefault();
+      const { from, to } = event.target.elements;
+      const ends = [from.valueAsNumber, to.valueAsNumber];
+      this.#choose(this.#process.timeline.iteration, Math.min(...ends), Math.max(...ends));
+    };
+  }
+
+  show(process) {
+    this.#process = process;
+    this.#stretch = null;
+    byId("stretch").reset();
+    byId("timeline").hidden = !hasTimeline(process);
+    byId("overlay-choice").hidden = !overlaidProcesses(process).length;
+    this.draw();
+  }
+
+  /** Survivors are kept by the window between two checkpoints, so the ends move out to those. */
+  #choose(xs, from, to) {
+    const first = Math.min(xs.length - 2, Math.max(0, xs.findLastIndex((x) => x <= from)));
+    const last = Math.max(first + 1, to > xs.at(-1) ? xs.length - 1 : xs.findIndex((x) => x >= to));
+    this.#stretch = { first, last };
+    const fields = byId("stretch").elements;
+    fields.from.value = this.#process.timeline.iteration[first];
+    fields.to.value = this.#process.timeline.iteration[last];
+    this.#markStretch();
+    this.#onStretch(this.#stretch);
+  }
+
+  #markStretch() {
+    if (!this.#stretch) return;
+    const xs = this.#process.timeline[byId("axis").value];
+    for (const plot of this.#plots) {
+      const [left, right] = [this.#stretch.first, this.#stretch.last].map((at) => plot.valToPos(xs[at], "x"));
+      plot.setSelect({ left, width: right - left, top: 0, height: plot.over.clientHeight }, false);
+    }
+  }
+
+  /** The leaks' rates as a line that ends on the top of the band that they are in. */
+  #fittedGrowth(endsAt) {
+    const { leaks, timeline } = this.#process;
+    const leaked = (at) => leaks.reduce((sum, [since, rate]) => sum + rate * Math.max(0, at - since), 0);
+    const atEnd = leaked(timeline.iteration.at(-1));
+    const top = endsAt ?? atEnd - leaked(this.#process.warmupIterations);
+    return {
+      label: "Fitted growth",
+      colour: "ink",
+      dash: DASH,
+      fixedText: `${formatSize(leaks.reduce((sum, [, rate]) => sum + rate, 0))} an iteration`,
+      values: timeline.iteration.map((at) => top - atEnd + leaked(at)).map((value) => (value < 0 ? null : value)),
+    };
+  }
+
+  #memoryLines(xs, others, isChange) {
+    const { timeline, leakedPart } = this.#process;
+    const measured = (process, values) => {
+      if (!isChange) return values;
+      const first = process.timeline.iteration.findIndex((at) => at >= process.warmupIterations);
+      return values.map((value, index) => (index < first ? null : value - values.at(first)));
+    };
+    let heights = timeline.rss.map(() => 0);
+    let fitEndsAt = null;
+    const lines = Object.entries(report.partNames).map(([part, label]) => {
+      const values = measured(this.#process, timeline.parts[part]);
+      if (isChange) return { label, colour: part, values, width: 2.25 };
+      heights = heights.map((below, index) => below + values[index]);
+      if (part === leakedPart) fitEndsAt = heights.at(-1);
+      return { label, colour: part, values, heights, filled: true };
+    });
+    lines.push({ label: "RSS", colour: "ink", width: 1, values: measured(this.#process, timeline.rss) });
+    if (leakedPart) lines.push(this.#fittedGrowth(fitEndsAt));
+    others.forEach((other, index) => {
+      const [otherXs, rss] = [other.timeline[byId("axis").value], measured(other, other.timeline.rss)];
+      const values = xs.map((x) => interpolate(otherXs, rss, x));
+      lines.push({ label: `RSS, ${other.label}`, ...lineStyle(index + 1), width: 2.25, values });
+    });
+    return lines;
+  }
+
+  draw() {
+    const process = this.#process;
+    if (!hasTimeline(process)) return;
+    const { timeline } = process;
+    const axis = byId("axis").value;
+    const isChange = byId("change").checked;
+    const others = byId("overlay").checked ? overlaidProcesses(process) : [];
+    const ownXs = timeline[axis];
+    const beyond = Math.max(0, ...others.map((each) => each.timeline[axis].at(-1) - ownXs.at(-1)));
+    const extra = Array.from({ length: beyond ? POINTS_BEYOND_THE_END : 0 }, (_, index) => index + 1);
+    const xs = [...ownXs, ...extra.map((step) => ownXs.at(-1) + (beyond * step) / POINTS_BEYOND_THE_END)];
+    const padded = (values) => values && xs.map((_, index) => values[index] ?? null);
+
+    const draw = (id, lines, chart) =>
+      drawPlot(byId(id), {
+        xs,
+        lines: lines.map((line) => ({ ...line, values: padded(line.values), heights: padded(line.heights) })),
+        xScale: axis === "seconds" ? SCALES.seconds : SCALES.count,
+        warmUpUntil: interpolate(timeline.iteration, ownXs, process.warmupIterations),
+        syncKey: "timeline",
+        onSelect: (from, to) => this.#choose(ownXs, from, to),
+        height: 60,
+        hidesXAxis: true,
+        ...chart,
+      });
+    const resources = [
+      { label: "Descriptors", values: timeline.descriptors, ...lineStyle(0) },
+      { label: "Threads", values: timeline.threads, ...lineStyle(1) },
+    ];
+    const nearsDescriptorLimit = process.descriptorLimit < 3 * Math.max(...timeline.descriptors);
+    const stages = Object.values(timeline.stage_mean_seconds).map((values, index) => ({
+      label: `Mean time in ${process.stageNames[index]}`,
+      values,
+      ...lineStyle(index),
+    }));
+    // The first iterations can take a thousand times as long, and would flatten all the others.
+    const settled = (values) => values.filter((_, index) => timeline.iteration[index] > timeline.iteration.at(-1) / 20);
+
+    this.#plots = [
+      draw("memory-chart", this.#memoryLines(xs, others, isChange), {
+        title: "The parts of RSS",
+        yScale: SCALES.bytes,
+        limit: isChange ? null : process.memoryLimit,
+        labelsMarks: true,
+        height: 250,
+        hidesXAxis: false,
+      }),
+      draw("resource-chart", resources, {
+        title: "Descriptors and threads",
+        yScale: SCALES.count,
+        limit: nearsDescriptorLimit ? process.descriptorLimit : null,
+      }),
+      draw("cpu-chart", [{ label: "CPU, of one core", values: timeline.cpu_cores, ...lineStyle(0) }], {
+        title: "CPU",
+        yScale: SCALES.share,
+        yMost: Math.max(1, ...settled(timeline.cpu_cores)),
+      }),
+      draw("latency-chart", stages, {
+        title: "Each stage's latency",
+        yScale: SCALES.seconds,
+        yMost: Math.max(0, ...stages.flatMap((line) => settled(line.values))),
+        height: 90,
+        hidesXAxis: false,
+      }),
+    ];
+    // uPlot lays itself out in a microtask, and has no positions until then.
+    queueMicrotask(() => this.#markStretch());
+  }
+}
