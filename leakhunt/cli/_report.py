@@ -1,38 +1,122 @@
 import sys
 from pathlib import Path
+from typing import get_args
 
 import click
 
-from leakhunt.cli._output import print_outcome, write_file
+from leakhunt._errors import UsageError
+from leakhunt.cli._output import check_writable, print_outcome, say, write_file
 from leakhunt.hunt._soak import open_run
-from leakhunt.report._html import render_html
-from leakhunt.report._json import render_json
+from leakhunt.report._formats import FORMATS, Option, OtherRun, Request, format_of_file
+from leakhunt.report._profile import Unit, View
+from leakhunt.report._schema import render_schema
 
 
-@click.command(epilog="Example: leakhunt report leakhunt-runs/first --output leak.html")
+def _print_schema(context: click.Context, _: click.Parameter, is_wanted: bool) -> None:
+    if is_wanted:
+        click.echo(render_schema(), nl=False)
+        context.exit()
+
+
+def _refuse_unused(format_name: str | None, given: dict[Option, object]) -> None:
+    """An option that was silently ignored would leave the wrong report looking right."""
+    for option, value in given.items():
+        able = [name for name, each in FORMATS.items() if option in each.options]
+        if value and format_name not in able:
+            raise UsageError(
+                f"--{option} does not apply to {format_name or 'the summary'}. "
+                f"Add --format, or name --output, for one of: {', '.join(able)}."
+            )
+
+
+def _other_run(folder: Path) -> OtherRun:
+    outcome = open_run(folder)
+    name = click.format_filename(outcome.folder.resolve().name)
+    return OtherRun(name, outcome.run, outcome.result)
+
+
+@click.command(epilog="Example: leakhunt report runs/new --against runs/old --output change.html")
 @click.argument("run", type=click.Path(path_type=Path))
 @click.option(
     "--format",
     "format_name",
-    type=click.Choice(["html", "json"], case_sensitive=False),
+    type=click.Choice(list(FORMATS), case_sensitive=False),
     help="Default: by the name of --output, or else the summary that the soak ended on.",
 )
 @click.option(
-    "--output",
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="Default: standard output.",
+    "--output", type=click.Path(path_type=Path), metavar="FILE", help="Default: standard output."
 )
-def report(run: Path, format_name: str | None, output: Path | None) -> None:
-    """Draw a saved run again."""
+@click.option(
+    "--process",
+    metavar="NAME",
+    help="An allocator, a repeat such as jemalloc#2, or a pid. "
+    "Default: the first with the run's verdict.",
+)
+@click.option(
+    "--view",
+    type=click.Choice(get_args(View), case_sensitive=False),
+    help="Weigh stacks by their growth, or by what was live at the end or at the peak. "
+    "Default: growth, if there is any.",
+)
+@click.option(
+    "--unit",
+    type=click.Choice(get_args(Unit), case_sensitive=False),
+    help="Default: that of the first leak, or else bytes.",
+)
+@click.option(
+    "--against",
+    type=click.Path(path_type=Path),
+    metavar="OTHER_RUN",
+    help="Draw the difference from another run.",
+)
+@click.option(
+    "--against-process",
+    metavar="NAME",
+    help="The process to compare with: in OTHER_RUN, or else in this run.",
+)
+@click.option("--timeline", is_flag=True, help="In CSV, a row for each checkpoint, not each stack.")
+@click.option(
+    "--schema",
+    is_flag=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_print_schema,
+    help="Print the JSON Schema of the json format, and exit.",
+)
+def report(
+    run: Path,
+    format_name: str | None,
+    output: Path | None,
+    process: str | None,
+    view: View | None,
+    unit: Unit | None,
+    against: Path | None,
+    against_process: str | None,
+    timeline: bool,
+) -> None:
+    """Draw a saved run again, or export it."""
     outcome = open_run(run)
-    if format_name is None and output is None:
+    if output:
+        check_writable(output)
+        format_name = format_name or format_of_file(output)
+    compared = against or against_process
+    _refuse_unused(
+        format_name,
+        {"process": process, "view": view, "unit": unit, "against": compared, "timeline": timeline},
+    )
+    if format_name is None:
         print_outcome(outcome, as_json=False)
         return
-    if format_name == "json" or (format_name is None and output and output.suffix == ".json"):
-        content = render_json(outcome.result).encode()
-    else:
-        content = render_html(outcome.run, outcome.result).encode()
+    if format_name == "pprof" and not output and sys.stdout.isatty():
+        raise UsageError("pprof is a binary format. Add --output profile.pb.gz, or redirect it.")
+    other = _other_run(against) if against else None
+    request = Request(
+        outcome.run, outcome.result, process, view, unit, other, against_process, timeline
+    )
+    rendered = FORMATS[format_name].render(request)
+    if "view" in FORMATS[format_name].options and view is None and request.view != "growth":
+        say("Nothing grew, so this shows what was live at the end.")
+    content = rendered.encode() if isinstance(rendered, str) else rendered
     if output:
         write_file(output, content)
     else:

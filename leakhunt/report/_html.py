@@ -17,9 +17,9 @@ from leakhunt.record._units import format_amount, format_duration, format_size
 from leakhunt.report import _facts as facts
 from leakhunt.report._evidence import Evidence, evidence_for
 from leakhunt.report._markdown import render_markdown
-from leakhunt.report._names import short_path
+from leakhunt.report._names import frame_kind, short_path
 from leakhunt.report._page_data import StackTable, process_data
-from leakhunt.report._processes import Process, counterpart, lead_process, processes_of
+from leakhunt.report._processes import Process, lead_process, processes_of
 from leakhunt.report._profile import VIEW_TITLES, profile_of
 from leakhunt.report._text import frame_position, plain
 from leakhunt.report._timeline import PART_NAMES
@@ -43,11 +43,11 @@ _OTHER_GROWTHS_SHOWN = 10
 
 @dataclass(frozen=True)
 class Baseline:
-    """Another run, for the flamegraph of the difference."""
+    """What the flamegraph of the difference opens against."""
 
-    name: str
-    processes: list[Process]
-    chosen: Process | None = None
+    process: Process
+    other_run_name: str
+    other_run: list[Process]  # empty where `process` is of the same run
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,7 @@ def _template() -> jinja2.Template:
         facts=facts,
         amount=format_amount,
         where=where,
+        frame_kind=frame_kind,
         frame_position=frame_position,
         KIND_NAMES=KIND_NAMES,
         PART_NAMES=PART_NAMES,
@@ -113,22 +114,24 @@ def _embedded_json(data: object) -> Markup:
     return Markup(msgspec.json.encode(data).decode().replace("<", "\\u003c"))
 
 
+def _position(process: Process, processes: list[Process]) -> int:
+    return next(at for at, each in enumerate(processes) if each.recording is process.recording)
+
+
 def render_html(
     run: Run, result: Result, shown: Process | None = None, baseline: Baseline | None = None
 ) -> str:
     processes = processes_of(run, result)
-    shown = shown or lead_process(processes, result)
-    first = next(at for at, each in enumerate(processes) if each.recording is shown.recording)
+    first = _position(shown or lead_process(processes, result), processes)
     cards = [_cards(each) for each in processes]
     stacks = StackTable()
     drawn = [process_data(profile_of(each), each.label, stacks) for each in processes]
     against = None
     if baseline:
-        chosen = baseline.chosen or counterpart(shown, baseline.processes)
-        against = len(drawn) + baseline.processes.index(chosen)
+        against = _position(baseline.process, [*processes, *baseline.other_run])
         drawn += [
-            process_data(profile_of(each), f"{baseline.name}: {each.label}", stacks)
-            for each in baseline.processes
+            process_data(profile_of(each), f"{baseline.other_run_name}: {each.label}", stacks)
+            for each in baseline.other_run
         ]
     data = {
         "processes": drawn,

@@ -29,3 +29,8 @@ def source_of(recording: Recording, frame: Frame) -> str:
 def matching_key(recording: Recording, frame: Frame) -> FrameKey:
     """Between two runs a checkout moves and its lines shift, so neither may part two frames."""
     return frame.function, short_path(frame.file or ""), frame.library, source_of(recording, frame)
+
+
+def frame_kind(frame: Frame) -> str:
+    """What decides its colour."""
+    return "native" if frame.library else "own" if frame.own else "python"

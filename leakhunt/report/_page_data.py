@@ -6,13 +6,12 @@ from collections.abc import Hashable
 from typing import Any
 
 from leakhunt.record._recording import Frame, Recording
-from leakhunt.report._names import library_of, matching_key, short_path, source_of
+from leakhunt.report._names import frame_kind, library_of, matching_key, short_path, source_of
 from leakhunt.report._profile import UNIT_OF, Profile, Row
 from leakhunt.report._text import frame_label, plain
 from leakhunt.report._timeline import timeline_of
 
 _NO_PARENT = -1
-_PART_OF_KIND = {"python": "python_heap", "native": "native_heap", "mmap": "mappings"}
 
 
 class StackTable:
@@ -32,7 +31,7 @@ class StackTable:
             key = matching_key(recording, frame)
             described = {
                 "label": plain(frame_label(frame)),
-                "kind": "native" if frame.library else "own" if frame.own else "python",
+                "kind": frame_kind(frame),
                 "path": plain(short_path(frame.file or "")),
                 "library": plain(library_of(frame) or ""),
                 "source": plain(source),
@@ -96,6 +95,8 @@ def process_data(profile: Profile, label: str, stacks: StackTable) -> dict[str, 
     recording, result = profile.process.recording, profile.process.result
     timeline = timeline_of(recording.history)
     leaks = [each for each in result.findings if UNIT_OF[each.kind] == "bytes"]
+    # Python objects have native buffers, and the top of the native band is that of both heaps.
+    leaked_part = "mappings" if any(each.kind == "mmap" for each in leaks) else "native_heap"
     return {
         "label": plain(label),
         "allocator": plain(recording.allocator),
@@ -105,7 +106,7 @@ def process_data(profile: Profile, label: str, stacks: StackTable) -> dict[str, 
         "warmupIterations": result.warmup_iterations,
         "memoryLimit": result.memory_limit,
         "descriptorLimit": recording.descriptor_limit,
-        "leakedPart": _PART_OF_KIND[leaks[0].kind] if leaks else None,
+        "leakedPart": leaked_part if leaks else None,
         "leaks": [(each.since_iteration, each.per_iteration) for each in leaks],
         "timeline": timeline,
         "stageNames": [plain(stage) for stage in recording.history.stage_seconds],

@@ -43,9 +43,8 @@ def find_process(processes: list[Process], name: str) -> Process:
 
 def counterpart(process: Process, others: list[Process]) -> Process:
     """In another run, the fairest one to compare with: the same allocator, if it has that."""
-    candidates = [each for each in others if each is not process] or others
     return max(
-        candidates,
+        others,
         key=lambda each: (
             each.label == process.label,
             each.recording.allocator == process.recording.allocator,

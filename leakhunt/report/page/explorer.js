@@ -77,7 +77,7 @@ class Explorer {
     byId("stretch-view").hidden = false;
     this.#view = "stretch";
     this.#update({ keepsZoom: false });
-    byId("flame-details").scrollIntoView({ block: "nearest" });
+    byId("explorer").scrollIntoView({ block: "nearest" });
   }
 
   draw() {

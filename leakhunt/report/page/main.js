@@ -12,7 +12,8 @@ function baselineFor(index) {
   if (report.against === null || index === report.first) return report.against;
   const { allocator } = report.processes[index];
   const namesake = report.processes.findIndex((each, at) => at >= report.ownProcesses && each.allocator === allocator);
-  return namesake < 0 ? report.against : namesake;
+  if (namesake >= 0) return namesake;
+  return index === report.against ? report.first : report.against;
 }
 
 function showProcess(index) {

@@ -129,9 +129,10 @@ function drawPlot(host, chart) {
     });
     position.textContent = index == null ? "" : (chart.describeX?.(index) ?? `at ${xScale.format(xs[index])}`);
   };
-  readOut(null);
   // The legend may not grow as it is read, or the chart would move from under the pointer.
+  readOut(xs.length - 1);
   host.firstChild.style.height = `${host.firstChild.offsetHeight}px`;
+  readOut(null);
 
   // Each band is filled down to zero, so the highest is painted first.
   const painted = [...lines.filter((line) => line.filled).reverse(), ...lines.filter((line) => !line.filled)];

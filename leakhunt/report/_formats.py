@@ -1,0 +1,170 @@
+"""The formats of `leakhunt report`, and which choices each of them can honour."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+from leakhunt._errors import UsageError
+from leakhunt.record._recording import Run
+from leakhunt.record._result import Result
+from leakhunt.report._csv import render_stacks_csv, render_timeline_csv
+from leakhunt.report._folded import render_folded
+from leakhunt.report._html import Baseline, render_html
+from leakhunt.report._json import render_json
+from leakhunt.report._markdown import render_markdown
+from leakhunt.report._names import short_path
+from leakhunt.report._pprof import render_pprof
+from leakhunt.report._processes import (
+    Process,
+    counterpart,
+    find_process,
+    lead_process,
+    processes_of,
+)
+from leakhunt.report._profile import VIEW_TITLES, Profile, Unit, View, profile_of
+from leakhunt.report._samples import Samples, difference_of, samples_of
+from leakhunt.report._speedscope import render_speedscope
+from leakhunt.report._svg import render_svg
+
+Option = Literal["process", "view", "unit", "against", "timeline"]
+
+
+@dataclass(frozen=True)
+class OtherRun:
+    name: str
+    run: Run
+    result: Result
+
+
+@dataclass(frozen=True)
+class Request:
+    """A run, and what the user chose to see of it. What was not chosen follows from the verdict."""
+
+    run: Run
+    result: Result
+    process_name: str | None = None
+    chosen_view: View | None = None
+    chosen_unit: Unit | None = None
+    against: OtherRun | None = None
+    against_process_name: str | None = None
+    timeline: bool = False
+
+    @cached_property
+    def processes(self) -> list[Process]:
+        return processes_of(self.run, self.result)
+
+    @cached_property
+    def process(self) -> Process:
+        if self.process_name is None:
+            return lead_process(self.processes, self.result)
+        return find_process(self.processes, self.process_name)
+
+    @property
+    def chosen_processes(self) -> list[Process]:
+        """For a format that can hold them all."""
+        return self.processes if self.process_name is None else [self.process]
+
+    @cached_property
+    def baseline(self) -> Baseline | None:
+        name = self.against_process_name
+        if self.against:
+            others = processes_of(self.against.run, self.against.result)
+            chosen = find_process(others, name) if name else counterpart(self.process, others)
+            return Baseline(chosen, self.against.name, others)
+        if name is None:
+            return None
+        if (chosen := find_process(self.processes, name)) is self.process:
+            raise UsageError(f"{name} would be compared with itself. Name another with --process.")
+        return Baseline(chosen, "", [])
+
+    @cached_property
+    def profiles(self) -> list[Profile]:
+        """The process's, and then the one that it is compared with, if any."""
+        compared = [self.baseline.process] if self.baseline else []
+        return [profile_of(each) for each in (self.process, *compared)]
+
+    @property
+    def unit(self) -> Unit:
+        leaking = (each.unit for each in self.profiles if each.process.result.findings)
+        return self.chosen_unit or next(leaking, "bytes")
+
+    @property
+    def view(self) -> View:
+        has_growth = any(each.weighed("growth", self.unit) for each in self.profiles)
+        return self.chosen_view or ("growth" if has_growth else "end")
+
+    def samples(self) -> Samples:
+        if self.baseline:
+            return difference_of(self.profiles[0], self.profiles[1], self.view, self.unit)
+        return samples_of(self.profiles[0], self.view, self.unit)
+
+
+def _html(request: Request) -> str:
+    return render_html(request.run, request.result, request.process, request.baseline)
+
+
+def _markdown(request: Request) -> str:
+    return render_markdown(request.run.manifest, request.result, request.processes, request.process)
+
+
+def _pprof(request: Request) -> bytes:
+    return render_pprof(request.profiles[0], request.view, request.unit)
+
+
+def _speedscope(request: Request) -> str:
+    first = request.samples()
+    profiles = map(profile_of, request.chosen_processes)
+    views = [samples_of(each, view, request.unit) for each in profiles for view in VIEW_TITLES]
+    others = [each for each in views if each.samples and each.title != first.title]
+    return render_speedscope([first, *others], short_path(request.result.scenario))
+
+
+def _csv(request: Request) -> str:
+    if request.timeline:
+        return render_timeline_csv(request.chosen_processes)
+    return render_stacks_csv([profile_of(each) for each in request.chosen_processes])
+
+
+def _svg(request: Request) -> str:
+    return render_svg(request.samples(), short_path(request.result.scenario))
+
+
+@dataclass(frozen=True)
+class Format:
+    render: Callable[[Request], str | bytes]
+    endings: tuple[str, ...]
+    options: tuple[Option, ...]
+
+
+_OF_STACKS: tuple[Option, ...] = ("process", "view", "unit")
+FORMATS = {
+    "html": Format(_html, (".html", ".htm"), ("process", "against")),
+    "json": Format(lambda request: render_json(request.result), (".json",), ()),
+    "markdown": Format(_markdown, (".md", ".markdown"), ("process",)),
+    "pprof": Format(_pprof, (".pb.gz", ".pprof"), _OF_STACKS),
+    "speedscope": Format(_speedscope, (".speedscope.json", ".speedscope"), _OF_STACKS),
+    "folded": Format(
+        lambda request: render_folded(request.samples()),
+        (".folded", ".collapsed"),
+        (*_OF_STACKS, "against"),
+    ),
+    "csv": Format(_csv, (".csv",), ("process", "timeline")),
+    "svg": Format(_svg, (".svg",), (*_OF_STACKS, "against")),
+}
+
+
+def format_of_file(path: Path) -> str:
+    matches = [
+        (len(ending), name)
+        for name, each in FORMATS.items()
+        for ending in each.endings
+        if path.name.lower().endswith(ending)
+    ]
+    if not matches:
+        raise UsageError(
+            f"The name {path.name} does not say which format to write. "
+            f"Add --format, with one of: {', '.join(FORMATS)}."
+        )
+    return max(matches)[1]
