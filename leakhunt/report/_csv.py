@@ -2,12 +2,13 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from leakhunt.analysis._series import place_in
+from leakhunt.report._names import full_label
 from leakhunt.report._processes import Process
 from leakhunt.report._profile import Profile
-from leakhunt.report._text import frame_label, plain
+from leakhunt.report._text import plain
 from leakhunt.report._timeline import PART_NAMES, timeline_of
 
 Cell = str | float | None
@@ -50,7 +51,7 @@ def _stack_rows(profile: Profile) -> Iterator[list[Cell]]:
             *((place.file, place.line, place.function) if place else (None, None, None)),
             row.stack[-1].function,
             row.stack[-1].library,
-            " > ".join(map(frame_label, row.stack)),
+            " > ".join(map(full_label, row.stack)),
         ]
 
 
@@ -69,11 +70,10 @@ def render_timeline_csv(processes: list[Process]) -> str:
     for process in processes:
         if timeline := timeline_of(process.recording.history):
             blank: list[float | None] = [None] * len(timeline.iteration)
-            columns = zip(
-                *(timeline.iteration, timeline.seconds, timeline.rss, *timeline.parts.values()),
-                *(timeline.descriptors, timeline.threads, timeline.cpu_cores),
-                *(timeline.stage_mean_seconds.get(stage, blank) for stage in stages),
-                strict=True,
-            )
-            rows += [(process.label, process.recording.pid, *values) for values in columns]
+            columns: list[Sequence[Cell]] = [timeline.iteration, timeline.seconds, timeline.rss]
+            columns += [*timeline.parts.values(), timeline.descriptors, timeline.threads]
+            columns += [timeline.cpu_cores]
+            columns += [timeline.stage_mean_seconds.get(stage, blank) for stage in stages]
+            name = process.label, process.recording.pid
+            rows += [(*name, *values) for values in zip(*columns, strict=True)]
     return _table(rows)

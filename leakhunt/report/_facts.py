@@ -13,6 +13,7 @@ Facts = list[tuple[str, str]]
 
 _CONTEXT_LINES = 3
 _TYPES_SHOWN = 4
+_NOTABLE_PEAK_FACTOR = 1.25
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,10 @@ def source_context(recording: Recording, place: Place) -> list[tuple[int, str]]:
     first = last = place.line
     while first - 1 in known and place.line - first < _CONTEXT_LINES:
         first -= 1
-    while last + 1 in known and last - place.line < _CONTEXT_LINES:
+    while known.get(last + 1, "").strip() and last - place.line < _CONTEXT_LINES:
         last += 1
     while first < place.line and not known[first].strip():
         first += 1
-    while last > place.line and not known[last].strip():
-        last -= 1
     lines = [known[number].expandtabs(4).replace("\n", " ") for number in range(first, last + 1)]
     return list(enumerate(textwrap.dedent("\n".join(lines)).split("\n"), start=first))
 
@@ -83,6 +82,12 @@ def peak_text(result: RunResult) -> str:
         text += f" in {peak.stage}" if peak.stage else ""
         text += f", at iteration {peak.iteration:,}" if peak.iteration is not None else ""
     return text
+
+
+def peak_stands_out(result: RunResult) -> bool:
+    """Whether it is news, and not just where a steady or a leaking run happened to end."""
+    has_holders = bool(result.peak and result.peak.holders)
+    return has_holders and result.peak_rss > _NOTABLE_PEAK_FACTOR * result.rss
 
 
 def extent_text(result: RunResult) -> str:

@@ -20,7 +20,7 @@ from leakhunt.report._markdown import render_markdown
 from leakhunt.report._names import frame_kind, short_path
 from leakhunt.report._page_data import StackTable, process_data
 from leakhunt.report._processes import Process, lead_process, processes_of
-from leakhunt.report._profile import VIEW_TITLES, profile_of
+from leakhunt.report._profile import UNIT_OF, VIEW_TITLES, profile_of
 from leakhunt.report._text import frame_position, plain
 from leakhunt.report._timeline import PART_NAMES
 
@@ -140,6 +140,7 @@ def render_html(
         "against": against,
         "evidence": [[card.evidence for card in each] for each in cards],
         "partNames": PART_NAMES,
+        "unitOfKind": UNIT_OF,
         "stacks": stacks.data(),
     }
     script = _joined(_SCRIPTS)
@@ -148,6 +149,7 @@ def render_html(
         result=result,
         processes=processes,
         first=first,
+        baseline=baseline,
         cards=cards,
         bug_reports=[render_markdown(run.manifest, result, processes, each) for each in processes],
         style=Markup(_joined(_STYLES)),

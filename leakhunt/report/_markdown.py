@@ -8,9 +8,9 @@ from leakhunt.record._recording import Manifest, Recording
 from leakhunt.record._result import AllocatorChoice, Finding, Gate, Result, RunResult
 from leakhunt.record._units import format_amount, format_size
 from leakhunt.report import _facts as facts
-from leakhunt.report._names import short_path
+from leakhunt.report._names import full_label, short_path
 from leakhunt.report._processes import Process
-from leakhunt.report._text import frame_label, limit_text, plain, rate_text
+from leakhunt.report._text import limit_text, plain, rate_text
 from leakhunt.report._timeline import PART_NAMES
 
 # A tracker refuses a long report, and nobody reads one.
@@ -20,7 +20,7 @@ _FRAMES_SHOWN = 40
 
 # An underscore inside a word is not emphasis, and escaping it would litter every function's name.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])")
-_BLOCK_MARKER = re.compile(r"^(\d*)([-+=]|(?<=\d)[.)](?=\s|$))")
+_BLOCK_MARKER = re.compile(r"^(\d*)((?<!\d)[-+=]|(?<=\d)[.)](?=\s|$))")
 # Trackers make links of these even when they are escaped, and notify whoever is mentioned.
 _LINKED_WORD = re.compile(r"(\S*(?:@|://|www\.|#\d)\S*)")
 
@@ -57,9 +57,6 @@ def _table(table: facts.Table) -> str:
 
 
 def _finding(recording: Recording, finding: Finding) -> Iterator[str]:
-    yield f"### Leak of {KIND_NAMES[finding.kind]}{' ' if where(finding) else ''}" + _prose(
-        where(finding)
-    )
     yield _bullets([("Rate", rate_text(finding)), *facts.finding_facts(finding)])
     if (place := finding.place) and (context := facts.source_context(recording, place)):
         yield _prose(f"{short_path(place.file)}, in {place.function}:")
@@ -72,7 +69,7 @@ def _finding(recording: Recording, finding: Finding) -> Iterator[str]:
         yield "Allocated at (innermost last):"
         yield _block(
             [f"… {hidden} outer frames"] * (hidden > 0)
-            + [frame_label(frame) for frame in finding.stack[-_FRAMES_SHOWN:]]
+            + [full_label(frame) for frame in finding.stack[-_FRAMES_SHOWN:]]
         )
     yield f"**Next:** {_prose(finding.advice)}"
 
@@ -139,6 +136,8 @@ def _sections(
     if judged.failure:
         yield _block((judged.failure.details or judged.failure.message).rstrip().split("\n"))
     for finding in judged.findings[:_FINDINGS_SHOWN]:
+        if len(judged.findings) > 1:
+            yield "### " + _prose(f"Leak of {KIND_NAMES[finding.kind]}{where(finding)}")
         yield from _finding(recording, finding)
     if (hidden := len(judged.findings) - _FINDINGS_SHOWN) > 0:
         yield f"{hidden} smaller leaks are left out."

@@ -4,6 +4,7 @@ import os
 import re
 
 from leakhunt.record._recording import Frame, Recording
+from leakhunt.report._text import frame_label, plain
 
 FrameKey = tuple[str, str, str | None, str]
 
@@ -13,6 +14,13 @@ _PACKAGE_ROOT = re.compile(r".*/(?:site-packages|dist-packages|lib/python3\.\d+t
 def short_path(file: str) -> str:
     """From the package's root, or the name alone: the rest means nothing on another machine."""
     return _PACKAGE_ROOT.sub("", file) if _PACKAGE_ROOT.match(file) else os.path.basename(file)
+
+
+def full_label(frame: Frame) -> str:
+    """With a Python file's package, since every package has an `__init__.py`."""
+    if frame.library or not frame.file:
+        return plain(frame_label(frame))
+    return plain(f"{frame.function} ({short_path(frame.file)}:{frame.line})")
 
 
 def library_of(frame: Frame) -> str | None:

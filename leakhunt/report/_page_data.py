@@ -6,9 +6,9 @@ from collections.abc import Hashable
 from typing import Any
 
 from leakhunt.record._recording import Frame, Recording
-from leakhunt.report._names import frame_kind, library_of, matching_key, short_path, source_of
+from leakhunt.report._names import frame_kind, full_label, library_of, matching_key, source_of
 from leakhunt.report._profile import UNIT_OF, Profile, Row
-from leakhunt.report._text import frame_label, plain
+from leakhunt.report._text import plain
 from leakhunt.report._timeline import timeline_of
 
 _NO_PARENT = -1
@@ -30,9 +30,8 @@ class StackTable:
             self._frame_numbers[frame, source] = len(self.frames)
             key = matching_key(recording, frame)
             described = {
-                "label": plain(frame_label(frame)),
+                "label": full_label(frame),
                 "kind": frame_kind(frame),
-                "path": plain(short_path(frame.file or "")),
                 "library": plain(library_of(frame) or ""),
                 "source": plain(source),
                 "match": self._match_numbers.setdefault(key, len(self._match_numbers)),
@@ -77,7 +76,7 @@ def _rows(profile: Profile, stacks: StackTable) -> dict[str, list[Any]]:
     recording, rows = profile.process.recording, profile.rows
     return {
         "stack": [stacks.add(recording, row.stack) for row in rows],
-        "unit": [row.unit for row in rows],
+        "kind": [row.kind for row in rows],
         "stage": [plain(row.stage or "") for row in rows],
         "threads": [
             [(plain(name), count) for name, count in row.site.threads.items()] if row.site else []

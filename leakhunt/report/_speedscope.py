@@ -4,15 +4,16 @@ import msgspec
 
 import leakhunt
 from leakhunt.record._recording import Frame
+from leakhunt.report._names import full_label
 from leakhunt.report._samples import Samples
-from leakhunt.report._text import frame_label, plain
+from leakhunt.report._text import plain
 
 _SCHEMA = "https://www.speedscope.app/file-format-schema.json"
 
 
 def _described(frame: Frame) -> dict[str, str | int]:
     """The schema allows no nulls."""
-    described: dict[str, str | int] = {"name": plain(frame_label(frame))}
+    described: dict[str, str | int] = {"name": full_label(frame)}
     if file := frame.file or frame.library:
         described["file"] = plain(file)
     if frame.line is not None:

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from leakhunt.record._recording import Frame
-from leakhunt.report._names import frame_kind
+from leakhunt.report._names import frame_kind, full_label
 from leakhunt.report._samples import Samples, format_in
-from leakhunt.report._text import frame_label, plain
+from leakhunt.report._text import plain
 
 # In pixels.
 _WIDTH = 1200
@@ -104,7 +104,7 @@ def render_svg(drawn: Samples, scenario: str) -> str:
         _add(svg, "text", nothing, x=_MARGIN, y=_TOP + 14)
     for box, left, width, depth in boxes:
         sign = "+" if drawn.is_difference and box.change > 0 else ""
-        name = plain(frame_label(box.frame)) if box.frame else "All stacks"
+        name = full_label(box.frame) if box.frame else "All stacks"
         label = f"{name} · {sign}{format_in(drawn.unit, box.change)}"
         top, fill = _TOP + depth * _ROW_HEIGHT, _colour(box, drawn.is_difference)
         group = _add(svg, "g")

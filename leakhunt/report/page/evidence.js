@@ -31,26 +31,10 @@ function drawAges(host, { unit, period_edges: edges, survivors }) {
   });
 }
 
-function drawOverview(host, { iteration, rss, parts }) {
-  const live = parts.python_heap.map((python, index) => python + parts.native_heap[index]);
-  drawPlot(host, {
-    title: "RSS and live heaps by iteration",
-    xs: iteration,
-    lines: [
-      { label: "RSS", colour: "line-1", values: rss, width: 2.5 },
-      { label: "Live heaps", colour: "line-0", values: live, width: 2.5, dash: DASH },
-    ],
-    xScale: SCALES.count,
-    yScale: SCALES.bytes,
-    height: 160,
-  });
-}
-
 /** A chart needs its width, so one in a closed card is drawn when that opens. */
 function drawEvidence(processIndex) {
   const { timeline } = report.processes[processIndex];
   const section = document.querySelector(`.verdict[data-process="${processIndex}"]`);
-  for (const host of section.querySelectorAll(".overview")) drawOverview(host, timeline);
   for (const host of section.querySelectorAll(".evidence")) {
     if (host.closest("details:not([open])")) continue;
     const evidence = report.evidence[processIndex][host.dataset.card];

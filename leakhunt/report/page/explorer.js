@@ -3,6 +3,17 @@
 const FRAME_LEGEND = { own: "Your Python", python: "Other Python", native: "Native" };
 const DIFFERENCE_LEGEND = { more: "+ More here", less: "− Less here", same: "Gains and losses cancel" };
 const ALL = "all";
+// Bytes, descriptors and threads cannot be added up, so no choice mixes them.
+const KIND_CHOICES = {
+  "all memory": ["native", "python", "mmap"],
+  "both heaps": ["native", "python"],
+  "native heap": ["native"],
+  "Python heap": ["python"],
+  mappings: ["mmap"],
+  descriptors: ["fd"],
+  threads: ["thread"],
+};
+const NOTABLE_MAPPED_SHARE = 0.1;
 
 /** Values are numbered, since a stage or a thread may have any name, the empty one included. */
 function fillSelect(id, names, firstLabel) {
@@ -67,7 +78,7 @@ class Explorer {
     const lead = this.#base?.hasLeak && !process.hasLeak ? this.#base : process;
     if (this.#base?.firstView !== "growth") this.#view = process.firstView;
     this.#fillFilters();
-    byId("unit").value = Math.max(0, byId("unit").names.indexOf(lead.unit));
+    byId("kind").value = Math.max(0, byId("kind").names.indexOf(lead.unit));
     byId("explorer").hidden = !process.rows.stack.length && !this.#base;
     this.#update({ keepsZoom: false });
   }
@@ -87,11 +98,12 @@ class Explorer {
   #fillFilters() {
     const sides = [this.#process, this.#base].filter(Boolean);
     const gather = (namesOf) => distinct(sides.flatMap(namesOf));
-    fillSelect("unit", gather(({ rows }) => rows.unit));
+    const kinds = gather(({ rows }) => rows.kind);
+    const isPresent = (name) => KIND_CHOICES[name].some((kind) => kinds.includes(kind));
+    fillSelect("kind", Object.keys(KIND_CHOICES).filter(isPresent));
     fillSelect("stage", gather(({ rows }) => rows.stage), ALL);
     fillSelect("thread", gather(({ rows }) => rows.threads.flat().map(([name]) => name)), ALL);
     fillSelect("library", gather(librariesOf), ALL);
-    byId("unit").parentElement.hidden = byId("unit").length < 2;
   }
 
   #meaning() {
@@ -100,7 +112,7 @@ class Explorer {
       const [from, to] = [this.#stretch.first, this.#stretch.last].map((at) => formatNumber(timeline.iteration[at]));
       return `Allocated between iterations ${from} and ${to}, and never freed`;
     }
-    if (this.#view === "peak") return "Allocated, resident or not, when RSS was highest";
+    if (this.#view === "peak") return "Live when RSS was highest";
     if (this.#view === "end") return `${rows.growth.some(Boolean) ? "" : "Nothing grew. "}Live when the run ended`;
     return hasLeak ? "What the leaks added over the run" : "What grew, and is not called a leak";
   }
@@ -109,13 +121,16 @@ class Explorer {
     const [process, base, view] = [this.#process, this.#base, this.#view];
     // Two runs differ in length, so leaks are compared by their rates.
     const byRate = view === "growth" && base && (process.hasLeak || base.hasLeak);
-    const query = { measure: byRate ? "rate" : view, stretch: this.#stretch };
-    for (const id of ["unit", "stage", "thread", "library"]) query[id] = chosen(id);
-    const format = (amount) => formatAmount(query.unit ?? "bytes", amount);
+    const kinds = KIND_CHOICES[chosen("kind") ?? "all memory"];
+    const query = { measure: byRate ? "rate" : view, stretch: this.#stretch, kinds };
+    for (const id of ["stage", "thread", "library"]) query[id] = chosen(id);
+    const format = (amount) => formatAmount(report.unitOfKind[kinds[0]], amount);
     const sum = (samples) => samples.reduce((total, sample) => total + sample.weight, 0);
 
     let samples = samplesOf(process, query);
     let caption = `${this.#meaning()}: ${samples.length ? format(sum(samples)) : "nothing"}.`;
+    const mapped = sum(samples.filter((sample) => sample.kind === "mmap"));
+    if (mapped > NOTABLE_MAPPED_SHARE * sum(samples)) caption += ` Mappings are ${format(mapped)} of it, touched or not.`;
     if (base) {
       const baseSamples = samplesOf(base, query);
       const title = byRate ? "Growth an iteration" : byId("views").querySelector(":checked").parentElement.textContent;

@@ -30,16 +30,17 @@ function threadShare(threads, wanted) {
 }
 
 /** A sample is a stack with its `weight`, which is its width, and its `rate` or its `change`. */
-function samplesOf({ rows }, { measure, stretch, unit, stage, thread, library }) {
+function samplesOf({ rows }, { measure, stretch, kinds, stage, thread, library }) {
   const samples = [];
   rows.stack.forEach((leaf, row) => {
-    if (rows.unit[row] !== unit || (stage !== null && rows.stage[row] !== stage)) return;
+    if (!kinds.includes(rows.kind[row]) || (stage !== null && rows.stage[row] !== stage)) return;
     const share = thread === null ? 1 : threadShare(rows.threads[row], thread);
     const amount = measure === "stretch" ? survivingFrom(rows.windows[row], stretch) : rows[measure][row];
     if (!(amount * share > 0)) return;
     const stack = stackAt(leaf);
     if (library !== null && !stack.some((frame) => frames[frame].library === library)) return;
-    samples.push({ stack, weight: amount * share, rate: measure === "growth" ? rows.rate[row] * share : 0, change: 0 });
+    const rate = measure === "growth" ? rows.rate[row] * share : 0;
+    samples.push({ stack, kind: rows.kind[row], weight: amount * share, rate, change: 0 });
   });
   return samples;
 }
@@ -68,8 +69,8 @@ function differenceOf(samples, baseSamples) {
 /** Whether each frame matches. The text is taken literally: C++ names are full of operators. */
 function matchingFrames(text) {
   const wanted = text.toLowerCase();
-  return frames.map(({ label, path = "", library = "", source = "" }) =>
-    `${label}\n${path}\n${library}\n${source}`.toLowerCase().includes(wanted),
+  return frames.map(({ label, library = "", source = "" }) =>
+    `${label}\n${library}\n${source}`.toLowerCase().includes(wanted),
   );
 }
 
