@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from leakhunt.record._recording import Frame, Manifest, Recording
 from leakhunt.record._result import AllocatorChoice, Finding, Place, RunResult, Spread
 from leakhunt.record._units import format_amount, format_duration, format_number, format_size
-from leakhunt.report._text import held_by_text
+from leakhunt.report._text import held_by_text, plain
 
 Facts = list[tuple[str, str]]
 
@@ -38,7 +38,7 @@ def source_context(recording: Recording, place: Place) -> list[tuple[int, str]]:
         last += 1
     while first < place.line and not known[first].strip():
         first += 1
-    lines = [known[number].expandtabs(4).replace("\n", " ") for number in range(first, last + 1)]
+    lines = [plain(known[number].expandtabs(4)) for number in range(first, last + 1)]
     return list(enumerate(textwrap.dedent("\n".join(lines)).split("\n"), start=first))
 
 
