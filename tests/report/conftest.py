@@ -18,8 +18,8 @@ from leakhunt.record._folder import RunFolder
 SERVICE = """
     import ctypes
 
-    libc = ctypes.CDLL(None)
-    CACHE, KEPT, TEXT = {}, [], b"x" * 639
+    engine = ctypes.CDLL({library!r})
+    CACHE, KEPT = dict(), list()
 
     def preprocess(state, i):
         if i < 1000:
@@ -27,12 +27,12 @@ SERVICE = """
         return i
 
     def infer(state, i):
-        if LEAKS:
-            libc.strdup(TEXT)
+        if {leaks}:
+            engine.lose(640)
         return i
 
     def postprocess(state, i):
-        if LEAKS and i >= 3000:
+        if {leaks} and i >= 3000:
             KEPT.append(bytes(200))
 """
 
@@ -67,14 +67,23 @@ def soaked(command, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def leaking(soaked):
-    allocators = "--allocator", "system", "--allocator", "jemalloc"
-    return soaked("leaking", SERVICE + "    LEAKS = True\n", *allocators)
+def library(tmp_path_factory):
+    path = tmp_path_factory.mktemp("engine") / "libengine.so"
+    source = b"#include <stdlib.h>\nvoid *lose(int size) { return malloc(size); }"
+    compiler = ["cc", "-O0", "-shared", "-fPIC", "-xc", "-", "-o", path]
+    subprocess.run(compiler, input=source, check=True, timeout=60)
+    return str(path)
 
 
 @pytest.fixture(scope="session")
-def mended(soaked):
-    return soaked("mended", SERVICE + "    LEAKS = False\n", iterations=4000)
+def leaking(soaked, library):
+    allocators = "--allocator", "system", "--allocator", "jemalloc"
+    return soaked("leaking", SERVICE.format(library=library, leaks=True), *allocators)
+
+
+@pytest.fixture(scope="session")
+def mended(soaked, library):
+    return soaked("mended", SERVICE.format(library=library, leaks=False), iterations=4000)
 
 
 @pytest.fixture(scope="session")
@@ -147,6 +156,7 @@ def open_page(browser, tmp_path):
         options.setdefault("viewport", {"width": 1280, "height": 800})
         contexts.append(browser.new_context(offline=True, **options))
         page = contexts[-1].new_page()
+        page.set_default_timeout(10_000)
         page.on("console", lambda message: problems.append(message.text))
         page.on("pageerror", lambda error: problems.append(error.stack))
         page.on("request", lambda each: each.url == path.as_uri() or problems.append(each.url))

@@ -172,7 +172,7 @@ def test_the_markdown_has_what_a_maintainer_asks_for(leaking):
     code = "".join(token.content for token in tokens if token.type == "fence")
     prose = "".join(child.content for token in tokens for child in token.children or [])
     run = leaking.result.runs[0]
-    for expected in ("libc.strdup(TEXT)", run.findings[0].stack[-1].function, "leakhunt soak"):
+    for expected in ("engine.lose(640)", "lose (libengine.so)", "leakhunt soak"):
         assert expected in code
     for expected in (run.summary, "service.KEPT", leaking.run.recordings[0].python_version):
         assert expected in prose

@@ -55,7 +55,7 @@ def test_the_first_screen_has_the_verdict_the_line_the_next_step_and_the_evidenc
     for selector, text in (
         ("h1", run.summary),
         (".figures", format_size(run.findings[0].per_hour)),
-        (".blamed", "libc.strdup(TEXT)"),
+        (".blamed", "engine.lose(640)"),
         (".source", "def infer(state, i):"),
         (".next", run.advice),
         (".evidence", "as in a leak"),
@@ -156,19 +156,16 @@ def test_keys_walk_and_zoom_the_flamegraph(page):
     expect(box(page, "infer")).to_have_count(1)
 
 
-def test_inverting_puts_the_allocating_function_first(page, leaking):
+def test_inverting_puts_the_allocating_function_first(page):
     page.check("#invert")
     page.locator("#flame").press("ArrowDown")
-    innermost = leaking.result.runs[0].findings[0].stack[-1]
-    assert innermost.library
-    assert page.inner_text("#flame-details").startswith(innermost.function)
+    assert page.inner_text("#flame-details").startswith("lose (libengine.so)")
 
 
-def test_filters_keep_one_stage_library_or_kind(page, leaking):
-    library = leaking.result.runs[0].findings[0].stack[-1].library
+def test_filters_keep_one_stage_library_or_kind(page):
     for control, choice, kept, dropped in (
         ("#stage", "postprocess", "postprocess", "infer"),
-        ("#library", library, "infer", "postprocess"),
+        ("#library", "libengine.so", "infer", "postprocess"),
         ("#kind", "Python heap", "postprocess", "infer"),
     ):
         page.select_option(control, label=choice)
@@ -303,7 +300,7 @@ def test_the_bug_report_is_copied_as_the_markdown_export(open_page, command, lea
 def test_the_verdict_can_be_read_without_scripts(open_page, leaking):
     page = open_page(html_of(leaking), java_script_enabled=False)
     assert leaking.result.runs[0].summary in page.inner_text("main")
-    assert "libc.strdup(TEXT)" in page.inner_text("main")
+    assert "engine.lose(640)" in page.inner_text("main")
 
 
 def test_a_clean_run_opens_on_what_is_live(open_page, clean):

@@ -107,7 +107,7 @@ class Flame {
     host.style.height = `${host.offsetHeight}px`;
     host.replaceChildren();
     host.hidden = !samples.length;
-    byId("flame-details").textContent = "";
+    byId("flame-details").hidden = !samples.length;
     byId("reset-zoom").disabled = true;
     if (!samples.length) return;
 

@@ -3,6 +3,7 @@
 const AXIS_FONT = "12px system-ui, sans-serif";
 const Y_AXIS_WIDTH = 66;
 const DASH = [6, 4];
+const DOTS = [2, 3];
 const BYTE_STEPS = Array.from({ length: 50 }, (_, power) => 2 ** power);
 const WHOLE_STEPS = Array.from({ length: 16 }, (_, power) => [1, 2, 5].map((each) => each * 10 ** power)).flat();
 const SECOND_STEPS = [...WHOLE_STEPS.slice(0, 28).map((each) => each / 1e9), 2, 5, 10, 20, 60, 120, 300, 600,
@@ -36,7 +37,8 @@ function interpolate(xs, ys, x) {
 }
 
 function legendItem(line) {
-  const swatch = element("i", line.filled || line.bars ? "" : line.dash ? "line dashed" : "line");
+  const pattern = line.dash === DOTS ? "dotted" : line.dash ? "dashed" : "";
+  const swatch = element("i", line.filled || line.bars ? "" : `line ${pattern}`);
   swatch.style.setProperty("--frame", `var(--${line.colour})`);
   return element("li", "", swatch, `${line.label} `, element("b", ""));
 }
@@ -135,7 +137,12 @@ function drawPlot(host, chart) {
   readOut(null);
 
   // Each band is filled down to zero, so the highest is painted first.
-  const painted = [...lines.filter((line) => line.filled).reverse(), ...lines.filter((line) => !line.filled)];
+  const painted = lines.filter((line) => line.filled).reverse();
+  for (const line of lines.filter((each) => !each.filled)) {
+    // It may cross a band of its own hue.
+    if (line.outlined) painted.push({ values: line.values, colour: "page", width: line.width + 2 });
+    painted.push(line);
+  }
   const plot = new charts.uPlot(
     {
       width: host.clientWidth,

@@ -1,7 +1,7 @@
 // All of RSS over the run, with descriptors, threads, CPU and latencies on the same axis.
 
 const LINE_COLOURS = 4;
-const LINE_DASHES = [undefined, DASH, [2, 3], [10, 3, 2, 3]];
+const LINE_DASHES = [undefined, DASH, DOTS, [10, 3, 2, 3]];
 const POINTS_BEYOND_THE_END = 40;
 
 /** Neighbours differ in both hue and dash, and no pair comes twice among the first sixteen. */
@@ -105,7 +105,7 @@ class Timeline {
     others.forEach((other, index) => {
       const [otherXs, rss] = [other.timeline[byId("axis").value], measured(other, other.timeline.rss)];
       const values = xs.map((x) => interpolate(otherXs, rss, x));
-      lines.push({ label: `RSS, ${other.label}`, ...lineStyle(index + 1), width: 2.25, values });
+      lines.push({ label: `RSS, ${other.label}`, ...lineStyle(index + 1), width: 2, outlined: true, values });
     });
     return lines;
   }
