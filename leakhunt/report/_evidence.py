@@ -38,6 +38,8 @@ class Evidence:
 def _read_ages(survivors: list[int], edges: list[int], found: Finding | Growth) -> str:
     occupied = [index for index, count in enumerate(survivors) if count]
     if not occupied:
+        if found.sites:
+            return "Nothing that these stacks allocated during the loop was live at its end."
         return "No stack of it was caught, so its age is unknown."
     if sum(survivors) < _LEAST_SURVIVORS_A_PERIOD * len(survivors):
         return "Too few survivors to judge by age: the evidence is the level."
@@ -45,6 +47,8 @@ def _read_ages(survivors: list[int], edges: list[int], found: Finding | Growth) 
     periods = sum(edge > since for edge in edges[1:])
     if len(occupied) >= _MOST_PERIODS_SHARE * periods:
         spread = f"Survivors from {len(occupied)} of {len(survivors)} periods"
+        if len(occupied) <= periods < len(survivors):
+            spread = f"Survivors from {len(occupied)} of the {periods} periods since it began"
         if isinstance(found, Growth):
             return f"{spread}. A leak would add as many in the newest as in the oldest."
         return (

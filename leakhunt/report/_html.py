@@ -25,7 +25,7 @@ from leakhunt.report._text import frame_position, plain
 from leakhunt.report._timeline import PART_NAMES
 
 _HERE = Path(__file__).parent
-_STYLES = ("vendor/charts.min.css", "page/page.css", "page/charts.css")
+_STYLES = ("vendor/charts.min.css", "page/verdict.css", "page/page.css", "page/charts.css")
 # They share one scope, in this order.
 _SCRIPTS = (
     "vendor/charts.min.js",
@@ -152,6 +152,7 @@ def render_html(
         baseline=baseline,
         cards=cards,
         bug_reports=[render_markdown(run.manifest, result, processes, each) for each in processes],
+        licences=_joined(("vendor/LICENSES.txt",)),
         style=Markup(_joined(_STYLES)),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

@@ -80,6 +80,11 @@ def _gained_since(recording: Recording, site: Site | None, iteration: float) -> 
     return max(0, site.levels.live[-1] - (site.levels.live[moves - 1] if moves else 0))
 
 
+def _shares(weights: list[int]) -> list[float]:
+    total = sum(weights)
+    return [weight / total if total else 1 / len(weights) for weight in weights]
+
+
 class _Growth:
     """Hands what the verdict found to its sites, so that a flamegraph cannot contradict it."""
 
@@ -95,20 +100,13 @@ class _Growth:
             self._profile.rows.append(rows[-1])
         return rows
 
-    def _shares(self, rows: list[Row], since: float) -> list[tuple[Row, float]]:
-        gains = [_gained_since(self._recording, row.site, since) for row in rows]
-        total = sum(gains)
-        return [
-            (row, gain / total if total else 1 / len(rows))
-            for row, gain in zip(rows, gains, strict=True)
-        ]
-
     def add_leak(self, finding: Finding, number: int) -> None:
         rows = self._rows(finding)
         span = max(1, self._result.iterations - finding.since_iteration)
         since = max(finding.since_iteration, self._result.warmup_iterations)
         counted = [row for row in rows if row.unit == UNIT_OF[finding.kind]]
-        for row, share in self._shares(counted, since):
+        gains = [_gained_since(self._recording, row.site, since) for row in counted]
+        for row, share in zip(counted, _shares(gains), strict=True):
             row.per_iteration += share * finding.per_iteration
         for row in rows:
             # The memory that comes with a leaked thread or descriptor is not in its rate.
@@ -119,9 +117,10 @@ class _Growth:
 
     def add_other(self, growth: Growth, is_growing: bool) -> None:
         rows = [row for row in self._rows(growth) if row.unit == UNIT_OF[growth.kind]]
-        gained = sum(_gained_since(self._recording, row.site, 0) for row in rows)
-        for row, share in self._shares(rows, 0):
-            row.growth += share * (gained or growth.amount)
+        # By each site's highest level: a sawtooth may be empty just as the run ends.
+        highest = [max(row.site.levels.live, default=0) if row.site else 0 for row in rows]
+        for row, share in zip(rows, _shares(highest), strict=True):
+            row.growth += share * growth.amount
             row.per_iteration += share * max(0.0, growth.per_iteration) * is_growing
 
 

@@ -10,11 +10,20 @@ function drawLevel(host, timeline, { unit, live, fit }) {
       dash: DASH,
       width: 1.25,
       fixedText: `${formatAmount(unit, fit.per_iteration)} an iteration`,
-      values: timeline.iteration.map((at) => (at >= fit.since_iteration && fitted(at) >= 0 ? fitted(at) : null)),
+      values: timeline.iteration.map((at) =>
+        at >= fit.since_iteration && fitted(at) >= 0 ? fitted(at) : null,
+      ),
     });
   }
   const yScale = unit === "bytes" ? SCALES.bytes : SCALES.count;
-  drawPlot(host, { title: "Live amount by iteration", xs: timeline.iteration, lines, xScale: SCALES.count, yScale, height: 135 });
+  drawPlot(host, {
+    title: "Live amount by iteration",
+    xs: timeline.iteration,
+    lines,
+    xScale: SCALES.count,
+    yScale,
+    height: 135,
+  });
 }
 
 function drawAges(host, { unit, period_edges: edges, survivors }) {
@@ -23,7 +32,14 @@ function drawAges(host, { unit, period_edges: edges, survivors }) {
     title: "Survivors by age",
     xs: survivors.map((_, index) => (edges[index] + edges[index + 1]) / 2),
     xRange: [0, edges.at(-1)],
-    lines: [{ label: `${noun} by iteration of birth, oldest first`, colour: "line-0", values: survivors, bars: true }],
+    lines: [
+      {
+        label: `${noun} by iteration of birth, oldest first`,
+        colour: "line-0",
+        values: survivors,
+        bars: true,
+      },
+    ],
     describeX: (index) => `from ${formatNumber(edges[index])}`,
     xScale: SCALES.count,
     yScale: SCALES.count,

@@ -1,7 +1,11 @@
 // The flamegraph's controls: turns what they are set to into samples, and says what is shown.
 
 const FRAME_LEGEND = { own: "Your Python", python: "Other Python", native: "Native" };
-const DIFFERENCE_LEGEND = { more: "+ More here", less: "− Less here", same: "Gains and losses cancel" };
+const DIFFERENCE_LEGEND = {
+  more: "+ More here",
+  less: "− Less here",
+  same: "Gains and losses cancel",
+};
 const ALL = "all";
 // Bytes, descriptors and threads cannot be added up, so no choice mixes them.
 const KIND_CHOICES = {
@@ -20,7 +24,9 @@ function fillSelect(id, names, firstLabel) {
   const select = byId(id);
   const before = chosen(id);
   select.names = names;
-  select.replaceChildren(...names.map((name, index) => new Option(name || "(none)", index, false, name === before)));
+  select.replaceChildren(
+    ...names.map((name, index) => new Option(name || "(none)", index, false, name === before)),
+  );
   if (firstLabel) select.prepend(new Option(firstLabel, ALL, false, !names.includes(before)));
 }
 
@@ -71,8 +77,13 @@ class Explorer {
     this.#process = process;
     this.#stretch = null;
     byId("stretch-view").hidden = true;
-    const options = report.processes.map((each, index) => new Option(each.label, index, false, index === against));
-    byId("against").replaceChildren(new Option("nothing", ALL), ...options.filter((_, index) => report.processes[index] !== process));
+    const options = report.processes.map(
+      (each, index) => new Option(each.label, index, false, index === against),
+    );
+    byId("against").replaceChildren(
+      new Option("nothing", ALL),
+      ...options.filter((_, index) => report.processes[index] !== process),
+    );
     byId("against").parentElement.hidden = report.processes.length < 2;
     this.#view = "growth";
     const lead = this.#base?.hasLeak && !process.hasLeak ? this.#base : process;
@@ -101,19 +112,30 @@ class Explorer {
     const kinds = gather(({ rows }) => rows.kind);
     const isPresent = (name) => KIND_CHOICES[name].some((kind) => kinds.includes(kind));
     fillSelect("kind", Object.keys(KIND_CHOICES).filter(isPresent));
-    fillSelect("stage", gather(({ rows }) => rows.stage), ALL);
-    fillSelect("thread", gather(({ rows }) => rows.threads.flat().map(([name]) => name)), ALL);
+    fillSelect(
+      "stage",
+      gather(({ rows }) => rows.stage),
+      ALL,
+    );
+    fillSelect(
+      "thread",
+      gather(({ rows }) => rows.threads.flat().map(([name]) => name)),
+      ALL,
+    );
     fillSelect("library", gather(librariesOf), ALL);
   }
 
   #meaning() {
     const { hasLeak, timeline, rows } = this.#process;
     if (this.#view === "stretch") {
-      const [from, to] = [this.#stretch.first, this.#stretch.last].map((at) => formatNumber(timeline.iteration[at]));
+      const [from, to] = [this.#stretch.first, this.#stretch.last].map((at) =>
+        formatNumber(timeline.iteration[at]),
+      );
       return `Allocated between iterations ${from} and ${to}, and never freed`;
     }
     if (this.#view === "peak") return "Live when RSS was highest";
-    if (this.#view === "end") return `${rows.growth.some(Boolean) ? "" : "Nothing grew. "}Live when the run ended`;
+    if (this.#view === "end")
+      return `${rows.growth.some(Boolean) ? "" : "Nothing grew. "}Live when the run ended`;
     return hasLeak ? "What the leaks added over the run" : "What grew, and is not called a leak";
   }
 
@@ -130,13 +152,18 @@ class Explorer {
     let samples = samplesOf(process, query);
     let caption = `${this.#meaning()}: ${samples.length ? format(sum(samples)) : "nothing"}.`;
     const mapped = sum(samples.filter((sample) => sample.kind === "mmap"));
-    if (mapped > NOTABLE_MAPPED_SHARE * sum(samples)) caption += ` Mappings are ${format(mapped)} of it, touched or not.`;
+    if (mapped > NOTABLE_MAPPED_SHARE * sum(samples))
+      caption += ` Mappings are ${format(mapped)} of it, touched or not.`;
     if (base) {
       const baseSamples = samplesOf(base, query);
-      const title = byRate ? "Growth an iteration" : byId("views").querySelector(":checked").parentElement.textContent;
+      const title = byRate
+        ? "Growth an iteration"
+        : byId("views").querySelector(":checked").parentElement.textContent;
       caption = `${title}: ${format(sum(samples))} here, against ${format(sum(baseSamples))} in ${base.label}.`;
       samples = differenceOf(samples, baseSamples);
-      caption += samples.length ? " Widths are the size of each stack's change." : " No stack differs.";
+      caption += samples.length
+        ? " Widths are the size of each stack's change."
+        : " No stack differs.";
     }
     const searched = byId("search").value.trim();
     const matches = searched ? matchingFrames(searched) : null;
@@ -152,8 +179,13 @@ class Explorer {
     byId("against").disabled = view === "stretch";
     byId("flame-caption").textContent = caption;
     const legend = samples.length ? Object.entries(base ? DIFFERENCE_LEGEND : FRAME_LEGEND) : [];
-    byId("flame-legend").replaceChildren(...legend.map(([kind, label]) => element("li", "", element("i", kind), label)));
+    byId("flame-legend").replaceChildren(
+      ...legend.map(([kind, label]) => element("li", "", element("i", kind), label)),
+    );
     const isInverted = byId("invert").checked;
-    this.#flame.show({ samples, format, matches, isInverted, isDifference: Boolean(base) }, { keepsZoom });
+    this.#flame.show(
+      { samples, format, matches, isInverted, isDifference: Boolean(base) },
+      { keepsZoom },
+    );
   }
 }

@@ -112,7 +112,12 @@ class Flame {
     if (!samples.length) return;
 
     const width = host.clientWidth;
-    const { root, zoomed } = foldSamples(samples, this.#zoomPath, isInverted, NARROWEST_BOX_PIXELS / width);
+    const { root, zoomed } = foldSamples(
+      samples,
+      this.#zoomPath,
+      isInverted,
+      NARROWEST_BOX_PIXELS / width,
+    );
     const chart = charts.flamegraph().width(width).cellHeight(ROW_HEIGHT).inverted(true);
     chart.transitionDuration(0).label((node) => node.data.name);
     charts.select(host).datum(this.#drawable(root, zoomed)).call(chart);

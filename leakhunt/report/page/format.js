@@ -12,7 +12,8 @@ function element(tag, className, ...children) {
 }
 
 function formatNumber(value) {
-  const digits = Math.abs(value) >= 99.95 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 };
+  const digits =
+    Math.abs(value) >= 99.95 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 };
   return (value || 0).toLocaleString("en-US", digits);
 }
 
@@ -30,10 +31,17 @@ function formatAmount(unit, amount) {
 }
 
 function formatDuration(seconds) {
-  const scales = [[1e-6, 1e-9, "ns"], [1e-3, 1e-6, "µs"], [1, 1e-3, "ms"], [120, 1, "s"], [7200, 60, "min"]];
+  const scales = [
+    [1e-6, 1e-9, "ns"],
+    [1e-3, 1e-6, "µs"],
+    [1, 1e-3, "ms"],
+    [120, 1, "s"],
+    [7200, 60, "min"],
+  ];
   const [, unitSeconds, unit] = scales.find(([limit]) => seconds < limit) ?? [0, 3600, "h"];
   return seconds ? `${formatNumber(seconds / unitSeconds)} ${unit}` : "0 s";
 }
 
 const formatShare = (share) => `${formatNumber(100 * share)}%`;
-const signed = (value, format) => `${value > 0 ? "+" : value < 0 ? "−" : ""}${format(Math.abs(value))}`;
+const signed = (value, format) =>
+  `${value > 0 ? "+" : value < 0 ? "−" : ""}${format(Math.abs(value))}`;

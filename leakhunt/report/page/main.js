@@ -11,14 +11,17 @@ let shownIndex;
 function baselineFor(index) {
   if (report.against === null || index === report.first) return report.against;
   const { allocator } = report.processes[index];
-  const namesake = report.processes.findIndex((each, at) => at >= report.ownProcesses && each.allocator === allocator);
+  const namesake = report.processes.findIndex(
+    (each, at) => at >= report.ownProcesses && each.allocator === allocator,
+  );
   if (namesake >= 0) return namesake;
   return index === report.against ? report.first : report.against;
 }
 
 function showProcess(index) {
   shownIndex = index;
-  for (const part of document.querySelectorAll("[data-process]")) part.hidden = Number(part.dataset.process) !== index;
+  for (const part of document.querySelectorAll("[data-process]"))
+    part.hidden = Number(part.dataset.process) !== index;
   drawEvidence(index);
   timeline.show(report.processes[index]);
   explorer.show(report.processes[index], baselineFor(index));
@@ -44,7 +47,8 @@ async function copy(button) {
 }
 
 for (const button of document.querySelectorAll(".copy")) button.onclick = () => copy(button);
-for (const card of document.querySelectorAll(".verdict .card")) card.ontoggle = () => drawEvidence(shownIndex);
+for (const card of document.querySelectorAll(".verdict .card"))
+  card.ontoggle = () => drawEvidence(shownIndex);
 byId("process")?.addEventListener("change", (event) => showProcess(Number(event.target.value)));
 prefersDark.onchange = redraw;
 byId("theme").onclick = () => {

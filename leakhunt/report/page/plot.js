@@ -5,9 +5,27 @@ const Y_AXIS_WIDTH = 66;
 const DASH = [6, 4];
 const DOTS = [2, 3];
 const BYTE_STEPS = Array.from({ length: 50 }, (_, power) => 2 ** power);
-const WHOLE_STEPS = Array.from({ length: 16 }, (_, power) => [1, 2, 5].map((each) => each * 10 ** power)).flat();
-const SECOND_STEPS = [...WHOLE_STEPS.slice(0, 28).map((each) => each / 1e9), 2, 5, 10, 20, 60, 120, 300, 600,
-  1200, 3600, 7200, 21600, 43200, 86400, 604800];
+const WHOLE_STEPS = Array.from({ length: 16 }, (_, power) =>
+  [1, 2, 5].map((each) => each * 10 ** power),
+).flat();
+const SECOND_STEPS = [
+  ...WHOLE_STEPS.slice(0, 28).map((each) => each / 1e9),
+  2,
+  5,
+  10,
+  20,
+  60,
+  120,
+  300,
+  600,
+  1200,
+  3600,
+  7200,
+  21600,
+  43200,
+  86400,
+  604800,
+];
 
 const SCALES = {
   bytes: { format: formatSize, steps: BYTE_STEPS },
@@ -46,10 +64,15 @@ function legendItem(line) {
 function seriesOptions(line) {
   const paint = colour(line.colour);
   const common = { stroke: paint, points: { show: false } };
-  if (line.bars) return { ...common, fill: paint, width: 0, paths: charts.uPlot.paths.bars({ size: [0.85] }) };
+  if (line.bars)
+    return { ...common, fill: paint, width: 0, paths: charts.uPlot.paths.bars({ size: [0.85] }) };
   // A hairline in the page's colour parts neighbouring bands whatever their hues.
   if (line.filled) return { ...common, fill: paint, stroke: colour("page"), width: 0.5 };
-  return { ...common, width: line.width ?? 1.75, dash: line.dash?.map((each) => each * devicePixelRatio) };
+  return {
+    ...common,
+    width: line.width ?? 1.75,
+    dash: line.dash?.map((each) => each * devicePixelRatio),
+  };
 }
 
 function axisOptions(scale, extra) {
@@ -70,6 +93,31 @@ function drawLabel(plot, text, x, y, align, paint) {
   ctx.font = `${12 * devicePixelRatio}px system-ui, sans-serif`;
   Object.assign(ctx, { textAlign: align, textBaseline: "bottom", fillStyle: colour(paint) });
   ctx.fillText(text, x, y - 3 * devicePixelRatio);
+}
+
+/** Names each band that is thick enough at the end of the run, so that none is told by hue alone. */
+function labelBands(plot, { xs, lines }) {
+  const { ctx } = plot;
+  let floor = plot.valToPos(0, "y", true);
+  ctx.save();
+  ctx.font = `${11 * devicePixelRatio}px system-ui, sans-serif`;
+  Object.assign(ctx, { textAlign: "left", textBaseline: "middle" });
+  for (const { label, heights } of lines.filter((line) => line.filled)) {
+    const last = heights.findLastIndex((height) => height !== null);
+    const ceiling = plot.valToPos(heights[last], "y", true);
+    const [padding, height] = [4 * devicePixelRatio, 14 * devicePixelRatio];
+    if (floor - ceiling > height + padding) {
+      const width = ctx.measureText(label).width + 2 * padding;
+      const left = Math.max(plot.bbox.left, plot.valToPos(xs[last], "x", true) - width - padding);
+      const middle = (floor + ceiling) / 2;
+      ctx.fillStyle = colour("page");
+      ctx.fillRect(left, middle - height / 2, width, height);
+      ctx.fillStyle = colour("ink");
+      ctx.fillText(label, left + padding, middle + devicePixelRatio);
+    }
+    floor = ceiling;
+  }
+  ctx.restore();
 }
 
 function drawMarks(plot, { warmUpUntil, limit, labelsMarks, yScale }) {
@@ -103,7 +151,9 @@ function yRange({ limit, yMost }, least, most) {
 function moveCursorByKeys(host, plot, xs) {
   host.onkeydown = (event) => {
     const index = plot.cursor.idx ?? xs.length - 1;
-    const wanted = { ArrowLeft: index - 1, ArrowRight: index + 1, Home: 0, End: xs.length - 1 }[event.key];
+    const wanted = { ArrowLeft: index - 1, ArrowRight: index + 1, Home: 0, End: xs.length - 1 }[
+      event.key
+    ];
     if (wanted === undefined) return;
     event.preventDefault();
     const x = xs[Math.max(0, Math.min(xs.length - 1, wanted))];
@@ -121,15 +171,21 @@ function drawPlot(host, chart) {
   const items = lines.map(legendItem);
   const position = element("li", "");
   host.replaceChildren(element("ul", "legend", ...items, position));
-  Object.assign(host, { tabIndex: 0, role: "group", ariaLabel: `${chart.title}. Arrow keys read its values.` });
+  Object.assign(host, {
+    tabIndex: 0,
+    role: "group",
+    ariaLabel: `${chart.title}. Arrow keys read its values.`,
+  });
 
   const readOut = (index) => {
     lines.forEach((line, at) => {
-      const value = index == null ? line.values.findLast((each) => each != null) : line.values[index];
+      const value =
+        index == null ? line.values.findLast((each) => each != null) : line.values[index];
       const isQuiet = value == null || (index == null && line.bars);
       items[at].lastChild.textContent = line.fixedText ?? (isQuiet ? "" : yScale.format(value));
     });
-    position.textContent = index == null ? "" : (chart.describeX?.(index) ?? `at ${xScale.format(xs[index])}`);
+    position.textContent =
+      index == null ? "" : (chart.describeX?.(index) ?? `at ${xScale.format(xs[index])}`);
   };
   // The legend may not grow as it is read, or the chart would move from under the pointer.
   readOut(xs.length - 1);
@@ -153,7 +209,10 @@ function drawPlot(host, chart) {
         y: false,
         points: { show: false },
         drag: { x: Boolean(chart.onSelect), y: false, setScale: false },
-        sync: { key: chart.syncKey, filters: { pub: (type) => type === "mousemove" || type === "mouseleave" } },
+        sync: {
+          key: chart.syncKey,
+          filters: { pub: (type) => type === "mousemove" || type === "mouseleave" },
+        },
         bind: { dblclick: () => null },
       },
       scales: {
@@ -161,17 +220,22 @@ function drawPlot(host, chart) {
         y: { range: (_, least, most) => yRange(chart, least, most) },
       },
       axes: [
-        axisOptions(xScale, { space: 80, size: 24, ...(chart.hidesXAxis && { size: 0, values: () => [] }) }),
+        axisOptions(xScale, {
+          space: 80,
+          size: 24,
+          ...(chart.hidesXAxis && { size: 0, values: () => [] }),
+        }),
         axisOptions(yScale, { space: chart.height < 130 ? 18 : 30, size: Y_AXIS_WIDTH }),
       ],
       series: [{}, ...painted.map(seriesOptions)],
       hooks: {
-        draw: [(drawn) => drawMarks(drawn, chart)],
+        draw: [(drawn) => drawMarks(drawn, chart), (drawn) => labelBands(drawn, chart)],
         setCursor: [(drawn) => readOut(drawn.cursor.idx)],
         setSelect: [
           (drawn) => {
             const { left, width } = drawn.select;
-            if (width > 0) chart.onSelect?.(drawn.posToVal(left, "x"), drawn.posToVal(left + width, "x"));
+            if (width > 0)
+              chart.onSelect?.(drawn.posToVal(left, "x"), drawn.posToVal(left + width, "x"));
           },
         ],
       },

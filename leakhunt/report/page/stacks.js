@@ -35,7 +35,8 @@ function samplesOf({ rows }, { measure, stretch, kinds, stage, thread, library }
   rows.stack.forEach((leaf, row) => {
     if (!kinds.includes(rows.kind[row]) || (stage !== null && rows.stage[row] !== stage)) return;
     const share = thread === null ? 1 : threadShare(rows.threads[row], thread);
-    const amount = measure === "stretch" ? survivingFrom(rows.windows[row], stretch) : rows[measure][row];
+    const amount =
+      measure === "stretch" ? survivingFrom(rows.windows[row], stretch) : rows[measure][row];
     if (!(amount * share > 0)) return;
     const stack = stackAt(leaf);
     if (library !== null && !stack.some((frame) => frames[frame].library === library)) return;
@@ -54,7 +55,10 @@ function differenceOf(samples, baseSamples) {
     return firstOfMatch.get(match);
   };
   const changes = new Map();
-  for (const [side, sign] of [[samples, 1], [baseSamples, -1]]) {
+  for (const [side, sign] of [
+    [samples, 1],
+    [baseSamples, -1],
+  ]) {
     for (const sample of side) {
       const stack = sample.stack.map(canonical);
       const key = stack.join();
@@ -117,13 +121,16 @@ function foldSamples(samples, zoomPath, isInverted, leastShare) {
   const boxes = [];
   for (let level = [zoomed]; level.length; depth++) {
     for (const box of level) {
-      box.children = calleesOf(box, depth, isInverted).filter((each) => each.value >= leastShare * zoomed.value);
+      box.children = calleesOf(box, depth, isInverted).filter(
+        (each) => each.value >= leastShare * zoomed.value,
+      );
     }
     level = level.flatMap((box) => box.children);
     boxes.push(...level);
   }
   // The sort is stable and callers come first, so no box outlives its caller.
   const dropped = new Set(boxes.sort((one, other) => other.value - one.value).slice(MOST_BOXES));
-  for (const box of [zoomed, ...boxes]) box.children = box.children.filter((each) => !dropped.has(each));
+  for (const box of [zoomed, ...boxes])
+    box.children = box.children.filter((each) => !dropped.has(each));
   return { root, zoomed };
 }

@@ -50,7 +50,13 @@ class Timeline {
 
   /** Survivors are kept by the window between two checkpoints, so the ends move out to those. */
   #choose(xs, from, to) {
-    const first = Math.min(xs.length - 2, Math.max(0, xs.findLastIndex((x) => x <= from)));
+    const first = Math.min(
+      xs.length - 2,
+      Math.max(
+        0,
+        xs.findLastIndex((x) => x <= from),
+      ),
+    );
     const last = Math.max(first + 1, to > xs.at(-1) ? xs.length - 1 : xs.findIndex((x) => x >= to));
     this.#stretch = { first, last };
     const fields = byId("stretch").elements;
@@ -64,7 +70,9 @@ class Timeline {
     if (!this.#stretch) return;
     const xs = this.#process.timeline[byId("axis").value];
     for (const plot of this.#plots) {
-      const [left, right] = [this.#stretch.first, this.#stretch.last].map((at) => plot.valToPos(xs[at], "x"));
+      const [left, right] = [this.#stretch.first, this.#stretch.last].map((at) =>
+        plot.valToPos(xs[at], "x"),
+      );
       plot.setSelect({ left, width: right - left, top: 0, height: plot.over.clientHeight }, false);
     }
   }
@@ -72,7 +80,8 @@ class Timeline {
   /** The leaks' rates as a line that ends on the top of the band that they are in. */
   #fittedGrowth(endsAt) {
     const { leaks, timeline } = this.#process;
-    const leaked = (at) => leaks.reduce((sum, [since, rate]) => sum + rate * Math.max(0, at - since), 0);
+    const leaked = (at) =>
+      leaks.reduce((sum, [since, rate]) => sum + rate * Math.max(0, at - since), 0);
     const atEnd = leaked(timeline.iteration.at(-1));
     const top = endsAt ?? atEnd - leaked(this.#process.warmupIterations);
     return {
@@ -80,7 +89,9 @@ class Timeline {
       colour: "ink",
       dash: DASH,
       fixedText: `${formatSize(leaks.reduce((sum, [, rate]) => sum + rate, 0))} an iteration`,
-      values: timeline.iteration.map((at) => top - atEnd + leaked(at)).map((value) => (value < 0 ? null : value)),
+      values: timeline.iteration
+        .map((at) => top - atEnd + leaked(at))
+        .map((value) => (value < 0 ? null : value)),
     };
   }
 
@@ -100,12 +111,26 @@ class Timeline {
       if (part === leakedPart) fitEndsAt = heights.at(-1);
       return { label, colour: part, values, heights, filled: true };
     });
-    lines.push({ label: "RSS", colour: "ink", width: 1, values: measured(this.#process, timeline.rss) });
+    lines.push({
+      label: "RSS",
+      colour: "ink",
+      width: 1,
+      values: measured(this.#process, timeline.rss),
+    });
     if (leakedPart) lines.push(this.#fittedGrowth(fitEndsAt));
     others.forEach((other, index) => {
-      const [otherXs, rss] = [other.timeline[byId("axis").value], measured(other, other.timeline.rss)];
+      const [otherXs, rss] = [
+        other.timeline[byId("axis").value],
+        measured(other, other.timeline.rss),
+      ];
       const values = xs.map((x) => interpolate(otherXs, rss, x));
-      lines.push({ label: `RSS, ${other.label}`, ...lineStyle(index + 1), width: 2, outlined: true, values });
+      lines.push({
+        label: `RSS, ${other.label}`,
+        ...lineStyle(index + 1),
+        width: 2,
+        outlined: true,
+        values,
+      });
     });
     return lines;
   }
@@ -119,14 +144,24 @@ class Timeline {
     const others = byId("overlay").checked ? overlaidProcesses(process) : [];
     const ownXs = timeline[axis];
     const beyond = Math.max(0, ...others.map((each) => each.timeline[axis].at(-1) - ownXs.at(-1)));
-    const extra = Array.from({ length: beyond ? POINTS_BEYOND_THE_END : 0 }, (_, index) => index + 1);
-    const xs = [...ownXs, ...extra.map((step) => ownXs.at(-1) + (beyond * step) / POINTS_BEYOND_THE_END)];
+    const extra = Array.from(
+      { length: beyond ? POINTS_BEYOND_THE_END : 0 },
+      (_, index) => index + 1,
+    );
+    const xs = [
+      ...ownXs,
+      ...extra.map((step) => ownXs.at(-1) + (beyond * step) / POINTS_BEYOND_THE_END),
+    ];
     const padded = (values) => values && xs.map((_, index) => values[index] ?? null);
 
     const draw = (id, lines, chart) =>
       drawPlot(byId(id), {
         xs,
-        lines: lines.map((line) => ({ ...line, values: padded(line.values), heights: padded(line.heights) })),
+        lines: lines.map((line) => ({
+          ...line,
+          values: padded(line.values),
+          heights: padded(line.heights),
+        })),
         xScale: axis === "seconds" ? SCALES.seconds : SCALES.count,
         warmUpUntil: interpolate(timeline.iteration, ownXs, process.warmupIterations),
         syncKey: "timeline",
@@ -146,7 +181,8 @@ class Timeline {
       ...lineStyle(index),
     }));
     // The first iterations can take a thousand times as long, and would flatten all the others.
-    const settled = (values) => values.filter((_, index) => timeline.iteration[index] > timeline.iteration.at(-1) / 20);
+    const settled = (values) =>
+      values.filter((_, index) => timeline.iteration[index] > timeline.iteration.at(-1) / 20);
 
     this.#plots = [
       draw("memory-chart", this.#memoryLines(xs, others, isChange), {
@@ -162,11 +198,15 @@ class Timeline {
         yScale: SCALES.count,
         limit: nearsDescriptorLimit ? process.descriptorLimit : null,
       }),
-      draw("cpu-chart", [{ label: "CPU, of one core", values: timeline.cpu_cores, ...lineStyle(0) }], {
-        title: "CPU",
-        yScale: SCALES.share,
-        yMost: Math.max(1, ...settled(timeline.cpu_cores)),
-      }),
+      draw(
+        "cpu-chart",
+        [{ label: "CPU, of one core", values: timeline.cpu_cores, ...lineStyle(0) }],
+        {
+          title: "CPU",
+          yScale: SCALES.share,
+          yMost: Math.max(1, ...settled(timeline.cpu_cores)),
+        },
+      ),
       draw("latency-chart", stages, {
         title: "Each stage's latency",
         yScale: SCALES.seconds,
