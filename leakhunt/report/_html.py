@@ -11,6 +11,7 @@ import msgspec
 from markupsafe import Markup
 
 from leakhunt.analysis._advice import KIND_NAMES, where
+from leakhunt.record._names import short_function
 from leakhunt.record._recording import Run
 from leakhunt.record._result import Finding, Growth, Result
 from leakhunt.record._units import format_amount, format_duration, format_size
@@ -25,6 +26,7 @@ from leakhunt.report._text import frame_position, plain
 from leakhunt.report._timeline import PART_NAMES
 
 _HERE = Path(__file__).parent
+# Later rules win, and page.css ends with those for narrow screens.
 _STYLES = ("vendor/charts.min.css", "page/verdict.css", "page/page.css", "page/charts.css")
 # They share one scope, in this order.
 _SCRIPTS = (
@@ -97,6 +99,7 @@ def _template() -> jinja2.Template:
         amount=format_amount,
         where=where,
         frame_kind=frame_kind,
+        short_function=short_function,
         frame_position=frame_position,
         KIND_NAMES=KIND_NAMES,
         PART_NAMES=PART_NAMES,

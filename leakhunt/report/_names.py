@@ -3,6 +3,7 @@
 import os
 import re
 
+from leakhunt.record._names import short_function
 from leakhunt.record._recording import Frame, Recording
 from leakhunt.report._text import frame_label, plain
 
@@ -21,6 +22,11 @@ def full_label(frame: Frame) -> str:
     if frame.library or not frame.file:
         return plain(frame_label(frame))
     return plain(f"{frame.function} ({short_path(frame.file)}:{frame.line})")
+
+
+def short_label(frame: Frame) -> str:
+    """For a box of a flamegraph, which a C++ signature would fill before it came to the name."""
+    return plain(short_function(frame)) + full_label(frame).removeprefix(plain(frame.function))
 
 
 def library_of(frame: Frame) -> str | None:

@@ -6,7 +6,14 @@ from collections.abc import Hashable
 from typing import Any
 
 from leakhunt.record._recording import Frame, Recording
-from leakhunt.report._names import frame_kind, full_label, library_of, matching_key, source_of
+from leakhunt.report._names import (
+    frame_kind,
+    full_label,
+    library_of,
+    matching_key,
+    short_label,
+    source_of,
+)
 from leakhunt.report._profile import UNIT_OF, Profile, Row
 from leakhunt.report._text import plain
 from leakhunt.report._timeline import timeline_of
@@ -31,6 +38,7 @@ class StackTable:
             key = matching_key(recording, frame)
             described = {
                 "label": full_label(frame),
+                "short": short if (short := short_label(frame)) != full_label(frame) else "",
                 "kind": frame_kind(frame),
                 "library": plain(library_of(frame) or ""),
                 "source": plain(source),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from leakhunt.record._recording import Frame
-from leakhunt.report._names import frame_kind, full_label
+from leakhunt.report._names import frame_kind, full_label, short_label
 from leakhunt.report._samples import Samples, format_in
 from leakhunt.report._text import plain
 
@@ -104,11 +104,12 @@ def render_svg(drawn: Samples, scenario: str) -> str:
         _add(svg, "text", nothing, x=_MARGIN, y=_TOP + 14)
     for box, left, width, depth in boxes:
         sign = "+" if drawn.is_difference and box.change > 0 else ""
+        amount = f"{sign}{format_in(drawn.unit, box.change)}"
         name = full_label(box.frame) if box.frame else "All stacks"
-        label = f"{name} · {sign}{format_in(drawn.unit, box.change)}"
+        label = f"{short_label(box.frame) if box.frame else name} · {amount}"
         top, fill = _TOP + depth * _ROW_HEIGHT, _colour(box, drawn.is_difference)
         group = _add(svg, "g")
-        _add(group, "title", f"{label} ({box.weight / root.weight:.1%})")
+        _add(group, "title", f"{name} · {amount} ({box.weight / root.weight:.1%})")
         _add(
             group, "rect", x=left, y=top, width=width, height=_ROW_HEIGHT, fill=fill, stroke="#fff"
         )

@@ -305,7 +305,7 @@ def test_the_verdict_can_be_read_without_scripts(open_page, leaking):
 
 def test_a_clean_run_opens_on_what_is_live(open_page, clean):
     page = open_page(html_of(clean))
-    expect(page.locator("#flame-caption")).to_contain_text("Nothing grew")
+    expect(page.locator("#flame-caption")).to_contain_text("No live memory grew")
     expect(box(page, "setup")).to_have_count(1)
     page.get_by_label("Growth", exact=True).check()
     expect(page.locator("#flame")).to_be_hidden()

@@ -135,7 +135,7 @@ class Explorer {
     }
     if (this.#view === "peak") return "Live when RSS was highest";
     if (this.#view === "end")
-      return `${rows.growth.some(Boolean) ? "" : "Nothing grew. "}Live when the run ended`;
+      return `${rows.growth.some(Boolean) ? "" : "No live memory grew. "}Live when the run ended`;
     return hasLeak ? "What the leaks added over the run" : "What grew, and is not called a leak";
   }
 

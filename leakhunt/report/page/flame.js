@@ -94,8 +94,8 @@ class Flame {
   }
 
   #drawable(box, zoomed) {
-    const { label = "All stacks", source } = frames[box.frame] ?? {};
-    const name = `${label} · ${this.#amount(box)}${source ? ` · ${source}` : ""}`;
+    const { label = "All stacks", short = label, source } = frames[box.frame] ?? {};
+    const name = `${short} · ${this.#amount(box)}${source ? ` · ${source}` : ""}`;
     const children = box.children.map((child) => this.#drawable(child, zoomed));
     return { box, name, value: box.isCaller ? zoomed.value : box.value, children };
   }
