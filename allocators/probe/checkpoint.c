@@ -67,6 +67,7 @@ EXPORT void leakhunt_checkpoint(int64_t allocator_held_bytes, int final) {
   journal_bytes(&checkpoint, sizeof checkpoint);
   flush_journal();
   memcpy(shared->totals, checkpoint.totals, sizeof checkpoint.totals);
+  if (!previous_ns) shared->header.released_bytes = shared->header.released_large_bytes = 0;
   window_serial++;
   int64_t window_ns = previous_ns ? checkpoint.time_ns - previous_ns : 0;
   if (!final) tracing_densely = plan_next_window(&checkpoint, window_ns);

@@ -108,6 +108,8 @@ def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Ca
             continue
         if route_of(recording, lead_site(suspect)) in arena_routes:
             continue
+        if not suspect.live[-1]:
+            continue  # garbage that waited for the last collection
         shape = suspect.trend.shape
         is_open = shape == Shape.UNCLEAR or (
             shape == Shape.SLOWING and not _has_faded(suspect, iterations)

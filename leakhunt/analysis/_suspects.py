@@ -184,7 +184,13 @@ class _Judge:
             thin = [site for site in thin if site.id not in taken]
             found = [each for each in found if each.sites[0].id not in taken] + pooled
         found = [suspect for suspect in found if suspect.trend.shape > Shape.FLAT]
-        return [*found, *self._by_counters(found)]
+        # A leak of mixed sizes leaves some of its classes without a sample.
+        margins: dict[Kind, float] = defaultdict(float)
+        for suspect in found:
+            if suspect.trend.shape == Shape.GROWING and not suspect.trend.in_steps:
+                margins[suspect.kind] += suspect.trend.high - suspect.trend.low
+        unseen = [each for each in self._by_counters(found) if each.trend.rate > margins[each.kind]]
+        return [*found, *unseen]
 
 
 def find_suspects(recording: Recording) -> list[Suspect]:

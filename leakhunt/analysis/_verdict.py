@@ -114,10 +114,11 @@ def judge(recording: Recording) -> RunResult:
 def judge_run(run: Run) -> Result:
     runs = [judge(recording) for recording in run.recordings]
     verdict: Verdict = min((each.verdict for each in runs), key=get_args(Verdict).index)
+    choice = choose_allocator(run.recordings, runs)
+    for each in runs:
+        # What was measured replaces what could only be suggested.
+        if choice and choice.winner and each.verdict == "fragmentation":
+            each.advice = choice.summary
     return Result(
-        format=FORMAT,
-        verdict=verdict,
-        scenario=run.manifest.scenario,
-        runs=runs,
-        allocators=choose_allocator(run.recordings, runs),
+        format=FORMAT, verdict=verdict, scenario=run.manifest.scenario, runs=runs, allocators=choice
     )

@@ -168,7 +168,7 @@ class Recording(Struct, omit_defaults=True):
     probe_bytes: int = 0
     samples_taken: int = 0
     samples_dropped: int = 0
-    released_bytes: int = 0  # to malloc, over the whole run
+    released_bytes: int = 0  # to malloc, during the loop
     released_large_bytes: int = 0  # of those, in blocks of 128 KiB or more
     peak: Peak = field(default_factory=Peak)
     history: History = field(default_factory=History)

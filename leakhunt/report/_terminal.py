@@ -258,9 +258,8 @@ def _screen(result: Result) -> Iterator[RenderableType]:
             yield Text()
         if (hidden := len(lead.findings) - _FINDINGS_SHOWN) > 0:
             yield Text(f"  {hidden} smaller leaks are in the report.\n")
-        # Where allocators were compared, what was measured replaces what was only suggested.
-        is_measured = lead.verdict == "fragmentation" and result.allocators
-        if not (lead.findings or lead.failure or is_measured):
+        is_said_below = result.allocators and result.allocators.summary == lead.advice
+        if not (lead.findings or lead.failure or is_said_below):
             yield _facts([("Next", lead.advice)])
         yield _measurements(lead)
     if len(result.runs) > 1:

@@ -1,0 +1,125 @@
+"""Wrong input gets one clear message and exit 2, and nothing is written or overwritten."""
+
+import subprocess
+
+import pytest
+
+from leakhunt._errors import UsageError
+from leakhunt.record._units import parse_count, parse_duration, parse_size
+
+GOOD = "def step(state, i): pass"
+
+
+def assert_refused(done, *words):
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.count("Error:") == 1
+    assert "Traceback" not in done.stderr
+    for word in words:
+        assert word in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("def step(state, i)\n    pass", ["line 2", "syntax error"]),
+        ("def run(): pass", ["no `step`"]),
+        ("def preprocess(state, i): pass", ["`infer` and `postprocess`"]),
+        ("def step(i): pass", ["step(state, i)"]),
+        ("def step(state, i): yield", ["generator"]),
+        ("step = 3", ["not a function"]),
+    ],
+)
+def test_a_scenario_that_breaks_the_contract(cli, write_scenario, tmp_path, source, words):
+    assert_refused(cli("soak", write_scenario(source), "--out", "run"), *words)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("soak absent.py", ["absent.py does not exist"]),
+        ("soak absent.module", ["neither a file nor a module"]),
+        ("soak scenario.py --allocator jemaloc", ["Did you mean jemalloc?"]),
+        ("soak scenario.py --allocator ./absent.so", ["does not exist"]),
+        ("soak scenario.py --duration 10", ["--duration", "10m"]),
+        ("soak scenario.py --iterations 0", ["--iterations"]),
+        ("soak scenario.py --iterations 10 --duration 1s", ["not both"]),
+        ("soak scenario.py --iterations 10 --warmup 10", ["--warmup"]),
+        ("soak scenario.py --threads 0", ["--threads"]),
+        ("soak scenario.py --env TOKEN", ["NAME=VALUE"]),
+        ("soak scenario.py --python /absent/python", ["no interpreter"]),
+        ("soak scenario.py --python /bin/true", ["did not answer as a Python"]),
+        ("soak scenario.py --out scenario.py/run", ["Cannot create"]),
+        ("gate scenario.py --max-leak lots", ["--max-leak", "64B"]),
+        ("gate scenario.py --max-peak 2G", ["2GB or 2GiB"]),
+        ("gate scenario.py --junit .", ["is a folder"]),
+        ("report absent", ["does not exist"]),
+        ("allocators install jemaloc", ["Did you mean jemalloc?"]),
+    ],
+)
+def test_wrong_options(cli, write_scenario, tmp_path, arguments, words):
+    write_scenario(GOOD)
+    assert_refused(cli(*arguments.split()), *words)
+    assert [path.name for path in tmp_path.iterdir()] == ["scenario.py"]
+
+
+def test_a_run_is_never_overwritten(cli, write_scenario, tmp_path):
+    command = ("soak", write_scenario(GOOD), "--iterations", 100, "--out", "run")
+    assert cli(*command).returncode == 0
+    before = {path: path.read_bytes() for path in tmp_path.glob("run/**/*.*")}
+    assert_refused(cli(*command), "already holds a run")
+    assert {path: path.read_bytes() for path in tmp_path.glob("run/**/*.*")} == before
+
+
+@pytest.mark.parametrize(
+    ("source", "complaint"),
+    [
+        ("int unrelated(void) { return 0; }", "did not take over"),
+        (
+            "void *__libc_malloc(unsigned long);\n"
+            "void *malloc(unsigned long n) { return __libc_malloc(n); }",
+            "leaves aligned_alloc",
+        ),
+    ],
+)
+def test_a_library_that_does_not_take_over(cli, write_scenario, tmp_path, source, complaint):
+    compiler = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", tmp_path / "half.so"]
+    subprocess.run(compiler, input=source, text=True, check=True)
+    arguments = ("--allocator", "system", "--allocator", "./half.so", "--out", "run")
+    assert_refused(cli("soak", write_scenario(GOOD), *arguments), complaint)
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("parse", "text", "value"),
+    [
+        (parse_size, "64B", 64),
+        (parse_size, "0.5", 0.5),
+        (parse_size, "2GB", 2 * 10**9),
+        (parse_size, " 2 gib ", 2 * 2**30),
+        (parse_size, "512Mi", 2**29),
+        (parse_duration, "1.5h", 5400),
+        (parse_duration, "1h30m", 5400),
+        (parse_duration, "2 minutes", 120),
+        (parse_duration, "250ms", 0.25),
+        (parse_count, "10_000", 10_000),
+        (parse_count, "10,000", 10_000),
+        (parse_count, "1.5k", 1500),
+        (parse_count, "1e5", 100_000),
+    ],
+)
+def test_usual_spellings(parse, text, value):
+    assert parse(text) == value
+
+
+@pytest.mark.parametrize(
+    ("parse", "text"),
+    [
+        *((parse_size, text) for text in ("", "-1B", "1,5GB", "2G", "nan", "3 parsecs")),
+        *((parse_duration, text) for text in ("", "0s", "5", "1h30", "-1m", "1y")),
+        *((parse_count, text) for text in ("", "10.000", "1,5", "-3", "many")),
+    ],
+)
+def test_doubtful_spellings_are_refused_with_the_value(parse, text):
+    with pytest.raises(UsageError, match=repr(text)):
+        parse(text)
