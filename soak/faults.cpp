@@ -20,21 +20,21 @@
 namespace {
 
 // The compiler may remove an allocation that nothing could observe.
-void* observed(void* block) {
+void *observed(void *block) {
   asm volatile("" : : "r"(block) : "memory");
   return block;
 }
 
-void* written(size_t bytes) { return observed(std::memset(std::malloc(bytes), 7, bytes)); }
+void *written(size_t bytes) { return observed(std::memset(std::malloc(bytes), 7, bytes)); }
 
-inline __attribute__((always_inline)) char* inlined_helper(size_t bytes) { return new char[bytes]; }
+inline __attribute__((always_inline)) char *inlined_helper(size_t bytes) { return new char[bytes]; }
 
 }  // namespace
 
 namespace audio {
 struct Decoder {
   __attribute__((noinline)) void open(size_t bytes, bool release) {
-    char* scratch = inlined_helper(bytes);
+    char *scratch = inlined_helper(bytes);
     observed(scratch);
     if (release) delete[] scratch;
   }
@@ -44,19 +44,19 @@ struct Decoder {
 // Each of these leaks unless `release` is set, so every fault has its clean twin.
 
 FAULT void allocate(size_t bytes, int release) {
-  void* block = written(bytes);
+  void *block = written(bytes);
   if (release) std::free(block);
 }
 
 FAULT void allocate_untouched(size_t bytes, int release) {
-  void* block = observed(std::malloc(bytes));
+  void *block = observed(std::malloc(bytes));
   if (release) std::free(block);
 }
 
 FAULT void allocate_with_new(size_t bytes, int release) { audio::Decoder().open(bytes, release); }
 
 FAULT void allocate_aligned(size_t bytes, int release) {
-  void* block = observed(::operator new(bytes, std::align_val_t{128}));
+  void *block = observed(::operator new(bytes, std::align_val_t{128}));
   if (release) ::operator delete(block, std::align_val_t{128});
 }
 
@@ -70,7 +70,7 @@ FAULT void allocate_recursively(size_t bytes, int release, unsigned path, int de
 }
 
 FAULT void map_pages(size_t bytes, int release) {
-  void* pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  void *pages = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   std::memset(pages, 7, bytes);
   if (release) munmap(pages, bytes);
 }
@@ -99,8 +99,8 @@ FAULT void register_name(long key, int release) {
 }
 
 FAULT void allocate_on_worker(size_t bytes, int release) {
-  static auto& lock = *new std::mutex;
-  static auto& changed = *new std::condition_variable;
+  static auto &lock = *new std::mutex;
+  static auto &changed = *new std::condition_variable;
   static size_t wanted_bytes;
   static int releases;
   static bool started = (std::thread([] {
@@ -121,7 +121,7 @@ FAULT void allocate_on_worker(size_t bytes, int release) {
 
 // Keeps the newest `capacity` blocks. With `release` unset, the oldest is dropped and not freed.
 FAULT void keep_newest(size_t bytes, size_t capacity, int release) {
-  static std::deque<void*> newest;
+  static std::deque<void *> newest;
   newest.push_back(written(bytes));
   if (newest.size() <= capacity) return;
   if (release) std::free(newest.front());
@@ -130,10 +130,10 @@ FAULT void keep_newest(size_t bytes, size_t capacity, int release) {
 
 // Keeps blocks until `flush` is set, and then frees them all.
 FAULT void keep_until_flush(size_t bytes, int flush) {
-  static std::vector<void*> batch;
+  static std::vector<void *> batch;
   batch.push_back(written(bytes));
   if (!flush) return;
-  for (void* block : batch) std::free(block);
+  for (void *block : batch) std::free(block);
   batch.clear();
 }
 
@@ -145,8 +145,8 @@ FAULT void reserve_at_least(size_t bytes) {
 
 // Frees all but one block in a hundred, and those pin the heap's pages.
 FAULT void scatter(size_t bytes, size_t count) {
-  std::vector<void*> blocks(count);
-  for (void*& block : blocks) block = written(bytes);
+  std::vector<void *> blocks(count);
+  for (void *&block : blocks) block = written(bytes);
   for (size_t i = 0; i < count; i++)
     if (i % 100 != 99) std::free(blocks[i]);
 }
@@ -156,13 +156,13 @@ FAULT int throw_and_catch() {
   int caught = 0;
   try {
     throw std::runtime_error(std::string(200, 'e'));
-  } catch (const std::runtime_error&) {
+  } catch (const std::runtime_error &) {
     caught++;
   }
   try {
     volatile size_t too_much = size_t{1} << 60;
     observed(new char[too_much]);
-  } catch (const std::bad_alloc&) {
+  } catch (const std::bad_alloc &) {
     caught++;
   }
   return caught;
@@ -171,15 +171,15 @@ FAULT int throw_and_catch() {
 // Allocation and nothing else: `pairs` of new and delete on each of `threads`.
 FAULT void churn(size_t pairs, int threads) {
   auto work = [pairs] {
-    char* held[64] = {};
+    char *held[64] = {};
     for (size_t i = 0; i < pairs; i++) {
       delete[] held[i % 64];
       observed(held[i % 64] = new char[16 + i * 40 % 496]);
     }
-    for (char* block : held) delete[] block;
+    for (char *block : held) delete[] block;
   };
   std::vector<std::thread> others;
   for (int i = 1; i < threads; i++) others.emplace_back(work);
   work();
-  for (auto& other : others) other.join();
+  for (auto &other : others) other.join();
 }

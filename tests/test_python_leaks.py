@@ -207,7 +207,9 @@ def model(tmp_path_factory):
 def test_what_is_kept_inside_onnxruntimes_arena_counts_in_full_and_once(soak, model, maker, arena):
     (finding,) = soak(ONNX.format(model=model, maker=maker, arena=arena, then="")).findings
     assert (finding.kind, finding.holder) == ("python", ["scenario.KEPT (list)"])
-    assert 0.9 * OUTPUT_BYTES < finding.per_iteration < 1.3 * OUTPUT_BYTES
+    # A binding also keeps its inputs' values and names, about 3 kB.
+    assert 0.95 * OUTPUT_BYTES < finding.per_iteration < 1.4 * OUTPUT_BYTES
+    assert finding.interval[1] < 1.6 * OUTPUT_BYTES
 
 
 def test_outputs_that_are_dropped_are_no_leak(soak, model):

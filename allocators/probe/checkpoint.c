@@ -9,7 +9,7 @@ enum { RESIDENCY_COST_RATIO = 500, KIB = 1024 };
 bool tracing_densely;
 uint16_t window_serial;
 
-static void sum_slots(struct count* totals) {
+static void sum_slots(struct count *totals) {
   for (int64_t slot = 0; slot < LOAD(shared->header.slots_used); slot++)
     for (unsigned size_class = 0; size_class < 2 * HEAP_CLASSES; size_class++) {
       totals[size_class].blocks += LOAD(shared->slots[slot][size_class].blocks);
@@ -17,7 +17,7 @@ static void sum_slots(struct count* totals) {
     }
 }
 
-static void read_status(struct checkpoint* checkpoint) {
+static void read_status(struct checkpoint *checkpoint) {
   static char status[8192];
   read_small_file("/proc/self/status", status, sizeof status);
   checkpoint->rss_anonymous = KIB * status_field(status, "\nRssAnon:");
@@ -28,7 +28,7 @@ static void read_status(struct checkpoint* checkpoint) {
   checkpoint->totals[CLASS_DESCRIPTOR].blocks = count_descriptors();
 }
 
-static void read_residency(struct checkpoint* checkpoint, bool final) {
+static void read_residency(struct checkpoint *checkpoint, bool final) {
   static int64_t due_ns, mappings, stacks;
   int64_t began_ns = clock_ns(CLOCK_MONOTONIC);
   if (final || began_ns >= due_ns) {

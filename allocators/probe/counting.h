@@ -4,61 +4,67 @@
 #include "probe.h"
 
 #pragma GCC visibility push(hidden)
-void* sample_block(void* block, size_t asked_bytes, unsigned size_class, void* call_point);
-void* count_block_slowly(void* block, size_t asked_bytes);
-void free_slowly(void* block);
-void* count_any_block(void* block, size_t asked_bytes, void* call_point);
-void free_any_block(void* block);
+void *sample_block(void *block, size_t asked_bytes, unsigned size_class, void *call_point);
+void *count_block_slowly(void *block, size_t asked_bytes);
+void free_slowly(void *block);
+void *count_any_block(void *block, size_t asked_bytes, void *call_point);
+void *count_raw_block(void *block, size_t asked_bytes, void *call_point);
+void free_any_block(void *block);
 #pragma GCC visibility pop
 
 // glibc keeps a chunk's size, and three flags, in the word before it.
-HOT size_t chunk_field(void* block) {
+HOT size_t chunk_field(void *block) {
   __asm__("" : "+r"(block));  // hides from the compiler that this reads outside the block
-  return ((const size_t*)block)[-1];
+  return ((const size_t *)block)[-1];
 }
 
 // A free carries no size, so blocks are counted at the size that the allocator gave them.
-HOT size_t block_bytes(void* block) {
+HOT size_t block_bytes(void *block) {
   if (!real.is_glibc) return real.usable_size(block);
   size_t field = chunk_field(block), header_words = field & 2 ? 2 : 1;  // two if it is mapped
   return (field & ~(size_t)7) - header_words * sizeof field;
 }
 
 // The commonest case by far. Other blocks give 1024 or more, as a mapped chunk is a whole page.
-HOT size_t small_glibc_bytes(void* block) {
+HOT size_t small_glibc_bytes(void *block) {
   return (chunk_field(block) & ~(size_t)7) - sizeof(size_t);
 }
 
 // Only the owning thread writes a slot, and the supervisor tolerates a stale value.
 HOT unsigned adjust(size_t bytes, int64_t sign) {
   unsigned size_class = class_of(bytes);
-  struct count* count = self.counts + size_class;
+  struct count *count = self.counts + size_class;
   count->blocks += sign;
   count->bytes += sign * (int64_t)bytes;
   return size_class;
 }
 
-HOT void* count_sized_block(void* block, size_t bytes, size_t asked_bytes, void* call_point) {
+HOT void *count_sized_block(void *block, size_t bytes, size_t asked_bytes, void *call_point) {
   unsigned size_class = adjust(bytes, 1) + self.first_class;
   if (UNLIKELY(next_random(&self.random) < LOAD(thresholds[size_class])))
     return sample_block(block, asked_bytes, size_class, call_point);
   return block;
 }
 
-HOT void* count_block(void* block, size_t asked_bytes) {
+HOT void *count_new_block(void *block, size_t asked_bytes, bool has_content) {
   size_t bytes;
   if (UNLIKELY(!block)) return NULL;
   if (UNLIKELY(!self.counts)) return count_block_slowly(block, asked_bytes);
   if (LIKELY(real.is_glibc && (bytes = small_glibc_bytes(block)) < 1024))
     return count_sized_block(block, bytes, asked_bytes, __builtin_return_address(0));
-  return count_any_block(block, asked_bytes, __builtin_return_address(0));
+  return (has_content ? count_any_block : count_raw_block)(block, asked_bytes,
+                                                           __builtin_return_address(0));
+}
+
+HOT void *count_block(void *block, size_t asked_bytes) {
+  return count_new_block(block, asked_bytes, true);
 }
 
 // Until the real allocator has been found, `real.malloc` is a stand-in that finds it.
-HOT void* counted_malloc(size_t bytes) { return count_block(real.malloc(bytes), bytes); }
+HOT void *counted_malloc(size_t bytes) { return count_new_block(real.malloc(bytes), bytes, false); }
 
 // The block is forgotten before it is freed: afterwards another thread may own its address.
-HOT void counted_free(void* block) {
+HOT void counted_free(void *block) {
   size_t bytes;
   if (UNLIKELY(!block)) return;
   if (UNLIKELY(!self.counts || maybe_sampled(block))) return free_slowly(block);

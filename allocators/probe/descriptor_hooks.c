@@ -34,12 +34,12 @@ static int opened(int descriptor) {
   return descriptor;
 }
 
-static int opened_pair(int result, const int* pair) {
+static int opened_pair(int result, const int *pair) {
   if (result == 0) opened(pair[0]), opened(pair[1]);
   return result;
 }
 
-static FILE* opened_stream(FILE* stream) {
+static FILE *opened_stream(FILE *stream) {
   if (stream) opened(fileno(stream));
   return stream;
 }
@@ -72,25 +72,25 @@ void forget_closed_descriptors(void) {
 #define HOOK(name, parameters, ...) \
   EXPORT int name parameters { return opened(NEXT(name)(__VA_ARGS__)); }
 
-HOOK(open, (const char* path, int flags, ...), path, flags, OPTIONAL_AFTER(flags))
-HOOK(open64, (const char* path, int flags, ...), path, flags, OPTIONAL_AFTER(flags))
-HOOK(openat, (int at, const char* path, int flags, ...), at, path, flags, OPTIONAL_AFTER(flags))
-HOOK(openat64, (int at, const char* path, int flags, ...), at, path, flags, OPTIONAL_AFTER(flags))
-HOOK(__open_2, (const char* path, int flags), path, flags)
-HOOK(__open64_2, (const char* path, int flags), path, flags)
-HOOK(creat, (const char* path, mode_t mode), path, mode)
-HOOK(mkstemp, (char* pattern), pattern)
-HOOK(mkstemp64, (char* pattern), pattern)
+HOOK(open, (const char *path, int flags, ...), path, flags, OPTIONAL_AFTER(flags))
+HOOK(open64, (const char *path, int flags, ...), path, flags, OPTIONAL_AFTER(flags))
+HOOK(openat, (int at, const char *path, int flags, ...), at, path, flags, OPTIONAL_AFTER(flags))
+HOOK(openat64, (int at, const char *path, int flags, ...), at, path, flags, OPTIONAL_AFTER(flags))
+HOOK(__open_2, (const char *path, int flags), path, flags)
+HOOK(__open64_2, (const char *path, int flags), path, flags)
+HOOK(creat, (const char *path, mode_t mode), path, mode)
+HOOK(mkstemp, (char *pattern), pattern)
+HOOK(mkstemp64, (char *pattern), pattern)
 HOOK(socket, (int family, int type, int protocol), family, type, protocol)
-HOOK(accept, (int from, __SOCKADDR_ARG peer, socklen_t* bytes), from, peer, bytes)
-HOOK(accept4, (int from, __SOCKADDR_ARG peer, socklen_t* bytes, int flags), from, peer, bytes,
+HOOK(accept, (int from, __SOCKADDR_ARG peer, socklen_t *bytes), from, peer, bytes)
+HOOK(accept4, (int from, __SOCKADDR_ARG peer, socklen_t *bytes, int flags), from, peer, bytes,
      flags)
 HOOK(dup, (int original), original)
 HOOK(eventfd, (unsigned count, int flags), count, flags)
 HOOK(epoll_create, (int size), size)
 HOOK(epoll_create1, (int flags), flags)
 HOOK(inotify_init1, (int flags), flags)
-HOOK(memfd_create, (const char* name, unsigned flags), name, flags)
+HOOK(memfd_create, (const char *name, unsigned flags), name, flags)
 HOOK(timerfd_create, (int clock, int flags), clock, flags)
 
 static int controlled(int command, int result) {
@@ -121,16 +121,16 @@ EXPORT int socketpair(int family, int type, int protocol, int pair[2]) {
   return opened_pair(NEXT(socketpair)(family, type, protocol, pair), pair);
 }
 
-EXPORT FILE* fopen(const char* path, const char* mode) {
+EXPORT FILE *fopen(const char *path, const char *mode) {
   return opened_stream(NEXT(fopen)(path, mode));
 }
 
-EXPORT FILE* fopen64(const char* path, const char* mode) {
+EXPORT FILE *fopen64(const char *path, const char *mode) {
   return opened_stream(NEXT(fopen64)(path, mode));
 }
 
-EXPORT DIR* opendir(const char* path) {
-  DIR* folder = NEXT(opendir)(path);
+EXPORT DIR *opendir(const char *path) {
+  DIR *folder = NEXT(opendir)(path);
   if (folder) opened(dirfd(folder));
   return folder;
 }

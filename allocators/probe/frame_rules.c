@@ -50,14 +50,14 @@ struct machine {
   int remembered_count;
 };
 
-static uint64_t read_fixed(const uint8_t** at, size_t bytes) {
+static uint64_t read_fixed(const uint8_t **at, size_t bytes) {
   uint64_t value = 0;
   memcpy(&value, *at, bytes);
   *at += bytes;
   return value;
 }
 
-static uint64_t read_leb(const uint8_t** at, bool is_signed) {
+static uint64_t read_leb(const uint8_t **at, bool is_signed) {
   uint64_t value = 0;
   unsigned shift = 0;
   uint8_t byte;
@@ -69,11 +69,11 @@ static uint64_t read_leb(const uint8_t** at, bool is_signed) {
   return is_signed && byte & 0x40 && shift < 64 ? value | ~0ull << shift : value;
 }
 
-static uint64_t read_unsigned(const uint8_t** at) { return read_leb(at, false); }
+static uint64_t read_unsigned(const uint8_t **at) { return read_leb(at, false); }
 
-static int64_t read_signed(const uint8_t** at) { return (int64_t)read_leb(at, true); }
+static int64_t read_signed(const uint8_t **at) { return (int64_t)read_leb(at, true); }
 
-static void save_register(struct row* row, uint64_t number, bool known, int64_t offset) {
+static void save_register(struct row *row, uint64_t number, bool known, int64_t offset) {
   if (number == REGISTER_BP) {
     row->rule.bp_offset = offset;
     row->bp_unknown = !known;
@@ -87,9 +87,9 @@ static enum frame_base base_of(uint64_t number) {
 }
 
 // The one expression in common use: the top is saved in a slot below rbp.
-static void define_top_by_expression(struct machine* machine) {
+static void define_top_by_expression(struct machine *machine) {
   uint64_t length = read_unsigned(&machine->at);
-  const uint8_t* at = machine->at;
+  const uint8_t *at = machine->at;
   machine->at += length;
   machine->row.rule.base = BASE_UNKNOWN;
   if (*at++ != OP_BREG_BP) return;
@@ -98,16 +98,16 @@ static void define_top_by_expression(struct machine* machine) {
 }
 
 // Its companion says that the caller's rbp is saved where rbp points, which the unwinder assumes.
-static void save_by_expression(struct machine* machine) {
+static void save_by_expression(struct machine *machine) {
   uint64_t number = read_unsigned(&machine->at), length = read_unsigned(&machine->at);
   bool at_bp = length == 2 && machine->at[0] == OP_BREG_BP && machine->at[1] == 0;
   save_register(&machine->row, number, at_bp && number == REGISTER_BP, 0);
   machine->at += length;
 }
 
-static bool step(struct machine* machine) {
-  const uint8_t** at = &machine->at;
-  struct row* row = &machine->row;
+static bool step(struct machine *machine) {
+  const uint8_t **at = &machine->at;
+  struct row *row = &machine->row;
   uint8_t code = *(*at)++;
   uint64_t operand = code & 0x3f;
   switch (code & 0xc0 ? code & 0xc0 : code) {
@@ -154,18 +154,18 @@ static bool step(struct machine* machine) {
   }
 }
 
-static bool run_until(struct machine* machine, uintptr_t address) {
+static bool run_until(struct machine *machine, uintptr_t address) {
   while (machine->at < machine->end && machine->location <= address)
     if (!step(machine)) return false;
   return true;
 }
 
-static const uint8_t* find_description(const uint8_t* header, uintptr_t address) {
+static const uint8_t *find_description(const uint8_t *header, uintptr_t address) {
   if (header[0] != 1 || header[1] != ENCODING_PCREL_SDATA4 || header[2] != ENCODING_UDATA4 ||
       header[3] != ENCODING_DATAREL_SDATA4)
     return NULL;
-  const int32_t* table = (const int32_t*)(header + 12);
-  size_t low = 0, high = *(const uint32_t*)(header + 8);
+  const int32_t *table = (const int32_t *)(header + 12);
+  size_t low = 0, high = *(const uint32_t *)(header + 8);
   while (low < high) {
     size_t middle = (low + high) / 2;
     if ((uintptr_t)(header + table[2 * middle]) <= address)
@@ -177,12 +177,12 @@ static const uint8_t* find_description(const uint8_t* header, uintptr_t address)
 }
 
 // Runs the instructions that many functions share. Signal frames ('S') are not followed.
-static bool read_common_part(struct machine* machine, const uint8_t* at) {
+static bool read_common_part(struct machine *machine, const uint8_t *at) {
   uint32_t length = (uint32_t)read_fixed(&at, 4);
   machine->end = at + length;
-  const char* augmentation = (const char*)at + 5;
+  const char *augmentation = (const char *)at + 5;
   if (at[4] != 1 || augmentation[0] != 'z' || strchr(augmentation, 'S')) return false;
-  at = (const uint8_t*)augmentation + strlen(augmentation) + 1;
+  at = (const uint8_t *)augmentation + strlen(augmentation) + 1;
   machine->code_alignment = read_unsigned(&at);
   machine->data_alignment = read_signed(&at);
   if (*at++ != REGISTER_RETURN) return false;
@@ -194,9 +194,9 @@ static bool read_common_part(struct machine* machine, const uint8_t* at) {
   return usual && run_until(machine, UINTPTR_MAX);
 }
 
-struct frame_rule read_frame_rule(const uint8_t* eh_frame_hdr, uintptr_t address) {
+struct frame_rule read_frame_rule(const uint8_t *eh_frame_hdr, uintptr_t address) {
   const struct frame_rule unknown = {BASE_UNKNOWN, 0, 0};
-  const uint8_t* at = eh_frame_hdr ? find_description(eh_frame_hdr, address) : NULL;
+  const uint8_t *at = eh_frame_hdr ? find_description(eh_frame_hdr, address) : NULL;
   if (!at) return unknown;
   uint32_t length = (uint32_t)read_fixed(&at, 4);
   const uint8_t *end = at + length, *common_part = at;

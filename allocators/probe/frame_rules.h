@@ -17,5 +17,5 @@ struct frame_rule {
   int64_t bp_offset;  // where the caller's rbp is saved, from the top; 0 if rbp is untouched
 };
 
-__attribute__((visibility("hidden"))) struct frame_rule read_frame_rule(const uint8_t* eh_frame_hdr,
+__attribute__((visibility("hidden"))) struct frame_rule read_frame_rule(const uint8_t *eh_frame_hdr,
                                                                         uintptr_t address);

@@ -12,13 +12,13 @@
 
 enum { BUFFER_BYTES = 64 << 10, SEGMENT_BYTES = 1 << 20 };
 
-static const char* file_stem;
-static char* buffer;
+static const char *file_stem;
+static char *buffer;
 static size_t buffered_bytes, segment_bytes;
 static unsigned segment;
 static bool broken;
 
-void start_journal(const char* stem) {
+void start_journal(const char *stem) {
   file_stem = stem;
   buffer = reserve_table(BUFFER_BYTES);
 }
@@ -48,12 +48,12 @@ void flush_journal(void) {
   }
 }
 
-void journal_bytes(const void* data, size_t bytes) {
+void journal_bytes(const void *data, size_t bytes) {
   while (bytes) {
     size_t room = BUFFER_BYTES - buffered_bytes, part = bytes < room ? bytes : room;
     memcpy(buffer + buffered_bytes, data, part);
     buffered_bytes += part;
-    data = (const char*)data + part;
+    data = (const char *)data + part;
     bytes -= part;
     if (buffered_bytes == BUFFER_BYTES) flush_journal();
   }

@@ -9,14 +9,14 @@
 enum { METH_NOARGS = 4, METH_O = 8 };
 
 struct method {
-  const char* name;
-  void* (*function)(void*, void*);
+  const char *name;
+  void *(*function)(void *, void *);
   int flags;
-  const char* doc;
+  const char *doc;
 };
 
-static void* (*from_long_long)(long long);
-static long (*as_long)(void*);
+static void *(*from_long_long)(long long);
+static long (*as_long)(void *);
 static int64_t window_end, deadline_ns, stage_totals_ns[STAGE_CAPACITY];
 static uint8_t first_stage;
 
@@ -46,9 +46,9 @@ static void begin_stage(uint8_t stage, int64_t began_ns) {
 }
 
 // Returns the next iteration's number, or -1 when the window is over.
-static void* next_iteration(void* module, void* unused) {
+static void *next_iteration(void *module, void *unused) {
   (void)module, (void)unused;
-  struct header* header = &shared->header;
+  struct header *header = &shared->header;
   int64_t now_ns = end_stage();
   if (!recording || header->started >= LOAD(window_end) || now_ns >= deadline_ns ||
       LOAD(header->stop_requested)) {
@@ -61,16 +61,16 @@ static void* next_iteration(void* module, void* unused) {
   return from_long_long(self.iteration);
 }
 
-static void* enter_stage(void* module, void* stage) {
+static void *enter_stage(void *module, void *stage) {
   (void)module;
   begin_stage((uint8_t)as_long(stage), end_stage());
   return from_long_long(0);
 }
 
-EXPORT void* leakhunt_builtin(int which) {
+EXPORT void *leakhunt_builtin(int which) {
   static struct method methods[] = {{"next_iteration", next_iteration, METH_NOARGS, NULL},
                                     {"enter_stage", enter_stage, METH_O, NULL}};
-  void* (*create)(struct method*, void*, void*) = dlsym(RTLD_DEFAULT, "PyCFunction_NewEx");
+  void *(*create)(struct method *, void *, void *) = dlsym(RTLD_DEFAULT, "PyCFunction_NewEx");
   from_long_long = dlsym(RTLD_DEFAULT, "PyLong_FromLongLong");
   as_long = dlsym(RTLD_DEFAULT, "PyLong_AsLong");
   return create(&methods[which], NULL, NULL);
@@ -89,8 +89,8 @@ EXPORT void leakhunt_mark_stage(int stage) {
 }
 
 // Null if the probe is not recording.
-EXPORT void* leakhunt_header(void) { return recording ? &shared->header : NULL; }
+EXPORT void *leakhunt_header(void) { return recording ? &shared->header : NULL; }
 
-void collect_stage_times(int64_t* stage_ns) {
+void collect_stage_times(int64_t *stage_ns) {
   for (int stage = 0; stage < STAGE_CAPACITY; stage++) stage_ns[stage] = stage_totals_ns[stage];
 }

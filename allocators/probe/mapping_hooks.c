@@ -15,13 +15,13 @@ enum {
   JOINED_FROM = 4096,
 };
 
-static uint32_t* order;  // by descending address, as the kernel hands them out
+static uint32_t *order;  // by descending address, as the kernel hands them out
 static size_t mapping_count;
 static struct count live[2];  // anonymous, of files
 
 void start_mappings(void) { order = reserve_table(MAPPING_CAPACITY * sizeof *order); }
 
-static struct sample* mapping_at(size_t position) { return &shared->samples[order[position]]; }
+static struct sample *mapping_at(size_t position) { return &shared->samples[order[position]]; }
 
 static size_t first_starting_below(uintptr_t address) {
   size_t low = 0, high = mapping_count;
@@ -35,8 +35,8 @@ static size_t first_starting_below(uintptr_t address) {
   return low;
 }
 
-static void tally(const struct sample* mapping, int64_t sign) {
-  struct count* count = &live[mapping->size_class - CLASS_ANONYMOUS_MAPPING];
+static void tally(const struct sample *mapping, int64_t sign) {
+  struct count *count = &live[mapping->size_class - CLASS_ANONYMOUS_MAPPING];
   count->blocks += sign;
   count->bytes += sign * (int64_t)mapping->bytes;
 }
@@ -52,7 +52,7 @@ static struct sample remove_at(size_t position) {
 static void insert(struct sample mapping) {
   size_t position = first_starting_below(mapping.address);
   if (mapping_count >= JOINED_FROM && position) {
-    const struct sample* above = mapping_at(position - 1);
+    const struct sample *above = mapping_at(position - 1);
     if (above->address == mapping.address + mapping.bytes && above->site == mapping.site &&
         above->window == mapping.window && above->size_class == mapping.size_class)
       mapping.bytes += remove_at(--position).bytes;
@@ -95,12 +95,12 @@ static size_t whole_pages(size_t bytes) {
 }
 
 // The allocator's own mappings hold the blocks that are already counted.
-static bool is_programs(void* caller) {
+static bool is_programs(void *caller) {
   uintptr_t address = (uintptr_t)caller;
   return (address < real.start || address >= real.end) && observing();
 }
 
-static void record_mapping(void* start, size_t bytes, unsigned size_class) {
+static void record_mapping(void *start, size_t bytes, unsigned size_class) {
   int saved_errno = errno;
   enter_probe();
   uint32_t site = NO_SITE;
@@ -115,9 +115,9 @@ static void record_mapping(void* start, size_t bytes, unsigned size_class) {
   errno = saved_errno;
 }
 
-static void* map(void* caller, void* hint, size_t bytes, int protection, int flags, int file,
+static void *map(void *caller, void *hint, size_t bytes, int protection, int flags, int file,
                  off_t offset) {
-  void* start = (void*)syscall(SYS_mmap, hint, bytes, protection, flags, file, offset);
+  void *start = (void *)syscall(SYS_mmap, hint, bytes, protection, flags, file, offset);
   if (start == MAP_FAILED || !is_programs(caller)) return start;
   unsigned size_class = flags & MAP_ANONYMOUS ? CLASS_ANONYMOUS_MAPPING : CLASS_FILE_MAPPING;
   // A bare reservation costs no memory. What is later committed inside it shows in RSS.
@@ -125,34 +125,34 @@ static void* map(void* caller, void* hint, size_t bytes, int protection, int fla
   return start;
 }
 
-EXPORT void* mmap(void* hint, size_t bytes, int protection, int flags, int file, off_t offset) {
+EXPORT void *mmap(void *hint, size_t bytes, int protection, int flags, int file, off_t offset) {
   return map(__builtin_return_address(0), hint, bytes, protection, flags, file, offset);
 }
 
-EXPORT void* mmap64(void* hint, size_t bytes, int protection, int flags, int file, off64_t offset) {
+EXPORT void *mmap64(void *hint, size_t bytes, int protection, int flags, int file, off64_t offset) {
   return map(__builtin_return_address(0), hint, bytes, protection, flags, file, offset);
 }
 
 // The range is forgotten first, while no other thread can be given its addresses. The kernel
 // refuses only ranges that are misaligned or out of bounds, and those are left alone.
-EXPORT int munmap(void* start, size_t bytes) {
+EXPORT int munmap(void *start, size_t bytes) {
   bool valid = (uintptr_t)start % (size_t)getpagesize() == 0 && bytes && bytes < 1ull << 47;
   if (valid && is_programs(__builtin_return_address(0))) record_mapping(start, bytes, 0);
   return (int)syscall(SYS_munmap, start, bytes);
 }
 
-EXPORT void* mremap(void* start, size_t old_bytes, size_t new_bytes, int flags, ...) {
+EXPORT void *mremap(void *start, size_t old_bytes, size_t new_bytes, int flags, ...) {
   va_list arguments;
   va_start(arguments, flags);
-  void* target = flags & MREMAP_FIXED ? va_arg(arguments, void*) : NULL;
+  void *target = flags & MREMAP_FIXED ? va_arg(arguments, void *) : NULL;
   va_end(arguments);
   if (!is_programs(__builtin_return_address(0)))
-    return (void*)syscall(SYS_mremap, start, old_bytes, new_bytes, flags, target);
+    return (void *)syscall(SYS_mremap, start, old_bytes, new_bytes, flags, target);
   // This can fail in many ways, so the lock is held across it and the table changes afterwards.
   int saved_errno = errno;
   enter_probe();
   uint32_t site = lock_and_find_site(DOMAIN_MAPPING);
-  void* moved = (void*)syscall(SYS_mremap, start, old_bytes, new_bytes, flags, target);
+  void *moved = (void *)syscall(SYS_mremap, start, old_bytes, new_bytes, flags, target);
   if (moved == MAP_FAILED) {
     saved_errno = errno;
   } else {
@@ -167,7 +167,7 @@ EXPORT void* mremap(void* start, size_t old_bytes, size_t new_bytes, int flags, 
   return moved;
 }
 
-void count_mappings(struct count* totals) {
+void count_mappings(struct count *totals) {
   memcpy(totals + CLASS_ANONYMOUS_MAPPING, live, sizeof live);
 }
 

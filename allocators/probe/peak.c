@@ -14,7 +14,7 @@ static int64_t sampled_bytes, low_bytes;
 
 void look_for_peak(void) {
   static int64_t inherited_high_kib = -1, last_high_kib;
-  struct header* header = &shared->header;
+  struct header *header = &shared->header;
   low_bytes = sampled_bytes;
   // The kernel's high-water mark is far cheaper to read than /proc, but an exec inherits it.
   struct rusage usage;
@@ -26,7 +26,8 @@ void look_for_peak(void) {
   if (!read_small_file("/proc/self/statm", statm, sizeof statm)) return;
   strtoll(statm, &rest, 10);
   int64_t rss = strtoll(rest, NULL, 10) * getpagesize();
-  if (rss <= header->peak_rss) return;
+  // An allocator may keep the peak's pages, and the crumbs added later must not take its place.
+  if (rss <= header->peak_rss + header->peak_rss / 128) return;
   header->peak_rss = rss;
   header->peak_iteration = current_iteration();
   header->peak_stage = current_stage();

@@ -33,12 +33,12 @@
 // ---- startup.c
 
 struct allocator {
-  void* (*malloc)(size_t);
-  void (*free)(void*);
-  void* (*calloc)(size_t, size_t);
-  void* (*realloc)(void*, size_t);
-  size_t (*usable_size)(void*);
-  bool is_glibc;
+  void *(*malloc)(size_t);
+  void (*free)(void *);
+  void *(*calloc)(size_t, size_t);
+  void *(*realloc)(void *, size_t);
+  size_t (*usable_size)(void *);
+  bool is_glibc, leaves_links;
   uintptr_t start, end;  // the library's own addresses
 };
 
@@ -46,7 +46,7 @@ struct allocator {
 struct thread {
   // Null sends a hook down its slow path: before the thread's first call, inside the probe
   // or the allocator, when the thread has no slot, and when the probe is off.
-  struct count* counts;
+  struct count *counts;
   uint64_t random;
   uint32_t first_class;  // CLASS_NATIVE, or CLASS_PYTHON_LARGE inside Python's allocator
   uint32_t slot, id;
@@ -59,14 +59,14 @@ struct thread {
 
 extern __thread struct thread self __attribute__((tls_model("initial-exec")));
 extern struct allocator real;
-extern struct shared* shared;
+extern struct shared *shared;
 extern bool recording;  // false until start-up ends, without a supervisor, and in a forked child
 
 bool start_probe(void);  // false while the real allocator is still being looked up
-void* first_malloc(size_t bytes);
-void* next_function(const char* name);
+void *first_malloc(size_t bytes);
+void *next_function(const char *name);
 void register_thread(void);
-void* reserve_table(size_t bytes);  // start-up only
+void *reserve_table(size_t bytes);  // start-up only
 
 static inline void refresh_counts(void) {
   bool fast = self.slot && !self.busy;
@@ -100,7 +100,7 @@ HOT uint64_t mix(uint64_t hash, uint64_t value) {
   return hash ^ (hash >> 29);
 }
 
-HOT uint32_t next_random(uint64_t* state) {
+HOT uint32_t next_random(uint64_t *state) {
   *state = *state * 0xd1342543de82ef95ull + 1;
   return (uint32_t)(*state >> 32);
 }
@@ -117,10 +117,10 @@ static inline bool is_sampling(void) { return LOAD(thresholds[CLASS_THREAD]); }
 
 void start_rates(void);
 void stop_sampling(void);
-void consider_sample(void* block, size_t bytes, unsigned size_class, uintptr_t call_point);
+void consider_sample(void *block, size_t bytes, unsigned size_class, uintptr_t call_point);
 void note_caller_samples(uint16_t caller, int change);  // with the lock held
 void note_sample_cost(int64_t cost_ns);
-bool plan_next_window(const struct checkpoint* checkpoint,
+bool plan_next_window(const struct checkpoint *checkpoint,
                       int64_t window_ns);  // true if it is dense
 
 // Steps of 16 bytes below 1 KiB, then four to each doubling.
@@ -139,23 +139,23 @@ enum { FILTER_SLOTS = 1 << 19 };
 extern uint8_t sample_filter[FILTER_SLOTS];
 
 // Neighbouring blocks share a cache line of it.
-HOT uint8_t* filter_slot(uintptr_t address) {
+HOT uint8_t *filter_slot(uintptr_t address) {
   return &sample_filter[(address >> 4) % FILTER_SLOTS];
 }
 
-HOT bool maybe_sampled(const void* block) { return LOAD(*filter_slot((uintptr_t)block)); }
+HOT bool maybe_sampled(const void *block) { return LOAD(*filter_slot((uintptr_t)block)); }
 
 void start_samples(void);
 void lock_tables(void);
 void unlock_tables(void);
 void take_sample(uintptr_t address, size_t bytes, unsigned size_class, uint32_t weight,
                  uint16_t caller);
-bool forget_sample(uintptr_t address, struct sample* copy);  // `copy` may be null
-void restore_sample(const struct sample* copy);
+bool forget_sample(uintptr_t address, struct sample *copy);  // `copy` may be null
+void restore_sample(const struct sample *copy);
 // With the lock held:
-struct sample* find_sample(uintptr_t address);
+struct sample *find_sample(uintptr_t address);
 void unlink_sample(uintptr_t address);
-uint32_t store_sample(const struct sample* sample);  // counts it, without hashing it; 0 if full
+uint32_t store_sample(const struct sample *sample);  // counts it, without hashing it; 0 if full
 void release_sample(uint32_t index);
 struct sample describe_sample(uint32_t site, uintptr_t address, size_t bytes, unsigned size_class);
 
@@ -171,7 +171,7 @@ struct native_frame {
 };
 
 struct python_frame {
-  const char* code;
+  const char *code;
   int32_t instruction_offset;
   uint32_t stack_height;  // within the native frame that evaluates it
 };
@@ -184,14 +184,14 @@ struct stack {
 };
 
 void start_unwinder(void);
-void unwind_native(struct stack* stack);
-uint64_t encode_native_frame(const struct native_frame* frame);
+void unwind_native(struct stack *stack);
+uint64_t encode_native_frame(const struct native_frame *frame);
 void start_python_frames(void);
-void begin_python_walk(struct stack* stack);  // its frames stay readable until the walk is ended
+void begin_python_walk(struct stack *stack);  // its frames stay readable until the walk is ended
 void end_python_walk(void);
 uintptr_t python_call_point(void);  // the running instruction; only with the GIL held
-uint64_t python_frame_id(const struct python_frame* frame);
-void journal_python_frame(const struct python_frame* frame);  // with the lock held
+uint64_t python_frame_id(const struct python_frame *frame);
+void journal_python_frame(const struct python_frame *frame);  // with the lock held
 
 // ---- sites.c
 
@@ -201,7 +201,7 @@ void start_sites(void);
 uint32_t lock_and_find_site(enum domain domain);  // takes the stack; returns with the lock held
 // With the lock held:
 void change_site(uint32_t site, int64_t amount, int64_t blocks);
-void note_death(const struct sample* sample);
+void note_death(const struct sample *sample);
 void journal_site_levels(void);
 
 // ---- peak.c, with the lock held
@@ -211,16 +211,16 @@ void look_for_peak(void);
 
 // ---- journal.c, with the lock held
 
-void start_journal(const char* stem);
+void start_journal(const char *stem);
 void begin_record(enum record_type type, size_t bytes);
-void journal_bytes(const void* data, size_t bytes);
+void journal_bytes(const void *data, size_t bytes);
 void flush_journal(void);
 
 // ---- proc.c
 
-long open_privately(const char* path, int flags);
-bool read_small_file(const char* path, char* text, size_t capacity);
-int64_t status_field(const char* status, const char* label);
+long open_privately(const char *path, int flags);
+bool read_small_file(const char *path, char *text, size_t capacity);
+int64_t status_field(const char *status, const char *label);
 int64_t count_descriptors(void);
 int64_t resident_bytes(uintptr_t start, size_t bytes);
 bool page_is_readable(uintptr_t address);
@@ -231,9 +231,9 @@ extern uintptr_t interpreter_address;  // any code address in CPython, or 0
 
 void start_python_heap(void);
 void restart_small_countdowns(void);
-int64_t count_pymalloc(struct count* classes);  // returns the bytes of pools in use so far
+int64_t count_pymalloc(struct count *classes);  // returns the bytes of pools in use so far
 void start_mappings(void);
-void count_mappings(struct count* totals);
+void count_mappings(struct count *totals);
 int64_t resident_mapping_bytes(void);
 void forget_closed_descriptors(void);
 int64_t resident_stack_bytes(void);
@@ -243,7 +243,7 @@ int64_t resident_stack_bytes(void);
 extern bool tracing_densely;
 extern uint16_t window_serial;
 
-void collect_stage_times(int64_t* stage_ns);
+void collect_stage_times(int64_t *stage_ns);
 
 static inline int64_t current_iteration(void) {
   return self.drives_loop ? self.iteration : LOAD(shared->header.started) - 1;

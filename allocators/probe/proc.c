@@ -14,7 +14,7 @@
 
 // A program that leaks descriptors runs out of them just when the evidence matters most. The
 // supervisor leaves the soft limit below the hard one, and the probe borrows the difference.
-long open_privately(const char* path, int flags) {
+long open_privately(const char *path, int flags) {
   long file = syscall(SYS_openat, AT_FDCWD, path, flags | O_CLOEXEC, 0600);
   struct rlimit limit;
   if (file >= 0 || errno != EMFILE || getrlimit(RLIMIT_NOFILE, &limit)) return file;
@@ -24,7 +24,7 @@ long open_privately(const char* path, int flags) {
   return file;
 }
 
-bool read_small_file(const char* path, char* text, size_t capacity) {
+bool read_small_file(const char *path, char *text, size_t capacity) {
   long file = open_privately(path, O_RDONLY);
   long count = file < 0 ? 0 : syscall(SYS_read, file, text, capacity - 1);
   if (file >= 0) syscall(SYS_close, file);
@@ -32,8 +32,8 @@ bool read_small_file(const char* path, char* text, size_t capacity) {
   return count > 0;
 }
 
-int64_t status_field(const char* status, const char* label) {
-  const char* line = strstr(status, label);
+int64_t status_field(const char *status, const char *label) {
+  const char *line = strstr(status, label);
   return line ? strtoll(line + strlen(label), NULL, 10) : 0;
 }
 
@@ -50,7 +50,7 @@ int64_t count_descriptors(void) {
   _Alignas(struct entry) char entries[4096];
   int64_t count = -3;  // ".", ".." and the listing's own descriptor
   for (long bytes; (bytes = syscall(SYS_getdents64, file, entries, sizeof entries)) > 0;)
-    for (long at = 0; at < bytes; at += ((struct entry*)(entries + at))->length) count++;
+    for (long at = 0; at < bytes; at += ((struct entry *)(entries + at))->length) count++;
   syscall(SYS_close, file);
   return count;
 }
@@ -62,7 +62,7 @@ int64_t resident_bytes(uintptr_t start, size_t bytes) {
   start &= ~(page_bytes - 1);
   for (size_t done = 0; done < pages; done += sizeof flags) {
     size_t count = pages - done < sizeof flags ? pages - done : sizeof flags;
-    if (mincore((void*)(start + done * page_bytes), count * page_bytes, flags)) break;
+    if (mincore((void *)(start + done * page_bytes), count * page_bytes, flags)) break;
     for (size_t page = 0; page < count; page++) resident += flags[page] & 1;
   }
   return resident * (int64_t)page_bytes;

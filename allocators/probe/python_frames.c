@@ -38,15 +38,15 @@ static const struct layout {
 // From 3.12, an owner of this or more marks the shim that an evaluation loop keeps on its stack.
 enum { OWNED_BY_SHIM = 3 };
 
-static const struct layout* layout;
+static const struct layout *layout;
 static bool enabled;
 static int walks_in_flight;
-static const char* (*this_thread_state)(void);
-static int (*line_at)(const char* code, int instruction_offset);
-static uint64_t* known_frames;
+static const char *(*this_thread_state)(void);
+static int (*line_at)(const char *code, int instruction_offset);
+static uint64_t *known_frames;
 static size_t known_frame_count;
 
-#define FIELD(type, base, offset) (*(type const*)((base) + (offset)))
+#define FIELD(type, base, offset) (*(type const *)((base) + (offset)))
 
 void start_python_frames(void) {
   known_frames = reserve_table(KNOWN_FRAME_SLOTS * sizeof *known_frames);
@@ -67,53 +67,53 @@ EXPORT void leakhunt_leave_python_frames(void) {
   while (recording && __atomic_load_n(&walks_in_flight, __ATOMIC_SEQ_CST)) sched_yield();
 }
 
-static uint32_t height_of(const struct stack* stack, const char* address) {
+static uint32_t height_of(const struct stack *stack, const char *address) {
   uintptr_t height = (uintptr_t)address - stack->base;
   return height < UINT32_MAX ? (uint32_t)height : UINT32_MAX;
 }
 
-static int32_t instruction_offset(const char* frame, const char* code) {
+static int32_t instruction_offset(const char *frame, const char *code) {
   if (layout->bytecode < 0) return 2 * FIELD(int32_t, frame, layout->instruction);
-  return (int32_t)(FIELD(const char*, frame, layout->instruction) - (code + layout->bytecode));
+  return (int32_t)(FIELD(const char *, frame, layout->instruction) - (code + layout->bytecode));
 }
 
-static const char* cframe_of(const char* thread) {
-  return layout->thread_cframe < 0 ? NULL : FIELD(const char*, thread, layout->thread_cframe);
+static const char *cframe_of(const char *thread) {
+  return layout->thread_cframe < 0 ? NULL : FIELD(const char *, thread, layout->thread_cframe);
 }
 
-static const char* top_frame(const char* thread) {
-  if (layout->thread_frame >= 0) return FIELD(const char*, thread, layout->thread_frame);
-  return FIELD(const char*, cframe_of(thread), layout->cframe_frame);
+static const char *top_frame(const char *thread) {
+  if (layout->thread_frame >= 0) return FIELD(const char *, thread, layout->thread_frame);
+  return FIELD(const char *, cframe_of(thread), layout->cframe_frame);
 }
 
 uintptr_t python_call_point(void) {
-  const char* thread = LOAD(enabled) ? this_thread_state() : NULL;
-  const char* frame = thread ? top_frame(thread) : NULL;
+  const char *thread = LOAD(enabled) ? this_thread_state() : NULL;
+  const char *frame = thread ? top_frame(thread) : NULL;
   if (!frame) return 0;
   return FIELD(uintptr_t, frame, layout->code) * 3 + FIELD(uint32_t, frame, layout->instruction);
 }
 
-void begin_python_walk(struct stack* stack) {
+void begin_python_walk(struct stack *stack) {
   stack->python_depth = 0;
   __atomic_fetch_add(&walks_in_flight, 1, __ATOMIC_SEQ_CST);
-  const char* thread = __atomic_load_n(&enabled, __ATOMIC_SEQ_CST) ? this_thread_state() : NULL;
+  const char *thread = __atomic_load_n(&enabled, __ATOMIC_SEQ_CST) ? this_thread_state() : NULL;
   if (!thread) return;
   const char *cframe = cframe_of(thread), *frame = top_frame(thread);
   unsigned placed = 0;
   for (; frame && stack->python_depth < PYTHON_DEPTH;
-       frame = FIELD(const char*, frame, layout->previous)) {
+       frame = FIELD(const char *, frame, layout->previous)) {
     // Whatever an evaluation loop keeps on the native stack says where its frames belong.
-    const char* anchor = NULL;
+    const char *anchor = NULL;
     if (layout->owner >= 0 && FIELD(char, frame, layout->owner) >= OWNED_BY_SHIM) {
       anchor = frame;
     } else {
-      const char* code = (const char*)(FIELD(uintptr_t, frame, layout->code) & ~(uintptr_t)3);
+      const char *code = (const char *)(FIELD(uintptr_t, frame, layout->code) & ~(uintptr_t)3);
       stack->python[stack->python_depth++] =
           (struct python_frame){code, instruction_offset(frame, code), UINT32_MAX};
       if (layout->owner < 0 && cframe &&
           (layout->is_entry < 0 || FIELD(bool, frame, layout->is_entry))) {
         anchor = cframe;
-        cframe = FIELD(const char*, cframe, layout->cframe_previous);
+        cframe = FIELD(const char *, cframe, layout->cframe_previous);
       }
     }
     for (; anchor && placed < stack->python_depth; placed++)
@@ -124,8 +124,8 @@ void begin_python_walk(struct stack* stack) {
 void end_python_walk(void) { __atomic_fetch_sub(&walks_in_flight, 1, __ATOMIC_SEQ_CST); }
 
 // A code object's address may be reused, but hardly with the same name, file and first line.
-uint64_t python_frame_id(const struct python_frame* frame) {
-  const char* code = frame->code;
+uint64_t python_frame_id(const struct python_frame *frame) {
+  const char *code = frame->code;
   uint64_t place = (uint64_t)FIELD(uint32_t, code, layout->first_line) << 32 |
                    (uint32_t)frame->instruction_offset;
   uint64_t names =
@@ -135,10 +135,10 @@ uint64_t python_frame_id(const struct python_frame* frame) {
 
 struct text {
   uint32_t unit_bytes, bytes;
-  const char* data;
+  const char *data;
 };
 
-static struct text text_of(const char* string) {
+static struct text text_of(const char *string) {
   uint8_t state = FIELD(uint8_t, string, STRING_STATE);
   bool compact = state & 0x20, ascii = state & 0x40;
   uint32_t unit_bytes = state >> 2 & 7;
@@ -160,13 +160,13 @@ static bool is_first_sight(uint64_t id) {
   return true;
 }
 
-void journal_python_frame(const struct python_frame* frame) {
+void journal_python_frame(const struct python_frame *frame) {
   uint64_t id = python_frame_id(frame);
   if (!is_first_sight(id)) return;
   int64_t line = line_at(frame->code, frame->instruction_offset);
   if (line <= 0) line = FIELD(int32_t, frame->code, layout->first_line);
-  struct text texts[] = {text_of(FIELD(const char*, frame->code, layout->name)),
-                         text_of(FIELD(const char*, frame->code, layout->filename))};
+  struct text texts[] = {text_of(FIELD(const char *, frame->code, layout->name)),
+                         text_of(FIELD(const char *, frame->code, layout->filename))};
   size_t head_bytes = offsetof(struct text, data);
   begin_record(RECORD_PYTHON_FRAME,
                sizeof id + sizeof line + 2 * head_bytes + texts[0].bytes + texts[1].bytes);

@@ -21,17 +21,17 @@ enum {
 
 // These three mirror CPython's own, which are the same from 3.10 to 3.14.
 struct python_allocator {
-  void* context;
-  void* (*malloc)(void*, size_t);
-  void* (*calloc)(void*, size_t, size_t);
-  void* (*realloc)(void*, void*, size_t);
-  void (*free)(void*, void*);
+  void *context;
+  void *(*malloc)(void *, size_t);
+  void *(*calloc)(void *, size_t, size_t);
+  void *(*realloc)(void *, void *, size_t);
+  void (*free)(void *, void *);
 };
 
 struct arena_allocator {
-  void* context;
-  void* (*allocate)(void*, size_t);
-  void (*free)(void*, void*, size_t);
+  void *context;
+  void *(*allocate)(void *, size_t);
+  void (*free)(void *, void *, size_t);
 };
 
 struct pool_header {
@@ -44,7 +44,7 @@ uintptr_t interpreter_address;
 
 static struct python_allocator raw, small;
 static struct arena_allocator arena_source;
-static uintptr_t* arenas;  // in descending order, as the kernel hands them out
+static uintptr_t *arenas;  // in descending order, as the kernel hands them out
 static size_t arena_count;
 // The GIL guards these, which spares the hooks any TLS.
 static uint64_t small_random = 1;
@@ -75,27 +75,27 @@ static void track_arena(uintptr_t arena, bool allocated) {
 }
 
 // Other sizes are the chunks of Python's frame stacks.
-static void* allocate_arena(void* context, size_t bytes) {
+static void *allocate_arena(void *context, size_t bytes) {
   enter_probe();
-  void* arena = arena_source.allocate(context, bytes);
+  void *arena = arena_source.allocate(context, bytes);
   if (arena && bytes == ARENA_BYTES && recording) track_arena((uintptr_t)arena, true);
   leave_probe();
   return arena;
 }
 
-static void free_arena(void* context, void* arena, size_t bytes) {
+static void free_arena(void *context, void *arena, size_t bytes) {
   enter_probe();
   if (bytes == ARENA_BYTES && recording) track_arena((uintptr_t)arena, false);
   arena_source.free(context, arena, bytes);
   leave_probe();
 }
 
-int64_t count_pymalloc(struct count* classes) {
+int64_t count_pymalloc(struct count *classes) {
   int64_t carved_bytes = 0;
   for (size_t i = 0; i < arena_count; i++) {
     uintptr_t pool = (arenas[i] + POOL_BYTES - 1) & ~(uintptr_t)(POOL_BYTES - 1);
     for (; pool + POOL_BYTES <= arenas[i] + ARENA_BYTES; pool += POOL_BYTES) {
-      const struct pool_header* header = (const struct pool_header*)pool;
+      const struct pool_header *header = (const struct pool_header *)pool;
       uint32_t bytes = 16 * (header->size_index + 1);
       // Pools are carved in order, so the first blank header ends the arena.
       if (header->size_index >= PYMALLOC_CLASSES || header->last_offset != POOL_BYTES - bytes)
@@ -124,7 +124,7 @@ HOT bool is_chosen(size_t bytes) {
   return bytes - 1 < SMALL_OBJECT_BYTES && --countdowns[(bytes - 1) / 16] < 0;
 }
 
-static void* sample_small(void* block, size_t bytes, void* return_address) {
+static void *sample_small(void *block, size_t bytes, void *return_address) {
   unsigned size_class = CLASS_PYTHON_SMALL + (unsigned)(bytes - 1) / 16;
   uintptr_t call_point = (uintptr_t)return_address ^ python_call_point() << 12;
   if (block && is_sampling()) consider_sample(block, bytes, size_class, call_point);
@@ -136,46 +136,46 @@ static void* sample_small(void* block, size_t bytes, void* return_address) {
 }
 
 // Kept out of line, so that the common case is a tail call with no frame of its own.
-__attribute__((noinline)) static void* sampled_malloc(void* context, size_t bytes) {
+__attribute__((noinline)) static void *sampled_malloc(void *context, size_t bytes) {
   return sample_small(small.malloc(context, bytes), bytes, __builtin_return_address(0));
 }
 
-__attribute__((noinline)) static void sampled_free(void* context, void* block) {
+__attribute__((noinline)) static void sampled_free(void *context, void *block) {
   forget_sample((uintptr_t)block, NULL);
   small.free(context, block);
 }
 
-static void* small_malloc(void* context, size_t bytes) {
+static void *small_malloc(void *context, size_t bytes) {
   return UNLIKELY(is_chosen(bytes)) ? sampled_malloc(context, bytes) : small.malloc(context, bytes);
 }
 
-static void small_free(void* context, void* block) {
+static void small_free(void *context, void *block) {
   if (UNLIKELY(maybe_sampled(block))) return sampled_free(context, block);
   small.free(context, block);
 }
 
-static void* small_calloc(void* context, size_t count, size_t bytes) {
-  void* block = small.calloc(context, count, bytes);
+static void *small_calloc(void *context, size_t count, size_t bytes) {
+  void *block = small.calloc(context, count, bytes);
   return is_chosen(count * bytes) ? sample_small(block, count * bytes, NULL) : block;
 }
 
-static bool in_arena(const void* block) {
+static bool in_arena(const void *block) {
   size_t at = first_arena_at_or_below((uintptr_t)block);
   return at < arena_count && (uintptr_t)block - arenas[at] < ARENA_BYTES;
 }
 
-__attribute__((noinline)) static void* sampled_realloc(void* context, void* block, size_t bytes,
+__attribute__((noinline)) static void *sampled_realloc(void *context, void *block, size_t bytes,
                                                        bool chosen) {
   struct sample old;
   bool sampled = maybe_sampled(block) && forget_sample((uintptr_t)block, &old);
-  void* moved = small.realloc(context, block, bytes);
+  void *moved = small.realloc(context, block, bytes);
   if (!moved && sampled) restore_sample(&old);
   // A large block that shrinks stays with malloc, whose hook has had its chance to sample it.
   if (chosen) sample_small(in_arena(moved) ? moved : NULL, bytes, NULL);
   return moved;
 }
 
-static void* small_realloc(void* context, void* block, size_t bytes) {
+static void *small_realloc(void *context, void *block, size_t bytes) {
   bool chosen = is_chosen(bytes);
   if (UNLIKELY(chosen || maybe_sampled(block)))
     return sampled_realloc(context, block, bytes, chosen);
@@ -189,28 +189,28 @@ HOT uint32_t count_as(uint32_t first_class) {
   return previous;
 }
 
-static void* raw_malloc(void* context, size_t bytes) {
+static void *raw_malloc(void *context, size_t bytes) {
   uint32_t previous = count_as(CLASS_PYTHON_LARGE);
-  void* block = raw.malloc(context, bytes);
+  void *block = raw.malloc(context, bytes);
   count_as(previous);
   return block;
 }
 
-static void* raw_calloc(void* context, size_t count, size_t bytes) {
+static void *raw_calloc(void *context, size_t count, size_t bytes) {
   uint32_t previous = count_as(CLASS_PYTHON_LARGE);
-  void* block = raw.calloc(context, count, bytes);
+  void *block = raw.calloc(context, count, bytes);
   count_as(previous);
   return block;
 }
 
-static void* raw_realloc(void* context, void* block, size_t bytes) {
+static void *raw_realloc(void *context, void *block, size_t bytes) {
   uint32_t previous = count_as(CLASS_PYTHON_LARGE);
-  void* moved = raw.realloc(context, block, bytes);
+  void *moved = raw.realloc(context, block, bytes);
   count_as(previous);
   return moved;
 }
 
-static void raw_free(void* context, void* block) {
+static void raw_free(void *context, void *block) {
   uint32_t previous = count_as(CLASS_PYTHON_LARGE);
   raw.free(context, block);
   count_as(previous);
@@ -219,8 +219,8 @@ static void raw_free(void* context, void* block) {
 // Does nothing if the hooks are in place. With PYTHONMALLOC set, CPython replaces them as it
 // starts, so the agent calls this again.
 EXPORT void leakhunt_hook_python(void) {
-  void (*get)(int, struct python_allocator*) = dlsym(RTLD_DEFAULT, "PyMem_GetAllocator");
-  void (*set)(int, struct python_allocator*) = dlsym(RTLD_DEFAULT, "PyMem_SetAllocator");
+  void (*get)(int, struct python_allocator *) = dlsym(RTLD_DEFAULT, "PyMem_GetAllocator");
+  void (*set)(int, struct python_allocator *) = dlsym(RTLD_DEFAULT, "PyMem_SetAllocator");
   struct python_allocator installed;
   get(DOMAIN_RAW, &installed);
   if (installed.malloc == raw_malloc) return;
@@ -241,8 +241,8 @@ EXPORT void leakhunt_hook_python(void) {
 // Runs before the interpreter starts, so that no arena and no large object is missed.
 void start_python_heap(void) {
   arenas = reserve_table(ARENA_CAPACITY * sizeof *arenas);
-  void (*get)(struct arena_allocator*) = dlsym(RTLD_DEFAULT, "PyObject_GetArenaAllocator");
-  void (*set)(struct arena_allocator*) = dlsym(RTLD_DEFAULT, "PyObject_SetArenaAllocator");
+  void (*get)(struct arena_allocator *) = dlsym(RTLD_DEFAULT, "PyObject_GetArenaAllocator");
+  void (*set)(struct arena_allocator *) = dlsym(RTLD_DEFAULT, "PyObject_SetArenaAllocator");
   if (!get || !set) return;
   interpreter_address = (uintptr_t)get;
   small_random = (uint64_t)clock_ns(CLOCK_MONOTONIC);

@@ -56,7 +56,7 @@ uint32_t thresholds[CLASS_COUNT];
 
 static struct rate class_rates[SAMPLED_CLASSES], *caller_rates;
 static struct class_state classes[SAMPLED_CLASSES];
-static struct caller_state* callers;
+static struct caller_state *callers;
 static uint32_t window, opening_quota = UINT32_MAX;
 static int64_t stack_cost_ns = 500;
 
@@ -67,7 +67,7 @@ static size_t least_bytes(unsigned size_class) {
   return (size_t)(4 + index % 4) << (8 + (index - 64) / 4);
 }
 
-static void set_period(struct rate* rate, int64_t period) {
+static void set_period(struct rate *rate, int64_t period) {
   STORE(rate->period, (uint32_t)(period < MOST_BYTES_PER_SAMPLE ? period : MOST_BYTES_PER_SAMPLE));
   STORE(rate->taken, 0);
 }
@@ -97,13 +97,13 @@ void stop_sampling(void) {
 }
 
 // Threads race here and below. That only blurs the moment at which a period changes.
-static bool exceeds_quota(struct rate* rate, uint32_t quota) {
+static bool exceeds_quota(struct rate *rate, uint32_t quota) {
   STORE(rate->taken, LOAD(rate->taken) + 1);
   return LOAD(rate->taken) > quota;
 }
 
-void consider_sample(void* block, size_t bytes, unsigned size_class, uintptr_t call_point) {
-  struct rate* rate = &class_rates[size_class];
+void consider_sample(void *block, size_t bytes, unsigned size_class, uintptr_t call_point) {
+  struct rate *rate = &class_rates[size_class];
   uint32_t weight = LOAD(rate->period), most = classes[size_class].most_weight;
   STORE(rate->calls, LOAD(rate->calls) + weight);
   if (exceeds_quota(rate, LOAD(rate->quota)) && is_sampling())
@@ -137,13 +137,13 @@ void note_sample_cost(int64_t cost_ns) {
 }
 
 // Warm-up's rises are soon forgotten: the windows then are short, and the later ones are not.
-static bool is_recent(int64_t* last_high_iteration, bool is_high, int64_t iteration) {
+static bool is_recent(int64_t *last_high_iteration, bool is_high, int64_t iteration) {
   if (is_high) *last_high_iteration = iteration;
   return iteration <= 2 * *last_high_iteration;
 }
 
 // A class that only ever goes up needs one new high; one that wobbles needs several.
-static bool is_rising(struct class_state* state, int64_t blocks, int64_t iteration) {
+static bool is_rising(struct class_state *state, int64_t blocks, int64_t iteration) {
   int64_t recent_high = INT64_MIN;
   for (unsigned i = 0; i < MEMORY_WINDOWS; i++) {
     if (window == 0) state->history[i] = blocks;
@@ -157,13 +157,13 @@ static bool is_rising(struct class_state* state, int64_t blocks, int64_t iterati
          __builtin_popcount(state->highs) >= (state->falls ? 3 : 1);
 }
 
-static bool is_surviving(struct caller_state* state, int64_t iteration) {
+static bool is_surviving(struct caller_state *state, int64_t iteration) {
   state->highs = (uint16_t)(state->highs << 1 | (window && state->live > state->high));
   if (state->live > state->high) state->high = state->live;
   return is_recent(&state->last_high_iteration, state->highs & 1, iteration) && state->highs;
 }
 
-static void update_forecast(struct rate* rate) {
+static void update_forecast(struct rate *rate) {
   int64_t calls = window ? LOAD(rate->calls) : 0;  // setup says nothing about the loop
   STORE(rate->calls, 0);
   rate->expected_calls = (rate->expected_calls + calls) / 2;
@@ -172,8 +172,8 @@ static void update_forecast(struct rate* rate) {
 
 // For each tier, the most that any one member may take, if the quiet pass on what they do not
 // need. Returns the time that this is expected to cost.
-static int64_t share_out(struct rate* const* members, size_t count, const struct budget* budgets,
-                         int64_t window_ns, int64_t cost_ns, int64_t* shares) {
+static int64_t share_out(struct rate *const *members, size_t count, const struct budget *budgets,
+                         int64_t window_ns, int64_t cost_ns, int64_t *shares) {
   enum { ROUNDS = 5 };
   int64_t spent = 0;
   for (int round = 0; round < ROUNDS; round++) {
@@ -198,7 +198,7 @@ static int64_t share_out(struct rate* const* members, size_t count, const struct
   return spent * cost_ns;
 }
 
-static int64_t period_for(struct rate* rate, const int64_t* shares) {
+static int64_t period_for(struct rate *rate, const int64_t *shares) {
   enum { SPARE_QUOTA = 16, MOST_QUOTA = 1 << 30 };
   int64_t share = shares[rate->tier];
   STORE(rate->quota, (uint32_t)(share < MOST_QUOTA ? 2 * share + SPARE_QUOTA : MOST_QUOTA));
@@ -207,12 +207,12 @@ static int64_t period_for(struct rate* rate, const int64_t* shares) {
 }
 
 // With the lock held.
-bool plan_next_window(const struct checkpoint* checkpoint, int64_t window_ns) {
+bool plan_next_window(const struct checkpoint *checkpoint, int64_t window_ns) {
   enum { FIRST_QUOTA = 128 };
-  static struct rate* members[CALLERS];
+  static struct rate *members[CALLERS];
   int64_t look_shares[TIERS] = {0}, stack_shares[TIERS] = {0};
   for (unsigned size_class = 0; size_class < SAMPLED_CLASSES; size_class++) {
-    struct rate* rate = members[size_class] = &class_rates[size_class];
+    struct rate *rate = members[size_class] = &class_rates[size_class];
     update_forecast(rate);
     int64_t blocks = checkpoint->totals[size_class].blocks;
     rate->tier = is_rising(&classes[size_class], blocks, checkpoint->iteration) ? RISING : QUIET;
@@ -225,7 +225,7 @@ bool plan_next_window(const struct checkpoint* checkpoint, int64_t window_ns) {
 
   size_t count = 0;
   for (size_t caller = 0; caller < CALLERS; caller++) {
-    struct rate* rate = &caller_rates[caller];
+    struct rate *rate = &caller_rates[caller];
     if (!LOAD(rate->calls) && !LOAD(rate->quota)) continue;
     update_forecast(rate);
     bool survives = is_surviving(&callers[caller], checkpoint->iteration);

@@ -19,7 +19,7 @@ enum {
 
 uint8_t sample_filter[FILTER_SLOTS];
 
-static uint32_t* heads;
+static uint32_t *heads;
 static struct {
   _Alignas(64) bool held;
   uint32_t first_unused, live;
@@ -41,7 +41,7 @@ static uint32_t bucket_of(uintptr_t address) {
 
 // A slot that has overflowed stays marked for ever.
 static void change_filter(uintptr_t address, int change) {
-  uint8_t* slot = filter_slot(address);
+  uint8_t *slot = filter_slot(address);
   if (*slot != UINT8_MAX) STORE(*slot, (uint8_t)(*slot + change));
 }
 
@@ -54,7 +54,7 @@ void lock_tables(void) {
 void unlock_tables(void) { __atomic_store_n(&pool.held, false, __ATOMIC_RELEASE); }
 
 // Descriptors and threads are measured by their number, all else in bytes.
-static int64_t amount_of(const struct sample* sample) {
+static int64_t amount_of(const struct sample *sample) {
   return sample->weight * (sample->size_class >= CLASS_DESCRIPTOR ? 1 : (int64_t)sample->bytes);
 }
 
@@ -70,7 +70,7 @@ struct sample describe_sample(uint32_t site, uintptr_t address, size_t bytes, un
                          .caller = NO_CALLER};
 }
 
-uint32_t store_sample(const struct sample* sample) {
+uint32_t store_sample(const struct sample *sample) {
   uint32_t index = pool.first_unused;
   if (sample->site == NO_SITE || (!index && shared->header.samples_used == SAMPLE_CAPACITY)) {
     shared->header.samples_dropped++;
@@ -89,7 +89,7 @@ uint32_t store_sample(const struct sample* sample) {
 }
 
 void release_sample(uint32_t index) {
-  struct sample* sample = &shared->samples[index];
+  struct sample *sample = &shared->samples[index];
   shared->sites[sample->site].samples--;
   note_caller_samples(sample->caller, -1);
   change_site(sample->site, -amount_of(sample), -(int64_t)sample->weight);
@@ -99,13 +99,13 @@ void release_sample(uint32_t index) {
   pool.live--;
 }
 
-static uint32_t* find_link(uintptr_t address) {
-  uint32_t* link = &heads[bucket_of(address)];
+static uint32_t *find_link(uintptr_t address) {
+  uint32_t *link = &heads[bucket_of(address)];
   while (*link && shared->samples[*link].address != address) link = &shared->samples[*link].next;
   return link;
 }
 
-struct sample* find_sample(uintptr_t address) {
+struct sample *find_sample(uintptr_t address) {
   uint32_t index = *find_link(address);
   return index ? &shared->samples[index] : NULL;
 }
@@ -132,7 +132,7 @@ static void link_sample(struct sample sample) {
 }
 
 // Returns the weight with which the sample is kept, or 0.
-static uint32_t thin_out(struct site* site, uint32_t weight) {
+static uint32_t thin_out(struct site *site, uint32_t weight) {
   if (!site->run_left) {
     // A crowded table halves sooner, to leave room for the sites that are still to come.
     uint32_t per_halving = SAMPLES_PER_HALVING;
@@ -185,12 +185,12 @@ static bool surely_absent(uintptr_t address) {
   return !(serial & 1) && LOAD(unlink_serial) == serial;
 }
 
-bool forget_sample(uintptr_t address, struct sample* copy) {
+bool forget_sample(uintptr_t address, struct sample *copy) {
   if (!observing() || surely_absent(address)) return false;
   int saved_errno = errno;
   enter_probe();
   lock_tables();
-  const struct sample* sample = find_sample(address);
+  const struct sample *sample = find_sample(address);
   if (sample && copy) *copy = *sample;
   if (sample) unlink_sample(address);
   unlock_tables();
@@ -199,7 +199,7 @@ bool forget_sample(uintptr_t address, struct sample* copy) {
   return sample;
 }
 
-void restore_sample(const struct sample* copy) {
+void restore_sample(const struct sample *copy) {
   int saved_errno = errno;
   enter_probe();
   lock_tables();

@@ -11,18 +11,18 @@ enum {
   END_OF_CHANGED = SITE_CAPACITY,
 };
 
-static uint16_t* site_index;  // a site's number plus one, or 0
+static uint16_t *site_index;  // a site's number plus one, or 0
 static uint32_t first_changed = END_OF_CHANGED;
 
 void start_sites(void) { site_index = reserve_table(INDEX_SLOTS * sizeof *site_index); }
 
 // Interpreter frames are never shown. Those below the innermost Python frame still count,
 // since they tell a list's growing array from the objects made on the same line.
-static uint64_t hash_stack(const struct stack* stack, enum domain domain, uint8_t stage) {
+static uint64_t hash_stack(const struct stack *stack, enum domain domain, uint8_t stage) {
   uint64_t hash = mix(domain, stage + 256u);
   uint32_t python_height = stack->python_depth ? stack->python[0].stack_height : UINT32_MAX;
   for (unsigned i = 0; i < stack->native_depth; i++) {
-    const struct native_frame* frame = &stack->native[i];
+    const struct native_frame *frame = &stack->native[i];
     if (!frame->in_interpreter || frame->stack_height <= python_height)
       hash = mix(hash, frame->address ^ (uint64_t)frame->module << MODULE_SHIFT);
   }
@@ -33,7 +33,7 @@ static uint64_t hash_stack(const struct stack* stack, enum domain domain, uint8_
 
 // Python frames go where their evaluation loop lies on the native stack. That needs no
 // symbols, and an incomplete walk of either kind still leaves the other whole.
-static void journal_site(uint32_t site, const struct stack* stack) {
+static void journal_site(uint32_t site, const struct stack *stack) {
   uint64_t words[3 + NATIVE_DEPTH + PYTHON_DEPTH] = {site, shared->sites[site].domain,
                                                      shared->sites[site].stage};
   unsigned count = 3, native = 0, python = 0;
@@ -52,16 +52,16 @@ static void journal_site(uint32_t site, const struct stack* stack) {
   journal_bytes(words, count * sizeof *words);
 }
 
-static uint16_t* index_slot(uint64_t hash) {
+static uint16_t *index_slot(uint64_t hash) {
   size_t slot = hash % INDEX_SLOTS;
   while (site_index[slot] && shared->sites[site_index[slot] - 1].hash != hash)
     slot = (slot + 1) % INDEX_SLOTS;
   return &site_index[slot];
 }
 
-static uint32_t intern_stack(struct stack* stack, uint64_t hash, enum domain domain,
+static uint32_t intern_stack(struct stack *stack, uint64_t hash, enum domain domain,
                              uint8_t stage) {
-  uint16_t* slot = index_slot(hash);
+  uint16_t *slot = index_slot(hash);
   if (!*slot && shared->header.sites_used >= SHORT_STACKS_FROM) {
     if (stack->native_depth > SHORT_NATIVE_DEPTH) stack->native_depth = SHORT_NATIVE_DEPTH;
     if (stack->python_depth > SHORT_PYTHON_DEPTH) stack->python_depth = SHORT_PYTHON_DEPTH;
@@ -91,7 +91,7 @@ uint32_t lock_and_find_site(enum domain domain) {
 }
 
 static void mark_changed(uint32_t index) {
-  struct site* site = &shared->sites[index];
+  struct site *site = &shared->sites[index];
   if (site->changed) return;
   site->changed = true;
   site->next_changed = first_changed;
@@ -99,7 +99,7 @@ static void mark_changed(uint32_t index) {
 }
 
 void change_site(uint32_t index, int64_t amount, int64_t blocks) {
-  struct site* site = &shared->sites[index];
+  struct site *site = &shared->sites[index];
   int64_t iteration = LOAD(shared->header.started) - 1;
   if (site->domain < DOMAIN_DESCRIPTOR) note_sampled_bytes(amount);
   if (site->peak_serial != shared->header.peak_serial) {
@@ -118,8 +118,8 @@ void change_site(uint32_t index, int64_t amount, int64_t blocks) {
   mark_changed(index);
 }
 
-void note_death(const struct sample* sample) {
-  struct site* site = &shared->sites[sample->site];
+void note_death(const struct sample *sample) {
+  struct site *site = &shared->sites[sample->site];
   int64_t age = LOAD(shared->header.started) - 1 - sample->iteration;
   if (age > site->oldest_death) site->oldest_death = age;
   if (sample->size_class >= CLASS_PYTHON_SMALL) return;
@@ -132,7 +132,7 @@ void note_death(const struct sample* sample) {
 void journal_site_levels(void) {
   while (first_changed != END_OF_CHANGED) {
     uint32_t index = first_changed;
-    struct site* site = &shared->sites[index];
+    struct site *site = &shared->sites[index];
     int64_t floor = site->floor < site->live ? site->floor : site->live;
     if (site->live != site->reported_live || floor != site->live) {
       struct site_level level = {index, site->live, site->live_blocks, floor, site->high_iteration};

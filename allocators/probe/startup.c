@@ -20,24 +20,24 @@ enum { PRIVATE_TABLE_BYTES = 4 << 20, EXEC_LIMIT = 1000 };
 
 __thread struct thread self;
 struct allocator real = {.malloc = first_malloc};
-struct shared* shared;
+struct shared *shared;
 bool recording;
 
 static enum { UNSTARTED, RESOLVING, RESOLVED } phase;
 static pthread_key_t exit_key;
 static bool slot_taken[THREAD_SLOTS];
 
-void* next_function(const char* name) {
+void *next_function(const char *name) {
   int saved_errno = errno;
-  void* function = dlsym(RTLD_NEXT, name);
+  void *function = dlsym(RTLD_NEXT, name);
   errno = saved_errno;
   return function;
 }
 
-static int find_allocator_range(struct dl_phdr_info* module, size_t size, void* function) {
+static int find_allocator_range(struct dl_phdr_info *module, size_t size, void *function) {
   (void)size;
   for (int i = 0; i < module->dlpi_phnum; i++) {
-    const ElfW(Phdr)* segment = &module->dlpi_phdr[i];
+    const ElfW(Phdr) *segment = &module->dlpi_phdr[i];
     uintptr_t start = module->dlpi_addr + segment->p_vaddr;
     if (segment->p_type == PT_LOAD && (uintptr_t)function - start < segment->p_memsz) {
       real.start = start;
@@ -63,20 +63,21 @@ bool start_probe(void) {
   dl_iterate_phdr(find_allocator_range, found.malloc);
   uintptr_t glibc_only = (uintptr_t)next_function("gnu_get_libc_version");
   real.is_glibc = glibc_only >= real.start && glibc_only < real.end;
+  real.leaves_links = !real.is_glibc && (next_function("mi_malloc") || next_function("tc_malloc"));
   phase = RESOLVED;
   return true;
 }
 
-void* reserve_table(size_t bytes) {
+void *reserve_table(size_t bytes) {
   static size_t used = (sizeof(struct shared) + 63) & ~(size_t)63;
-  void* table = (char*)shared + used;
+  void *table = (char *)shared + used;
   used += (bytes + 63) & ~(size_t)63;
   if (used > MAPPED_BYTES) abort();  // the sizes are constants: any run shows this mistake
   return table;
 }
 
 // A slot keeps its counts when its thread ends, since only the sum over all slots has meaning.
-static void release_slot(void* unused) {
+static void release_slot(void *unused) {
   (void)unused;
   uint32_t slot = self.slot;
   self.slot = 0;
@@ -114,7 +115,7 @@ static void detach_child(void) {
 }
 
 // Files are named by process and exec, so that an exec does not overwrite what came before.
-static bool map_shared_file(const char* spool, char* stem, size_t capacity) {
+static bool map_shared_file(const char *spool, char *stem, size_t capacity) {
   char path[4200];
   long file = -1;
   for (int exec = 0; file < 0 && exec < EXEC_LIMIT; exec++) {
@@ -130,26 +131,26 @@ static bool map_shared_file(const char* spool, char* stem, size_t capacity) {
                       MAP_SHARED | MAP_POPULATE, file, 0);
   syscall(SYS_close, file);
   if (address == -1) return false;
-  shared = (struct shared*)address;
+  shared = (struct shared *)address;
   return true;
 }
 
-static void journal_server(const char* function) {
+static void journal_server(const char *function) {
   Dl_info owner;
-  const char* path = dladdr(next_function(function), &owner) ? owner.dli_fname : "";
+  const char *path = dladdr(next_function(function), &owner) ? owner.dli_fname : "";
   begin_record(RECORD_SERVER, strlen(function) + 1 + strlen(path));
   journal_bytes(function, strlen(function) + 1);
   journal_bytes(path, strlen(path));
 }
 
 __attribute__((constructor)) static void start_recording(void) {
-  static const char* const served[] = {
+  static const char *const served[] = {
       "malloc",   "free",          "calloc",         "realloc",
       "memalign", "aligned_alloc", "posix_memalign", "malloc_usable_size"};
   static char stem[4096];
   int saved_errno = errno;
   start_probe();
-  const char* spool = getenv("LEAKHUNT_SPOOL");
+  const char *spool = getenv("LEAKHUNT_SPOOL");
   if (spool && map_shared_file(spool, stem, sizeof stem)) {
     shared->header.probe_bytes = MAPPED_BYTES;
     shared->header.slots_used = 1;

@@ -16,8 +16,8 @@ enum { ENDED = 1, DETACHED = 2 };
 #define KEY_OF(thread) ((uintptr_t)(thread) | 2)
 
 struct launch {
-  void* (*routine)(void*);
-  void* argument;
+  void *(*routine)(void *);
+  void *argument;
   bool recorded;
 };
 
@@ -25,7 +25,7 @@ static void advance(pthread_t thread, uint16_t flags) {
   if (!observing()) return;
   enter_probe();
   lock_tables();
-  struct sample* sample = find_sample(KEY_OF(thread));
+  struct sample *sample = find_sample(KEY_OF(thread));
   if (sample) {
     if (flags & ENDED) sample->thread_id = 0;
     if ((sample->flags |= flags) == (ENDED | DETACHED)) unlink_sample(KEY_OF(thread));
@@ -34,13 +34,13 @@ static void advance(pthread_t thread, uint16_t flags) {
   leave_probe();
 }
 
-static void end_thread(void* unused) {
+static void end_thread(void *unused) {
   (void)unused;
   advance(pthread_self(), ENDED);
 }
 
-static void* run_thread(void* argument) {
-  struct launch* pending = argument;
+static void *run_thread(void *argument) {
+  struct launch *pending = argument;
   // The creator files the sample; until then there is nothing to mark as ended.
   while (!__atomic_load_n(&pending->recorded, __ATOMIC_ACQUIRE)) sched_yield();
   struct launch launch = *pending;
@@ -48,25 +48,25 @@ static void* run_thread(void* argument) {
   if (observing()) {
     enter_probe();
     lock_tables();
-    struct sample* sample = find_sample(KEY_OF(pthread_self()));
+    struct sample *sample = find_sample(KEY_OF(pthread_self()));
     if (sample) sample->thread_id = self.id;  // its own, by which its name is found
     unlock_tables();
     leave_probe();
   }
-  void* result;
+  void *result;
   pthread_cleanup_push(end_thread, NULL);
   result = launch.routine(launch.argument);
   pthread_cleanup_pop(true);
   return result;
 }
 
-EXPORT int pthread_create(pthread_t* thread, const pthread_attr_t* attributes,
-                          void* (*routine)(void*), void* argument) {
+EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
+                          void *(*routine)(void *), void *argument) {
   // An allocator starts its background threads while it holds its own locks.
   uintptr_t caller = (uintptr_t)__builtin_return_address(0);
   if ((caller >= real.start && caller < real.end) || !observing())
     return NEXT(pthread_create)(thread, attributes, routine, argument);
-  struct launch* launch = malloc(sizeof *launch);
+  struct launch *launch = malloc(sizeof *launch);
   if (!launch) return EAGAIN;
   *launch = (struct launch){routine, argument, false};
   int detach_state = PTHREAD_CREATE_JOINABLE;
@@ -92,7 +92,7 @@ EXPORT int pthread_detach(pthread_t thread) {
   return NEXT(pthread_detach)(thread);
 }
 
-EXPORT int pthread_join(pthread_t thread, void** result) {
+EXPORT int pthread_join(pthread_t thread, void **result) {
   advance(thread, DETACHED);
   return NEXT(pthread_join)(thread, result);
 }
@@ -101,7 +101,7 @@ EXPORT int pthread_join(pthread_t thread, void** result) {
 int64_t resident_stack_bytes(void) {
   int64_t bytes = 0;
   for (int64_t index = 1; index < shared->header.samples_used; index++) {
-    const struct sample* sample = &shared->samples[index];
+    const struct sample *sample = &shared->samples[index];
     if (sample->address && sample->size_class == CLASS_THREAD)
       bytes += resident_bytes(sample->address - sample->bytes + getpagesize(), sample->bytes);
   }

@@ -34,11 +34,11 @@ struct cache_entry {
 
 struct module {
   uintptr_t bias, start, end;
-  const uint8_t* eh_frame_hdr;
-  const char* path;
+  const uint8_t *eh_frame_hdr;
+  const char *path;
 };
 
-static struct cache_entry* cache;
+static struct cache_entry *cache;
 static uint64_t generation;  // addresses mean something else after a dlclose
 static struct {
   uintptr_t bias;
@@ -50,31 +50,31 @@ static unsigned module_count;
 struct found_object {
   uint64_t flags;
   void *start, *end;
-  struct link_map* map;
-  void* eh_frame_hdr;
+  struct link_map *map;
+  void *eh_frame_hdr;
   uint64_t reserved[7];
 };
-static int (*find_object)(void* address, struct found_object*);
+static int (*find_object)(void *address, struct found_object *);
 
 void start_unwinder(void) {
   cache = reserve_table(sizeof *cache << CACHE_BITS);
   find_object = dlsym(RTLD_DEFAULT, "_dl_find_object");
 }
 
-EXPORT int dlclose(void* handle) {
+EXPORT int dlclose(void *handle) {
   int result = NEXT(dlclose)(handle);
   ADD(generation, 1ull << MODULE_SHIFT);
   return result;
 }
 
 // `wanted->start` holds the address to look for.
-static int match_module(struct dl_phdr_info* info, size_t size, void* wanted) {
+static int match_module(struct dl_phdr_info *info, size_t size, void *wanted) {
   (void)size;
   struct module *module = wanted, found = {info->dlpi_addr, UINTPTR_MAX, 0, NULL, info->dlpi_name};
   for (int i = 0; i < info->dlpi_phnum; i++) {
-    const ElfW(Phdr)* segment = &info->dlpi_phdr[i];
+    const ElfW(Phdr) *segment = &info->dlpi_phdr[i];
     uintptr_t start = info->dlpi_addr + segment->p_vaddr;
-    if (segment->p_type == PT_GNU_EH_FRAME) found.eh_frame_hdr = (const uint8_t*)start;
+    if (segment->p_type == PT_GNU_EH_FRAME) found.eh_frame_hdr = (const uint8_t *)start;
     if (segment->p_type != PT_LOAD) continue;
     if (start < found.start) found.start = start;
     if (start + segment->p_memsz > found.end) found.end = start + segment->p_memsz;
@@ -84,20 +84,20 @@ static int match_module(struct dl_phdr_info* info, size_t size, void* wanted) {
   return 1;
 }
 
-static bool find_module(uintptr_t address, struct module* module) {
+static bool find_module(uintptr_t address, struct module *module) {
   struct found_object found;
   module->start = address;
   if (!find_object) return dl_iterate_phdr(match_module, module);
-  if (find_object((void*)address, &found)) return false;
+  if (find_object((void *)address, &found)) return false;
   *module = (struct module){found.map->l_addr, (uintptr_t)found.start, (uintptr_t)found.end,
                             found.eh_frame_hdr, found.map->l_name};
   return true;
 }
 
 // The path is journalled now, because the library may be gone by the time of the report.
-static unsigned number_module(const struct module* module) {
+static unsigned number_module(const struct module *module) {
   uint64_t identity = module->bias, index = 0;
-  for (const char* letter = module->path; *letter; letter++)
+  for (const char *letter = module->path; *letter; letter++)
     identity = mix(identity, (uint8_t)*letter);
   lock_tables();
   while (index < module_count && modules[index].identity != identity) index++;
@@ -112,7 +112,7 @@ static unsigned number_module(const struct module* module) {
   return (unsigned)index;
 }
 
-static bool contains(const struct module* module, uintptr_t address) {
+static bool contains(const struct module *module, uintptr_t address) {
   return address >= module->start && address < module->end;
 }
 
@@ -137,7 +137,7 @@ COLD static union code_point study(uintptr_t address) {
 }
 
 HOT union code_point look_up(uintptr_t address) {
-  struct cache_entry* entry = &cache[address * 0x9e3779b97f4a7c15ull >> (64 - CACHE_BITS)];
+  struct cache_entry *entry = &cache[address * 0x9e3779b97f4a7c15ull >> (64 - CACHE_BITS)];
   uint64_t key = address ^ LOAD(generation);
   union code_point point = {LOAD(entry->word)};
   if (LIKELY((LOAD(entry->check) ^ point.word) == key)) return point;
@@ -149,13 +149,13 @@ HOT union code_point look_up(uintptr_t address) {
   return point;
 }
 
-HOT void add_frame(struct stack* stack, uintptr_t address, union code_point point, uintptr_t top) {
+HOT void add_frame(struct stack *stack, uintptr_t address, union code_point point, uintptr_t top) {
   if (point.in_probe) return;
   stack->native[stack->native_depth++] = (struct native_frame){
       address, (uint32_t)(top - stack->base), point.module, point.in_interpreter};
 }
 
-uint64_t encode_native_frame(const struct native_frame* frame) {
+uint64_t encode_native_frame(const struct native_frame *frame) {
   return (uint64_t)frame->module << MODULE_SHIFT | (frame->address - modules[frame->module].bias);
 }
 
@@ -171,15 +171,15 @@ COLD static bool extend_readable(uintptr_t address) {
 }
 
 __attribute__((no_sanitize("address", "thread"))) HOT bool read_stack(uintptr_t address,
-                                                                      uintptr_t* value) {
+                                                                      uintptr_t *value) {
   bool known = address >= self.readable_start && address < self.readable_end;
   if (UNLIKELY(address % sizeof *value || (!known && !extend_readable(address)))) return false;
-  *value = *(const uintptr_t*)address;
+  *value = *(const uintptr_t *)address;
   return true;
 }
 
 __attribute__((noinline, no_sanitize("address", "thread"))) void unwind_native(
-    struct stack* stack) {
+    struct stack *stack) {
   uintptr_t address, sp, bp;
   __asm__ volatile("mov %%rbp, %2; mov %%rsp, %1; lea 0(%%rip), %0"
                    : "=a"(address), "=c"(sp), "=d"(bp));
@@ -209,8 +209,8 @@ __attribute__((noinline, no_sanitize("address", "thread"))) void unwind_native(
 #else
 
 // libgcc reports each frame with its callee's top, so a frame's own top comes one call later.
-static _Unwind_Reason_Code visit_frame(struct _Unwind_Context* context, void* argument) {
-  struct stack* stack = argument;
+static _Unwind_Reason_Code visit_frame(struct _Unwind_Context *context, void *argument) {
+  struct stack *stack = argument;
   uintptr_t address = _Unwind_GetIP(context) - 1, bottom = _Unwind_GetCFA(context);
   if (stack->native_depth)
     stack->native[stack->native_depth - 1].stack_height = (uint32_t)(bottom - stack->base);
@@ -220,7 +220,7 @@ static _Unwind_Reason_Code visit_frame(struct _Unwind_Context* context, void* ar
   return _URC_NO_REASON;
 }
 
-void unwind_native(struct stack* stack) {
+void unwind_native(struct stack *stack) {
   stack->base = (uintptr_t)__builtin_frame_address(0);
   stack->native_depth = 0;
   _Unwind_Backtrace(visit_frame, stack);

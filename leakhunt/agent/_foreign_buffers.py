@@ -15,7 +15,7 @@ def _array_buffers(array: Any) -> list[Buffer]:
 
 
 def _ort_value_buffers(value: Any) -> list[Buffer]:
-    if not (value.has_value() and value.is_tensor() and value.device_name() == "cpu"):
+    if not (value.has_value() and value.is_tensor() and value.device_name().lower() == "cpu"):
         return []
     size = getattr(value, "tensor_size_in_bytes", None)
     return [(value.data_ptr(), size() if size else value.numpy().nbytes)]

@@ -1,6 +1,7 @@
 """Groups growing sites by cause, so that one fault is one finding and no byte counts twice."""
 
 from dataclasses import dataclass, field
+from itertools import permutations
 
 from leakhunt.analysis._series import Route, route_of
 from leakhunt.analysis._suspects import Suspect
@@ -13,6 +14,7 @@ _MOST = 0.7
 HELD_SHARE = 0.9
 _LOST_SHARE = 0.6
 _FEW = 0.3
+_LEAST_OWNED_BLOCKS = 10
 # A thread or an open file comes with some dozens of objects, and some kilobytes.
 _MOST_TRAPPINGS_BYTES = 16384
 _MOST_COMPANION_OBJECTS = 20
@@ -21,7 +23,7 @@ _TABLE_LAG_FACTOR = 2.5
 _LEAST_CACHE_BLOCKS = 50
 
 
-@dataclass
+@dataclass(eq=False)
 class Cause:
     kind: Kind
     members: list[Suspect] = field(default_factory=list)  # their rates add up
@@ -90,6 +92,25 @@ def _births(suspect: Suspect) -> set[int]:
 def _nested(one: tuple[object, ...], other: tuple[object, ...]) -> bool:
     shorter = min(len(one), len(other))
     return shorter > 0 and one[:shorter] == other[:shorter]
+
+
+def _is_part_of(pair: tuple[Cause, Cause]) -> bool:
+    """Whether one cause's blocks hang from the other's: it then goes away when that is mended."""
+    part, whole = pair
+    if "thread" in (part.kind, whole.kind) or "fd" in (part.kind, whole.kind):
+        return False
+    if part.kind == "python" and (whole.kind != "python" or any(map(holder_of, part.members))):
+        return False
+    sites = {site.id for member in whole.members for site in member.sites}
+    # A structure's root may be any of its members, but not one of its crumbs.
+    least_rate = 0.02 * sum(each.trend.rate for each in part.members if not each.trend.in_steps)
+    return any(
+        sum(count for site, count in found.owning_sites.items() if site in sites)
+        > _MOST * max(found.examined, _LEAST_OWNED_BLOCKS)
+        for member in part.members
+        if member.trend.rate >= least_rate
+        for found in inspections(member)
+    )
 
 
 class _Grouping:
@@ -214,6 +235,12 @@ class _Grouping:
         for suspect in sorted(self._suspects, key=turn):
             if suspect.trend.shape == Shape.GROWING and not self._indexes_a_cache(suspect):
                 self._place(suspect)
+        while pair := next(filter(_is_part_of, permutations(self.causes, 2)), None):
+            part, whole = pair
+            self.causes.remove(part)
+            whole.absorbed += part.absorbed
+            for member in part.members:
+                (whole.absorbed if self._explains(whole, member) else whole.members).append(member)
         return self.causes
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from leakhunt.analysis._by_level import judge_by_level
 from leakhunt.analysis._series import class_total, exact_total, floats
-from leakhunt.analysis._trend import Floats, Shape
+from leakhunt.analysis._trend import START_UP_SHARE, Floats, Shape
 from leakhunt.record._recording import PYTHON_SMALL_CLASSES, History
 from leakhunt.record._result import Growth, Memory
 from leakhunt.record._units import MIB
@@ -67,28 +67,29 @@ def fragmentation_bytes(history: History, parts: MemoryParts) -> int:
     return int(gained) if is_far_beyond else 0
 
 
-def unseen_growth(history: History, parts: MemoryParts) -> tuple[list[Growth], list[Growth]]:
-    """RSS that rose where the probe sees no blocks: what levelled off, and what did not."""
+def unseen_growth(history: History, parts: MemoryParts) -> Growth | None:
+    """RSS that rose where the probe sees no blocks. Its rate is 0 if it levelled off."""
     at = floats(history.iteration)
-    levelled: list[Growth] = []
-    undecided: list[Growth] = []
-    for series, where in (
-        (parts.mappings, "inside a library's own mappings, such as Arrow's pool"),
-        (parts.unexplained, "outside every heap and mapping that the probe can see"),
-    ):
-        trend = judge_by_level(at, series, series)
-        if series[-1] - np.interp(at[-1] / 20, at, series) < _LEAST_UNSEEN_GROWTH_BYTES:
-            continue
-        is_open = trend.shape > Shape.LEVELLED
-        (undecided if is_open else levelled).append(
-            Growth(
-                kind="mmap",
-                amount=int(series[-1]),
-                until_iteration=round(trend.until),
-                per_iteration=trend.rate,
-                stage=None,
-                stack=[],
-                reason=f"is still growing {where}" if is_open else f"levelled off {where}",
-            )
-        )
-    return levelled, undecided
+
+    def gain(series: Floats) -> float:
+        return float(series[-1] - np.interp(START_UP_SHARE * at[-1], at, series))
+
+    unseen = parts.mappings + parts.unexplained
+    if gain(unseen) < max(_LEAST_UNSEEN_GROWTH_BYTES, gain(parts.allocator_slack)):
+        return None
+    # These three are told apart only now and then, so only their sum is smooth.
+    together = unseen + parts.allocator_slack
+    trend = judge_by_level(at, together, together)
+    where = "outside every heap and mapping that the probe can see"
+    if gain(parts.mappings) > gain(parts.unexplained):
+        where = "inside a library's own mappings, such as Arrow's pool"
+    is_open = trend.shape > Shape.LEVELLED and trend.rate > 0
+    return Growth(
+        kind="mmap",
+        amount=int(gain(unseen)),
+        until_iteration=round(trend.until),
+        per_iteration=trend.rate if is_open else 0.0,
+        stage=None,
+        stack=[],
+        reason=f"is still growing {where}" if is_open else f"levelled off {where}",
+    )

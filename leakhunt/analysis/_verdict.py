@@ -51,10 +51,11 @@ def _judge_growth(recording: Recording, run: RunResult) -> None:
     run.findings = describe_causes(recording, causes)
     run.levelled, run.undecided = plateaus.levelled, plateaus.undecided
     run.fragmentation_bytes = fragmentation_bytes(recording.history, parts)
-    if not run.findings and not run.undecided:
-        levelled, run.undecided = unseen_growth(recording.history, parts)
-        if not any(each.kind == "mmap" for each in run.levelled):
-            run.levelled += levelled
+    unseen = None if run.findings or run.undecided else unseen_growth(recording.history, parts)
+    if unseen and unseen.per_iteration:
+        run.undecided.append(unseen)
+    elif unseen and not any(each.kind == "mmap" for each in run.levelled):
+        run.levelled.append(unseen)
     for growth in run.levelled:
         if growth.kind == "mmap":  # a pool reserves far more than it touches
             growth.amount = min(growth.amount, run.rss)

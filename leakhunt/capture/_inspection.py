@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,15 @@ from leakhunt.record._names import function_in_library, short_library
 from leakhunt.record._recording import Inspection, Recording, Site, TracedGrowth
 
 _BLOCKS_PER_SITE = 600
-_MOST_SITES = 64
+_MOST_SITES = 128
 _LEAST_ARENA_BYTES = 256 << 10
+
+
+class _Sampled(NamedTuple):
+    address: int
+    size_bytes: int
+    site: int
+    weight: int
 
 
 def _choose_blocks(samples: NDArray[np.void], site: Site, iterations: int) -> NDArray[np.void]:
@@ -53,11 +60,11 @@ class Inquiry:
         starts = {region.path: region.start for region in reversed(self._regions)}
         self._library_starts = sorted((starts[path], path) for path in code if path[:1] == "/")
         self._sampled = sorted(
-            (address, size_bytes, number)
+            _Sampled(address, size_bytes, number, weight)
             for number, samples in recorder.samples_by_site.items()
             if self._blocks and number in self._sites
             if self._sites[number].kind in ("native", "python", "mmap")
-            for address, size_bytes in samples[["address", "bytes"]].tolist()
+            for address, size_bytes, weight in samples[["address", "bytes", "weight"]].tolist()
         )
         sizes = {
             address: size_bytes
@@ -91,25 +98,24 @@ class Inquiry:
                 }
                 for number, blocks in self._blocks.items()
             },
-            "arenas": [block for block in self._sampled if block[1] >= _LEAST_ARENA_BYTES],
+            "arenas": [each[:3] for each in self._sampled if each.size_bytes >= _LEAST_ARENA_BYTES],
             "collector_enabled": self._recording.collector_enabled,
             "objgraph": objgraph and objgraph.origin,
             "tracemalloc": with_tracemalloc,
             "most_extra_iterations": max(self._recording.history.iteration, default=0) // 4,
         }
 
-    def _owner_of(self, location: int, site: int) -> str:
-        if after := bisect.bisect_right(self._sampled, (location, 1 << 63)):
-            address, size_bytes, owner = self._sampled[after - 1]
-            if location < address + size_bytes:
-                if owner == site:
-                    return "other blocks from the same call"
-                stack = self._recorder.stacks.stack_of(owner)
-                return (
-                    f"a block from {function_in_library(stack[-1])}"
-                    if stack
-                    else "a block on the heap"
-                )
+    def _sample_around(self, location: int) -> _Sampled | None:
+        after = bisect.bisect_right(self._sampled, location, key=lambda each: each.address)
+        sample = self._sampled[after - 1] if after else None
+        return sample if sample and location < sample.address + sample.size_bytes else None
+
+    def _describe_location(self, location: int, site: int) -> str:
+        if sample := self._sample_around(location):
+            if sample.site == site:
+                return "other blocks from the same call"
+            if stack := self._recorder.stacks.stack_of(sample.site):
+                return f"a block from {function_in_library(stack[-1])}"
         # Its zeroed data lies in an unnamed region, so the library itself is asked where it ends.
         if after := bisect.bisect_right(self._library_starts, location, key=lambda each: each[0]):
             start, path = self._library_starts[after - 1]
@@ -121,6 +127,7 @@ class Inquiry:
         for key, found in answer.get("sites", {}).items():
             number = int(key)
             sources: Counter[str] = Counter()
+            owning_sites: Counter[int] = Counter()
             pointed_at = 0
             addresses = self._blocks[number]["address"].tolist()
             for address, object_address in zip(addresses, found["object_addresses"], strict=True):
@@ -131,12 +138,17 @@ class Inquiry:
                     if object_address in (None, pointer.value)
                 ]
                 pointed_at += bool(pointers)
-                sources.update({self._owner_of(each.location, number) for each in pointers})
+                sources.update(
+                    {self._describe_location(each.location, number) for each in pointers}
+                )
+                owners = filter(None, (self._sample_around(each.location) for each in pointers))
+                owning_sites.update({each.site: each.weight for each in owners})
             origin = answer.get("origins", {}).get(key)
             self._recorder.inspections[number] = Inspection(
                 examined=len(addresses),
                 pointed_at=pointed_at if self.could_scan else None,
                 pointers_from=dict(sources.most_common(4)),
+                owning_sites=dict(owning_sites.most_common(4)),
                 types=found["types"],
                 owners=found["owners"],
                 reachable=found["reachable"],

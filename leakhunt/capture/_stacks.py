@@ -118,4 +118,5 @@ def _inlined_name(name: str | None, outer: Frame) -> str:
 def _is_plumbing(frame: Frame, is_outermost: bool) -> bool:
     if frame.library:
         return is_outermost and frame.library.startswith(_STARTERS)
-    return (frame.file or "").startswith("<frozen importlib")
+    # From 3.13, a call of a class goes through a frame of CPython's own, which has no line.
+    return not frame.line or (frame.file or "").startswith("<frozen importlib")

@@ -1,5 +1,6 @@
 """The run folder: `run.json`, and a folder under `processes/` for each process and exec."""
 
+import contextlib
 import os
 import shutil
 from pathlib import Path
@@ -45,7 +46,7 @@ class RunFolder:
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path = path
         self.manifest = manifest
-        self._created = not path.exists()
+        self._created = [folder for folder in (path, *path.parents) if not folder.exists()]
         taken = [
             name
             for name in (MANIFEST, RESULT, REPORT, MEMRAY_CAPTURE, PROCESSES)
@@ -83,8 +84,9 @@ class RunFolder:
         """Removes what this run wrote, and nothing that was there before."""
         shutil.rmtree(self.path / PROCESSES, ignore_errors=True)
         (self.path / MANIFEST).unlink(missing_ok=True)
-        if self._created and not any(self.path.iterdir()):
-            self.path.rmdir()
+        with contextlib.suppress(OSError):  # something else has been put there
+            for folder in self._created:
+                folder.rmdir()
 
 
 def is_run_folder(path: Path) -> bool:

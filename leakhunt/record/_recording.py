@@ -67,6 +67,7 @@ class Inspection(Struct, omit_defaults=True):
     # Of those, how many have a pointer to them anywhere in memory; none if it could not be read.
     pointed_at: int | None = None
     pointers_from: dict[str, int] = {}  # by library or block
+    owning_sites: dict[int, int] = {}  # how many, by estimate, each site's blocks point at
     types: dict[str, int] = {}  # of the Python objects that the blocks are, or belong to
     owners: int = 0  # how many distinct objects those are
     reachable: int = 0  # blocks whose object Python code can reach

@@ -143,8 +143,8 @@ int main() {
     for (auto &thread : threads) thread.join();
     long mapped_bytes = remap(round);
     char line[100];
-    int length = snprintf(line, sizeof line, "%ld %ld %ld\n", live_blocks.load(),
-                          live_bytes.load(), mapped_bytes);
+    int length = snprintf(line, sizeof line, "%ld %ld %ld\n", live_blocks.load(), live_bytes.load(),
+                          mapped_bytes);
     header[3] = round;  // iterations begun
     checkpoint(0, 0);
     if (write(1, line, length) != length) return 1;
