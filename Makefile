@@ -6,13 +6,13 @@ PROBE := allocators/build/libleakhunt-probe.so
 C_SOURCES := $(wildcard allocators/probe/*.[ch] soak/*.cpp tests/native/*.cpp)
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint format bench allocators clean
+.PHONY: demo test lint format bench allocators test-tools clean
 
 demo: .venv/installed $(PROBE)
 	-@$(BIN)/leakhunt allocators install jemalloc mimalloc >/dev/null
 	@$(BIN)/leakhunt demo $(ARGS)
 
-test: lint allocators .tools/pythons
+test: lint allocators test-tools .tools/pythons
 	$(BIN)/pytest -n 2 $(ARGS)
 
 lint: .venv/installed-dev
@@ -28,18 +28,25 @@ format: .venv/installed-dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(C_SOURCES)
 
-bench: .venv/installed-dev $(PROBE) allocators
+bench: .venv/installed-dev $(PROBE) allocators test-tools
+	@.ci/need 'heaptrack --version && valgrind --version' heaptrack valgrind
 	$(BIN)/python soak/bench_overhead.py
 	$(BIN)/python soak/bench_overhead.py --instructions
 	$(BIN)/python soak/bench_accuracy.py
 	$(BIN)/python soak/bench_footprint.py
 	$(BIN)/python soak/bench_report.py
 
+test-tools:
+	@.ci/need 'c++ --version && addr2line --version' g++ binutils
+	@.ci/need 'chromium --version' chromium
+
 allocators: .venv/installed $(PROBE)
 	$(BIN)/leakhunt allocators install
 
 .venv/installed: pyproject.toml
 	@test -n "$(PYTHON)" || { echo "leakhunt needs Python 3.11 or newer. Install it, or set PYTHON."; exit 2; }
+	@.ci/need '$(CC) --version' gcc libc6-dev
+	@.ci/need '$(PYTHON) -c "import ensurepip"' python3-venv
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install -q 'pip>=25.1'
 	$(BIN)/pip install -q -e '.[demo]'

@@ -1,6 +1,7 @@
 """Builds recordings from scripted lives of blocks, so that verdicts are tested with no process."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -12,7 +13,7 @@ SIZE_CLASS = 4
 
 @dataclass
 class Blocks:
-    """One site's blocks: when each was born and released, its size, and one in how many is sampled."""
+    """One site's blocks: when each was born and released, its size, and the sampling period."""
 
     born: np.ndarray
     died: np.ndarray | float = NEVER
@@ -36,7 +37,7 @@ def _site(number, blocks, at, generator):
     weight = blocks.period * (generator.integers(blocks.period, size=len(blocks.born)) == 0)
     each_iteration = blocks.live(weight * blocks.size, at)
     live, end = each_iteration[at], at[-1]
-    floor = [0, *(each_iteration[a : b + 1].min() for a, b in zip(at, at[1:], strict=False))]
+    floor = [0, *(each_iteration[a : b + 1].min() for a, b in pairwise(at))]
     records = np.flatnonzero(np.diff(np.maximum.accumulate(each_iteration), prepend=-1))
     moved = np.flatnonzero((np.diff(live, prepend=0) != 0) | (floor != live))
     kept = (weight > 0) & (blocks.died >= end) & (blocks.born < end)

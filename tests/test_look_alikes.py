@@ -4,9 +4,9 @@ import pytest
 from generated_scenarios import generate
 
 BOUNDED = {
-    "LRU": "import functools\nf = functools.lru_cache(3000)(lambda i: bytes(500))\ndef step(s, i): f(i)",
+    "LRU": "from functools import *\nstep = lru_cache(3000)(lambda s, i: bytes(500))",
     "ring": "def step(s, i): faults.keep_newest(1000, 5000, 1)",
-    "cache that fills late": "C = {}\ndef step(s, i): i < 9000 and C.setdefault(str(i), bytes(200))",
+    "cache that fills late": "C = {}\ndef step(s, i): i < 9000 and C.setdefault(i, bytes(200))",
     "late initialisation": "T = []\ndef step(s, i): i == 11_000 and T.append(bytearray(9_000_000))",
     "slow sawtooth": "def step(s, i): faults.keep_until_flush(500, i % 3700 == 0)",
 }

@@ -19,7 +19,8 @@ PROMISED_FLAGS = {
     "soak": SOAK_FLAGS,
     "gate": f"{SOAK_FLAGS} --max-leak --max-peak --junit",
     "demo": "--leak --iterations --out --json",
-    "report": "--format --output --against --against-process --process --view --unit --timeline --schema",
+    "report": "--format --output --against --against-process --process --view --unit "
+    "--timeline --schema",
     "doctor": "--python",
     "allocators": "",
 }

@@ -83,6 +83,19 @@ def test_with_no_length_it_stops_by_itself_and_says_why(soak):
     assert run.seconds >= 10
 
 
+def test_a_fast_leak_is_settled_before_it_reaches_the_limit(soak):
+    source = "import time\ndef step(state, i):\n    faults.allocate(200_000, 0); time.sleep(1e-3)"
+    run = soak(source, iterations=None, memory_limit_bytes=800 << 20)
+    assert run.verdict == "leak"
+    assert run.peak_rss < 700 << 20
+
+
+def test_an_ascii_locale_still_gets_its_result(cli, write_scenario):
+    arguments = ("soak", write_scenario(LEAKY.format("")), "--iterations", 500)
+    done = cli(*arguments, PYTHONIOENCODING="ascii")
+    assert (done.returncode, "LEAK" in done.stdout) == (0, True)
+
+
 @pytest.mark.parametrize("threads", [1, 3])
 def test_async_stages_get_each_iteration_once(soak, tmp_path, threads):
     run = soak(

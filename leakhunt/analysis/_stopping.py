@@ -12,24 +12,36 @@ MOST_SECONDS = 300.0
 # Looks are few and far apart, and a leak must show at two in a row. Looking again can
 # therefore only withdraw an alarm, or raise one that a single look at that length would raise.
 _LOOK_FACTOR = 1.4
+# A leak that would reach the memory limit before the least length is looked at sooner.
+_HASTY_USED_SHARE = 0.3
 
 
 @dataclass
 class Stopper:
     next_look_seconds: float = LEAST_SECONDS
-    _last_leaks: frozenset[int] | None = None
+    _next_look_used_share: float = _HASTY_USED_SHARE
+    _last_leaks: frozenset[int] = frozenset()
 
-    def is_due(self, seconds: float, iterations: int) -> bool:
-        return seconds >= self.next_look_seconds and iterations >= LEAST_ITERATIONS
+    def _has_least_length(self, seconds: float, iterations: int) -> bool:
+        return seconds >= LEAST_SECONDS and iterations >= LEAST_ITERATIONS
+
+    def is_due(self, seconds: float, iterations: int, used_share: float = 0.0) -> bool:
+        """`used_share` is how much of the room under the memory limit the loop has taken."""
+        if used_share >= self._next_look_used_share:
+            self._next_look_used_share = used_share * _LOOK_FACTOR
+            return True
+        return seconds >= self.next_look_seconds and self._has_least_length(seconds, iterations)
 
     def reason_to_stop(self, run: RunResult, seconds: float) -> str | None:
-        self.next_look_seconds = seconds * _LOOK_FACTOR
+        self.next_look_seconds = max(LEAST_SECONDS, seconds * _LOOK_FACTOR)
         # A leak that only the counters see has no sites, and stands for itself as -1.
         leaks = frozenset(site for finding in run.findings for site in finding.sites or [-1])
-        confirmed, self._last_leaks = leaks & (self._last_leaks or frozenset()), leaks
+        confirmed, self._last_leaks = leaks & self._last_leaks, leaks
         if confirmed:
             return "the same leak showed at two looks in a row"
-        if run.verdict in ("leak", "inconclusive"):
+        is_open = run.verdict in ("leak", "inconclusive") or run.undecided
+        # The verdict lags the loop by a window, hence the allowance.
+        if is_open or not self._has_least_length(seconds, 2 * run.iterations):
             return None
         return "nothing live was still growing"
 

@@ -5,10 +5,8 @@ import json
 import os
 import re
 import select
-import shutil
 import signal
 import subprocess
-import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -20,24 +18,13 @@ from leakhunt.agent._channel import message_name
 from leakhunt.allocators._catalogue import Allocator
 from leakhunt.capture._interpreter import Interpreter
 from leakhunt.capture._journal import Journal, printable
+from leakhunt.capture._spool import Spool
 from leakhunt.capture._tables import Tables
 
 PROBE_LIBRARY = bundled("allocators/build/libleakhunt-probe.so")
 
-_SPOOL_BYTES = 48 << 20
 # A workload that prints without end keeps its first and its last this many bytes.
 _OUTPUT_BYTES = 1 << 20
-
-
-def _spool_parent() -> str:
-    """Memory if there is room, so that the counters are never written back to a disk."""
-    for folder in ("/dev/shm", tempfile.gettempdir()):
-        if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free >= _SPOOL_BYTES:
-            return folder
-    raise LeakhuntError(
-        f"Neither /dev/shm nor {tempfile.gettempdir()} has {_SPOOL_BYTES >> 20} MiB free for the "
-        "probe's tables. Free some space, or set TMPDIR."
-    )
 
 
 def agent_command(interpreter: Interpreter, module: str, argument: str) -> list[str]:
@@ -81,7 +68,8 @@ class Target:
             raise LeakhuntError(f"{PROBE_LIBRARY} is missing. Reinstall leakhunt to build it.")
         self.output = Output()
         self.tables: Tables | None = None
-        self.spool = Path(tempfile.mkdtemp(prefix="leakhunt-", dir=_spool_parent()))
+        self._spool = Spool()
+        self.spool = self._spool.path
         self._received = 0
         self._process: subprocess.Popen[bytes] | None = None
         self._output_is_open = True
@@ -123,7 +111,7 @@ class Target:
         if self._process:
             with self._process:  # closes the pipe, and reaps
                 self.kill()
-        shutil.rmtree(self.spool, ignore_errors=True)
+        self._spool.remove()
 
     @property
     def exit_code(self) -> int | None:

@@ -1,5 +1,6 @@
 """The entry point: turns every way of ending into a message and one of the contract's statuses."""
 
+import io
 import os
 import sys
 import traceback
@@ -27,6 +28,8 @@ def command_line() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # an ASCII locale must not cost the result
     try:
         status = command_line(prog_name="leakhunt", standalone_mode=False)
     except click.ClickException as error:

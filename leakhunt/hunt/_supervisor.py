@@ -221,7 +221,9 @@ class Supervisor:
         if self._is_measured or self._recording.status:
             return
         seconds = now - (self._loop_began or now)
-        if not self._has_length and self._stopper.is_due(seconds, position[0]):
+        if not self._has_length and self._stopper.is_due(
+            seconds, position[0], self._used_share(rss_bytes)
+        ):
             run = judge(self._save())
             self._log(f"looked after {run.iterations:,} iterations: {run.verdict}")
             if reason := self._stopper.reason_to_stop(run, seconds):
@@ -229,6 +231,13 @@ class Supervisor:
         elif now >= self._save_due:
             self._note_children()
             self._save()
+
+    def _used_share(self, rss_bytes: int) -> float:
+        limit, checkpoints = self._recording.memory_limit, self._target.journal.history.checkpoints
+        if not limit or not checkpoints:
+            return 0.0
+        at_start = int(checkpoints[0]["rss_anonymous"] + checkpoints[0]["rss_files"])
+        return (rss_bytes - at_start) / max(1, limit - at_start)
 
     def _enforce_limits(self, now: float, rss_bytes: int) -> None:
         limit = self._recording.memory_limit
