@@ -44,6 +44,8 @@ TOOLS = {
     "leakhunt, jemalloc": ("bare jemalloc", 1),
     "jemalloc's profiler": ("bare jemalloc", 1),
 }
+# Valgrind runs one thread at a time, and would take hours over MiniLM's vector arithmetic.
+COUNTED_ITERATIONS = {"small pipeline": 4000, "pure Python": 4000, "C++, 1 thread": 500}
 _CPP_PEER_DIVISOR = 50
 
 
@@ -151,7 +153,7 @@ def _report_times(bench: Bench, workload: str, tools: list[str], rounds: int) ->
 
 def _report_instructions(bench: Bench, workload: str) -> None:
     """The difference between two lengths leaves start-up out."""
-    short = max(64, WORKLOADS[workload][0] // 10) if not WORKLOADS[workload][1] else 200
+    short = COUNTED_ITERATIONS[workload]
     counts = {
         tool: (
             bench.instructions(workload, tool, 2 * short)
@@ -184,7 +186,7 @@ def main(
         for workload in workloads or WORKLOADS:
             if not instructions:
                 _report_times(bench, workload, chosen, rounds)
-            elif workload != "C++, 8 threads":  # valgrind runs one thread at a time
+            elif workload in COUNTED_ITERATIONS:
                 _report_instructions(bench, workload)
 
 

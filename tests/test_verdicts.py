@@ -7,7 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scripted import Blocks, leak, record, replaced_buffer, ring, sawtooth, vocabulary
 
+from leakhunt.analysis._by_age import judge_by_age
 from leakhunt.analysis._stopping import LEAST_ITERATIONS, LEAST_SECONDS, Stopper
+from leakhunt.analysis._trend import Shape
 from leakhunt.analysis._verdict import judge
 
 N = 12_000
@@ -59,6 +61,14 @@ def test_a_doubling_buffer_leaks_at_the_rate_that_fills_it_until_it_is_overdue()
     (finding,) = judge(record(N, replaced_buffer(steps, 600 * steps))).findings
     assert finding.per_iteration == pytest.approx(300)
     assert judge(record(2 * N, replaced_buffer(steps, 600 * steps))).verdict == "bounded"
+
+
+@pytest.mark.parametrize("halvings", range(1, 17))
+def test_a_long_leak_stays_steady_however_far_its_samples_are_thinned(halvings):
+    weight = np.repeat(2 ** np.arange(halvings + 1), 2048)[:-700]
+    born = np.cumsum(weight) - np.random.default_rng(halvings).integers(1, weight + 1)
+    trend = judge_by_age(born.astype(float), weight, np.full(len(born), 500.0), 0, weight.sum())
+    assert (trend.shape, trend.rate) == (Shape.GROWING, pytest.approx(500, rel=0.01))
 
 
 def test_a_leak_that_only_the_counters_saw_is_still_a_leak():

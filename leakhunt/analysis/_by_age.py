@@ -56,10 +56,11 @@ class _Events:
 
 
 def _gather(born: Floats, weight: Floats, amount: Floats) -> _Events:
-    at, event = np.unique(born, return_inverse=True)
-    blocks = np.bincount(event, weight).astype(float)
-    # One huge iteration would make every test of steadiness blind.
-    blocks = np.minimum(blocks, 10 * np.median(blocks))
+    at, event, samples = np.unique(born, return_inverse=True, return_counts=True)
+    # One huge iteration would make every test of steadiness blind. It is the samples that are
+    # capped, not their weights, which rightly keep doubling as a long leak is thinned.
+    capped = np.minimum(1, 10 * np.median(samples) / samples)
+    blocks: Floats = np.bincount(event, weight) * capped
     return _Events(at, blocks, np.bincount(event, weight * amount).astype(float))
 
 
