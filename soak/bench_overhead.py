@@ -45,7 +45,7 @@ TOOLS = {
     "jemalloc's profiler": ("bare jemalloc", 1),
 }
 # Valgrind runs one thread at a time, and would take hours over MiniLM's vector arithmetic.
-COUNTED_ITERATIONS = {"small pipeline": 4000, "pure Python": 4000, "C++, 1 thread": 500}
+COUNTED_ITERATIONS = {"small pipeline": 600, "pure Python": 2000, "C++, 1 thread": 300}
 _CPP_PEER_DIVISOR = 50
 
 

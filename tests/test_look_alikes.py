@@ -50,6 +50,13 @@ def test_a_pool_that_is_being_refilled_is_no_leak(soak):
     assert run.verdict == "clean"
 
 
+def test_numpys_cache_of_small_buffers_is_no_leak(soak):
+    source = "import numpy as np\ndef step(state, i):\n    np.ones(300 + i, np.uint8)"
+    run = soak(source, iterations=600)
+    assert (run.verdict, run.findings) == ("bounded", [])
+    assert "fixed size" in run.summary
+
+
 def test_fragmentation_is_told_from_a_leak(soak):
     run = soak("def step(state, i):\n    i == 500 and faults.scatter(2000, 80_000)")
     assert run.verdict == "fragmentation"

@@ -92,6 +92,19 @@ def test_reachable_memory_is_held_not_lost(soak):
     assert finding.per_iteration == pytest.approx(72 + 81, rel=0.1)
 
 
+def test_a_pointer_to_the_end_of_a_block_holds_it(soak):
+    (finding,) = soak(
+        """
+        import sqlite3
+        def setup():
+            return sqlite3.connect(":memory:").execute("create table rows (text)")
+        def step(table, i):
+            table.execute("insert into rows values (?)", ["x" * 300])
+        """
+    ).findings
+    assert (finding.kind, finding.retention) == ("native", "held")
+
+
 def test_the_library_that_holds_a_buffer_is_named(soak):
     (finding,) = soak(scenario("faults.append_to_log(500, 0)", 0)).findings
     assert "a global variable of libfaults.so" in finding.pointers_from

@@ -58,6 +58,41 @@ def test_python_and_native_frames_interleave(soak, version):
 
 # Definitions, the leaking statement, its twin, the type, and the holder's first step.
 HOLDERS = {
+    "many buffers": (
+        "B = [bytearray() for _ in range(200)]",
+        "B[i % 200] += bytes(90)",
+        "B[i % 200][:] = bytes(90)",
+        "bytearray",
+        "scenario.B (list)",
+    ),
+    "a list for each key": (
+        "L = {key: [] for key in range(500)}",
+        "L[hash(str(i)) % 500].append(None)",
+        "L[hash(str(i)) % 500] = [None]",
+        "list",
+        "scenario.L (dict)",
+    ),
+    "an array": (
+        "import numpy as np; A = [np.ones(1)]",
+        "A[0] = np.append(A[0], 1.0)",
+        "A[0] = np.append(A[0][1:], 1.0)",
+        "numpy.ndarray",
+        "scenario.A (list)",
+    ),
+    "a stream": (
+        "import io; S = io.BytesIO()",
+        "S.write(bytes(50))",
+        "S.seek(0); S.write(bytes(50))",
+        "_io.BytesIO",
+        "scenario.S (_io.BytesIO)",
+    ),
+    "a deque of nothing": (
+        "import collections; Q = collections.deque()",
+        "Q.append(None)",
+        "Q.append(None); Q.popleft()",
+        "collections.deque",
+        "scenario.Q (collections.deque)",
+    ),
     "untracked dict": (
         "CACHE = {}",
         "CACHE[i] = b'%d' % i * 20",
@@ -158,6 +193,32 @@ def test_cycles_leak_only_when_the_collector_is_off(soak):
     (finding,) = soak(source.format("gc.disable()")).findings
     assert finding.retention == "garbage"
     assert soak(source.format("pass")).verdict in ("clean", "bounded")
+
+
+def test_a_heavy_import_in_the_loop_does_not_blind_the_run(soak):
+    (finding,) = soak(
+        """
+        LOG = bytearray()
+        def step(state, i):
+            import onnx, onnxruntime, rich.console, hypothesis.strategies
+            if i > 300:
+                LOG.extend(bytes(1000))
+        """
+    ).findings
+    assert (finding.place.line, finding.holder) == (6, ["scenario.LOG (bytearray)"])
+
+
+def test_objgraph_finds_the_holder_when_the_heap_is_too_large_to_walk(soak):
+    (finding,) = soak(
+        """
+        from _leakhunt_agent import _object_graph
+        _object_graph._WALK_SECONDS = -1
+        KEPT = []
+        def step(state, i):
+            KEPT.append(bytes(300))
+        """
+    ).findings
+    assert finding.holder == ["scenario.KEPT (list)"]
 
 
 def test_tracemalloc_gives_a_second_opinion(soak):

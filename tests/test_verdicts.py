@@ -71,6 +71,30 @@ def test_a_long_leak_stays_steady_however_far_its_samples_are_thinned(halvings):
     assert (trend.shape, trend.rate) == (Shape.GROWING, pytest.approx(500, rel=0.01))
 
 
+@pytest.mark.parametrize(
+    ("born", "verdict"),
+    [(range(1300, N, 2600), "leak"), ([700, 2900, 4100, 7500, 8300, 11_200], "inconclusive")],
+)
+def test_a_few_huge_losses_are_not_called_bounded(born, verdict):
+    assert judge(record(N, Blocks(list(born), size=20 << 20))).verdict == verdict
+
+
+def test_a_cache_that_shifts_from_one_stack_to_another_is_no_leak():
+    born = np.arange(N)
+    is_second = np.random.default_rng(0).random(N) < born / N
+    paths = [Blocks(born[each], born[each] + 3000) for each in (is_second, ~is_second)]
+    recording = record(N, *paths, sawtooth(N, 2500))
+    recording.frames[1] = recording.frames[0]
+    assert judge(recording).findings == []
+
+
+def test_a_heap_that_grows_with_no_samples_is_not_clean():
+    steps = (1.125 ** np.arange(40, 80)).astype(int)
+    recording = record(N, replaced_buffer(steps, 1000 * steps))
+    recording.sites.clear()
+    assert judge(recording).verdict == "inconclusive"
+
+
 def test_a_leak_that_only_the_counters_saw_is_still_a_leak():
     recording = record(N, leak(N, every=50))
     recording.sites.clear()

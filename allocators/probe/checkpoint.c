@@ -63,6 +63,7 @@ EXPORT void leakhunt_checkpoint(int64_t allocator_held_bytes, int final) {
   forget_closed_descriptors();
   look_for_peak();
   journal_site_levels();
+  start_window_of_samples();
   begin_record(RECORD_CHECKPOINT, sizeof checkpoint);
   journal_bytes(&checkpoint, sizeof checkpoint);
   flush_journal();

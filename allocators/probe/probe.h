@@ -110,6 +110,8 @@ HOT uint32_t next_random(uint64_t *state) {
 // An allocation is sampled when a random 32-bit number is below its class's threshold.
 extern uint32_t thresholds[CLASS_COUNT];
 
+enum { ALWAYS_SAMPLED_BYTES = 64 << 10 };
+
 #define NO_CALLER UINT16_MAX
 
 // Threads are always sampled, so their threshold doubles as the switch.
@@ -154,6 +156,7 @@ bool forget_sample(uintptr_t address, struct sample *copy);  // `copy` may be nu
 void restore_sample(const struct sample *copy);
 // With the lock held:
 struct sample *find_sample(uintptr_t address);
+void start_window_of_samples(void);
 void unlink_sample(uintptr_t address);
 uint32_t store_sample(const struct sample *sample);  // counts it, without hashing it; 0 if full
 void release_sample(uint32_t index);

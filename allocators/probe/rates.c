@@ -14,7 +14,6 @@ enum {
   SAMPLED_CLASSES = CLASS_ANONYMOUS_MAPPING,
   CALLER_BITS = 13,
   CALLERS = 1 << CALLER_BITS,
-  ALWAYS_SAMPLED_BYTES = 64 << 10,
   // However busy a class is, a stack is taken for about every this many bytes.
   MOST_BYTES_PER_SAMPLE = 256 << 10,
   MEMORY_WINDOWS = 16,

@@ -13,6 +13,7 @@ enum {
   // Each time a site gains this many live samples, its further ones are thinned by half, so
   // a leak fills the table with the logarithm of its size.
   SAMPLES_PER_HALVING = 2048,
+  SAMPLES_PER_BURST_HALVING = 3072,
   MOST_HALVINGS = 16,  // any more could overflow a weight
   NEVER_THINNED_BYTES = 1 << 20,
 };
@@ -22,7 +23,7 @@ uint8_t sample_filter[FILTER_SLOTS];
 static uint32_t *heads;
 static struct {
   _Alignas(64) bool held;
-  uint32_t first_unused, live;
+  uint32_t first_unused, live, live_at_checkpoint;
 } pool;
 // Odd while an entry is being unlinked, which is all that can mislead a reader without the lock.
 static _Alignas(64) uint64_t unlink_serial;
@@ -146,6 +147,18 @@ static uint32_t thin_out(struct site *site, uint32_t weight) {
   return --site->run_left == site->run_pick ? weight << site->halvings : 0;
 }
 
+void start_window_of_samples(void) { STORE(pool.live_at_checkpoint, pool.live); }
+
+// The same holds for all sites together within one window, as when a large package is imported.
+static uint32_t thin_out_burst(uint32_t weight, size_t bytes) {
+  int32_t gained = (int32_t)(LOAD(pool.live) - LOAD(pool.live_at_checkpoint));
+  if (gained < SAMPLES_PER_BURST_HALVING || bytes >= ALWAYS_SAMPLED_BYTES) return weight;
+  uint32_t halvings = (uint32_t)gained / SAMPLES_PER_BURST_HALVING;
+  while (halvings && (halvings > MOST_HALVINGS || (uint64_t)weight << halvings > 1 << 15))
+    halvings--;
+  return halvings && next_random(&self.random) >> (32 - halvings) ? 0 : weight << halvings;
+}
+
 static enum domain domain_of(unsigned size_class) {
   if (size_class < CLASS_PYTHON_LARGE) return DOMAIN_NATIVE;
   if (size_class < CLASS_ANONYMOUS_MAPPING) return DOMAIN_PYTHON;
@@ -155,6 +168,7 @@ static enum domain domain_of(unsigned size_class) {
 void take_sample(uintptr_t address, size_t bytes, unsigned size_class, uint32_t weight,
                  uint16_t caller) {
   if (!is_sampling() || !observing()) return;
+  if (size_class < CLASS_ANONYMOUS_MAPPING && !(weight = thin_out_burst(weight, bytes))) return;
   int saved_errno = errno;
   enter_probe();
   bool timed = next_random(&self.random) < UINT32_MAX / COST_MEASURED_EVERY;

@@ -3,8 +3,10 @@
 
 enum {
   INDEX_SLOTS = 1 << 17,
-  // When the table is nearly full, new stacks are cut short, so that many share a site.
-  SHORT_STACKS_FROM = SITE_CAPACITY - 8192,
+  // An import in mid-run makes tens of thousands of stacks, once. So a window may take only a
+  // part of the room that is left; then its new stacks are cut short, and then left empty.
+  WINDOW_DIVISOR = 8,
+  EMPTY_STACK_SITES = 64,
   SHORT_NATIVE_DEPTH = 6,
   SHORT_PYTHON_DEPTH = 2,
   GLIBC_MMAP_THRESHOLD_BYTES = 128 << 10,
@@ -12,6 +14,7 @@ enum {
 };
 
 static uint16_t *site_index;  // a site's number plus one, or 0
+static int64_t short_from = SITE_CAPACITY / 4, empty_from = SITE_CAPACITY / 3;
 static uint32_t first_changed = END_OF_CHANGED;
 
 void start_sites(void) { site_index = reserve_table(INDEX_SLOTS * sizeof *site_index); }
@@ -62,11 +65,14 @@ static uint16_t *index_slot(uint64_t hash) {
 static uint32_t intern_stack(struct stack *stack, uint64_t hash, enum domain domain,
                              uint8_t stage) {
   uint16_t *slot = index_slot(hash);
-  if (!*slot && shared->header.sites_used >= SHORT_STACKS_FROM) {
+  if (!*slot && shared->header.sites_used >= short_from) {
     if (stack->native_depth > SHORT_NATIVE_DEPTH) stack->native_depth = SHORT_NATIVE_DEPTH;
     if (stack->python_depth > SHORT_PYTHON_DEPTH) stack->python_depth = SHORT_PYTHON_DEPTH;
-    hash = hash_stack(stack, domain, stage);
-    slot = index_slot(hash);
+    slot = index_slot(hash = hash_stack(stack, domain, stage));
+  }
+  if (!*slot && shared->header.sites_used >= empty_from) {
+    stack->native_depth = stack->python_depth = 0;
+    slot = index_slot(hash = hash_stack(stack, domain, stage));
   }
   if (*slot) return *slot - 1u;
   if (shared->header.sites_used == SITE_CAPACITY) return NO_SITE;
@@ -130,6 +136,10 @@ void note_death(const struct sample *sample) {
 
 // Only levels that differ from the last reported go out, so temporaries cost nothing here.
 void journal_site_levels(void) {
+  int64_t allowance =
+      (SITE_CAPACITY - EMPTY_STACK_SITES - shared->header.sites_used) / WINDOW_DIVISOR;
+  short_from = shared->header.sites_used + allowance;
+  empty_from = short_from + allowance / 4;
   while (first_changed != END_OF_CHANGED) {
     uint32_t index = first_changed;
     struct site *site = &shared->sites[index];

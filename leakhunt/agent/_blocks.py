@@ -60,7 +60,9 @@ class BlockReader:
         after = bisect.bisect_right(self._addresses, location)
         if after:
             start = self._addresses[after - 1]
-            if location < start + type(self._reachable[start]).__basicsize__:
+            kind = type(self._reachable[start])
+            # A compact string is shorter than its type says, and would claim its neighbour.
+            if kind is not str and location < start + kind.__basicsize__:
                 return start
         # In 3.11 and 3.12, an instance's attribute values hang from a word before it.
         if after < len(self._addresses) and self._addresses[after] - location in (24, 32):

@@ -3,8 +3,9 @@
 import bisect
 import gc
 import importlib.util
+import sys
 import types
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -77,9 +78,18 @@ class _Inspector:
         chain = objgraph.find_backref_chain(
             self.reader.fetch(address), objgraph.is_proper_module, max_depth=_BACKWARD_DEPTH
         )
-        if not isinstance(chain[0], types.ModuleType):
+        if not isinstance(chain[0], types.ModuleType) or len(chain) < 3:
             return []
-        return describe_chain(chain[0].__name__, chain[:-1])
+        module, _, *held = chain
+        name = next((key for key, value in vars(module).items() if value is held[0]), "?")
+        return describe_chain(f"{module.__name__}.{name}", held[:-1] or held)
+
+    def _queue_of_size(self, live_bytes: int) -> object:
+        """A deque's blocks point only at each other, so it is known by its size."""
+        queues = (each for each in self._graph.objects.values() if type(each) is deque)
+        return next(
+            (each for each in queues if 0.7 < sys.getsizeof(each) / (live_bytes or 1) < 1.4), None
+        )
 
     def inspect(self, site: dict[str, Any]) -> dict[str, Any]:
         reachable = self._graph.objects
@@ -93,12 +103,15 @@ class _Inspector:
                 lent_bytes, sites = self._arena_share(self.reader.fetch(found[0]))
                 arena_bytes += lent_bytes
                 arena_sites |= sites
-            for location in () if found else pointer_locations:
-                if owner := self.reader.object_around(location):
-                    found = owner, type(reachable[owner])
-                    break
+            # One that the walk missed may hang from an object that hides it from the collector.
+            if found is None or found[0] not in reachable:
+                owner = next(filter(None, map(self.reader.object_around, pointer_locations)), None)
+                found = (owner, type(reachable[owner])) if owner else found
             if found:
                 owners.append(found)
+        is_ownerless = site["is_python"] and 2 * len(owners) < len(site["blocks"])
+        if is_ownerless and (queue := self._queue_of_size(site["live_bytes"])):
+            owners = [(id(queue), deque)] * len(site["blocks"])
         held = [address for address, _ in owners if address in reachable]
         holder: list[str] = []
         if 2 * len(held) > len(owners):

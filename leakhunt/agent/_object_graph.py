@@ -25,10 +25,12 @@ def type_name(kind: type) -> str:
     return kind.__qualname__ if module in ("builtins", None) else f"{module}.{kind.__qualname__}"
 
 
-def _referents(owner: object) -> list[object]:
+def _referents(owner: Any) -> list[object]:
     found = gc.get_referents(owner)
     if issubclass(type(owner), dict):
-        found += dict.keys(owner)  # type: ignore[arg-type]  # the collector skips string keys
+        found += dict.keys(owner)  # the collector skips string keys
+    elif type(owner).__name__ == "ndarray" and owner.dtype.kind == "O":
+        found += owner.flat  # numpy tells the collector of none
     return found
 
 

@@ -58,7 +58,7 @@ def _census(type_names: set[str]) -> Counter[tuple[_Stack, int | str]]:
     objects = {
         id(each): each
         for each in chain(tracked, gc.get_referents(*tracked))
-        if type(each) in wanted
+        if type(each) in wanted and tracemalloc.get_object_traceback(each)
     }
     for each in objects.values():
         found[_stack(tracemalloc.get_object_traceback(each)), type(each).__name__] += 1

@@ -68,8 +68,8 @@ def _advise_on_python(finding: Finding) -> str:
         )
     if finding.retention == "held":
         return (
-            "No Python object refers to them, but native code does. Look for a registry or cache "
-            "in the extension that they are passed to, and for the call that releases them."
+            "They are held from inside an object written in C. Look at what this line adds to, "
+            "or for a registry in the extension that it calls, and for the call that empties it."
         )
     return "Find what keeps the objects made on this line, and release them."
 
@@ -121,7 +121,7 @@ def summarise(run: RunResult) -> tuple[str, str]:
         if not run.undecided:
             return f"{looked.capitalize()} are too few to judge.", advice
         first = run.undecided[0]
-        if not first.sites:
+        if first.kind == "mmap" and not first.sites:
             advice += (
                 " If you use Arrow, ARROW_DEFAULT_MEMORY_POOL=system lets the probe see inside."
             )

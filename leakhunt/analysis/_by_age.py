@@ -22,6 +22,8 @@ from leakhunt.analysis._trend import (
 # A leak must have struck in this many iterations. Fewer, spread over the run, leave a doubt.
 CONVINCING_EVENTS = 16
 _DOUBTFUL_EVENTS = 7
+_LARGE_EVENTS = 4
+_LARGE_TOTAL_BYTES = 1 << 20
 # Evenly spaced events are no coincidence, so fewer of them will do.
 _CLOCKWORK_EVENTS = 5
 _CLOCKWORK_TOLERANCE = 0.05
@@ -60,7 +62,7 @@ def _gather(born: Floats, weight: Floats, amount: Floats) -> _Events:
     # One huge iteration would make every test of steadiness blind. It is the samples that are
     # capped, not their weights, which rightly keep doubling as a long leak is thinned.
     capped = np.minimum(1, 10 * np.median(samples) / samples)
-    blocks: Floats = np.bincount(event, weight) * capped
+    blocks = np.bincount(event, weight).astype(float) * capped
     return _Events(at, blocks, np.bincount(event, weight * amount).astype(float))
 
 
@@ -157,6 +159,20 @@ def _judge_silence(events: _Events, end: float) -> Trend | None:
     return _measure(events, Shape.UNCLEAR, first, np.floor((first + last) / 2), last + 1)
 
 
+def _judge_few(events: _Events, end: float) -> Trend:
+    """A few one-offs are no trend, unless they are large, alike, and may not be over."""
+    first, last = float(events.at[0]), float(events.at[-1])
+    large = events.at[events.amount >= events.amount.max() / 3]
+    if (
+        len(large) >= _LARGE_EVENTS
+        and events.amount.sum() >= _LARGE_TOTAL_BYTES
+        and large[-1] - large[0] >= _LEAST_STEADY_SHARE * end
+        and end - large[-1] <= 1.5 * np.diff(large).max()
+    ):
+        return _measure(events, Shape.UNCLEAR, first, first, end)
+    return Trend(Shape.LEVELLED, since=first, until=last)
+
+
 def judge_by_age(born: Floats, weight: Floats, amount: Floats, start: float, end: float) -> Trend:
     """Only survivors born from `start` to `end` are judged; younger ones may yet be released."""
     inside = (born >= start) & (born < end)
@@ -165,16 +181,18 @@ def judge_by_age(born: Floats, weight: Floats, amount: Floats, start: float, end
     events = _gather(born[inside], weight[inside], amount[inside])
     first, last = float(events.at[0]), float(events.at[-1])
     if len(events.at) < _CLOCKWORK_EVENTS:
-        return Trend(Shape.LEVELLED, since=first, until=last)
+        return _judge_few(events, end)
     if stopped := _judge_silence(events, end):
         return stopped
 
     bursts = _bursts(events.at)
-    if _is_clockwork(bursts[1:]) and len(bursts) < 4 * CONVINCING_EVENTS:
+    # The first may be start-up's, and out of step with the rest.
+    regular = bursts if _is_clockwork(bursts) else bursts[1:]
+    if _is_clockwork(regular) and len(bursts) < 4 * CONVINCING_EVENTS:
         if end - bursts[-1] > 1.1 * (bursts[-1] - bursts[-2]):
             return Trend(Shape.LEVELLED, since=first, until=last)
         if end - first >= _LEAST_STEADY_SHARE * end:
-            return _measure(events, Shape.GROWING, float(bursts[1]), float(bursts[1]), end)
+            return _measure(events, Shape.GROWING, float(regular[0]), float(regular[0]), end)
 
     candidates = np.floor(np.linspace(first, end, 49)[:-1])
     since = next((float(at) for at in candidates if _is_straight(events, at, end)), candidates[-1])
@@ -197,4 +215,4 @@ def judge_by_age(born: Floats, weight: Floats, amount: Floats, start: float, end
         return trend
     if evidence >= _DOUBTFUL_EVENTS:
         return replace(trend, shape=Shape.UNCLEAR)
-    return Trend(Shape.LEVELLED, since=first, until=last)
+    return _judge_few(events, end)

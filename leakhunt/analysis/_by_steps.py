@@ -37,4 +37,14 @@ def judge_by_steps(step_at: Floats, height: Floats, end: float) -> Trend:
     if is_overdue or end - since < _LEAST_COVERED_SHARE * end:
         return FLAT
     low, high = float(steady.min()) / factor, float(steady.max())
-    return Trend(Shape.GROWING, rate, 0.95 * low, high, since, step_at[-1], since, in_steps=True)
+    return Trend(
+        Shape.GROWING,
+        rate,
+        0.95 * low,
+        high,
+        since,
+        step_at[-1],
+        since,
+        in_steps=True,
+        step_factor=factor,
+    )

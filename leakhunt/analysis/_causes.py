@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import permutations
 
 from leakhunt.analysis._series import Route, route_of
-from leakhunt.analysis._suspects import Suspect
+from leakhunt.analysis._suspect import Suspect
 from leakhunt.analysis._trend import Shape
 from leakhunt.record._recording import Inspection, Kind, Recording, Site
 
@@ -15,12 +15,16 @@ HELD_SHARE = 0.9
 _LOST_SHARE = 0.6
 _FEW = 0.3
 _LEAST_OWNED_BLOCKS = 10
+# Objects that only native code holds, at this share of a Python leak's rate, are its side effect.
+_CRUMB_SHARE = 0.002
 # A thread or an open file comes with some dozens of objects, and some kilobytes.
 _MOST_TRAPPINGS_BYTES = 16384
 _MOST_COMPANION_OBJECTS = 20
 # A table takes its last step up to a doubling after the cache that it indexes has filled.
 _TABLE_LAG_FACTOR = 2.5
 _LEAST_CACHE_BLOCKS = 50
+# With shorter steps than this, a full table soon shows as overdue by itself.
+_LONG_STEP_FACTOR = 1.3
 
 
 @dataclass(eq=False)
@@ -54,10 +58,12 @@ def is_lost(suspect: Suspect) -> bool:
 def is_held_by_python(suspect: Suspect) -> bool:
     if share(suspect, "reachable") < _MOST:
         return False
-    # One long-lived object whose native side grows is a native leak; many objects are Python's.
-    return suspect.kind == "python" or (
-        share(suspect, "owners") > _FEW and not suspect.trend.in_steps
-    )
+    if suspect.kind == "python":
+        return True
+    # One long-lived object whose native side grows is a native leak. Many objects are Python's
+    # doing, and so is an array, which grows only because Python code replaces it.
+    is_array = any("numpy.ndarray" in each.types for each in inspections(suspect))
+    return is_array or (share(suspect, "owners") > _FEW and not suspect.trend.in_steps)
 
 
 def holder_of(suspect: Suspect) -> tuple[str, ...]:
@@ -127,7 +133,7 @@ class _Grouping:
 
     def _indexes_a_cache(self, suspect: Suspect) -> bool:
         """A table's next step may not be due yet, though what it indexes has stopped growing."""
-        return suspect.trend.in_steps and any(
+        return suspect.trend.step_factor > _LONG_STEP_FACTOR and any(
             other.trend.shape in (Shape.LEVELLED, Shape.SLOWING)
             and other.trend.until * _TABLE_LAG_FACTOR > suspect.trend.until
             and sum(sum(site.survivors.weight) for site in other.sites) >= _LEAST_CACHE_BLOCKS
@@ -162,12 +168,11 @@ class _Grouping:
     def _belongs_to_python(self, suspect: Suspect, cause: Cause) -> bool:
         holder, route = holder_of(suspect), self._route(suspect)
         for member in cause.members:
-            if holder and holder_of(member):
-                if _nested(holder, holder_of(member)):
-                    return True
-            elif is_misplaced(suspect) and is_lost(suspect) and is_lost(member):
+            if _nested(holder, holder_of(member)):
                 return True
-            elif route and route == self._route(member):
+            if is_misplaced(suspect) and is_lost(suspect) and is_lost(member):
+                return True
+            if route and route == self._route(member):
                 if suspect.kind == "python" or holder:
                     return True
                 # The native side of extension objects: it is pointed at, and grows in step.
@@ -206,7 +211,11 @@ class _Grouping:
         if cause.kind in ("fd", "thread"):
             is_other = suspect.kind not in (cause.kind, "thread")
             return is_other and self._is_trappings_of(suspect, cause)
-        return cause.kind == "python" and bool(suspect.sites) and self._is_arena_of(suspect, cause)
+        if cause.kind != "python" or not suspect.sites:
+            return False
+        is_crumb = rate_of(suspect) < _CRUMB_SHARE * sum(map(rate_of, cause.members))
+        is_stray = suspect.kind == "python" and not holder_of(suspect) and not is_lost(suspect)
+        return (is_crumb and is_stray) or self._is_arena_of(suspect, cause)
 
     def _adds_to(self, cause: Cause, suspect: Suspect, kind: Kind) -> bool:
         if cause.kind == "python" and suspect.sites and suspect.kind not in ("fd", "thread"):

@@ -17,7 +17,7 @@ from leakhunt.analysis._causes import (
     share,
 )
 from leakhunt.analysis._series import Route, place_in, route_of, stack_of, stage_of
-from leakhunt.analysis._suspects import Suspect
+from leakhunt.analysis._suspect import Suspect
 from leakhunt.record._recording import Recording, Site
 from leakhunt.record._result import Finding, Retention
 
@@ -128,8 +128,10 @@ def _describe(recording: Recording, cause: Cause) -> Finding:
         threads=_commonest([site.threads for site in sites]),
         sites=[site.id for each in (*members, *cause.absorbed) for site in each.sites],
     )
-    holders = [holder_of(each) for each in (*members, *cause.absorbed) if holder_of(each)]
-    finding.holder = list(holders[0]) if holders else []
+    holders: dict[tuple[str, ...], float] = defaultdict(float)
+    for member in filter(holder_of, (*members, *cause.absorbed)):
+        holders[holder_of(member)] += rate_of(member)
+    finding.holder = list(max(holders, key=holders.__getitem__, default=()))
     if cause.kind == "python" and rate:
         finding.types = _types(cause, rate)
     for member in members:

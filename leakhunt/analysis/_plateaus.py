@@ -7,7 +7,7 @@ import numpy as np
 
 from leakhunt.analysis._causes import Cause, inspections, lead_site
 from leakhunt.analysis._series import Route, floats, place_in, route_of, stack_of
-from leakhunt.analysis._suspects import Suspect
+from leakhunt.analysis._suspect import Suspect
 from leakhunt.analysis._trend import START_UP_SHARE, Shape
 from leakhunt.record._recording import Kind, Recording
 from leakhunt.record._result import Growth
@@ -81,6 +81,18 @@ def _describe(recording: Recording, suspects: list[Suspect]) -> Growth:
     )
 
 
+def _describe_unsampled(suspect: Suspect) -> Growth:
+    return Growth(
+        kind=suspect.kind,
+        amount=int(suspect.live[-1] - suspect.live[0]),
+        until_iteration=round(suspect.trend.until),
+        per_iteration=suspect.trend.rate,
+        stage=None,
+        stack=[],
+        reason="is still growing on the heap, though no stack of it was caught",
+    )
+
+
 def _by_line(recording: Recording, suspects: list[Suspect]) -> list[list[Suspect]]:
     groups: dict[tuple[str, Route], list[Suspect]] = defaultdict(list)
     for suspect in suspects:
@@ -101,10 +113,14 @@ def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Ca
         for member in cause.members
         if any(each.arena_sites for each in inspections(member))
     }
+    unsampled: list[Growth] = []
     over: list[Suspect] = []
     open_questions: list[Suspect] = []
     for suspect in suspects:
-        if id(suspect) in blamed or not suspect.sites:
+        if id(suspect) in blamed:
+            continue
+        if not suspect.sites:
+            unsampled.append(_describe_unsampled(suspect))
             continue
         if route_of(recording, lead_site(suspect)) in arena_routes:
             continue
@@ -116,7 +132,7 @@ def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Ca
         )
         (open_questions if is_open else over).append(suspect)
 
-    plateaus = Plateaus([], [], None)
+    plateaus = Plateaus([], unsampled, None)
     for group in _by_line(recording, over):
         grown = sum(_plateau(each) - each.live[at <= start_up].max() for each in group)
         if grown >= _notable(group[0].kind):
@@ -126,6 +142,8 @@ def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Ca
                 tail = sum(each.trend.rate for each in group if each.trend.shape == Shape.SLOWING)
                 most = format_amount(growth.kind, tail * iterations)
                 growth.reason = f"has all but stopped: twice the run would add under {most}"
+            if any(each.is_fixed_table for each in group):
+                growth.reason = "is filling a library's table of fixed size"
             plateaus.levelled.append(growth)
     for group in _by_line(recording, open_questions):
         growth = _describe(recording, group)

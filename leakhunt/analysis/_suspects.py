@@ -1,197 +1,168 @@
-"""Judges every site, then those too thin to judge alone, then the exact counters."""
+"""Finds all that grew: site by site, then in groups of sites, then in the exact counters."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from leakhunt.analysis._by_age import CONVINCING_EVENTS, judge_by_age
-from leakhunt.analysis._by_level import judge_by_level
-from leakhunt.analysis._by_steps import judge_by_steps
-from leakhunt.analysis._series import Series, class_total, exact_total, floats, route_of
-from leakhunt.analysis._trend import FLAT, START_UP_SHARE, Floats, Shape, Trend
-from leakhunt.record._recording import (
-    CLASSES_OF,
-    DESCRIPTOR_CLASS,
-    Kind,
-    Recording,
-    Site,
-)
+from leakhunt.analysis._by_age import CONVINCING_EVENTS
+from leakhunt.analysis._by_level import lasting
+from leakhunt.analysis._series import Series, exact_total, floats, route_of
+from leakhunt.analysis._suspect import Judge, Suspect
+from leakhunt.analysis._trend import START_UP_SHARE, Shape, Trend
+from leakhunt.record._recording import CLASSES_OF, Kind, Recording, Site
+from leakhunt.record._units import MIB
 
-# A survivor counts as kept once it is this much older than any block that its site released.
-_KEPT_AGE_FACTOR = 1.25
-# Where blocks live longer than this share of the run, too little is left to judge by age.
-_LONGEST_LIFE_SHARE = 0.5
-# A staircase is a few blocks. Many, that happen to rise together, are judged by their level.
-_MOST_STAIRCASE_BLOCKS = 64
-# The exact counters overrule a site if they surely show less than this much of its growth.
-_LEAST_CONFIRMED_SHARE = 0.35
-_DESCRIPTOR_HEADROOM = 8
+_LEAST_UNSAMPLED_BYTES = MIB
+_LEAST_TABLE_BLOCKS = 10
+_TABLE_SHARE = 0.9
 
 
-@dataclass(frozen=True)
-class Suspect:
-    """Something that grew. With no sites, only the exact counters saw it."""
+def _with_relatives(judge: Judge, suspect: Suspect, moving: list[Site]) -> Suspect:
+    """A cache that two paths fill shifts between them, and only their sum shows its shape."""
+    (site,) = suspect.sites
+    least_age = START_UP_SHARE * judge.at[-1]
+    if suspect.trend.in_steps or site.oldest_death_iterations < least_age:
+        return suspect
+    route = route_of(judge.recording, site)
+    family = [
+        other
+        for other in moving
+        if other.oldest_death_iterations >= least_age
+        and not suspect.classes.isdisjoint(other.survivors.size_class)
+        and route_of(judge.recording, other) == route
+    ]
+    if len(family) < 2:
+        return suspect
+    together = judge.suspect(family, judge.start)
+    # The sum is noisier than its largest part, and must not hide that part's fading.
+    largest = judge.suspect([max(family, key=lambda each: each.levels.live[-1])], judge.start)
+    if largest.trend.shape == Shape.SLOWING and 2 * largest.trend.rate > together.trend.rate:
+        return replace(
+            together, trend=replace(together.trend, shape=min(together.trend.shape, Shape.SLOWING))
+        )
+    return together
 
-    kind: Kind
-    trend: Trend
-    sites: tuple[Site, ...]
-    live: Floats  # at each checkpoint
-    blocks_per_iteration: float
-    classes: frozenset[int]
 
-
-def judged_length(recording: Recording) -> int:
-    """Once descriptors run out, their leak stops for the wrong reason, so judging ends."""
-    history = recording.history
-    counts = history.class_blocks.get(DESCRIPTOR_CLASS, [])
-    limit = (recording.descriptor_limit or np.inf) - _DESCRIPTOR_HEADROOM
-    full = next((index for index, count in enumerate(counts) if count >= limit), None)
-    return history.iteration[full - 1] if full else history.iteration[-1]
-
-
-class _Judge:
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
-        self._history = recording.history
-        self._at = floats(recording.history.iteration)
-        self._start = float(recording.warmup_iterations or 0)
-        self._first = min(int(self._at.searchsorted(self._start)), len(self._at) - 2)
-
-    def _by_level(self, live: Floats, floor: Floats) -> Trend:
-        first = self._first
-        return judge_by_level(self._at[first:], live[first:], floor[first:])
-
-    def _shape(self, series: Series, start: float) -> Trend:
-        end = judged_length(self._recording) if series.kind == "fd" else float(self._at[-1])
-        unproven = np.ceil(_KEPT_AGE_FACTOR * series.oldest_death) + 1
-        trend = FLAT
-        if unproven < _LONGEST_LIFE_SHARE * end:
-            trend = judge_by_age(series.born, series.weight, series.amount, start, end - unproven)
-        if trend.shape == Shape.GROWING:
-            return trend
-        live, blocks, floor = series.levels
-        others = []
-        if series.oldest_death:
-            others.append(self._by_level(live, floor))
-        # An arena adds ever larger blocks and releases none, so this is asked in any case.
-        if 0 < blocks[-1] <= _MOST_STAIRCASE_BLOCKS and series.kind not in ("fd", "thread"):
-            step_at, height = series.steps(self._at)
-            if len(height) and live[-1] == height[-1]:
-                others.append(
-                    judge_by_steps(step_at[step_at >= start], height[step_at >= start], end)
-                )
-        # Where blocks come and go, the level knows better than their ages when growth ended.
-        return max([*others, trend], key=lambda each: (each.shape, each.in_steps))
-
-    def _counters_deny(self, series: Series, trend: Trend, blocks_per_iteration: float) -> bool:
-        """A pool that is being refilled grows at one site as it shrinks at another."""
-        stretch = (self._at >= trend.measured_from) & (self._at <= trend.until)
-        if series.kind == "thread" or trend.in_steps or stretch.sum() < 6:
-            return False
-        at = self._at[stretch]
-        classes = series.classes_since(trend.measured_from)
-        blocks = class_total(self._history, self._history.class_blocks, classes)
-        for counter, rate in (
-            (blocks[stretch], blocks_per_iteration),
-            (exact_total(self._history, series.kind)[stretch], trend.rate),
-        ):
-            slope = np.polyfit(at - at[0], counter - counter[0], 1)[0]
-            wobble = float(np.ptp(counter - slope * at))
-            claimed = rate * (at[-1] - at[0])
-            if abs(slope) * (at[-1] - at[0]) + wobble < _LEAST_CONFIRMED_SHARE * claimed:
-                return True
-        return False
-
-    def _suspect(self, sites: list[Site], start: float) -> Suspect:
-        series = Series(sites, len(self._at))
-        trend = self._shape(series, start)
-        live, blocks, _ = series.levels
-        blocks_per_iteration = 0.0
-        if trend.shape > Shape.LEVELLED:
-            recent = (series.born >= trend.measured_from) & (blocks[-1] > 1)
-            amount = float((series.weight * series.amount)[recent].sum())
-            blocks_per_iteration = (
-                trend.rate * series.weight[recent].sum() / amount if amount else 0
-            )
-            if series.oldest_death and blocks[-1] <= _MOST_STAIRCASE_BLOCKS and trend.rate:
-                gained = blocks[-1] - np.interp(trend.measured_from, self._at, blocks)
-                blocks_per_iteration = min(blocks_per_iteration, max(0, gained) / self._at[-1])
-            if self._counters_deny(series, trend, blocks_per_iteration):
-                trend = FLAT
-        classes = frozenset(series.classes_since(trend.measured_from))
-        return Suspect(series.kind, trend, tuple(sites), live, blocks_per_iteration, classes)
-
-    def _pooled(self, thin: list[Site], key: Callable[[Site], Hashable]) -> Iterator[Suspect]:
-        groups: dict[Hashable, list[Site]] = defaultdict(list)
-        for site in thin:
-            groups[site.kind, key(site)].append(site)
-        start = max(self._start, START_UP_SHARE * self._at[-1])
-        for sites in groups.values():
-            if (
-                len(sites) > 1
-                and (suspect := self._suspect(sites, start)).trend.shape == Shape.GROWING
-            ):
+def _pooled(judge: Judge, thin: list[Site], key: Callable[[Site], Hashable]) -> Iterator[Suspect]:
+    groups: dict[Hashable, list[Site]] = defaultdict(list)
+    for site in thin:
+        groups[site.kind, key(site)].append(site)
+    start = max(judge.start, START_UP_SHARE * judge.at[-1])
+    for sites in groups.values():
+        if len(sites) > 1:
+            suspect = judge.suspect(sites, start)
+            # Unrelated stragglers, a few of them large, give a rate that may as well be none.
+            if suspect.trend.shape == Shape.GROWING and suspect.trend.low > 0:
                 yield suspect
 
-    def _by_counters(self, known: list[Suspect]) -> Iterator[Suspect]:
-        """The safety net: a class that rises steadily, where no sampled site does."""
-        explained = {
-            size_class
-            for suspect in known
-            if suspect.trend.shape > Shape.LEVELLED
-            for size_class in suspect.classes
-        }
-        history = self._history
-        for kind, classes in CLASSES_OF.items():
-            for size_class in (history.class_blocks.keys() & set(classes)) - explained:
-                blocks = floats(history.class_blocks[size_class])
-                trend = self._by_level(blocks, blocks)
-                if trend.shape != Shape.GROWING:
-                    continue
-                live = (
-                    blocks if kind in ("fd", "thread") else floats(history.class_bytes[size_class])
-                )
-                each = float(live[-1] / blocks[-1]) if blocks[-1] else 0.0
-                scaled = replace(
-                    trend, rate=trend.rate * each, low=trend.low * each, high=trend.high * each
-                )
-                yield Suspect(kind, scaled, (), live, trend.rate, frozenset([size_class]))
 
-    def suspects(self) -> list[Suspect]:
-        found, thin = [], []
-        for site in self._recording.sites:
-            last_moved = self._at[site.levels.checkpoint[-1]] if site.levels.checkpoint else 0
-            if last_moved <= START_UP_SHARE * self._at[-1]:
-                continue
-            suspect = self._suspect([site], self._start)
-            found.append(suspect)
-            events = len(set(site.survivors.iteration))
-            is_thin = events < CONVINCING_EVENTS or suspect.trend.shape == Shape.UNCLEAR
-            if suspect.trend.shape < Shape.GROWING and is_thin and events:
-                thin.append(site)
-        # One leak can be spread over many stacks: by recursion, by many callers of one
-        # function, or by a free list that any line may have filled.
-        keys: list[Callable[[Site], Hashable]] = [
-            lambda site: route_of(self._recording, site)[-1:],
-            lambda site: site.stack[-1] if site.stack else None,
-            lambda site: max(site.survivors.size_class, default=None),
-        ]
-        for key in keys:
-            pooled = list(self._pooled(thin, key))
-            taken = {site.id for suspect in pooled for site in suspect.sites}
-            thin = [site for site in thin if site.id not in taken]
-            found = [each for each in found if each.sites[0].id not in taken] + pooled
-        found = [suspect for suspect in found if suspect.trend.shape > Shape.FLAT]
-        # A leak of mixed sizes leaves some of its classes without a sample.
-        margins: dict[Kind, float] = defaultdict(float)
-        for suspect in found:
-            if suspect.trend.shape == Shape.GROWING and not suspect.trend.in_steps:
-                margins[suspect.kind] += suspect.trend.high - suspect.trend.low
-        unseen = [each for each in self._by_counters(found) if each.trend.rate > margins[each.kind]]
-        return [*found, *unseen]
+def _replacing(found: list[Suspect], groups: list[Suspect]) -> list[Suspect]:
+    """Each site stays in one suspect only."""
+    kept: list[Suspect] = []
+    taken: set[int] = set()
+    for suspect in (*groups, *found):
+        if taken.isdisjoint(ids := [site.id for site in suspect.sites]):
+            kept.append(suspect)
+            taken.update(ids)
+    return kept
+
+
+def _is_thin(suspect: Suspect) -> bool:
+    events = len(set(suspect.sites[0].survivors.iteration))
+    is_open = 0 < events < 2 * CONVINCING_EVENTS or suspect.trend.shape == Shape.UNCLEAR
+    return len(suspect.sites) == 1 and suspect.trend.shape < Shape.GROWING and is_open
+
+
+def _fills_a_fixed_table(suspect: Suspect) -> bool:
+    """A library's own global array, such as numpy's cache of small buffers, has an end."""
+    found = [site.inspection for site in suspect.sites if site.inspection]
+    examined = sum(each.examined for each in found)
+    in_table = sum(each.pointed_from_globals - each.reachable for each in found)
+    is_many = examined >= _LEAST_TABLE_BLOCKS and not suspect.trend.in_steps
+    return is_many and in_table >= _TABLE_SHARE * examined
+
+
+def _by_sites(judge: Judge) -> list[Suspect]:
+    recording = judge.recording
+    moving = [
+        site
+        for site in recording.sites
+        if site.levels.checkpoint
+        and judge.at[site.levels.checkpoint[-1]] > START_UP_SHARE * judge.at[-1]
+    ]
+    found = [judge.suspect([site], judge.start) for site in moving]
+    growing = [each for each in found if each.trend.shape == Shape.GROWING]
+    families = [_with_relatives(judge, each, moving) for each in growing]
+    found = _replacing(found, sorted(families, key=lambda each: -len(each.sites)))
+    # One leak can be spread over many stacks: by recursion, by many callers of one function,
+    # or by a free list that any line may have filled.
+    keys: list[Callable[[Site], Hashable]] = [
+        lambda site: route_of(recording, site)[-1:],
+        lambda site: site.stack[-1] if site.stack else None,
+        lambda site: max(site.survivors.size_class, default=None),
+    ]
+    for key in keys:
+        thin = [each.sites[0] for each in found if _is_thin(each)]
+        found = _replacing(found, list(_pooled(judge, thin, key)))
+    return [
+        replace(each, trend=replace(each.trend, shape=Shape.LEVELLED), is_fixed_table=True)
+        if _fills_a_fixed_table(each)
+        else each
+        for each in found
+        if each.trend.shape > Shape.FLAT
+    ]
+
+
+def _by_classes(judge: Judge, kind: Kind, known: list[Suspect]) -> Iterator[Suspect]:
+    """A size class that rises steadily, where no sampled site does."""
+    history = judge.recording.history
+    explained = {size_class for suspect in known for size_class in suspect.classes}
+    # A leak of mixed sizes leaves some of its classes without a sample.
+    margin = sum(each.trend.high - each.trend.low for each in known if not each.trend.in_steps)
+    for size_class in (history.class_blocks.keys() & set(CLASSES_OF[kind])) - explained:
+        blocks = floats(history.class_blocks[size_class])
+        trend = judge.by_level(blocks, blocks)
+        if trend.shape != Shape.GROWING or blocks[-1] <= 0:
+            continue
+        live = blocks if kind in ("fd", "thread") else floats(history.class_bytes[size_class])
+        each = float(live[-1] / blocks[-1])
+        scaled = replace(
+            trend, rate=trend.rate * each, low=trend.low * each, high=trend.high * each
+        )
+        if scaled.rate > margin:
+            yield Suspect(kind, scaled, (), live, trend.rate, frozenset([size_class]))
+
+
+def _by_total(judge: Judge, kind: Kind) -> Iterator[Suspect]:
+    """A heap that kept growing by far more than its samples did is never called clean."""
+    total = exact_total(judge.recording.history, kind)
+    sites = [site for site in judge.recording.sites if site.kind == kind]
+    sampled = Series(sites, len(judge.at)).levels[0] if sites else 0 * total
+    end = float(judge.at[-1])
+    edges = judge.start + (end - judge.start) * np.array([0.5, 0.75, 1])
+    gains, seen = (
+        np.diff(np.interp(edges, judge.at, lasting(each, each))) for each in (total, sampled)
+    )
+    if gains.min() > 0 and gains.sum() > max(_LEAST_UNSAMPLED_BYTES, 3 * seen.sum()):
+        rate = float(gains.sum() / (end - edges[0]))
+        yield Suspect(kind, Trend(Shape.UNCLEAR, rate, until=end), (), total, 0.0, frozenset())
 
 
 def find_suspects(recording: Recording) -> list[Suspect]:
-    return _Judge(recording).suspects() if len(recording.history.iteration) > 2 else []
+    if len(recording.history.iteration) < 3:
+        return []
+    judge = Judge(recording)
+    found = _by_sites(judge)
+    for kind in CLASSES_OF:
+        known = [
+            each
+            for each in found
+            if each.kind == kind and (each.trend.shape > Shape.LEVELLED or each.is_fixed_table)
+        ]
+        unseen = list(_by_classes(judge, kind, known))
+        is_heap = kind in ("native", "python")
+        is_quiet = not any(each.trend.shape == Shape.GROWING for each in (*known, *unseen))
+        found += [*unseen, *(_by_total(judge, kind) if is_heap and is_quiet else ())]
+    return found

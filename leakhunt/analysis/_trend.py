@@ -40,6 +40,7 @@ class Trend:
     until: float = 0.0
     measured_from: float = 0.0  # where the stretch that gives the rate begins
     in_steps: bool = False  # a few blocks that are replaced by larger ones
+    step_factor: float = 1.0  # each step's height over the one before
 
 
 FLAT = Trend(Shape.FLAT)

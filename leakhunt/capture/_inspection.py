@@ -14,12 +14,13 @@ from numpy.typing import NDArray
 from leakhunt.capture import _procfs
 from leakhunt.capture._elf import open_library
 from leakhunt.capture._journal import printable
-from leakhunt.capture._pointer_scan import Pointer, find_pointers
+from leakhunt.capture._pointer_scan import Pointer, drop_chance_pointers, find_pointers
 from leakhunt.capture._recorder import Recorder
 from leakhunt.record._names import function_in_library, short_library
 from leakhunt.record._recording import Inspection, Recording, Site, TracedGrowth
 
 _BLOCKS_PER_SITE = 600
+_GLOBAL = "a global variable of "
 _MOST_SITES = 128
 _LEAST_ARENA_BYTES = 256 << 10
 
@@ -72,6 +73,8 @@ class Inquiry:
             for address, size_bytes in blocks[["address", "bytes"]].tolist()
         }
         self._pointers = find_pointers(pid, self._regions, sizes) if sizes else {}
+        for blocks in self._blocks.values() if self._pointers else ():
+            drop_chance_pointers(self._pointers or {}, blocks["address"].tolist())
 
     @property
     def could_scan(self) -> bool:
@@ -86,6 +89,7 @@ class Inquiry:
             "sites": {
                 number: {
                     "is_python": self._sites[number].kind == "python",
+                    "live_bytes": self._sites[number].levels.live[-1],
                     "blocks_per_iteration": self._suspects[number],
                     "blocks": [
                         (
@@ -120,7 +124,7 @@ class Inquiry:
         if after := bisect.bisect_right(self._library_starts, location, key=lambda each: each[0]):
             start, path = self._library_starts[after - 1]
             if location < start + open_library(Path(path)).memory_bytes:
-                return f"a global variable of {printable(short_library(os.path.basename(path)))}"
+                return _GLOBAL + printable(short_library(os.path.basename(path)))
         return "a block on the heap"
 
     def file_answer(self, answer: dict[str, Any]) -> list[TracedGrowth]:
@@ -147,6 +151,10 @@ class Inquiry:
             self._recorder.inspections[number] = Inspection(
                 examined=len(addresses),
                 pointed_at=pointed_at if self.could_scan else None,
+                pointed_from_globals=max(
+                    (count for name, count in sources.items() if name.startswith(_GLOBAL)),
+                    default=0,
+                ),
                 pointers_from=dict(sources.most_common(4)),
                 owning_sites=dict(owning_sites.most_common(4)),
                 types=found["types"],

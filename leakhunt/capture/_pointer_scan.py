@@ -2,7 +2,7 @@
 
 import mmap
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
 
@@ -14,8 +14,9 @@ from leakhunt.capture._procfs import Region
 _CHUNK_BYTES = 16 << 20
 _PATIENCE_SECONDS = 30
 _PRESENT_OR_SWAPPED = 3 << 62
-# An owner may point past a header or an alignment gap. Further in, a match is likely chance.
-_REACH_BYTES = 256
+# An owner may point past a header or an alignment gap, or at a record at the block's end.
+_NEAR_BYTES = 256
+_REACH_BYTES = 64 << 10
 _POINTERS_KEPT = 8
 _WORD_BYTES = 8
 
@@ -75,8 +76,25 @@ def find_pointers(
             from_inside = (locations >= starts[block]) & (locations < starts[block] + sizes[block])
             for hit in np.flatnonzero((values < starts[block] + reach[block]) & ~from_inside):
                 pointers = found[int(starts[block[hit]])]
-                if len(pointers) < _POINTERS_KEPT:
+                is_near = values[hit] - starts[block[hit]] < _NEAR_BYTES
+                if len(pointers) < _POINTERS_KEPT * (2 if is_near else 1):
                     pointers.append(Pointer(int(locations[hit]), int(values[hit])))
     except OSError:
         return None
     return dict(found)
+
+
+def drop_chance_pointers(found: dict[int, list[Pointer]], addresses: list[int]) -> None:
+    """Far into a block, a pointer is a stale one unless most of its site's have one just there."""
+    offsets = Counter(
+        offset
+        for address in addresses
+        for offset in {each.value - address for each in found.get(address, ())}
+    )
+    usual = max(3, 0.5 * len(addresses))
+    for address in found.keys() & addresses:
+        found[address] = [
+            each
+            for each in found[address]
+            if each.value - address < _NEAR_BYTES or offsets[each.value - address] >= usual
+        ]

@@ -66,6 +66,7 @@ class Inspection(Struct, omit_defaults=True):
     examined: int = 0
     # Of those, how many have a pointer to them anywhere in memory; none if it could not be read.
     pointed_at: int | None = None
+    pointed_from_globals: int = 0
     pointers_from: dict[str, int] = {}  # by library or block
     owning_sites: dict[int, int] = {}  # how many, by estimate, each site's blocks point at
     types: dict[str, int] = {}  # of the Python objects that the blocks are, or belong to
