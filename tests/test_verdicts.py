@@ -88,6 +88,21 @@ def test_a_cache_that_shifts_from_one_stack_to_another_is_no_leak():
     assert judge(recording).findings == []
 
 
+def test_a_pool_that_is_refilled_beside_a_sawtooth_or_a_step_is_no_leak():
+    drained = Blocks(np.zeros(2 * N), np.arange(2 * N), period=2000)
+    assert judge(record(N, leak(N), drained, sawtooth(N, 1100))).findings == []
+    assert judge(record(N, leak(N), drained, Blocks([7000] * 5000))).findings == []
+
+
+def test_blocks_that_drift_into_the_next_class_are_no_leak():
+    recording = record(N)
+    history = recording.history
+    for counts, each in ((history.class_blocks, 1), (history.class_bytes, 80)):
+        counts[5] = [each * (at // 50) for at in history.iteration]
+        counts[4] = [before - moved for before, moved in zip(counts[4], counts[5], strict=True)]
+    assert judge(recording).verdict == "clean"
+
+
 def test_a_heap_that_grows_with_no_samples_is_not_clean():
     steps = (1.125 ** np.arange(40, 80)).astype(int)
     recording = record(N, replaced_buffer(steps, 1000 * steps))

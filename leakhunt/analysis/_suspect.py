@@ -20,6 +20,9 @@ _LONGEST_LIFE_SHARE = 0.5
 _MOST_STAIRCASE_BLOCKS = 64
 # The exact counters overrule a site if they surely show less than this much of its growth.
 _LEAST_CONFIRMED_SHARE = 0.35
+_MOST_WOBBLE_FACTOR = 2
+_LEAST_WINDOW_SAMPLES = 4
+_LEAST_TELLING_WINDOWS = 8
 _DESCRIPTOR_HEADROOM = 8
 
 
@@ -34,6 +37,25 @@ class Suspect:
     blocks_per_iteration: float
     classes: frozenset[int]
     is_fixed_table: bool = False  # it may still be filling, but it has an end
+
+
+def _is_surely_level(at: Floats, counter: Floats, claimed_rate: float) -> bool:
+    """Whether neither its floor nor its peaks moved, where the claim is large enough to show."""
+    (first_at, _, last_at), (first, _, last) = np.array_split(at, 3), np.array_split(counter, 3)
+    claimed = claimed_rate * float(last_at.mean() - first_at.mean())
+    moved = max(abs(last.min() - first.min()), abs(last.max() - first.max()))
+    return bool(
+        moved < _LEAST_CONFIRMED_SHARE * claimed and np.ptp(last) < _MOST_WOBBLE_FACTOR * claimed
+    )
+
+
+def _stands_still_in_most_windows(at: Floats, counter: Floats, series: Series) -> bool:
+    """Window by window, so that a step from something else in the class does not confirm it."""
+    samples = np.histogram(series.born + 0.5, at)[0]
+    claimed = np.histogram(series.born + 0.5, at, weights=series.weight)[0]
+    telling = (samples >= _LEAST_WINDOW_SAMPLES) & (not series.oldest_death)
+    still = np.abs(np.diff(counter)) < _LEAST_CONFIRMED_SHARE * claimed
+    return bool(telling.sum() >= _LEAST_TELLING_WINDOWS and still[telling].mean() > 0.5)
 
 
 class Judge:
@@ -88,18 +110,18 @@ class Judge:
             return trend
         at, history = self.at[stretch], self.recording.history
         classes = series.classes_since(trend.measured_from)
-        for counter, rate in (
-            (class_total(history, history.class_blocks, classes)[stretch], blocks_per_iteration),
-            (exact_total(history, series.kind)[stretch], trend.rate),
+        blocks = class_total(history, history.class_blocks, classes)[stretch]
+        total = exact_total(history, series.kind)[stretch]
+        if (
+            _is_surely_level(at, blocks, blocks_per_iteration)
+            or _is_surely_level(at, total, trend.rate)
+            or _stands_still_in_most_windows(at, blocks, series)
         ):
-            slope = float(np.polyfit(at - at[0], counter - counter[0], 1)[0])
-            wobble = float(np.ptp(counter - slope * at)) / (at[-1] - at[0])
-            if abs(slope) + wobble < _LEAST_CONFIRMED_SHARE * rate:
-                return FLAT
+            return FLAT
         # While the heap as a whole surely shrinks, this may be what is taking the other's place.
-        return (
-            replace(trend, shape=min(trend.shape, Shape.UNCLEAR)) if slope + wobble < 0 else trend
-        )
+        first, _, last = np.array_split(total, 3)
+        is_shrinking = last.max() < first.min() - _LEAST_CONFIRMED_SHARE * trend.rate * np.ptp(at)
+        return replace(trend, shape=min(trend.shape, Shape.UNCLEAR)) if is_shrinking else trend
 
     def suspect(self, sites: list[Site], start: float) -> Suspect:
         series = Series(sites, len(self.at))

@@ -8,7 +8,7 @@ import numpy as np
 
 from leakhunt.analysis._by_age import CONVINCING_EVENTS
 from leakhunt.analysis._by_level import lasting
-from leakhunt.analysis._series import Series, exact_total, floats, route_of
+from leakhunt.analysis._series import Series, class_total, exact_total, floats, route_of
 from leakhunt.analysis._suspect import Judge, Suspect
 from leakhunt.analysis._trend import START_UP_SHARE, Shape, Trend
 from leakhunt.record._recording import CLASSES_OF, Kind, Recording, Site
@@ -125,6 +125,14 @@ def _by_classes(judge: Judge, kind: Kind, known: list[Suspect]) -> Iterator[Susp
         blocks = floats(history.class_blocks[size_class])
         trend = judge.by_level(blocks, blocks)
         if trend.shape != Shape.GROWING or blocks[-1] <= 0:
+            continue
+        # glibc may round one request up by a class or two, so replaced blocks drift between them.
+        nearby = class_total(history, history.class_blocks, range(size_class - 2, size_class + 3))
+        gained = nearby[-1] - np.interp(trend.measured_from, judge.at, nearby)
+        if (
+            kind in ("native", "python")
+            and gained < trend.rate * (judge.at[-1] - trend.measured_from) / 2
+        ):
             continue
         live = blocks if kind in ("fd", "thread") else floats(history.class_bytes[size_class])
         each = float(live[-1] / blocks[-1])

@@ -5,7 +5,7 @@ import re
 from leakhunt._errors import UsageError
 from leakhunt.record._recording import Kind
 
-KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+KIB, MIB = 1 << 10, 1 << 20
 
 _NUMBER = r"\d+(?:_\d+)*(?:\.\d*)?(?:e\d{1,2})?|\.\d+"
 _SIZE_UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1}

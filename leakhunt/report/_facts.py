@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from leakhunt.record._recording import Frame, Manifest, Recording
 from leakhunt.record._result import AllocatorChoice, Finding, Place, RunResult, Spread
-from leakhunt.record._units import format_amount, format_duration, format_number, format_size
+from leakhunt.record._units import MIB, format_duration, format_number, format_size
 from leakhunt.report._text import held_by_text, plain
 
 Facts = list[tuple[str, str]]
@@ -14,6 +14,7 @@ Facts = list[tuple[str, str]]
 _CONTEXT_LINES = 3
 _TYPES_SHOWN = 4
 _NOTABLE_PEAK_FACTOR = 1.25
+_NOTABLE_PEAK_BYTES = 32 * MIB
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,6 @@ def source_context(recording: Recording, place: Place) -> list[tuple[int, str]]:
 def callees(stack: list[Frame]) -> list[Frame]:
     """What follows the user's innermost line."""
     return stack[1 + max((at for at, frame in enumerate(stack) if frame.own), default=-1) :]
-
-
-def interval_text(finding: Finding) -> str:
-    low, high = (format_amount(finding.kind, each) for each in finding.interval)
-    return "steady" if low == high else f"95%: {low} to {high}"
 
 
 def finding_facts(finding: Finding) -> Facts:
@@ -87,7 +83,9 @@ def peak_text(result: RunResult) -> str:
 def peak_stands_out(result: RunResult) -> bool:
     """Whether it is news, and not just where a steady or a leaking run happened to end."""
     has_holders = bool(result.peak and result.peak.holders)
-    return has_holders and result.peak_rss > _NOTABLE_PEAK_FACTOR * result.rss
+    return has_holders and result.peak_rss > max(
+        _NOTABLE_PEAK_FACTOR * result.rss, result.rss + _NOTABLE_PEAK_BYTES
+    )
 
 
 def extent_text(result: RunResult) -> str:

@@ -22,7 +22,7 @@ from leakhunt.report._names import frame_kind, short_path
 from leakhunt.report._page_data import StackTable, process_data
 from leakhunt.report._processes import Process, lead_process, processes_of
 from leakhunt.report._profile import UNIT_OF, VIEW_TITLES, profile_of
-from leakhunt.report._text import frame_position, plain
+from leakhunt.report._text import frame_position, interval_text, plain
 from leakhunt.report._timeline import PART_NAMES
 
 _HERE = Path(__file__).parent
@@ -102,6 +102,7 @@ def _template() -> jinja2.Template:
         short_function=short_function,
         frame_position=frame_position,
         KIND_NAMES=KIND_NAMES,
+        interval_text=interval_text,
         PART_NAMES=PART_NAMES,
         VIEW_TITLES=VIEW_TITLES,
     )

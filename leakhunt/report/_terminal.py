@@ -21,7 +21,8 @@ from leakhunt.record._result import (
     Spread,
     Verdict,
 )
-from leakhunt.record._units import MIB, format_amount, format_duration, format_number, format_size
+from leakhunt.record._units import format_amount, format_duration, format_number, format_size
+from leakhunt.report._facts import extent_text, failure_text, peak_stands_out, peak_text
 from leakhunt.report._text import frame_position, held_by_text, limit_text, plain, rate_text
 
 _COLOURS = {
@@ -40,8 +41,6 @@ _GROWTHS_SHOWN = 3
 _CALLERS_SHOWN = 2
 _CALLEES_SHOWN = 6
 _LONGEST_FUNCTION = 90
-_NOTABLE_PEAK_FACTOR = 1.25
-_NOTABLE_PEAK_BYTES = 32 * MIB
 
 
 def _text(content: str, style: str = "") -> Text:
@@ -117,13 +116,9 @@ def _growths(growths: list[Growth]) -> RenderableType | None:
 
 def _peak(run: RunResult) -> RenderableType | None:
     peak = run.peak
-    if peak is None or peak.rss < max(
-        _NOTABLE_PEAK_FACTOR * run.rss, run.rss + _NOTABLE_PEAK_BYTES
-    ):
+    if peak is None or not peak_stands_out(run):
         return None
-    when = f" in {peak.stage}" if peak.stage else ""
-    when += f", at iteration {peak.iteration:,}" if peak.iteration is not None else ""
-    lines = [_text(f"{format_size(peak.rss)}{when}")]
+    lines = [_text(peak_text(run))]
     for holder in peak.holders[:2]:
         source = holder.place.source if holder.place else None
         lines.append(
@@ -152,7 +147,6 @@ def _measurements(run: RunResult) -> RenderableType:
         _text(f"{format_size(each.per_iteration)} an iteration at {each.file}:{each.line}")
         for each in (run.tracemalloc or [])[:_GROWTHS_SHOWN]
     ]
-    looked = f"{run.iterations:,} iterations in {format_duration(run.seconds)}"
     # The summary has already said what the first of these is.
     return _facts(
         [
@@ -163,17 +157,18 @@ def _measurements(run: RunResult) -> RenderableType:
             ("Peak", _peak(run)),
             *(("Saving", each) for each in run.suggestions if each not in run.advice),
             ("Latency", Group(*latency) if latency else None),
-            ("Looked at", f"{looked}; {run.stop_reason}" if run.iterations else None),
+            ("Looked at", f"{extent_text(run)}; {run.stop_reason}" if run.iterations else None),
             *(("Note", note) for note in run.notes),
         ]
     )
 
 
 def _failure(run: RunResult, failure: Failure) -> Iterator[RenderableType]:
-    when = f" in {failure.stage}" if failure.stage else ""
-    when += f", at iteration {failure.iteration:,}" if failure.iteration is not None else ""
-    reason = run.stop_reason[:1].upper() + run.stop_reason[1:]
-    yield _badge("error", run.status) + _text(f" {reason}{when} ({run.allocator}).")
+    yield (
+        _badge("error", run.status)
+        + _text(f" {failure_text(run)}")
+        + _text(f" ({run.allocator})", "dim")
+    )
     for line in failure.details.rstrip().splitlines():
         yield _text(f"  {line}")
     if failure.message.startswith("ModuleNotFoundError"):

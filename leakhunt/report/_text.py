@@ -43,10 +43,13 @@ def frame_label(frame: Frame) -> str:
     return f"{frame.function} ({position})" if position else frame.function
 
 
-def rate_text(finding: Finding) -> str:
+def interval_text(finding: Finding) -> str:
     low, high = (format_amount(finding.kind, each) for each in finding.interval)
-    rate = format_amount(finding.kind, finding.per_iteration)
-    interval = "steady" if low == high else f"95%: {low} to {high}"
+    return "steady" if low == high else f"95%: {low} to {high}"
+
+
+def rate_text(finding: Finding) -> str:
+    rate, interval = format_amount(finding.kind, finding.per_iteration), interval_text(finding)
     return (
         f"{rate} an iteration ({interval}), {format_amount(finding.kind, finding.per_hour)} an hour"
     )
