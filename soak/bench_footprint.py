@@ -31,7 +31,6 @@ def main(iterations: int) -> None:
         environment = {
             "FAULT_LIBRARY": str(build_faults(scratch)),
             "SMALL_MODEL": str(write_small_model(scratch / "model")),
-            "TIMING_FILE": str(scratch / "timing"),
             "WORKLOAD": "small pipeline",
             "LEAK": "1",
         }

@@ -1,14 +1,22 @@
-"""Times each workload bare, under leakhunt and under its peers, interleaved, as ratios."""
+"""Times each workload bare, under leakhunt and under its peers, as ratios in one run.
+
+A shared machine's speed drifts by tens of percent within seconds. So all the processes are alive
+together, and take turns at slices of about 20 ms.
+"""
 
 import json
 import os
+import random
 import re
+import select
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
 import click
@@ -24,40 +32,57 @@ from leakhunt.hunt._small_model import write_small_model
 from leakhunt.hunt._soak import soak
 
 WORKLOADS_FILE = str(Path(__file__).with_name("timed_workloads.py"))
-# About two seconds each when bare, and the allocator calls that an iteration makes, if fixed.
+SLICES = 120
+WARMUP_SLICES = 20
+# The iterations in a slice, and the allocator calls that an iteration makes, if that is fixed.
 WORKLOADS = {
-    "MiniLM": (480, None),
-    "small pipeline": (30_000, None),
-    "pure Python": (20_000, None),
-    "C++, 1 thread": (10_000, 40_000),
-    "C++, 8 threads": (1_500, 320_000),
+    "MiniLM": (4, None),
+    "small pipeline": (400, None),
+    "pure Python": (250, None),
+    "C++, 1 thread": (100, 40_000),
+    "C++, 8 threads": (20, 320_000),
 }
-# Each tool with the run that it is compared with. The slow ones get a shorter loop.
+# Each tool, with the run that it is compared with.
 TOOLS = {
-    "bare": ("bare", 1),
-    "leakhunt": ("bare", 1),
-    "leakhunt, dense": ("bare", 1),
-    "memray": ("bare", 4),
-    "heaptrack": ("bare", 4),
-    "tracemalloc": ("bare", 4),
-    "bare jemalloc": ("bare jemalloc", 1),
-    "leakhunt, jemalloc": ("bare jemalloc", 1),
-    "jemalloc's profiler": ("bare jemalloc", 1),
+    "bare": "bare",
+    "bare again": "bare",
+    "leakhunt": "bare",
+    "leakhunt, dense": "bare",
+    "memray": "bare",
+    "heaptrack": "bare",
+    "tracemalloc": "bare",
+    "bare jemalloc": "bare jemalloc",
+    "leakhunt, jemalloc": "bare jemalloc",
+    "jemalloc's profiler": "bare jemalloc",
 }
 # Valgrind runs one thread at a time, and would take hours over MiniLM's vector arithmetic.
 COUNTED_ITERATIONS = {"small pipeline": 600, "pure Python": 2000, "C++, 1 thread": 300}
-_CPP_PEER_DIVISOR = 50
+_SLOW_PEERS = ("memray", "heaptrack", "tracemalloc")
+_SLOW_PEER_SLICES = 35
+_PATIENCE_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class _Runner:
+    thread: threading.Thread
+    go: int
+    done: int
+    slice_iterations: int
+    slices: int
+
+    def wait(self) -> float:
+        if not select.select([self.done], [], [], _PATIENCE_SECONDS)[0]:
+            raise click.ClickException("A workload stopped answering.")
+        return float(os.read(self.done, 100))
 
 
 class Bench:
     def __init__(self, scratch: Path) -> None:
         self._scratch = scratch
-        self._timing = scratch / "timing"
         self._environment = {
             "FAULT_LIBRARY": str(build_faults(scratch)),
             "EMBEDDING_MODEL": str(find_model(click.echo)),
             "SMALL_MODEL": str(write_small_model(scratch / "model")),
-            "TIMING_FILE": str(self._timing),
             "ORT_DISABLE_TELEMETRY": "1",
             "OPENBLAS_NUM_THREADS": "1",
         }
@@ -66,36 +91,60 @@ class Bench:
         leak = {"LEAK": "1"} if "dense" in tool else {}
         return self._environment | {"WORKLOAD": workload, "ITERATIONS": str(iterations)} | leak
 
-    def seconds_per_iteration(self, workload: str, tool: str) -> float:
-        iterations, calls = WORKLOADS[workload]
-        is_slow_peer = calls and tool in ("memray", "heaptrack")
-        iterations //= _CPP_PEER_DIVISOR if is_slow_peer else TOOLS[tool][1]
-        if workload == "MiniLM":  # its texts repeat every 64, and all tools must time the same mix
-            iterations = max(80, iterations // 80 * 80)
-        settings = self._settings(workload, iterations, tool)
+    def _run(self, tool: str, settings: dict[str, str], folder: Path) -> None:
         allocator = "jemalloc" if "jemalloc" in tool else "system"
-        self._timing.unlink(missing_ok=True)
         if tool.startswith("leakhunt"):
-            out = self._scratch / "run"
-            shutil.rmtree(out, ignore_errors=True)
-            soak(
-                SoakOptions(
-                    scenario=WORKLOADS_FILE,
-                    allocators=(allocator,),
-                    iterations=iterations,
-                    environment=settings,
-                    out=out,
-                )
+            options = SoakOptions(
+                scenario=WORKLOADS_FILE,
+                allocators=(allocator,),
+                iterations=int(settings["ITERATIONS"]),
+                environment=settings,
+                out=folder / "run",
             )
-        else:
-            if allocator == "jemalloc":
-                settings["LD_PRELOAD"] = str(find_allocator(allocator).library)
-            if "profiler" in tool:
-                settings["MALLOC_CONF"] = "prof:true"
-            wrapper = ["heaptrack", "-o", str(self._scratch / "trace")] * (tool == "heaptrack")
-            command = [*wrapper, sys.executable, WORKLOADS_FILE, tool]
-            subprocess.run(command, env=os.environ | settings, check=True, capture_output=True)
-        return float(self._timing.read_text())
+            soak(options)
+            return
+        if allocator == "jemalloc":
+            settings["LD_PRELOAD"] = str(find_allocator(allocator).library)
+        if "profiler" in tool:
+            settings["MALLOC_CONF"] = "prof:true"
+        settings["TRACE_FILE"] = str(folder / "trace")
+        wrapper = ["heaptrack", "-o", settings["TRACE_FILE"]] * (tool == "heaptrack")
+        command = [*wrapper, sys.executable, WORKLOADS_FILE, tool]
+        subprocess.run(command, env=os.environ | settings, check=True, capture_output=True)
+
+    def _start(self, workload: str, tool: str) -> _Runner:
+        iterations, calls = WORKLOADS[workload]
+        slices = _SLOW_PEER_SLICES if tool in _SLOW_PEERS else SLICES
+        if calls and tool in ("memray", "heaptrack"):
+            iterations = 1  # they take some hundred times as long
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        pipes = [folder / "go", folder / "done"]
+        for pipe in pipes:
+            os.mkfifo(pipe)
+        settings = self._settings(workload, slices * iterations + 1, tool)
+        settings |= {"SLICE_ITERATIONS": str(iterations), "TURNS": " ".join(map(str, pipes))}
+        thread = threading.Thread(target=self._run, args=(tool, settings, folder), daemon=True)
+        thread.start()
+        go, done = (os.open(pipe, os.O_RDWR) for pipe in pipes)
+        return _Runner(thread, go, done, iterations, slices)
+
+    def time_slices(self, workload: str, tools: list[str]) -> dict[str, list[float]]:
+        """Each tool's seconds for an iteration, in each slice after warm-up."""
+        runners = {tool: self._start(workload, tool) for tool in tools}
+        for runner in runners.values():
+            runner.wait()
+        times: dict[str, list[float]] = defaultdict(list)
+        for number in range(SLICES):
+            for tool in random.Random(number).sample(tools, len(tools)):
+                if number < runners[tool].slices:
+                    os.write(runners[tool].go, b".")
+                    times[tool].append(runners[tool].wait() / runners[tool].slice_iterations)
+        for runner in runners.values():
+            os.write(runner.go, b".")
+            runner.thread.join()
+            os.close(runner.go)
+            os.close(runner.done)
+        return {tool: slices[WARMUP_SLICES:] for tool, slices in times.items()}
 
     def instructions(self, workload: str, tool: str, iterations: int) -> int:
         """Under valgrind, so the agent gets its orders from files and runs with no supervisor."""
@@ -135,20 +184,18 @@ class Bench:
 
 
 def _report_times(bench: Bench, workload: str, tools: list[str], rounds: int) -> None:
-    times: dict[str, list[float]] = defaultdict(list)
-    for number in range(rounds):
-        for tool in tools if number % 2 else tools[::-1]:
-            times[tool].append(bench.seconds_per_iteration(workload, tool))
+    timings = [bench.time_slices(workload, tools) for _ in range(rounds)]
+
+    def seconds(tool: str) -> float:
+        return statistics.median(statistics.mean(times[tool]) for times in timings)
+
     calls = WORKLOADS[workload][1]
-    click.echo(f"\n{workload}: {min(times['bare']) * 1e6:,.1f} µs an iteration when bare")
+    click.echo(f"\n{workload}: {seconds('bare') * 1e6:,.1f} µs an iteration when bare")
     for tool in tools:
-        base = times[TOOLS[tool][0]]
-        ratios = [mine / theirs for mine, theirs in zip(times[tool], base, strict=True)]
-        per_call = f"  {min(times[tool]) / calls * 1e9:7.1f} ns a call" if calls else ""
-        click.echo(
-            f"  {tool:22} best against best {min(times[tool]) / min(base):6.2f}   "
-            f"median of rounds {statistics.median(ratios):6.2f}{per_call}"
-        )
+        ratios = [sum(each[tool]) / sum(each[TOOLS[tool]][: len(each[tool])]) for each in timings]
+        per_call = f"  {seconds(tool) / calls * 1e9:7.1f} ns a call" if calls else ""
+        spread = f"({min(ratios):.2f} to {max(ratios):.2f})"
+        click.echo(f"  {tool:22}{statistics.median(ratios):7.2f} {spread}{per_call}")
 
 
 def _report_instructions(bench: Bench, workload: str) -> None:
@@ -167,7 +214,7 @@ def _report_instructions(bench: Bench, workload: str) -> None:
 
 
 @click.command(help=__doc__)
-@click.option("--rounds", default=7)
+@click.option("--rounds", default=3)
 @click.option("--workload", "workloads", multiple=True, type=click.Choice(list(WORKLOADS)))
 @click.option("--tool", "tools", multiple=True, type=click.Choice(list(TOOLS)))
 @click.option("--instructions", is_flag=True, help="Count instructions with valgrind instead.")
@@ -175,9 +222,7 @@ def main(
     rounds: int, workloads: tuple[str, ...], tools: tuple[str, ...], instructions: bool
 ) -> None:
     chosen = [tool for tool in TOOLS if not tools or tool in (*tools, "bare")]
-    chosen = [
-        tool for tool in TOOLS if tool in chosen or tool in {TOOLS[each][0] for each in chosen}
-    ]
+    chosen = [tool for tool in TOOLS if tool in chosen or tool in {TOOLS[each] for each in chosen}]
     needed = "valgrind" if instructions else "heaptrack" if "heaptrack" in chosen else None
     if needed and not shutil.which(needed):
         raise click.ClickException(f"{needed} is not installed. Run `apt-get install {needed}`.")

@@ -1,7 +1,8 @@
 """The workloads of the overhead benchmark. WORKLOAD chooses one.
 
-This file is both a scenario and, run as a script, the bare loop that other tools watch. Either
-way it times itself from the end of warm-up to the last iteration, checkpoints included.
+This file is both a scenario and, run as a script, the bare loop that other tools watch. If TURNS
+is set, it runs in slices: it waits for its turn on one pipe, and reports the slice's time,
+checkpoints included, on another.
 """
 
 import contextlib
@@ -18,12 +19,13 @@ from typing import Any
 Stage = Callable[[Any, Any], Any]
 
 ITERATIONS = int(os.environ["ITERATIONS"])
-WARMUP = ITERATIONS // 5
+SLICE_ITERATIONS = int(os.environ.get("SLICE_ITERATIONS", "1"))
 LEAKS = "LEAK" in os.environ
 CHURN_PAIRS = 20_000
 
 faults = ctypes.CDLL(os.environ["FAULT_LIBRARY"])
-clock_readings: list[float] = []
+pipes = [os.open(path, os.O_RDWR) for path in os.environ.get("TURNS", "").split()]
+slice_began = 0.0
 
 
 def _minilm() -> tuple[Any, Stage, Stage, Stage]:
@@ -75,6 +77,8 @@ _BUILDERS: dict[str, Callable[[], tuple[Any, Stage, Stage, Stage]]] = {
     "C++, 1 thread": lambda: _churn(1),
     "C++, 8 threads": lambda: _churn(8),
 }
+if "threads" not in os.environ["WORKLOAD"]:  # all on one core, since the cores differ in noise
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
 _state, _first, infer, _last = _BUILDERS[os.environ["WORKLOAD"]]()
 
 
@@ -82,9 +86,16 @@ def setup() -> Any:
     return _state
 
 
+def _take_turn() -> None:
+    global slice_began  # noqa: PLW0603
+    os.write(pipes[1], b"%r\n" % (time.perf_counter() - slice_began))
+    os.read(pipes[0], 1)
+    slice_began = time.perf_counter()
+
+
 def preprocess(state: Any, i: int) -> Any:
-    if i in (WARMUP, ITERATIONS - 1):
-        clock_readings.append(time.perf_counter())
+    if pipes and i % SLICE_ITERATIONS == 0:
+        _take_turn()
     return _first(state, i)
 
 
@@ -94,17 +105,12 @@ def postprocess(state: Any, output: Any) -> Any:
     return _last(state, output)
 
 
-def teardown(state: Any) -> None:
-    seconds = (clock_readings[1] - clock_readings[0]) / (ITERATIONS - 1 - WARMUP)
-    Path(os.environ["TIMING_FILE"]).write_text(repr(seconds))
-
-
 def _watcher(tool: str) -> contextlib.AbstractContextManager[Any]:
     if tool == "memray":
         import memray
 
         aggregated = memray.FileFormat.AGGREGATED_ALLOCATIONS
-        capture = memray.FileDestination(f"{os.environ['TIMING_FILE']}.memray", overwrite=True)
+        capture = memray.FileDestination(os.environ["TRACE_FILE"], overwrite=True)
         return memray.Tracker(destination=capture, native_traces=True, file_format=aggregated)
     if tool == "tracemalloc":
         import tracemalloc
@@ -117,4 +123,3 @@ if __name__ == "__main__":
     with _watcher(sys.argv[1]):
         for iteration in range(ITERATIONS):
             postprocess(_state, infer(_state, preprocess(_state, iteration)))
-    teardown(_state)

@@ -30,11 +30,11 @@ static void read_status(struct checkpoint *checkpoint) {
 
 static void read_residency(struct checkpoint *checkpoint, bool final) {
   static int64_t due_ns, mappings, stacks;
-  int64_t began_ns = clock_ns(CLOCK_MONOTONIC);
+  int64_t began_ns = checkpoint->cpu_ns;
   if (final || began_ns >= due_ns) {
     mappings = resident_mapping_bytes();
     stacks = resident_stack_bytes();
-    due_ns = began_ns + (clock_ns(CLOCK_MONOTONIC) - began_ns) * RESIDENCY_COST_RATIO;
+    due_ns = began_ns + (clock_ns(CLOCK_PROCESS_CPUTIME_ID) - began_ns) * RESIDENCY_COST_RATIO;
   }
   checkpoint->mappings_resident = mappings;
   checkpoint->stacks_resident = stacks;
@@ -47,7 +47,7 @@ EXPORT void leakhunt_checkpoint(int64_t allocator_held_bytes, int final) {
   if (!observing()) return;
   enter_probe();
   if (final) stop_sampling();
-  int64_t previous_ns = checkpoint.time_ns;
+  int64_t previous_ns = checkpoint.time_ns, previous_cpu_ns = checkpoint.cpu_ns;
   checkpoint = (struct checkpoint){.iteration = LOAD(shared->header.started),
                                    .time_ns = clock_ns(CLOCK_MONOTONIC),
                                    .cpu_ns = clock_ns(CLOCK_PROCESS_CPUTIME_ID),
@@ -70,7 +70,10 @@ EXPORT void leakhunt_checkpoint(int64_t allocator_held_bytes, int final) {
   memcpy(shared->totals, checkpoint.totals, sizeof checkpoint.totals);
   if (!previous_ns) shared->header.released_bytes = shared->header.released_large_bytes = 0;
   window_serial++;
+  // Time spent waiting, for a core or for input, earns no budget.
   int64_t window_ns = previous_ns ? checkpoint.time_ns - previous_ns : 0;
+  if (checkpoint.cpu_ns - previous_cpu_ns < window_ns)
+    window_ns = checkpoint.cpu_ns - previous_cpu_ns;
   if (!final) tracing_densely = plan_next_window(&checkpoint, window_ns);
   unlock_tables();
   restart_small_countdowns();

@@ -127,7 +127,10 @@ class _Session:
                 runner.run_window(state)
                 return probe.iterations_begun - begun
 
-            answer = inspect_after_soak(request, scenario, state, None if failed else run_more)
+            try:
+                answer = inspect_after_soak(request, scenario, state, None if failed else run_more)
+            except Exception as error:  # it reads arbitrary objects; the verdict stands without it
+                answer = {"problem": type(error).__name__}
         self._channel.send("inspected", **answer)
 
 

@@ -24,7 +24,7 @@ _FOREVER = 2**62
 
 
 class _Chore:
-    """Work that is done only as often as its share of the time allows."""
+    """Work that is done only as often as its share of the CPU time allows."""
 
     def __init__(self, work: Callable[[], int], share: float) -> None:
         self._work = work
@@ -33,10 +33,10 @@ class _Chore:
         self.value = 0
 
     def run(self, forced: bool) -> None:
-        began_ns = time.monotonic_ns()
+        began_ns = time.process_time_ns()
         if forced or began_ns >= self._due_ns:
             self.value = self._work()
-            self._due_ns = began_ns + int((time.monotonic_ns() - began_ns) / self._share)
+            self._due_ns = began_ns + int((time.process_time_ns() - began_ns) / self._share)
 
 
 def drop_garbage() -> int:

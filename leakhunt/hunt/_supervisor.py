@@ -160,6 +160,8 @@ class Supervisor:
             elif subject == "measured":
                 self._question(message)
             elif subject == "inspected" and self._inquiry:
+                if problem := message.get("problem"):
+                    self._note(f"Inspecting the target raised {problem}, so holders are not known.")
                 traced = self._inquiry.file_answer(message)
                 self._recording.tracemalloc = traced if self._options.tracemalloc else None
                 self._activity, self._kill_due = "tearing down", float("inf")
