@@ -56,6 +56,7 @@ uint32_t thresholds[CLASS_COUNT];
 static struct rate class_rates[SAMPLED_CLASSES], *caller_rates;
 static struct class_state classes[SAMPLED_CLASSES];
 static struct caller_state *callers;
+static bool is_active[CALLERS];  // spares each checkpoint a walk over the whole table
 static uint32_t window, opening_quota = UINT32_MAX;
 static int64_t stack_cost_ns = 500;
 
@@ -113,6 +114,7 @@ void consider_sample(void *block, size_t bytes, unsigned size_class, uintptr_t c
   uint64_t hash = (call_point ^ depth << 24 ^ (uint64_t)size_class << 52) * 0x9e3779b97f4a7c15ull;
   uint16_t caller = (uint16_t)(hash >> (64 - CALLER_BITS));
   rate = &caller_rates[caller];
+  if (!LOAD(rate->calls)) STORE(is_active[caller], true);
   STORE(rate->calls, LOAD(rate->calls) + weight);
   uint32_t period = LOAD(rate->period) / weight;
   if ((uint64_t)period * weight > most) period = most / weight;
@@ -141,7 +143,7 @@ static bool is_recent(int64_t *last_high_iteration, bool is_high, int64_t iterat
   return iteration <= 2 * *last_high_iteration;
 }
 
-// A class that only ever goes up needs one new high; one that wobbles needs several.
+// A class that only ever goes up needs two new highs; one that wobbles needs three.
 static bool is_rising(struct class_state *state, int64_t blocks, int64_t iteration) {
   int64_t recent_high = INT64_MIN;
   for (unsigned i = 0; i < MEMORY_WINDOWS; i++) {
@@ -153,7 +155,7 @@ static bool is_rising(struct class_state *state, int64_t blocks, int64_t iterati
   state->falls = (uint16_t)(state->falls << 1 | (blocks < previous));
   state->history[window % MEMORY_WINDOWS] = blocks;
   return is_recent(&state->last_high_iteration, state->highs & 1, iteration) &&
-         __builtin_popcount(state->highs) >= (state->falls ? 3 : 1);
+         __builtin_popcount(state->highs) >= (state->falls ? 3 : 2);
 }
 
 static bool is_surviving(struct caller_state *state, int64_t iteration) {
@@ -225,13 +227,14 @@ bool plan_next_window(const struct checkpoint *checkpoint, int64_t window_ns) {
   size_t count = 0;
   for (size_t caller = 0; caller < CALLERS; caller++) {
     struct rate *rate = &caller_rates[caller];
-    if (!LOAD(rate->calls) && !LOAD(rate->quota)) continue;
+    if (!LOAD(is_active[caller])) continue;
     update_forecast(rate);
     bool survives = is_surviving(&callers[caller], checkpoint->iteration);
     rate->tier = survives ? SURVIVING : class_rates[LOAD(callers[caller].size_class)].tier;
     if (rate->expected_calls) {
       members[count++] = rate;
     } else {  // it has fallen silent, and starts afresh if it returns
+      STORE(is_active[caller], false);
       STORE(rate->quota, 0);
       set_period(rate, 0);
     }
