@@ -117,6 +117,18 @@ def test_a_leak_that_only_the_counters_saw_is_still_a_leak():
     assert (finding.stack, finding.per_iteration) == ([], pytest.approx(64 / 50, rel=0.05))
 
 
+def test_warmup_is_told_from_a_leak_that_runs_through_it():
+    run = judge(record(N, leak(N, size=5000), Blocks(np.arange(100), size=2000)))
+    assert 80 <= run.warmup_iterations <= 250
+
+
+def test_fragmentation_shows_though_the_allocator_was_asked_only_at_the_ends():
+    recording = record(N, slack=10**9)
+    held = recording.history.allocator_held
+    held[1:-1] = held[:1] * (len(held) - 2)
+    assert judge(recording).fragmentation_bytes == 10**9
+
+
 def test_precedence_of_verdicts():
     fading = vocabulary(N, N, np.random.default_rng(0), size=500)
     assert judge(record(N, leak(N), fading, slack=10**9)).verdict == "leak"

@@ -54,6 +54,10 @@ def split_rss(history: History) -> MemoryParts:
     # Without the allocator's own figure, whatever appeared after the first reading is its.
     beyond_live = np.where(held >= 0, held - native - (python - small_objects), left - left[0])
     slack += claim(beyond_live)
+    # Reading the figure can be slow, so it may be stale. What the next reading explains is slack.
+    fresh = np.union1d(np.flatnonzero(np.diff(held)) + 1, [0, len(held) - 1])
+    following = fresh[fresh.searchsorted(np.arange(len(held)))]
+    slack += claim(np.minimum(left - left[following], held[following] - held))
     files = floats(history.rss) - anonymous
     return MemoryParts(python_heap, native_heap, slack, mappings, files, stacks, left)
 

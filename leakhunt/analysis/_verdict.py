@@ -28,12 +28,13 @@ _SMALLEST_BLOCK_BYTES = 16
 
 
 def _detect_warmup(recording: Recording) -> int:
-    """When the heaps had made nine tenths of the rise that they made during start-up."""
+    """When the heaps had made nine tenths of their rise during start-up, steady growth aside."""
     history = recording.history
     at = floats(history.iteration)
-    early = at <= START_UP_SHARE * at[-1]
-    live = (exact_total(history, "native") + exact_total(history, "python"))[early]
-    return int(at[np.argmax(live >= live[0] + 0.9 * (live.max() - live[0]))]) if len(live) else 0
+    live = exact_total(history, "native") + exact_total(history, "python")
+    late_rate = (live[-1] - np.interp(at[-1] / 2, at, live)) / max(1, at[-1] / 2)
+    rise = (live - live[0] - max(0, late_rate) * at)[at <= START_UP_SHARE * at[-1]]
+    return int(at[np.argmax(rise >= 0.9 * rise.max())]) if len(rise) else 0
 
 
 def _seconds_to_limit(recording: Recording, run: RunResult) -> float | None:
