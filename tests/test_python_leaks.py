@@ -208,6 +208,21 @@ def test_a_heavy_import_in_the_loop_does_not_blind_the_run(soak):
     assert (finding.place.line, finding.holder) == (6, ["scenario.LOG (bytearray)"])
 
 
+def test_a_rare_leak_shows_in_a_class_that_a_sawtooth_swings(soak):
+    (finding,) = soak(
+        """
+        KEPT, BATCH = [], []
+        def step(state, i):
+            [bytes(20) for _ in range(30)]
+            BATCH.append(bytes(20))
+            i % 1500 or BATCH.clear()
+            i % 120 or KEPT.append(bytes(16))
+        """,
+        iterations=12_000,
+    ).findings
+    assert (finding.place.line, finding.holder) == (7, ["scenario.KEPT (list)"])
+
+
 def test_objgraph_finds_the_holder_when_the_heap_is_too_large_to_walk(soak):
     (finding,) = soak(
         """

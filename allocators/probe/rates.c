@@ -17,6 +17,7 @@ enum {
   // However busy a class is, a stack is taken for about every this many bytes.
   MOST_BYTES_PER_SAMPLE = 256 << 10,
   MEMORY_WINDOWS = 16,
+  SWING_BLOCKS = 64,
   LOOKS_PER_STACK = 24,  // as costs go
   // A timed sample that took this many times the usual was pre-empted, or met new code.
   OUTLIER_FACTOR = 6,
@@ -145,15 +146,19 @@ static bool is_recent(int64_t *last_high_iteration, bool is_high, int64_t iterat
 
 // A class that only ever goes up needs two new highs; one that wobbles needs three.
 static bool is_rising(struct class_state *state, int64_t blocks, int64_t iteration) {
-  int64_t recent_high = INT64_MIN;
+  int64_t recent_high = INT64_MIN, recent_low = INT64_MAX;
   for (unsigned i = 0; i < MEMORY_WINDOWS; i++) {
     if (window == 0) state->history[i] = blocks;
     if (state->history[i] > recent_high) recent_high = state->history[i];
+    if (state->history[i] < recent_low) recent_low = state->history[i];
   }
   int64_t previous = state->history[(window + MEMORY_WINDOWS - 1) % MEMORY_WINDOWS];
   state->highs = (uint16_t)(state->highs << 1 | (blocks > recent_high));
   state->falls = (uint16_t)(state->falls << 1 | (blocks < previous));
   state->history[window % MEMORY_WINDOWS] = blocks;
+  // A count that swings this far could hide a leak, so only samples can vouch for the class.
+  bool swings = window > MEMORY_WINDOWS && state->falls && recent_high - recent_low >= SWING_BLOCKS;
+  if (swings) return true;
   return is_recent(&state->last_high_iteration, state->highs & 1, iteration) &&
          __builtin_popcount(state->highs) >= (state->falls ? 3 : 2);
 }
