@@ -1,6 +1,7 @@
 """The probe's counters against programs that know their own totals."""
 
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from get_pythons import VERSIONS, link_for
 
 from leakhunt.allocators._catalogue import find_allocator
 from leakhunt.analysis._series import class_total, exact_total
+from leakhunt.capture._probe_layout import SHARED
+from leakhunt.capture._tables import Tables
 from leakhunt.capture._target import Target
 from leakhunt.record._recording import NATIVE_CLASSES, PYTHON_SMALL_CLASSES
 
@@ -94,3 +97,22 @@ def test_an_allocator_says_what_it_holds_beyond_live_bytes(soak_outcome, name):
     history = soak_outcome(source, iterations=200, allocator=name).run.recordings[0].history
     assert exact_total(history, "native")[-1] < 2e6
     assert history.allocator_held[-1] - history.allocator_held[0] > 15e6
+
+
+def test_latency_can_be_read_while_the_target_writes_it(tmp_path):
+    path = tmp_path / "1-0.tables"
+    np.zeros(1, SHARED).tofile(path)
+    writer = (
+        "import sys, numpy as np; from leakhunt.capture._probe_layout import SHARED\n"
+        "counts = np.memmap(sys.argv[1], SHARED)['latency'][0, 0, 2]; print(flush=True)\n"
+        "for turn in range(10**7): counts[1:] = turn % 2; counts[0] = 1"
+    )
+    with subprocess.Popen([sys.executable, "-c", writer, path], stdout=subprocess.PIPE) as process:
+        try:
+            process.stdout.readline()
+            readings = [Tables(path).latency(dense=False) for _ in range(1000)]
+        finally:
+            process.kill()
+    assert all(
+        len(each.count) == len(each.nanoseconds) for row in readings for each in row.values()
+    )

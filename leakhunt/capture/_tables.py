@@ -74,7 +74,9 @@ class Tables:
 
     def latency(self, dense: bool) -> dict[str, Histogram]:
         histograms = {}
-        for stage, counts in zip(STAGES, self._shared["latency"][0, int(dense)], strict=False):
+        # A copy, since numpy raises if an array changes while it looks for what is not zero.
+        by_stage = np.array(self._shared["latency"][0, int(dense)])
+        for stage, counts in zip(STAGES, by_stage, strict=False):
             used = np.flatnonzero(counts).tolist()
             if stage and used:
                 middles = [_bucket_middle_ns(bucket) for bucket in used]
