@@ -11,6 +11,7 @@ from leakhunt.analysis._by_age import judge_by_age
 from leakhunt.analysis._stopping import LEAST_ITERATIONS, LEAST_SECONDS, Stopper
 from leakhunt.analysis._trend import Shape
 from leakhunt.analysis._verdict import judge
+from leakhunt.record._recording import Inspection
 
 N = 12_000
 lengths = st.integers(3000, 40_000)
@@ -92,6 +93,16 @@ def test_a_pool_that_is_refilled_beside_a_sawtooth_or_a_step_is_no_leak():
     drained = Blocks(np.zeros(2 * N), np.arange(2 * N), period=2000)
     assert judge(record(N, leak(N), drained, sawtooth(N, 1100))).findings == []
     assert judge(record(N, leak(N), drained, Blocks([7000] * 5000))).findings == []
+
+
+def test_recycled_blocks_leak_only_if_the_floor_of_their_class_rises():
+    drained = Blocks(np.zeros(40), np.arange(40) * 300, period=1000)
+    for others, leaks in (([drained], 0), ([], 1)):
+        recording = record(N, leak(N, every=300), *others)
+        counts = recording.history.class_blocks[4]
+        counts[::2] = [count + 90 for count in counts[::2]]  # a free list, emptied now and then
+        recording.sites[0].inspection = Inspection(examined=40, is_recycled=True)
+        assert len(judge(recording).findings) == leaks
 
 
 def test_blocks_that_drift_into_the_next_class_are_no_leak():

@@ -58,6 +58,18 @@ def _stands_still_in_most_windows(at: Floats, counter: Floats, series: Series) -
     return bool(telling.sum() >= _LEAST_TELLING_WINDOWS and still[telling].mean() > 0.5)
 
 
+def _is_recycled(series: Series) -> bool:
+    """A free list passes a block from object to object, so its age proves nothing by itself."""
+    found = [site.inspection for site in series.sites if site.inspection]
+    return any(each.is_recycled for each in found)
+
+
+def _floor_rose(at: Floats, counter: Floats, claimed_rate: float) -> bool:
+    (first_at, _, last_at), (first, _, last) = np.array_split(at, 3), np.array_split(counter, 3)
+    claimed = claimed_rate * float(last_at.mean() - first_at.mean())
+    return bool(last.min() - first.min() >= _LEAST_CONFIRMED_SHARE * claimed)
+
+
 class Judge:
     def __init__(self, recording: Recording) -> None:
         self.recording = recording
@@ -116,6 +128,7 @@ class Judge:
             _is_surely_level(at, blocks, blocks_per_iteration)
             or _is_surely_level(at, total, trend.rate)
             or _stands_still_in_most_windows(at, blocks, series)
+            or (_is_recycled(series) and not _floor_rose(at, blocks, blocks_per_iteration))
         ):
             return FLAT
         # While the heap as a whole surely shrinks, this may be what is taking the other's place.
