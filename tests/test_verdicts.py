@@ -105,6 +105,11 @@ def test_recycled_blocks_leak_only_if_the_floor_of_their_class_rises():
         assert len(judge(recording).findings) == leaks
 
 
+def test_a_full_cache_whose_entries_get_slightly_longer_is_no_leak():
+    size = np.where(np.arange(N) > 9000, 102, 100)
+    assert judge(record(N, ring(N, 5500, size=size))).verdict == "bounded"
+
+
 def test_blocks_that_drift_into_the_next_class_are_no_leak():
     recording = record(N)
     history = recording.history

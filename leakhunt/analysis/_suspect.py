@@ -20,6 +20,8 @@ _LONGEST_LIFE_SHARE = 0.5
 _MOST_STAIRCASE_BLOCKS = 64
 # The exact counters overrule a site if they surely show less than this much of its growth.
 _LEAST_CONFIRMED_SHARE = 0.35
+# A full cache drifts a little as its entries are replaced by longer ones.
+_LEAST_GAINED_SHARE = 0.05
 _MOST_WOBBLE_FACTOR = 2
 _LEAST_WINDOW_SAMPLES = 4
 _LEAST_TELLING_WINDOWS = 8
@@ -109,7 +111,10 @@ class Judge:
                     judge_by_size(*(each[self._judged] for each in (self.at, live, blocks)))
                 )
         if series.oldest_death:
-            trends.append(self.by_level(live, floor))
+            level = self.by_level(live, floor)
+            is_drift = level.rate * (end - level.measured_from) < _LEAST_GAINED_SHARE * live[-1]
+            shape = min(level.shape, Shape.LEVELLED) if is_drift else level.shape
+            trends.append(replace(level, shape=shape) if level.shape == Shape.GROWING else level)
         # Among equals the first stands: where blocks come and go, their ages say the least.
         return max([*trends, by_age], key=lambda each: each.shape)
 
