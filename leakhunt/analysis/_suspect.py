@@ -135,7 +135,8 @@ class Judge:
             or _stands_still_in_most_windows(at, blocks, series)
             or (_is_recycled(series) and not _floor_rose(at, blocks, blocks_per_iteration))
         ):
-            return FLAT
+            # Where its own blocks come and go, it is a cache that has filled.
+            return Trend(Shape.LEVELLED, until=trend.measured_from) if series.oldest_death else FLAT
         # While the heap as a whole surely shrinks, this may be what is taking the other's place.
         first, _, last = np.array_split(total, 3)
         is_shrinking = last.max() < first.min() - _LEAST_CONFIRMED_SHARE * trend.rate * np.ptp(at)
