@@ -6,18 +6,25 @@ import importlib.util
 import sys
 import types
 from collections import Counter, deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from ._blocks import BlockReader
 from ._foreign_buffers import foreign_buffers, may_lend
 from ._object_graph import ObjectGraph, describe_chain, type_name
 from ._retrace import is_recycled, retrace
-from ._scenario import Scenario
 
 # The newest object or two may still be held by something else as well.
 _HOLDER_SHARE = 0.7
 _BACKWARD_DEPTH = 8
+
+
+class Subject(NamedTuple):
+    """The user's own code and objects, whose names are preferred in the answers."""
+
+    module: types.ModuleType
+    roots: Mapping[str, object]
+    stages: Mapping[str, Callable[..., Any]]
 
 
 def _common_path(paths: list[tuple[int, ...]]) -> tuple[int, ...]:
@@ -46,9 +53,9 @@ def _garbage_addresses() -> set[int]:
 
 
 class _Inspector:
-    def __init__(self, request: dict[str, Any], scenario: Scenario, state: object) -> None:
+    def __init__(self, request: dict[str, Any], subject: Subject) -> None:
         self._garbage = set() if request["collector_enabled"] else _garbage_addresses()
-        self._graph = ObjectGraph(scenario.module, state)
+        self._graph = ObjectGraph(subject.module, subject.roots)
         self.reader = BlockReader(self._graph.objects)
         self._objgraph_path = request["objgraph"]
         self._arenas = sorted(request["arenas"])  # address, bytes, site
@@ -134,15 +141,14 @@ class _Inspector:
 
 def inspect_after_soak(
     request: dict[str, Any],
-    scenario: Scenario,
-    state: object,
+    subject: Subject,
     run_more: Callable[[int, int], int] | None,
 ) -> dict[str, object]:
     sites: dict[str, dict[str, Any]] = {}
     if request["sites"]:
         was_enabled = gc.isenabled()
         gc.disable()  # a walk makes many objects, and no garbage
-        inspector = _Inspector(request, scenario, state)
+        inspector = _Inspector(request, subject)
         try:
             sites = {key: inspector.inspect(site) for key, site in request["sites"].items()}
         finally:
@@ -157,5 +163,5 @@ def inspect_after_soak(
     }
     answer: dict[str, object] = {"sites": sites}
     if run_more and (recycled or request["tracemalloc"]):
-        answer |= retrace(recycled, request["most_extra_iterations"], run_more, scenario)
+        answer |= retrace(recycled, request["most_extra_iterations"], run_more, subject.stages)
     return answer

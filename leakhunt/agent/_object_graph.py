@@ -11,7 +11,7 @@ import reprlib
 import sys
 import time
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 _WALK_SECONDS = 20
@@ -48,7 +48,7 @@ def _frame_roots() -> Iterator[tuple[str, object]]:
 class ObjectGraph:
     """The shortest path to each object. The user's own roots go first, so their names win."""
 
-    def __init__(self, scenario: types.ModuleType, state: object) -> None:
+    def __init__(self, scenario: types.ModuleType, roots: Mapping[str, object]) -> None:
         self.objects: dict[int, object] = {}
         self.is_complete = True
         self._parents: dict[int, int | None] = {}
@@ -69,7 +69,7 @@ class ObjectGraph:
                 own.append((name, module))
             elif not path.startswith(_AGENT_FOLDER):
                 installed.append((name, module))
-        self._walk([*self._globals(own), ("state", state)])
+        self._walk([*self._globals(own), *roots.items()])
         self._walk(self._globals(installed))
         self._walk(_frame_roots())
 

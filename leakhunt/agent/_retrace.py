@@ -12,12 +12,11 @@ import os
 import time
 import tracemalloc
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import chain
 from typing import Any
 
 from ._drivers import ScenarioError
-from ._scenario import Scenario
 
 _FREE_LISTED = (dict, list, tuple, float, slice, range)
 _NUMPY_CACHED_BYTES = 1024
@@ -30,6 +29,7 @@ _LINES_SHOWN = 10
 _AGENT_FOLDER = os.path.dirname(__file__)
 
 _Stack = tuple[tuple[str, int], ...]
+_Census = Counter[tuple[tracemalloc.Traceback | None, int | str]]
 
 
 def is_recycled(kind: type, site: dict[str, Any]) -> bool:
@@ -47,12 +47,12 @@ def _stack(traceback: tracemalloc.Traceback | None) -> _Stack:
     return tuple(frame for frame in frames if not frame[0].startswith(_AGENT_FOLDER))
 
 
-def _census(type_names: set[str]) -> Counter[tuple[_Stack, int | str]]:
-    """Live blocks by stack and size, and objects of the named types by stack and type."""
+def _census(type_names: set[str]) -> _Census:
+    """Live blocks by origin and size, and objects of the named types by origin and type."""
     gc.collect(2 if gc.isenabled() else 0)  # a full collection also empties the free lists
-    found: Counter[tuple[_Stack, int | str]] = Counter()
-    for trace in tracemalloc.take_snapshot().traces:
-        found[_stack(trace.traceback), trace.size] += 1
+    found: _Census = Counter(
+        (trace.traceback, trace.size) for trace in tracemalloc.take_snapshot().traces
+    )
     wanted = {kind for kind in _FREE_LISTED if kind.__name__ in type_names}
     tracked = gc.get_objects() if wanted else []
     objects = {
@@ -60,9 +60,19 @@ def _census(type_names: set[str]) -> Counter[tuple[_Stack, int | str]]:
         for each in chain(tracked, gc.get_referents(*tracked))
         if type(each) in wanted and tracemalloc.get_object_traceback(each)
     }
-    for each in objects.values():
-        found[_stack(tracemalloc.get_object_traceback(each)), type(each).__name__] += 1
-    return Counter({key: count for key, count in found.items() if key[0]})
+    found.update(
+        (tracemalloc.get_object_traceback(each), type(each).__name__) for each in objects.values()
+    )
+    return found
+
+
+def _by_stack(census: _Census) -> Counter[tuple[_Stack, int | str]]:
+    """Only once tracing has stopped: under it, reading each frame would itself be traced."""
+    found: Counter[tuple[_Stack, int | str]] = Counter()
+    for (traceback, mark), count in census.items():
+        if stack := _stack(traceback):
+            found[stack, mark] += count
+    return found
 
 
 def _function_at(path: str, line: int) -> str:
@@ -80,9 +90,9 @@ def _function_at(path: str, line: int) -> str:
     return around[-1] if around else "<module>"
 
 
-def _stage_of(stack: _Stack, scenario: Scenario) -> str | None:
+def _stage_of(stack: _Stack, stages: Mapping[str, Callable[..., Any]]) -> str | None:
     for path, line in stack:
-        for name, function in scenario.stages.items():
+        for name, function in stages.items():
             code = getattr(function, "__code__", None)
             if code and code.co_filename == path and any(line == at for *_, at in code.co_lines()):
                 return name
@@ -110,7 +120,7 @@ def retrace(
     recycled: dict[str, Any],
     most_iterations: int,
     run_more: Callable[[int, int], int],
-    scenario: Scenario,
+    stages: Mapping[str, Callable[..., Any]],
 ) -> dict[str, object]:
     type_names = {site["type"] for site in recycled.values()}
     slowest = min((site["blocks_per_iteration"] for site in recycled.values()), default=1.0)
@@ -123,17 +133,18 @@ def retrace(
         run_more(_LEAST_ITERATIONS // 2, time.monotonic_ns() + _LONGEST_NS // 2)
         before = _census(type_names)
         done = run_more(iterations, time.monotonic_ns() + _LONGEST_NS)
-        grown = _census(type_names) - before
+        after = _census(type_names)
     except ScenarioError:
         return {}  # it was not written to go on past its length
     finally:
         if not was_tracing:
             tracemalloc.stop()
+    grown = _by_stack(after) - _by_stack(before)
     origins = {}
     for key, site in recycled.items():
         if stack := _origin(site, grown, site["blocks_per_iteration"] * done):
             frames = [(_function_at(path, line), path, line) for path, line in stack]
-            origins[key] = {"stack": frames, "stage": _stage_of(stack, scenario)}
+            origins[key] = {"stack": frames, "stage": _stage_of(stack, stages)}
     by_line: Counter[tuple[str, int]] = Counter()
     for (stack, mark), count in grown.items():
         if isinstance(mark, int):

@@ -1,5 +1,6 @@
 """The target's life: load, set up, soak, answer the supervisor's questions, tear down."""
 
+import contextlib
 import ctypes
 import faulthandler
 import gc
@@ -9,6 +10,7 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Iterator
 from typing import Any
 
 from ._allocator_statistics import held_bytes_reader
@@ -21,7 +23,6 @@ from ._windows import Windows
 _PR_SET_PDEATHSIG = 1
 # Kept between the soft and the hard limit, for when the scenario has used up all the others.
 _SPARE_DESCRIPTORS = 16
-_AGENT_FOLDER = os.path.dirname(__file__)
 
 
 def _prepare_process(orders: dict[str, Any]) -> None:
@@ -39,12 +40,12 @@ def _prepare_process(orders: dict[str, Any]) -> None:
     sys.argv[:] = [orders["scenario"]]
 
 
-def _describe(error: BaseException, stage: str, iteration: int | None) -> dict[str, object]:
+def _describe(
+    error: BaseException, stage: str, iteration: int | None, hidden_paths: list[str]
+) -> dict[str, object]:
     summary = traceback.TracebackException.from_exception(error)
     summary.stack[:] = [
-        frame
-        for frame in summary.stack
-        if not frame.filename.startswith((_AGENT_FOLDER, "<frozen importlib"))
+        frame for frame in summary.stack if not any(path in frame.filename for path in hidden_paths)
     ]
     return {
         "message": traceback.format_exception_only(error)[0].strip(),
@@ -54,12 +55,13 @@ def _describe(error: BaseException, stage: str, iteration: int | None) -> dict[s
     }
 
 
-class _Session:
+class Session:
     def __init__(self, channel: Channel, probe: Probe, orders: dict[str, Any]) -> None:
         self._channel = channel
         self._probe = probe
         self._orders = orders
         self._pid = os.getpid()
+        self.is_soaking = False
 
     def _report_failure(self, error: BaseException, stage: str) -> None:
         if os.getpid() != self._pid:
@@ -67,16 +69,19 @@ class _Session:
             cause = error.__cause__ if isinstance(error, ScenarioError) else error
             raise cause or error
         _lift_descriptor_limit()
+        iteration = None
         if isinstance(error, ScenarioError) and error.__cause__:
-            self._channel.send("failed", **_describe(error.__cause__, error.stage, error.iteration))
-        else:
-            self._channel.send("failed", **_describe(error, stage, None))
+            stage, iteration, error = error.stage, error.iteration, error.__cause__
+        hidden_paths = self._orders["hidden_paths"]
+        self._channel.send("failed", **_describe(error, stage, iteration, hidden_paths))
+
+    def announce(self, scenario_file: str | None) -> None:
+        self._channel.send("loaded", file=scenario_file)
 
     def run(self) -> None:
-        self._probe.mark_stage("setup")
         try:
             scenario = load_scenario(self._orders["scenario"], self._orders["path"])
-            self._channel.send("loaded", file=getattr(scenario.module, "__file__", None))
+            self.announce(getattr(scenario.module, "__file__", None))
             driver = Driver(self._probe, scenario)
             state = driver.complete(scenario.setup()) if scenario.setup else None
         except InvalidScenarioError as error:
@@ -85,7 +90,7 @@ class _Session:
         except BaseException as error:
             self._report_failure(error, "setup")
             return
-        self._soak(scenario, driver, state)
+        self.soak(scenario, state, driver)
         if scenario.teardown:
             self._probe.mark_stage("teardown")
             try:
@@ -93,9 +98,16 @@ class _Session:
             except BaseException as error:
                 self._report_failure(error, "teardown")
 
-    def _soak(self, scenario: Scenario, driver: Driver, state: Any) -> None:
+    def soak(
+        self,
+        scenario: Scenario,
+        state: Any,
+        driver: Driver | None = None,
+        state_name: str = "state",
+    ) -> None:
         orders, probe = self._orders, self._probe
-        runner: Driver | Crew = driver
+        self.is_soaking = True
+        runner: Driver | Crew = driver or Driver(probe, scenario)
         if orders["threads"] > 1:
             runner = Crew(probe, lambda: Driver(probe, scenario), orders["threads"])
         first_stage = next(iter(scenario.stages))
@@ -119,7 +131,7 @@ class _Session:
         answer: dict[str, object] = {}
         if request["sites"] or request["tracemalloc"]:
             # Imported only now, so that none of it is in the measurement.
-            from ._inspection import inspect_after_soak
+            from ._inspection import Subject, inspect_after_soak
 
             def run_more(iterations: int, end_ns: int) -> int:
                 begun = probe.iterations_begun
@@ -128,10 +140,12 @@ class _Session:
                 return probe.iterations_begun - begun
 
             try:
-                answer = inspect_after_soak(request, scenario, state, None if failed else run_more)
+                subject = Subject(scenario.module, {state_name: state}, scenario.stages)
+                answer = inspect_after_soak(request, subject, None if failed else run_more)
             except Exception as error:  # it reads arbitrary objects; the verdict stands without it
                 answer = {"problem": type(error).__name__}
         self._channel.send("inspected", **answer)
+        self.is_soaking = False
 
 
 def _lift_descriptor_limit() -> int:
@@ -140,14 +154,21 @@ def _lift_descriptor_limit() -> int:
     return soft
 
 
-def main(spool: str) -> None:
+@contextlib.contextmanager
+def open_session(spool: str) -> Iterator[tuple[Session, dict[str, Any]]]:
     channel = Channel(spool)
     orders = channel.receive(ORDERS)
     _prepare_process(orders)
     probe = Probe()
     channel.send("started", reads_frames=probe.reads_frames)
+    probe.mark_stage("setup")
     try:
-        _Session(channel, probe, orders).run()
+        yield Session(channel, probe, orders), orders
     finally:
         probe.leave_python_frames()
     channel.send("finished")
+
+
+def main(spool: str) -> None:
+    with open_session(spool) as (session, _):
+        session.run()

@@ -8,6 +8,7 @@ from leakhunt.analysis._advice import summarise
 from leakhunt.analysis._allocator_choice import choose_allocator
 from leakhunt.analysis._causes import find_causes
 from leakhunt.analysis._findings import describe_causes, iterations_per_second
+from leakhunt.analysis._harness import is_harness_own
 from leakhunt.analysis._latency import stage_latencies
 from leakhunt.analysis._memory import fragmentation_bytes, split_rss, unseen_growth
 from leakhunt.analysis._peak import describe_peak
@@ -45,7 +46,7 @@ def _seconds_to_limit(recording: Recording, run: RunResult) -> float | None:
 
 
 def _judge_growth(recording: Recording, run: RunResult) -> None:
-    suspects = find_suspects(recording)
+    suspects = [each for each in find_suspects(recording) if not is_harness_own(recording, each)]
     causes = find_causes(recording, suspects)
     plateaus = find_plateaus(recording, suspects, causes)
     parts = split_rss(recording.history)

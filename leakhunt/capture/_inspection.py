@@ -168,6 +168,7 @@ class Inquiry:
                 retraced_stage=origin and origin["stage"],
             )
             if origin:
-                stack = [self._recorder.stacks.python_frame(*frame) for frame in origin["stack"]]
-                self._recorder.retraced_stacks[number] = stack
+                stacks = self._recorder.stacks
+                stack = [stacks.python_frame(*frame) for frame in origin["stack"]]
+                self._recorder.retraced_stacks[number] = stacks.without_harness(stack)
         return [TracedGrowth(*line) for line in answer.get("traced_lines", [])]

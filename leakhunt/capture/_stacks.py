@@ -25,6 +25,7 @@ _STARTERS = ("libc.so", "libpthread.so", "libstdc++.so", "ld-linux")
 class StackReader:
     def __init__(self, journal: Journal, interpreter: Interpreter, pid: int) -> None:
         self.scenario_file: str | None = None
+        self.has_harness = False
         self._journal = journal
         self._interpreter = interpreter
         self._pid = pid
@@ -78,8 +79,13 @@ class StackReader:
                         stack.clear()
                     elif not _is_plumbing(frame, is_outermost=not stack):
                         stack.append(frame)
-            self._stacks[site] = stack
+            self._stacks[site] = self.without_harness(stack)
         return self._stacks[site]
+
+    def without_harness(self, stack: list[Frame]) -> list[Frame]:
+        """A test runner's frames all lie outside the test's own."""
+        first_own = next((at for at, frame in enumerate(stack) if frame.own), 0)
+        return stack[first_own:] if self.has_harness else stack
 
     def add_source_lines(self, sites: Iterable[int]) -> None:
         """Reads debug information, which is slow, for the few sites that will be shown."""

@@ -1,8 +1,11 @@
 """What a soak is asked to do, and what it tells its caller while it runs."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from leakhunt._files import PACKAGE
+from leakhunt.analysis._stopping import MOST_SECONDS, Stopper
 
 DEFAULT_STALL_SECONDS = 600.0
 
@@ -23,6 +26,26 @@ class SoakOptions:
     memray: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
     out: Path | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Harness:
+    """What runs the loop in the target. By default, the agent loads a scenario."""
+
+    agent_module: str = "_session"
+    orders: Mapping[str, object] = field(default_factory=dict)
+    command: list[str] | None = None  # repeats the soak, where `leakhunt soak` cannot
+    modules: tuple[str, ...] = ()  # a test runner's, whose own records are not the test's leaks
+    unset_variables: tuple[str, ...] = ()
+    # For a soak with no given length:
+    new_stopper: Callable[[], Stopper] = Stopper
+    most_seconds: float = MOST_SECONDS
+
+    @property
+    def hidden_paths(self) -> list[str]:
+        """Frames with one of these in their path are left out of a failure's stack."""
+        runner = [f"/{name[:-1]}/" for name in self.modules if name.endswith(".")]
+        return [str(PACKAGE / "agent"), "<frozen importlib", *runner]
 
 
 @dataclass(frozen=True, kw_only=True)

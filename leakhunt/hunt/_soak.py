@@ -19,7 +19,7 @@ from leakhunt.capture._secrets import REDACTED, may_be_stored
 from leakhunt.capture._takeover import try_allocator
 from leakhunt.hunt._allocators import choose_allocators
 from leakhunt.hunt._interruption import Interruption
-from leakhunt.hunt._options import Listener, SoakOptions
+from leakhunt.hunt._options import Harness, Listener, SoakOptions
 from leakhunt.hunt._supervisor import Supervisor
 from leakhunt.record._folder import (
     MEMRAY_CAPTURE,
@@ -145,11 +145,13 @@ def _add_memray_capture(
         listener.on_remark(f"Open the capture with: memray flamegraph --leaks {capture}")
 
 
-def soak(options: SoakOptions, listener: Listener | None = None) -> Outcome:
+def soak(
+    options: SoakOptions, listener: Listener | None = None, harness: Harness | None = None
+) -> Outcome:
     """Wrong input raises before anything is written. A workload that fails is an outcome."""
-    listener = listener or Listener()
+    listener, harness = listener or Listener(), harness or Harness()
     _check_lengths(options)
-    scenario_path = _locate_scenario(options.scenario)
+    scenario_path = None if harness.command else _locate_scenario(options.scenario)
     allocators = choose_allocators(options.allocators, listener.on_remark)
     interpreter = find_interpreter(options.python)
     # The first is proved as it starts, and a tuning along with its allocator.
@@ -162,14 +164,14 @@ def soak(options: SoakOptions, listener: Listener | None = None) -> Outcome:
         version=leakhunt.__version__,
         scenario=printable(options.scenario),
         started_at=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        command=_repeating_command(options, allocators),
+        command=harness.command or _repeating_command(options, allocators),
         machine=describe_machine(),
     )
     folder = RunFolder(options.out or _fresh_folder(options.scenario), manifest)
     run = Run(manifest, [])
     with Interruption() as interruption:
         for allocator in _interleaved(allocators, options.repeat):
-            supervisor = Supervisor(options, allocator, interpreter, folder, interruption)
+            supervisor = Supervisor(options, harness, allocator, interpreter, folder, interruption)
             try:
                 run.recordings.append(supervisor.run(scenario_path, listener))
             except UsageError:

@@ -9,7 +9,7 @@ from typing import Any
 from leakhunt._errors import LeakhuntError, UsageError
 from leakhunt.agent._channel import ORDERS, REQUEST
 from leakhunt.allocators._catalogue import Allocator
-from leakhunt.analysis._stopping import LEAST_SECONDS, MOST_SECONDS, Stopper, cap_reason
+from leakhunt.analysis._stopping import LEAST_SECONDS
 from leakhunt.analysis._suspects import find_suspects
 from leakhunt.analysis._trend import Shape
 from leakhunt.analysis._verdict import judge
@@ -23,7 +23,7 @@ from leakhunt.capture._tables import stage_name
 from leakhunt.capture._takeover import verify_target
 from leakhunt.capture._target import Target, agent_command
 from leakhunt.hunt._interruption import Interruption
-from leakhunt.hunt._options import Listener, Progress, SoakOptions
+from leakhunt.hunt._options import Harness, Listener, Progress, SoakOptions
 from leakhunt.record._folder import OUTPUT_LOG, RunFolder, replace_file
 from leakhunt.record._recording import Event, Failure, Recording, Status
 from leakhunt.record._units import format_duration, format_size
@@ -46,18 +46,20 @@ class Supervisor:
     def __init__(
         self,
         options: SoakOptions,
+        harness: Harness,
         allocator: Allocator,
         interpreter: Interpreter,
         folder: RunFolder,
         interruption: Interruption,
     ) -> None:
         self._options = options
+        self._harness = harness
         self._allocator = allocator
         self._interpreter = interpreter
         self._folder = folder
         self._interruption = interruption
         self._has_length = bool(options.iterations or options.duration_seconds)
-        self._stopper = Stopper()
+        self._stopper = harness.new_stopper()
         self._scrubber = Scrubber(os.environ, {**options.environment, **allocator.environment})
         self._activity = "setting up"
         self._is_measured = self._is_finished = False
@@ -87,7 +89,11 @@ class Supervisor:
         for name in ("PYTHONDEVMODE", "PYTHONMALLOC"):
             if target.environment.get(name, "") not in ("", "malloc", "pymalloc", "default"):
                 notes.append(f"{name}={target.environment.pop(name)} was left out of the soak.")
-        target.start(agent_command(self._interpreter, "_session", str(target.spool)))
+        for name in self._harness.unset_variables:
+            target.environment.pop(name, None)
+        target.start(
+            agent_command(self._interpreter, self._harness.agent_module, str(target.spool))
+        )
         while target.tables is None and target.exit_code is None and not self._is_stalled():
             target.follow(0.003)
         target.follow(0.001)
@@ -96,6 +102,7 @@ class Supervisor:
         self._tables = target.tables
         self._recorder = Recorder(target, target.tables, self._interpreter)
         self._recorder.stacks.scenario_file = scenario_path
+        self._recorder.stacks.has_harness = bool(self._harness.modules)
         self._recording = Recording(
             allocator=allocator.name,
             pid=target.pid,
@@ -111,18 +118,21 @@ class Supervisor:
             packages=self._interpreter.packages,
             warmup_iterations=options.warmup_iterations,
             memory_limit=options.memory_limit_bytes or _procfs.memory_limit_bytes(),
+            harness_modules=list(self._harness.modules),
             notes=notes,
         )
         orders = {
             "scenario": options.scenario,
             "path": scenario_path,
             "iterations": options.iterations,
-            "seconds": options.duration_seconds if self._has_length else MOST_SECONDS,
+            "seconds": options.duration_seconds if self._has_length else self._harness.most_seconds,
             "threads": options.threads,
             "is_glibc": allocator.library is None,
             "preload": target.preload,
             "supervisor_pid": os.getpid(),
             "dump_signal": _DUMP_SIGNAL,
+            "hidden_paths": self._harness.hidden_paths,
+            "harness": self._harness.orders,
         }
         target.send(ORDERS, orders)
 
@@ -168,13 +178,16 @@ class Supervisor:
                 self._inquiry = None
             elif subject == "finished":
                 self._is_finished = True
+                if not self._is_measured:
+                    self._end("failed", "it never came to its loop")
                 self._kill_due = time.monotonic() + _GRACE_SECONDS
 
     def _question(self, measured: dict[str, Any]) -> None:
         recording, recorder = self._recording, self._recorder
         self._target.journal.catch_up()
         if recording.status is None:
-            self._end("completed", "it reached its length" if self._has_length else cap_reason())
+            cap = f"the cap of {format_duration(self._harness.most_seconds)} for an open soak"
+            self._end("completed", f"it reached {'its length' if self._has_length else cap}")
         recording.descriptor_limit = measured["descriptor_limit"]
         recording.collector_enabled = measured["collector_enabled"]
         recorder.python_thread_names = {
@@ -306,13 +319,15 @@ class Supervisor:
         else:
             self._end("crashed", f"the process exited by itself with status {exit_code}")
         if recording.failure is None and recording.status != "interrupted":
-            lines = self._target.output.content().decode(errors="replace").splitlines()
+            lines = [
+                line
+                for line in self._target.output.content().decode(errors="replace").splitlines()
+                if not any(path in line for path in self._harness.hidden_paths)
+            ]
             begun = self._tables.header("started")
             recording.failure = Failure(
                 message=recording.stop_reason,
-                details="\n".join(
-                    line for line in lines[-_OUTPUT_LINES_SHOWN:] if "/agent/_" not in line
-                ),
+                details="\n".join(lines[-_OUTPUT_LINES_SHOWN:]),
                 iteration=begun - 1 if begun and not self._is_measured else None,
                 stage=stage_name(self._tables.header("stage")),
             )

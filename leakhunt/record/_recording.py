@@ -182,6 +182,7 @@ class Recording(Struct, omit_defaults=True):
     latency_thin: dict[str, Histogram] = {}  # by stage
     latency_dense: dict[str, Histogram] = {}
     tracemalloc: list[TracedGrowth] | None = None
+    harness_modules: list[str] = []  # a test runner's, as prefixes of its types' names
     notes: list[str] = []  # limits of this recording that its reader should know
     journal: list[Event] = []
 

@@ -1,0 +1,1 @@
+"""Private. leakhunt inside other tools."""
