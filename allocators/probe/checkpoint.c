@@ -1,4 +1,5 @@
 // Closes a window: sums the counters, journals them, and plans the next window's sampling.
+#include <errno.h>
 #include <string.h>
 
 #include "probe.h"
@@ -6,10 +7,10 @@
 // Asking the kernel which pages are resident may take this share of the time, and no more.
 enum { RESIDENCY_COST_RATIO = 500, KIB = 1024 };
 
-bool tracing_densely;
+PER_PROCESS bool tracing_densely;
 uint16_t window_serial;
 
-static void sum_slots(struct count *totals) {
+void sum_slots(struct count *totals) {
   for (int64_t slot = 0; slot < LOAD(shared->header.slots_used); slot++)
     for (unsigned size_class = 0; size_class < 2 * HEAP_CLASSES; size_class++) {
       totals[size_class].blocks += LOAD(shared->slots[slot][size_class].blocks);
@@ -24,12 +25,13 @@ static void read_status(struct checkpoint *checkpoint) {
   checkpoint->rss_files = KIB * status_field(status, "\nRssFile:");
   checkpoint->rss_shared = KIB * status_field(status, "\nRssShmem:");
   checkpoint->rss_high = KIB * status_field(status, "\nVmHWM:");
-  checkpoint->totals[CLASS_THREAD].blocks = status_field(status, "\nThreads:");
+  checkpoint->totals[CLASS_THREAD].blocks =
+      status_field(status, "\nThreads:") - (board != NULL);  // less the watcher
   checkpoint->totals[CLASS_DESCRIPTOR].blocks = count_descriptors();
 }
 
 static void read_residency(struct checkpoint *checkpoint, bool final) {
-  static int64_t due_ns, mappings, stacks;
+  PER_PROCESS static int64_t due_ns, mappings, stacks;
   int64_t began_ns = checkpoint->cpu_ns;
   if (final || began_ns >= due_ns) {
     mappings = resident_mapping_bytes();
@@ -40,42 +42,53 @@ static void read_residency(struct checkpoint *checkpoint, bool final) {
   checkpoint->stacks_resident = stacks;
 }
 
-// One thread calls this at a time, holding the GIL if there is one. After the final checkpoint
-// no stack is taken, but releases are still followed.
-EXPORT void leakhunt_checkpoint(int64_t allocator_held_bytes, int final) {
-  static struct checkpoint checkpoint;
-  if (!observing()) return;
-  enter_probe();
-  if (final) stop_sampling();
-  int64_t previous_ns = checkpoint.time_ns, previous_cpu_ns = checkpoint.cpu_ns;
-  checkpoint = (struct checkpoint){.iteration = LOAD(shared->header.started),
-                                   .time_ns = clock_ns(CLOCK_MONOTONIC),
-                                   .cpu_ns = clock_ns(CLOCK_PROCESS_CPUTIME_ID),
-                                   .allocator_held = allocator_held_bytes,
-                                   .dense = tracing_densely};
-  collect_stage_times(checkpoint.stage_ns);
-  lock_tables();
-  sum_slots(checkpoint.totals);
-  checkpoint.pymalloc_bytes = count_pymalloc(checkpoint.totals + CLASS_PYTHON_SMALL);
-  count_mappings(checkpoint.totals);
-  read_status(&checkpoint);
-  read_residency(&checkpoint, final);
+// With the lock held. `checkpoint` still holds the one before.
+static void record(struct checkpoint *checkpoint, int64_t held_bytes, bool final) {
+  int64_t previous_ns = checkpoint->time_ns, previous_cpu_ns = checkpoint->cpu_ns;
+  *checkpoint =
+      (struct checkpoint){.iteration = LOAD(shared->header.started),
+                          .time_ns = clock_ns(CLOCK_MONOTONIC),
+                          .cpu_ns = clock_ns(CLOCK_PROCESS_CPUTIME_ID),
+                          .allocator_held = held_bytes,
+                          .allocations = checkpoint->allocations + count_window_allocations(),
+                          .dense = tracing_densely};
+  collect_stage_times(checkpoint->stage_ns);
+  sum_slots(checkpoint->totals);
+  checkpoint->pymalloc_bytes = count_pymalloc(checkpoint->totals + CLASS_PYTHON_SMALL);
+  count_mappings(checkpoint->totals);
+  read_status(checkpoint);
+  read_residency(checkpoint, final);
   forget_closed_descriptors();
   look_for_peak();
   journal_site_levels();
   start_window_of_samples();
-  begin_record(RECORD_CHECKPOINT, sizeof checkpoint);
-  journal_bytes(&checkpoint, sizeof checkpoint);
+  begin_record(RECORD_CHECKPOINT, sizeof *checkpoint);
+  journal_bytes(checkpoint, sizeof *checkpoint);
   flush_journal();
-  memcpy(shared->totals, checkpoint.totals, sizeof checkpoint.totals);
+  memcpy(shared->totals, checkpoint->totals, sizeof checkpoint->totals);
   if (!previous_ns) shared->header.released_bytes = shared->header.released_large_bytes = 0;
   window_serial++;
   // Time spent waiting, for a core or for input, earns no budget.
-  int64_t window_ns = previous_ns ? checkpoint.time_ns - previous_ns : 0;
-  if (checkpoint.cpu_ns - previous_cpu_ns < window_ns)
-    window_ns = checkpoint.cpu_ns - previous_cpu_ns;
-  if (!final) tracing_densely = plan_next_window(&checkpoint, window_ns);
+  int64_t window_ns = previous_ns ? checkpoint->time_ns - previous_ns : 0;
+  if (checkpoint->cpu_ns - previous_cpu_ns < window_ns)
+    window_ns = checkpoint->cpu_ns - previous_cpu_ns;
+  if (!final) tracing_densely = plan_next_window(checkpoint, window_ns);
+  if (final) STORE(shared->header.phase, MEASURED);
+}
+
+// After the final checkpoint no stack is taken, but releases are still followed.
+EXPORT void leakhunt_checkpoint(int final) {
+  PER_PROCESS static struct checkpoint checkpoint;
+  if (!observing() || !share_tables()) return;
+  int saved_errno = errno;
+  enter_probe();
+  if (final) stop_sampling();
+  int64_t held_bytes = allocator_held_bytes(final);
+  lock_tables();
+  if (shared->header.phase == RUNNING) record(&checkpoint, held_bytes, final);
   unlock_tables();
+  // Without the GIL this races with Python's allocations, which only blurs one countdown.
   restart_small_countdowns();
   leave_probe();
+  errno = saved_errno;
 }

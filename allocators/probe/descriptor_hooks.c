@@ -29,6 +29,7 @@ static int highest_descriptor = -1;
 
 static int opened(int descriptor) {
   if (descriptor < 0) return descriptor;
+  adopt_python_if_ready();
   if (descriptor > LOAD(highest_descriptor)) STORE(highest_descriptor, descriptor);
   take_sample(KEY_OF(descriptor), 0, CLASS_DESCRIPTOR, 1, NO_CALLER);
   return descriptor;
@@ -82,9 +83,6 @@ HOOK(creat, (const char *path, mode_t mode), path, mode)
 HOOK(mkstemp, (char *pattern), pattern)
 HOOK(mkstemp64, (char *pattern), pattern)
 HOOK(socket, (int family, int type, int protocol), family, type, protocol)
-HOOK(accept, (int from, __SOCKADDR_ARG peer, socklen_t *bytes), from, peer, bytes)
-HOOK(accept4, (int from, __SOCKADDR_ARG peer, socklen_t *bytes, int flags), from, peer, bytes,
-     flags)
 HOOK(dup, (int original), original)
 HOOK(eventfd, (unsigned count, int flags), count, flags)
 HOOK(epoll_create, (int size), size)
@@ -92,6 +90,19 @@ HOOK(epoll_create1, (int flags), flags)
 HOOK(inotify_init1, (int flags), flags)
 HOOK(memfd_create, (const char *name, unsigned flags), name, flags)
 HOOK(timerfd_create, (int clock, int flags), clock, flags)
+
+static int accepted(int descriptor) {
+  if (descriptor >= 0) note_accepted(descriptor);
+  return opened(descriptor);
+}
+
+EXPORT int accept(int from, __SOCKADDR_ARG peer, socklen_t *bytes) {
+  return accepted(NEXT(accept)(from, peer, bytes));
+}
+
+EXPORT int accept4(int from, __SOCKADDR_ARG peer, socklen_t *bytes, int flags) {
+  return accepted(NEXT(accept4)(from, peer, bytes, flags));
+}
 
 static int controlled(int command, int result) {
   return command == F_DUPFD || command == F_DUPFD_CLOEXEC ? opened(result) : result;

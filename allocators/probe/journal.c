@@ -12,16 +12,12 @@
 
 enum { BUFFER_BYTES = 64 << 10, SEGMENT_BYTES = 1 << 20 };
 
-static const char *file_stem;
 static char *buffer;
-static size_t buffered_bytes, segment_bytes;
-static unsigned segment;
-static bool broken;
+PER_PROCESS static size_t buffered_bytes, segment_bytes;
+PER_PROCESS static unsigned segment;
+PER_PROCESS static bool broken;
 
-void start_journal(const char *stem) {
-  file_stem = stem;
-  buffer = reserve_table(BUFFER_BYTES);
-}
+void start_journal(void) { buffer = reserve_table(BUFFER_BYTES); }
 
 static long open_segment(void) {
   static char path[4200];

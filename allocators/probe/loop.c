@@ -6,18 +6,10 @@
 
 #include "probe.h"
 
-enum { METH_NOARGS = 4, METH_O = 8 };
-
-struct method {
-  const char *name;
-  void *(*function)(void *, void *);
-  int flags;
-  const char *doc;
-};
-
 static void *(*from_long_long)(long long);
 static long (*as_long)(void *);
-static int64_t window_end, deadline_ns, stage_totals_ns[STAGE_CAPACITY];
+static int64_t window_end, deadline_ns;
+PER_PROCESS static int64_t stage_totals_ns[STAGE_CAPACITY];
 static uint8_t first_stage;
 
 static unsigned latency_bucket(uint64_t ns) {
@@ -27,22 +19,33 @@ static unsigned latency_bucket(uint64_t ns) {
   return bucket < LATENCY_BUCKETS ? bucket : LATENCY_BUCKETS - 1;
 }
 
-// The GIL orders these updates.
 static int64_t end_stage(void) {
   int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
   if (self.stage_began_ns) {
     int64_t spent_ns = now_ns - self.stage_began_ns;
-    shared->latency[tracing_densely][self.stage][latency_bucket((uint64_t)spent_ns)]++;
-    stage_totals_ns[self.stage] += spent_ns;
+    int64_t *bucket =
+        &shared->latency[tracing_densely][self.stage][latency_bucket((uint64_t)spent_ns)];
+    if (board) {
+      ADD(*bucket, 1);
+      ADD(stage_totals_ns[self.stage], spent_ns);
+    } else {  // under the agent, the GIL orders these
+      ++*bucket;
+      stage_totals_ns[self.stage] += spent_ns;
+    }
   }
   return now_ns;
 }
 
 static void begin_stage(uint8_t stage, int64_t began_ns) {
-  self.drives_loop = true;
+  self.has_stage = true;
   self.stage = stage % STAGE_CAPACITY;
   self.stage_began_ns = began_ns;
   STORE(shared->header.stage, self.stage);
+}
+
+void switch_stage(unsigned stage) {
+  int64_t now_ns = end_stage();
+  begin_stage((uint8_t)stage, stage ? now_ns : 0);
 }
 
 // Returns the next iteration's number, or -1 when the window is over.

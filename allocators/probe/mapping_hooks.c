@@ -16,8 +16,8 @@ enum {
 };
 
 static uint32_t *order;  // by descending address, as the kernel hands them out
-static size_t mapping_count;
-static struct count live[2];  // anonymous, of files
+PER_PROCESS static size_t mapping_count;
+PER_PROCESS static struct count live[2];  // anonymous, of files
 
 void start_mappings(void) { order = reserve_table(MAPPING_CAPACITY * sizeof *order); }
 

@@ -10,22 +10,23 @@
 // this much has been allocated since the last reading.
 enum { RISE_WORTH_A_LOOK_BYTES = 1 << 20 };
 
-static int64_t sampled_bytes, low_bytes;
+PER_PROCESS static int64_t sampled_bytes, low_bytes;
 
 void look_for_peak(void) {
-  static int64_t inherited_high_kib = -1, last_high_kib;
+  PER_PROCESS static int64_t inherited_high_kib, last_high_kib;
   struct header *header = &shared->header;
   low_bytes = sampled_bytes;
   // The kernel's high-water mark is far cheaper to read than /proc, but an exec inherits it.
   struct rusage usage;
   getrusage(RUSAGE_THREAD, &usage);
-  if (inherited_high_kib < 0) inherited_high_kib = usage.ru_maxrss;
+  if (!inherited_high_kib) inherited_high_kib = usage.ru_maxrss;
   if (usage.ru_maxrss > inherited_high_kib && usage.ru_maxrss == last_high_kib) return;
   last_high_kib = usage.ru_maxrss;
   char statm[128], *rest;
   if (!read_small_file("/proc/self/statm", statm, sizeof statm)) return;
   strtoll(statm, &rest, 10);
   int64_t rss = strtoll(rest, NULL, 10) * getpagesize();
+  if (!header->layout_version) rss += header->probe_bytes;  // which will be taken out again
   // An allocator may keep the peak's pages, and the crumbs added later must not take its place.
   if (rss <= header->peak_rss + header->peak_rss / 128) return;
   header->peak_rss = rss;

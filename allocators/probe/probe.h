@@ -11,6 +11,8 @@
 
 #include "shared.h"
 
+#define MS 1000000ll
+
 #define EXPORT __attribute__((visibility("default")))
 #define HOT static inline __attribute__((always_inline))
 #define COLD __attribute__((noinline, cold))
@@ -27,6 +29,19 @@
     if (!LOAD(cached)) STORE(cached, next_function(#name)); \
     LOAD(cached);                                           \
   })
+
+// A forked child starts these from zero again.
+#define PER_PROCESS __attribute__((section("per_process")))
+
+// CPython's description of a built-in function.
+enum { METH_NOARGS = 4, METH_O = 8 };
+
+struct method {
+  const char *name;
+  void *(*function)(void *, void *);
+  int flags;
+  const char *doc;
+};
 
 #pragma GCC visibility push(hidden)
 
@@ -51,7 +66,7 @@ struct thread {
   uint32_t first_class;  // CLASS_NATIVE, or CLASS_PYTHON_LARGE inside Python's allocator
   uint32_t slot, id;
   uint8_t busy;
-  bool registered, drives_loop;
+  bool registered, has_stage;
   uint8_t stage;
   int64_t iteration, stage_began_ns;
   uintptr_t readable_start, readable_end;  // the part of the stack known to be mapped
@@ -59,14 +74,23 @@ struct thread {
 
 extern __thread struct thread self __attribute__((tls_model("initial-exec")));
 extern struct allocator real;
-extern struct shared *shared;
-extern bool recording;  // false until start-up ends, without a supervisor, and in a forked child
+extern bool recording;  // false until start-up ends, and where there is no supervisor
 
 bool start_probe(void);  // false while the real allocator is still being looked up
 void *first_malloc(size_t bytes);
 void *next_function(const char *name);
 void register_thread(void);
+void recount_slots(void);
+
+// ---- tables.c
+
+extern struct shared *shared;
+extern char spool_folder[4096], file_stem[4160];
+
+bool map_blank_tables(void);
 void *reserve_table(size_t bytes);  // start-up only
+bool claim_file(void);
+bool share_tables(void);  // false if they could not be
 
 static inline void refresh_counts(void) {
   bool fast = self.slot && !self.busy;
@@ -121,6 +145,7 @@ void start_rates(void);
 void stop_sampling(void);
 void consider_sample(void *block, size_t bytes, unsigned size_class, uintptr_t call_point);
 void note_caller_samples(uint16_t caller, int change);  // with the lock held
+int64_t count_window_allocations(void);                 // by estimate
 void note_sample_cost(int64_t cost_ns);
 bool plan_next_window(const struct checkpoint *checkpoint,
                       int64_t window_ns);  // true if it is dense
@@ -186,10 +211,13 @@ struct stack {
   struct python_frame python[PYTHON_DEPTH];
 };
 
+void find_unwinder_functions(void);
 void start_unwinder(void);
 void unwind_native(struct stack *stack);
 uint64_t encode_native_frame(const struct native_frame *frame);
 void start_python_frames(void);
+EXPORT int leakhunt_read_python_frames(int minor_version);
+EXPORT void leakhunt_leave_python_frames(void);
 void begin_python_walk(struct stack *stack);  // its frames stay readable until the walk is ended
 void end_python_walk(void);
 uintptr_t python_call_point(void);  // the running instruction; only with the GIL held
@@ -214,7 +242,7 @@ void look_for_peak(void);
 
 // ---- journal.c, with the lock held
 
-void start_journal(const char *stem);
+void start_journal(void);
 void begin_record(enum record_type type, size_t bytes);
 void journal_bytes(const void *data, size_t bytes);
 void flush_journal(void);
@@ -222,7 +250,7 @@ void flush_journal(void);
 // ---- proc.c
 
 long open_privately(const char *path, int flags);
-bool read_small_file(const char *path, char *text, size_t capacity);
+size_t read_small_file(const char *path, char *text, size_t capacity);
 int64_t status_field(const char *status, const char *label);
 int64_t count_descriptors(void);
 int64_t resident_bytes(uintptr_t start, size_t bytes);
@@ -232,6 +260,11 @@ bool page_is_readable(uintptr_t address);
 
 extern uintptr_t interpreter_address;  // any code address in CPython, or 0
 
+EXPORT void leakhunt_checkpoint(int final);
+void sum_slots(struct count *totals);
+void start_held_bytes(void);
+int64_t allocator_held_bytes(bool is_forced);
+EXPORT void leakhunt_hook_python(void);
 void start_python_heap(void);
 void restart_small_countdowns(void);
 int64_t count_pymalloc(struct count *classes);  // returns the bytes of pools in use so far
@@ -241,19 +274,40 @@ int64_t resident_mapping_bytes(void);
 void forget_closed_descriptors(void);
 int64_t resident_stack_bytes(void);
 
+// ---- iterations.c, watcher.c, python_host.c: for a program that runs with no agent
+
+extern const struct board *board;  // null under an agent
+
+void open_board(const char *spool);
+void advance_iterations(void);  // with the lock held
+EXPORT int64_t leakhunt_iterations(void);
+void count_by(enum counter source);
+void close_window_if_due(bool is_overdue);
+void note_accepted(int descriptor);
+void start_watcher(void);
+void watch_for_exit(void);
+void say_farewell(void);
+bool is_known_python(const char *version);
+void await_python(const char *agent);
+void adopt_python_if_ready(void);
+bool python_is_starting(void);
+void collect_python_garbage(bool is_last);
+void inspect_python(bool is_exiting);
+
 // ---- loop.c
 
 extern bool tracing_densely;
 extern uint16_t window_serial;
 
+void switch_stage(unsigned stage);
 void collect_stage_times(int64_t *stage_ns);
 
 static inline int64_t current_iteration(void) {
-  return self.drives_loop ? self.iteration : LOAD(shared->header.started) - 1;
+  return self.has_stage && !board ? self.iteration : LOAD(shared->header.started) - 1;
 }
 
 static inline uint8_t current_stage(void) {
-  return self.drives_loop ? self.stage : (uint8_t)LOAD(shared->header.stage);
+  return self.has_stage ? self.stage : (uint8_t)LOAD(shared->header.stage);
 }
 
 #pragma GCC visibility pop

@@ -14,7 +14,7 @@
 
 // A program that leaks descriptors runs out of them just when the evidence matters most. The
 // supervisor leaves the soft limit below the hard one, and the probe borrows the difference.
-long open_privately(const char *path, int flags) {
+static long open_with_spare(const char *path, int flags) {
   long file = syscall(SYS_openat, AT_FDCWD, path, flags | O_CLOEXEC, 0600);
   struct rlimit limit;
   if (file >= 0 || errno != EMFILE || getrlimit(RLIMIT_NOFILE, &limit)) return file;
@@ -24,12 +24,19 @@ long open_privately(const char *path, int flags) {
   return file;
 }
 
-bool read_small_file(const char *path, char *text, size_t capacity) {
+// A worker may later change its user. What keeps others out is the spool's secret name.
+long open_privately(const char *path, int flags) {
+  long file = open_with_spare(path, flags);
+  if (file >= 0 && board && flags & O_CREAT) syscall(SYS_fchmod, file, 0666);
+  return file;
+}
+
+size_t read_small_file(const char *path, char *text, size_t capacity) {
   long file = open_privately(path, O_RDONLY);
   long count = file < 0 ? 0 : syscall(SYS_read, file, text, capacity - 1);
   if (file >= 0) syscall(SYS_close, file);
   text[count > 0 ? count : 0] = 0;
-  return count > 0;
+  return count > 0 ? (size_t)count : 0;
 }
 
 int64_t status_field(const char *status, const char *label) {

@@ -40,11 +40,11 @@ enum { OWNED_BY_SHIM = 3 };
 
 static const struct layout *layout;
 static bool enabled;
-static int walks_in_flight;
+PER_PROCESS static int walks_in_flight;
 static const char *(*this_thread_state)(void);
 static int (*line_at)(const char *code, int instruction_offset);
 static uint64_t *known_frames;
-static size_t known_frame_count;
+PER_PROCESS static size_t known_frame_count;
 
 #define FIELD(type, base, offset) (*(type const *)((base) + (offset)))
 
@@ -64,7 +64,9 @@ EXPORT int leakhunt_read_python_frames(int minor_version) {
 
 EXPORT void leakhunt_leave_python_frames(void) {
   __atomic_store_n(&enabled, false, __ATOMIC_SEQ_CST);
-  while (recording && __atomic_load_n(&walks_in_flight, __ATOMIC_SEQ_CST)) sched_yield();
+  // A forked child with blank tables may have inherited a count that nothing will lower.
+  while (shared->header.samples_used && __atomic_load_n(&walks_in_flight, __ATOMIC_SEQ_CST))
+    sched_yield();
 }
 
 static uint32_t height_of(const struct stack *stack, const char *address) {

@@ -44,7 +44,8 @@ uintptr_t interpreter_address;
 
 static struct python_allocator raw, small;
 static struct arena_allocator arena_source;
-static uintptr_t *arenas;  // in descending order, as the kernel hands them out
+// In descending order, as the kernel hands them out. A forked child inherits them.
+static uintptr_t arenas[ARENA_CAPACITY];
 static size_t arena_count;
 // The GIL guards these, which spares the hooks any TLS.
 static uint64_t small_random = 1;
@@ -240,13 +241,11 @@ EXPORT void leakhunt_hook_python(void) {
 
 // Runs before the interpreter starts, so that no arena and no large object is missed.
 void start_python_heap(void) {
-  arenas = reserve_table(ARENA_CAPACITY * sizeof *arenas);
   void (*get)(struct arena_allocator *) = dlsym(RTLD_DEFAULT, "PyObject_GetArenaAllocator");
   void (*set)(struct arena_allocator *) = dlsym(RTLD_DEFAULT, "PyObject_SetArenaAllocator");
   if (!get || !set) return;
   interpreter_address = (uintptr_t)get;
   small_random = (uint64_t)clock_ns(CLOCK_MONOTONIC);
-  restart_small_countdowns();
   get(&arena_source);
   set(&(struct arena_allocator){arena_source.context, allocate_arena, free_arena});
   leakhunt_hook_python();

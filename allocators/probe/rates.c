@@ -54,11 +54,11 @@ struct caller_state {
 
 uint32_t thresholds[CLASS_COUNT];
 
-static struct rate class_rates[SAMPLED_CLASSES], *caller_rates;
-static struct class_state classes[SAMPLED_CLASSES];
+PER_PROCESS static struct rate class_rates[SAMPLED_CLASSES], *caller_rates;
+PER_PROCESS static struct class_state classes[SAMPLED_CLASSES];
 static struct caller_state *callers;
-static bool is_active[CALLERS];  // spares each checkpoint a walk over the whole table
-static uint32_t window, opening_quota = UINT32_MAX;
+PER_PROCESS static bool is_active[CALLERS];  // spares each checkpoint a walk over the whole table
+PER_PROCESS static uint32_t window, opening_quota;
 static int64_t stack_cost_ns = 500;
 
 static size_t least_bytes(unsigned size_class) {
@@ -90,7 +90,7 @@ void start_rates(void) {
     class_rates[size_class].quota = UINT32_MAX;
     set_class_period(size_class, INT64_MAX);
   }
-  thresholds[CLASS_THREAD] = UINT32_MAX;
+  opening_quota = thresholds[CLASS_THREAD] = UINT32_MAX;
 }
 
 void stop_sampling(void) {
@@ -167,6 +167,13 @@ static bool is_surviving(struct caller_state *state, int64_t iteration) {
   state->highs = (uint16_t)(state->highs << 1 | (window && state->live > state->high));
   if (state->live > state->high) state->high = state->live;
   return is_recent(&state->last_high_iteration, state->highs & 1, iteration) && state->highs;
+}
+
+int64_t count_window_allocations(void) {
+  int64_t calls = 0;
+  for (unsigned size_class = 0; size_class < SAMPLED_CLASSES; size_class++)
+    calls += LOAD(class_rates[size_class].calls);
+  return calls;
 }
 
 static void update_forecast(struct rate *rate) {

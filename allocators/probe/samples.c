@@ -21,18 +21,23 @@ enum {
 uint8_t sample_filter[FILTER_SLOTS];
 
 static uint32_t *heads;
-static struct {
+PER_PROCESS static struct {
   _Alignas(64) bool held;
   uint32_t first_unused, live, live_at_checkpoint;
 } pool;
 // Odd while an entry is being unlinked, which is all that can mislead a reader without the lock.
-static _Alignas(64) uint64_t unlink_serial;
+PER_PROCESS static _Alignas(64) uint64_t unlink_serial;
 
 void start_samples(void) {
+  static bool recorded_before;
   heads = reserve_table(sizeof *heads << BUCKET_BITS);
   shared->header.samples_used = 1;
   // Made resident now, like all else of the probe's, so that it does not look like growth.
+  // A forked child has no samples, but keeps the marks that are for ever.
   for (size_t slot = 0; slot < FILTER_SLOTS; slot += 4096) ADD(sample_filter[slot], 0);
+  for (size_t slot = 0; slot < FILTER_SLOTS && recorded_before; slot++)
+    if (sample_filter[slot] != UINT8_MAX) sample_filter[slot] = 0;
+  recorded_before = true;
   shared->header.probe_bytes += FILTER_SLOTS;
 }
 
@@ -50,6 +55,7 @@ void lock_tables(void) {
   while (__atomic_exchange_n(&pool.held, true, __ATOMIC_ACQUIRE))
     for (int spins = 0; LOAD(pool.held); spins++)
       if (spins > SPINS_BEFORE_YIELD) sched_yield();
+  if (board) advance_iterations();
 }
 
 void unlock_tables(void) { __atomic_store_n(&pool.held, false, __ATOMIC_RELEASE); }

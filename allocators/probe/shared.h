@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#define LAYOUT_VERSION 1
+#define LAYOUT_VERSION 2
 
 // One index space covers all that is counted, so that sampling and analysis treat it alike.
 enum {
@@ -26,7 +26,9 @@ enum {
   THREAD_SLOTS = 256,
   SAMPLE_CAPACITY = 1 << 17,
   SITE_CAPACITY = 48 << 10,
-  STAGE_CAPACITY = 8,
+  STAGE_CAPACITY = 64,
+  STEP_STAGE = 2,
+  FIRST_NAMED_STAGE = 8,  // those before are the agent's
   LATENCY_STEPS_PER_OCTAVE = 32,
   LATENCY_BUCKETS = 40 * LATENCY_STEPS_PER_OCTAVE,
 };
@@ -66,10 +68,22 @@ struct site {
   uint8_t changed, domain, stage, halvings;
 };
 
+// Where there is no agent, what counts as an iteration. Later ones are better.
+enum counter { BY_NOTHING, BY_CLOCK, BY_ALL_REQUESTS, BY_OWN_REQUESTS, BY_MARKS };
+#define TICK_NS 10000000ll
+
+enum order { CARRY_ON, FINISH, INSPECT, RELEASE };
+enum phase { RUNNING, MEASURED, RELEASED };
+
+// What the supervisor tells every process of a tree.
+struct board {
+  int64_t is_driven, requests, port;
+};
+
 struct header {
   int64_t layout_version;  // written last: the rest is ready once this is set
   int64_t probe_bytes;     // all that it has made resident
-  int64_t stop_requested;  // the one field that the supervisor writes
+  int64_t stop_requested;  // written by the supervisor
   int64_t started;         // iterations begun
   int64_t stage;
   int64_t slots_used, samples_used, sites_used;
@@ -77,7 +91,10 @@ struct header {
   int64_t peak_rss, peak_iteration, peak_stage, peak_serial;
   int64_t journal_broken;
   int64_t released_bytes, released_large_bytes;  // to malloc, as the samples estimate them
-  int64_t unused[7];
+  int64_t parent_pid, is_forked, hooks_python, is_collector_off;
+  int64_t counted_by, began_ns, phase, is_exiting;
+  int64_t order, wants_farewell;  // written by the supervisor
+  int64_t unused[5];
 };
 
 struct shared {
@@ -91,12 +108,15 @@ struct shared {
 };
 
 enum record_type {
-  RECORD_SERVER = 1,    // function name, NUL, path of the library that serves it
-  RECORD_MODULE,        // u64 index, path
-  RECORD_PYTHON_FRAME,  // u64 id, i64 line, two strings of {u32 unit bytes, u32 bytes, data}
-  RECORD_SITE,          // u64 index, domain, stage, then frames, innermost first
-  RECORD_SITE_LEVEL,    // struct site_level, belonging to the next checkpoint
-  RECORD_CHECKPOINT,    // struct checkpoint
+  RECORD_SERVER = 1,      // function name, NUL, path of the library that serves it
+  RECORD_MODULE,          // u64 index, path
+  RECORD_PYTHON_FRAME,    // u64 id, i64 line, two strings of {u32 unit bytes, u32 bytes, data}
+  RECORD_SITE,            // u64 index, domain, stage, then frames, innermost first
+  RECORD_SITE_LEVEL,      // struct site_level, belonging to the next checkpoint
+  RECORD_CHECKPOINT,      // struct checkpoint
+  RECORD_COMMAND,         // the program's path and its arguments, each ended by NUL
+  RECORD_PYTHON_VERSION,  // as sys.version, or empty
+  RECORD_STAGE,           // u64 index, name
 };
 
 // A frame is a Python frame's id with this bit set, or a module index and an offset in it.
@@ -111,7 +131,7 @@ struct checkpoint {
   int64_t iteration, time_ns, cpu_ns;
   int64_t rss_anonymous, rss_files, rss_shared, rss_high;
   int64_t pymalloc_bytes, mappings_resident, stacks_resident;
-  int64_t allocator_held, dense;
+  int64_t allocator_held, dense, allocations;
   int64_t stage_ns[STAGE_CAPACITY];
   struct count totals[CLASS_COUNT];
 };

@@ -14,10 +14,15 @@ enum {
 };
 
 static uint16_t *site_index;  // a site's number plus one, or 0
-static int64_t short_from = SITE_CAPACITY / 4, empty_from = SITE_CAPACITY / 3;
-static uint32_t first_changed = END_OF_CHANGED;
+static int64_t short_from, empty_from;
+static uint32_t first_changed;
 
-void start_sites(void) { site_index = reserve_table(INDEX_SLOTS * sizeof *site_index); }
+void start_sites(void) {
+  site_index = reserve_table(INDEX_SLOTS * sizeof *site_index);
+  short_from = SITE_CAPACITY / 4;
+  empty_from = SITE_CAPACITY / 3;
+  first_changed = END_OF_CHANGED;
+}
 
 // Interpreter frames are never shown. Those below the innermost Python frame still count,
 // since they tell a list's growing array from the objects made on the same line.

@@ -1,4 +1,4 @@
-// Finds the real allocator, maps the shared memory, and follows threads and forks.
+// Finds the real allocator, starts the recording, and follows threads and forks.
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -7,25 +7,18 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include "probe.h"
 
-// The probe's private tables lie in the same file as the shared ones. All of its memory is
-// then one constant, made resident at the start, that is easily taken out of RSS.
-enum { PRIVATE_TABLE_BYTES = 4 << 20, EXEC_LIMIT = 1000 };
-#define MAPPED_BYTES ((sizeof(struct shared) + PRIVATE_TABLE_BYTES + 0xffff) & ~0xffffull)
-
 __thread struct thread self;
 struct allocator real = {.malloc = first_malloc};
-struct shared *shared;
 bool recording;
 
 static enum { UNSTARTED, RESOLVING, RESOLVED } phase;
 static pthread_key_t exit_key;
-static bool slot_taken[THREAD_SLOTS];
+PER_PROCESS static bool slot_taken[THREAD_SLOTS];
 
 void *next_function(const char *name) {
   int saved_errno = errno;
@@ -68,14 +61,6 @@ bool start_probe(void) {
   return true;
 }
 
-void *reserve_table(size_t bytes) {
-  static size_t used = (sizeof(struct shared) + 63) & ~(size_t)63;
-  void *table = (char *)shared + used;
-  used += (bytes + 63) & ~(size_t)63;
-  if (used > MAPPED_BYTES) abort();  // the sizes are constants: any run shows this mistake
-  return table;
-}
-
 // A slot keeps its counts when its thread ends, since only the sum over all slots has meaning.
 static void release_slot(void *unused) {
   (void)unused;
@@ -83,6 +68,18 @@ static void release_slot(void *unused) {
   self.slot = 0;
   refresh_counts();
   __atomic_store_n(&slot_taken[slot], false, __ATOMIC_RELEASE);
+}
+
+static void raise_slots_used(uint32_t slot) {
+  int64_t used = LOAD(shared->header.slots_used);
+  while (used <= slot && !__atomic_compare_exchange_n(&shared->header.slots_used, &used, slot + 1,
+                                                      false, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
+  }
+}
+
+void recount_slots(void) {
+  for (uint32_t slot = 1; slot < THREAD_SLOTS; slot++)
+    if (LOAD(slot_taken[slot])) raise_slots_used(slot);
 }
 
 void register_thread(void) {
@@ -93,82 +90,115 @@ void register_thread(void) {
   self.random = mix(self.id, (uint64_t)clock_ns(CLOCK_MONOTONIC));
   for (uint32_t slot = 1; slot < THREAD_SLOTS && !self.slot; slot++)
     if (!__atomic_exchange_n(&slot_taken[slot], true, __ATOMIC_ACQUIRE)) self.slot = slot;
-  int64_t used = LOAD(shared->header.slots_used);
-  while (used <= self.slot &&
-         !__atomic_compare_exchange_n(&shared->header.slots_used, &used, self.slot + 1, false,
-                                      __ATOMIC_RELAXED, __ATOMIC_RELAXED)) {
-  }
+  raise_slots_used(self.slot);
   if (self.slot) pthread_setspecific(exit_key, &self);
   leave_probe();
 }
 
-// The child must neither write to its parent's counters nor wait for a lock that another
-// thread held at the fork, so it gets blank tables and records nothing.
-static void detach_child(void) {
-  if (!recording) return;
+static const char *const served[] = {
+    "malloc",   "free",          "calloc",         "realloc",
+    "memalign", "aligned_alloc", "posix_memalign", "malloc_usable_size"};
+enum { SERVED = sizeof served / sizeof *served };
+
+// Looked up once: a forked child must not enter the loader, which another thread may have been in.
+static const char *servers[SERVED], *python_version = "";
+
+static void look_up_once(void) {
+  for (size_t i = 0; i < SERVED; i++) {
+    Dl_info owner;
+    servers[i] = dladdr(next_function(served[i]), &owner) ? owner.dli_fname : "";
+  }
+  const char *(*version)(void) = dlsym(RTLD_DEFAULT, "Py_GetVersion");
+  if (version) python_version = version();
+  find_unwinder_functions();
+  start_held_bytes();
+}
+
+static void journal_facts(void) {
+  for (size_t i = 0; i < SERVED; i++) {
+    begin_record(RECORD_SERVER, strlen(served[i]) + 1 + strlen(servers[i]));
+    journal_bytes(served[i], strlen(served[i]) + 1);
+    journal_bytes(servers[i], strlen(servers[i]));
+  }
+  begin_record(RECORD_PYTHON_VERSION, strlen(python_version));
+  journal_bytes(python_version, strlen(python_version));
+}
+
+// The process may be gone before the supervisor can ask /proc.
+static void journal_command(void) {
+  static char text[8192];
+  long bytes = syscall(SYS_readlinkat, AT_FDCWD, "/proc/self/exe", text, sizeof text / 2);
+  bytes = bytes > 0 ? bytes : 0;
+  text[bytes++] = 0;
+  bytes += (long)read_small_file("/proc/self/cmdline", text + bytes, sizeof text - (size_t)bytes);
+  begin_record(RECORD_COMMAND, (size_t)bytes);
+  journal_bytes(text, (size_t)bytes);
+}
+
+static void start_tables(void) {
+  start_journal();
+  start_samples();
+  start_sites();
+  start_mappings();
+  start_unwinder();
+  start_python_frames();
+  start_rates();
+  restart_small_countdowns();
+  shared->header.parent_pid = getppid();
+  shared->header.hooks_python = interpreter_address != 0;
+  journal_facts();
+  journal_command();
+}
+
+// The child's heap begins as a copy of this one.
+static struct count inherited[2 * HEAP_CLASSES];
+
+static void before_fork(void) {
+  if (!board || !recording) return;
+  struct count totals[2 * HEAP_CLASSES] = {0};
+  sum_slots(totals);
+  memcpy(inherited, totals, sizeof totals);
+}
+
+// The child must neither write to its parent's counters nor wait for a lock that another thread
+// held at the fork, so it gets blank tables. Under an agent, it then records nothing.
+static void in_child(void) {
+  extern char __start_per_process[], __stop_per_process[];
+  int saved_errno = errno;
+  bool goes_on = recording && board && !self.busy;
   recording = false;
   self.slot = 0;
   refresh_counts();
   stop_sampling();
-  syscall(SYS_mmap, shared, MAPPED_BYTES, PROT_READ | PROT_WRITE,
-          MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
-}
-
-// Files are named by process and exec, so that an exec does not overwrite what came before.
-static bool map_shared_file(const char *spool, char *stem, size_t capacity) {
-  char path[4200];
-  long file = -1;
-  for (int exec = 0; file < 0 && exec < EXEC_LIMIT; exec++) {
-    snprintf(stem, capacity, "%s/%d-%d", spool, getpid(), exec);
-    snprintf(path, sizeof path, "%s.tables", stem);
-    file = syscall(SYS_openat, AT_FDCWD, path, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
-    if (file < 0 && errno != EEXIST) return false;
+  if (map_blank_tables() && goes_on) {
+    memset(__start_per_process, 0, (size_t)(__stop_per_process - __start_per_process));
+    self = (struct thread){.first_class = self.first_class};
+    if (claim_file()) {
+      start_tables();
+      memcpy(shared->slots[0], inherited, sizeof inherited);
+      shared->header.is_forked = recording = true;
+      start_watcher();
+    }
   }
-  // Space is claimed now: a page that a full disk could not supply later would be a SIGBUS.
-  long address = -1;
-  if (file >= 0 && posix_fallocate((int)file, 0, MAPPED_BYTES) == 0)
-    address = syscall(SYS_mmap, NULL, MAPPED_BYTES, PROT_READ | PROT_WRITE,
-                      MAP_SHARED | MAP_POPULATE, file, 0);
-  syscall(SYS_close, file);
-  if (address == -1) return false;
-  shared = (struct shared *)address;
-  return true;
-}
-
-static void journal_server(const char *function) {
-  Dl_info owner;
-  const char *path = dladdr(next_function(function), &owner) ? owner.dli_fname : "";
-  begin_record(RECORD_SERVER, strlen(function) + 1 + strlen(path));
-  journal_bytes(function, strlen(function) + 1);
-  journal_bytes(path, strlen(path));
+  errno = saved_errno;
 }
 
 __attribute__((constructor)) static void start_recording(void) {
-  static const char *const served[] = {
-      "malloc",   "free",          "calloc",         "realloc",
-      "memalign", "aligned_alloc", "posix_memalign", "malloc_usable_size"};
-  static char stem[4096];
   int saved_errno = errno;
   start_probe();
-  const char *spool = getenv("LEAKHUNT_SPOOL");
-  if (spool && map_shared_file(spool, stem, sizeof stem)) {
-    shared->header.probe_bytes = MAPPED_BYTES;
-    shared->header.slots_used = 1;
-    start_journal(stem);
-    start_samples();
-    start_sites();
-    start_mappings();
-    start_unwinder();
-    start_python_frames();
-    start_rates();
-    for (size_t i = 0; i < sizeof served / sizeof *served; i++) journal_server(served[i]);
-    flush_journal();
+  const char *spool = getenv("LEAKHUNT_SPOOL"), *agent = getenv("LEAKHUNT_GUEST_AGENT");
+  if (spool) snprintf(spool_folder, sizeof spool_folder, "%s", spool);
+  if (spool && agent) open_board(spool);
+  if (spool && (board || !agent) && map_blank_tables() && claim_file()) {
+    look_up_once();
+    if (is_known_python(python_version)) start_python_heap();
+    start_tables();
     pthread_key_create(&exit_key, release_slot);
-    pthread_atfork(NULL, NULL, detach_child);
-    start_python_heap();
+    pthread_atfork(before_fork, NULL, in_child);
+    if (interpreter_address && board) await_python(agent);
     dlerror();  // a failed look-up of ours must not show up as the program's
     recording = true;
-    __atomic_store_n(&shared->header.layout_version, LAYOUT_VERSION, __ATOMIC_RELEASE);
+    board ? start_watcher() : (void)share_tables();
   }
   errno = saved_errno;
 }

@@ -44,7 +44,7 @@ static struct {
   uintptr_t bias;
   uint64_t identity;
 } modules[MODULE_CAPACITY];
-static unsigned module_count;
+PER_PROCESS static unsigned module_count;
 
 // glibc 2.35's lock-free look-up. Its result is declared here so that older headers can build it.
 struct found_object {
@@ -56,10 +56,9 @@ struct found_object {
 };
 static int (*find_object)(void *address, struct found_object *);
 
-void start_unwinder(void) {
-  cache = reserve_table(sizeof *cache << CACHE_BITS);
-  find_object = dlsym(RTLD_DEFAULT, "_dl_find_object");
-}
+void find_unwinder_functions(void) { find_object = dlsym(RTLD_DEFAULT, "_dl_find_object"); }
+
+void start_unwinder(void) { cache = reserve_table(sizeof *cache << CACHE_BITS); }
 
 EXPORT int dlclose(void *handle) {
   int result = NEXT(dlclose)(handle);

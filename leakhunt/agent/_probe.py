@@ -13,7 +13,6 @@ class Probe:
         self._library = library = ctypes.PyDLL(None)
         library.leakhunt_header.restype = ctypes.c_void_p
         library.leakhunt_builtin.restype = ctypes.py_object
-        library.leakhunt_checkpoint.argtypes = [ctypes.c_int64, ctypes.c_int]
         library.leakhunt_open_window.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_int]
         self._header = (ctypes.c_int64 * 4).from_address(library.leakhunt_header())
         self.next_iteration: Callable[[], int] = library.leakhunt_builtin(0)
@@ -38,8 +37,8 @@ class Probe:
     def mark_stage(self, stage: str | None) -> None:
         self._library.leakhunt_mark_stage(STAGES.index(stage))
 
-    def checkpoint(self, allocator_held_bytes: int, final: bool) -> None:
-        self._library.leakhunt_checkpoint(allocator_held_bytes, final)
+    def checkpoint(self, final: bool) -> None:
+        self._library.leakhunt_checkpoint(final)
 
     def leave_python_frames(self) -> None:
         self._library.leakhunt_leave_python_frames()

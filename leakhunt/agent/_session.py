@@ -13,7 +13,6 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from ._allocator_statistics import held_bytes_reader
 from ._channel import ORDERS, REQUEST, Channel
 from ._drivers import Crew, Driver, ScenarioError
 from ._probe import Probe
@@ -111,7 +110,7 @@ class Session:
         if orders["threads"] > 1:
             runner = Crew(probe, lambda: Driver(probe, scenario), orders["threads"])
         first_stage = next(iter(scenario.stages))
-        windows = Windows(probe, held_bytes_reader(orders["is_glibc"]), first_stage)
+        windows = Windows(probe, first_stage)
         probe.mark_stage(None)
         failed = False
         try:

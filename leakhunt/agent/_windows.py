@@ -16,27 +16,10 @@ _OPEN_ENDED_DIVISOR = 40
 _LONGEST_WINDOW_NS = 2_000_000_000
 # Windows of one length could beat against a cycle in the scenario, and look like a slow trend.
 _JITTER = 0.3
-# Each chore may take this share of the time. Skipping one is safe: the analysis follows floors.
+# Collecting may take this share of the CPU time. Skipping it is safe: the analysis follows floors.
 _COLLECTION_SHARE = 0.006
-_STATISTICS_SHARE = 0.001
 
 _FOREVER = 2**62
-
-
-class _Chore:
-    """Work that is done only as often as its share of the CPU time allows."""
-
-    def __init__(self, work: Callable[[], int], share: float) -> None:
-        self._work = work
-        self._share = share
-        self._due_ns = 0
-        self.value = 0
-
-    def run(self, forced: bool) -> None:
-        began_ns = time.process_time_ns()
-        if forced or began_ns >= self._due_ns:
-            self.value = self._work()
-            self._due_ns = began_ns + int((time.process_time_ns() - began_ns) / self._share)
 
 
 def drop_garbage() -> int:
@@ -47,17 +30,19 @@ def drop_garbage() -> int:
 
 
 class Windows:
-    def __init__(self, probe: Probe, read_held_bytes: Callable[[], int], first_stage: str) -> None:
+    def __init__(self, probe: Probe, first_stage: str) -> None:
         self._probe = probe
         self._first_stage = first_stage
-        self._collection = _Chore(drop_garbage, _COLLECTION_SHARE)
-        self._statistics = _Chore(read_held_bytes, _STATISTICS_SHARE)
+        self._collection_due_ns = 0
         self._random = random.Random()  # the scenario's own sequence must not move
 
     def _checkpoint(self, final: bool) -> None:
-        self._collection.run(forced=final)
-        self._statistics.run(forced=final)
-        self._probe.checkpoint(self._statistics.value, final)
+        began_ns = time.process_time_ns()
+        if final or began_ns >= self._collection_due_ns:
+            drop_garbage()
+            spent_ns = time.process_time_ns() - began_ns
+            self._collection_due_ns = began_ns + int(spent_ns / _COLLECTION_SHARE)
+        self._probe.checkpoint(final)
 
     def _window_iterations(self, done: int, iterations: int | None) -> int:
         usual = (

@@ -6,7 +6,7 @@ import numpy as np
 
 from leakhunt.record._recording import THREAD_CLASS, Kind
 
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 
 KINDS: tuple[Kind, ...] = ("native", "python", "mmap", "fd", "thread")
 CLASS_COUNT = THREAD_CLASS + 1
@@ -14,7 +14,7 @@ LATENCY_STEPS_PER_OCTAVE = 32
 PYTHON_FRAME_BIT = 1 << 63
 MODULE_SHIFT = 48
 
-_STAGE_CAPACITY = 8
+_STAGE_CAPACITY = 64
 
 
 class Record(IntEnum):
@@ -24,6 +24,22 @@ class Record(IntEnum):
     SITE = 4
     SITE_LEVEL = 5
     CHECKPOINT = 6
+    COMMAND = 7
+    PYTHON_VERSION = 8
+    STAGE = 9
+
+
+class Order(IntEnum):
+    CARRY_ON = 0
+    FINISH = 1
+    INSPECT = 2
+    RELEASE = 3
+
+
+class Phase(IntEnum):
+    RUNNING = 0
+    MEASURED = 1
+    RELEASED = 2
 
 
 def _fields(type_code: str, names: str) -> list[tuple[str, str]]:
@@ -36,9 +52,10 @@ _HEADER = np.dtype(
         "i8",
         "layout_version probe_bytes stop_requested started stage slots_used samples_used "
         "sites_used samples_taken samples_dropped peak_rss peak_iteration peak_stage peak_serial "
-        "journal_broken released_bytes released_large_bytes",
+        "journal_broken released_bytes released_large_bytes parent_pid is_forked hooks_python "
+        "is_collector_off counted_by began_ns phase is_exiting order wants_farewell",
     )
-    + _fields("7i8", "unused")
+    + _fields("5i8", "unused")
 )
 SAMPLE = np.dtype(
     _fields("i8", "address bytes iteration")
@@ -54,6 +71,7 @@ _SITE = np.dtype(
     + _fields("u4", "peak_serial samples next_changed run_left run_pick")
     + _fields("u1", "changed domain stage halvings")
 )
+BOARD = np.dtype(_fields("i8", "is_driven requests port"))
 SHARED = np.dtype(
     [
         ("header", _HEADER),
@@ -69,7 +87,7 @@ CHECKPOINT = np.dtype(
         *_fields(
             "i8",
             "iteration time_ns cpu_ns rss_anonymous rss_files rss_shared rss_high pymalloc_bytes "
-            "mappings_resident stacks_resident allocator_held dense",
+            "mappings_resident stacks_resident allocator_held dense allocations",
         ),
         ("stage_ns", "i8", (_STAGE_CAPACITY,)),
         ("totals", _COUNT, (CLASS_COUNT,)),

@@ -127,7 +127,6 @@ class Supervisor:
             "iterations": options.iterations,
             "seconds": options.duration_seconds if self._has_length else self._harness.most_seconds,
             "threads": options.threads,
-            "is_glibc": allocator.library is None,
             "preload": target.preload,
             "supervisor_pid": os.getpid(),
             "dump_signal": _DUMP_SIGNAL,

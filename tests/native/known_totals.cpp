@@ -133,7 +133,7 @@ long remap(unsigned seed) {
 }  // namespace
 
 int main() {
-  auto checkpoint = find<void (*)(int64_t, int)>("leakhunt_checkpoint");
+  auto checkpoint = find<void (*)(int)>("leakhunt_checkpoint");
   auto header = find<int64_t *(*)()>("leakhunt_header")();
   for (unsigned round = 1; round <= 6; round++) {
     // Each round's threads take over another's slots, so blocks are freed across threads.
@@ -146,7 +146,7 @@ int main() {
     int length = snprintf(line, sizeof line, "%ld %ld %ld\n", live_blocks.load(), live_bytes.load(),
                           mapped_bytes);
     header[3] = round;  // iterations begun
-    checkpoint(0, 0);
+    checkpoint(0);
     if (write(1, line, length) != length) return 1;
   }
 }

@@ -1,0 +1,151 @@
+// Counts iterations in a program that has no agent to run its loop.
+//
+// The best evidence wins: the program's own marks; then the driver's connections that this very
+// process accepted; then all of the driver's requests; then the clock.
+#include <fcntl.h>
+#include <math.h>
+#include <netinet/in.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "probe.h"
+
+enum {
+  // As in the agent's windows, which says why.
+  OPEN_ENDED_DIVISOR = 40,
+  JITTER_PERCENT = 30,
+  STAGE_NAME_BYTES = 64,
+};
+
+const struct board *board;
+
+PER_PROCESS static struct {
+  int64_t began_ns, first_request, due_iteration;
+  unsigned stage_count;
+  char stage_names[STAGE_CAPACITY][STAGE_NAME_BYTES];
+} course;
+
+void open_board(const char *spool) {
+  char path[4200];
+  snprintf(path, sizeof path, "%s/board", spool);
+  long file = open_privately(path, O_RDONLY);
+  if (file < 0) return;
+  long address = syscall(SYS_mmap, NULL, sizeof *board, PROT_READ, MAP_SHARED, file, 0);
+  syscall(SYS_close, file);
+  if (address != -1) board = (const struct board *)address;
+}
+
+void advance_iterations(void) {
+  struct header *header = &shared->header;
+  if (header->counted_by == BY_CLOCK)
+    STORE(header->started, (clock_ns(CLOCK_MONOTONIC) - course.began_ns + TICK_NS / 2) / TICK_NS);
+  else if (header->counted_by == BY_ALL_REQUESTS)
+    STORE(header->started, LOAD(board->requests) - course.first_request);
+}
+
+EXPORT int64_t leakhunt_iterations(void) {
+  enter_probe();
+  lock_tables();
+  unlock_tables();
+  leave_probe();
+  return LOAD(shared->header.started);
+}
+
+static void close_window(void) {
+  double done = (double)LOAD(shared->header.started);
+  double length = fmin(fmax(done / OPEN_ENDED_DIVISOR, sqrt(done)), done / 2);
+  length *= 1 + (next_random(&self.random) / (double)UINT32_MAX * 2 - 1) * JITTER_PERCENT / 100;
+  STORE(course.due_iteration, (int64_t)(done + fmax(1, round(length))));
+  leakhunt_checkpoint(false);
+}
+
+// Whichever thread notices first takes the checkpoint.
+void close_window_if_due(bool is_overdue) {
+  int64_t due = LOAD(course.due_iteration);
+  if (due != INT64_MAX && (is_overdue || LOAD(shared->header.started) >= due) &&
+      __atomic_compare_exchange_n(&course.due_iteration, &due, INT64_MAX, false, __ATOMIC_RELAXED,
+                                  __ATOMIC_RELAXED))
+    close_window();
+}
+
+// All that came before is then start-up.
+void count_by(enum counter source) {
+  struct header *header = &shared->header;
+  if (!share_tables()) return;
+  enter_probe();
+  lock_tables();
+  bool is_better = source > header->counted_by && header->phase == RUNNING;
+  if (is_better) {
+    for (int64_t index = 1; index < header->samples_used; index++)
+      shared->samples[index].iteration = -1;
+    for (int64_t index = 0; index < header->sites_used; index++)
+      shared->sites[index].oldest_death = 0;
+    header->peak_iteration = -1;
+    header->began_ns = course.began_ns = clock_ns(CLOCK_MONOTONIC);
+    course.first_request = LOAD(board->requests);
+    STORE(course.due_iteration, INT64_MAX);
+    STORE(header->started, 0);
+    STORE(header->counted_by, source);
+  }
+  unlock_tables();
+  leave_probe();
+  if (!is_better) return;
+  watch_for_exit();
+  close_window();
+}
+
+static void begin_iteration(enum counter source) {
+  if (source > LOAD(shared->header.counted_by)) count_by(source);
+  if (source != LOAD(shared->header.counted_by)) return;
+  close_window_if_due(false);
+  ADD(shared->header.started, 1);
+}
+
+// The driver opens a connection for each request.
+void note_accepted(int descriptor) {
+  if (!board || !board->port || !observing()) return;
+  struct sockaddr_in6 address;  // its port lies where IPv4's does
+  socklen_t bytes = sizeof address;
+  if (getsockname(descriptor, (struct sockaddr *)&address, &bytes)) return;
+  bool is_internet = address.sin6_family == AF_INET || address.sin6_family == AF_INET6;
+  if (is_internet && ntohs(address.sin6_port) == board->port) begin_iteration(BY_OWN_REQUESTS);
+}
+
+static unsigned find_stage(const char *name) {
+  unsigned count = __atomic_load_n(&course.stage_count, __ATOMIC_ACQUIRE);
+  for (unsigned stage = FIRST_NAMED_STAGE; stage < FIRST_NAMED_STAGE + count; stage++)
+    if (!strncmp(course.stage_names[stage], name, STAGE_NAME_BYTES - 1)) return stage;
+  return 0;
+}
+
+// Past the table's end, a new name is no stage at all.
+static unsigned number_stage(const char *name) {
+  if (!strcmp(name, "step")) return STEP_STAGE;
+  uint64_t stage = *name ? find_stage(name) : 0;
+  if (stage || !*name) return (unsigned)stage;
+  enter_probe();
+  lock_tables();
+  if (!(stage = find_stage(name)) && FIRST_NAMED_STAGE + course.stage_count < STAGE_CAPACITY) {
+    stage = FIRST_NAMED_STAGE + course.stage_count;
+    char *kept = strncpy(course.stage_names[stage], name, STAGE_NAME_BYTES - 1);
+    __atomic_store_n(&course.stage_count, course.stage_count + 1, __ATOMIC_RELEASE);
+    begin_record(RECORD_STAGE, sizeof stage + strlen(kept));
+    journal_bytes(&stage, sizeof stage);
+    journal_bytes(kept, strlen(kept));
+  }
+  unlock_tables();
+  leave_probe();
+  return (unsigned)stage;
+}
+
+// Public. Null begins an iteration, a name begins a stage, and "" ends the stage.
+EXPORT void leakhunt_mark(const char *stage) {
+  if (!board || !observing()) return;
+  switch_stage(0);  // so that a checkpoint is not timed as the program's
+  if (!stage) begin_iteration(BY_MARKS);
+  switch_stage(stage ? number_stage(stage) : STEP_STAGE);
+}

@@ -1,0 +1,214 @@
+// Calls into a CPython that has no agent. Until the measurement is over it imports no file, and
+// runs no code but the collector's.
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "probe.h"
+
+// Imports make tens of thousands of stacks, once, and look like a steady leak while they last.
+#define IMPORTS_OVER_AFTER_NS (100 * MS)
+#define LONGEST_START_UP_NS (60000 * MS)
+// A program may be linked with Python, and never start it.
+#define LONGEST_UNSTARTED_NS (2000 * MS)
+#define FIRST_COLLECTION_NS (1000 * MS)
+enum { COLLECTION_COST_RATIO = 100, FILE_INPUT = 257, OLDEST_MINOR = 10, NEWEST_MINOR = 14 };
+
+#define PYTHON_FUNCTIONS(X)                                               \
+  X(int, Py_IsInitialized, void)                                          \
+  X(int, Py_AddPendingCall, int (*)(void *), void *)                      \
+  X(void, Py_DecRef, void *)                                              \
+  X(void *, Py_BuildValue, const char *, ...)                             \
+  X(int, PyGILState_Ensure, void)                                         \
+  X(void, PyGILState_Release, int)                                        \
+  X(void *, PyEval_SaveThread, void)                                      \
+  X(void, PyEval_RestoreThread, void *)                                   \
+  X(void *, PyInterpreterState_Main, void)                                \
+  X(void *, PyInterpreterState_ThreadHead, void *)                        \
+  X(void *, PyThreadState_Next, void *)                                   \
+  X(void *, PyImport_ImportModule, const char *)                          \
+  X(void *, PyObject_GetAttrString, void *, const char *)                 \
+  X(void *, PyObject_Call, void *, void *, void *)                        \
+  X(ssize_t, PyObject_Size, void *)                                       \
+  X(void *, PyCFunction_NewEx, struct method *, void *, void *)           \
+  X(void *, PyRun_StringFlags, const char *, int, void *, void *, void *) \
+  X(void, PyErr_Clear, void)                                              \
+  X(ssize_t, PyGC_Collect, void)                                          \
+  X(int, PyGC_IsEnabled, void)                                            \
+  X(unsigned, PyType_ClearCache, void)
+
+#define DECLARE(result, name, ...) static result (*name)(__VA_ARGS__);
+PYTHON_FUNCTIONS(DECLARE)
+
+static int minor_version;
+static bool awaits_python, is_adopted;
+static void *import_locks;  // a dict that is empty when no import is under way
+static char agent_path[4096];
+
+PER_PROCESS static struct {
+  pthread_mutex_t gate;  // held while the watcher is inside Python, which must not then shut down
+  bool is_usable, is_collection_pending;
+  int64_t first_asked_ns, last_import_ns, collection_due_ns;
+} host;
+
+// Set on the thread that runs Python's exit handlers, which already has the GIL.
+static __thread bool is_exiting_python __attribute__((tls_model("initial-exec")));
+
+bool is_known_python(const char *version) {
+  minor_version = strncmp(version, "3.", 2) ? 0 : atoi(version + 2);
+  return minor_version >= OLDEST_MINOR && minor_version <= NEWEST_MINOR &&
+         !strstr(version, "free-threading") && !dlsym(RTLD_DEFAULT, "_Py_NegativeRefcount");
+}
+
+void await_python(const char *agent) {
+  snprintf(agent_path, sizeof agent_path, "%s", agent);
+#define RESOLVE(result, name, ...) \
+  if (!(name = dlsym(RTLD_DEFAULT, #name))) return;
+  PYTHON_FUNCTIONS(RESOLVE)
+  awaits_python = true;
+}
+
+static void *attribute_of(const char *module_name, const char *name) {
+  void *module = PyImport_ImportModule(module_name);
+  void *attribute = module ? PyObject_GetAttrString(module, name) : NULL;
+  Py_DecRef(module);
+  return attribute;
+}
+
+// Takes over the references to both kinds of arguments.
+static void call(const char *module_name, const char *name, void *arguments, void *keywords) {
+  void *function = attribute_of(module_name, name);
+  if (function && arguments) Py_DecRef(PyObject_Call(function, arguments, keywords));
+  Py_DecRef(function), Py_DecRef(arguments), Py_DecRef(keywords);
+  PyErr_Clear();
+}
+
+static void *on_exit_python(void *module, void *unused) {
+  (void)module, (void)unused;
+  void *thread = PyEval_SaveThread();
+  pthread_mutex_lock(&host.gate);
+  host.is_usable = false;
+  pthread_mutex_unlock(&host.gate);
+  PyEval_RestoreThread(thread);
+  is_exiting_python = true;
+  say_farewell();
+  is_exiting_python = false;
+  leakhunt_leave_python_frames();
+  return Py_BuildValue("");
+}
+
+// Only now has the child's interpreter forgotten the threads that were left behind.
+static void *on_fork(void *module, void *unused) {
+  (void)module, (void)unused;
+  __atomic_store_n(&host.is_usable, true, __ATOMIC_RELEASE);
+  return Py_BuildValue("");
+}
+
+// Runs on the main thread, between two of the program's instructions.
+static int adopt(void *unused) {
+  (void)unused;
+  static struct method exit_method = {"leakhunt_on_exit", on_exit_python, METH_NOARGS, NULL},
+                       fork_method = {"leakhunt_on_fork", on_fork, METH_NOARGS, NULL};
+  call("atexit", "register", Py_BuildValue("(N)", PyCFunction_NewEx(&exit_method, NULL, NULL)),
+       NULL);
+  call("posix", "register_at_fork", Py_BuildValue("()"),
+       Py_BuildValue("{sN}", "after_in_child", PyCFunction_NewEx(&fork_method, NULL, NULL)));
+  import_locks = attribute_of("_frozen_importlib", "_module_locks");
+  PyErr_Clear();
+  const char *allocator = getenv("PYTHONMALLOC");
+  if (allocator && *allocator && !strstr(allocator, "debug")) leakhunt_hook_python();
+  leakhunt_read_python_frames(minor_version);
+  STORE(is_adopted, true);
+  __atomic_store_n(&host.is_usable, true, __ATOMIC_RELEASE);
+  return 0;
+}
+
+// Python opens its first files on the main thread, just after it has become fit to be called.
+void adopt_python_if_ready(void) {
+  if (LIKELY(!LOAD(awaits_python)) || syscall(SYS_gettid) != getpid() || !Py_IsInitialized())
+    return;
+  STORE(awaits_python, Py_AddPendingCall(adopt, NULL) != 0);
+}
+
+static void with_python(void (*work)(bool), bool argument) {
+  if (is_exiting_python) return work(argument);
+  pthread_mutex_lock(&host.gate);
+  if (__atomic_load_n(&host.is_usable, __ATOMIC_ACQUIRE) && Py_IsInitialized()) {
+    int state = PyGILState_Ensure();
+    work(argument);
+    PyGILState_Release(state);
+  }
+  pthread_mutex_unlock(&host.gate);
+}
+
+static void look_for_imports(bool unused) {
+  (void)unused;
+  if (import_locks && PyObject_Size(import_locks) > 0)
+    host.last_import_ns = clock_ns(CLOCK_MONOTONIC);
+}
+
+bool python_is_starting(void) {
+  int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
+  if (!host.first_asked_ns) host.last_import_ns = host.first_asked_ns = now_ns;
+  if (!LOAD(is_adopted)) {
+    host.last_import_ns = now_ns;
+    return interpreter_address && now_ns - host.first_asked_ns < LONGEST_UNSTARTED_NS;
+  }
+  with_python(look_for_imports, false);
+  return now_ns - host.last_import_ns < IMPORTS_OVER_AFTER_NS &&
+         now_ns - host.first_asked_ns < LONGEST_START_UP_NS;
+}
+
+static int collect(void *unused) {
+  (void)unused;
+  int64_t began_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID);
+  PyType_ClearCache();
+  PyGC_Collect();  // which does nothing if the program has turned the collector off
+  STORE(shared->header.is_collector_off, !PyGC_IsEnabled());
+  int64_t rest_ns = (clock_ns(CLOCK_THREAD_CPUTIME_ID) - began_ns) * COLLECTION_COST_RATIO;
+  STORE(host.collection_due_ns, clock_ns(CLOCK_MONOTONIC) + rest_ns);
+  STORE(host.is_collection_pending, false);
+  return 0;
+}
+
+// A program with one thread may count on its finalizers running there, so that thread is asked.
+static void collect_on_a_fit_thread(bool is_last) {
+  int threads = 0;
+  for (void *thread = PyInterpreterState_ThreadHead(PyInterpreterState_Main()); thread;
+       thread = PyThreadState_Next(thread))
+    threads++;
+  if (is_last || threads > 2)
+    collect(NULL);
+  else
+    STORE(host.is_collection_pending, Py_AddPendingCall(collect, NULL) == 0);
+}
+
+void collect_python_garbage(bool is_last) {
+  int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
+  bool is_due = now_ns > LOAD(shared->header.began_ns) + FIRST_COLLECTION_NS &&
+                now_ns > LOAD(host.collection_due_ns) && !LOAD(host.is_collection_pending);
+  // A thread that calls exit from C may hold the GIL, for which the watcher may be waiting.
+  bool is_safe = is_exiting_python || !LOAD(shared->header.is_exiting);
+  if (is_safe && (is_last || is_due)) with_python(collect_on_a_fit_thread, is_last);
+}
+
+static void run_agent(bool is_exiting) {
+  void *globals = Py_BuildValue("{sysysi}", "agent", agent_path, "stem", file_stem, "is_exiting",
+                                (int)is_exiting);
+  if (globals)
+    Py_DecRef(
+        PyRun_StringFlags("import os, runpy\n"
+                          "start = runpy.run_path(os.fsdecode(agent))['start']\n"
+                          "start('_guest', os.fsdecode(stem), bool(is_exiting))\n",
+                          FILE_INPUT, globals, globals, NULL));
+  Py_DecRef(globals);
+  PyErr_Clear();
+}
+
+void inspect_python(bool is_exiting) {
+  if (is_exiting_python || !is_exiting) with_python(run_agent, is_exiting);
+}

@@ -1,0 +1,88 @@
+// The memory of the tables. It starts private, and becomes a file that the supervisor maps too.
+//
+// The probe's private tables lie in the same file as the shared ones. All of its memory is
+// then one constant, resident from the moment it is shared, that is easily taken out of RSS.
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "probe.h"
+
+enum { PRIVATE_TABLE_BYTES = 4 << 20, EXEC_LIMIT = 1000 };
+#define MAPPED_BYTES ((sizeof(struct shared) + PRIVATE_TABLE_BYTES + 0xffff) & ~0xffffull)
+
+struct shared *shared;
+char spool_folder[4096];
+PER_PROCESS char file_stem[4160];
+
+PER_PROCESS static char path[4200];
+PER_PROCESS static size_t reserved_bytes;
+PER_PROCESS static bool is_shared;
+
+// In a forked child they replace the parent's, at the same address.
+bool map_blank_tables(void) {
+  long address = syscall(SYS_mmap, shared, MAPPED_BYTES, PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_ANONYMOUS | (shared ? MAP_FIXED : 0), -1, 0);
+  if (address == -1) return false;
+  shared = (struct shared *)address;
+  shared->header.probe_bytes = MAPPED_BYTES;
+  shared->header.slots_used = 1;
+  return true;
+}
+
+void *reserve_table(size_t bytes) {
+  size_t start = ((sizeof(struct shared) + 63) & ~(size_t)63) + reserved_bytes;
+  reserved_bytes += (bytes + 63) & ~(size_t)63;
+  if (start + bytes > MAPPED_BYTES) abort();  // the sizes are constants: any run shows this mistake
+  return (char *)shared + start;
+}
+
+// Files are named by process and exec, so that an exec does not overwrite what came before.
+bool claim_file(void) {
+  long file = -1;
+  for (int exec = 0; file < 0 && exec < EXEC_LIMIT; exec++) {
+    snprintf(file_stem, sizeof file_stem, "%s/%d-%d", spool_folder, getpid(), exec);
+    snprintf(path, sizeof path, "%s.tables", file_stem);
+    file = open_privately(path, O_RDWR | O_CREAT | O_EXCL);
+    if (file < 0 && errno != EEXIST) return false;
+  }
+  return file >= 0 && syscall(SYS_close, file) == 0;
+}
+
+// Every page is written now: one that a full disk could not supply later would be a SIGBUS.
+// Counts that other threads change meanwhile are lost, which only shifts their level.
+static bool move_to_file(void) {
+  long file = open_privately(path, O_RDWR), count = 1;
+  if (file < 0) return false;
+  size_t written = 0;
+  for (; written < MAPPED_BYTES && count > 0; written += count > 0 ? (size_t)count : 0)
+    count = syscall(SYS_write, file, (char *)shared + written, MAPPED_BYTES - written);
+  bool is_moved =
+      written == MAPPED_BYTES && syscall(SYS_mmap, shared, MAPPED_BYTES, PROT_READ | PROT_WRITE,
+                                         MAP_SHARED | MAP_FIXED | MAP_POPULATE, file, 0) != -1;
+  if (!is_moved) syscall(SYS_ftruncate, file, 0);
+  syscall(SYS_close, file);
+  return is_moved;
+}
+
+// If there is no room, the process goes on unrecorded.
+bool share_tables(void) {
+  if (LOAD(is_shared) || !recording) return recording;
+  int saved_errno = errno;
+  enter_probe();
+  lock_tables();
+  if (!is_shared && (recording = move_to_file())) {
+    STORE(is_shared, true);
+    recount_slots();
+    flush_journal();
+    __atomic_store_n(&shared->header.layout_version, LAYOUT_VERSION, __ATOMIC_RELEASE);
+  }
+  unlock_tables();
+  leave_probe();
+  errno = saved_errno;
+  return recording;
+}

@@ -1,0 +1,135 @@
+// A thread that does, in a program with no agent, what the agent would: it closes windows, has
+// garbage collected, and takes the last checkpoint when it is told to or when the program exits.
+#include <errno.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "probe.h"
+
+// A process that ends sooner than this leaves nothing to read, and costs next to nothing.
+#define SHARED_FROM_NS (100 * MS)
+#define LEAST_START_UP_NS (20 * MS)
+#define LONGEST_WINDOW_NS (2000 * MS)
+#define LIFE_CHECK_NS (1000 * MS)
+// How long an exiting process waits for the supervisor to scan its memory.
+#define FAREWELL_PATIENCE_NS (45000 * MS)
+
+PER_PROCESS static struct {
+  int64_t born_ns, window_began_ns, window_iteration;
+  pid_t pid;
+  bool is_finishing;
+} life;
+
+static void sleep_ns(int64_t ns) { nanosleep(&(struct timespec){0, ns}, NULL); }
+
+// A long stretch with few iterations still gets its checkpoints; one with none needs none.
+static void keep_windows(int64_t now_ns) {
+  struct header *header = &shared->header;
+  if (LOAD(header->counted_by) == BY_NOTHING) {
+    bool has_begun = board->is_driven ? LOAD(board->requests) : true;
+    if (has_begun && now_ns - life.born_ns > LEAST_START_UP_NS && !python_is_starting())
+      count_by(board->is_driven ? BY_ALL_REQUESTS : BY_CLOCK);
+    return;
+  }
+  int64_t iteration = leakhunt_iterations();
+  if (iteration == life.window_iteration) return;
+  bool is_overdue = now_ns - life.window_began_ns > LONGEST_WINDOW_NS;
+  collect_python_garbage(false);
+  // A program that counts for itself closes its windows between two iterations, where it can.
+  if (is_overdue || LOAD(header->counted_by) <= BY_ALL_REQUESTS) close_window_if_due(is_overdue);
+  life.window_iteration = iteration;
+  if (is_overdue) life.window_began_ns = now_ns;
+}
+
+static bool finish(void) {
+  if (__atomic_exchange_n(&life.is_finishing, true, __ATOMIC_ACQ_REL)) return false;
+  collect_python_garbage(true);
+  leakhunt_checkpoint(true);
+  return true;
+}
+
+static void obey(bool is_exiting) {
+  int64_t deadline_ns = clock_ns(CLOCK_MONOTONIC) + FAREWELL_PATIENCE_NS;
+  while (LOAD(shared->header.order) == FINISH && clock_ns(CLOCK_MONOTONIC) < deadline_ns)
+    sleep_ns(5 * MS);
+  if (LOAD(shared->header.order) == INSPECT) inspect_python(is_exiting);
+  STORE(shared->header.phase, RELEASED);
+}
+
+// The tables are left as they stand: what teardown frees was still held until the end.
+void say_farewell(void) {
+  struct header *header = &shared->header;
+  if (getpid() != life.pid || !observing() || LOAD(header->counted_by) == BY_NOTHING) return;
+  STORE(header->is_exiting, true);
+  bool is_first = finish();
+  recording = false;
+  if (!is_first || !LOAD(header->wants_farewell)) return;
+  int64_t order = CARRY_ON;
+  __atomic_compare_exchange_n(&header->order, &order, FINISH, false, __ATOMIC_RELAXED,
+                              __ATOMIC_RELAXED);
+  obey(true);
+}
+
+// Registered late, so that it runs before the destructors of the program's globals.
+void watch_for_exit(void) {
+  static bool is_registered;
+  if (!__atomic_exchange_n(&is_registered, true, __ATOMIC_RELAXED)) atexit(say_farewell);
+}
+
+// The supervisor holds a lock on the spool for as long as it lives.
+static bool has_supervisor(void) {
+  long folder = open_privately(spool_folder, O_RDONLY | O_DIRECTORY);
+  if (folder < 0) return errno != ENOENT;
+  bool is_locked = syscall(SYS_flock, folder, LOCK_SH | LOCK_NB) != 0;
+  syscall(SYS_close, folder);
+  return is_locked;
+}
+
+// After pthread_exit in main, the process ends with its last thread, and this must not be it.
+static bool is_last_thread(void) {
+  char status[4096];
+  return read_small_file("/proc/self/status", status, sizeof status) &&
+         strstr(status, "\nState:\tZ") && status_field(status, "\nThreads:") <= 2;
+}
+
+static void *watch(void *unused) {
+  (void)unused;
+  pthread_setname_np(pthread_self(), "leakhunt");
+  for (int64_t checked_ns = life.born_ns;;) {
+    int64_t now_ns = clock_ns(CLOCK_MONOTONIC), age_ns = now_ns - life.born_ns;
+    if (now_ns - checked_ns > LIFE_CHECK_NS) {
+      checked_ns = now_ns;
+      if (is_last_thread()) return NULL;
+      if (!has_supervisor()) return kill(life.pid, SIGTERM), NULL;
+    }
+    if (observing() && !LOAD(life.is_finishing) && (age_ns < SHARED_FROM_NS || share_tables())) {
+      if (LOAD(shared->header.order) == CARRY_ON)
+        keep_windows(now_ns);
+      else if (finish())
+        obey(false);
+    }
+    // Windows are short at first, and there is no need to look far more often than they end.
+    int64_t nap_ns = (now_ns - (LOAD(shared->header.began_ns) ?: life.born_ns)) / 100 + TICK_NS / 2;
+    sleep_ns(nap_ns < 50 * MS ? nap_ns : 50 * MS);
+  }
+}
+
+void start_watcher(void) {
+  life.pid = getpid();
+  life.window_began_ns = life.born_ns = clock_ns(CLOCK_MONOTONIC);
+  // Signals are the program's, and must go to its own threads.
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  pthread_t thread;
+  enter_probe();
+  if (pthread_create(&thread, NULL, watch, NULL) == 0) pthread_detach(thread);
+  leave_probe();
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
