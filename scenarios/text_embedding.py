@@ -1,13 +1,13 @@
 """Tokenise a text, embed it with MiniLM in ONNX Runtime, and pool the result.
 
-`leakhunt demo` soaks this. EMBEDDING_MODEL names a folder with `tokenizer.json` and
-`onnx/model.onnx`, and PLANTED_LEAK_BYTES, if set, makes every request leak that much.
+`leakhunt demo` soaks this. The model comes from Hugging Face, unless EMBEDDING_MODEL names a
+folder with `tokenizer.json` and `onnx/model.onnx`. PLANTED_LEAK_BYTES, if set, makes every request
+leak that much.
 """
 
 import ctypes
 import os
 import random
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,9 +21,16 @@ TEXTS = [" ".join(random.Random(n).choices(WORDS, k=4 + n % 28)) for n in range(
 libc = ctypes.CDLL(None)
 
 
+def model_file(name: str) -> str:
+    if folder := os.environ.get("EMBEDDING_MODEL"):
+        return os.path.join(folder, name)
+    from huggingface_hub import hf_hub_download
+
+    return hf_hub_download("Xenova/all-MiniLM-L6-v2", name)
+
+
 def setup() -> tuple[Any, Any]:
-    folder = Path(os.environ["EMBEDDING_MODEL"])
-    tokenizer: Any = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer: Any = Tokenizer.from_file(model_file("tokenizer.json"))
     if hasattr(tokenizer, "compile"):  # tokenizers 1.0 and later
         tokenizer.padding = None
         tokenizer = tokenizer.compile()
@@ -31,7 +38,7 @@ def setup() -> tuple[Any, Any]:
         tokenizer.no_padding()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    return tokenizer, onnxruntime.InferenceSession(folder / "onnx/model.onnx", options)
+    return tokenizer, onnxruntime.InferenceSession(model_file("onnx/model.onnx"), options)
 
 
 def preprocess(state: tuple[Any, Any], i: int) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from leakhunt.record._result import RunResult
 from leakhunt.record._units import format_duration
 
 # The least length, before which a cache that fills steadily would too often pass for a leak.
-LEAST_SECONDS = 10.0
+LEAST_SECONDS = 9.0
 LEAST_ITERATIONS = 500
 MOST_SECONDS = 300.0
 # Looks are few and far apart, and a leak must show at two in a row. Looking again can

@@ -21,7 +21,7 @@ _PACKAGES = ("huggingface_hub", "onnx", "onnxruntime", "tokenizers")
 _MODEL_FILES = ("tokenizer.json", "onnx/model.onnx")
 
 
-def _download_model() -> Path:
+def download_model() -> Path:
     from huggingface_hub import hf_hub_download
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
@@ -41,7 +41,7 @@ def find_model(say: Callable[[str], None]) -> Path:
         )
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
-        folder = _download_model()
+        folder = download_model()
     except Exception as error:  # its errors have no common base, and all lead to the same place
         from leakhunt.hunt._small_model import write_small_model
 
