@@ -100,7 +100,7 @@ def _nested(one: tuple[object, ...], other: tuple[object, ...]) -> bool:
     return shorter > 0 and one[:shorter] == other[:shorter]
 
 
-def _is_part_of(pair: tuple[Cause, Cause]) -> bool:
+def is_part_of(pair: tuple[Cause, Cause]) -> bool:
     """Whether one cause's blocks hang from the other's: it then goes away when that is mended."""
     part, whole = pair
     if "thread" in (part.kind, whole.kind) or "fd" in (part.kind, whole.kind):
@@ -244,7 +244,7 @@ class _Grouping:
         for suspect in sorted(self._suspects, key=turn):
             if suspect.trend.shape == Shape.GROWING and not self._indexes_a_cache(suspect):
                 self._place(suspect)
-        while pair := next(filter(_is_part_of, permutations(self.causes, 2)), None):
+        while pair := next(filter(is_part_of, permutations(self.causes, 2)), None):
             part, whole = pair
             self.causes.remove(part)
             whole.absorbed += part.absorbed

@@ -16,6 +16,7 @@ from leakhunt.analysis._causes import (
     rate_of,
     share,
 )
+from leakhunt.analysis._parts import split_cause
 from leakhunt.analysis._series import Route, place_in, route_of, stack_of, stage_of
 from leakhunt.analysis._suspect import Suspect
 from leakhunt.record._recording import Recording, Site
@@ -157,4 +158,7 @@ def describe_causes(recording: Recording, causes: list[Cause]) -> list[Finding]:
             _BYTES_PER_RESOURCE if finding.kind in ("fd", "thread") else 1
         )
 
-    return sorted((_describe(recording, cause) for cause in causes), key=gravity, reverse=True)
+    findings = [_describe(recording, cause) for cause in causes]
+    for finding, cause in zip(findings, causes, strict=True):
+        finding.parts = [_describe(recording, part) for part in split_cause(recording, cause)]
+    return sorted(findings, key=gravity, reverse=True)

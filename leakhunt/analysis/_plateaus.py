@@ -101,6 +101,18 @@ def _by_line(recording: Recording, suspects: list[Suspect]) -> list[list[Suspect
     return sorted(groups.values(), key=lambda group: -sum(map(_plateau, group)))
 
 
+def _may_be_crumbs(recording: Recording, suspect: Suspect, causes: list[Cause]) -> bool:
+    """A native leak stays on its line. Free lists scatter Python's objects over any."""
+    route = route_of(recording, lead_site(suspect))
+    return any(
+        cause.kind not in ("native", "mmap")
+        or not member.sites
+        or route_of(recording, lead_site(member)) == route
+        for cause in causes
+        for member in cause.members
+    )
+
+
 def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Cause]) -> Plateaus:
     at = floats(recording.history.iteration)
     iterations = recording.history.iteration[-1]
@@ -147,7 +159,7 @@ def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Ca
             plateaus.levelled.append(growth)
     for group in _by_line(recording, open_questions):
         growth = _describe(recording, group)
-        if causes and growth.amount < _notable(growth.kind):
+        if growth.amount < _notable(growth.kind) and _may_be_crumbs(recording, group[0], causes):
             continue  # beside a leak, such crumbs are mostly its own, thinly sampled
         is_slowing = max(group, key=lambda each: each.live[-1]).trend.shape == Shape.SLOWING
         growth.reason = (

@@ -26,6 +26,8 @@ _ADVISED_ITERATIONS = 1000
 # The exact counters show a leak of this many blocks even if no stack of it is ever taken.
 _SURELY_SEEN_BLOCKS = 80
 _SMALLEST_BLOCK_BYTES = 16
+# A pool grows by up to twice what is kept in it. Far more than that is no leak's doing.
+_UNSEEN_BESIDE_LEAK_FACTOR = 4
 
 
 def _detect_warmup(recording: Recording) -> int:
@@ -54,6 +56,11 @@ def _judge_growth(recording: Recording, run: RunResult) -> None:
     run.levelled, run.undecided = plateaus.levelled, plateaus.undecided
     run.fragmentation_bytes = fragmentation_bytes(recording.history, parts)
     unseen = None if run.findings or run.undecided else unseen_growth(recording.history, parts)
+    if run.findings and (beside := unseen_growth(recording.history, parts)):
+        leaked = sum(each.per_iteration for each in run.findings)
+        is_explained = any(each.kind in ("mmap", "thread") for each in run.findings)
+        if not is_explained and beside.per_iteration > _UNSEEN_BESIDE_LEAK_FACTOR * leaked:
+            unseen = beside
     if unseen and unseen.per_iteration:
         run.undecided.append(unseen)
     elif unseen and not any(each.kind == "mmap" for each in run.levelled):
@@ -97,6 +104,8 @@ def judge(recording: Recording) -> RunResult:
         run.seconds, run.rss = history.seconds[-1], history.rss[-1]
         late = floats(history.iteration) >= 0.75 * run.iterations
         run.steady_rss = int(np.median(floats(history.rss)[late]))
+        run.peak_descriptors = int(exact_total(history, "fd").max())
+        run.peak_threads = int(exact_total(history, "thread").max())
         run.memory = split_rss(history).at_end()
         run.warmup_iterations = recording.warmup_iterations or _detect_warmup(recording)
     warmup = recording.warmup_iterations or 0

@@ -40,6 +40,7 @@ class Finding(Struct, kw_only=True):
     threads: list[str] = []
     advice: str = ""
     sites: list[int] = []  # in the recording
+    parts: list["Finding"] = []  # where it joins several functions' leaks, or several holders'
 
 
 class Growth(Struct, kw_only=True):
@@ -116,6 +117,8 @@ class RunResult(Struct, kw_only=True):
     fragmentation_bytes: int = 0
     rss: int = 0
     steady_rss: int = 0  # the median over the last quarter of the run
+    peak_descriptors: int = 0  # these two are the most at any checkpoint
+    peak_threads: int = 0
     peak: PeakMoment | None = None
     suggestions: list[str] = []  # ways to hold less memory, each from evidence in this run
     memory: Memory | None = None

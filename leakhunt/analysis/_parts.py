@@ -1,0 +1,54 @@
+"""Takes a cause apart, since one line can call two functions that leak for reasons of their own."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from itertools import permutations
+
+from leakhunt.analysis._causes import Cause, holder_of, is_part_of, lead_site, rate_of
+from leakhunt.analysis._series import stack_of
+from leakhunt.analysis._suspect import Suspect
+from leakhunt.record._recording import Recording
+
+# A part that is both rare and slight shows in one run and not in the next.
+_LEAST_BLOCKS = 80
+_LEAST_SHARE = 0.05
+# A module and one of its variables. The longer chains of one structure differ.
+_HOLDER_LINKS = 2
+# Beyond this it is a structure's many pieces, and asking which hangs from which is slow.
+_MOST_PARTS = 32
+
+
+def _origin(recording: Recording, cause: Cause, member: Suspect) -> Hashable:
+    """None where it cannot be told."""
+    if not member.sites:
+        return None
+    if cause.kind == "python":
+        return holder_of(member)[:_HOLDER_LINKS] or None
+    return frozenset(frame.function for frame in stack_of(recording, lead_site(member)))
+
+
+def split_cause(recording: Recording, cause: Cause) -> list[Cause]:
+    """Their members are the cause's, each once. Empty if it is one fault."""
+    least_rate = _LEAST_SHARE * sum(map(rate_of, cause.members))
+    least_blocks_per_iteration = _LEAST_BLOCKS / recording.history.iteration[-1]
+    groups: dict[Hashable, list[Suspect]] = defaultdict(list)
+    for member in cause.members:
+        groups[_origin(recording, cause, member)].append(member)
+    parts, crumbs = [], groups.pop(None, [])
+    for members in sorted(groups.values(), key=lambda each: -sum(map(rate_of, each))):
+        is_sure = (
+            sum(map(rate_of, members)) >= least_rate
+            or sum(each.blocks_per_iteration for each in members) >= least_blocks_per_iteration
+        )
+        if is_sure and len(parts) < _MOST_PARTS:
+            parts.append(Cause(cause.kind, members))
+        else:
+            crumbs += members
+    while pair := next(filter(is_part_of, permutations(parts, 2)), None):
+        part, whole = pair
+        parts.remove(part)
+        whole.members += part.members
+    if len(parts) < 2:
+        return []
+    parts[0].members += crumbs
+    return parts
