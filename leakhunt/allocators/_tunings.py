@@ -1,8 +1,6 @@
 """Named settings of an allocator: leakhunt's own, and the user's."""
 
-import difflib
 import os
-import tomllib
 from collections.abc import Collection
 from pathlib import Path
 
@@ -10,6 +8,7 @@ import msgspec
 
 from leakhunt._errors import UsageError
 from leakhunt._files import bundled
+from leakhunt._user_files import as_setting, nearest, read_toml
 
 
 class Tuning(msgspec.Struct):
@@ -27,27 +26,6 @@ def user_tunings_file() -> Path:
     return folder / "leakhunt" / "tunings.toml"
 
 
-def _parse_toml(path: Path) -> dict[str, object]:
-    try:
-        content = path.read_bytes()
-        is_utf16 = content[:2] in (b"\xff\xfe", b"\xfe\xff")
-        text = content.decode("utf-16" if is_utf16 else "utf-8-sig")
-        return tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeError as error:
-        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    except tomllib.TOMLDecodeError as error:
-        raise UsageError(f"{path} is not valid TOML: {error}.") from error
-
-
-def _setting(value: object) -> object:
-    """People leave the quotes off numbers."""
-    if isinstance(value, bool):
-        return str(int(value))
-    return str(value) if isinstance(value, int | float) else value
-
-
 def _read_tuning(where: str, table: object, allocators: Collection[str]) -> Tuning:
     if not isinstance(table, dict):
         raise UsageError(
@@ -55,10 +33,10 @@ def _read_tuning(where: str, table: object, allocators: Collection[str]) -> Tuni
         )
     fields = {key.lower(): value for key, value in table.items()}
     for key in fields.keys() - set(Tuning.__struct_fields__):
-        (nearest,) = difflib.get_close_matches(key, Tuning.__struct_fields__, n=1, cutoff=0)
-        raise UsageError(f"{where} has an unknown key, {key!r}. Did you mean {nearest}?")
+        meant = nearest(key, Tuning.__struct_fields__)
+        raise UsageError(f"{where} has an unknown key, {key!r}. Did you mean {meant}?")
     if isinstance(settings := fields.get("environment"), dict):
-        fields["environment"] = {name: _setting(value) for name, value in settings.items()}
+        fields["environment"] = {name: as_setting(value) for name, value in settings.items()}
     try:
         tuning = msgspec.convert(fields, Tuning)
     except msgspec.ValidationError as error:
@@ -75,7 +53,7 @@ def read_tunings(allocators: Collection[str]) -> dict[str, Tuning]:
     """The user's file may replace a tuning of leakhunt's, but not an allocator."""
     tunings = {}
     for path in (bundled("allocators/tunings.toml"), user_tunings_file()):
-        for name, table in _parse_toml(path).items() if path.is_file() else ():
+        for name, table in read_toml(path).items() if path.is_file() else ():
             where = f"In {path}, [{name}]"
             if name.lower() in (*allocators, "all"):
                 raise UsageError(f"{where} bears a name that is taken. Choose another.")

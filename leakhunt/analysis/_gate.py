@@ -1,17 +1,33 @@
 """Passes or fails a result against budgets."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
 
 from leakhunt._errors import ExitStatus
 from leakhunt.analysis._advice import where
-from leakhunt.record._result import Check, Gate, Result, RunResult
-from leakhunt.record._units import format_amount, format_size
+from leakhunt.analysis._budgets import Budgets
+from leakhunt.analysis._leak_checks import check_leaks
+from leakhunt.analysis._suppressions import Rule
+from leakhunt.record._result import Check, Gate, Place, Result, RunResult
+from leakhunt.record._units import format_amount, format_duration, format_size
+
+__all__ = ["Budgets", "apply_gate", "gravest_status", "run_exit_status", "unused_rules"]
+
+# With fewer, the 99th percentile is just the slowest iteration.
+_LEAST_TIMED_ITERATIONS = 100
+_GRAVEST_FIRST = (
+    ExitStatus.INTERRUPTED,
+    ExitStatus.INTERNAL,
+    ExitStatus.USAGE,
+    ExitStatus.WORKLOAD_FAILED,
+    ExitStatus.FAILED_GATE,
+    ExitStatus.INCONCLUSIVE,
+    ExitStatus.DONE,
+)
+_STATUS_OF = {"failed": ExitStatus.FAILED_GATE, "inconclusive": ExitStatus.INCONCLUSIVE}
 
 
-@dataclass(frozen=True)
-class Budgets:
-    leak_bytes_per_iteration: float | None = None  # none: any leak fails
-    peak_rss_bytes: float | None = None
+def gravest_status(statuses: Iterable[int]) -> ExitStatus:
+    return min(map(ExitStatus, statuses), key=_GRAVEST_FIRST.index, default=ExitStatus.DONE)
 
 
 def run_exit_status(runs: list[RunResult]) -> ExitStatus:
@@ -21,87 +37,99 @@ def run_exit_status(runs: list[RunResult]) -> ExitStatus:
     return ExitStatus.DONE if statuses == {"completed"} else ExitStatus.WORKLOAD_FAILED
 
 
-def _check_leaks(run: RunResult, budget: float | None) -> Check:
-    leaks = [each for each in run.findings if each.kind not in ("fd", "thread")]
-    measured = sum(each.per_iteration for each in leaks)
-    check = Check(
+def _check_ceiling(
+    run: RunResult,
+    name: str,
+    sentence: str,
+    show: Callable[[float], str],
+    measured: float,
+    allowed: float,
+) -> Check:
+    return Check(
         allocator=run.allocator,
-        name="leak",
-        outcome="passed",
-        message=run.summary if run.verdict != "leak" else "No memory leaks.",
-        allowed=budget or 0.0,
+        name=name,
+        outcome="failed" if measured > allowed else "passed",
+        message=f"{sentence} {show(measured)}; {show(allowed)} allowed.",
+        allowed=allowed,
         measured=measured,
     )
-    allowed = f"{format_size(budget)} allowed" if budget else "none allowed"
-    if leaks:
-        check.message = f"Leaks {format_size(measured)} an iteration{where(leaks[0])}; {allowed}."
-    # Growth that is undecided counts against a budget at its present rate, which is its highest.
-    open_rate = sum(each.per_iteration for each in run.undecided)
-    if sum(each.interval[0] for each in leaks) > (budget or 0) or (leaks and not budget):
-        check.outcome = "failed"
-    elif leaks and sum(each.interval[1] for each in leaks) + open_rate > (budget or 0):
+
+
+def _check_levels(run: RunResult, budgets: Budgets) -> Iterator[Check]:
+    if (allowed := budgets.peak_rss_bytes) is not None:
+        check = _check_ceiling(run, "peak", "RSS peaked at", format_size, run.peak_rss, allowed)
+        if check.outcome == "failed" and run.peak and run.peak.holders:
+            holder = run.peak.holders[0]
+            amount = format_amount(holder.kind, holder.amount)
+            check.message += f" The largest part, {amount}, was allocated{where(holder)}."
+            check.place = holder.place
+        yield check
+    count = "{:,.0f}".format
+    for name, sentence, show, measured, allowed in (
+        ("steady", "RSS settled at", format_size, run.steady_rss, budgets.steady_rss_bytes),
+        ("peak-fds", "Open descriptors reached", count, run.peak_descriptors, budgets.descriptors),
+        ("peak-threads", "Threads reached", count, run.peak_threads, budgets.threads),
+    ):
+        if allowed is not None and run.iterations:
+            yield _check_ceiling(run, name, sentence, show, measured, allowed)
+
+
+def _check_latency(run: RunResult, stage: str, allowed: float) -> Check:
+    name, stages = f"p99-{stage}", {each.stage: each for each in run.latency}
+    if (latency := stages.get(stage)) is None:
+        timed = f" Choose from {', '.join(stages)}." if stages else ""
+        message = f"No stage named {stage} was timed, so its budget cannot be checked.{timed}"
+        return Check(allocator=run.allocator, name=name, outcome="error", message=message)
+    sentence = f"The p99 of {stage} is"
+    check = _check_ceiling(run, name, sentence, format_duration, latency.p99_seconds, allowed)
+    if latency.count < _LEAST_TIMED_ITERATIONS:
         check.outcome = "inconclusive"
-        check.message += " The budget lies within the margin of error: soak for longer."
-    elif run.smallest_visible_per_iteration is None:
-        check.outcome, check.message = "inconclusive", f"{run.summary} {run.advice}"
-    elif run.undecided and not (budget and open_rate <= budget):
+        check.message += f" Only {latency.count} iterations were timed: soak for longer."
+    elif latency.traced_densely and check.outcome == "failed":
         check.outcome = "inconclusive"
-        check.message = f"Something is still growing. {run.summary} {run.advice}"
-    elif budget and run.smallest_visible_per_iteration > budget:
-        check.outcome = "inconclusive"
-        needed = run.iterations * run.smallest_visible_per_iteration / budget
-        check.message = (
-            f"This run is too short to see a leak of {format_size(budget)} an iteration. "
-            f"Soak for {needed:,.0f} iterations."
-        )
+        check.message += " Dense tracing of what grows slowed it: mend that, or soak for longer."
     return check
 
 
-def _check_run(run: RunResult, budgets: Budgets) -> list[Check]:
-    allocator, checks = run.allocator, []
+def _check_run(run: RunResult, budgets: Budgets) -> Iterator[Check]:
+    allocator = run.allocator
     if run.status != "completed":
         message = f"The soak ended early ({run.status}): {run.stop_reason}."
-        checks.append(Check(allocator=allocator, name="workload", outcome="error", message=message))
-    checks.append(_check_leaks(run, budgets.leak_bytes_per_iteration))
-    for finding in run.findings:
-        if finding.kind in ("fd", "thread"):
-            rate = format_amount(finding.kind, finding.per_iteration)
-            checks.append(
-                Check(
-                    allocator=allocator,
-                    name=finding.kind,
-                    outcome="failed",
-                    message=f"Leaks {rate} an iteration{where(finding)}; none allowed.",
-                    allowed=0.0,
-                    measured=finding.per_iteration,
-                )
-            )
-    if (allowed := budgets.peak_rss_bytes) is not None:
-        checks.append(
-            Check(
-                allocator=allocator,
-                name="peak",
-                outcome="failed" if run.peak_rss > allowed else "passed",
-                message=f"RSS peaked at {format_size(run.peak_rss)}; "
-                f"{format_size(allowed)} allowed.",
-                allowed=allowed,
-                measured=run.peak_rss,
-            )
-        )
+        yield Check(allocator=allocator, name="workload", outcome="error", message=message)
+    yield from check_leaks(run, budgets)
+    yield from _check_levels(run, budgets)
+    if run.status == "completed":
+        yield from (_check_latency(run, *budget) for budget in budgets.p99_seconds.items())
     if run.fragmentation_bytes:
         message = f"The allocator holds {format_size(run.fragmentation_bytes)} that was freed."
-        checks.append(
-            Check(allocator=allocator, name="fragmentation", outcome="warning", message=message)
+        yield Check(allocator=allocator, name="fragmentation", outcome="warning", message=message)
+
+
+def unused_rules(rules: Iterable[Rule], checks: list[Check], runs: list[RunResult]) -> list[Check]:
+    """Only soaks that were judged to their end can say that a rule is no longer needed."""
+    if any(run.status != "completed" or run.smallest_visible_per_iteration is None for run in runs):
+        return []
+    used = {check.rule for check in checks}
+    return [
+        Check(
+            allocator="",
+            name="unused-suppression",
+            outcome="warning",
+            message=f"{rule} ({rule.file}:{rule.line}) suppressed nothing. Remove or correct it.",
+            place=Place(rule.file, rule.line, "", str(rule)),
+            rule=str(rule),
         )
-    return checks
+        for rule in dict.fromkeys(rules)
+        if str(rule) not in used
+    ]
 
 
 def apply_gate(result: Result, budgets: Budgets) -> Gate:
     checks = [check for run in result.runs for check in _check_run(run, budgets)]
-    outcomes = {check.outcome for check in checks}
-    status = run_exit_status(result.runs)
-    if status == ExitStatus.DONE and "failed" in outcomes:
-        status = ExitStatus.FAILED_GATE
-    elif status == ExitStatus.DONE and "inconclusive" in outcomes:
-        status = ExitStatus.INCONCLUSIVE
+    statuses = [run_exit_status(result.runs)]
+    statuses += [_STATUS_OF[check.outcome] for check in checks if check.outcome in _STATUS_OF]
+    if any(check.outcome == "error" and check.name != "workload" for check in checks):
+        statuses.append(ExitStatus.USAGE)
+    status = gravest_status(statuses)
+    checks += unused_rules(budgets.suppressions, checks, result.runs)
     return Gate(passed=status == ExitStatus.DONE, exit_status=int(status), checks=checks)

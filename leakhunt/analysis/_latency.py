@@ -5,14 +5,14 @@ import numpy as np
 from leakhunt.record._recording import Histogram, Recording
 from leakhunt.record._result import Latency
 
-_STAGE_ORDER = ("step", "preprocess", "infer", "postprocess")
+STAGES = ("step", "preprocess", "infer", "postprocess")
 # Fewer than this share are the run's first windows, which are warm-up and not typical.
 _LEAST_THIN_SHARE = 0.2
 
 
 def stage_latencies(recording: Recording) -> list[Latency]:
     latencies = []
-    for stage in _STAGE_ORDER:
+    for stage in STAGES:
         thin = recording.latency_thin.get(stage, Histogram())
         dense = recording.latency_dense.get(stage, Histogram())
         with_dense = sum(thin.count) < _LEAST_THIN_SHARE * (sum(thin.count) + sum(dense.count))

@@ -34,7 +34,8 @@ def split_cause(recording: Recording, cause: Cause) -> list[Cause]:
     groups: dict[Hashable, list[Suspect]] = defaultdict(list)
     for member in cause.members:
         groups[_origin(recording, cause, member)].append(member)
-    parts, crumbs = [], groups.pop(None, [])
+    parts: list[Cause] = []
+    crumbs = groups.pop(None, [])
     for members in sorted(groups.values(), key=lambda each: -sum(map(rate_of, each))):
         is_sure = (
             sum(map(rate_of, members)) >= least_rate

@@ -1,5 +1,6 @@
 """Where things are printed: results on standard output, all else on standard error."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -7,9 +8,13 @@ import click
 from rich.console import Console
 
 from leakhunt._errors import UsageError
+from leakhunt.hunt._plan_gate import PlanOutcome
 from leakhunt.hunt._soak import Outcome
 from leakhunt.record._folder import REPORT
+from leakhunt.record._result import Result
+from leakhunt.report._annotations import render_annotations
 from leakhunt.report._json import render_json
+from leakhunt.report._markdown import render_gate_summary
 from leakhunt.report._terminal import print_result
 
 _WIDEST = 110
@@ -25,7 +30,7 @@ def say(text: str) -> None:
     click.echo(text, err=True)
 
 
-def print_outcome(outcome: Outcome, as_json: bool) -> None:
+def print_outcome(outcome: Outcome | PlanOutcome, as_json: bool) -> None:
     if as_json:
         sys.stdout.buffer.write(render_json(outcome.result).encode())
         for run in outcome.result.runs:
@@ -35,6 +40,20 @@ def print_outcome(outcome: Outcome, as_json: bool) -> None:
     print_result(console(), outcome.result)
     if (outcome.folder / REPORT).exists():
         click.echo(f"\nReport: {click.format_filename(outcome.folder / REPORT)}")
+
+
+def tell_github(result: Result, as_json: bool) -> None:
+    """Under GitHub Actions, which reads commands from both streams."""
+    if os.environ.get("GITHUB_ACTIONS") != "true" or result.gate is None:
+        return
+    workspace = Path(os.environ.get("GITHUB_WORKSPACE", ""))
+    click.echo(render_annotations(result.gate, workspace), nl=False, err=as_json)
+    if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
+        try:
+            with open(summary, "a", encoding="utf-8") as file:
+                file.write(render_gate_summary(result))
+        except OSError as error:
+            say(f"The step summary could not be written to {summary}: {error.strerror}.")
 
 
 def check_writable(path: Path) -> None:

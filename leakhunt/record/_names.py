@@ -1,5 +1,6 @@
-"""Native names cut down to what a person needs. The recording keeps them whole."""
+"""Names cut down to what a person needs. The recording keeps them whole."""
 
+import os
 import re
 
 from leakhunt.record._recording import Frame
@@ -8,6 +9,12 @@ _ABI_TAG = re.compile(r"\.(cpython-\w+-[\w-]+|abi3)(?=\.so)")
 _OPERATOR = re.compile(r"operator\s*(\(\)|<<=?|>>=?|<=>|[<>]=?|->\*?)")
 _CLONE_SUFFIX = re.compile(r"(\.(constprop|isra|part|cold|lto_priv|llvm)(\.\d+)?)+$")
 _ANONYMOUS = "(anonymous namespace)::"
+_PACKAGE_ROOT = re.compile(r".*/(?:site-packages|dist-packages|lib/python3\.\d+t?)/")
+
+
+def short_path(file: str) -> str:
+    """From the package's root, or the name alone: the rest means nothing on another machine."""
+    return _PACKAGE_ROOT.sub("", file) if _PACKAGE_ROOT.match(file) else os.path.basename(file)
 
 
 def short_library(name: str) -> str:

@@ -162,18 +162,33 @@ class AllocatorChoice(Struct, kw_only=True):
 class Check(Struct, kw_only=True):
     """One question that the gate asked of one run."""
 
-    allocator: str
+    allocator: str  # empty where it is about no one run
     name: str
     outcome: Literal["passed", "warning", "failed", "inconclusive", "error"]
     message: str
     allowed: float | None = None
     measured: float | None = None
+    findings: list[Finding] = []  # the leaks that it counted, or excused
+    place: Place | None = None  # the line that it is about, where that is not a leak's
+    rule: str | None = None  # of suppression
+    scenario: str | None = None  # its name in a plan
 
 
 class Gate(Struct, kw_only=True):
     passed: bool
     exit_status: int
     checks: list[Check]
+
+
+class Cell(Struct, kw_only=True):
+    """One scenario of a plan, under one allocator."""
+
+    name: str
+    scenario: str
+    allocator: str
+    exit_status: int
+    folder: str | None  # its run folder, inside the plan's; none if it was not soaked
+    runs: list[int]  # positions in the result's runs
 
 
 class Result(Struct, kw_only=True):
@@ -183,3 +198,4 @@ class Result(Struct, kw_only=True):
     runs: list[RunResult]
     allocators: AllocatorChoice | None = None  # where more than one was soaked
     gate: Gate | None = None
+    cells: list[Cell] = []  # of a plan, whose path is then the scenario

@@ -51,6 +51,16 @@ def parse_duration(text: str) -> float:
     return seconds
 
 
+def parse_rate(text: str) -> tuple[float | None, float | None]:
+    """Bytes an iteration and bytes an hour, of which the text gives one."""
+    size, slash, period = (part.strip() for part in text.partition("/"))
+    if not slash or period.lower() in ("it", "iter", "iteration"):
+        return parse_size(size), None
+    if period.lower() not in _TIME_UNITS:
+        raise UsageError(f"{text!r} is not a rate. Write 64B for an iteration, or 10MiB/h.")
+    return None, parse_size(size) * 3600 / _TIME_UNITS[period.lower()]
+
+
 def parse_count(text: str) -> int:
     spelt = text.strip().lower()
     if re.fullmatch(r"\d{1,3}(,\d{3})+", spelt):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from leakhunt._errors import UsageError
+from leakhunt.record._names import short_path
 from leakhunt.record._recording import Run
 from leakhunt.record._result import Result
 from leakhunt.report._csv import render_stacks_csv, render_timeline_csv
@@ -14,7 +15,6 @@ from leakhunt.report._folded import render_folded
 from leakhunt.report._html import Baseline, render_html
 from leakhunt.report._json import render_json
 from leakhunt.report._markdown import render_markdown
-from leakhunt.report._names import short_path
 from leakhunt.report._pprof import render_pprof
 from leakhunt.report._processes import (
     Process,

@@ -11,14 +11,15 @@ import msgspec
 from markupsafe import Markup
 
 from leakhunt.analysis._advice import KIND_NAMES, where
-from leakhunt.record._names import short_function
+from leakhunt.record._names import short_function, short_path
 from leakhunt.record._recording import Run
 from leakhunt.record._result import Finding, Growth, Result
 from leakhunt.record._units import format_amount, format_duration, format_size
 from leakhunt.report import _facts as facts
+from leakhunt.report import _gate_text as gate_text
 from leakhunt.report._evidence import Evidence, evidence_for
 from leakhunt.report._markdown import render_markdown
-from leakhunt.report._names import frame_kind, short_path
+from leakhunt.report._names import frame_kind
 from leakhunt.report._page_data import StackTable, process_data
 from leakhunt.report._processes import Process, lead_process, processes_of
 from leakhunt.report._profile import UNIT_OF, VIEW_TITLES, profile_of
@@ -82,7 +83,7 @@ def _as_text(value: object) -> object:
 
 
 @functools.cache
-def _template() -> jinja2.Template:
+def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE / "page"),
         autoescape=True,
@@ -96,6 +97,7 @@ def _template() -> jinja2.Template:
     )
     environment.globals.update(
         facts=facts,
+        gate_text=gate_text,
         amount=format_amount,
         where=where,
         frame_kind=frame_kind,
@@ -106,7 +108,7 @@ def _template() -> jinja2.Template:
         PART_NAMES=PART_NAMES,
         VIEW_TITLES=VIEW_TITLES,
     )
-    return environment.get_template("report.html")
+    return environment
 
 
 def _joined(names: tuple[str, ...]) -> str:
@@ -148,7 +150,8 @@ def render_html(
         "stacks": stacks.data(),
     }
     script = _joined(_SCRIPTS)
-    return _template().render(
+    page = _templates().get_template("report.html")
+    return page.render(
         manifest=run.manifest,
         result=result,
         processes=processes,
@@ -162,3 +165,9 @@ def render_html(
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         data=_embedded_json(data),
     )
+
+
+def render_plan_html(result: Result) -> str:
+    """A grid of scenarios by allocators, whose cells lead to their own pages."""
+    page = _templates().get_template("plan.html")
+    return page.render(result=result, style=Markup(_joined(_STYLES)))

@@ -4,11 +4,19 @@ import re
 from collections.abc import Iterable, Iterator
 
 from leakhunt.analysis._advice import KIND_NAMES, where
+from leakhunt.record._names import short_path
 from leakhunt.record._recording import Manifest, Recording
 from leakhunt.record._result import AllocatorChoice, Finding, Gate, Result, RunResult
 from leakhunt.record._units import format_amount, format_size
 from leakhunt.report import _facts as facts
-from leakhunt.report._names import full_label, short_path
+from leakhunt.report._gate_text import (
+    check_text,
+    failing_leaks,
+    gate_word,
+    grid_table,
+    notable_checks,
+)
+from leakhunt.report._names import full_label
 from leakhunt.report._processes import Process
 from leakhunt.report._text import limit_text, plain, rate_text
 from leakhunt.report._timeline import PART_NAMES
@@ -64,6 +72,10 @@ def _finding(recording: Recording, finding: Finding) -> Iterator[str]:
             f"{'>' if number == place.line else ' '} {number:>4}  {line}".rstrip()
             for number, line in context
         )
+    yield from _stack_and_advice(finding)
+
+
+def _stack_and_advice(finding: Finding) -> Iterator[str]:
     if finding.stack:
         hidden = len(finding.stack) - _FRAMES_SHOWN
         yield "Allocated at (innermost last):"
@@ -121,7 +133,7 @@ def _allocators(processes: list[Process], choice: AllocatorChoice | None) -> Ite
 
 def _gate(gate: Gate) -> Iterator[str]:
     yield f"### Gate: {'passed' if gate.passed else 'not passed'}"
-    yield _bullets([(each.outcome, f"{each.allocator}: {each.message}") for each in gate.checks])
+    yield _bullets([(each.outcome, check_text(each)) for each in gate.checks])
 
 
 def _sections(
@@ -160,3 +172,23 @@ def render_markdown(
     manifest: Manifest, result: Result, processes: list[Process], shown: Process
 ) -> str:
     return "\n\n".join(_sections(manifest, result, processes, shown)) + "\n"
+
+
+def _summary_sections(result: Result) -> Iterator[str]:
+    assert result.gate is not None
+    yield f"## leakhunt gate {gate_word(result.gate)}: {_prose(result.scenario)}"
+    if result.cells:
+        yield _table(grid_table(result))
+    if checks := notable_checks(result):
+        yield _bullets([(each.outcome, check_text(each)) for each in checks])
+    for finding in failing_leaks(result.gate)[:_FINDINGS_SHOWN]:
+        yield "### " + _prose(f"Leak of {KIND_NAMES[finding.kind]}{where(finding)}")
+        yield _bullets([("Rate", rate_text(finding)), *facts.finding_facts(finding)])
+        if finding.place and finding.place.source:
+            yield _block([finding.place.source], "python")
+        yield from _stack_and_advice(finding)
+
+
+def render_gate_summary(result: Result) -> str:
+    """For the page of a CI job."""
+    return "\n\n".join(_summary_sections(result)) + "\n\n"

@@ -1,20 +1,10 @@
 """How frames and their files are named in flamegraphs, and matched between two runs."""
 
-import os
-import re
-
-from leakhunt.record._names import short_function
+from leakhunt.record._names import short_function, short_path
 from leakhunt.record._recording import Frame, Recording
 from leakhunt.report._text import frame_label, plain
 
 FrameKey = tuple[str, str, str | None, str]
-
-_PACKAGE_ROOT = re.compile(r".*/(?:site-packages|dist-packages|lib/python3\.\d+t?)/")
-
-
-def short_path(file: str) -> str:
-    """From the package's root, or the name alone: the rest means nothing on another machine."""
-    return _PACKAGE_ROOT.sub("", file) if _PACKAGE_ROOT.match(file) else os.path.basename(file)
 
 
 def full_label(frame: Frame) -> str:

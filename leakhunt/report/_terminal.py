@@ -15,7 +15,6 @@ from leakhunt.record._names import short_function
 from leakhunt.record._recording import Failure, Frame
 from leakhunt.record._result import (
     Finding,
-    Gate,
     Growth,
     Result,
     RunResult,
@@ -23,6 +22,7 @@ from leakhunt.record._result import (
     Verdict,
 )
 from leakhunt.record._units import format_amount, format_duration, format_number, format_size
+from leakhunt.report import _gate_text as gate_text
 from leakhunt.report._facts import extent_text, failure_text, peak_stands_out, peak_text
 from leakhunt.report._text import frame_position, held_by_text, limit_text, plain, rate_text
 
@@ -228,15 +228,31 @@ def _gravest(runs: list[RunResult]) -> RunResult:
     return min(runs, key=lambda run: get_args(Verdict).index(run.verdict))
 
 
-def _gate(gate: Gate) -> Iterator[RenderableType]:
-    for check in gate.checks:
+def _gate(result: Result) -> Iterator[RenderableType]:
+    assert result.gate is not None
+    for check in gate_text.notable_checks(result):
         outcome = Text(f"  {check.outcome:<13}", _COLOURS[check.outcome])
-        yield outcome + _text(f"{check.allocator}: {check.message}")
-    outcomes = {check.outcome for check in gate.checks}
-    worst = next(
-        (each for each in ("error", "failed", "inconclusive") if each in outcomes), "passed"
-    )
-    yield _badge(worst, f"gate {worst}")
+        yield outcome + _text(gate_text.check_text(check))
+    word = gate_text.gate_word(result.gate)
+    yield _badge(word, f"gate {word}") + Text(f" {gate_text.tally(result)}" if result.cells else "")
+
+
+def _plan(result: Result) -> Iterator[RenderableType]:
+    assert result.gate is not None
+    for leak in gate_text.failing_leaks(result.gate)[:_FINDINGS_SHOWN]:
+        yield _badge("leak") + _text(f" {rate_text(leak)}", "bold")
+        yield _facts(
+            [("Where", _stack(leak)), ("Held by", held_by_text(leak)), ("Next", leak.advice)]
+        )
+        yield Text()
+    grid = gate_text.grid_table(result)
+    table = Table(box=None, padding=(0, 0, 0, 2), header_style="dim")
+    for heading in grid.headings:
+        table.add_column(_text(heading), overflow="fold")
+    for name, *cells in grid.rows:
+        colours = [_COLOURS.get(cell.partition(",")[0], "") for cell in cells]
+        table.add_row(_text(name), *map(_text, cells, colours))
+    yield table
 
 
 def _screen(result: Result) -> Iterator[RenderableType]:
@@ -244,6 +260,13 @@ def _screen(result: Result) -> Iterator[RenderableType]:
     for run in failures.values():
         assert run.failure is not None
         yield from _failure(run, run.failure)
+    yield from _plan(result) if result.cells else _soak(result)
+    if result.gate:
+        yield Text()
+        yield from _gate(result)
+
+
+def _soak(result: Result) -> Iterator[RenderableType]:
     # One run is told in full: the first with the overall verdict.
     lead = _gravest(result.runs)
     if lead.iterations or not lead.failure:
@@ -262,9 +285,6 @@ def _screen(result: Result) -> Iterator[RenderableType]:
     if len(result.runs) > 1:
         yield Text()
         yield from _comparison(result)
-    if result.gate:
-        yield Text()
-        yield from _gate(result.gate)
 
 
 def print_tidily(console: Console, parts: Iterable[RenderableType]) -> None:

@@ -1,0 +1,56 @@
+"""Rules that name known leaks, in LeakSanitizer's syntax."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from leakhunt._errors import UsageError
+from leakhunt.record._names import short_function, short_path
+from leakhunt.record._recording import Frame
+
+# A `#` with no space before it belongs to a name, such as a C++ lambda's.
+_COMMENT = re.compile(r"(^|\s)#.*")
+
+
+@dataclass(frozen=True)
+class Rule:
+    pattern: str
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"leak:{self.pattern}"
+
+    def _names(self, frame: Frame) -> Iterator[str]:
+        yield from (frame.function, short_function(frame), frame.library or "")
+        if frame.file:
+            # Else `leak:onnxruntime` would excuse all of a checkout in `onnxruntime-demo/`.
+            is_whole = frame.library or "/" in self.pattern
+            yield frame.file if is_whole else short_path(frame.file)
+            yield os.path.basename(frame.file)
+
+    def matches(self, stack: Sequence[Frame]) -> bool:
+        """Any part of a function, file or library will do, unless `^` or `$` anchors it."""
+        body = self.pattern.removeprefix("^").removesuffix("$")
+        wanted = re.compile(
+            "^" * self.pattern.startswith("^")
+            + ".*".join(map(re.escape, body.split("*")))
+            + "$" * self.pattern.endswith("$")
+        )
+        return any(name and wanted.search(name) for frame in stack for name in self._names(frame))
+
+
+def parse_rules(text: str, file: str) -> list[Rule]:
+    rules = []
+    for number, line in enumerate(text.split("\n"), start=1):
+        if not (content := _COMMENT.sub("", line).strip()):
+            continue
+        kind, _, pattern = (part.strip() for part in content.partition(":"))
+        if kind.lower() != "leak" or not pattern.strip("^$"):
+            raise UsageError(
+                f"{file}:{number}: {content[:80]!r} is not a rule. Write `leak:` and part of the "
+                "name of a function, file or library, such as leak:libfoo.so."
+            )
+        rules.append(Rule(pattern, file, number))
+    return rules

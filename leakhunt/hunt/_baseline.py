@@ -1,0 +1,48 @@
+"""Reads a baseline: a run folder, or just the `result.json` of a run or of a plan."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from leakhunt._errors import UsageError
+from leakhunt._user_files import read_text
+from leakhunt.hunt._soak import open_run
+from leakhunt.record._folder import MANIFEST, RESULT, is_run_folder
+from leakhunt.record._recording import FORMAT
+from leakhunt.record._result import Result, RunResult
+
+
+def default_name(scenario: str) -> str:
+    return Path(scenario).name.removesuffix(".py")
+
+
+@dataclass(frozen=True)
+class Baseline:
+    result: Result
+
+    def runs_of(self, scenario: str) -> tuple[RunResult, ...]:
+        """By its name in a plan, or by its file. One that a plan lacked has no known leaks."""
+        runs, cells = self.result.runs, self.result.cells
+        if not cells:
+            return tuple(runs)
+        own = [cell for cell in cells if cell.name == scenario] or [
+            cell for cell in cells if default_name(cell.scenario) == default_name(scenario)
+        ]
+        return tuple(run for at, run in enumerate(runs) if any(at in cell.runs for cell in own))
+
+
+def read_baseline(path: Path) -> Baseline:
+    if is_run_folder(path) or path.name == MANIFEST:
+        return Baseline(open_run(path).result)
+    file = path / RESULT if path.is_dir() else path
+    remedy = f"Give a run folder, or the {RESULT} of an earlier soak or gate."
+    if not file.exists():
+        raise UsageError(f"{file} does not exist. {remedy}")
+    try:
+        result = msgspec.json.decode(read_text(file), type=Result)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UsageError(f"{file} is not a result of leakhunt ({error}). {remedy}") from error
+    if result.format > FORMAT:
+        raise UsageError(f"{file} has format {result.format}. Upgrade leakhunt to read it.")
+    return Baseline(result)

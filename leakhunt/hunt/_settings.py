@@ -1,0 +1,169 @@
+"""Turns settings as people write them, in a plan, a flag or a call, into options and budgets.
+
+A key is a flag's name with underscores. A value is the text that the flag takes, or a number, a
+list or a table where that is natural.
+"""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from leakhunt._errors import UsageError
+from leakhunt._user_files import as_setting, nearest, read_text
+from leakhunt.analysis._budgets import Budgets
+from leakhunt.analysis._latency import STAGES
+from leakhunt.analysis._suppressions import parse_rules
+from leakhunt.hunt._baseline import read_baseline
+from leakhunt.record._units import MIB, parse_count, parse_duration, parse_rate, parse_size
+
+# What one setting gives: fields of SoakOptions, or of Budgets.
+Fields = dict[str, Any]
+# It is given the value, and the folder that paths start from.
+_Reader = Callable[[Any, Path], Fields]
+
+
+def _text(value: object) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, bool) or not isinstance(value, str | int | float | os.PathLike):
+        raise UsageError(f"{value!r} is not a text or a number. Give one value, in quotes.")
+    if not (text := str(value).strip()):
+        raise UsageError("It is empty. Give it a value, or leave it out.")
+    return text
+
+
+def _texts(value: object) -> list[str]:
+    return [_text(each) for each in (value if isinstance(value, list | tuple) else [value])]
+
+
+def path_from(folder: Path, value: object) -> str:
+    return os.path.normpath(folder / os.path.expanduser(_text(value)))
+
+
+def _name_or_path(folder: Path, text: str) -> str:
+    if "/" not in text and not (folder / text).exists():
+        return text
+    path = path_from(folder, text)
+    return path if "/" in path else f"./{path}"
+
+
+def _one(name: str, parse: Callable[[str], object]) -> _Reader:
+    return lambda value, _: {name: parse(_text(value))}
+
+
+def _switch(name: str) -> _Reader:
+    def read(value: object, _: Path) -> Fields:
+        if not isinstance(value, bool):
+            raise UsageError(f"{value!r} is neither true nor false. Write one, without quotes.")
+        return {name: value}
+
+    return read
+
+
+def _pairs(value: object, example: str) -> dict[str, Any]:
+    """A table, or NAME=VALUE texts. It is not quoted back, since it may be a secret."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    texts = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(each, str) and "=" in each for each in texts):
+        raise UsageError(f"Each value needs its name, as in {example}.")
+    return dict(str(each).split("=", 1) for each in texts)
+
+
+def _allocators(value: object, folder: Path) -> Fields:
+    if not (names := _texts(value)):
+        raise UsageError("It is empty. Name an allocator, or leave it out.")
+    is_path = re.compile(r"/|\.so").search
+    chosen = [_name_or_path(folder, each) if is_path(each) else each for each in names]
+    return {"allocators": tuple(chosen)}
+
+
+def _environment(value: object, _: Path) -> Fields:
+    settings = {name: as_setting(each) for name, each in _pairs(value, "THREADS=2").items()}
+    for name, setting in settings.items():
+        if not re.fullmatch(r"[A-Za-z_]\w*", name) or not isinstance(setting, str):
+            raise UsageError("Each variable needs a plain name, and a text or a number for value.")
+    return {"environment": settings}
+
+
+def _memory_limit(text: str) -> int:
+    if (limit_bytes := int(parse_size(text))) < MIB:
+        raise UsageError(f"{text!r} is too little for any process. Give a size such as 2GiB.")
+    return limit_bytes
+
+
+def _max_leak(value: object, _: Path) -> Fields:
+    per_iteration, per_hour = parse_rate(_text(value))
+    return {"leak_bytes_per_iteration": per_iteration, "leak_bytes_per_hour": per_hour}
+
+
+def _max_p99(value: object, _: Path) -> Fields:
+    budgets = {name.strip().lower(): each for name, each in _pairs(value, "infer=20ms").items()}
+    for stage in budgets.keys() - set(STAGES):
+        raise UsageError(f"No stage is named {stage!r}. Did you mean {nearest(stage, STAGES)}?")
+    return {"p99_seconds": {stage: parse_duration(_text(each)) for stage, each in budgets.items()}}
+
+
+def _suppressions(value: object, folder: Path) -> Fields:
+    files = [path_from(folder, each) for each in _texts(value)]
+    rules = [rule for file in files for rule in parse_rules(read_text(Path(file)), file)]
+    return {"suppressions": tuple(rules)}
+
+
+SOAK_KEYS: dict[str, _Reader] = {
+    "allocator": _allocators,
+    "allocators": _allocators,
+    "iterations": _one("iterations", parse_count),
+    "duration": _one("duration_seconds", parse_duration),
+    "warmup": _one("warmup_iterations", parse_count),
+    "python": lambda value, folder: {"python": _name_or_path(folder, _text(value))},
+    "threads": _one("threads", parse_count),
+    "repeat": _one("repeat", parse_count),
+    "env": _environment,
+    "memory_limit": _one("memory_limit_bytes", _memory_limit),
+    "stall_timeout": _one("stall_seconds", parse_duration),
+    "tracemalloc": _switch("tracemalloc"),
+    "memray": _switch("memray"),
+}
+BUDGET_KEYS: dict[str, _Reader] = {
+    "max_leak": _max_leak,
+    "max_peak": _one("peak_rss_bytes", parse_size),
+    "max_steady": _one("steady_rss_bytes", parse_size),
+    "max_fds": _one("descriptors", parse_count),
+    "max_threads": _one("threads", parse_count),
+    "max_p99": _max_p99,
+    "suppressions": _suppressions,
+    "baseline": lambda value, folder: {"baseline": read_baseline(Path(path_from(folder, value)))},
+}
+
+
+def read_fields(
+    settings: Mapping[str, object],
+    readers: Mapping[str, _Reader],
+    folder: Path = Path(),
+    label: Callable[[str], str] = str,
+) -> Fields:
+    """A value of None is one that was not given. `label` names a key in an error."""
+    fields: Fields = {}
+    for key, value in settings.items():
+        if key not in readers:
+            raise UsageError(f"{label(key)} is unknown. Did you mean {nearest(key, readers)}?")
+        try:
+            fields |= {} if value is None else readers[key](value, folder)
+        except UsageError as error:
+            raise UsageError(f"{label(key)}: {error}") from None
+    return fields
+
+
+def budgets_for(fields: Fields, scenario: str) -> Budgets:
+    """`scenario` picks its own runs from a baseline that holds a whole plan's."""
+    if baseline := fields.get("baseline"):
+        fields = fields | {"baseline": baseline.runs_of(scenario)}
+    return Budgets(**fields)
+
+
+def read_budgets(scenario: str = "", /, **settings: object) -> Budgets:
+    """Such as `read_budgets(max_leak="10MiB/h", max_p99={"infer": "20ms"})`."""
+    return budgets_for(read_fields(settings, BUDGET_KEYS), scenario)

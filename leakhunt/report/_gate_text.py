@@ -1,0 +1,75 @@
+"""What every report of a gate shares."""
+
+from leakhunt._errors import ExitStatus
+from leakhunt.analysis._identity import is_same_leak
+from leakhunt.record._result import Cell, Check, Finding, Gate, Result
+from leakhunt.record._units import format_size
+from leakhunt.report._facts import Table
+
+STATUS_WORDS: dict[int, str] = dict.fromkeys(ExitStatus, "error") | {
+    ExitStatus.DONE: "passed",
+    ExitStatus.FAILED_GATE: "failed",
+    ExitStatus.INCONCLUSIVE: "inconclusive",
+    ExitStatus.INTERRUPTED: "interrupted",
+}
+
+
+def gate_word(gate: Gate) -> str:
+    outcomes = {check.outcome for check in gate.checks}
+    gravest_first = ("error", "failed", "inconclusive")
+    return next((each for each in gravest_first if each in outcomes), "passed")
+
+
+def tally(result: Result) -> str:
+    passed = sum(cell.exit_status == ExitStatus.DONE for cell in result.cells)
+    return f"{passed} of {len(result.cells)} passed."
+
+
+def check_text(check: Check) -> str:
+    subject = ", ".join(filter(None, (check.scenario, check.allocator)))
+    return f"{subject}: {check.message}" if subject else check.message
+
+
+def notable_checks(result: Result) -> list[Check]:
+    """A plan's grid speaks for the checks that simply passed."""
+    assert result.gate is not None
+    return [
+        check
+        for check in result.gate.checks
+        if not result.cells or check.outcome != "passed" or check.findings or check.name == "fixed"
+    ]
+
+
+def failing_leaks(gate: Gate) -> list[Finding]:
+    """Each once, though several allocators or scenarios found it."""
+    leaks: list[Finding] = []
+    for check in gate.checks:
+        for leak in check.findings if check.outcome == "failed" else ():
+            if not any(is_same_leak(leak, each, same_code=True) for each in leaks):
+                leaks.append(leak)
+    return leaks
+
+
+def grid(result: Result) -> tuple[list[str], dict[str, list[Cell | None]]]:
+    """A plan's allocators, and each scenario's cell under each of them."""
+    cells = {(cell.name, cell.allocator): cell for cell in result.cells}
+    allocators = list(dict.fromkeys(cell.allocator for cell in result.cells))
+    return allocators, {
+        name: [cells.get((name, allocator)) for allocator in allocators] for name, _ in cells
+    }
+
+
+def cell_peak(result: Result, cell: Cell) -> str:
+    peak = max((result.runs[at].peak_rss for at in cell.runs), default=0)
+    return f"peak {format_size(peak)}" if peak else ""
+
+
+def grid_table(result: Result) -> Table:
+    def text(cell: Cell) -> str:
+        return ", ".join(filter(None, (STATUS_WORDS[cell.exit_status], cell_peak(result, cell))))
+
+    allocators, rows = grid(result)
+    return Table(
+        ["Scenario", *allocators],
+        [[name, *(text(cell) if cell else "" for cell in row)] for name, row in rows.items()],
+    )
