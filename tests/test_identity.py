@@ -74,6 +74,7 @@ def test_the_same_leak(old, new):
     ("old", "new"),
     [
         (leak(), leak(kind="mmap")),
+        (leak(native=("run", "a", "inlined code")), leak(native=("run", "b", "inlined code"))),
         (leak(), leak(native=("run", "encode"))),
         (leak(native=("decode", "xmalloc")), leak(native=("encode", "xmalloc"))),
         (leak(native=("decode", "new_buffer")), leak(native=("encode", "new_buffer"))),
@@ -87,6 +88,13 @@ def test_the_same_leak(old, new):
 def test_different_leaks(old, new):
     assert not is_same_leak(old, new)
     assert not is_same_leak(new, old)
+
+
+def test_debug_information_changes_nothing():
+    plain, detailed = leak(native=("decode",)), leak(native=("decode",))
+    for name in ("grow", "reserve"):
+        detailed.stack.append(Frame(name, "foo.cc", 3, "libfoo.so", inlined=True))
+    assert is_same_leak(plain, detailed)
 
 
 def test_in_unchanged_code_another_line_is_another_leak():

@@ -2,7 +2,7 @@
 
 import os
 
-from leakhunt.record._names import function_in_library, short_function, short_library
+from leakhunt.record._names import NAMELESS, function_in_library, short_function, short_library
 from leakhunt.record._recording import Frame, Kind
 from leakhunt.record._result import Finding, Growth, PeakHolder, Place, RunResult
 from leakhunt.record._units import format_amount, format_size
@@ -26,6 +26,7 @@ def culprit(stack: list[Frame]) -> str | None:
         if frame.library is None:
             return None
         is_plumbing = frame.library.startswith(("libc.so", "libstdc++", "ld-linux"))
+        is_plumbing |= frame.function == NAMELESS
         if is_plumbing or short_function(frame).startswith(("std::", "__gnu_cxx::", "alloc::")):
             continue
         is_named = not frame.function.startswith(f"{frame.library}+")

@@ -11,7 +11,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from leakhunt.record._names import short_function, short_library
+from leakhunt.record._names import NAMELESS, short_function, short_library
 from leakhunt.record._recording import Frame
 from leakhunt.record._result import Finding, Place
 
@@ -20,7 +20,7 @@ _LIBRARY_SUFFIX = re.compile(r"([-_.](?:[0-9a-f]{8,}|[rv]?\d+(?:\.\d+)*(?:\.dev)
 # Rust's hashes, ABI tags, symbol versions, and the dated namespaces of abseil and ICU.
 _BUILD_MARKS = re.compile(r"::h[0-9a-f]{16}$|\[(abi:\w+|[0-9a-f]{8,})\]|@.*$|(?<=lts|icu)_\d+")
 _PLUMBING_LIBRARIES = ("libc.so", "libstdc++", "ld-linux")
-_PLUMBING_NAMESPACES = ("std::", "__gnu_cxx::", "alloc::", "core::", "<alloc::", "inlined code")
+_PLUMBING_NAMESPACES = ("std::", "__gnu_cxx::", "alloc::", "core::", "<alloc::", NAMELESS)
 # Every leak of a library passes through its own wrapper of malloc, which tells none apart.
 _MALLOC_WRAPPER = re.compile(r"(malloc|calloc|realloc|strdup|operator new(\[\])?)\w{0,2}$", re.I)
 _TOKEN = re.compile(r"""\"[^"]*"|'[^']*'|#.*|\w+|\S""")
@@ -56,6 +56,9 @@ def native_origin(stack: Sequence[Frame]) -> list[Frame]:
 
 def is_same_origin(old: Sequence[Frame], new: Sequence[Frame]) -> bool:
     """Whether the native ends of two stacks are one function's allocation."""
+    if not all(any(frame.library and frame.file for frame in each) for each in (old, new)):
+        # Inlined calls show only with debug information, which one of the builds lacks.
+        old, new = ([frame for frame in each if not frame.inlined] for each in (old, new))
     one, other = native_origin(old), native_origin(new)
     if not one or not other:
         return not one and not other

@@ -5,6 +5,9 @@ import re
 
 from leakhunt.record._recording import Frame
 
+# What capture calls an inlined function that has no name.
+NAMELESS = "inlined code"
+
 _ABI_TAG = re.compile(r"\.(cpython-\w+-[\w-]+|abi3)(?=\.so)")
 _OPERATOR = re.compile(r"operator\s*(\(\)|<<=?|>>=?|<=>|[<>]=?|->\*?)")
 _CLONE_SUFFIX = re.compile(r"(\.(constprop|isra|part|cold|lto_priv|llvm)(\.\d+)?)+$")
@@ -39,7 +42,7 @@ def _without_brackets(name: str) -> str:
 def short_function(frame: Frame) -> str:
     name = frame.function
     # A Rust name that opens with a bracket is `<Type as Trait>::method`, and needs it.
-    if frame.library is None or name.startswith("<"):
+    if frame.library is None or name.startswith("<") or name == NAMELESS:
         return name
     if name.startswith(f"{frame.library}+"):
         return short_library(name)
