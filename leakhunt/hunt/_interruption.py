@@ -6,9 +6,12 @@ from typing import Any
 
 
 class Interruption:
+    """One inside another takes over its count, and hands it back."""
+
     def __init__(self) -> None:
         self.count = 0
         self._previous: dict[int, Any] = {}
+        self._outer: Interruption | None = None
 
     def _note(self, *_: object) -> None:
         self.count += 1
@@ -17,8 +20,14 @@ class Interruption:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 self._previous[number] = signal.signal(number, self._note)
+            owner = getattr(self._previous[signal.SIGINT], "__self__", None)
+            if isinstance(owner, Interruption):
+                self._outer = owner
+                self.count, owner.count = self.count + owner.count, 0
         return self
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
+        if self._outer:
+            self._outer.count += self.count
