@@ -1,6 +1,7 @@
 """The gate: budgets, suppressions and baselines."""
 
 import json
+import re
 import subprocess
 from xml.etree import ElementTree
 
@@ -8,9 +9,12 @@ import numpy as np
 import pytest
 from scripted import leak, record, ring, vocabulary
 
+from leakhunt._errors import UsageError
 from leakhunt.analysis._gate import Budgets, apply_gate
+from leakhunt.analysis._gate_stopping import GateStopper
 from leakhunt.analysis._suppressions import parse_rules
-from leakhunt.analysis._verdict import judge_run
+from leakhunt.analysis._verdict import judge, judge_run
+from leakhunt.cli._main import command_line
 from leakhunt.hunt._settings import read_budgets
 from leakhunt.record._recording import Frame, Histogram, Manifest, Run
 from leakhunt.report._json import render_json
@@ -108,6 +112,21 @@ def test_p99(timed, stage, budget, status):
     assert gate_of(record(N, **timed), max_p99={stage: budget}).exit_status == status
 
 
+@pytest.mark.parametrize(
+    ("looks", "settings", "stops"),
+    [
+        ([record(N)], {}, [True]),
+        ([record(N), record(2 * N)], {"max_leak": "0.1B"}, [False, True]),
+        ([record(N, leak(N))] * 2, {}, [False, True]),
+        ([record(N, leak(N), FADING)] * 2 + [record(N, leak(N))], {"max_leak": 70}, [0, 0, 1]),
+        ([record(N, leak(N))] + [record(N, leak(N), leak(N))] * 2, {"max_leak": 70}, [0, 0, 1]),
+    ],
+)
+def test_with_no_length_it_soaks_until_the_gate_has_an_answer(looks, settings, stops):
+    stopper = GateStopper(read_budgets(**settings))
+    assert [bool(stopper.reason_to_stop(judge(each), 10)) for each in looks] == stops
+
+
 def test_levels(cli, write_scenario):
     scenario = write_scenario("""
         import threading
@@ -140,10 +159,12 @@ def test_levels(cli, write_scenario):
     ],
 )
 def test_a_wrong_budget_is_refused_before_the_soak(
-    cli, write_scenario, tmp_path, flag, value, words
+    monkeypatch, write_scenario, tmp_path, flag, value, words
 ):
-    done = cli("gate", write_scenario("def step(state, i): pass"), flag, value)
-    assert (done.returncode, words in done.stderr) == (2, True), done.stderr
+    monkeypatch.chdir(tmp_path)
+    arguments = ["gate", str(write_scenario("def step(state, i): pass")), flag, value]
+    with pytest.raises(UsageError, match=re.escape(words)):
+        command_line(arguments, standalone_mode=False)
     assert not (tmp_path / "leakhunt-runs").exists()
 
 
