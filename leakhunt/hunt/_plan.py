@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -31,6 +32,7 @@ CELLS = "cells"
 _PLAN_KEYS = ("format", "scenarios")
 _ENTRY_KEYS = ("scenario", "name")
 _LENGTHS = ("iterations", "duration_seconds")
+_LONGEST_FOLDER_NAME = 60  # at four bytes a letter, within a file system's 255
 _EXAMPLE = 'scenarios = ["scenario.py"]'
 
 
@@ -79,7 +81,7 @@ def _layered(*layers: Fields) -> Fields:
 
 
 def _folder_name(text: str) -> str:
-    return re.sub(r"[^\w.+-]|^\.", "_", text)[:100]
+    return re.sub(r"[^\w.+-]|^\.", "_", unicodedata.normalize("NFC", text)[-_LONGEST_FOLDER_NAME:])
 
 
 class _Table:
@@ -143,7 +145,7 @@ def _defaults(path: Path) -> _Table:
                 f"{path} has no [tool.leakhunt]. Add one, with {_EXAMPLE}, or name a scenario."
             )
     # A later format's keys would be reported as misspelt.
-    if (stated := document.get("format", PLAN_FORMAT)) != PLAN_FORMAT:
+    if str(stated := document.get("format", PLAN_FORMAT)) != str(PLAN_FORMAT):
         raise UsageError(
             f"{path} has format {stated!r}, and this leakhunt reads format {PLAN_FORMAT}. "
             "Correct that, or upgrade leakhunt."
