@@ -40,6 +40,7 @@ class Finding(Struct, kw_only=True):
     threads: list[str] = []
     advice: str = ""
     sites: list[int] = []  # in the recording
+    parts: list["Finding"] = []  # where it joins several functions' leaks, or several holders'
 
 
 class Growth(Struct, kw_only=True):
@@ -116,6 +117,8 @@ class RunResult(Struct, kw_only=True):
     fragmentation_bytes: int = 0
     rss: int = 0
     steady_rss: int = 0  # the median over the last quarter of the run
+    peak_descriptors: int = 0  # these two are the most at any checkpoint
+    peak_threads: int = 0
     peak: PeakMoment | None = None
     suggestions: list[str] = []  # ways to hold less memory, each from evidence in this run
     memory: Memory | None = None
@@ -159,18 +162,33 @@ class AllocatorChoice(Struct, kw_only=True):
 class Check(Struct, kw_only=True):
     """One question that the gate asked of one run."""
 
-    allocator: str
+    allocator: str  # empty where it is about no one run
     name: str
     outcome: Literal["passed", "warning", "failed", "inconclusive", "error"]
     message: str
     allowed: float | None = None
     measured: float | None = None
+    findings: list[Finding] = []  # the leaks that it counted, or excused
+    place: Place | None = None  # the line that it is about, where that is not a leak's
+    rule: str | None = None  # of suppression
+    scenario: str | None = None  # its name in a plan
 
 
 class Gate(Struct, kw_only=True):
     passed: bool
     exit_status: int
     checks: list[Check]
+
+
+class Cell(Struct, kw_only=True):
+    """One scenario of a plan, under one allocator."""
+
+    name: str
+    scenario: str
+    allocator: str
+    exit_status: int
+    folder: str | None  # its run folder, inside the plan's; none if it was not soaked
+    runs: list[int]  # positions in the result's runs
 
 
 class Result(Struct, kw_only=True):
@@ -180,3 +198,4 @@ class Result(Struct, kw_only=True):
     runs: list[RunResult]
     allocators: AllocatorChoice | None = None  # where more than one was soaked
     gate: Gate | None = None
+    cells: list[Cell] = []  # of a plan, whose path is then the scenario
