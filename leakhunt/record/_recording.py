@@ -135,6 +135,30 @@ class Failure(Struct):
     stage: str | None = None
 
 
+class Replies(Struct):
+    """Those of a DJL model. A batch or a stream counts as one."""
+
+    count: int
+    errors: int
+    first_error: Failure | None = None
+
+
+class NotFinite(Struct):
+    iteration: int
+    stage: str
+    where: str  # such as `result['scores'][0, 3]`
+    value: str  # such as `nan` or `-inf`, which JSON has no number for
+
+
+class Finiteness(Struct):
+    """What `--check-finite` saw. Each stage of each iteration gives one result."""
+
+    checked: int  # results that held floating-point numbers
+    not_finite: int
+    first: NotFinite | None = None
+    unreadable: str | None = None  # a type that raised when it was read
+
+
 class TracedGrowth(Struct):
     """One line of tracemalloc's snapshot difference."""
 
@@ -157,6 +181,8 @@ class Recording(Struct, omit_defaults=True):
     status: Status | None = None  # none while it runs, or if leakhunt was killed
     stop_reason: str = ""
     failure: Failure | None = None
+    replies: Replies | None = None
+    finiteness: Finiteness | None = None
     allocator_library: str = ""
     allocator_preload: str = ""  # what LD_PRELOAD would say in production; empty for glibc
     allocator_package: str = ""  # Debian's

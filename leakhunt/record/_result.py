@@ -4,7 +4,15 @@ from typing import Literal
 
 from msgspec import Struct
 
-from leakhunt.record._recording import Failure, Frame, Kind, Status, TracedGrowth
+from leakhunt.record._recording import (
+    Failure,
+    Finiteness,
+    Frame,
+    Kind,
+    Replies,
+    Status,
+    TracedGrowth,
+)
 
 # In order of precedence: the first that applies is the verdict.
 Verdict = Literal["leak", "fragmentation", "inconclusive", "bounded", "clean"]
@@ -124,6 +132,8 @@ class RunResult(Struct, kw_only=True):
     latency: list[Latency] = []
     tracemalloc: list[TracedGrowth] | None = None
     failure: Failure | None = None
+    replies: Replies | None = None  # of a DJL model
+    finiteness: Finiteness | None = None  # with --check-finite
     notes: list[str] = []
 
 
