@@ -7,6 +7,7 @@ from typing import Any
 
 ORDERS = "orders.json"
 REQUEST = "request.json"
+OUTPUTS = "outputs.json"
 STAGES = (None, "setup", "step", "preprocess", "infer", "postprocess", "teardown")
 
 _POLL_SECONDS = 0.005
@@ -21,11 +22,15 @@ class Channel:
         self._spool = spool
         self._sent = 0
 
-    def send(self, subject: str, **content: object) -> None:
-        path = os.path.join(self._spool, message_name(self._sent))
-        with open(path + ".partial", "w", encoding="ascii") as file:
-            json.dump({"subject": subject, **content}, file)
+    def write(self, name: str, content: object) -> None:
+        path = os.path.join(self._spool, name)
+        with open(path + ".partial", "wb") as file:
+            # Not `json.dump`, which leaves reference cycles behind.
+            file.write(json.dumps(content).encode())
         os.rename(path + ".partial", path)
+
+    def send(self, subject: str, **content: object) -> None:
+        self.write(message_name(self._sent), {"subject": subject, **content})
         self._sent += 1
 
     def receive(self, name: str) -> Any:

@@ -3,12 +3,15 @@
 import inspect
 import threading
 from collections.abc import Callable
+from functools import partial
 from types import CoroutineType
 from typing import Any
 
 from ._channel import STAGES
 from ._probe import Probe
 from ._scenario import Scenario
+
+_NO_STAGE = STAGES.index(None)
 
 
 class ScenarioError(Exception):
@@ -28,6 +31,30 @@ class Driver:
         self._stages = [(STAGES.index(name), call) for name, call in scenario.stages.items()]
         self._is_async = any(map(inspect.iscoroutinefunction, scenario.stages.values()))
         self._loop: Any = None
+        self._next_iteration = probe.next_iteration
+        self._watch = watch = scenario.watch
+        if watch and watch.checks_finite:
+            self._add_checks(watch.check)
+
+    def _add_checks(self, check: Callable[[object, str, int], None]) -> None:
+        """Each is a stage of its own, with no name, so that it is neither timed nor blamed."""
+        next_iteration, iteration = self._next_iteration, -1
+
+        def note_iteration() -> int:
+            nonlocal iteration
+            iteration = next_iteration()
+            return iteration
+
+        def check_result(stage: str, _state: Any, result: Any) -> Any:
+            check(result, stage, iteration)
+            return result
+
+        self._next_iteration = note_iteration
+        self._stages = [
+            each
+            for stage, call in self._stages
+            for each in ((stage, call), (_NO_STAGE, partial(check_result, str(STAGES[stage]))))
+        ]
 
     def complete(self, outcome: Any) -> Any:
         if not inspect.isawaitable(outcome):
@@ -40,13 +67,17 @@ class Driver:
         return self._loop.run_until_complete(outcome)
 
     def run_window(self, state: Any) -> None:
-        if self._is_async:
-            self.complete(self._run_async(state))
-        else:
-            self._run_plainly(state)
+        try:
+            if self._is_async:
+                self.complete(self._run_async(state))
+            else:
+                self._run_plainly(state)
+        finally:
+            if self._watch:
+                self._watch.publish()
 
     def _run_plainly(self, state: Any) -> None:
-        next_iteration, enter_stage = self._probe.next_iteration, self._probe.enter_stage
+        next_iteration, enter_stage = self._next_iteration, self._probe.enter_stage
         (first_stage, first_call), *later_stages = self._stages
         stage, i = first_stage, -1
         try:
@@ -71,7 +102,7 @@ class Driver:
         first_stage = self._stages[0][0]
         stage, i = first_stage, -1
         try:
-            while (i := self._probe.next_iteration()) >= 0:
+            while (i := self._next_iteration()) >= 0:
                 value = i
                 for stage, call in self._stages:
                     if stage != first_stage:

@@ -7,8 +7,15 @@ import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from ._channel import Channel
+
+if TYPE_CHECKING:
+    from ._djl_replies import Replies
+    from ._outputs import OutputWatch
+
+MODEL_SUFFIX = ".djl-model"
 PIPELINE = ("preprocess", "infer", "postprocess")
 _ARGUMENTS = {
     "setup": (),
@@ -25,9 +32,13 @@ class InvalidScenarioError(Exception):
 
 
 class Scenario:
-    def __init__(self, module: ModuleType, label: str) -> None:
+    def __init__(self, module: ModuleType, label: str, functions: object = None) -> None:
+        """`functions` has `step` and the rest, where the user's module does not."""
         self.module = module
-        found = {name: getattr(module, name) for name in _ARGUMENTS if hasattr(module, name)}
+        self.replies: Replies | None = None
+        self.watch: OutputWatch | None = None
+        owner = functions or module
+        found = {name: getattr(owner, name) for name in _ARGUMENTS if hasattr(owner, name)}
         # A scenario with `step` may well call helpers that bear the stages' names.
         names = ["step"] if "step" in found else list(PIPELINE)
         missing = [name for name in names if name not in found]
@@ -46,6 +57,14 @@ class Scenario:
         self.setup: Callable[[], Any] | None = found.get("setup")
         self.teardown: Callable[[Any], Any] | None = found.get("teardown")
         self.stages: dict[str, Callable[[Any, Any], Any]] = {name: found[name] for name in names}
+
+    def watch_outputs(self, channel: Channel, checks_finite: bool) -> None:
+        """Call it before a driver is made."""
+        if checks_finite or self.replies:
+            from ._outputs import OutputWatch  # other soaks do not pay for it
+
+            self.watch = OutputWatch(channel, self.replies, checks_finite)
+            self.watch.publish()
 
 
 def _check_function(label: str, name: str, function: Any) -> None:
@@ -83,7 +102,7 @@ def _compile(path: str, label: str) -> Any:
         raise InvalidScenarioError(f"{label} is not Python source. Give a .py file.") from None
 
 
-def _load_file(path: str, label: str) -> ModuleType:
+def load_file(path: str, label: str) -> ModuleType:
     code = _compile(path, label)
     name = os.path.splitext(os.path.basename(path))[0]
     module = ModuleType(f"{name}_scenario" if name in sys.modules else name)
@@ -94,7 +113,7 @@ def _load_file(path: str, label: str) -> ModuleType:
     return module
 
 
-def _load_module(name: str) -> ModuleType:
+def load_module(name: str) -> ModuleType:
     sys.path.insert(0, os.getcwd())
     try:
         spec = importlib.util.find_spec(name)
@@ -113,5 +132,12 @@ def _load_module(name: str) -> ModuleType:
 
 
 def load_scenario(label: str, path: str | None) -> Scenario:
-    """`label` is what the user typed: the file at `path`, or else a module's name."""
-    return Scenario(_load_file(path, label) if path else _load_module(label), label)
+    """`label` is what the user typed: the file at `path`, or else a module's name.
+
+    For a DJL model it is the folder, and `path` is the file that was prepared from it.
+    """
+    if path and path.endswith(MODEL_SUFFIX):
+        from ._djl import load_model  # with logging and more, which other scenarios do not need
+
+        return load_model(label, path)
+    return Scenario(load_file(path, label) if path else load_module(label), label)

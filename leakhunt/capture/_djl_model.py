@@ -1,0 +1,143 @@
+"""Reads a DJL Serving model's folder, as the server does before it starts a Python worker."""
+
+import codecs
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import javaproperties
+
+from leakhunt._errors import UsageError
+from leakhunt.agent._djl_file import ModelSettings
+
+PROPERTIES = "serving.properties"
+DEFAULT_ENTRY_POINT = "model.py"
+
+# A request's place in a batch is written with three digits.
+_LARGEST_BATCH = 1000
+_SKLEARN_SUFFIXES = (".skops", ".joblib", ".pkl", ".pickle", ".cloudpkl")
+_SOAK_THE_SERVER = "Soak the whole server with `leakhunt run`."
+
+
+def read_properties(path: Path) -> dict[str, str]:
+    """As Java reads them: in Latin-1, with escapes and continued lines. The file is optional."""
+    try:
+        content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+        if b"\0" in content:
+            raise UsageError(
+                f"{path} is UTF-16 or binary, which DJL cannot read. Save it as ASCII."
+            )
+        properties = javaproperties.loads(content)
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+    except javaproperties.InvalidUEscapeError as error:
+        raise UsageError(
+            f"In {path}, {error.escape} is not a Unicode escape. Write a backslash as \\\\."
+        ) from None
+    # Java sends half of a surrogate pair as a question mark.
+    return {
+        name.encode(errors="replace").decode(): value.encode(errors="replace").decode()
+        for name, value in properties.items()
+    }
+
+
+def _options_in(environment: Mapping[str, str]) -> dict[str, str]:
+    options = {}
+    for variable, value in environment.items():
+        if variable.startswith("OPTION_") and value:
+            name = variable.removeprefix("OPTION_")
+            name = name.lower() if re.fullmatch(r"[A-Z_\d]+", name) else name
+            options["entryPoint" if name == "entrypoint" else name] = value
+    return options
+
+
+def _is_true(value: str | None) -> bool:
+    return (value or "").strip().lower() == "true"
+
+
+def _check_servable(folder: Path, engine: str, properties: Mapping[str, str]) -> None:
+    engine = engine.strip()
+    if engine == "MPI" or _is_true(properties.get("mpi_mode")):
+        problem = "runs under MPI, in several processes"
+    elif engine != "Python":
+        problem = f"has engine={engine}, and only engine=Python has a worker of its own"
+    elif (folder / "MAR-INF").is_dir():
+        problem = "is a TorchServe archive"
+    elif properties.get("rolling_batch", "disable").strip() != "disable" and not _is_true(
+        properties.get("async_mode")
+    ):
+        problem = "uses option.rolling_batch, whose requests the Java side schedules"
+    else:
+        return
+    raise UsageError(f"The model in {folder} {problem}. {_SOAK_THE_SERVER}")
+
+
+def _built_in_handlers(folder: Path, properties: Mapping[str, str]) -> list[str]:
+    names = ("model", folder.resolve().name)
+    if any((folder / (name + end)).is_file() for name in names for end in _SKLEARN_SUFFIXES):
+        return ["djl_python.sklearn_handler"]
+    is_hugging_face = "model_id" in properties or (folder / "config.json").is_file()
+    return ["djl_python.huggingface"] if is_hugging_face else []
+
+
+def _entry_points(folder: Path, properties: Mapping[str, str], default: str | None) -> list[str]:
+    if not (named := properties.get("entryPoint", default or "").strip()):
+        own = [DEFAULT_ENTRY_POINT] if (folder / DEFAULT_ENTRY_POINT).is_file() else []
+        if found := own + _built_in_handlers(folder, properties):
+            return found
+        raise UsageError(
+            f"{folder} has no {DEFAULT_ENTRY_POINT}. Give a DJL model's folder, or name the "
+            f"handler's file with option.entryPoint in its {PROPERTIES}."
+        )
+    if "://" in named:
+        raise UsageError(
+            f"The entry point of {folder} is a URL, and leakhunt downloads no code. "
+            "Put the file in that folder, and name it with option.entryPoint."
+        )
+    is_module = not named.endswith(".py") and all(map(str.isidentifier, named.split(".")))
+    if not (is_module or (named.endswith(".py") and (folder / named).is_file())):
+        raise UsageError(
+            f"The entry point of {folder} is {named!r}, which is neither a .py file in it nor a "
+            f"module's name. Correct option.entryPoint in its {PROPERTIES}."
+        )
+    return [named]
+
+
+def _batch_size(path: Path, properties: Mapping[str, str]) -> int:
+    name = "batch_size" if "batch_size" in properties else "max_dynamic_batch_size"
+    text = properties.get(name, "1").strip()
+    if not re.fullmatch(r"\+?[0-9]{1,9}", text) or not 1 <= int(text) <= _LARGEST_BATCH:
+        raise UsageError(f"In {path}, {name} is {text!r}. Give 1 to {_LARGEST_BATCH}.")
+    return int(text)
+
+
+def read_model(
+    folder: Path, environment: Mapping[str, str]
+) -> tuple[ModelSettings, dict[str, str]]:
+    """Its settings, and the variables that `option.env` gives its worker."""
+    written = read_properties(folder / PROPERTIES)
+    batch_size = _batch_size(folder / PROPERTIES, written)
+    options = _options_in(environment) | {
+        name.removeprefix("option."): value
+        for name, value in written.items()
+        if name.startswith("option.")
+    }
+    for_server = {name: value for name, value in written.items() if not name.startswith("option.")}
+    if "max_dynamic_batch_size" in for_server:
+        for_server["batch_size"] = str(batch_size)
+    _check_servable(folder, for_server.get("engine", options.get("engine", "Python")), options)
+    pairs = (setting.partition("=") for setting in options.pop("env", "").split(","))
+    variables = {
+        name.strip(): value.strip() for name, sign, value in pairs if sign and name.strip()
+    }
+    settings = ModelSettings(
+        folder=str(folder.resolve()),
+        entry_points=_entry_points(folder, options, environment.get("DJL_ENTRY_POINT")),
+        handler=options.get("handler", "handle").strip(),
+        is_async=_is_true(options.get("async_mode")),
+        batch_size=batch_size,
+        properties=for_server | options,
+    )
+    return settings, variables
