@@ -82,6 +82,7 @@ class Session:
         try:
             scenario = load_scenario(self._orders["scenario"], self._orders["path"])
             self.announce(getattr(scenario.module, "__file__", None))
+            scenario.watch_outputs(self._channel, self._orders["check_finite"])
             driver = Driver(self._probe, scenario)
             state = driver.complete(scenario.setup()) if scenario.setup else None
         except InvalidScenarioError as error:

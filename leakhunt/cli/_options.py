@@ -67,6 +67,14 @@ json_option = click.option(
 
 # Their names are the fields of SoakOptions.
 _SOAK_OPTIONS = [
+    click.option(
+        "--input",
+        "inputs",
+        multiple=True,
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        help="A request for a DJL model, or a .jsonl file of them. May be repeated.",
+    ),
     allocator_option,
     iterations_option,
     click.option(
@@ -109,6 +117,9 @@ _SOAK_OPTIONS = [
     ),
     click.option(
         "--memray", is_flag=True, help="Afterwards, capture the leaking stretch with memray."
+    ),
+    click.option(
+        "--check-finite", is_flag=True, help="Report the first result with a NaN or an infinity."
     ),
     out_option,
     json_option,

@@ -13,6 +13,7 @@ DEFAULT_STALL_SECONDS = 600.0
 @dataclass(frozen=True, kw_only=True)
 class SoakOptions:
     scenario: str
+    inputs: tuple[Path, ...] = ()  # files of requests, for a DJL model
     allocators: tuple[str, ...] = ()
     iterations: int | None = None
     duration_seconds: float | None = None
@@ -24,6 +25,7 @@ class SoakOptions:
     repeat: int = 1
     tracemalloc: bool = False
     memray: bool = False
+    check_finite: bool = False
     environment: Mapping[str, str] = field(default_factory=dict)
     out: Path | None = None
 

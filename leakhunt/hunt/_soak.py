@@ -4,7 +4,7 @@ import datetime
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import leakhunt
@@ -18,6 +18,7 @@ from leakhunt.capture._procfs import describe_machine
 from leakhunt.capture._secrets import REDACTED, may_be_stored
 from leakhunt.capture._takeover import try_allocator
 from leakhunt.hunt._allocators import choose_allocators
+from leakhunt.hunt._djl import PreparedModel, prepared_model
 from leakhunt.hunt._interruption import Interruption
 from leakhunt.hunt._options import Harness, Listener, SoakOptions
 from leakhunt.hunt._supervisor import Supervisor
@@ -66,7 +67,9 @@ def _locate_scenario(scenario: str) -> str | None:
         raise UsageError(f"{scenario} is a saved run. Use `leakhunt report {scenario}` to see it.")
     is_module_name = all(part.isidentifier() for part in scenario.split("."))
     if path.is_dir() and not (is_module_name and (path / "__init__.py").is_file()):
-        raise UsageError(f"{scenario} is a folder. Give the scenario's .py file.")
+        raise UsageError(
+            f"{scenario} is a folder. Give the scenario's .py file, or a DJL model's folder."
+        )
     if not is_module_name or scenario.endswith(".py"):
         raise UsageError(f"The scenario {scenario} does not exist. Check its path.")
     return None
@@ -97,6 +100,9 @@ def _fresh_folder(scenario: str) -> Path:
 
 def _repeating_command(options: SoakOptions, allocators: list[Allocator]) -> list[str]:
     command = ["leakhunt", "soak", options.scenario]
+    for path in options.inputs:
+        command += ["--input", str(path)]
+    command += ["--check-finite"] * options.check_finite
     for allocator in allocators:
         command += ["--allocator", allocator.name]
     for flag, value in (
@@ -121,7 +127,11 @@ def _interleaved(allocators: list[Allocator], repeat: int) -> Iterator[Allocator
 
 
 def _add_memray_capture(
-    outcome: Outcome, options: SoakOptions, interpreter: Interpreter, listener: Listener
+    outcome: Outcome,
+    options: SoakOptions,
+    scenario_path: str | None,
+    interpreter: Interpreter,
+    listener: Listener,
 ) -> None:
     completed = [run for run in outcome.result.runs if run.status == "completed"]
     if not completed:
@@ -134,7 +144,7 @@ def _add_memray_capture(
     complaint = capture_with_memray(
         interpreter,
         options.environment,
-        (options.scenario, _locate_scenario(options.scenario)),
+        (options.scenario, scenario_path),
         range(first, run.iterations),
         capture,
         patience_seconds=options.stall_seconds + 2 * run.seconds,
@@ -149,9 +159,18 @@ def soak(
     options: SoakOptions, listener: Listener | None = None, harness: Harness | None = None
 ) -> Outcome:
     """Wrong input raises before anything is written. A workload that fails is an outcome."""
-    listener, harness = listener or Listener(), harness or Harness()
+    with prepared_model(options) as model:
+        return _soak(options, model, listener or Listener(), harness or Harness())
+
+
+def _soak(
+    options: SoakOptions, model: PreparedModel | None, listener: Listener, harness: Harness
+) -> Outcome:
     _check_lengths(options)
-    scenario_path = None if harness.command else _locate_scenario(options.scenario)
+    if model:
+        scenario_path: str | None = model.path
+    else:
+        scenario_path = None if harness.command else _locate_scenario(options.scenario)
     allocators = choose_allocators(options.allocators, listener.on_remark)
     interpreter = find_interpreter(options.python)
     # The first is proved as it starts, and a tuning along with its allocator.
@@ -167,6 +186,7 @@ def soak(
         command=harness.command or _repeating_command(options, allocators),
         machine=describe_machine(),
     )
+    options = replace(options, environment=model.environment) if model else options
     folder = RunFolder(options.out or _fresh_folder(options.scenario), manifest)
     run = Run(manifest, [])
     with Interruption() as interruption:
@@ -185,5 +205,5 @@ def soak(
         outcome = Outcome(folder.path, run, judge_run(run))
         write_reports(outcome)
     if options.memray and not interruption.count:
-        _add_memray_capture(outcome, options, interpreter, listener)
+        _add_memray_capture(outcome, options, scenario_path, interpreter, listener)
     return outcome

@@ -17,6 +17,7 @@ from leakhunt.capture import _procfs
 from leakhunt.capture._inspection import Inquiry
 from leakhunt.capture._interpreter import Interpreter
 from leakhunt.capture._journal import printable
+from leakhunt.capture._outputs import read_outputs
 from leakhunt.capture._recorder import Recorder
 from leakhunt.capture._secrets import REDACTED, Scrubber, may_be_stored
 from leakhunt.capture._tables import stage_name
@@ -127,6 +128,7 @@ class Supervisor:
             "iterations": options.iterations,
             "seconds": options.duration_seconds if self._has_length else self._harness.most_seconds,
             "threads": options.threads,
+            "check_finite": options.check_finite,
             "is_glibc": allocator.library is None,
             "preload": target.preload,
             "supervisor_pid": os.getpid(),
@@ -336,6 +338,7 @@ class Supervisor:
         began = time.monotonic()
         if not self._is_measured:
             self._recorder.read_target()
+            read_outputs(self._target.spool, self._recording, self._scrubber.text)
         snapshot = self._recorder.fill(self._recording)
         if is_last:
             run = judge(snapshot)
