@@ -96,7 +96,8 @@ def _stage_of(stack: _Stack, stages: Mapping[str, Callable[..., Any]]) -> str | 
             code = getattr(function, "__code__", None)
             if code and code.co_filename == path and any(line == at for *_, at in code.co_lines()):
                 return name
-    return None
+    # With one stage there is no doubt, though its function may be a wrapper or the agent's own.
+    return "step" if "step" in stages else None
 
 
 def _origin(

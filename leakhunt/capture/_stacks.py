@@ -20,6 +20,8 @@ _AGENT_FOLDER = f"{PACKAGE / 'agent'}{os.sep}"
 # These only carry a call from Python to native code, or start a process or a thread.
 _CALL_MACHINERY = ("_ctypes.", "libffi.", "libffi-", "_cffi_backend.", "_asyncio.", "libpython3")
 _STARTERS = ("libc.so", "libpthread.so", "libstdc++.so", "ld-linux")
+# djl_python is on no index, so it is mostly run from a checkout.
+_PACKAGE_FOLDERS = ("/site-packages/", "/dist-packages/", "/djl_python/")
 
 
 class StackReader:
@@ -37,7 +39,7 @@ class StackReader:
         if file == self.scenario_file:
             return True
         installed = file.startswith(("<", self._interpreter.standard_library + os.sep))
-        return not installed and "/site-packages/" not in file and "/dist-packages/" not in file
+        return not installed and not any(folder in file for folder in _PACKAGE_FOLDERS)
 
     def python_frame(self, function: str, file: str, line: int) -> Frame:
         return Frame(function, file, line, own=self._is_own(file))
