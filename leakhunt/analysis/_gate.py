@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from leakhunt._errors import ExitStatus
 from leakhunt.analysis._advice import where
+from leakhunt.analysis._outputs import output_checks
 from leakhunt.record._result import Check, Gate, Result, RunResult
 from leakhunt.record._units import format_amount, format_size
 
@@ -93,7 +94,7 @@ def _check_run(run: RunResult, budgets: Budgets) -> list[Check]:
         checks.append(
             Check(allocator=allocator, name="fragmentation", outcome="warning", message=message)
         )
-    return checks
+    return checks + output_checks(run)
 
 
 def apply_gate(result: Result, budgets: Budgets) -> Gate:

@@ -11,6 +11,7 @@ from leakhunt.analysis._findings import describe_causes, iterations_per_second
 from leakhunt.analysis._harness import is_harness_own
 from leakhunt.analysis._latency import stage_latencies
 from leakhunt.analysis._memory import fragmentation_bytes, split_rss, unseen_growth
+from leakhunt.analysis._outputs import judge_outputs
 from leakhunt.analysis._peak import describe_peak
 from leakhunt.analysis._plateaus import find_plateaus
 from leakhunt.analysis._series import exact_total, floats
@@ -111,6 +112,7 @@ def judge(recording: Recording) -> RunResult:
         )
     run.suggestions = suggest(recording, run)
     run.summary, run.advice = summarise(run)
+    judge_outputs(recording, run)
     return run
 
 

@@ -11,6 +11,7 @@ import msgspec
 from markupsafe import Markup
 
 from leakhunt.analysis._advice import KIND_NAMES, where
+from leakhunt.analysis._outputs import gravest_output_checks, output_label
 from leakhunt.record._names import short_function
 from leakhunt.record._recording import Run
 from leakhunt.record._result import Finding, Growth, Result
@@ -98,6 +99,8 @@ def _template() -> jinja2.Template:
         facts=facts,
         amount=format_amount,
         where=where,
+        gravest_output_checks=gravest_output_checks,
+        output_label=output_label,
         frame_kind=frame_kind,
         short_function=short_function,
         frame_position=frame_position,

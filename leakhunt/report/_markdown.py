@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from leakhunt.analysis._advice import KIND_NAMES, where
+from leakhunt.analysis._outputs import gravest_output_checks, output_label
 from leakhunt.record._recording import Manifest, Recording
 from leakhunt.record._result import AllocatorChoice, Finding, Gate, Result, RunResult
 from leakhunt.record._units import format_amount, format_size
@@ -133,6 +134,8 @@ def _sections(
     yield f"## {_prose(judged.summary if was_measured else failure or '')}"
     if failure and was_measured:
         yield f"**{judged.status.capitalize()}:** {_prose(failure)}"
+    for check in gravest_output_checks(result.runs):
+        yield f"**{output_label(check).capitalize()}:** {_prose(check.message)}"
     if judged.failure:
         yield _block((judged.failure.details or judged.failure.message).rstrip().split("\n"))
     for finding in judged.findings[:_FINDINGS_SHOWN]:

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from leakhunt.analysis._advice import KIND_NAMES, where
+from leakhunt.analysis._outputs import gravest_output_checks, output_label
 from leakhunt.record._names import short_function
 from leakhunt.record._recording import Failure, Frame
 from leakhunt.record._result import (
@@ -249,6 +250,8 @@ def _screen(result: Result) -> Iterator[RenderableType]:
     if lead.iterations or not lead.failure:
         under = f" ({lead.allocator})" if lead.allocator != "system" or len(result.runs) > 1 else ""
         yield _badge(lead.verdict) + _text(f" {lead.summary}", "bold") + _text(under, "dim")
+        for check in gravest_output_checks(result.runs):
+            yield _badge(check.outcome, output_label(check)) + _text(f" {check.message}")
         yield Text()
         for finding in lead.findings[:_FINDINGS_SHOWN]:
             yield _finding(finding, lead, finding is lead.findings[0])
