@@ -67,7 +67,7 @@ def _check_finiteness(allocator: str, finiteness: Finiteness) -> Check:
     elif not finiteness.checked:
         check.outcome = "inconclusive"
         check.message = (
-            "--check-finite checked nothing: no result held a floating-point number. "
+            "Nothing was checked for NaN: no result held a floating-point number. "
             "Return the model's output from a stage, or in the reply."
         )
     if finiteness.unreadable:
