@@ -9,8 +9,8 @@ import inspect
 import json
 import os
 import sys
-from collections.abc import Callable, Generator
-from types import ModuleType
+from collections.abc import Generator
+from types import SimpleNamespace
 from typing import Any
 
 import pytest
@@ -34,14 +34,6 @@ _OVERRIDDEN_OPTIONS: dict[str, object] = {
 def names_of(item: pytest.Item) -> list[str]:
     """Its id within its file. The file's own part of the id depends on how pytest was started."""
     return [node.name for node in item.listchain() if isinstance(node, pytest.Class | pytest.Item)]
-
-
-def _as_scenario(item: pytest.Function, body: Callable[[], None]) -> Scenario:
-    functions = ModuleType(item.name)
-    vars(functions)["step"] = lambda _state, _i: body()
-    scenario = Scenario(functions, item.name)
-    scenario.module = item.module  # where the search for holders begins
-    return scenario
 
 
 class _Soaker:
@@ -111,7 +103,7 @@ class _Soaker:
         self._stop_coverage()
         code = getattr(inspect.unwrap(item.function), "__code__", None)
         with repeated_body(item) as (body, fixtures):
-            scenario = _as_scenario(item, body)
+            scenario = Scenario(item.module, item.name, SimpleNamespace(step=lambda *_: body()))
             self._session.announce(code.co_filename if code else str(item.path))
             self._session.soak(scenario, fixtures, state_name="fixtures")
 

@@ -6,6 +6,7 @@ from leakhunt._errors import ExitStatus
 from leakhunt.analysis._advice import where
 from leakhunt.analysis._budgets import Budgets
 from leakhunt.analysis._leak_checks import check_leaks
+from leakhunt.analysis._outputs import output_checks
 from leakhunt.analysis._suppressions import Rule
 from leakhunt.record._result import Check, Gate, Place, Result, RunResult
 from leakhunt.record._units import format_amount, format_duration, format_size
@@ -103,6 +104,7 @@ def _check_run(run: RunResult, budgets: Budgets) -> Iterator[Check]:
     if run.fragmentation_bytes:
         message = f"The allocator holds {format_size(run.fragmentation_bytes)} that was freed."
         yield Check(allocator=allocator, name="fragmentation", outcome="warning", message=message)
+    yield from output_checks(run)
 
 
 def unused_rules(rules: Iterable[Rule], checks: list[Check], runs: list[RunResult]) -> list[Check]:

@@ -16,6 +16,7 @@ from leakhunt.analysis._budgets import Budgets
 from leakhunt.analysis._latency import STAGES
 from leakhunt.analysis._suppressions import parse_rules
 from leakhunt.hunt._baseline import read_baseline
+from leakhunt.hunt._options import SoakOptions
 from leakhunt.record._units import MIB, parse_count, parse_duration, parse_rate, parse_size
 
 # What one setting gives: fields of SoakOptions, or of Budgets.
@@ -126,6 +127,10 @@ SOAK_KEYS: dict[str, _Reader] = {
     "stall_timeout": _one("stall_seconds", parse_duration),
     "tracemalloc": _switch("tracemalloc"),
     "memray": _switch("memray"),
+    "input": lambda value, folder: {
+        "inputs": tuple(Path(path_from(folder, each)) for each in _texts(value))
+    },
+    "check_finite": _switch("check_finite"),
 }
 BUDGET_KEYS: dict[str, _Reader] = {
     "max_leak": _max_leak,
@@ -167,3 +172,18 @@ def budgets_for(fields: Fields, scenario: str) -> Budgets:
 def read_budgets(scenario: str = "", /, **settings: object) -> Budgets:
     """Such as `read_budgets(max_leak="10MiB/h", max_p99={"infer": "20ms"})`."""
     return budgets_for(read_fields(settings, BUDGET_KEYS), scenario)
+
+
+def read_settings(
+    scenario: str, settings: Mapping[str, object], folder: Path, out: Path | None
+) -> tuple[SoakOptions, Budgets]:
+    """From the arguments of a call or a marker, which mix both kinds of key."""
+    for key in settings.keys() - SOAK_KEYS.keys() - BUDGET_KEYS.keys():
+        guess = nearest(key, [*SOAK_KEYS, *BUDGET_KEYS])
+        raise UsageError(f"{key} is unknown. Did you mean {guess}?")
+    soak_fields, budget_fields = (
+        read_fields({key: settings[key] for key in keys if key in settings}, keys, folder)
+        for keys in (SOAK_KEYS, BUDGET_KEYS)
+    )
+    options = SoakOptions(scenario=scenario, out=out, **soak_fields)
+    return options, budgets_for(budget_fields, scenario)

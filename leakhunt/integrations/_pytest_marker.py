@@ -1,23 +1,27 @@
-"""Reads `@pytest.mark.leakhunt`."""
+"""Reads `@pytest.mark.leakhunt`. Its arguments are a plan's keys."""
 
 from pathlib import Path
-from typing import Any
 
 import pytest
 
-from leakhunt.analysis._gate import Budgets
+from leakhunt._errors import UsageError
+from leakhunt.analysis._budgets import Budgets
 from leakhunt.hunt._options import SoakOptions
-from leakhunt.record._units import parse_size
+from leakhunt.hunt._settings import read_settings
+
+# The test runs in pytest's interpreter, on the thread that set up its fixtures.
+_UNFIT_KEYS = ("python", "threads", "memray", "input", "check_finite")
+_LENGTHS = {"iterations", "duration"}
 
 
 def read_marker(item: pytest.Item, out: Path) -> tuple[SoakOptions, Budgets]:
-    settings: dict[str, Any] = {}
+    """A test's own marker adds to its class's and its module's, and overrides them."""
+    settings: dict[str, object] = {}
     for marker in reversed(list(item.iter_markers("leakhunt"))):
-        settings |= marker.kwargs
-    leak = settings.get("max_leak")
-    return SoakOptions(
-        scenario=item.nodeid,
-        out=out,
-        iterations=settings.get("iterations"),
-        allocators=(settings.get("allocator", "system"),),
-    ), Budgets(parse_size(str(leak)) if leak else None)
+        if marker.args:
+            raise UsageError("Name each argument of the marker, as in leakhunt(iterations=5000).")
+        replaced = _LENGTHS if _LENGTHS & marker.kwargs.keys() else set()
+        settings = {key: settings[key] for key in settings.keys() - replaced} | dict(marker.kwargs)
+    for key in settings.keys() & _UNFIT_KEYS:
+        raise UsageError(f"{key} cannot apply to a test. Write a scenario for `leakhunt gate`.")
+    return read_settings(item.nodeid, settings, item.config.rootpath, out)
