@@ -25,7 +25,7 @@ from fault_library import build_faults
 from leakhunt._files import PACKAGE
 from leakhunt.agent._channel import ORDERS, REQUEST
 from leakhunt.allocators._catalogue import find_allocator
-from leakhunt.capture._target import PROBE_LIBRARY
+from leakhunt.capture._preload import PROBE_LIBRARY
 from leakhunt.hunt._demo import find_model
 from leakhunt.hunt._options import SoakOptions
 from leakhunt.hunt._small_model import write_small_model

@@ -35,7 +35,7 @@ def test_every_allocation_function_is_counted_exactly(known_totals, allocator):
         target.follow(0.02)
         assert target.exit_code == 0
         own = np.array([line.split() for line in target.output.content().splitlines()], int)
-        history = target.journal.history.to_record(0)
+        history = target.probed.journal.history.to_record(0, {})
     blocks = class_total(history, history.class_blocks, NATIVE_CLASSES)
     assert len(own) == 6
     # The C and C++ runtimes keep a few blocks of their own, all made by the first checkpoint.

@@ -78,6 +78,7 @@ enum phase { RUNNING, MEASURED, RELEASED };
 // What the supervisor tells every process of a tree.
 struct board {
   int64_t is_driven, requests, port;
+  int64_t allowed;  // how many requests the driver may send
 };
 
 struct header {

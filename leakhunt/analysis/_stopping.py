@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from leakhunt.record._result import RunResult
-from leakhunt.record._units import format_duration
 
 # The least length, before which a cache that fills steadily would too often pass for a leak.
 LEAST_SECONDS = 9.0
@@ -44,7 +43,3 @@ class Stopper:
         if is_open or not self._has_least_length(seconds, 2 * run.iterations):
             return None
         return "nothing live was still growing"
-
-
-def cap_reason() -> str:
-    return f"it reached the cap of {format_duration(MOST_SECONDS)} for a soak with no length"

@@ -28,7 +28,7 @@ def _sites_in(recording: Recording, library: str) -> list[Site]:
     ]
 
 
-def _made_in_loop(sites: list[Site]) -> Iterator[tuple[int, int]]:
+def _made_in_loop(sites: list[Site]) -> Iterator[tuple[int, float]]:
     """Each survivor's size and weight."""
     for site in sites:
         survivors = site.survivors

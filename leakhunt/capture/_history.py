@@ -1,10 +1,10 @@
 """Keeps a bounded number of checkpoints, however long the run."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from leakhunt.agent._channel import STAGES
 from leakhunt.capture._probe_layout import CHECKPOINT
 from leakhunt.record._recording import History, Levels
 
@@ -27,13 +27,18 @@ class ThinnedHistory:
     def iterations(self) -> int:
         return int(self.checkpoints[-1]["iteration"]) if self.checkpoints else 0
 
+    def copy(self) -> "ThinnedHistory":
+        copy = ThinnedHistory()
+        copy.checkpoints, copy._changes = self.checkpoints.copy(), self._changes.copy()
+        return copy
+
     def add(self, checkpoint: np.void, changes: dict[int, Level]) -> None:
-        repeated = bool(self.checkpoints) and checkpoint["iteration"] == self.iterations
         self.checkpoints.append(checkpoint)
         self._changes.append(changes)
-        if repeated:
+        # The count may have stood still, or have begun again by a better measure.
+        while len(self.checkpoints) > 1 and self.checkpoints[-2]["iteration"] >= self.iterations:
             self._fold_into_next(len(self.checkpoints) - 2)
-        elif len(self.checkpoints) > MOST_CHECKPOINTS:
+        if len(self.checkpoints) > MOST_CHECKPOINTS:
             at = np.array([each["iteration"] for each in self.checkpoints], dtype=float)
             # Even spacing, except near the start, where a doubling buffer takes its steps.
             gaps = (at[2:] - at[:-2]) / np.minimum(1, 16 * at[2:] / at[-1])
@@ -42,7 +47,7 @@ class ThinnedHistory:
     def _fold_into_next(self, index: int) -> None:
         del self.checkpoints[index]
         earlier = self._changes.pop(index)
-        later = self._changes[index]
+        later = self._changes[index] = self._changes[index].copy()  # a copy may share it
         for site, level in earlier.items():
             last = later.get(site, level)
             later[site] = last._replace(floor=min(level.floor, last.floor))
@@ -59,7 +64,7 @@ class ThinnedHistory:
                 columns.high_iteration.append(level.high_iteration)
         return levels
 
-    def to_record(self, probe_bytes: int) -> History:
+    def to_record(self, probe_bytes: int, stages: Mapping[int, str]) -> History:
         if not self.checkpoints:
             return History()
         rows = np.array(self.checkpoints, dtype=CHECKPOINT)
@@ -77,10 +82,11 @@ class ThinnedHistory:
             stacks_resident=rows["stacks_resident"].tolist(),
             allocator_held=rows["allocator_held"].tolist(),
             dense=(rows["dense"] != 0).tolist(),
+            allocations=rows["allocations"].tolist(),
             stage_seconds={
-                stage: (spent_ns / 1e9).tolist()
-                for stage, spent_ns in zip(STAGES, rows["stage_ns"].T, strict=False)
-                if stage and spent_ns[-1]
+                stage: (rows["stage_ns"][:, number] / 1e9).tolist()
+                for number, stage in stages.items()
+                if rows["stage_ns"][-1, number]
             },
             class_blocks={size_class: blocks[size_class].tolist() for size_class in used},
             class_bytes={size_class: live_bytes[size_class].tolist() for size_class in used},

@@ -53,7 +53,7 @@ class Inquiry:
         self._blocks = {
             number: _choose_blocks(samples, self._sites[number], recording.history.iteration[-1])
             for number in list(suspects)[:_MOST_SITES]
-            if (samples := recorder.samples_by_site.get(number)) is not None
+            if (samples := recorder.reading.samples_by_site.get(number)) is not None
             and self._sites[number].kind in ("native", "python", "mmap")
         }
         self._regions = _procfs.regions(pid)
@@ -62,7 +62,7 @@ class Inquiry:
         self._library_starts = sorted((starts[path], path) for path in code if path[:1] == "/")
         self._sampled = sorted(
             _Sampled(address, size_bytes, number, weight)
-            for number, samples in recorder.samples_by_site.items()
+            for number, samples in recorder.reading.samples_by_site.items()
             if self._blocks and number in self._sites
             if self._sites[number].kind in ("native", "python", "mmap")
             for address, size_bytes, weight in samples[["address", "bytes", "weight"]].tolist()
@@ -79,6 +79,10 @@ class Inquiry:
     @property
     def could_scan(self) -> bool:
         return self._pointers is not None
+
+    @property
+    def has_questions(self) -> bool:
+        return bool(self._blocks)
 
     def _pointers_to(self, address: int) -> list[Pointer]:
         return (self._pointers or {}).get(address, [])
@@ -126,6 +130,17 @@ class Inquiry:
             if location < start + open_library(Path(path)).memory_bytes:
                 return _GLOBAL + printable(short_library(os.path.basename(path)))
         return "a block on the heap"
+
+    def file_scan_alone(self) -> None:
+        """For a process with no Python to ask. Without that, objects cannot be told apart."""
+        no_objects = dict.fromkeys(("owners", "reachable", "in_garbage", "arena_bytes"), 0)
+        blank = no_objects | {"types": {}, "holder": [], "arena_sites": [], "recycled": False}
+        sites = {
+            number: blank | {"object_addresses": [None] * len(blocks)}
+            for number, blocks in self._blocks.items()
+            if self._sites[number].kind != "python"
+        }
+        self.file_answer({"sites": sites})
 
     def file_answer(self, answer: dict[str, Any]) -> list[TracedGrowth]:
         for key, found in answer.get("sites", {}).items():

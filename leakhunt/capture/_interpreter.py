@@ -24,7 +24,6 @@ for folder in reversed(sys.path):
             packages.update([name[:-10].split("-", 1)])
 print("\\n" + json.dumps({
     "executable": sys.executable,
-    "program": os.path.realpath("/proc/self/exe"),
     "version": list(sys.version_info[:3]),
     "implementation": getattr(sys, "implementation", sys).name if sys.version_info[0] > 2 else "",
     "is_unusual_build": bool(sysconfig.get_config_var("Py_GIL_DISABLED")
@@ -39,7 +38,6 @@ print("\\n" + json.dumps({
 
 class Interpreter(msgspec.Struct, frozen=True):
     executable: str  # with any shim or wrapper script seen through
-    program: str
     version: tuple[int, int, int]
     implementation: str
     is_unusual_build: bool

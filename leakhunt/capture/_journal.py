@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from leakhunt.agent._channel import STAGES
 from leakhunt.capture._history import Level, ThinnedHistory
 from leakhunt.capture._probe_layout import CHECKPOINT, KINDS, Record
-from leakhunt.capture._tables import stage_name
 from leakhunt.record._recording import Kind
 
 _HEAD = struct.Struct("II")
@@ -36,6 +36,9 @@ class RawSite:
 class Journal:
     def __init__(self, stem: Path) -> None:
         self.servers: dict[str, str] = {}
+        self.program = self.python_version = ""
+        self.command: list[str] = []
+        self.stages = {number: name for number, name in enumerate(STAGES) if name}
         self.modules: dict[int, str] = {}
         self.python_frames: dict[int, tuple[str, str, int]] = {}  # function, file, line
         self.sites: dict[int, RawSite] = {}
@@ -63,6 +66,11 @@ class Journal:
             self._path(self._segment).unlink()
             self._segment, self._offset = self._segment + 1, 0
 
+    def remove_files(self) -> None:
+        while self._path(self._segment).exists():
+            self._path(self._segment).unlink()
+            self._segment += 1
+
     def _parse(self, data: bytes) -> None:
         at = 0
         while at + _HEAD.size <= len(data):
@@ -80,7 +88,7 @@ class Journal:
             self._levels[site] = Level(*level)
         elif record == Record.SITE:
             site, domain, stage = struct.unpack_from("3Q", payload)
-            self.sites[site] = RawSite(KINDS[domain], stage_name(stage), payload[24:])
+            self.sites[site] = RawSite(KINDS[domain], self.stages.get(stage), payload[24:])
         elif record == Record.PYTHON_FRAME:
             frame_id, line = struct.unpack_from("Qq", payload)
             function, rest = _read_text(payload[16:])
@@ -93,6 +101,12 @@ class Journal:
         elif record == Record.SERVER:
             function, _, library = os.fsdecode(payload).partition("\0")
             self.servers[function] = library
+        elif record == Record.COMMAND:
+            self.program, *self.command = os.fsdecode(payload).removesuffix("\0").split("\0")
+        elif record == Record.PYTHON_VERSION:
+            self.python_version = payload.decode(errors="replace").partition(" ")[0]
+        elif record == Record.STAGE:
+            self.stages[struct.unpack_from("Q", payload)[0]] = payload[8:].decode(errors="replace")
 
 
 def _read_text(data: bytes) -> tuple[str, bytes]:

@@ -4,11 +4,12 @@ from enum import IntEnum
 
 import numpy as np
 
-from leakhunt.record._recording import THREAD_CLASS, Kind
+from leakhunt.record._recording import THREAD_CLASS, CountedBy, Kind
 
 LAYOUT_VERSION = 2
 
 KINDS: tuple[Kind, ...] = ("native", "python", "mmap", "fd", "thread")
+COUNTERS: tuple[CountedBy | None, ...] = (None, "clock", "all-requests", "own-requests", "marks")
 CLASS_COUNT = THREAD_CLASS + 1
 LATENCY_STEPS_PER_OCTAVE = 32
 PYTHON_FRAME_BIT = 1 << 63
@@ -71,7 +72,7 @@ _SITE = np.dtype(
     + _fields("u4", "peak_serial samples next_changed run_left run_pick")
     + _fields("u1", "changed domain stage halvings")
 )
-BOARD = np.dtype(_fields("i8", "is_driven requests port"))
+BOARD = np.dtype(_fields("i8", "is_driven requests port allowed"))
 SHARED = np.dtype(
     [
         ("header", _HEADER),

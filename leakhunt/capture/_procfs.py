@@ -3,10 +3,15 @@
 import contextlib
 import os
 import platform
+import re
 from pathlib import Path
 from typing import NamedTuple
 
 from leakhunt.capture._journal import printable
+
+_SMAPS_ENTRY = re.compile(
+    r"^[0-9a-f]+-[0-9a-f]+(?: \S+){4} *(.*)\n(?:[A-Z].*\n)*?Rss: +(\d+) kB\nPss: +(\d+)", re.M
+)
 
 
 class Region(NamedTuple):
@@ -16,7 +21,7 @@ class Region(NamedTuple):
     path: str
 
 
-def _read(path: str | Path) -> str:
+def read_text(path: str | Path) -> str:
     try:
         return os.fsdecode(Path(path).read_bytes())
     except OSError:
@@ -31,7 +36,7 @@ def _list(folder: str) -> list[str]:
 
 
 def _kibibyte_fields(path: str) -> dict[str, int]:
-    rows = (line.split() for line in _read(path).splitlines())
+    rows = (line.split() for line in read_text(path).splitlines())
     return {row[0].rstrip(":"): int(row[1]) * 1024 for row in rows if row[2:] == ["kB"]}
 
 
@@ -41,7 +46,7 @@ def memory_status(pid: int) -> dict[str, int]:
 
 def regions(pid: int) -> list[Region]:
     found = []
-    for line in _read(f"/proc/{pid}/maps").split("\n")[:-1]:
+    for line in read_text(f"/proc/{pid}/maps").split("\n")[:-1]:
         span, permissions, _, _, _, *path = line.split(maxsplit=5)
         start, end = (int(address, 16) for address in span.split("-"))
         found.append(Region(start, end, permissions, path[0] if path else ""))
@@ -68,10 +73,10 @@ def descriptor_targets(pid: int) -> dict[int, str]:
 def _socket_kinds(pid: int) -> dict[str, str]:
     kinds = {}
     for table in ("tcp", "tcp6", "udp", "udp6"):
-        for row in map(str.split, _read(f"/proc/{pid}/net/{table}").splitlines()[1:]):
+        for row in map(str.split, read_text(f"/proc/{pid}/net/{table}").splitlines()[1:]):
             port = int(row[2].rpartition(":")[2], 16)
             kinds[row[9]] = f"{table[:3].upper()} socket" + (f" to port {port}" if port else "")
-    for row in map(str.split, _read(f"/proc/{pid}/net/unix").splitlines()[1:]):
+    for row in map(str.split, read_text(f"/proc/{pid}/net/unix").splitlines()[1:]):
         if len(row) > 6:
             kinds[row[6]] = "Unix socket"
     return kinds
@@ -79,33 +84,34 @@ def _socket_kinds(pid: int) -> dict[str, str]:
 
 def thread_names(pid: int) -> dict[int, str]:
     tasks = f"/proc/{pid}/task"
-    return {int(task): printable(_read(f"{tasks}/{task}/comm").strip()) for task in _list(tasks)}
+    return {
+        int(task): printable(read_text(f"{tasks}/{task}/comm").strip()) for task in _list(tasks)
+    }
 
 
 def has_children(pid: int) -> bool:
     tasks = f"/proc/{pid}/task"
-    return any(_read(f"{tasks}/{task}/children") for task in _list(tasks))
+    return any(read_text(f"{tasks}/{task}/children") for task in _list(tasks))
 
 
-def memory_limit_bytes() -> int | None:
-    """The tightest of this process's cgroups, or the machine's memory."""
-    limits = [_kibibyte_fields("/proc/meminfo").get("MemTotal")]
-    for line in _read("/proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers:
-            root, name = "/sys/fs/cgroup", "memory.max"
-        elif "memory" in controllers.split(","):
-            root, name = "/sys/fs/cgroup/memory", "memory.limit_in_bytes"
-        else:
-            continue
-        for folder in (Path(group), *Path(group).parents):
-            if (limit := _read(f"{root}{folder}/{name}").strip()).isdigit():
-                limits.append(int(limit))
-    return min(filter(None, limits), default=None)
+def proportional_bytes(pid: int, left_out: str) -> tuple[int, int]:
+    """PSS and RSS, without the mappings of files whose path begins with `left_out`."""
+    pss = rss = 0
+    for path, resident_kib, share_kib in _SMAPS_ENTRY.findall(read_text(f"/proc/{pid}/smaps")):
+        if not path.startswith(left_out):
+            pss, rss = pss + 1024 * int(share_kib), rss + 1024 * int(resident_kib)
+    # Another user's process keeps its mappings to itself, and all of its RSS must then do.
+    return (pss, rss) if rss else (memory_status(pid).get("VmRSS", 0),) * 2
+
+
+def machine_memory_bytes() -> int | None:
+    return _kibibyte_fields("/proc/meminfo").get("MemTotal")
 
 
 def describe_machine() -> dict[str, str]:
-    models = [line for line in _read("/proc/cpuinfo").splitlines() if line.startswith("model name")]
+    models = [
+        line for line in read_text("/proc/cpuinfo").splitlines() if line.startswith("model name")
+    ]
     return {
         "architecture": platform.machine(),
         "kernel": platform.release(),

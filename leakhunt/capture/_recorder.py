@@ -5,18 +5,19 @@ import linecache
 import re
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from leakhunt.capture import _procfs
-from leakhunt.capture._interpreter import Interpreter
+from leakhunt.capture._history import ThinnedHistory
 from leakhunt.capture._journal import printable
 from leakhunt.capture._probe_layout import SAMPLE
+from leakhunt.capture._probed import ProbedProcess
 from leakhunt.capture._stacks import StackReader
-from leakhunt.capture._tables import Tables, stage_name
-from leakhunt.capture._target import Target
+from leakhunt.capture._tables import Tables
 from leakhunt.record._recording import (
     FILE_MAPPING_CLASS,
     Frame,
@@ -41,38 +42,47 @@ def _tally(names: Iterable[str]) -> dict[str, int]:
     return dict(counts.most_common(_NAMES_KEPT))
 
 
+@dataclass(frozen=True)
+class Reading:
+    """All that will be gone, or changed, once the process moves on."""
+
+    history: ThinnedHistory = field(default_factory=ThinnedHistory)
+    samples_by_site: dict[int, NDArray[np.void]] = field(default_factory=dict)
+    oldest_deaths: list[int] = field(default_factory=list)
+    live_at_peak: dict[int, int] = field(default_factory=dict)
+    peak: Peak = field(default_factory=Peak)
+
+
 class Recorder:
-    def __init__(self, target: Target, tables: Tables, interpreter: Interpreter) -> None:
-        self.stacks = StackReader(target.journal, interpreter, target.pid)
-        self.samples_by_site: dict[int, NDArray[np.void]] = {}
+    def __init__(self, process: ProbedProcess, tables: Tables, standard_library: str = "") -> None:
+        self.stacks = StackReader(process, bool(tables.header("hooks_python")), standard_library)
+        self.reading = Reading()
         self.inspections: dict[int, Inspection] = {}
         self.retraced_stacks: dict[int, list[Frame]] = {}
         self.python_thread_names: dict[int, str] = {}
         self.highest_rss = 0
-        self._target = target
+        self._pid = process.pid
+        self._journal = process.journal
         self._tables = tables
         self._thread_names: dict[int, str] = {}
         self._descriptors: dict[int, str] = {}
         self._regions: list[_procfs.Region] = []
-        self._oldest_deaths: list[int] = []
-        self._live_at_peak: dict[int, int] = {}
-        self._peak = Peak()
 
     def read_target(self) -> None:
-        """Takes in all that will be gone, or changed, once the target moves on."""
-        tables, pid = self._tables, self._target.pid
+        tables, pid, history = self._tables, self._pid, self._journal.history.copy()
         samples = tables.live_samples()
-        self._oldest_deaths = tables.oldest_deaths()
-        self._live_at_peak = tables.live_at_peak()
         iteration = tables.header("peak_iteration")
-        stage = stage_name(tables.header("peak_stage"))
-        self._peak = Peak(tables.header("peak_rss"), iteration if iteration >= 0 else None, stage)
+        stage = self._journal.stages.get(tables.header("peak_stage"))
         # Those born since the last checkpoint are in no reading of the counters.
-        samples = samples[samples["iteration"] < self._target.journal.history.iterations]
+        samples = samples[samples["iteration"] < history.iterations]
         samples = samples[np.lexsort((samples["iteration"], samples["site"]))]
         sites, starts = np.unique(samples["site"], return_index=True)
-        self.samples_by_site = dict(
-            zip(sites.tolist(), np.split(samples, starts[1:]), strict=False)
+        self.reading = Reading(
+            history,
+            dict(zip(sites.tolist(), np.split(samples, starts[1:]), strict=False)),
+            live_at_peak=tables.live_at_peak(),
+            oldest_deaths=tables.oldest_deaths(),  # after those, so that it has each of their sites
+            peak=Peak(tables.header("peak_rss"), iteration if iteration >= 0 else None, stage),
         )
         if regions := _procfs.regions(pid):  # a dead process keeps its last reading
             self._regions = regions
@@ -91,8 +101,8 @@ class Recorder:
         return printable(self._regions[after - 1].path) if after else "a file"
 
     def _site(self, number: int, levels: Levels, stack: list[int]) -> Site:
-        raw = self._target.journal.sites[number]
-        samples = self.samples_by_site.get(number, _NO_SAMPLES)
+        raw = self._journal.sites[number]
+        samples = self.reading.samples_by_site.get(number, _NO_SAMPLES)
         is_counted = raw.kind in ("fd", "thread")
         site = Site(
             id=number,
@@ -106,8 +116,8 @@ class Recorder:
                 weight=samples["weight"].tolist(),
                 size_class=samples["size_class"].tolist(),
             ),
-            oldest_death_iterations=self._oldest_deaths[number],
-            live_at_peak=0 if is_counted else self._live_at_peak.get(number, 0),
+            oldest_death_iterations=self.reading.oldest_deaths[number],
+            live_at_peak=0 if is_counted else self.reading.live_at_peak.get(number, 0),
         )
         thread_ids = samples["thread_id"].tolist()
         site.threads = _tally(map(self._thread_name, thread_ids))
@@ -121,23 +131,23 @@ class Recorder:
 
     def fill(self, recording: Recording) -> Recording:
         """The recording's own facts, with all that was measured as of the last `read_target`."""
-        journal, tables = self._target.journal, self._tables
-        levels = journal.history.site_levels()
+        journal, tables, reading = self._journal, self._tables, self.reading
+        levels = reading.history.site_levels()
         indexes: dict[Frame, int] = {}
 
         def index_frames(stack: list[Frame]) -> list[int]:
             return [indexes.setdefault(frame, len(indexes)) for frame in stack]
 
         sites = []
-        for number in sorted({*levels, *self._live_at_peak} & journal.sites.keys()):
+        for number in sorted({*levels, *reading.live_at_peak} & journal.sites.keys()):
             stack = index_frames(self.stacks.stack_of(number))
             sites.append(self._site(number, levels.get(number, Levels()), stack))
             if inspection := self.inspections.get(number):
                 retraced = index_frames(self.retraced_stacks.get(number, []))
                 sites[-1].inspection = replace(inspection, retraced_stack=retraced)
         probe_bytes = tables.header("probe_bytes")
-        highs = [int(each["rss_high"]) for each in journal.history.checkpoints]
-        peak_rss = max(self._peak.rss, self.highest_rss, *highs) - probe_bytes
+        highs = [int(each["rss_high"]) for each in reading.history.checkpoints]
+        peak_rss = max(reading.peak.rss, self.highest_rss, *highs) - probe_bytes
         return replace(
             recording,
             probe_bytes=probe_bytes,
@@ -145,15 +155,15 @@ class Recorder:
             samples_dropped=tables.header("samples_dropped"),
             released_bytes=tables.header("released_bytes"),
             released_large_bytes=tables.header("released_large_bytes"),
-            peak=replace(self._peak, rss=max(0, peak_rss)),
-            history=journal.history.to_record(probe_bytes),
+            peak=replace(reading.peak, rss=max(0, peak_rss)),
+            history=reading.history.to_record(probe_bytes, journal.stages),
             frames=list(indexes),
             sites=sites,
             sources=_read_sources(indexes),
             descriptors=_tally(self._descriptors.values()),
             threads=_tally(map(self._thread_name, self._thread_names)),
-            latency_thin=tables.latency(dense=False),
-            latency_dense=tables.latency(dense=True),
+            latency_thin=tables.latency(journal.stages, dense=False),
+            latency_dense=tables.latency(journal.stages, dense=True),
         )
 
 

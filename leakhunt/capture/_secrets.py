@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from leakhunt.capture._journal import printable
 from leakhunt.record._recording import Recording
 
 REDACTED = "[redacted]"
@@ -27,11 +28,34 @@ def may_be_stored(name: str, value: str) -> bool:
     return not _SECRET_NAME.search(name) and bool(_SWITCH.fullmatch(value) or os.path.exists(value))
 
 
+def secrets_in_command(words: Sequence[str]) -> set[str]:
+    """Passwords in URLs, and the values of flags and variables that are named like secrets."""
+    found = {password for word in words for password in _URL_PASSWORD.findall(word)}
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        name, sign, value = word.partition("=")
+        if re.fullmatch(r"[\w.-]+", name) and _SECRET_NAME.search(name):
+            is_flag = name.startswith("-") and not following.startswith("-")
+            found.add(value if sign else following * is_flag)
+    return {each for each in found if not os.path.exists(each)}
+
+
+def stored_settings(environment: Mapping[str, str], prefixes: tuple[str, ...]) -> dict[str, str]:
+    """The variables that tune an allocator."""
+    return {
+        name: printable(value) if may_be_stored(name, value) else REDACTED
+        for name, value in environment.items()
+        if name.startswith((*prefixes, "PYTHONMALLOC"))
+    }
+
+
 class Scrubber:
     """Removes secrets from the texts that come from the workload, which may quote them."""
 
-    def __init__(self, inherited: Mapping[str, str], given: Mapping[str, str]) -> None:
+    def __init__(
+        self, inherited: Mapping[str, str], given: Mapping[str, str], known: Iterable[str] = ()
+    ) -> None:
         secrets = {value for name, value in given.items() if not may_be_stored(name, value)}
+        secrets.update(known)
         for name, value in (*inherited.items(), *given.items()):
             secrets.update(_URL_PASSWORD.findall(value))
             if _SECRET_NAME.search(name) and not os.path.exists(value):
@@ -64,6 +88,7 @@ class Scrubber:
         return replace(
             recording,
             failure=failure,
+            command=list(map(self.text, recording.command)),
             descriptors=self._keys(recording.descriptors),
             threads=self._keys(recording.threads),
             sources={

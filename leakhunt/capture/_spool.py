@@ -28,12 +28,16 @@ def _remove_abandoned(parent: Path) -> None:
                 shutil.rmtree(path)
 
 
-def _parent_folder() -> Path:
+def _parent_folder(wanted_bytes: int) -> Path:
     """Memory if there is room, so that the counters are never written back to a disk."""
-    for parent in map(Path, ("/dev/shm", tempfile.gettempdir())):
-        if os.access(parent, os.W_OK):
-            _remove_abandoned(parent)
-            if shutil.disk_usage(parent).free >= _NEEDED_BYTES:
+    parents = [
+        Path(each) for each in ("/dev/shm", tempfile.gettempdir()) if os.access(each, os.W_OK)
+    ]
+    for parent in parents:
+        _remove_abandoned(parent)
+    for least_bytes in (wanted_bytes, _NEEDED_BYTES):
+        for parent in parents:
+            if shutil.disk_usage(parent).free >= least_bytes:
                 return parent
     raise LeakhuntError(
         f"Neither /dev/shm nor {tempfile.gettempdir()} has {_NEEDED_BYTES >> 20} MiB free for the "
@@ -42,11 +46,17 @@ def _parent_folder() -> Path:
 
 
 class Spool:
-    def __init__(self) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=_parent_folder()))
-        self._lock = os.open(self.path, os.O_DIRECTORY)
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
+    def __init__(self, wanted_bytes: int = _NEEDED_BYTES) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=_parent_folder(wanted_bytes)))
+        self._locks: list[int] = []
+        self.lock(self.path)
+
+    def lock(self, folder: Path) -> None:
+        """The lock tells others that this process still lives."""
+        self._locks.append(os.open(folder, os.O_DIRECTORY))
+        fcntl.flock(self._locks[-1], fcntl.LOCK_EX)
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
-        os.close(self._lock)
+        for descriptor in self._locks:
+            os.close(descriptor)

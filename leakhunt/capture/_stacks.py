@@ -1,6 +1,7 @@
 """Turns the probe's addresses into stacks that people can read."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,26 +12,32 @@ from leakhunt._files import PACKAGE
 from leakhunt.capture import _procfs
 from leakhunt.capture._debug_lines import read_lines
 from leakhunt.capture._elf import Library, open_library
-from leakhunt.capture._interpreter import Interpreter
-from leakhunt.capture._journal import Journal, printable
+from leakhunt.capture._journal import printable
 from leakhunt.capture._probe_layout import MODULE_SHIFT, PYTHON_FRAME_BIT
+from leakhunt.capture._probed import ProbedProcess
 from leakhunt.record._recording import Frame
 
 _AGENT_FOLDER = f"{PACKAGE / 'agent'}{os.sep}"
 # These only carry a call from Python to native code, or start a process or a thread.
 _CALL_MACHINERY = ("_ctypes.", "libffi.", "libffi-", "_cffi_backend.", "_asyncio.", "libpython3")
 _STARTERS = ("libc.so", "libpthread.so", "libstdc++.so", "ld-linux")
+# Packages, the standard library, a zipped one such as PySpark, and a package's launching script.
 # djl_python is on no index, so it is mostly run from a checkout.
-_PACKAGE_FOLDERS = ("/site-packages/", "/dist-packages/", "/djl_python/")
+_INSTALLED = re.compile(
+    r"/(site-packages|dist-packages|djl_python)/|/lib(64)?/python3\.\d+/|\.zip/|/bin/[^/.]+$"
+)
+# The headers and runtimes that a compiler inlines into a program.
+_COMPILERS_OWN = ("/usr/include/", "/usr/lib/", "/rustc/")
 
 
 class StackReader:
-    def __init__(self, journal: Journal, interpreter: Interpreter, pid: int) -> None:
+    def __init__(self, process: ProbedProcess, is_python: bool, standard_library: str) -> None:
         self.scenario_file: str | None = None
         self.has_harness = False
-        self._journal = journal
-        self._interpreter = interpreter
-        self._pid = pid
+        self._journal = process.journal
+        self._pid = process.pid
+        self._is_python = is_python
+        self._foreign_starts = ("<", f"{standard_library}/") if standard_library else ("<",)
         self._libraries: dict[int, Library] = {}
         self._frames: dict[int, tuple[Frame, ...]] = {}
         self._stacks: dict[int, list[Frame]] = {}
@@ -38,15 +45,14 @@ class StackReader:
     def _is_own(self, file: str) -> bool:
         if file == self.scenario_file:
             return True
-        installed = file.startswith(("<", self._interpreter.standard_library + os.sep))
-        return not installed and not any(folder in file for folder in _PACKAGE_FOLDERS)
+        return not file.startswith(self._foreign_starts) and not _INSTALLED.search(file)
 
     def python_frame(self, function: str, file: str, line: int) -> Frame:
         return Frame(function, file, line, own=self._is_own(file))
 
     def _library(self, module: int) -> Library:
         if module not in self._libraries:
-            path = self._journal.modules[module] or self._interpreter.program
+            path = self._journal.modules[module] or self._journal.program
             if not os.path.isabs(path):
                 # It was loaded relative to a working directory that may since have changed.
                 mapped = (region.path for region in _procfs.regions(self._pid))
@@ -59,7 +65,8 @@ class StackReader:
         if word & PYTHON_FRAME_BIT:
             return (self.python_frame(*self._journal.python_frames[word]),)
         module, offset = divmod(word, 1 << MODULE_SHIFT)
-        if not self._journal.modules[module]:
+        is_program = not self._journal.modules[module]
+        if is_program and self._is_python:
             return ()  # the interpreter's own program
         library = self._library(module)
         name = printable(library.path.name)
@@ -67,7 +74,9 @@ class StackReader:
             return ()
         function, start = library.function_at(offset)
         label = function or f"{name}+{start:#x}"
-        return (Frame(label, library=name, offset=start, build_id=library.build_id),)
+        return (
+            Frame(label, library=name, offset=start, build_id=library.build_id, own=is_program),
+        )
 
     def stack_of(self, site: int) -> list[Frame]:
         """Outermost first, without the interpreter's frames or leakhunt's."""
@@ -112,6 +121,7 @@ class StackReader:
                         file=call.file,
                         line=call.line,
                         inlined=depth > 0,
+                        own=plain.own and not (call.file or "").startswith(_COMPILERS_OWN),
                     )
                     for depth, call in enumerate(calls)
                 ) or (plain,)
@@ -125,6 +135,6 @@ def _inlined_name(name: str | None, outer: Frame) -> str:
 
 def _is_plumbing(frame: Frame, is_outermost: bool) -> bool:
     if frame.library:
-        return is_outermost and frame.library.startswith(_STARTERS)
+        return is_outermost and (frame.library.startswith(_STARTERS) or frame.function == "_start")
     # From 3.13, a call of a class goes through a frame of CPython's own, which has no line.
     return not frame.line or (frame.file or "").startswith("<frozen importlib")

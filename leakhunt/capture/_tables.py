@@ -1,12 +1,12 @@
 """Reads the probe's shared memory from outside, while the target runs or after it has died."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from leakhunt._errors import LeakhuntError
-from leakhunt.agent._channel import STAGES
 from leakhunt.capture._probe_layout import LATENCY_STEPS_PER_OCTAVE, LAYOUT_VERSION, SHARED
 from leakhunt.record._recording import (
     NATIVE_CLASSES,
@@ -14,10 +14,6 @@ from leakhunt.record._recording import (
     PYTHON_SMALL_CLASSES,
     Histogram,
 )
-
-
-def stage_name(number: int) -> str | None:
-    return STAGES[number] if number < len(STAGES) else None
 
 
 def _bucket_middle_ns(bucket: int) -> int:
@@ -42,8 +38,11 @@ class Tables:
     def header(self, name: str) -> int:
         return int(self._shared["header"][name][0])
 
+    def set_header(self, name: str, value: int) -> None:
+        self._shared["header"][name][0] = value
+
     def request_stop(self, requested: bool = True) -> None:
-        self._shared["header"]["stop_requested"][0] = requested
+        self.set_header("stop_requested", requested)
 
     def class_counts(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Live blocks and bytes, now, in each class that malloc serves."""
@@ -63,7 +62,9 @@ class Tables:
         return live
 
     def oldest_deaths(self) -> list[int]:
-        ages: list[int] = self._shared["sites"]["oldest_death"][0].tolist()
+        ages: list[int] = self._shared["sites"]["oldest_death"][
+            0, : self.header("sites_used")
+        ].tolist()
         return ages
 
     def live_at_peak(self) -> dict[int, int]:
@@ -72,13 +73,13 @@ class Tables:
         live = np.where(saved, sites["live_at_peak"], sites["live"])
         return {int(site): int(live[site]) for site in np.flatnonzero(live)}
 
-    def latency(self, dense: bool) -> dict[str, Histogram]:
+    def latency(self, stages: Mapping[int, str], dense: bool) -> dict[str, Histogram]:
         histograms = {}
         # A copy, since numpy raises if an array changes while it looks for what is not zero.
         by_stage = np.array(self._shared["latency"][0, int(dense)])
-        for stage, counts in zip(STAGES, by_stage, strict=False):
-            used = np.flatnonzero(counts).tolist()
-            if stage and used:
+        for number, stage in stages.items():
+            counts = by_stage[number]
+            if used := np.flatnonzero(counts).tolist():
                 middles = [_bucket_middle_ns(bucket) for bucket in used]
                 histograms[stage] = Histogram(middles, counts[used].tolist())
         return histograms

@@ -12,7 +12,7 @@ _PATIENCE_SECONDS = 30
 
 
 def verify_target(target: Target, allocator: Allocator) -> None:
-    if target.tables is None:
+    if target.probed.tables is None:
         said = target.output.content().decode(errors="replace").strip()[-300:]
         if allocator.library:
             raise UsageError(
@@ -23,7 +23,7 @@ def verify_target(target: Target, allocator: Allocator) -> None:
             "The probe did not load. The interpreter must be dynamically linked and not setuid; "
             f"choose another with --python. {said}".strip()
         )
-    verify_takeover(allocator, target.journal.servers)
+    verify_takeover(allocator, target.probed.journal.servers)
 
 
 def try_allocator(allocator: Allocator, interpreter: Interpreter) -> None:

@@ -10,23 +10,22 @@ from leakhunt._errors import LeakhuntError, UsageError
 from leakhunt.agent._channel import ORDERS, REQUEST
 from leakhunt.allocators._catalogue import Allocator
 from leakhunt.analysis._stopping import LEAST_SECONDS
-from leakhunt.analysis._suspects import find_suspects
-from leakhunt.analysis._trend import Shape
 from leakhunt.analysis._verdict import judge
 from leakhunt.capture import _procfs
+from leakhunt.capture._cgroup import memory_limit_bytes
 from leakhunt.capture._inspection import Inquiry
 from leakhunt.capture._interpreter import Interpreter
-from leakhunt.capture._journal import printable
-from leakhunt.capture._outputs import read_outputs
+from leakhunt.capture._output_counts import read_outputs
 from leakhunt.capture._recorder import Recorder
-from leakhunt.capture._secrets import REDACTED, Scrubber, may_be_stored
-from leakhunt.capture._tables import stage_name
+from leakhunt.capture._secrets import Scrubber, stored_settings
 from leakhunt.capture._takeover import verify_target
 from leakhunt.capture._target import Target, agent_command
 from leakhunt.hunt._interruption import Interruption
 from leakhunt.hunt._options import Harness, Listener, Progress, SoakOptions
+from leakhunt.hunt._questions import fill_with_source_lines, open_inquiry
 from leakhunt.record._folder import OUTPUT_LOG, RunFolder, replace_file
-from leakhunt.record._recording import Event, Failure, Recording, Status
+from leakhunt.record._launch import Status
+from leakhunt.record._recording import Event, Failure, Recording
 from leakhunt.record._units import format_duration, format_size
 
 _POLL_SECONDS = 0.025
@@ -40,7 +39,6 @@ _INSPECTION_SECONDS = 90.0
 _DEFAULT_LIMIT_SHARE = 0.9
 _DUMP_SIGNAL = signal.SIGRTMIN + 9
 _OUTPUT_LINES_SHOWN = 25
-_SITES_WITH_LINES = 24
 
 
 class Supervisor:
@@ -95,30 +93,26 @@ class Supervisor:
         target.start(
             agent_command(self._interpreter, self._harness.agent_module, str(target.spool))
         )
-        while target.tables is None and target.exit_code is None and not self._is_stalled():
+        while target.probed.tables is None and target.exit_code is None and not self._is_stalled():
             target.follow(0.003)
         target.follow(0.001)
         verify_target(target, allocator)
-        assert target.tables is not None
-        self._tables = target.tables
-        self._recorder = Recorder(target, target.tables, self._interpreter)
+        assert target.probed.tables is not None
+        self._tables = target.probed.tables
+        self._recorder = Recorder(target.probed, self._tables, self._interpreter.standard_library)
         self._recorder.stacks.scenario_file = scenario_path
         self._recorder.stacks.has_harness = bool(self._harness.modules)
         self._recording = Recording(
             allocator=allocator.name,
             pid=target.pid,
-            allocator_library=os.path.realpath(target.journal.servers["malloc"]),
+            allocator_library=os.path.realpath(target.probed.journal.servers["malloc"]),
             allocator_preload=allocator.preload,
             allocator_package=allocator.debian_package,
-            allocator_settings={
-                name: printable(value) if may_be_stored(name, value) else REDACTED
-                for name, value in target.environment.items()
-                if name.startswith((*allocator.variable_prefixes, "PYTHONMALLOC"))
-            },
+            allocator_settings=stored_settings(target.environment, allocator.variable_prefixes),
             python_version=self._interpreter.version_text,
             packages=self._interpreter.packages,
             warmup_iterations=options.warmup_iterations,
-            memory_limit=options.memory_limit_bytes or _procfs.memory_limit_bytes(),
+            memory_limit=options.memory_limit_bytes or memory_limit_bytes(),
             harness_modules=list(self._harness.modules),
             notes=notes,
         )
@@ -135,7 +129,7 @@ class Supervisor:
             "hidden_paths": self._harness.hidden_paths,
             "harness": self._harness.orders,
         }
-        target.send(ORDERS, orders)
+        target.probed.send(ORDERS, orders)
 
     def _log(self, text: str) -> None:
         self._recording.journal.append(Event(round(time.monotonic() - self._began, 3), text))
@@ -157,7 +151,7 @@ class Supervisor:
             self._kill_due = min(self._kill_due, time.monotonic() + _GRACE_SECONDS)
 
     def _take_messages(self) -> None:
-        for message in self._target.messages():
+        for message in self._target.probed.messages():
             subject = message.pop("subject")
             self._moved = time.monotonic()
             self._log(subject)
@@ -185,7 +179,7 @@ class Supervisor:
 
     def _question(self, measured: dict[str, Any]) -> None:
         recording, recorder = self._recording, self._recorder
-        self._target.journal.catch_up()
+        self._target.probed.journal.catch_up()
         if recording.status is None:
             cap = f"the cap of {format_duration(self._harness.most_seconds)} for an open soak"
             self._end("completed", f"it reached {'its length' if self._has_length else cap}")
@@ -197,21 +191,10 @@ class Supervisor:
         self._note_children()
         snapshot = self._save()
         self._is_measured, self._activity = True, "inspecting"
-        growing = [each for each in find_suspects(snapshot) if each.trend.shape == Shape.GROWING]
-        growing.sort(key=lambda suspect: -suspect.trend.rate)
-        suspects = {
-            site.id: suspect.blocks_per_iteration / len(suspect.sites)
-            for suspect in growing
-            for site in suspect.sites[:8]
-        }
-        self._inquiry = Inquiry(self._target.pid, recorder, snapshot, suspects)
-        if not self._inquiry.could_scan:
-            self._note(
-                "The target's memory could not be scanned, so lost and held are not told apart."
-            )
+        self._inquiry = open_inquiry(recorder, snapshot, recording.notes)
         # Only a soak that ended well is asked for the few iterations that tracemalloc needs.
         self._tables.request_stop(recording.status != "completed")
-        self._target.send(REQUEST, self._inquiry.request(self._options.tracemalloc))
+        self._target.probed.send(REQUEST, self._inquiry.request(self._options.tracemalloc))
         self._kill_due = time.monotonic() + _INSPECTION_SECONDS
 
     def _note_children(self) -> None:
@@ -249,7 +232,10 @@ class Supervisor:
             self._save()
 
     def _used_share(self, rss_bytes: int) -> float:
-        limit, checkpoints = self._recording.memory_limit, self._target.journal.history.checkpoints
+        limit, checkpoints = (
+            self._recording.memory_limit,
+            self._target.probed.journal.history.checkpoints,
+        )
         if not limit or not checkpoints:
             return 0.0
         at_start = int(checkpoints[0]["rss_anonymous"] + checkpoints[0]["rss_files"])
@@ -330,7 +316,7 @@ class Supervisor:
                 message=recording.stop_reason,
                 details="\n".join(lines[-_OUTPUT_LINES_SHOWN:]),
                 iteration=begun - 1 if begun and not self._is_measured else None,
-                stage=stage_name(self._tables.header("stage")),
+                stage=self._target.probed.journal.stages.get(self._tables.header("stage")),
             )
 
     def _save(self, is_last: bool = False) -> Recording:
@@ -338,15 +324,8 @@ class Supervisor:
         if not self._is_measured:
             self._recorder.read_target()
             read_outputs(self._target.spool, self._recording, self._scrubber.text)
-        snapshot = self._recorder.fill(self._recording)
-        if is_last:
-            run = judge(snapshot)
-            shown = [each.sites for each in run.findings]
-            shown += [each.sites for each in (*run.undecided, *run.levelled)]
-            sites = [site for each in shown[:_SITES_WITH_LINES] for site in each[:8]]
-            if sites:
-                self._recorder.stacks.add_source_lines(sites)
-                snapshot = self._recorder.fill(self._recording)
+        fill = fill_with_source_lines if is_last else Recorder.fill
+        snapshot = fill(self._recorder, self._recording)
         snapshot = self._scrubber.recording(snapshot)
         self._folder.save(snapshot)
         log = self._folder.process_folder(snapshot) / OUTPUT_LOG

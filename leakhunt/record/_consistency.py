@@ -27,7 +27,7 @@ def find_inconsistency(recording: Recording) -> str | None:
     checkpoints = len(history.iteration)
     for column in astuple(history):
         for series in column.values() if isinstance(column, dict) else [column]:
-            if len(series) != checkpoints:
+            if len(series) != checkpoints and (series or series is not history.allocations):
                 return "the history's columns differ in length"
     if any(later <= earlier for earlier, later in pairwise([-1, *history.iteration])):
         return "the checkpoints are out of order"

@@ -80,6 +80,16 @@ class RunFolder:
             self.manifest.processes.append(folder.name)
             self._save_manifest()
 
+    def save_all(self, recordings: list[Recording]) -> None:
+        """These take the place of all that were saved before."""
+        before = self.manifest.processes.copy()
+        for recording in recordings:
+            self.save(recording)
+        self.manifest.processes = [self.process_folder(each).name for each in recordings]
+        self._save_manifest()
+        for name in set(before) - set(self.manifest.processes):
+            shutil.rmtree(self.path / PROCESSES / name, ignore_errors=True)
+
     def discard(self) -> None:
         """Removes what this run wrote, and nothing that was there before."""
         shutil.rmtree(self.path / PROCESSES, ignore_errors=True)

@@ -9,10 +9,14 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from leakhunt.record._launch import Launch, Status
+
 FORMAT = 1
 
 Kind = Literal["native", "python", "mmap", "fd", "thread"]
-Status = Literal["completed", "interrupted", "failed", "crashed", "stalled", "over-limit"]
+# What an iteration is: a turn of the agent's loop, a mark of the program's, a request that this
+# process accepted, any request to its tree, or a tick of the clock.
+CountedBy = Literal["loop", "marks", "own-requests", "all-requests", "clock"]
 
 # Size classes, as the probe numbers them.
 NATIVE_CLASSES = range(192)
@@ -56,7 +60,7 @@ class Survivors(Struct, omit_defaults=True):
 
     iteration: list[int] = []  # -1 before the loop
     amount: list[int] = []  # as asked for
-    weight: list[int] = []  # how many allocations each stands for
+    weight: list[int | float] = []  # how many allocations each stands for
     size_class: list[int] = []
 
 
@@ -112,6 +116,7 @@ class History(Struct, omit_defaults=True):
     stacks_resident: list[int] = []
     allocator_held: list[int] = []  # by its own statistics; -1 where it has none
     dense: list[bool] = []  # whether stacks were taken densely in the window that ends here
+    allocations: list[int] = []  # so far, by estimate; empty in older recordings
     stage_seconds: dict[str, list[float]] = {}  # cumulative
     class_blocks: dict[int, list[int]] = {}  # classes that were never used are left out
     class_bytes: dict[int, list[int]] = {}  # as the allocator rounded them
@@ -180,6 +185,13 @@ class Recording(Struct, omit_defaults=True):
     exec_number: int = 0
     status: Status | None = None  # none while it runs, or if leakhunt was killed
     stop_reason: str = ""
+    counted_by: CountedBy = "loop"
+    # Of a command's processes:
+    name: str = ""
+    command: list[str] = []
+    parent_pid: int | None = None
+    workers: int = 1  # more where this is the mean of short-lived workers, each from its birth
+    pss: int | None = None
     failure: Failure | None = None
     replies: Replies | None = None
     finiteness: Finiteness | None = None
@@ -223,6 +235,7 @@ class Manifest(Struct):
     command: list[str] = []
     machine: dict[str, str] = {}
     processes: list[str] = []
+    launches: list[Launch] = []  # of a command, one for each allocator
 
 
 class Run(Struct):

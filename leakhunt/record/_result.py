@@ -4,13 +4,14 @@ from typing import Literal
 
 from msgspec import Struct
 
+from leakhunt.record._launch import CgroupReading, Requests, Status
 from leakhunt.record._recording import (
+    CountedBy,
     Failure,
     Finiteness,
     Frame,
     Kind,
     Replies,
-    Status,
     TracedGrowth,
 )
 
@@ -40,6 +41,8 @@ class Finding(Struct, kw_only=True):
     place: Place | None = None
     kept_at: Place | None = None  # where the holder grows, if that is another line
     since_iteration: int = 0
+    counted_by: CountedBy = "loop"
+    hourly_interval: tuple[float, float] | None = None
     retention: Retention | None = None  # none where it was not examined, or is unclear
     types: dict[str, float] = {}  # Python types, with each one's share of the rate
     holder: list[str] = []  # the chain of references, from a module or a frame
@@ -112,6 +115,13 @@ class RunResult(Struct, kw_only=True):
     peak_rss: int
     findings: list[Finding]
     summary: str = ""
+    counted_by: CountedBy = "loop"
+    # Of a command's processes:
+    name: str = ""
+    command: list[str] = []
+    parent_pid: int | None = None
+    workers: int = 1  # more where short-lived workers were judged together; figures are of one
+    pss: int | None = None
     advice: str = ""
     seconds: float = 0.0
     stop_reason: str = ""
@@ -138,6 +148,23 @@ class RunResult(Struct, kw_only=True):
     replies: Replies | None = None  # of a DJL model
     finiteness: Finiteness | None = None  # with --check-finite
     notes: list[str] = []
+
+
+class CommandResult(Struct, kw_only=True):
+    """A command's whole tree, under one allocator."""
+
+    allocator: str
+    status: Status
+    stop_reason: str
+    exit_status: int | None  # the command's own; negative for a signal
+    peak_pss: int  # each shared page counted once
+    steady_pss: int  # the median over the last quarter of the run
+    rss: int  # at the end, summed over the processes
+    cgroup: CgroupReading | None  # at the end. It counts leakhunt too
+    requests: Requests | None
+    processes_seen: int
+    too_brief: dict[str, int]  # how many processes of each name got no verdict
+    notes: list[str]
 
 
 class Spread(Struct):
@@ -182,6 +209,7 @@ class Check(Struct, kw_only=True):
     place: Place | None = None  # the line that it is about, where that is not a leak's
     rule: str | None = None  # of suppression
     scenario: str | None = None  # its name in a plan
+    process: str | None = None  # which of a command's
 
 
 class Gate(Struct, kw_only=True):
@@ -209,3 +237,4 @@ class Result(Struct, kw_only=True):
     allocators: AllocatorChoice | None = None  # where more than one was soaked
     gate: Gate | None = None
     cells: list[Cell] = []  # of a plan, whose path is then the scenario
+    commands: list[CommandResult] = []

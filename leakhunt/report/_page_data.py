@@ -76,7 +76,9 @@ def _survivors_by_window(row: Row, iterations: list[int]) -> list[int]:
         survivors.iteration, survivors.amount, survivors.weight, strict=True
     ):
         if born >= 0:
-            amounts[min(bisect_right(iterations, born), len(iterations) - 1)] += amount * weight
+            amounts[min(bisect_right(iterations, born), len(iterations) - 1)] += round(
+                amount * weight
+            )
     return [number for pair in amounts.items() for number in pair]
 
 

@@ -1,0 +1,38 @@
+"""Answers the supervisor's questions inside a program that was started with no agent.
+
+The probe runs this once, when the measurement is over.
+"""
+
+import contextlib
+import ctypes
+import sys
+import threading
+import time
+
+from ._channel import REQUEST, Channel
+from ._inspection import Subject, inspect_after_soak
+
+_POLL_SECONDS = 0.02
+
+
+def main(stem: str, is_exiting: bool) -> None:
+    channel = Channel(f"{stem}.mail")
+    count_iterations = ctypes.PyDLL(None).leakhunt_iterations
+    count_iterations.restype = ctypes.c_int64
+
+    def wait_for_more(iterations: int, end_ns: int) -> int:
+        begun = count_iterations()
+        channel.send("more")
+        while count_iterations() < begun + iterations and time.monotonic_ns() < end_ns:
+            time.sleep(_POLL_SECONDS)
+        return int(count_iterations() - begun)
+
+    names = {str(each.native_id): each.name for each in threading.enumerate()}
+    subject = Subject(sys.modules["__main__"], {}, {})
+    try:
+        request = channel.receive(REQUEST)
+        answer = inspect_after_soak(request, subject, None if is_exiting else wait_for_more)
+    except Exception as error:  # it reads arbitrary objects; the verdict stands without it
+        answer = {"problem": type(error).__name__}
+    with contextlib.suppress(OSError):
+        channel.send("inspected", thread_names=names, **answer)

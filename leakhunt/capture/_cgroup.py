@@ -1,0 +1,72 @@
+"""The memory cgroup that this process is in, under version 1 or 2."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from leakhunt.capture._procfs import machine_memory_bytes, read_text
+from leakhunt.record._launch import CgroupReading
+
+
+class _Version(NamedTuple):
+    mount: str
+    charge: str
+    limit: str
+    events: str
+    files: str  # these two are keys of memory.stat, and the first includes the second
+    shared: str
+
+
+_VERSION_1 = _Version(
+    "memory",
+    "memory.usage_in_bytes",
+    "memory.limit_in_bytes",
+    "memory.oom_control",
+    "total_cache",
+    "total_shmem",
+)
+_VERSION_2 = _Version("", "memory.current", "memory.max", "memory.events", "file", "shmem")
+# Version 1 writes "no limit" as the largest number that it can.
+_UNLIMITED_BYTES = 1 << 62
+
+
+def _number(path: Path) -> int | None:
+    text = read_text(path).strip()
+    return int(text) if text.isdigit() and int(text) < _UNLIMITED_BYTES else None
+
+
+def _table(path: Path) -> dict[str, int]:
+    return {row[0]: int(row[1]) for row in map(str.split, read_text(path).splitlines())}
+
+
+def _readings(root: Path) -> Iterator[CgroupReading]:
+    """Innermost first. In a container, only the last of a group's ancestors is mounted."""
+    for line in read_text(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        version = _VERSION_1 if controllers else _VERSION_2
+        for ancestor in (Path(group), *Path(group).parents):
+            folder = root / "sys/fs/cgroup" / version.mount / str(ancestor).lstrip("/")
+            if (charge := _number(folder / version.charge)) is not None:
+                parts = _table(folder / "memory.stat")
+                shared = parts.get(version.shared, 0)
+                yield CgroupReading(
+                    charge=charge,
+                    limit=_number(folder / version.limit),
+                    page_cache=parts.get(version.files, shared) - shared,
+                    shared_memory=shared,
+                    oom_kills=_table(folder / version.events).get("oom_kill", 0),
+                )
+
+
+def read_cgroup(root: Path = Path("/")) -> CgroupReading | None:
+    """The one with the tightest limit, or else the innermost."""
+    return min(_readings(root), key=lambda each: each.limit or _UNLIMITED_BYTES, default=None)
+
+
+def memory_limit_bytes() -> int | None:
+    cgroup = read_cgroup()
+    return min(
+        filter(None, (cgroup.limit if cgroup else None, machine_memory_bytes())), default=None
+    )

@@ -1,0 +1,38 @@
+"""A workload's standard output and error, drained from its pipe and bounded."""
+
+import os
+import select
+import time
+from typing import IO
+
+# A workload that prints without end keeps its first and its last this many bytes.
+_KEPT_BYTES = 1 << 20
+
+
+class Output:
+    def __init__(self) -> None:
+        self._head = bytearray()
+        self._tail = bytearray()
+        self._total_bytes = 0
+        self._is_open = True
+
+    def drain(self, pipe: IO[bytes] | None, seconds: float) -> None:
+        """Takes that long, whether or not anything is printed."""
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            for ready in select.select([pipe] if pipe and self._is_open else [], [], [], left)[0]:
+                data = os.read(ready.fileno(), 1 << 16)
+                self._is_open = bool(data)
+                self._add(data)
+
+    def _add(self, data: bytes) -> None:
+        room = _KEPT_BYTES - len(self._head)
+        self._head += data[:room]
+        self._tail += data[room:]
+        del self._tail[:-_KEPT_BYTES]
+        self._total_bytes += len(data)
+
+    def content(self) -> bytes:
+        left_out = self._total_bytes - len(self._head) - len(self._tail)
+        gap = f"\n[leakhunt left out {left_out:,} bytes here]\n".encode() if left_out else b""
+        return bytes(self._head + gap + self._tail)
