@@ -42,6 +42,7 @@ def test_a_stored_plan_with_its_suppressions_and_baseline(cli, tmp_path):
     names = [each["name"] for each in warnings]
     assert names == [*["suppressed", "known"] * 3, "unused-suppression"]
     assert warnings[-1]["rule"] == "leak:libgone*.so"
+    assert cli("gate", "out/cells/timed/system", "--baseline", "out").returncode == 0
     worse = cli("gate", STORED / "plan.toml", "--env", "OWN_BYTES=96", "--allocator", "system")
     assert worse.returncode == 1
     assert "Leaks 48 B an iteration more at service.py:13" in worse.stdout

@@ -8,7 +8,7 @@ import msgspec
 from leakhunt._errors import UsageError
 from leakhunt._user_files import read_text
 from leakhunt.hunt._soak import open_run
-from leakhunt.record._folder import MANIFEST, RESULT, is_run_folder
+from leakhunt.record._folder import MANIFEST, RESULT, is_run_folder, load_run
 from leakhunt.record._recording import FORMAT
 from leakhunt.record._result import Result, RunResult
 
@@ -26,9 +26,10 @@ class Baseline:
         runs, cells = self.result.runs, self.result.cells
         if not cells:
             return tuple(runs)
-        own = [cell for cell in cells if cell.name == scenario] or [
-            cell for cell in cells if default_name(cell.scenario) == default_name(scenario)
-        ]
+        if not (own := [cell for cell in cells if cell.name == scenario]):
+            if is_run_folder(Path(scenario)):
+                scenario = load_run(Path(scenario)).manifest.scenario
+            own = [cell for cell in cells if default_name(cell.scenario) == default_name(scenario)]
         return tuple(run for at, run in enumerate(runs) if any(at in cell.runs for cell in own))
 
 

@@ -4,20 +4,30 @@ from pathlib import Path
 
 from leakhunt._errors import UsageError
 from leakhunt.analysis._gate import Budgets, apply_gate
-from leakhunt.hunt._options import Listener, SoakOptions
+from leakhunt.analysis._gate_stopping import GateStopper
+from leakhunt.hunt._options import Harness, Listener, SoakOptions
 from leakhunt.hunt._soak import Outcome, open_run, soak, write_reports
-from leakhunt.record._folder import is_run_folder
+from leakhunt.record._folder import CELLS, RESULT, is_run_folder
 
 
 def gate(options: SoakOptions, budgets: Budgets, listener: Listener | None = None) -> Outcome:
     """A saved run is only read."""
-    is_saved = is_run_folder(Path(options.scenario))
+    path = Path(options.scenario)
+    is_saved = is_run_folder(path.parent if path.suffix == ".json" else path)
+    if not is_saved and (
+        path.suffix == ".json" or ((path / CELLS).is_dir() and (path / RESULT).is_file())
+    ):
+        raise UsageError(
+            f"{path} is not a run folder, and a result alone cannot be judged again. Give a "
+            f"scenario, a plan, or a run folder, such as one under a plan's {CELLS}/."
+        )
     if is_saved and options != SoakOptions(scenario=options.scenario):
         raise UsageError(
             f"{options.scenario} is a saved run, so options that shape a soak cannot apply. "
             "Leave them out, or give the scenario."
         )
-    outcome = open_run(Path(options.scenario)) if is_saved else soak(options, listener)
+    harness = Harness(new_stopper=lambda: GateStopper(budgets))
+    outcome = open_run(path) if is_saved else soak(options, listener, harness)
     outcome.result.gate = apply_gate(outcome.result, budgets)
     if not is_saved:
         write_reports(outcome)

@@ -24,10 +24,10 @@ from leakhunt.hunt._settings import (
     read_fields,
 )
 from leakhunt.hunt._soak import _check_lengths, _locate_scenario
+from leakhunt.record._folder import CELLS
 
 PLAN_FORMAT = 1
 PYPROJECT = "pyproject.toml"
-CELLS = "cells"
 
 _PLAN_KEYS = ("format", "scenarios")
 _ENTRY_KEYS = ("scenario", "name")

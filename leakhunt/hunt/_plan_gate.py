@@ -12,9 +12,9 @@ from leakhunt.capture._journal import printable
 from leakhunt.hunt._gate import gate
 from leakhunt.hunt._interruption import Interruption
 from leakhunt.hunt._options import Listener
-from leakhunt.hunt._plan import CELLS, Plan, PlannedCell
+from leakhunt.hunt._plan import Plan, PlannedCell
 from leakhunt.hunt._soak import _fresh_folder
-from leakhunt.record._folder import MANIFEST, REPORT, RESULT, replace_file
+from leakhunt.record._folder import CELLS, MANIFEST, REPORT, RESULT, replace_file
 from leakhunt.record._recording import FORMAT
 from leakhunt.record._result import Cell, Check, Gate, Result, RunResult, Verdict
 from leakhunt.report._gate_text import STATUS_WORDS

@@ -19,6 +19,7 @@ REPORT = "report.html"
 MEMRAY_CAPTURE = "memray.bin"
 OUTPUT_LOG = "output.log"
 PROCESSES = "processes"
+CELLS = "cells"  # in a plan's folder, where its run folders are
 
 _Stored = TypeVar("_Stored")
 
