@@ -104,7 +104,8 @@ def test_rates(recording, budget, status, words):
         ({"latency_thin": {"step": Histogram([10**6, 10**8], [995, 5])}}, "step", "2ms", 0),
         ({"latency_thin": {"step": Histogram([10**6, 10**8], [980, 20])}}, "step", "2ms", 1),
         ({"latency_thin": {"step": Histogram([10**6], [60])}}, "step", "2ms", 4),
-        ({"latency_dense": {"step": Histogram([10**7], [1000])}}, "step", "2ms", 4),
+        ({"latency_dense": {"step": Histogram([10**7], [1000])}}, "step", "2ms", 1),
+        ({"latency_dense": {"step": Histogram([10**7], [1000])}}, "step", "9ms", 4),
         ({"latency_thin": {"step": Histogram([10**6], [1000])}}, "infer", "1h", 2),
     ],
 )

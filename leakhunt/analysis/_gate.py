@@ -14,6 +14,8 @@ __all__ = ["Budgets", "apply_gate", "gravest_status", "run_exit_status", "unused
 
 # With fewer, the 99th percentile is just the slowest iteration.
 _LEAST_TIMED_ITERATIONS = 100
+# Dense tracing slows a workload by a third at most, and its tail by somewhat more.
+_MOST_TRACING_FACTOR = 2
 _GRAVEST_FIRST = (
     ExitStatus.INTERRUPTED,
     ExitStatus.INTERNAL,
@@ -85,9 +87,9 @@ def _check_latency(run: RunResult, stage: str, allowed: float) -> Check:
     if latency.count < _LEAST_TIMED_ITERATIONS:
         check.outcome = "inconclusive"
         check.message += f" Only {latency.count} iterations were timed: soak for longer."
-    elif latency.traced_densely and check.outcome == "failed":
+    elif latency.traced_densely and allowed < latency.p99_seconds < _MOST_TRACING_FACTOR * allowed:
         check.outcome = "inconclusive"
-        check.message += " Dense tracing of what grows slowed it: mend that, or soak for longer."
+        check.message += " Dense tracing may have slowed it that much: soak for longer."
     return check
 
 
