@@ -1,0 +1,79 @@
+"""Reads requirements files just far enough to take one package out. uv reads the rest."""
+
+import codecs
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+
+from leakhunt._errors import UsageError
+
+_COMMENT = re.compile(r"(^|\s)#.*")
+# They hold for one release only.
+_HASHES = re.compile(r"\s--hash[=\s]+\S+|^--require-hashes$")
+_NESTED = re.compile(r"(?:-(r|c)|--(r)equirement|--(c)onstraint)[=\s]*(\S.*)")
+_FIND_LINKS = re.compile(r"(?:-f|--find-links)[=\s]*(\S.*)")
+_EDITABLE = ("-e", "--editable")
+_NAMED = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:\[([^\]]*)\])?\s*(?:$|[<>=!~@;(])")
+
+
+@dataclass
+class Requirements:
+    wanted: list[str] = field(default_factory=list)
+    constraints: list[str] = field(default_factory=list)
+    options: list[str] = field(default_factory=list)  # such as --index-url
+
+    def take_out(self, package: str) -> set[str]:
+        """Returns the extras that were asked of it."""
+
+        def naming(line: str) -> re.Match[str] | None:
+            match = _NAMED.match(line)
+            return match if match and canonicalize_name(match[1]) == package else None
+
+        extras = ",".join(match[2] or "" for match in map(naming, self.wanted) if match)
+        self.wanted = [line for line in self.wanted if not naming(line)]
+        self.constraints = [line for line in self.constraints if not naming(line)]
+        return set(re.findall(r"[\w.-]+", extras))
+
+
+def _lines_of(path: Path) -> list[str]:
+    if path.suffix == ".toml" or path.name in ("uv.lock", "poetry.lock", "Pipfile.lock"):
+        raise UsageError(
+            f"{path} is not a requirements file. Make one with `uv export`, or your tool's like."
+        )
+    try:
+        content = path.read_bytes()
+        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's
+        text = content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
+    except OSError as error:
+        raise UsageError(f"Cannot read the requirements in {path}: {error.strerror}.") from error
+    joined = "\n".join(_COMMENT.sub("", line).rstrip() for line in text.splitlines())
+    lines = (_HASHES.sub("", line).strip() for line in joined.replace("\\\n", "").splitlines())
+    return [line for line in lines if line]
+
+
+def _read(path: Path, found: Requirements, is_constraints: bool, parents: tuple[Path, ...]) -> None:
+    if path.resolve() in parents:
+        raise UsageError(f"{path} includes itself. Remove the -r or -c line that does it.")
+    for line in _lines_of(path):
+        nested, links = _NESTED.fullmatch(line), _FIND_LINKS.fullmatch(line)
+        if nested and "://" not in nested[4]:
+            is_nested_constraints = is_constraints or "c" in nested.groups()[:3]
+            other = path.parent / nested[4].strip("\"'")
+            _read(other, found, is_nested_constraints, (*parents, path.resolve()))
+        elif links and (path.parent / links[1]).exists():
+            found.options.append(f"--find-links {(path.parent / links[1]).resolve().as_uri()}")
+        elif line.startswith("-") and not nested and not line.startswith(_EDITABLE):
+            found.options.append(line)
+        else:
+            (found.constraints if is_constraints else found.wanted).append(line)
+
+
+def read_requirements(given: Iterable[str], files: Iterable[Path]) -> Requirements:
+    found = Requirements(wanted=[each.strip() for each in given])
+    for path in files:
+        _read(path, found, False, ())
+    found.options = list(dict.fromkeys(found.options))
+    return found
