@@ -1,0 +1,159 @@
+"""A bisect: the release of a package that brought a leak or a peak, or that fixed it."""
+
+import dataclasses
+import hashlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+import leakhunt
+from leakhunt._errors import ExitStatus, UsageError
+from leakhunt.capture._interpreter import Interpreter, find_interpreter
+from leakhunt.capture._journal import printable
+from leakhunt.hunt._allocators import choose_allocators
+from leakhunt.hunt._bisect_folder import BisectFolder, scenario_digest
+from leakhunt.hunt._bisect_search import Search
+from leakhunt.hunt._bisect_trials import Bench
+from leakhunt.hunt._interruption import Interruption
+from leakhunt.hunt._options import Listener, SoakOptions
+from leakhunt.hunt._releases import list_releases
+from leakhunt.hunt._requirements import Requirements, read_requirements
+from leakhunt.hunt._soak import DEFAULT_RUNS_FOLDER, _check_lengths, _locate_scenario
+from leakhunt.hunt._uv import Uv, without_credentials
+from leakhunt.record._bisection import Bisection
+from leakhunt.record._folder import REPORT, RESULT, replace_file
+from leakhunt.record._recording import FORMAT
+from leakhunt.report._bisection import render_bisection_html
+from leakhunt.report._json import render_json
+
+
+@dataclass(frozen=True, kw_only=True)
+class BisectOptions:
+    soak: SoakOptions  # its `python` is what environments are made from, and `out` the bisect's
+    package: str
+    good: str
+    bad: str
+    requirements: tuple[str, ...] = ()
+    requirement_files: tuple[Path, ...] = ()
+    max_peak_bytes: float | None = None
+
+
+@dataclass(frozen=True)
+class BisectOutcome:
+    folder: Path
+    result: Bisection
+
+
+class _Abort(Interruption):
+    """Between soaks there is nothing to save, so a signal stops the work at once."""
+
+    def _note(self, *_: object) -> None:
+        raise KeyboardInterrupt
+
+
+def _parse_version(flag: str, text: str) -> Version:
+    try:
+        return Version(text)
+    except InvalidVersion:
+        raise UsageError(f"{flag}: {text!r} is not a version. Write it like 4.21.1.") from None
+
+
+def _parse_package(text: str) -> Requirement:
+    try:
+        package = Requirement(text)
+    except InvalidRequirement:
+        package = None
+    if not package or package.specifier or package.url or package.marker:
+        raise UsageError(
+            f"--package: {without_credentials(text)!r} is not a package's name. Give it alone, "
+            "like protobuf, and the versions with --good and --bad."
+        )
+    return package
+
+
+def _fingerprint(options: BisectOptions, others: Requirements, base: Interpreter, uv: Uv) -> str:
+    """Of all that a release's outcome depends on, and no credentials, which may be renewed."""
+    environment = {**os.environ, **options.soak.environment}
+    search_path = [Path(each) for each in environment.get("PYTHONPATH", "").split(":") if each]
+    for line in others.wanted:
+        project = re.sub(r"^(-e|--editable)[=\s]*|\[.*", "", line)
+        search_path += [Path(project), Path(project, "src")] if os.path.isdir(project) else []
+    facts = (
+        leakhunt.__version__,
+        scenario_digest(options.soak.scenario, search_path),
+        dataclasses.replace(options.soak, out=None),
+        (options.package, options.good, options.bad, options.max_peak_bytes),
+        (base.program, base.version),
+        without_credentials(repr((others, uv.sources))),
+    )
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _default_folder(scenario: str, package: str, fingerprint: str) -> Path:
+    name = re.sub(r"[^\w.-]", "_", Path(scenario).name.removesuffix(".py"))
+    return DEFAULT_RUNS_FOLDER / f"{name}-bisect-{package}-{fingerprint[:8]}"
+
+
+def _bisect(options: BisectOptions, listener: Listener, abort: Interruption) -> BisectOutcome:
+    asked = _parse_package(options.package)
+    package = canonicalize_name(asked.name)
+    good, bad = _parse_version("--good", options.good), _parse_version("--bad", options.bad)
+    if good == bad:
+        raise UsageError(f"--good and --bad are both {good}. Give two releases.")
+    _check_lengths(options.soak)
+    _locate_scenario(options.soak.scenario)
+    if len(choose_allocators(options.soak.allocators, listener.on_remark)) > 1:
+        raise UsageError("A bisect soaks under one allocator. Give --allocator one name.")
+    others = read_requirements(options.requirements, options.requirement_files)
+    extras = asked.extras | others.take_out(package)
+    base = find_interpreter(options.soak.python)
+    uv = Uv(base.executable, others.options)
+    listing = list_releases(uv, package, base.version, min(good, bad), max(good, bad))
+    oldest, newest = (str(listing.releases[end].version) for end in (0, -1))
+    result = Bisection(
+        format=FORMAT,
+        status="unconfirmed",
+        exit_status=ExitStatus.DONE,
+        scenario=printable(options.soak.scenario),
+        package=package,
+        good=oldest if good < bad else newest,
+        bad=newest if good < bad else oldest,
+        seeks="regression" if good < bad else "fix",
+        max_peak=options.max_peak_bytes,
+        notes=[listing.caveat] if listing.caveat else [],
+    )
+    named = dataclasses.replace(options, package=f"{package}{sorted(extras)}")
+    fingerprint = _fingerprint(named, others, base, uv)
+    path = options.soak.out or _default_folder(options.soak.scenario, package, fingerprint)
+    # The versions in an environment that the user points at are those that they saw the fault with.
+    held = {str(canonicalize_name(name)): each for name, each in base.packages.items()}
+    with BisectFolder(path, fingerprint, listener.on_remark) as folder:
+        bench = Bench(
+            package=package,
+            extras=extras,
+            requirements=others,
+            options=options.soak,
+            max_peak_bytes=options.max_peak_bytes,
+            uv=uv,
+            base=base,
+            folder=folder,
+            listener=listener,
+            interruption=abort,
+            usual_versions=held if options.soak.python else {},
+        )
+        Search(bench, listing.releases, result).run()
+        with Interruption():
+            replace_file(path / RESULT, render_json(result).encode())
+            replace_file(path / REPORT, render_bisection_html(result).encode())
+    return BisectOutcome(path, result)
+
+
+def bisect(options: BisectOptions, listener: Listener | None = None) -> BisectOutcome:
+    """Wrong input raises. An end that is not what it was said to be is an outcome."""
+    with _Abort() as abort:
+        return _bisect(options, listener or Listener(), abort)

@@ -1,0 +1,136 @@
+"""A bisect's folder, from which the same command resumes, and no other."""
+
+import contextlib
+import fcntl
+import hashlib
+import itertools
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from leakhunt._errors import UsageError
+from leakhunt.hunt._soak import Outcome, open_run
+from leakhunt.record._folder import MANIFEST, REPORT, RESULT, replace_file
+
+_STATE = "bisect.json"
+_RELEASES = "releases"
+_IMPORT_LINE = re.compile(rb"^.*\b(?:import|import_module|__import__)\b.*$", re.MULTILINE)
+
+
+class _State(msgspec.Struct):
+    fingerprint: str
+    packages: dict[str, dict[str, str]] = {}  # what each release was soaked with
+
+
+def _modules_named(name: str, roots: Sequence[Path]) -> Iterator[Path]:
+    for root in roots:
+        if os.path.isfile(root / f"{name}.py"):
+            yield root / f"{name}.py"
+        elif os.path.isdir(root / name):
+            yield from (root / name).rglob("*.py")
+
+
+def scenario_digest(scenario: str, search_path: Sequence[Path]) -> str:
+    """Of the scenario, and of all the user's Python files that it may import.
+
+    Any word on a line that imports counts, so that nothing needs running or parsing.
+    """
+    path = Path(scenario)
+    roots = [path.absolute().parent if path.is_file() else Path.cwd(), *search_path]
+    waiting = [path] if path.is_file() else list(_modules_named(scenario.split(".")[0], roots))
+    digests: dict[str, str] = {}
+    seen_names: set[bytes] = set()
+    while waiting:
+        file = waiting.pop()
+        with contextlib.suppress(OSError):  # the soak will say so, if it matters
+            content = file.read_bytes()
+            digests[os.path.abspath(file)] = hashlib.sha256(content).hexdigest()
+            names = set(re.findall(rb"[\w\x80-\xff]+", b" ".join(_IMPORT_LINE.findall(content))))
+            for name in names - seen_names:
+                waiting += _modules_named(os.fsdecode(name), roots)
+            seen_names |= names
+    return hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()
+
+
+class BisectFolder:
+    """Use it in a `with`, which keeps a second bisect out."""
+
+    def __init__(self, path: Path, fingerprint: str, say: Callable[[str], None]) -> None:
+        self.path = path
+        self._state = _State(fingerprint)
+        self._say = say
+
+    def __enter__(self) -> "BisectFolder":
+        path = self.path
+        taken = [name for name in (MANIFEST, RESULT, REPORT, _RELEASES) if (path / name).exists()]
+        if taken and not (path / _STATE).exists():
+            raise UsageError(f"{path} already holds {taken[0]}. Choose another --out.")
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock = os.open(path, os.O_RDONLY)
+        except OSError as error:
+            raise UsageError(
+                f"Cannot create the folder {path}: {error.strerror}. Choose another --out."
+            ) from error
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(self._lock)
+            raise UsageError(
+                f"Another bisect is running in {path}. Wait for it, or choose another --out."
+            ) from None
+        if (path / _STATE).exists():
+            self._resume()
+        self._save()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._lock)
+
+    def _resume(self) -> None:
+        with contextlib.suppress(msgspec.DecodeError):
+            stored = msgspec.json.decode((self.path / _STATE).read_bytes(), type=_State)
+            if stored.fingerprint == self._state.fingerprint:
+                self._state = stored
+                self._say(f"Resuming from {self.path}.")
+                return
+        if held := [name for name in (_RELEASES, RESULT, REPORT) if (self.path / name).exists()]:
+            names = (self.path / f"earlier-{number}" for number in itertools.count(1))
+            aside = next(each for each in names if not each.exists())
+            aside.mkdir()
+            for name in held:
+                (self.path / name).rename(aside / name)
+            self._say(f"The scenario or the options have changed. What was here is now in {aside}.")
+
+    def _save(self) -> None:
+        replace_file(self.path / _STATE, msgspec.json.format(msgspec.json.encode(self._state)))
+
+    def packages_of(self, version: str) -> dict[str, str]:
+        return self._state.packages.get(version, {})
+
+    def set_packages(self, version: str, packages: dict[str, str]) -> None:
+        """Soaks that were made with other packages no longer count."""
+        if self._state.packages.get(version) != packages:
+            shutil.rmtree(self.path / _RELEASES / version, ignore_errors=True)
+            self._state.packages[version] = packages
+            self._save()
+
+    def run_folder(self, version: str, iterations: int | None = None) -> Path:
+        """`iterations` is given for a soak that is not of the length that the user asked for."""
+        return self.path / _RELEASES / version / (f"run-{iterations}" if iterations else "run")
+
+
+def reopen_or_clear(run_folder: Path) -> Outcome | None:
+    """Only a soak that completed is kept: whatever ended another may have passed."""
+    # The result is written last, so a soak that was killed as it was inspected has none.
+    if (run_folder / RESULT).exists() and (run_folder / REPORT).exists():
+        with contextlib.suppress(UsageError):
+            outcome = open_run(run_folder)
+            if outcome.result.runs[0].status == "completed":
+                return outcome
+    shutil.rmtree(run_folder, ignore_errors=True)
+    return None
