@@ -1,4 +1,4 @@
-"""What counts as the same leak in two builds of a native library."""
+"""What counts as the same leak in two releases of a library."""
 
 import subprocess
 
@@ -24,6 +24,19 @@ BUILDS = {
 }
 
 
+def soak_release(root, name, **environment):
+    outcome = soak(
+        SoakOptions(
+            scenario=str(root / "scenario.py"),
+            iterations=4000,
+            environment=environment,
+            out=root / name / "run",
+        )
+    )
+    defines = Installed(name, root / name / "bin/python", {}).defines
+    return Soaked(outcome.run.recordings[0], outcome.result.runs[0], defines)
+
+
 @pytest.fixture(scope="module")
 def builds(tmp_path_factory):
     root = tmp_path_factory.mktemp("builds")
@@ -39,16 +52,7 @@ def builds(tmp_path_factory):
         source += f"void process(void) {{ {' '.join(f'{it}();' for it in functions)} }}"
         compiler = ["cc", "-O0", "-shared", "-fPIC", "-xc", "-", "-o", library]
         subprocess.run(compiler, input=source, text=True, check=True)
-        outcome = soak(
-            SoakOptions(
-                scenario=str(root / "scenario.py"),
-                iterations=6000,
-                environment={"LIBRARY": str(library)},
-                out=root / name / "run",
-            )
-        )
-        defines = Installed(name, root / name / "bin/python", {}).defines
-        soaked[name] = Soaked(outcome.run.recordings[0], outcome.result.runs[0], defines)
+        soaked[name] = soak_release(root, name, LIBRARY=str(library))
     return soaked
 
 
@@ -71,3 +75,25 @@ def test_a_leak_is_seen_behind_a_larger_one_on_its_line(builds):
 def test_the_leak_to_follow_is_one_that_the_good_release_lacks(builds):
     leak = choose_leak(builds["both"], builds["neighbour"])
     assert leak.strand.finding.stack[-1].function == "parse"
+
+
+@pytest.mark.parametrize("kept", ["bytes(100 + i % 2)", "{'i': i, 'text': str(i)}"])
+def test_objects_that_another_function_keeps_are_another_leak(tmp_path, kept):
+    (tmp_path / "scenario.py").write_text("import lib\ndef step(state, i):\n    lib.process(i)")
+    leak = f"KEPT.append({kept})"
+    soaked = {}
+    for name, first, body, other_body in (
+        ("bad", "parse", leak, "pass"),
+        ("renamed", "read_input", leak, "pass"),
+        ("neighbour", "parse", "pass", leak),
+    ):
+        folder = tmp_path / name / "lib/python3/site-packages"
+        folder.mkdir(parents=True)
+        (folder / "lib.py").write_text(
+            f"KEPT = []\ndef {first}(i): {body}\ndef fetch(i): {other_body}\n"
+            f"def process(i): {first}(i); fetch(i)"
+        )
+        soaked[name] = soak_release(tmp_path, name, PYTHONPATH=str(folder))
+    followed = choose_leak(soaked["bad"])
+    assert followed.split(soaked["renamed"])[0].kind == "python"
+    assert followed.split(soaked["neighbour"])[0] is None

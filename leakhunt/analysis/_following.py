@@ -43,6 +43,9 @@ class Strand:
     whole: Finding
     share: float
     strikes: int  # the iterations in which it is known to have leaked
+    is_misplaced: bool = (
+        False  # its blocks come from a free list, so its stack may be a bystander's
+    )
 
 
 def _leaked(site: Site, since: int) -> Iterator[tuple[int, int]]:
@@ -62,7 +65,8 @@ def _strand(recording: Recording, whole: Finding, sites: list[Site], share: floa
     if examined and examined.holder and examined.holder != whole.holder:
         finding.holder = examined.holder
     births = {born for site in sites for born, _ in _leaked(site, whole.since_iteration)}
-    return Strand(finding, whole, share, len(births))
+    is_misplaced = bool(examined and examined.is_recycled and not examined.retraced_stack)
+    return Strand(finding, whole, share, len(births), is_misplaced)
 
 
 def _strands_of(recording: Recording, finding: Finding) -> list[Strand]:
@@ -111,10 +115,9 @@ def _last_python(finding: Finding) -> list[Frame]:
 
 
 def _has_same_names(one: Finding, other: Finding) -> bool:
-    if not is_same_leak(one, other, same_code=True):
+    # One container may be filled from two places, and a release may mend only one of them.
+    if one.place != other.place or not is_same_leak(one, other, same_code=True):
         return False
-    if one.holder and one.holder == other.holder:
-        return True
     origins = native_origin(one.stack)[:1] + native_origin(other.stack)[:1]
     if len(origins) == 2 and not is_same_origin(one.stack, other.stack):
         return False
@@ -140,12 +143,14 @@ class Followed:
     strand: Strand
     home: Soaked  # the bad end
 
-    def _is(self, other: Finding, release: Soaked) -> bool:
-        own = self.strand.finding
+    def _is(self, strand: Strand, release: Soaked) -> bool:
+        own, other = self.strand.finding, strand.finding
+        if self.strand.is_misplaced or strand.is_misplaced:
+            return is_same_leak(self.strand.whole, strand.whole, same_code=True)
         if not own.stack:  # only the counters saw it
             return own.kind == other.kind and _are_rates_alike(own, other, _NAMELESS_RATE_FACTOR)
         return _has_same_names(own, other) or (
-            is_same_leak(own, replace(other, stack=own.stack), same_code=True)
+            _has_same_names(own, replace(other, stack=own.stack))
             and _are_rates_alike(own, other, _RENAMED_RATE_FACTOR)
             and _may_be_renamed(own, other, release)
             and _may_be_renamed(other, own, self.home)
@@ -159,7 +164,7 @@ class Followed:
         own, others = [], []
         for whole in release.run.findings:
             strands = [each for each in release.strands if each.whole is whole]
-            same = [each for each in strands if self._is(each.finding, release)]
+            same = [each for each in strands if self._is(each, release)]
             rest = [each for each in strands if each not in same]
             if not same:
                 others.append(whole)

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from leakhunt.analysis._advice import where
+from leakhunt.analysis._identity import native_origin
 from leakhunt.record._bisection import NEVER_CHOSEN, Bisection, Boundary, Trial
 from leakhunt.record._folder import REPORT
 from leakhunt.record._names import short_function
@@ -45,7 +46,8 @@ class _Row:
 
 def _leak_text(finding: Finding) -> str:
     rate = format_amount(finding.kind, finding.per_iteration)
-    inner = [frame for frame in finding.stack[-1:] if finding.place and not frame.own]
+    origin = (native_origin(finding.stack) or finding.stack[-1:])[:1]
+    inner = [frame for frame in origin if finding.place and not frame.own]
     return f"{rate} an iteration{where(finding)}" + "".join(
         f", from {short_function(frame)}" for frame in inner
     )
@@ -111,9 +113,7 @@ def _moved_text(boundary: Boundary) -> str | None:
 
 def _answer_facts(result: Bisection) -> list[tuple[str, str]]:
     early = [each.version for each in result.trials if each.outcome == "pre-release"]
-    facts: list[tuple[str, str | None]] = [
-        ("Left out", f"Pre-releases: {_listed(early)}" if early else None)
-    ]
+    facts: list[tuple[str, str | None]] = []
     if boundary := result.boundary:
         is_fix = result.seeks == "fix"
         sides = (
@@ -122,6 +122,7 @@ def _answer_facts(result: Bisection) -> list[tuple[str, str]]:
             else f"{boundary.good} is the last good release, and {boundary.bad} the first bad one."
         )
         facts += [
+            ("Left out", f"Pre-releases: {_listed(early)}" if early else None),
             ("Boundary", None if result.status == "interrupted" else sides),
             ("Between", _between_text(result, boundary)),
             ("Also moved", _moved_text(boundary)),
