@@ -39,7 +39,7 @@ def _part(finding: Finding, share: float) -> Finding:
 
 @dataclass(frozen=True)
 class Strand:
-    finding: Finding  # with this strand's stack and rate
+    finding: Finding  # with this strand's heap, stack and rate
     whole: Finding
     share: float
     strikes: int  # the iterations in which it is known to have leaked
@@ -60,7 +60,9 @@ def _leaked(site: Site, since: int) -> Iterator[tuple[int, int]]:
 
 def _strand(recording: Recording, whole: Finding, sites: list[Site], share: float) -> Strand:
     stack = stack_of(recording, sites[0])
-    finding = replace(_part(whole, share), stack=stack, place=place_in(recording, stack))
+    # Native memory is called Python's if a holder is found, which one soak may do and another not.
+    kind = sites[0].kind
+    finding = replace(_part(whole, share), kind=kind, stack=stack, place=place_in(recording, stack))
     examined = next((site.inspection for site in sites if site.inspection), None)
     if examined and examined.holder and examined.holder != whole.holder:
         finding.holder = examined.holder
@@ -194,7 +196,8 @@ class Followed:
 
 def _joined(strands: list[Strand]) -> Finding:
     lead = strands[0]
-    return _part(lead.finding, sum(each.share for each in strands) / lead.share)
+    share = sum(each.share for each in strands)
+    return replace(_part(lead.finding, share / lead.share), kind=lead.whole.kind)
 
 
 def longer_length(run: RunResult) -> int:
