@@ -5,13 +5,20 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from types import CoroutineType
-from typing import Any
+from typing import Any, Protocol
 
 from ._channel import STAGES
-from ._probe import Probe
 from ._scenario import Scenario
 
 _NO_STAGE = STAGES.index(None)
+
+
+class Pacer(Protocol):
+    """Hands out iterations and hears of stages: the probe, or a stopwatch in its place."""
+
+    def next_iteration(self) -> int: ...
+    def enter_stage(self, stage: int, /) -> object: ...
+    def close_window(self) -> None: ...
 
 
 class ScenarioError(Exception):
@@ -26,7 +33,7 @@ class ScenarioError(Exception):
 class Driver:
     """Runs iterations on the calling thread, which has one event loop if it needs any."""
 
-    def __init__(self, probe: Probe, scenario: Scenario) -> None:
+    def __init__(self, probe: Pacer, scenario: Scenario) -> None:
         self._probe = probe
         self._stages = [(STAGES.index(name), call) for name, call in scenario.stages.items()]
         self._is_async = any(map(inspect.iscoroutinefunction, scenario.stages.values()))
@@ -120,7 +127,7 @@ class Driver:
 class Crew:
     """Threads that share the state, and rest together while a checkpoint is taken."""
 
-    def __init__(self, probe: Probe, new_driver: Callable[[], Driver], size: int) -> None:
+    def __init__(self, probe: Pacer, new_driver: Callable[[], Driver], size: int) -> None:
         self._probe = probe
         self._barrier = threading.Barrier(size + 1)
         self._state: Any = None

@@ -10,6 +10,23 @@ STAGES = ("step", "preprocess", "infer", "postprocess")
 _LEAST_THIN_SHARE = 0.2
 
 
+def latency_from_tally(
+    stage: str, nanoseconds: list[int], counts: list[int], traced_densely: bool = False
+) -> Latency:
+    seconds = np.array(nanoseconds) / 1e9
+    order = np.argsort(seconds)
+    shares = np.cumsum(np.array(counts)[order]) / sum(counts)
+    p50, p99 = seconds[order][shares.searchsorted([0.5, 0.99])].tolist()
+    return Latency(
+        stage=stage,
+        count=sum(counts),
+        mean_seconds=float(np.average(seconds, weights=counts)),
+        p50_seconds=p50,
+        p99_seconds=p99,
+        traced_densely=traced_densely,
+    )
+
+
 def stage_latencies(recording: Recording) -> list[Latency]:
     latencies = []
     for stage in STAGES:
@@ -17,21 +34,8 @@ def stage_latencies(recording: Recording) -> list[Latency]:
         dense = recording.latency_dense.get(stage, Histogram())
         with_dense = sum(thin.count) < _LEAST_THIN_SHARE * (sum(thin.count) + sum(dense.count))
         used = [thin, dense] if with_dense else [thin]
-        seconds = np.array([each for part in used for each in part.nanoseconds]) / 1e9
-        counts = np.array([each for part in used for each in part.count])
-        if counts.sum() <= 0:
-            continue
-        order = np.argsort(seconds)
-        shares = np.cumsum(counts[order]) / counts.sum()
-        p50, p99 = seconds[order][shares.searchsorted([0.5, 0.99])].tolist()
-        latencies.append(
-            Latency(
-                stage=stage,
-                count=int(counts.sum()),
-                mean_seconds=float(np.average(seconds, weights=counts)),
-                p50_seconds=p50,
-                p99_seconds=p99,
-                traced_densely=with_dense,
-            )
-        )
+        nanoseconds = [each for part in used for each in part.nanoseconds]
+        counts = [each for part in used for each in part.count]
+        if sum(counts) > 0:
+            latencies.append(latency_from_tally(stage, nanoseconds, counts, with_dense))
     return latencies

@@ -2,8 +2,6 @@
 
 import msgspec
 
-from leakhunt.record._result import Result
 
-
-def render_json(result: Result) -> str:
+def render_json(result: msgspec.Struct) -> str:
     return msgspec.json.format(msgspec.json.encode(result)).decode() + "\n"
