@@ -8,6 +8,8 @@ from typing import Any
 ORDERS = "orders.json"
 REQUEST = "request.json"
 OUTPUTS = "outputs.json"
+# A timed process waits on named pipes, since polling would take the core from the other side.
+TURNS, ANSWERS = "turns", "answers"
 STAGES = (None, "setup", "step", "preprocess", "infer", "postprocess", "teardown")
 
 _POLL_SECONDS = 0.005

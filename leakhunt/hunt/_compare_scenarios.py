@@ -1,0 +1,207 @@
+"""Compares two scenarios: times them without the probe, then soaks each under it."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from leakhunt._errors import UsageError
+from leakhunt.allocators._catalogue import SYSTEM, find_allocator
+from leakhunt.analysis._comparison import conclude, keep_differing_packages
+from leakhunt.analysis._comparison_metrics import DEFAULT_MARGIN, Rules, compare_figures, is_settled
+from leakhunt.analysis._comparison_soaks import compare_leaks, doubt_short_memory
+from leakhunt.capture._cores import THREAD_VARIABLES, cores_by_idleness
+from leakhunt.capture._interpreter import find_interpreter
+from leakhunt.capture._journal import printable
+from leakhunt.capture._secrets import REDACTED, may_be_stored
+from leakhunt.capture._takeover import try_allocator
+from leakhunt.capture._timed_target import EndedEarlyError, Subject
+from leakhunt.hunt._compare_options import CompareOptions, Settings
+from leakhunt.hunt._compare_timing import Timer, Trial
+from leakhunt.hunt._interruption import Interruption
+from leakhunt.hunt._options import Listener, SoakOptions
+from leakhunt.hunt._soak import _locate_scenario as locate_scenario
+from leakhunt.hunt._soak import soak
+from leakhunt.record._comparison import Comparison, Metric, Side, Timing
+from leakhunt.record._recording import Failure
+from leakhunt.record._result import RunResult
+
+# After these many pairs the figures are judged, and timing stops if they are settled.
+LOOKS = (6, 10, 16)
+# The first soaks only screen. Any sign of a difference is settled by soaks of full length.
+_SCREENING_SECONDS = 1.0
+_LEAST_SOAK_ITERATIONS = 200
+_MOST_SCREENING_ITERATIONS = 200_000
+
+
+def _core_count(options: CompareOptions) -> int:
+    """By default, as many as the most threads that either side asks for."""
+    available = len(os.sched_getaffinity(0))
+    if options.cores is not None and not 1 <= options.cores <= available:
+        raise UsageError(f"--cores is {options.cores}. Give 1 to {available}, the cores at hand.")
+    wanted = [1]
+    for _, settings in options.sides().values():
+        counts = [settings.environment.get(name, "") for name in THREAD_VARIABLES]
+        wanted += [settings.threads or 1, *(int(each) for each in counts if each.isdecimal())]
+    return options.cores or min(max(wanted), available)
+
+
+def _subject(name: str, scenario: str, settings: Settings, options: CompareOptions) -> Subject:
+    path = locate_scenario(scenario)
+    allocator = find_allocator(settings.allocator or SYSTEM)
+    interpreter = find_interpreter(settings.python)
+    pools = dict.fromkeys(THREAD_VARIABLES, str(options.cores or 1))
+    # The BLAS libraries follow OMP_NUM_THREADS only while their own variables are not set.
+    if chosen := settings.environment.get("OMP_NUM_THREADS"):
+        pools |= {each: chosen for each in pools if each.startswith(("MKL", "OPENBLAS", "BLIS"))}
+    environment = {**pools, **settings.environment}
+    # A preload that the user set could displace the allocator, so it is part of the proof.
+    try_allocator(replace(allocator, environment=environment | allocator.environment), interpreter)
+    return Subject(
+        name=name,
+        scenario=scenario,
+        path=path,
+        interpreter=interpreter,
+        allocator=allocator,
+        environment=environment,
+        threads=settings.threads or 1,
+        stall_seconds=options.stall_seconds,
+    )
+
+
+def _side(subject: Subject, settings: Settings) -> Side:
+    return Side(
+        source=printable(subject.scenario),
+        allocator=printable(subject.allocator.name),
+        python_version=subject.interpreter.version_text,
+        threads=subject.threads,
+        environment={
+            name: printable(value) if may_be_stored(name, value) else REDACTED
+            for name, value in settings.environment.items()
+        },
+        packages=subject.interpreter.packages,
+    )
+
+
+class ScenarioComparison:
+    """Wrong input raises as it is made, before anything is written."""
+
+    def __init__(self, options: CompareOptions, listener: Listener) -> None:
+        self._options = options
+        self._listener = listener
+        self._core_count = _core_count(options)
+        self._subjects, self._sides = [], {}
+        for name, (scenario, settings) in options.sides().items():
+            self._subjects.append(_subject(name, scenario, settings, options))
+            self._sides[name] = _side(self._subjects[-1], settings)
+        self._looks = (options.pairs,) if options.pairs else LOOKS
+        self._timing: Timing | None = None
+        self._soaks: list[RunResult] = []
+        self._notes: list[str] = []
+
+    def _timed_metrics(self) -> list[Metric]:
+        margin = self._options.margin or DEFAULT_MARGIN
+        rules = Rules(
+            is_paired=True, timing_margin=margin, memory_margin=margin, looks=len(self._looks)
+        )
+        return compare_figures(self._sides["base"].processes, self._sides["new"].processes, rules)
+
+    def _try_out(self, timer: Timer) -> tuple[list[Trial], list[int]]:
+        at_hand = cores_by_idleness()
+        cores = at_hand[: self._core_count]
+        trials = [timer.try_out(subject, cores) for subject in self._subjects]
+        busy = max(each.busy_threads for each in trials)
+        if busy > len(cores):
+            # A pool that spins on too few cores would measure only the scheduler.
+            if self._options.cores is None and len(cores) < len(at_hand):
+                cores = at_hand[:busy]
+                trials = [timer.try_out(subject, cores) for subject in self._subjects]
+            self._notes.append(
+                f"A side keeps {busy} threads busy, and ran on {len(cores)} of the cores. Timings "
+                "are steadiest with one thread: in onnxruntime, set intra_op_num_threads."
+            )
+        if any(each.has_children for each in trials):
+            self._notes.append("A side starts other processes. Their memory is not counted.")
+        return trials, cores
+
+    def _time(self, timer: Timer, timing: Timing) -> None:
+        done = 0
+        for pairs in self._looks:
+            self._listener.on_remark(
+                f"Still too noisy: timing {pairs - done} more pairs."
+                if done
+                else f"Timing {pairs} pairs of fresh processes."
+            )
+            for number in range(done, pairs):
+                for name, figures in timer.time_pair(number, timing).items():
+                    self._sides[name].processes.append(figures)
+            done = pairs
+            if is_settled(self._timed_metrics()):
+                return
+
+    def _soak(self, subject: Subject, iterations: int | None, out: Path) -> RunResult:
+        options = SoakOptions(
+            scenario=subject.scenario,
+            allocators=(subject.allocator.name,),
+            iterations=iterations,
+            warmup_iterations=self._options.warmup_iterations,
+            python=subject.interpreter.executable,
+            threads=subject.threads,
+            environment=subject.environment,
+            stall_seconds=subject.stall_seconds,
+            out=out,
+        )
+        (run,) = soak(options, self._listener).result.runs
+        side = self._sides[subject.name]
+        side.run, side.findings = printable(str(out)), run.findings
+        if run.status == "interrupted":
+            raise EndedEarlyError(subject.name, run.status)
+        if run.status != "completed":
+            raise EndedEarlyError(subject.name, run.status, run.failure or Failure(run.stop_reason))
+        return run
+
+    def _soak_both(self, iterations: int | None, folder: Path, interruption: Interruption) -> None:
+        self._soaks, runs = [], []
+        for subject in self._subjects:
+            if interruption.count:
+                raise EndedEarlyError(subject.name, "interrupted")
+            runs.append(self._soak(subject, iterations, folder / subject.name))
+        self._soaks = runs
+
+    def _screening_iterations(self, trials: list[Trial], timing: Timing) -> int:
+        least = (self._options.warmup_iterations or 0) + _LEAST_SOAK_ITERATIONS
+        if self._options.iterations:
+            return max(least, self._options.iterations)
+        fitting = int(_SCREENING_SECONDS / max(each.iteration_seconds for each in trials))
+        timed = timing.warmup_iterations + timing.timed_iterations
+        return max(least, min(max(fitting, timed), _MOST_SCREENING_ITERATIONS))
+
+    def _leak_metrics(self) -> list[Metric]:
+        return compare_leaks(self._soaks[:1], self._soaks[1:]) if self._soaks else []
+
+    def _measure(self, folder: Path, interruption: Interruption) -> None:
+        options, say = self._options, self._listener.on_remark
+        timer = Timer(options, self._subjects, folder, lambda: interruption.count > 0)
+        trials, cores = self._try_out(timer)
+        self._timing = timing = timer.plan(trials, cores)
+        if not timing.together and not options.one_at_a_time:
+            self._notes.append("The sides do not fit in memory together, so each ran alone.")
+        self._time(timer, timing)
+        iterations = self._screening_iterations(trials, timing)
+        say(f"Soaking each side for {iterations:,} iterations, for its leak rate.")
+        self._soak_both(iterations, folder / "soaks", interruption)
+        if not options.iterations and any(each.outcome != "same" for each in self._leak_metrics()):
+            say("The leak rates may differ: soaking each side until it can be decided.")
+            self._soak_both(None, folder / "soaks" / "longer", interruption)
+
+    def run(self, folder: Path, interruption: Interruption) -> Comparison:
+        try:
+            self._measure(folder, interruption)
+        except EndedEarlyError as error:
+            side = self._sides[error.side]
+            side.status, side.failure = error.status, error.failure
+        metrics = self._timed_metrics()
+        if self._soaks:
+            doubt_short_memory(metrics, *self._soaks)
+        base, new = self._sides.values()
+        keep_differing_packages(base, new)
+        return conclude(base, new, metrics + self._leak_metrics(), self._timing, self._notes)

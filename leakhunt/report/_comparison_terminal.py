@@ -1,0 +1,38 @@
+"""The one screen that a comparison ends on."""
+
+from collections.abc import Iterator
+
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from leakhunt.record._comparison import Comparison
+from leakhunt.report._comparison_text import HEADINGS, facts_of, headline, named_sides, rows_of
+from leakhunt.report._terminal import _badge as badge
+from leakhunt.report._terminal import _facts as fact_list
+from leakhunt.report._terminal import print_tidily
+from leakhunt.report._text import plain
+
+_STYLES = {"worse": "bold red", "better": "bold green", "noisy": "yellow"}
+
+
+def _screen(result: Comparison) -> Iterator[RenderableType]:
+    word, tone = headline(result)
+    yield badge(tone, word) + Text(f" {plain(result.summary)}", "bold")
+    for _, side in named_sides(result):
+        for line in side.failure.details.rstrip().splitlines() if side.failure else ():
+            yield Text(f"  {plain(line)}")
+    if result.metrics:
+        table = Table(box=None, padding=(0, 0, 0, 2), header_style="dim")
+        for heading in HEADINGS:
+            is_figure = heading not in (HEADINGS[0], HEADINGS[-1])
+            table.add_column(heading, justify="right" if is_figure else "left", overflow="fold")
+        for row in rows_of(result):
+            *figures, reading = row.cells
+            table.add_row(*map(Text, figures), Text(reading, _STYLES.get(row.outcome, "")))
+        yield from (Text(), table)
+    yield from (Text(), fact_list([*facts_of(result)]))
+
+
+def print_comparison(console: Console, result: Comparison) -> None:
+    print_tidily(console, _screen(result))
