@@ -14,6 +14,7 @@ import pytest
 from leakhunt.capture import _procfs
 from leakhunt.hunt._compare import compare
 from leakhunt.hunt._compare_options import CompareOptions, Settings
+from leakhunt.hunt._compare_timing import Timer, Trial
 from leakhunt.report._comparison_html import render_comparison_fragment
 
 IDLE = "def step(state, i): pass"
@@ -210,6 +211,63 @@ def test_a_side_that_fails_is_named_and_leaves_no_process(
     assert cause in result["summary"]
     assert detail in result["new"]["failure"]["details"]
     assert all(is_gone(int(pid)) for pid in (tmp_path / "pids").read_text().split())
+
+
+def test_sides_that_need_the_same_lock_are_told_the_remedy(cli, write_scenario):
+    scenario = write_scenario(
+        f"""
+        import fcntl
+        lock = open("lock", "w")
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        {IDLE}
+        """
+    )
+    done = cli("compare", scenario, scenario, "--iterations", 20)
+    assert done.returncode == 3
+    assert "BlockingIOError" in done.stdout
+    assert "--one-at-a-time" in done.stdout
+
+
+def test_sides_too_large_for_the_memory_together_run_alone(tmp_path):
+    timer = Timer(CompareOptions(base="a", new="b"), [], tmp_path, lambda: False)
+    for share, together in ((0.1, True), (0.6, False)):
+        trial = Trial(
+            setup_seconds=1,
+            iteration_seconds=0.005,
+            warmup_iterations=70,
+            busy_threads=1,
+            peak_rss_bytes=int(share * _procfs.memory_limit_bytes()),
+            has_children=False,
+        )
+        timing = timer.plan([trial, trial], [0])
+        assert (timing.together, timing.warmup_iterations) == (together, 70)
+
+
+WAITS = """
+import hashlib, os, subprocess, sys, threading, time
+from leakhunt.agent._stopwatch import CoreWaits
+def work(rounds):
+    for _ in range(rounds):
+        hashlib.sha256(bytes(1 << 20))  # without the GIL
+os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+rival = subprocess.Popen(["sh", "-c", "while kill -0 $PPID; do :; done"])
+threading.Thread(target=work, args=(10**9,), daemon=True).start()
+waits = CoreWaits()
+began, cpu_began = time.perf_counter(), time.process_time()
+waits.start()
+work(100)
+waited = waits.stop() / 1e9
+cpu = time.process_time() - cpu_began
+print(waited, time.perf_counter() - began - waited, cpu)
+rival.kill()
+"""
+
+
+def test_waiting_for_another_program_is_left_out_and_for_an_own_thread_is_not():
+    done = subprocess.run([sys.executable, "-c", WAITS], capture_output=True, check=True)
+    waited_seconds, counted_seconds, cpu_seconds = map(float, done.stdout.split())
+    assert waited_seconds > 0
+    assert counted_seconds > 0.9 * cpu_seconds
 
 
 def test_an_interruption_keeps_the_pairs_that_were_timed(write_scenario, witnesses, tmp_path):

@@ -78,7 +78,7 @@ def _parse_margin(_context: Any, _option: Any, text: str | None) -> float | None
     "stall_seconds",
     type=DURATION,
     default=DEFAULT_STALL_SECONDS,
-    help="Stop if setup or an iteration takes this long. Default: 10m.",
+    help="Stop if setup or one turn takes this long. Default: 10m.",
 )
 @out_option
 @json_option

@@ -53,12 +53,6 @@ class CompareOptions:
         }
 
     def check(self) -> None:
-        sides = self.sides()
-        if self.new is None and sides["base"] == sides["new"]:
-            raise UsageError(
-                f"There is nothing to compare {self.base} with. Give NEW, or what differs, "
-                "such as --new-allocator jemalloc or --new-python PATH."
-            )
         for prefix, settings in (
             ("", self.settings),
             ("base-", self.base_settings),
@@ -68,6 +62,12 @@ class CompareOptions:
                 raise UsageError(
                     f"--{prefix}threads is {settings.threads}. Give 1 to {MOST_THREADS}."
                 )
+        sides = self.sides()
+        if self.new is None and sides["base"] == sides["new"]:
+            raise UsageError(
+                f"There is nothing to compare {self.base} with. Give NEW, or what differs, "
+                "such as --new-allocator jemalloc or --new-python PATH."
+            )
         if self.margin is not None and not 0 < self.margin <= 1:
             raise UsageError(f"--margin is {self.margin:.0%}. Give more than 0%, up to 100%.")
         if self.pairs is not None and not LEAST_PROCESSES <= self.pairs <= _MOST_PAIRS:

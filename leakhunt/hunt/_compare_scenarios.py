@@ -199,6 +199,11 @@ class ScenarioComparison:
         except EndedEarlyError as error:
             side = self._sides[error.side]
             side.status, side.failure = error.status, error.failure
+            if side.failure and not side.processes and self._timing and self._timing.together:
+                self._notes.append(
+                    "Each side ran well alone. If the two need the same port, lock or GPU, "
+                    "add --one-at-a-time."
+                )
         metrics = self._timed_metrics()
         if self._soaks:
             doubt_short_memory(metrics, *self._soaks)

@@ -16,14 +16,14 @@ from leakhunt.record._comparison import Figures, Timing
 from leakhunt.record._folder import replace_file
 
 # Long enough to refill the caches many times over, short enough that the clock speed holds.
-_TURN_SECONDS = 0.02
+_TURN_SECONDS = 0.01
 _MOST_TURN_ITERATIONS = 20_000
 # Threads run out of work one by one at the end of a turn, which must be a small part of it.
 _TURN_ITERATIONS_PER_THREAD = 8
 _LEAST_WARMUP_ITERATIONS = 3
 _LEAST_WARMUP_SECONDS = 0.1
 # A process is timed for as long as it took to set up, which balances the two, within these bounds.
-_LEAST_TIMED_SECONDS = 0.3
+_LEAST_TIMED_SECONDS = 0.5
 _MOST_TIMED_SECONDS = 5.0
 _LEAST_TURNS = 6
 _LEAST_TRIAL_SECONDS = 0.4
@@ -77,7 +77,7 @@ class Timer:
         self._subjects = subjects
         self._folder = folder
         self._is_interrupted = is_interrupted
-        self._threads = max(each.threads for each in subjects)
+        self._threads = max(each.threads or 1 for _, each in options.sides().values())
 
     @contextlib.contextmanager
     def _process(
