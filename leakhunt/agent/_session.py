@@ -24,7 +24,7 @@ _PR_SET_PDEATHSIG = 1
 _SPARE_DESCRIPTORS = 16
 
 
-def _prepare_process(orders: dict[str, Any]) -> None:
+def prepare_process(orders: dict[str, Any]) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != orders["supervisor_pid"]:
         os._exit(1)
@@ -39,7 +39,7 @@ def _prepare_process(orders: dict[str, Any]) -> None:
     sys.argv[:] = [orders["scenario"]]
 
 
-def _describe(
+def describe_error(
     error: BaseException, stage: str, iteration: int | None, hidden_paths: list[str]
 ) -> dict[str, object]:
     summary = traceback.TracebackException.from_exception(error)
@@ -72,7 +72,7 @@ class Session:
         if isinstance(error, ScenarioError) and error.__cause__:
             stage, iteration, error = error.stage, error.iteration, error.__cause__
         hidden_paths = self._orders["hidden_paths"]
-        self._channel.send("failed", **_describe(error, stage, iteration, hidden_paths))
+        self._channel.send("failed", **describe_error(error, stage, iteration, hidden_paths))
 
     def announce(self, scenario_file: str | None) -> None:
         self._channel.send("loaded", file=scenario_file)
@@ -158,7 +158,7 @@ def _lift_descriptor_limit() -> int:
 def open_session(spool: str) -> Iterator[tuple[Session, dict[str, Any]]]:
     channel = Channel(spool)
     orders = channel.receive(ORDERS)
-    _prepare_process(orders)
+    prepare_process(orders)
     probe = Probe()
     channel.send("started", reads_frames=probe.reads_frames)
     probe.mark_stage("setup")

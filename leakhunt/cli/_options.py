@@ -32,7 +32,7 @@ def _parse_limit(text: str) -> int:
     return limit_bytes
 
 
-def _parse_environment(_context: Any, _option: Any, settings: tuple[str, ...]) -> dict[str, str]:
+def parse_environment(_context: Any, _option: Any, settings: tuple[str, ...]) -> dict[str, str]:
     # The setting is not quoted back: with its name forgotten, it may be a bare secret.
     if not all(re.match(r"[A-Za-z_]\w*=", setting) for setting in settings):
         raise UsageError("--env takes NAME=VALUE, such as --env MALLOC_ARENA_MAX=2.")
@@ -96,7 +96,7 @@ _SOAK_OPTIONS = [
         "environment",
         multiple=True,
         metavar="NAME=VALUE",
-        callback=_parse_environment,
+        callback=parse_environment,
         help="Set a variable in the soaked process. May be repeated.",
     ),
     click.option(
