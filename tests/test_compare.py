@@ -329,6 +329,7 @@ def test_repeats_of_saved_runs_are_judged_unless_the_machines_differ(tmp_path):
         ("good.py", "nothing to compare"),
         ("good.py missing.py", "does not exist"),
         ("good.py empty.py --iterations 5", "has no `step`"),
+        ("good.py .", "is a folder"),
         ("good.py run", "two runs, or two scenarios"),
         ("good.py good.py --margin 5", "like 5%"),
         ("good.py good.py --pairs 2", "3 to 1000"),

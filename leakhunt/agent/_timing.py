@@ -10,8 +10,7 @@ from typing import Any
 from ._channel import ANSWERS, ORDERS, STAGES, TURNS, Channel
 from ._drivers import Crew, Driver, ScenarioError
 from ._scenario import InvalidScenarioError, Scenario, load_scenario
-from ._session import _describe as describe_error
-from ._session import _prepare_process as prepare_process
+from ._session import describe_error, prepare_process
 from ._stopwatch import CoreWaits, Stopwatch
 
 # Durations are tallied to within 1%, so that the tally stays small however long the run.
@@ -88,7 +87,7 @@ def main(spool: str) -> None:
     orders = Channel(spool).receive(ORDERS)
     prepare_process(orders)
     os.sched_setaffinity(0, orders["cores"])
-    pipes, stage = _Pipes(spool), "setup"
+    pipes, stage, hidden = _Pipes(spool), "setup", orders["hidden_paths"]
     try:
         scenario = load_scenario(orders["scenario"], orders["path"])
         turns = _Turns(scenario, orders)
@@ -104,6 +103,6 @@ def main(spool: str) -> None:
         pipes.answer("invalid", message=str(error))
     except ScenarioError as error:
         cause = error.__cause__ or error
-        pipes.answer("failed", **describe_error(cause, error.stage, error.iteration))
+        pipes.answer("failed", **describe_error(cause, error.stage, error.iteration, hidden))
     except BaseException as error:
-        pipes.answer("failed", **describe_error(error, stage, None))
+        pipes.answer("failed", **describe_error(error, stage, None, hidden))

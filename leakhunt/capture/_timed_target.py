@@ -45,6 +45,7 @@ class Subject:
     environment: Mapping[str, str]
     threads: int
     stall_seconds: float
+    hidden_paths: list[str]  # their frames are left out of a traceback
 
 
 class EndedEarlyError(Exception):
@@ -169,6 +170,7 @@ class TimedTarget(Target):
             "cores": cores,
             "leaves_waits_out": leaves_waits_out,
             "preload": self.preload,
+            "hidden_paths": subject.hidden_paths,
             "supervisor_pid": os.getpid(),
             "dump_signal": _DUMP_SIGNAL,
         }

@@ -7,8 +7,7 @@ from typing import Any
 import click
 
 from leakhunt._errors import UsageError
-from leakhunt.cli._options import COUNT, DURATION, json_option, out_option
-from leakhunt.cli._options import _parse_environment as parse_environment
+from leakhunt.cli._options import COUNT, DURATION, json_option, out_option, parse_environment
 from leakhunt.cli._output import console, say
 from leakhunt.cli._progress import show_progress
 from leakhunt.hunt import _compare

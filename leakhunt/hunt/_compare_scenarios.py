@@ -18,9 +18,8 @@ from leakhunt.capture._timed_target import EndedEarlyError, Subject
 from leakhunt.hunt._compare_options import CompareOptions, Settings
 from leakhunt.hunt._compare_timing import Timer, Trial
 from leakhunt.hunt._interruption import Interruption
-from leakhunt.hunt._options import Listener, SoakOptions
-from leakhunt.hunt._soak import _locate_scenario as locate_scenario
-from leakhunt.hunt._soak import soak
+from leakhunt.hunt._options import Harness, Listener, SoakOptions
+from leakhunt.hunt._soak import _locate_scenario, soak
 from leakhunt.record._comparison import Comparison, Metric, Side, Timing
 from leakhunt.record._recording import Failure
 from leakhunt.record._result import RunResult
@@ -46,7 +45,12 @@ def _core_count(options: CompareOptions) -> int:
 
 
 def _subject(name: str, scenario: str, settings: Settings, options: CompareOptions) -> Subject:
-    path = locate_scenario(scenario)
+    if os.path.isdir(scenario) and not os.path.isfile(Path(scenario, "__init__.py")):
+        raise UsageError(
+            f"{scenario} is a folder, and not a saved run. Give the scenario's .py file. "
+            "For a DJL model, soak each side with --repeat 5, and compare the two runs."
+        )
+    path = _locate_scenario(scenario)
     allocator = find_allocator(settings.allocator or SYSTEM)
     interpreter = find_interpreter(settings.python)
     pools = dict.fromkeys(THREAD_VARIABLES, str(options.cores or 1))
@@ -65,6 +69,7 @@ def _subject(name: str, scenario: str, settings: Settings, options: CompareOptio
         environment=environment,
         threads=settings.threads or 1,
         stall_seconds=options.stall_seconds,
+        hidden_paths=Harness().hidden_paths,
     )
 
 
