@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from leakhunt.analysis._advice import where
-from leakhunt.analysis._comparison import amount_text, direction_of, is_leak, title_of
+from leakhunt.analysis._comparison import amount_text, direction_of, is_leak, is_timing, title_of
 from leakhunt.record._comparison import Comparison, Metric, Side
 from leakhunt.record._units import format_amount
 
@@ -42,7 +42,7 @@ def _reading(metric: Metric) -> str:
     if metric.outcome != "same":
         return direction_of(metric)
     margin = metric.margin or 0
-    if is_leak(metric) or not metric.base or margin >= metric.base:
+    if not is_timing(metric) or not metric.base or margin >= metric.base:
         return f"same within {amount_text(metric, margin)}"
     return f"same within {round(100 * margin / metric.base, 1):g}%"
 
