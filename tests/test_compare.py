@@ -144,10 +144,14 @@ def test_a_pool_that_pins_itself_is_confined_and_rests_between_turns(
         if i == 19:
             for name in os.listdir(os.path.dirname(__file__)):
                 if name.endswith(".pid") and name != f"{os.getpid()}.pid":
-                    try:
-                        seen.append(open(f"/proc/{name[:-4]}/stat").read().split()[2])
-                    except OSError:
-                        pass
+                    seen.extend(states_of(f"/proc/{name[:-4]}/stat"))
+    def states_of(path):
+        for _ in range(1000):  # on a busy machine, a stop takes a moment
+            states = open(path).read().split()[2:3] if os.path.exists(path) else []
+            if states in ([], ["T"]):
+                break
+            time.sleep(0.01)
+        return states
     """
     )
     options = CompareOptions(
