@@ -3,6 +3,8 @@
 Only the names in ``__all__`` are public. Every subpackage and module below is private.
 """
 
-__all__ = ["__version__"]
+from leakhunt._marks import mark
+
+__all__ = ["__version__", "mark"]
 
 __version__ = "0.1.0"

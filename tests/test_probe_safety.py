@@ -4,7 +4,7 @@ import pytest
 from build_probe import compile_probe
 from get_pythons import VERSIONS, link_for
 
-from leakhunt.capture import _target
+from leakhunt.capture import _preload
 
 POISONED = {
     "MALLOC_PERTURB_": "165",
@@ -117,6 +117,6 @@ def test_the_unwinder_for_other_processors_gives_the_same_stack(soak, tmp_path, 
     source = "def step(state, i):\n    faults.allocate_with_new(100, 0)"
     usual = soak(source).findings[0].stack
     compile_probe(tmp_path / "probe.so", ["-DUNWIND_WITH_LIBGCC", "-Werror"])
-    monkeypatch.setattr(_target, "PROBE_LIBRARY", tmp_path / "probe.so")
+    monkeypatch.setattr(_preload, "PROBE_LIBRARY", tmp_path / "probe.so")
     assert soak(source).findings[0].stack == usual
     assert len(usual) >= 3

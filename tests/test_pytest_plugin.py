@@ -164,7 +164,7 @@ def test_other_outcomes_stand(run_pytest):
     assert done.stdout.count("\nshown once") == 1
     assert outcomes["test_known"].startswith("skipped: a known leak")
     assert "Segmentation fault" in outcomes["test_crash"]
-    assert outcomes["test_too_short"].startswith("failure: 10 iterations are too few")
+    assert outcomes["test_too_short"].startswith("failure: A run of 10 iterations is too short")
     assert "Did you mean iterations?" in outcomes["test_misspelt"]
 
 
@@ -208,7 +208,7 @@ def test_unmarked_tests_run_here_and_load_nothing(run_pytest, tmp_path):
 
         def test_plain(shared):
             assert "libleakhunt-probe" not in open("/proc/self/maps").read()
-            assert sum(name.startswith("leakhunt") for name in sys.modules) == 3
+            assert sum(name.startswith("leakhunt") for name in sys.modules) == 4
 
         @soaked
         def test_last_of_its_module(shared):

@@ -10,7 +10,7 @@ import pytest
 from leakhunt._errors import UsageError
 from leakhunt.capture._history import MOST_CHECKPOINTS, Level, ThinnedHistory
 from leakhunt.capture._probe_layout import CHECKPOINT
-from leakhunt.hunt._soak import open_run
+from leakhunt.hunt._outcome import open_run
 
 FORMAT_1 = Path(__file__).parent / "stored/format-1"
 

@@ -2,6 +2,7 @@
 
 import os
 
+from leakhunt.record._axis import axis_of
 from leakhunt.record._names import NAMELESS, function_in_library, short_function, short_library
 from leakhunt.record._recording import Frame, Kind
 from leakhunt.record._result import Finding, Growth, PeakHolder, Place, RunResult
@@ -102,13 +103,14 @@ def advise_on_finding(finding: Finding) -> str:
 
 def summarise(run: RunResult) -> tuple[str, str]:
     """The summary, and the next step."""
-    looked = f"{run.iterations:,} iterations"
+    axis = axis_of(run)
+    looked = axis.length(run.iterations)
     if run.verdict == "leak":
         top = run.findings[0]
-        rate = format_amount(top.kind, top.per_iteration)
+        rate = axis.amount(top.kind, top.per_iteration)
         noun = "" if top.kind in ("fd", "thread") else f" of {KIND_NAMES[top.kind]}"
         more = f", and {len(run.findings) - 1} more" if len(run.findings) > 1 else ""
-        return f"Leaks {rate}{noun} an iteration{where(top)}{more}.", top.advice
+        return f"Leaks {rate}{noun} {axis.period}{where(top)}{more}.", top.advice
     if run.verdict == "fragmentation":
         return (
             f"Nothing leaks, but the allocator holds {format_size(run.fragmentation_bytes)} that "
@@ -118,9 +120,9 @@ def summarise(run: RunResult) -> tuple[str, str]:
             ),
         )
     if run.verdict == "inconclusive":
-        advice = f"Soak for {run.settle_iterations or 0:,} iterations to settle it."
+        advice = f"Soak for {axis.length(run.settle_iterations or 0)} to settle it."
         if not run.undecided:
-            return f"{looked.capitalize()} are too few to judge.", advice
+            return f"A run of {looked} is too short to judge.", advice
         first = run.undecided[0]
         if first.kind == "mmap" and not first.sites:
             advice += (
@@ -135,7 +137,8 @@ def summarise(run: RunResult) -> tuple[str, str]:
             f"{first.reason}.",
             "Nothing to fix, if you can afford that much. Leave room for it in the memory limit.",
         )
-    every = f"{max(1, int(run.rarest_visible_every_iterations or 0)):,}"
+    rarest = max(1, int(run.rarest_visible_every_iterations or 0))
+    every = axis.length(rarest) if axis.is_clock else f"{rarest:,}"
     return (
         f"No leak in {looked}: one block lost in every {every} would have shown.",
         "If production still grows, soak for longer, with its real inputs and its error paths.",

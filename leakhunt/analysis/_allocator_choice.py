@@ -6,8 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from leakhunt.analysis._findings import iterations_per_second
+from leakhunt.record._launch import Requests
 from leakhunt.record._recording import Recording
-from leakhunt.record._result import AllocatorChoice, AllocatorRow, RunResult, Spread
+from leakhunt.record._result import AllocatorChoice, AllocatorRow, CommandResult, RunResult, Spread
 from leakhunt.record._units import MIB, format_size
 
 # A lead in steady RSS must clear the spread of the repeats, and also be this large.
@@ -37,6 +38,20 @@ def _row(name: str, repeats: list[tuple[Recording, RunResult]]) -> AllocatorRow:
     )
 
 
+def _command_row(command: CommandResult, runs: list[RunResult]) -> AllocatorRow:
+    """Its memory is the whole tree's PSS. Its speed is known only if it was driven."""
+    requests = command.requests or Requests(url="")
+    return AllocatorRow(
+        allocator=command.allocator,
+        repeats=1,
+        steady_rss=_spread([command.steady_pss]),
+        peak_rss=_spread([command.peak_pss]),
+        slack=_spread([sum(run.memory.allocator_slack for run in runs if run.memory)]),
+        iterations_per_second=_spread([requests.per_second]),
+        p99_seconds=_spread([requests.p99_seconds]),
+    )
+
+
 def _is_leaner(one: AllocatorRow, other: AllocatorRow) -> bool:
     is_repeated = min(one.repeats, other.repeats) >= _FEW_REPEATS
     share, least_bytes = _LEAST_LEAD if is_repeated else _LEAST_LEAD_UNREPEATED
@@ -45,9 +60,13 @@ def _is_leaner(one: AllocatorRow, other: AllocatorRow) -> bool:
     return is_apart and lead >= max(share * other.steady_rss.median, least_bytes)
 
 
-def _speed_text(winner: AllocatorRow, baseline: AllocatorRow) -> str:
+def _speed_text(winner: AllocatorRow, baseline: AllocatorRow, can_repeat: bool) -> str:
     mine, theirs = winner.iterations_per_second, baseline.iterations_per_second
+    if not theirs.median:
+        return "at a speed that was not measured"
     ratio = f"{mine.median / theirs.median:.2f} times the throughput"
+    if not can_repeat:
+        return f"at {ratio}, in one run of each"
     if min(winner.repeats, baseline.repeats) < _FEW_REPEATS:
         return f"at {ratio} (add --repeat {_FEW_REPEATS} to tell that from noise)"
     is_apart = mine.low > theirs.high or mine.high < theirs.low
@@ -73,7 +92,9 @@ def _leak_text(groups: dict[str, list[tuple[Recording, RunResult]]]) -> str:
     return f"A leak showed only under {', '.join(leaking)}. " if leaking else ""
 
 
-def choose_allocator(recordings: list[Recording], runs: list[RunResult]) -> AllocatorChoice | None:
+def choose_allocator(
+    recordings: list[Recording], runs: list[RunResult], commands: list[CommandResult]
+) -> AllocatorChoice | None:
     """The baseline is `system` if it was soaked, and otherwise the first."""
     groups: dict[str, list[tuple[Recording, RunResult]]] = defaultdict(list)
     for recording, run in zip(recordings, runs, strict=True):
@@ -82,6 +103,12 @@ def choose_allocator(recordings: list[Recording], runs: list[RunResult]) -> Allo
     if len(groups) < 2:
         return None
     rows = [_row(name, repeats) for name, repeats in groups.items()]
+    if commands:
+        rows = [
+            _command_row(command, [run for _, run in groups[command.allocator]])
+            for command in commands
+            if command.allocator in groups
+        ]
     baseline = next((row for row in rows if row.allocator == "system"), rows[0])
     leak_text = _leak_text(groups)
     choice = AllocatorChoice(rows=rows, summary=leak_text)
@@ -100,9 +127,10 @@ def choose_allocator(recordings: list[Recording], runs: list[RunResult]) -> Allo
     others = ", ".join(row.allocator for row in tied if row is not winner)
     choice.winner = winner.allocator
     choice.summary = (
-        f"Deploy {winner.allocator}: steady RSS is {format_size(winner.steady_rss.median)} against "
+        f"Deploy {winner.allocator}: steady {'PSS' if commands else 'RSS'} is "
+        f"{format_size(winner.steady_rss.median)} against "
         f"{format_size(baseline.steady_rss.median)} under {baseline.allocator}, "
-        f"{_speed_text(winner, baseline)}."
+        f"{_speed_text(winner, baseline, can_repeat=not commands)}."
         + (f" As lean, within the noise: {others}." if others else "")
     )
     _add_deployment(choice, groups[winner.allocator][0][0])

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from leakhunt.analysis._budgets import Budgets
 from leakhunt.analysis._identity import is_same_leak, pair_findings
 from leakhunt.analysis._suppressions import Rule
+from leakhunt.record._axis import axis_of
 from leakhunt.record._result import Finding, Growth, RunResult
 
 # A steady leak's interval has no width, yet its rate moves a little with the inputs that a run
@@ -36,6 +37,8 @@ def _as_possible_leak(growth: Growth, run: RunResult) -> Finding:
         per_iteration=growth.per_iteration,
         interval=(0.0, growth.per_iteration),
         per_hour=growth.per_iteration * iterations_per_hour(run),
+        hourly_interval=(0.0, growth.per_iteration * iterations_per_hour(run)),
+        counted_by=run.counted_by,
         stage=growth.stage,
         stack=growth.stack,
         place=growth.place,
@@ -71,9 +74,14 @@ def _rule_for(leak: Finding, rules: Sequence[Rule]) -> Rule | None:
     return next((rule for rule in rules if rule.matches(leak.stack)), None)
 
 
-def _known_leaks(budgets: Budgets, allocator: str) -> list[Finding]:
+def _known_leaks(budgets: Budgets, judged: RunResult) -> list[Finding]:
     """Rates are in bytes asked for, so another allocator's will do where this one has none."""
-    runs = [run for run in budgets.baseline if run.allocator == allocator] or budgets.baseline
+    runs = [
+        run
+        for run in budgets.baseline
+        if run.name == judged.name and axis_of(run) == axis_of(judged)
+    ]
+    runs = [run for run in runs if run.allocator == judged.allocator] or runs
     known: list[Finding] = []
     for run in runs:
         parts = [each for each in _parts(run.findings) if not _rule_for(each, budgets.suppressions)]
@@ -110,5 +118,5 @@ def sort_leaks(run: RunResult, budgets: Budgets) -> Sorted:
             else:
                 counted.append(leak)
     if budgets.baseline:
-        _hold_against(_known_leaks(budgets, run.allocator), leaks)
+        _hold_against(_known_leaks(budgets, run), leaks)
     return leaks

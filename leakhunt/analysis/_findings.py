@@ -19,6 +19,7 @@ from leakhunt.analysis._causes import (
 from leakhunt.analysis._parts import split_cause
 from leakhunt.analysis._series import Route, place_in, route_of, stack_of, stage_of
 from leakhunt.analysis._suspect import Suspect
+from leakhunt.record._axis import TICKS_PER_SECOND
 from leakhunt.record._recording import Recording, Site
 from leakhunt.record._result import Finding, Retention
 
@@ -32,6 +33,8 @@ _ONE_STAGE_SHARE = 0.6
 
 def iterations_per_second(recording: Recording) -> float:
     """Over the second half of the run."""
+    if recording.counted_by == "clock":
+        return TICKS_PER_SECOND
     at, seconds = recording.history.iteration, recording.history.seconds
     middle = min(int(np.searchsorted(at, at[-1] / 2)), len(at) - 2)
     return (at[-1] - at[middle]) / max(seconds[-1] - seconds[middle], 1e-9)
@@ -115,11 +118,15 @@ def _describe(recording: Recording, cause: Cause) -> Finding:
     lead = _lead(recording, cause)
     stack = stack_of(recording, lead) if lead else []
     sites = [site for member in members for site in member.sites]
+    per_hour = iterations_per_second(recording) * 3600
+    low, high = float(max(0.0, low)), float(high)
     finding = Finding(
         kind=cause.kind,
         per_iteration=float(rate),
-        interval=(float(max(0.0, low)), float(high)),
-        per_hour=float(rate) * iterations_per_second(recording) * 3600,
+        interval=(low, high),
+        per_hour=float(rate) * per_hour,
+        hourly_interval=(low * per_hour, high * per_hour),
+        counted_by=recording.counted_by,
         stage=_stage(recording, cause, lead) if lead else None,
         stack=stack,
         place=place_in(recording, stack),

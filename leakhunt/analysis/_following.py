@@ -55,7 +55,7 @@ def _leaked(site: Site, since: int) -> Iterator[tuple[int, int]]:
         survivors.iteration, survivors.amount, survivors.weight, strict=True
     ):
         if born >= since:
-            yield born, max(1, amount) * weight
+            yield born, round(max(1, amount) * weight)
 
 
 def _strand(recording: Recording, whole: Finding, sites: list[Site], share: float) -> Strand:

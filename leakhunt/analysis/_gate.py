@@ -1,22 +1,21 @@
 """Passes or fails a result against budgets."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+
+from msgspec.structs import replace
 
 from leakhunt._errors import ExitStatus
-from leakhunt.analysis._advice import where
 from leakhunt.analysis._budgets import Budgets
+from leakhunt.analysis._commands import process_label
 from leakhunt.analysis._leak_checks import check_leaks
+from leakhunt.analysis._level_checks import check_command, check_levels
 from leakhunt.analysis._outputs import output_checks
 from leakhunt.analysis._suppressions import Rule
 from leakhunt.record._result import Check, Gate, Place, Result, RunResult
-from leakhunt.record._units import format_amount, format_duration, format_size
+from leakhunt.record._units import format_size
 
 __all__ = ["Budgets", "apply_gate", "gravest_status", "run_exit_status", "unused_rules"]
 
-# With fewer, the 99th percentile is just the slowest iteration.
-_LEAST_TIMED_ITERATIONS = 100
-# Dense tracing slows a workload by a third at most, and its tail by somewhat more.
-_MOST_TRACING_FACTOR = 2
 _GRAVEST_FIRST = (
     ExitStatus.INTERRUPTED,
     ExitStatus.INTERNAL,
@@ -40,69 +39,13 @@ def run_exit_status(runs: list[RunResult]) -> ExitStatus:
     return ExitStatus.DONE if statuses == {"completed"} else ExitStatus.WORKLOAD_FAILED
 
 
-def _check_ceiling(
-    run: RunResult,
-    name: str,
-    sentence: str,
-    show: Callable[[float], str],
-    measured: float,
-    allowed: float,
-) -> Check:
-    return Check(
-        allocator=run.allocator,
-        name=name,
-        outcome="failed" if measured > allowed else "passed",
-        message=f"{sentence} {show(measured)}; {show(allowed)} allowed.",
-        allowed=allowed,
-        measured=measured,
-    )
-
-
-def _check_levels(run: RunResult, budgets: Budgets) -> Iterator[Check]:
-    if (allowed := budgets.peak_rss_bytes) is not None:
-        check = _check_ceiling(run, "peak", "RSS peaked at", format_size, run.peak_rss, allowed)
-        if check.outcome == "failed" and run.peak and run.peak.holders:
-            holder = run.peak.holders[0]
-            amount = format_amount(holder.kind, holder.amount)
-            check.message += f" The largest part, {amount}, was allocated{where(holder)}."
-            check.place = holder.place
-        yield check
-    count = "{:,.0f}".format
-    for name, sentence, show, measured, allowed in (
-        ("steady", "RSS settled at", format_size, run.steady_rss, budgets.steady_rss_bytes),
-        ("peak-fds", "Open descriptors reached", count, run.peak_descriptors, budgets.descriptors),
-        ("peak-threads", "Threads reached", count, run.peak_threads, budgets.threads),
-    ):
-        if allowed is not None and run.iterations:
-            yield _check_ceiling(run, name, sentence, show, measured, allowed)
-
-
-def _check_latency(run: RunResult, stage: str, allowed: float) -> Check:
-    name, stages = f"p99-{stage}", {each.stage: each for each in run.latency}
-    if (latency := stages.get(stage)) is None:
-        timed = f" Choose from {', '.join(stages)}." if stages else ""
-        message = f"No stage named {stage} was timed, so its budget cannot be checked.{timed}"
-        return Check(allocator=run.allocator, name=name, outcome="error", message=message)
-    sentence = f"The p99 of {stage} is"
-    check = _check_ceiling(run, name, sentence, format_duration, latency.p99_seconds, allowed)
-    if latency.count < _LEAST_TIMED_ITERATIONS:
-        check.outcome = "inconclusive"
-        check.message += f" Only {latency.count} iterations were timed: soak for longer."
-    elif latency.traced_densely and allowed < latency.p99_seconds < _MOST_TRACING_FACTOR * allowed:
-        check.outcome = "inconclusive"
-        check.message += " Dense tracing may have slowed it that much: soak for longer."
-    return check
-
-
 def _check_run(run: RunResult, budgets: Budgets) -> Iterator[Check]:
     allocator = run.allocator
     if run.status != "completed":
         message = f"The soak ended early ({run.status}): {run.stop_reason}."
         yield Check(allocator=allocator, name="workload", outcome="error", message=message)
     yield from check_leaks(run, budgets)
-    yield from _check_levels(run, budgets)
-    if run.status == "completed":
-        yield from (_check_latency(run, *budget) for budget in budgets.p99_seconds.items())
+    yield from check_levels(run, budgets)
     if run.fragmentation_bytes:
         message = f"The allocator holds {format_size(run.fragmentation_bytes)} that was freed."
         yield Check(allocator=allocator, name="fragmentation", outcome="warning", message=message)
@@ -129,7 +72,14 @@ def unused_rules(rules: Iterable[Rule], checks: list[Check], runs: list[RunResul
 
 
 def apply_gate(result: Result, budgets: Budgets) -> Gate:
-    checks = [check for run in result.runs for check in _check_run(run, budgets)]
+    checks = [
+        replace(check, process=process_label(run) or None)
+        for run in result.runs
+        for check in _check_run(run, budgets)
+    ]
+    for command in result.commands:
+        runs = [run for run in result.runs if run.allocator == command.allocator]
+        checks += check_command(command, runs, budgets)
     statuses = [run_exit_status(result.runs)]
     statuses += [_STATUS_OF[check.outcome] for check in checks if check.outcome in _STATUS_OF]
     if any(check.outcome == "error" and check.name != "workload" for check in checks):

@@ -8,6 +8,7 @@ from leakhunt.analysis._advice import culprit, where
 from leakhunt.analysis._budgets import Budgets
 from leakhunt.analysis._excuses import Sorted, iterations_per_hour, sort_leaks
 from leakhunt.analysis._plateaus import round_up
+from leakhunt.record._axis import axis_of
 from leakhunt.record._recording import Kind
 from leakhunt.record._result import Check, Finding, RunResult
 from leakhunt.record._units import format_amount, format_duration
@@ -39,13 +40,15 @@ class _Allowance:
         return low * scale, rate * scale, high * scale
 
 
-def _allowances(budgets: Budgets) -> Iterator[_Allowance]:
+def _allowances(budgets: Budgets, is_clock: bool) -> Iterator[_Allowance]:
     if budgets.leak_bytes_per_hour is not None:
         yield _Allowance("leak-per-hour", _BYTE_KINDS, budgets.leak_bytes_per_hour, is_hourly=True)
-    if budgets.leak_bytes_per_iteration is not None or budgets.leak_bytes_per_hour is None:
-        yield _Allowance("leak", _BYTE_KINDS, budgets.leak_bytes_per_iteration or 0.0)
-    yield _Allowance("fd", ("fd",))
-    yield _Allowance("thread", ("thread",))
+    if budgets.leak_bytes_per_iteration is not None and not is_clock:
+        yield _Allowance("leak", _BYTE_KINDS, budgets.leak_bytes_per_iteration)
+    elif budgets.leak_bytes_per_hour is None:
+        yield _Allowance("leak", _BYTE_KINDS, is_hourly=is_clock)
+    yield _Allowance("fd", ("fd",), is_hourly=is_clock)
+    yield _Allowance("thread", ("thread",), is_hourly=is_clock)
 
 
 def _site(leak: Finding) -> str:
@@ -54,11 +57,11 @@ def _site(leak: Finding) -> str:
 
 
 def _leak_text(leak: Finding) -> str:
-    return f"{format_amount(leak.kind, leak.per_iteration)} an iteration{_site(leak)}"
+    return f"{axis_of(leak).rate(leak.kind, leak.per_iteration)}{_site(leak)}"
 
 
 def _was(before: Finding) -> str:
-    return f"{format_amount(before.kind, before.per_iteration)} in the baseline"
+    return f"{axis_of(before).amount(before.kind, before.per_iteration)} in the baseline"
 
 
 def _measured_text(
@@ -66,8 +69,8 @@ def _measured_text(
 ) -> str:
     def site(before: Finding | None, leak: Finding) -> str:
         if before:
-            now = format_amount(leak.kind, leak.per_iteration)
-            return f"{_site(leak)}, which leaks {now} an iteration against {_was(before)}"
+            now = axis_of(leak).rate(leak.kind, leak.per_iteration)
+            return f"{_site(leak)}, which leaks {now} against {_was(before)}"
         return _site(leak) + ", which is new" * has_baseline
 
     rates = [allowance.rates(leak, before)[1] for before, leak in counted]
@@ -126,7 +129,7 @@ def _check_rate(run: RunResult, leaks: Sorted, allowance: _Allowance, budgets: B
     elif high > allowed:
         check.message += " The budget lies within the margin of error: soak for longer."
     elif undecided and (not allowed or high + open_rate > allowed):
-        longer = f"{run.settle_iterations or 3 * run.iterations:,} iterations"
+        longer = axis_of(run).length(run.settle_iterations or 3 * run.iterations)
         check.message += (
             f" Something{_site(undecided[0])} is still growing, and may yet level off. "
             f"Soak for {longer} to settle it."
@@ -148,7 +151,7 @@ def check_leaks(run: RunResult, budgets: Budgets) -> Iterator[Check]:
     leaks = sort_leaks(run, budgets)
     growing = {each.kind for each in (*leaks.new, *leaks.undecided)}
     growing |= {now.kind for _, now in leaks.worse}
-    for allowance in _allowances(budgets):
+    for allowance in _allowances(budgets, axis_of(run).is_clock):
         if allowance.kinds == _BYTE_KINDS or growing.intersection(allowance.kinds):
             yield _check_rate(run, leaks, allowance, budgets)
     remark = partial(Check, allocator=run.allocator, outcome="warning")

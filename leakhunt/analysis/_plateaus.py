@@ -9,6 +9,7 @@ from leakhunt.analysis._causes import Cause, inspections, lead_site
 from leakhunt.analysis._series import Route, floats, place_in, route_of, stack_of
 from leakhunt.analysis._suspect import Suspect
 from leakhunt.analysis._trend import START_UP_SHARE, Shape
+from leakhunt.record._axis import axis_of
 from leakhunt.record._recording import Kind, Recording
 from leakhunt.record._result import Growth
 from leakhunt.record._units import KIB, format_amount
@@ -149,7 +150,9 @@ def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Ca
         grown = sum(_plateau(each) - each.live[at <= start_up].max() for each in group)
         if grown >= _notable(group[0].kind):
             growth = _describe(recording, group)
-            growth.reason = f"stopped growing near iteration {growth.until_iteration:,}"
+            growth.reason = (
+                f"stopped growing near {axis_of(recording).moment(growth.until_iteration)}"
+            )
             if any(each.trend.shape == Shape.SLOWING for each in group):
                 tail = sum(each.trend.rate for each in group if each.trend.shape == Shape.SLOWING)
                 most = format_amount(growth.kind, tail * iterations)

@@ -44,7 +44,7 @@ def stage_of(site: Site) -> str | None:
 def route_of(recording: Recording, site: Site) -> Route:
     """For a thread with none of the user's code, its Python or else its native functions."""
     stack = stack_of(recording, site)
-    own = tuple((frame.file, frame.line) for frame in stack if frame.own)
+    own = tuple((frame.file or frame.function, frame.line) for frame in stack if frame.own)
     python = tuple((frame.file, frame.line) for frame in stack if frame.library is None)
     return own or python or tuple((frame.function, None) for frame in stack[:1])
 

@@ -8,6 +8,7 @@ from leakhunt.analysis._by_age import judge_by_age
 from leakhunt.analysis._by_level import judge_by_level
 from leakhunt.analysis._by_size import judge_by_size
 from leakhunt.analysis._by_steps import judge_by_steps
+from leakhunt.analysis._by_work import judge_by_work
 from leakhunt.analysis._series import Series, class_total, exact_total, floats
 from leakhunt.analysis._trend import FLAT, Floats, Shape, Trend
 from leakhunt.record._recording import DESCRIPTOR_CLASS, Kind, Recording, Site
@@ -95,6 +96,8 @@ class Judge:
         by_age = FLAT
         if unproven < _LONGEST_LIFE_SHARE * end:
             by_age = judge_by_age(series.born, series.weight, series.amount, start, end - unproven)
+            if by_age.shape in (Shape.SLOWING, Shape.UNCLEAR):
+                by_age = judge_by_work(self.recording, series, start, end - unproven) or by_age
         if by_age.shape == Shape.GROWING:
             return by_age
         live, blocks, floor = series.levels

@@ -7,6 +7,7 @@ import numpy as np
 from leakhunt.analysis._advice import summarise
 from leakhunt.analysis._allocator_choice import choose_allocator
 from leakhunt.analysis._causes import find_causes
+from leakhunt.analysis._commands import describe_command
 from leakhunt.analysis._findings import describe_causes, iterations_per_second
 from leakhunt.analysis._harness import is_harness_own
 from leakhunt.analysis._latency import stage_latencies
@@ -23,12 +24,22 @@ from leakhunt.record._result import Result, RunResult, Verdict
 
 # In a shorter run, start-up cannot be told from a trend.
 LEAST_ITERATIONS = 50
+# Workers that are judged together have many lives' evidence, but start-up is no shorter.
+_LEAST_ITERATIONS_TOGETHER = 20
 _ADVISED_ITERATIONS = 1000
 # The exact counters show a leak of this many blocks even if no stack of it is ever taken.
 _SURELY_SEEN_BLOCKS = 80
 _SMALLEST_BLOCK_BYTES = 16
+_UNSEEN_SUMMARY = (
+    "This process could not be measured.",
+    "Run a dynamically linked build of it, or watch it from outside with `leakhunt attach`.",
+)
 # A pool grows by up to twice what is kept in it. Far more than that is no leak's doing.
 _UNSEEN_BESIDE_LEAK_FACTOR = 4
+
+
+def least_iterations(recording: Recording) -> int:
+    return _LEAST_ITERATIONS_TOGETHER if recording.workers > 1 else LEAST_ITERATIONS
 
 
 def _detect_warmup(recording: Recording) -> int:
@@ -93,6 +104,12 @@ def judge(recording: Recording) -> RunResult:
         verdict="inconclusive",
         peak_rss=recording.peak.rss,
         findings=[],
+        counted_by=recording.counted_by,
+        name=recording.name,
+        command=recording.command,
+        parent_pid=recording.parent_pid,
+        workers=recording.workers,
+        pss=recording.pss,
         peak=describe_peak(recording),
         stop_reason=recording.stop_reason or "it is still running, or leakhunt was killed",
         memory_limit=recording.memory_limit,
@@ -110,7 +127,7 @@ def judge(recording: Recording) -> RunResult:
         run.memory = split_rss(history).at_end()
         run.warmup_iterations = recording.warmup_iterations or _detect_warmup(recording)
     warmup = recording.warmup_iterations or 0
-    if run.iterations - warmup < LEAST_ITERATIONS or len(history.iteration) < 3:
+    if run.iterations - warmup < least_iterations(recording) or len(history.iteration) < 3:
         run.settle_iterations = warmup + _ADVISED_ITERATIONS
     else:
         _judge_growth(recording, run)
@@ -120,7 +137,7 @@ def judge(recording: Recording) -> RunResult:
             "The heap's counters are still exact, but a site's rate may be too low."
         )
     run.suggestions = suggest(recording, run)
-    run.summary, run.advice = summarise(run)
+    run.summary, run.advice = _UNSEEN_SUMMARY if recording.is_unseen else summarise(run)
     judge_outputs(recording, run)
     return run
 
@@ -128,11 +145,17 @@ def judge(recording: Recording) -> RunResult:
 def judge_run(run: Run) -> Result:
     runs = [judge(recording) for recording in run.recordings]
     verdict: Verdict = min((each.verdict for each in runs), key=get_args(Verdict).index)
-    choice = choose_allocator(run.recordings, runs)
+    commands = [describe_command(launch, run.recordings) for launch in run.manifest.launches]
+    choice = choose_allocator(run.recordings, runs, commands)
     for each in runs:
         # What was measured replaces what could only be suggested.
         if choice and choice.winner and each.verdict == "fragmentation":
             each.advice = choice.summary
     return Result(
-        format=FORMAT, verdict=verdict, scenario=run.manifest.scenario, runs=runs, allocators=choice
+        format=FORMAT,
+        verdict=verdict,
+        scenario=run.manifest.scenario,
+        runs=runs,
+        allocators=choice,
+        commands=commands,
     )

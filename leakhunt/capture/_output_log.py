@@ -14,18 +14,18 @@ class Output:
         self._head = bytearray()
         self._tail = bytearray()
         self._total_bytes = 0
-        self._is_open = True
+        self.is_open = True
 
     def drain(self, pipe: IO[bytes] | None, seconds: float) -> None:
         """Takes that long, whether or not anything is printed."""
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
-            for ready in select.select([pipe] if pipe and self._is_open else [], [], [], left)[0]:
-                data = os.read(ready.fileno(), 1 << 16)
-                self._is_open = bool(data)
-                self._add(data)
+            for ready in select.select([pipe] if pipe and self.is_open else [], [], [], left)[0]:
+                self.read_from(ready.fileno())
 
-    def _add(self, data: bytes) -> None:
+    def read_from(self, descriptor: int) -> None:
+        data = os.read(descriptor, 1 << 16)
+        self.is_open = bool(data)
         room = _KEPT_BYTES - len(self._head)
         self._head += data[:room]
         self._tail += data[room:]

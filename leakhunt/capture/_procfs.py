@@ -89,6 +89,11 @@ def thread_names(pid: int) -> dict[int, str]:
     }
 
 
+def descriptor_limit(pid: int) -> int | None:
+    found = re.search(r"^Max open files +(\d+)", read_text(f"/proc/{pid}/limits"), re.M)
+    return int(found[1]) if found else None
+
+
 def has_children(pid: int) -> bool:
     tasks = f"/proc/{pid}/task"
     return any(read_text(f"{tasks}/{task}/children") for task in _list(tasks))

@@ -16,13 +16,15 @@ from leakhunt.agent._channel import ANSWERS, ORDERS, TURNS
 from leakhunt.allocators._catalogue import Allocator
 from leakhunt.analysis._latency import latency_from_tally
 from leakhunt.capture import _procfs
+from leakhunt.capture._cgroup import memory_limit_bytes
 from leakhunt.capture._cores import confine_threads
 from leakhunt.capture._interpreter import Interpreter
 from leakhunt.capture._journal import printable
 from leakhunt.capture._secrets import Scrubber
 from leakhunt.capture._target import Target, agent_command
 from leakhunt.record._comparison import Figures
-from leakhunt.record._recording import Failure, Status
+from leakhunt.record._launch import Status
+from leakhunt.record._recording import Failure
 from leakhunt.record._units import format_duration, format_size
 
 _POLL_SECONDS = 0.1
@@ -66,7 +68,7 @@ class TimedTarget(Target):
         self.scrubber = Scrubber(os.environ, subject.environment)
         self.has_children = False
         self._is_interrupted = is_interrupted
-        self._limit_bytes = _procfs.memory_limit_bytes()
+        self._limit_bytes = memory_limit_bytes()
         self._pipes = {}
         for name in (TURNS, ANSWERS):
             os.mkfifo(self.spool / name)
@@ -95,11 +97,9 @@ class TimedTarget(Target):
         assert self._process is not None
         assert self._process.stdout is not None
         answers, output = self._pipes[ANSWERS], self._process.stdout.fileno()
-        ready = select.select([answers, *[output] * self._output_is_open], [], [], seconds)[0]
+        ready = select.select([answers, *[output] * self.output.is_open], [], [], seconds)[0]
         if output in ready:
-            data = os.read(output, 1 << 16)
-            self._output_is_open = bool(data)
-            self.output.add(data)
+            self.output.read_from(output)
         if answers in ready:
             self._unread += os.read(answers, 1 << 16)
         return bool(ready)
@@ -174,8 +174,8 @@ class TimedTarget(Target):
             "supervisor_pid": os.getpid(),
             "dump_signal": _DUMP_SIGNAL,
         }
-        self.send(ORDERS, orders)
         self.start(agent_command(subject.interpreter, "_timing", str(self.spool)))
+        self.probed.send(ORDERS, orders)
 
     def await_setup(self) -> None:
         self._await_answer()

@@ -131,9 +131,11 @@ class Tree:
         if self._process:
             self._process.send_signal(number)
 
-    def wait(self, seconds: float) -> None:
+    def wait(self, seconds: float, until_command_ends: bool = False) -> None:
         deadline = time.monotonic() + seconds
         while self.processes() and time.monotonic() < deadline:
+            if until_command_ends and self.exit_code is not None:
+                return
             time.sleep(_DRAIN_SECONDS / 2)
 
     def _signal_all(self, number: int) -> None:

@@ -26,6 +26,8 @@ class TreeMemory:
             return {}
         sizes = {pid: _procfs.proportional_bytes(pid, self._spool) for pid in pids}
         pss, rss = map(sum, zip(*sizes.values(), strict=True))
+        if not rss:
+            return {}  # they have all just ended
         readings = self._launch.readings
         readings.append(
             TreeReading(round(now - self._began, 3), len(pids), pss, rss, read_cgroup())

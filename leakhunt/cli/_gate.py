@@ -1,28 +1,79 @@
+import shutil
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
+from leakhunt._errors import UsageError
+from leakhunt.analysis._budgets import Budgets
+from leakhunt.analysis._gate_stopping import GateStopper
+from leakhunt.cli._command_options import TRAFFIC_FLAGS, flag_of, read_run_options, traffic_options
 from leakhunt.cli._options import soak_options
 from leakhunt.cli._output import check_writable, print_outcome, tell_github, write_file
 from leakhunt.cli._progress import show_progress
 from leakhunt.hunt import _gate
 from leakhunt.hunt._options import SoakOptions
+from leakhunt.hunt._outcome import Outcome
 from leakhunt.hunt._plan import find_plan, is_plan, read_plan
 from leakhunt.hunt._plan_gate import PlanOutcome, gate_plan
-from leakhunt.hunt._settings import BUDGET_KEYS, budgets_for, read_fields
-from leakhunt.hunt._soak import Outcome
+from leakhunt.hunt._settings import (
+    BUDGET_KEYS,
+    COMMAND_BUDGET_KEYS,
+    Fields,
+    budgets_for,
+    read_fields,
+)
+from leakhunt.record._folder import is_run_folder
 from leakhunt.report._junit import render_junit
+
+_COMMAND = "leakhunt.command"
 
 
 def _flag(key: str) -> str:
     return f"--{key.replace('_', '-')}"
 
 
-@click.command(epilog="Example: leakhunt gate scenario.py --max-peak 2GiB --junit leaks.xml")
-@click.argument("target", metavar="[SCENARIO|RUN|PLAN.toml]", required=False)
+class _GateCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """What follows `--` is a command, unless it is one word that is no program."""
+        at = args.index("--") if "--" in args else len(args)
+        words = args[at + 1 :]
+        is_command = len(words) > 1 or bool(words and shutil.which(words[0]))
+        ctx.meta[_COMMAND] = tuple(words) if is_command else ()
+        return super().parse_args(ctx, args[:at] if is_command else args)
+
+
+def _gate_command(
+    command: tuple[str, ...], flags: dict[str, Any], budgets: Budgets, as_json: bool
+) -> Outcome:
+    options = read_run_options(command, flags, as_json, lambda: GateStopper(budgets))
+    with show_progress(is_shared=not as_json) as listener:
+        return _gate.gate_command(options, budgets, listener)
+
+
+def _gate_target(
+    target: str | None, flags: dict[str, Any], budgets: Fields
+) -> Outcome | PlanOutcome:
+    for name in flags.keys() & TRAFFIC_FLAGS:
+        raise UsageError(f"{flag_of(name)} drives a server. Add its command, after --.")
+    with show_progress() as listener:
+        if target is not None and not is_plan(target):
+            options = SoakOptions(scenario=target, **flags)
+            return _gate.gate(options, budgets_for(budgets, target), listener)
+        out = flags.pop("out", None)
+        plan = read_plan(
+            Path(target) if target else find_plan(), flags, budgets, listener.on_remark
+        )
+        return gate_plan(plan, out, listener)
+
+
+@click.command(
+    cls=_GateCommand, epilog="Example: leakhunt gate scenario.py --max-peak 2GiB --junit leaks.xml"
+)
+@click.argument("target", metavar="[SCENARIO|RUN|PLAN.toml | -- COMMAND...]", required=False)
 @soak_options
+@traffic_options
 @click.option(
     "--max-leak",
     metavar="RATE",
@@ -54,7 +105,7 @@ def _flag(key: str) -> str:
 def gate(
     context: click.Context, /, target: str | None, as_json: bool, junit: Path | None, **flags: Any
 ) -> int:
-    """Pass or fail a scenario, a saved run or a plan, for CI.
+    """Pass or fail a scenario, a saved run, a plan or a command, for CI.
 
     With no argument, the plan is [tool.leakhunt] in pyproject.toml. Flags win over a plan.
 
@@ -67,20 +118,19 @@ def gate(
         if context.get_parameter_source(name) != ParameterSource.DEFAULT
     }
     budget_flags = {key: given.pop(key) for key in BUDGET_KEYS if key in given}
-    budgets = read_fields(budget_flags, BUDGET_KEYS, label=_flag)
+    command = context.meta[_COMMAND]
+    if command and target:
+        raise UsageError(f"Give either {target} or a command after --, not both.")
+    names_own_stages = command or is_run_folder(Path(target or "-"))
+    keys = COMMAND_BUDGET_KEYS if names_own_stages else BUDGET_KEYS
+    budgets = read_fields(budget_flags, keys, label=_flag)
     if junit:
         check_writable(junit)
     outcome: Outcome | PlanOutcome
-    with show_progress() as listener:
-        if target is None or is_plan(target):
-            out = given.pop("out", None)
-            plan = read_plan(
-                Path(target) if target else find_plan(), given, budgets, listener.on_remark
-            )
-            outcome = gate_plan(plan, out, listener)
-        else:
-            options = SoakOptions(scenario=target, **given)
-            outcome = _gate.gate(options, budgets_for(budgets, target), listener)
+    if command:
+        outcome = _gate_command(command, given, budgets_for(budgets, ""), as_json)
+    else:
+        outcome = _gate_target(target, given, budgets)
     print_outcome(outcome, as_json)
     tell_github(outcome.result, as_json)
     if junit:

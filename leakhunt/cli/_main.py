@@ -10,15 +10,18 @@ import click
 import leakhunt
 from leakhunt._errors import ExitStatus, LeakhuntError
 from leakhunt.cli._allocators import allocators
+from leakhunt.cli._bisect import bisect
+from leakhunt.cli._compare import compare
 from leakhunt.cli._demo import demo
 from leakhunt.cli._doctor import doctor
 from leakhunt.cli._gate import gate
 from leakhunt.cli._report import report
+from leakhunt.cli._run import run
 from leakhunt.cli._soak import soak
 
 
 @click.group(
-    commands=[demo, soak, gate, report, allocators, doctor],
+    commands=[demo, soak, run, gate, compare, bisect, report, allocators, doctor],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Example: leakhunt soak scenario.py --allocator system --allocator jemalloc",
 )

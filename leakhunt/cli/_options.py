@@ -64,17 +64,45 @@ out_option = click.option(
 json_option = click.option(
     "--json", "as_json", is_flag=True, help="Print the result as JSON, and nothing else."
 )
+input_option = click.option(
+    "--input",
+    "inputs",
+    multiple=True,
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="The body of a request, or a .jsonl file of them. May be repeated.",
+)
+warmup_option = click.option(
+    "--warmup", "warmup_iterations", type=COUNT, help="Leave this many iterations unjudged."
+)
+environment_option = click.option(
+    "--env",
+    "environment",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=parse_environment,
+    help="Set a variable in the soaked process. May be repeated.",
+)
+memory_limit_option = click.option(
+    "--memory-limit",
+    "memory_limit_bytes",
+    type=_Parsed("size", _parse_limit),
+    help="Stop at this much memory, and say when a leak would reach it.",
+)
+
+
+def stacked(*options: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
+    def add_all(command: _Command) -> _Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return add_all
+
 
 # Their names are the fields of SoakOptions.
-_SOAK_OPTIONS = [
-    click.option(
-        "--input",
-        "inputs",
-        multiple=True,
-        type=click.Path(path_type=Path),
-        metavar="FILE",
-        help="A request for a DJL model, or a .jsonl file of them. May be repeated.",
-    ),
+soak_options = stacked(
+    input_option,
     allocator_option,
     iterations_option,
     click.option(
@@ -83,28 +111,14 @@ _SOAK_OPTIONS = [
         type=DURATION,
         help="The length as a time, such as 10m. With no length, it soaks until it can decide.",
     ),
-    click.option(
-        "--warmup", "warmup_iterations", type=COUNT, help="Leave this many iterations unjudged."
-    ),
+    warmup_option,
     python_option,
     click.option("--threads", type=COUNT, default=1, help="Run iterations on this many threads."),
     click.option(
         "--repeat", type=COUNT, default=1, help="Soak each allocator this many times, interleaved."
     ),
-    click.option(
-        "--env",
-        "environment",
-        multiple=True,
-        metavar="NAME=VALUE",
-        callback=parse_environment,
-        help="Set a variable in the soaked process. May be repeated.",
-    ),
-    click.option(
-        "--memory-limit",
-        "memory_limit_bytes",
-        type=_Parsed("size", _parse_limit),
-        help="Stop at this RSS, and say when a leak would reach it. Default: the cgroup's limit.",
-    ),
+    environment_option,
+    memory_limit_option,
     click.option(
         "--stall-timeout",
         "stall_seconds",
@@ -123,10 +137,4 @@ _SOAK_OPTIONS = [
     ),
     out_option,
     json_option,
-]
-
-
-def soak_options(command: _Command) -> _Command:
-    for option in reversed(_SOAK_OPTIONS):
-        command = option(command)
-    return command
+)

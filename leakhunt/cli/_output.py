@@ -8,8 +8,8 @@ import click
 from rich.console import Console
 
 from leakhunt._errors import UsageError
+from leakhunt.hunt._outcome import Outcome
 from leakhunt.hunt._plan_gate import PlanOutcome
-from leakhunt.hunt._soak import Outcome
 from leakhunt.record._folder import REPORT
 from leakhunt.record._result import Result
 from leakhunt.report._annotations import render_annotations
@@ -20,8 +20,8 @@ from leakhunt.report._terminal import print_result
 _WIDEST = 110
 
 
-def console() -> Console:
-    shown = Console(highlight=False)
+def console(to_stderr: bool = False) -> Console:
+    shown = Console(highlight=False, stderr=to_stderr)
     shown.width = min(shown.width, _WIDEST) if shown.is_terminal else _WIDEST
     return shown
 
@@ -30,16 +30,16 @@ def say(text: str) -> None:
     click.echo(text, err=True)
 
 
-def print_outcome(outcome: Outcome | PlanOutcome, as_json: bool) -> None:
+def print_outcome(outcome: Outcome | PlanOutcome, as_json: bool, to_stderr: bool = False) -> None:
     if as_json:
         sys.stdout.buffer.write(render_json(outcome.result).encode())
         for run in outcome.result.runs:
             if run.failure:
                 say(run.failure.details or run.failure.message)
         return
-    print_result(console(), outcome.result)
+    print_result(console(to_stderr), outcome.result)
     if (outcome.folder / REPORT).exists():
-        click.echo(f"\nReport: {click.format_filename(outcome.folder / REPORT)}")
+        click.echo(f"\nReport: {click.format_filename(outcome.folder / REPORT)}", err=to_stderr)
 
 
 def tell_github(result: Result, as_json: bool) -> None:

@@ -1,6 +1,7 @@
 """Live progress on a terminal, and an occasional plain line anywhere else."""
 
 import contextlib
+import math
 import time
 from collections.abc import Iterator
 
@@ -21,7 +22,7 @@ _PLAIN_LINE_SECONDS = 10.0
 def _position(progress: Progress) -> str:
     if progress.activity != "soaking":
         return progress.activity
-    text = f"{progress.iterations:,} iterations"
+    text = f"{progress.iterations:,} iterations" if progress.iterations else "soaking"
     if progress.seconds_left is not None:
         goal = "left" if progress.done_share is not None else "to the next look"
         text += f", {format_duration(max(1, round(progress.seconds_left)))} {goal}"
@@ -44,8 +45,8 @@ def _draw(progress: Progress) -> Group:
 
 
 class _PlainProgress(Listener):
-    def __init__(self) -> None:
-        self._due = time.monotonic() + _PLAIN_LINE_SECONDS
+    def __init__(self, first_line_seconds: float) -> None:
+        self._due = time.monotonic() + first_line_seconds
 
     def on_progress(self, progress: Progress) -> None:
         if time.monotonic() >= self._due:
@@ -71,10 +72,11 @@ class _LiveProgress(Listener):
 
 
 @contextlib.contextmanager
-def show_progress() -> Iterator[Listener]:
+def show_progress(is_shared: bool = False, is_quiet: bool = False) -> Iterator[Listener]:
+    """`is_shared` says that a command prints to the same terminal, where a bar would garble it."""
     console = Console(stderr=True)
-    if not console.is_terminal or console.is_dumb_terminal:
-        yield _PlainProgress()
+    if is_shared or is_quiet or not console.is_terminal or console.is_dumb_terminal:
+        yield _PlainProgress(math.inf if is_quiet else _PLAIN_LINE_SECONDS)
         return
     with Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False) as live:
         yield _LiveProgress(live)

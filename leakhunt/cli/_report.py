@@ -6,7 +6,7 @@ import click
 
 from leakhunt._errors import UsageError
 from leakhunt.cli._output import check_writable, print_outcome, say, write_file
-from leakhunt.hunt._soak import open_run
+from leakhunt.hunt._outcome import open_run
 from leakhunt.report._formats import FORMATS, Option, OtherRun, Request, format_of_file
 from leakhunt.report._profile import Unit, View
 from leakhunt.report._schema import render_schema

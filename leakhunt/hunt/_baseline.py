@@ -7,8 +7,9 @@ import msgspec
 
 from leakhunt._errors import UsageError
 from leakhunt._user_files import read_text
-from leakhunt.hunt._soak import open_run
+from leakhunt.hunt._outcome import open_run
 from leakhunt.record._folder import MANIFEST, RESULT, is_run_folder, load_run
+from leakhunt.record._published import read_published
 from leakhunt.record._recording import FORMAT
 from leakhunt.record._result import Result, RunResult
 
@@ -41,7 +42,7 @@ def read_baseline(path: Path) -> Baseline:
     if not file.exists():
         raise UsageError(f"{file} does not exist. {remedy}")
     try:
-        result = msgspec.json.decode(read_text(file), type=Result)
+        result = read_published(read_text(file))
     except (msgspec.DecodeError, RecursionError) as error:
         raise UsageError(f"{file} is not a result of leakhunt ({error}). {remedy}") from error
     if result.format > FORMAT:

@@ -13,7 +13,7 @@ from pathlib import Path
 import msgspec
 
 from leakhunt._errors import UsageError
-from leakhunt.hunt._soak import Outcome, open_run
+from leakhunt.hunt._outcome import Outcome, open_run
 from leakhunt.record._folder import MANIFEST, REPORT, RESULT, replace_file
 
 _STATE = "bisect.json"

@@ -11,7 +11,7 @@ from leakhunt.hunt._compare_runs import compare_runs
 from leakhunt.hunt._compare_scenarios import ScenarioComparison
 from leakhunt.hunt._interruption import Interruption
 from leakhunt.hunt._options import Listener
-from leakhunt.hunt._soak import _fresh_folder
+from leakhunt.hunt._outcome import fresh_folder
 from leakhunt.record._comparison import Comparison
 from leakhunt.record._folder import MANIFEST, REPORT, RESULT, is_run_folder, replace_file
 from leakhunt.report._comparison_html import render_comparison_page
@@ -75,7 +75,7 @@ def compare(options: CompareOptions, listener: Listener | None = None) -> Compar
                 _save(result, options.out)
         return result
     comparison = ScenarioComparison(options, listener or Listener())
-    folder = options.out or _fresh_folder(f"compare-{Path(sources[1]).name}")
+    folder = options.out or fresh_folder(f"compare-{Path(sources[1]).name}")
     with _claimed(folder), Interruption() as interruption:
         result = comparison.run(folder, interruption)
         _save(result, folder)

@@ -16,7 +16,7 @@ from leakhunt.analysis._comparison_soaks import compare_leaks
 from leakhunt.analysis._findings import iterations_per_second
 from leakhunt.capture._journal import printable
 from leakhunt.hunt._compare_options import CompareOptions, Settings
-from leakhunt.hunt._soak import open_run
+from leakhunt.hunt._outcome import open_run
 from leakhunt.record._comparison import Comparison, Figures, Side
 from leakhunt.record._recording import Failure, Manifest
 from leakhunt.record._result import RunResult

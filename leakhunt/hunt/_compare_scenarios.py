@@ -19,7 +19,7 @@ from leakhunt.hunt._compare_options import CompareOptions, Settings
 from leakhunt.hunt._compare_timing import Timer, Trial
 from leakhunt.hunt._interruption import Interruption
 from leakhunt.hunt._options import Harness, Listener, SoakOptions
-from leakhunt.hunt._soak import _locate_scenario, soak
+from leakhunt.hunt._soak import locate_scenario, soak
 from leakhunt.record._comparison import Comparison, Metric, Side, Timing
 from leakhunt.record._recording import Failure
 from leakhunt.record._result import RunResult
@@ -50,7 +50,7 @@ def _subject(name: str, scenario: str, settings: Settings, options: CompareOptio
             f"{scenario} is a folder, and not a saved run. Give the scenario's .py file. "
             "For a DJL model, soak each side with --repeat 5, and compare the two runs."
         )
-    path = _locate_scenario(scenario)
+    path = locate_scenario(scenario)
     allocator = find_allocator(settings.allocator or SYSTEM)
     interpreter = find_interpreter(settings.python)
     pools = dict.fromkeys(THREAD_VARIABLES, str(options.cores or 1))

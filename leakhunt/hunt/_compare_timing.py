@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from leakhunt.capture import _procfs
+from leakhunt.capture._cgroup import memory_limit_bytes
 from leakhunt.capture._cores import ThreadTime, thread_times
 from leakhunt.capture._timed_target import Subject, TimedTarget
 from leakhunt.hunt._compare_options import CompareOptions
@@ -146,7 +146,7 @@ class Timer:
         seconds = max(each.setup_seconds for each in trials)
         seconds = min(max(seconds, _LEAST_TIMED_SECONDS), _MOST_TIMED_SECONDS)
         timed = turn * max(_LEAST_TURNS, round(seconds / pace / turn))
-        room_bytes = _MEMORY_SHARE_FOR_BOTH * (_procfs.memory_limit_bytes() or math.inf)
+        room_bytes = _MEMORY_SHARE_FOR_BOTH * (memory_limit_bytes() or math.inf)
         fit_together = sum(each.peak_rss_bytes for each in trials) < room_bytes
         has_children = any(each.has_children for each in trials)
         return Timing(

@@ -1,12 +1,14 @@
-"""A gate: a soak, or a saved run, held against budgets."""
+"""A gate: a soak, a command or a saved run, held against budgets."""
 
 from pathlib import Path
 
 from leakhunt._errors import UsageError
 from leakhunt.analysis._gate import Budgets, apply_gate
 from leakhunt.analysis._gate_stopping import GateStopper
-from leakhunt.hunt._options import Harness, Listener, SoakOptions
-from leakhunt.hunt._soak import Outcome, open_run, soak, write_reports
+from leakhunt.hunt._options import Harness, Listener, RunOptions, SoakOptions
+from leakhunt.hunt._outcome import Outcome, open_run, write_reports
+from leakhunt.hunt._run import run
+from leakhunt.hunt._soak import soak
 from leakhunt.record._folder import CELLS, RESULT, is_run_folder
 
 
@@ -31,4 +33,13 @@ def gate(options: SoakOptions, budgets: Budgets, listener: Listener | None = Non
     outcome.result.gate = apply_gate(outcome.result, budgets)
     if not is_saved:
         write_reports(outcome)
+    return outcome
+
+
+def gate_command(
+    options: RunOptions, budgets: Budgets, listener: Listener | None = None
+) -> Outcome:
+    outcome = run(options, listener)
+    outcome.result.gate = apply_gate(outcome.result, budgets)
+    write_reports(outcome)
     return outcome

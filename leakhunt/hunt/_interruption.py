@@ -10,11 +10,13 @@ class Interruption:
 
     def __init__(self) -> None:
         self.count = 0
+        self.last_signal: int | None = None
         self._previous: dict[int, Any] = {}
         self._outer: Interruption | None = None
 
-    def _note(self, *_: object) -> None:
+    def _note(self, number: int, _: object) -> None:
         self.count += 1
+        self.last_signal = number
 
     def __enter__(self) -> "Interruption":
         if threading.current_thread() is threading.main_thread():

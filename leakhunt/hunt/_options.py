@@ -4,30 +4,60 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from leakhunt._errors import UsageError
 from leakhunt._files import PACKAGE
 from leakhunt.analysis._stopping import MOST_SECONDS, Stopper
+from leakhunt.capture._http_client import Traffic
 
 DEFAULT_STALL_SECONDS = 600.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class SoakOptions:
-    scenario: str
-    inputs: tuple[Path, ...] = ()  # files of requests, for a DJL model
+class SharedOptions:
+    """Those that apply alike to a scenario and to a command."""
+
+    inputs: tuple[Path, ...] = ()  # files of requests
     allocators: tuple[str, ...] = ()
     iterations: int | None = None
     duration_seconds: float | None = None
     warmup_iterations: int | None = None
+    memory_limit_bytes: int | None = None
+    environment: Mapping[str, str] = field(default_factory=dict)
+    out: Path | None = None
+
+
+def check_length(options: SharedOptions) -> None:
+    if options.iterations and options.duration_seconds:
+        raise UsageError("Give either --iterations or --duration, not both.")
+    if options.iterations is not None and not 0 < options.iterations < 2**53:
+        raise UsageError(f"--iterations is {options.iterations}. Give a length such as 10000.")
+    if options.iterations and (options.warmup_iterations or 0) >= options.iterations:
+        raise UsageError("--warmup leaves nothing to judge: --iterations includes it. Raise that.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoakOptions(SharedOptions):
+    scenario: str
     python: str | None = None
     threads: int = 1
-    memory_limit_bytes: int | None = None
     stall_seconds: float = DEFAULT_STALL_SECONDS
     repeat: int = 1
     tracemalloc: bool = False
     memray: bool = False
     check_finite: bool = False
-    environment: Mapping[str, str] = field(default_factory=dict)
-    out: Path | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(SharedOptions):
+    command: tuple[str, ...]
+    traffic: Traffic | None = None
+    ready_seconds: float = 300.0
+    logs_output: bool = False  # into the run folder, in place of our own streams
+    new_stopper: Callable[[], Stopper] | None = None  # for a run that ends once it can decide
+
+    @property
+    def is_endless(self) -> bool:
+        return not (self.iterations or self.duration_seconds or self.new_stopper)
 
 
 @dataclass(frozen=True, kw_only=True)

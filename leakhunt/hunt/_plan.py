@@ -23,7 +23,7 @@ from leakhunt.hunt._settings import (
     path_from,
     read_fields,
 )
-from leakhunt.hunt._soak import _check_lengths, _locate_scenario
+from leakhunt.hunt._soak import check_soak_options, locate_scenario
 from leakhunt.record._folder import CELLS
 
 PLAN_FORMAT = 1
@@ -189,8 +189,8 @@ def read_plan(
         soak, budgets = entry.fields()
         options = SoakOptions(scenario=scenario, **_layered(default_soak, soak, soak_flags))
         try:
-            _check_lengths(options)
-            _locate_scenario(scenario)
+            check_soak_options(options)
+            locate_scenario(scenario)
             allocators = choose_allocators(options.allocators, say)
             if options.python not in pythons:
                 find_interpreter(options.python)

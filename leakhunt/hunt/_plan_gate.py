@@ -12,8 +12,8 @@ from leakhunt.capture._journal import printable
 from leakhunt.hunt._gate import gate
 from leakhunt.hunt._interruption import Interruption
 from leakhunt.hunt._options import Listener
+from leakhunt.hunt._outcome import fresh_folder
 from leakhunt.hunt._plan import Plan, PlannedCell
-from leakhunt.hunt._soak import _fresh_folder
 from leakhunt.record._folder import CELLS, MANIFEST, REPORT, RESULT, replace_file
 from leakhunt.record._recording import FORMAT
 from leakhunt.record._result import Cell, Check, Gate, Result, RunResult, Verdict
@@ -110,7 +110,7 @@ def _save(folder: Path, result: Result) -> PlanOutcome:
 def gate_plan(plan: Plan, out: Path | None = None, listener: Listener | None = None) -> PlanOutcome:
     """The result is saved after each cell, so a job that is killed leaves what it had done."""
     listener = listener or Listener()
-    folder = out or _fresh_folder(plan.path.stem)
+    folder = out or fresh_folder(plan.path.stem)
     _claim(folder)
     done: dict[str, _Done] = {}
     with Interruption() as interruption:

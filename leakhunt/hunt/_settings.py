@@ -100,11 +100,17 @@ def _max_leak(value: object, _: Path) -> Fields:
     return {"leak_bytes_per_iteration": per_iteration, "leak_bytes_per_hour": per_hour}
 
 
-def _max_p99(value: object, _: Path) -> Fields:
+def _max_p99_of_marks(value: object, _: Path) -> Fields:
+    """A command names its own stages."""
+    budgets = _pairs(value, "infer=20ms").items()
+    return {"p99_seconds": {name.strip(): parse_duration(_text(each)) for name, each in budgets}}
+
+
+def _max_p99(value: object, folder: Path) -> Fields:
     budgets = {name.strip().lower(): each for name, each in _pairs(value, "infer=20ms").items()}
     for stage in budgets.keys() - set(STAGES):
         raise UsageError(f"No stage is named {stage!r}. Did you mean {nearest(stage, STAGES)}?")
-    return {"p99_seconds": {stage: parse_duration(_text(each)) for stage, each in budgets.items()}}
+    return _max_p99_of_marks(budgets, folder)
 
 
 def _suppressions(value: object, folder: Path) -> Fields:
@@ -142,6 +148,7 @@ BUDGET_KEYS: dict[str, _Reader] = {
     "suppressions": _suppressions,
     "baseline": lambda value, folder: {"baseline": read_baseline(Path(path_from(folder, value)))},
 }
+COMMAND_BUDGET_KEYS = BUDGET_KEYS | {"max_p99": _max_p99_of_marks}
 
 
 def read_fields(

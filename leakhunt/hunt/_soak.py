@@ -1,64 +1,40 @@
 """A soak: one fresh process for each allocator, recorded into one run folder."""
 
-import datetime
 import os
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
-import leakhunt
 from leakhunt._errors import UsageError
 from leakhunt.allocators._catalogue import Allocator
 from leakhunt.analysis._verdict import judge_run
 from leakhunt.capture._interpreter import Interpreter, find_interpreter
-from leakhunt.capture._journal import printable
 from leakhunt.capture._memray import capture_with_memray, provide_memray
-from leakhunt.capture._procfs import describe_machine
-from leakhunt.capture._secrets import REDACTED, may_be_stored
 from leakhunt.capture._takeover import try_allocator
 from leakhunt.hunt._allocators import choose_allocators
 from leakhunt.hunt._djl import PreparedModel, prepared_model
 from leakhunt.hunt._interruption import Interruption
-from leakhunt.hunt._options import Harness, Listener, SoakOptions
+from leakhunt.hunt._options import Harness, Listener, SoakOptions, check_length
+from leakhunt.hunt._outcome import (
+    Outcome,
+    fresh_folder,
+    new_manifest,
+    repeating_flags,
+    write_reports,
+)
 from leakhunt.hunt._supervisor import Supervisor
 from leakhunt.record._folder import (
     MEMRAY_CAPTURE,
-    REPORT,
-    RESULT,
     RunFolder,
     is_run_folder,
-    load_run,
-    replace_file,
 )
-from leakhunt.record._recording import FORMAT, Manifest, Run
-from leakhunt.record._result import Result
-from leakhunt.report._html import render_html
-from leakhunt.report._json import render_json
+from leakhunt.record._recording import Run
 
-DEFAULT_RUNS_FOLDER = Path("leakhunt-runs")
 MOST_THREADS = 1024
 MOST_REPEATS = 100
 
 
-@dataclass(frozen=True)
-class Outcome:
-    folder: Path
-    run: Run
-    result: Result
-
-
-def open_run(folder: Path) -> Outcome:
-    run = load_run(folder)
-    return Outcome(folder if folder.is_dir() else folder.parent, run, judge_run(run))
-
-
-def write_reports(outcome: Outcome) -> None:
-    replace_file(outcome.folder / RESULT, render_json(outcome.result).encode())
-    replace_file(outcome.folder / REPORT, render_html(outcome.run, outcome.result).encode())
-
-
-def _locate_scenario(scenario: str) -> str | None:
+def locate_scenario(scenario: str) -> str | None:
     """The file's absolute path, or None for what may be a module's name."""
     path = Path(scenario)
     if path.is_file():
@@ -75,49 +51,24 @@ def _locate_scenario(scenario: str) -> str | None:
     return None
 
 
-def _check_lengths(options: SoakOptions) -> None:
-    if options.iterations and options.duration_seconds:
-        raise UsageError("Give either --iterations or --duration, not both.")
-    if options.iterations is not None and not 0 < options.iterations < 2**53:
-        raise UsageError(f"--iterations is {options.iterations}. Give a length such as 10000.")
-    if options.iterations and (options.warmup_iterations or 0) >= options.iterations:
-        raise UsageError("--warmup leaves nothing to judge: --iterations includes it. Raise that.")
+def check_soak_options(options: SoakOptions) -> None:
+    check_length(options)
     if not 1 <= options.threads <= MOST_THREADS:
         raise UsageError(f"--threads is {options.threads}. Give 1 to {MOST_THREADS}.")
     if not 1 <= options.repeat <= MOST_REPEATS:
         raise UsageError(f"--repeat is {options.repeat}. Give 1 to {MOST_REPEATS}.")
 
 
-def _fresh_folder(scenario: str) -> Path:
-    name = re.sub(r"[^\w.-]", "_", Path(scenario).name.removesuffix(".py"))
-    stem = f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}"
-    path, number = DEFAULT_RUNS_FOLDER / stem, 1
-    while path.exists():
-        number += 1
-        path = DEFAULT_RUNS_FOLDER / f"{stem}-{number}"
-    return path
-
-
 def _repeating_command(options: SoakOptions, allocators: list[Allocator]) -> list[str]:
-    command = ["leakhunt", "soak", options.scenario]
-    for path in options.inputs:
-        command += ["--input", str(path)]
+    command = ["leakhunt", "soak", options.scenario, *repeating_flags(options, allocators)]
     command += ["--check-finite"] * options.check_finite
-    for allocator in allocators:
-        command += ["--allocator", allocator.name]
     for flag, value in (
-        ("--iterations", options.iterations),
-        ("--duration", options.duration_seconds and f"{options.duration_seconds:g}s"),
-        ("--warmup", options.warmup_iterations),
         ("--python", options.python),
         ("--threads", options.threads > 1 and options.threads),
         ("--repeat", options.repeat > 1 and options.repeat),
-        ("--memory-limit", options.memory_limit_bytes and f"{options.memory_limit_bytes}B"),
     ):
         command += [flag, str(value)] if value else []
-    for name, setting in options.environment.items():
-        command += ["--env", f"{name}={setting if may_be_stored(name, setting) else REDACTED}"]
-    return [printable(word) for word in command]
+    return command
 
 
 def _interleaved(allocators: list[Allocator], repeat: int) -> Iterator[Allocator]:
@@ -166,11 +117,11 @@ def soak(
 def _soak(
     options: SoakOptions, model: PreparedModel | None, listener: Listener, harness: Harness
 ) -> Outcome:
-    _check_lengths(options)
+    check_soak_options(options)
     if model:
         scenario_path: str | None = model.path
     else:
-        scenario_path = None if harness.command else _locate_scenario(options.scenario)
+        scenario_path = None if harness.command else locate_scenario(options.scenario)
     allocators = choose_allocators(options.allocators, listener.on_remark)
     interpreter = find_interpreter(options.python)
     # The first is proved as it starts, and a tuning along with its allocator.
@@ -178,16 +129,10 @@ def _soak(
         try_allocator(allocator, interpreter)
     if options.memray:
         provide_memray(interpreter)
-    manifest = Manifest(
-        format=FORMAT,
-        version=leakhunt.__version__,
-        scenario=printable(options.scenario),
-        started_at=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-        command=harness.command or _repeating_command(options, allocators),
-        machine=describe_machine(),
-    )
+    command = harness.command or _repeating_command(options, allocators)
+    manifest = new_manifest(options.scenario, command)
     options = replace(options, environment=model.environment) if model else options
-    folder = RunFolder(options.out or _fresh_folder(options.scenario), manifest)
+    folder = RunFolder(options.out or fresh_folder(options.scenario), manifest)
     run = Run(manifest, [])
     with Interruption() as interruption:
         for allocator in _interleaved(allocators, options.repeat):

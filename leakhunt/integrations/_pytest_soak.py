@@ -19,7 +19,8 @@ from leakhunt.analysis._gate import apply_gate
 from leakhunt.analysis._stopping import MOST_SECONDS, Stopper
 from leakhunt.analysis._sweep_stopping import SWEEP_MOST_SECONDS, SweepStopper
 from leakhunt.hunt._options import Harness
-from leakhunt.hunt._soak import DEFAULT_RUNS_FOLDER, Outcome, soak, write_reports
+from leakhunt.hunt._outcome import DEFAULT_RUNS_FOLDER, Outcome, write_reports
+from leakhunt.hunt._soak import soak
 from leakhunt.integrations._pytest_coverage import UNCOVERED_ENVIRONMENT, CoverageRelay
 from leakhunt.integrations._pytest_marker import read_marker
 from leakhunt.record._folder import OUTPUT_LOG, REPORT

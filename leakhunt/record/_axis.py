@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from leakhunt.record._recording import CountedBy, Kind
-from leakhunt.record._units import format_amount, format_duration
+from leakhunt.record._units import format_amount, format_duration, format_number
 
 TICKS_PER_SECOND = 100
 TICKS_PER_HOUR = 3600 * TICKS_PER_SECOND
@@ -40,7 +40,9 @@ class Axis:
 
     def moment(self, iteration: float) -> str:
         return (
-            f"{self.length(iteration)} in" if self.is_clock else f"iteration {round(iteration):,}"
+            f"second {format_number(iteration / TICKS_PER_SECOND)}"
+            if self.is_clock
+            else f"iteration {round(iteration):,}"
         )
 
 

@@ -4,7 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from leakhunt.record._recording import Failure, Status
+from leakhunt.record._launch import Status
+from leakhunt.record._recording import Failure
 from leakhunt.record._result import Finding, Latency
 
 MetricName = Literal[

@@ -81,12 +81,12 @@ class RunFolder:
             self.manifest.processes.append(folder.name)
             self._save_manifest()
 
-    def save_all(self, recordings: list[Recording]) -> None:
-        """These take the place of all that were saved before."""
+    def save_all(self, recordings: list[Recording], keep: list[str]) -> None:
+        """These take the place of all that were saved before, but for the folders named."""
         before = self.manifest.processes.copy()
         for recording in recordings:
             self.save(recording)
-        self.manifest.processes = [self.process_folder(each).name for each in recordings]
+        self.manifest.processes = keep + [self.process_folder(each).name for each in recordings]
         self._save_manifest()
         for name in set(before) - set(self.manifest.processes):
             shutil.rmtree(self.path / PROCESSES / name, ignore_errors=True)

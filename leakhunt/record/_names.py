@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Sequence
 
 from leakhunt.record._recording import Frame
 
@@ -13,11 +14,32 @@ _OPERATOR = re.compile(r"operator\s*(\(\)|<<=?|>>=?|<=>|[<>]=?|->\*?)")
 _CLONE_SUFFIX = re.compile(r"(\.(constprop|isra|part|cold|lto_priv|llvm)(\.\d+)?)+$")
 _ANONYMOUS = "(anonymous namespace)::"
 _PACKAGE_ROOT = re.compile(r".*/(?:site-packages|dist-packages|lib/python3\.\d+t?)/")
+# Each with those of its options that are followed by a value.
+_INTERPRETERS = (
+    (r"python[\d.]*", ("-W", "-X")),
+    (r"java", ("-cp", "-classpath", "--class-path", "-p", "--module-path", "--add-opens")),
+    (r"node|(ba|da|z)?sh", ("-o", "-r", "--require")),
+)
 
 
 def short_path(file: str) -> str:
     """From the package's root, or the name alone: the rest means nothing on another machine."""
     return _PACKAGE_ROOT.sub("", file) if _PACKAGE_ROOT.match(file) else os.path.basename(file)
+
+
+def process_name(command: Sequence[str]) -> str:
+    """The program, or for an interpreter what it runs: `gunicorn`, `app.py`, `Server`."""
+    program, *arguments = command or ["?"]
+    name = os.path.basename(program)
+    takes_value = next(
+        (flags for pattern, flags in _INTERPRETERS if re.fullmatch(pattern, name)), None
+    )
+    for before, word in zip(command, arguments if takes_value else (), strict=False):
+        if before == "-c":
+            return f"{name} -c"
+        if takes_value and not word.startswith("-") and before not in takes_value:
+            return os.path.basename(word)
+    return name
 
 
 def short_library(name: str) -> str:

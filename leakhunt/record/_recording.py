@@ -192,6 +192,7 @@ class Recording(Struct, omit_defaults=True):
     parent_pid: int | None = None
     workers: int = 1  # more where this is the mean of short-lived workers, each from its birth
     pss: int | None = None
+    is_unseen: bool = False  # the probe was not in it
     failure: Failure | None = None
     replies: Replies | None = None
     finiteness: Finiteness | None = None

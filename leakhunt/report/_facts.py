@@ -4,6 +4,7 @@ import shlex
 import textwrap
 from dataclasses import dataclass
 
+from leakhunt.record._axis import axis_of
 from leakhunt.record._recording import Frame, Manifest, Recording
 from leakhunt.record._result import AllocatorChoice, Finding, Place, RunResult, Spread
 from leakhunt.record._units import MIB, format_duration, format_number, format_size
@@ -76,7 +77,9 @@ def peak_text(result: RunResult) -> str:
     text = format_size(result.peak_rss)
     if peak := result.peak:
         text += f" in {peak.stage}" if peak.stage else ""
-        text += f", at iteration {peak.iteration:,}" if peak.iteration is not None else ""
+        text += (
+            f", at {axis_of(result).moment(peak.iteration)}" if peak.iteration is not None else ""
+        )
     return text
 
 
@@ -89,7 +92,11 @@ def peak_stands_out(result: RunResult) -> bool:
 
 
 def extent_text(result: RunResult) -> str:
-    return f"{result.iterations:,} iterations in {format_duration(result.seconds)}"
+    seconds = format_duration(result.seconds)
+    if axis_of(result).is_clock:
+        return seconds
+    noun = "requests" if "requests" in result.counted_by else "iterations"
+    return f"{result.iterations:,} {noun} in {seconds}"
 
 
 def repeating_command(manifest: Manifest) -> str:

@@ -26,7 +26,7 @@ def tally(result: Result) -> str:
 
 
 def check_text(check: Check) -> str:
-    subject = ", ".join(filter(None, (check.scenario, check.allocator)))
+    subject = ", ".join(filter(None, (check.scenario, check.allocator, check.process)))
     return f"{subject}: {check.message}" if subject else check.message
 
 

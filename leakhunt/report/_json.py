@@ -2,6 +2,8 @@
 
 import msgspec
 
+from leakhunt.record._published import publish
+
 
 def render_json(result: msgspec.Struct) -> str:
-    return msgspec.json.format(msgspec.json.encode(result)).decode() + "\n"
+    return msgspec.json.format(msgspec.json.encode(publish(result))).decode() + "\n"

@@ -11,7 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from leakhunt.analysis._advice import KIND_NAMES, where
+from leakhunt.analysis._commands import process_label
 from leakhunt.analysis._outputs import gravest_output_checks, output_label
+from leakhunt.record._axis import axis_of
 from leakhunt.record._names import short_function
 from leakhunt.record._recording import Failure, Frame
 from leakhunt.record._result import (
@@ -24,6 +26,8 @@ from leakhunt.record._result import (
 )
 from leakhunt.record._units import format_amount, format_duration, format_number, format_size
 from leakhunt.report import _gate_text as gate_text
+from leakhunt.report._command_text import command_facts, process_table
+from leakhunt.report._facts import Table as TextTable
 from leakhunt.report._facts import extent_text, failure_text, peak_stands_out, peak_text
 from leakhunt.report._text import frame_position, held_by_text, limit_text, plain, rate_text
 
@@ -91,7 +95,7 @@ def _stack(finding: Finding) -> RenderableType | None:
 def _finding(finding: Finding, run: RunResult, is_first: bool) -> RenderableType:
     types = ", ".join(f"{name} ({part:.0%})" for name, part in list(finding.types.items())[:4])
     late = finding.since_iteration > 0.1 * run.iterations
-    since = f", steadily since iteration {finding.since_iteration:,}" if late else ""
+    since = f", steadily since {axis_of(run).moment(finding.since_iteration)}" if late else ""
     is_off_loop = finding.kind == "thread" or not finding.place
     return _facts(
         [
@@ -188,7 +192,13 @@ def _comparison(result: Result) -> Iterator[RenderableType]:
     choice = result.allocators
     rows = {row.allocator: row for row in choice.rows} if choice else {}
     has_leaks = result.verdict == "leak"
-    headings = ["Allocator", "Verdict", *["Leak", "Where"] * has_leaks, "Steady RSS", "Peak"]
+    headings = [
+        "Allocator",
+        "Verdict",
+        *["Leak", "Where"] * has_leaks,
+        f"Steady {'PSS' if result.commands else 'RSS'}",
+        "Peak",
+    ]
     headings += ["Per second"] if has_leaks else ["Slack", "Per second", "p99"]
     table = Table(*headings, box=None, padding=(0, 0, 0, 2), header_style="dim")
     for name in dict.fromkeys(run.allocator for run in result.runs):
@@ -201,7 +211,7 @@ def _comparison(result: Result) -> Iterator[RenderableType]:
         ]
         if has_leaks:
             top = run.findings[0] if run.findings else None
-            cells.append(Text(format_amount(top.kind, top.per_iteration) if top else ""))
+            cells.append(Text(axis_of(top).amount(top.kind, top.per_iteration) if top else ""))
             cells.append(_text(where(top)[4:] if top else ""))
         if row := rows.get(name):
             speed = _with_spread(row.iterations_per_second, format_number)
@@ -226,7 +236,10 @@ def _comparison(result: Result) -> Iterator[RenderableType]:
 
 
 def _gravest(runs: list[RunResult]) -> RunResult:
-    return min(runs, key=lambda run: get_args(Verdict).index(run.verdict))
+    """Of a command's processes that are alike in that, the one that does the work."""
+    return min(
+        runs, key=lambda run: (get_args(Verdict).index(run.verdict), -run.rss if run.name else 0)
+    )
 
 
 def _gate(result: Result) -> Iterator[RenderableType]:
@@ -246,14 +259,18 @@ def _plan(result: Result) -> Iterator[RenderableType]:
             [("Where", _stack(leak)), ("Held by", held_by_text(leak)), ("Next", leak.advice)]
         )
         yield Text()
-    grid = gate_text.grid_table(result)
+    yield _verdict_table(gate_text.grid_table(result))
+
+
+def _verdict_table(grid: TextTable) -> RenderableType:
+    """A cell that begins with a verdict or an outcome takes its colour."""
     table = Table(box=None, padding=(0, 0, 0, 2), header_style="dim")
     for heading in grid.headings:
         table.add_column(_text(heading), overflow="fold")
     for name, *cells in grid.rows:
-        colours = [_COLOURS.get(cell.partition(",")[0], "") for cell in cells]
+        colours = [_COLOURS.get(cell.partition(" ")[0].rstrip(","), "") for cell in cells]
         table.add_row(_text(name), *map(_text, cells, colours))
-    yield table
+    return table
 
 
 def _screen(result: Result) -> Iterator[RenderableType]:
@@ -270,8 +287,11 @@ def _screen(result: Result) -> Iterator[RenderableType]:
 def _soak(result: Result) -> Iterator[RenderableType]:
     # One run is told in full: the first with the overall verdict.
     lead = _gravest(result.runs)
+    allocator_count = len({run.allocator for run in result.runs})
     if lead.iterations or not lead.failure:
-        under = f" ({lead.allocator})" if lead.allocator != "system" or len(result.runs) > 1 else ""
+        is_notable = lead.allocator != "system" or allocator_count > 1
+        subject = ", ".join(filter(None, (process_label(lead), lead.allocator * is_notable)))
+        under = f" ({subject})" if subject else ""
         yield _badge(lead.verdict) + _text(f" {lead.summary}", "bold") + _text(under, "dim")
         for check in gravest_output_checks(result.runs):
             yield _badge(check.outcome, output_label(check)) + _text(f" {check.message}")
@@ -285,7 +305,13 @@ def _soak(result: Result) -> Iterator[RenderableType]:
         if not (lead.findings or lead.failure or is_said_below):
             yield _facts([("Next", lead.advice)])
         yield _measurements(lead)
-    if len(result.runs) > 1:
+    for command in result.commands:
+        if command.allocator == lead.allocator:
+            yield Text()
+            yield _verdict_table(process_table(result, lead.allocator))
+            yield Text()
+            yield _facts(list(command_facts(command)))
+    if (len(result.commands) or len(result.runs)) > 1:
         yield Text()
         yield from _comparison(result)
 

@@ -3,6 +3,7 @@
 import os
 import unicodedata
 
+from leakhunt.record._axis import axis_of
 from leakhunt.record._names import short_library
 from leakhunt.record._recording import Frame
 from leakhunt.record._result import Finding, RunResult
@@ -44,14 +45,17 @@ def frame_label(frame: Frame) -> str:
 
 
 def interval_text(finding: Finding) -> str:
-    low, high = (format_amount(finding.kind, each) for each in finding.interval)
+    low, high = (axis_of(finding).amount(finding.kind, each) for each in finding.interval)
     return "steady" if low == high else f"95%: {low} to {high}"
 
 
 def rate_text(finding: Finding) -> str:
-    rate, interval = format_amount(finding.kind, finding.per_iteration), interval_text(finding)
+    axis = axis_of(finding)
+    text = f"{axis.rate(finding.kind, finding.per_iteration)} ({interval_text(finding)})"
     return (
-        f"{rate} an iteration ({interval}), {format_amount(finding.kind, finding.per_hour)} an hour"
+        text
+        if axis.is_clock
+        else f"{text}, {format_amount(finding.kind, finding.per_hour)} an hour"
     )
 
 

@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 from playwright.sync_api import sync_playwright
 
-from leakhunt.hunt._soak import open_run
+from leakhunt.hunt._outcome import open_run
 from leakhunt.record._folder import RunFolder
 
 # A cache far larger than either leak fills first. The Python leak begins half way through.

@@ -1,0 +1,39 @@
+"""Lets a program mark its own iterations and stages."""
+
+import functools
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+
+@functools.cache
+def _probe_function() -> Callable[[bytes | None], object] | None:
+    if "LEAKHUNT_GUEST_AGENT" not in os.environ:
+        return None
+    import ctypes
+
+    function: Callable[[bytes | None], object] | None
+    function = getattr(ctypes.PyDLL(None), "leakhunt_mark", None)
+    return function
+
+
+class _StageEnd(AbstractContextManager[None]):
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        if function := _probe_function():
+            function(b"")
+
+
+_STAGE_END = _StageEnd()
+
+
+def mark(stage: str | None = None) -> AbstractContextManager[None]:
+    """Begins an iteration, or with a name, a stage. Outside `leakhunt run` it does nothing.
+
+    A stage lasts until this thread's next mark or, in a `with`, until the block ends.
+    """
+    if function := _probe_function():
+        function(None if stage is None else stage.encode(errors="replace"))
+    return _STAGE_END

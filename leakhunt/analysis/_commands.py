@@ -1,0 +1,47 @@
+"""What is said of a command's tree as a whole."""
+
+import statistics
+
+from leakhunt.record._launch import Launch
+from leakhunt.record._recording import Recording
+from leakhunt.record._result import CommandResult, RunResult
+
+
+def _notes(launch: Launch, recordings: list[Recording]) -> list[str]:
+    notes = list(launch.notes)
+    is_own = any(each.counted_by in ("own-requests", "marks") for each in recordings)
+    if launch.requests and launch.requests.sent and not is_own:
+        notes.append(
+            "No process was seen to accept a connection for each request, so each rate is by all "
+            "the requests that were sent. Check that the URL leads to this command."
+        )
+    cgroups = [each.cgroup for each in launch.readings if each.cgroup]
+    if cgroups and (kills := cgroups[-1].oom_kills - cgroups[0].oom_kills):
+        notes.append(f"The OOM killer ended {kills} of this cgroup's processes during the run.")
+    return notes
+
+
+def describe_command(launch: Launch, recordings: list[Recording]) -> CommandResult:
+    readings = launch.readings
+    late = [each.pss for each in readings if each.seconds >= 0.75 * readings[-1].seconds]
+    return CommandResult(
+        allocator=launch.allocator,
+        status=launch.status or "interrupted",
+        stop_reason=launch.stop_reason or "it is still running, or leakhunt was killed",
+        exit_status=launch.exit_status,
+        peak_pss=launch.peak_pss,
+        steady_pss=int(statistics.median(late or [0])),
+        rss=readings[-1].rss if readings else 0,
+        cgroup=readings[-1].cgroup if readings else None,
+        requests=launch.requests,
+        processes_seen=launch.processes_seen,
+        too_brief=launch.too_brief,
+        notes=_notes(launch, [each for each in recordings if each.allocator == launch.allocator]),
+    )
+
+
+def process_label(run: RunResult) -> str:
+    """Such as `gunicorn worker 4711`. Empty for a scenario."""
+    if not run.name:
+        return ""
+    return f"{run.name}s, recycled" if run.workers > 1 else f"{run.name} {run.pid}"

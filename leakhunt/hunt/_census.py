@@ -1,0 +1,208 @@
+"""Keeps track of a tree's processes as they come and go, and of what each has recorded."""
+
+import collections
+import contextlib
+import time
+from collections.abc import Callable
+
+import psutil
+from msgspec.structs import replace
+
+from leakhunt._errors import LeakhuntError, UsageError
+from leakhunt.allocators._catalogue import Allocator
+from leakhunt.allocators._verify import verify_takeover
+from leakhunt.analysis._roster import Family, choose_recordings
+from leakhunt.capture import _procfs
+from leakhunt.capture._journal import printable
+from leakhunt.capture._probe_layout import Order
+from leakhunt.capture._probed import ProbedProcess
+from leakhunt.capture._tree import Tree
+from leakhunt.hunt._member import Member
+from leakhunt.record._names import process_name
+from leakhunt.record._recording import Recording
+
+_POLL_SECONDS = 0.01
+# The last checkpoint needs the GIL, which a long native call may hold.
+_MEASURING_SECONDS = 30.0
+_INSPECTION_SECONDS = 90.0
+# Questioning holds up a worker's exit, so only the first few of a kind are asked.
+_QUESTIONED_PER_FAMILY = 2
+# A process that has no tables after this long will never have any.
+_UNSEEN_SECONDS = 2.0
+_MOST_FAMILIES = 256
+_UNSEEN = (
+    "The probe is not in this process, or found no room for its tables, so its heap was not "
+    "measured. It may be static, setuid or built on musl, or have been started without LD_PRELOAD."
+)
+
+_FamilyKey = tuple[tuple[str, ...], bool, str | None]
+
+
+class Census:
+    def __init__(self, tree: Tree, allocator: Allocator, facts: Recording) -> None:
+        self.members: list[Member] = []
+        self.running: list[psutil.Process] = []
+        self.seen = 0
+        self._tree = tree
+        self._allocator = allocator
+        self._facts = facts
+        self._newborn: list[ProbedProcess] = []
+        self._families: dict[_FamilyKey, Family] = {}
+        self._unprobed_since: dict[int, float] = {}
+        self._unseen: dict[str, Recording] = {}
+        self._root: Recording | None = None
+        self._folders: collections.Counter[int] = collections.Counter()
+
+    def _family(self, member: Member) -> Family:
+        key = tuple(member.recording.command), member.is_forked, member.counted_by
+        is_worker = (
+            member.is_forked or member.is_python or member.counted_by in ("marks", "own-requests")
+        )
+        if len(self._families) >= _MOST_FAMILIES:
+            return self._families.get(key, Family(is_worker))
+        return self._families.setdefault(key, Family(is_worker))
+
+    def _admit(self, process: ProbedProcess) -> None:
+        assert process.tables is not None
+        member = Member(process, process.tables, self._facts)
+        member.recording.exec_number = self._folders[process.pid]  # a pid may come round again
+        self._folders[process.pid] += 1
+        try:
+            verify_takeover(self._allocator, process.journal.servers)
+        except UsageError as error:
+            if process.pid == self._tree.pid:
+                raise
+            member.recording.notes.append(str(error))
+        self.members.append(member)
+
+    def _has_ended(self, process: ProbedProcess, pids: set[int]) -> bool:
+        """By exit or by exec."""
+        number = int(process.stem.name.partition("-")[2])
+        successor = process.tables_file.with_stem(f"{process.pid}-{number + 1}")
+        if process.pid not in pids or successor.exists():
+            return True
+        maps = _procfs.read_text(f"/proc/{process.pid}/maps") if process.tables else ""
+        return bool(maps) and str(process.tables_file) not in maps
+
+    def _retire(self, member: Member) -> None:
+        family = self._family(member)
+        if member.is_exiting and member.tables.header("wants_farewell"):
+            self._question([member], lambda: None)
+        member.order(Order.RELEASE)
+        is_root = member.process.pid == self._tree.pid
+        if is_root or family.wants(member.iterations):
+            recording = member.last_recording(has_ended_by_itself=True)
+            recording.status, recording.stop_reason = "completed", "it ended by itself"
+            if is_root:
+                self._root = recording
+            else:
+                family.retire(recording)
+        else:
+            family.retired_count += 1
+        self.members.remove(member)
+        self._tree.forget(member.process)
+
+    def _notice_unprobed(self) -> None:
+        probed = {member.process.pid for member in self.members}
+        now, before = time.monotonic(), self._unprobed_since
+        self._unprobed_since = {
+            each.pid: before.get(each.pid, now) for each in self.running if each.pid not in probed
+        }
+        for process in self.running:
+            if now - self._unprobed_since.get(process.pid, now) > _UNSEEN_SECONDS:
+                with contextlib.suppress(psutil.Error):
+                    # One that has said farewell may take long to shut down.
+                    if str(self._tree.folder / f"{process.pid}-") not in _procfs.read_text(
+                        f"/proc/{process.pid}/maps"
+                    ):
+                        self._note_unseen(process.pid, process.cmdline())
+
+    def _note_unseen(self, pid: int, command: list[str]) -> None:
+        name = printable(process_name(command))
+        unseen = replace(self._facts, pid=pid, name=name, notes=[_UNSEEN], is_unseen=True)
+        unseen.exec_number = self._folders[pid]
+        self._unseen.setdefault(name, unseen)
+
+    def follow(self) -> None:
+        # In this order, since a process's files come after the process.
+        newcomers = list(self._tree.newcomers())
+        self.running = self._tree.processes()
+        pids = {process.pid for process in self.running}
+        self.seen += len(newcomers)
+        waiting, self._newborn = [*self._newborn, *newcomers], []
+        for process in waiting:
+            has_ended = self._has_ended(process, pids)
+            process.catch_up()
+            if process.tables:
+                self._admit(process)
+            elif has_ended:
+                self._tree.forget(process)
+            else:
+                self._newborn.append(process)
+        for member in self.members.copy():
+            if member.tables.header("journal_broken"):
+                raise LeakhuntError(
+                    f"The probe could not write to {self._tree.folder}. Free some space there."
+                )
+            if member.is_exiting or self._has_ended(member.process, pids):
+                self._retire(member)
+            else:
+                member.follow()
+                is_asked = self._family(member).retired_count < _QUESTIONED_PER_FAMILY
+                member.tables.set_header("wants_farewell", is_asked)
+        self._notice_unprobed()
+
+    def _wait_for(
+        self, members: list[Member], is_busy: Callable[[Member], bool], seconds: float
+    ) -> None:
+        deadline = time.monotonic() + seconds
+        while (members := list(filter(is_busy, members))) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+            members = [
+                each for each in members if _procfs.memory_status(each.process.pid).get("VmRSS")
+            ]
+
+    def _question(self, members: list[Member], on_more: Callable[[], None]) -> None:
+        def is_answering(member: Member) -> bool:
+            was_answering = member.is_answering
+            if "more" in member.take_answers():
+                on_more()
+            return was_answering
+
+        for member in members:
+            member.snapshot()  # each as of its last checkpoint, before any is scanned
+        for member in members:
+            member.begin_inquiry()
+        self._wait_for(members, is_answering, _INSPECTION_SECONDS)
+
+    def finish(self, on_more: Callable[[], None]) -> None:
+        """Takes each process's last checkpoint, and asks what holds the blocks that grew."""
+        for member in self.members:
+            member.order(Order.FINISH)
+        self._wait_for(self.members, lambda member: not member.is_measured, _MEASURING_SECONDS)
+        self._question([member for member in self.members if member.is_measured], on_more)
+        for member in self.members:
+            member.order(Order.RELEASE)
+
+    def recordings(
+        self, run_seconds: float, is_last: bool
+    ) -> tuple[list[Recording], dict[str, int]]:
+        """Those to judge, the command's own first; and how many were too brief, by name."""
+        root = self._root
+        living: dict[int, list[Recording]] = collections.defaultdict(list)
+        for member in self.members:
+            recording = member.last_recording(False) if is_last else member.snapshot()
+            if member.process.pid == self._tree.pid:
+                root = recording
+            else:
+                living[id(self._family(member))].append(recording)
+        chosen: list[Recording] = []
+        brief: collections.Counter[str] = collections.Counter()
+        for family in self._families.values():
+            judged, too_brief = choose_recordings(family, living[id(family)], run_seconds)
+            chosen += judged
+            brief += too_brief
+        chosen += self._unseen.values()
+        if root and (not chosen or choose_recordings(Family(False), [root], run_seconds)[0]):
+            chosen.insert(0, root)
+        return chosen, dict(brief)

@@ -1,0 +1,143 @@
+"""One process of a command's tree, from its exec or fork until it has been questioned."""
+
+import collections
+import os
+import time
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from leakhunt.agent._channel import REQUEST
+from leakhunt.analysis._overlay import length_of
+from leakhunt.analysis._verdict import judge
+from leakhunt.capture import _procfs
+from leakhunt.capture._inspection import Inquiry
+from leakhunt.capture._journal import printable
+from leakhunt.capture._probe_layout import COUNTERS, Order, Phase
+from leakhunt.capture._probed import ProbedProcess
+from leakhunt.capture._recorder import Reading, Recorder
+from leakhunt.capture._tables import Tables
+from leakhunt.hunt._questions import fill_with_source_lines, open_inquiry
+from leakhunt.record._names import process_name
+from leakhunt.record._recording import Recording
+
+# A program frees what it held as it winds down, so a reading from just before that is kept.
+_LEAST_READING_SECONDS = 0.1
+_WIND_DOWN_SHARE = 0.03
+
+
+class Member:
+    def __init__(self, process: ProbedProcess, tables: Tables, facts: Recording) -> None:
+        """`facts` are those that all of the tree's processes share."""
+        journal = process.journal
+        self.process = process
+        self.tables = tables
+        self.is_forked = bool(tables.header("is_forked"))
+        self.is_python = bool(tables.header("hooks_python"))
+        self.recording = replace(
+            facts,
+            pid=process.pid,
+            parent_pid=tables.header("parent_pid"),
+            name=printable(process_name(journal.command) + " worker" * self.is_forked),
+            command=list(map(printable, journal.command)),
+            allocator_library=os.path.realpath(journal.servers["malloc"]),
+            python_version=journal.python_version,
+            descriptor_limit=_procfs.descriptor_limit(process.pid),
+            notes=[],
+        )
+        if journal.python_version and not self.is_python:
+            self.recording.notes.append(
+                f"leakhunt cannot read this build of Python {journal.python_version}, so its "
+                "objects show as mappings and native blocks, with no Python lines."
+            )
+        self._recorder = Recorder(process, tables)
+        self._born = self._read_at = time.monotonic()
+        self._earlier: collections.deque[Reading] = collections.deque(maxlen=2)
+        self._is_read_for_good = False
+        self._inquiry: Inquiry | None = None
+
+    @property
+    def is_measured(self) -> bool:
+        return self.tables.header("phase") >= Phase.MEASURED
+
+    @property
+    def is_exiting(self) -> bool:
+        return self.is_measured and bool(self.tables.header("is_exiting"))
+
+    @property
+    def iterations(self) -> int:
+        return self.tables.header("started")
+
+    @property
+    def counted_by(self) -> str | None:
+        return COUNTERS[self.tables.header("counted_by")]
+
+    def order(self, order: Order) -> None:
+        self.tables.set_header("order", order)
+
+    def _read(self) -> None:
+        if not self._is_read_for_good:
+            self._is_read_for_good = self.is_measured
+            self.process.catch_up()
+            self._recorder.read_target()
+        self.recording.counted_by = COUNTERS[self.tables.header("counted_by")] or "clock"
+        self.recording.collector_enabled = not self.tables.header("is_collector_off")
+
+    def follow(self) -> None:
+        self.process.catch_up()
+        now = time.monotonic()
+        is_due = now - self._read_at > max(
+            _LEAST_READING_SECONDS, _WIND_DOWN_SHARE * (now - self._born)
+        )
+        has_moved = (
+            self.process.journal.history.iterations != self._recorder.reading.history.iterations
+        )
+        if is_due and has_moved and not self.is_measured:
+            self._read_at = now
+            self._read()
+            self._earlier.append(self._recorder.reading)
+
+    def snapshot(self) -> Recording:
+        self._read()
+        return self._recorder.fill(self.recording)
+
+    def begin_inquiry(self) -> None:
+        """Scans its memory, and then either puts questions to its Python or lets it go on."""
+        snapshot = self.snapshot()
+        inquiry = open_inquiry(self._recorder, snapshot, self.recording.notes)
+        inquiry.file_scan_alone()
+        if not (self.is_python and inquiry.has_questions):
+            self.order(Order.RELEASE)
+            return
+        self._inquiry = inquiry
+        self.process.mailbox.mkdir()
+        self.process.mailbox.chmod(0o777)  # it may have become another user
+        self.process.send(REQUEST, inquiry.request(with_tracemalloc=False) | {"objgraph": None})
+        self.order(Order.INSPECT)
+
+    def take_answers(self) -> Sequence[str]:
+        """The subjects of its new messages."""
+        messages = list(self.process.messages()) if self._inquiry else []
+        for message in messages:
+            if message["subject"] == "inspected" and self._inquiry:
+                self._inquiry.file_answer(message)
+                names = message["thread_names"].items()
+                self._recorder.python_thread_names = {int(key): name for key, name in names}
+        return [message["subject"] for message in messages]
+
+    @property
+    def is_answering(self) -> bool:
+        return self._inquiry is not None and self.tables.header("phase") < Phase.RELEASED
+
+    def last_recording(self, has_ended_by_itself: bool) -> Recording:
+        self._read()
+        last = fill_with_source_lines(self._recorder, self.recording)
+        if not has_ended_by_itself or not self._earlier or judge(last).findings:
+            return last
+        self._recorder.reading, self._recorder.inspections = self._earlier[0], {}
+        earlier = fill_with_source_lines(self._recorder, self.recording)
+        is_late_enough = length_of(earlier) > length_of(last) / 2
+        if not is_late_enough or not judge(earlier).findings:
+            return last
+        note = "It let go of what grew only as it ended, so it is judged as it was just before."
+        return replace(earlier, notes=[*earlier.notes, note])
