@@ -4,11 +4,15 @@ import json
 import signal
 import subprocess
 import sys
+import sysconfig
 import time
+from pathlib import Path
 
 import pytest
 from package_index import isolate_settings, serve_index, write_wheel
 
+# djl_python, and the numpy that it needs.
+DJL = f"{Path(__file__).parent / 'stand_ins'}:{sysconfig.get_path('purelib')}"
 LOGIN = "reader:swordfish"
 SCENARIO = """import lib
 def step(state, i):
@@ -148,6 +152,17 @@ def test_a_soak_too_short_to_tell_is_lengthened(cli):
     result = json.loads(cli(*command("1.1", "1.3", "--iterations", "20", "--json")).stdout)
     assert result["status"] == "found"
     assert all(each["iterations"] >= 1000 for each in result["trials"] if each["run"])
+
+
+def test_a_djl_model_is_bisected_with_its_requests(cli, tmp_path):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/model.py").write_text(
+        "import lib\nfrom djl_python import Output\n"
+        "def handle(inputs):\n    lib.process()\n    return Output().add('done')"
+    )
+    (tmp_path / "request.json").write_text("{}")
+    arguments = command("1.1", "1.3", "--input", "request.json", "--env", f"PYTHONPATH={DJL}")
+    assert "lib 1.3 brought the leak" in cli("bisect", "model", *arguments[2:]).stdout
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

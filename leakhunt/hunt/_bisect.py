@@ -19,6 +19,7 @@ from leakhunt.hunt._allocators import choose_allocators
 from leakhunt.hunt._bisect_folder import BisectFolder, scenario_digest
 from leakhunt.hunt._bisect_search import Search
 from leakhunt.hunt._bisect_trials import Bench
+from leakhunt.hunt._djl import prepared_model
 from leakhunt.hunt._interruption import Interruption
 from leakhunt.hunt._options import Listener, SoakOptions
 from leakhunt.hunt._releases import list_releases
@@ -85,7 +86,7 @@ def _fingerprint(options: BisectOptions, others: Requirements, base: Interpreter
         search_path += [Path(project), Path(project, "src")] if os.path.isdir(project) else []
     facts = (
         leakhunt.__version__,
-        scenario_digest(options.soak.scenario, search_path),
+        scenario_digest(options.soak.scenario, search_path, options.soak.inputs),
         dataclasses.replace(options.soak, out=None),
         (options.package, options.good, options.bad, options.max_peak_bytes),
         (base.program, base.version),
@@ -106,7 +107,9 @@ def _bisect(options: BisectOptions, listener: Listener, abort: Interruption) -> 
     if good == bad:
         raise UsageError(f"--good and --bad are both {good}. Give two releases.")
     _check_lengths(options.soak)
-    _locate_scenario(options.soak.scenario)
+    with prepared_model(options.soak) as model:
+        if not model:
+            _locate_scenario(options.soak.scenario)
     if len(choose_allocators(options.soak.allocators, listener.on_remark)) > 1:
         raise UsageError("A bisect soaks under one allocator. Give --allocator one name.")
     others = read_requirements(options.requirements, options.requirement_files)

@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from leakhunt._errors import UsageError
+from leakhunt.capture._djl_model import PROPERTIES
 from leakhunt.hunt._soak import Outcome, open_run
 from leakhunt.record._folder import MANIFEST, REPORT, RESULT, replace_file
 
@@ -34,14 +35,16 @@ def _modules_named(name: str, roots: Sequence[Path]) -> Iterator[Path]:
             yield from (root / name).rglob("*.py")
 
 
-def scenario_digest(scenario: str, search_path: Sequence[Path]) -> str:
-    """Of the scenario, and of all the user's Python files that it may import.
+def scenario_digest(scenario: str, search_path: Sequence[Path], inputs: Sequence[Path] = ()) -> str:
+    """Of the scenario or the DJL model, its requests, and the user's files that it may import.
 
     Any word on a line that imports counts, so that nothing needs running or parsing.
     """
     path = Path(scenario)
     roots = [path.absolute().parent if path.is_file() else Path.cwd(), *search_path]
     waiting = [path] if path.is_file() else list(_modules_named(scenario.split(".")[0], roots))
+    if inputs:
+        waiting = [path / PROPERTIES, *path.rglob("*.py"), *inputs]
     digests: dict[str, str] = {}
     seen_names: set[bytes] = set()
     while waiting:

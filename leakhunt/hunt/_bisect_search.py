@@ -57,7 +57,10 @@ class Search:
             return self._bench.measure(installed, self._peak_iterations)
         except UsageError as error:
             if not self._are_ends_confirmed:
-                raise
+                # A soak's advice to install a package is no use in an environment that we make.
+                is_missing = "pip install" in str(error)
+                hint = "\nIn a bisect, add it with --with or -r." if is_missing else ""
+                raise UsageError(f"{error}{hint}") from None
             self._record(Trial(version=version, outcome="failed", reason=str(error)))
             return None
 

@@ -17,7 +17,7 @@ from leakhunt.record._folder import REPORT
 from leakhunt.record._names import short_function
 from leakhunt.record._result import Finding
 from leakhunt.record._units import format_amount, format_size
-from leakhunt.report._html import _joined, _template
+from leakhunt.report._html import _joined, _templates
 from leakhunt.report._terminal import _badge, _facts, _stack, _text, print_tidily
 from leakhunt.report._text import held_by_text, rate_text
 
@@ -178,8 +178,8 @@ def print_bisection(console: Console, result: Bisection) -> None:
 
 def render_bisection_html(result: Bisection) -> str:
     return (
-        _template()
-        .environment.get_template("bisection.html")
+        _templates()
+        .get_template("bisection.html")
         .render(
             result=result,
             tones=_TONES,
