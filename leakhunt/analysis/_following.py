@@ -48,7 +48,7 @@ class Strand:
     )
 
 
-def _leaked(site: Site, since: int) -> Iterator[tuple[int, int]]:
+def _leaked(site: Site, since: int) -> Iterator[tuple[int, float]]:
     """When each of its samples was born, and how much it stands for."""
     survivors = site.survivors
     for born, amount, weight in zip(
@@ -74,7 +74,7 @@ def _strand(recording: Recording, whole: Finding, sites: list[Site], share: floa
 def _strands_of(recording: Recording, finding: Finding) -> list[Strand]:
     """The largest first."""
     by_path: dict[tuple[object, ...], list[Site]] = defaultdict(list)
-    amounts: dict[tuple[object, ...], int] = defaultdict(int)
+    amounts: dict[tuple[object, ...], float] = defaultdict(float)
     for site in recording.sites:
         # The memory that comes with a descriptor or a thread is listed among its sites.
         if site.id in finding.sites and finding.kind in (site.kind, "python"):

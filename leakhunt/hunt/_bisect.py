@@ -89,7 +89,7 @@ def _fingerprint(options: BisectOptions, others: Requirements, base: Interpreter
         scenario_digest(options.soak.scenario, search_path, options.soak.inputs),
         dataclasses.replace(options.soak, out=None),
         (options.package, options.good, options.bad, options.max_peak_bytes),
-        (base.program, base.version),
+        (os.path.realpath(base.executable), base.version),
         without_credentials(repr((others, uv.sources))),
     )
     return hashlib.sha256(repr(facts).encode()).hexdigest()

@@ -48,7 +48,8 @@ def _folder_for(uv: Uv, base: Interpreter, pins: Sequence[str], is_compiled: boo
     # One version may be another build on another index, and a path depends on where we are.
     places = [without_credentials(source.location) for source in uv.sources]
     is_portable = len(versions_in(pins)) == len(pins) and all("://" in each for each in places)
-    key = (base.program, base.version, sorted(pins), places, is_compiled, is_portable or Path.cwd())
+    program = os.path.realpath(base.executable)
+    key = (program, base.version, sorted(pins), places, is_compiled, is_portable or Path.cwd())
     return user_cache() / "environments" / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
 
 
