@@ -3,17 +3,23 @@ PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; 
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
 PROBE := allocators/build/libleakhunt-probe.so
-C_SOURCES := $(wildcard allocators/probe/*.[ch] soak/*.cpp tests/native/*.cpp)
+C_SOURCES := $(wildcard allocators/probe/*.[ch] soak/*.cpp tests/native/*.c* tests/programs/*.c)
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: demo test lint format bench allocators test-tools clean
+.PHONY: soak soak-nightly demo test lint format bench allocators test-tools clean
 
 demo: .venv/installed $(PROBE)
 	-@$(BIN)/leakhunt allocators install jemalloc mimalloc >/dev/null
 	@$(BIN)/leakhunt demo $(ARGS)
 
-test: lint allocators test-tools .tools/pythons
+test: lint allocators test-tools .tools/pythons .tools/actionlint
 	$(BIN)/pytest -n 2 $(ARGS)
+
+soak: .venv/installed $(PROBE) allocators
+	$(BIN)/leakhunt gate soak/pull-request.toml $(ARGS)
+
+soak-nightly: .venv/installed $(PROBE) allocators
+	$(BIN)/leakhunt gate soak/nightly.toml $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/python allocators/build_probe.py -Werror
@@ -35,6 +41,9 @@ bench: .venv/installed-dev $(PROBE) allocators test-tools
 	$(BIN)/python soak/bench_accuracy.py
 	$(BIN)/python soak/bench_footprint.py
 	$(BIN)/python soak/bench_report.py
+	$(BIN)/python soak/bench_gate.py
+	$(BIN)/python soak/bench_compare.py
+	$(BIN)/python soak/bench_server.py
 
 test-tools:
 	@.ci/need 'c++ --version && addr2line --version' g++ binutils
@@ -62,6 +71,12 @@ $(PROBE): $(wildcard allocators/probe/*) allocators/build_probe.py | .venv/insta
 .tools/pythons: tests/get_pythons.py | .venv/installed-dev
 	$(BIN)/python tests/get_pythons.py
 	@touch $@
+
+.tools/actionlint:
+	@if command -v actionlint >/dev/null; then mkdir -p $@; \
+	elif conda=$$(command -v micromamba || command -v mamba || command -v conda); then \
+	  $$conda create -qy -p $(CURDIR)/$@ -c conda-forge actionlint shellcheck; \
+	else echo "Install actionlint, or micromamba to fetch it, and try again."; exit 2; fi
 
 clean:
 	rm -rf .venv .tools allocators/build

@@ -1,5 +1,7 @@
 import itertools
+import json
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -86,5 +88,24 @@ def cli(tmp_path):
             timeout=300,
             check=False,
         )
+
+    return run
+
+
+@pytest.fixture
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+@pytest.fixture
+def run_json(cli):
+    """The exit status and the result of `leakhunt run`, whose folder is `out`."""
+
+    def run(*arguments, command="run"):
+        done = cli(command, "--json", "--out", "out", *arguments)
+        assert done.stdout, done.stderr
+        return done.returncode, json.loads(done.stdout)
 
     return run

@@ -29,7 +29,8 @@ def latency_from_tally(
 
 def stage_latencies(recording: Recording) -> list[Latency]:
     latencies = []
-    for stage in STAGES:
+    marked = {*recording.latency_thin, *recording.latency_dense} - set(STAGES)
+    for stage in (*STAGES, *sorted(marked)):
         thin = recording.latency_thin.get(stage, Histogram())
         dense = recording.latency_dense.get(stage, Histogram())
         with_dense = sum(thin.count) < _LEAST_THIN_SHARE * (sum(thin.count) + sum(dense.count))

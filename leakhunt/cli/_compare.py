@@ -1,4 +1,3 @@
-import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -6,8 +5,14 @@ from typing import Any
 
 import click
 
-from leakhunt._errors import UsageError
-from leakhunt.cli._options import COUNT, DURATION, json_option, out_option, parse_environment
+from leakhunt.cli._options import (
+    COUNT,
+    DURATION,
+    PERCENTAGE,
+    json_option,
+    out_option,
+    parse_environment,
+)
 from leakhunt.cli._output import console, say
 from leakhunt.cli._progress import show_progress
 from leakhunt.hunt import _compare
@@ -40,15 +45,6 @@ def _settings_options(command: Callable[..., int]) -> Callable[..., int]:
     return command
 
 
-def _parse_margin(_context: Any, _option: Any, text: str | None) -> float | None:
-    if text is None:
-        return None
-    # Without its sign, 0.5 could be half or half a percent.
-    if match := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*%\s*", text):
-        return float(match[1]) / 100
-    raise UsageError(f"--margin: {text!r} is not a percentage. Write it like 5%.")
-
-
 @click.command(epilog="Example: leakhunt compare scenario.py --new-allocator jemalloc")
 @click.argument("base")
 @click.argument("new", required=False)
@@ -56,7 +52,7 @@ def _parse_margin(_context: Any, _option: Any, text: str | None) -> float | None
 @click.option(
     "--margin",
     metavar="PERCENT",
-    callback=_parse_margin,
+    type=PERCENTAGE,
     help="A change of speed or RSS up to this counts as none. Default: 5%.",
 )
 @click.option(

@@ -13,10 +13,8 @@ from leakhunt.cli._options import soak_options
 from leakhunt.cli._output import check_writable, print_outcome, tell_github, write_file
 from leakhunt.cli._progress import show_progress
 from leakhunt.hunt import _gate
-from leakhunt.hunt._options import SoakOptions
 from leakhunt.hunt._outcome import Outcome
-from leakhunt.hunt._plan import find_plan, is_plan, read_plan
-from leakhunt.hunt._plan_gate import PlanOutcome, gate_plan
+from leakhunt.hunt._plan_gate import PlanOutcome, gate_target
 from leakhunt.hunt._settings import (
     BUDGET_KEYS,
     COMMAND_BUDGET_KEYS,
@@ -24,7 +22,6 @@ from leakhunt.hunt._settings import (
     budgets_for,
     read_fields,
 )
-from leakhunt.record._folder import is_run_folder
 from leakhunt.report._junit import render_junit
 
 _COMMAND = "leakhunt.command"
@@ -58,14 +55,7 @@ def _gate_target(
     for name in flags.keys() & TRAFFIC_FLAGS:
         raise UsageError(f"{flag_of(name)} drives a server. Add its command, after --.")
     with show_progress() as listener:
-        if target is not None and not is_plan(target):
-            options = SoakOptions(scenario=target, **flags)
-            return _gate.gate(options, budgets_for(budgets, target), listener)
-        out = flags.pop("out", None)
-        plan = read_plan(
-            Path(target) if target else find_plan(), flags, budgets, listener.on_remark
-        )
-        return gate_plan(plan, out, listener)
+        return gate_target(target, flags, budgets, listener)
 
 
 @click.command(
@@ -121,7 +111,7 @@ def gate(
     command = context.meta[_COMMAND]
     if command and target:
         raise UsageError(f"Give either {target} or a command after --, not both.")
-    names_own_stages = command or is_run_folder(Path(target or "-"))
+    names_own_stages = command or (target and _gate.is_saved_run(target))
     keys = COMMAND_BUDGET_KEYS if names_own_stages else BUDGET_KEYS
     budgets = read_fields(budget_flags, keys, label=_flag)
     if junit:

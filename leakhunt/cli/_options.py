@@ -9,7 +9,7 @@ import click
 
 from leakhunt._errors import UsageError
 from leakhunt.hunt._options import DEFAULT_STALL_SECONDS
-from leakhunt.record._units import parse_count, parse_duration, parse_size
+from leakhunt.record._units import parse_count, parse_duration, parse_percentage, parse_size
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -42,6 +42,7 @@ def parse_environment(_context: Any, _option: Any, settings: tuple[str, ...]) ->
 SIZE = _Parsed("size", parse_size)
 DURATION = _Parsed("duration", parse_duration)
 COUNT = _Parsed("count", parse_count)
+PERCENTAGE = _Parsed("percentage", parse_percentage)
 
 allocator_option = click.option(
     "--allocator",

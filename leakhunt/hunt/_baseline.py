@@ -34,9 +34,10 @@ class Baseline:
         return tuple(run for at, run in enumerate(runs) if any(at in cell.runs for cell in own))
 
 
-def read_baseline(path: Path) -> Baseline:
+def read_result(path: Path) -> Result:
+    """A run folder is judged anew. A plan's folder, or a lone result, is taken as it was."""
     if is_run_folder(path) or path.name == MANIFEST:
-        return Baseline(open_run(path).result)
+        return open_run(path).result
     file = path / RESULT if path.is_dir() else path
     remedy = f"Give a run folder, or the {RESULT} of an earlier soak or gate."
     if not file.exists():
@@ -47,4 +48,8 @@ def read_baseline(path: Path) -> Baseline:
         raise UsageError(f"{file} is not a result of leakhunt ({error}). {remedy}") from error
     if result.format > FORMAT:
         raise UsageError(f"{file} has format {result.format}. Upgrade leakhunt to read it.")
-    return Baseline(result)
+    return result
+
+
+def read_baseline(path: Path) -> Baseline:
+    return Baseline(read_result(path))

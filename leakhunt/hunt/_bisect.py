@@ -19,13 +19,12 @@ from leakhunt.hunt._allocators import choose_allocators
 from leakhunt.hunt._bisect_folder import BisectFolder, scenario_digest
 from leakhunt.hunt._bisect_search import Search
 from leakhunt.hunt._bisect_trials import Bench
-from leakhunt.hunt._djl import prepared_model
 from leakhunt.hunt._interruption import Interruption
 from leakhunt.hunt._options import Listener, SoakOptions
 from leakhunt.hunt._outcome import DEFAULT_RUNS_FOLDER
 from leakhunt.hunt._releases import list_releases
 from leakhunt.hunt._requirements import Requirements, read_requirements
-from leakhunt.hunt._soak import check_soak_options, locate_scenario
+from leakhunt.hunt._soak import check_scenario, check_soak_options
 from leakhunt.hunt._uv import Uv, without_credentials
 from leakhunt.record._bisection import Bisection
 from leakhunt.record._folder import REPORT, RESULT, replace_file
@@ -108,9 +107,7 @@ def _bisect(options: BisectOptions, listener: Listener, abort: Interruption) -> 
     if good == bad:
         raise UsageError(f"--good and --bad are both {good}. Give two releases.")
     check_soak_options(options.soak)
-    with prepared_model(options.soak) as model:
-        if not model:
-            locate_scenario(options.soak.scenario)
+    check_scenario(options.soak)
     if len(choose_allocators(options.soak.allocators, listener.on_remark)) > 1:
         raise UsageError("A bisect soaks under one allocator. Give --allocator one name.")
     others = read_requirements(options.requirements, options.requirement_files)

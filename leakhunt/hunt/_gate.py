@@ -12,10 +12,15 @@ from leakhunt.hunt._soak import soak
 from leakhunt.record._folder import CELLS, RESULT, is_run_folder
 
 
+def is_saved_run(target: str) -> bool:
+    path = Path(target)
+    return is_run_folder(path.parent if path.suffix == ".json" else path)
+
+
 def gate(options: SoakOptions, budgets: Budgets, listener: Listener | None = None) -> Outcome:
     """A saved run is only read."""
     path = Path(options.scenario)
-    is_saved = is_run_folder(path.parent if path.suffix == ".json" else path)
+    is_saved = is_saved_run(options.scenario)
     if not is_saved and (
         path.suffix == ".json" or ((path / CELLS).is_dir() and (path / RESULT).is_file())
     ):

@@ -23,7 +23,7 @@ from leakhunt.hunt._settings import (
     path_from,
     read_fields,
 )
-from leakhunt.hunt._soak import check_soak_options, locate_scenario
+from leakhunt.hunt._soak import check_scenario, check_soak_options
 from leakhunt.record._folder import CELLS
 
 PLAN_FORMAT = 1
@@ -167,7 +167,8 @@ def _entries(path: Path, defaults: _Table) -> Iterator[_Table]:
 def _scenario_of(entry: _Table, folder: Path) -> str:
     if (scenario := entry.text("scenario")) is None:
         entry.refuse('This entry has no scenario. Add scenario = "scenario.py".')
-    is_path = "/" in scenario or scenario.endswith(".py") or (folder / scenario).is_file()
+    is_local = (folder / scenario).exists() and not (folder / scenario / "__init__.py").exists()
+    is_path = "/" in scenario or scenario.endswith(".py") or is_local
     return path_from(folder, scenario) if is_path else scenario
 
 
@@ -190,7 +191,7 @@ def read_plan(
         options = SoakOptions(scenario=scenario, **_layered(default_soak, soak, soak_flags))
         try:
             check_soak_options(options)
-            locate_scenario(scenario)
+            check_scenario(options)
             allocators = choose_allocators(options.allocators, say)
             if options.python not in pythons:
                 find_interpreter(options.python)

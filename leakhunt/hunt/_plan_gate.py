@@ -11,9 +11,10 @@ from leakhunt.analysis._gate import gravest_status, unused_rules
 from leakhunt.capture._journal import printable
 from leakhunt.hunt._gate import gate
 from leakhunt.hunt._interruption import Interruption
-from leakhunt.hunt._options import Listener
-from leakhunt.hunt._outcome import fresh_folder
-from leakhunt.hunt._plan import Plan, PlannedCell
+from leakhunt.hunt._options import Listener, SoakOptions
+from leakhunt.hunt._outcome import Outcome, fresh_folder
+from leakhunt.hunt._plan import Plan, PlannedCell, find_plan, is_plan, read_plan
+from leakhunt.hunt._settings import Fields, budgets_for
 from leakhunt.record._folder import CELLS, MANIFEST, REPORT, RESULT, replace_file
 from leakhunt.record._recording import FORMAT
 from leakhunt.record._result import Cell, Check, Gate, Result, RunResult, Verdict
@@ -125,3 +126,17 @@ def gate_plan(plan: Plan, out: Path | None = None, listener: Listener | None = N
             if interruption.count or status == ExitStatus.INTERRUPTED:
                 break
     return outcome
+
+
+def gate_target(
+    target: str | None, soak_fields: Fields, budget_fields: Fields, listener: Listener
+) -> Outcome | PlanOutcome:
+    """A scenario, a saved run or a plan; with none, the plan in pyproject.toml."""
+    if target is not None and not is_plan(target):
+        options = SoakOptions(scenario=target, **soak_fields)
+        return gate(options, budgets_for(budget_fields, target), listener)
+    flags = {name: value for name, value in soak_fields.items() if name != "out"}
+    plan = read_plan(
+        Path(target) if target else find_plan(), flags, budget_fields, listener.on_remark
+    )
+    return gate_plan(plan, soak_fields.get("out"), listener)

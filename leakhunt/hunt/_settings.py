@@ -16,7 +16,6 @@ from leakhunt.analysis._budgets import Budgets
 from leakhunt.analysis._latency import STAGES
 from leakhunt.analysis._suppressions import parse_rules
 from leakhunt.hunt._baseline import read_baseline
-from leakhunt.hunt._options import SoakOptions
 from leakhunt.record._units import MIB, parse_count, parse_duration, parse_rate, parse_size
 
 # What one setting gives: fields of SoakOptions, or of Budgets.
@@ -181,10 +180,8 @@ def read_budgets(scenario: str = "", /, **settings: object) -> Budgets:
     return budgets_for(read_fields(settings, BUDGET_KEYS), scenario)
 
 
-def read_settings(
-    scenario: str, settings: Mapping[str, object], folder: Path, out: Path | None
-) -> tuple[SoakOptions, Budgets]:
-    """From the arguments of a call or a marker, which mix both kinds of key."""
+def split_settings(settings: Mapping[str, object], folder: Path) -> tuple[Fields, Fields]:
+    """The arguments of a call or a marker mix both kinds of key: a soak's, and budgets."""
     for key in settings.keys() - SOAK_KEYS.keys() - BUDGET_KEYS.keys():
         guess = nearest(key, [*SOAK_KEYS, *BUDGET_KEYS])
         raise UsageError(f"{key} is unknown. Did you mean {guess}?")
@@ -192,5 +189,4 @@ def read_settings(
         read_fields({key: settings[key] for key in keys if key in settings}, keys, folder)
         for keys in (SOAK_KEYS, BUDGET_KEYS)
     )
-    options = SoakOptions(scenario=scenario, out=out, **soak_fields)
-    return options, budgets_for(budget_fields, scenario)
+    return soak_fields, budget_fields

@@ -51,6 +51,13 @@ def locate_scenario(scenario: str) -> str | None:
     return None
 
 
+def check_scenario(options: SoakOptions) -> None:
+    """Raises now what a soak would raise about a file, a module's name or a DJL model."""
+    with prepared_model(options) as model:
+        if not model:
+            locate_scenario(options.scenario)
+
+
 def check_soak_options(options: SoakOptions) -> None:
     check_length(options)
     if not 1 <= options.threads <= MOST_THREADS:

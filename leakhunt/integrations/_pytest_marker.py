@@ -7,7 +7,7 @@ import pytest
 from leakhunt._errors import UsageError
 from leakhunt.analysis._budgets import Budgets
 from leakhunt.hunt._options import SoakOptions
-from leakhunt.hunt._settings import read_settings
+from leakhunt.hunt._settings import budgets_for, split_settings
 
 # The test runs in pytest's interpreter, on the thread that set up its fixtures.
 _UNFIT_KEYS = ("python", "threads", "memray", "input", "check_finite")
@@ -24,4 +24,6 @@ def read_marker(item: pytest.Item, out: Path) -> tuple[SoakOptions, Budgets]:
         settings = {key: settings[key] for key in settings.keys() - replaced} | dict(marker.kwargs)
     for key in settings.keys() & _UNFIT_KEYS:
         raise UsageError(f"{key} cannot apply to a test. Write a scenario for `leakhunt gate`.")
-    return read_settings(item.nodeid, settings, item.config.rootpath, out)
+    soak_fields, budget_fields = split_settings(settings, item.config.rootpath)
+    options = SoakOptions(scenario=item.nodeid, out=out, **soak_fields)
+    return options, budgets_for(budget_fields, item.nodeid)

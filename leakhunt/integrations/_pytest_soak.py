@@ -24,7 +24,8 @@ from leakhunt.hunt._soak import soak
 from leakhunt.integrations._pytest_coverage import UNCOVERED_ENVIRONMENT, CoverageRelay
 from leakhunt.integrations._pytest_marker import read_marker
 from leakhunt.record._folder import OUTPUT_LOG, REPORT
-from leakhunt.report._terminal import result_text
+from leakhunt.report._printed import printed_text
+from leakhunt.report._terminal import print_result
 
 # What these keep is the runner's record of each call, or a mock's.
 _HARNESS_MODULES = ("_pytest.", "pluggy.", "pytest_", "unittest.", "hypothesis.")
@@ -109,7 +110,8 @@ class _SoakedTest:
         assert outcome.result.gate is not None
         checks = [each for each in outcome.result.gate.checks if each.outcome != "passed"]
         headline = min(checks, key=lambda each: each.outcome not in ("error", "failed")).message
-        return f"{headline}\n\n{result_text(outcome.result)}\nReport: {self._keep(outcome)}"
+        screen = printed_text(lambda console: print_result(console, outcome.result))
+        return f"{headline}\n\n{screen}\nReport: {self._keep(outcome)}"
 
     def _leave_unjudged(self, report: pytest.TestReport, reason: str) -> None:
         """In a sweep, a test that cannot be judged is neither green nor an alarm."""

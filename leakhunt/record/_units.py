@@ -74,6 +74,13 @@ def parse_count(text: str) -> int:
     raise UsageError(f"{text!r} is not a whole number. Write it like 10000, 10_000 or 10k.")
 
 
+def parse_percentage(text: str) -> float:
+    """As a share. Without its sign, 0.5 could be half or half a percent."""
+    if match := re.fullmatch(rf"({_NUMBER})\s*%", text.strip()):
+        return float(match[1]) / 100
+    raise UsageError(f"{text!r} is not a percentage. Write it like 5%.")
+
+
 def format_number(value: float) -> str:
     """Three significant digits, and never an exponent."""
     if abs(value) >= 99.95:

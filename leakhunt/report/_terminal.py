@@ -1,6 +1,5 @@
 """The one screen that a soak ends on."""
 
-import io
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import get_args
@@ -47,7 +46,6 @@ _GROWTHS_SHOWN = 3
 _CALLERS_SHOWN = 2
 _CALLEES_SHOWN = 6
 _LONGEST_FUNCTION = 90
-_TEXT_COLUMNS = 100
 
 
 def _text(content: str, style: str = "") -> Text:
@@ -326,11 +324,3 @@ def print_tidily(console: Console, parts: Iterable[RenderableType]) -> None:
 
 def print_result(console: Console, result: Result) -> None:
     print_tidily(console, _screen(result))
-
-
-def result_text(result: Result) -> str:
-    text = io.StringIO()
-    print_result(
-        Console(file=text, width=_TEXT_COLUMNS, color_system=None, force_jupyter=False), result
-    )
-    return text.getvalue()
