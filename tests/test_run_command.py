@@ -120,6 +120,20 @@ def test_what_is_freed_only_at_the_end_was_still_a_leak(run_json, write_scenario
     assert run["findings"][0]["place"]["line"] == 6
 
 
+def test_garbage_that_only_the_last_collection_frees_is_no_leak(run_json, write_scenario):
+    program = write_scenario("""
+        import gc, leakhunt
+        ballast = [[] for _ in range(1_000_000)]  # so that collections are dear, and so rare
+        gc.set_threshold(10**9)
+        for _ in range(20_000):
+            leakhunt.mark()
+            cycle = [bytes(300)]
+            cycle.append(cycle)
+            sum(range(2000))
+    """)
+    assert run_json("--", sys.executable, program)[1]["verdict"] in ("clean", "bounded")
+
+
 def test_imports_and_garbage_are_no_leak(run_json, write_scenario):
     program = write_scenario("""
         import asyncio, collections, numpy, time, unittest, xml.dom.minidom

@@ -95,10 +95,7 @@ static size_t whole_pages(size_t bytes) {
 }
 
 // The allocator's own mappings hold the blocks that are already counted.
-static bool is_programs(void *caller) {
-  uintptr_t address = (uintptr_t)caller;
-  return (address < real.start || address >= real.end) && observing();
-}
+static bool is_programs(void *caller) { return !is_within(real.code, caller) && observing(); }
 
 static void record_mapping(void *start, size_t bytes, unsigned size_class) {
   int saved_errno = errno;

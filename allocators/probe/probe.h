@@ -47,6 +47,14 @@ struct method {
 
 // ---- startup.c
 
+struct span {
+  uintptr_t start, end;
+};
+
+static inline bool is_within(struct span span, const void *address) {
+  return (uintptr_t)address >= span.start && (uintptr_t)address < span.end;
+}
+
 struct allocator {
   void *(*malloc)(size_t);
   void (*free)(void *);
@@ -54,7 +62,7 @@ struct allocator {
   void *(*realloc)(void *, size_t);
   size_t (*usable_size)(void *);
   bool is_glibc, leaves_links;
-  uintptr_t start, end;  // the library's own addresses
+  struct span code;
 };
 
 // Initial-exec TLS with no destructor: reaching it can never allocate.
@@ -66,7 +74,7 @@ struct thread {
   uint32_t first_class;  // CLASS_NATIVE, or CLASS_PYTHON_LARGE inside Python's allocator
   uint32_t slot, id;
   uint8_t busy;
-  bool registered, has_stage;
+  bool registered, has_stage, is_collecting;
   uint8_t stage;
   int64_t iteration, stage_began_ns;
   uintptr_t readable_start, readable_end;  // the part of the stack known to be mapped
@@ -79,6 +87,7 @@ extern bool recording;  // false until start-up ends, and where there is no supe
 bool start_probe(void);  // false while the real allocator is still being looked up
 void *first_malloc(size_t bytes);
 void *next_function(const char *name);
+struct span segment_around(void *address);
 void register_thread(void);
 void recount_slots(void);
 
@@ -286,6 +295,7 @@ void close_window_if_due(bool is_overdue);
 void note_accepted(int descriptor);
 void start_watcher(void);
 void watch_for_exit(void);
+bool is_watched(void);
 void say_farewell(void);
 bool is_known_python(const char *version);
 void await_python(const char *agent);

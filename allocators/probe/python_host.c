@@ -15,8 +15,10 @@
 #define LONGEST_START_UP_NS (60000 * MS)
 // A program may be linked with Python, and never start it.
 #define LONGEST_UNSTARTED_NS (2000 * MS)
-#define FIRST_COLLECTION_NS (1000 * MS)
-enum { COLLECTION_COST_RATIO = 100, FILE_INPUT = 257, OLDEST_MINOR = 10, NEWEST_MINOR = 14 };
+// Collections rest for this many times their cost, and the lesser while the process is young: it
+// may be killed at any time, and garbage that was never collected looks like a leak.
+enum { YOUNG_COST_RATIO = 30, COST_RATIO = 100 };
+enum { FILE_INPUT = 257, OLDEST_MINOR = 10, NEWEST_MINOR = 14 };
 
 #define PYTHON_FUNCTIONS(X)                                               \
   X(int, Py_IsInitialized, void)                                          \
@@ -24,6 +26,7 @@ enum { COLLECTION_COST_RATIO = 100, FILE_INPUT = 257, OLDEST_MINOR = 10, NEWEST_
   X(void, Py_DecRef, void *)                                              \
   X(void *, Py_BuildValue, const char *, ...)                             \
   X(int, PyGILState_Ensure, void)                                         \
+  X(int, PyGILState_Check, void)                                          \
   X(void, PyGILState_Release, int)                                        \
   X(void *, PyEval_SaveThread, void)                                      \
   X(void, PyEval_RestoreThread, void *)                                   \
@@ -46,6 +49,7 @@ PYTHON_FUNCTIONS(DECLARE)
 
 static int minor_version;
 static bool awaits_python, is_adopted;
+static struct span interpreter_code;
 static void *import_locks;  // a dict that is empty when no import is under way
 static char agent_path[4096];
 
@@ -69,6 +73,7 @@ void await_python(const char *agent) {
 #define RESOLVE(result, name, ...) \
   if (!(name = dlsym(RTLD_DEFAULT, #name))) return;
   PYTHON_FUNCTIONS(RESOLVE)
+  interpreter_code = segment_around(Py_IsInitialized);
   awaits_python = true;
 }
 
@@ -99,6 +104,15 @@ static void *on_exit_python(void *module, void *unused) {
   is_exiting_python = false;
   leakhunt_leave_python_frames();
   return Py_BuildValue("");
+}
+
+// os._exit, by which forked workers end, runs no exit handler. From anywhere else this may be a
+// signal handler's call, and must do nothing more.
+EXPORT void _exit(int status) {
+  if (is_within(interpreter_code, __builtin_return_address(0)) && is_watched() &&
+      __atomic_load_n(&host.is_usable, __ATOMIC_ACQUIRE) && PyGILState_Check())
+    on_exit_python(NULL, NULL);
+  for (;;) syscall(SYS_exit_group, status);
 }
 
 // Only now has the child's interpreter forgotten the threads that were left behind.
@@ -166,11 +180,17 @@ bool python_is_starting(void) {
 static int collect(void *unused) {
   (void)unused;
   int64_t began_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID);
+  self.is_collecting = true;
   PyType_ClearCache();
   PyGC_Collect();  // which does nothing if the program has turned the collector off
+  self.is_collecting = false;
   STORE(shared->header.is_collector_off, !PyGC_IsEnabled());
-  int64_t rest_ns = (clock_ns(CLOCK_THREAD_CPUTIME_ID) - began_ns) * COLLECTION_COST_RATIO;
-  STORE(host.collection_due_ns, clock_ns(CLOCK_MONOTONIC) + rest_ns);
+  int64_t cost_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID) - began_ns,
+          now_ns = clock_ns(CLOCK_MONOTONIC);
+  int64_t rest_ns = (now_ns - LOAD(shared->header.began_ns)) / 4;
+  if (rest_ns < cost_ns * YOUNG_COST_RATIO) rest_ns = cost_ns * YOUNG_COST_RATIO;
+  if (rest_ns > cost_ns * COST_RATIO) rest_ns = cost_ns * COST_RATIO;
+  STORE(host.collection_due_ns, now_ns + rest_ns);
   STORE(host.is_collection_pending, false);
   return 0;
 }
@@ -188,9 +208,8 @@ static void collect_on_a_fit_thread(bool is_last) {
 }
 
 void collect_python_garbage(bool is_last) {
-  int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
-  bool is_due = now_ns > LOAD(shared->header.began_ns) + FIRST_COLLECTION_NS &&
-                now_ns > LOAD(host.collection_due_ns) && !LOAD(host.is_collection_pending);
+  bool is_due =
+      clock_ns(CLOCK_MONOTONIC) > LOAD(host.collection_due_ns) && !LOAD(host.is_collection_pending);
   // A thread that calls exit from C may hold the GIL, for which the watcher may be waiting.
   bool is_safe = is_exiting_python || !LOAD(shared->header.is_exiting);
   if (is_safe && (is_last || is_due)) with_python(collect_on_a_fit_thread, is_last);

@@ -60,6 +60,7 @@ struct site {
   int64_t touched_iteration;
   int64_t oldest_death;  // the greatest age, in iterations, at which a sample was released
   int64_t reported_live;
+  int64_t collected;     // what our own collections of garbage have released
   int64_t live_at_peak;  // valid if peak_serial is current; otherwise `live` has not changed since
   uint32_t peak_serial;
   uint32_t samples;

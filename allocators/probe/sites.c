@@ -133,8 +133,9 @@ void note_death(const struct sample *sample) {
   struct site *site = &shared->sites[sample->site];
   int64_t age = LOAD(shared->header.started) - 1 - sample->iteration;
   if (age > site->oldest_death) site->oldest_death = age;
-  if (sample->size_class >= CLASS_PYTHON_SMALL) return;
   int64_t bytes = (int64_t)sample->bytes * sample->weight;
+  if (self.is_collecting) site->collected += bytes;
+  if (sample->size_class >= CLASS_PYTHON_SMALL) return;
   shared->header.released_bytes += bytes;
   if (sample->bytes >= GLIBC_MMAP_THRESHOLD_BYTES) shared->header.released_large_bytes += bytes;
 }

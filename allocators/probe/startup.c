@@ -27,18 +27,25 @@ void *next_function(const char *name) {
   return function;
 }
 
-static int find_allocator_range(struct dl_phdr_info *module, size_t size, void *function) {
+// `wanted->start` holds the address to look for.
+static int match_segment(struct dl_phdr_info *module, size_t size, void *wanted) {
   (void)size;
+  struct span *span = wanted;
   for (int i = 0; i < module->dlpi_phnum; i++) {
     const ElfW(Phdr) *segment = &module->dlpi_phdr[i];
     uintptr_t start = module->dlpi_addr + segment->p_vaddr;
-    if (segment->p_type == PT_LOAD && (uintptr_t)function - start < segment->p_memsz) {
-      real.start = start;
-      real.end = start + segment->p_memsz;
+    if (segment->p_type == PT_LOAD && span->start - start < segment->p_memsz) {
+      *span = (struct span){start, start + segment->p_memsz};
       return 1;
     }
   }
   return 0;
+}
+
+struct span segment_around(void *address) {
+  struct span span = {(uintptr_t)address, 0};
+  dl_iterate_phdr(match_segment, &span);
+  return span;
 }
 
 // The first allocation comes from the loader or a constructor, before any second thread.
@@ -53,9 +60,8 @@ bool start_probe(void) {
       .usable_size = next_function("malloc_usable_size"),
   };
   real = found;
-  dl_iterate_phdr(find_allocator_range, found.malloc);
-  uintptr_t glibc_only = (uintptr_t)next_function("gnu_get_libc_version");
-  real.is_glibc = glibc_only >= real.start && glibc_only < real.end;
+  real.code = segment_around(found.malloc);
+  real.is_glibc = is_within(real.code, next_function("gnu_get_libc_version"));
   real.leaves_links = !real.is_glibc && (next_function("mi_malloc") || next_function("tc_malloc"));
   phase = RESOLVED;
   return true;

@@ -63,8 +63,7 @@ static void *run_thread(void *argument) {
 EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
                           void *(*routine)(void *), void *argument) {
   // An allocator starts its background threads while it holds its own locks.
-  uintptr_t caller = (uintptr_t)__builtin_return_address(0);
-  if ((caller >= real.start && caller < real.end) || !observing())
+  if (is_within(real.code, __builtin_return_address(0)) || !observing())
     return NEXT(pthread_create)(thread, attributes, routine, argument);
   struct launch *launch = malloc(sizeof *launch);
   if (!launch) return EAGAIN;

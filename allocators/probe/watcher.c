@@ -62,10 +62,15 @@ static void obey(bool is_exiting) {
   STORE(shared->header.phase, RELEASED);
 }
 
+// Not so in the child of a vfork, which shares its parent's memory.
+bool is_watched(void) {
+  return getpid() == life.pid && observing() && LOAD(shared->header.counted_by) != BY_NOTHING;
+}
+
 // The tables are left as they stand: what teardown frees was still held until the end.
 void say_farewell(void) {
   struct header *header = &shared->header;
-  if (getpid() != life.pid || !observing() || LOAD(header->counted_by) == BY_NOTHING) return;
+  if (!is_watched()) return;
   STORE(header->is_exiting, true);
   bool is_first = finish();
   recording = false;

@@ -24,7 +24,13 @@ def judge_outputs(recording: Recording, run: RunResult) -> None:
         run.status, run.stop_reason = "failed", "every reply was an error"
         run.failure = replies.first_error and replace(replies.first_error, iteration=None)
     # While it still runs, a soak with no length goes by the verdict to know when to stop.
-    if recording.status and run.verdict in ("clean", "bounded"):
+    if recording.status:
+        withhold_clearance(run)
+
+
+def withhold_clearance(run: RunResult) -> None:
+    """For a run in which every request failed."""
+    if run.verdict in ("clean", "bounded"):
         run.verdict = "inconclusive"
         run.rarest_visible_every_iterations = run.smallest_visible_per_iteration = None
         run.summary = "Only the path of errors was soaked, and it does not leak."

@@ -120,6 +120,7 @@ class _Overlay:
             oldest_death_iterations=oldest_death,
             targets=dict(sum((Counter(site.targets) for _, site in parts), Counter())),
             inspection=found,
+            is_garbage=any(site.is_garbage for _, site in parts),
         )
 
 

@@ -12,7 +12,7 @@ from leakhunt.analysis._findings import describe_causes, iterations_per_second
 from leakhunt.analysis._harness import is_harness_own
 from leakhunt.analysis._latency import stage_latencies
 from leakhunt.analysis._memory import fragmentation_bytes, split_rss, unseen_growth
-from leakhunt.analysis._outputs import judge_outputs
+from leakhunt.analysis._outputs import judge_outputs, withhold_clearance
 from leakhunt.analysis._peak import describe_peak
 from leakhunt.analysis._plateaus import find_plateaus
 from leakhunt.analysis._series import exact_total, floats
@@ -60,7 +60,11 @@ def _seconds_to_limit(recording: Recording, run: RunResult) -> float | None:
 
 
 def _judge_growth(recording: Recording, run: RunResult) -> None:
-    suspects = [each for each in find_suspects(recording) if not is_harness_own(recording, each)]
+    suspects = [
+        each
+        for each in find_suspects(recording)
+        if not is_harness_own(recording, each) and not any(site.is_garbage for site in each.sites)
+    ]
     causes = find_causes(recording, suspects)
     plateaus = find_plateaus(recording, suspects, causes)
     parts = split_rss(recording.history)
@@ -144,6 +148,11 @@ def judge(recording: Recording) -> RunResult:
 
 def judge_run(run: Run) -> Result:
     runs = [judge(recording) for recording in run.recordings]
+    for launch in run.manifest.launches:
+        if launch.status and launch.requests and launch.requests.have_all_failed:
+            for each in runs:
+                if each.allocator == launch.allocator:
+                    withhold_clearance(each)
     verdict: Verdict = min((each.verdict for each in runs), key=get_args(Verdict).index)
     commands = [describe_command(launch, run.recordings) for launch in run.manifest.launches]
     choice = choose_allocator(run.recordings, runs, commands)

@@ -67,7 +67,7 @@ _SITE = np.dtype(
     _fields(
         "i8",
         "hash live live_blocks floor high high_iteration touched_iteration oldest_death "
-        "reported_live live_at_peak",
+        "reported_live collected live_at_peak",
     )
     + _fields("u4", "peak_serial samples next_changed run_left run_pick")
     + _fields("u1", "changed domain stage halvings")

@@ -50,6 +50,7 @@ class Reading:
     samples_by_site: dict[int, NDArray[np.void]] = field(default_factory=dict)
     oldest_deaths: list[int] = field(default_factory=list)
     live_at_peak: dict[int, int] = field(default_factory=dict)
+    collected: dict[int, int] = field(default_factory=dict)
     peak: Peak = field(default_factory=Peak)
 
 
@@ -81,6 +82,7 @@ class Recorder:
             history,
             dict(zip(sites.tolist(), np.split(samples, starts[1:]), strict=False)),
             live_at_peak=tables.live_at_peak(),
+            collected=tables.collected(),
             oldest_deaths=tables.oldest_deaths(),  # after those, so that it has each of their sites
             peak=Peak(tables.header("peak_rss"), iteration if iteration >= 0 else None, stage),
         )

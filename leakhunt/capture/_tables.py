@@ -67,6 +67,11 @@ class Tables:
         ].tolist()
         return ages
 
+    def collected(self) -> dict[int, int]:
+        """By site, the bytes that the probe's collections of garbage have released so far."""
+        amounts = np.array(self._shared["sites"]["collected"][0, : self.header("sites_used")])
+        return {int(site): int(amounts[site]) for site in np.flatnonzero(amounts)}
+
     def live_at_peak(self) -> dict[int, int]:
         sites = np.array(self._shared["sites"][0, : self.header("sites_used")])
         saved = sites["peak_serial"] == self.header("peak_serial")

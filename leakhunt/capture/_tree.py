@@ -9,7 +9,7 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import psutil
@@ -131,11 +131,9 @@ class Tree:
         if self._process:
             self._process.send_signal(number)
 
-    def wait(self, seconds: float, until_command_ends: bool = False) -> None:
+    def wait(self, seconds: float, until: Callable[[], bool] = lambda: False) -> None:
         deadline = time.monotonic() + seconds
-        while self.processes() and time.monotonic() < deadline:
-            if until_command_ends and self.exit_code is not None:
-                return
+        while self.processes() and time.monotonic() < deadline and not until():
             time.sleep(_DRAIN_SECONDS / 2)
 
     def _signal_all(self, number: int) -> None:

@@ -39,7 +39,10 @@ _FamilyKey = tuple[tuple[str, ...], bool, str | None]
 
 
 class Census:
-    def __init__(self, tree: Tree, allocator: Allocator, facts: Recording) -> None:
+    def __init__(
+        self, tree: Tree, allocator: Allocator, facts: Recording, is_hurried: Callable[[], bool]
+    ) -> None:
+        self._is_hurried = is_hurried
         self.members: list[Member] = []
         self.running: list[psutil.Process] = []
         self.seen = 0
@@ -157,6 +160,8 @@ class Census:
     ) -> None:
         deadline = time.monotonic() + seconds
         while (members := list(filter(is_busy, members))) and time.monotonic() < deadline:
+            if self._is_hurried():
+                return
             time.sleep(_POLL_SECONDS)
             members = [
                 each for each in members if _procfs.memory_status(each.process.pid).get("VmRSS")
@@ -185,7 +190,7 @@ class Census:
             member.order(Order.RELEASE)
 
     def recordings(
-        self, run_seconds: float, is_last: bool
+        self, run_seconds: float, is_last: bool, has_failed: bool
     ) -> tuple[list[Recording], dict[str, int]]:
         """Those to judge, the command's own first; and how many were too brief, by name."""
         root = self._root
@@ -203,6 +208,8 @@ class Census:
             chosen += judged
             brief += too_brief
         chosen += self._unseen.values()
-        if root and (not chosen or choose_recordings(Family(False), [root], run_seconds)[0]):
+        if root and (
+            has_failed or not chosen or choose_recordings(Family(False), [root], run_seconds)[0]
+        ):
             chosen.insert(0, root)
         return chosen, dict(brief)

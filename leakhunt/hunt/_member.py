@@ -132,12 +132,21 @@ class Member:
     def last_recording(self, has_ended_by_itself: bool) -> Recording:
         self._read()
         last = fill_with_source_lines(self._recorder, self.recording)
-        if not has_ended_by_itself or not self._earlier or judge(last).findings:
+        if not (has_ended_by_itself and self.is_measured and self._earlier) or judge(last).findings:
             return last
-        self._recorder.reading, self._recorder.inspections = self._earlier[0], {}
+        earlier = self._as_it_was(self._earlier[0])
+        if length_of(earlier) > length_of(last) / 2 and any(
+            each.sites for each in judge(earlier).findings
+        ):
+            return earlier
+        return last
+
+    def _as_it_was(self, reading: Reading) -> Recording:
+        collected = self._recorder.reading.collected
+        self._recorder.reading, self._recorder.inspections = reading, {}
         earlier = fill_with_source_lines(self._recorder, self.recording)
-        is_late_enough = length_of(earlier) > length_of(last) / 2
-        if not is_late_enough or not judge(earlier).findings:
-            return last
+        for site in earlier.sites:
+            released = collected.get(site.id, 0) - reading.collected.get(site.id, 0)
+            site.is_garbage = 2 * released > sum(site.levels.live[-1:])
         note = "It let go of what grew only as it ended, so it is judged as it was just before."
         return replace(earlier, notes=[*earlier.notes, note])

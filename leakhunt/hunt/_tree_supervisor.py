@@ -77,7 +77,7 @@ class TreeSupervisor:
             self._launch = Launch(allocator=self._allocator.name, pid=tree.pid)
             self._folder.manifest.launches.append(self._launch)
             self._memory = TreeMemory(self._launch, tree.folder)
-            self._census = Census(tree, self._allocator, self._facts())
+            self._census = Census(tree, self._allocator, self._facts(), self._is_hurried)
             while self._launch.status is None:
                 time.sleep(_POLL_SECONDS)
                 self._census.follow()
@@ -100,6 +100,14 @@ class TreeSupervisor:
     def _end(self, status: Status, reason: str) -> None:
         if self._launch.status is None:
             self._launch.status, self._launch.stop_reason = status, reason
+
+    @property
+    def _has_failed(self) -> bool:
+        return self._launch.status not in (None, "completed", "interrupted")
+
+    def _is_hurried(self) -> bool:
+        """By a second Ctrl-C."""
+        return self._interruption.count > 1
 
     @property
     def _seconds(self) -> float:
@@ -208,7 +216,7 @@ class TreeSupervisor:
         while (
             load.tally().answered < load.sent
             and time.monotonic() < deadline
-            and self._interruption.count < 2
+            and not self._is_hurried()
         ):
             time.sleep(_POLL_SECONDS)
 
@@ -217,7 +225,7 @@ class TreeSupervisor:
         if load:
             self._drain(load)
             launch.requests = requests = load.requests()
-            if launch.status == "completed" and sum(requests.failures.values()) == requests.sent:
+            if launch.status == "completed" and requests.have_all_failed:
                 launch.status, launch.stop_reason = "failed", "every request failed"
         self._load = None  # what is sent from here on is not part of the run
         self._census.finish(lambda: load.allow(WITHOUT_END) if load else None)
@@ -228,15 +236,16 @@ class TreeSupervisor:
         number = self._interruption.last_signal or signal.SIGTERM
         if not has_reached_command(number):
             tree.signal_command(number)
-        if tree.exit_code is None:
-            tree.wait(_GRACE_SECONDS, until_command_ends=True)
-        tree.end(_GRACE_SECONDS / 2)
+        tree.wait(_GRACE_SECONDS, until=lambda: tree.exit_code is not None or self._is_hurried())
+        tree.end(0 if self._is_hurried() else _GRACE_SECONDS / 2)
         launch.exit_status = tree.exit_code
         return self._store(recordings)
 
     def _save(self, is_last: bool = False) -> list[Recording]:
         began, launch = time.monotonic(), self._launch
-        recordings, launch.too_brief = self._census.recordings(self._seconds, is_last)
+        recordings, launch.too_brief = self._census.recordings(
+            self._seconds, is_last, self._has_failed
+        )
         launch.processes_seen = self._census.seen
         if self._load:
             launch.requests = self._load.requests()
@@ -252,7 +261,7 @@ class TreeSupervisor:
     def _with_status(self, recording: Recording, is_first: bool) -> Recording:
         """The first speaks for the command."""
         launch = self._launch
-        is_failure = launch.status not in (None, "completed", "interrupted")
+        is_failure = self._has_failed
         if not is_first and (recording.status or is_failure):
             return replace(
                 recording,

@@ -35,6 +35,10 @@ class Requests(Struct):
     p50_seconds: float = 0.0
     p99_seconds: float = 0.0
 
+    @property
+    def have_all_failed(self) -> bool:
+        return sum(self.failures.values()) == self.sent
+
 
 class Launch(Struct):
     allocator: str

@@ -101,6 +101,7 @@ class Site(Struct, omit_defaults=True):
     thread_ids: list[int] = []
     targets: dict[str, int] = {}  # survivors by what they are open on, or map
     inspection: Inspection | None = None
+    is_garbage: bool = False  # a collection after the recording's end released its survivors
 
 
 class History(Struct, omit_defaults=True):

@@ -235,9 +235,12 @@ def _comparison(result: Result) -> Iterator[RenderableType]:
 
 def _gravest(runs: list[RunResult]) -> RunResult:
     """Of a command's processes that are alike in that, the one that does the work."""
-    return min(
-        runs, key=lambda run: (get_args(Verdict).index(run.verdict), -run.rss if run.name else 0)
-    )
+
+    def rank(run: RunResult) -> tuple[int, bool, int]:
+        is_bystander = run.counted_by in ("clock", "all-requests")
+        return get_args(Verdict).index(run.verdict), is_bystander, -run.rss if run.name else 0
+
+    return min(runs, key=rank)
 
 
 def _gate(result: Result) -> Iterator[RenderableType]:
