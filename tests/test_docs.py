@@ -27,6 +27,13 @@ def test_the_tutorial(tmp_path):
     assert "GATE PASSED" in shown
 
 
+def test_the_python_api_page(tmp_path, write_scenario):
+    write_scenario("def step(state, i):\n    faults.allocate(64, 0)")
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python-api.md").read_text(), re.S)
+    shown = subprocess.check_output([sys.executable, "-c", example], cwd=tmp_path, text=True)
+    assert shown.startswith("native 6")
+
+
 def test_links_between_pages_lead_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
