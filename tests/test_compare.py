@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from leakhunt.capture import _procfs
+from leakhunt.capture._cgroup import memory_limit_bytes
 from leakhunt.hunt._compare import compare
 from leakhunt.hunt._compare_options import CompareOptions, Settings
 from leakhunt.hunt._compare_timing import Timer, Trial
@@ -240,7 +241,7 @@ def test_sides_too_large_for_the_memory_together_run_alone(tmp_path):
             iteration_seconds=0.005,
             warmup_iterations=70,
             busy_threads=1,
-            peak_rss_bytes=int(share * _procfs.memory_limit_bytes()),
+            peak_rss_bytes=int(share * memory_limit_bytes()),
             has_children=False,
         )
         timing = timer.plan([trial, trial], [0])
