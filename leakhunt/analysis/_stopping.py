@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from leakhunt.record._result import RunResult
+from leakhunt.record._result import Finding, RunResult
 
 # The least length, before which a cache that fills steadily would too often pass for a leak.
 LEAST_SECONDS = 9.0
@@ -15,11 +15,17 @@ _LOOK_FACTOR = 1.4
 _HASTY_USED_SHARE = 0.3
 
 
+def _signs(finding: Finding) -> frozenset[int | str]:
+    """A leak that only the counters or the GPU's driver see has no sites, and goes by its kind."""
+    return frozenset(finding.sites or [finding.kind])
+
+
 @dataclass
 class Stopper:
     next_look_seconds: float = LEAST_SECONDS
     _next_look_used_share: float = _HASTY_USED_SHARE
-    _last_leaks: frozenset[int] = frozenset()
+    _last_leaks: frozenset[int | str] = frozenset()
+    _confirmed: frozenset[int | str] = frozenset()
 
     def _has_least_length(self, seconds: float, iterations: int) -> bool:
         return seconds >= LEAST_SECONDS and iterations >= LEAST_ITERATIONS
@@ -31,12 +37,15 @@ class Stopper:
             return True
         return seconds >= self.next_look_seconds and self._has_least_length(seconds, iterations)
 
+    def has_confirmed(self, finding: Finding) -> bool:
+        """Whether it showed at both of the last two looks."""
+        return not self._confirmed.isdisjoint(_signs(finding))
+
     def reason_to_stop(self, run: RunResult, seconds: float) -> str | None:
         self.next_look_seconds = max(LEAST_SECONDS, seconds * _LOOK_FACTOR)
-        # A leak that only the counters see has no sites, and stands for itself as -1.
-        leaks = frozenset(site for finding in run.findings for site in finding.sites or [-1])
-        confirmed, self._last_leaks = leaks & self._last_leaks, leaks
-        if confirmed:
+        leaks = frozenset(sign for finding in run.findings for sign in _signs(finding))
+        self._confirmed, self._last_leaks = leaks & self._last_leaks, leaks
+        if self._confirmed:
             return "the same leak showed at two looks in a row"
         is_open = run.verdict in ("leak", "inconclusive") or run.undecided
         # The verdict lags the loop by a window, hence the allowance.
