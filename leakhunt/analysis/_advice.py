@@ -14,6 +14,7 @@ KIND_NAMES: dict[Kind, str] = {
     "mmap": "memory mappings",
     "fd": "file descriptors",
     "thread": "threads",
+    "gpu": "device memory",
 }
 
 
@@ -37,6 +38,8 @@ def culprit(stack: list[Frame]) -> str | None:
 
 def where(found: Finding | Growth | PeakHolder) -> str:
     """Such as ` at app.py:12`, or nothing."""
+    if found.kind == "gpu":
+        return " on the GPU"
     if found.place:
         return f" at {short_place(found.place)}"
     return f" in {culprit(found.stack)}" if culprit(found.stack) else ""

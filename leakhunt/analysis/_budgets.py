@@ -17,6 +17,7 @@ class Budgets:
     steady_rss_bytes: float | None = None
     descriptors: int | None = None
     threads: int | None = None
+    peak_gpu_bytes: float | None = None
     p99_seconds: Mapping[str, float] = field(default_factory=dict)  # by stage
     suppressions: tuple[Rule, ...] = ()
     baseline: tuple[RunResult, ...] = ()

@@ -30,6 +30,7 @@ def describe_command(launch: Launch, recordings: list[Recording]) -> CommandResu
         stop_reason=launch.stop_reason or "it is still running, or leakhunt was killed",
         exit_status=launch.exit_status,
         peak_pss=launch.peak_pss,
+        peak_gpu=launch.peak_gpu,
         steady_pss=int(statistics.median(late or [0])),
         rss=readings[-1].rss if readings else 0,
         cgroup=readings[-1].cgroup if readings else None,

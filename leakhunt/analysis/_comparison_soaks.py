@@ -10,7 +10,7 @@ from leakhunt.record._result import RunResult
 from leakhunt.record._units import MIB, format_size
 
 _KINDS: dict[MetricName, tuple[Kind, ...]] = {
-    "leak": ("native", "python", "mmap"),
+    "leak": ("native", "python", "mmap", "gpu"),
     "fd_leak": ("fd",),
     "thread_leak": ("thread",),
 }

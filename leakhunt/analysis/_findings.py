@@ -157,14 +157,12 @@ def _describe(recording: Recording, cause: Cause) -> Finding:
     return finding
 
 
+def gravity(finding: Finding) -> float:
+    return finding.per_iteration * (_BYTES_PER_RESOURCE if finding.kind in ("fd", "thread") else 1)
+
+
 def describe_causes(recording: Recording, causes: list[Cause]) -> list[Finding]:
     """The one to fix first comes first."""
-
-    def gravity(finding: Finding) -> float:
-        return finding.per_iteration * (
-            _BYTES_PER_RESOURCE if finding.kind in ("fd", "thread") else 1
-        )
-
     findings = [_describe(recording, cause) for cause in causes]
     for finding, cause in zip(findings, causes, strict=True):
         finding.parts = [_describe(recording, part) for part in split_cause(recording, cause)]

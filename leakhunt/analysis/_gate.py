@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from leakhunt._errors import ExitStatus
 from leakhunt.analysis._budgets import Budgets
 from leakhunt.analysis._commands import process_label
+from leakhunt.analysis._gpu_checks import check_gpu
 from leakhunt.analysis._leak_checks import check_leaks
 from leakhunt.analysis._level_checks import check_command, check_levels
 from leakhunt.analysis._outputs import output_checks
@@ -80,6 +81,7 @@ def apply_gate(result: Result, budgets: Budgets) -> Gate:
     for command in result.commands:
         runs = [run for run in result.runs if run.allocator == command.allocator]
         checks += check_command(command, runs, budgets)
+    checks += check_gpu(result, budgets.peak_gpu_bytes)
     statuses = [run_exit_status(result.runs)]
     statuses += [_STATUS_OF[check.outcome] for check in checks if check.outcome in _STATUS_OF]
     if any(check.outcome == "error" and check.name != "workload" for check in checks):

@@ -13,7 +13,7 @@ from leakhunt.record._recording import Kind
 from leakhunt.record._result import Check, Finding, RunResult
 from leakhunt.record._units import format_amount, format_duration
 
-_BYTE_KINDS: tuple[Kind, ...] = ("native", "python", "mmap")
+_BYTE_KINDS: tuple[Kind, ...] = ("native", "python", "mmap", "gpu")
 _SITES_NAMED = 3
 
 

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import asdict, replace
 
+from leakhunt.analysis._gpu import overlay_gpu
 from leakhunt.analysis._series import Series, floats
 from leakhunt.analysis._trend import Floats
 from leakhunt.record._recording import Frame, History, Levels, Recording, Site, Survivors
@@ -140,6 +141,7 @@ def overlay(workers: Sequence[Recording]) -> Recording:
         workers[0],
         workers=len(workers),
         history=merged.history(),
+        gpu=overlay_gpu(workers, min(map(length_of, workers))),
         sites=[site for site in sites if site.levels.checkpoint or site.live_at_peak],
         frames=list(merged.frames),
         sources=dict(sources),

@@ -47,7 +47,7 @@ def _bend(rate: float, amount: float, iterations: int) -> float:
     return rate * iterations / amount if amount else 0.0
 
 
-def _has_faded(suspect: Suspect, iterations: int) -> bool:
+def has_faded(suspect: Suspect, iterations: int) -> bool:
     rate, grown = suspect.trend.rate, float(suspect.live[-1] - suspect.live[0])
     bend = _bend(rate, grown, iterations)
     negligible = _NOTABLE_RESOURCES if suspect.kind in ("fd", "thread") else _NEGLIGIBLE_BYTES
@@ -141,7 +141,7 @@ def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Ca
             continue  # garbage that waited for the last collection
         shape = suspect.trend.shape
         is_open = shape == Shape.UNCLEAR or (
-            shape == Shape.SLOWING and not _has_faded(suspect, iterations)
+            shape == Shape.SLOWING and not has_faded(suspect, iterations)
         )
         (open_questions if is_open else over).append(suspect)
 

@@ -9,6 +9,7 @@ from leakhunt.analysis._allocator_choice import choose_allocator
 from leakhunt.analysis._causes import find_causes
 from leakhunt.analysis._commands import describe_command
 from leakhunt.analysis._findings import describe_causes, iterations_per_second
+from leakhunt.analysis._gpu import add_gpu_growth, describe_gpu
 from leakhunt.analysis._harness import is_harness_own
 from leakhunt.analysis._latency import stage_latencies
 from leakhunt.analysis._memory import fragmentation_bytes, split_rss, unseen_growth
@@ -85,6 +86,7 @@ def _judge_growth(recording: Recording, run: RunResult) -> None:
         if growth.kind == "mmap":  # a pool reserves far more than it touches
             growth.amount = min(growth.amount, run.rss)
     run.seconds_to_limit = _seconds_to_limit(recording, run)
+    add_gpu_growth(recording, run)  # after all that speaks of the host's memory alone
     judged = run.iterations - (recording.warmup_iterations or 0)
     run.rarest_visible_every_iterations = judged / _SURELY_SEEN_BLOCKS
     run.smallest_visible_per_iteration = _SMALLEST_BLOCK_BYTES * _SURELY_SEEN_BLOCKS / judged
@@ -115,6 +117,7 @@ def judge(recording: Recording) -> RunResult:
         workers=recording.workers,
         pss=recording.pss,
         peak=describe_peak(recording),
+        gpu=describe_gpu(recording.gpu),
         stop_reason=recording.stop_reason or "it is still running, or leakhunt was killed",
         memory_limit=recording.memory_limit,
         latency=stage_latencies(recording),

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from leakhunt.capture import _procfs
+from leakhunt.capture._gpu_trail import GpuTrail
 from leakhunt.capture._history import ThinnedHistory
 from leakhunt.capture._journal import printable
 from leakhunt.capture._probe_layout import SAMPLE
@@ -62,6 +63,7 @@ class Recorder:
         self.retraced_stacks: dict[int, list[Frame]] = {}
         self.python_thread_names: dict[int, str] = {}
         self.highest_rss = 0
+        self.gpu = GpuTrail(process.pid, tables)
         self._pid = process.pid
         self._journal = process.journal
         self._tables = tables
@@ -159,6 +161,7 @@ class Recorder:
             released_large_bytes=tables.header("released_large_bytes"),
             peak=replace(reading.peak, rss=max(0, peak_rss)),
             history=reading.history.to_record(probe_bytes, journal.stages),
+            gpu=self.gpu.history(reading.history.iterations, self._regions),
             frames=list(indexes),
             sites=sites,
             sources=_read_sources(indexes),

@@ -73,6 +73,7 @@ def _gate_target(
 @click.option("--max-steady", metavar="SIZE", help="Fail if RSS settles above this.")
 @click.option("--max-fds", metavar="COUNT", help="Fail if more descriptors are open.")
 @click.option("--max-threads", metavar="COUNT", help="Fail if more threads are running.")
+@click.option("--max-gpu", metavar="SIZE", help="Fail if GPU memory ever exceeds this.")
 @click.option(
     "--max-p99",
     multiple=True,

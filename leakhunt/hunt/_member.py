@@ -51,6 +51,7 @@ class Member:
                 "objects show as mappings and native blocks, with no Python lines."
             )
         self._recorder = Recorder(process, tables)
+        self.gpu = self._recorder.gpu
         self._born = self._read_at = time.monotonic()
         self._earlier: collections.deque[Reading] = collections.deque(maxlen=2)
         self._is_read_for_good = False
@@ -85,6 +86,7 @@ class Member:
 
     def follow(self) -> None:
         self.process.catch_up()
+        self.gpu.follow()
         now = time.monotonic()
         is_due = now - self._read_at > max(
             _LEAST_READING_SECONDS, _WIND_DOWN_SHARE * (now - self._born)

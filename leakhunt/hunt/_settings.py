@@ -143,6 +143,7 @@ BUDGET_KEYS: dict[str, _Reader] = {
     "max_steady": _one("steady_rss_bytes", parse_size),
     "max_fds": _one("descriptors", parse_count),
     "max_threads": _one("threads", parse_count),
+    "max_gpu": _one("peak_gpu_bytes", parse_size),
     "max_p99": _max_p99,
     "suppressions": _suppressions,
     "baseline": lambda value, folder: {"baseline": read_baseline(Path(path_from(folder, value)))},

@@ -215,6 +215,7 @@ class Supervisor:
         rss_bytes = max(0, memory.get("VmRSS", 0) - tables.header("probe_bytes"))
         if not self._is_measured:
             self._recorder.highest_rss = max(self._recorder.highest_rss, memory.get("VmHWM", 0))
+        self._recorder.gpu.follow()
         listener.on_progress(self._progress(now, rss_bytes))
         self._enforce_limits(now, rss_bytes)
         if self._is_measured or self._recording.status:

@@ -13,6 +13,7 @@ from leakhunt.allocators._catalogue import Allocator
 from leakhunt.analysis._stopping import LEAST_SECONDS, MOST_SECONDS, Stopper
 from leakhunt.analysis._verdict import judge
 from leakhunt.capture._cgroup import memory_limit_bytes
+from leakhunt.capture._gpu_trail import note_peak_together
 from leakhunt.capture._http_load import WITHOUT_END, HttpLoad
 from leakhunt.capture._secrets import Scrubber, secrets_in_command, stored_settings
 from leakhunt.capture._tree import Tree
@@ -124,6 +125,7 @@ class TreeSupervisor:
         pss_of = self._memory.read_if_due([process.pid for process in census.running])
         for member in census.members:
             member.recording.pss = pss_of.get(member.process.pid, member.recording.pss)
+        note_peak_together(self._launch, [member.gpu for member in census.members])
         if self._interruption.count:
             self._end("interrupted", "it was interrupted")
         self._watch_exit()

@@ -31,6 +31,9 @@ def find_inconsistency(recording: Recording) -> str | None:
                 return "the history's columns differ in length"
     if any(later <= earlier for earlier, later in pairwise([-1, *history.iteration])):
         return "the checkpoints are out of order"
+    gpu_readings = recording.gpu.readings if recording.gpu else []
+    if any(later.iteration <= earlier.iteration for earlier, later in pairwise(gpu_readings)):
+        return "the GPU's readings are out of order"
     for site in recording.sites:
         if not _site_is_whole(site, checkpoints, len(recording.frames)):
             return f"site {site.id} refers to what is not there"

@@ -47,6 +47,7 @@ class Launch(Struct):
     stop_reason: str = ""
     exit_status: int | None = None  # the command's own; negative for a signal
     peak_pss: int = 0
+    peak_gpu: int | None = None
     readings: list[TreeReading] = []
     requests: Requests | None = None
     processes_seen: int = 0

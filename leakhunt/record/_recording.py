@@ -9,11 +9,12 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from leakhunt.record._gpu import GpuHistory
 from leakhunt.record._launch import Launch, Status
 
 FORMAT = 1
 
-Kind = Literal["native", "python", "mmap", "fd", "thread"]
+Kind = Literal["native", "python", "mmap", "fd", "thread", "gpu"]
 # What an iteration is: a turn of the agent's loop, a mark of the program's, a request that this
 # process accepted, any request to its tree, or a tick of the clock.
 CountedBy = Literal["loop", "marks", "own-requests", "all-requests", "clock"]
@@ -214,6 +215,7 @@ class Recording(Struct, omit_defaults=True):
     released_large_bytes: int = 0  # of those, in blocks of 128 KiB or more
     peak: Peak = field(default_factory=Peak)
     history: History = field(default_factory=History)
+    gpu: GpuHistory | None = None  # none where it used no GPU
     frames: list[Frame] = []
     sites: list[Site] = []
     sources: dict[str, dict[int, str]] = {}  # the lines around the user's frames

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from leakhunt.record._gpu import GpuUse
 from leakhunt.record._launch import CgroupReading, Requests, Status
 from leakhunt.record._recording import (
     CountedBy,
@@ -140,6 +141,7 @@ class RunResult(Struct, kw_only=True):
     peak: PeakMoment | None = None
     suggestions: list[str] = []  # ways to hold less memory, each from evidence in this run
     memory: Memory | None = None
+    gpu: GpuUse | None = None  # none where no use of a GPU was seen
     memory_limit: int | None = None
     seconds_to_limit: float | None = None
     latency: list[Latency] = []
@@ -165,6 +167,7 @@ class CommandResult(Struct, kw_only=True):
     processes_seen: int
     too_brief: dict[str, int]  # how many processes of each name got no verdict
     notes: list[str]
+    peak_gpu: int | None = None  # of its processes together; none where unknown
 
 
 class Spread(Struct):

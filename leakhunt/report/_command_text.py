@@ -42,6 +42,7 @@ def command_facts(command: CommandResult) -> Facts:
     facts = [
         ("Requests", command.requests and _requests(command.requests)),
         ("Together", memory if command.peak_pss else None),
+        ("GPU peak", f"{format_size(command.peak_gpu)} together" if command.peak_gpu else None),
         ("cgroup", command.cgroup and _cgroup(command.cgroup)),
         ("Too brief", brief and f"{brief}: too short a life, or too few requests, to judge"),
         ("Exit", None if command.exit_status is None else _exit(command.exit_status)),

@@ -5,6 +5,7 @@ import io
 from collections.abc import Iterable, Iterator, Sequence
 
 from leakhunt.analysis._series import place_in
+from leakhunt.report._gpu import gpu_timeline_of
 from leakhunt.report._names import full_label
 from leakhunt.report._processes import Process
 from leakhunt.report._profile import Profile
@@ -61,10 +62,12 @@ def render_stacks_csv(profiles: list[Profile]) -> str:
 
 def render_timeline_csv(processes: list[Process]) -> str:
     stages = list({name: 0 for each in processes for name in each.recording.history.stage_seconds})
+    has_gpu = any(each.recording.gpu for each in processes)
     rows: list[Iterable[Cell]] = [
         [
             *("process", "pid", "iteration", "seconds", "rss", *PART_NAMES),
             *("descriptors", "threads", "cpu_cores", *(f"{name}_mean_seconds" for name in stages)),
+            *("gpu_memory", "gpu_utilisation") * has_gpu,
         ]
     ]
     for process in processes:
@@ -74,6 +77,8 @@ def render_timeline_csv(processes: list[Process]) -> str:
             columns += [*timeline.parts.values(), timeline.descriptors, timeline.threads]
             columns += [timeline.cpu_cores]
             columns += [timeline.stage_mean_seconds.get(stage, blank) for stage in stages]
+            gpu = gpu_timeline_of(process.recording)
+            columns += [gpu.memory, gpu.utilisation] if gpu else [blank, blank] * has_gpu
             name = process.label, process.recording.pid
             rows += [(*name, *values) for values in zip(*columns, strict=True)]
     return _table(rows)

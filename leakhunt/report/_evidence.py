@@ -7,6 +7,7 @@ import numpy as np
 from leakhunt.analysis._series import Series, exact_total, floats
 from leakhunt.record._recording import Recording
 from leakhunt.record._result import Finding, Growth
+from leakhunt.report._gpu import gpu_timeline_of
 from leakhunt.report._profile import UNIT_OF, Unit
 from leakhunt.report._timeline import whole
 
@@ -72,6 +73,10 @@ def evidence_for(recording: Recording, found: Finding | Growth) -> Evidence:
         series = Series(sites, len(at))
         live = series.levels[0]
         counts = np.histogram(np.minimum(series.born, end), edges, weights=series.weight)[0]
+    elif found.kind == "gpu" and (gpu := gpu_timeline_of(recording)):
+        known = [index for index, memory in enumerate(gpu.memory) if memory]
+        live = np.interp(at, at[known], list(filter(None, gpu.memory)))
+        counts = np.zeros(len(edges) - 1)
     else:
         live, counts = exact_total(history, found.kind), np.zeros(len(edges) - 1)
     fit = None

@@ -19,6 +19,7 @@ from leakhunt.record._units import format_amount, format_duration, format_size
 from leakhunt.report import _facts as facts
 from leakhunt.report import _gate_text as gate_text
 from leakhunt.report._evidence import Evidence, evidence_for
+from leakhunt.report._gpu import gpu_text
 from leakhunt.report._markdown import render_markdown
 from leakhunt.report._names import frame_kind
 from leakhunt.report._page_data import StackTable, process_data
@@ -37,6 +38,7 @@ _SCRIPTS = (
     "page/plot.js",
     "page/evidence.js",
     "page/timeline.js",
+    "page/gpu.js",
     "page/stacks.js",
     "page/flame.js",
     "page/explorer.js",
@@ -99,6 +101,7 @@ def _templates() -> jinja2.Environment:
     environment.globals.update(
         facts=facts,
         gate_text=gate_text,
+        gpu_text=gpu_text,
         amount=format_amount,
         where=where,
         gravest_output_checks=gravest_output_checks,

@@ -17,6 +17,7 @@ from leakhunt.report._gate_text import (
     grid_table,
     notable_checks,
 )
+from leakhunt.report._gpu import gpu_text
 from leakhunt.report._names import full_label
 from leakhunt.report._processes import Process
 from leakhunt.report._text import limit_text, plain, rate_text
@@ -99,6 +100,8 @@ def _measurements(result: RunResult) -> Iterator[str]:
     for holder in result.peak.holders[:_OTHERS_SHOWN] if result.peak else []:
         place = holder.place and f" at {short_path(holder.place.file)}:{holder.place.line}"
         pairs.append(("At the peak", format_amount(holder.kind, holder.amount) + (place or "")))
+    if gpu := gpu_text(result.gpu):
+        pairs.append(("GPU", gpu))
     if limit := limit_text(result):
         pairs.append(("Limit", limit))
     for name, growths in (("Undecided", result.undecided), ("Levelled off", result.levelled)):

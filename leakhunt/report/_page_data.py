@@ -6,6 +6,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from leakhunt.record._recording import Frame, Recording
+from leakhunt.report._gpu import gpu_timeline_of
 from leakhunt.report._names import (
     frame_kind,
     full_label,
@@ -14,7 +15,7 @@ from leakhunt.report._names import (
     short_label,
     source_of,
 )
-from leakhunt.report._profile import UNIT_OF, Profile, Row
+from leakhunt.report._profile import Profile, Row
 from leakhunt.report._text import plain
 from leakhunt.report._timeline import timeline_of
 
@@ -103,7 +104,7 @@ def _rows(profile: Profile, stacks: StackTable) -> dict[str, list[Any]]:
 def process_data(profile: Profile, label: str, stacks: StackTable) -> dict[str, Any]:
     recording, result = profile.process.recording, profile.process.result
     timeline = timeline_of(recording.history)
-    leaks = [each for each in result.findings if UNIT_OF[each.kind] == "bytes"]
+    leaks = [each for each in result.findings if each.kind in ("native", "python", "mmap")]
     # Python objects have native buffers, and the top of the native band is that of both heaps.
     leaked_part = "mappings" if any(each.kind == "mmap" for each in leaks) else "native_heap"
     return {
@@ -118,6 +119,7 @@ def process_data(profile: Profile, label: str, stacks: StackTable) -> dict[str, 
         "leakedPart": leaked_part if leaks else None,
         "leaks": [(each.since_iteration, each.per_iteration) for each in leaks],
         "timeline": timeline,
+        "gpu": gpu_timeline_of(recording),
         "stageNames": [plain(stage) for stage in recording.history.stage_seconds],
         "rows": _rows(profile, stacks),
     }

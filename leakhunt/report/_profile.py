@@ -19,6 +19,7 @@ UNIT_OF: dict[Kind, Unit] = {
     "mmap": "bytes",
     "fd": "descriptors",
     "thread": "threads",
+    "gpu": "bytes",
 }
 VIEW_TITLES: dict[View, str] = {
     "growth": "Growth",
@@ -140,5 +141,8 @@ def profile_of(process: Process) -> Profile:
             growth.add_other(undecided, is_growing=True)
         for levelled in result.levelled:
             growth.add_other(levelled, is_growing=False)
-    profile.rows = [row for row in profile.rows if row.end or row.peak or row.growth]
+    # GPU memory has no stacks, and would dwarf those that may lead to it.
+    profile.rows = [
+        row for row in profile.rows if (row.end or row.peak or row.growth) and row.kind != "gpu"
+    ]
     return profile

@@ -193,6 +193,7 @@ class Timeline {
         height: 250,
         hidesXAxis: false,
       }),
+      ...drawGpuCharts(process, draw),
       draw("resource-chart", resources, {
         title: "Descriptors and threads",
         yScale: SCALES.count,
