@@ -9,6 +9,7 @@ import click
 from leakhunt._errors import UsageError
 from leakhunt.analysis._stopping import Stopper
 from leakhunt.cli import _options as shared
+from leakhunt.cli._metrics import metrics_option
 from leakhunt.hunt._options import RunOptions
 from leakhunt.hunt._run import DEFAULT_CONCURRENCY, plan_traffic
 
@@ -29,6 +30,7 @@ command_options = shared.stacked(
     shared.environment_option,
     shared.memory_limit_option,
     shared.input_option,
+    metrics_option,
     shared.out_option,
     shared.json_option,
 )

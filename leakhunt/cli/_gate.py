@@ -9,6 +9,7 @@ from leakhunt._errors import UsageError
 from leakhunt.analysis._budgets import Budgets
 from leakhunt.analysis._gate_stopping import GateStopper
 from leakhunt.cli._command_options import TRAFFIC_FLAGS, flag_of, read_run_options, traffic_options
+from leakhunt.cli._metrics import metrics_address, with_metrics
 from leakhunt.cli._options import soak_options
 from leakhunt.cli._output import check_writable, print_outcome, tell_github, write_file
 from leakhunt.cli._progress import show_progress
@@ -45,7 +46,7 @@ def _gate_command(
     command: tuple[str, ...], flags: dict[str, Any], budgets: Budgets, as_json: bool
 ) -> Outcome:
     options = read_run_options(command, flags, as_json, lambda: GateStopper(budgets))
-    with show_progress(is_shared=not as_json) as listener:
+    with show_progress(is_shared=not as_json) as progress, with_metrics(progress) as listener:
         return _gate.gate_command(options, budgets, listener)
 
 
@@ -54,7 +55,9 @@ def _gate_target(
 ) -> Outcome | PlanOutcome:
     for name in flags.keys() & TRAFFIC_FLAGS:
         raise UsageError(f"{flag_of(name)} drives a server. Add its command, after --.")
-    with show_progress() as listener:
+    if metrics_address() and is_run_folder(Path(target or "-")):
+        raise UsageError(f"{target} is a saved run, so --metrics-port has nothing to serve.")
+    with show_progress() as progress, with_metrics(progress) as listener:
         return gate_target(target, flags, budgets, listener)
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import click
 
 from leakhunt._errors import UsageError
+from leakhunt.cli._metrics import metrics_option
 from leakhunt.hunt._options import DEFAULT_STALL_SECONDS
 from leakhunt.record._units import parse_count, parse_duration, parse_percentage, parse_size
 
@@ -136,6 +137,7 @@ soak_options = stacked(
     click.option(
         "--check-finite", is_flag=True, help="Report the first result with a NaN or an infinity."
     ),
+    metrics_option,
     out_option,
     json_option,
 )

@@ -4,6 +4,7 @@ import click
 
 from leakhunt.analysis._gate import run_exit_status
 from leakhunt.cli._command_options import command_options, read_run_options, traffic_options
+from leakhunt.cli._metrics import with_metrics
 from leakhunt.cli._output import print_outcome
 from leakhunt.cli._progress import show_progress
 from leakhunt.hunt import _run
@@ -24,7 +25,10 @@ def run(command: tuple[str, ...], as_json: bool, **flags: Any) -> int:
     command keeps standard input and output, and the summary goes to standard error.
     """
     options = read_run_options(command, flags, logs_output=as_json)
-    with show_progress(is_shared=not as_json, is_quiet=options.is_endless) as listener:
+    with (
+        show_progress(is_shared=not as_json, is_quiet=options.is_endless) as progress,
+        with_metrics(progress) as listener,
+    ):
         outcome = _run.run(options, listener)
     print_outcome(outcome, as_json, to_stderr=True)
     return run_exit_status(outcome.result.runs)

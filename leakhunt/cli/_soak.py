@@ -3,6 +3,7 @@ from typing import Any
 import click
 
 from leakhunt.analysis._gate import run_exit_status
+from leakhunt.cli._metrics import with_metrics
 from leakhunt.cli._options import soak_options
 from leakhunt.cli._output import print_outcome
 from leakhunt.cli._progress import show_progress
@@ -20,7 +21,7 @@ def soak(as_json: bool, **options: Any) -> int:
     and postprocess, and may define setup() and teardown(state). It may also be the folder of a
     DJL Serving Python model, with --input.
     """
-    with show_progress() as listener:
+    with show_progress() as progress, with_metrics(progress) as listener:
         outcome = _soak.soak(SoakOptions(**options), listener)
     print_outcome(outcome, as_json)
     return run_exit_status(outcome.result.runs)

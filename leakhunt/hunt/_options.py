@@ -8,6 +8,7 @@ from leakhunt._errors import UsageError
 from leakhunt._files import PACKAGE
 from leakhunt.analysis._stopping import MOST_SECONDS, Stopper
 from leakhunt.capture._http_client import Traffic
+from leakhunt.record._recording import Run
 
 DEFAULT_STALL_SECONDS = 600.0
 
@@ -100,3 +101,6 @@ class Listener:
 
     def on_remark(self, text: str) -> None:
         pass
+
+    def on_snapshot(self, snapshot: Run) -> None:
+        """What was just saved of the processes under one allocator. A slow listener gets fewer."""

@@ -25,7 +25,7 @@ from leakhunt.hunt._options import Harness, Listener, Progress, SoakOptions
 from leakhunt.hunt._questions import fill_with_source_lines, open_inquiry
 from leakhunt.record._folder import OUTPUT_LOG, RunFolder, replace_file
 from leakhunt.record._launch import Status
-from leakhunt.record._recording import Event, Failure, Recording
+from leakhunt.record._recording import Event, Failure, Recording, Run
 from leakhunt.record._units import format_duration, format_size
 
 _POLL_SECONDS = 0.025
@@ -70,6 +70,7 @@ class Supervisor:
         self._position = (0, 0)
 
     def run(self, scenario_path: str | None, listener: Listener) -> Recording:
+        self._listener = listener
         with Target(self._allocator, self._options.environment) as self._target:
             self._launch(scenario_path)
             while self._target.exit_code is None:
@@ -331,6 +332,7 @@ class Supervisor:
         self._folder.save(snapshot)
         log = self._folder.process_folder(snapshot) / OUTPUT_LOG
         replace_file(log, self._scrubber.output(self._target.output.content()))
+        self._listener.on_snapshot(Run(self._folder.manifest, [snapshot]))
         now = time.monotonic()
         self._save_due = now + max(_SAVE_SECONDS, _SAVE_COST_RATIO * (now - began))
         return snapshot

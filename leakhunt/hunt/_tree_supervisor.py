@@ -25,7 +25,7 @@ from leakhunt.hunt._signals import SignalRelay, has_reached_command
 from leakhunt.record._folder import RunFolder, replace_file
 from leakhunt.record._launch import Launch, Status
 from leakhunt.record._names import process_name
-from leakhunt.record._recording import Failure, Recording
+from leakhunt.record._recording import Failure, Recording, Run
 from leakhunt.record._units import format_duration, format_size
 
 _POLL_SECONDS = 0.05
@@ -256,6 +256,7 @@ class TreeSupervisor:
         recordings = self._store(
             [self._with_status(each, each is recordings[0]) for each in recordings]
         )
+        self._listener.on_snapshot(Run(self._folder.manifest, recordings))
         now = time.monotonic()
         self._save_due = now + max(_SAVE_SECONDS, _SAVE_COST_RATIO * (now - began))
         return recordings
