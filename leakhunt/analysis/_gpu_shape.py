@@ -25,7 +25,12 @@ _MOST_STEP_WEIGHT = 10
 _LEAST_ARENA_FACTOR = 1.5
 # Steps at each new largest request come 0.7 times in a run's second half, whatever its length.
 _LEAST_LATE_STEPS = 3
+# A fragmenting cache has several there too, so steps that keep no time prove a leak only if many.
+_CONVINCING_LATE_STEPS = 12
+# Even steps prove one if there are this many, and they began in this first part of the run.
+_LEAST_EVEN_STEPS = 6
 _EARLY_SHARE = 0.2
+# Readings are late by up to their interval, so steps that keep time seem to do so only roughly.
 _PACE_TOLERANCE = 1.3
 # Memory that kept rising into this last part of the run is never cleared.
 _TAIL_SHARE = 0.1
@@ -72,7 +77,9 @@ def _by_timing(step_at: Floats, rises: Floats, start: float, end: float) -> list
         trends.append(judge_by_age(step_at, weight, rises / weight, start, end))
     by_steps = judge_by_steps(step_at, np.cumsum(rises), end)
     # A short stretch of any fade has even steps.
-    if by_steps.step_factor >= _LEAST_ARENA_FACTOR or by_steps.since < _EARLY_SHARE * end:
+    is_long = by_steps.since < _EARLY_SHARE * end
+    is_many = (step_at > by_steps.since).sum() >= _LEAST_EVEN_STEPS
+    if by_steps.step_factor >= _LEAST_ARENA_FACTOR or (is_long and is_many):
         trends.append(by_steps)
     if max(each.shape for each in trends) == Shape.LEVELLED and _keeps_time(step_at, rises, end):
         trends.append(_doubtful(rises[-2:].sum(), step_at[-3], step_at[-1]))
@@ -88,6 +95,7 @@ def judge_gpu_shape(at: Floats, live: Floats, floor: Floats) -> Trend:
     rises = np.diff(lasting(floor, live))
     is_step = (rises > 0) & (at[1:] < end)
     is_late = (at[1:] > (start + end) / 2) & (at[1:] < end)
+    is_convincing = (rises[at[1:] > (start + at[-1]) / 2] > 0).sum() >= _CONVINCING_LATE_STEPS
     step_at, rises = at[1:][is_step], rises[is_step]
     trends = [_by_windows(at, floor if loan else live)]
     if is_step[is_late].sum() > _MOST_STEPPING_SHARE * is_late.sum():
@@ -95,7 +103,11 @@ def judge_gpu_shape(at: Floats, live: Floats, floor: Floats) -> Trend:
             trends.append(_doubtful(rises.sum(), start, end))
     elif len(step_at):
         trends += _by_timing(step_at, rises, start, end)
-    trend = max(trends, key=lambda each: each.shape)
-    if at[-1] - start < _LEAST_COVERED_SHARE * at[-1]:
-        return replace(trend, shape=min(trend.shape, Shape.UNCLEAR))
-    return trend
+    is_covered = at[-1] - start >= _LEAST_COVERED_SHARE * at[-1]
+    trends = [
+        each
+        if is_covered and (is_convincing or each.in_steps)
+        else replace(each, shape=min(each.shape, Shape.UNCLEAR))
+        for each in trends
+    ]
+    return max(trends, key=lambda each: each.shape)

@@ -17,7 +17,7 @@ _HASTY_USED_SHARE = 0.3
 
 def _signs(finding: Finding) -> frozenset[int | str]:
     """A leak that only the counters or the GPU's driver see has no sites, and goes by its kind."""
-    return frozenset(finding.sites or [finding.kind])
+    return frozenset(finding.sites) if finding.sites else frozenset([finding.kind])
 
 
 @dataclass

@@ -64,7 +64,7 @@ class Driver:
         except ImportError:
             return _NO_BINDING
         # The old `pynvml` package has the same import name, and misreads newer drivers' lists.
-        if not hasattr(pynvml, "nvmlDeviceGetComputeRunningProcesses_v3"):
+        if not hasattr(pynvml, "nvmlDeviceGetMPSComputeRunningProcesses_v3"):
             return f"The installed pynvml is too old: uninstall it. {_NO_BINDING}"
         try:
             pynvml.nvmlInit()
@@ -88,10 +88,10 @@ class Driver:
     def _memory_by_pid(self, handle: object) -> dict[int, int | None]:
         """A process that is in several lists has its whole memory in each."""
         nvml = self._nvml
-        entries = nvml.nvmlDeviceGetComputeRunningProcesses(handle)
+        entries = nvml.nvmlDeviceGetComputeRunningProcesses_v3(handle)
         for query in (
-            nvml.nvmlDeviceGetGraphicsRunningProcesses,
-            nvml.nvmlDeviceGetMPSComputeRunningProcesses,
+            nvml.nvmlDeviceGetGraphicsRunningProcesses_v3,
+            nvml.nvmlDeviceGetMPSComputeRunningProcesses_v3,
         ):
             entries += self._optional(query, handle) or []
         entries.sort(key=lambda entry: entry.usedGpuMemory or 0)
