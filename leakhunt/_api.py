@@ -64,6 +64,7 @@ class _GateSettings(_SoakSettings, total=False):
     max_steady: _Amount
     max_fds: int
     max_threads: int
+    max_gpu: _Amount
     max_p99: Mapping[str, str]
     suppressions: _Path | Sequence[_Path]
     baseline: _Path
