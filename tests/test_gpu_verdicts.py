@@ -116,12 +116,13 @@ def test_gaps_in_the_readings_never_pass_a_budget():
     assert gated(run, peak_gpu_bytes=400 * MIB)["gpu"] == "failed"
 
 
-def test_recycled_workers_add_up_to_a_leak_but_their_one_offs_do_not():
+@pytest.mark.parametrize("readings", [15, 100])
+def test_recycled_workers_add_up_to_a_leak_but_their_caches_do_not(readings):
     def verdict(shape):
-        return judge(overlay([recorded(shape, seed) for seed in SEEDS])).verdict
+        return judge(overlay([recorded(shape, seed, readings) for seed in SEEDS])).verdict
 
     assert verdict(LEAKING["fast"][0]) == "leak"
-    assert verdict(HEALTHY["one step"]) == "bounded"
+    assert [name for name, shape in HEALTHY.items() if verdict(shape) == "leak"] == []
 
 
 def test_a_gpu_leak_needs_two_looks_of_its_own():

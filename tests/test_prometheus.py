@@ -55,11 +55,6 @@ CLEAN_SERVER = """
 """
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as taken:
-        return taken.getsockname()[1]
-
-
 def fetch(url):
     with OPENER.open(url, timeout=60) as reply:
         return reply.read()
@@ -117,9 +112,9 @@ def dashboard_queries():
 
 
 def test_prometheus_alerts_on_a_leaking_soak_and_not_on_a_clean_one(
-    start, write_scenario, tmp_path
+    start, write_scenario, tmp_path, free_port
 ):
-    leakhunt, port = (sys.executable, "-m", "leakhunt"), free_port()
+    leakhunt, port = (sys.executable, "-m", "leakhunt"), free_port
     options = ("--duration", "10m", "--metrics-port", 0)
     (tmp_path / "server.py").write_text(textwrap.dedent(CLEAN_SERVER))
     server = ("--url", f"http://127.0.0.1:{port}/", "--", sys.executable, "server.py", port)
@@ -201,6 +196,11 @@ def test_wrong_input_is_explained(cli, tmp_path, port, words):
     done = cli("run", "--metrics-port", port, "true")
     assert done.returncode == 2
     assert words in done.stderr
+
+
+def test_a_saved_run_has_nothing_to_serve(cli):
+    done = cli("gate", ROOT / "tests/stored/format-1", "--metrics-port", 0)
+    assert (done.returncode, "is a saved run" in done.stderr) == (2, True)
 
 
 def test_only_a_given_host_takes_it_beyond_loopback():

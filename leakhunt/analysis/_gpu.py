@@ -20,6 +20,9 @@ from leakhunt.record._result import Finding, Growth, RunResult
 
 # A steady leak that began within this share of the run may have begun at the same moment.
 _SAME_ONSET_SHARE = 0.15
+# A short life has few readings, but this many lives fill each other's gaps.
+_LEAST_POOLED_LIVES = 8
+_MOST_OVERLAID_READINGS = 200
 _USUAL_CAUSES = (
     "Look for tensors, OrtValues or IOBindings that are kept, results stored without .detach() "
     "or .cpu(), and a cudaMalloc with no cudaFree. For PyTorch, "
@@ -95,6 +98,8 @@ def add_gpu_growth(recording: Recording, run: RunResult) -> None:
     if trend.shape == Shape.GROWING:
         run.findings.append(_finding(recording, run, trend, history.devices))
         run.findings.sort(key=gravity, reverse=True)
+        if run.findings[0].kind == "gpu":
+            run.seconds_to_limit = None  # the host's, which would be read as this leak's
         return
     grown = live.max() - live[at <= max(at[0], START_UP_SHARE * at[-1])].max()
     growth = Growth(
@@ -122,8 +127,11 @@ def overlay_gpu(workers: Sequence[Recording], iterations: int) -> GpuHistory | N
     histories = [worker.gpu for worker in workers if worker.gpu]
     if not histories:
         return None
-    lead = max(histories, key=lambda each: len(each.readings))
-    at = [each.iteration for each in lead.readings if each.iteration < iterations]
+    longest = max(histories, key=lambda each: len(each.readings))
+    pooled = histories if len(histories) >= _LEAST_POOLED_LIVES else [longest]
+    ages = {each.iteration for history in pooled for each in history.readings}
+    at = sorted(age for age in ages if age < iterations)
+    at = at[:: 1 + len(at) // _MOST_OVERLAID_READINGS]
     readings = []
     for iteration, *found in zip(at, *(readings_at(each, at) for each in histories), strict=True):
         memory, floor, utilisation = (

@@ -41,7 +41,7 @@ class GpuTrail:
         self.memory: int | None = None  # as last read
         self._pid = pid
         self._tables = tables
-        self._has_loaded_driver = False
+        self._may_use_gpu = False
         self._look_due = 0.0
         self._survey: Survey | None = None
         self._counted_by = 0
@@ -51,19 +51,23 @@ class GpuTrail:
         self._taken = self._failed = 0
         self._problem: str | None = None
 
+    def _is_alive(self) -> bool:
+        return bool(_procfs.memory_status(self._pid).get("VmRSS"))
+
     def _look_for_driver(self) -> None:
         """Without it the process has no GPU memory, and an entry with its PID is another's."""
         now, cpu_seconds = time.monotonic(), time.thread_time()
         if now >= self._look_due:
             maps = _procfs.read_text(f"/proc/{self._pid}/maps")
-            self._has_loaded_driver = bool(_DRIVER_MAPPING.search(maps))
+            # Another user's process keeps its mappings to itself, and the driver's word must do.
+            self._may_use_gpu = bool(_DRIVER_MAPPING.search(maps)) if maps else self._is_alive()
             cost_seconds = time.thread_time() - cpu_seconds
             self._look_due = now + max(_LEAST_LOOK_SECONDS, _LOOK_COST_RATIO * cost_seconds)
 
     def follow(self) -> None:
-        if not self._has_loaded_driver and has_library():
+        if not self._may_use_gpu and has_library():
             self._look_for_driver()
-        if not self._has_loaded_driver:
+        if not self._may_use_gpu:
             return
         survey = shared_driver().survey()
         # Asked after the survey, which must not show what teardown has freed.
@@ -73,8 +77,8 @@ class GpuTrail:
 
     def _take(self, survey: Survey) -> None:
         devices = [each for each in survey.devices if self._pid in each.memory_by_pid]
-        if not (devices or self._devices or survey.problem):
-            return  # it has made no context yet
+        if not devices and not ((self._devices or survey.problem) and self._is_alive()):
+            return  # it has made no context yet, or it has ended
         amounts = [each.memory_by_pid[self._pid] for each in devices]
         self._devices |= dict.fromkeys(each.name for each in devices)
         shared_driver().lists_our_pids |= bool(devices)
@@ -105,10 +109,12 @@ class GpuTrail:
 
     def history(self, iterations: int, regions: Iterable[_procfs.Region]) -> GpuHistory | None:
         """Up to the last checkpoint. None for a process that uses no GPU."""
-        if not (self._has_loaded_driver or any(_DRIVER_MAPPING.search(r.path) for r in regions)):
+        if not (self._may_use_gpu or any(_DRIVER_MAPPING.search(r.path) for r in regions)):
             return None
+        driver = shared_driver()
         if not self._taken:
-            driver = shared_driver()
+            self._take(driver.survey())  # the soak may have been over before the first reading
+        if not self._taken:
             problem = driver.survey().problem
             if driver.lists_our_pids and not problem:
                 return None  # such as a server's master, which only imported the framework

@@ -23,6 +23,7 @@ from leakhunt.hunt._settings import (
     budgets_for,
     read_fields,
 )
+from leakhunt.record._folder import is_run_folder
 from leakhunt.report._junit import render_junit
 
 _COMMAND = "leakhunt.command"

@@ -14,6 +14,6 @@ function drawGpuCharts({ gpu }, draw) {
   return wanted.flatMap(([id, label, values, chart]) => {
     byId(id).hidden = !values?.some((value) => value !== null);
     if (byId(id).hidden) return [];
-    return [draw(id, [{ label, values, ...lineStyle(2) }], { title: label, ...chart })];
+    return [draw(id, [{ label, values, ...lineStyle(0) }], { title: label, ...chart })];
   });
 }
