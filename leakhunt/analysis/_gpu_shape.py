@@ -70,6 +70,13 @@ def _keeps_time(step_at: Floats, rises: Floats, end: float) -> bool:
     )
 
 
+def _is_arena(rises: Floats) -> bool:
+    factors = rises[-3:] / rises[-4:-1]
+    return bool(
+        factors.min() >= _LEAST_ARENA_FACTOR and factors.max() < _PACE_TOLERANCE * factors.min()
+    )
+
+
 def _by_timing(step_at: Floats, rises: Floats, start: float, end: float) -> list[Trend]:
     weight = np.minimum(rises / np.median(rises), _MOST_STEP_WEIGHT)
     trends = [Trend(Shape.LEVELLED, since=step_at[0], until=step_at[-1])]
@@ -79,7 +86,7 @@ def _by_timing(step_at: Floats, rises: Floats, start: float, end: float) -> list
     # A short stretch of any fade has even steps.
     is_long = by_steps.since < _EARLY_SHARE * end
     is_many = (step_at > by_steps.since).sum() >= _LEAST_EVEN_STEPS
-    if by_steps.step_factor >= _LEAST_ARENA_FACTOR or (is_long and is_many):
+    if by_steps.in_steps and (_is_arena(rises) or (is_long and is_many)):
         trends.append(by_steps)
     if max(each.shape for each in trends) == Shape.LEVELLED and _keeps_time(step_at, rises, end):
         trends.append(_doubtful(rises[-2:].sum(), step_at[-3], step_at[-1]))
