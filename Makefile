@@ -12,7 +12,7 @@ demo: .venv/installed $(PROBE)
 	-@$(BIN)/leakhunt allocators install jemalloc mimalloc >/dev/null
 	@$(BIN)/leakhunt demo $(ARGS)
 
-test: lint allocators test-tools .tools/pythons .tools/actionlint
+test: lint allocators test-tools .tools/pythons .tools/actionlint .tools/prometheus
 	$(BIN)/pytest -n 2 $(ARGS)
 
 soak: .venv/installed $(PROBE) allocators
@@ -77,6 +77,12 @@ $(PROBE): $(wildcard allocators/probe/*) allocators/build_probe.py | .venv/insta
 	elif conda=$$(command -v micromamba || command -v mamba || command -v conda); then \
 	  $$conda create -qy -p $(CURDIR)/$@ -c conda-forge actionlint shellcheck; \
 	else echo "Install actionlint, or micromamba to fetch it, and try again."; exit 2; fi
+
+# Unpacked and not installed, so that no service is started.
+.tools/prometheus:
+	apt-cache show prometheus >/dev/null 2>&1 || apt-get update -qq
+	mkdir -p .tools && cd .tools && apt-get download -qq prometheus
+	dpkg -x .tools/prometheus_*.deb $@ && rm .tools/prometheus_*.deb
 
 clean:
 	rm -rf .venv .tools allocators/build

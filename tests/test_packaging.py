@@ -14,7 +14,8 @@ from leakhunt.cli._main import command_line
 ROOT = Path(__file__).parents[1]
 SOAK_FLAGS = (
     "--allocator --iterations --duration --warmup --python --threads --repeat --env "
-    "--memory-limit --stall-timeout --tracemalloc --memray --out --json --input --check-finite"
+    "--memory-limit --stall-timeout --tracemalloc --memray --out --json --input --check-finite "
+    "--metrics-port"
 )
 TRAFFIC_FLAGS = "--url --method --header --concurrency --ready-timeout"
 SIDE_FLAGS = " ".join(
@@ -25,9 +26,9 @@ SIDE_FLAGS = " ".join(
 PROMISED_FLAGS = {
     "soak": SOAK_FLAGS,
     "gate": f"{SOAK_FLAGS} {TRAFFIC_FLAGS} --max-leak --max-peak --junit --max-steady --max-fds "
-    "--max-threads --max-p99 --suppressions --baseline",
+    "--max-threads --max-p99 --suppressions --baseline --max-gpu",
     "run": f"{TRAFFIC_FLAGS} --allocator --iterations --duration --warmup --env --memory-limit "
-    "--input --out --json",
+    "--input --out --json --metrics-port",
     "compare": f"{SIDE_FLAGS} --margin --pairs --iterations --warmup --cores --one-at-a-time "
     "--stall-timeout --out --json",
     "bisect": "--package --good --bad --with -r --max-peak --python --allocator --out --json "

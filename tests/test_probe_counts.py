@@ -110,7 +110,7 @@ def test_latency_can_be_read_while_the_target_writes_it(tmp_path):
     with subprocess.Popen([sys.executable, "-c", writer, path], stdout=subprocess.PIPE) as process:
         try:
             process.stdout.readline()
-            readings = [Tables(path).latency(dense=False) for _ in range(1000)]
+            readings = [Tables(path).latency({2: "step"}, dense=False) for _ in range(1000)]
         finally:
             process.kill()
     assert all(

@@ -61,7 +61,7 @@ def test_a_long_history_is_thinned_evenly_and_keeps_its_floors():
         checkpoint["iteration"] = 10 * window
         floor = 0 if window == 1234 else window
         history.add(checkpoint[0], {7: Level(window, 1, floor, 0)})
-    at = history.to_record(0).iteration
+    at = history.to_record(0, {}).iteration
     assert (len(at), at[0], at[-1]) == (MOST_CHECKPOINTS, 0, 29_990)
     assert np.diff(at).max() < 0.02 * at[-1]
     levels = history.site_levels()[7]

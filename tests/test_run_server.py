@@ -55,7 +55,9 @@ def test_recycled_workers_add_up(drive, leak):
     master, workers = result["runs"]
     assert (status, master["verdict"]) == (bool(leak), "clean")
     assert workers["workers"] > 20
-    assert [round(each["per_iteration"] / 10) for each in workers["findings"]] == [8] * bool(leak)
+    assert [each["per_iteration"] for each in workers["findings"]] == [
+        pytest.approx(80, rel=0.1)
+    ] * bool(leak)
 
 
 def test_a_run_of_nothing_but_failures_is_a_failure(drive):

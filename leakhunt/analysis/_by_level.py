@@ -44,7 +44,9 @@ def _levelled(at: Floats, live: Floats, floor: Floats) -> Trend:
         return FLAT
     # Sampling noise makes a plateau set a new record now and then.
     plateau = min(float(high[-1]), max(float(np.median(live[-len(live) // 4 :])), 0.9 * high[-1]))
-    until = float(at[np.argmax(high >= early + 0.97 * (plateau - early))])
+    noise = min(2 * float(np.std(live[-len(live) // 4 :])), 0.15 * (plateau - early))
+    reached = plateau - max(0.03 * (plateau - early), noise)
+    until = float(at[np.argmax(high >= reached)])
     return Trend(Shape.LEVELLED, since=float(at[np.argmax(high > high[0])]), until=until)
 
 

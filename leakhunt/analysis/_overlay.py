@@ -7,6 +7,7 @@ start-ups coincide, and a leak too slow to show in one life has all their eviden
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,50 @@ def _key(recording: Recording, site: Site) -> _Key:
 def _site_id(key: _Key) -> int:
     """The same whichever workers are included, so that two looks can find the same leak."""
     return zlib.crc32(repr(key).encode())
+
+
+def _outer_frames(worker: Recording) -> list[int]:
+    """Those that all of its main thread's work has in common."""
+    stacks = [
+        site.stack
+        for site in worker.sites
+        if site.stack and max(site.survivors.iteration, default=0) >= 0
+    ]
+    roots = Counter(stack[0] for stack in stacks).most_common(1)
+    columns = zip(*(stack for stack in stacks if stack[0] == roots[0][0]), strict=False)
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+
+
+def _from_their_fork(workers: Sequence[Recording]) -> list[Recording]:
+    """A master starts its first workers from one line, and replaces them from another."""
+    outers = [_outer_frames(worker) for worker in workers]
+    frames = [
+        [worker.frames[at] for at in outer] for worker, outer in zip(workers, outers, strict=True)
+    ]
+    anchor = next(
+        (each for each in reversed(frames[0]) if all(each in other for other in frames)), None
+    )
+    if anchor is None:
+        return list(workers)
+    paths = [each[: each.index(anchor)] for each in frames]
+    kept = len(
+        list(
+            takewhile(
+                lambda column: len(set(column)) == 1, zip(*map(reversed, paths), strict=False)
+            )
+        )
+    )
+    trimmed = []
+    for worker, outer, path in zip(workers, outers, paths, strict=True):
+        above = outer[: len(path) - kept]
+        sites = [
+            replace(site, stack=site.stack[len(above) :])
+            if site.stack[: len(above)] == above
+            else site
+            for site in worker.sites
+        ]
+        trimmed.append(replace(worker, sites=sites))
+    return trimmed
 
 
 class _Overlay:
@@ -127,6 +172,7 @@ class _Overlay:
 
 def overlay(workers: Sequence[Recording]) -> Recording:
     """It is as long as the shortest of them, and bears the first one's identity."""
+    workers = _from_their_fork(workers)
     parts: dict[_Key, list[tuple[Recording, Site]]] = defaultdict(list)
     for worker in workers:
         for site in worker.sites:
