@@ -5,6 +5,8 @@ BIN := .venv/bin
 PROBE := allocators/build/libleakhunt-probe.so
 C_SOURCES := $(wildcard allocators/probe/*.[ch] soak/*.cpp tests/native/*.c* tests/programs/*.c)
 export ORT_DISABLE_TELEMETRY := 1
+# The tests start hundreds of interpreters, which would each compile all that they import.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: soak soak-nightly demo test lint format bench allocators test-tools clean
 
