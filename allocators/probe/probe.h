@@ -274,7 +274,9 @@ void sum_slots(struct count *totals);
 void start_held_bytes(void);
 int64_t allocator_held_bytes(bool is_forced);
 EXPORT void leakhunt_hook_python(void);
+bool are_python_hooks_in_place(void);
 void start_python_heap(void);
+extern bool has_lost_python_hooks;  // to Python's debug allocators
 void restart_small_countdowns(void);
 int64_t count_pymalloc(struct count *classes);  // returns the bytes of pools in use so far
 void start_mappings(void);

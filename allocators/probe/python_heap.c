@@ -239,6 +239,13 @@ EXPORT void leakhunt_hook_python(void) {
   }
 }
 
+bool are_python_hooks_in_place(void) {
+  void (*get)(int, struct python_allocator *) = dlsym(RTLD_DEFAULT, "PyMem_GetAllocator");
+  struct python_allocator installed;
+  get(DOMAIN_RAW, &installed);
+  return installed.malloc == raw_malloc;
+}
+
 // Runs before the interpreter starts, so that no arena and no large object is missed.
 void start_python_heap(void) {
   void (*get)(struct arena_allocator *) = dlsym(RTLD_DEFAULT, "PyObject_GetArenaAllocator");

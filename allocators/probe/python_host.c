@@ -47,6 +47,8 @@ enum { FILE_INPUT = 257, OLDEST_MINOR = 10, NEWEST_MINOR = 14 };
 #define DECLARE(result, name, ...) static result (*name)(__VA_ARGS__);
 PYTHON_FUNCTIONS(DECLARE)
 
+bool has_lost_python_hooks;
+
 static int minor_version;
 static bool awaits_python, is_adopted;
 static struct span interpreter_code;
@@ -135,6 +137,7 @@ static int adopt(void *unused) {
   PyErr_Clear();
   const char *allocator = getenv("PYTHONMALLOC");
   if (allocator && *allocator && !strstr(allocator, "debug")) leakhunt_hook_python();
+  shared->header.lost_python_hooks = has_lost_python_hooks = !are_python_hooks_in_place();
   leakhunt_read_python_frames(minor_version);
   STORE(is_adopted, true);
   __atomic_store_n(&host.is_usable, true, __ATOMIC_RELEASE);

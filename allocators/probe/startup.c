@@ -152,6 +152,7 @@ static void start_tables(void) {
   restart_small_countdowns();
   shared->header.parent_pid = getppid();
   shared->header.hooks_python = interpreter_address != 0;
+  shared->header.lost_python_hooks = has_lost_python_hooks;
   journal_facts();
   journal_command();
 }

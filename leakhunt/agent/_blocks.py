@@ -55,6 +55,14 @@ class BlockReader:
                 return start, kind
         return None
 
+    def still_points(self, location: int, address: int, size_bytes: int) -> bool:
+        """A stale pointer's memory may since have become an object of the inspection's own."""
+        try:
+            (value,) = struct.unpack("Q", os.pread(self._memory, 8, location))
+        except (OSError, struct.error):
+            return False
+        return bool(address <= value < address + size_bytes)
+
     def object_around(self, location: int) -> int | None:
         """The reachable object, if any, that has a field at this address."""
         after = bisect.bisect_right(self._addresses, location)

@@ -112,7 +112,12 @@ class _Inspector:
                 arena_sites |= sites
             # One that the walk missed may hang from an object that hides it from the collector.
             if found is None or found[0] not in reachable:
-                owner = next(filter(None, map(self.reader.object_around, pointer_locations)), None)
+                live = (
+                    at
+                    for at in pointer_locations
+                    if self.reader.still_points(at, address, size_bytes)
+                )
+                owner = next(filter(None, map(self.reader.object_around, live)), None)
                 found = (owner, type(reachable[owner])) if owner else found
             if found:
                 owners.append(found)

@@ -23,7 +23,7 @@ def _notes(launch: Launch, recordings: list[Recording]) -> list[str]:
 
 def describe_command(launch: Launch, recordings: list[Recording]) -> CommandResult:
     readings = launch.readings
-    late = [each.pss for each in readings if each.seconds >= 0.75 * readings[-1].seconds]
+    late = [each for each in readings if each.seconds >= 0.75 * readings[-1].seconds]
     return CommandResult(
         allocator=launch.allocator,
         status=launch.status or "interrupted",
@@ -31,8 +31,8 @@ def describe_command(launch: Launch, recordings: list[Recording]) -> CommandResu
         exit_status=launch.exit_status,
         peak_pss=launch.peak_pss,
         peak_gpu=launch.peak_gpu,
-        steady_pss=int(statistics.median(late or [0])),
-        rss=readings[-1].rss if readings else 0,
+        steady_pss=int(statistics.median([each.pss for each in late] or [0])),
+        rss=int(statistics.median([each.rss for each in late] or [0])),
         cgroup=readings[-1].cgroup if readings else None,
         requests=launch.requests,
         processes_seen=launch.processes_seen,
@@ -45,4 +45,4 @@ def process_label(run: RunResult) -> str:
     """Such as `gunicorn worker 4711`. Empty for a scenario."""
     if not run.name:
         return ""
-    return f"{run.name}s, recycled" if run.workers > 1 else f"{run.name} {run.pid}"
+    return f"{run.name}, mean of {run.workers}" if run.workers > 1 else f"{run.name} {run.pid}"

@@ -22,7 +22,7 @@ _LEAST_SHARE_OF_SIBLING = 0.1
 
 @dataclass
 class Family:
-    """Processes that run one command line, and count their iterations alike."""
+    """Processes that run one command line but for its numbers, and count their iterations alike."""
 
     is_of_workers: bool
     retired: list[Recording] = field(default_factory=list)
@@ -51,10 +51,13 @@ def _stands_alone(recording: Recording, longest: int, run_seconds: float) -> boo
 
 
 def _together(
-    family: Family, siblings: list[Recording]
+    family: Family, siblings: list[Recording], run_seconds: float
 ) -> tuple[Recording | None, list[Recording]]:
     """The recycled workers as one, and those of the siblings that it does not stand for."""
     if not family.is_of_workers or len(family.retired) < _LEAST_RETIRED:
+        return None, siblings
+    # Workers that end along with their pool were not recycled.
+    if all(2 * max(each.history.seconds, default=0) > run_seconds for each in family.retired):
         return None, siblings
     usual = statistics.median(map(length_of, family.retired))
     elders = [each for each in siblings if length_of(each) > _ELDER_FACTOR * usual]
@@ -76,7 +79,7 @@ def choose_recordings(
     family: Family, living: list[Recording], run_seconds: float
 ) -> tuple[list[Recording], Counter[str]]:
     """Those to judge, and how many of each name were too brief for that."""
-    merged, others = _together(family, [*family.retired, *living])
+    merged, others = _together(family, [*family.retired, *living], run_seconds)
     longest = max(map(length_of, others), default=0)
     alone = [each for each in others if _stands_alone(each, longest, run_seconds)]
     brief = Counter(each.name for each in others) - Counter(each.name for each in alone)

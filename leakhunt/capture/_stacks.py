@@ -73,10 +73,9 @@ class StackReader:
         if name.startswith(_CALL_MACHINERY):
             return ()
         function, start = library.function_at(offset)
+        is_own = is_program and library.debug_file is not None
         label = function or f"{name}+{start:#x}"
-        return (
-            Frame(label, library=name, offset=start, build_id=library.build_id, own=is_program),
-        )
+        return (Frame(label, library=name, offset=start, build_id=library.build_id, own=is_own),)
 
     def stack_of(self, site: int) -> list[Frame]:
         """Outermost first, without the interpreter's frames or leakhunt's."""

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import re
 import time
 from collections.abc import Callable
 
@@ -57,7 +58,9 @@ class Census:
         self._folders: collections.Counter[int] = collections.Counter()
 
     def _family(self, member: Member) -> Family:
-        key = tuple(member.recording.command), member.is_forked, member.counted_by
+        # Workers' command lines differ in their numbers, of descriptors or of their own.
+        words = tuple(re.sub(r"\d+", "", word) for word in member.recording.command)
+        key = words, member.is_forked, member.counted_by
         is_worker = (
             member.is_forked or member.is_python or member.counted_by in ("marks", "own-requests")
         )

@@ -24,6 +24,10 @@ from leakhunt.record._recording import Recording
 # A program frees what it held as it winds down, so a reading from just before that is kept.
 _LEAST_READING_SECONDS = 0.1
 _WIND_DOWN_SHARE = 0.03
+_DEBUG_ALLOCATORS = (
+    "Python's own debugging of memory was on (-X dev, PYTHONMALLOC=debug or tracemalloc), so its "
+    "objects are larger, and may have no line or show as native. Run it without."
+)
 
 
 class Member:
@@ -133,6 +137,8 @@ class Member:
 
     def last_recording(self, has_ended_by_itself: bool) -> Recording:
         self._read()
+        if self.tables.header("lost_python_hooks"):
+            self.recording.notes.append(_DEBUG_ALLOCATORS)
         last = fill_with_source_lines(self._recorder, self.recording)
         if not (has_ended_by_itself and self.is_measured and self._earlier) or judge(last).findings:
             return last

@@ -36,7 +36,8 @@ def process_name(command: Sequence[str]) -> str:
     )
     for before, word in zip(command, arguments if takes_value else (), strict=False):
         if before == "-c":
-            return f"{name} -c"
+            module = re.match(r"from (multiprocessing\.\w+) import", word)
+            return module[1] if module else f"{name} -c"
         if takes_value and not word.startswith("-") and before not in takes_value:
             return os.path.basename(word)
     return name

@@ -161,7 +161,7 @@ class CommandResult(Struct, kw_only=True):
     exit_status: int | None  # the command's own; negative for a signal
     peak_pss: int  # each shared page counted once
     steady_pss: int  # the median over the last quarter of the run
-    rss: int  # at the end, summed over the processes
+    rss: int  # the same, of the sum over its processes
     cgroup: CgroupReading | None  # at the end. It counts leakhunt too
     requests: Requests | None
     processes_seen: int

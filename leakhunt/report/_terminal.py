@@ -77,7 +77,7 @@ def _frame_line(frame: Frame) -> Text:
 
 def _stack(finding: Finding) -> RenderableType | None:
     stack, place = finding.stack, finding.place
-    own = max((at for at, frame in enumerate(stack) if frame.own), default=-1)
+    own = max((at for at, frame in enumerate(stack) if frame.own and frame.line), default=-1)
     lines = [_frame_line(frame) for frame in stack[: max(own, 0)] if frame.own][-_CALLERS_SHOWN:]
     if place:
         shown = os.path.relpath(place.file)
