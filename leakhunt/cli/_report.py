@@ -49,8 +49,8 @@ def _other_run(folder: Path) -> OtherRun:
 @click.option(
     "--process",
     metavar="NAME",
-    help="An allocator, a repeat such as jemalloc#2, or a pid. "
-    "Default: the first with the run's verdict.",
+    help="An allocator, a repeat such as jemalloc#2, a pid, a process's name, or several with "
+    "commas between. Default: the one with the run's verdict.",
 )
 @click.option(
     "--view",

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from leakhunt.analysis._series import Series, exact_total, floats
+from leakhunt.record._axis import TICKS_PER_SECOND, Axis, axis_of
 from leakhunt.record._recording import Recording
 from leakhunt.record._result import Finding, Growth
+from leakhunt.record._units import format_number
 from leakhunt.report._gpu import gpu_timeline_of
 from leakhunt.report._profile import UNIT_OF, Unit
 from leakhunt.report._timeline import whole
@@ -36,7 +38,7 @@ class Evidence:
     reading: str
 
 
-def _read_ages(survivors: list[int], edges: list[int], found: Finding | Growth) -> str:
+def _read_ages(survivors: list[int], edges: list[int], found: Finding | Growth, axis: Axis) -> str:
     occupied = [index for index, count in enumerate(survivors) if count]
     if not occupied:
         if found.sites:
@@ -58,6 +60,9 @@ def _read_ages(survivors: list[int], edges: list[int], found: Finding | Growth) 
         )
     first, last = edges[occupied[0]], edges[occupied[-1] + 1]
     dates = f"All survivors date from iterations {first:,} to {last:,}"
+    if axis.is_clock:
+        until = format_number(last / TICKS_PER_SECOND)
+        dates = f"All survivors date from {axis.moment(first)} to {until}"
     if isinstance(found, Finding):
         return f"{dates}, in {len(occupied)} of {len(survivors)} periods."
     return f"{dates}. A leak would leave some from every period."
@@ -87,5 +92,5 @@ def evidence_for(recording: Recording, found: Finding | Growth) -> Evidence:
         offset = float(np.mean(np.interp(grid, at, live) - found.per_iteration * grid))
         fit = Fit(since, found.per_iteration, offset)
     survivors, period_edges = whole(counts), whole(edges)
-    reading = _read_ages(survivors, period_edges, found)
+    reading = _read_ages(survivors, period_edges, found, axis_of(recording))
     return Evidence(unit, whole(live), fit, period_edges, survivors, reading)

@@ -1,12 +1,14 @@
 """What the page and the Markdown both say, before either marks it up."""
 
+import re
 import shlex
 import textwrap
 from dataclasses import dataclass
 
 from leakhunt.record._axis import axis_of
+from leakhunt.record._names import short_path
 from leakhunt.record._recording import Frame, Manifest, Recording
-from leakhunt.record._result import AllocatorChoice, Finding, Place, RunResult, Spread
+from leakhunt.record._result import Finding, Place, Result, RunResult, Spread
 from leakhunt.record._units import MIB, format_duration, format_number, format_size
 from leakhunt.report._text import held_by_text, plain
 
@@ -14,6 +16,7 @@ Facts = list[tuple[str, str]]
 
 _CONTEXT_LINES = 3
 _TYPES_SHOWN = 4
+_LONGEST_TITLE = 72
 _NOTABLE_PEAK_FACTOR = 1.25
 _NOTABLE_PEAK_BYTES = 32 * MIB
 
@@ -26,6 +29,14 @@ class Table:
 
 def _present(facts: list[tuple[str, str | None]]) -> Facts:
     return [(name, value) for name, value in facts if value]
+
+
+def title_of(result: Result) -> str:
+    """A scenario's name, or a command line on one short line and without its paths' folders."""
+    if not any(run.name for run in result.runs):
+        return short_path(result.scenario)
+    line = " ".join(re.sub(r"(?<!\S)/\S*/(?=\S)", "", result.scenario).split())
+    return line if len(line) <= _LONGEST_TITLE else line[: _LONGEST_TITLE - 1] + "…"
 
 
 def source_context(recording: Recording, place: Place) -> list[tuple[int, str]]:
@@ -62,6 +73,12 @@ def finding_facts(finding: Finding) -> Facts:
     )
 
 
+def ending_of(result: Result, run: RunResult) -> RunResult:
+    """The run that tells how this one ended: a command's failure is filed under one process."""
+    failed = (each for each in result.runs if each.failure and each.allocator == run.allocator)
+    return next(failed, run) if run.name else run
+
+
 def failure_text(result: RunResult) -> str | None:
     """One sentence, for a run that did not complete."""
     if result.status == "completed":
@@ -69,7 +86,8 @@ def failure_text(result: RunResult) -> str | None:
     text = result.stop_reason or result.status
     if failure := result.failure:
         text += f" in {failure.stage}" if failure.stage else ""
-        text += f", at iteration {failure.iteration:,}" if failure.iteration is not None else ""
+        if failure.iteration is not None:
+            text += f", at {axis_of(result).moment(failure.iteration)}"
     return f"{text[:1].upper()}{text[1:]}."
 
 
@@ -91,12 +109,15 @@ def peak_stands_out(result: RunResult) -> bool:
     )
 
 
+def counted_noun(result: RunResult) -> str:
+    return "requests" if "requests" in result.counted_by else "iterations"
+
+
 def extent_text(result: RunResult) -> str:
     seconds = format_duration(result.seconds)
     if axis_of(result).is_clock:
         return seconds
-    noun = "requests" if "requests" in result.counted_by else "iterations"
-    return f"{result.iterations:,} {noun} in {seconds}"
+    return f"{result.iterations:,} {counted_noun(result)} in {seconds}"
 
 
 def repeating_command(manifest: Manifest) -> str:
@@ -109,6 +130,7 @@ def environment_facts(manifest: Manifest, recording: Recording) -> Facts:
     packages = sorted(recording.packages.items(), key=lambda each: each[0].lower())
     return _present(
         [
+            ("Command", shlex.join(recording.command)),
             ("Python", recording.python_version),
             ("Packages", ", ".join(f"{name} {version}" for name, version in packages)),
             ("Allocator", recording.allocator + library),
@@ -133,7 +155,10 @@ def latency_table(result: RunResult) -> Table:
     )
 
 
-def allocator_table(choice: AllocatorChoice) -> Table:
+def allocator_table(result: Result) -> Table:
+    """A command's figures are of its whole tree, and its speed is known only if it was driven."""
+    choice = result.allocators
+    assert choice is not None
     formats = (format_size, format_size, format_size, format_number, format_duration)
     rows = []
     for row in choice.rows:
@@ -144,5 +169,8 @@ def allocator_table(choice: AllocatorChoice) -> Table:
             low, high = show(spread.low), show(spread.high)
             cells.append(show(spread.median) + (f" ({low} to {high})" if low != high else ""))
         rows.append(cells)
-    headings = ["Allocator", "Runs", "Steady RSS", "Peak RSS", "Slack", "Iterations/s", "p99"]
-    return Table(headings, rows)
+    memory, counted = ("PSS", "Requests") if result.commands else ("RSS", "Iterations")
+    headings = ["Allocator", "Runs", f"Steady {memory}", f"Peak {memory}", "Slack"]
+    if not result.commands or any(each.requests for each in result.commands):
+        headings += [f"{counted}/s", "p99"]
+    return Table(headings, [row[: len(headings)] for row in rows])

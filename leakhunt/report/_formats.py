@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Literal
 
 from leakhunt._errors import UsageError
-from leakhunt.record._names import short_path
 from leakhunt.record._recording import Run
 from leakhunt.record._result import Result
 from leakhunt.report._csv import render_stacks_csv, render_timeline_csv
+from leakhunt.report._facts import title_of
 from leakhunt.report._folded import render_folded
 from leakhunt.report._html import Baseline, render_html
 from leakhunt.report._json import render_json
@@ -19,7 +19,7 @@ from leakhunt.report._pprof import render_pprof
 from leakhunt.report._processes import (
     Process,
     counterpart,
-    find_process,
+    find_processes,
     lead_process,
     processes_of,
 )
@@ -27,6 +27,7 @@ from leakhunt.report._profile import VIEW_TITLES, Profile, Unit, View, profile_o
 from leakhunt.report._samples import Samples, difference_of, samples_of
 from leakhunt.report._speedscope import render_speedscope
 from leakhunt.report._svg import render_svg
+from leakhunt.report._tree_text import tree_lines
 
 Option = Literal["process", "view", "unit", "against", "timeline"]
 
@@ -57,27 +58,27 @@ class Request:
 
     @cached_property
     def process(self) -> Process:
-        if self.process_name is None:
-            return lead_process(self.processes, self.result)
-        return find_process(self.processes, self.process_name)
+        return lead_process(self.chosen_processes)
 
     @property
     def chosen_processes(self) -> list[Process]:
         """For a format that can hold them all."""
-        return self.processes if self.process_name is None else [self.process]
+        name = self.process_name
+        return self.processes if name is None else find_processes(self.processes, name)
 
     @cached_property
     def baseline(self) -> Baseline | None:
         name = self.against_process_name
         if self.against:
             others = processes_of(self.against.run, self.against.result)
-            chosen = find_process(others, name) if name else counterpart(self.process, others)
-            return Baseline(chosen, self.against.name, others)
+            named = find_processes(others, name) if name else others
+            return Baseline(counterpart(self.process, named), self.against.name, others)
         if name is None:
             return None
-        if (chosen := find_process(self.processes, name)) is self.process:
+        named = [each for each in find_processes(self.processes, name) if each is not self.process]
+        if not named:
             raise UsageError(f"{name} would be compared with itself. Name another with --process.")
-        return Baseline(chosen, "", [])
+        return Baseline(counterpart(self.process, named), "", [])
 
     @cached_property
     def profiles(self) -> list[Profile]:
@@ -110,7 +111,8 @@ def _markdown(request: Request) -> str:
 
 
 def _pprof(request: Request) -> bytes:
-    return render_pprof(request.profiles[0], request.view, request.unit)
+    comments = tree_lines(request.result, request.process.result.allocator)
+    return render_pprof(request.profiles[0], request.view, request.unit, comments)
 
 
 def _speedscope(request: Request) -> str:
@@ -118,17 +120,19 @@ def _speedscope(request: Request) -> str:
     profiles = map(profile_of, request.chosen_processes)
     views = [samples_of(each, view, request.unit) for each in profiles for view in VIEW_TITLES]
     others = [each for each in views if each.samples and each.title != first.title]
-    return render_speedscope([first, *others], short_path(request.result.scenario))
+    return render_speedscope([first, *others], title_of(request.result))
 
 
 def _csv(request: Request) -> str:
     if request.timeline:
-        return render_timeline_csv(request.chosen_processes)
+        allocators = {each.result.allocator for each in request.chosen_processes}
+        launches = [each for each in request.run.manifest.launches if each.allocator in allocators]
+        return render_timeline_csv(request.chosen_processes, launches)
     return render_stacks_csv([profile_of(each) for each in request.chosen_processes])
 
 
 def _svg(request: Request) -> str:
-    return render_svg(request.samples(), short_path(request.result.scenario))
+    return render_svg(request.samples(), title_of(request.result))
 
 
 @dataclass(frozen=True)

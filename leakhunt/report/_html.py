@@ -12,21 +12,24 @@ from markupsafe import Markup
 
 from leakhunt.analysis._advice import KIND_NAMES, where
 from leakhunt.analysis._outputs import gravest_output_checks, output_label
+from leakhunt.record._axis import TICKS_PER_SECOND
 from leakhunt.record._names import short_function, short_path
 from leakhunt.record._recording import Run
 from leakhunt.record._result import Finding, Growth, Result
 from leakhunt.record._units import format_amount, format_duration, format_size
 from leakhunt.report import _facts as facts
 from leakhunt.report import _gate_text as gate_text
+from leakhunt.report._command_text import command_facts, process_table
 from leakhunt.report._evidence import Evidence, evidence_for
 from leakhunt.report._gpu import gpu_text
 from leakhunt.report._markdown import render_markdown
 from leakhunt.report._names import frame_kind
 from leakhunt.report._page_data import StackTable, process_data
-from leakhunt.report._processes import Process, lead_process, processes_of
+from leakhunt.report._processes import Process, counterpart, lead_process, overlaid, processes_of
 from leakhunt.report._profile import UNIT_OF, VIEW_TITLES, profile_of
 from leakhunt.report._text import frame_position, interval_text, plain
 from leakhunt.report._timeline import PART_NAMES
+from leakhunt.report._tree_timeline import tree_timeline_of
 
 _HERE = Path(__file__).parent
 # Later rules win, and page.css ends with those for narrow screens.
@@ -39,6 +42,7 @@ _SCRIPTS = (
     "page/evidence.js",
     "page/timeline.js",
     "page/gpu.js",
+    "page/tree.js",
     "page/stacks.js",
     "page/flame.js",
     "page/explorer.js",
@@ -102,6 +106,8 @@ def _templates() -> jinja2.Environment:
         facts=facts,
         gate_text=gate_text,
         gpu_text=gpu_text,
+        command_facts=command_facts,
+        process_table=process_table,
         amount=format_amount,
         where=where,
         gravest_output_checks=gravest_output_checks,
@@ -130,26 +136,41 @@ def _position(process: Process, processes: list[Process]) -> int:
     return next(at for at, each in enumerate(processes) if each.recording is process.recording)
 
 
+def _compared_with(process: Process, shown: Process, baseline: Baseline) -> Process:
+    """The baseline was chosen for the process that the page opens on."""
+    if process.recording is shown.recording:
+        return baseline.process
+    if baseline.other_run:
+        return counterpart(process, baseline.other_run)
+    return shown if process.recording is baseline.process.recording else baseline.process
+
+
 def render_html(
     run: Run, result: Result, shown: Process | None = None, baseline: Baseline | None = None
 ) -> str:
     processes = processes_of(run, result)
-    first = _position(shown or lead_process(processes, result), processes)
+    shown = shown or lead_process(processes)
+    first = _position(shown, processes)
     cards = [_cards(each) for each in processes]
     stacks = StackTable()
     drawn = [process_data(profile_of(each), each.label, stacks) for each in processes]
-    against = None
+    other_run = baseline.other_run if baseline else []
+    everyone = [*processes, *other_run]
+    for process, numbers in zip(processes, drawn, strict=True):
+        others = overlaid(process, processes, other_run)
+        numbers["overlaid"] = [_position(each, everyone) for each in others]
+        if baseline:
+            numbers["against"] = _position(_compared_with(process, shown, baseline), everyone)
     if baseline:
-        against = _position(baseline.process, [*processes, *baseline.other_run])
         drawn += [
             process_data(profile_of(each), f"{baseline.other_run_name}: {each.label}", stacks)
             for each in baseline.other_run
         ]
     data = {
         "processes": drawn,
-        "ownProcesses": len(processes),
+        "trees": [tree_timeline_of(launch) for launch in run.manifest.launches],
+        "ticksPerSecond": TICKS_PER_SECOND,
         "first": first,
-        "against": against,
         "evidence": [[card.evidence for card in each] for each in cards],
         "partNames": PART_NAMES,
         "unitOfKind": UNIT_OF,
@@ -158,6 +179,13 @@ def render_html(
     script = _joined(_SCRIPTS)
     page = _templates().get_template("report.html")
     return page.render(
+        title=facts.title_of(result),
+        members={
+            command.allocator: [
+                at for at, each in enumerate(result.runs) if each.allocator == command.allocator
+            ]
+            for command in result.commands
+        },
         manifest=run.manifest,
         result=result,
         processes=processes,

@@ -5,11 +5,13 @@ from collections.abc import Iterable, Iterator
 
 from leakhunt.analysis._advice import KIND_NAMES, where
 from leakhunt.analysis._outputs import gravest_output_checks, output_label
+from leakhunt.record._launch import Launch
 from leakhunt.record._names import short_path
 from leakhunt.record._recording import Manifest, Recording
-from leakhunt.record._result import AllocatorChoice, Finding, Gate, Result, RunResult
+from leakhunt.record._result import Finding, Gate, Result, RunResult
 from leakhunt.record._units import format_amount, format_size
 from leakhunt.report import _facts as facts
+from leakhunt.report._command_text import command_facts, process_table, verdict_text
 from leakhunt.report._gate_text import (
     check_text,
     failing_leaks,
@@ -22,11 +24,13 @@ from leakhunt.report._names import full_label
 from leakhunt.report._processes import Process
 from leakhunt.report._text import limit_text, plain, rate_text
 from leakhunt.report._timeline import PART_NAMES
+from leakhunt.report._tree_timeline import tree_table
 
 # A tracker refuses a long report, and nobody reads one.
 _FINDINGS_SHOWN = 5
 _OTHERS_SHOWN = 5
 _FRAMES_SHOWN = 40
+_PROCESSES_SHOWN = 20
 
 # An underscore inside a word is not emphasis, and escaping it would litter every function's name.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])")
@@ -117,17 +121,39 @@ def _measurements(result: RunResult) -> Iterator[str]:
         yield _table(facts.latency_table(result))
 
 
-def _allocators(processes: list[Process], choice: AllocatorChoice | None) -> Iterator[str]:
-    yield "### Under each allocator"
+def _trees(result: Result, launches: list[Launch]) -> Iterator[str]:
+    for command in result.commands:
+        under = f" under {command.allocator}" if len(result.commands) > 1 else ""
+        yield f"### {_prose(f'Processes{under}')}"
+        table = process_table(result, command.allocator)
+        if (hidden := len(table.rows) - _PROCESSES_SHOWN) > 0:
+            leaking_first = sorted(table.rows, key=lambda row: not row[-1])
+            yield _table(facts.Table(table.headings, leaking_first[:_PROCESSES_SHOWN]))
+            yield f"{hidden} more are left out."
+        else:
+            yield _table(table)
+        if pairs := command_facts(command):
+            yield _bullets(pairs)
+        for launch in launches:
+            if launch.allocator == command.allocator and len(launch.readings) > 1:
+                yield _table(tree_table(launch))
+
+
+def _verdicts_by_allocator(processes: list[Process]) -> str:
     rows = []
     for each in processes:
         top = each.result.findings[0] if each.result.findings else None
-        status = "" if each.result.status == "completed" else f" ({each.result.status})"
         leak = format_amount(top.kind, top.per_iteration) + where(top) if top else ""
-        rows.append([each.label, each.result.verdict + status, leak, format_size(each.result.rss)])
-    yield _table(facts.Table(["Allocator", "Verdict", "Leak an iteration", "RSS"], rows))
-    if choice:
-        yield _table(facts.allocator_table(choice))
+        rows.append([each.label, verdict_text(each.result), leak, format_size(each.result.rss)])
+    return _table(facts.Table(["Allocator", "Verdict", "Leak an iteration", "RSS"], rows))
+
+
+def _allocators(processes: list[Process], result: Result) -> Iterator[str]:
+    yield "### Under each allocator"
+    if not result.commands:
+        yield _verdicts_by_allocator(processes)
+    if choice := result.allocators:
+        yield _table(facts.allocator_table(result))
         yield _prose(choice.summary)
         if choice.dockerfile:
             yield _block(choice.dockerfile, "dockerfile")
@@ -144,15 +170,18 @@ def _sections(
     manifest: Manifest, result: Result, processes: list[Process], shown: Process
 ) -> Iterator[str]:
     recording, judged = shown.recording, shown.result
-    failure = facts.failure_text(judged)
+    ending = facts.ending_of(result, judged)
+    failure = facts.failure_text(ending)
     was_measured = bool(judged.iterations) or not failure
     yield f"## {_prose(judged.summary if was_measured else failure or '')}"
+    if judged.name:
+        yield _prose(f"In {shown.label}, of {facts.title_of(result)}")
     if failure and was_measured:
-        yield f"**{judged.status.capitalize()}:** {_prose(failure)}"
+        yield f"**{ending.status.capitalize()}:** {_prose(failure)}"
     for check in gravest_output_checks(result.runs):
         yield f"**{output_label(check).capitalize()}:** {_prose(check.message)}"
-    if judged.failure:
-        yield _block((judged.failure.details or judged.failure.message).rstrip().split("\n"))
+    if ending.failure:
+        yield _block((ending.failure.details or ending.failure.message).rstrip().split("\n"))
     for finding in judged.findings[:_FINDINGS_SHOWN]:
         if len(judged.findings) > 1:
             yield "### " + _prose(f"Leak of {KIND_NAMES[finding.kind]}{where(finding)}")
@@ -162,9 +191,13 @@ def _sections(
     if was_measured:
         if not judged.findings:
             yield f"**Next:** {_prose(judged.advice)}"
-        yield from _measurements(judged)
-    if len(processes) > 1:
-        yield from _allocators(processes, result.allocators)
+        if judged.rss:
+            yield from _measurements(judged)
+        elif judged.notes:
+            yield _bullets([("Note", text) for text in judged.notes])
+    yield from _trees(result, manifest.launches)
+    if result.allocators or (len(processes) > 1 and not result.commands):
+        yield from _allocators(processes, result)
     if result.gate:
         yield from _gate(result.gate)
     if manifest.command:
@@ -182,7 +215,8 @@ def render_markdown(
 
 def _summary_sections(result: Result) -> Iterator[str]:
     assert result.gate is not None
-    yield f"## leakhunt gate {gate_word(result.gate)}: {_prose(result.scenario)}"
+    title = facts.title_of(result) if result.commands else result.scenario
+    yield f"## leakhunt gate {gate_word(result.gate)}: {_prose(title)}"
     if result.cells:
         yield _table(grid_table(result))
     if checks := notable_checks(result):
@@ -193,6 +227,7 @@ def _summary_sections(result: Result) -> Iterator[str]:
         if finding.place and finding.place.source:
             yield _block([finding.place.source], "python")
         yield from _stack_and_advice(finding)
+    yield from _trees(result, launches=[])
 
 
 def render_gate_summary(result: Result) -> str:

@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 from leakhunt.record._recording import Frame, Recording
@@ -103,13 +104,16 @@ def _rows(profile: Profile, stacks: StackTable) -> dict[str, list[Any]]:
 
 def process_data(profile: Profile, label: str, stacks: StackTable) -> dict[str, Any]:
     recording, result = profile.process.recording, profile.process.result
-    timeline = timeline_of(recording.history)
+    timeline = timeline_of(recording)
+    stages = timeline.stage_mean_seconds | timeline.stage_shares if timeline else {}
     leaks = [each for each in result.findings if each.kind in ("native", "python", "mmap")]
     # Python objects have native buffers, and the top of the native band is that of both heaps.
     leaked_part = "mappings" if any(each.kind == "mmap" for each in leaks) else "native_heap"
     return {
         "label": plain(label),
-        "allocator": plain(recording.allocator),
+        "countedBy": result.counted_by,
+        "isClock": profile.process.axis.is_clock,
+        "iterationsPerHour": profile.process.iterations_per_hour,
         "hasLeak": bool(result.findings),
         "unit": profile.unit,
         "firstView": profile.first_view,
@@ -118,8 +122,9 @@ def process_data(profile: Profile, label: str, stacks: StackTable) -> dict[str, 
         "descriptorLimit": recording.descriptor_limit,
         "leakedPart": leaked_part if leaks else None,
         "leaks": [(each.since_iteration, each.per_iteration) for each in leaks],
-        "timeline": timeline,
+        "timeline": timeline and replace(timeline, stage_mean_seconds={}, stage_shares={}),
         "gpu": gpu_timeline_of(recording),
-        "stageNames": [plain(stage) for stage in recording.history.stage_seconds],
+        # As pairs, since JavaScript reorders the keys of an object that look like numbers.
+        "stageSeries": [(plain(name), values) for name, values in stages.items()],
         "rows": _rows(profile, stacks),
     }

@@ -88,7 +88,7 @@ class _Encoder:
         return _message(*fields, *((6, text.encode()) for text in self._strings))
 
 
-def render_pprof(profile: Profile, view: View, unit: Unit) -> bytes:
+def render_pprof(profile: Profile, view: View, unit: Unit, comments: list[str]) -> bytes:
     """Holds every view; `view` is the one that pprof opens on."""
     encoder = _Encoder()
     suffix, pprof_unit = ("space", "bytes") if unit == "bytes" else (unit, "count")
@@ -98,6 +98,7 @@ def render_pprof(profile: Profile, view: View, unit: Unit) -> bytes:
         *((1, _message((1, name), (2, encoder.string(pprof_unit)))) for name in names.values()),
         *((2, encoder.sample(row)) for row in profile.rows if row.unit == unit),
         (13, encoder.string(f"{profile.process.label}: {result.summary}")),
+        *((13, encoder.string(comment)) for comment in comments),
         (14, names[view]),
     )
     return gzip.compress(content + encoder.tables(), mtime=0)

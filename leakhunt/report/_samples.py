@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from leakhunt.record._recording import Frame
-from leakhunt.record._units import format_amount
+from leakhunt.record._units import format_amount, format_duration
 from leakhunt.report._names import FrameKey, matching_key
 from leakhunt.report._profile import VIEW_TITLES, Profile, Unit, View
 
@@ -34,18 +34,23 @@ def samples_of(profile: Profile, view: View, unit: Unit) -> Samples:
     for row, amount in profile.weighed(view, unit):
         stack = tuple(row.stack)
         by_stack.setdefault(stack, Sample(stack)).amount += amount
-    title = f"{VIEW_TITLES[view]} under {profile.process.label}"
+    title = f"{VIEW_TITLES[view]} {profile.process.phrase}"
     return Samples(title, unit, False, list(by_stack.values()))
 
 
 def difference_of(profile: Profile, base: Profile, view: View, unit: Unit) -> Samples:
     """Two runs differ in length, so leaks are compared by their rates, over this run's length."""
-    iterations = profile.process.result.iterations
+    result = profile.process.result
+    # An iteration of one side means nothing to a side that was counted by the clock.
+    by_time = profile.process.axis.is_clock or base.process.axis.is_clock
+    length = format_duration(result.seconds) if by_time else f"{result.iterations:,} iterations"
     by_rate = view == "growth" and any(each.process.result.findings for each in (profile, base))
     first_of_key: dict[FrameKey, Frame] = {}
     by_stack: dict[tuple[Frame, ...], Sample] = {}
     for side in (profile, base):
         recording = side.process.recording
+        hourly = side.process.iterations_per_hour
+        iterations = hourly * result.seconds / 3600 if by_time else result.iterations
         for row, amount in side.weighed(view, unit):
             stack = tuple(
                 first_of_key.setdefault(matching_key(recording, frame), frame)
@@ -57,7 +62,7 @@ def difference_of(profile: Profile, base: Profile, view: View, unit: Unit) -> Sa
                 sample.amount += compared
             else:
                 sample.base_amount += compared
-    measure = f"Growth in {iterations:,} iterations" if by_rate else VIEW_TITLES[view]
-    title = f"{measure} under {profile.process.label}, against {base.process.label}"
+    measure = f"Growth in {length}" if by_rate else VIEW_TITLES[view]
+    title = f"{measure} {profile.process.phrase}, against {base.process.label}"
     samples = [each for each in by_stack.values() if each.amount or each.base_amount]
     return Samples(title, unit, True, samples)

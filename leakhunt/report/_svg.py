@@ -14,7 +14,8 @@ _WIDTH = 1200
 _MARGIN = 12
 _TOP = 62
 _ROW_HEIGHT = 20
-_LETTER_WIDTH = 7.3
+_LETTER_WIDTH = 7.3  # at a size of 12
+_TITLE_SIZE = 16
 _NARROWEST_BOX = 1
 
 # The page's colours, and its rule for a box whose gains and losses cancel.
@@ -94,7 +95,8 @@ def render_svg(drawn: Samples, scenario: str) -> str:
     title = plain(f"{scenario}: {drawn.title}")
     _add(svg, "title", title)
     _add(svg, "rect", width=_WIDTH, height=height, fill="#ffffff")
-    _add(svg, "text", title, x=_MARGIN, y=26, font_size=16, font_weight="bold")
+    size = min(_TITLE_SIZE, (_WIDTH - 2 * _MARGIN) / len(title) * 12 / _LETTER_WIDTH)
+    _add(svg, "text", title, x=_MARGIN, y=26, font_size=size, font_weight="bold")
     legend = _CHANGES if drawn.is_difference else _FRAME_KINDS
     for index, (colour, meaning) in enumerate(legend.values()):
         _add(svg, "rect", x=_MARGIN + 140 * index, y=39, width=11, height=11, fill=colour)

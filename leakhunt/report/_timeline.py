@@ -7,7 +7,8 @@ import numpy as np
 from leakhunt.analysis._memory import split_rss
 from leakhunt.analysis._series import exact_total, floats
 from leakhunt.analysis._trend import Floats
-from leakhunt.record._recording import History
+from leakhunt.record._axis import axis_of
+from leakhunt.record._recording import Recording
 
 # From the bottom of the stack of RSS to its top.
 PART_NAMES = {
@@ -25,14 +26,15 @@ PART_NAMES = {
 class Timeline:
     """A mean is that of the window which ends at the checkpoint, so the first has none."""
 
-    iteration: list[int]
+    iteration: list[int]  # ticks, where the clock counted
     seconds: list[float]
     rss: list[int]
     parts: dict[str, list[int]]
     descriptors: list[int]
     threads: list[int]
     cpu_cores: list[float | None]
-    stage_mean_seconds: dict[str, list[float | None]]
+    stage_mean_seconds: dict[str, list[float | None]]  # an iteration
+    stage_shares: dict[str, list[float | None]]  # of the time, where iterations are unknown
 
 
 def whole(values: Floats) -> list[int]:
@@ -44,10 +46,13 @@ def _window_means(totals: list[float], over: Floats) -> list[float | None]:
     return [None, *(float(f"{rise / run:.4g}") if run > 0 else None for rise, run in steps)]
 
 
-def timeline_of(history: History) -> Timeline | None:
+def timeline_of(recording: Recording) -> Timeline | None:
+    history, is_clock = recording.history, axis_of(recording).is_clock
     if not history.iteration:
         return None
     parts = split_rss(history)
+    over = floats(history.seconds if is_clock else history.iteration)
+    stages = {name: _window_means(each, over) for name, each in history.stage_seconds.items()}
     return Timeline(
         iteration=history.iteration,
         seconds=[round(each, 6) for each in history.seconds],
@@ -56,8 +61,6 @@ def timeline_of(history: History) -> Timeline | None:
         descriptors=whole(exact_total(history, "fd")),
         threads=whole(exact_total(history, "thread")),
         cpu_cores=_window_means(history.cpu_seconds, floats(history.seconds)),
-        stage_mean_seconds={
-            stage: _window_means(totals, floats(history.iteration))
-            for stage, totals in history.stage_seconds.items()
-        },
+        stage_mean_seconds={} if is_clock else stages,
+        stage_shares=stages if is_clock else {},
     )

@@ -73,12 +73,12 @@ class Explorer {
     byId("views").querySelector(`[value="${name}"]`).checked = true;
   }
 
-  show(process, against) {
+  show(process) {
     this.#process = process;
     this.#stretch = null;
     byId("stretch-view").hidden = true;
     const options = report.processes.map(
-      (each, index) => new Option(each.label, index, false, index === against),
+      (each, index) => new Option(each.label, index, false, index === process.against),
     );
     byId("against").replaceChildren(
       new Option("nothing", ALL),
@@ -126,12 +126,12 @@ class Explorer {
   }
 
   #meaning() {
-    const { hasLeak, timeline, rows } = this.#process;
+    const { hasLeak, isClock, timeline, rows } = this.#process;
     if (this.#view === "stretch") {
       const [from, to] = [this.#stretch.first, this.#stretch.last].map((at) =>
-        formatNumber(timeline.iteration[at]),
+        formatNumber((isClock ? timeline.seconds : timeline.iteration)[at]),
       );
-      return `Allocated between iterations ${from} and ${to}, and never freed`;
+      return `Allocated between ${axisOf(this.#process).noun} ${from} and ${to}, and never freed`;
     }
     if (this.#view === "peak") return "Live when RSS was highest";
     if (this.#view === "end")
@@ -143,10 +143,13 @@ class Explorer {
     const [process, base, view] = [this.#process, this.#base, this.#view];
     // Two runs differ in length, so leaks are compared by their rates.
     const byRate = view === "growth" && base && (process.hasLeak || base.hasLeak);
+    // An iteration of one side means nothing to a side that was counted by the clock.
+    const isHourly = byRate && (process.isClock || base.isClock);
     const kinds = KIND_CHOICES[chosen("kind") ?? "all memory"];
-    const query = { measure: byRate ? "rate" : view, stretch: this.#stretch, kinds };
+    const query = { measure: byRate ? "rate" : view, isHourly, stretch: this.#stretch, kinds };
     for (const id of ["stage", "thread", "library"]) query[id] = chosen(id);
     const format = (amount) => formatAmount(report.unitOfKind[kinds[0]], amount);
+    const formatRate = (rate) => axisOf(process).rate(rate, format);
     const sum = (samples) => samples.reduce((total, sample) => total + sample.weight, 0);
 
     let samples = samplesOf(process, query);
@@ -157,7 +160,7 @@ class Explorer {
     if (base) {
       const baseSamples = samplesOf(base, query);
       const title = byRate
-        ? "Growth an iteration"
+        ? `Growth an ${isHourly ? "hour" : "iteration"}`
         : byId("views").querySelector(":checked").parentElement.textContent;
       caption = `${title}: ${format(sum(samples))} here, against ${format(sum(baseSamples))} in ${base.label}.`;
       samples = differenceOf(samples, baseSamples);
@@ -184,7 +187,7 @@ class Explorer {
     );
     const isInverted = byId("invert").checked;
     this.#flame.show(
-      { samples, format, matches, isInverted, isDifference: Boolean(base) },
+      { samples, format, formatRate, matches, isInverted, isDifference: Boolean(base) },
       { keepsZoom },
     );
   }

@@ -75,7 +75,7 @@ class Flame {
     this.#groups.get(box)?.classList.add("current");
     this.#current = box;
     const { label, source } = frames[box.frame] ?? { label: "All stacks" };
-    const rate = box.rate ? `, ${this.#view.format(box.rate)} an iteration` : "";
+    const rate = box.rate ? `, ${this.#view.formatRate(box.rate)}` : "";
     const amount = `${this.#amount(box)} (${formatShare(box.value / this.#root.value)})${rate}`;
     byId("flame-details").textContent = `${label}: ${amount}${source ? `\n    ${source}` : ""}`;
   }

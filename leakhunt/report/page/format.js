@@ -42,6 +42,19 @@ function formatDuration(seconds) {
   return seconds ? `${formatNumber(seconds / unitSeconds)} ${unit}` : "0 s";
 }
 
+/** How to speak of a process's progress. Where the clock counted, the data has its ticks. */
+function axisOf({ isClock, iterationsPerHour }) {
+  return {
+    noun: isClock ? "seconds" : "iterations",
+    scale: isClock ? "seconds" : "count",
+    position: (iteration) => (isClock ? iteration / report.ticksPerSecond : iteration),
+    rate: (perIteration, format) =>
+      isClock
+        ? `${format(perIteration * iterationsPerHour)} an hour`
+        : `${format(perIteration)} an iteration`,
+  };
+}
+
 const formatShare = (share) => `${formatNumber(100 * share)}%`;
 const signed = (value, format) =>
   `${value > 0 ? "+" : value < 0 ? "−" : ""}${format(Math.abs(value))}`;

@@ -7,28 +7,19 @@ const timeline = new Timeline((stretch) => explorer.showStretch(stretch));
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 let shownIndex;
 
-/** Against another run, each allocator is compared with its namesake there. */
-function baselineFor(index) {
-  if (report.against === null || index === report.first) return report.against;
-  const { allocator } = report.processes[index];
-  const namesake = report.processes.findIndex(
-    (each, at) => at >= report.ownProcesses && each.allocator === allocator,
-  );
-  if (namesake >= 0) return namesake;
-  return index === report.against ? report.first : report.against;
-}
-
 function showProcess(index) {
   shownIndex = index;
   for (const part of document.querySelectorAll("[data-process]"))
     part.hidden = Number(part.dataset.process) !== index;
   drawEvidence(index);
+  drawTree(index);
   timeline.show(report.processes[index]);
-  explorer.show(report.processes[index], baselineFor(index));
+  explorer.show(report.processes[index]);
 }
 
 function redraw() {
   drawEvidence(shownIndex);
+  drawTree(shownIndex);
   timeline.draw();
   explorer.draw();
 }
@@ -50,6 +41,12 @@ for (const button of document.querySelectorAll(".copy")) button.onclick = () => 
 for (const card of document.querySelectorAll(".verdict .card"))
   card.ontoggle = () => drawEvidence(shownIndex);
 byId("process")?.addEventListener("change", (event) => showProcess(Number(event.target.value)));
+for (const button of document.querySelectorAll("[data-shows]"))
+  button.onclick = () => {
+    if (byId("process")) byId("process").value = button.dataset.shows;
+    showProcess(Number(button.dataset.shows));
+    scrollTo(0, 0);
+  };
 prefersDark.onchange = redraw;
 byId("theme").onclick = () => {
   const { style } = document.documentElement;

@@ -177,6 +177,7 @@ function drawPlot(host, chart) {
     ariaLabel: `${chart.title}. Arrow keys read its values.`,
   });
 
+  const describeX = chart.describeX ?? ((index) => `at ${xScale.format(xs[index])}`);
   const readOut = (index) => {
     lines.forEach((line, at) => {
       const value =
@@ -184,11 +185,11 @@ function drawPlot(host, chart) {
       const isQuiet = value == null || (index == null && line.bars);
       items[at].lastChild.textContent = line.fixedText ?? (isQuiet ? "" : yScale.format(value));
     });
-    position.textContent =
-      index == null ? "" : (chart.describeX?.(index) ?? `at ${xScale.format(xs[index])}`);
+    position.textContent = index == null ? "" : describeX(index);
   };
   // The legend may not grow as it is read, or the chart would move from under the pointer.
-  readOut(xs.length - 1);
+  readOut(null);
+  position.textContent = describeX(xs.length - 1);
   host.firstChild.style.height = `${host.firstChild.offsetHeight}px`;
   readOut(null);
 

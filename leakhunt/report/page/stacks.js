@@ -30,7 +30,8 @@ function threadShare(threads, wanted) {
 }
 
 /** A sample is a stack with its `weight`, which is its width, and its `rate` or its `change`. */
-function samplesOf({ rows }, { measure, stretch, kinds, stage, thread, library }) {
+function samplesOf({ rows, iterationsPerHour }, query) {
+  const { measure, isHourly, stretch, kinds, stage, thread, library } = query;
   const samples = [];
   rows.stack.forEach((leaf, row) => {
     if (!kinds.includes(rows.kind[row]) || (stage !== null && rows.stage[row] !== stage)) return;
@@ -41,7 +42,8 @@ function samplesOf({ rows }, { measure, stretch, kinds, stage, thread, library }
     const stack = stackAt(leaf);
     if (library !== null && !stack.some((frame) => frames[frame].library === library)) return;
     const rate = measure === "growth" ? rows.rate[row] * share : 0;
-    samples.push({ stack, kind: rows.kind[row], weight: amount * share, rate, change: 0 });
+    const weight = amount * share * (isHourly ? iterationsPerHour : 1);
+    samples.push({ stack, kind: rows.kind[row], weight, rate, change: 0 });
   });
   return samples;
 }

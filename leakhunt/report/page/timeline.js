@@ -2,6 +2,7 @@
 
 const LINE_COLOURS = 4;
 const LINE_DASHES = [undefined, DASH, DOTS, [10, 3, 2, 3]];
+const MOST_STAGE_LINES = 8;
 const POINTS_BEYOND_THE_END = 40;
 
 /** Neighbours differ in both hue and dash, and no pair comes twice among the first sixteen. */
@@ -12,13 +13,23 @@ const lineStyle = (index) => ({
 
 const hasTimeline = (process) => process.timeline?.iteration.length > 1;
 
-/** One line for each other allocator, from its first repeat, and for each of the other run's. */
-function overlaidProcesses(shown) {
-  const seen = new Set([shown.allocator]);
-  return report.processes.filter((each, index) => {
-    const name = index < report.ownProcesses ? each.allocator : `other run: ${each.allocator}`;
-    return hasTimeline(each) && !seen.has(name) && seen.add(name);
-  });
+/** A line for each stage, or where there are many, for the slowest and then for the rest. */
+function stageLines({ stageSeries, isClock }) {
+  const total = (values) => values.reduce((sum, each) => sum + each, 0);
+  const stages = stageSeries.map(([name, values]) => ({ name, values }));
+  if (stages.length > MOST_STAGE_LINES) {
+    stages.sort((one, other) => total(other.values) - total(one.values));
+    const rest = stages.splice(MOST_STAGE_LINES - 1);
+    const values = rest[0].values.map((first, at) =>
+      first === null ? null : total(rest.map((each) => each.values[at])),
+    );
+    stages.push({ name: `${rest.length} other stages`, values });
+  }
+  return stages.map(({ name, values }, index) => ({
+    label: `${isClock ? "Share of" : "Mean"} time in ${name}`,
+    values,
+    ...lineStyle(index),
+  }));
 }
 
 class Timeline {
@@ -35,8 +46,26 @@ class Timeline {
       event.preventDefault();
       const { from, to } = event.target.elements;
       const ends = [from.valueAsNumber, to.valueAsNumber];
-      this.#choose(this.#process.timeline.iteration, Math.min(...ends), Math.max(...ends));
+      this.#choose(this.#typedXs, Math.min(...ends), Math.max(...ends));
     };
+  }
+
+  /** What the timeline is drawn against. */
+  get #axis() {
+    return this.#process.isClock ? "seconds" : byId("axis").value;
+  }
+
+  /** The checkpoints, in the unit that the reader types. */
+  get #typedXs() {
+    const { isClock, timeline } = this.#process;
+    return isClock ? timeline.seconds.map((each) => Number(each.toFixed(2))) : timeline.iteration;
+  }
+
+  /** Those that count something else have only time in common with this one. */
+  get #others() {
+    const others = this.#process.overlaid.map((index) => report.processes[index]);
+    if (this.#axis === "seconds") return others;
+    return others.filter((each) => each.countedBy === this.#process.countedBy);
   }
 
   show(process) {
@@ -44,7 +73,11 @@ class Timeline {
     this.#stretch = null;
     byId("stretch").reset();
     byId("timeline").hidden = !hasTimeline(process);
-    byId("overlay-choice").hidden = !overlaidProcesses(process).length;
+    byId("timeline-subject")?.replaceChildren(process.label);
+    byId("axis").parentElement.hidden = process.isClock;
+    byId("stretch-unit").textContent = axisOf(process).noun;
+    for (const field of byId("stretch").querySelectorAll("input"))
+      field.step = process.isClock ? "any" : 1;
     this.draw();
   }
 
@@ -60,15 +93,15 @@ class Timeline {
     const last = Math.max(first + 1, to > xs.at(-1) ? xs.length - 1 : xs.findIndex((x) => x >= to));
     this.#stretch = { first, last };
     const fields = byId("stretch").elements;
-    fields.from.value = this.#process.timeline.iteration[first];
-    fields.to.value = this.#process.timeline.iteration[last];
+    fields.from.value = this.#typedXs[first];
+    fields.to.value = this.#typedXs[last];
     this.#markStretch();
     this.#onStretch(this.#stretch);
   }
 
   #markStretch() {
     if (!this.#stretch) return;
-    const xs = this.#process.timeline[byId("axis").value];
+    const xs = this.#process.timeline[this.#axis];
     for (const plot of this.#plots) {
       const [left, right] = [this.#stretch.first, this.#stretch.last].map((at) =>
         plot.valToPos(xs[at], "x"),
@@ -83,12 +116,13 @@ class Timeline {
     const leaked = (at) =>
       leaks.reduce((sum, [since, rate]) => sum + rate * Math.max(0, at - since), 0);
     const atEnd = leaked(timeline.iteration.at(-1));
+    const rate = leaks.reduce((sum, [, each]) => sum + each, 0);
     const top = endsAt ?? atEnd - leaked(this.#process.warmupIterations);
     return {
       label: "Fitted growth",
       colour: "ink",
       dash: DASH,
-      fixedText: `${formatSize(leaks.reduce((sum, [, rate]) => sum + rate, 0))} an iteration`,
+      fixedText: axisOf(this.#process).rate(rate, formatSize),
       values: timeline.iteration
         .map((at) => top - atEnd + leaked(at))
         .map((value) => (value < 0 ? null : value)),
@@ -119,10 +153,7 @@ class Timeline {
     });
     if (leakedPart) lines.push(this.#fittedGrowth(fitEndsAt));
     others.forEach((other, index) => {
-      const [otherXs, rss] = [
-        other.timeline[byId("axis").value],
-        measured(other, other.timeline.rss),
-      ];
+      const [otherXs, rss] = [other.timeline[this.#axis], measured(other, other.timeline.rss)];
       const values = xs.map((x) => interpolate(otherXs, rss, x));
       lines.push({
         label: `RSS, ${other.label}`,
@@ -139,9 +170,10 @@ class Timeline {
     const process = this.#process;
     if (!hasTimeline(process)) return;
     const { timeline } = process;
-    const axis = byId("axis").value;
+    const axis = this.#axis;
     const isChange = byId("change").checked;
-    const others = byId("overlay").checked ? overlaidProcesses(process) : [];
+    byId("overlay-choice").hidden = !this.#others.length;
+    const others = byId("overlay").checked ? this.#others : [];
     const ownXs = timeline[axis];
     const beyond = Math.max(0, ...others.map((each) => each.timeline[axis].at(-1) - ownXs.at(-1)));
     const extra = Array.from(
@@ -175,11 +207,8 @@ class Timeline {
       { label: "Threads", values: timeline.threads, ...lineStyle(1) },
     ];
     const nearsDescriptorLimit = process.descriptorLimit < 3 * Math.max(...timeline.descriptors);
-    const stages = Object.values(timeline.stage_mean_seconds).map((values, index) => ({
-      label: `Mean time in ${process.stageNames[index]}`,
-      values,
-      ...lineStyle(index),
-    }));
+    const stages = stageLines(process);
+    byId("latency-chart").hidden = !stages.length;
     // The first iterations can take a thousand times as long, and would flatten all the others.
     const settled = (values) =>
       values.filter((_, index) => timeline.iteration[index] > timeline.iteration.at(-1) / 20);
@@ -206,16 +235,20 @@ class Timeline {
           title: "CPU",
           yScale: SCALES.share,
           yMost: Math.max(1, ...settled(timeline.cpu_cores)),
+          ...(!stages.length && { height: 80, hidesXAxis: false }),
         },
       ),
-      draw("latency-chart", stages, {
+    ];
+    if (stages.length) {
+      const latency = draw("latency-chart", stages, {
         title: "Each stage's latency",
-        yScale: SCALES.seconds,
+        yScale: process.isClock ? SCALES.share : SCALES.seconds,
         yMost: Math.max(0, ...stages.flatMap((line) => settled(line.values))),
         height: 90,
         hidesXAxis: false,
-      }),
-    ];
+      });
+      this.#plots.push(latency);
+    }
     // uPlot lays itself out in a microtask, and has no positions until then.
     queueMicrotask(() => this.#markStretch());
   }
