@@ -5,6 +5,7 @@ from itertools import pairwise
 from msgspec.structs import astuple
 
 from leakhunt.record._recording import Recording, Site
+from leakhunt.record._watch import Track, tracks_of
 
 
 def _within(indexes: list[int], count: int) -> bool:
@@ -19,6 +20,15 @@ def _site_is_whole(site: Site, checkpoints: int, frames: int) -> bool:
         and _within(site.levels.checkpoint, checkpoints)
         and _within(site.stack + retraced, frames)
         and min(site.survivors.weight, default=1) > 0
+    )
+
+
+def _track_is_whole(track: Track) -> bool:
+    columns = [*track.levels.values(), *track.floors.values()]
+    return (
+        track.levels.keys() == track.floors.keys()
+        and all(len(column) == len(track.seconds) for column in columns)
+        and all(earlier < later for earlier, later in pairwise([-1, *track.seconds]))
     )
 
 
@@ -40,4 +50,10 @@ def find_inconsistency(recording: Recording) -> str | None:
     for histogram in (*recording.latency_thin.values(), *recording.latency_dense.values()):
         if len(histogram.count) != len(histogram.nanoseconds):
             return "a latency histogram's columns differ in length"
+    if watch := recording.watch:
+        stacks = [at for each in watch.running for at in each.stack]
+        if not all(map(_track_is_whole, tracks_of(watch))):
+            return "the readings differ in length, or are out of order"
+        if not _within(stacks, len(recording.frames)):
+            return "a sample refers to what is not there"
     return None

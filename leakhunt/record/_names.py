@@ -27,6 +27,11 @@ def short_path(file: str) -> str:
     return _PACKAGE_ROOT.sub("", file) if _PACKAGE_ROOT.match(file) else os.path.basename(file)
 
 
+def foreign_python_frame(function: str, file: str, line: int) -> Frame:
+    """From another tool, which does not say whose code it is."""
+    return Frame(function, file, line, own=not (file.startswith("<") or _PACKAGE_ROOT.match(file)))
+
+
 def process_name(command: Sequence[str]) -> str:
     """The program, or for an interpreter what it runs: `gunicorn`, `app.py`, `Server`."""
     program, *arguments = command or ["?"]

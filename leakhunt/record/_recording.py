@@ -11,6 +11,7 @@ from msgspec import Struct, field
 
 from leakhunt.record._gpu import GpuHistory
 from leakhunt.record._launch import Launch, Status
+from leakhunt.record._watch import Watch
 
 FORMAT = 1
 
@@ -195,6 +196,7 @@ class Recording(Struct, omit_defaults=True):
     workers: int = 1  # more where this is the mean of short-lived workers, each from its birth
     pss: int | None = None
     is_unseen: bool = False  # the probe was not in it
+    watch: Watch | None = None  # by `attach`, in place of a history
     failure: Failure | None = None
     replies: Replies | None = None
     finiteness: Finiteness | None = None

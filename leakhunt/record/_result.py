@@ -107,6 +107,21 @@ class PeakMoment(Struct, kw_only=True):
     holders: list[PeakHolder]  # the largest first
 
 
+class Lead(Struct, kw_only=True):
+    """Something that `attach` saw, which is worth following up but proves no leak."""
+
+    source: str  # a kind of mapping; `descriptors`, `threads` or `mappings`; `py-spy` or `memray`
+    text: str
+    amount: int  # bytes, a count, or py-spy's samples
+    per_hour: float = 0.0  # where it was still rising
+    stack: list[Frame] = []
+
+
+class Watched(Struct, kw_only=True):
+    resident: dict[str, int]  # at the end, by kind of mapping
+    leads: list[Lead]
+
+
 class RunResult(Struct, kw_only=True):
     allocator: str
     pid: int
@@ -123,6 +138,7 @@ class RunResult(Struct, kw_only=True):
     parent_pid: int | None = None
     workers: int = 1  # more where short-lived workers were judged together; figures are of one
     pss: int | None = None
+    watched: Watched | None = None  # by `attach`
     advice: str = ""
     seconds: float = 0.0
     stop_reason: str = ""
