@@ -39,11 +39,12 @@ def _table(path: Path) -> dict[str, int]:
     return {row[0]: int(row[1]) for row in map(str.split, read_text(path).splitlines())}
 
 
-def _readings(root: Path) -> Iterator[CgroupReading]:
+def _readings(root: Path, pid: int | str) -> Iterator[CgroupReading]:
     """Innermost first. In a container, only the last of a group's ancestors is mounted."""
-    for line in read_text(root / "proc/self/cgroup").splitlines():
+    for line in read_text(root / f"proc/{pid}/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
+        # Another process's group may lie outside our own cgroup namespace.
+        if (controllers and "memory" not in controllers.split(",")) or group.startswith("/.."):
             continue
         version = _VERSION_1 if controllers else _VERSION_2
         for ancestor in (Path(group), *Path(group).parents):
@@ -60,13 +61,13 @@ def _readings(root: Path) -> Iterator[CgroupReading]:
                 )
 
 
-def read_cgroup(root: Path = Path("/")) -> CgroupReading | None:
+def read_cgroup(root: Path = Path("/"), pid: int | str = "self") -> CgroupReading | None:
     """The one with the tightest limit, or else the innermost."""
-    return min(_readings(root), key=lambda each: each.limit or _UNLIMITED_BYTES, default=None)
+    return min(_readings(root, pid), key=lambda each: each.limit or _UNLIMITED_BYTES, default=None)
 
 
-def memory_limit_bytes() -> int | None:
-    cgroup = read_cgroup()
+def memory_limit_bytes(pid: int | str = "self") -> int | None:
+    cgroup = read_cgroup(pid=pid)
     return min(
         filter(None, (cgroup.limit if cgroup else None, machine_memory_bytes())), default=None
     )

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -52,7 +52,7 @@ class Scrubber:
     """Removes secrets from the texts that come from the workload, which may quote them."""
 
     def __init__(
-        self, inherited: Mapping[str, str], given: Mapping[str, str], known: Iterable[str] = ()
+        self, inherited: Mapping[str, str], given: Mapping[str, str], known: Collection[str] = ()
     ) -> None:
         secrets = {value for name, value in given.items() if not may_be_stored(name, value)}
         secrets.update(known)
@@ -61,12 +61,21 @@ class Scrubber:
             if _SECRET_NAME.search(name) and not os.path.exists(value):
                 secrets.update([value, *value.splitlines()])
         longest_first = sorted(secrets, key=len, reverse=True)
+        self._short = [each for each in known if 0 < len(each) < _SHORTEST_SECRET]
         self._secrets = [each for each in longest_first if len(each) >= _SHORTEST_SECRET]
 
     def text(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, REDACTED)
         return text
+
+    def command(self, words: Iterable[str]) -> list[str]:
+        """Here a short secret is removed too, where it stands as a whole value."""
+        scrubbed = list(map(self.text, words))
+        for secret in self._short:
+            value = re.compile(rf"(?<![^ =:]){re.escape(secret)}(?![^ @])")
+            scrubbed = [value.sub(REDACTED, word) for word in scrubbed]
+        return scrubbed
 
     def output(self, content: bytes) -> bytes:
         return os.fsencode(self.text(os.fsdecode(content))) if self._secrets else content

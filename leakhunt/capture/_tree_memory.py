@@ -13,6 +13,15 @@ _LEAST_INTERVAL_SECONDS = 0.25
 _COST_RATIO = 50
 
 
+def add_tree_reading(launch: Launch, reading: TreeReading) -> None:
+    readings = launch.readings
+    readings.append(reading)
+    launch.peak_pss = max(launch.peak_pss, reading.pss)
+    if len(readings) > _MOST_READINGS:
+        inner = range(1, len(readings) - 1)
+        del readings[min(inner, key=lambda at: readings[at + 1].seconds - readings[at - 1].seconds)]
+
+
 class TreeMemory:
     def __init__(self, launch: Launch, spool: Path) -> None:
         self._launch = launch
@@ -28,16 +37,8 @@ class TreeMemory:
         pss, rss = map(sum, zip(*sizes.values(), strict=True))
         if not rss:
             return {}  # they have all just ended
-        readings = self._launch.readings
-        readings.append(
-            TreeReading(round(now - self._began, 3), len(pids), pss, rss, read_cgroup())
-        )
-        self._launch.peak_pss = max(self._launch.peak_pss, pss)
-        if len(readings) > _MOST_READINGS:
-            inner = range(1, len(readings) - 1)
-            del readings[
-                min(inner, key=lambda at: readings[at + 1].seconds - readings[at - 1].seconds)
-            ]
+        reading = TreeReading(round(now - self._began, 3), len(pids), pss, rss, read_cgroup())
+        add_tree_reading(self._launch, reading)
         cost_seconds = time.thread_time() - cpu_seconds
         self._due = now + max(_LEAST_INTERVAL_SECONDS, _COST_RATIO * cost_seconds)
         return {pid: own_pss for pid, (own_pss, _) in sizes.items()}
