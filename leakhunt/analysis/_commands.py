@@ -1,10 +1,11 @@
 """What is said of a command's tree as a whole."""
 
 import statistics
+from typing import get_args
 
 from leakhunt.record._launch import Launch
 from leakhunt.record._recording import Recording
-from leakhunt.record._result import CommandResult, RunResult
+from leakhunt.record._result import CommandResult, RunResult, Verdict
 
 
 def _notes(launch: Launch, recordings: list[Recording]) -> list[str]:
@@ -39,6 +40,12 @@ def describe_command(launch: Launch, recordings: list[Recording]) -> CommandResu
         too_brief=launch.too_brief,
         notes=_notes(launch, [each for each in recordings if each.allocator == launch.allocator]),
     )
+
+
+def gravity(run: RunResult) -> tuple[int, float, int]:
+    """The least is the gravest. Of processes that are alike, the largest does the work."""
+    rising = sum(lead.per_hour for lead in run.watched.leads) if run.watched else 0
+    return get_args(Verdict).index(run.verdict), -rising, -run.rss if run.name else 0
 
 
 def process_label(run: RunResult) -> str:

@@ -20,6 +20,7 @@ from leakhunt.analysis._series import exact_total, floats
 from leakhunt.analysis._suggestions import suggest
 from leakhunt.analysis._suspects import find_suspects
 from leakhunt.analysis._trend import START_UP_SHARE
+from leakhunt.analysis._watched import judge_watched
 from leakhunt.record._recording import FORMAT, Recording, Run
 from leakhunt.record._result import Result, RunResult, Verdict
 
@@ -125,6 +126,8 @@ def judge(recording: Recording) -> RunResult:
         failure=recording.failure,
         notes=list(recording.notes),
     )
+    if recording.watch is not None:
+        return judge_watched(recording, recording.watch, run)
     if history.iteration:
         run.seconds, run.rss = history.seconds[-1], history.rss[-1]
         late = floats(history.iteration) >= 0.75 * run.iterations
