@@ -114,7 +114,10 @@ def report(
         outcome.run, outcome.result, process, view, unit, other, against_process, timeline
     )
     rendered = FORMATS[format_name].render(request)
-    if "view" in FORMATS[format_name].options and view is None and request.view != "growth":
+    is_of_stacks = "view" in FORMATS[format_name].options
+    if is_of_stacks and request.process.result.watched:
+        say("Of an attached process, this shows only what --memray saw allocated and not freed.")
+    elif is_of_stacks and view is None and request.view != "growth":
         say("Nothing grew, so this shows what was live at the end.")
     content = rendered.encode() if isinstance(rendered, str) else rendered
     if output:

@@ -14,6 +14,7 @@ from leakhunt.report._profile import Profile
 from leakhunt.report._text import plain
 from leakhunt.report._timeline import PART_NAMES, timeline_of
 from leakhunt.report._tree_timeline import tree_timeline_of
+from leakhunt.report._watch import watch_columns
 
 Cell = str | float | None
 Columns = dict[str, Sequence[Cell]]
@@ -73,6 +74,8 @@ def render_stacks_csv(profiles: list[Profile]) -> str:
 
 
 def _process_columns(process: Process) -> Columns:
+    if watch := process.recording.watch:
+        return {**watch_columns(watch)}
     timeline = timeline_of(process.recording)
     if timeline is None:
         return {"seconds": []}

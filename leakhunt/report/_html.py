@@ -30,6 +30,7 @@ from leakhunt.report._profile import UNIT_OF, VIEW_TITLES, profile_of
 from leakhunt.report._text import frame_position, interval_text, plain
 from leakhunt.report._timeline import PART_NAMES
 from leakhunt.report._tree_timeline import tree_timeline_of
+from leakhunt.report._watch import watch_facts
 
 _HERE = Path(__file__).parent
 # Later rules win, and page.css ends with those for narrow screens.
@@ -43,6 +44,7 @@ _SCRIPTS = (
     "page/timeline.js",
     "page/gpu.js",
     "page/tree.js",
+    "page/watch.js",
     "page/stacks.js",
     "page/flame.js",
     "page/explorer.js",
@@ -76,7 +78,7 @@ def _cards(process: Process) -> list[_Card]:
     return [
         # Growth that was seen only in RSS has no blocks, and so no level or ages of its own.
         _Card(title, found, evidence_for(process.recording, found))
-        if found.sites or isinstance(found, Finding)
+        if found.sites or (isinstance(found, Finding) and not result.watched)
         else _Card(title, found, None)
         for title, found in titled
     ]
@@ -108,6 +110,7 @@ def _templates() -> jinja2.Environment:
         gpu_text=gpu_text,
         command_facts=command_facts,
         process_table=process_table,
+        watch_facts=watch_facts,
         amount=format_amount,
         where=where,
         gravest_output_checks=gravest_output_checks,

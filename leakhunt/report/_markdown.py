@@ -25,6 +25,7 @@ from leakhunt.report._processes import Process
 from leakhunt.report._text import limit_text, plain, rate_text
 from leakhunt.report._timeline import PART_NAMES
 from leakhunt.report._tree_timeline import tree_table
+from leakhunt.report._watch import watch_facts
 
 # A tracker refuses a long report, and nobody reads one.
 _FINDINGS_SHOWN = 5
@@ -93,7 +94,7 @@ def _stack_and_advice(finding: Finding) -> Iterator[str]:
 
 
 def _measurements(result: RunResult) -> Iterator[str]:
-    pairs = [("Looked at", facts.extent_text(result))]
+    pairs = [("Looked at", facts.extent_text(result)), *watch_facts(result)]
     if result.memory:
         parts = ", ".join(
             f"{name} {format_size(getattr(result.memory, part))}"

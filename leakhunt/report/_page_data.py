@@ -19,6 +19,7 @@ from leakhunt.report._names import (
 from leakhunt.report._profile import Profile, Row
 from leakhunt.report._text import plain
 from leakhunt.report._timeline import timeline_of
+from leakhunt.report._watch import watch_charts
 
 _NO_PARENT = -1
 
@@ -126,5 +127,6 @@ def process_data(profile: Profile, label: str, stacks: StackTable) -> dict[str, 
         "gpu": gpu_timeline_of(recording),
         # As pairs, since JavaScript reorders the keys of an object that look like numbers.
         "stageSeries": [(plain(name), values) for name, values in stages.items()],
+        "watch": watch_charts(recording.watch) if recording.watch else None,
         "rows": _rows(profile, stacks),
     }

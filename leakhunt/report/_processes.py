@@ -2,14 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass
-from typing import get_args
 
 from leakhunt._errors import UsageError
-from leakhunt.analysis._commands import process_label
+from leakhunt.analysis._commands import gravity, process_label
 from leakhunt.analysis._findings import iterations_per_second
 from leakhunt.record._axis import TICKS_PER_HOUR, Axis, axis_of
 from leakhunt.record._recording import Recording, Run
-from leakhunt.record._result import Result, RunResult, Verdict
+from leakhunt.record._result import Result, RunResult
 from leakhunt.report._text import plain
 
 # More lines than this cannot be told apart on one chart.
@@ -39,12 +38,6 @@ class Process:
             return TICKS_PER_HOUR
         return 3600 * iterations_per_second(self.recording) if self.result.iterations else 0.0
 
-    @property
-    def gravity(self) -> tuple[int, int]:
-        """The least is the gravest. Of a command's that are alike, the largest does the work."""
-        result = self.result
-        return get_args(Verdict).index(result.verdict), -result.rss if result.name else 0
-
 
 def processes_of(run: Run, result: Result) -> list[Process]:
     has_choice = len({each.allocator for each in result.runs}) > 1
@@ -65,7 +58,7 @@ def processes_of(run: Run, result: Result) -> list[Process]:
 
 def lead_process(processes: list[Process]) -> Process:
     """The one that a report opens on."""
-    return min(processes, key=lambda each: each.gravity)
+    return min(processes, key=lambda each: gravity(each.result))
 
 
 def _answers_to(process: Process, name: str) -> bool:
@@ -94,7 +87,7 @@ def counterpart(process: Process, others: list[Process]) -> Process:
             each.result.name != process.result.name,
             each.result.allocator != process.result.allocator,
             each.label != process.label,
-            each.gravity if each.result.name else (),
+            gravity(each.result) if each.result.name else (),
         ),
     )
 
@@ -110,7 +103,7 @@ def overlaid(process: Process, own: list[Process], other_run: list[Process]) -> 
                 chosen.append(counterpart(process, alike))
     tree = [
         each
-        for each in sorted(own, key=lambda each: each.gravity)
+        for each in sorted(own, key=lambda each: gravity(each.result))
         if each.result.name and each.result.allocator == allocator and each is not process
         if len(each.recording.history.iteration) > 1
     ]

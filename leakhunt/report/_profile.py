@@ -60,7 +60,9 @@ class Profile:
     def unit(self) -> Unit:
         """That of the leak to fix first."""
         findings = self.process.result.findings
-        return UNIT_OF[findings[0].kind] if findings else "bytes"
+        return (
+            UNIT_OF[findings[0].kind] if findings and not self.process.result.watched else "bytes"
+        )
 
     @property
     def first_view(self) -> View:
@@ -133,6 +135,8 @@ def profile_of(process: Process) -> Profile:
         end = sum(map(mul, site.survivors.amount, site.survivors.weight))
         stack = stack_of(recording, site) or [NO_STACK]
         profile.rows.append(Row(site.kind, stage_of(site), stack, site, end, site.live_at_peak))
+    if result.watched:
+        return profile  # its sites are memray's, and its findings have no stacks
     growth = _Growth(profile)
     for number, finding in enumerate(result.findings, start=1):
         growth.add_leak(finding, number)

@@ -77,6 +77,7 @@ class Explorer {
     this.#process = process;
     this.#stretch = null;
     byId("stretch-view").hidden = true;
+    byId("views").hidden = Boolean(process.watch);
     const options = report.processes.map(
       (each, index) => new Option(each.label, index, false, index === process.against),
     );
@@ -133,6 +134,7 @@ class Explorer {
       );
       return `Allocated between ${axisOf(this.#process).noun} ${from} and ${to}, and never freed`;
     }
+    if (this.#process.watch) return "Allocated while memray tracked it, and not yet freed";
     if (this.#view === "peak") return "Live when RSS was highest";
     if (this.#view === "end")
       return `${rows.growth.some(Boolean) ? "" : "No live memory grew. "}Live when the run ended`;

@@ -12,6 +12,7 @@ function showProcess(index) {
   for (const part of document.querySelectorAll("[data-process]"))
     part.hidden = Number(part.dataset.process) !== index;
   drawEvidence(index);
+  drawWatch(index);
   drawTree(index);
   timeline.show(report.processes[index]);
   explorer.show(report.processes[index]);
@@ -19,6 +20,7 @@ function showProcess(index) {
 
 function redraw() {
   drawEvidence(shownIndex);
+  drawWatch(shownIndex);
   drawTree(shownIndex);
   timeline.draw();
   explorer.draw();
