@@ -42,10 +42,11 @@ def describe_command(launch: Launch, recordings: list[Recording]) -> CommandResu
     )
 
 
-def gravity(run: RunResult) -> tuple[int, float, int]:
-    """The least is the gravest. Of processes that are alike, the largest does the work."""
+def gravity(run: RunResult) -> tuple[int, float, bool, int]:
+    """The least is the gravest. Of processes that are alike in that, the one that does the work."""
     rising = sum(lead.per_hour for lead in run.watched.leads) if run.watched else 0
-    return get_args(Verdict).index(run.verdict), -rising, -run.rss if run.name else 0
+    is_bystander = run.counted_by in ("clock", "all-requests")
+    return get_args(Verdict).index(run.verdict), -rising, is_bystander, -run.rss if run.name else 0
 
 
 def process_label(run: RunResult) -> str:

@@ -61,6 +61,8 @@ def process_table(result: Result, allocator: str) -> Table:
         if run.allocator == allocator:
             top, axis = run.findings[0] if run.findings else None, axis_of(run)
             leak = axis.rate(top.kind, top.per_iteration) + where(top) if top else ""
+            if not top and run.watched and any(lead.per_hour for lead in run.watched.leads):
+                leak = "a lead: still growing"
             sizes = (format_size(each) if each else "" for each in (run.rss, run.pss))
             rows.append(
                 [process_label(run), verdict_text(run), axis.length(run.iterations), *sizes, leak]

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from typing import get_args
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
@@ -10,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from leakhunt.analysis._advice import KIND_NAMES, where
-from leakhunt.analysis._commands import process_label
+from leakhunt.analysis._commands import gravity, process_label
 from leakhunt.analysis._outputs import gravest_output_checks, output_label
 from leakhunt.record._axis import axis_of
 from leakhunt.record._names import short_function
@@ -21,7 +20,6 @@ from leakhunt.record._result import (
     Result,
     RunResult,
     Spread,
-    Verdict,
 )
 from leakhunt.record._units import format_amount, format_duration, format_number, format_size
 from leakhunt.report import _gate_text as gate_text
@@ -30,6 +28,7 @@ from leakhunt.report._facts import Table as TextTable
 from leakhunt.report._facts import extent_text, failure_text, peak_stands_out, peak_text
 from leakhunt.report._gpu import gpu_text
 from leakhunt.report._text import frame_position, held_by_text, limit_text, plain, rate_text
+from leakhunt.report._watch import watch_facts
 
 _COLOURS = {
     "leak": "red",
@@ -159,6 +158,7 @@ def _measurements(run: RunResult) -> RenderableType:
             ("Undecided", _growths(run.undecided[run.verdict == "inconclusive" :])),
             ("Levelled", _growths(run.levelled[run.verdict == "bounded" :])),
             ("Traced", None if run.tracemalloc is None else Group(*traced or [Text("no growth")])),
+            *watch_facts(run),
             ("Memory", memory),
             ("GPU", gpu_text(run.gpu)),
             ("Peak", _peak(run)),
@@ -236,13 +236,7 @@ def _comparison(result: Result) -> Iterator[RenderableType]:
 
 
 def _gravest(runs: list[RunResult]) -> RunResult:
-    """Of a command's processes that are alike in that, the one that does the work."""
-
-    def rank(run: RunResult) -> tuple[int, bool, int]:
-        is_bystander = run.counted_by in ("clock", "all-requests")
-        return get_args(Verdict).index(run.verdict), is_bystander, -run.rss if run.name else 0
-
-    return min(runs, key=rank)
+    return min(runs, key=gravity)
 
 
 def _gate(result: Result) -> Iterator[RenderableType]:
