@@ -1,0 +1,37 @@
+from typing import Any
+
+import click
+
+from leakhunt.analysis._gate import run_exit_status
+from leakhunt.cli._options import DURATION, json_option, out_option
+from leakhunt.cli._output import print_outcome
+from leakhunt.cli._progress import show_progress
+from leakhunt.hunt import _attach
+
+
+@click.command(epilog="Example: leakhunt attach 4711 --duration 10m")
+@click.argument("pid", type=click.IntRange(min=1))
+@click.option(
+    "--duration",
+    "duration_seconds",
+    type=DURATION,
+    default=_attach.DEFAULT_SECONDS,
+    help="How long to watch. Default: 10m.",
+)
+@click.option(
+    "--memray",
+    is_flag=True,
+    help="Afterwards, load memray into the process for allocation stacks. It pauses and slows it.",
+)
+@out_option
+@json_option
+def attach(as_json: bool, **options: Any) -> int:
+    """Watch a running process and its children through /proc, without disturbing them.
+
+    Descriptors, threads or mappings that rise steadily are a leak. Growth of memory is only a
+    lead: to judge a heap, use `leakhunt run`.
+    """
+    with show_progress(is_quiet=True) as listener:
+        outcome = _attach.attach(_attach.AttachOptions(**options), listener)
+    print_outcome(outcome, as_json)
+    return run_exit_status(outcome.result.runs)
