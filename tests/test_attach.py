@@ -250,7 +250,9 @@ def test_wrong_input_is_refused_before_anything_is_written(start, tmp_path):
     zombie = start("print(flush=True)")
     wait_for(lambda: psutil.Process(zombie.pid).status() == psutil.STATUS_ZOMBIE)
     not_python = start("import os; os.execvp('sh', ['sh', '-c', 'echo; read line'])")
+    deaf = start("import signal; signal.pthread_sigmask(signal.SIG_BLOCK, [2]); " + IDLE)
     for pid, words in (
+        (deaf.pid, "blocks SIGINT"),
         (zombie.pid, "is a zombie"),
         (2**40, "no process"),
         (not_python.pid, "must be a Python process"),

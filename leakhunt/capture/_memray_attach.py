@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -52,6 +53,13 @@ def _needs_debugger(process: WatchedProcess) -> bool:
     return version < _FIRST_WITHOUT_DEBUGGER or version != sys.version_info[:2]
 
 
+def _collects_interrupts(pid: int) -> bool:
+    """An interrupted debugger halts the process with a SIGINT that it means to intercept."""
+    is_blocked = int(status_of(pid).get("SigBlk", "0"), 16) >> (signal.SIGINT - 1) & 1
+    waits = (_procfs.read_text(f"/proc/{each}/wchan") for each in _procfs.thread_names(pid))
+    return bool(is_blocked) or any("sigtimedwait" in each for each in waits)
+
+
 def _shortcomings(process: WatchedProcess) -> Iterator[str]:
     if not process.recording.python_version:
         yield "It must be a Python process. If Python is one of its children, give that one's pid."
@@ -62,6 +70,8 @@ def _shortcomings(process: WatchedProcess) -> Iterator[str]:
         yield "The process must be able to import memray. Install it in that environment."
     if _needs_debugger(process) and not (shutil.which("gdb") or shutil.which("lldb")):
         yield "memray enters it with gdb or lldb. On Debian: apt-get install gdb."
+    if _needs_debugger(process) and _collects_interrupts(process.pid):
+        yield "It blocks SIGINT or waits for signals, so a debugger might not leave it safely."
     if refusal := tracing_refusal():
         yield f"Tracing is not allowed: {refusal}"
     status = status_of(process.pid)
@@ -85,8 +95,11 @@ def check_memray(process: WatchedProcess) -> None:
 
 
 def _order(process: WatchedProcess, *arguments: str) -> str | None:
-    """Returns a complaint, if any. The debugger is never killed, and Ctrl-C does not reach it:
-    it would leave its breakpoints in the process."""
+    """Returns a complaint, if any.
+
+    A debugger that is ended by SIGTERM or SIGKILL leaves its breakpoints behind, and the first one
+    kills the process. So it has a session of its own, and is only ever interrupted.
+    """
     debugger = "gdb" if shutil.which("gdb") else "lldb"
     method = debugger if _needs_debugger(process) else "auto"
     with subprocess.Popen(
@@ -96,14 +109,18 @@ def _order(process: WatchedProcess, *arguments: str) -> str | None:
         stderr=subprocess.STDOUT,
         start_new_session=True,
     ) as memray:
-        try:
-            said = memray.communicate(timeout=_DEBUGGER_SECONDS)[0].decode(errors="replace")
-        except subprocess.TimeoutExpired:
-            with contextlib.suppress(psutil.Error):
-                for each in psutil.Process(memray.pid).children() or [psutil.Process(memray.pid)]:
-                    each.terminate()  # a debugger then detaches
-            memray.communicate()
-            return f"the process did not answer in {_DEBUGGER_SECONDS:g} s. It may be idle."
+        said, is_late = None, False
+        while said is None:
+            try:
+                said = memray.communicate(timeout=_DEBUGGER_SECONDS)[0].decode(errors="replace")
+            except subprocess.TimeoutExpired:
+                is_late = True
+                with contextlib.suppress(psutil.Error):
+                    parent = psutil.Process(memray.pid)
+                    for each in parent.children() or [parent]:
+                        each.send_signal(signal.SIGINT)
+    if is_late and memray.returncode:
+        return f"the process did not answer in {_DEBUGGER_SECONDS:g} s. It may be idle."
     return " ".join(said.split())[-300:] if memray.returncode else None
 
 
