@@ -49,6 +49,8 @@ bench: .venv/installed-dev $(PROBE) allocators test-tools
 
 test-tools:
 	@.ci/need 'c++ --version && addr2line --version' g++ binutils
+	@.ci/need 'gdb --version && setpriv --version && unshare --version' gdb util-linux
+	@.ci/need 'javac -version' default-jdk-headless
 	@.ci/need 'chromium --version' chromium
 
 allocators: .venv/installed $(PROBE)

@@ -29,6 +29,7 @@ PROMISED_FLAGS = {
     "--max-threads --max-p99 --suppressions --baseline --max-gpu",
     "run": f"{TRAFFIC_FLAGS} --allocator --iterations --duration --warmup --env --memory-limit "
     "--input --out --json --metrics-port",
+    "attach": "--duration --memray --out --json",
     "compare": f"{SIDE_FLAGS} --margin --pairs --iterations --warmup --cores --one-at-a-time "
     "--stall-timeout --out --json",
     "bisect": "--package --good --bad --with -r --max-peak --python --allocator --out --json "

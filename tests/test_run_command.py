@@ -227,6 +227,7 @@ def test_the_gate_on_a_command_goes_by_the_hour(run_json, cli, write_scenario):
     assert cli("gate", "out", "--max-leak", "1GiB/h").returncode == 0
     assert cli("gate", "out", "--baseline", "out/result.json").returncode == 0
     assert cli("gate", "out", "--max-leak", "1GiB/h", "--max-peak", "1MB").returncode == 1
+    assert "gate NEW --baseline" in cli("compare", "out", "out").stderr
     # An iteration's budget cannot be checked, and must not be taken as met.
     assert cli("gate", "out", "--max-leak", "1GiB").returncode == 1
 

@@ -10,6 +10,7 @@ import click
 import leakhunt
 from leakhunt._errors import ExitStatus, LeakhuntError
 from leakhunt.cli._allocators import allocators
+from leakhunt.cli._attach import attach
 from leakhunt.cli._bisect import bisect
 from leakhunt.cli._compare import compare
 from leakhunt.cli._demo import demo
@@ -21,7 +22,7 @@ from leakhunt.cli._soak import soak
 
 
 @click.group(
-    commands=[demo, soak, run, gate, compare, bisect, report, allocators, doctor],
+    commands=[demo, soak, run, attach, gate, compare, bisect, report, allocators, doctor],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Example: leakhunt soak scenario.py --allocator system --allocator jemalloc",
 )

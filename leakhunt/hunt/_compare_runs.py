@@ -59,6 +59,12 @@ def _choose_allocator(name: str, source: str, asked: str | None, held: list[str]
 
 def _open(name: str, source: str, settings: Settings) -> _Saved:
     outcome = open_run(Path(source))
+    if any(run.name for run in outcome.result.runs):
+        # A master and its workers are no samples of one thing, and a tick is no iteration.
+        raise UsageError(
+            f"{source} is a run of a command, and only soaks of scenarios can be compared. For "
+            "its leaks, use `leakhunt gate NEW --baseline BASE` or `leakhunt report --against`."
+        )
     held = list(dict.fromkeys(run.allocator for run in outcome.result.runs))
     allocator = _choose_allocator(name, source, settings.allocator, held)
     both = zip(outcome.run.recordings, outcome.result.runs, strict=True)

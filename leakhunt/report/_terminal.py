@@ -54,7 +54,8 @@ def _text(content: str, style: str = "") -> Text:
 
 
 def _badge(word: str, label: str | None = None) -> Text:
-    return Text(f" {(label or word).upper()} ", f"bold reverse {_COLOURS[word]}")
+    """Its style is a span's, so that what is added to it does not take it on."""
+    return Text.assemble((f" {(label or word).upper()} ", f"bold reverse {_COLOURS[word]}"))
 
 
 def _facts(rows: list[tuple[str, RenderableType | None]]) -> RenderableType:
