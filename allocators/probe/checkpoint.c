@@ -5,7 +5,8 @@
 #include "probe.h"
 
 // Asking the kernel which pages are resident may take this share of the time, and no more.
-enum { RESIDENCY_COST_RATIO = 500, KIB = 1024 };
+// A JVM gets more, since its heap is most of RSS and swings from one window to the next.
+enum { RESIDENCY_COST_RATIO = 500, JVM_RESIDENCY_COST_RATIO = 10, KIB = 1024 };
 
 PER_PROCESS bool tracing_densely;
 uint16_t window_serial;
@@ -32,14 +33,18 @@ static void read_status(struct checkpoint *checkpoint) {
 
 static void read_residency(struct checkpoint *checkpoint, bool final) {
   PER_PROCESS static int64_t due_ns, mappings, stacks;
+  PER_PROCESS static struct jvm_sizes jvms_share;
   int64_t began_ns = checkpoint->cpu_ns;
   if (final || began_ns >= due_ns) {
-    mappings = resident_mapping_bytes();
+    mappings = resident_mapping_bytes(&jvms_share);
     stacks = resident_stack_bytes();
-    due_ns = began_ns + (clock_ns(CLOCK_PROCESS_CPUTIME_ID) - began_ns) * RESIDENCY_COST_RATIO;
+    int64_t ratio = libjvm.end ? JVM_RESIDENCY_COST_RATIO : RESIDENCY_COST_RATIO;
+    due_ns = began_ns + (clock_ns(CLOCK_PROCESS_CPUTIME_ID) - began_ns) * ratio;
   }
   checkpoint->mappings_resident = mappings;
   checkpoint->stacks_resident = stacks;
+  checkpoint->jvm = jvms_share;
+  describe_jvm(&checkpoint->jvm);
 }
 
 // With the lock held. `checkpoint` still holds the one before.

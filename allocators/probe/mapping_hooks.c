@@ -15,6 +15,9 @@ enum {
   JOINED_FROM = 4096,
 };
 
+// A JVM commits its heap, metaspace and code cache piece by piece. They are measured apart.
+enum { PROGRAMS, JVMS_DATA, JVMS_CODE, JVMS_SHARED };
+
 static uint32_t *order;  // by descending address, as the kernel hands them out
 PER_PROCESS static size_t mapping_count;
 PER_PROCESS static struct count live[2];  // anonymous, of files
@@ -36,6 +39,7 @@ static size_t first_starting_below(uintptr_t address) {
 }
 
 static void tally(const struct sample *mapping, int64_t sign) {
+  if (mapping->flags != PROGRAMS) return;
   struct count *count = &live[mapping->size_class - CLASS_ANONYMOUS_MAPPING];
   count->blocks += sign;
   count->bytes += sign * (int64_t)mapping->bytes;
@@ -54,7 +58,8 @@ static void insert(struct sample mapping) {
   if (mapping_count >= JOINED_FROM && position) {
     const struct sample *above = mapping_at(position - 1);
     if (above->address == mapping.address + mapping.bytes && above->site == mapping.site &&
-        above->window == mapping.window && above->size_class == mapping.size_class)
+        above->window == mapping.window && above->size_class == mapping.size_class &&
+        above->flags == mapping.flags)
       mapping.bytes += remove_at(--position).bytes;
   }
   if (mapping_count == MAPPING_CAPACITY) mapping.site = NO_SITE;
@@ -97,7 +102,12 @@ static size_t whole_pages(size_t bytes) {
 // The allocator's own mappings hold the blocks that are already counted.
 static bool is_programs(void *caller) { return !is_within(real.code, caller) && observing(); }
 
-static void record_mapping(void *start, size_t bytes, unsigned size_class) {
+static uint16_t owner_of(void *caller, int protection, int flags) {
+  if (!is_within(libjvm, caller)) return PROGRAMS;
+  return protection & PROT_EXEC ? JVMS_CODE : flags & MAP_SHARED ? JVMS_SHARED : JVMS_DATA;
+}
+
+static void record_mapping(void *start, size_t bytes, unsigned size_class, uint16_t owner) {
   int saved_errno = errno;
   enter_probe();
   uint32_t site = NO_SITE;
@@ -106,7 +116,9 @@ static void record_mapping(void *start, size_t bytes, unsigned size_class) {
   else
     lock_tables();
   remove_range((uintptr_t)start, whole_pages(bytes));  // MAP_FIXED replaces what was there
-  if (size_class) insert(describe_sample(site, (uintptr_t)start, whole_pages(bytes), size_class));
+  struct sample mapping = describe_sample(site, (uintptr_t)start, whole_pages(bytes), size_class);
+  mapping.flags = owner;
+  if (size_class) insert(mapping);
   unlock_tables();
   leave_probe();
   errno = saved_errno;
@@ -118,7 +130,8 @@ static void *map(void *caller, void *hint, size_t bytes, int protection, int fla
   if (start == MAP_FAILED || !is_programs(caller)) return start;
   unsigned size_class = flags & MAP_ANONYMOUS ? CLASS_ANONYMOUS_MAPPING : CLASS_FILE_MAPPING;
   // A bare reservation costs no memory. What is later committed inside it shows in RSS.
-  record_mapping(start, bytes, protection == PROT_NONE ? 0 : size_class);
+  record_mapping(start, bytes, protection == PROT_NONE ? 0 : size_class,
+                 owner_of(caller, protection, flags));
   return start;
 }
 
@@ -134,7 +147,7 @@ EXPORT void *mmap64(void *hint, size_t bytes, int protection, int flags, int fil
 // refuses only ranges that are misaligned or out of bounds, and those are left alone.
 EXPORT int munmap(void *start, size_t bytes) {
   bool valid = (uintptr_t)start % (size_t)getpagesize() == 0 && bytes && bytes < 1ull << 47;
-  if (valid && is_programs(__builtin_return_address(0))) record_mapping(start, bytes, 0);
+  if (valid && is_programs(__builtin_return_address(0))) record_mapping(start, bytes, 0, PROGRAMS);
   return (int)syscall(SYS_munmap, start, bytes);
 }
 
@@ -168,10 +181,15 @@ void count_mappings(struct count *totals) {
   memcpy(totals + CLASS_ANONYMOUS_MAPPING, live, sizeof live);
 }
 
-int64_t resident_mapping_bytes(void) {
-  int64_t bytes = 0;
-  for (size_t position = 0; position < mapping_count; position++)
-    if (mapping_at(position)->size_class == CLASS_ANONYMOUS_MAPPING)
-      bytes += resident_bytes(mapping_at(position)->address, mapping_at(position)->bytes);
-  return bytes;
+int64_t resident_mapping_bytes(struct jvm_sizes *jvms_share) {
+  int64_t bytes[JVMS_SHARED + 1] = {0};
+  for (size_t position = 0; position < mapping_count; position++) {
+    const struct sample *mapping = mapping_at(position);
+    if (mapping->size_class == CLASS_ANONYMOUS_MAPPING || mapping->flags == JVMS_SHARED)
+      bytes[mapping->flags] += resident_bytes(mapping->address, mapping->bytes);
+  }
+  jvms_share->data_resident = bytes[JVMS_DATA];
+  jvms_share->code_resident = bytes[JVMS_CODE];
+  jvms_share->shared_resident = bytes[JVMS_SHARED];
+  return bytes[PROGRAMS] + bytes[JVMS_DATA] + bytes[JVMS_CODE];
 }

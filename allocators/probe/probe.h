@@ -198,7 +198,7 @@ struct sample describe_sample(uint32_t site, uintptr_t address, size_t bytes, un
 
 // ---- unwind.c, python_frames.c
 
-enum { NATIVE_DEPTH = 160, PYTHON_DEPTH = 96, MODULE_CAPACITY = 2048 };
+enum { NATIVE_DEPTH = 160, PYTHON_DEPTH = 96, JAVA_DEPTH = 48, MODULE_CAPACITY = 2048 };
 
 struct native_frame {
   uintptr_t address;
@@ -213,11 +213,19 @@ struct python_frame {
   uint32_t stack_height;  // within the native frame that evaluates it
 };
 
+// As the JVM fills it in.
+struct java_frame {
+  int32_t bytecode_index;
+  void *method;
+};
+
 struct stack {
   uintptr_t base;
-  unsigned native_depth, python_depth;
+  unsigned native_depth, python_depth, java_depth;
+  bool is_jvms_own;
   struct native_frame native[NATIVE_DEPTH];
   struct python_frame python[PYTHON_DEPTH];
+  struct java_frame java[JAVA_DEPTH];
 };
 
 void find_unwinder_functions(void);
@@ -232,6 +240,23 @@ void end_python_walk(void);
 uintptr_t python_call_point(void);  // the running instruction; only with the GIL held
 uint64_t python_frame_id(const struct python_frame *frame);
 void journal_python_frame(const struct python_frame *frame);  // with the lock held
+
+// ---- java_frames.c, jvm.c: only where there is no agent
+
+extern struct span libjvm;  // empty in any other process
+
+void add_java_frames(struct stack *stack, enum domain domain);
+uint64_t java_frame_id(const struct java_frame *frame);
+void look_for_java_launcher(void);
+// With the lock held:
+void note_module_owner(unsigned module, const char *path, struct span span);
+void note_jvm_library(const char *path);
+void queue_java_names(const struct stack *stack);
+void describe_jvm(struct jvm_sizes *sizes);
+// On the watcher's thread:
+bool jvm_is_starting(void);
+void tend_jvm(void);
+void collect_java_garbage(bool is_last);
 
 // ---- sites.c
 
@@ -279,7 +304,7 @@ void restart_small_countdowns(void);
 int64_t count_pymalloc(struct count *classes);  // returns the bytes of pools in use so far
 void start_mappings(void);
 void count_mappings(struct count *totals);
-int64_t resident_mapping_bytes(void);
+int64_t resident_mapping_bytes(struct jvm_sizes *jvms_share);
 void forget_closed_descriptors(void);
 int64_t resident_stack_bytes(void);
 

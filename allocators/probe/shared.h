@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#define LAYOUT_VERSION 2
+#define LAYOUT_VERSION 3
 
 // One index space covers all that is counted, so that sampling and analysis treat it alike.
 enum {
@@ -119,14 +119,25 @@ enum record_type {
   RECORD_COMMAND,         // the program's path and its arguments, each ended by NUL
   RECORD_PYTHON_VERSION,  // as sys.version, or empty
   RECORD_STAGE,           // u64 index, name
+  RECORD_JAVA_FRAME,      // u64 id, i64 line, then its class, method and file, each ended by NUL
+  RECORD_SYMBOL,          // u64 frame, i64 its distance from the function's start, name, NUL
 };
 
-// A frame is a Python frame's id with this bit set, or a module index and an offset in it.
+// A frame is a Python or Java frame's id with this bit set, or a module index and an offset in it.
 #define PYTHON_FRAME_BIT (1ull << 63)
 #define MODULE_SHIFT 48
+#define JVMS_OWN_FRAME PYTHON_FRAME_BIT  // the whole stack of all that a JVM allocates for itself
 
 struct site_level {
   int64_t site, live, live_blocks, floor, high_iteration;
+};
+
+struct jvm_sizes {
+  int64_t data_resident, code_resident;  // of the mappings that it made for itself
+  int64_t shared_resident;               // ZGC keeps its heap in shared memory
+  int64_t metaspace_bytes;               // committed; -1 if unknown
+  int64_t live_bytes;                    // on its heap after the last collection; -1 if unknown
+  int64_t collections;                   // full ones, that the probe forced
 };
 
 struct checkpoint {
@@ -134,6 +145,7 @@ struct checkpoint {
   int64_t rss_anonymous, rss_files, rss_shared, rss_high;
   int64_t pymalloc_bytes, mappings_resident, stacks_resident;
   int64_t allocator_held, dense, allocations;
+  struct jvm_sizes jvm;
   int64_t stage_ns[STAGE_CAPACITY];
   struct count totals[CLASS_COUNT];
 };

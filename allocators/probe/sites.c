@@ -9,6 +9,7 @@ enum {
   EMPTY_STACK_SITES = 64,
   SHORT_NATIVE_DEPTH = 6,
   SHORT_PYTHON_DEPTH = 2,
+  SHORT_JAVA_DEPTH = 6,
   GLIBC_MMAP_THRESHOLD_BYTES = 128 << 10,
   END_OF_CHANGED = SITE_CAPACITY,
 };
@@ -36,14 +37,15 @@ static uint64_t hash_stack(const struct stack *stack, enum domain domain, uint8_
   }
   for (unsigned i = 0; i < stack->python_depth; i++)
     hash = mix(hash, python_frame_id(&stack->python[i]));
-  return hash;
+  for (unsigned i = 0; i < stack->java_depth; i++) hash = mix(hash, java_frame_id(&stack->java[i]));
+  return stack->is_jvms_own ? mix(hash, JVMS_OWN_FRAME) : hash;
 }
 
 // Python frames go where their evaluation loop lies on the native stack. That needs no
 // symbols, and an incomplete walk of either kind still leaves the other whole.
 static void journal_site(uint32_t site, const struct stack *stack) {
-  uint64_t words[3 + NATIVE_DEPTH + PYTHON_DEPTH] = {site, shared->sites[site].domain,
-                                                     shared->sites[site].stage};
+  uint64_t words[3 + NATIVE_DEPTH + PYTHON_DEPTH + JAVA_DEPTH] = {site, shared->sites[site].domain,
+                                                                  shared->sites[site].stage};
   unsigned count = 3, native = 0, python = 0;
   while (native < stack->native_depth || python < stack->python_depth) {
     bool python_next = native == stack->native_depth ||
@@ -56,6 +58,9 @@ static void journal_site(uint32_t site, const struct stack *stack) {
       words[count++] = encode_native_frame(&stack->native[native - 1]);
     }
   }
+  for (unsigned i = 0; i < stack->java_depth; i++) words[count++] = java_frame_id(&stack->java[i]);
+  if (stack->java_depth) queue_java_names(stack);
+  if (stack->is_jvms_own) words[count++] = JVMS_OWN_FRAME;
   begin_record(RECORD_SITE, count * sizeof *words);
   journal_bytes(words, count * sizeof *words);
 }
@@ -73,10 +78,11 @@ static uint32_t intern_stack(struct stack *stack, uint64_t hash, enum domain dom
   if (!*slot && shared->header.sites_used >= short_from) {
     if (stack->native_depth > SHORT_NATIVE_DEPTH) stack->native_depth = SHORT_NATIVE_DEPTH;
     if (stack->python_depth > SHORT_PYTHON_DEPTH) stack->python_depth = SHORT_PYTHON_DEPTH;
+    if (stack->java_depth > SHORT_JAVA_DEPTH) stack->java_depth = SHORT_JAVA_DEPTH;
     slot = index_slot(hash = hash_stack(stack, domain, stage));
   }
   if (!*slot && shared->header.sites_used >= empty_from) {
-    stack->native_depth = stack->python_depth = 0;
+    stack->native_depth = stack->python_depth = stack->java_depth = 0;
     slot = index_slot(hash = hash_stack(stack, domain, stage));
   }
   if (*slot) return *slot - 1u;
@@ -93,6 +99,8 @@ uint32_t lock_and_find_site(enum domain domain) {
   struct stack stack;
   unwind_native(&stack);
   begin_python_walk(&stack);
+  stack.java_depth = stack.is_jvms_own = 0;
+  if (UNLIKELY(LOAD(libjvm.end))) add_java_frames(&stack, domain);
   uint8_t stage = current_stage();
   uint64_t hash = hash_stack(&stack, domain, stage);
   lock_tables();

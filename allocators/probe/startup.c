@@ -118,6 +118,7 @@ static void look_up_once(void) {
   if (version) python_version = version();
   find_unwinder_functions();
   start_held_bytes();
+  look_for_java_launcher();
 }
 
 static void journal_facts(void) {

@@ -103,6 +103,7 @@ static unsigned number_module(const struct module *module) {
   if (index == module_count && index < MODULE_CAPACITY) {
     modules[module_count].bias = module->bias;
     modules[module_count++].identity = identity;
+    note_module_owner((unsigned)index, module->path, (struct span){module->start, module->end});
     begin_record(RECORD_MODULE, sizeof index + strlen(module->path));
     journal_bytes(&index, sizeof index);
     journal_bytes(module->path, strlen(module->path));

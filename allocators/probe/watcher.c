@@ -33,7 +33,8 @@ static void keep_windows(int64_t now_ns) {
   struct header *header = &shared->header;
   if (LOAD(header->counted_by) == BY_NOTHING) {
     bool has_begun = board->is_driven ? LOAD(board->requests) : true;
-    if (has_begun && now_ns - life.born_ns > LEAST_START_UP_NS && !python_is_starting())
+    if (has_begun && now_ns - life.born_ns > LEAST_START_UP_NS && !python_is_starting() &&
+        !jvm_is_starting())
       count_by(board->is_driven ? BY_ALL_REQUESTS : BY_CLOCK);
     return;
   }
@@ -50,6 +51,7 @@ static void keep_windows(int64_t now_ns) {
 static bool finish(void) {
   if (__atomic_exchange_n(&life.is_finishing, true, __ATOMIC_ACQ_REL)) return false;
   collect_python_garbage(true);
+  collect_java_garbage(true);
   leakhunt_checkpoint(true);
   return true;
 }
@@ -114,10 +116,12 @@ static void *watch(void *unused) {
       if (!has_supervisor()) return kill(life.pid, SIGTERM), NULL;
     }
     if (observing() && !LOAD(life.is_finishing) && (age_ns < SHARED_FROM_NS || share_tables())) {
-      if (LOAD(shared->header.order) == CARRY_ON)
+      if (LOAD(shared->header.order) == CARRY_ON) {
         keep_windows(now_ns);
-      else if (finish())
+        tend_jvm();
+      } else if (finish()) {
         obey(false);
+      }
     }
     // Windows are short at first, and there is no need to look far more often than they end.
     int64_t nap_ns = (now_ns - (LOAD(shared->header.began_ns) ?: life.born_ns)) / 100 + TICK_NS / 2;

@@ -71,6 +71,7 @@ class ThinnedHistory:
         blocks, live_bytes = rows["totals"]["blocks"].T, rows["totals"]["bytes"].T
         used = np.flatnonzero(blocks.any(axis=1)).tolist()
         rss = rows["rss_anonymous"] + rows["rss_files"] + rows["rss_shared"] - probe_bytes
+        jvm = rows["jvm"] if rows["jvm"]["code"].any() else rows["jvm"][:0]
         return History(
             iteration=rows["iteration"].tolist(),
             seconds=((rows["time_ns"] - rows["time_ns"][0]) / 1e9).tolist(),
@@ -83,6 +84,12 @@ class ThinnedHistory:
             allocator_held=rows["allocator_held"].tolist(),
             dense=(rows["dense"] != 0).tolist(),
             allocations=rows["allocations"].tolist(),
+            jvm_data_resident=jvm["data"].tolist(),
+            jvm_code_resident=jvm["code"].tolist(),
+            jvm_shared_resident=jvm["shared"].tolist(),
+            jvm_metaspace=jvm["metaspace"].tolist(),
+            jvm_live=jvm["live"].tolist(),
+            jvm_collections=jvm["collections"].tolist(),
             stage_seconds={
                 stage: (rows["stage_ns"][:, number] / 1e9).tolist()
                 for number, stage in stages.items()

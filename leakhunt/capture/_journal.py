@@ -41,6 +41,8 @@ class Journal:
         self.stages = {number: name for number, name in enumerate(STAGES) if name}
         self.modules: dict[int, str] = {}
         self.python_frames: dict[int, tuple[str, str, int]] = {}  # function, file, line
+        self.java_frames: dict[int, tuple[str, str, str, int]] = {}  # class, method, file, line
+        self.symbols: dict[int, tuple[str, int]] = {}  # function, and the frame's distance into it
         self.sites: dict[int, RawSite] = {}
         self.history = ThinnedHistory()
         self._stem = stem
@@ -93,6 +95,13 @@ class Journal:
             frame_id, line = struct.unpack_from("Qq", payload)
             function, rest = _read_text(payload[16:])
             self.python_frames[frame_id] = function, _read_text(rest)[0], line
+        elif record == Record.JAVA_FRAME:
+            frame_id, line = struct.unpack_from("Qq", payload)
+            signature, method, file, _ = payload[16:].decode(errors="replace").split("\0")
+            self.java_frames[frame_id] = signature, method, file, line
+        elif record == Record.SYMBOL:
+            frame, distance = struct.unpack_from("Qq", payload)
+            self.symbols[frame] = payload[16:-1].decode(errors="replace"), distance
         elif record == Record.CHECKPOINT:
             self.history.add(np.frombuffer(payload, CHECKPOINT)[0], self._levels)
             self._levels = {}

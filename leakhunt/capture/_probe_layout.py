@@ -6,7 +6,7 @@ import numpy as np
 
 from leakhunt.record._recording import THREAD_CLASS, CountedBy, Kind
 
-LAYOUT_VERSION = 2
+LAYOUT_VERSION = 3
 
 KINDS: tuple[Kind, ...] = ("native", "python", "mmap", "fd", "thread")
 COUNTERS: tuple[CountedBy | None, ...] = (None, "clock", "all-requests", "own-requests", "marks")
@@ -14,6 +14,7 @@ CLASS_COUNT = THREAD_CLASS + 1
 LATENCY_STEPS_PER_OCTAVE = 32
 PYTHON_FRAME_BIT = 1 << 63
 MODULE_SHIFT = 48
+JVMS_OWN_FRAME = PYTHON_FRAME_BIT
 
 _STAGE_CAPACITY = 64
 
@@ -28,6 +29,8 @@ class Record(IntEnum):
     COMMAND = 7
     PYTHON_VERSION = 8
     STAGE = 9
+    JAVA_FRAME = 10
+    SYMBOL = 11
 
 
 class Order(IntEnum):
@@ -90,6 +93,7 @@ CHECKPOINT = np.dtype(
             "iteration time_ns cpu_ns rss_anonymous rss_files rss_shared rss_high pymalloc_bytes "
             "mappings_resident stacks_resident allocator_held dense allocations",
         ),
+        ("jvm", _fields("i8", "data code shared metaspace live collections")),
         ("stage_ns", "i8", (_STAGE_CAPACITY,)),
         ("totals", _COUNT, (CLASS_COUNT,)),
     ]

@@ -11,11 +11,12 @@ from msgspec.structs import replace
 from leakhunt._files import PACKAGE
 from leakhunt.capture import _procfs
 from leakhunt.capture._debug_lines import read_lines
-from leakhunt.capture._elf import Library, open_library
+from leakhunt.capture._elf import Library, demangle, open_library
 from leakhunt.capture._journal import printable
-from leakhunt.capture._probe_layout import MODULE_SHIFT, PYTHON_FRAME_BIT
+from leakhunt.capture._jvm_frames import UNNAMED_FRAME, java_frame
+from leakhunt.capture._probe_layout import JVMS_OWN_FRAME, MODULE_SHIFT, PYTHON_FRAME_BIT
 from leakhunt.capture._probed import ProbedProcess
-from leakhunt.record._recording import Frame
+from leakhunt.record._recording import JVM_ITSELF, Frame
 
 _AGENT_FOLDER = f"{PACKAGE / 'agent'}{os.sep}"
 # These only carry a call from Python to native code, or start a process or a thread.
@@ -41,6 +42,7 @@ class StackReader:
         self._libraries: dict[int, Library] = {}
         self._frames: dict[int, tuple[Frame, ...]] = {}
         self._stacks: dict[int, list[Frame]] = {}
+        self._named_late: set[int] = set()
 
     def _is_own(self, file: str) -> bool:
         if file == self.scenario_file:
@@ -62,8 +64,13 @@ class StackReader:
         return self._libraries[module]
 
     def _resolve(self, word: int) -> tuple[Frame, ...]:
+        if word == JVMS_OWN_FRAME:
+            return (JVM_ITSELF,)
+        if word in self._journal.java_frames:
+            return java_frame(*self._journal.java_frames[word])
         if word & PYTHON_FRAME_BIT:
-            return (self.python_frame(*self._journal.python_frames[word]),)
+            known = self._journal.python_frames.get(word)
+            return (self.python_frame(*known) if known else UNNAMED_FRAME,)
         module, offset = divmod(word, 1 << MODULE_SHIFT)
         is_program = not self._journal.modules[module]
         if is_program and self._is_python:
@@ -73,13 +80,26 @@ class StackReader:
         if name.startswith(_CALL_MACHINERY):
             return ()
         function, start = library.function_at(offset)
+        if not function and word in self._journal.symbols:
+            symbol, distance = self._journal.symbols[word]
+            function, start = demangle(symbol), offset - distance
         label = function or f"{name}+{start:#x}"
         return (
             Frame(label, library=name, offset=start, build_id=library.build_id, own=is_program),
         )
 
+    def _forget_if_named_since(self) -> None:
+        """In a JVM, a frame's name comes some time after its site."""
+        journal = self._journal
+        if len(journal.java_frames) + len(journal.symbols) > len(self._named_late):
+            for word in (journal.java_frames.keys() | journal.symbols.keys()) - self._named_late:
+                self._named_late.add(word)
+                self._frames.pop(word, None)
+            self._stacks.clear()
+
     def stack_of(self, site: int) -> list[Frame]:
         """Outermost first, without the interpreter's frames or leakhunt's."""
+        self._forget_if_named_since()
         if site not in self._stacks:
             stack: list[Frame] = []
             for word in self._journal.sites[site].frames:
@@ -137,4 +157,4 @@ def _is_plumbing(frame: Frame, is_outermost: bool) -> bool:
     if frame.library:
         return is_outermost and (frame.library.startswith(_STARTERS) or frame.function == "_start")
     # From 3.13, a call of a class goes through a frame of CPython's own, which has no line.
-    return not frame.line or (frame.file or "").startswith("<frozen importlib")
+    return frame.line == 0 or (frame.file or "").startswith("<frozen importlib")

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from msgspec.structs import astuple
+from msgspec.structs import asdict, astuple
 
 from leakhunt.record._recording import Recording, Site
 
@@ -25,9 +25,12 @@ def _site_is_whole(site: Site, checkpoints: int, frames: int) -> bool:
 def find_inconsistency(recording: Recording) -> str | None:
     history = recording.history
     checkpoints = len(history.iteration)
-    for column in astuple(history):
+    for name, column in asdict(history).items():
+        is_optional = name == "allocations" or (
+            name.startswith("jvm_") and not history.jvm_code_resident
+        )
         for series in column.values() if isinstance(column, dict) else [column]:
-            if len(series) != checkpoints and (series or series is not history.allocations):
+            if len(series) != checkpoints and (series or not is_optional):
                 return "the history's columns differ in length"
     if any(later <= earlier for earlier, later in pairwise([-1, *history.iteration])):
         return "the checkpoints are out of order"

@@ -34,7 +34,7 @@ CLASSES_OF: dict[Kind, range] = {
 
 
 class Frame(Struct, frozen=True):
-    """A Python frame has no library. A native one without a symbol is named `library+offset`."""
+    """Only a native frame has a library. One without a symbol is named `library+offset`."""
 
     function: str
     file: str | None = None
@@ -44,6 +44,10 @@ class Frame(Struct, frozen=True):
     build_id: str | None = None
     inlined: bool = False
     own: bool = False  # in the user's code, not in an installed package
+
+
+# The whole stack of all that a JVM allocates for itself.
+JVM_ITSELF = Frame("HotSpot", library="libjvm.so")
 
 
 class Levels(Struct, omit_defaults=True):
@@ -122,6 +126,13 @@ class History(Struct, omit_defaults=True):
     stage_seconds: dict[str, list[float]] = {}  # cumulative
     class_blocks: dict[int, list[int]] = {}  # classes that were never used are left out
     class_bytes: dict[int, list[int]] = {}  # as the allocator rounded them
+    # Empty unless it is a JVM. The first two are its share of `mappings_resident`.
+    jvm_data_resident: list[int] = []
+    jvm_code_resident: list[int] = []
+    jvm_shared_resident: list[int] = []  # ZGC's heap
+    jvm_metaspace: list[int] = []  # committed; -1 where it is unknown
+    jvm_live: list[int] = []  # on the Java heap, after the last forced collection; or -1
+    jvm_collections: list[int] = []  # how many full ones had been forced
 
 
 class Histogram(Struct):

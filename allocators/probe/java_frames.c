@@ -1,0 +1,239 @@
+// Tells what a JVM allocates for itself from what it allocates for the program, and gives the
+// latter its Java stack.
+//
+// AsyncGetCallTrace takes no lock and allocates nothing. It is only asked on the allocating
+// thread, in a native method, where the JVM has already noted the last Java frame.
+#include <dlfcn.h>
+#include <string.h>
+#include <ucontext.h>
+
+#include "jvm.h"
+
+enum {
+  // A JNI function is only a few calls from malloc. Loading a class or starting the JVM is more.
+  MOST_JNI_FRAMES = 12,
+  MOST_UNSAFE_FRAMES = 3,
+  LONGEST_JNI_FUNCTION_BYTES = 1024,
+  COLLECTOR_IS_ACTIVE = -2,
+  NAME_SLOTS = 1 << 16,
+  NAME_CAPACITY = NAME_SLOTS / 4 * 3,
+};
+
+enum owner { PROGRAMS, RUNTIMES, JVMS };
+
+// A Java frame, or a native one in a JNI library. The watcher names it, since a hook cannot.
+struct unnamed {
+  uint64_t id;
+  void *place;  // a method, or a code address
+  int32_t bytecode_index;
+};
+
+struct trace {
+  jvm_interface env;
+  int32_t depth;
+  struct java_frame *frames;
+};
+
+PER_PROCESS struct span libjvm;
+
+static uint8_t owners[MODULE_CAPACITY];
+static void *allocate_memory, *reallocate_memory;
+static uint16_t name_index[NAME_SLOTS];  // an entry's number plus one, or 0
+static struct unnamed names[NAME_CAPACITY];
+static uint32_t names_queued, names_journalled;
+PER_PROCESS static void (*get_call_trace)(struct trace *, int32_t, void *);
+
+// With the lock held.
+void note_module_owner(unsigned module, const char *path, struct span span) {
+  static const char *const runtimes[] = {
+      "libc.so",          "libc-",           "ld-",       "libdl",      "libpthread",
+      "libstdc++.so",     "libgcc_s.so",     "libz.so",   "libjava.so", "libjli.so",
+      "libjimage.so",     "libzip.so",       "libnio.so", "libnet.so",  "libverify.so",
+      "libmanagement.so", "libinstrument.so"};
+  const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+  owners[module] = PROGRAMS;
+  for (size_t i = 0; i < sizeof runtimes / sizeof *runtimes; i++)
+    if (!strncmp(name, runtimes[i], strlen(runtimes[i]))) owners[module] = RUNTIMES;
+  if (!board || strcmp(name, "libjvm.so")) return;
+  owners[module] = JVMS;
+  STORE(libjvm.start, span.start);
+  __atomic_store_n(&libjvm.end, span.end, __ATOMIC_RELEASE);
+  note_jvm_library(path);
+}
+
+// False if the stack cannot be had just now. A thread that is not Java's has an empty one.
+static bool walk(struct stack *stack) {
+  static ucontext_t no_registers;  // it then gives up, where it would have had to guess
+  void (*get)(struct trace *, int32_t, void *) = __atomic_load_n(&get_call_trace, __ATOMIC_ACQUIRE);
+  struct trace trace = {.frames = stack->java};
+  if (!get || CALL(int, jvm.machine, GET_ENV, &trace.env, JNI_1_6)) return true;
+  get(&trace, JAVA_DEPTH, &no_registers);
+  stack->java_depth = trace.depth > 0 ? (unsigned)trace.depth : 0;
+  return trace.depth != COLLECTOR_IS_ACTIVE;
+}
+
+static bool is_in_jni_function(uintptr_t address, enum jni_function function) {
+  return address - (uintptr_t)(*jvm.env)[function] < LONGEST_JNI_FUNCTION_BYTES;
+}
+
+// A native method that ends by calling JNI may have jumped there, and left no frame of its own.
+static bool is_allocating_jni_call(uintptr_t address) {
+  if (!__atomic_load_n(&get_call_trace, __ATOMIC_ACQUIRE)) return false;
+  for (enum jni_function each = GET_BOOLEAN_ELEMENTS; each <= GET_DOUBLE_ELEMENTS; each++)
+    if (is_in_jni_function(address, each)) return true;
+  return is_in_jni_function(address, NEW_GLOBAL_REF) ||
+         is_in_jni_function(address, NEW_WEAK_GLOBAL_REF) ||
+         is_in_jni_function(address, GET_STRING_CHARS) ||
+         is_in_jni_function(address, GET_STRING_UTF_CHARS);
+}
+
+static bool is_for_program(struct stack *stack, enum domain domain) {
+  unsigned inner = 0, in_jvm = 0;  // the frames below the program's innermost
+  for (; inner < stack->native_depth && owners[stack->native[inner].module] != PROGRAMS; inner++)
+    in_jvm += owners[stack->native[inner].module] == JVMS;
+  if (!in_jvm) return walk(stack);
+  if (inner < stack->native_depth || is_allocating_jni_call(stack->native[inner - 1].address))
+    return in_jvm <= MOST_JNI_FRAMES && walk(stack);
+  if (domain == DOMAIN_THREAD) return walk(stack) && (stack->java_depth || !LOAD(get_call_trace));
+  if (domain != DOMAIN_NATIVE || in_jvm < inner || in_jvm > MOST_UNSAFE_FRAMES) return false;
+  if (!LOAD(get_call_trace)) return true;
+  // libjvm may be stripped, so direct buffers are known by their Java method.
+  return walk(stack) && stack->java_depth &&
+         (stack->java[0].method == allocate_memory || stack->java[0].method == reallocate_memory);
+}
+
+// Its compilers and class loaders have thousands of stacks, which all become one site.
+void add_java_frames(struct stack *stack, enum domain domain) {
+  stack->is_jvms_own = !is_for_program(stack, domain);
+  if (stack->is_jvms_own) stack->native_depth = stack->python_depth = stack->java_depth = 0;
+}
+
+uint64_t java_frame_id(const struct java_frame *frame) {
+  return mix(mix(0, (uintptr_t)frame->method), (uint32_t)frame->bytecode_index) | PYTHON_FRAME_BIT;
+}
+
+static void queue_name(struct unnamed frame) {
+  size_t slot = mix(0, frame.id) % NAME_SLOTS;
+  while (name_index[slot] && names[name_index[slot] - 1].id != frame.id)
+    slot = (slot + 1) % NAME_SLOTS;
+  if (name_index[slot] || names_queued == NAME_CAPACITY) return;
+  names[names_queued] = frame;
+  name_index[slot] = (uint16_t)(names_queued + 1);
+  __atomic_store_n(&names_queued, names_queued + 1, __ATOMIC_RELEASE);
+}
+
+// A JNI library is often unpacked, loaded and deleted, and then only the loader knows its names.
+void queue_java_names(const struct stack *stack) {
+  for (unsigned i = 0; i < stack->java_depth; i++) {
+    const struct java_frame *frame = &stack->java[i];
+    queue_name((struct unnamed){java_frame_id(frame), frame->method, frame->bytecode_index});
+  }
+  for (unsigned i = 0; i < stack->native_depth; i++) {
+    const struct native_frame *frame = &stack->native[i];
+    if (owners[frame->module] == PROGRAMS)
+      queue_name((struct unnamed){encode_native_frame(frame), (void *)frame->address, 0});
+  }
+}
+
+static void journal_name(enum record_type type, uint64_t id, int64_t number, char *const *texts,
+                         size_t count) {
+  size_t bytes = sizeof id + sizeof number;
+  for (size_t i = 0; i < count; i++) bytes += strlen(texts[i] ?: "") + 1;
+  enter_probe();
+  lock_tables();
+  begin_record(type, bytes);
+  journal_bytes(&id, sizeof id);
+  journal_bytes(&number, sizeof number);
+  for (size_t i = 0; i < count; i++) journal_bytes(texts[i] ?: "", strlen(texts[i] ?: "") + 1);
+  unlock_tables();
+  leave_probe();
+}
+
+static int64_t line_of(const struct unnamed *frame) {
+  struct {
+    int64_t start;
+    int32_t line;
+  } *table;
+  int32_t count;
+  int64_t line = 0, start = -1;
+  if (CALL(int, jvm.tool, GET_LINE_TABLE, frame->place, &count, &table)) return 0;
+  for (int32_t i = 0; i < count; i++)
+    if (table[i].start <= frame->bytecode_index && table[i].start > start)
+      start = table[i].start, line = table[i].line;
+  CALL(int, jvm.tool, DEALLOCATE, table);
+  return line;
+}
+
+static void name_method(const struct unnamed *frame) {
+  void *class;
+  char *texts[3] = {0};
+  if (!frame->place || CALL(int, jvm.tool, GET_DECLARING_CLASS, frame->place, &class)) return;
+  CALL(int, jvm.tool, GET_CLASS_SIGNATURE, class, &texts[0], NULL);
+  CALL(int, jvm.tool, GET_METHOD_NAME, frame->place, &texts[1], NULL, NULL);
+  CALL(int, jvm.tool, GET_SOURCE_FILE_NAME, class, &texts[2]);
+  journal_name(RECORD_JAVA_FRAME, frame->id, line_of(frame), texts, 3);
+  for (size_t i = 0; i < 3; i++) CALL(int, jvm.tool, DEALLOCATE, texts[i]);
+  CALL(void, jvm.env, DELETE_LOCAL_REF, class);
+}
+
+static void name_function(const struct unnamed *frame) {
+  Dl_info found;
+  if (dladdr(frame->place, &found) && found.dli_sname)
+    journal_name(RECORD_SYMBOL, frame->id, (char *)frame->place - (char *)found.dli_saddr,
+                 (char *const *)&found.dli_sname, 1);
+}
+
+void name_java_frames(void) {
+  for (; names_journalled < __atomic_load_n(&names_queued, __ATOMIC_ACQUIRE); names_journalled++) {
+    const struct unnamed *frame = &names[names_journalled];
+    frame->id &PYTHON_FRAME_BIT ? name_method(frame) : name_function(frame);
+  }
+}
+
+// AsyncGetCallTrace gives only those methods that a tool has asked for before.
+static void on_class_prepared(jvm_interface tool, void *env, void *thread, void *class) {
+  (void)env, (void)thread;
+  int32_t count;
+  void *methods;
+  if (!CALL(int, tool, GET_CLASS_METHODS, class, &count, &methods))
+    CALL(int, tool, DEALLOCATE, methods);
+}
+
+// It also wants someone to be listening for this.
+static void on_class_loaded(void) {}
+
+// A thread that asked for its stack after this could be stopped for good, with its locks held.
+static void on_death(void) {
+  STORE(get_call_trace, NULL);
+  give_up_on_jvm();
+}
+
+static void listen_to_jvm(void) {
+  enum { FIRST_EVENT = 50, DEATH, CLASS_LOADED = 55, CLASS_PREPARED, ENABLE = 1 };
+  void *callbacks[] = {[DEATH - FIRST_EVENT] = on_death,
+                       [CLASS_LOADED - FIRST_EVENT] = on_class_loaded,
+                       [CLASS_PREPARED - FIRST_EVENT] = on_class_prepared};
+  CALL(int, jvm.tool, SET_EVENT_CALLBACKS, callbacks, (int)sizeof callbacks);
+  for (int event = FIRST_EVENT; event <= CLASS_PREPARED; event++)
+    if (callbacks[event - FIRST_EVENT]) CALL(int, jvm.tool, SET_EVENT_MODE, ENABLE, event, NULL);
+}
+
+void start_java_frames(void) {
+  enum { CAN_GET_SOURCE_FILE = 1 << 11, CAN_GET_LINES = 1 << 12, LOCAL_REFERENCES = 1 << 15 };
+  uint32_t capabilities[4] = {CAN_GET_SOURCE_FILE | CAN_GET_LINES};
+  CALL(int, jvm.tool, ADD_CAPABILITIES, capabilities);
+  listen_to_jvm();
+  int32_t count;
+  void **classes, *unsafe;
+  if (CALL(int, jvm.env, PUSH_LOCAL_FRAME, LOCAL_REFERENCES)) return;
+  if (!CALL(int, jvm.tool, GET_LOADED_CLASSES, &count, &classes)) {
+    for (int32_t i = 0; i < count; i++) on_class_prepared(jvm.tool, NULL, NULL, classes[i]);
+    CALL(int, jvm.tool, DEALLOCATE, classes);
+  }
+  const char *name = "jdk/internal/misc/Unsafe";
+  allocate_memory = find_java_method(name, "allocateMemory0", "(J)J", GET_METHOD_ID, &unsafe);
+  reallocate_memory = find_java_method(name, "reallocateMemory0", "(JJ)J", GET_METHOD_ID, &unsafe);
+  CALL(void *, jvm.env, POP_LOCAL_FRAME, NULL);
+  if (allocate_memory)
+    __atomic_store_n(&get_call_trace, dlsym(jvm.library, "AsyncGetCallTrace"), __ATOMIC_RELEASE);
+}
