@@ -81,6 +81,18 @@ class Memory(Struct, kw_only=True):
     unexplained: int
 
 
+class Jvm(Struct, kw_only=True):
+    """The first three are resident. They are in `Memory.mappings`, or for ZGC's heap in `files`."""
+
+    java_heap: int  # with the collector's tables
+    metaspace: int | None  # none where it is unknown, and then counted with the heap
+    code_cache: int
+    live_objects: int | None  # on the Java heap, after the last full collection
+    direct_buffers_kept: int | None  # those that outlived it; none if there was no collection
+    direct_buffers_collected: int  # the most that one collection freed
+    forced_collections: int
+
+
 class Latency(Struct, kw_only=True):
     stage: str
     count: int
@@ -142,6 +154,7 @@ class RunResult(Struct, kw_only=True):
     suggestions: list[str] = []  # ways to hold less memory, each from evidence in this run
     memory: Memory | None = None
     gpu: GpuUse | None = None  # none where no use of a GPU was seen
+    jvm: Jvm | None = None
     memory_limit: int | None = None
     seconds_to_limit: float | None = None
     latency: list[Latency] = []
