@@ -27,7 +27,7 @@ def culprit(stack: list[Frame]) -> str | None:
     for frame in reversed(stack):
         if frame.library is None:
             return None
-        is_plumbing = frame.library.startswith(("libc.so", "libstdc++", "ld-linux"))
+        is_plumbing = frame.library.startswith(("libc.so", "libstdc++", "ld-linux", "libjvm.so"))
         is_plumbing |= frame.function == NAMELESS
         if is_plumbing or short_function(frame).startswith(("std::", "__gnu_cxx::", "alloc::")):
             continue

@@ -62,10 +62,12 @@ def split_rss(history: History) -> MemoryParts:
     return MemoryParts(python_heap, native_heap, slack, mappings, files, stacks, left)
 
 
-def fragmentation_bytes(history: History, parts: MemoryParts) -> int:
+def fragmentation_bytes(history: History, parts: MemoryParts, expected_bytes: float = 0.0) -> int:
     """What the allocator came to hold beyond live bytes, if that is far too much; otherwise 0."""
     late = floats(history.iteration) >= 0.75 * history.iteration[-1]
-    gained = float(np.median(parts.allocator_slack[late]) - parts.allocator_slack[0])
+    gained = (
+        float(np.median(parts.allocator_slack[late]) - parts.allocator_slack[0]) - expected_bytes
+    )
     live = float(np.median((parts.python_heap + parts.native_heap)[late]))
     is_far_beyond = gained >= max(_LEAST_FRAGMENTATION_BYTES, _LEAST_FRAGMENTATION_SHARE * live)
     return int(gained) if is_far_beyond else 0
@@ -78,14 +80,17 @@ def unseen_growth(history: History, parts: MemoryParts) -> Growth | None:
     def gain(series: Floats) -> float:
         return float(series[-1] - np.interp(START_UP_SHARE * at[-1], at, series))
 
-    unseen = parts.mappings + parts.unexplained
+    # A JVM's heap, metaspace and code cache are accounted for.
+    jvms = floats(history.jvm_data_resident or [0]) + floats(history.jvm_code_resident or [0])
+    mappings = np.maximum(0, parts.mappings - jvms)
+    unseen = mappings + parts.unexplained
     if gain(unseen) < max(_LEAST_UNSEEN_GROWTH_BYTES, gain(parts.allocator_slack)):
         return None
     # These three are told apart only now and then, so only their sum is smooth.
     together = unseen + parts.allocator_slack
     trend = judge_by_level(at, together, together)
     where = "outside every heap and mapping that the probe can see"
-    if gain(parts.mappings) > gain(parts.unexplained):
+    if gain(mappings) > gain(parts.unexplained):
         where = "inside a library's own mappings, such as Arrow's pool"
     is_open = trend.shape > Shape.LEVELLED and trend.rate > 0
     return Growth(

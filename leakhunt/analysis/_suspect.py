@@ -143,6 +143,7 @@ class Judge:
         # While the heap as a whole surely shrinks, this may be what is taking the other's place.
         first, _, last = np.array_split(total, 3)
         is_shrinking = last.max() < first.min() - _LEAST_CONFIRMED_SHARE * trend.rate * np.ptp(at)
+        is_shrinking &= not history.jvm_code_resident  # a JIT gives back what it compiled with
         return replace(trend, shape=min(trend.shape, Shape.UNCLEAR)) if is_shrinking else trend
 
     def suspect(self, sites: list[Site], start: float) -> Suspect:

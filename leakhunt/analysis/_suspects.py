@@ -8,6 +8,7 @@ import numpy as np
 
 from leakhunt.analysis._by_age import CONVINCING_EVENTS
 from leakhunt.analysis._by_level import lasting
+from leakhunt.analysis._jvm import is_jvm, is_jvms_own
 from leakhunt.analysis._series import Series, class_total, exact_total, floats, route_of
 from leakhunt.analysis._suspect import Judge, Suspect
 from leakhunt.analysis._trend import START_UP_SHARE, Shape, Trend
@@ -91,6 +92,7 @@ def _by_sites(judge: Judge) -> list[Suspect]:
         for site in recording.sites
         if site.levels.checkpoint
         and judge.at[site.levels.checkpoint[-1]] > START_UP_SHARE * judge.at[-1]
+        and not is_jvms_own(recording, site)
     ]
     found = [judge.suspect([site], judge.start) for site in moving]
     growing = [each for each in found if each.trend.shape == Shape.GROWING]
@@ -164,6 +166,8 @@ def find_suspects(recording: Recording) -> list[Suspect]:
     judge = Judge(recording)
     found = _by_sites(judge)
     for kind in CLASSES_OF:
+        if kind == "native" and is_jvm(recording.history):
+            continue  # the counters cannot tell the JIT's blocks from the program's
         known = [
             each
             for each in found

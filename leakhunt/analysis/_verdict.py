@@ -11,6 +11,8 @@ from leakhunt.analysis._commands import describe_command
 from leakhunt.analysis._findings import describe_causes, iterations_per_second
 from leakhunt.analysis._gpu import add_gpu_growth, describe_gpu
 from leakhunt.analysis._harness import is_harness_own
+from leakhunt.analysis._jvm import as_of_last_collection, expected_slack_bytes, review_for_jvm
+from leakhunt.analysis._jvm_advice import describe_jvm
 from leakhunt.analysis._latency import stage_latencies
 from leakhunt.analysis._memory import fragmentation_bytes, split_rss, unseen_growth
 from leakhunt.analysis._outputs import judge_outputs, withhold_clearance
@@ -66,12 +68,15 @@ def _judge_growth(recording: Recording, run: RunResult) -> None:
         for each in find_suspects(recording)
         if not is_harness_own(recording, each) and not any(site.is_garbage for site in each.sites)
     ]
+    suspects = review_for_jvm(recording, suspects)
     causes = find_causes(recording, suspects)
     plateaus = find_plateaus(recording, suspects, causes)
     parts = split_rss(recording.history)
     run.findings = describe_causes(recording, causes)
     run.levelled, run.undecided = plateaus.levelled, plateaus.undecided
-    run.fragmentation_bytes = fragmentation_bytes(recording.history, parts)
+    run.fragmentation_bytes = fragmentation_bytes(
+        recording.history, parts, expected_slack_bytes(recording)
+    )
     unseen = None if run.findings or run.undecided else unseen_growth(recording.history, parts)
     if run.findings and (beside := unseen_growth(recording.history, parts)):
         leaked = sum(each.per_iteration for each in run.findings)
@@ -137,7 +142,7 @@ def judge(recording: Recording) -> RunResult:
     if run.iterations - warmup < least_iterations(recording) or len(history.iteration) < 3:
         run.settle_iterations = warmup + _ADVISED_ITERATIONS
     else:
-        _judge_growth(recording, run)
+        _judge_growth(as_of_last_collection(recording), run)
     if recording.samples_dropped:
         run.notes.append(
             f"The probe's tables were full: {recording.samples_dropped:,} samples were dropped. "
@@ -145,6 +150,7 @@ def judge(recording: Recording) -> RunResult:
         )
     run.suggestions = suggest(recording, run)
     run.summary, run.advice = _UNSEEN_SUMMARY if recording.is_unseen else summarise(run)
+    describe_jvm(recording, run)
     judge_outputs(recording, run)
     return run
 
