@@ -91,6 +91,21 @@ def peak_stands_out(result: RunResult) -> bool:
     )
 
 
+def jvm_text(result: RunResult) -> str | None:
+    if not (jvm := result.jvm):
+        return None
+    sizes = {
+        "Java heap": jvm.java_heap,
+        "live objects": jvm.live_objects,
+        "metaspace": jvm.metaspace,
+        "code cache": jvm.code_cache,
+        "direct buffers kept": jvm.direct_buffers_kept,
+    }
+    return ", ".join(
+        f"{name} {format_size(size)}" for name, size in sizes.items() if size is not None
+    )
+
+
 def extent_text(result: RunResult) -> str:
     seconds = format_duration(result.seconds)
     if axis_of(result).is_clock:

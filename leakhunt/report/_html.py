@@ -26,7 +26,7 @@ from leakhunt.report._page_data import StackTable, process_data
 from leakhunt.report._processes import Process, lead_process, processes_of
 from leakhunt.report._profile import UNIT_OF, VIEW_TITLES, profile_of
 from leakhunt.report._text import frame_position, interval_text, plain
-from leakhunt.report._timeline import PART_NAMES
+from leakhunt.report._timeline import JVM_PART_NAMES, PART_NAMES
 
 _HERE = Path(__file__).parent
 # Later rules win, and page.css ends with those for narrow screens.
@@ -151,7 +151,7 @@ def render_html(
         "first": first,
         "against": against,
         "evidence": [[card.evidence for card in each] for each in cards],
-        "partNames": PART_NAMES,
+        "partNames": PART_NAMES | JVM_PART_NAMES,
         "unitOfKind": UNIT_OF,
         "stacks": stacks.data(),
     }

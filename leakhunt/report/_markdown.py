@@ -96,6 +96,8 @@ def _measurements(result: RunResult) -> Iterator[str]:
             for part, name in PART_NAMES.items()
         )
         pairs.append(("RSS at the end", f"{format_size(result.rss)} ({parts})"))
+    if jvm := facts.jvm_text(result):
+        pairs.append(("JVM", jvm))
     pairs.append(("Peak RSS", facts.peak_text(result)))
     for holder in result.peak.holders[:_OTHERS_SHOWN] if result.peak else []:
         place = holder.place and f" at {short_path(holder.place.file)}:{holder.place.line}"

@@ -17,7 +17,7 @@ from leakhunt.report._names import (
 )
 from leakhunt.report._profile import Profile, Row
 from leakhunt.report._text import plain
-from leakhunt.report._timeline import timeline_of
+from leakhunt.report._timeline import jvm_bands, timeline_of
 
 _NO_PARENT = -1
 
@@ -120,6 +120,7 @@ def process_data(profile: Profile, label: str, stacks: StackTable) -> dict[str, 
         "leaks": [(each.since_iteration, each.per_iteration) for each in leaks],
         "timeline": timeline,
         "gpu": gpu_timeline_of(recording),
+        "jvmBands": jvm_bands(recording.history),
         "stageNames": [plain(stage) for stage in recording.history.stage_seconds],
         "rows": _rows(profile, stacks),
     }

@@ -27,7 +27,7 @@ from leakhunt.record._units import format_amount, format_duration, format_number
 from leakhunt.report import _gate_text as gate_text
 from leakhunt.report._command_text import command_facts, process_table
 from leakhunt.report._facts import Table as TextTable
-from leakhunt.report._facts import extent_text, failure_text, peak_stands_out, peak_text
+from leakhunt.report._facts import extent_text, failure_text, jvm_text, peak_stands_out, peak_text
 from leakhunt.report._gpu import gpu_text
 from leakhunt.report._text import frame_position, held_by_text, limit_text, plain, rate_text
 
@@ -161,6 +161,7 @@ def _measurements(run: RunResult) -> RenderableType:
             ("Traced", None if run.tracemalloc is None else Group(*traced or [Text("no growth")])),
             ("Memory", memory),
             ("GPU", gpu_text(run.gpu)),
+            ("JVM", jvm_text(run)),
             ("Peak", _peak(run)),
             *(("Saving", each) for each in run.suggestions if each not in run.advice),
             ("Latency", Group(*latency) if latency else None),

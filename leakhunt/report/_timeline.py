@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from leakhunt.analysis._jvm import is_jvm, jvm_areas
 from leakhunt.analysis._memory import split_rss
 from leakhunt.analysis._series import exact_total, floats
 from leakhunt.analysis._trend import Floats
@@ -19,6 +20,7 @@ PART_NAMES = {
     "stacks": "Stacks",
     "unexplained": "Unexplained",
 }
+JVM_PART_NAMES = {"java_heap": "Java heap", "metaspace": "Metaspace", "code_cache": "Code cache"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,19 @@ def whole(values: Floats) -> list[int]:
 def _window_means(totals: list[float], over: Floats) -> list[float | None]:
     steps = zip(np.diff(totals).tolist(), np.diff(over).tolist(), strict=True)
     return [None, *(float(f"{rise / run:.4g}") if run > 0 else None for rise, run in steps)]
+
+
+def jvm_bands(history: History) -> dict[str, list[int]]:
+    """A JVM's mappings, taken apart. Empty for any other process."""
+    if not is_jvm(history):
+        return {}
+    areas, parts = jvm_areas(history), split_rss(history)
+    shared = floats(history.jvm_shared_resident)
+    rest = {
+        "mappings": parts.mappings + shared - sum(areas.values()),
+        "files": parts.files - shared,
+    }
+    return {name: whole(np.maximum(0, each)) for name, each in (areas | rest).items()}
 
 
 def timeline_of(history: History) -> Timeline | None:

@@ -1,6 +1,6 @@
 // The flamegraph's controls: turns what they are set to into samples, and says what is shown.
 
-const FRAME_LEGEND = { own: "Your Python", python: "Other Python", native: "Native" };
+const FRAME_LEGEND = { own: "Your code", python: "Other Python or Java", native: "Native" };
 const DIFFERENCE_LEGEND = {
   more: "+ More here",
   less: "− Less here",

@@ -104,8 +104,10 @@ class Timeline {
     };
     let heights = timeline.rss.map(() => 0);
     let fitEndsAt = null;
-    const lines = Object.entries(report.partNames).map(([part, label]) => {
-      const values = measured(this.#process, timeline.parts[part]);
+    const bands = { ...timeline.parts, ...this.#process.jvmBands };
+    const shown = Object.entries(report.partNames).filter(([part]) => part in bands);
+    const lines = shown.map(([part, label]) => {
+      const values = measured(this.#process, bands[part]);
       if (isChange) return { label, colour: part, values, width: 2.25 };
       heights = heights.map((below, index) => below + values[index]);
       if (part === leakedPart) fitEndsAt = heights.at(-1);
