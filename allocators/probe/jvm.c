@@ -196,6 +196,10 @@ static void collect_if_due(void) {
   // Time spent waiting for a core is not the collection's cost.
   cpu_ns = clock_ns(CLOCK_PROCESS_CPUTIME_ID) - cpu_ns;
   if (cpu_ns < cost_ns) cost_ns = cpu_ns;
+  // This may be the checkpoint as of which the run is judged, so its figure must be fresh.
+  enter_probe();
+  allocator_held_bytes(true);
+  leave_probe();
   close_window_if_due(true);
   int64_t rest_ns = (now_ns - LOAD(shared->header.began_ns)) / REST_DIVISOR;
   if (rest_ns < cost_ns * COLLECTION_COST_RATIO) rest_ns = cost_ns * COLLECTION_COST_RATIO;
