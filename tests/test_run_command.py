@@ -106,6 +106,12 @@ def test_marks_name_stages_and_do_nothing_elsewhere(run_json, write_scenario):
     assert [each["stage"] for each in run["latency"]] == ["step", "infer", "décode"]
 
 
+def test_a_program_behind_two_slow_launchers_is_followed(run_json, ticking):
+    script = f"sleep 0.4; exec sh -c 'sleep 0.4; exec {ticking}/ticking 72'"
+    (run,) = run_json("--duration", "4s", "--", "sh", "-c", script)[1]["runs"]
+    assert (run["name"], run["verdict"]) == ("ticking", "leak")
+
+
 def test_what_is_freed_only_at_the_end_was_still_a_leak(run_json, write_scenario):
     program = write_scenario("""
         import time

@@ -42,9 +42,12 @@ void *reserve_table(size_t bytes) {
 }
 
 // Files are named by process and exec, so that an exec does not overwrite what came before.
+// The supervisor deletes those that it has read, and takes the next number's file for an exec.
 bool claim_file(void) {
   long file = -1;
   for (int exec = 0; file < 0 && exec < EXEC_LIMIT; exec++) {
+    snprintf(path, sizeof path, "%s/%d-%d.tables", spool_folder, getpid(), exec + 1);
+    if (syscall(SYS_faccessat, AT_FDCWD, path, F_OK) == 0) continue;
     snprintf(file_stem, sizeof file_stem, "%s/%d-%d", spool_folder, getpid(), exec);
     snprintf(path, sizeof path, "%s.tables", file_stem);
     file = open_privately(path, O_RDWR | O_CREAT | O_EXCL);
