@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from msgspec.structs import astuple
+from msgspec.structs import asdict, astuple
 
 from leakhunt.record._recording import Recording, Site
 from leakhunt.record._watch import Track, tracks_of
@@ -35,9 +35,12 @@ def _track_is_whole(track: Track) -> bool:
 def find_inconsistency(recording: Recording) -> str | None:
     history = recording.history
     checkpoints = len(history.iteration)
-    for column in astuple(history):
+    for name, column in asdict(history).items():
+        is_optional = name == "allocations" or (
+            name.startswith("jvm_") and not history.jvm_code_resident
+        )
         for series in column.values() if isinstance(column, dict) else [column]:
-            if len(series) != checkpoints and (series or series is not history.allocations):
+            if len(series) != checkpoints and (series or not is_optional):
                 return "the history's columns differ in length"
     if any(later <= earlier for earlier, later in pairwise([-1, *history.iteration])):
         return "the checkpoints are out of order"

@@ -28,7 +28,7 @@ from leakhunt.report._page_data import StackTable, process_data
 from leakhunt.report._processes import Process, counterpart, lead_process, overlaid, processes_of
 from leakhunt.report._profile import UNIT_OF, VIEW_TITLES, profile_of
 from leakhunt.report._text import frame_position, interval_text, plain
-from leakhunt.report._timeline import PART_NAMES
+from leakhunt.report._timeline import JVM_PART_NAMES, PART_NAMES
 from leakhunt.report._tree_timeline import tree_timeline_of
 from leakhunt.report._watch import watch_facts
 
@@ -175,7 +175,7 @@ def render_html(
         "ticksPerSecond": TICKS_PER_SECOND,
         "first": first,
         "evidence": [[card.evidence for card in each] for each in cards],
-        "partNames": PART_NAMES,
+        "partNames": PART_NAMES | JVM_PART_NAMES,
         "unitOfKind": UNIT_OF,
         "stacks": stacks.data(),
     }
