@@ -6,9 +6,11 @@ tracemalloc is told of each reuse, so it knows the line that really made the obj
 """
 
 import ast
+import functools
 import gc
 import linecache
 import os
+import sys
 import time
 import tracemalloc
 from collections import Counter
@@ -75,18 +77,22 @@ def _by_stack(census: _Census) -> Counter[tuple[_Stack, int | str]]:
     return found
 
 
-def _function_at(path: str, line: int) -> str:
-    """tracemalloc keeps no function names, so the source is asked."""
+@functools.cache
+def _functions_in(path: str) -> list[tuple[str, range]]:
     try:
         tree = ast.parse("".join(linecache.getlines(path)))
     except (SyntaxError, ValueError):
-        return "?"
-    around = [
-        node.name
+        return [("?", range(sys.maxsize))]
+    return [
+        (node.name, range(node.lineno, (node.end_lineno or 0) + 1))
         for node in ast.walk(tree)
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
-        and node.lineno <= line <= (node.end_lineno or 0)
     ]
+
+
+def _function_at(path: str, line: int) -> str:
+    """tracemalloc keeps no function names, so the source is asked."""
+    around = [name for name, lines in _functions_in(path) if line in lines]
     return around[-1] if around else "<module>"
 
 
