@@ -17,7 +17,7 @@ from leakhunt.capture._journal import printable
 from leakhunt.capture._pointer_scan import Pointer, drop_chance_pointers, find_pointers
 from leakhunt.capture._recorder import Recorder
 from leakhunt.record._names import function_in_library, short_library
-from leakhunt.record._recording import Inspection, Recording, Site, TracedGrowth
+from leakhunt.record._recording import Frame, Inspection, Recording, Site, TracedGrowth
 
 _BLOCKS_PER_SITE = 600
 _GLOBAL = "a global variable of "
@@ -131,6 +131,15 @@ class Inquiry:
                 return _GLOBAL + printable(short_library(os.path.basename(path)))
         return "a block on the heap"
 
+    def _marked_stage(self, stack: list[Frame]) -> str | None:
+        """tracemalloc knows nothing of marks, so other blocks from the same line are asked."""
+        own = [(frame.file, frame.line) for frame in stack if frame.own][-1:]
+        frames = {
+            at for at, each in enumerate(self._recording.frames) if (each.file, each.line) in own
+        }
+        stages = {site.stage for site in self._recording.sites if frames.intersection(site.stack)}
+        return stages.pop() if len(stages) == 1 else None
+
     def file_scan_alone(self) -> None:
         """For a process with no Python to ask. Without that, objects cannot be told apart."""
         no_objects = dict.fromkeys(("owners", "reachable", "in_garbage", "arena_bytes"), 0)
@@ -180,10 +189,12 @@ class Inquiry:
                 arena_bytes=found["arena_bytes"],
                 arena_sites=found["arena_sites"],
                 is_recycled=found["recycled"],
-                retraced_stage=origin and origin["stage"],
             )
             if origin:
                 stacks = self._recorder.stacks
                 stack = [stacks.python_frame(*frame) for frame in origin["stack"]]
                 self._recorder.retraced_stacks[number] = stacks.without_harness(stack)
+                self._recorder.inspections[number].retraced_stage = origin[
+                    "stage"
+                ] or self._marked_stage(stack)
         return [TracedGrowth(*line) for line in answer.get("traced_lines", [])]
