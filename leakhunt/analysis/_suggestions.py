@@ -44,6 +44,9 @@ def _on_slack(recording: Recording) -> Iterator[str]:
     if not library.startswith(("libc.so", "libc-")):
         return
     is_large = 2 * recording.released_large_bytes > recording.released_bytes
+    # With this, which Dask sets, glibc already maps each large block apart.
+    if "MALLOC_TRIM_THRESHOLD_" in settings and "MALLOC_MMAP_THRESHOLD_" not in settings:
+        is_large = False
     if is_large and "MALLOC_MMAP_THRESHOLD_" not in settings:
         yield (
             "Set MALLOC_MMAP_THRESHOLD_=131072. Most of what was freed was in blocks of 128 KiB "
@@ -54,7 +57,7 @@ def _on_slack(recording: Recording) -> Iterator[str]:
         yield f"Set MALLOC_ARENA_MAX=2. Each of {threads} threads' arenas keeps its own peak."
     if not is_large:
         yield (
-            "Call malloc_trim(0) after a burst, or preload jemalloc. Most of what was freed was "
+            "Call malloc_trim(0) after a burst, or preload jemalloc. What it holds was freed "
             "in small blocks, and the few that survive keep glibc from shrinking its heap."
         )
 

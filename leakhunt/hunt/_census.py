@@ -70,7 +70,7 @@ class Census:
 
     def _admit(self, process: ProbedProcess) -> None:
         assert process.tables is not None
-        member = Member(process, process.tables, self._facts)
+        member = Member(process, process.tables, self._facts, self._allocator.variable_prefixes)
         member.recording.exec_number = self._folders[process.pid]  # a pid may come round again
         self._folders[process.pid] += 1
         try:

@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Sequence
 
+import psutil
 from msgspec.structs import replace
 
 from leakhunt.agent._channel import REQUEST
@@ -16,6 +17,7 @@ from leakhunt.capture._journal import printable
 from leakhunt.capture._probe_layout import COUNTERS, Order, Phase
 from leakhunt.capture._probed import ProbedProcess
 from leakhunt.capture._recorder import Reading, Recorder
+from leakhunt.capture._secrets import stored_settings
 from leakhunt.capture._tables import Tables
 from leakhunt.hunt._questions import fill_with_source_lines, open_inquiry
 from leakhunt.record._names import process_name
@@ -30,9 +32,19 @@ _DEBUG_ALLOCATORS = (
 )
 
 
+def _own_tuning(pid: int, prefixes: tuple[str, ...]) -> dict[str, str]:
+    """Its parent may have set some, as Dask's nanny does."""
+    try:
+        return stored_settings(psutil.Process(pid).environ(), prefixes)
+    except psutil.Error:
+        return {}
+
+
 class Member:
-    def __init__(self, process: ProbedProcess, tables: Tables, facts: Recording) -> None:
-        """`facts` are those that all of the tree's processes share."""
+    def __init__(
+        self, process: ProbedProcess, tables: Tables, facts: Recording, prefixes: tuple[str, ...]
+    ) -> None:
+        """`facts` are the whole tree's. `prefixes` are those of the allocator's variables."""
         journal = process.journal
         self.process = process
         self.tables = tables
@@ -47,6 +59,7 @@ class Member:
             allocator_library=os.path.realpath(journal.servers["malloc"]),
             python_version=journal.python_version,
             descriptor_limit=_procfs.descriptor_limit(process.pid),
+            allocator_settings=facts.allocator_settings | _own_tuning(process.pid, prefixes),
             notes=[],
         )
         if journal.python_version and not self.is_python:
