@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[1]
 SOAK_FLAGS = (
     "--allocator --iterations --duration --warmup --python --threads --repeat --env "
     "--memory-limit --stall-timeout --tracemalloc --memray --out --json --input --check-finite "
+    "--jobs --scheduler --send --resume "
     "--metrics-port --param"
 )
 TRAFFIC_FLAGS = "--url --method --header --concurrency --ready-timeout"
@@ -42,7 +43,7 @@ PROMISED_FLAGS = {
     "doctor": "--python",
     "allocators": "",
 }
-PROMISED_NAMES = "__version__ soak gate compare load mark LeakhuntError UsageError"
+PROMISED_NAMES = "__version__ soak gate compare load mark dask_setup LeakhuntError UsageError"
 PROMISED_FIELDS = {
     "Result": "verdict exit_status folder runs",
     "GateResult": "verdict exit_status folder runs passed checks",
