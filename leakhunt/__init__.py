@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from leakhunt._errors import LeakhuntError, UsageError
     from leakhunt._marks import mark
     from leakhunt._results import Check, Comparison, Finding, Frame, GateResult, Metric, Result, Run
+    from leakhunt.integrations._dask_plugin import dask_setup
 
 __all__ = [
     "Check",
@@ -25,6 +26,7 @@ __all__ = [
     "UsageError",
     "__version__",
     "compare",
+    "dask_setup",
     "gate",
     "load",
     "mark",
@@ -34,7 +36,7 @@ __all__ = [
 __version__ = "0.1.0"
 
 # The lightest first: a service that only marks its stages must not pay for numpy.
-_HOMES = ("_marks", "_errors", "_results", "_api")
+_HOMES = ("_marks", "integrations._dask_plugin", "_errors", "_results", "_api")
 
 if not TYPE_CHECKING:
 

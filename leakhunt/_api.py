@@ -14,7 +14,7 @@ from leakhunt.hunt import _compare, _gate, _soak
 from leakhunt.hunt._baseline import read_result
 from leakhunt.hunt._compare_options import CompareOptions, Settings
 from leakhunt.hunt._options import Listener, SoakOptions
-from leakhunt.hunt._plan_gate import gate_target
+from leakhunt.hunt._plan_gate import hunt_target
 from leakhunt.hunt._settings import COMPARE_KEYS, SOAK_KEYS, read_fields, split_settings
 from leakhunt.record._result import Result
 from leakhunt.record._units import parse_percentage
@@ -127,7 +127,7 @@ def gate(
     """
     soak_fields, budget_fields = split_settings(settings, Path())
     soak_fields |= {"out": Path(out)} if out else {}
-    outcome = gate_target(_name(target), soak_fields, budget_fields, Listener())
+    outcome = hunt_target(_name(target), soak_fields, budget_fields, Listener())
     decided = outcome.result.gate
     assert decided is not None
     if not _gate.is_saved_run(_name(target)):

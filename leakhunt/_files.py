@@ -4,6 +4,8 @@ import os
 from pathlib import Path
 
 PACKAGE = Path(__file__).resolve().parent
+# What cloudpickle gives as the file of a function that it sends whole, as from a user's script.
+PICKLED_CODE_FILE = "<dynamic-code>"
 
 
 def bundled(relative_path: str) -> Path:

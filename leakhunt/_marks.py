@@ -17,6 +17,10 @@ def _probe_function() -> Callable[[bytes | None], object] | None:
     return function
 
 
+def is_marking() -> bool:
+    return _probe_function() is not None
+
+
 class _StageEnd(AbstractContextManager[None]):
     def __enter__(self) -> None:
         pass

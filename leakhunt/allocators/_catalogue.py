@@ -87,24 +87,39 @@ def _known_allocator(name: str) -> Allocator:
     )
 
 
-def find_allocator(name: str) -> Allocator:
-    """By its name, a tuning's name, or a library's path."""
+def is_library_path(name: str) -> bool:
+    return "/" in name or ".so" in name
+
+
+def canonical_name(name: str) -> str:
+    """What results call it. It need not be installed here, but it has to be known."""
     key = name.strip().lower()
     if key in (*profiles(), *_ALIASES):
-        return _known_allocator(key)
-    if "/" in name or ".so" in name:
-        path = Path(name).expanduser().absolute()
-        if not path.is_file():
+        return _ALIASES.get(key, key)
+    if is_library_path(name):
+        if not Path(name).expanduser().is_file():
             raise UsageError(f"The allocator library {name} does not exist. Check its path.")
-        prefixes = tuple(prefix for profile in profiles().values() for prefix in profile.variables)
-        return Allocator(name, path, prefixes, preload=str(path))
-    if tuning := tunings().get(key):
-        base = _known_allocator(tuning.allocator)
-        prefixes = (*base.variable_prefixes, *tuning.environment)
-        return replace(base, name=key, environment=tuning.environment, variable_prefixes=prefixes)
+        return name
+    if key in tunings():
+        return key
     guesses = difflib.get_close_matches(key, [*profiles(), *_ALIASES, *tunings()], n=1)
     guess = f" Did you mean {guesses[0]}?" if guesses else ""
     raise UsageError(
         f"There is no allocator named {name!r}.{guess} Choose from {', '.join(profiles())}, "
         "a tuning that `leakhunt allocators` lists, or a library's path."
     )
+
+
+def find_allocator(name: str) -> Allocator:
+    """By its name, a tuning's name, or a library's path."""
+    name = canonical_name(name)
+    if name in profiles():
+        return _known_allocator(name)
+    if is_library_path(name):
+        path = Path(name).expanduser().absolute()
+        prefixes = tuple(prefix for profile in profiles().values() for prefix in profile.variables)
+        return Allocator(name, path, prefixes, preload=str(path))
+    tuning = tunings()[name]
+    base = _known_allocator(tuning.allocator)
+    prefixes = (*base.variable_prefixes, *tuning.environment)
+    return replace(base, name=name, environment=tuning.environment, variable_prefixes=prefixes)

@@ -73,6 +73,13 @@ def _speed_text(winner: AllocatorRow, baseline: AllocatorRow, can_repeat: bool) 
     return f"at {ratio}" if is_apart else "with no change of speed beyond the noise"
 
 
+def _why_speeds_differ(recordings: list[Recording]) -> str | None:
+    """What, other than the allocator, may have set them apart."""
+    if any(each.is_contended for each in recordings):
+        return "while other soaks ran"
+    return "on several machines" if len({each.host for each in recordings}) > 1 else None
+
+
 def _add_deployment(choice: AllocatorChoice, recording: Recording) -> None:
     preload = {"LD_PRELOAD": recording.allocator_preload} if recording.allocator_preload else {}
     choice.environment = preload | recording.allocator_settings
@@ -111,27 +118,31 @@ def choose_allocator(
         ]
     baseline = next((row for row in rows if row.allocator == "system"), rows[0])
     leak_text = _leak_text(groups)
+    doubt = _why_speeds_differ(recordings)
+    caveat = f" Speeds were measured {doubt}, so they were not compared." if doubt else ""
     choice = AllocatorChoice(rows=rows, summary=leak_text)
     leaner = [row for row in rows if _is_leaner(row, baseline)]
     # Under a leak, RSS says only how far each run got.
     if leak_text or not leaner:
         no_winner = f"No allocator holds less than {baseline.allocator} beyond the noise."
-        choice.summary = leak_text.strip() or no_winner
+        choice.summary = (leak_text.strip() or no_winner) + caveat
         return choice
-    least_speed = _ACCEPTABLE_SPEED * baseline.iterations_per_second.median
+    least_speed = 0 if doubt else _ACCEPTABLE_SPEED * baseline.iterations_per_second.median
     fast_enough = [
         row for row in leaner if row.iterations_per_second.median >= least_speed
     ] or leaner
     tied = [row for row in fast_enough if not any(_is_leaner(other, row) for other in fast_enough)]
-    winner = max(tied, key=lambda row: row.iterations_per_second.median)
+    fastest = max(tied, key=lambda row: row.iterations_per_second.median)
+    winner = min(tied, key=lambda row: row.steady_rss.median) if doubt else fastest
     others = ", ".join(row.allocator for row in tied if row is not winner)
     choice.winner = winner.allocator
     choice.summary = (
         f"Deploy {winner.allocator}: steady {'PSS' if commands else 'RSS'} is "
         f"{format_size(winner.steady_rss.median)} against "
-        f"{format_size(baseline.steady_rss.median)} under {baseline.allocator}, "
-        f"{_speed_text(winner, baseline, can_repeat=not commands)}."
+        f"{format_size(baseline.steady_rss.median)} under {baseline.allocator}"
+        + ("." if doubt else f", {_speed_text(winner, baseline, can_repeat=not commands)}.")
         + (f" As lean, within the noise: {others}." if others else "")
+        + caveat
     )
     _add_deployment(choice, groups[winner.allocator][0][0])
     return choice

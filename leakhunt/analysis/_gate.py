@@ -50,6 +50,9 @@ def _check_run(run: RunResult, budgets: Budgets) -> Iterator[Check]:
     if run.fragmentation_bytes:
         message = f"The allocator holds {format_size(run.fragmentation_bytes)} that was freed."
         yield Check(allocator=allocator, name="fragmentation", outcome="warning", message=message)
+    if run.contended and run.findings and budgets.leak_bytes_per_hour is not None:
+        message = "Other soaks may have slowed it, and alone it would then leak more in an hour."
+        yield Check(allocator=allocator, name="contention", outcome="warning", message=message)
     yield from output_checks(run)
 
 

@@ -39,4 +39,5 @@ def stage_latencies(recording: Recording) -> list[Latency]:
         counts = [each for part in used for each in part.count]
         if sum(counts) > 0:
             latencies.append(latency_from_tally(stage, nanoseconds, counts, with_dense))
+            latencies[-1].contended = recording.is_contended
     return latencies

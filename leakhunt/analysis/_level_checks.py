@@ -73,6 +73,11 @@ def _check_latency(
     elif latency.traced_densely and allowed < latency.p99_seconds < _MOST_TRACING_FACTOR * allowed:
         check.outcome = "inconclusive"
         check.message += " Dense tracing may have slowed it that much: soak for longer."
+    elif latency.contended:  # that only ever slows it, so a pass stands
+        check.message += " It was timed while other soaks ran on the machine."
+        if check.outcome == "failed":
+            check.outcome = "inconclusive"
+            check.message += " Run it with --jobs 1."
     return check
 
 

@@ -8,6 +8,7 @@ from leakhunt.analysis._advice import summarise
 from leakhunt.analysis._allocator_choice import choose_allocator
 from leakhunt.analysis._causes import find_causes
 from leakhunt.analysis._commands import describe_command
+from leakhunt.analysis._dask_own import set_dask_aside
 from leakhunt.analysis._findings import describe_causes, iterations_per_second
 from leakhunt.analysis._gpu import add_gpu_growth, describe_gpu
 from leakhunt.analysis._harness import is_harness_own
@@ -70,6 +71,8 @@ def _judge_growth(recording: Recording, run: RunResult) -> None:
         if not is_harness_own(recording, each) and not any(site.is_garbage for site in each.sites)
     ]
     suspects = review_for_jvm(recording, suspects)
+    suspects, notes = set_dask_aside(recording, suspects)
+    run.notes += notes
     causes = find_causes(recording, suspects)
     plateaus = find_plateaus(recording, suspects, causes)
     parts = split_rss(recording.history)
@@ -127,6 +130,7 @@ def judge(recording: Recording) -> RunResult:
         stop_reason=recording.stop_reason or "it is still running, or leakhunt was killed",
         memory_limit=recording.memory_limit,
         latency=stage_latencies(recording),
+        contended=recording.is_contended,
         tracemalloc=recording.tracemalloc,
         failure=recording.failure,
         notes=list(recording.notes),
@@ -150,6 +154,10 @@ def judge(recording: Recording) -> RunResult:
         run.notes.append(
             f"The probe's tables were full: {recording.samples_dropped:,} samples were dropped. "
             "The heap's counters are still exact, but a site's rate may be too low."
+        )
+    if recording.is_contended:
+        run.notes.append(
+            "Other soaks ran on this machine meanwhile, so it may have been slower than alone."
         )
     run.suggestions = suggest(recording, run)
     run.summary, run.advice = _UNSEEN_SUMMARY if recording.is_unseen else summarise(run)

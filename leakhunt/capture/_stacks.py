@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from leakhunt._files import PACKAGE
+from leakhunt._files import PACKAGE, PICKLED_CODE_FILE
 from leakhunt.capture import _procfs
 from leakhunt.capture._debug_lines import read_lines
 from leakhunt.capture._elf import Library, demangle, open_library
@@ -45,7 +45,7 @@ class StackReader:
         self._named_late: set[int] = set()
 
     def _is_own(self, file: str) -> bool:
-        if file == self.scenario_file:
+        if file in (self.scenario_file, PICKLED_CODE_FILE):
             return True
         return not file.startswith(self._foreign_starts) and not _INSTALLED.search(file)
 

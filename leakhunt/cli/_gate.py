@@ -3,11 +3,11 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
 from leakhunt._errors import UsageError
 from leakhunt.analysis._budgets import Budgets
 from leakhunt.analysis._gate_stopping import GateStopper
+from leakhunt.cli._cell_options import CELL_FLAGS, cell_options, given_flags, hunt
 from leakhunt.cli._command_options import TRAFFIC_FLAGS, flag_of, read_run_options, traffic_options
 from leakhunt.cli._metrics import metrics_address, with_metrics
 from leakhunt.cli._options import soak_options
@@ -15,7 +15,7 @@ from leakhunt.cli._output import check_writable, print_outcome, tell_github, wri
 from leakhunt.cli._progress import show_progress
 from leakhunt.hunt import _gate
 from leakhunt.hunt._outcome import Outcome
-from leakhunt.hunt._plan_gate import PlanOutcome, gate_target
+from leakhunt.hunt._plan_gate import PlanOutcome
 from leakhunt.hunt._settings import (
     BUDGET_KEYS,
     COMMAND_BUDGET_KEYS,
@@ -46,6 +46,8 @@ class _GateCommand(click.Command):
 def _gate_command(
     command: tuple[str, ...], flags: dict[str, Any], budgets: Budgets, as_json: bool
 ) -> Outcome:
+    for name in flags.keys() & CELL_FLAGS:
+        raise UsageError(f"--{name} is for a scenario or a plan, not a command. Leave it out.")
     options = read_run_options(command, flags, as_json, lambda: GateStopper(budgets))
     with show_progress(is_shared=not as_json) as progress, with_metrics(progress) as listener:
         return _gate.gate_command(options, budgets, listener)
@@ -58,8 +60,7 @@ def _gate_target(
         raise UsageError(f"{flag_of(name)} drives a server. Add its command, after --.")
     if metrics_address() and is_run_folder(Path(target or "-")):
         raise UsageError(f"{target} is a saved run, so --metrics-port has nothing to serve.")
-    with show_progress() as progress, with_metrics(progress) as listener:
-        return gate_target(target, flags, budgets, listener)
+    return hunt(target, flags, budgets)
 
 
 @click.command(
@@ -67,6 +68,7 @@ def _gate_target(
 )
 @click.argument("target", metavar="[SCENARIO|RUN|PLAN.toml | -- COMMAND...]", required=False)
 @soak_options
+@cell_options
 @traffic_options
 @click.option(
     "--max-leak",
@@ -107,11 +109,7 @@ def gate(
     Exits 0 if it passed, 1 on a leak or a broken budget, 3 if the workload failed, and 4 if the
     run was too short to tell.
     """
-    given = {
-        name: value
-        for name, value in flags.items()
-        if context.get_parameter_source(name) != ParameterSource.DEFAULT
-    }
+    given = given_flags(flags)
     budget_flags = {key: given.pop(key) for key in BUDGET_KEYS if key in given}
     command = context.meta[_COMMAND]
     if command and target:

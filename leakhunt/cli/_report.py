@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 from typing import get_args
@@ -7,7 +8,12 @@ import click
 from leakhunt._errors import UsageError
 from leakhunt.cli._output import check_writable, print_outcome, say, write_file
 from leakhunt.hunt._outcome import open_run
+from leakhunt.hunt._plan_gate import PlanOutcome, open_plan
+from leakhunt.record._folder import CELLS
 from leakhunt.report._formats import FORMATS, Option, OtherRun, Request, format_of_file
+from leakhunt.report._html import render_plan_html
+from leakhunt.report._json import render_json
+from leakhunt.report._markdown import render_gate_summary
 from leakhunt.report._profile import Unit, View
 from leakhunt.report._schema import render_schema
 
@@ -33,6 +39,27 @@ def _other_run(folder: Path) -> OtherRun:
     outcome = open_run(folder)
     name = click.format_filename(outcome.folder.resolve().name)
     return OtherRun(name, outcome.run, outcome.result)
+
+
+def _render_plan(
+    plan: PlanOutcome, format_name: str, output: Path | None, has_options: bool
+) -> str:
+    if has_options or format_name not in ("html", "json", "markdown"):
+        raise UsageError(
+            f"{plan.folder} is a plan's folder, which is drawn whole, as html, json or markdown. "
+            f"For anything else, give one of the run folders under {plan.folder / CELLS}."
+        )
+    if format_name == "html":
+        return render_plan_html(plan.result, os.path.relpath(plan.folder, output and output.parent))
+    return render_json(plan.result) if format_name == "json" else render_gate_summary(plan.result)
+
+
+def _deliver(rendered: str | bytes, output: Path | None) -> None:
+    content = rendered.encode() if isinstance(rendered, str) else rendered
+    if output:
+        write_file(output, content)
+    else:
+        sys.stdout.buffer.write(content)
 
 
 @click.command(epilog="Example: leakhunt report runs/new --against runs/old --output change.html")
@@ -94,8 +121,8 @@ def report(
     against_process: str | None,
     timeline: bool,
 ) -> None:
-    """Draw a saved run again, or export it."""
-    outcome = open_run(run)
+    """Draw a saved run or plan again, or export it."""
+    outcome = open_plan(run) or open_run(run)
     if output:
         check_writable(output)
         format_name = format_name or format_of_file(output)
@@ -106,6 +133,9 @@ def report(
     )
     if format_name is None:
         print_outcome(outcome, as_json=False)
+        return
+    if isinstance(outcome, PlanOutcome):
+        _deliver(_render_plan(outcome, format_name, output, bool(process or compared)), output)
         return
     if format_name == "pprof" and not output and sys.stdout.isatty():
         raise UsageError("pprof is a binary format. Add --output profile.pb.gz, or redirect it.")
@@ -119,8 +149,4 @@ def report(
         say("Of an attached process, this shows only what --memray saw allocated and not freed.")
     elif is_of_stacks and view is None and request.view != "growth":
         say("Nothing grew, so this shows what was live at the end.")
-    content = rendered.encode() if isinstance(rendered, str) else rendered
-    if output:
-        write_file(output, content)
-    else:
-        sys.stdout.buffer.write(content)
+    _deliver(rendered, output)

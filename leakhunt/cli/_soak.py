@@ -2,26 +2,26 @@ from typing import Any
 
 import click
 
-from leakhunt.analysis._gate import run_exit_status
-from leakhunt.cli._metrics import with_metrics
+from leakhunt.analysis._gate import gravest_status, run_exit_status
+from leakhunt.cli._cell_options import cell_options, given_flags, hunt
 from leakhunt.cli._options import soak_options
 from leakhunt.cli._output import print_outcome
-from leakhunt.cli._progress import show_progress
-from leakhunt.hunt import _soak
-from leakhunt.hunt._options import SoakOptions
 
 
 @click.command(epilog="Example: leakhunt soak scenario.py --duration 2m --allocator jemalloc")
 @click.argument("scenario")
 @soak_options
-def soak(as_json: bool, **options: Any) -> int:
+@cell_options
+def soak(scenario: str, as_json: bool, **flags: Any) -> int:
     """Run a scenario many times, and say whether it leaks, how fast and where.
 
     SCENARIO is a Python file or a module's name. It defines step(state, i), or preprocess, infer
     and postprocess, and may define setup() and teardown(state). It may also be an .onnx file, one
-    of `leakhunt scenarios`, or the folder of a DJL Serving Python model, with --input.
+    of `leakhunt scenarios`, or the folder of a DJL Serving Python model, with --input. A plan,
+    PLAN.toml, soaks many.
     """
-    with show_progress() as progress, with_metrics(progress) as listener:
-        outcome = _soak.soak(SoakOptions(**options), listener)
+    outcome = hunt(scenario, given_flags(flags), budgets=None)
     print_outcome(outcome, as_json)
+    if cells := outcome.result.cells:
+        return gravest_status(cell.exit_status for cell in cells)
     return run_exit_status(outcome.result.runs)

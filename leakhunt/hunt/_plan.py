@@ -3,17 +3,15 @@
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 from leakhunt._errors import UsageError
 from leakhunt._user_files import KeyPath, line_of, nearest, read_toml
-from leakhunt.analysis._budgets import Budgets
-from leakhunt.capture._interpreter import find_interpreter
-from leakhunt.hunt._allocators import choose_allocators
 from leakhunt.hunt._baseline import default_name
+from leakhunt.hunt._cells import Arrangement, Crew, PlannedCell
 from leakhunt.hunt._options import SoakOptions
 from leakhunt.hunt._settings import (
     BUDGET_KEYS,
@@ -29,21 +27,11 @@ from leakhunt.record._folder import CELLS
 PLAN_FORMAT = 1
 PYPROJECT = "pyproject.toml"
 
-_PLAN_KEYS = ("format", "scenarios")
-_ENTRY_KEYS = ("scenario", "name")
+_PLAN_KEYS = ("format", "scenarios", "send")
+_ENTRY_KEYS = ("scenario", "name", "send")
 _LENGTHS = ("iterations", "duration_seconds")
 _LONGEST_FOLDER_NAME = 60  # at four bytes a letter, within a file system's 255
 _EXAMPLE = 'scenarios = ["scenario.py"]'
-
-
-@dataclass(frozen=True)
-class PlannedCell:
-    """One scenario under one allocator. It needs nothing from any other cell."""
-
-    name: str
-    folder: str  # inside the plan's
-    options: SoakOptions
-    budgets: Budgets
 
 
 @dataclass(frozen=True)
@@ -66,6 +54,14 @@ def find_plan() -> Path:
     )
 
 
+def existing_paths(paths: Iterable[Path]) -> tuple[Path, ...]:
+    paths = tuple(paths)
+    for path in paths:
+        if not os.path.exists(path):
+            raise UsageError(f"{path} does not exist, so it cannot be sent. Check its path.")
+    return paths
+
+
 def _layered(*layers: Fields) -> Fields:
     """A later layer wins, except that tables and rules add up."""
     fields: Fields = {}
@@ -84,6 +80,10 @@ def _folder_name(text: str) -> str:
     return re.sub(r"[^\w.+-]|^\.", "_", unicodedata.normalize("NFC", text)[-_LONGEST_FOLDER_NAME:])
 
 
+def cell_folder(name: str, allocator: str) -> str:
+    return f"{CELLS}/{_folder_name(name)}/{_folder_name(allocator)}"
+
+
 class _Table:
     """The plan's defaults, or one of its entries."""
 
@@ -96,7 +96,7 @@ class _Table:
             is_repeated, self._spelt[key] = key in self._spelt, spelt
             if is_repeated:
                 self.refuse(f"{key} is given twice. Remove one.", key)
-            if key in ("out", "junit", "json"):
+            if key in ("out", "junit", "json", "jobs", "scheduler", "resume"):
                 self.refuse(f"{key} is not part of a plan. Give --{key} to the command.", key)
             if key not in known:
                 self.refuse(f"{spelt} is an unknown key. Did you mean {nearest(key, known)}?", key)
@@ -126,6 +126,14 @@ class _Table:
             for readers in (SOAK_KEYS, BUDGET_KEYS)
         )
         return soak, budgets
+
+    def sent(self) -> tuple[Path, ...]:
+        value = self.values.get("send", [])
+        try:
+            texts = value if isinstance(value, list) else [value]
+            return existing_paths(Path(path_from(self._file.parent, each)) for each in texts)
+        except UsageError as error:
+            self.refuse(f"send: {error}", "send")
 
     def text(self, key: str) -> str | None:
         value = self.values.get(key)
@@ -173,13 +181,20 @@ def _scenario_of(entry: _Table, folder: Path) -> str:
 
 
 def read_plan(
-    path: Path, soak_flags: Fields, budget_flags: Fields, say: Callable[[str], None]
+    path: Path,
+    soak_flags: Fields,
+    budget_flags: Fields | None,
+    say: Callable[[str], None],
+    arrangement: Arrangement | None = None,
 ) -> Plan:
-    """A flag wins over an entry, and an entry over the plan's defaults."""
+    """A flag wins over an entry, and an entry over the plan's defaults.
+
+    With None for `budget_flags`, its cells are only soaked.
+    """
+    arrangement = arrangement or Arrangement(Crew())
     defaults = _defaults(path)
     default_soak, default_budgets = defaults.fields()
     cells: dict[str, PlannedCell] = {}
-    pythons: set[str | None] = set()
     names: set[str] = set()
     for entry in _entries(path, defaults):
         scenario = _scenario_of(entry, path.parent)
@@ -192,15 +207,16 @@ def read_plan(
         try:
             check_soak_options(options)
             check_scenario(options)
-            allocators = choose_allocators(options.allocators, say)
-            if options.python not in pythons:
-                find_interpreter(options.python)
-                pythons.add(options.python)
+            allocators = arrangement.crew.allocators_for(options, say)
         except UsageError as error:
             entry.refuse(f"{name}: {error}")
-        allowed = budgets_for(_layered(default_budgets, budgets, budget_flags), name)
+        allowed = None
+        if budget_flags is not None:
+            allowed = budgets_for(_layered(default_budgets, budgets, budget_flags), name)
+        sent = (*defaults.sent(), *entry.sent(), *arrangement.sent)
         for allocator in allocators:
-            folder = f"{CELLS}/{_folder_name(name)}/{_folder_name(allocator.name)}"
-            alone = replace(options, allocators=(allocator.name,))
-            cells[folder] = PlannedCell(name, folder, alone, allowed)
+            folder = cell_folder(name, allocator)
+            alone = replace(options, allocators=(allocator,))
+            cells[folder] = PlannedCell(name, folder, alone, allowed, sent)
+    arrangement.crew.check(list(cells.values()))
     return Plan(path, list(cells.values()))

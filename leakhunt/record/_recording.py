@@ -238,6 +238,8 @@ class Recording(Struct, omit_defaults=True):
     latency_dense: dict[str, Histogram] = {}
     tracemalloc: list[TracedGrowth] | None = None
     harness_modules: list[str] = []  # a test runner's, as prefixes of its types' names
+    is_contended: bool = False  # other soaks ran on its machine meanwhile
+    host: str = ""  # where it ran, if that was a cluster's worker
     notes: list[str] = []  # limits of this recording that its reader should know
     journal: list[Event] = []
 

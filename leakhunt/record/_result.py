@@ -100,6 +100,7 @@ class Latency(Struct, kw_only=True):
     p50_seconds: float
     p99_seconds: float
     traced_densely: bool  # too few iterations ran without dense tracing to use those alone
+    contended: bool = False  # other soaks ran on the machine meanwhile
 
 
 class PeakHolder(Struct, kw_only=True):
@@ -174,6 +175,7 @@ class RunResult(Struct, kw_only=True):
     memory_limit: int | None = None
     seconds_to_limit: float | None = None
     latency: list[Latency] = []
+    contended: bool = False  # as in its latencies; its pace, and so its hourly rates, may be low
     tracemalloc: list[TracedGrowth] | None = None
     failure: Failure | None = None
     replies: Replies | None = None  # of a DJL model
@@ -259,6 +261,7 @@ class Cell(Struct, kw_only=True):
     exit_status: int
     folder: str | None  # its run folder, inside the plan's; none if it was not soaked
     runs: list[int]  # positions in the result's runs
+    error: str | None = None  # why it was not soaked
 
 
 class Result(Struct, kw_only=True):

@@ -162,7 +162,9 @@ def latency_table(result: RunResult) -> Table:
         ["Stage", "Mean", "p50", "p99"],
         [
             [
-                each.stage + (" (with dense tracing)" if each.traced_densely else ""),
+                each.stage
+                + " (with dense tracing)" * each.traced_densely
+                + " (under contention)" * each.contended,
                 *map(format_duration, (each.mean_seconds, each.p50_seconds, each.p99_seconds)),
             ]
             for each in result.latency

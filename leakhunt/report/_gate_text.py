@@ -1,8 +1,12 @@
-"""What every report of a gate shares."""
+"""What every report of a gate or of a plan shares."""
+
+import itertools
+from collections import Counter
+from typing import get_args
 
 from leakhunt._errors import ExitStatus
 from leakhunt.analysis._identity import is_same_leak
-from leakhunt.record._result import Cell, Check, Finding, Gate, Result
+from leakhunt.record._result import Cell, Check, Finding, Gate, Result, Verdict
 from leakhunt.record._units import format_size
 from leakhunt.report._facts import Table
 
@@ -20,7 +24,18 @@ def gate_word(gate: Gate) -> str:
     return next((each for each in gravest_first if each in outcomes), "passed")
 
 
+def cell_word(result: Result, cell: Cell) -> str:
+    """Where a plan was soaked and not gated, it is the verdict."""
+    if result.gate or cell.exit_status != ExitStatus.DONE:
+        return STATUS_WORDS[cell.exit_status]
+    verdicts: list[Verdict] = [result.runs[at].verdict for at in cell.runs]
+    return min(verdicts, key=get_args(Verdict).index, default="inconclusive")
+
+
 def tally(result: Result) -> str:
+    if not result.gate:
+        counts = Counter(cell_word(result, cell) for cell in result.cells)
+        return ", ".join(f"{count} {word}" for word, count in counts.most_common()) + "."
     passed = sum(cell.exit_status == ExitStatus.DONE for cell in result.cells)
     return f"{passed} of {len(result.cells)} passed."
 
@@ -40,14 +55,30 @@ def notable_checks(result: Result) -> list[Check]:
     ]
 
 
-def failing_leaks(gate: Gate) -> list[Finding]:
-    """Each once, though several allocators or scenarios found it."""
+def leaks_to_fix(result: Result) -> list[Finding]:
+    """Those that fail its gate, if it has one. Each once, though several runs found it."""
+    if result.gate:
+        lists = [check.findings for check in result.gate.checks if check.outcome == "failed"]
+    else:
+        lists = [run.findings for run in result.runs]
     leaks: list[Finding] = []
-    for check in gate.checks:
-        for leak in check.findings if check.outcome == "failed" else ():
-            if not any(is_same_leak(leak, each, same_code=True) for each in leaks):
-                leaks.append(leak)
+    for leak in itertools.chain(*lists):
+        if not any(is_same_leak(leak, each, same_code=True) for each in leaks):
+            leaks.append(leak)
     return leaks
+
+
+def plan_remarks(result: Result) -> list[tuple[str, str]]:
+    """What the grid cannot show, and no gate's check has said."""
+    remarks = [
+        ("Error", f"{cell.name}, {cell.allocator}: {cell.error}")
+        for cell in result.cells
+        if cell.error and not result.gate and cell.exit_status != ExitStatus.INTERRUPTED
+    ]
+    if count := sum(any(result.runs[at].contended for at in cell.runs) for cell in result.cells):
+        share = f"{count} of {len(result.cells)} cells"
+        remarks.append(("Note", f"Timings were taken under contention in {share}."))
+    return remarks
 
 
 def grid(result: Result) -> tuple[list[str], dict[str, list[Cell | None]]]:
@@ -66,7 +97,7 @@ def cell_peak(result: Result, cell: Cell) -> str:
 
 def grid_table(result: Result) -> Table:
     def text(cell: Cell) -> str:
-        return ", ".join(filter(None, (STATUS_WORDS[cell.exit_status], cell_peak(result, cell))))
+        return ", ".join(filter(None, (cell_word(result, cell), cell_peak(result, cell))))
 
     allocators, rows = grid(result)
     return Table(

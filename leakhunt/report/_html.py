@@ -204,7 +204,11 @@ def render_html(
     )
 
 
-def render_plan_html(result: Result) -> str:
-    """A grid of scenarios by allocators, whose cells lead to their own pages."""
+def render_plan_html(result: Result, folder: str = ".") -> str:
+    """A grid of scenarios by allocators, whose cells lead to their own pages.
+
+    `folder` is the plan's, as seen from where the page will be.
+    """
+    start = "" if folder == "." else f"{folder}/"
     page = _templates().get_template("plan.html")
-    return page.render(result=result, style=Markup(_joined(_STYLES)))
+    return page.render(result=result, start=start, style=Markup(_joined(_STYLES)))

@@ -14,10 +14,11 @@ from leakhunt.report import _facts as facts
 from leakhunt.report._command_text import command_facts, process_table, verdict_text
 from leakhunt.report._gate_text import (
     check_text,
-    failing_leaks,
     gate_word,
     grid_table,
+    leaks_to_fix,
     notable_checks,
+    plan_remarks,
 )
 from leakhunt.report._gpu import gpu_text
 from leakhunt.report._names import full_label
@@ -217,14 +218,16 @@ def render_markdown(
 
 
 def _summary_sections(result: Result) -> Iterator[str]:
-    assert result.gate is not None
     title = facts.title_of(result) if result.commands else result.scenario
-    yield f"## leakhunt gate {gate_word(result.gate)}: {_prose(title)}"
+    done = f"gate {gate_word(result.gate)}" if result.gate else "soak"
+    yield f"## leakhunt {done}: {_prose(title)}"
     if result.cells:
         yield _table(grid_table(result))
-    if checks := notable_checks(result):
+    if remarks := plan_remarks(result):
+        yield _bullets(remarks)
+    if result.gate and (checks := notable_checks(result)):
         yield _bullets([(each.outcome, check_text(each)) for each in checks])
-    for finding in failing_leaks(result.gate)[:_FINDINGS_SHOWN]:
+    for finding in leaks_to_fix(result)[:_FINDINGS_SHOWN]:
         yield "### " + _prose(f"Leak of {KIND_NAMES[finding.kind]}{where(finding)}")
         yield _bullets([("Rate", rate_text(finding)), *facts.finding_facts(finding)])
         if finding.place and finding.place.source:
@@ -234,5 +237,5 @@ def _summary_sections(result: Result) -> Iterator[str]:
 
 
 def render_gate_summary(result: Result) -> str:
-    """For the page of a CI job."""
+    """For the page of a CI job, and for a plan."""
     return "\n\n".join(_summary_sections(result)) + "\n\n"

@@ -147,6 +147,7 @@ def _measurements(run: RunResult) -> RenderableType:
             f"p99 {format_duration(each.p99_seconds):>7}"
         )
         + Text("  with dense tracing" if each.traced_densely else "", "dim")
+        + Text("  under contention" if each.contended else "", "dim")
         for each in run.latency
     ]
     traced = [
@@ -251,14 +252,16 @@ def _gate(result: Result) -> Iterator[RenderableType]:
 
 
 def _plan(result: Result) -> Iterator[RenderableType]:
-    assert result.gate is not None
-    for leak in gate_text.failing_leaks(result.gate)[:_FINDINGS_SHOWN]:
+    for leak in gate_text.leaks_to_fix(result)[:_FINDINGS_SHOWN]:
         yield _badge("leak") + _text(f" {rate_text(leak)}", "bold")
         yield _facts(
             [("Where", _stack(leak)), ("Held by", held_by_text(leak)), ("Next", leak.advice)]
         )
         yield Text()
     yield _verdict_table(gate_text.grid_table(result))
+    if remarks := gate_text.plan_remarks(result):
+        yield Text()
+        yield _facts(list(remarks))
 
 
 def _verdict_table(grid: TextTable) -> RenderableType:

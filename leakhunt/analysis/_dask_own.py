@@ -1,0 +1,128 @@
+"""Tells what a Dask worker or nanny keeps for itself and its clients from what a task leaks.
+
+Its logs, caches and samples are bounded, but take up to hours to fill, and it holds each result
+for as long as a client wants it. By their shape alone, all of them are leaks.
+"""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from leakhunt.analysis._causes import holder_of, is_lost, rate_of
+from leakhunt.analysis._series import stack_of
+from leakhunt.analysis._suspect import Suspect
+from leakhunt.analysis._trend import Shape
+from leakhunt.record._recording import Frame, Recording, Site
+from leakhunt.record._units import format_size
+
+_SERVER_FILES = ("/distributed/worker.py", "/distributed/nanny.py")
+_DASK_FILE = re.compile(r"/(distributed|dask|zict|tornado)/")
+_TASK_FILE = "/dask/_task_spec.py"
+_DASK_MODULES = ("distributed.", "dask.", "zict.", "tornado.", "asyncio.", "logging.", "psutil.")
+_CONTAINERS = ("collections.", "weakref.", "_weakrefset.", "functools.")
+# Tasks keep things of their own on the worker, and a client's futures are its user's doing.
+_WORKER, _CLIENT = "distributed.worker.Worker", "distributed.client."
+_WORKERS_OWN = (".data ", ".state ", ".threads ", ".profile_", ".digests_")
+_MEMORY = ("native", "python", "mmap")
+_MOST = 0.7
+_UNASKED = (
+    "What grew may be results that a client still wants. Only a worker that lives to the end of "
+    "the run can be asked: give a --duration that it will reach."
+)
+
+
+def _is_server(recording: Recording) -> bool:
+    return recording.counted_by != "loop" and any(
+        (frame.file or "").endswith(_SERVER_FILES) and frame.function.endswith("start_unsafe")
+        for frame in recording.frames
+    )
+
+
+def _is_in_task(stack: list[Frame]) -> bool:
+    return any(
+        frame.own or ((frame.file or "").endswith(_TASK_FILE) and "__call__" in frame.function)
+        for frame in stack
+    )
+
+
+def _is_by_dask(recording: Recording, sites: Sequence[Site]) -> bool:
+    """Whether it was mostly allocated by Dask's code, outside any task."""
+    stacks = [(stack_of(recording, site), site.levels.live[-1]) for site in sites]
+    return sum(
+        live
+        for stack, live in stacks
+        if not _is_in_task(stack) and any(_DASK_FILE.search(each.file or "") for each in stack)
+    ) >= _MOST * max(1, sum(live for _, live in stacks))
+
+
+def _is_held_by_dask(holder: tuple[str, ...], is_by_dask: bool) -> bool:
+    """By the innermost holder that is more than a container, or else by the module."""
+    types = [step.rpartition(" (")[2].rstrip(")") for step in holder]
+    owners = [
+        at for at, name in enumerate(types) if "." in name and not name.startswith(_CONTAINERS)
+    ]
+    if not owners:
+        return is_by_dask and holder[0].startswith(_DASK_MODULES)
+    owner, beyond = types[owners[-1]], holder[owners[-1] + 1 :]
+    if owner == _WORKER and beyond and not is_by_dask:
+        return beyond[0].startswith(_WORKERS_OWN)
+    return owner.startswith(_DASK_MODULES) and not owner.startswith(_CLIENT)
+
+
+def _is_dasks(recording: Recording, suspect: Suspect) -> bool:
+    is_by_dask = _is_by_dask(recording, suspect.sites)
+    if holder := holder_of(suspect):
+        return _is_held_by_dask(holder, is_by_dask)
+    return is_by_dask and not (suspect.kind != "python" and is_lost(suspect))
+
+
+def find_dask_own(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
+    if not _is_server(recording):
+        return []
+    memory = [each for each in suspects if each.kind in _MEMORY]
+    own = [each for each in memory if each.sites and _is_dasks(recording, each)]
+    # A task may keep its arguments, which Dask allocated.
+    leaking = {holder_of(each) for each in memory if not _is_among(each, own)} - {()}
+    own = [each for each in own if holder_of(each) not in leaking]
+    # Growth that has no stack of its own is the rest of Dask's, unless it outweighs that.
+    return own + [
+        each
+        for each in memory
+        if not each.sites
+        and each.trend.rate < sum(other.trend.rate for other in own if other.kind == each.kind)
+    ]
+
+
+def _is_among(suspect: Suspect, suspects: list[Suspect]) -> bool:
+    return any(suspect is each for each in suspects)
+
+
+def _may_be_results(suspect: Suspect) -> bool:
+    is_growing = suspect.trend.shape == Shape.GROWING
+    return is_growing and suspect.kind in _MEMORY and not is_lost(suspect)
+
+
+def set_dask_aside(
+    recording: Recording, suspects: list[Suspect]
+) -> tuple[list[Suspect], list[str]]:
+    """The suspects that are left, and notes that say what was taken out."""
+    own = find_dask_own(recording, suspects)
+    rest = [each for each in suspects if not _is_among(each, own)]
+    if not (rate := sum(rate_of(each) for each in own if each.trend.shape == Shape.GROWING)):
+        return rest, []
+    history = recording.history
+    hourly = format_size(rate * history.iteration[-1] / max(history.seconds[-1], 1e-9) * 3600)
+    notes = [
+        f"Dask's own logs and caches, and any results that it holds for clients, grew by {hourly} "
+        "an hour. That is not counted as a leak."
+    ]
+    was_asked = any(site.inspection and site.inspection.types for site in recording.sites)
+    if was_asked or not any(map(_may_be_results, rest)):
+        return rest, notes
+    doubted = [
+        replace(each, trend=replace(each.trend, shape=Shape.UNCLEAR))
+        if _may_be_results(each)
+        else each
+        for each in rest
+    ]
+    return doubted, [*notes, _UNASKED]

@@ -1,0 +1,35 @@
+"""`leakhunt run -- dask worker --preload leakhunt`."""
+
+import sys
+from pathlib import Path
+
+from dask_cluster import running, scheduler, worker_command
+
+CLIENT = Path(__file__).parent / "programs/dask_client.py"
+
+
+def test_the_tasks_that_leak_are_named_and_nothing_else_is(run_json, tmp_path, monkeypatch):
+    monkeypatch.setenv("DASK_TEMPORARY_DIRECTORY", str(tmp_path))
+    with (
+        scheduler(tmp_path / "scheduler") as address,
+        running([sys.executable, CLIENT, address], tmp_path / "client"),
+    ):
+        options = ("--nworkers", "2", "--nthreads", "2", "--preload", "leakhunt")
+        status, result = run_json("--iterations", "1500", "--", *worker_command(address, *options))
+    assert status == 0
+    workers = [run for run in result["runs"] if run["counted_by"] == "marks"]
+    healthy, leaky = sorted(workers, key=lambda run: run["iterations"])
+    blamed = {
+        each["stage"]: (each["kind"], each["place"]["file"], each["place"]["source"].split()[-1])
+        for each in leaky["findings"]
+    }
+    assert blamed == {
+        "lose": ("native", str(CLIENT), "lost"),
+        "hoard": ("python", str(CLIENT), "hoarded"),
+    }
+    assert len(leaky["findings"]) == 2
+    assert {"lose", "hoard", "tidy"} <= {each["stage"] for each in leaky["latency"]}
+    others = [run for run in result["runs"] if run is not leaky]
+    assert {run["verdict"] for run in others} <= {"clean", "bounded"}
+    assert "results that it holds for clients" in " ".join(healthy["notes"])
+    assert result["runs"][0]["parent_pid"] != leaky["parent_pid"] == result["runs"][0]["pid"]
