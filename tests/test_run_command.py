@@ -88,6 +88,18 @@ def test_python_lines_and_holders_after_a_fork(run_json, write_scenario, version
     assert finding["per_iteration"] == pytest.approx(208, rel=0.1)
 
 
+def test_a_child_forked_from_a_thread_ends_with_that_thread(run_json, write_scenario):
+    program = write_scenario("""
+        import os, threading, time
+        def fork():
+            if os.fork():
+                os._exit(bool(os.wait()[1]))
+            time.sleep(0.5)
+        threading.Thread(target=fork).start()
+    """)
+    assert run_json("--", sys.executable, program)[1]["commands"][0]["exit_status"] == 0
+
+
 def test_marks_name_stages_and_do_nothing_elsewhere(run_json, write_scenario):
     program = write_scenario("""
         import leakhunt, sys

@@ -154,7 +154,9 @@ void adopt_python_if_ready(void) {
 static void with_python(void (*work)(bool), bool argument) {
   if (is_exiting_python) return work(argument);
   pthread_mutex_lock(&host.gate);
-  if (__atomic_load_n(&host.is_usable, __ATOMIC_ACQUIRE) && Py_IsInitialized()) {
+  // A child that was forked from a thread ends with that thread, and Python is never shut down.
+  if (__atomic_load_n(&host.is_usable, __ATOMIC_ACQUIRE) && Py_IsInitialized() &&
+      PyInterpreterState_ThreadHead(PyInterpreterState_Main())) {
     int state = PyGILState_Ensure();
     work(argument);
     PyGILState_Release(state);

@@ -110,9 +110,9 @@ static void *watch(void *unused) {
   pthread_setname_np(pthread_self(), "leakhunt");
   for (int64_t checked_ns = life.born_ns;;) {
     int64_t now_ns = clock_ns(CLOCK_MONOTONIC), age_ns = now_ns - life.born_ns;
+    if (is_last_thread()) return NULL;
     if (now_ns - checked_ns > LIFE_CHECK_NS) {
       checked_ns = now_ns;
-      if (is_last_thread()) return NULL;
       if (!has_supervisor()) return kill(life.pid, SIGTERM), NULL;
     }
     if (observing() && !LOAD(life.is_finishing) && (age_ns < SHARED_FROM_NS || share_tables())) {
