@@ -101,6 +101,8 @@ static bool has_supervisor(void) {
 // After pthread_exit in main, the process ends with its last thread, and this must not be it.
 static bool is_last_thread(void) {
   char status[4096];
+  // This link goes with the main thread. Asking for it takes no descriptor from the program.
+  if (readlink("/proc/self/exe", status, 1) >= 0) return false;
   return read_small_file("/proc/self/status", status, sizeof status) &&
          strstr(status, "\nState:\tZ") && status_field(status, "\nThreads:") <= 2;
 }
