@@ -101,6 +101,8 @@ static bool has_supervisor(void) {
 // After pthread_exit in main, the process ends with its last thread, and this must not be it.
 static bool is_last_thread(void) {
   char status[4096];
+  // This link goes with the main thread. Asking for it takes no descriptor from the program.
+  if (readlink("/proc/self/exe", status, 1) >= 0) return false;
   return read_small_file("/proc/self/status", status, sizeof status) &&
          strstr(status, "\nState:\tZ") && status_field(status, "\nThreads:") <= 2;
 }
@@ -110,9 +112,9 @@ static void *watch(void *unused) {
   pthread_setname_np(pthread_self(), "leakhunt");
   for (int64_t checked_ns = life.born_ns;;) {
     int64_t now_ns = clock_ns(CLOCK_MONOTONIC), age_ns = now_ns - life.born_ns;
+    if (is_last_thread()) return NULL;
     if (now_ns - checked_ns > LIFE_CHECK_NS) {
       checked_ns = now_ns;
-      if (is_last_thread()) return NULL;
       if (!has_supervisor()) return kill(life.pid, SIGTERM), NULL;
     }
     if (observing() && !LOAD(life.is_finishing) && (age_ns < SHARED_FROM_NS || share_tables())) {
