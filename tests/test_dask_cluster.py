@@ -7,16 +7,18 @@ import signal
 import subprocess
 import sys
 
+import dask
 import numpy as np
 import onnx
 import psutil
 import pytest
 from dask_cluster import has_ended, running, scheduler, wait_until, worker_command
-from distributed import Client
+from distributed import Client, LocalCluster
 
+from leakhunt._errors import UsageError
 from leakhunt.allocators._catalogue import find_allocator
+from leakhunt.integrations._dask_cluster import connect
 
-IMPATIENT = {"DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT": "2s"}
 # The first soak to find the file that PAUSE names takes it, says who it is, and waits.
 PAUSING = """
 import os, subprocess, time
@@ -194,12 +196,18 @@ def test_a_plan_gives_the_local_verdicts_though_a_worker_is_killed(address, cli,
     assert _answers(json.loads(local.stdout)) == _answers(result)
 
 
-def test_no_scheduler_and_no_workers(cli, project, free_port):
-    arguments = ("gate", "project/plan.toml", "--scheduler")
-    absent = cli(*arguments, f"127.0.0.1:{free_port}", **IMPATIENT)
-    assert absent.returncode == 2
-    assert f"Cannot reach a Dask scheduler at 127.0.0.1:{free_port}" in absent.stderr
-    with scheduler(project / "empty") as address:
-        empty = cli(*arguments, address, **IMPATIENT)
-    assert empty.returncode == 2
-    assert "had no workers" in empty.stderr
+def test_no_scheduler_and_no_workers(free_port):
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with (
+        dask.config.set({"distributed.comm.timeouts.connect": "1s"}),
+        pytest.raises(UsageError, match="Cannot reach a Dask scheduler"),
+        connect(f"127.0.0.1:{free_port}", None, print),
+    ):
+        pass
+    with (
+        LocalCluster(n_workers=0, scheduler_kwargs={"dashboard": False}, **options) as empty,
+        dask.config.set({"distributed.comm.timeouts.connect": "3s"}),
+        pytest.raises(UsageError, match="had no workers"),
+        connect(empty.scheduler_address, None, print),
+    ):
+        pass

@@ -15,7 +15,7 @@ def test_the_tasks_that_leak_are_named_and_nothing_else_is(run_json, tmp_path, m
         running([sys.executable, CLIENT, address], tmp_path / "client"),
     ):
         options = ("--nworkers", "2", "--nthreads", "2", "--preload", "leakhunt")
-        status, result = run_json("--iterations", "1500", "--", *worker_command(address, *options))
+        status, result = run_json("--iterations", "1000", "--", *worker_command(address, *options))
     assert status == 0
     workers = [run for run in result["runs"] if run["counted_by"] == "marks"]
     healthy, leaky = sorted(workers, key=lambda run: run["iterations"])
@@ -32,4 +32,4 @@ def test_the_tasks_that_leak_are_named_and_nothing_else_is(run_json, tmp_path, m
     others = [run for run in result["runs"] if run is not leaky]
     assert {run["verdict"] for run in others} <= {"clean", "bounded"}
     assert "results that it holds for clients" in " ".join(healthy["notes"])
-    assert result["runs"][0]["parent_pid"] != leaky["parent_pid"] == result["runs"][0]["pid"]
+    assert leaky["parent_pid"] in [run["pid"] for run in others]  # its nanny

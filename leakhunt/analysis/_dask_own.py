@@ -5,6 +5,7 @@ for as long as a client wants it. By their shape alone, all of them are leaks.
 """
 
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -18,11 +19,13 @@ from leakhunt.record._units import format_size
 _SERVER_FILES = ("/distributed/worker.py", "/distributed/nanny.py")
 _DASK_FILE = re.compile(r"/(distributed|dask|zict|tornado)/")
 _TASK_FILE = "/dask/_task_spec.py"
-_DASK_MODULES = ("distributed.", "dask.", "zict.", "tornado.", "asyncio.", "logging.", "psutil.")
+_DASK_MODULES = ("distributed.", "dask.", "zict.", "tornado.", "psutil.")
 _CONTAINERS = ("collections.", "weakref.", "_weakrefset.", "functools.")
 # Tasks keep things of their own on the worker, and a client's futures are its user's doing.
 _WORKER, _CLIENT = "distributed.worker.Worker", "distributed.client."
 _WORKERS_OWN = (".data ", ".state ", ".threads ", ".profile_", ".digests_")
+# Like a worker's `data`, these hold objects of any type, and let go of them in time.
+_KEEPERS = ("distributed.worker_state_machine.TaskState", "distributed.utils.DequeHandler")
 _MEMORY = ("native", "python", "mmap")
 _MOST = 0.7
 _UNASKED = (
@@ -58,15 +61,22 @@ def _is_by_dask(recording: Recording, sites: Sequence[Site]) -> bool:
 def _is_held_by_dask(holder: tuple[str, ...], is_by_dask: bool) -> bool:
     """By the innermost holder that is more than a container, or else by the module."""
     types = [step.rpartition(" (")[2].rstrip(")") for step in holder]
+    if any(
+        kind in _KEEPERS or (kind.startswith("distributed.") and step.startswith(".data "))
+        for kind, step in zip(types, holder[1:], strict=False)
+    ):
+        return True
     owners = [
         at for at, name in enumerate(types) if "." in name and not name.startswith(_CONTAINERS)
     ]
-    if not owners:
-        return is_by_dask and holder[0].startswith(_DASK_MODULES)
-    owner, beyond = types[owners[-1]], holder[owners[-1] + 1 :]
-    if owner == _WORKER and beyond and not is_by_dask:
+    owner, beyond = (types[owners[-1]], holder[owners[-1] + 1 :]) if owners else (holder[0], ())
+    if is_by_dask:
+        # It also keeps things through threads, event loops and the locals of running functions.
+        is_plumbing = owner.partition(".")[0] in sys.stdlib_module_names or "() (" in owner
+        return is_plumbing or (owner.startswith(_DASK_MODULES) and not owner.startswith(_CLIENT))
+    if owner == _WORKER and beyond:
         return beyond[0].startswith(_WORKERS_OWN)
-    return owner.startswith(_DASK_MODULES) and not owner.startswith(_CLIENT)
+    return bool(owners) and owner.startswith(_DASK_MODULES) and not owner.startswith(_CLIENT)
 
 
 def _is_dasks(recording: Recording, suspect: Suspect) -> bool:
@@ -76,7 +86,7 @@ def _is_dasks(recording: Recording, suspect: Suspect) -> bool:
     return is_by_dask and not (suspect.kind != "python" and is_lost(suspect))
 
 
-def find_dask_own(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
+def _find_own(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
     if not _is_server(recording):
         return []
     memory = [each for each in suspects if each.kind in _MEMORY]
@@ -97,6 +107,20 @@ def _is_among(suspect: Suspect, suspects: list[Suspect]) -> bool:
     return any(suspect is each for each in suspects)
 
 
+def worth_asking_about(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
+    """The gravest first. In a worker, unclear growth may be results, and Dask's own can wait."""
+    least = Shape.SLOWING if _is_server(recording) else Shape.GROWING
+    own = set(map(id, _find_own(recording, suspects)))
+    return sorted(
+        (
+            each
+            for each in suspects
+            if each.trend.shape >= (Shape.GROWING if id(each) in own else least)
+        ),
+        key=lambda each: (id(each) in own, -each.trend.rate),
+    )
+
+
 def _may_be_results(suspect: Suspect) -> bool:
     is_growing = suspect.trend.shape == Shape.GROWING
     return is_growing and suspect.kind in _MEMORY and not is_lost(suspect)
@@ -106,7 +130,7 @@ def set_dask_aside(
     recording: Recording, suspects: list[Suspect]
 ) -> tuple[list[Suspect], list[str]]:
     """The suspects that are left, and notes that say what was taken out."""
-    own = find_dask_own(recording, suspects)
+    own = _find_own(recording, suspects)
     rest = [each for each in suspects if not _is_among(each, own)]
     if not (rate := sum(rate_of(each) for each in own if each.trend.shape == Shape.GROWING)):
         return rest, []

@@ -38,7 +38,7 @@ class StackReader:
         self._journal = process.journal
         self._pid = process.pid
         self._is_python = is_python
-        self._foreign_starts = ("<", f"{standard_library}/") if standard_library else ("<",)
+        self._foreign_starts = ("<", *(f"{each}/" for each in (standard_library, PACKAGE) if each))
         self._libraries: dict[int, Library] = {}
         self._frames: dict[int, tuple[Frame, ...]] = {}
         self._stacks: dict[int, list[Frame]] = {}

@@ -1,8 +1,7 @@
 """What is asked about a process once it has been measured, whatever ran it."""
 
-from leakhunt.analysis._dask_own import find_dask_own
+from leakhunt.analysis._dask_own import worth_asking_about
 from leakhunt.analysis._suspects import find_suspects
-from leakhunt.analysis._trend import Shape
 from leakhunt.analysis._verdict import judge
 from leakhunt.capture._inspection import Inquiry
 from leakhunt.capture._recorder import Recorder
@@ -14,10 +13,7 @@ _SUSPECTS_WITH_LINES = 24
 
 def open_inquiry(recorder: Recorder, snapshot: Recording, notes: list[str]) -> Inquiry:
     """Scans the process for pointers to the blocks of the sites that grew."""
-    growing = [each for each in find_suspects(snapshot) if each.trend.shape == Shape.GROWING]
-    # Only so many sites are asked about, and a Dask worker's own would crowd out its tasks'.
-    last = set(map(id, find_dask_own(snapshot, growing)))
-    growing.sort(key=lambda suspect: (id(suspect) in last, -suspect.trend.rate))
+    growing = worth_asking_about(snapshot, find_suspects(snapshot))
     suspects = {
         site.id: suspect.blocks_per_iteration / len(suspect.sites)
         for suspect in growing

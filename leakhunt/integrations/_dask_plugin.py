@@ -8,6 +8,8 @@ from typing import Any
 from leakhunt._files import PICKLED_CODE_FILE
 from leakhunt._marks import is_marking, mark
 
+_MOST_FUNCTIONS = 256
+
 
 class _MarkingThreads(dict[int, Hashable]):
     """Stands in for `Worker.active_threads`, where a task's own thread signs in and out.
@@ -30,7 +32,9 @@ class _MarkingThreads(dict[int, Hashable]):
         super().__delitem__(thread)
 
 
+@functools.lru_cache(maxsize=_MOST_FUNCTIONS)
 def _from_file(code: CodeType, file: str) -> CodeType:
+    """Each task brings its own copy of its code, and to the probe each copy is another site."""
     inner = (_from_file(each, file) if type(each) is CodeType else each for each in code.co_consts)
     return code.replace(co_filename=file, co_consts=tuple(inner))
 
@@ -40,9 +44,9 @@ def _restore_file_names() -> None:
     from cloudpickle import cloudpickle
 
     def make_function(code: CodeType, names: dict[str, object], *rest: object) -> object:
-        if code.co_filename == PICKLED_CODE_FILE and isinstance(file := names.get("__file__"), str):
-            code = _from_file(code, file)
-        return original(code, names, *rest)
+        file = names.get("__file__") if code.co_filename == PICKLED_CODE_FILE else None
+        shared = _from_file(code, file if isinstance(file, str) else code.co_filename)
+        return original(shared, names, *rest)
 
     original: Any = getattr(cloudpickle, "_make_function", None)
     if original:

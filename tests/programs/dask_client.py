@@ -1,9 +1,10 @@
-"""Keeps two workers busy. Both hold results for it, and only the first is given tasks that leak."""
+"""Gives two workers 1,000 tasks. Both hold results, and only the first gets tasks that leak."""
 
 import ctypes
-import itertools
 import sys
+import time
 
+import numpy
 from distributed import Client, get_worker, wait
 
 
@@ -16,15 +17,15 @@ def hoard(i):
 
 
 def tidy(i):
-    return bytes(9000)
+    return numpy.ones(1000)
 
 
 if __name__ == "__main__":
     with Client(sys.argv[1]) as client:
         client.wait_for_workers(2)
         leaky, healthy = sorted(client.nthreads())
-        kept = []
-        for start in itertools.count(0, 20):
+        kept, began = [], time.monotonic()
+        for start in range(0, 200, 10):
             numbers = range(start, start + 10)
             tasks = client.map(tidy, numbers, workers=leaky)
             tasks += client.map(tidy, numbers, workers=healthy, pure=False)
@@ -33,3 +34,5 @@ if __name__ == "__main__":
             tasks += client.map(lose, numbers, workers=leaky)
             tasks += client.map(hoard, numbers, workers=leaky)
             wait(tasks)
+            time.sleep(max(0, began + start / 20 - time.monotonic()))  # a nanny is judged from 9 s
+        time.sleep(600)
