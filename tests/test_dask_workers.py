@@ -5,6 +5,9 @@ from pathlib import Path
 
 from dask_cluster import running, scheduler, worker_command
 
+from leakhunt.analysis._suggestions import _on_slack
+from leakhunt.record._recording import Recording
+
 CLIENT = Path(__file__).parent / "programs/dask_client.py"
 
 
@@ -33,3 +36,20 @@ def test_the_tasks_that_leak_are_named_and_nothing_else_is(run_json, tmp_path, m
     assert {run["verdict"] for run in others} <= {"clean", "bounded"}
     assert "results that it holds for clients" in " ".join(healthy["notes"])
     assert leaky["parent_pid"] in [run["pid"] for run in others]  # its nanny
+
+
+def test_the_cure_for_slack_allows_for_what_the_nanny_sets():
+    def cures(**settings):
+        recording = Recording(
+            allocator="system",
+            pid=1,
+            allocator_library="libc.so.6",
+            allocator_settings=settings,
+            threads={"python": 8},
+            released_bytes=100,
+            released_large_bytes=90,
+        )
+        return " ".join(_on_slack(recording))
+
+    assert "MALLOC_MMAP_THRESHOLD_" in cures()
+    assert cures(MALLOC_TRIM_THRESHOLD_="65536").startswith("Call malloc_trim(0)")

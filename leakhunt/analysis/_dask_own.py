@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import dropwhile
 
 from leakhunt.analysis._causes import holder_of, is_lost, rate_of
 from leakhunt.analysis._series import stack_of
@@ -17,6 +18,7 @@ from leakhunt.record._recording import Frame, Recording, Site
 from leakhunt.record._units import format_size
 
 _SERVER_FILES = ("/distributed/worker.py", "/distributed/nanny.py")
+_SERVER_FUNCTIONS = ("start_unsafe", "heartbeat", "handle_scheduler")
 _DASK_FILE = re.compile(r"/(distributed|dask|zict|tornado)/")
 _TASK_FILE = "/dask/_task_spec.py"
 _DASK_MODULES = ("distributed.", "dask.", "zict.", "tornado.", "psutil.")
@@ -27,7 +29,7 @@ _WORKERS_OWN = (".data ", ".state ", ".threads ", ".profile_", ".digests_")
 # Like a worker's `data`, these hold objects of any type, and let go of them in time.
 _KEEPERS = ("distributed.worker_state_machine.TaskState", "distributed.utils.DequeHandler")
 _MEMORY = ("native", "python", "mmap")
-_MOST = 0.7
+_MOST = 0.7  # free lists lend a few of any line's blocks to any other
 _UNASKED = (
     "What grew may be results that a client still wants. Only a worker that lives to the end of "
     "the run can be asked: give a --duration that it will reach."
@@ -36,26 +38,24 @@ _UNASKED = (
 
 def _is_server(recording: Recording) -> bool:
     return recording.counted_by != "loop" and any(
-        (frame.file or "").endswith(_SERVER_FILES) and frame.function.endswith("start_unsafe")
+        (frame.file or "").endswith(_SERVER_FILES) and frame.function.endswith(_SERVER_FUNCTIONS)
         for frame in recording.frames
     )
 
 
-def _is_in_task(stack: list[Frame]) -> bool:
-    return any(
+def _is_dasks_stack(stack: list[Frame]) -> bool:
+    """Dask's code, outside any task. The user's script may be what started the worker."""
+    inner = list(dropwhile(lambda each: each.own or not _DASK_FILE.search(each.file or ""), stack))
+    return bool(inner) and not any(
         frame.own or ((frame.file or "").endswith(_TASK_FILE) and "__call__" in frame.function)
-        for frame in stack
+        for frame in inner
     )
 
 
 def _is_by_dask(recording: Recording, sites: Sequence[Site]) -> bool:
-    """Whether it was mostly allocated by Dask's code, outside any task."""
-    stacks = [(stack_of(recording, site), site.levels.live[-1]) for site in sites]
-    return sum(
-        live
-        for stack, live in stacks
-        if not _is_in_task(stack) and any(_DASK_FILE.search(each.file or "") for each in stack)
-    ) >= _MOST * max(1, sum(live for _, live in stacks))
+    live = {site.id: site.levels.live[-1] for site in sites}
+    dasks = sum(live[site.id] for site in sites if _is_dasks_stack(stack_of(recording, site)))
+    return dasks >= _MOST * max(1, sum(live.values()))
 
 
 def _is_held_by_dask(holder: tuple[str, ...], is_by_dask: bool) -> bool:
@@ -92,7 +92,7 @@ def _find_own(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
     memory = [each for each in suspects if each.kind in _MEMORY]
     own = [each for each in memory if each.sites and _is_dasks(recording, each)]
     # A task may keep its arguments, which Dask allocated.
-    leaking = {holder_of(each) for each in memory if not _is_among(each, own)} - {()}
+    leaking = set(map(holder_of, _without(memory, own))) - {()}
     own = [each for each in own if holder_of(each) not in leaking]
     # Growth that has no stack of its own is the rest of Dask's, unless it outweighs that.
     return own + [
@@ -103,22 +103,18 @@ def _find_own(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
     ]
 
 
-def _is_among(suspect: Suspect, suspects: list[Suspect]) -> bool:
-    return any(suspect is each for each in suspects)
+def _without(suspects: list[Suspect], others: list[Suspect]) -> list[Suspect]:
+    left_out = set(map(id, others))
+    return [each for each in suspects if id(each) not in left_out]
 
 
 def worth_asking_about(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
     """The gravest first. In a worker, unclear growth may be results, and Dask's own can wait."""
     least = Shape.SLOWING if _is_server(recording) else Shape.GROWING
-    own = set(map(id, _find_own(recording, suspects)))
-    return sorted(
-        (
-            each
-            for each in suspects
-            if each.trend.shape >= (Shape.GROWING if id(each) in own else least)
-        ),
-        key=lambda each: (id(each) in own, -each.trend.rate),
-    )
+    fastest_first = sorted(suspects, key=lambda each: -each.trend.rate)
+    own = _find_own(recording, fastest_first)
+    first = [each for each in _without(fastest_first, own) if each.trend.shape >= least]
+    return first + [each for each in own if each.trend.shape == Shape.GROWING]
 
 
 def _may_be_results(suspect: Suspect) -> bool:
@@ -131,7 +127,7 @@ def set_dask_aside(
 ) -> tuple[list[Suspect], list[str]]:
     """The suspects that are left, and notes that say what was taken out."""
     own = _find_own(recording, suspects)
-    rest = [each for each in suspects if not _is_among(each, own)]
+    rest = _without(suspects, own)
     if not (rate := sum(rate_of(each) for each in own if each.trend.shape == Shape.GROWING)):
         return rest, []
     history = recording.history

@@ -44,8 +44,9 @@ def _on_slack(recording: Recording) -> Iterator[str]:
     if not library.startswith(("libc.so", "libc-")):
         return
     is_large = 2 * recording.released_large_bytes > recording.released_bytes
-    # With this, which Dask sets, glibc already maps each large block apart.
-    if "MALLOC_TRIM_THRESHOLD_" in settings and "MALLOC_MMAP_THRESHOLD_" not in settings:
+    # With this, which Dask sets, no arena keeps its peak, and each large block is mapped apart.
+    is_trimmed = "MALLOC_TRIM_THRESHOLD_" in settings
+    if is_trimmed and "MALLOC_MMAP_THRESHOLD_" not in settings:
         is_large = False
     if is_large and "MALLOC_MMAP_THRESHOLD_" not in settings:
         yield (
@@ -53,7 +54,7 @@ def _on_slack(recording: Recording) -> Iterator[str]:
             "or more, and glibc then gives each back at once, at some cost in speed."
         )
     threads = sum(recording.threads.values())
-    if threads >= _MANY_THREADS and "MALLOC_ARENA_MAX" not in settings:
+    if threads >= _MANY_THREADS and "MALLOC_ARENA_MAX" not in settings and not is_trimmed:
         yield f"Set MALLOC_ARENA_MAX=2. Each of {threads} threads' arenas keeps its own peak."
     if not is_large:
         yield (

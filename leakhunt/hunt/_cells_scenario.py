@@ -40,7 +40,7 @@ def _recording_of(cell: PlannedCell, fate: Fate | None) -> Recording:
     recording = Recording(allocator=printable(cell.allocator), pid=0)
     if fate is None:
         return replace_fields(recording, status="interrupted", stop_reason="it was interrupted")
-    failure = Failure(printable(str(fate)))
+    failure = Failure(printable(str(fate)), details=printable(str(fate)))
     return replace_fields(recording, status="failed", stop_reason="it was not run", failure=failure)
 
 
