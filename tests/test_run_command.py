@@ -29,9 +29,13 @@ LEAKY_LOOP = """
 
 @pytest.fixture(scope="module")
 def ticking(tmp_path_factory):
-    """Built to be linked dynamically, and statically."""
+    """Built to be linked dynamically, statically, and with a malloc of its own."""
     folder = tmp_path_factory.mktemp("ticking")
-    for name, flags in (("ticking", []), ("static", ["-static"])):
+    for name, flags in (
+        ("ticking", []),
+        ("static", ["-static"]),
+        ("own", [ROOT / "tests/programs/own_malloc.c"]),
+    ):
         source = ROOT / "tests/programs/ticking.c"
         build = ["cc", "-g", "-Wall", "-Werror", "-pthread", *flags, source, "-o", folder / name]
         subprocess.run(build, check=True)
@@ -229,11 +233,12 @@ def test_a_daemon_is_followed_after_its_launcher_has_gone(run_json, ticking):
     assert not psutil.pid_exists(result["runs"][0]["pid"])
 
 
-def test_a_process_without_the_probe_is_never_clean(run_json, ticking):
-    script = f"{ticking}/static 64; true"
+@pytest.mark.parametrize(("program", "words"), [("static", "static"), ("own", "linked into it")])
+def test_a_heap_out_of_sight_is_never_clean(run_json, ticking, program, words):
+    script = f"{ticking}/{program} 64; true"
     status, result = run_json("--duration", "4s", "--", "sh", "-c", script, command="gate")
     assert (status, result["verdict"]) == (4, "inconclusive")
-    assert "static" in result["runs"][-1]["notes"][0]
+    assert words in result["runs"][-1]["notes"][0]
 
 
 def test_the_gate_on_a_command_goes_by_the_hour(run_json, cli, write_scenario):

@@ -60,6 +60,11 @@ def test_recycled_workers_add_up(drive, leak):
     ] * bool(leak)
 
 
+def test_an_idle_master_does_not_pass_for_workers_that_served_too_few(drive):
+    status, result = drive("--iterations", 400, leak=80, life=8, command="gate")
+    assert (status, result["verdict"]) == (4, "inconclusive")
+
+
 def test_a_run_of_nothing_but_failures_is_a_failure(drive):
     status, result = drive(path="mistyped", command="gate")
     assert (status, result["runs"][0]["status"]) == (3, "failed")

@@ -58,7 +58,7 @@ static char agent_path[4096];
 PER_PROCESS static struct {
   pthread_mutex_t gate;  // held while the watcher is inside Python, which must not then shut down
   bool is_usable, is_collection_pending;
-  int64_t first_asked_ns, last_import_ns, collection_due_ns;
+  int64_t first_asked_ns, last_looked_ns, last_import_ns, collection_due_ns;
 } host;
 
 // Set on the thread that runs Python's exit handlers, which already has the GIL.
@@ -172,11 +172,14 @@ static void look_for_imports(bool unused) {
 
 bool python_is_starting(void) {
   int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
-  if (!host.first_asked_ns) host.last_import_ns = host.first_asked_ns = now_ns;
+  if (!host.first_asked_ns)
+    host.last_looked_ns = host.last_import_ns = host.first_asked_ns = now_ns;
   if (!LOAD(is_adopted)) {
-    host.last_import_ns = now_ns;
+    host.last_looked_ns = host.last_import_ns = now_ns;
     return interpreter_address && now_ns - host.first_asked_ns < LONGEST_UNSTARTED_NS;
   }
+  if (now_ns - host.last_looked_ns < IMPORTS_OVER_AFTER_NS / 2) return true;
+  host.last_looked_ns = now_ns;
   with_python(look_for_imports, false);
   return now_ns - host.last_import_ns < IMPORTS_OVER_AFTER_NS &&
          now_ns - host.first_asked_ns < LONGEST_START_UP_NS;

@@ -93,10 +93,10 @@ struct header {
   int64_t peak_rss, peak_iteration, peak_stage, peak_serial;
   int64_t journal_broken;
   int64_t released_bytes, released_large_bytes;  // to malloc, as the samples estimate them
-  int64_t parent_pid, is_forked, hooks_python, lost_python_hooks, is_collector_off;
+  int64_t parent_pid, is_forked, hooks_python, lost_python_hooks, is_collector_off, has_own_malloc;
   int64_t counted_by, began_ns, phase, is_exiting;
   int64_t order, wants_farewell;  // written by the supervisor
-  int64_t unused[4];
+  int64_t unused[3];
 };
 
 struct shared {

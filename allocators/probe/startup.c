@@ -142,6 +142,20 @@ static void journal_command(void) {
   journal_bytes(text, (size_t)bytes);
 }
 
+static bool has_own_malloc;
+
+// A program's own definitions come before those of any preloaded library.
+static void check_for_own_malloc(void) {
+  void *(*allocate)(size_t) = dlsym(RTLD_DEFAULT, "malloc");
+  void (*release)(void *) = dlsym(RTLD_DEFAULT, "free");
+  struct count before[2 * HEAP_CLASSES] = {0}, after[2 * HEAP_CLASSES] = {0};
+  sum_slots(before);
+  void *block = allocate(1);
+  sum_slots(after);
+  release(block);
+  shared->header.has_own_malloc = has_own_malloc = !memcmp(before, after, sizeof before);
+}
+
 static void start_tables(void) {
   start_journal();
   start_samples();
@@ -154,6 +168,7 @@ static void start_tables(void) {
   shared->header.parent_pid = getppid();
   shared->header.hooks_python = interpreter_address != 0;
   shared->header.lost_python_hooks = has_lost_python_hooks;
+  shared->header.has_own_malloc = has_own_malloc;
   journal_facts();
   journal_command();
 }
@@ -206,6 +221,7 @@ __attribute__((constructor)) static void start_recording(void) {
     if (interpreter_address && board) await_python(agent);
     dlerror();  // a failed look-up of ours must not show up as the program's
     recording = true;
+    if (board) check_for_own_malloc();
     board ? start_watcher() : (void)share_tables();
   }
   errno = saved_errno;

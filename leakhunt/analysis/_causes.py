@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from itertools import permutations
 
-from leakhunt.analysis._series import Route, route_of
+from leakhunt.analysis._series import Route, is_recycled, route_of
 from leakhunt.analysis._suspect import Suspect
 from leakhunt.analysis._trend import Shape
 from leakhunt.record._recording import Inspection, Kind, Recording, Site
@@ -85,9 +85,8 @@ def lead_site(suspect: Suspect) -> Site:
 
 def is_misplaced(suspect: Suspect) -> bool:
     """Whether its stack may be a bystander's, with no better one known."""
-    found = inspections(suspect)
-    return any(each.is_recycled for each in found) and not any(
-        each.retraced_stack for each in found
+    return is_recycled(suspect.sites) and not any(
+        each.retraced_stack for each in inspections(suspect)
     )
 
 
@@ -200,8 +199,7 @@ class _Grouping:
         if holder := holder_of(suspect):
             return any(_nested(holder, holder_of(each)) for each in cause.absorbed)
         # When a recycled block was made says nothing, so only its line and its rate can speak.
-        is_recycled = any(each.is_recycled for each in inspections(suspect))
-        return is_recycled and any(
+        return is_recycled(suspect.sites) and any(
             suspect.blocks_per_iteration < _MOST_COMPANION_OBJECTS * member.trend.rate
             and (is_misplaced(suspect) or _nested(self._route(suspect), self._route(member)))
             for member in cause.members
@@ -238,8 +236,8 @@ class _Grouping:
 
         def turn(suspect: Suspect) -> tuple[int, bool, bool, float]:
             """Holders first, and arenas last: each can then find what explains it."""
-            is_recycled = any(each.is_recycled for each in inspections(suspect))
-            return order.index(suspect.kind), is_recycled, suspect.trend.in_steps, -rate_of(suspect)
+            kind = order.index(suspect.kind)
+            return kind, is_recycled(suspect.sites), suspect.trend.in_steps, -rate_of(suspect)
 
         for suspect in sorted(self._suspects, key=turn):
             if suspect.trend.shape == Shape.GROWING and not self._indexes_a_cache(suspect):

@@ -41,13 +41,15 @@ class Family:
         return length > _ELDER_FACTOR * statistics.median(map(length_of, self.retired))
 
 
+def _counts_for_itself(recording: Recording) -> bool:
+    return recording.counted_by in ("marks", "own-requests")
+
+
 def _stands_alone(recording: Recording, longest: int, run_seconds: float) -> bool:
-    length = length_of(recording)
-    if length < least_iterations(recording):
-        return False
-    if recording.counted_by in ("marks", "own-requests"):
-        return length >= min(LEAST_ITERATIONS, _LEAST_SHARE_OF_SIBLING * longest)
-    return recording.history.seconds[-1] >= min(LEAST_SECONDS, run_seconds / 2)
+    if not _counts_for_itself(recording):
+        return recording.age_seconds >= min(LEAST_SECONDS, run_seconds / 2)
+    enough = min(LEAST_ITERATIONS, _LEAST_SHARE_OF_SIBLING * longest)
+    return length_of(recording) >= max(enough, least_iterations(recording))
 
 
 def _together(
@@ -57,7 +59,7 @@ def _together(
     if not family.is_of_workers or len(family.retired) < _LEAST_RETIRED:
         return None, siblings
     # Workers that end along with their pool were not recycled.
-    if all(2 * max(each.history.seconds, default=0) > run_seconds for each in family.retired):
+    if all(2 * each.age_seconds > run_seconds for each in family.retired):
         return None, siblings
     usual = statistics.median(map(length_of, family.retired))
     elders = [each for each in siblings if length_of(each) > _ELDER_FACTOR * usual]
@@ -82,6 +84,9 @@ def choose_recordings(
     merged, others = _together(family, [*family.retired, *living], run_seconds)
     longest = max(map(length_of, others), default=0)
     alone = [each for each in others if _stands_alone(each, longest, run_seconds)]
+    if not merged and not alone and any(map(_counts_for_itself, others)):
+        # They do the work, so an idle master must not be left to pass the run alone.
+        alone = [max(others, key=length_of)]
     brief = Counter(each.name for each in others) - Counter(each.name for each in alone)
     if family.retired and not merged:
         brief[family.retired[0].name] += family.retired_count - len(family.retired)

@@ -41,6 +41,11 @@ def stage_of(site: Site) -> str | None:
     return site.inspection.retraced_stage if site.inspection and retraced else site.stage
 
 
+def is_recycled(sites: Iterable[Site]) -> bool:
+    """A free list passes a block from object to object, so its age and its stack prove little."""
+    return any(site.inspection.is_recycled for site in sites if site.inspection)
+
+
 def route_of(recording: Recording, site: Site) -> Route:
     """For a thread with none of the user's code, its Python or else its native functions."""
     stack = stack_of(recording, site)

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from leakhunt.analysis._by_age import judge_by_age
+from leakhunt.analysis._by_counters import check_by_counters
 from leakhunt.analysis._by_level import judge_by_level
 from leakhunt.analysis._by_size import judge_by_size
 from leakhunt.analysis._by_steps import judge_by_steps
 from leakhunt.analysis._by_work import judge_by_work
-from leakhunt.analysis._series import Series, class_total, exact_total, floats
+from leakhunt.analysis._series import Series, floats
 from leakhunt.analysis._trend import FLAT, Floats, Shape, Trend
 from leakhunt.record._recording import DESCRIPTOR_CLASS, Kind, Recording, Site
 
@@ -19,13 +20,8 @@ _KEPT_AGE_FACTOR = 1.25
 _LONGEST_LIFE_SHARE = 0.5
 # A staircase is a few blocks. Many, that happen to rise together, are judged by their size.
 _MOST_STAIRCASE_BLOCKS = 64
-# The exact counters overrule a site if they surely show less than this much of its growth.
-_LEAST_CONFIRMED_SHARE = 0.35
 # A full cache drifts a little as its entries are replaced by longer ones.
 _LEAST_GAINED_SHARE = 0.05
-_MOST_WOBBLE_FACTOR = 2
-_LEAST_WINDOW_SAMPLES = 4
-_LEAST_TELLING_WINDOWS = 8
 _DESCRIPTOR_HEADROOM = 8
 
 
@@ -40,37 +36,6 @@ class Suspect:
     blocks_per_iteration: float
     classes: frozenset[int]
     is_fixed_table: bool = False  # it may still be filling, but it has an end
-
-
-def _is_surely_level(at: Floats, counter: Floats, claimed_rate: float) -> bool:
-    """Whether neither its floor nor its peaks moved, where the claim is large enough to show."""
-    (first_at, _, last_at), (first, _, last) = np.array_split(at, 3), np.array_split(counter, 3)
-    claimed = claimed_rate * float(last_at.mean() - first_at.mean())
-    moved = max(abs(last.min() - first.min()), abs(last.max() - first.max()))
-    return bool(
-        moved < _LEAST_CONFIRMED_SHARE * claimed and np.ptp(last) < _MOST_WOBBLE_FACTOR * claimed
-    )
-
-
-def _stands_still_in_most_windows(at: Floats, counter: Floats, series: Series) -> bool:
-    """Window by window, so that a step from something else in the class does not confirm it."""
-    samples = np.histogram(series.born + 0.5, at)[0]
-    claimed = np.histogram(series.born + 0.5, at, weights=series.weight)[0]
-    telling = (samples >= _LEAST_WINDOW_SAMPLES) & (not series.oldest_death)
-    still = np.abs(np.diff(counter)) < _LEAST_CONFIRMED_SHARE * claimed
-    return bool(telling.sum() >= _LEAST_TELLING_WINDOWS and still[telling].mean() > 0.5)
-
-
-def _is_recycled(series: Series) -> bool:
-    """A free list passes a block from object to object, so its age proves nothing by itself."""
-    found = [site.inspection for site in series.sites if site.inspection]
-    return any(each.is_recycled for each in found)
-
-
-def _floor_rose(at: Floats, counter: Floats, claimed_rate: float) -> bool:
-    (first_at, _, last_at), (first, _, last) = np.array_split(at, 3), np.array_split(counter, 3)
-    claimed = claimed_rate * float(last_at.mean() - first_at.mean())
-    return bool(last.min() - first.min() >= _LEAST_CONFIRMED_SHARE * claimed)
 
 
 class Judge:
@@ -121,31 +86,6 @@ class Judge:
         # Among equals the first stands: where blocks come and go, their ages say the least.
         return max([*trends, by_age], key=lambda each: each.shape)
 
-    def _checked_by_counters(
-        self, series: Series, trend: Trend, blocks_per_iteration: float
-    ) -> Trend:
-        """A pool that is being refilled grows at one site as it shrinks at another."""
-        stretch = (self.at >= trend.measured_from) & (self.at <= trend.until)
-        if series.kind == "thread" or trend.in_steps or stretch.sum() < 6:
-            return trend
-        at, history = self.at[stretch], self.recording.history
-        classes = series.classes_since(trend.measured_from)
-        blocks = class_total(history, history.class_blocks, classes)[stretch]
-        total = exact_total(history, series.kind)[stretch]
-        if (
-            _is_surely_level(at, blocks, blocks_per_iteration)
-            or _is_surely_level(at, total, trend.rate)
-            or _stands_still_in_most_windows(at, blocks, series)
-            or (_is_recycled(series) and not _floor_rose(at, blocks, blocks_per_iteration))
-        ):
-            # Where its own blocks come and go, it is a cache that has filled.
-            return Trend(Shape.LEVELLED, until=trend.measured_from) if series.oldest_death else FLAT
-        # While the heap as a whole surely shrinks, this may be what is taking the other's place.
-        first, _, last = np.array_split(total, 3)
-        is_shrinking = last.max() < first.min() - _LEAST_CONFIRMED_SHARE * trend.rate * np.ptp(at)
-        is_shrinking &= not history.jvm_code_resident  # a JIT gives back what it compiled with
-        return replace(trend, shape=min(trend.shape, Shape.UNCLEAR)) if is_shrinking else trend
-
     def suspect(self, sites: list[Site], start: float) -> Suspect:
         series = Series(sites, len(self.at))
         trend = self._shape(series, start)
@@ -160,6 +100,6 @@ class Judge:
             elif not trend.in_steps:
                 gained = blocks[-1] - np.interp(trend.measured_from, self.at, blocks)
                 blocks_per_iteration = max(0.0, float(gained / (self.at[-1] - trend.measured_from)))
-            trend = self._checked_by_counters(series, trend, blocks_per_iteration)
+            trend = check_by_counters(self.recording.history, series, trend, blocks_per_iteration)
         classes = frozenset(series.classes_since(trend.measured_from))
         return Suspect(series.kind, trend, tuple(sites), live, blocks_per_iteration, classes)

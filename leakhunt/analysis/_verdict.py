@@ -35,8 +35,8 @@ _ADVISED_ITERATIONS = 1000
 _SURELY_SEEN_BLOCKS = 80
 _SMALLEST_BLOCK_BYTES = 16
 _UNSEEN_SUMMARY = (
-    "This process could not be measured.",
-    "Run a dynamically linked build of it, or watch it from outside with `leakhunt attach`.",
+    "This process's heap could not be measured.",
+    "Run a build that takes malloc from glibc, or watch it from outside with `leakhunt attach`.",
 )
 # A pool grows by up to twice what is kept in it. Far more than that is no leak's doing.
 _UNSEEN_BESIDE_LEAK_FACTOR = 4
@@ -152,7 +152,10 @@ def judge(recording: Recording) -> RunResult:
             "The heap's counters are still exact, but a site's rate may be too low."
         )
     run.suggestions = suggest(recording, run)
-    run.summary, run.advice = _UNSEEN_SUMMARY if recording.is_unseen else summarise(run)
+    run.summary, run.advice = summarise(run)
+    if recording.is_unseen and not run.findings:
+        run.verdict, run.smallest_visible_per_iteration = "inconclusive", None
+        run.summary, run.advice = _UNSEEN_SUMMARY
     describe_jvm(recording, run)
     judge_outputs(recording, run)
     return run

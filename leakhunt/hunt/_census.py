@@ -31,6 +31,7 @@ _QUESTIONED_PER_FAMILY = 2
 # A process that has no tables after this long will never have any.
 _UNSEEN_SECONDS = 2.0
 _MOST_FAMILIES = 256
+_MOST_NAMES_LISTED = 12
 _UNSEEN = (
     "The probe is not in this process, or found no room for its tables, so its heap was not "
     "measured. It may be static, setuid or built on musl, or have been started without LD_PRELOAD."
@@ -52,6 +53,7 @@ class Census:
         self._facts = facts
         self._newborn: list[ProbedProcess] = []
         self._families: dict[_FamilyKey, Family] = {}
+        self._forgotten = 0
         self._unprobed_since: dict[int, float] = {}
         self._unseen: dict[str, Recording] = {}
         self._root: Recording | None = None
@@ -64,9 +66,16 @@ class Census:
         is_worker = (
             member.is_forked or member.is_python or member.counted_by in ("marks", "own-requests")
         )
-        if len(self._families) >= _MOST_FAMILIES:
-            return self._families.get(key, Family(is_worker))
         return self._families.setdefault(key, Family(is_worker))
+
+    def _forget_briefest_family(self) -> None:
+        """A build or a script may run any number of commands. Those still alive join anew."""
+        key, family = min(
+            self._families.items(),
+            key=lambda item: max((each.age_seconds for each in item[1].retired), default=0),
+        )
+        del self._families[key]
+        self._forgotten += family.retired_count
 
     def _admit(self, process: ProbedProcess) -> None:
         assert process.tables is not None
@@ -156,6 +165,8 @@ class Census:
                 member.follow()
                 is_asked = self._family(member).retired_count < _QUESTIONED_PER_FAMILY
                 member.tables.set_header("wants_farewell", is_asked)
+        while len(self._families) > _MOST_FAMILIES:
+            self._forget_briefest_family()
         self._notice_unprobed()
 
     def _wait_for(
@@ -205,7 +216,7 @@ class Census:
             else:
                 living[id(self._family(member))].append(recording)
         chosen: list[Recording] = []
-        brief: collections.Counter[str] = collections.Counter()
+        brief = collections.Counter({"others": self._forgotten})
         for family in self._families.values():
             judged, too_brief = choose_recordings(family, living[id(family)], run_seconds)
             chosen += judged
@@ -215,4 +226,4 @@ class Census:
             has_failed or not chosen or choose_recordings(Family(False), [root], run_seconds)[0]
         ):
             chosen.insert(0, root)
-        return chosen, dict(brief)
+        return chosen, dict((+brief).most_common(_MOST_NAMES_LISTED))

@@ -24,6 +24,10 @@ from leakhunt.record._recording import Recording
 # A program frees what it held as it winds down, so a reading from just before that is kept.
 _LEAST_READING_SECONDS = 0.1
 _WIND_DOWN_SHARE = 0.03
+_OWN_MALLOC = (
+    "This program has an allocator linked into it, so only its mappings, descriptors and threads "
+    "were seen."
+)
 _DEBUG_ALLOCATORS = (
     "Python's own debugging of memory was on (-X dev, PYTHONMALLOC=debug or tracemalloc), so its "
     "objects are larger, and may have no line or show as native. Run it without."
@@ -54,6 +58,9 @@ class Member:
                 f"leakhunt cannot read this build of Python {journal.python_version}, so its "
                 "objects show as mappings and native blocks, with no Python lines."
             )
+        if tables.header("has_own_malloc"):
+            self.recording.is_unseen = True
+            self.recording.notes.append(_OWN_MALLOC)
         self._recorder = Recorder(process, tables)
         self.gpu = self._recorder.gpu
         self._born = self._read_at = time.monotonic()
@@ -85,6 +92,7 @@ class Member:
             self._is_read_for_good = self.is_measured
             self.process.catch_up()
             self._recorder.read_target()
+            self.recording.age_seconds = time.monotonic() - self._born
         self.recording.counted_by = COUNTERS[self.tables.header("counted_by")] or "clock"
         self.recording.collector_enabled = not self.tables.header("is_collector_off")
 
