@@ -16,13 +16,28 @@ from leakhunt.cli._compare import compare
 from leakhunt.cli._demo import demo
 from leakhunt.cli._doctor import doctor
 from leakhunt.cli._gate import gate
+from leakhunt.cli._init import init
 from leakhunt.cli._report import report
 from leakhunt.cli._run import run
+from leakhunt.cli._scenarios import scenarios
 from leakhunt.cli._soak import soak
 
 
 @click.group(
-    commands=[demo, soak, run, attach, gate, compare, bisect, report, allocators, doctor],
+    commands=[
+        demo,
+        init,
+        soak,
+        run,
+        attach,
+        gate,
+        compare,
+        bisect,
+        report,
+        scenarios,
+        allocators,
+        doctor,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Example: leakhunt soak scenario.py --allocator system --allocator jemalloc",
 )
