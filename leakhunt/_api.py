@@ -17,7 +17,7 @@ from leakhunt.hunt._options import Listener, SoakOptions
 from leakhunt.hunt._plan_gate import gate_target
 from leakhunt.hunt._settings import COMPARE_KEYS, SOAK_KEYS, read_fields, split_settings
 from leakhunt.record._result import Result
-from leakhunt.record._units import parse_percentage
+from leakhunt.record._units import parse_count, parse_percentage
 from leakhunt.report._comparison_html import render_comparison_fragment
 from leakhunt.report._comparison_terminal import print_comparison
 from leakhunt.report._json import render_json
@@ -83,6 +83,16 @@ def _name(target: object) -> str:
     return str(target)
 
 
+def _path(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise UsageError(f"{name} is {value!r}. Give a path.")
+    return Path(value)
+
+
+def _count(value: object) -> int | None:
+    return None if value is None else parse_count(str(value))
+
+
 def _raise_if_interrupted(exit_status: int, folder: object) -> None:
     if exit_status == ExitStatus.INTERRUPTED:
         raise KeyboardInterrupt(f"What was measured is in {folder}.")
@@ -111,7 +121,9 @@ def soak(
     Wrong input raises `UsageError`. A workload that fails is a result, with exit status 3.
     """
     fields = read_fields(settings, SOAK_KEYS)
-    options = SoakOptions(scenario=_name(scenario), out=Path(out) if out else None, **fields)
+    options = SoakOptions(
+        scenario=_name(scenario), out=_path("out", out) if out else None, **fields
+    )
     outcome = _soak.soak(options)
     result = public.Result(**_result_fields(outcome.result, outcome.folder))
     _raise_if_interrupted(result.exit_status, outcome.folder)
@@ -126,7 +138,7 @@ def gate(
     The result is true only if it passed.
     """
     soak_fields, budget_fields = split_settings(settings, Path())
-    soak_fields |= {"out": Path(out)} if out else {}
+    soak_fields |= {"out": _path("out", out)} if out else {}
     outcome = gate_target(_name(target), soak_fields, budget_fields, Listener())
     decided = outcome.result.gate
     assert decided is not None
@@ -141,11 +153,14 @@ def gate(
 
 def load(path: _Path) -> public.Result:
     """Opens a run folder, even of a soak that is still going, or a `result.json`."""
-    folder = Path(path) if Path(path).is_dir() else Path(path).parent
-    return public.Result(**_result_fields(read_result(Path(path)), folder))
+    path = _path("path", path)
+    folder = path if path.is_dir() else path.parent
+    return public.Result(**_result_fields(read_result(path), folder))
 
 
 def _side(settings: Mapping[str, object]) -> Settings:
+    if not isinstance(settings, Mapping):
+        raise UsageError('Give a side\'s settings as a dict, such as {"allocator": "jemalloc"}.')
     fields = read_fields(settings, {key: COMPARE_KEYS[key] for key in Side.__annotations__})
     allocator, *others = fields.pop("allocators", [None])
     if others:
@@ -175,10 +190,10 @@ def compare(
         base_settings=_side(base_settings or {}),
         new_settings=_side(new_settings or {}),
         margin=None if margin is None else parse_percentage(str(margin)),
-        pairs=pairs,
-        cores=cores,
+        pairs=_count(pairs),
+        cores=_count(cores),
         one_at_a_time=one_at_a_time,
-        out=Path(out) if out else None,
+        out=_path("out", out) if out else None,
         **read_fields(
             lengths, {key: COMPARE_KEYS[key] for key in _CompareSettings.__annotations__}
         ),

@@ -60,6 +60,8 @@ def test_compare(write_scenario, tmp_path):
         (lambda: leakhunt.gate("app.py", max_leak="5G"), "max_leak: .* ambiguous"),
         (lambda: leakhunt.soak(print), "fresh process"),
         (lambda: leakhunt.compare("app.py", margin=0.05), "like 5%"),
+        (lambda: leakhunt.soak("app.py", out=5), "Give a path"),
+        (lambda: leakhunt.compare("app.py", new_settings="jemalloc"), "as a dict"),
         (lambda: leakhunt.load("nowhere"), "does not exist"),
     ],
 )

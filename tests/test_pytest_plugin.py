@@ -92,15 +92,20 @@ def test_what_pytest_keeps_is_not_the_tests_leak(run_pytest):
             logging.warning("log %s", object())
             warnings.warn(f"unique {os.urandom(8)}")
             record_property("name", 1)
-            request.addfinalizer(lambda: None)
+            request.addfinalizer(open(os.devnull).close)
+
+        @pytest.fixture
+        def frozen(monkeypatch):
+            for name in ("time.monotonic_ns", "json.dumps", "json.loads", "os.rename"):
+                monkeypatch.setattr(name, lambda *_, **__: 0)
 
         @soaked
-        def test_fixtures_that_record(capsys, caplog, recwarn, monkeypatch, mocker, subtests):
+        def test_recording(frozen, capsys, caplog, recwarn, monkeypatch, mocker, subtests):
             print("out" * 50)
             logging.warning("log")
             warnings.warn("once")
-            monkeypatch.setenv("A", "b")
-            mocker.patch("os.getcwd")()
+            monkeypatch.delenv("PATH")
+            mocker.patch("os.getcwd", autospec=True)()
             with subtests.test("part"):
                 assert (len(caplog.records), len(recwarn)) == (1, 1)
         """,

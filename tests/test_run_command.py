@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -223,6 +224,39 @@ def test_the_command_ends_if_leakhunt_is_killed(tmp_path, ticking):
         (command,) = psutil.Process(run.pid).children()
         run.kill()
     wait_until(lambda: not command.is_running() or command.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_calls_that_need_a_lone_thread_work(run_json):
+    drop = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"] * (os.geteuid() == 0)
+    _, result = run_json("--", "sh", "-c", f"unshare --user true && {' '.join(drop)} true")
+    assert result["commands"][0]["exit_status"] == 0
+
+
+def test_a_parents_garbage_is_finalized_once(run_json, write_scenario, tmp_path):
+    program = write_scenario("""
+        import gc, os, time
+        class Noisy:
+            def __del__(self):
+                print("finalized", flush=True)
+        time.sleep(0.5)
+        gc.set_threshold(10**9)
+        cycle = [Noisy()]; cycle.append(cycle); del cycle
+        if not os.fork():
+            time.sleep(0.5)
+            os._exit(0)
+        os.wait()
+    """)
+    run_json("--", sys.executable, program)
+    assert (tmp_path / "out/output-system.log").read_text() == "finalized\n"
+
+
+def test_idle_processes_clear_nothing(run_json, cli, ticking, tmp_path):
+    script = f"timeout 1 {ticking}/ticking --password=sesame 64; : --token 'open up'; sleep 3"
+    status, result = run_json("--", "sh", "-c", script, command="gate")
+    assert (status, result["verdict"]) == (1, "leak")
+    for path in filter(Path.is_file, (tmp_path / "out").rglob("*")):
+        assert not re.search(b"sesame|open up", path.read_bytes())
+    assert cli("gate", "--duration", "2s", "--", "sleep", "100").returncode == 4
 
 
 def test_a_daemon_is_followed_after_its_launcher_has_gone(run_json, ticking):

@@ -120,6 +120,8 @@ EXPORT void _exit(int status) {
 // Only now has the child's interpreter forgotten the threads that were left behind.
 static void *on_fork(void *module, void *unused) {
   (void)module, (void)unused;
+  // Garbage from before the fork is the parent's: its finalizers must not run in every child.
+  if (recording) call("gc", "freeze", Py_BuildValue("()"), NULL);
   __atomic_store_n(&host.is_usable, true, __ATOMIC_RELEASE);
   return Py_BuildValue("");
 }
@@ -133,6 +135,7 @@ static int adopt(void *unused) {
        NULL);
   call("posix", "register_at_fork", Py_BuildValue("()"),
        Py_BuildValue("{sN}", "after_in_child", PyCFunction_NewEx(&fork_method, NULL, NULL)));
+  Py_DecRef(PyImport_ImportModule("gc"));  // now, since importing just after a fork is not safe
   import_locks = attribute_of("_frozen_importlib", "_module_locks");
   PyErr_Clear();
   const char *allocator = getenv("PYTHONMALLOC");
@@ -149,6 +152,14 @@ void adopt_python_if_ready(void) {
   if (LIKELY(!LOAD(awaits_python)) || syscall(SYS_gettid) != getpid() || !Py_IsInitialized())
     return;
   STORE(awaits_python, Py_AddPendingCall(adopt, NULL) != 0);
+}
+
+// The watcher may be waiting for the GIL.
+void without_gil(void (*work)(void)) {
+  bool has_gil = __atomic_load_n(&host.is_usable, __ATOMIC_ACQUIRE) && PyGILState_Check();
+  void *thread = has_gil ? PyEval_SaveThread() : NULL;
+  work();
+  if (thread) PyEval_RestoreThread(thread);
 }
 
 static void with_python(void (*work)(bool), bool argument) {

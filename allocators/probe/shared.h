@@ -80,6 +80,7 @@ enum phase { RUNNING, MEASURED, RELEASED };
 struct board {
   int64_t is_driven, requests, port;
   int64_t allowed;  // how many requests the driver may send
+  int64_t supervisor_pid;
 };
 
 struct header {

@@ -2,7 +2,9 @@
 // garbage collected, and takes the last checkpoint when it is told to or when the program exits.
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -22,11 +24,15 @@
 
 PER_PROCESS static struct {
   int64_t born_ns, window_began_ns, window_iteration;
-  pid_t pid;
-  bool is_finishing;
+  pid_t pid, thread_id;
+  pthread_t thread;
+  uint32_t is_told_to_stop;
+  bool is_running, is_finishing;
 } life;
 
-static void sleep_ns(int64_t ns) { nanosleep(&(struct timespec){0, ns}, NULL); }
+static void sleep_ns(int64_t ns) {
+  syscall(SYS_futex, &life.is_told_to_stop, FUTEX_WAIT_PRIVATE, false, &(struct timespec){0, ns});
+}
 
 // A long stretch with few iterations still gets its checkpoints; one with none needs none.
 static void keep_windows(int64_t now_ns) {
@@ -92,7 +98,9 @@ void watch_for_exit(void) {
 // The supervisor holds a lock on the spool for as long as it lives.
 static bool has_supervisor(void) {
   long folder = open_privately(spool_folder, O_RDONLY | O_DIRECTORY);
-  if (folder < 0) return errno != ENOENT;
+  // After a chroot the spool is out of sight too.
+  if (folder < 0)
+    return errno != ENOENT || kill((pid_t)board->supervisor_pid, 0) == 0 || errno != ESRCH;
   bool is_locked = syscall(SYS_flock, folder, LOCK_SH | LOCK_NB) != 0;
   syscall(SYS_close, folder);
   return is_locked;
@@ -110,7 +118,8 @@ static bool is_last_thread(void) {
 static void *watch(void *unused) {
   (void)unused;
   pthread_setname_np(pthread_self(), "leakhunt");
-  for (int64_t checked_ns = life.born_ns;;) {
+  STORE(life.thread_id, (pid_t)syscall(SYS_gettid));
+  for (int64_t checked_ns = life.born_ns; !LOAD(life.is_told_to_stop);) {
     int64_t now_ns = clock_ns(CLOCK_MONOTONIC), age_ns = now_ns - life.born_ns;
     if (is_last_thread()) return NULL;
     if (now_ns - checked_ns > LIFE_CHECK_NS) {
@@ -129,18 +138,46 @@ static void *watch(void *unused) {
     int64_t nap_ns = (now_ns - (LOAD(shared->header.began_ns) ?: life.born_ns)) / 100 + TICK_NS / 2;
     sleep_ns(nap_ns < 50 * MS ? nap_ns : 50 * MS);
   }
+  return NULL;
+}
+
+// With no watcher, as after entering a new namespace of pids, what was measured so far must do.
+void resume_watcher(void) {
+  // Signals are the program's, and must go to its own threads.
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  STORE(life.is_told_to_stop, false);
+  enter_probe();
+  bool is_started = pthread_create(&life.thread, NULL, watch, NULL) == 0;
+  leave_probe();
+  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  __atomic_store_n(&life.is_running, is_started, __ATOMIC_RELEASE);
+  if (!is_started) say_farewell();
 }
 
 void start_watcher(void) {
   life.pid = getpid();
   life.window_began_ns = life.born_ns = clock_ns(CLOCK_MONOTONIC);
-  // Signals are the program's, and must go to its own threads.
-  sigset_t all, before;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  pthread_t thread;
+  resume_watcher();
+}
+
+static void join_watcher(void) {
   enter_probe();
-  if (pthread_create(&thread, NULL, watch, NULL) == 0) pthread_detach(thread);
+  pthread_join(life.thread, NULL);
   leave_probe();
-  pthread_sigmask(SIG_SETMASK, &before, NULL);
+  // The kernel lets go of a thread a moment after it can be joined.
+  while (syscall(SYS_tgkill, life.pid, LOAD(life.thread_id), 0) == 0) sched_yield();
+}
+
+// Returns whether it did. A JVM has many threads anyway, and must not lose one that has joined it.
+bool stop_watcher(void) {
+  if (!board || getpid() != life.pid || self.busy || libjvm.start || LOAD(life.is_finishing) ||
+      pthread_equal(pthread_self(), life.thread) ||
+      !__atomic_exchange_n(&life.is_running, false, __ATOMIC_ACQUIRE))
+    return false;
+  STORE(life.is_told_to_stop, true);
+  syscall(SYS_futex, &life.is_told_to_stop, FUTEX_WAKE_PRIVATE, 1);
+  without_gil(join_watcher);
+  return true;
 }

@@ -1,9 +1,9 @@
 """Messages to and from the supervisor, as files: a scenario may close any descriptor."""
 
-import json
 import os
-import time
 from typing import Any
+
+from ._unpatched import real
 
 ORDERS = "orders.json"
 REQUEST = "request.json"
@@ -25,11 +25,11 @@ class Channel:
         self._sent = 0
 
     def write(self, name: str, content: object) -> None:
-        path = os.path.join(self._spool, name)
-        with open(path + ".partial", "wb") as file:
+        path = f"{self._spool}/{name}"
+        with real.open(path + ".partial", "wb") as file:
             # Not `json.dump`, which leaves reference cycles behind.
-            file.write(json.dumps(content).encode())
-        os.rename(path + ".partial", path)
+            file.write(real.dumps(content).encode())
+        real.rename(path + ".partial", path)
 
     def send(self, subject: str, **content: object) -> None:
         self.write(message_name(self._sent), {"subject": subject, **content})
@@ -37,8 +37,8 @@ class Channel:
 
     def receive(self, name: str) -> Any:
         """Waits without a deadline: the kernel ends this process if the supervisor dies."""
-        path = os.path.join(self._spool, name)
-        while not os.path.exists(path):
-            time.sleep(_POLL_SECONDS)
-        with open(path, encoding="utf-8") as file:
-            return json.load(file)
+        path = f"{self._spool}/{name}"
+        while not real.access(path, os.F_OK):
+            real.sleep(_POLL_SECONDS)
+        with real.open(path, "rb") as file:
+            return real.loads(file.read())

@@ -11,6 +11,8 @@ from typing import Any
 
 import pytest
 
+from ._unpatched import real
+
 _CAPTURING_FIXTURES = ("capsys", "capsysbinary", "capteesys", "capfd", "capfdbinary")
 
 _Reset = Callable[[], object]
@@ -19,12 +21,10 @@ _Reset = Callable[[], object]
 def _silence_output(fixtures: dict[str, Any], undo: contextlib.ExitStack) -> list[_Reset]:
     """The report shows what the first call printed, and nothing of the repeats."""
     if readers := [fixtures[name].readouterr for name in _CAPTURING_FIXTURES if name in fixtures]:
-        for read in readers:
-            read()
         return readers
     for stream in (sys.stdout, sys.stderr):
         stream.flush()
-    nowhere = undo.enter_context(open(os.devnull, "w", encoding="utf-8", errors="replace"))  # noqa: SIM115
+    nowhere = undo.enter_context(real.open(os.devnull, "w", encoding="utf-8", errors="replace"))
     for descriptor in (1, 2):
         saved = os.dup(descriptor)
         undo.callback(os.close, saved)
@@ -60,22 +60,40 @@ def _forget_warnings(fixtures: dict[str, Any], undo: contextlib.ExitStack) -> li
     return [log.clear]
 
 
-def _undo_patches(item: pytest.Function, undo: contextlib.ExitStack) -> list[_Reset]:
+@contextlib.contextmanager
+def own_patchers(item: pytest.Function) -> Iterator[list[_Reset]]:
     """The body gets patchers of its own, so that what its fixtures patched stays patched."""
     fixtures: dict[str, Any] = item.funcargs
-    resets: list[_Reset] = []
+    undos: list[_Reset] = []
     if isinstance(fixtures.get("monkeypatch"), pytest.MonkeyPatch):
-        fixtures["monkeypatch"] = undo.enter_context(pytest.MonkeyPatch.context())
-        resets.append(fixtures["monkeypatch"].undo)
-    if type(fixtures.get("mocker")).__name__ == "MockerFixture":
-        resets.append(fixtures["mocker"].resetall)
-        fixtures["mocker"] = type(fixtures["mocker"])(item.config)
-        resets.append(fixtures["mocker"].stopall)
-        undo.callback(fixtures["mocker"].stopall)
-    if mock := sys.modules.get("unittest.mock"):
-        mocks = [each for each in fixtures.values() if issubclass(type(each), mock.NonCallableMock)]
-        resets += [each.reset_mock for each in mocks]
-    return resets
+        fixtures["monkeypatch"] = pytest.MonkeyPatch()
+        undos.append(fixtures["monkeypatch"].undo)
+    if type(theirs := fixtures.get("mocker")).__name__ == "MockerFixture":
+        fixtures["mocker"] = type(theirs)(item.config)  # type: ignore[call-arg]
+        undos += [fixtures["mocker"].stopall, theirs.resetall]  # type: ignore[union-attr]
+    try:
+        yield undos
+    finally:
+        for undo in undos:
+            undo()
+
+
+def _reset_mocks(fixtures: dict[str, Any]) -> list[_Reset]:
+    mock = sys.modules.get("unittest.mock")
+    return [
+        each.reset_mock
+        for each in fixtures.values()
+        if mock and issubclass(type(each), mock.NonCallableMock)
+    ]
+
+
+def _run_finalizers(item: pytest.Item, undo: contextlib.ExitStack) -> list[_Reset]:
+    """Those that a repeat adds through `request`."""
+    finalizers = contextlib.ExitStack()
+    undo.enter_context(pytest.MonkeyPatch.context()).setattr(
+        item, "addfinalizer", finalizers.callback
+    )
+    return [finalizers.close]
 
 
 def _forget_reports(item: pytest.Item, undo: contextlib.ExitStack) -> list[_Reset]:
@@ -86,26 +104,38 @@ def _forget_reports(item: pytest.Item, undo: contextlib.ExitStack) -> list[_Rese
 
 
 @contextlib.contextmanager
-def repeated_body(item: pytest.Function) -> Iterator[tuple[Callable[[], None], dict[str, Any]]]:
+def repeated_body(
+    item: pytest.Function, patch_undos: list[_Reset]
+) -> Iterator[tuple[Callable[[], None], dict[str, Any]]]:
     """Yields one call of the body, and the fixtures that may hold what it leaks."""
     with contextlib.ExitStack() as undo:
+        for undo_patches in patch_undos:
+            undo_patches()
         resets = [
+            *_run_finalizers(item, undo),
+            *patch_undos,
             *_silence_output(item.funcargs, undo),
             *_forget_logs(undo),
             *_forget_warnings(item.funcargs, undo),
-            *_undo_patches(item, undo),
+            *_reset_mocks(item.funcargs),
             *_forget_reports(item, undo),
         ]
 
-        def call() -> None:
+        def reset_all() -> None:
             for reset in resets:
                 reset()
-            item.runtest()
+
+        def call() -> None:
+            try:
+                item.runtest()
+            finally:
+                reset_all()
             if failures := getattr(item, "_excinfo", None):  # as unittest's are recorded
                 error = failures[0].value
                 failures.clear()
                 raise error
 
+        reset_all()
         # Everything in the process can be reached through pytest's own objects.
         fixtures = {
             name: value

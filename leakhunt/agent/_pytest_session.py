@@ -9,13 +9,13 @@ import inspect
 import json
 import os
 import sys
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from types import SimpleNamespace
 from typing import Any
 
 import pytest
 
-from ._pytest_repeats import repeated_body
+from ._pytest_repeats import own_patchers, repeated_body
 from ._scenario import Scenario
 from ._session import Session, open_session
 
@@ -96,13 +96,18 @@ class _Soaker:
     # Innermost, so that it has run once as usual, and its output and logs are still captured.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Function) -> Generator[None, None, None]:
-        yield
-        # unittest's outcomes are not raised, but left on the item for its report.
-        if getattr(item, "_excinfo", None) or any(report.failed for report in self._reports):
-            return
+        with own_patchers(item) as patch_undos:
+            yield
+            # unittest's outcomes are not raised, but left on the item for its report.
+            if not getattr(item, "_excinfo", None) and not any(
+                each.failed for each in self._reports
+            ):
+                self._soak(item, patch_undos)
+
+    def _soak(self, item: pytest.Function, patch_undos: list[Callable[[], object]]) -> None:
         self._stop_coverage()
         code = getattr(inspect.unwrap(item.function), "__code__", None)
-        with repeated_body(item) as (body, fixtures):
+        with repeated_body(item, patch_undos) as (body, fixtures):
             scenario = Scenario(item.module, item.name, SimpleNamespace(step=lambda *_: body()))
             self._session.announce(code.co_filename if code else str(item.path))
             self._session.soak(scenario, fixtures, state_name="fixtures")

@@ -9,7 +9,6 @@ import ast
 import gc
 import linecache
 import os
-import time
 import tracemalloc
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -17,6 +16,7 @@ from itertools import chain
 from typing import Any
 
 from ._drivers import ScenarioError
+from ._unpatched import real
 
 _FREE_LISTED = (dict, list, tuple, float, slice, range)
 _NUMPY_CACHED_BYTES = 1024
@@ -131,9 +131,9 @@ def retrace(
     try:
         _census(set())
         # The first part lets caches and last results be replaced by traced ones.
-        run_more(_LEAST_ITERATIONS // 2, time.monotonic_ns() + _LONGEST_NS // 2)
+        run_more(_LEAST_ITERATIONS // 2, real.monotonic_ns() + _LONGEST_NS // 2)
         before = _census(type_names)
-        done = run_more(iterations, time.monotonic_ns() + _LONGEST_NS)
+        done = run_more(iterations, real.monotonic_ns() + _LONGEST_NS)
         after = _census(type_names)
     except ScenarioError:
         return {}  # it was not written to go on past its length

@@ -17,6 +17,7 @@ from ._channel import ORDERS, REQUEST, Channel
 from ._drivers import Crew, Driver, ScenarioError
 from ._probe import Probe
 from ._scenario import InvalidScenarioError, Scenario, load_scenario
+from ._unpatched import real
 from ._windows import Windows
 
 _PR_SET_PDEATHSIG = 1
@@ -59,11 +60,11 @@ class Session:
         self._channel = channel
         self._probe = probe
         self._orders = orders
-        self._pid = os.getpid()
+        self._pid = real.getpid()
         self.is_soaking = False
 
     def _report_failure(self, error: BaseException, stage: str) -> None:
-        if os.getpid() != self._pid:
+        if real.getpid() != self._pid:
             # A forked child that called sys.exit has unwound into its parent's loop.
             cause = error.__cause__ if isinstance(error, ScenarioError) else error
             raise cause or error
@@ -120,7 +121,7 @@ class Session:
         except ScenarioError as error:
             failed = True
             self._report_failure(error, error.stage)
-        if os.getpid() != self._pid:
+        if real.getpid() != self._pid:
             os._exit(0)  # a forked child that returned from the scenario's function
         self._channel.send(
             "measured",

@@ -3,10 +3,10 @@
 import gc
 import random
 import sys
-import time
 from collections.abc import Callable
 
 from ._probe import Probe
+from ._unpatched import real
 
 # A soak of known length gets about this many windows: enough to judge a shape.
 _WINDOWS = 96
@@ -37,10 +37,10 @@ class Windows:
         self._random = random.Random()  # the scenario's own sequence must not move
 
     def _checkpoint(self, final: bool) -> None:
-        began_ns = time.process_time_ns()
+        began_ns = real.process_time_ns()
         if final or began_ns >= self._collection_due_ns:
             drop_garbage()
-            spent_ns = time.process_time_ns() - began_ns
+            spent_ns = real.process_time_ns() - began_ns
             self._collection_due_ns = began_ns + int(spent_ns / _COLLECTION_SHARE)
         self._probe.checkpoint(final)
 
@@ -62,17 +62,17 @@ class Windows:
         gc.freeze()
         probe = self._probe
         last_iteration = iterations or _FOREVER
-        end_ns = time.monotonic_ns() + int(seconds * 1e9) if seconds else _FOREVER
+        end_ns = real.monotonic_ns() + int(seconds * 1e9) if seconds else _FOREVER
         try:
             while (
                 (done := probe.iterations_begun) < last_iteration
-                and time.monotonic_ns() < end_ns
+                and real.monotonic_ns() < end_ns
                 and not probe.stop_requested
             ):
                 self._checkpoint(final=False)
                 probe.open_window(
                     min(last_iteration, done + self._window_iterations(done, iterations)),
-                    min(end_ns, time.monotonic_ns() + _LONGEST_WINDOW_NS),
+                    min(end_ns, real.monotonic_ns() + _LONGEST_WINDOW_NS),
                     self._first_stage,
                 )
                 run_window()

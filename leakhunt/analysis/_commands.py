@@ -3,9 +3,18 @@
 import statistics
 from typing import get_args
 
+from leakhunt.analysis._outputs import ONLY_ERRORS, withhold_clearance
 from leakhunt.record._launch import Launch
 from leakhunt.record._recording import Recording
 from leakhunt.record._result import CommandResult, RunResult, Verdict
+
+# The probe's own thread does a little of both.
+_LEAST_ALLOCATIONS = 200
+_LEAST_CPU_SHARE = 0.05
+_IDLE = (
+    "It did next to nothing after it had started, so no leak could show.",
+    "Give it work, as with --url, or a --duration that reaches its work.",
+)
 
 
 def _notes(launch: Launch, recordings: list[Recording]) -> list[str]:
@@ -20,6 +29,34 @@ def _notes(launch: Launch, recordings: list[Recording]) -> list[str]:
     if cgroups and (kills := cgroups[-1].oom_kills - cgroups[0].oom_kills):
         notes.append(f"The OOM killer ended {kills} of this cgroup's processes during the run.")
     return notes
+
+
+def allocations_of(recording: Recording) -> int:
+    made = recording.history.allocations
+    return recording.workers * (made[-1] - made[0]) if made else 0
+
+
+def is_idle(recordings: list[Recording]) -> bool:
+    """Whether none of them did enough, after its start-up, for a leak to have shown."""
+    return not any(
+        each.counted_by in ("marks", "own-requests")
+        or allocations_of(each) >= _LEAST_ALLOCATIONS
+        or sum(each.history.cpu_seconds[-1:]) > _LEAST_CPU_SHARE * sum(each.history.seconds[-1:])
+        for each in recordings
+    )
+
+
+def doubt_clearances(launch: Launch, recordings: list[Recording], runs: list[RunResult]) -> None:
+    own = [each for each in recordings if each.allocator == launch.allocator]
+    if launch.status and launch.requests and launch.requests.have_all_failed:
+        reason = ONLY_ERRORS
+    elif is_idle(own):
+        reason = _IDLE
+    else:
+        return
+    for run in runs:
+        if run.allocator == launch.allocator:
+            withhold_clearance(run, *reason)
 
 
 def describe_command(launch: Launch, recordings: list[Recording]) -> CommandResult:

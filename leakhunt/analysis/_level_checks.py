@@ -106,6 +106,7 @@ def check_command(
         if allowed is not None:
             yield _check_ceiling(command, name, sentence, format_size, measured, allowed)
     remark = partial(Check, allocator=command.allocator)
+    yield from (remark(name="command", outcome="warning", message=note) for note in command.notes)
     is_clock = any(run.counted_by == "clock" and (run.findings or run.undecided) for run in runs)
     if is_clock and budgets.leak_bytes_per_iteration:
         message = "Its iterations are unknown, so give --max-leak by the hour, such as 10MiB/h."

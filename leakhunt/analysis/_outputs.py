@@ -6,6 +6,11 @@ from leakhunt.record._recording import Finiteness, Recording, Replies
 from leakhunt.record._result import Check, RunResult
 
 _GRAVEST_FIRST = ("failed", "inconclusive", "warning", "passed")
+ONLY_ERRORS = (
+    "Only the path of errors was soaked, and it does not leak.",
+    "Give at least one request that succeeds.",
+)
+
 _LONGEST_QUOTE = 300
 _LABELS = {
     ("finite", "failed"): "not finite",
@@ -25,16 +30,15 @@ def judge_outputs(recording: Recording, run: RunResult) -> None:
         run.failure = replies.first_error and replace(replies.first_error, iteration=None)
     # While it still runs, a soak with no length goes by the verdict to know when to stop.
     if recording.status:
-        withhold_clearance(run)
+        withhold_clearance(run, *ONLY_ERRORS)
 
 
-def withhold_clearance(run: RunResult) -> None:
-    """For a run in which every request failed."""
+def withhold_clearance(run: RunResult, summary: str, advice: str) -> None:
+    """For a run that never reached the code that it was meant to clear."""
     if run.verdict in ("clean", "bounded"):
         run.verdict = "inconclusive"
         run.rarest_visible_every_iterations = run.smallest_visible_per_iteration = None
-        run.summary = "Only the path of errors was soaked, and it does not leak."
-        run.advice = "Give at least one request that succeeds."
+        run.summary, run.advice = summary, advice
 
 
 def _check_replies(allocator: str, replies: Replies) -> Check:

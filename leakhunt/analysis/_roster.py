@@ -1,11 +1,11 @@
 """Decides which of a tree's processes get a verdict: alone, together, or not at all."""
 
 import statistics
-from collections import Counter
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from leakhunt.analysis._commands import allocations_of
 from leakhunt.analysis._overlay import length_of, overlay
 from leakhunt.analysis._stopping import LEAST_ITERATIONS, LEAST_SECONDS
 from leakhunt.analysis._verdict import least_iterations
@@ -77,17 +77,23 @@ def _together(
     return replace(merged, notes=[note]), elders
 
 
+def busiest_left_out(chosen: list[Recording], left_out: list[Recording]) -> Recording | None:
+    """One that did more than all the judged together must not be passed over, however brief."""
+    busiest = max(left_out, key=allocations_of, default=None)
+    return (
+        busiest if busiest and allocations_of(busiest) > sum(map(allocations_of, chosen)) else None
+    )
+
+
 def choose_recordings(
     family: Family, living: list[Recording], run_seconds: float
-) -> tuple[list[Recording], Counter[str]]:
-    """Those to judge, and how many of each name were too brief for that."""
+) -> tuple[list[Recording], list[Recording]]:
+    """Those to judge, and those that were too brief for that."""
     merged, others = _together(family, [*family.retired, *living], run_seconds)
     longest = max(map(length_of, others), default=0)
     alone = [each for each in others if _stands_alone(each, longest, run_seconds)]
     if not merged and not alone and any(map(_counts_for_itself, others)):
         # They do the work, so an idle master must not be left to pass the run alone.
         alone = [max(others, key=length_of)]
-    brief = Counter(each.name for each in others) - Counter(each.name for each in alone)
-    if family.retired and not merged:
-        brief[family.retired[0].name] += family.retired_count - len(family.retired)
-    return [merged, *alone] if merged else alone, +brief
+    brief = [each for each in others if not any(each is judged for judged in alone)]
+    return [merged, *alone] if merged else alone, brief

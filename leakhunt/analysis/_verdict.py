@@ -7,7 +7,7 @@ import numpy as np
 from leakhunt.analysis._advice import summarise
 from leakhunt.analysis._allocator_choice import choose_allocator
 from leakhunt.analysis._causes import find_causes
-from leakhunt.analysis._commands import describe_command
+from leakhunt.analysis._commands import describe_command, doubt_clearances
 from leakhunt.analysis._findings import describe_causes, iterations_per_second
 from leakhunt.analysis._gpu import add_gpu_growth, describe_gpu
 from leakhunt.analysis._harness import is_harness_own
@@ -15,7 +15,7 @@ from leakhunt.analysis._jvm import as_of_last_collection, expected_slack_bytes, 
 from leakhunt.analysis._jvm_advice import describe_jvm
 from leakhunt.analysis._latency import stage_latencies
 from leakhunt.analysis._memory import fragmentation_bytes, split_rss, unseen_growth
-from leakhunt.analysis._outputs import judge_outputs, withhold_clearance
+from leakhunt.analysis._outputs import judge_outputs
 from leakhunt.analysis._peak import describe_peak
 from leakhunt.analysis._plateaus import find_plateaus
 from leakhunt.analysis._series import exact_total, floats
@@ -164,10 +164,7 @@ def judge(recording: Recording) -> RunResult:
 def judge_run(run: Run) -> Result:
     runs = [judge(recording) for recording in run.recordings]
     for launch in run.manifest.launches:
-        if launch.status and launch.requests and launch.requests.have_all_failed:
-            for each in runs:
-                if each.allocator == launch.allocator:
-                    withhold_clearance(each)
+        doubt_clearances(launch, run.recordings, runs)
     verdict: Verdict = min((each.verdict for each in runs), key=get_args(Verdict).index)
     commands = [describe_command(launch, run.recordings) for launch in run.manifest.launches]
     choice = choose_allocator(run.recordings, runs, commands)

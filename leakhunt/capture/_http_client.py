@@ -15,7 +15,7 @@ import threading
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote_plus, urlsplit
 
 # Words of the board, as capture/_probe_layout.py lays them out.
 _REQUESTS, _ALLOWED = 1, 3
@@ -35,6 +35,18 @@ class Traffic:
     headers: dict[str, str]
     bodies: list[tuple[bytes, str]]  # each with its content type
     concurrency: int
+
+    @property
+    def secrets(self) -> set[str]:
+        """What a server may repeat in its log, and may be one."""
+        query = urlsplit(self.url).query
+        values = [*self.headers.values(), *(pair.partition("=")[2] for pair in query.split("&"))]
+        return {
+            query,
+            *values,
+            *map(unquote_plus, values),
+            *(each.rpartition(" ")[2] for each in values),
+        }
 
     @property
     def keeps_alive(self) -> bool:

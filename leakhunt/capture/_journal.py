@@ -13,6 +13,8 @@ from leakhunt.capture._probe_layout import CHECKPOINT, KINDS, Record
 from leakhunt.record._recording import Kind
 
 _HEAD = struct.Struct("II")
+# A target that writes faster than this reads must not keep the supervisor from its other duties.
+_MOST_SEGMENTS_AT_ONCE = 256
 _ENCODINGS = {1: "latin-1", 2: "utf-16", 4: "utf-32"}
 
 
@@ -55,7 +57,9 @@ class Journal:
         return self._stem.with_name(f"{self._stem.name}.{segment}.journal")
 
     def catch_up(self) -> None:
-        while self._path(self._segment).exists():
+        for _ in range(_MOST_SEGMENTS_AT_ONCE):
+            if not self._path(self._segment).exists():
+                return
             # Asked first: once the next segment exists, this one is complete.
             is_complete = self._path(self._segment + 1).exists()
             with self._path(self._segment).open("rb") as file:

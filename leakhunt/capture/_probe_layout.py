@@ -76,7 +76,7 @@ _SITE = np.dtype(
     + _fields("u4", "peak_serial samples next_changed run_left run_pick")
     + _fields("u1", "changed domain stage halvings")
 )
-BOARD = np.dtype(_fields("i8", "is_driven requests port allowed"))
+BOARD = np.dtype(_fields("i8", "is_driven requests port allowed supervisor_pid"))
 SHARED = np.dtype(
     [
         ("header", _HEADER),

@@ -15,12 +15,14 @@ _SECRET_NAME = re.compile(
     r"TOKEN(?!IZ)|SECRET|PASSW|PASSPHRASE|CREDENTIAL|KEY|AUTH|COOKIE|DSN", re.I
 )
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
+# A word of a command may itself be a shell's script.
+_SHELL_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
 _TUNING_NAME = re.compile(r"(_RJEM_|MI|TC|PYTHON)?MALLOC|GLIBC_TUNABLES|ARROW_DEFAULT_MEMORY_POOL")
 _SWITCH = re.compile(r"\d{0,5}|true|false|on|off|yes|no", re.I)
 # A long run of letters and digits, or a URL's query, as keys and signatures are.
 _KEY_LIKE = re.compile(r"(?=[A-Za-z]*\d|[A-Za-z]{32})[A-Za-z\d]{20}|://[^/\s]*@|://\S*\?")
 # A shorter value would match by chance, and could not be much of a secret.
-_SHORTEST_SECRET = 6
+SHORTEST_SECRET = 6
 
 
 def may_be_stored(name: str, value: str) -> bool:
@@ -32,12 +34,13 @@ def may_be_stored(name: str, value: str) -> bool:
 
 def secrets_in_command(words: Sequence[str]) -> set[str]:
     """Passwords in URLs, and the values of flags and variables that are named like secrets."""
+    words = [*words, *(part.strip("'\";") for word in words for part in _SHELL_WORD.findall(word))]
     found = {password for word in words for password in _URL_PASSWORD.findall(word)}
     for word, following in zip(words, [*words[1:], ""], strict=False):
         name, sign, value = word.partition("=")
         if re.fullmatch(r"[\w.-]+", name) and _SECRET_NAME.search(name):
             is_flag = name.startswith("-") and not following.startswith("-")
-            found.add(value if sign else following * is_flag)
+            found.add(value.strip("'\"") if sign else following * is_flag)
     return {each for each in found if not os.path.exists(each)}
 
 
@@ -84,8 +87,8 @@ class Scrubber:
             if _SECRET_NAME.search(name) and not os.path.exists(value):
                 secrets.update([value, *value.splitlines()])
         longest_first = sorted(secrets, key=len, reverse=True)
-        self._short = [each for each in known if 0 < len(each) < _SHORTEST_SECRET]
-        self._secrets = [each for each in longest_first if len(each) >= _SHORTEST_SECRET]
+        self._short = [each for each in known if 0 < len(each) < SHORTEST_SECRET]
+        self._secrets = [each for each in longest_first if len(each) >= SHORTEST_SECRET]
 
     def text(self, text: str) -> str:
         for secret in self._secrets:
@@ -107,6 +110,9 @@ class Scrubber:
         return {self.text(name): count for name, count in tally.items()}
 
     def recording(self, recording: Recording) -> Recording:
+        if command := recording.command:
+            own = Scrubber({}, {}, secrets_in_command(command))
+            recording = replace(recording, command=own.command(self.command(command)))
         if not self._secrets:
             return recording
         for site in recording.sites:
@@ -120,7 +126,6 @@ class Scrubber:
         return replace(
             recording,
             failure=failure,
-            command=list(map(self.text, recording.command)),
             descriptors=self._keys(recording.descriptors),
             threads=self._keys(recording.threads),
             sources={

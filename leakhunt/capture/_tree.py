@@ -49,6 +49,7 @@ class Tree:
         self._spool.lock(self.folder)
         self.board_file = self.folder / "board"
         self.board = np.memmap(self.board_file, BOARD, "w+", shape=(1,))
+        self.board["supervisor_pid"] = os.getpid()
         if os.geteuid() == 0:
             # Its workers may drop to another user. Only they know the inner folder's name.
             for path, mode in (

@@ -9,10 +9,10 @@ from collections.abc import Callable
 import psutil
 from msgspec.structs import replace
 
-from leakhunt._errors import LeakhuntError, UsageError
+from leakhunt._errors import UsageError
 from leakhunt.allocators._catalogue import Allocator
 from leakhunt.allocators._verify import verify_takeover
-from leakhunt.analysis._roster import Family, choose_recordings
+from leakhunt.analysis._roster import Family, busiest_left_out, choose_recordings
 from leakhunt.capture import _procfs
 from leakhunt.capture._journal import printable
 from leakhunt.capture._probe_layout import Order
@@ -53,7 +53,8 @@ class Census:
         self._facts = facts
         self._newborn: list[ProbedProcess] = []
         self._families: dict[_FamilyKey, Family] = {}
-        self._forgotten = 0
+        self._forgotten = self._retired_marks = 0
+        self._vanished: collections.Counter[str] = collections.Counter()
         self._unprobed_since: dict[int, float] = {}
         self._unseen: dict[str, Recording] = {}
         self._root: Recording | None = None
@@ -105,6 +106,14 @@ class Census:
             self._question([member], lambda: None)
         member.order(Order.RELEASE)
         is_root = member.process.pid == self._tree.pid
+        self._retired_marks += member.iterations if member.counted_by == "marks" else 0
+        # Only Python says farewell on every way out that is not a signal's.
+        if (
+            member.is_python
+            and member.counted_by == "own-requests"
+            and not (member.is_exiting or is_root)
+        ):
+            self._vanished[member.recording.name] += 1
         if is_root or family.wants(member.iterations):
             recording = member.last_recording(has_ended_by_itself=True)
             recording.status, recording.stop_reason = "completed", "it ended by itself"
@@ -155,10 +164,6 @@ class Census:
             else:
                 self._newborn.append(process)
         for member in self.members.copy():
-            if member.tables.header("journal_broken"):
-                raise LeakhuntError(
-                    f"The probe could not write to {self._tree.folder}. Free some space there."
-                )
             if member.is_exiting or self._has_ended(member.process, pids):
                 self._retire(member)
             else:
@@ -196,6 +201,7 @@ class Census:
 
     def finish(self, on_more: Callable[[], None]) -> None:
         """Takes each process's last checkpoint, and asks what holds the blocks that grew."""
+        self.follow()
         for member in self.members:
             member.order(Order.FINISH)
         self._wait_for(self.members, lambda member: not member.is_measured, _MEASURING_SECONDS)
@@ -216,14 +222,34 @@ class Census:
             else:
                 living[id(self._family(member))].append(recording)
         chosen: list[Recording] = []
+        left_out: list[Recording] = []
         brief = collections.Counter({"others": self._forgotten})
         for family in self._families.values():
             judged, too_brief = choose_recordings(family, living[id(family)], run_seconds)
             chosen += judged
-            brief += too_brief
+            left_out += too_brief
+            if family.retired and not any(each.workers > 1 for each in judged):
+                brief[family.retired[0].name] += family.retired_count - len(family.retired)
         chosen += self._unseen.values()
         if root and (
             has_failed or not chosen or choose_recordings(Family(False), [root], run_seconds)[0]
         ):
             chosen.insert(0, root)
+        elif root:
+            left_out.append(root)
+        busiest = busiest_left_out(chosen, left_out)
+        brief.update(each.name for each in left_out if each is not busiest and each is not root)
+        chosen += [busiest] if busiest else []
         return chosen, dict((+brief).most_common(_MOST_NAMES_LISTED))
+
+    def notes(self) -> list[str]:
+        return [
+            f"{count:,} of {name} vanished while at work: a crash, a kill, or the OOM killer."
+            for name, count in self._vanished.items()
+        ]
+
+    @property
+    def marks(self) -> int:
+        return self._retired_marks + sum(
+            each.iterations for each in self.members if each.counted_by == "marks"
+        )

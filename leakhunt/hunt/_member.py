@@ -24,6 +24,10 @@ from leakhunt.record._recording import Recording
 # A program frees what it held as it winds down, so a reading from just before that is kept.
 _LEAST_READING_SECONDS = 0.1
 _WIND_DOWN_SHARE = 0.03
+_JOURNAL_BROKEN = (
+    "The probe could no longer write its journal, after a chroot or for want of space, so the "
+    "recording ends early."
+)
 _OWN_MALLOC = (
     "This program has an allocator linked into it, so only its mappings, descriptors and threads "
     "were seen."
@@ -145,6 +149,9 @@ class Member:
 
     def last_recording(self, has_ended_by_itself: bool) -> Recording:
         self._read()
+        if self.tables.header("journal_broken"):
+            self.recording.is_unseen = True
+            self.recording.notes.append(_JOURNAL_BROKEN)
         if self.tables.header("lost_python_hooks"):
             self.recording.notes.append(_DEBUG_ALLOCATORS)
         last = fill_with_source_lines(self._recorder, self.recording)

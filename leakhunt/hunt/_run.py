@@ -110,7 +110,7 @@ def run(options: RunOptions, listener: Listener | None = None) -> Outcome:
     for allocator in {each.library: each for each in allocators}.values():
         try_allocator(allocator, find_interpreter(None))
     scrubber = Scrubber(os.environ, options.environment, secrets_in_command(options.command))
-    command = [scrubber.text(word) for word in options.command]
+    command = scrubber.command(options.command)
     manifest = new_manifest(shlex.join(command), _repeating_command(options, allocators, command))
     folder = RunFolder(options.out or fresh_folder(process_name(command)), manifest)
     whole = Run(manifest, [])

@@ -10,12 +10,13 @@ import time
 from msgspec.structs import replace
 
 from leakhunt.allocators._catalogue import Allocator
+from leakhunt.analysis._commands import is_idle
 from leakhunt.analysis._stopping import LEAST_SECONDS, MOST_SECONDS, Stopper
 from leakhunt.analysis._verdict import judge
 from leakhunt.capture._cgroup import memory_limit_bytes
 from leakhunt.capture._gpu_trail import note_peak_together
 from leakhunt.capture._http_load import WITHOUT_END, HttpLoad
-from leakhunt.capture._secrets import Scrubber, secrets_in_command, stored_settings
+from leakhunt.capture._secrets import SHORTEST_SECRET, Scrubber, secrets_in_command, stored_settings
 from leakhunt.capture._tree import Tree
 from leakhunt.capture._tree_memory import TreeMemory
 from leakhunt.hunt._census import Census
@@ -37,6 +38,8 @@ _DRAIN_SECONDS = 65.0  # a little over what one request may take
 # After this many failures and no success, the request itself is surely wrong.
 _HOPELESS_REQUESTS = 100
 _OUTPUT_LINES_SHOWN = 25
+# How long --iterations waits for a program's first mark.
+_UNMARKED_SECONDS = 120.0
 
 
 class TreeSupervisor:
@@ -54,8 +57,13 @@ class TreeSupervisor:
         self._interruption = interruption
         self._listener = listener
         self._earlier = list(folder.manifest.processes)
-        headers = options.traffic.headers if options.traffic else {}
-        secrets = {*secrets_in_command(options.command), *headers.values()}
+        secrets = secrets_in_command(options.command)
+        # A short one, such as a 1 in a query, would be found in every command.
+        secrets |= {
+            each
+            for each in (options.traffic.secrets if options.traffic else ())
+            if len(each) >= SHORTEST_SECRET
+        }
         self._scrubber = Scrubber(
             os.environ, {**options.environment, **allocator.environment}, secrets
         )
@@ -118,7 +126,7 @@ class TreeSupervisor:
     def _iterations(self) -> int:
         if self._load:
             return self._load.sent
-        return sum(each.iterations for each in self._census.members if each.counted_by == "marks")
+        return self._census.marks
 
     def _watch(self) -> None:
         options, census = self._options, self._census
@@ -169,20 +177,26 @@ class TreeSupervisor:
                 "stalled",
                 f"the server was not ready in {waited} ({tally.last_refusal or 'no reply'})",
             )
+        is_unmarked = self._options.iterations and not self._load and not self._census.marks
+        if is_unmarked and self._seconds > _UNMARKED_SECONDS:
+            self._end(
+                "stalled", "it marked no iteration; give --duration or --url, not --iterations"
+            )
         if tally and tally.failures.total() == tally.answered >= _HOPELESS_REQUESTS:
             self._end("failed", "every request failed")
 
     def _look(self) -> None:
         """It stops for a leak that any process has shown twice, or when all are settled."""
         seconds, reasons = self._seconds, []
-        for recording in self._save():
+        recordings = self._save()
+        for recording in recordings:
             run = judge(recording)
             if recording.is_unseen:
                 continue
             reasons.append(reason := self._stoppers[run.pid].reason_to_stop(run, seconds))
             if reason and run.findings:
                 self._end("completed", reason)
-        if all(reasons):
+        if all(reasons) and not is_idle(recordings):
             self._end("completed", "nothing live was still growing")
         elif seconds >= MOST_SECONDS:
             self._end("completed", f"it reached the cap of {format_duration(MOST_SECONDS)}")
@@ -248,7 +262,7 @@ class TreeSupervisor:
         recordings, launch.too_brief = self._census.recordings(
             self._seconds, is_last, self._has_failed
         )
-        launch.processes_seen = self._census.seen
+        launch.processes_seen, launch.notes = self._census.seen, self._census.notes()
         if self._load:
             launch.requests = self._load.requests()
         if not recordings:

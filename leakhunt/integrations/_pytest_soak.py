@@ -175,8 +175,12 @@ class _SoakedTest:
         began = time.time()
         try:
             reports = self._soak()
-        except (LeakhuntError, OSError, pytest.fail.Exception) as error:  # the last is a timeout
+        except (LeakhuntError, OSError) as error:
             reports = self._failure(f"leakhunt: {error}")
+        except pytest.fail.Exception as error:  # from pytest-timeout
+            reports = self._failure(f"leakhunt: {error}")
+            if not self._is_marked:
+                self._leave_unjudged(reports[1], f"its soak does not fit its timeout: {error}")
         reports[-2].duration = max(reports[-2].duration, time.time() - began)
         return reports
 

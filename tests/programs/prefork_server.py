@@ -13,6 +13,8 @@ libc = ctypes.CDLL(None)
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
+        if body == b'"crash"':
+            os.abort()
         if LEAKED_BYTES:
             libc.malloc(LEAKED_BYTES)
         is_allowed = self.headers["Authorization"] in (None, "Bearer open-sesame")
@@ -22,7 +24,7 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def log_message(self, *_):
-        pass
+        print(self.path, self.headers["Authorization"])
 
 
 def start_worker():

@@ -1,0 +1,37 @@
+// Calls that a second thread would break. The watcher steps aside for them.
+//
+// glibc repeats a change of user on every thread, and aborts if they fare differently, as they do
+// when capabilities were kept on one alone. The kernel lets only a lone thread enter some
+// namespaces.
+#include <errno.h>
+#include <grp.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include "probe.h"
+
+// Looked up at start-up: these are called between fork and exec, where the loader is not safe.
+#define ALONE(name, parameters, ...)                              \
+  static __typeof__(&name) next_##name;                           \
+  __attribute__((constructor)) static void look_up_##name(void) { \
+    next_##name = next_function(#name);                           \
+  }                                                               \
+  EXPORT int name parameters {                                    \
+    if (!next_##name) look_up_##name();                           \
+    bool was_stopped = stop_watcher();                            \
+    int result = next_##name(__VA_ARGS__), saved_errno = errno;   \
+    if (was_stopped) resume_watcher();                            \
+    errno = saved_errno;                                          \
+    return result;                                                \
+  }
+
+ALONE(setuid, (uid_t user), user)
+ALONE(setgid, (gid_t group), group)
+ALONE(setreuid, (uid_t user, uid_t effective), user, effective)
+ALONE(setregid, (gid_t group, gid_t effective), group, effective)
+ALONE(setresuid, (uid_t user, uid_t effective, uid_t saved), user, effective, saved)
+ALONE(setresgid, (gid_t group, gid_t effective, gid_t saved), group, effective, saved)
+ALONE(setgroups, (size_t count, const gid_t *groups), count, groups)
+ALONE(initgroups, (const char *user, gid_t group), user, group)
+ALONE(unshare, (int flags), flags)
+ALONE(setns, (int descriptor, int kind), descriptor, kind)
