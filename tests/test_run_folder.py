@@ -30,6 +30,15 @@ def test_a_folder_of_format_1_opens_whole():
     assert (run.status, run.iterations, len(run.latency)) == ("completed", 300, 1)
 
 
+def test_a_commands_folder_of_format_1_opens_whole():
+    """Never regenerate this one either."""
+    result = open_run(FORMAT_1.with_name("command-1")).result
+    shell, program = result.runs
+    assert (shell.name, shell.verdict, program.counted_by) == ("sh -c", "clean", "clock")
+    assert program.findings[0].place.source == "if (leaked_bytes) last = malloc(leaked_bytes);"
+    assert (result.commands[0].status, result.commands[0].exit_status) == ("completed", -15)
+
+
 def test_a_newer_format_is_refused(folder):
     (folder / "run.json").write_text('{"format": 2}')
     with pytest.raises(UsageError, match="Upgrade leakhunt"):

@@ -10,7 +10,7 @@ LEAST_ITERATIONS = 500
 MOST_SECONDS = 300.0
 # Looks are few and far apart, and a leak must show at two in a row. Looking again can
 # therefore only withdraw an alarm, or raise one that a single look at that length would raise.
-_LOOK_FACTOR = 1.4
+LOOK_FACTOR = 1.4
 # A leak that would reach the memory limit before the least length is looked at sooner.
 _HASTY_USED_SHARE = 0.3
 
@@ -33,7 +33,7 @@ class Stopper:
     def is_due(self, seconds: float, iterations: int, used_share: float = 0.0) -> bool:
         """`used_share` is how much of the room under the memory limit the loop has taken."""
         if used_share >= self._next_look_used_share:
-            self._next_look_used_share = used_share * _LOOK_FACTOR
+            self._next_look_used_share = used_share * LOOK_FACTOR
             return True
         return seconds >= self.next_look_seconds and self._has_least_length(seconds, iterations)
 
@@ -42,7 +42,7 @@ class Stopper:
         return not self._confirmed.isdisjoint(_signs(finding))
 
     def reason_to_stop(self, run: RunResult, seconds: float) -> str | None:
-        self.next_look_seconds = max(LEAST_SECONDS, seconds * _LOOK_FACTOR)
+        self.next_look_seconds = max(LEAST_SECONDS, seconds * LOOK_FACTOR)
         leaks = frozenset(sign for finding in run.findings for sign in _signs(finding))
         self._confirmed, self._last_leaks = leaks & self._last_leaks, leaks
         if self._confirmed:

@@ -26,6 +26,8 @@ _PUBLISH_SECONDS = 0.05
 _NOT_READY = (502, 503, 504)
 _STEPS_PER_OCTAVE = 32
 _MOST_KINDS_OF_FAILURE = 20
+# A shorter value, such as a 1 in a query, would be found in every command.
+_SHORTEST_SECRET = 6
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,8 @@ class Traffic:
         """What a server may repeat in its log, and may be one."""
         query = urlsplit(self.url).query
         values = [*self.headers.values(), *(pair.partition("=")[2] for pair in query.split("&"))]
-        return {
-            query,
-            *values,
-            *map(unquote_plus, values),
-            *(each.rpartition(" ")[2] for each in values),
-        }
+        values += [query, *map(unquote_plus, values), *(each.split(" ")[-1] for each in values)]
+        return {each for each in values if len(each) >= _SHORTEST_SECRET}
 
     @property
     def keeps_alive(self) -> bool:

@@ -22,7 +22,7 @@ _SWITCH = re.compile(r"\d{0,5}|true|false|on|off|yes|no", re.I)
 # A long run of letters and digits, or a URL's query, as keys and signatures are.
 _KEY_LIKE = re.compile(r"(?=[A-Za-z]*\d|[A-Za-z]{32})[A-Za-z\d]{20}|://[^/\s]*@|://\S*\?")
 # A shorter value would match by chance, and could not be much of a secret.
-SHORTEST_SECRET = 6
+_SHORTEST_SECRET = 6
 
 
 def may_be_stored(name: str, value: str) -> bool:
@@ -87,8 +87,8 @@ class Scrubber:
             if _SECRET_NAME.search(name) and not os.path.exists(value):
                 secrets.update([value, *value.splitlines()])
         longest_first = sorted(secrets, key=len, reverse=True)
-        self._short = [each for each in known if 0 < len(each) < SHORTEST_SECRET]
-        self._secrets = [each for each in longest_first if len(each) >= SHORTEST_SECRET]
+        self._short = [each for each in known if 0 < len(each) < _SHORTEST_SECRET]
+        self._secrets = [each for each in longest_first if len(each) >= _SHORTEST_SECRET]
 
     def text(self, text: str) -> str:
         for secret in self._secrets:

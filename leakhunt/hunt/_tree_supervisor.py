@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import os
 import re
 import signal
@@ -9,14 +10,21 @@ import time
 
 from msgspec.structs import replace
 
+from leakhunt._errors import LeakhuntError
 from leakhunt.allocators._catalogue import Allocator
 from leakhunt.analysis._commands import is_idle
-from leakhunt.analysis._stopping import LEAST_SECONDS, MOST_SECONDS, Stopper
+from leakhunt.analysis._stopping import (
+    LEAST_ITERATIONS,
+    LEAST_SECONDS,
+    LOOK_FACTOR,
+    MOST_SECONDS,
+    Stopper,
+)
 from leakhunt.analysis._verdict import judge
 from leakhunt.capture._cgroup import memory_limit_bytes
 from leakhunt.capture._gpu_trail import note_peak_together
 from leakhunt.capture._http_load import WITHOUT_END, HttpLoad
-from leakhunt.capture._secrets import SHORTEST_SECRET, Scrubber, secrets_in_command, stored_settings
+from leakhunt.capture._secrets import Scrubber, secrets_in_command, stored_settings
 from leakhunt.capture._tree import Tree
 from leakhunt.capture._tree_memory import TreeMemory
 from leakhunt.hunt._census import Census
@@ -33,6 +41,7 @@ _POLL_SECONDS = 0.05
 _SAVE_SECONDS = 3.0
 # Saving many large recordings must not take the command's cores.
 _SAVE_COST_RATIO = 25
+_RETRY_SAVE_SECONDS = 60.0
 _GRACE_SECONDS = 10.0
 _DRAIN_SECONDS = 65.0  # a little over what one request may take
 # After this many failures and no success, the request itself is surely wrong.
@@ -58,12 +67,7 @@ class TreeSupervisor:
         self._listener = listener
         self._earlier = list(folder.manifest.processes)
         secrets = secrets_in_command(options.command)
-        # A short one, such as a 1 in a query, would be found in every command.
-        secrets |= {
-            each
-            for each in (options.traffic.secrets if options.traffic else ())
-            if len(each) >= SHORTEST_SECRET
-        }
+        secrets |= options.traffic.secrets if options.traffic else set()
         self._scrubber = Scrubber(
             os.environ, {**options.environment, **allocator.environment}, secrets
         )
@@ -128,6 +132,12 @@ class TreeSupervisor:
             return self._load.sent
         return self._census.marks
 
+    @property
+    def _done_share(self) -> float:
+        if length := self._options.iterations:
+            return self._iterations / length
+        return self._seconds / (self._options.duration_seconds or math.inf)
+
     def _watch(self) -> None:
         options, census = self._options, self._census
         pss_of = self._memory.read_if_due([process.pid for process in census.running])
@@ -140,9 +150,7 @@ class TreeSupervisor:
         self._watch_load()
         if (limit := options.memory_limit_bytes) and self._launch.peak_pss > limit:
             self._end("over-limit", f"PSS reached the memory limit of {format_size(limit)}")
-        if self._seconds >= (options.duration_seconds or float("inf")) or self._iterations >= (
-            options.iterations or WITHOUT_END
-        ):
+        if self._done_share >= 1:
             self._end("completed", "it reached its length")
         self._listener.on_progress(self._progress())
         if self._launch.status:
@@ -150,7 +158,11 @@ class TreeSupervisor:
         if options.new_stopper and self._seconds >= self._look_due_seconds:
             self._look()
         elif time.monotonic() >= self._save_due:
-            self._save()
+            try:
+                self._save()
+            except LeakhuntError as error:  # a full disk must not take a service down
+                self._listener.on_remark(f"{error} The command goes on.")
+                self._save_due = time.monotonic() + _RETRY_SAVE_SECONDS
 
     def _watch_exit(self) -> None:
         """A command may succeed and leave a daemon, which is then followed in its place."""
@@ -187,31 +199,24 @@ class TreeSupervisor:
 
     def _look(self) -> None:
         """It stops for a leak that any process has shown twice, or when all are settled."""
-        seconds, reasons = self._seconds, []
-        recordings = self._save()
-        for recording in recordings:
-            run = judge(recording)
-            if recording.is_unseen:
-                continue
-            reasons.append(reason := self._stoppers[run.pid].reason_to_stop(run, seconds))
+        seconds, recordings = self._seconds, self._save()
+        reasons: list[str | None] = []
+        for run in (judge(each) for each in recordings if not each.is_unseen):
+            run.iterations *= run.workers
+            # A slow server is still warming up. Each worker sees only its share of the requests.
+            has_enough = 2 * run.iterations >= LEAST_ITERATIONS
+            reason = self._stoppers[run.pid].reason_to_stop(run, seconds) if has_enough else None
+            reasons.append(reason)
             if reason and run.findings:
                 self._end("completed", reason)
         if all(reasons) and not is_idle(recordings):
             self._end("completed", "nothing live was still growing")
         elif seconds >= MOST_SECONDS:
             self._end("completed", f"it reached the cap of {format_duration(MOST_SECONDS)}")
-        looks = [stopper.next_look_seconds for stopper in self._stoppers.values()]
-        self._look_due_seconds = min(MOST_SECONDS, max(looks, default=2 * seconds))
+        self._look_due_seconds = min(MOST_SECONDS, LOOK_FACTOR * seconds)
 
     def _progress(self) -> Progress:
-        options, seconds = self._options, self._seconds
-        share = min(
-            1.0,
-            max(
-                seconds / (options.duration_seconds or float("inf")),
-                self._iterations / (options.iterations or WITHOUT_END),
-            ),
-        )
+        options, seconds, share = self._options, self._seconds, min(1.0, self._done_share)
         has_length = bool(options.duration_seconds or options.iterations)
         heaps = [member.tables.heap_bytes() for member in self._census.members]
         return Progress(

@@ -10,7 +10,7 @@ from leakhunt.hunt._options import SoakOptions
 from leakhunt.hunt._settings import budgets_for, split_settings
 
 # The test runs in pytest's interpreter, on the thread that set up its fixtures.
-_UNFIT_KEYS = ("python", "threads", "memray", "input", "check_finite")
+_UNFIT_KEYS = ("python", "threads", "memray", "input", "param", "check_finite")
 _LENGTHS = {"iterations", "duration"}
 
 
