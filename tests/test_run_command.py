@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -29,9 +30,13 @@ LEAKY_LOOP = """
 
 @pytest.fixture(scope="module")
 def ticking(tmp_path_factory):
-    """Built to be linked dynamically, and statically."""
+    """Built to be linked dynamically, statically, and with a malloc of its own."""
     folder = tmp_path_factory.mktemp("ticking")
-    for name, flags in (("ticking", []), ("static", ["-static"])):
+    for name, flags in (
+        ("ticking", []),
+        ("static", ["-static"]),
+        ("own", [ROOT / "tests/programs/own_malloc.c"]),
+    ):
         source = ROOT / "tests/programs/ticking.c"
         build = ["cc", "-g", "-Wall", "-Werror", "-pthread", *flags, source, "-o", folder / name]
         subprocess.run(build, check=True)
@@ -221,6 +226,39 @@ def test_the_command_ends_if_leakhunt_is_killed(tmp_path, ticking):
     wait_until(lambda: not command.is_running() or command.status() == psutil.STATUS_ZOMBIE)
 
 
+def test_calls_that_need_a_lone_thread_work(run_json):
+    drop = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"] * (os.geteuid() == 0)
+    _, result = run_json("--", "sh", "-c", f"unshare --user true && {' '.join(drop)} true")
+    assert result["commands"][0]["exit_status"] == 0
+
+
+def test_a_parents_garbage_is_finalized_once(run_json, write_scenario, tmp_path):
+    program = write_scenario("""
+        import gc, os, time
+        class Noisy:
+            def __del__(self):
+                print("finalized", flush=True)
+        time.sleep(0.5)
+        gc.set_threshold(10**9)
+        cycle = [Noisy()]; cycle.append(cycle); del cycle
+        if not os.fork():
+            time.sleep(0.5)
+            os._exit(0)
+        os.wait()
+    """)
+    run_json("--", sys.executable, program)
+    assert (tmp_path / "out/output-system.log").read_text() == "finalized\n"
+
+
+def test_idle_processes_clear_nothing(run_json, cli, ticking, tmp_path):
+    script = f"timeout 1 {ticking}/ticking --password=sesame 64; : --token 'open up'; sleep 3"
+    status, result = run_json("--", "sh", "-c", script, command="gate")
+    assert (status, result["verdict"]) == (1, "leak")
+    for path in filter(Path.is_file, (tmp_path / "out").rglob("*")):
+        assert not re.search(b"sesame|open up", path.read_bytes())
+    assert cli("gate", "--duration", "2s", "--", "sleep", "100").returncode == 4
+
+
 def test_a_daemon_is_followed_after_its_launcher_has_gone(run_json, ticking):
     status, result = run_json(
         "--duration", "2s", "--", "setsid", "--fork", ticking / "ticking", "64"
@@ -229,11 +267,12 @@ def test_a_daemon_is_followed_after_its_launcher_has_gone(run_json, ticking):
     assert not psutil.pid_exists(result["runs"][0]["pid"])
 
 
-def test_a_process_without_the_probe_is_never_clean(run_json, ticking):
-    script = f"{ticking}/static 64; true"
+@pytest.mark.parametrize(("program", "words"), [("static", "static"), ("own", "linked into it")])
+def test_a_heap_out_of_sight_is_never_clean(run_json, ticking, program, words):
+    script = f"{ticking}/{program} 64; true"
     status, result = run_json("--duration", "4s", "--", "sh", "-c", script, command="gate")
     assert (status, result["verdict"]) == (4, "inconclusive")
-    assert "static" in result["runs"][-1]["notes"][0]
+    assert words in result["runs"][-1]["notes"][0]
 
 
 def test_the_gate_on_a_command_goes_by_the_hour(run_json, cli, write_scenario):

@@ -7,7 +7,7 @@ import numpy as np
 from leakhunt.analysis._advice import summarise
 from leakhunt.analysis._allocator_choice import choose_allocator
 from leakhunt.analysis._causes import find_causes
-from leakhunt.analysis._commands import describe_command
+from leakhunt.analysis._commands import describe_command, doubt_clearances
 from leakhunt.analysis._dask_own import set_dask_aside
 from leakhunt.analysis._findings import describe_causes, iterations_per_second
 from leakhunt.analysis._gpu import add_gpu_growth, describe_gpu
@@ -16,7 +16,7 @@ from leakhunt.analysis._jvm import as_of_last_collection, expected_slack_bytes, 
 from leakhunt.analysis._jvm_advice import describe_jvm
 from leakhunt.analysis._latency import stage_latencies
 from leakhunt.analysis._memory import fragmentation_bytes, split_rss, unseen_growth
-from leakhunt.analysis._outputs import judge_outputs, withhold_clearance
+from leakhunt.analysis._outputs import judge_outputs
 from leakhunt.analysis._peak import describe_peak
 from leakhunt.analysis._plateaus import find_plateaus
 from leakhunt.analysis._series import exact_total, floats
@@ -36,8 +36,8 @@ _ADVISED_ITERATIONS = 1000
 _SURELY_SEEN_BLOCKS = 80
 _SMALLEST_BLOCK_BYTES = 16
 _UNSEEN_SUMMARY = (
-    "This process could not be measured.",
-    "Run a dynamically linked build of it, or watch it from outside with `leakhunt attach`.",
+    "This process's heap could not be measured.",
+    "Run a build that takes malloc from glibc, or watch it from outside with `leakhunt attach`.",
 )
 # A pool grows by up to twice what is kept in it. Far more than that is no leak's doing.
 _UNSEEN_BESIDE_LEAK_FACTOR = 4
@@ -160,7 +160,10 @@ def judge(recording: Recording) -> RunResult:
             "Other soaks ran on this machine meanwhile, so it may have been slower than alone."
         )
     run.suggestions = suggest(recording, run)
-    run.summary, run.advice = _UNSEEN_SUMMARY if recording.is_unseen else summarise(run)
+    run.summary, run.advice = summarise(run)
+    if recording.is_unseen and not run.findings:
+        run.verdict, run.smallest_visible_per_iteration = "inconclusive", None
+        run.summary, run.advice = _UNSEEN_SUMMARY
     describe_jvm(recording, run)
     judge_outputs(recording, run)
     return run
@@ -169,10 +172,7 @@ def judge(recording: Recording) -> RunResult:
 def judge_run(run: Run) -> Result:
     runs = [judge(recording) for recording in run.recordings]
     for launch in run.manifest.launches:
-        if launch.status and launch.requests and launch.requests.have_all_failed:
-            for each in runs:
-                if each.allocator == launch.allocator:
-                    withhold_clearance(each)
+        doubt_clearances(launch, run.recordings, runs)
     verdict: Verdict = min((each.verdict for each in runs), key=get_args(Verdict).index)
     commands = [describe_command(launch, run.recordings) for launch in run.manifest.launches]
     choice = choose_allocator(run.recordings, runs, commands)

@@ -57,10 +57,10 @@ _HEADER = np.dtype(
         "layout_version probe_bytes stop_requested started stage slots_used samples_used "
         "sites_used samples_taken samples_dropped peak_rss peak_iteration peak_stage peak_serial "
         "journal_broken released_bytes released_large_bytes parent_pid is_forked hooks_python "
-        "lost_python_hooks is_collector_off counted_by began_ns phase is_exiting order "
-        "wants_farewell",
+        "lost_python_hooks is_collector_off has_own_malloc counted_by began_ns phase is_exiting "
+        "order wants_farewell",
     )
-    + _fields("4i8", "unused")
+    + _fields("3i8", "unused")
 )
 SAMPLE = np.dtype(
     _fields("i8", "address bytes iteration")
@@ -76,7 +76,7 @@ _SITE = np.dtype(
     + _fields("u4", "peak_serial samples next_changed run_left run_pick")
     + _fields("u1", "changed domain stage halvings")
 )
-BOARD = np.dtype(_fields("i8", "is_driven requests port allowed"))
+BOARD = np.dtype(_fields("i8", "is_driven requests port allowed supervisor_pid"))
 SHARED = np.dtype(
     [
         ("header", _HEADER),

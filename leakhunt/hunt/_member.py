@@ -26,6 +26,14 @@ from leakhunt.record._recording import Recording
 # A program frees what it held as it winds down, so a reading from just before that is kept.
 _LEAST_READING_SECONDS = 0.1
 _WIND_DOWN_SHARE = 0.03
+_JOURNAL_BROKEN = (
+    "The probe could no longer write its journal, after a chroot or for want of space, so the "
+    "recording ends early."
+)
+_OWN_MALLOC = (
+    "This program has an allocator linked into it, so only its mappings, descriptors and threads "
+    "were seen."
+)
 _DEBUG_ALLOCATORS = (
     "Python's own debugging of memory was on (-X dev, PYTHONMALLOC=debug or tracemalloc), so its "
     "objects are larger, and may have no line or show as native. Run it without."
@@ -67,6 +75,9 @@ class Member:
                 f"leakhunt cannot read this build of Python {journal.python_version}, so its "
                 "objects show as mappings and native blocks, with no Python lines."
             )
+        if tables.header("has_own_malloc"):
+            self.recording.is_unseen = True
+            self.recording.notes.append(_OWN_MALLOC)
         self._recorder = Recorder(process, tables)
         self.gpu = self._recorder.gpu
         self._born = self._read_at = time.monotonic()
@@ -98,6 +109,7 @@ class Member:
             self._is_read_for_good = self.is_measured
             self.process.catch_up()
             self._recorder.read_target()
+            self.recording.age_seconds = time.monotonic() - self._born
         self.recording.counted_by = COUNTERS[self.tables.header("counted_by")] or "clock"
         self.recording.collector_enabled = not self.tables.header("is_collector_off")
 
@@ -150,6 +162,9 @@ class Member:
 
     def last_recording(self, has_ended_by_itself: bool) -> Recording:
         self._read()
+        if self.tables.header("journal_broken"):
+            self.recording.is_unseen = True
+            self.recording.notes.append(_JOURNAL_BROKEN)
         if self.tables.header("lost_python_hooks"):
             self.recording.notes.append(_DEBUG_ALLOCATORS)
         last = fill_with_source_lines(self._recorder, self.recording)
