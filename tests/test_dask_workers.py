@@ -17,11 +17,10 @@ def test_the_tasks_that_leak_are_named_and_nothing_else_is(run_json, tmp_path, m
         scheduler(tmp_path / "scheduler") as address,
         running([sys.executable, CLIENT, address], tmp_path / "client"),
     ):
-        options = ("--nworkers", "2", "--nthreads", "2", "--preload", "leakhunt")
-        status, result = run_json("--iterations", "1000", "--", *worker_command(address, *options))
+        options = ("--nthreads", "2", "--preload", "leakhunt")
+        status, result = run_json("--iterations", "600", "--", *worker_command(address, *options))
     assert status == 0
-    workers = [run for run in result["runs"] if run["counted_by"] == "marks"]
-    healthy, leaky = sorted(workers, key=lambda run: run["iterations"])
+    (leaky,) = (run for run in result["runs"] if run["counted_by"] == "marks")
     blamed = {
         each["stage"]: (each["kind"], each["place"]["file"], each["place"]["source"].split()[-1])
         for each in leaky["findings"]
@@ -30,11 +29,11 @@ def test_the_tasks_that_leak_are_named_and_nothing_else_is(run_json, tmp_path, m
         "lose": ("native", str(CLIENT), "lost"),
         "hoard": ("python", str(CLIENT), "hoarded"),
     }
-    assert len(leaky["findings"]) == 2
+    assert (len(leaky["findings"]), leaky["undecided"]) == (2, [])
     assert {"lose", "hoard", "tidy"} <= {each["stage"] for each in leaky["latency"]}
     others = [run for run in result["runs"] if run is not leaky]
     assert {run["verdict"] for run in others} <= {"clean", "bounded"}
-    assert "results that it holds for clients" in " ".join(healthy["notes"])
+    assert "results that it holds for clients" in " ".join(leaky["notes"])
     assert leaky["parent_pid"] in [run["pid"] for run in others]  # its nanny
 
 

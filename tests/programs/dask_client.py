@@ -1,4 +1,4 @@
-"""Gives two workers 1,000 tasks. Both hold results, and only the first gets tasks that leak."""
+"""Gives a worker 600 tasks. Two kinds leak, and the results of the third are kept."""
 
 import ctypes
 import sys
@@ -22,17 +22,11 @@ def tidy(i):
 
 if __name__ == "__main__":
     with Client(sys.argv[1]) as client:
-        client.wait_for_workers(2)
-        leaky, healthy = sorted(client.nthreads())
+        client.wait_for_workers(1)
         kept, began = [], time.monotonic()
         for start in range(0, 200, 10):
             numbers = range(start, start + 10)
-            tasks = client.map(tidy, numbers, workers=leaky)
-            tasks += client.map(tidy, numbers, workers=healthy, pure=False)
-            tasks += client.map(tidy, numbers, workers=healthy, pure=False)
-            kept += tasks
-            tasks += client.map(lose, numbers, workers=leaky)
-            tasks += client.map(hoard, numbers, workers=leaky)
-            wait(tasks)
-            time.sleep(max(0, began + start / 20 - time.monotonic()))  # a nanny is judged from 9 s
+            kept += client.map(tidy, numbers)
+            wait([*kept[start:], *client.map(lose, numbers), *client.map(hoard, numbers)])
+            time.sleep(max(0, began + start / 22 - time.monotonic()))  # a nanny is judged from 9 s
         time.sleep(600)
