@@ -128,7 +128,7 @@ class _Inspector:
         holder: list[str] = []
         if 2 * len(held) > len(owners):
             holder = self._graph.describe(_common_path(self._graph.paths_to(held)))
-        elif owners and not self._graph.is_complete:
+        elif owners and self._objgraph_path and not self._graph.is_complete:
             holder = self._walk_backwards(owners[0][0])
         kinds = Counter(kind for _, kind in owners)
         return {

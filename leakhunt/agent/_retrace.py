@@ -79,10 +79,15 @@ def _by_stack(census: _Census) -> Counter[tuple[_Stack, int | str]]:
 
 @functools.cache
 def _functions_in(path: str) -> list[tuple[str, range]]:
+    was_enabled = gc.isenabled()
+    gc.disable()  # a collection lets other threads run, and CPython's parser fails if one parses
     try:
         tree = ast.parse("".join(linecache.getlines(path)))
     except (SyntaxError, ValueError):
         return [("?", range(sys.maxsize))]
+    finally:
+        if was_enabled:
+            gc.enable()
     return [
         (node.name, range(node.lineno, (node.end_lineno or 0) + 1))
         for node in ast.walk(tree)

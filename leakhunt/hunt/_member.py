@@ -151,6 +151,9 @@ class Member:
         messages = list(self.process.messages()) if self._inquiry else []
         for message in messages:
             if message["subject"] == "inspected" and self._inquiry:
+                if problem := message.get("problem"):
+                    note = f"Inspecting it raised {problem}, so holders are not known."
+                    self.recording.notes.append(note)
                 self._inquiry.file_answer(message)
                 names = message["thread_names"].items()
                 self._recorder.python_thread_names = {int(key): name for key, name in names}
