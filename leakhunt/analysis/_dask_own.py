@@ -136,7 +136,8 @@ def set_dask_aside(
         f"Dask's own logs and caches, and any results that it holds for clients, grew by {hourly} "
         "an hour. That is not counted as a leak."
     ]
-    was_asked = any(site.inspection and site.inspection.types for site in recording.sites)
+    # Dask's own growth has holders, if the search for them was made and got that far.
+    was_asked = any(map(holder_of, own))
     if was_asked or not any(map(_may_be_results, rest)):
         return rest, notes
     doubted = [
