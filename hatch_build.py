@@ -7,7 +7,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-BUNDLED = ("allocators/build/*.so", "allocators/*.toml", "scenarios/*.py")
+BUNDLED = ("allocators/build/*.so", "allocators/*.toml", "scenarios/*.py", "scenarios/djl_*/*.*")
 
 
 class ProbeBuildHook(BuildHookInterface[Any]):
