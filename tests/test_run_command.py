@@ -106,6 +106,12 @@ def test_marks_name_stages_and_do_nothing_elsewhere(run_json, write_scenario):
     assert [each["stage"] for each in run["latency"]] == ["step", "infer", "décode"]
 
 
+def test_a_program_behind_two_slow_launchers_is_followed(run_json, ticking):
+    script = f"sleep 0.4; exec sh -c 'sleep 0.4; exec {ticking}/ticking 72'"
+    (run,) = run_json("--duration", "4s", "--", "sh", "-c", script)[1]["runs"]
+    assert (run["name"], run["verdict"]) == ("ticking", "leak")
+
+
 def test_what_is_freed_only_at_the_end_was_still_a_leak(run_json, write_scenario):
     program = write_scenario("""
         import time
@@ -227,6 +233,7 @@ def test_the_gate_on_a_command_goes_by_the_hour(run_json, cli, write_scenario):
     assert cli("gate", "out", "--max-leak", "1GiB/h").returncode == 0
     assert cli("gate", "out", "--baseline", "out/result.json").returncode == 0
     assert cli("gate", "out", "--max-leak", "1GiB/h", "--max-peak", "1MB").returncode == 1
+    assert "gate NEW --baseline" in cli("compare", "out", "out").stderr
     # An iteration's budget cannot be checked, and must not be taken as met.
     assert cli("gate", "out", "--max-leak", "1GiB").returncode == 1
 

@@ -118,6 +118,7 @@ static void look_up_once(void) {
   if (version) python_version = version();
   find_unwinder_functions();
   start_held_bytes();
+  look_for_java_launcher();
 }
 
 static void journal_facts(void) {
@@ -152,6 +153,7 @@ static void start_tables(void) {
   restart_small_countdowns();
   shared->header.parent_pid = getppid();
   shared->header.hooks_python = interpreter_address != 0;
+  shared->header.lost_python_hooks = has_lost_python_hooks;
   journal_facts();
   journal_command();
 }

@@ -1,10 +1,11 @@
 """What is said of a command's tree as a whole."""
 
 import statistics
+from typing import get_args
 
 from leakhunt.record._launch import Launch
 from leakhunt.record._recording import Recording
-from leakhunt.record._result import CommandResult, RunResult
+from leakhunt.record._result import CommandResult, RunResult, Verdict
 
 
 def _notes(launch: Launch, recordings: list[Recording]) -> list[str]:
@@ -23,7 +24,7 @@ def _notes(launch: Launch, recordings: list[Recording]) -> list[str]:
 
 def describe_command(launch: Launch, recordings: list[Recording]) -> CommandResult:
     readings = launch.readings
-    late = [each.pss for each in readings if each.seconds >= 0.75 * readings[-1].seconds]
+    late = [each for each in readings if each.seconds >= 0.75 * readings[-1].seconds]
     return CommandResult(
         allocator=launch.allocator,
         status=launch.status or "interrupted",
@@ -31,8 +32,8 @@ def describe_command(launch: Launch, recordings: list[Recording]) -> CommandResu
         exit_status=launch.exit_status,
         peak_pss=launch.peak_pss,
         peak_gpu=launch.peak_gpu,
-        steady_pss=int(statistics.median(late or [0])),
-        rss=readings[-1].rss if readings else 0,
+        steady_pss=int(statistics.median([each.pss for each in late] or [0])),
+        rss=int(statistics.median([each.rss for each in late] or [0])),
         cgroup=readings[-1].cgroup if readings else None,
         requests=launch.requests,
         processes_seen=launch.processes_seen,
@@ -41,8 +42,15 @@ def describe_command(launch: Launch, recordings: list[Recording]) -> CommandResu
     )
 
 
+def gravity(run: RunResult) -> tuple[int, float, bool, int]:
+    """The least is the gravest. Of processes that are alike in that, the one that does the work."""
+    rising = sum(lead.per_hour for lead in run.watched.leads) if run.watched else 0
+    is_bystander = run.counted_by in ("clock", "all-requests")
+    return get_args(Verdict).index(run.verdict), -rising, is_bystander, -run.rss if run.name else 0
+
+
 def process_label(run: RunResult) -> str:
     """Such as `gunicorn worker 4711`. Empty for a scenario."""
     if not run.name:
         return ""
-    return f"{run.name}s, recycled" if run.workers > 1 else f"{run.name} {run.pid}"
+    return f"{run.name}, mean of {run.workers}" if run.workers > 1 else f"{run.name} {run.pid}"

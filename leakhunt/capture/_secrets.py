@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -17,6 +17,8 @@ _SECRET_NAME = re.compile(
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
 _TUNING_NAME = re.compile(r"(_RJEM_|MI|TC|PYTHON)?MALLOC|GLIBC_TUNABLES|ARROW_DEFAULT_MEMORY_POOL")
 _SWITCH = re.compile(r"\d{0,5}|true|false|on|off|yes|no", re.I)
+# A long run of letters and digits, or a URL's query, as keys and signatures are.
+_KEY_LIKE = re.compile(r"(?=[A-Za-z]*\d|[A-Za-z]{32})[A-Za-z\d]{20}|://[^/\s]*@|://\S*\?")
 # A shorter value would match by chance, and could not be much of a secret.
 _SHORTEST_SECRET = 6
 
@@ -39,6 +41,27 @@ def secrets_in_command(words: Sequence[str]) -> set[str]:
     return {each for each in found if not os.path.exists(each)}
 
 
+def _is_secret_parameter(name: str, value: str) -> bool:
+    if _SWITCH.fullmatch(value) or os.path.exists(value):
+        return False
+    return bool(_SECRET_NAME.search(name) or _KEY_LIKE.search(value))
+
+
+def secrets_in_parameters(parameters: Mapping[str, str] | None) -> set[str]:
+    return {
+        value for name, value in (parameters or {}).items() if _is_secret_parameter(name, value)
+    }
+
+
+def stored_parameters(parameters: Mapping[str, str] | None) -> dict[str, str]:
+    """Most are words such as `cuda`, without which a soak cannot be repeated."""
+    secrets, scrubber = secrets_in_parameters(parameters), Scrubber(os.environ, {})
+    return {
+        name: REDACTED if value in secrets else printable(scrubber.text(value))
+        for name, value in (parameters or {}).items()
+    }
+
+
 def stored_settings(environment: Mapping[str, str], prefixes: tuple[str, ...]) -> dict[str, str]:
     """The variables that tune an allocator."""
     return {
@@ -52,7 +75,7 @@ class Scrubber:
     """Removes secrets from the texts that come from the workload, which may quote them."""
 
     def __init__(
-        self, inherited: Mapping[str, str], given: Mapping[str, str], known: Iterable[str] = ()
+        self, inherited: Mapping[str, str], given: Mapping[str, str], known: Collection[str] = ()
     ) -> None:
         secrets = {value for name, value in given.items() if not may_be_stored(name, value)}
         secrets.update(known)
@@ -61,12 +84,21 @@ class Scrubber:
             if _SECRET_NAME.search(name) and not os.path.exists(value):
                 secrets.update([value, *value.splitlines()])
         longest_first = sorted(secrets, key=len, reverse=True)
+        self._short = [each for each in known if 0 < len(each) < _SHORTEST_SECRET]
         self._secrets = [each for each in longest_first if len(each) >= _SHORTEST_SECRET]
 
     def text(self, text: str) -> str:
         for secret in self._secrets:
             text = text.replace(secret, REDACTED)
         return text
+
+    def command(self, words: Iterable[str]) -> list[str]:
+        """Here a short secret is removed too, where it stands as a whole value."""
+        scrubbed = list(map(self.text, words))
+        for secret in self._short:
+            value = re.compile(rf"(?<![^ =:]){re.escape(secret)}(?![^ @])")
+            scrubbed = [value.sub(REDACTED, word) for word in scrubbed]
+        return scrubbed
 
     def output(self, content: bytes) -> bytes:
         return os.fsencode(self.text(os.fsdecode(content))) if self._secrets else content

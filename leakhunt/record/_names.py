@@ -27,6 +27,11 @@ def short_path(file: str) -> str:
     return _PACKAGE_ROOT.sub("", file) if _PACKAGE_ROOT.match(file) else os.path.basename(file)
 
 
+def foreign_python_frame(function: str, file: str, line: int) -> Frame:
+    """From another tool, which does not say whose code it is."""
+    return Frame(function, file, line, own=not (file.startswith("<") or _PACKAGE_ROOT.match(file)))
+
+
 def process_name(command: Sequence[str]) -> str:
     """The program, or for an interpreter what it runs: `gunicorn`, `app.py`, `Server`."""
     program, *arguments = command or ["?"]
@@ -36,7 +41,8 @@ def process_name(command: Sequence[str]) -> str:
     )
     for before, word in zip(command, arguments if takes_value else (), strict=False):
         if before == "-c":
-            return f"{name} -c"
+            module = re.match(r"from (multiprocessing\.\w+) import", word)
+            return module[1] if module else f"{name} -c"
         if takes_value and not word.startswith("-") and before not in takes_value:
             return os.path.basename(word)
     return name

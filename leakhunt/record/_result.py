@@ -81,6 +81,18 @@ class Memory(Struct, kw_only=True):
     unexplained: int
 
 
+class Jvm(Struct, kw_only=True):
+    """The first three are resident. They are in `Memory.mappings`, or for ZGC's heap in `files`."""
+
+    java_heap: int  # with the collector's tables
+    metaspace: int | None  # none where it is unknown, and then counted with the heap
+    code_cache: int
+    live_objects: int | None  # on the Java heap, after the last full collection
+    direct_buffers_kept: int | None  # those that outlived it; none if there was no collection
+    direct_buffers_collected: int  # the most that one collection freed
+    forced_collections: int
+
+
 class Latency(Struct, kw_only=True):
     stage: str
     count: int
@@ -107,6 +119,21 @@ class PeakMoment(Struct, kw_only=True):
     holders: list[PeakHolder]  # the largest first
 
 
+class Lead(Struct, kw_only=True):
+    """Something that `attach` saw, which is worth following up but proves no leak."""
+
+    source: str  # a kind of mapping; `descriptors`, `threads` or `mappings`; `py-spy` or `memray`
+    text: str
+    amount: int  # bytes, a count, or py-spy's samples
+    per_hour: float = 0.0  # where it was still rising
+    stack: list[Frame] = []
+
+
+class Watched(Struct, kw_only=True):
+    resident: dict[str, int]  # at the end, by kind of mapping
+    leads: list[Lead]
+
+
 class RunResult(Struct, kw_only=True):
     allocator: str
     pid: int
@@ -123,6 +150,7 @@ class RunResult(Struct, kw_only=True):
     parent_pid: int | None = None
     workers: int = 1  # more where short-lived workers were judged together; figures are of one
     pss: int | None = None
+    watched: Watched | None = None  # by `attach`
     advice: str = ""
     seconds: float = 0.0
     stop_reason: str = ""
@@ -142,6 +170,7 @@ class RunResult(Struct, kw_only=True):
     suggestions: list[str] = []  # ways to hold less memory, each from evidence in this run
     memory: Memory | None = None
     gpu: GpuUse | None = None  # none where no use of a GPU was seen
+    jvm: Jvm | None = None
     memory_limit: int | None = None
     seconds_to_limit: float | None = None
     latency: list[Latency] = []
@@ -161,7 +190,7 @@ class CommandResult(Struct, kw_only=True):
     exit_status: int | None  # the command's own; negative for a signal
     peak_pss: int  # each shared page counted once
     steady_pss: int  # the median over the last quarter of the run
-    rss: int  # at the end, summed over the processes
+    rss: int  # the same, of the sum over its processes
     cgroup: CgroupReading | None  # at the end. It counts leakhunt too
     requests: Requests | None
     processes_seen: int
