@@ -107,7 +107,10 @@ def load_session(quantised: bool) -> Any:
 
 
 def tokenise(tokenizer: Any, text: str) -> Any:
-    return np.array([tokenizer.encode(text).ids[:MAX_TOKENS]], dtype=np.int64)
+    # A copy, as a request's text would be. Python keeps the UTF-8 form of each string that it has
+    # handed to native code, so the originals would grow all through the first pass.
+    fresh = text.encode(errors="replace").decode()
+    return np.array([tokenizer.encode(fresh).ids[:MAX_TOKENS]], dtype=np.int64)
 
 
 def setup() -> tuple[Any, Any]:
