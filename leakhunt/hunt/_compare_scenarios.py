@@ -21,7 +21,12 @@ from leakhunt.hunt._compare_timing import Timer, Trial
 from leakhunt.hunt._interruption import Interruption
 from leakhunt.hunt._options import Harness, Listener, SoakOptions
 from leakhunt.hunt._scenario_python import interpreter_for, interpreter_with
-from leakhunt.hunt._scenarios import Located, find_ready_made, locate_scenario
+from leakhunt.hunt._scenarios import (
+    Located,
+    find_ready_made,
+    find_ready_made_model,
+    locate_scenario,
+)
 from leakhunt.hunt._soak import soak
 from leakhunt.record._comparison import Comparison, Metric, Side, Timing
 from leakhunt.record._recording import Failure
@@ -49,7 +54,7 @@ def _core_count(options: CompareOptions) -> int:
 
 def _locate(scenario: str, settings: Settings) -> Located:
     is_folder = os.path.isdir(scenario) and not os.path.isfile(Path(scenario, "__init__.py"))
-    if is_folder and not find_ready_made(scenario):
+    if (is_folder and not find_ready_made(scenario)) or find_ready_made_model(scenario):
         raise UsageError(
             f"{scenario} is a folder, and not a saved run. Give the scenario's .py file. "
             "For a DJL model, soak each side with --repeat 5, and compare the two runs."

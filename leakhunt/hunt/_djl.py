@@ -4,6 +4,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,11 +14,15 @@ from leakhunt.agent._scenario import MODEL_SUFFIX
 from leakhunt.capture._djl_model import DEFAULT_ENTRY_POINT, PROPERTIES, read_model
 from leakhunt.capture._request_bodies import read_request_bodies
 from leakhunt.hunt._options import SoakOptions
+from leakhunt.hunt._scenarios import Located, find_ready_made_model
+
+_READY_MADE_REQUESTS = "requests.jsonl"
 
 
 class PreparedModel(NamedTuple):
     path: str  # for `load_scenario`
     environment: dict[str, str]  # the model's own variables, and over them the user's
+    handler: Located  # its file may declare what it needs
 
 
 def _check_options(options: SoakOptions, folder: Path) -> None:
@@ -41,7 +46,10 @@ def _check_options(options: SoakOptions, folder: Path) -> None:
 @contextlib.contextmanager
 def prepared_model(options: SoakOptions) -> Iterator[PreparedModel | None]:
     """None if the scenario is no DJL model."""
-    folder = Path(options.scenario)
+    ready_made = find_ready_made_model(options.scenario)
+    folder = ready_made or Path(options.scenario)
+    if ready_made and not options.inputs:
+        options = replace(options, inputs=(folder / _READY_MADE_REQUESTS,))
     is_package = os.path.isfile(folder / "__init__.py")
     has_model = any(os.path.isfile(folder / name) for name in (PROPERTIES, DEFAULT_ENTRY_POINT))
     if not options.inputs and (is_package or not has_model):
@@ -60,4 +68,5 @@ def prepared_model(options: SoakOptions) -> Iterator[PreparedModel | None]:
                 f"Cannot store the requests in {tempfile.gettempdir()}: {error.strerror}. "
                 "Free some space, or set TMPDIR."
             ) from error
-        yield PreparedModel(file.name, {**variables, **options.environment})
+        handler = Located(str(folder / settings.entry_points[0]), None, bool(ready_made))
+        yield PreparedModel(file.name, {**variables, **options.environment}, handler)

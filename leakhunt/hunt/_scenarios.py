@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from leakhunt._errors import UsageError
 from leakhunt._files import bundled
+from leakhunt.capture._djl_model import DEFAULT_ENTRY_POINT
 from leakhunt.capture._interpreter import find_interpreter
 from leakhunt.hunt._parameters import check_parameters
 from leakhunt.record._folder import is_run_folder
@@ -29,11 +30,21 @@ class Located(NamedTuple):
 
 
 def ready_made_scenarios() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(bundled("scenarios").glob("[!_]*.py"))}
+    """A DJL model goes by its folder's name."""
+    folder = bundled("scenarios")
+    files = {path.stem: path for path in folder.glob("[!_]*.py")}
+    models = {path.parent.name: path for path in folder.glob(f"*/{DEFAULT_ENTRY_POINT}")}
+    return dict(sorted((files | models).items()))
 
 
 def find_ready_made(name: str) -> Path | None:
     return ready_made_scenarios().get(name.replace("-", "_"))
+
+
+def find_ready_made_model(name: str) -> Path | None:
+    """Its folder, unless the name is that of something of the user's."""
+    path = None if os.path.exists(name) else find_ready_made(name)
+    return path.parent if path and path.name == DEFAULT_ENTRY_POINT else None
 
 
 def is_onnx_model(path: Path) -> bool:

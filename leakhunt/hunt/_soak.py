@@ -119,7 +119,9 @@ def _soak(
     else:
         scenario = Located(model.path if model else None, None)
     allocators = choose_allocators(options.allocators, listener.on_remark)
-    interpreter = interpreter_for(scenario, options.python, listener.on_remark)
+    interpreter = interpreter_for(
+        model.handler if model else scenario, options.python, listener.on_remark
+    )
     # The first is proved as it starts, and a tuning along with its allocator.
     for allocator in {each.library: each for each in allocators[1:]}.values():
         try_allocator(allocator, interpreter)
