@@ -15,7 +15,7 @@ from leakhunt.hunt._baseline import read_result
 from leakhunt.hunt._compare_options import CompareOptions, Settings
 from leakhunt.hunt._options import Listener, SoakOptions
 from leakhunt.hunt._plan_gate import gate_target
-from leakhunt.hunt._settings import SOAK_KEYS, read_fields, split_settings
+from leakhunt.hunt._settings import COMPARE_KEYS, SOAK_KEYS, read_fields, split_settings
 from leakhunt.record._result import Result
 from leakhunt.record._units import parse_percentage
 from leakhunt.report._comparison_html import render_comparison_fragment
@@ -26,9 +26,12 @@ from leakhunt.report._terminal import print_result
 
 _Path = str | os.PathLike[str]
 _Amount = str | float  # such as "2GiB", or a number of bytes
+_Parameters = Mapping[str, _Path | float | Sequence[str | float]]
 
 
 class Side(TypedDict, total=False):
+    param: _Parameters
+    requirements: str | Sequence[str]
     python: _Path
     allocator: str
     threads: int
@@ -42,6 +45,7 @@ class _CompareSettings(Side, total=False):
 
 
 class _SoakSettings(TypedDict, total=False):
+    param: _Parameters
     allocator: str | Sequence[str]
     iterations: int
     duration: str
@@ -142,7 +146,7 @@ def load(path: _Path) -> public.Result:
 
 
 def _side(settings: Mapping[str, object]) -> Settings:
-    fields = read_fields(settings, {key: SOAK_KEYS[key] for key in Side.__annotations__})
+    fields = read_fields(settings, {key: COMPARE_KEYS[key] for key in Side.__annotations__})
     allocator, *others = fields.pop("allocators", [None])
     if others:
         raise UsageError("Each side of a comparison has one allocator. Give one name.")
@@ -175,7 +179,9 @@ def compare(
         cores=cores,
         one_at_a_time=one_at_a_time,
         out=Path(out) if out else None,
-        **read_fields(lengths, {key: SOAK_KEYS[key] for key in _CompareSettings.__annotations__}),
+        **read_fields(
+            lengths, {key: COMPARE_KEYS[key] for key in _CompareSettings.__annotations__}
+        ),
     )
     result = _compare.compare(options)
     if result.timing:

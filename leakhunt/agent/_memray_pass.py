@@ -12,7 +12,7 @@ from ._scenario import load_scenario
 
 def main(orders_text: str) -> None:
     orders = json.loads(orders_text)
-    scenario = load_scenario(orders["scenario"], orders["path"])
+    scenario = load_scenario(orders["scenario"], orders["path"], orders["parameters"])
     loop = asyncio.new_event_loop()
 
     def complete(outcome: Any) -> Any:
@@ -26,7 +26,7 @@ def main(orders_text: str) -> None:
             if time.monotonic() > deadline:
                 return
 
-    state = complete(scenario.setup()) if scenario.setup else None
+    state = scenario.set_up(complete)
     run(range(orders["first"]), float("inf"))
     sys.path.append(orders["memray_folder"])  # last, so that the scenario's own packages win
     import memray

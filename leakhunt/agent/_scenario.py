@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +37,8 @@ class Scenario:
         self.module = module
         self.replies: Replies | None = None
         self.watch: OutputWatch | None = None
+        self.may_refuse = False
+        self._pid = os.getpid()
         owner = functions or module
         found = {name: getattr(owner, name) for name in _ARGUMENTS if hasattr(owner, name)}
         # A scenario with `step` may well call helpers that bear the stages' names.
@@ -57,6 +59,15 @@ class Scenario:
         self.setup: Callable[[], Any] | None = found.get("setup")
         self.teardown: Callable[[Any], Any] | None = found.get("teardown")
         self.stages: dict[str, Callable[[Any, Any], Any]] = {name: found[name] for name in names}
+
+    def set_up(self, complete: Callable[[Any], Any]) -> Any:
+        """A scenario that is given parameters refuses them with `sys.exit("why")`."""
+        try:
+            return complete(self.setup()) if self.setup else None
+        except SystemExit as error:
+            if self.may_refuse and isinstance(error.code, str) and os.getpid() == self._pid:
+                raise InvalidScenarioError(error.code) from None
+            raise
 
     def watch_outputs(self, channel: Channel, checks_finite: bool) -> None:
         """Call it before a driver is made."""
@@ -131,7 +142,17 @@ def load_module(name: str) -> ModuleType:
     return importlib.import_module(name)
 
 
-def load_scenario(label: str, path: str | None) -> Scenario:
+def _set_parameters(module: ModuleType, label: str, given: Mapping[str, str]) -> None:
+    from ._parameters import PARAMETERS, ParameterError, convert_parameters
+
+    try:
+        values = convert_parameters(label, getattr(module, PARAMETERS, None), given)
+    except ParameterError as error:
+        raise InvalidScenarioError(str(error)) from None
+    getattr(module, PARAMETERS).update(values)
+
+
+def load_scenario(label: str, path: str | None, parameters: Mapping[str, str] | None) -> Scenario:
     """`label` is what the user typed: the file at `path`, or else a module's name.
 
     For a DJL model it is the folder, and `path` is the file that was prepared from it.
@@ -140,4 +161,8 @@ def load_scenario(label: str, path: str | None) -> Scenario:
         from ._djl import load_model  # with logging and more, which other scenarios do not need
 
         return load_model(label, path)
-    return Scenario(load_file(path, label) if path else load_module(label), label)
+    scenario = Scenario(load_file(path, label) if path else load_module(label), label)
+    if parameters:
+        _set_parameters(scenario.module, label, parameters)
+    scenario.may_refuse = parameters is not None
+    return scenario

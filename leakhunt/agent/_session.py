@@ -79,11 +79,12 @@ class Session:
 
     def run(self) -> None:
         try:
-            scenario = load_scenario(self._orders["scenario"], self._orders["path"])
+            orders = self._orders
+            scenario = load_scenario(orders["scenario"], orders["path"], orders["parameters"])
             self.announce(getattr(scenario.module, "__file__", None))
             scenario.watch_outputs(self._channel, self._orders["check_finite"])
             driver = Driver(self._probe, scenario)
-            state = driver.complete(scenario.setup()) if scenario.setup else None
+            state = scenario.set_up(driver.complete)
         except InvalidScenarioError as error:
             self._channel.send("invalid", message=str(error))
             return

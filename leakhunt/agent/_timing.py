@@ -89,9 +89,9 @@ def main(spool: str) -> None:
     os.sched_setaffinity(0, orders["cores"])
     pipes, stage, hidden = _Pipes(spool), "setup", orders["hidden_paths"]
     try:
-        scenario = load_scenario(orders["scenario"], orders["path"])
+        scenario = load_scenario(orders["scenario"], orders["path"], orders["parameters"])
         turns = _Turns(scenario, orders)
-        state = turns.driver.complete(scenario.setup()) if scenario.setup else None
+        state = scenario.set_up(turns.driver.complete)
         pipes.answer("ready")
         while turn := pipes.await_turn():
             pipes.answer("done", **turns.take(state, *turn))

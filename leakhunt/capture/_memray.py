@@ -52,7 +52,7 @@ def provide_memray(interpreter: Interpreter) -> Path:
 def capture_with_memray(
     interpreter: Interpreter,
     environment: Mapping[str, str],
-    scenario: tuple[str, str | None],
+    scenario: tuple[str, str | None, Mapping[str, str] | None],
     iterations: range,
     capture: Path,
     patience_seconds: float,
@@ -61,6 +61,7 @@ def capture_with_memray(
     orders = {
         "scenario": scenario[0],
         "path": scenario[1],
+        "parameters": scenario[2],
         "first": iterations.start,
         "last": iterations.stop,
         "seconds": _TRACKED_SECONDS,

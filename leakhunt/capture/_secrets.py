@@ -17,6 +17,8 @@ _SECRET_NAME = re.compile(
 _URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
 _TUNING_NAME = re.compile(r"(_RJEM_|MI|TC|PYTHON)?MALLOC|GLIBC_TUNABLES|ARROW_DEFAULT_MEMORY_POOL")
 _SWITCH = re.compile(r"\d{0,5}|true|false|on|off|yes|no", re.I)
+# A long run of letters and digits, or a URL's query, as keys and signatures are.
+_KEY_LIKE = re.compile(r"(?=[A-Za-z]*\d|[A-Za-z]{32})[A-Za-z\d]{20}|://[^/\s]*@|://\S*\?")
 # A shorter value would match by chance, and could not be much of a secret.
 _SHORTEST_SECRET = 6
 
@@ -37,6 +39,27 @@ def secrets_in_command(words: Sequence[str]) -> set[str]:
             is_flag = name.startswith("-") and not following.startswith("-")
             found.add(value if sign else following * is_flag)
     return {each for each in found if not os.path.exists(each)}
+
+
+def _is_secret_parameter(name: str, value: str) -> bool:
+    if _SWITCH.fullmatch(value) or os.path.exists(value):
+        return False
+    return bool(_SECRET_NAME.search(name) or _KEY_LIKE.search(value))
+
+
+def secrets_in_parameters(parameters: Mapping[str, str] | None) -> set[str]:
+    return {
+        value for name, value in (parameters or {}).items() if _is_secret_parameter(name, value)
+    }
+
+
+def stored_parameters(parameters: Mapping[str, str] | None) -> dict[str, str]:
+    """Most are words such as `cuda`, without which a soak cannot be repeated."""
+    secrets, scrubber = secrets_in_parameters(parameters), Scrubber(os.environ, {})
+    return {
+        name: REDACTED if value in secrets else printable(scrubber.text(value))
+        for name, value in (parameters or {}).items()
+    }
 
 
 def stored_settings(environment: Mapping[str, str], prefixes: tuple[str, ...]) -> dict[str, str]:

@@ -20,7 +20,7 @@ from leakhunt.capture._cgroup import memory_limit_bytes
 from leakhunt.capture._cores import confine_threads
 from leakhunt.capture._interpreter import Interpreter
 from leakhunt.capture._journal import printable
-from leakhunt.capture._secrets import Scrubber
+from leakhunt.capture._secrets import Scrubber, secrets_in_parameters
 from leakhunt.capture._target import Target, agent_command
 from leakhunt.record._comparison import Figures
 from leakhunt.record._launch import Status
@@ -42,6 +42,7 @@ class Subject:
     name: str  # base or new
     scenario: str
     path: str | None
+    parameters: Mapping[str, str] | None
     interpreter: Interpreter
     allocator: Allocator
     environment: Mapping[str, str]
@@ -65,7 +66,9 @@ class TimedTarget(Target):
         super().__init__(subject.allocator, subject.environment)
         self.environment["LD_PRELOAD"] = self.preload
         self.subject = subject
-        self.scrubber = Scrubber(os.environ, subject.environment)
+        self.scrubber = Scrubber(
+            os.environ, subject.environment, secrets_in_parameters(subject.parameters)
+        )
         self.has_children = False
         self._is_interrupted = is_interrupted
         self._limit_bytes = memory_limit_bytes()
@@ -151,7 +154,7 @@ class TimedTarget(Target):
         answer: dict[str, Any] = json.loads(line)
         subject = answer.pop("subject")
         if subject == "invalid":
-            raise UsageError(printable(answer["message"]))
+            raise UsageError(self.scrubber.text(printable(answer["message"])))
         if subject == "failed":
             self._fail("failed", Failure(**answer))
         return answer
@@ -166,6 +169,7 @@ class TimedTarget(Target):
         orders = {
             "scenario": subject.scenario,
             "path": subject.path,
+            "parameters": subject.parameters,
             "threads": subject.threads,
             "cores": cores,
             "leaves_waits_out": leaves_waits_out,

@@ -20,6 +20,7 @@ _SOAK_FLAGS = (
     "--warmup",
     "--threads",
     "--env",
+    "--param",
     "--input",
     "--memory-limit",
     "--stall-timeout",

@@ -12,6 +12,7 @@ from leakhunt.cli._options import (
     json_option,
     out_option,
     parse_environment,
+    parse_parameters,
 )
 from leakhunt.cli._output import console, say
 from leakhunt.cli._progress import show_progress
@@ -31,6 +32,16 @@ _SETTINGS: dict[str, tuple[str, str, dict[str, Any]]] = {
         "env",
         "Set a variable",
         {"metavar": "NAME=VALUE", "multiple": True, "callback": parse_environment},
+    ),
+    "parameters": (
+        "param",
+        "Set one of the scenario's PARAMS",
+        {"metavar": "NAME=VALUE", "multiple": True, "callback": parse_parameters},
+    ),
+    "requirements": (
+        "with",
+        "Build an environment with this, such as numpy==2.3.2",
+        {"metavar": "REQUIREMENT", "multiple": True},
     ),
 }
 _SIDES = ("", "base_", "new_")

@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -38,6 +39,16 @@ def parse_environment(_context: Any, _option: Any, settings: tuple[str, ...]) ->
     if not all(re.match(r"[A-Za-z_]\w*=", setting) for setting in settings):
         raise UsageError("--env takes NAME=VALUE, such as --env MALLOC_ARENA_MAX=2.")
     return dict(setting.split("=", 1) for setting in settings)
+
+
+def parse_parameters(
+    _context: Any, option: Any, settings: tuple[str, ...]
+) -> dict[str, str] | None:
+    if not all(re.match(r"[^=\s]+=", setting) for setting in settings):
+        raise UsageError(f"{option.opts[0]} takes NAME=VALUE, such as threads=2.")
+    pairs = (setting.split("=", 1) for setting in settings)
+    # Not every shell expands a ~ that follows a sign.
+    return {name: os.path.expanduser(value) for name, value in pairs} or None
 
 
 SIZE = _Parsed("size", parse_size)
@@ -104,6 +115,14 @@ def stacked(*options: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
 
 # Their names are the fields of SoakOptions.
 soak_options = stacked(
+    click.option(
+        "--param",
+        "parameters",
+        multiple=True,
+        metavar="NAME=VALUE",
+        callback=parse_parameters,
+        help="Set one of the scenario's PARAMS. May be repeated.",
+    ),
     input_option,
     allocator_option,
     iterations_option,

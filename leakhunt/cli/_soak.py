@@ -18,8 +18,8 @@ def soak(as_json: bool, **options: Any) -> int:
     """Run a scenario many times, and say whether it leaks, how fast and where.
 
     SCENARIO is a Python file or a module's name. It defines step(state, i), or preprocess, infer
-    and postprocess, and may define setup() and teardown(state). It may also be the folder of a
-    DJL Serving Python model, with --input.
+    and postprocess, and may define setup() and teardown(state). It may also be an .onnx file, one
+    of `leakhunt scenarios`, or the folder of a DJL Serving Python model, with --input.
     """
     with show_progress() as progress, with_metrics(progress) as listener:
         outcome = _soak.soak(SoakOptions(**options), listener)

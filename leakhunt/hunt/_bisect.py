@@ -19,11 +19,14 @@ from leakhunt.hunt._allocators import choose_allocators
 from leakhunt.hunt._bisect_folder import BisectFolder, scenario_digest
 from leakhunt.hunt._bisect_search import Search
 from leakhunt.hunt._bisect_trials import Bench
+from leakhunt.hunt._inline_metadata import Needs, read_needs
 from leakhunt.hunt._interruption import Interruption
 from leakhunt.hunt._options import Listener, SoakOptions
 from leakhunt.hunt._outcome import DEFAULT_RUNS_FOLDER
 from leakhunt.hunt._releases import list_releases
 from leakhunt.hunt._requirements import Requirements, read_requirements
+from leakhunt.hunt._scenario_python import held_versions, suitable_base
+from leakhunt.hunt._scenarios import Located
 from leakhunt.hunt._soak import check_scenario, check_soak_options
 from leakhunt.hunt._uv import Uv, without_credentials
 from leakhunt.record._bisection import Bisection
@@ -77,16 +80,23 @@ def _parse_package(text: str) -> Requirement:
     return package
 
 
-def _fingerprint(options: BisectOptions, others: Requirements, base: Interpreter, uv: Uv) -> str:
+def _fingerprint(
+    options: BisectOptions,
+    scenario: Located | None,
+    others: Requirements,
+    base: Interpreter,
+    uv: Uv,
+) -> str:
     """Of all that a release's outcome depends on, and no credentials, which may be renewed."""
     environment = {**os.environ, **options.soak.environment}
     search_path = [Path(each) for each in environment.get("PYTHONPATH", "").split(":") if each]
     for line in others.wanted:
         project = re.sub(r"^(-e|--editable)[=\s]*|\[.*", "", line)
         search_path += [Path(project), Path(project, "src")] if os.path.isdir(project) else []
+    source = (scenario and scenario.path) or options.soak.scenario
     facts = (
         leakhunt.__version__,
-        scenario_digest(options.soak.scenario, search_path, options.soak.inputs),
+        scenario_digest(source, search_path, options.soak.inputs),
         dataclasses.replace(options.soak, out=None),
         (options.package, options.good, options.bad, options.max_peak_bytes),
         (os.path.realpath(base.executable), base.version),
@@ -100,6 +110,14 @@ def _default_folder(scenario: str, package: str, fingerprint: str) -> Path:
     return DEFAULT_RUNS_FOLDER / f"{name}-bisect-{package}-{fingerprint[:8]}"
 
 
+def _declared_needs(scenario: Located | None, listener: Listener) -> Needs:
+    try:
+        return read_needs(scenario.path if scenario else None) or Needs()
+    except UsageError as error:
+        listener.on_remark(f"{error} It is left out.")
+        return Needs()
+
+
 def _bisect(options: BisectOptions, listener: Listener, abort: Interruption) -> BisectOutcome:
     asked = _parse_package(options.package)
     package = canonicalize_name(asked.name)
@@ -107,12 +125,14 @@ def _bisect(options: BisectOptions, listener: Listener, abort: Interruption) -> 
     if good == bad:
         raise UsageError(f"--good and --bad are both {good}. Give two releases.")
     check_soak_options(options.soak)
-    check_scenario(options.soak)
+    scenario = check_scenario(options.soak)
     if len(choose_allocators(options.soak.allocators, listener.on_remark)) > 1:
         raise UsageError("A bisect soaks under one allocator. Give --allocator one name.")
-    others = read_requirements(options.requirements, options.requirement_files)
+    needs = _declared_needs(scenario, listener)
+    others = needs.under(read_requirements(options.requirements, options.requirement_files))
     extras = asked.extras | others.take_out(package)
     base = find_interpreter(options.soak.python)
+    base = base if options.soak.python else suitable_base(base, needs)
     uv = Uv(base.executable, others.options)
     listing = list_releases(uv, package, base.version, min(good, bad), max(good, bad))
     oldest, newest = (str(listing.releases[end].version) for end in (0, -1))
@@ -129,10 +149,10 @@ def _bisect(options: BisectOptions, listener: Listener, abort: Interruption) -> 
         notes=[listing.caveat] if listing.caveat else [],
     )
     named = dataclasses.replace(options, package=f"{package}{sorted(extras)}")
-    fingerprint = _fingerprint(named, others, base, uv)
+    fingerprint = _fingerprint(named, scenario, others, base, uv)
     path = options.soak.out or _default_folder(options.soak.scenario, package, fingerprint)
     # The versions in an environment that the user points at are those that they saw the fault with.
-    held = {str(canonicalize_name(name)): each for name, each in base.packages.items()}
+    held = held_versions(base)
     with BisectFolder(path, fingerprint, listener.on_remark) as folder:
         bench = Bench(
             package=package,

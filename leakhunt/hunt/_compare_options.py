@@ -7,6 +7,7 @@ from pathlib import Path
 from leakhunt._errors import UsageError
 from leakhunt.analysis._comparison_statistics import LEAST_PROCESSES
 from leakhunt.hunt._options import DEFAULT_STALL_SECONDS
+from leakhunt.hunt._requirements import overridden
 from leakhunt.hunt._soak import MOST_THREADS
 
 _MOST_PAIRS = 1000
@@ -20,6 +21,8 @@ class Settings:
     allocator: str | None = None
     threads: int | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
+    parameters: Mapping[str, str] | None = None
+    requirements: tuple[str, ...] = ()  # over those that the scenario declares
 
     def over(self, shared: "Settings") -> "Settings":
         return Settings(
@@ -27,6 +30,8 @@ class Settings:
             allocator=self.allocator or shared.allocator,
             threads=self.threads or shared.threads,
             environment={**shared.environment, **self.environment},
+            parameters={**(shared.parameters or {}), **(self.parameters or {})} or None,
+            requirements=overridden(shared.requirements, self.requirements),
         )
 
 
@@ -66,7 +71,7 @@ class CompareOptions:
         if self.new is None and sides["base"] == sides["new"]:
             raise UsageError(
                 f"There is nothing to compare {self.base} with. Give NEW, or what differs, "
-                "such as --new-allocator jemalloc or --new-python PATH."
+                "such as --new-allocator jemalloc, --new-param NAME=VALUE or --new-python PATH."
             )
         if self.margin is not None and not 0 < self.margin <= 1:
             raise UsageError(f"--margin is {self.margin:.0%}. Give more than 0%, up to 100%.")

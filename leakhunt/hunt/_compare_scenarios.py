@@ -1,25 +1,28 @@
 """Compares two scenarios: times them without the probe, then soaks each under it."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
 from leakhunt._errors import UsageError
-from leakhunt.allocators._catalogue import SYSTEM, find_allocator
+from leakhunt.allocators._catalogue import SYSTEM, Allocator, find_allocator
 from leakhunt.analysis._comparison import conclude, keep_differing_packages
 from leakhunt.analysis._comparison_metrics import DEFAULT_MARGIN, Rules, compare_figures, is_settled
 from leakhunt.analysis._comparison_soaks import compare_leaks, doubt_short_memory
 from leakhunt.capture._cores import THREAD_VARIABLES, cores_by_idleness
-from leakhunt.capture._interpreter import find_interpreter
+from leakhunt.capture._interpreter import Interpreter
 from leakhunt.capture._journal import printable
-from leakhunt.capture._secrets import REDACTED, may_be_stored
+from leakhunt.capture._secrets import REDACTED, may_be_stored, stored_parameters
 from leakhunt.capture._takeover import try_allocator
 from leakhunt.capture._timed_target import EndedEarlyError, Subject
 from leakhunt.hunt._compare_options import CompareOptions, Settings
 from leakhunt.hunt._compare_timing import Timer, Trial
 from leakhunt.hunt._interruption import Interruption
 from leakhunt.hunt._options import Harness, Listener, SoakOptions
-from leakhunt.hunt._soak import locate_scenario, soak
+from leakhunt.hunt._scenario_python import interpreter_for, interpreter_with
+from leakhunt.hunt._scenarios import Located, find_ready_made, locate_scenario
+from leakhunt.hunt._soak import soak
 from leakhunt.record._comparison import Comparison, Metric, Side, Timing
 from leakhunt.record._recording import Failure
 from leakhunt.record._result import RunResult
@@ -44,15 +47,46 @@ def _core_count(options: CompareOptions) -> int:
     return options.cores or min(max(wanted), available)
 
 
-def _subject(name: str, scenario: str, settings: Settings, options: CompareOptions) -> Subject:
-    if os.path.isdir(scenario) and not os.path.isfile(Path(scenario, "__init__.py")):
+def _locate(scenario: str, settings: Settings) -> Located:
+    is_folder = os.path.isdir(scenario) and not os.path.isfile(Path(scenario, "__init__.py"))
+    if is_folder and not find_ready_made(scenario):
         raise UsageError(
             f"{scenario} is a folder, and not a saved run. Give the scenario's .py file. "
             "For a DJL model, soak each side with --repeat 5, and compare the two runs."
         )
-    path = locate_scenario(scenario)
-    allocator = find_allocator(settings.allocator or SYSTEM)
-    interpreter = find_interpreter(settings.python)
+    return locate_scenario(scenario, settings.parameters, settings.python, settings.environment)
+
+
+def _subjects(options: CompareOptions, say: Callable[[str], None]) -> list[Subject]:
+    sides = options.sides()
+    # Both sides are checked before an environment is built for either.
+    located = {name: _locate(*side) for name, side in sides.items()}
+    allocators = {
+        name: find_allocator(each.allocator or SYSTEM) for name, (_, each) in sides.items()
+    }
+    interpreters: dict[str, Interpreter] = {}
+    # A side that is built to order comes last, and takes its other versions from the first.
+    for name in sorted(sides, key=lambda name: bool(sides[name][1].requirements)):
+        settings, first = sides[name][1], next(iter(interpreters.values()), None)
+        interpreters[name] = (
+            interpreter_with(settings.requirements, located[name], settings.python, first, say)
+            if settings.requirements
+            else interpreter_for(located[name], settings.python, say)
+        )
+    return [
+        _subject(name, located[name], interpreters[name], allocators[name], options)
+        for name in sides
+    ]
+
+
+def _subject(
+    name: str,
+    located: Located,
+    interpreter: Interpreter,
+    allocator: Allocator,
+    options: CompareOptions,
+) -> Subject:
+    scenario, settings = options.sides()[name]
     pools = dict.fromkeys(THREAD_VARIABLES, str(options.cores or 1))
     # The BLAS libraries follow OMP_NUM_THREADS only while their own variables are not set.
     if chosen := settings.environment.get("OMP_NUM_THREADS"):
@@ -63,7 +97,8 @@ def _subject(name: str, scenario: str, settings: Settings, options: CompareOptio
     return Subject(
         name=name,
         scenario=scenario,
-        path=path,
+        path=located.path,
+        parameters=located.parameters,
         interpreter=interpreter,
         allocator=allocator,
         environment=environment,
@@ -83,6 +118,7 @@ def _side(subject: Subject, settings: Settings) -> Side:
             name: printable(value) if may_be_stored(name, value) else REDACTED
             for name, value in settings.environment.items()
         },
+        parameters=stored_parameters(settings.parameters),
         packages=subject.interpreter.packages,
     )
 
@@ -94,10 +130,10 @@ class ScenarioComparison:
         self._options = options
         self._listener = listener
         self._core_count = _core_count(options)
-        self._subjects, self._sides = [], {}
-        for name, (scenario, settings) in options.sides().items():
-            self._subjects.append(_subject(name, scenario, settings, options))
-            self._sides[name] = _side(self._subjects[-1], settings)
+        self._subjects = _subjects(options, listener.on_remark)
+        self._sides = {
+            each.name: _side(each, options.sides()[each.name][1]) for each in self._subjects
+        }
         self._looks = (options.pairs,) if options.pairs else LOOKS
         self._timing: Timing | None = None
         self._soaks: list[RunResult] = []
@@ -146,6 +182,7 @@ class ScenarioComparison:
     def _soak(self, subject: Subject, iterations: int | None, out: Path) -> RunResult:
         options = SoakOptions(
             scenario=subject.scenario,
+            parameters=self._options.sides()[subject.name][1].parameters,
             allocators=(subject.allocator.name,),
             iterations=iterations,
             warmup_iterations=self._options.warmup_iterations,

@@ -3,6 +3,7 @@
 import importlib.util
 import logging
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -70,6 +71,7 @@ def prepare_demo(
             say(f"{allocator.name} is {allocator.state}, and is left out. {allocator.detail}")
     return SoakOptions(
         scenario=str(SCENARIO),
+        python=sys.executable,
         allocators=tuple(usable),
         iterations=_ITERATIONS if iterations is None else iterations,
         environment={

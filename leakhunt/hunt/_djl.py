@@ -32,6 +32,8 @@ def _check_options(options: SoakOptions, folder: Path) -> None:
             f"--input is for a DJL model, and {folder} {problem}. Give the folder that holds "
             f"{DEFAULT_ENTRY_POINT}, or leave --input out."
         )
+    if options.parameters:
+        raise UsageError(f"A DJL model has its options in {PROPERTIES}. Leave --param out.")
     if options.threads > 1:
         raise UsageError("DJL calls a model's handler from one thread. Leave --threads out.")
 

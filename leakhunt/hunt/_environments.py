@@ -53,6 +53,10 @@ def _folder_for(uv: Uv, base: Interpreter, pins: Sequence[str], is_compiled: boo
     return user_cache() / "environments" / hashlib.sha256(repr(key).encode()).hexdigest()[:16]
 
 
+def is_finished(python: Path) -> bool:
+    return python.exists() and (python.parent.parent / _FINISHED).exists()
+
+
 def provide_environment(
     uv: Uv, base: Interpreter, pins: Sequence[str], *, is_compiled: bool = False
 ) -> Path:
@@ -73,7 +77,7 @@ def provide_environment(
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
         # Its scripts name it, so it cannot be built elsewhere and renamed. A mark says it is whole.
-        is_whole = (folder / _FINISHED).exists() and python.exists()
+        is_whole = is_finished(python)
         if not is_whole:
             shutil.rmtree(folder, ignore_errors=True)
             uv.run(["venv", "--no-project", str(folder)], held_lock=lock)

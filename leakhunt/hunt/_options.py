@@ -39,6 +39,8 @@ def check_length(options: SharedOptions) -> None:
 @dataclass(frozen=True, kw_only=True)
 class SoakOptions(SharedOptions):
     scenario: str
+    # For its PARAMS. With any but None, `sys.exit("why")` in its setup means wrong input.
+    parameters: Mapping[str, str] | None = None
     python: str | None = None
     threads: int = 1
     stall_seconds: float = DEFAULT_STALL_SECONDS

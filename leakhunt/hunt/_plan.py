@@ -73,7 +73,7 @@ def _layered(*layers: Fields) -> Fields:
         if any(name in layer for name in _LENGTHS):
             fields |= dict.fromkeys(_LENGTHS)
         for name, value in layer.items():
-            if name in fields and name in ("environment", "p99_seconds"):
+            if name in fields and name in ("environment", "parameters", "p99_seconds"):
                 fields[name] = {**fields[name], **value}
             else:
                 fields[name] = fields.get(name, ()) + value if name == "suppressions" else value

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -36,6 +36,19 @@ class Requirements:
         self.wanted = [line for line in self.wanted if not naming(line)]
         self.constraints = [line for line in self.constraints if not naming(line)]
         return set(re.findall(r"[\w.-]+", extras))
+
+    def override(self, lines: Sequence[str]) -> None:
+        """A package that they name is as they say, and keeps its extras."""
+        for match in filter(None, map(_NAMED.match, lines)):
+            if extras := self.take_out(canonicalize_name(match[1])):
+                self.wanted.append(f"{match[1]}[{','.join(sorted(extras))}]")
+        self.wanted += lines
+
+
+def overridden(wanted: Sequence[str], overrides: Sequence[str]) -> tuple[str, ...]:
+    requirements = Requirements(list(wanted))
+    requirements.override(overrides)
+    return tuple(requirements.wanted)
 
 
 def _lines_of(path: Path) -> list[str]:

@@ -88,6 +88,28 @@ def _environment(value: object, _: Path) -> Fields:
     return {"environment": settings}
 
 
+def _parameter(value: object, folder: Path) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(_parameter(each, folder) for each in value)
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float):
+        return _text(value)
+    if not isinstance(value, str | os.PathLike):
+        raise UsageError("Each parameter needs a text, a number, true or false, or a list.")
+    text = str(value)
+    is_here = folder != Path() and bool(text.strip()) and os.path.exists(folder / text)
+    is_path = is_here or text.startswith(("./", "../", "~/"))
+    return str(folder / os.path.expanduser(text)) if is_path else text
+
+
+def _parameters(value: object, folder: Path) -> Fields:
+    """A value is a path if it names something in `folder`, or starts as only a path does."""
+    pairs = _pairs(value, "threads=2").items()
+    parameters = {str(name).strip(): _parameter(each, folder) for name, each in pairs}
+    return {"parameters": parameters} if parameters else {}
+
+
 def _memory_limit(text: str) -> int:
     if (limit_bytes := int(parse_size(text))) < MIB:
         raise UsageError(f"{text!r} is too little for any process. Give a size such as 2GiB.")
@@ -128,6 +150,7 @@ SOAK_KEYS: dict[str, _Reader] = {
     "threads": _one("threads", parse_count),
     "repeat": _one("repeat", parse_count),
     "env": _environment,
+    "param": _parameters,
     "memory_limit": _one("memory_limit_bytes", _memory_limit),
     "stall_timeout": _one("stall_seconds", parse_duration),
     "tracemalloc": _switch("tracemalloc"),
@@ -136,6 +159,9 @@ SOAK_KEYS: dict[str, _Reader] = {
         "inputs": tuple(Path(path_from(folder, each)) for each in _texts(value))
     },
     "check_finite": _switch("check_finite"),
+}
+COMPARE_KEYS: dict[str, _Reader] = SOAK_KEYS | {
+    "requirements": lambda value, _: {"requirements": tuple(_texts(value))}
 }
 BUDGET_KEYS: dict[str, _Reader] = {
     "max_leak": _max_leak,

@@ -1,15 +1,14 @@
 """A soak: one fresh process for each allocator, recorded into one run folder."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 from leakhunt._errors import UsageError
 from leakhunt.allocators._catalogue import Allocator
 from leakhunt.analysis._verdict import judge_run
-from leakhunt.capture._interpreter import Interpreter, find_interpreter
+from leakhunt.capture._interpreter import Interpreter
 from leakhunt.capture._memray import capture_with_memray, provide_memray
+from leakhunt.capture._secrets import stored_parameters
 from leakhunt.capture._takeover import try_allocator
 from leakhunt.hunt._allocators import choose_allocators
 from leakhunt.hunt._djl import PreparedModel, prepared_model
@@ -22,40 +21,26 @@ from leakhunt.hunt._outcome import (
     repeating_flags,
     write_reports,
 )
+from leakhunt.hunt._scenario_python import interpreter_for
+from leakhunt.hunt._scenarios import Located, locate_scenario
 from leakhunt.hunt._supervisor import Supervisor
-from leakhunt.record._folder import (
-    MEMRAY_CAPTURE,
-    RunFolder,
-    is_run_folder,
-)
+from leakhunt.record._folder import MEMRAY_CAPTURE, RunFolder
 from leakhunt.record._recording import Run
 
 MOST_THREADS = 1024
 MOST_REPEATS = 100
 
 
-def locate_scenario(scenario: str) -> str | None:
-    """The file's absolute path, or None for what may be a module's name."""
-    path = Path(scenario)
-    if path.is_file():
-        return os.path.abspath(path)
-    if is_run_folder(path):
-        raise UsageError(f"{scenario} is a saved run. Use `leakhunt report {scenario}` to see it.")
-    is_module_name = all(part.isidentifier() for part in scenario.split("."))
-    if path.is_dir() and not (is_module_name and (path / "__init__.py").is_file()):
-        raise UsageError(
-            f"{scenario} is a folder. Give the scenario's .py file, or a DJL model's folder."
-        )
-    if not is_module_name or scenario.endswith(".py"):
-        raise UsageError(f"The scenario {scenario} does not exist. Check its path.")
-    return None
+def _locate(options: SoakOptions) -> Located:
+    return locate_scenario(
+        options.scenario, options.parameters, options.python, options.environment
+    )
 
 
-def check_scenario(options: SoakOptions) -> None:
-    """Raises now what a soak would raise about a file, a module's name or a DJL model."""
+def check_scenario(options: SoakOptions) -> Located | None:
+    """Raises now what a soak would raise about it. None for a DJL model."""
     with prepared_model(options) as model:
-        if not model:
-            locate_scenario(options.scenario)
+        return None if model else _locate(options)
 
 
 def check_soak_options(options: SoakOptions) -> None:
@@ -68,6 +53,8 @@ def check_soak_options(options: SoakOptions) -> None:
 
 def _repeating_command(options: SoakOptions, allocators: list[Allocator]) -> list[str]:
     command = ["leakhunt", "soak", options.scenario, *repeating_flags(options, allocators)]
+    for name, text in stored_parameters(options.parameters).items():
+        command += ["--param", f"{name}={text}"]
     command += ["--check-finite"] * options.check_finite
     for flag, value in (
         ("--python", options.python),
@@ -102,7 +89,7 @@ def _add_memray_capture(
     complaint = capture_with_memray(
         interpreter,
         options.environment,
-        (options.scenario, scenario_path),
+        (options.scenario, scenario_path, options.parameters),
         range(first, run.iterations),
         capture,
         patience_seconds=options.stall_seconds + 2 * run.seconds,
@@ -125,12 +112,14 @@ def _soak(
     options: SoakOptions, model: PreparedModel | None, listener: Listener, harness: Harness
 ) -> Outcome:
     check_soak_options(options)
-    if model:
-        scenario_path: str | None = model.path
+    if not (model or harness.command):
+        scenario = _locate(options)
+    elif options.parameters:
+        raise UsageError("Parameters are for a scenario, and not for a test. Leave them out.")
     else:
-        scenario_path = None if harness.command else locate_scenario(options.scenario)
+        scenario = Located(model.path if model else None, None)
     allocators = choose_allocators(options.allocators, listener.on_remark)
-    interpreter = find_interpreter(options.python)
+    interpreter = interpreter_for(scenario, options.python, listener.on_remark)
     # The first is proved as it starts, and a tuning along with its allocator.
     for allocator in {each.library: each for each in allocators[1:]}.values():
         try_allocator(allocator, interpreter)
@@ -138,6 +127,7 @@ def _soak(
         provide_memray(interpreter)
     command = harness.command or _repeating_command(options, allocators)
     manifest = new_manifest(options.scenario, command)
+    options = replace(options, parameters=scenario.parameters)
     options = replace(options, environment=model.environment) if model else options
     folder = RunFolder(options.out or fresh_folder(options.scenario), manifest)
     run = Run(manifest, [])
@@ -145,7 +135,7 @@ def _soak(
         for allocator in _interleaved(allocators, options.repeat):
             supervisor = Supervisor(options, harness, allocator, interpreter, folder, interruption)
             try:
-                run.recordings.append(supervisor.run(scenario_path, listener))
+                run.recordings.append(supervisor.run(scenario.path, listener))
             except UsageError:
                 if not run.recordings:
                     folder.discard()
@@ -157,5 +147,5 @@ def _soak(
         outcome = Outcome(folder.path, run, judge_run(run))
         write_reports(outcome)
     if options.memray and not interruption.count:
-        _add_memray_capture(outcome, options, scenario_path, interpreter, listener)
+        _add_memray_capture(outcome, options, scenario.path, interpreter, listener)
     return outcome

@@ -17,7 +17,7 @@ from leakhunt.capture._inspection import Inquiry
 from leakhunt.capture._interpreter import Interpreter
 from leakhunt.capture._output_counts import read_outputs
 from leakhunt.capture._recorder import Recorder
-from leakhunt.capture._secrets import Scrubber, stored_settings
+from leakhunt.capture._secrets import Scrubber, secrets_in_parameters, stored_settings
 from leakhunt.capture._takeover import verify_target
 from leakhunt.capture._target import Target, agent_command
 from leakhunt.hunt._interruption import Interruption
@@ -59,7 +59,11 @@ class Supervisor:
         self._interruption = interruption
         self._has_length = bool(options.iterations or options.duration_seconds)
         self._stopper = harness.new_stopper()
-        self._scrubber = Scrubber(os.environ, {**options.environment, **allocator.environment})
+        self._scrubber = Scrubber(
+            os.environ,
+            {**options.environment, **allocator.environment},
+            secrets_in_parameters(options.parameters),
+        )
         self._activity = "setting up"
         self._is_measured = self._is_finished = False
         self._inquiry: Inquiry | None = None
@@ -120,6 +124,7 @@ class Supervisor:
         orders = {
             "scenario": options.scenario,
             "path": scenario_path,
+            "parameters": options.parameters,
             "iterations": options.iterations,
             "seconds": options.duration_seconds if self._has_length else self._harness.most_seconds,
             "threads": options.threads,
@@ -157,7 +162,7 @@ class Supervisor:
             self._moved = time.monotonic()
             self._log(subject)
             if subject == "invalid":
-                raise UsageError(message["message"])
+                raise UsageError(self._scrubber.text(message["message"]))
             if subject == "loaded":
                 self._recorder.stacks.scenario_file = message["file"]
             elif subject == "failed":

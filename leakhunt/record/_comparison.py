@@ -32,6 +32,7 @@ class Side(Struct, kw_only=True):
     python_version: str
     threads: int | None = None  # none for a saved run
     environment: dict[str, str] = {}  # what was asked for, without secrets
+    parameters: dict[str, str] = {}  # likewise
     packages: dict[str, str] = {}  # those in which the other side differs
     processes: list[Figures] = []  # in a comparison of scenarios, the nth of each side are a pair
     run: str | None = None  # the run folder that the leak rate is from

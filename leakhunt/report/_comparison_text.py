@@ -66,6 +66,7 @@ def side_text(side: Side) -> str:
     parts = [side.source, f"Python {side.python_version}", side.allocator]
     parts += [f"{side.threads} threads"] if (side.threads or 1) > 1 else []
     parts += [f"{name}={value}" for name, value in side.environment.items()]
+    parts += [f"{name}={value}" for name, value in side.parameters.items()]
     return ", ".join(parts)
 
 
