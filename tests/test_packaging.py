@@ -15,13 +15,13 @@ ROOT = Path(__file__).parents[1]
 SOAK_FLAGS = (
     "--allocator --iterations --duration --warmup --python --threads --repeat --env "
     "--memory-limit --stall-timeout --tracemalloc --memray --out --json --input --check-finite "
-    "--metrics-port"
+    "--metrics-port --param"
 )
 TRAFFIC_FLAGS = "--url --method --header --concurrency --ready-timeout"
 SIDE_FLAGS = " ".join(
     f"--{side}{name}"
     for side in ("", "base-", "new-")
-    for name in ("python", "allocator", "threads", "env")
+    for name in ("python", "allocator", "threads", "env", "param", "with")
 )
 PROMISED_FLAGS = {
     "soak": SOAK_FLAGS,
@@ -33,10 +33,12 @@ PROMISED_FLAGS = {
     "compare": f"{SIDE_FLAGS} --margin --pairs --iterations --warmup --cores --one-at-a-time "
     "--stall-timeout --out --json",
     "bisect": "--package --good --bad --with -r --max-peak --python --allocator --out --json "
-    "--iterations --duration --warmup --threads --env --input --memory-limit --stall-timeout",
+    "--iterations --duration --warmup --threads --env --input --memory-limit --stall-timeout "
+    "--param",
     "demo": "--leak --iterations --out --json",
     "report": "--format --output --against --against-process --process --view --unit "
     "--timeline --schema",
+    "scenarios": "",
     "doctor": "--python",
     "allocators": "",
 }

@@ -18,11 +18,24 @@ from leakhunt.cli._doctor import doctor
 from leakhunt.cli._gate import gate
 from leakhunt.cli._report import report
 from leakhunt.cli._run import run
+from leakhunt.cli._scenarios import scenarios
 from leakhunt.cli._soak import soak
 
 
 @click.group(
-    commands=[demo, soak, run, attach, gate, compare, bisect, report, allocators, doctor],
+    commands=[
+        demo,
+        soak,
+        run,
+        attach,
+        gate,
+        compare,
+        bisect,
+        report,
+        scenarios,
+        allocators,
+        doctor,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Example: leakhunt soak scenario.py --allocator system --allocator jemalloc",
 )
