@@ -13,6 +13,7 @@ from leakhunt.agent._scenario import MODEL_SUFFIX
 from leakhunt.capture._djl_model import DEFAULT_ENTRY_POINT, PROPERTIES, read_model
 from leakhunt.capture._request_bodies import read_request_bodies
 from leakhunt.hunt._options import SoakOptions
+from leakhunt.hunt._scenarios import is_onnx_model
 
 
 class PreparedModel(NamedTuple):
@@ -26,6 +27,8 @@ def _check_options(options: SoakOptions, folder: Path) -> None:
             f"{folder} is a DJL model, which needs requests. Add --input FILE, with one request's "
             "body, or a .jsonl file with one on each line."
         )
+    if is_onnx_model(folder):
+        raise UsageError(f"Give {folder} its arrays with --param inputs=FILE.npz, and not --input.")
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "does not exist"
         raise UsageError(
