@@ -39,6 +39,7 @@ PROMISED_FLAGS = {
     "report": "--format --output --against --against-process --process --view --unit "
     "--timeline --schema",
     "scenarios": "",
+    "init": "",
     "doctor": "--python",
     "allocators": "",
 }

@@ -16,6 +16,7 @@ from leakhunt.cli._compare import compare
 from leakhunt.cli._demo import demo
 from leakhunt.cli._doctor import doctor
 from leakhunt.cli._gate import gate
+from leakhunt.cli._init import init
 from leakhunt.cli._report import report
 from leakhunt.cli._run import run
 from leakhunt.cli._scenarios import scenarios
@@ -25,6 +26,7 @@ from leakhunt.cli._soak import soak
 @click.group(
     commands=[
         demo,
+        init,
         soak,
         run,
         attach,
