@@ -74,7 +74,8 @@ def _start_from_onnx(model: Path) -> _Start:
     source = read_source(ready_made_scenarios()[ONNX_SCENARIO])
     path = f"str(Path(__file__).parent / {_quoted(model)})"
     source = source.replace('"model": None,', f'"model": {path},', 1)
-    return _Start(name=model.stem, files={_SCENARIO: source}, installs=None)
+    parameters = 'param = { provider = "cpu", threads = 1 }  # see PARAMS in the scenario\n'
+    return _Start(name=model.stem, files={_SCENARIO: source}, plan_lines=parameters, installs=None)
 
 
 def _start_from_djl(folder: Path) -> _Start:
