@@ -125,7 +125,7 @@ def _commands(plan: Path, installs: list[str] | None, folder: Path) -> tuple[lis
     install = [within(shlex.join(["pip", "install", *installs]))] if installs else []
     install += [
         "python -m venv /tmp/leakhunt",
-        f'/tmp/leakhunt/bin/pip install uv "${{{_SOURCE}:?set it to where leakhunt comes from}}"',
+        f'/tmp/leakhunt/bin/pip install "${{{_SOURCE}:?set it to where leakhunt comes from}}"',
     ]
     python = "" if installs is None else " --python python"
     gate = f"/tmp/leakhunt/bin/leakhunt gate {plan}{python} --out leaks --junit leaks/junit.xml"

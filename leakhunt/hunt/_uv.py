@@ -46,7 +46,7 @@ def _find_uv() -> str:
 
         return find_uv_bin()
     except (ImportError, FileNotFoundError):
-        raise UsageError(f"This needs uv, to build environments. {INSTALL_HINT}") from None
+        raise UsageError("This needs uv, to build environments. Run: pip install uv") from None
 
 
 def _pip_settings() -> dict[str, str]:
