@@ -7,9 +7,13 @@
 # ///
 """Run one operator in MXNet, to compare two versions: dot, relu, dropout or broadcast."""
 
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
+
+# Operators then run on the calling thread, so that handing them to another is not what is timed.
+os.environ.setdefault("MXNET_ENGINE_TYPE", "NaiveEngine")
 
 from mxnet import nd
 
@@ -37,5 +41,5 @@ def setup() -> list[Any]:
 
 def step(operands: list[Any], i: int) -> Any:
     result = OPERATORS[PARAMS["operator"]](*operands)
-    result.wait_to_read()  # the call only queues the work
+    result.wait_to_read()  # under any other engine, the call only queues the work
     return result
