@@ -146,8 +146,8 @@ def test_a_wrong_plan_is_refused_with_its_line(plan, text, words):
 
 
 def test_the_plans_of_this_project_and_its_manual_are_valid(plan, tmp_path):
-    assert len(read_plan(ROOT / "soak/pull-request.toml", {}, {}, print).cells) == 2
-    assert len(read_plan(ROOT / "soak/nightly.toml", {}, {}, print).cells) == 6
+    assert len(read_plan(ROOT / "soak/pull-request.toml", {}, {}, print).cells) == 4
+    assert len(read_plan(ROOT / "soak/nightly.toml", {}, {}, print).cells) == 26
     (example,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.DOTALL)
     for name in ("embed.py", "rerank.py", "known.supp"):
         (tmp_path / name).touch()

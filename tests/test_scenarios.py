@@ -64,9 +64,9 @@ def test_each_keeps_the_convention(name):
 
 def test_each_is_in_the_nightly_plan_and_the_manual():
     plan = tomllib.loads((ROOT / "soak/nightly.toml").read_text())
-    assert {Path(entry["scenario"]).stem for entry in plan["scenarios"]} == set(SOURCES)
+    assert {entry["scenario"].replace("-", "_") for entry in plan["scenarios"]} == set(SOURCES)
     manual = (ROOT / "docs/scenarios.md").read_text()
-    assert [name for name in SOURCES if f"`{name}`" not in manual] == []
+    assert [name for name in SOURCES if f"`{name}`".replace("_", "-") not in manual] == []
 
 
 def test_djl_serving_would_install_what_the_handler_declares():
@@ -88,9 +88,22 @@ def test_djl_serving_would_install_what_the_handler_declares():
 )
 def test_the_light_ones_soak_by_name_without_an_alarm(cli, small_model, name, arguments):
     arguments = [each.replace("{model}", small_model) for each in arguments]
-    done = cli("soak", name, "--python", sys.executable, "--json", *arguments)
+    done = cli("soak", name, "--python", sys.executable, "--iterations", 2000, "--json", *arguments)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["verdict"] in ("clean", "bounded")
+
+
+def test_a_first_pass_over_texts_with_accents_is_no_leak(cli, tmp_path, small_model):
+    (tmp_path / "texts.txt").write_text("un café et deux thés\n" * 5000)
+    options = ["--param", "texts=texts.txt", "--param", f"model={small_model}", "--json"]
+    done = cli("soak", "text-embedding", "--iterations", 2000, *options)
+    assert json.loads(done.stdout)["verdict"] in ("clean", "bounded")
+
+
+def test_the_djl_model_is_not_taken_for_a_scenario_file(cli):
+    done = cli("compare", "djl-embedding", "--new-allocator", "jemalloc")
+    assert done.returncode == 2
+    assert "For a DJL model, soak each side" in done.stderr
 
 
 @pytest.mark.parametrize(
