@@ -58,7 +58,7 @@ static char agent_path[4096];
 PER_PROCESS static struct {
   pthread_mutex_t gate;  // held while the watcher is inside Python, which must not then shut down
   bool is_usable, is_collection_pending;
-  int64_t first_asked_ns, last_import_ns, collection_due_ns;
+  int64_t first_asked_ns, last_looked_ns, last_import_ns, collection_due_ns;
 } host;
 
 // Set on the thread that runs Python's exit handlers, which already has the GIL.
@@ -120,6 +120,8 @@ EXPORT void _exit(int status) {
 // Only now has the child's interpreter forgotten the threads that were left behind.
 static void *on_fork(void *module, void *unused) {
   (void)module, (void)unused;
+  // Garbage from before the fork is the parent's: its finalizers must not run in every child.
+  if (recording) call("gc", "freeze", Py_BuildValue("()"), NULL);
   __atomic_store_n(&host.is_usable, true, __ATOMIC_RELEASE);
   return Py_BuildValue("");
 }
@@ -133,6 +135,7 @@ static int adopt(void *unused) {
        NULL);
   call("posix", "register_at_fork", Py_BuildValue("()"),
        Py_BuildValue("{sN}", "after_in_child", PyCFunction_NewEx(&fork_method, NULL, NULL)));
+  Py_DecRef(PyImport_ImportModule("gc"));  // now, since importing just after a fork is not safe
   import_locks = attribute_of("_frozen_importlib", "_module_locks");
   PyErr_Clear();
   const char *allocator = getenv("PYTHONMALLOC");
@@ -149,6 +152,14 @@ void adopt_python_if_ready(void) {
   if (LIKELY(!LOAD(awaits_python)) || syscall(SYS_gettid) != getpid() || !Py_IsInitialized())
     return;
   STORE(awaits_python, Py_AddPendingCall(adopt, NULL) != 0);
+}
+
+// The watcher may be waiting for the GIL.
+void without_gil(void (*work)(void)) {
+  bool has_gil = __atomic_load_n(&host.is_usable, __ATOMIC_ACQUIRE) && PyGILState_Check();
+  void *thread = has_gil ? PyEval_SaveThread() : NULL;
+  work();
+  if (thread) PyEval_RestoreThread(thread);
 }
 
 static void with_python(void (*work)(bool), bool argument) {
@@ -172,11 +183,14 @@ static void look_for_imports(bool unused) {
 
 bool python_is_starting(void) {
   int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
-  if (!host.first_asked_ns) host.last_import_ns = host.first_asked_ns = now_ns;
+  if (!host.first_asked_ns)
+    host.last_looked_ns = host.last_import_ns = host.first_asked_ns = now_ns;
   if (!LOAD(is_adopted)) {
-    host.last_import_ns = now_ns;
+    host.last_looked_ns = host.last_import_ns = now_ns;
     return interpreter_address && now_ns - host.first_asked_ns < LONGEST_UNSTARTED_NS;
   }
+  if (now_ns - host.last_looked_ns < IMPORTS_OVER_AFTER_NS / 2) return true;
+  host.last_looked_ns = now_ns;
   with_python(look_for_imports, false);
   return now_ns - host.last_import_ns < IMPORTS_OVER_AFTER_NS &&
          now_ns - host.first_asked_ns < LONGEST_START_UP_NS;
