@@ -20,7 +20,7 @@ test: lint allocators test-tools .tools/pythons .tools/actionlint .tools/prometh
 soak: .venv/installed $(PROBE) allocators
 	$(BIN)/leakhunt gate soak/pull-request.toml $(ARGS)
 
-soak-nightly: .venv/installed $(PROBE) allocators
+soak-nightly: .venv/installed $(PROBE) allocators .tools/minilm.onnx
 	$(BIN)/leakhunt gate soak/nightly.toml $(ARGS)
 
 lint: .venv/installed-dev
@@ -81,6 +81,10 @@ $(PROBE): $(wildcard allocators/probe/*) allocators/build_probe.py | .venv/insta
 	elif conda=$$(command -v micromamba || command -v mamba || command -v conda); then \
 	  $$conda create -qy -p $(CURDIR)/$@ -c conda-forge actionlint shellcheck; \
 	else echo "Install actionlint, or micromamba to fetch it, and try again."; exit 2; fi
+
+.tools/minilm.onnx: | .venv/installed
+	mkdir -p .tools && cp "$$(HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python -c \
+	  'from leakhunt.hunt._demo import download_model; print(download_model())')/onnx/model.onnx" $@
 
 # Unpacked and not installed, so that no service is started.
 .tools/prometheus:

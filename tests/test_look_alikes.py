@@ -113,3 +113,24 @@ def test_generated_scenarios_without_a_leak_raise_no_alarm(soak, fault_library, 
     scenario = generate(seed, with_leak=False)
     environment = {"FAULT_LIBRARY": str(fault_library)}
     assert soak(scenario.source, scenario.iterations, environment=environment).findings == []
+
+
+@pytest.mark.parametrize(
+    ("holder", "verdict"),
+    [
+        ("functools.lru_cache(100_000)(make)", "bounded"),
+        ("lambda i, kept=collections.deque(maxlen=100_000): kept.append(make(i))", "bounded"),
+        ("functools.lru_cache(100_000_000)(make)", "leak"),
+        ("functools.lru_cache(None)(make)", "leak"),
+    ],
+)
+def test_a_cache_that_is_still_filling_is_bounded_if_its_capacity_is_modest(soak, holder, verdict):
+    run = soak(f"""
+        import collections, functools
+        def make(i):
+            return str(i) * 20
+        keep = {holder}
+        def step(state, i):
+            keep(i)
+    """)
+    assert run.verdict == verdict

@@ -1,6 +1,7 @@
 """After the measurement: says which Python objects the growing blocks are, and what holds them."""
 
 import bisect
+import functools
 import gc
 import importlib.util
 import sys
@@ -17,6 +18,9 @@ from ._retrace import is_recycled, retrace
 # The newest object or two may still be held by something else as well.
 _HOLDER_SHARE = 0.7
 _BACKWARD_DEPTH = 8
+_LRU_CACHE: Any = type(functools.lru_cache(id))
+# With fewer, it is not the number of entries that a whole soak made grow.
+_LEAST_ENTRIES = 16
 
 
 class Subject(NamedTuple):
@@ -39,6 +43,19 @@ def _common_path(paths: list[tuple[int, ...]]) -> tuple[int, ...]:
         common = best[0][0]
         paths = [path for path in paths if path[: len(common)] == common]
         needed = min(needed, len(paths))
+
+
+def _room_factor(holders: list[Any]) -> float:
+    """How many times its present size the innermost holder can reach; 0 if it has no such end."""
+    if len(holders) > 1 and type(holders[-1]) is dict:
+        holders = holders[:-1]  # an lru_cache's own index
+    holder, size, capacity = holders[-1], 0, None
+    if type(holder) is deque:
+        size, capacity = len(holder), holder.maxlen
+    elif type(holder) is _LRU_CACHE:
+        *_, capacity, size = holder.cache_info()
+    # What grows in one that is full is something inside its entries.
+    return capacity / size if capacity and _LEAST_ENTRIES <= size < capacity else 0.0
 
 
 def _garbage_addresses() -> set[int]:
@@ -126,8 +143,11 @@ class _Inspector:
             owners = [(id(queue), deque)] * len(site["blocks"])
         held = [address for address, _ in owners if address in reachable]
         holder: list[str] = []
+        room_factor = 0.0
         if 2 * len(held) > len(owners):
-            holder = self._graph.describe(_common_path(self._graph.paths_to(held)))
+            path = _common_path(self._graph.paths_to(held))
+            holder = self._graph.describe(path)
+            room_factor = _room_factor([reachable[step] for step in path])
         elif owners and not self._graph.is_complete:
             holder = self._walk_backwards(owners[0][0])
         kinds = Counter(kind for _, kind in owners)
@@ -137,6 +157,7 @@ class _Inspector:
             "reachable": len(owners) if holder else len(held),
             "in_garbage": sum(address in self._garbage for address, _ in owners),
             "holder": holder,
+            "room_factor": room_factor,
             "arena_bytes": arena_bytes / max(1, len(site["blocks"])),
             "arena_sites": sorted(arena_sites),
             "object_addresses": object_addresses,

@@ -158,7 +158,7 @@ def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Ca
                 most = format_amount(growth.kind, tail * iterations)
                 growth.reason = f"has all but stopped: twice the run would add under {most}"
             if any(each.is_fixed_table for each in group):
-                growth.reason = "is filling a library's table of fixed size"
+                growth.reason = "is filling a cache or a table of fixed size"
             plateaus.levelled.append(growth)
     for group in _by_line(recording, open_questions):
         growth = _describe(recording, group)

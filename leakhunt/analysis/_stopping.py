@@ -46,7 +46,7 @@ class Stopper:
         leaks = frozenset(sign for finding in run.findings for sign in _signs(finding))
         self._confirmed, self._last_leaks = leaks & self._last_leaks, leaks
         if self._confirmed:
-            return "the same leak showed at two looks in a row"
+            return "the same growth showed at two looks in a row"
         is_open = run.verdict in ("leak", "inconclusive") or run.undecided
         # The verdict lags the loop by a window, hence the allowance.
         if is_open or not self._has_least_length(seconds, 2 * run.iterations):

@@ -18,6 +18,8 @@ from leakhunt.record._units import MIB
 _LEAST_UNSAMPLED_BYTES = MIB
 _LEAST_TABLE_BLOCKS = 10
 _TABLE_SHARE = 0.9
+# A cache that would hold more than this when full may kill a process first, as a leak does.
+_MOST_CACHE_BYTES = 256 * MIB
 
 
 def _with_relatives(judge: Judge, suspect: Suspect, moving: list[Site]) -> Suspect:
@@ -85,6 +87,25 @@ def _fills_a_fixed_table(suspect: Suspect) -> bool:
     return is_many and in_table >= _TABLE_SHARE * examined
 
 
+def _in_bounded_caches(suspects: list[Suspect]) -> set[int]:
+    """The ids of those that an lru_cache or a deque holds, whose capacity is an end in sight."""
+    when_full: dict[str, float] = defaultdict(float)
+    members: dict[str, set[int]] = defaultdict(set)
+    for suspect in suspects:
+        found = [site.inspection for site in suspect.sites if site.inspection]
+        if found and all(each.room_factor for each in found):
+            cache = found[0].holder[0]
+            in_arenas = found[0].arena_bytes * suspect.blocks_per_iteration * suspect.trend.until
+            when_full[cache] += (suspect.live[-1] + in_arenas) * found[0].room_factor
+            members[cache].add(id(suspect))
+    return {
+        each
+        for cache, ids in members.items()
+        if when_full[cache] < _MOST_CACHE_BYTES
+        for each in ids
+    }
+
+
 def _by_sites(judge: Judge) -> list[Suspect]:
     recording = judge.recording
     moving = [
@@ -108,9 +129,10 @@ def _by_sites(judge: Judge) -> list[Suspect]:
     for key in keys:
         thin = [each.sites[0] for each in found if _is_thin(each)]
         found = _replacing(found, list(_pooled(judge, thin, key)))
+    cached = _in_bounded_caches(found)
     return [
         replace(each, trend=replace(each.trend, shape=Shape.LEVELLED), is_fixed_table=True)
-        if _fills_a_fixed_table(each)
+        if _fills_a_fixed_table(each) or id(each) in cached
         else each
         for each in found
         if each.trend.shape > Shape.FLAT

@@ -177,6 +177,7 @@ class Inquiry:
                 reachable=found["reachable"],
                 in_garbage=found["in_garbage"],
                 holder=found["holder"],
+                room_factor=found.get("room_factor", 0.0),
                 arena_bytes=found["arena_bytes"],
                 arena_sites=found["arena_sites"],
                 is_recycled=found["recycled"],

@@ -84,6 +84,7 @@ class Inspection(Struct, omit_defaults=True):
     reachable: int = 0  # blocks whose object Python code can reach
     in_garbage: int = 0  # blocks in cycles that a disabled collector would have freed
     holder: list[str] = []  # the references that lead to what holds most of them
+    room_factor: float = 0.0  # if that is a cache with a capacity, that over its present size
     # What each block keeps alive inside an arena or pool, on average, and those arenas' sites.
     arena_bytes: float = 0.0
     arena_sites: list[int] = []
