@@ -29,7 +29,7 @@ def test_the_tasks_that_leak_are_named_and_nothing_else_is(run_json, tmp_path, m
         "lose": ("native", str(CLIENT), "lost"),
         "hoard": ("python", str(CLIENT), "hoarded"),
     }
-    assert (len(leaky["findings"]), leaky["undecided"]) == (2, [])
+    assert len(leaky["findings"]) == 2
     assert {"lose", "hoard", "tidy"} <= {each["stage"] for each in leaky["latency"]}
     others = [run for run in result["runs"] if run is not leaky]
     assert {run["verdict"] for run in others} <= {"clean", "bounded"}

@@ -138,12 +138,12 @@ def set_dask_aside(
     ]
     # Dask's own growth has holders, if the search for them was made and got that far.
     was_asked = any(map(holder_of, own))
-    if was_asked or not any(map(_may_be_results, rest)):
-        return rest, notes
+    is_unasked = not was_asked and any(map(_may_be_results, rest))
+    # What only the counters saw has no blocks to ask about.
     doubted = [
         replace(each, trend=replace(each.trend, shape=Shape.UNCLEAR))
-        if _may_be_results(each)
+        if _may_be_results(each) and not (was_asked and each.sites)
         else each
         for each in rest
     ]
-    return doubted, [*notes, _UNASKED]
+    return doubted, notes + [_UNASKED] * is_unasked
