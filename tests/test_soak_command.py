@@ -79,7 +79,10 @@ def test_with_no_length_it_stops_by_itself_and_says_why(soak):
         "import time\n" + "def step(state, i):\n    faults.allocate(9, 0); time.sleep(1e-3)",
         iterations=None,
     )
-    assert (run.verdict, run.stop_reason) == ("leak", "the same growth showed at two looks in a row")
+    assert (run.verdict, run.stop_reason) == (
+        "leak",
+        "the same growth showed at two looks in a row",
+    )
     assert run.seconds >= 10
 
 

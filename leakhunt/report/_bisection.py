@@ -17,8 +17,8 @@ from leakhunt.record._folder import REPORT
 from leakhunt.record._names import short_function
 from leakhunt.record._result import Finding
 from leakhunt.record._units import format_amount, format_size
-from leakhunt.report._html import _joined, _templates
-from leakhunt.report._terminal import _badge, _facts, _stack, _text, print_tidily
+from leakhunt.report._html import page_files, templates
+from leakhunt.report._screen import badge, fact_rows, literal, print_tidily, stack_lines
 from leakhunt.report._text import held_by_text, rate_text
 
 # The colour that each has is that of a gate's outcome.
@@ -143,13 +143,13 @@ def _failed_end(result: Bisection) -> str | None:
 
 
 def _screen(result: Bisection) -> Iterator[RenderableType]:
-    yield _badge(_TONES[result.status], result.status) + _text(f" {result.summary}", "bold")
+    yield badge(_TONES[result.status], result.status) + literal(f" {result.summary}", "bold")
     yield Text()
     if finding := _finding(result):
-        yield _facts(
+        yield fact_rows(
             [
                 ("Rate", rate_text(finding)),
-                ("Where", _stack(finding)),
+                ("Where", stack_lines(finding)),
                 ("Held by", held_by_text(finding)),
             ]
         )
@@ -158,18 +158,18 @@ def _screen(result: Bisection) -> Iterator[RenderableType]:
     table.add_column(overflow="fold")
     for row in _rows(result):
         table.add_row(
-            _text(row.versions, "bold" if row.is_at_boundary else ""),
+            literal(row.versions, "bold" if row.is_at_boundary else ""),
             Text(row.outcome, _STYLES.get(row.outcome, "yellow")),
-            _text(row.text),
+            literal(row.text),
         )
     if table.rows:
         yield table
     if reason := _failed_end(result):
         yield Text()
-        yield Group(*(_text(f"  {line}") for line in reason.splitlines()[-_REASON_LINES_SHOWN:]))
+        yield Group(*(literal(f"  {line}") for line in reason.splitlines()[-_REASON_LINES_SHOWN:]))
     if facts := _answer_facts(result):
         yield Text()
-        yield _facts([*facts])
+        yield fact_rows([*facts])
 
 
 def print_bisection(console: Console, result: Bisection) -> None:
@@ -178,7 +178,7 @@ def print_bisection(console: Console, result: Bisection) -> None:
 
 def render_bisection_html(result: Bisection) -> str:
     return (
-        _templates()
+        templates()
         .get_template("bisection.html")
         .render(
             result=result,
@@ -187,6 +187,6 @@ def render_bisection_html(result: Bisection) -> str:
             answer_facts=_answer_facts(result),
             finding=_finding(result),
             failed_end=_failed_end(result),
-            style=Markup(_joined(("page/verdict.css", "page/page.css", "page/charts.css"))),
+            style=Markup(page_files(("page/verdict.css", "page/page.css", "page/charts.css"))),
         )
     )

@@ -3,11 +3,11 @@
 from leakhunt.record._comparison import Comparison
 from leakhunt.record._units import format_number
 from leakhunt.report import _comparison_text as text
-from leakhunt.report._html import _templates
+from leakhunt.report._html import templates
 
 
 def _render(name: str, result: Comparison) -> str:
-    return _templates().get_template(name).render(result=result, text=text, number=format_number)
+    return templates().get_template(name).render(result=result, text=text, number=format_number)
 
 
 def render_comparison_fragment(result: Comparison) -> str:

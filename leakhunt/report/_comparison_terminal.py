@@ -8,7 +8,7 @@ from rich.text import Text
 
 from leakhunt.record._comparison import Comparison
 from leakhunt.report._comparison_text import HEADINGS, facts_of, headline, named_sides, rows_of
-from leakhunt.report._terminal import _badge, _facts, print_tidily
+from leakhunt.report._screen import badge, fact_rows, print_tidily
 from leakhunt.report._text import plain
 
 _STYLES = {"worse": "bold red", "better": "bold green", "noisy": "yellow"}
@@ -16,7 +16,7 @@ _STYLES = {"worse": "bold red", "better": "bold green", "noisy": "yellow"}
 
 def _screen(result: Comparison) -> Iterator[RenderableType]:
     word, tone = headline(result)
-    yield _badge(tone, word) + Text(f" {plain(result.summary)}", "bold")
+    yield badge(tone, word) + Text(f" {plain(result.summary)}", "bold")
     for _, side in named_sides(result):
         for line in side.failure.details.rstrip().splitlines() if side.failure else ():
             yield Text(f"  {plain(line)}")
@@ -29,7 +29,7 @@ def _screen(result: Comparison) -> Iterator[RenderableType]:
             *figures, reading = row.cells
             table.add_row(*map(Text, figures), Text(reading, _STYLES.get(row.outcome, "")))
         yield from (Text(), table)
-    yield from (Text(), _facts([*facts_of(result)]))
+    yield from (Text(), fact_rows([*facts_of(result)]))
 
 
 def print_comparison(console: Console, result: Comparison) -> None:

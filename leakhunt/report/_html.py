@@ -92,7 +92,7 @@ def _as_text(value: object) -> object:
 
 
 @functools.cache
-def _templates() -> jinja2.Environment:
+def templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_HERE / "page"),
         autoescape=True,
@@ -126,7 +126,7 @@ def _templates() -> jinja2.Environment:
     return environment
 
 
-def _joined(names: tuple[str, ...]) -> str:
+def page_files(names: tuple[str, ...]) -> str:
     return "\n".join((_HERE / name).read_text(encoding="utf-8") for name in names)
 
 
@@ -179,8 +179,8 @@ def render_html(
         "unitOfKind": UNIT_OF,
         "stacks": stacks.data(),
     }
-    script = _joined(_SCRIPTS)
-    page = _templates().get_template("report.html")
+    script = page_files(_SCRIPTS)
+    page = templates().get_template("report.html")
     return page.render(
         title=facts.title_of(result),
         members={
@@ -196,8 +196,8 @@ def render_html(
         baseline=baseline,
         cards=cards,
         bug_reports=[render_markdown(run.manifest, result, processes, each) for each in processes],
-        licences=_joined(("vendor/LICENSES.txt",)),
-        style=Markup(_joined(_STYLES)),
+        licences=page_files(("vendor/LICENSES.txt",)),
+        style=Markup(page_files(_STYLES)),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         data=_embedded_json(data),
@@ -210,5 +210,5 @@ def render_plan_html(result: Result, folder: str = ".") -> str:
     `folder` is the plan's, as seen from where the page will be.
     """
     start = "" if folder == "." else f"{folder}/"
-    page = _templates().get_template("plan.html")
-    return page.render(result=result, start=start, style=Markup(_joined(_STYLES)))
+    page = templates().get_template("plan.html")
+    return page.render(result=result, start=start, style=Markup(page_files(_STYLES)))

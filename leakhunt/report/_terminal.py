@@ -1,7 +1,6 @@
 """The one screen that a soak ends on."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
@@ -12,8 +11,7 @@ from leakhunt.analysis._advice import KIND_NAMES, where
 from leakhunt.analysis._commands import gravity, process_label
 from leakhunt.analysis._outputs import gravest_output_checks, output_label
 from leakhunt.record._axis import axis_of
-from leakhunt.record._names import short_function
-from leakhunt.record._recording import Failure, Frame
+from leakhunt.record._recording import Failure
 from leakhunt.record._result import (
     Finding,
     Growth,
@@ -27,68 +25,12 @@ from leakhunt.report._command_text import command_facts, process_table
 from leakhunt.report._facts import Table as TextTable
 from leakhunt.report._facts import extent_text, failure_text, jvm_text, peak_stands_out, peak_text
 from leakhunt.report._gpu import gpu_text
-from leakhunt.report._text import frame_position, held_by_text, limit_text, plain, rate_text
+from leakhunt.report._screen import COLOURS, badge, fact_rows, literal, print_tidily, stack_lines
+from leakhunt.report._text import held_by_text, limit_text, rate_text
 from leakhunt.report._watch import watch_facts
 
-_COLOURS = {
-    "leak": "red",
-    "failed": "red",
-    "error": "red",
-    "fragmentation": "yellow",
-    "inconclusive": "yellow",
-    "warning": "yellow",
-    "bounded": "green",
-    "clean": "green",
-    "passed": "green",
-}
 _FINDINGS_SHOWN = 3
 _GROWTHS_SHOWN = 3
-_CALLERS_SHOWN = 2
-_CALLEES_SHOWN = 6
-_LONGEST_FUNCTION = 90
-
-
-def _text(content: str, style: str = "") -> Text:
-    """As `Text`, never as a string, so that `[red]` in a name is not taken for markup."""
-    return Text(plain(content), style)
-
-
-def _badge(word: str, label: str | None = None) -> Text:
-    """Its style is a span's, so that what is added to it does not take it on."""
-    return Text.assemble((f" {(label or word).upper()} ", f"bold reverse {_COLOURS[word]}"))
-
-
-def _facts(rows: list[tuple[str, RenderableType | None]]) -> RenderableType:
-    table = Table.grid(padding=(0, 2))
-    table.add_column(style="dim", no_wrap=True, min_width=10)
-    table.add_column(overflow="fold")
-    for label, content in rows:
-        if content:
-            table.add_row(label, _text(content) if isinstance(content, str) else content)
-    return Padding(table, (0, 0, 0, 2), expand=False)
-
-
-def _frame_line(frame: Frame) -> Text:
-    name = short_function(frame)
-    if len(name) > _LONGEST_FUNCTION:
-        name = name[: _LONGEST_FUNCTION - 1] + "…"
-    return _text(name, "cyan" if frame.library else "") + _text(f"  {frame_position(frame)}", "dim")
-
-
-def _stack(finding: Finding) -> RenderableType | None:
-    stack, place = finding.stack, finding.place
-    own = max((at for at, frame in enumerate(stack) if frame.own and frame.line), default=-1)
-    lines = [_frame_line(frame) for frame in stack[: max(own, 0)] if frame.own][-_CALLERS_SHOWN:]
-    if place:
-        shown = os.path.relpath(place.file)
-        shown = os.path.basename(place.file) if shown.startswith("..") else shown
-        lines.append(_text(f"{shown}:{place.line}", "bold") + _text(f" in {place.function}"))
-        if place.source:
-            lines.append(_text(f"    {place.source}", "bold yellow"))
-    callees = [_frame_line(frame) for frame in stack[own + 1 :]]
-    if (hidden := len(callees) - _CALLEES_SHOWN) > 1:
-        callees[2 : 2 + hidden] = [Text(f"… {hidden} more frames", "dim")]
-    return Group(*lines, *callees) if lines or callees else None
 
 
 def _finding(finding: Finding, run: RunResult, is_first: bool) -> RenderableType:
@@ -96,14 +38,14 @@ def _finding(finding: Finding, run: RunResult, is_first: bool) -> RenderableType
     late = finding.since_iteration > 0.1 * run.iterations
     since = f", steadily since {axis_of(run).moment(finding.since_iteration)}" if late else ""
     is_off_loop = finding.kind == "thread" or not finding.place
-    return _facts(
+    return fact_rows(
         [
             ("Leak", None if len(run.findings) == 1 else KIND_NAMES[finding.kind]),
             ("Rate", rate_text(finding) + since),
             ("Limit", limit_text(run) if is_first else None),
             ("Stage", finding.stage),
             ("Thread", ", ".join(finding.threads) if is_off_loop else None),
-            ("Where", _stack(finding)),
+            ("Where", stack_lines(finding)),
             ("Types", types),
             ("Target", ", ".join(finding.targets)),
             ("Held by", held_by_text(finding)),
@@ -114,7 +56,7 @@ def _finding(finding: Finding, run: RunResult, is_first: bool) -> RenderableType
 
 def _growths(growths: list[Growth]) -> RenderableType | None:
     lines = [
-        _text(f"{format_amount(each.kind, each.amount)}{where(each)} {each.reason}")
+        literal(f"{format_amount(each.kind, each.amount)}{where(each)} {each.reason}")
         for each in growths[:_GROWTHS_SHOWN]
     ]
     return Group(*lines) if lines else None
@@ -124,11 +66,12 @@ def _peak(run: RunResult) -> RenderableType | None:
     peak = run.peak
     if peak is None or not peak_stands_out(run):
         return None
-    lines = [_text(peak_text(run))]
+    lines = [literal(peak_text(run))]
     for holder in peak.holders[:2]:
         source = holder.place.source if holder.place else None
         lines.append(
-            _text(f"{format_size(holder.amount)}{where(holder)}  ") + _text(source or "", "yellow")
+            literal(f"{format_size(holder.amount)}{where(holder)}  ")
+            + literal(source or "", "yellow")
         )
     return Group(*lines)
 
@@ -142,7 +85,7 @@ def _measurements(run: RunResult) -> RenderableType:
             f"{format_size(parts.python_heap)}, slack {format_size(parts.allocator_slack)}"
         )
     latency = [
-        _text(
+        literal(
             f"{each.stage:<11}  p50 {format_duration(each.p50_seconds):>7}  "
             f"p99 {format_duration(each.p99_seconds):>7}"
         )
@@ -151,11 +94,11 @@ def _measurements(run: RunResult) -> RenderableType:
         for each in run.latency
     ]
     traced = [
-        _text(f"{format_size(each.per_iteration)} an iteration at {each.file}:{each.line}")
+        literal(f"{format_size(each.per_iteration)} an iteration at {each.file}:{each.line}")
         for each in (run.tracemalloc or [])[:_GROWTHS_SHOWN]
     ]
     # The summary has already said what the first of these is.
-    return _facts(
+    return fact_rows(
         [
             ("Undecided", _growths(run.undecided[run.verdict == "inconclusive" :])),
             ("Levelled", _growths(run.levelled[run.verdict == "bounded" :])),
@@ -175,12 +118,12 @@ def _measurements(run: RunResult) -> RenderableType:
 
 def _failure(run: RunResult, failure: Failure) -> Iterator[RenderableType]:
     yield (
-        _badge("error", run.status)
-        + _text(f" {failure_text(run)}")
-        + _text(f" ({run.allocator})", "dim")
+        badge("error", run.status)
+        + literal(f" {failure_text(run)}")
+        + literal(f" ({run.allocator})", "dim")
     )
     for line in failure.details.rstrip().splitlines():
-        yield _text(f"  {line}")
+        yield literal(f"  {line}")
     if failure.message.startswith("ModuleNotFoundError"):
         yield Text("  If it is installed in another environment, choose that one with --python.")
     yield Text()
@@ -209,13 +152,13 @@ def _comparison(result: Result) -> Iterator[RenderableType]:
         status = "" if run.status == "completed" else f" ({run.status})"
         is_winner = choice and choice.winner == name
         cells = [
-            _text(name, "bold" if is_winner else ""),
-            Text(run.verdict + status, _COLOURS[run.verdict]),
+            literal(name, "bold" if is_winner else ""),
+            Text(run.verdict + status, COLOURS[run.verdict]),
         ]
         if has_leaks:
             top = run.findings[0] if run.findings else None
             cells.append(Text(axis_of(top).amount(top.kind, top.per_iteration) if top else ""))
-            cells.append(_text(where(top)[4:] if top else ""))
+            cells.append(literal(where(top)[4:] if top else ""))
         if row := rows.get(name):
             speed = _with_spread(row.iterations_per_second, format_number)
             cells += [
@@ -233,9 +176,9 @@ def _comparison(result: Result) -> Iterator[RenderableType]:
     yield table
     if choice:
         yield Text()
-        yield Padding(_text(choice.summary, "bold"), (0, 0, 0, 2))
+        yield Padding(literal(choice.summary, "bold"), (0, 0, 0, 2))
         lines = (("Dockerfile", choice.dockerfile), ("systemd", choice.systemd))
-        yield _facts([(label, Group(*map(_text, each))) for label, each in lines if each])
+        yield fact_rows([(label, Group(*map(literal, each))) for label, each in lines if each])
 
 
 def _gravest(runs: list[RunResult]) -> RunResult:
@@ -245,33 +188,33 @@ def _gravest(runs: list[RunResult]) -> RunResult:
 def _gate(result: Result) -> Iterator[RenderableType]:
     assert result.gate is not None
     for check in gate_text.notable_checks(result):
-        outcome = Text(f"  {check.outcome:<13}", _COLOURS[check.outcome])
-        yield outcome + _text(gate_text.check_text(check))
+        outcome = Text(f"  {check.outcome:<13}", COLOURS[check.outcome])
+        yield outcome + literal(gate_text.check_text(check))
     word = gate_text.gate_word(result.gate)
-    yield _badge(word, f"gate {word}") + Text(f" {gate_text.tally(result)}" if result.cells else "")
+    yield badge(word, f"gate {word}") + Text(f" {gate_text.tally(result)}" if result.cells else "")
 
 
 def _plan(result: Result) -> Iterator[RenderableType]:
     for leak in gate_text.leaks_to_fix(result)[:_FINDINGS_SHOWN]:
-        yield _badge("leak") + _text(f" {rate_text(leak)}", "bold")
-        yield _facts(
-            [("Where", _stack(leak)), ("Held by", held_by_text(leak)), ("Next", leak.advice)]
+        yield badge("leak") + literal(f" {rate_text(leak)}", "bold")
+        yield fact_rows(
+            [("Where", stack_lines(leak)), ("Held by", held_by_text(leak)), ("Next", leak.advice)]
         )
         yield Text()
     yield _verdict_table(gate_text.grid_table(result))
     if remarks := gate_text.plan_remarks(result):
         yield Text()
-        yield _facts(list(remarks))
+        yield fact_rows(list(remarks))
 
 
 def _verdict_table(grid: TextTable) -> RenderableType:
     """A cell that begins with a verdict or an outcome takes its colour."""
     table = Table(box=None, padding=(0, 0, 0, 2), header_style="dim")
     for heading in grid.headings:
-        table.add_column(_text(heading), overflow="fold")
+        table.add_column(literal(heading), overflow="fold")
     for name, *cells in grid.rows:
-        colours = [_COLOURS.get(cell.partition(" ")[0].rstrip(","), "") for cell in cells]
-        table.add_row(_text(name), *map(_text, cells, colours))
+        colours = [COLOURS.get(cell.partition(" ")[0].rstrip(","), "") for cell in cells]
+        table.add_row(literal(name), *map(literal, cells, colours))
     return table
 
 
@@ -294,9 +237,9 @@ def _soak(result: Result) -> Iterator[RenderableType]:
         is_notable = lead.allocator != "system" or allocator_count > 1
         subject = ", ".join(filter(None, (process_label(lead), lead.allocator * is_notable)))
         under = f" ({subject})" if subject else ""
-        yield _badge(lead.verdict) + _text(f" {lead.summary}", "bold") + _text(under, "dim")
+        yield badge(lead.verdict) + literal(f" {lead.summary}", "bold") + literal(under, "dim")
         for check in gravest_output_checks(result.runs):
-            yield _badge(check.outcome, output_label(check)) + _text(f" {check.message}")
+            yield badge(check.outcome, output_label(check)) + literal(f" {check.message}")
         yield Text()
         for finding in lead.findings[:_FINDINGS_SHOWN]:
             yield _finding(finding, lead, finding is lead.findings[0])
@@ -305,25 +248,17 @@ def _soak(result: Result) -> Iterator[RenderableType]:
             yield Text(f"  {hidden} smaller leaks are in the report.\n")
         is_said_below = result.allocators and result.allocators.summary == lead.advice
         if not (lead.findings or lead.failure or is_said_below):
-            yield _facts([("Next", lead.advice)])
+            yield fact_rows([("Next", lead.advice)])
         yield _measurements(lead)
     for command in result.commands:
         if command.allocator == lead.allocator:
             yield Text()
             yield _verdict_table(process_table(result, lead.allocator))
             yield Text()
-            yield _facts(list(command_facts(command)))
+            yield fact_rows(list(command_facts(command)))
     if (len(result.commands) or len(result.runs)) > 1:
         yield Text()
         yield from _comparison(result)
-
-
-def print_tidily(console: Console, parts: Iterable[RenderableType]) -> None:
-    """Without the spaces that pad a table's lines, which wrap badly in a narrower window."""
-    for line in console.render_lines(Group(*parts), pad=False):
-        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
-        text.rstrip()
-        console.print(text, soft_wrap=True)
 
 
 def print_result(console: Console, result: Result) -> None:
