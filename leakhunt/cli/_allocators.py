@@ -6,7 +6,7 @@ from leakhunt._errors import ExitStatus
 from leakhunt.allocators._catalogue import tunings
 from leakhunt.cli._output import console, say
 from leakhunt.hunt._allocators import install_missing, survey_allocators
-from leakhunt.report._terminal import print_tidily
+from leakhunt.report._screen import print_tidily
 
 
 def _print_survey() -> bool:
