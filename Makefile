@@ -15,7 +15,7 @@ demo: .venv/installed $(PROBE)
 	@$(BIN)/leakhunt demo $(ARGS)
 
 test: lint allocators test-tools .tools/pythons .tools/actionlint .tools/prometheus
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 soak: .venv/installed $(PROBE) allocators
 	$(BIN)/leakhunt gate soak/pull-request.toml $(ARGS)

@@ -85,10 +85,10 @@ def test_a_wrong_password_is_reported_and_not_quoted(wheels, monkeypatch):
     assert "wrong" not in str(raised.value)
 
 
-def test_a_missing_uv_names_the_extra(monkeypatch, tmp_path):
+def test_a_missing_uv_is_named_with_its_remedy(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setitem(sys.modules, "uv", None)
-    with pytest.raises(UsageError, match=r"leakhunt-profiler\[bisect\]"):
+    with pytest.raises(UsageError, match="pip install uv"):
         Uv(sys.executable)
 
 
