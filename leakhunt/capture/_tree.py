@@ -23,7 +23,7 @@ from leakhunt.capture._probed import ProbedProcess
 from leakhunt.capture._spool import Spool
 
 _PR_SET_CHILD_SUBREAPER = 36
-# Each process's tables take 18 MiB, and a container's /dev/shm has 64 unless it was told otherwise.
+# Each process's tables take 19 MiB, and a container's /dev/shm has 64 unless it was told otherwise.
 _ROOM_WANTED_BYTES = 1 << 30
 _DRAIN_SECONDS = 0.1
 

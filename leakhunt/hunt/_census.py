@@ -30,6 +30,7 @@ _INSPECTION_SECONDS = 90.0
 _QUESTIONED_PER_FAMILY = 2
 # A process that has no tables after this long will never have any.
 _UNSEEN_SECONDS = 2.0
+_SETTLED_SECONDS = 5.0
 _MOST_FAMILIES = 256
 _MOST_NAMES_LISTED = 12
 _UNSEEN = (
@@ -48,6 +49,7 @@ class Census:
         self.members: list[Member] = []
         self.running: list[psutil.Process] = []
         self.seen = 0
+        self._last_birth = time.monotonic()
         self._tree = tree
         self._allocator = allocator
         self._facts = facts
@@ -153,6 +155,7 @@ class Census:
         self.running = self._tree.processes()
         pids = {process.pid for process in self.running}
         self.seen += len(newcomers)
+        self._last_birth = time.monotonic() if newcomers else self._last_birth
         waiting, self._newborn = [*self._newborn, *newcomers], []
         for process in waiting:
             has_ended = self._has_ended(process, pids)
@@ -247,6 +250,10 @@ class Census:
             f"{count:,} of {name} vanished while at work: a crash, a kill, or the OOM killer."
             for name, count in self._vanished.items()
         ]
+
+    @property
+    def is_settled(self) -> bool:
+        return time.monotonic() - self._last_birth > _SETTLED_SECONDS
 
     @property
     def marks(self) -> int:

@@ -38,6 +38,8 @@ from leakhunt.record._recording import Failure, Recording, Run
 from leakhunt.record._units import format_duration, format_size
 
 _POLL_SECONDS = 0.05
+# Each look at the tree reads /proc for every process, which a long run should not pay so often.
+_SETTLED_POLL_SECONDS = 0.3
 _SAVE_SECONDS = 3.0
 # Saving many large recordings must not take the command's cores.
 _SAVE_COST_RATIO = 25
@@ -92,7 +94,8 @@ class TreeSupervisor:
             self._memory = TreeMemory(self._launch, tree.folder)
             self._census = Census(tree, self._allocator, self._facts(), self._is_hurried)
             while self._launch.status is None:
-                time.sleep(_POLL_SECONDS)
+                is_settled = self._census.is_settled and not options.iterations
+                time.sleep(_SETTLED_POLL_SECONDS if is_settled else _POLL_SECONDS)
                 self._census.follow()
                 self._watch()
             return self._conclude()
