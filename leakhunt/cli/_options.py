@@ -11,7 +11,13 @@ import click
 from leakhunt._errors import UsageError
 from leakhunt.cli._metrics import metrics_option
 from leakhunt.hunt._options import DEFAULT_STALL_SECONDS
-from leakhunt.record._units import parse_count, parse_duration, parse_percentage, parse_size
+from leakhunt.record._units import (
+    parse_count,
+    parse_duration,
+    parse_memory_limit,
+    parse_percentage,
+    parse_size,
+)
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 
@@ -26,12 +32,6 @@ class _Parsed(click.ParamType[Any]):
             return self._parse(value) if isinstance(value, str) else value
         except UsageError as error:
             raise UsageError(f"{param.opts[0]}: {error}" if param else str(error)) from None
-
-
-def _parse_limit(text: str) -> int:
-    if (limit_bytes := int(parse_size(text))) < 1 << 20:
-        raise UsageError(f"{text!r} is too little for any process. Give a size such as 2GiB.")
-    return limit_bytes
 
 
 def parse_environment(_context: Any, _option: Any, settings: tuple[str, ...]) -> dict[str, str]:
@@ -99,7 +99,7 @@ environment_option = click.option(
 memory_limit_option = click.option(
     "--memory-limit",
     "memory_limit_bytes",
-    type=_Parsed("size", _parse_limit),
+    type=_Parsed("size", parse_memory_limit),
     help="Stop at this much memory, and say when a leak would reach it.",
 )
 

@@ -197,7 +197,7 @@ class Census:
             return was_answering
 
         for member in members:
-            member.snapshot()  # each as of its last checkpoint, before any is scanned
+            member.read()  # each as of its last checkpoint, before any is scanned
         for member in members:
             member.begin_inquiry()
         self._wait_for(members, is_answering, _INSPECTION_SECONDS)

@@ -21,7 +21,7 @@ from leakhunt.capture._secrets import stored_settings
 from leakhunt.capture._tables import Tables
 from leakhunt.hunt._questions import fill_with_source_lines, open_inquiry
 from leakhunt.record._names import process_name
-from leakhunt.record._recording import Recording
+from leakhunt.record._recording import CountedBy, Recording
 
 # A program frees what it held as it winds down, so a reading from just before that is kept.
 _LEAST_READING_SECONDS = 0.1
@@ -98,19 +98,19 @@ class Member:
         return self.tables.header("started")
 
     @property
-    def counted_by(self) -> str | None:
+    def counted_by(self) -> CountedBy | None:
         return COUNTERS[self.tables.header("counted_by")]
 
     def order(self, order: Order) -> None:
         self.tables.set_header("order", order)
 
-    def _read(self) -> None:
+    def read(self) -> None:
         if not self._is_read_for_good:
             self._is_read_for_good = self.is_measured
             self.process.catch_up()
             self._recorder.read_target()
             self.recording.age_seconds = time.monotonic() - self._born
-        self.recording.counted_by = COUNTERS[self.tables.header("counted_by")] or "clock"
+        self.recording.counted_by = self.counted_by or "clock"
         self.recording.collector_enabled = not self.tables.header("is_collector_off")
 
     def follow(self) -> None:
@@ -125,11 +125,11 @@ class Member:
         )
         if is_due and has_moved and not self.is_measured:
             self._read_at = now
-            self._read()
+            self.read()
             self._earlier.append(self._recorder.reading)
 
     def snapshot(self) -> Recording:
-        self._read()
+        self.read()
         return self._recorder.fill(self.recording)
 
     def begin_inquiry(self) -> None:
@@ -164,7 +164,7 @@ class Member:
         return self._inquiry is not None and self.tables.header("phase") < Phase.RELEASED
 
     def last_recording(self, has_ended_by_itself: bool) -> Recording:
-        self._read()
+        self.read()
         if self.tables.header("journal_broken"):
             self.recording.is_unseen = True
             self.recording.notes.append(_JOURNAL_BROKEN)

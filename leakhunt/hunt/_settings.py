@@ -16,7 +16,13 @@ from leakhunt.analysis._budgets import Budgets
 from leakhunt.analysis._latency import STAGES
 from leakhunt.analysis._suppressions import parse_rules
 from leakhunt.hunt._baseline import read_baseline
-from leakhunt.record._units import MIB, parse_count, parse_duration, parse_rate, parse_size
+from leakhunt.record._units import (
+    parse_count,
+    parse_duration,
+    parse_memory_limit,
+    parse_rate,
+    parse_size,
+)
 
 # What one setting gives: fields of SoakOptions, or of Budgets.
 Fields = dict[str, Any]
@@ -110,12 +116,6 @@ def _parameters(value: object, folder: Path) -> Fields:
     return {"parameters": parameters} if parameters else {}
 
 
-def _memory_limit(text: str) -> int:
-    if (limit_bytes := int(parse_size(text))) < MIB:
-        raise UsageError(f"{text!r} is too little for any process. Give a size such as 2GiB.")
-    return limit_bytes
-
-
 def _max_leak(value: object, _: Path) -> Fields:
     per_iteration, per_hour = parse_rate(_text(value))
     return {"leak_bytes_per_iteration": per_iteration, "leak_bytes_per_hour": per_hour}
@@ -151,7 +151,7 @@ SOAK_KEYS: dict[str, _Reader] = {
     "repeat": _one("repeat", parse_count),
     "env": _environment,
     "param": _parameters,
-    "memory_limit": _one("memory_limit_bytes", _memory_limit),
+    "memory_limit": _one("memory_limit_bytes", parse_memory_limit),
     "stall_timeout": _one("stall_seconds", parse_duration),
     "tracemalloc": _switch("tracemalloc"),
     "memray": _switch("memray"),

@@ -37,6 +37,12 @@ def parse_size(text: str) -> float:
     raise UsageError(f"{text!r} is not a size. Write it like 64B, 1.5MB or 2GiB.")
 
 
+def parse_memory_limit(text: str) -> int:
+    if (limit_bytes := int(parse_size(text))) < MIB:
+        raise UsageError(f"{text!r} is too little for any process. Give a size such as 2GiB.")
+    return limit_bytes
+
+
 def parse_duration(text: str) -> float:
     spelt = text.strip().lower()
     part = rf"({_NUMBER})\s*([a-zµ]+)\s*"
