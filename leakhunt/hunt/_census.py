@@ -201,6 +201,8 @@ class Census:
         for member in members:
             member.begin_inquiry()
         self._wait_for(members, is_answering, _INSPECTION_SECONDS)
+        for member in members:
+            member.end_inquiry()
 
     def finish(self, on_more: Callable[[], None]) -> None:
         """Takes each process's last checkpoint, and asks what holds the blocks that grew."""

@@ -30,6 +30,7 @@ _JOURNAL_BROKEN = (
     "The probe could no longer write its journal, after a chroot or for want of space, so the "
     "recording ends early."
 )
+_UNANSWERED = "It did not answer when asked what holds its objects, so holders are not known."
 _OWN_MALLOC = (
     "This program has an allocator linked into it, so only its mappings, descriptors and threads "
     "were seen."
@@ -157,7 +158,15 @@ class Member:
                 self._inquiry.file_answer(message)
                 names = message["thread_names"].items()
                 self._recorder.python_thread_names = {int(key): name for key, name in names}
+                self._inquiry = None
         return [message["subject"] for message in messages]
+
+    def end_inquiry(self) -> None:
+        """A process may answer and be gone between two looks at it."""
+        self.take_answers()
+        if self._inquiry:
+            self.recording.notes.append(_UNANSWERED)
+            self._inquiry = None
 
     @property
     def is_answering(self) -> bool:
