@@ -84,7 +84,7 @@ $(PROBE): $(wildcard allocators/probe/*) allocators/build_probe.py | .venv/insta
 
 .tools/minilm.onnx: | .venv/installed
 	mkdir -p .tools && cp "$$(HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python -c \
-	  'from leakhunt.hunt._demo import download_model; print(download_model())')/onnx/model.onnx" $@
+	  'from leakhunt.hunt.starting._demo import download_model; print(download_model())')/onnx/model.onnx" $@
 
 # Unpacked and not installed, so that no service is started.
 .tools/prometheus:

@@ -14,11 +14,11 @@ import click
 
 from leakhunt._errors import ExitStatus
 from leakhunt._files import bundled
-from leakhunt.analysis._comparison import title_of
-from leakhunt.hunt._compare import compare
-from leakhunt.hunt._compare_options import CompareOptions, Settings
-from leakhunt.hunt._demo import find_model
-from leakhunt.hunt._small_model import write_small_model
+from leakhunt.analysis.comparison._comparison import title_of
+from leakhunt.hunt.comparison._compare import compare
+from leakhunt.hunt.comparison._options import CompareOptions, Settings
+from leakhunt.hunt.starting._demo import find_model
+from leakhunt.hunt.starting._small_model import write_small_model
 
 SCENARIO = bundled("scenarios/text_embedding.py")
 # It spins for a share of the CPU time that each inference took, which holds at any clock speed.

@@ -10,8 +10,8 @@ from fault_library import build_faults
 from leakhunt.analysis._memory import split_rss
 from leakhunt.hunt._options import SoakOptions
 from leakhunt.hunt._outcome import open_run
-from leakhunt.hunt._small_model import write_small_model
 from leakhunt.hunt._soak import soak
+from leakhunt.hunt.starting._small_model import write_small_model
 from leakhunt.record._units import format_size
 
 WORKLOADS_FILE = str(Path(__file__).with_name("timed_workloads.py"))

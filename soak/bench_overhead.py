@@ -25,11 +25,11 @@ from fault_library import build_faults
 from leakhunt._files import PACKAGE
 from leakhunt.agent._channel import ORDERS, REQUEST
 from leakhunt.allocators._catalogue import find_allocator
-from leakhunt.capture._preload import PROBE_LIBRARY
-from leakhunt.hunt._demo import find_model
+from leakhunt.capture.probe._preload import PROBE_LIBRARY
 from leakhunt.hunt._options import SoakOptions
-from leakhunt.hunt._small_model import write_small_model
 from leakhunt.hunt._soak import soak
+from leakhunt.hunt.starting._demo import find_model
+from leakhunt.hunt.starting._small_model import write_small_model
 
 WORKLOADS_FILE = str(Path(__file__).with_name("timed_workloads.py"))
 SLICES = 120

@@ -17,14 +17,14 @@ import psutil
 import pytest
 
 from leakhunt._errors import UsageError
-from leakhunt.analysis._gate import Budgets, apply_gate
 from leakhunt.analysis._verdict import judge
-from leakhunt.capture import _memray_attach, _smaps
-from leakhunt.capture._access import tracing_refusal
-from leakhunt.capture._track import add_reading
-from leakhunt.capture._watched import WatchedProcess
-from leakhunt.hunt._attach import AttachOptions, attach
+from leakhunt.analysis.gate._gate import Budgets, apply_gate
+from leakhunt.capture.attach import _memray_attach, _smaps
+from leakhunt.capture.attach._access import tracing_refusal
+from leakhunt.capture.attach._track import add_reading
+from leakhunt.capture.attach._watched import WatchedProcess
 from leakhunt.hunt._outcome import open_run
+from leakhunt.hunt.attach._attach import AttachOptions, attach
 from leakhunt.record._consistency import find_inconsistency
 from leakhunt.record._recording import Recording
 from leakhunt.record._units import MIB

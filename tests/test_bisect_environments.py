@@ -11,11 +11,11 @@ from packaging.version import Version
 
 from leakhunt._errors import UsageError
 from leakhunt.capture._interpreter import find_interpreter
-from leakhunt.hunt._bisect_folder import scenario_digest
-from leakhunt.hunt._environments import provide_environment, resolve
-from leakhunt.hunt._releases import list_releases
-from leakhunt.hunt._requirements import read_requirements
-from leakhunt.hunt._uv import Uv
+from leakhunt.hunt.bisection._folder import scenario_digest
+from leakhunt.hunt.bisection._releases import list_releases
+from leakhunt.hunt.bisection._requirements import read_requirements
+from leakhunt.hunt.loading._environments import provide_environment, resolve
+from leakhunt.hunt.loading._uv import Uv
 
 
 @pytest.fixture

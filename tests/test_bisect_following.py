@@ -5,9 +5,9 @@ import subprocess
 import pytest
 
 from leakhunt.analysis._following import Soaked, choose_leak
-from leakhunt.hunt._bisect_trials import Installed
 from leakhunt.hunt._options import SoakOptions
 from leakhunt.hunt._soak import soak
+from leakhunt.hunt.bisection._trials import Installed
 
 SCENARIO = """import ctypes, os
 library = ctypes.CDLL(os.environ["LIBRARY"])

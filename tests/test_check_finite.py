@@ -12,7 +12,7 @@ import onnxruntime
 import pytest
 
 from leakhunt.agent._finiteness import Search
-from leakhunt.analysis._gate import Budgets, apply_gate
+from leakhunt.analysis.gate._gate import Budgets, apply_gate
 
 NAN, INF = float("nan"), float("inf")
 Pair = collections.namedtuple("Pair", "label score")

@@ -13,9 +13,9 @@ import pytest
 
 from leakhunt.capture import _procfs
 from leakhunt.capture._cgroup import memory_limit_bytes
-from leakhunt.hunt._compare import compare
-from leakhunt.hunt._compare_options import CompareOptions, Settings
-from leakhunt.hunt._compare_timing import Timer, Trial
+from leakhunt.hunt.comparison._compare import compare
+from leakhunt.hunt.comparison._options import CompareOptions, Settings
+from leakhunt.hunt.comparison._timing import Timer, Trial
 from leakhunt.report._comparison_html import render_comparison_fragment
 
 IDLE = "def step(state, i): pass"

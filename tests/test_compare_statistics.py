@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from leakhunt.analysis._comparison import conclude
-from leakhunt.analysis._comparison_metrics import Rules, compare_figures, is_settled
-from leakhunt.analysis._comparison_soaks import compare_leaks, doubt_short_memory
-from leakhunt.analysis._comparison_statistics import log_ratio, t_quantile
-from leakhunt.hunt._compare_scenarios import LOOKS
+from leakhunt.analysis.comparison._comparison import conclude
+from leakhunt.analysis.comparison._metrics import Rules, compare_figures, is_settled
+from leakhunt.analysis.comparison._soaks import compare_leaks, doubt_short_memory
+from leakhunt.analysis.comparison._statistics import log_ratio, t_quantile
+from leakhunt.hunt.comparison._scenarios import LOOKS
 from leakhunt.record._comparison import Figures, Side
 from leakhunt.record._result import Finding, Growth, Latency, RunResult
 from leakhunt.record._units import MIB

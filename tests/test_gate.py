@@ -10,10 +10,10 @@ import pytest
 from scripted import leak, record, ring, vocabulary
 
 from leakhunt._errors import UsageError
-from leakhunt.analysis._gate import Budgets, apply_gate
-from leakhunt.analysis._gate_stopping import GateStopper
-from leakhunt.analysis._suppressions import parse_rules
 from leakhunt.analysis._verdict import judge, judge_run
+from leakhunt.analysis.gate._gate import Budgets, apply_gate
+from leakhunt.analysis.gate._stopping import GateStopper
+from leakhunt.analysis.gate._suppressions import parse_rules
 from leakhunt.cli._main import command_line
 from leakhunt.hunt._settings import read_budgets
 from leakhunt.record._recording import Frame, Histogram, Manifest, Run

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from scripted import leak, record
 
-from leakhunt.analysis._budgets import Budgets
-from leakhunt.analysis._gate import apply_gate
-from leakhunt.analysis._overlay import overlay
 from leakhunt.analysis._stopping import Stopper
 from leakhunt.analysis._verdict import judge
+from leakhunt.analysis.command._overlay import overlay
+from leakhunt.analysis.gate._budgets import Budgets
+from leakhunt.analysis.gate._gate import apply_gate
 from leakhunt.record._gpu import GpuHistory, GpuReading
 from leakhunt.record._result import Result
 from leakhunt.record._units import MIB

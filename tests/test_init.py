@@ -13,9 +13,9 @@ import pytest
 import yaml
 
 from leakhunt._errors import UsageError
-from leakhunt.hunt._init import PLAN, initialise
-from leakhunt.hunt._plan import read_plan
-from leakhunt.hunt._small_model import write_small_model
+from leakhunt.hunt.gate._plan import read_plan
+from leakhunt.hunt.starting._init import PLAN, initialise
+from leakhunt.hunt.starting._small_model import write_small_model
 
 ROOT = Path(__file__).parents[1]
 WORKFLOW = ".github/workflows/leaks.yml"

@@ -9,10 +9,10 @@ from package_index import isolate_settings, write_wheel
 
 import leakhunt
 from leakhunt._errors import UsageError
-from leakhunt.hunt._inline_metadata import read_needs
-from leakhunt.hunt._requirements import Requirements
-from leakhunt.hunt._scenario_python import interpreter_for
-from leakhunt.hunt._scenarios import Located
+from leakhunt.hunt.bisection._requirements import Requirements
+from leakhunt.hunt.loading._inline_metadata import read_needs
+from leakhunt.hunt.loading._scenario_python import interpreter_for
+from leakhunt.hunt.loading._scenarios import Located
 
 BODY = """
 import lib, other

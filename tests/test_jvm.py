@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from leakhunt.hunt._options import RunOptions
-from leakhunt.hunt._run import plan_traffic, run
+from leakhunt.hunt.command._run import plan_traffic, run
 
 SOURCES = Path(__file__).parent / "jvm"
 SERVICE_LINES = (SOURCES / "Service.java").read_text().splitlines()

@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace as replace_fields
 
-from leakhunt.analysis._budgets import Budgets
-from leakhunt.analysis._gate import apply_gate
 from leakhunt.analysis._verdict import judge_run
-from leakhunt.hunt import _cells_files
-from leakhunt.hunt._cells import PlannedCell
-from leakhunt.hunt._cells_files import CellFiles
-from leakhunt.hunt._cells_jobs import SideBySide, local_crew, share_out
+from leakhunt.analysis.gate._budgets import Budgets
+from leakhunt.analysis.gate._gate import apply_gate
 from leakhunt.hunt._options import SoakOptions
+from leakhunt.hunt.cells import _files
+from leakhunt.hunt.cells._cells import PlannedCell
+from leakhunt.hunt.cells._files import CellFiles
+from leakhunt.hunt.cells._jobs import SideBySide, local_crew, share_out
 from leakhunt.record._recording import Run
 
 PROJECT = {
@@ -64,7 +64,7 @@ def test_a_cell_rests_on_the_files_that_it_names_and_no_others(cell):
 
 
 def test_what_is_over_the_limit_stays(cell, monkeypatch):
-    monkeypatch.setattr(_cells_files, "MOST_PARCEL_BYTES", 1000)
+    monkeypatch.setattr(_files, "MOST_PARCEL_BYTES", 1000)
     Path("texts.csv").write_bytes(bytes(1001))
     staying = [each.paths for each in CellFiles().parcels(cell) if each.stays]
     assert staying == [(Path("texts.csv").absolute(),)]

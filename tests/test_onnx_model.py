@@ -10,7 +10,7 @@ import onnx.parser
 import pytest
 
 from leakhunt._files import bundled
-from leakhunt.hunt._small_model import write_small_model
+from leakhunt.hunt.starting._small_model import write_small_model
 
 ZOO = Path(onnx.__file__).parent / "backend/test/data/light"
 TEXT = """(int64[B, T] ids, int64[B] ids_lengths, int64[B, T] pad_mask) => (float[B, T] y)

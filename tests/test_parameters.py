@@ -8,8 +8,8 @@ import pytest
 import leakhunt
 from leakhunt._errors import UsageError
 from leakhunt.agent._parameters import ParameterError, convert_parameters
-from leakhunt.hunt._plan import read_plan
-from leakhunt.hunt._scenarios import locate_scenario
+from leakhunt.hunt.gate._plan import read_plan
+from leakhunt.hunt.loading._scenarios import locate_scenario
 
 DEFAULTS = {"count": 1, "share": 0.5, "is_on": True, "text": None, "sizes": (1, 2), "table": {}}
 SCENARIO = """

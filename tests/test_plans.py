@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 from leakhunt._errors import UsageError
-from leakhunt.hunt._plan import read_plan
+from leakhunt.hunt.gate._plan import read_plan
 
 ROOT = Path(__file__).parents[1]
 STORED = ROOT / "tests/stored/gate-1"  # as users have committed them: never regenerated

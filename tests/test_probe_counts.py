@@ -10,10 +10,10 @@ import pytest
 from get_pythons import VERSIONS, link_for
 
 from leakhunt.allocators._catalogue import find_allocator
-from leakhunt.analysis._series import class_total, exact_total
-from leakhunt.capture._probe_layout import SHARED
-from leakhunt.capture._tables import Tables
+from leakhunt.analysis.shapes._series import class_total, exact_total
 from leakhunt.capture._target import Target
+from leakhunt.capture.probe._layout import SHARED
+from leakhunt.capture.probe._tables import Tables
 from leakhunt.record._recording import NATIVE_CLASSES, PYTHON_SMALL_CLASSES
 
 
@@ -103,7 +103,7 @@ def test_latency_can_be_read_while_the_target_writes_it(tmp_path):
     path = tmp_path / "1-0.tables"
     np.zeros(1, SHARED).tofile(path)
     writer = (
-        "import sys, numpy as np; from leakhunt.capture._probe_layout import SHARED\n"
+        "import sys, numpy as np; from leakhunt.capture.probe._layout import SHARED\n"
         "counts = np.memmap(sys.argv[1], SHARED)['latency'][0, 0, 2]; print(flush=True)\n"
         "for turn in range(10**7): counts[1:] = turn % 2; counts[0] = 1"
     )

@@ -4,7 +4,7 @@ import pytest
 from build_probe import compile_probe
 from get_pythons import VERSIONS, link_for
 
-from leakhunt.capture import _preload
+from leakhunt.capture.probe import _preload
 
 POISONED = {
     "MALLOC_PERTURB_": "165",

@@ -3,7 +3,7 @@
 import pytest
 from get_pythons import VERSIONS, link_for
 
-from leakhunt.hunt._small_model import write_small_model
+from leakhunt.hunt.starting._small_model import write_small_model
 
 
 @pytest.mark.parametrize("version", VERSIONS)

@@ -3,8 +3,8 @@
 import pytest
 
 from leakhunt._errors import UsageError
-from leakhunt.capture import _request_bodies
-from leakhunt.capture._request_bodies import read_request_bodies
+from leakhunt.capture.traffic import _request_bodies
+from leakhunt.capture.traffic._request_bodies import read_request_bodies
 
 
 def read(folder, files):

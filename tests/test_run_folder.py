@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from leakhunt._errors import UsageError
-from leakhunt.capture._history import MOST_CHECKPOINTS, Level, ThinnedHistory
-from leakhunt.capture._probe_layout import CHECKPOINT
+from leakhunt.capture.probe._history import MOST_CHECKPOINTS, Level, ThinnedHistory
+from leakhunt.capture.probe._layout import CHECKPOINT
 from leakhunt.hunt._outcome import open_run
 
 FORMAT_1 = Path(__file__).parent / "stored/format-1"

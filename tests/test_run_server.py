@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from leakhunt.hunt._demo import find_model
+from leakhunt.hunt.starting._demo import find_model
 
 ROOT = Path(__file__).parents[1]
 FOR_EVER = 10**9

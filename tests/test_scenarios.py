@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from PIL import Image
 
-from leakhunt.hunt._small_model import write_small_model
+from leakhunt.hunt.starting._small_model import write_small_model
 
 ROOT = Path(__file__).parents[1]
 SCENARIOS = ROOT / "scenarios"

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from fault_library import SOURCE
 
-from leakhunt.capture._elf import demangle
+from leakhunt.capture.symbols._elf import demangle
 from leakhunt.record._names import short_function
 from leakhunt.record._recording import Frame
 

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scripted import Blocks, leak, record, replaced_buffer, ring, sawtooth, vocabulary
 
-from leakhunt.analysis._by_age import judge_by_age
 from leakhunt.analysis._stopping import LEAST_ITERATIONS, LEAST_SECONDS, Stopper
-from leakhunt.analysis._trend import Shape
 from leakhunt.analysis._verdict import judge
+from leakhunt.analysis.shapes._by_age import judge_by_age
+from leakhunt.analysis.shapes._trend import Shape
 from leakhunt.record._recording import Inspection
 
 N = 12_000

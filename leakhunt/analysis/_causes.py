@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from itertools import permutations
 
-from leakhunt.analysis._series import Route, is_recycled, route_of
-from leakhunt.analysis._suspect import Suspect
-from leakhunt.analysis._trend import Shape
+from leakhunt.analysis.shapes._series import Route, is_recycled, route_of
+from leakhunt.analysis.shapes._suspect import Suspect
+from leakhunt.analysis.shapes._trend import Shape
 from leakhunt.record._recording import Inspection, Kind, Recording, Site
 
 _MOST = 0.7

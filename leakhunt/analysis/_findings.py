@@ -17,8 +17,8 @@ from leakhunt.analysis._causes import (
     share,
 )
 from leakhunt.analysis._parts import split_cause
-from leakhunt.analysis._series import Route, place_in, route_of, stack_of, stage_of
-from leakhunt.analysis._suspect import Suspect
+from leakhunt.analysis.shapes._series import Route, place_in, route_of, stack_of, stage_of
+from leakhunt.analysis.shapes._suspect import Suspect
 from leakhunt.record._axis import TICKS_PER_SECOND
 from leakhunt.record._recording import Recording, Site
 from leakhunt.record._result import Finding, Retention

@@ -12,7 +12,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from leakhunt.analysis._identity import is_same_leak, is_same_origin, native_origin
-from leakhunt.analysis._series import place_in, stack_of
+from leakhunt.analysis.shapes._series import place_in, stack_of
 from leakhunt.record._names import short_function
 from leakhunt.record._recording import Frame, Recording, Site
 from leakhunt.record._result import Finding, RunResult

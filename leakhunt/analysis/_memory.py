@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from leakhunt.analysis._by_level import judge_by_level
-from leakhunt.analysis._series import class_total, exact_total, floats
-from leakhunt.analysis._trend import START_UP_SHARE, Floats, Shape
+from leakhunt.analysis.shapes._by_level import judge_by_level
+from leakhunt.analysis.shapes._series import class_total, exact_total, floats
+from leakhunt.analysis.shapes._trend import START_UP_SHARE, Floats, Shape
 from leakhunt.record._recording import PYTHON_SMALL_CLASSES, History
 from leakhunt.record._result import Growth, Memory
 from leakhunt.record._units import MIB

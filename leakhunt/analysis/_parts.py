@@ -5,8 +5,8 @@ from collections.abc import Hashable
 from itertools import permutations
 
 from leakhunt.analysis._causes import Cause, holder_of, is_part_of, lead_site, rate_of
-from leakhunt.analysis._series import stack_of
-from leakhunt.analysis._suspect import Suspect
+from leakhunt.analysis.shapes._series import stack_of
+from leakhunt.analysis.shapes._suspect import Suspect
 from leakhunt.record._recording import Recording
 
 # A part that is both rare and slight shows in one run and not in the next.

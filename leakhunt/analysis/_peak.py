@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from leakhunt.analysis._series import Route, place_in, route_of, stack_of
+from leakhunt.analysis.shapes._series import Route, place_in, route_of, stack_of
 from leakhunt.record._recording import Recording, Site
 from leakhunt.record._result import PeakHolder, PeakMoment
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from leakhunt.analysis._causes import Cause, inspections, lead_site
-from leakhunt.analysis._series import Route, floats, place_in, route_of, stack_of
-from leakhunt.analysis._suspect import Suspect
-from leakhunt.analysis._trend import START_UP_SHARE, Shape
+from leakhunt.analysis.shapes._series import Route, floats, place_in, route_of, stack_of
+from leakhunt.analysis.shapes._suspect import Suspect
+from leakhunt.analysis.shapes._trend import START_UP_SHARE, Shape
 from leakhunt.record._axis import axis_of
 from leakhunt.record._recording import Kind, Recording
 from leakhunt.record._result import Growth

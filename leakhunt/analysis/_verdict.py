@@ -7,23 +7,27 @@ import numpy as np
 from leakhunt.analysis._advice import summarise
 from leakhunt.analysis._allocator_choice import choose_allocator
 from leakhunt.analysis._causes import find_causes
-from leakhunt.analysis._commands import describe_command, doubt_clearances
-from leakhunt.analysis._dask_own import set_dask_aside
 from leakhunt.analysis._findings import describe_causes, iterations_per_second
-from leakhunt.analysis._gpu import add_gpu_growth, describe_gpu
-from leakhunt.analysis._harness import is_harness_own
-from leakhunt.analysis._jvm import as_of_last_collection, expected_slack_bytes, review_for_jvm
-from leakhunt.analysis._jvm_advice import describe_jvm
 from leakhunt.analysis._latency import stage_latencies
 from leakhunt.analysis._memory import fragmentation_bytes, split_rss, unseen_growth
 from leakhunt.analysis._outputs import judge_outputs
 from leakhunt.analysis._peak import describe_peak
 from leakhunt.analysis._plateaus import find_plateaus
-from leakhunt.analysis._series import exact_total, floats
 from leakhunt.analysis._suggestions import suggest
-from leakhunt.analysis._suspects import find_suspects
-from leakhunt.analysis._trend import START_UP_SHARE
-from leakhunt.analysis._watched import judge_watched
+from leakhunt.analysis.attach._watched import judge_watched
+from leakhunt.analysis.command._commands import describe_command, doubt_clearances
+from leakhunt.analysis.runtimes._dask_own import set_dask_aside
+from leakhunt.analysis.runtimes._gpu import add_gpu_growth, describe_gpu
+from leakhunt.analysis.runtimes._harness import is_harness_own
+from leakhunt.analysis.runtimes._jvm import (
+    as_of_last_collection,
+    expected_slack_bytes,
+    review_for_jvm,
+)
+from leakhunt.analysis.runtimes._jvm_advice import describe_jvm
+from leakhunt.analysis.shapes._series import exact_total, floats
+from leakhunt.analysis.shapes._suspects import find_suspects
+from leakhunt.analysis.shapes._trend import START_UP_SHARE
 from leakhunt.record._recording import FORMAT, Recording, Run
 from leakhunt.record._result import Result, RunResult, Verdict
 

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from leakhunt.capture import _procfs
 from leakhunt.capture._gpu_driver import Survey, has_library, shared_driver
-from leakhunt.capture._probe_layout import Phase
-from leakhunt.capture._tables import Tables
+from leakhunt.capture.probe._layout import Phase
+from leakhunt.capture.probe._tables import Tables
 from leakhunt.record._gpu import GpuHistory, GpuReading
 from leakhunt.record._launch import Launch
 

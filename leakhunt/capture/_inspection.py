@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leakhunt.capture import _procfs
-from leakhunt.capture._elf import open_library
-from leakhunt.capture._journal import printable
 from leakhunt.capture._pointer_scan import Pointer, drop_chance_pointers, find_pointers
-from leakhunt.capture._recorder import Recorder
+from leakhunt.capture.probe._journal import printable
+from leakhunt.capture.probe._recorder import Recorder
+from leakhunt.capture.symbols._elf import open_library
 from leakhunt.record._names import function_in_library, short_library
 from leakhunt.record._recording import Frame, Inspection, Recording, Site, TracedGrowth
 

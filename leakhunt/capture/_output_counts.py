@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from leakhunt.agent._channel import OUTPUTS
-from leakhunt.capture._journal import printable
+from leakhunt.capture.probe._journal import printable
 from leakhunt.record._recording import Finiteness, Recording, Replies
 
 

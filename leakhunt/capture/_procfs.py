@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from leakhunt.capture._journal import printable
+from leakhunt.capture.probe._journal import printable
 
 _SMAPS_ENTRY = re.compile(
     r"^[0-9a-f]+-[0-9a-f]+(?: \S+){4} *(.*)\n(?:[A-Z].*\n)*?Rss: +(\d+) kB\nPss: +(\d+)", re.M

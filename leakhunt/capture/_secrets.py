@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from leakhunt.capture._journal import printable
+from leakhunt.capture.probe._journal import printable
 from leakhunt.record._recording import Recording
 
 REDACTED = "[redacted]"

@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from leakhunt.allocators._catalogue import Allocator
 from leakhunt.capture._interpreter import Interpreter
 from leakhunt.capture._output_log import Output
-from leakhunt.capture._preload import AGENT_BOOT, probe_environment
-from leakhunt.capture._probed import ProbedProcess
-from leakhunt.capture._spool import Spool
+from leakhunt.capture.probe._preload import AGENT_BOOT, probe_environment
+from leakhunt.capture.probe._probed import ProbedProcess
+from leakhunt.capture.probe._spool import Spool
 
 
 def agent_command(interpreter: Interpreter, module: str, argument: str) -> list[str]:

@@ -19,9 +19,9 @@ from leakhunt.capture import _procfs
 from leakhunt.capture._cgroup import memory_limit_bytes
 from leakhunt.capture._cores import confine_threads
 from leakhunt.capture._interpreter import Interpreter
-from leakhunt.capture._journal import printable
 from leakhunt.capture._secrets import Scrubber, secrets_in_parameters
 from leakhunt.capture._target import Target, agent_command
+from leakhunt.capture.probe._journal import printable
 from leakhunt.record._comparison import Figures
 from leakhunt.record._launch import Status
 from leakhunt.record._recording import Failure

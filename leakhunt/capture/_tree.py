@@ -17,10 +17,10 @@ import psutil
 from leakhunt._errors import UsageError
 from leakhunt.allocators._catalogue import Allocator
 from leakhunt.capture._output_log import Output
-from leakhunt.capture._preload import AGENT_BOOT, probe_environment
-from leakhunt.capture._probe_layout import BOARD
-from leakhunt.capture._probed import ProbedProcess
-from leakhunt.capture._spool import Spool
+from leakhunt.capture.probe._layout import BOARD
+from leakhunt.capture.probe._preload import AGENT_BOOT, probe_environment
+from leakhunt.capture.probe._probed import ProbedProcess
+from leakhunt.capture.probe._spool import Spool
 
 _PR_SET_CHILD_SUBREAPER = 36
 # Each process's tables take 19 MiB, and a container's /dev/shm has 64 unless it was told otherwise.

@@ -2,11 +2,11 @@ from typing import Any
 
 import click
 
-from leakhunt.analysis._gate import run_exit_status
+from leakhunt.analysis.gate._gate import run_exit_status
 from leakhunt.cli._options import DURATION, json_option, out_option
 from leakhunt.cli._output import print_outcome
 from leakhunt.cli._progress import show_progress
-from leakhunt.hunt import _attach
+from leakhunt.hunt.attach import _attach
 
 
 @click.command(epilog="Example: leakhunt attach 4711 --duration 10m")

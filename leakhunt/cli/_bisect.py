@@ -8,8 +8,8 @@ from leakhunt.cli._options import SIZE, json_option
 from leakhunt.cli._output import console, say
 from leakhunt.cli._progress import show_progress
 from leakhunt.cli._soak import soak
-from leakhunt.hunt import _bisect
 from leakhunt.hunt._options import SoakOptions
+from leakhunt.hunt.bisection import _bisect
 from leakhunt.record._folder import REPORT
 from leakhunt.report._bisection import print_bisection
 from leakhunt.report._json import render_json

@@ -11,12 +11,12 @@ from leakhunt._errors import UsageError
 from leakhunt.cli._metrics import metrics_address, with_metrics
 from leakhunt.cli._options import COUNT, stacked
 from leakhunt.cli._progress import show_progress
-from leakhunt.hunt._cells import Arrangement
-from leakhunt.hunt._cells_jobs import local_crew
 from leakhunt.hunt._outcome import Outcome
-from leakhunt.hunt._plan import existing_paths
-from leakhunt.hunt._plan_gate import PlanOutcome, hunt_target
 from leakhunt.hunt._settings import Fields
+from leakhunt.hunt.cells._cells import Arrangement
+from leakhunt.hunt.cells._jobs import local_crew
+from leakhunt.hunt.gate._plan import existing_paths
+from leakhunt.hunt.gate._plan_gate import PlanOutcome, hunt_target
 from leakhunt.integrations._dask_cluster import connect
 
 CELL_FLAGS = ("jobs", "scheduler", "send", "resume")

@@ -11,7 +11,7 @@ from leakhunt.analysis._stopping import Stopper
 from leakhunt.cli import _options as shared
 from leakhunt.cli._metrics import metrics_option
 from leakhunt.hunt._options import RunOptions
-from leakhunt.hunt._run import DEFAULT_CONCURRENCY, plan_traffic
+from leakhunt.hunt.command._run import DEFAULT_CONCURRENCY, plan_traffic
 
 TRAFFIC_FLAGS = ("url", "method", "headers", "concurrency", "ready_seconds")
 

@@ -16,9 +16,9 @@ from leakhunt.cli._options import (
 )
 from leakhunt.cli._output import console, say
 from leakhunt.cli._progress import show_progress
-from leakhunt.hunt import _compare
-from leakhunt.hunt._compare_options import CompareOptions, Settings
 from leakhunt.hunt._options import DEFAULT_STALL_SECONDS
+from leakhunt.hunt.comparison import _compare
+from leakhunt.hunt.comparison._options import CompareOptions, Settings
 from leakhunt.record._folder import REPORT
 from leakhunt.report._comparison_terminal import print_comparison
 from leakhunt.report._json import render_json

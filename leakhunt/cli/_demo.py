@@ -2,12 +2,12 @@ from pathlib import Path
 
 import click
 
-from leakhunt.analysis._gate import run_exit_status
+from leakhunt.analysis.gate._gate import run_exit_status
 from leakhunt.cli._options import iterations_option, json_option, out_option
 from leakhunt.cli._output import print_outcome, say
 from leakhunt.cli._progress import show_progress
-from leakhunt.hunt._demo import prepare_demo
 from leakhunt.hunt._soak import soak
+from leakhunt.hunt.starting._demo import prepare_demo
 
 
 @click.command(epilog="Example: leakhunt demo --no-leak")

@@ -5,7 +5,7 @@ from rich.text import Text
 from leakhunt._errors import ExitStatus
 from leakhunt.cli._options import python_option
 from leakhunt.cli._output import console
-from leakhunt.hunt._doctor import examine
+from leakhunt.hunt.starting._doctor import examine
 from leakhunt.report._screen import print_tidily
 
 _COLOURS = {"ok": "green", "missing": "yellow", "broken": "red"}

@@ -5,17 +5,15 @@ from typing import Any
 import click
 
 from leakhunt._errors import UsageError
-from leakhunt.analysis._budgets import Budgets
-from leakhunt.analysis._gate_stopping import GateStopper
+from leakhunt.analysis.gate._budgets import Budgets
+from leakhunt.analysis.gate._stopping import GateStopper
 from leakhunt.cli._cell_options import CELL_FLAGS, cell_options, given_flags, hunt
 from leakhunt.cli._command_options import TRAFFIC_FLAGS, flag_of, read_run_options, traffic_options
 from leakhunt.cli._metrics import metrics_address, with_metrics
 from leakhunt.cli._options import soak_options
 from leakhunt.cli._output import check_writable, print_outcome, tell_github, write_file
 from leakhunt.cli._progress import show_progress
-from leakhunt.hunt import _gate
 from leakhunt.hunt._outcome import Outcome
-from leakhunt.hunt._plan_gate import PlanOutcome
 from leakhunt.hunt._settings import (
     BUDGET_KEYS,
     COMMAND_BUDGET_KEYS,
@@ -23,8 +21,10 @@ from leakhunt.hunt._settings import (
     budgets_for,
     read_fields,
 )
+from leakhunt.hunt.gate import _gate
+from leakhunt.hunt.gate._plan_gate import PlanOutcome
 from leakhunt.record._folder import is_run_folder
-from leakhunt.report._junit import render_junit
+from leakhunt.report.exports._junit import render_junit
 
 _COMMAND = "leakhunt.command"
 

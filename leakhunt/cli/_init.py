@@ -1,6 +1,6 @@
 import click
 
-from leakhunt.hunt._init import PLAN, initialise
+from leakhunt.hunt.starting._init import PLAN, initialise
 
 
 @click.command(epilog="Example: leakhunt init app/model.py:predict")

@@ -9,13 +9,13 @@ from rich.console import Console
 
 from leakhunt._errors import UsageError
 from leakhunt.hunt._outcome import Outcome
-from leakhunt.hunt._plan_gate import PlanOutcome
+from leakhunt.hunt.gate._plan_gate import PlanOutcome
 from leakhunt.record._folder import REPORT
 from leakhunt.record._result import Result
-from leakhunt.report._annotations import render_annotations
 from leakhunt.report._json import render_json
 from leakhunt.report._markdown import render_gate_summary
 from leakhunt.report._terminal import print_result
+from leakhunt.report.exports._annotations import render_annotations
 
 _WIDEST = 110
 

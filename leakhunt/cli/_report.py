@@ -8,7 +8,7 @@ import click
 from leakhunt._errors import UsageError
 from leakhunt.cli._output import check_writable, print_outcome, say, write_file
 from leakhunt.hunt._outcome import open_run
-from leakhunt.hunt._plan_gate import PlanOutcome, open_plan
+from leakhunt.hunt.gate._plan_gate import PlanOutcome, open_plan
 from leakhunt.record._folder import CELLS
 from leakhunt.report._formats import FORMATS, Option, OtherRun, Request, format_of_file
 from leakhunt.report._html import render_plan_html

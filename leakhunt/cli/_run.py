@@ -2,12 +2,12 @@ from typing import Any
 
 import click
 
-from leakhunt.analysis._gate import run_exit_status
+from leakhunt.analysis.gate._gate import run_exit_status
 from leakhunt.cli._command_options import command_options, read_run_options, traffic_options
 from leakhunt.cli._metrics import with_metrics
 from leakhunt.cli._output import print_outcome
 from leakhunt.cli._progress import show_progress
-from leakhunt.hunt import _run
+from leakhunt.hunt.command import _run
 
 
 @click.command(

@@ -5,9 +5,9 @@ import click
 
 from leakhunt._errors import UsageError
 from leakhunt._user_files import nearest
-from leakhunt.hunt._inline_metadata import read_needs
-from leakhunt.hunt._parameters import describe_parameters, parse_source, read_source
-from leakhunt.hunt._scenarios import ONNX_SCENARIO, is_onnx_model, ready_made_scenarios
+from leakhunt.hunt.loading._inline_metadata import read_needs
+from leakhunt.hunt.loading._parameters import describe_parameters, parse_source, read_source
+from leakhunt.hunt.loading._scenarios import ONNX_SCENARIO, is_onnx_model, ready_made_scenarios
 
 
 def _docstring(path: Path) -> str:

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from leakhunt.analysis._gate import gravest_status, run_exit_status
+from leakhunt.analysis.gate._gate import gravest_status, run_exit_status
 from leakhunt.cli._cell_options import cell_options, given_flags, hunt
 from leakhunt.cli._options import soak_options
 from leakhunt.cli._output import print_outcome

@@ -16,7 +16,7 @@ from leakhunt.allocators._catalogue import (
 )
 from leakhunt.allocators._install import install
 from leakhunt.capture._interpreter import find_interpreter
-from leakhunt.capture._takeover import try_allocator
+from leakhunt.capture.probe._takeover import try_allocator
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from leakhunt._errors import UsageError
 from leakhunt._files import PACKAGE
 from leakhunt.analysis._stopping import MOST_SECONDS, Stopper
-from leakhunt.capture._http_client import Traffic
+from leakhunt.capture.traffic._http_client import Traffic
 from leakhunt.record._recording import Run
 
 DEFAULT_STALL_SECONDS = 600.0

@@ -9,9 +9,9 @@ from pathlib import Path
 import leakhunt
 from leakhunt.allocators._catalogue import Allocator
 from leakhunt.analysis._verdict import judge_run
-from leakhunt.capture._journal import printable
 from leakhunt.capture._procfs import describe_machine
 from leakhunt.capture._secrets import REDACTED, may_be_stored
+from leakhunt.capture.probe._journal import printable
 from leakhunt.hunt._options import SharedOptions
 from leakhunt.record._folder import REPORT, RESULT, load_run, replace_file
 from leakhunt.record._recording import FORMAT, Manifest, Run

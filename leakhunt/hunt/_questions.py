@@ -1,10 +1,10 @@
 """What is asked about a process once it has been measured, whatever ran it."""
 
-from leakhunt.analysis._dask_own import worth_asking_about
-from leakhunt.analysis._suspects import find_suspects
 from leakhunt.analysis._verdict import judge
+from leakhunt.analysis.runtimes._dask_own import worth_asking_about
+from leakhunt.analysis.shapes._suspects import find_suspects
 from leakhunt.capture._inspection import Inquiry
-from leakhunt.capture._recorder import Recorder
+from leakhunt.capture.probe._recorder import Recorder
 from leakhunt.record._recording import Recording
 
 _SITES_PER_SUSPECT = 8

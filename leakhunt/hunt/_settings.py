@@ -12,10 +12,10 @@ from typing import Any
 
 from leakhunt._errors import UsageError
 from leakhunt._user_files import as_setting, nearest, read_text
-from leakhunt.analysis._budgets import Budgets
 from leakhunt.analysis._latency import STAGES
-from leakhunt.analysis._suppressions import parse_rules
-from leakhunt.hunt._baseline import read_baseline
+from leakhunt.analysis.gate._budgets import Budgets
+from leakhunt.analysis.gate._suppressions import parse_rules
+from leakhunt.hunt.gate._baseline import read_baseline
 from leakhunt.record._units import (
     parse_count,
     parse_duration,

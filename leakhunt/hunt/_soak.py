@@ -9,9 +9,8 @@ from leakhunt.analysis._verdict import judge_run
 from leakhunt.capture._interpreter import Interpreter
 from leakhunt.capture._memray import capture_with_memray, provide_memray
 from leakhunt.capture._secrets import stored_parameters
-from leakhunt.capture._takeover import try_allocator
+from leakhunt.capture.probe._takeover import try_allocator
 from leakhunt.hunt._allocators import choose_allocators
-from leakhunt.hunt._djl import PreparedModel, prepared_model
 from leakhunt.hunt._interruption import Interruption
 from leakhunt.hunt._options import Harness, Listener, SoakOptions, check_length
 from leakhunt.hunt._outcome import (
@@ -21,9 +20,10 @@ from leakhunt.hunt._outcome import (
     repeating_flags,
     write_reports,
 )
-from leakhunt.hunt._scenario_python import interpreter_for
-from leakhunt.hunt._scenarios import Located, locate_scenario
 from leakhunt.hunt._supervisor import Supervisor
+from leakhunt.hunt.loading._djl import PreparedModel, prepared_model
+from leakhunt.hunt.loading._scenario_python import interpreter_for
+from leakhunt.hunt.loading._scenarios import Located, locate_scenario
 from leakhunt.record._folder import MEMRAY_CAPTURE, RunFolder
 from leakhunt.record._recording import Run
 

@@ -16,10 +16,10 @@ from leakhunt.capture._cgroup import memory_limit_bytes
 from leakhunt.capture._inspection import Inquiry
 from leakhunt.capture._interpreter import Interpreter
 from leakhunt.capture._output_counts import read_outputs
-from leakhunt.capture._recorder import Recorder
 from leakhunt.capture._secrets import Scrubber, secrets_in_parameters, stored_settings
-from leakhunt.capture._takeover import verify_target
 from leakhunt.capture._target import Target, agent_command
+from leakhunt.capture.probe._recorder import Recorder
+from leakhunt.capture.probe._takeover import verify_target
 from leakhunt.hunt._interruption import Interruption
 from leakhunt.hunt._options import Harness, Listener, Progress, SoakOptions
 from leakhunt.hunt._questions import fill_with_source_lines, open_inquiry

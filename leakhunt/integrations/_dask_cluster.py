@@ -21,9 +21,9 @@ from leakhunt.allocators._catalogue import (
     tunings,
 )
 from leakhunt.allocators._tunings import user_tunings_file
-from leakhunt.hunt._cells import Crew, Ending, PlannedCell, Say, Shift
-from leakhunt.hunt._cells_files import MOST_PARCEL_BYTES, MOST_PARCEL_FILES, CellFiles
 from leakhunt.hunt._options import SoakOptions
+from leakhunt.hunt.cells._cells import Crew, Ending, PlannedCell, Say, Shift
+from leakhunt.hunt.cells._files import MOST_PARCEL_BYTES, MOST_PARCEL_FILES, CellFiles
 from leakhunt.integrations._dask_errand import Errand, Need, Reply
 from leakhunt.integrations._dask_workers import SOAK, Workers
 from leakhunt.record._folder import (

@@ -21,8 +21,8 @@ import msgspec
 from leakhunt._errors import LeakhuntError, UsageError
 from leakhunt.allocators._catalogue import find_allocator, profiles
 from leakhunt.capture._interpreter import find_interpreter
-from leakhunt.hunt._cells import PlannedCell
-from leakhunt.hunt._cells_process import CellProcess
+from leakhunt.hunt.cells._cells import PlannedCell
+from leakhunt.hunt.cells._process import CellProcess
 from leakhunt.record._folder import MANIFEST, MEMRAY_CAPTURE, PROCESSES
 from leakhunt.record._units import MIB
 

@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 import leakhunt
-from leakhunt.hunt._cells import Say
+from leakhunt.hunt.cells._cells import Say
 from leakhunt.integrations import _dask_errand
 from leakhunt.integrations._dask_errand import Need
 from leakhunt.record._units import MIB

@@ -10,7 +10,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from leakhunt.analysis._advice import culprit, short_place
-from leakhunt.analysis._series import exact_total
+from leakhunt.analysis.shapes._series import exact_total
 from leakhunt.hunt._options import Listener, Progress
 from leakhunt.integrations._prometheus_watch import Standing, Watch
 from leakhunt.record._launch import Launch

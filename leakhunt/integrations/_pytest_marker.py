@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from leakhunt._errors import UsageError
-from leakhunt.analysis._budgets import Budgets
+from leakhunt.analysis.gate._budgets import Budgets
 from leakhunt.hunt._options import SoakOptions
 from leakhunt.hunt._settings import budgets_for, split_settings
 

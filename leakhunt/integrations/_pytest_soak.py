@@ -15,9 +15,9 @@ import pytest
 
 from leakhunt._errors import ExitStatus, LeakhuntError
 from leakhunt.agent._pytest_session import names_of
-from leakhunt.analysis._gate import apply_gate
 from leakhunt.analysis._stopping import MOST_SECONDS, Stopper
 from leakhunt.analysis._sweep_stopping import SWEEP_MOST_SECONDS, SweepStopper
+from leakhunt.analysis.gate._gate import apply_gate
 from leakhunt.hunt._options import Harness
 from leakhunt.hunt._outcome import DEFAULT_RUNS_FOLDER, Outcome, write_reports
 from leakhunt.hunt._soak import soak

@@ -3,7 +3,7 @@
 import signal
 
 from leakhunt.analysis._advice import where
-from leakhunt.analysis._commands import process_label
+from leakhunt.analysis.command._commands import process_label
 from leakhunt.record._axis import axis_of
 from leakhunt.record._launch import CgroupReading, Requests
 from leakhunt.record._result import CommandResult, Result, RunResult

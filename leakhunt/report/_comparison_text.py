@@ -4,7 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from leakhunt.analysis._advice import where
-from leakhunt.analysis._comparison import amount_text, direction_of, is_leak, is_timing, title_of
+from leakhunt.analysis.comparison._comparison import (
+    amount_text,
+    direction_of,
+    is_leak,
+    is_timing,
+    title_of,
+)
 from leakhunt.record._comparison import Comparison, Metric, Side
 from leakhunt.record._units import format_amount
 

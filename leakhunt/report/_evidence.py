@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from leakhunt.analysis._series import Series, exact_total, floats
+from leakhunt.analysis.shapes._series import Series, exact_total, floats
 from leakhunt.record._axis import TICKS_PER_SECOND, Axis, axis_of
 from leakhunt.record._recording import Recording
 from leakhunt.record._result import Finding, Growth

@@ -9,13 +9,10 @@ from typing import Literal
 from leakhunt._errors import UsageError
 from leakhunt.record._recording import Run
 from leakhunt.record._result import Result
-from leakhunt.report._csv import render_stacks_csv, render_timeline_csv
 from leakhunt.report._facts import title_of
-from leakhunt.report._folded import render_folded
 from leakhunt.report._html import Baseline, render_html
 from leakhunt.report._json import render_json
 from leakhunt.report._markdown import render_markdown
-from leakhunt.report._pprof import render_pprof
 from leakhunt.report._processes import (
     Process,
     counterpart,
@@ -25,9 +22,12 @@ from leakhunt.report._processes import (
 )
 from leakhunt.report._profile import VIEW_TITLES, Profile, Unit, View, profile_of
 from leakhunt.report._samples import Samples, difference_of, samples_of
-from leakhunt.report._speedscope import render_speedscope
-from leakhunt.report._svg import render_svg
 from leakhunt.report._tree_text import tree_lines
+from leakhunt.report.exports._csv import render_stacks_csv, render_timeline_csv
+from leakhunt.report.exports._folded import render_folded
+from leakhunt.report.exports._pprof import render_pprof
+from leakhunt.report.exports._speedscope import render_speedscope
+from leakhunt.report.exports._svg import render_svg
 
 Option = Literal["process", "view", "unit", "against", "timeline"]
 

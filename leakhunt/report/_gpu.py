@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from leakhunt.analysis._gpu import readings_at
+from leakhunt.analysis.runtimes._gpu import readings_at
 from leakhunt.record._gpu import GpuUse
 from leakhunt.record._recording import Recording
 from leakhunt.record._units import format_size

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 
 from leakhunt._errors import UsageError
-from leakhunt.analysis._commands import gravity, process_label
 from leakhunt.analysis._findings import iterations_per_second
+from leakhunt.analysis.command._commands import gravity, process_label
 from leakhunt.record._axis import TICKS_PER_HOUR, Axis, axis_of
 from leakhunt.record._recording import Recording, Run
 from leakhunt.record._result import Result, RunResult

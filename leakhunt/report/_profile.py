@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from operator import mul
 from typing import Literal
 
-from leakhunt.analysis._series import stack_of, stage_of
+from leakhunt.analysis.shapes._series import stack_of, stage_of
 from leakhunt.record._recording import Frame, Kind, Recording, Site
 from leakhunt.record._result import Finding, Growth
 from leakhunt.report._processes import Process

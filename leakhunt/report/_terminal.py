@@ -8,8 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from leakhunt.analysis._advice import KIND_NAMES, where
-from leakhunt.analysis._commands import gravity, process_label
 from leakhunt.analysis._outputs import gravest_output_checks, output_label
+from leakhunt.analysis.command._commands import gravity, process_label
 from leakhunt.record._axis import axis_of
 from leakhunt.record._recording import Failure
 from leakhunt.record._result import (

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from leakhunt.analysis._jvm import is_jvm, jvm_areas
 from leakhunt.analysis._memory import split_rss
-from leakhunt.analysis._series import exact_total, floats
-from leakhunt.analysis._trend import Floats
+from leakhunt.analysis.runtimes._jvm import is_jvm, jvm_areas
+from leakhunt.analysis.shapes._series import exact_total, floats
+from leakhunt.analysis.shapes._trend import Floats
 from leakhunt.record._axis import axis_of
 from leakhunt.record._recording import History, Recording
 

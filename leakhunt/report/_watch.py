@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from leakhunt.analysis._leads import RESIDENT_NAMES
-from leakhunt.analysis._tracks import can_be_judged, rss_of, total_of
+from leakhunt.analysis.attach._leads import RESIDENT_NAMES
+from leakhunt.analysis.attach._tracks import can_be_judged, rss_of, total_of
 from leakhunt.record._result import RunResult
 from leakhunt.record._units import format_size
 from leakhunt.record._watch import Track, Watch, counts_of

@@ -16,18 +16,18 @@ from msgspec.structs import replace
 from playwright.sync_api import expect
 
 from leakhunt._errors import UsageError
-from leakhunt.analysis._gate import Budgets, apply_gate
 from leakhunt.analysis._verdict import judge_run
+from leakhunt.analysis.gate._gate import Budgets, apply_gate
 from leakhunt.hunt._outcome import open_run
 from leakhunt.record._axis import TICKS_PER_SECOND
 from leakhunt.record._launch import CgroupReading, TreeReading
 from leakhunt.record._recording import Failure, Recording
 from leakhunt.record._units import MIB, format_size
-from leakhunt.report._annotations import render_annotations
 from leakhunt.report._facts import title_of
 from leakhunt.report._formats import FORMATS, OtherRun, Request
-from leakhunt.report._junit import render_junit
 from leakhunt.report._markdown import render_gate_summary
+from leakhunt.report.exports._annotations import render_annotations
+from leakhunt.report.exports._junit import render_junit
 
 STAGES = 20
 MARKED = f"""

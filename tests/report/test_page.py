@@ -6,8 +6,8 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from leakhunt.analysis._gate import Budgets, apply_gate
 from leakhunt.analysis._verdict import judge_run
+from leakhunt.analysis.gate._gate import Budgets, apply_gate
 from leakhunt.record._recording import Recording, Run
 from leakhunt.record._result import AllocatorChoice, AllocatorRow, PeakHolder, PeakMoment, Spread
 from leakhunt.record._units import MIB, format_size, parse_size

@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from leakhunt.analysis._verdict import judge_run
-from leakhunt.capture._track import add_reading
+from leakhunt.capture.attach._track import add_reading
 from leakhunt.record._recording import Frame, Manifest, Recording, Run
 from leakhunt.record._units import MIB
 from leakhunt.record._watch import Running, Watch

@@ -1,0 +1,1 @@
+"""Private. Judges a process that was seen only from outside."""

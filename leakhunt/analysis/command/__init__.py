@@ -1,0 +1,1 @@
+"""Private. Judges the processes of a command's tree."""

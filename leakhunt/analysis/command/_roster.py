@@ -1,0 +1,99 @@
+"""Decides which of a tree's processes get a verdict: alone, together, or not at all."""
+
+import statistics
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from leakhunt.analysis._stopping import LEAST_ITERATIONS, LEAST_SECONDS
+from leakhunt.analysis._verdict import least_iterations
+from leakhunt.analysis.command._commands import allocations_of
+from leakhunt.analysis.command._overlay import length_of, overlay
+from leakhunt.record._recording import Recording
+
+# More workers than this add little evidence, and take time to lay over each other.
+MOST_OVERLAID = 32
+_LEAST_RETIRED = 2
+# A sibling that lives this many times as long as the recycled ones is something else.
+_ELDER_FACTOR = 4
+# One that has only just been born is all warm-up.
+_LEAST_SHARE_OF_SIBLING = 0.1
+
+
+@dataclass
+class Family:
+    """Processes that run one command line but for its numbers, and count their iterations alike."""
+
+    is_of_workers: bool
+    retired: list[Recording] = field(default_factory=list)
+    retired_count: int = 0
+
+    def retire(self, recording: Recording) -> None:
+        self.retired_count += 1
+        self.retired.append(recording)
+        if len(self.retired) > MOST_OVERLAID:
+            self.retired.remove(min(self.retired, key=length_of))
+
+    def wants(self, length: int) -> bool:
+        """Whether a worker that ended at this length is worth the time to read."""
+        if len(self.retired) < MOST_OVERLAID:
+            return True
+        return length > _ELDER_FACTOR * statistics.median(map(length_of, self.retired))
+
+
+def _counts_for_itself(recording: Recording) -> bool:
+    return recording.counted_by in ("marks", "own-requests")
+
+
+def _stands_alone(recording: Recording, longest: int, run_seconds: float) -> bool:
+    if not _counts_for_itself(recording):
+        return recording.age_seconds >= min(LEAST_SECONDS, run_seconds / 2)
+    enough = min(LEAST_ITERATIONS, _LEAST_SHARE_OF_SIBLING * longest)
+    return length_of(recording) >= max(enough, least_iterations(recording))
+
+
+def _together(
+    family: Family, siblings: list[Recording], run_seconds: float
+) -> tuple[Recording | None, list[Recording]]:
+    """The recycled workers as one, and those of the siblings that it does not stand for."""
+    if not family.is_of_workers or len(family.retired) < _LEAST_RETIRED:
+        return None, siblings
+    # Workers that end along with their pool were not recycled.
+    if all(2 * each.age_seconds > run_seconds for each in family.retired):
+        return None, siblings
+    usual = statistics.median(map(length_of, family.retired))
+    elders = [each for each in siblings if length_of(each) > _ELDER_FACTOR * usual]
+    # The mean is as long as its shortest part.
+    alike = [each for each in siblings if 0.7 * usual <= length_of(each) <= _ELDER_FACTOR * usual]
+    if len(alike) < _LEAST_RETIRED or min(len(each.history.iteration) for each in alike) < 3:
+        return None, siblings
+    merged = overlay(alike[:MOST_OVERLAID])
+    if length_of(merged) < least_iterations(merged):
+        return None, siblings
+    note = (
+        f"{family.retired_count:,} of these workers ended early. The figures are of one life: "
+        f"the mean of {merged.workers}, each counted from its birth."
+    )
+    return replace(merged, notes=[note]), elders
+
+
+def busiest_left_out(chosen: list[Recording], left_out: list[Recording]) -> Recording | None:
+    """One that did more than all the judged together must not be passed over, however brief."""
+    busiest = max(left_out, key=allocations_of, default=None)
+    return (
+        busiest if busiest and allocations_of(busiest) > sum(map(allocations_of, chosen)) else None
+    )
+
+
+def choose_recordings(
+    family: Family, living: list[Recording], run_seconds: float
+) -> tuple[list[Recording], list[Recording]]:
+    """Those to judge, and those that were too brief for that."""
+    merged, others = _together(family, [*family.retired, *living], run_seconds)
+    longest = max(map(length_of, others), default=0)
+    alone = [each for each in others if _stands_alone(each, longest, run_seconds)]
+    if not merged and not alone and any(map(_counts_for_itself, others)):
+        # They do the work, so an idle master must not be left to pass the run alone.
+        alone = [max(others, key=length_of)]
+    brief = [each for each in others if not any(each is judged for judged in alone)]
+    return [merged, *alone] if merged else alone, brief

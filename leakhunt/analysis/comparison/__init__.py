@@ -1,0 +1,1 @@
+"""Private. Judges one side against another."""

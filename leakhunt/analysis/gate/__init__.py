@@ -1,0 +1,1 @@
+"""Private. Holds a result against budgets, suppressions and a baseline."""

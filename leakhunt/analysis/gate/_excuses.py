@@ -1,0 +1,122 @@
+"""Sorts a run's leaks into those that count, and those that a rule or a baseline excuses."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from leakhunt.analysis._identity import is_same_leak, pair_findings
+from leakhunt.analysis.gate._budgets import Budgets
+from leakhunt.analysis.gate._suppressions import Rule
+from leakhunt.record._axis import axis_of
+from leakhunt.record._result import Finding, Growth, RunResult
+
+# A steady leak's interval has no width, yet its rate moves a little with the inputs that a run
+# happened to reach.
+_WORSE_FACTOR = 1.05
+
+
+@dataclass
+class Sorted:
+    new: list[Finding] = field(default_factory=list)
+    worse: list[tuple[Finding, Finding]] = field(default_factory=list)  # before and now
+    known: list[tuple[Finding, Finding]] = field(default_factory=list)
+    fixed: list[Finding] = field(default_factory=list)
+    suppressed: list[tuple[Rule, Finding]] = field(default_factory=list)
+    undecided: list[Finding] = field(default_factory=list)
+
+
+def iterations_per_hour(run: RunResult) -> float:
+    return run.iterations / max(run.seconds, 1e-9) * 3600
+
+
+def _as_possible_leak(growth: Growth, run: RunResult) -> Finding:
+    """At its present rate, which is its highest."""
+    return Finding(
+        kind=growth.kind,
+        per_iteration=growth.per_iteration,
+        interval=(0.0, growth.per_iteration),
+        per_hour=growth.per_iteration * iterations_per_hour(run),
+        hourly_interval=(0.0, growth.per_iteration * iterations_per_hour(run)),
+        counted_by=run.counted_by,
+        stage=growth.stage,
+        stack=growth.stack,
+        place=growth.place,
+        sites=growth.sites,
+    )
+
+
+def _summed(parts: Iterable[Finding]) -> list[Finding]:
+    """One function's leak on one line is one, by however many paths it is reached."""
+    leaks: list[Finding] = []
+    for part in parts:
+        for at, leak in enumerate(leaks):
+            if is_same_leak(leak, part, same_code=True):
+                (low, high), (part_low, part_high) = leak.interval, part.interval
+                leaks[at] = replace(
+                    leak,
+                    per_iteration=leak.per_iteration + part.per_iteration,
+                    interval=(low + part_low, high + part_high),
+                    per_hour=leak.per_hour + part.per_hour,
+                    sites=leak.sites + part.sites,
+                )
+                break
+        else:
+            leaks.append(part)
+    return leaks
+
+
+def _parts(findings: Iterable[Finding]) -> list[Finding]:
+    return [part for finding in findings for part in finding.parts or [finding]]
+
+
+def _rule_for(leak: Finding, rules: Sequence[Rule]) -> Rule | None:
+    return next((rule for rule in rules if rule.matches(leak.stack)), None)
+
+
+def _known_leaks(budgets: Budgets, judged: RunResult) -> list[Finding]:
+    """Rates are in bytes asked for, so another allocator's will do where this one has none."""
+    runs = [
+        run
+        for run in budgets.baseline
+        if run.name == judged.name and axis_of(run) == axis_of(judged)
+    ]
+    runs = [run for run in runs if run.allocator == judged.allocator] or runs
+    known: list[Finding] = []
+    for run in runs:
+        parts = [each for each in _parts(run.findings) if not _rule_for(each, budgets.suppressions)]
+        pairing = pair_findings(known, _summed(parts), same_code=True)
+        highest = [max(pair, key=lambda each: each.interval[1]) for pair in pairing.pairs]
+        known = [*highest, *pairing.gone, *pairing.added]
+    return known
+
+
+def _hold_against(known: list[Finding], leaks: Sorted) -> None:
+    pairing = pair_findings(known, _summed(leaks.new))
+    leaks.new = pairing.added
+    for before, now in pairing.pairs:
+        is_worse = now.interval[0] > _WORSE_FACTOR * before.interval[1]
+        (leaks.worse if is_worse else leaks.known).append((before, now))
+    # A run may be too short to be sure of a leak that the baseline was sure of.
+    unsure = pair_findings(pairing.gone, leaks.undecided)
+    leaks.fixed, leaks.undecided = unsure.gone, unsure.added
+    for before, now in unsure.pairs:
+        if now.per_iteration > _WORSE_FACTOR * before.interval[1]:
+            leaks.undecided.append(now)
+        else:
+            leaks.known.append((before, now))
+
+
+def sort_leaks(run: RunResult, budgets: Budgets) -> Sorted:
+    leaks = Sorted()
+    found = _parts(run.findings) if budgets.suppressions or budgets.baseline else run.findings
+    possible = [_as_possible_leak(growth, run) for growth in run.undecided]
+    for candidates, counted in ((found, leaks.new), (possible, leaks.undecided)):
+        for leak in candidates:
+            if rule := _rule_for(leak, budgets.suppressions):
+                leaks.suppressed.append((rule, leak))
+            else:
+                counted.append(leak)
+    if budgets.baseline:
+        _hold_against(_known_leaks(budgets, run), leaks)
+    return leaks

@@ -1,0 +1,1 @@
+"""Private. Finds what grew, and judges the shape of its growth."""

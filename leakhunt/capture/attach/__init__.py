@@ -1,0 +1,1 @@
+"""Private. Reads a process that has no probe in it."""

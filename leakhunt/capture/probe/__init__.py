@@ -1,0 +1,1 @@
+"""Private. Loads the probe into a process, and reads what it writes."""

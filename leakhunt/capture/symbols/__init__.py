@@ -1,0 +1,1 @@
+"""Private. Turns addresses into functions, files and lines."""

@@ -1,0 +1,1 @@
+"""Private. Reads requests from files, and sends them to a server."""

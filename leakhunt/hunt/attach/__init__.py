@@ -1,0 +1,1 @@
+"""Private. Watches a process that is already running."""

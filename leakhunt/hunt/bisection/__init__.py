@@ -1,0 +1,1 @@
+"""Private. Finds the release that brought or fixed a leak."""

@@ -1,0 +1,180 @@
+"""A bisect: the release of a package that brought a leak or a peak, or that fixed it."""
+
+import dataclasses
+import hashlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+import leakhunt
+from leakhunt._errors import ExitStatus, UsageError
+from leakhunt.capture._interpreter import Interpreter, find_interpreter
+from leakhunt.capture.probe._journal import printable
+from leakhunt.hunt._allocators import choose_allocators
+from leakhunt.hunt._interruption import Interruption
+from leakhunt.hunt._options import Listener, SoakOptions
+from leakhunt.hunt._outcome import DEFAULT_RUNS_FOLDER
+from leakhunt.hunt._soak import check_scenario, check_soak_options
+from leakhunt.hunt.bisection._folder import BisectFolder, scenario_digest
+from leakhunt.hunt.bisection._releases import list_releases
+from leakhunt.hunt.bisection._requirements import Requirements, read_requirements
+from leakhunt.hunt.bisection._search import Search
+from leakhunt.hunt.bisection._trials import Bench
+from leakhunt.hunt.loading._inline_metadata import Needs, read_needs
+from leakhunt.hunt.loading._scenario_python import held_versions, suitable_base
+from leakhunt.hunt.loading._scenarios import Located
+from leakhunt.hunt.loading._uv import Uv, without_credentials
+from leakhunt.record._bisection import Bisection
+from leakhunt.record._folder import REPORT, RESULT, replace_file
+from leakhunt.record._recording import FORMAT
+from leakhunt.report._bisection import render_bisection_html
+from leakhunt.report._json import render_json
+
+
+@dataclass(frozen=True, kw_only=True)
+class BisectOptions:
+    soak: SoakOptions  # its `python` is what environments are made from, and `out` the bisect's
+    package: str
+    good: str
+    bad: str
+    requirements: tuple[str, ...] = ()
+    requirement_files: tuple[Path, ...] = ()
+    max_peak_bytes: float | None = None
+
+
+@dataclass(frozen=True)
+class BisectOutcome:
+    folder: Path
+    result: Bisection
+
+
+class _Abort(Interruption):
+    """Between soaks there is nothing to save, so a signal stops the work at once."""
+
+    def _note(self, *_: object) -> None:
+        raise KeyboardInterrupt
+
+
+def _parse_version(flag: str, text: str) -> Version:
+    try:
+        return Version(text)
+    except InvalidVersion:
+        raise UsageError(f"{flag}: {text!r} is not a version. Write it like 4.21.1.") from None
+
+
+def _parse_package(text: str) -> Requirement:
+    try:
+        package = Requirement(text)
+    except InvalidRequirement:
+        package = None
+    if not package or package.specifier or package.url or package.marker:
+        raise UsageError(
+            f"--package: {without_credentials(text)!r} is not a package's name. Give it alone, "
+            "like protobuf, and the versions with --good and --bad."
+        )
+    return package
+
+
+def _fingerprint(
+    options: BisectOptions,
+    scenario: Located | None,
+    others: Requirements,
+    base: Interpreter,
+    uv: Uv,
+) -> str:
+    """Of all that a release's outcome depends on, and no credentials, which may be renewed."""
+    environment = {**os.environ, **options.soak.environment}
+    search_path = [Path(each) for each in environment.get("PYTHONPATH", "").split(":") if each]
+    for line in others.wanted:
+        project = re.sub(r"^(-e|--editable)[=\s]*|\[.*", "", line)
+        search_path += [Path(project), Path(project, "src")] if os.path.isdir(project) else []
+    source = (scenario and scenario.path) or options.soak.scenario
+    facts = (
+        leakhunt.__version__,
+        scenario_digest(source, search_path, options.soak.inputs),
+        dataclasses.replace(options.soak, out=None),
+        (options.package, options.good, options.bad, options.max_peak_bytes),
+        (os.path.realpath(base.executable), base.version),
+        without_credentials(repr((others, uv.sources))),
+    )
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _default_folder(scenario: str, package: str, fingerprint: str) -> Path:
+    name = re.sub(r"[^\w.-]", "_", Path(scenario).name.removesuffix(".py"))
+    return DEFAULT_RUNS_FOLDER / f"{name}-bisect-{package}-{fingerprint[:8]}"
+
+
+def _declared_needs(scenario: Located | None, listener: Listener) -> Needs:
+    try:
+        return read_needs(scenario.path if scenario else None) or Needs()
+    except UsageError as error:
+        listener.on_remark(f"{error} It is left out.")
+        return Needs()
+
+
+def _bisect(options: BisectOptions, listener: Listener, abort: Interruption) -> BisectOutcome:
+    asked = _parse_package(options.package)
+    package = canonicalize_name(asked.name)
+    good, bad = _parse_version("--good", options.good), _parse_version("--bad", options.bad)
+    if good == bad:
+        raise UsageError(f"--good and --bad are both {good}. Give two releases.")
+    check_soak_options(options.soak)
+    scenario = check_scenario(options.soak)
+    if len(choose_allocators(options.soak.allocators, listener.on_remark)) > 1:
+        raise UsageError("A bisect soaks under one allocator. Give --allocator one name.")
+    needs = _declared_needs(scenario, listener)
+    others = needs.under(read_requirements(options.requirements, options.requirement_files))
+    extras = asked.extras | others.take_out(package)
+    base = find_interpreter(options.soak.python)
+    base = base if options.soak.python else suitable_base(base, needs)
+    uv = Uv(base.executable, others.options)
+    listing = list_releases(uv, package, base.version, min(good, bad), max(good, bad))
+    oldest, newest = (str(listing.releases[end].version) for end in (0, -1))
+    result = Bisection(
+        format=FORMAT,
+        status="unconfirmed",
+        exit_status=ExitStatus.DONE,
+        scenario=printable(options.soak.scenario),
+        package=package,
+        good=oldest if good < bad else newest,
+        bad=newest if good < bad else oldest,
+        seeks="regression" if good < bad else "fix",
+        max_peak=options.max_peak_bytes,
+        notes=[listing.caveat] if listing.caveat else [],
+    )
+    named = dataclasses.replace(options, package=f"{package}{sorted(extras)}")
+    fingerprint = _fingerprint(named, scenario, others, base, uv)
+    path = options.soak.out or _default_folder(options.soak.scenario, package, fingerprint)
+    # The versions in an environment that the user points at are those that they saw the fault with.
+    held = held_versions(base)
+    with BisectFolder(path, fingerprint, listener.on_remark) as folder:
+        bench = Bench(
+            package=package,
+            extras=extras,
+            requirements=others,
+            options=options.soak,
+            max_peak_bytes=options.max_peak_bytes,
+            uv=uv,
+            base=base,
+            folder=folder,
+            listener=listener,
+            interruption=abort,
+            usual_versions=held if options.soak.python else {},
+        )
+        Search(bench, listing.releases, result).run()
+        with Interruption():
+            replace_file(path / RESULT, render_json(result).encode())
+            replace_file(path / REPORT, render_bisection_html(result).encode())
+    return BisectOutcome(path, result)
+
+
+def bisect(options: BisectOptions, listener: Listener | None = None) -> BisectOutcome:
+    """Wrong input raises. An end that is not what it was said to be is an outcome."""
+    with _Abort() as abort:
+        return _bisect(options, listener or Listener(), abort)

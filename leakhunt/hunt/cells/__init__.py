@@ -1,0 +1,1 @@
+"""Private. Runs many soaks: in turn, side by side or elsewhere."""

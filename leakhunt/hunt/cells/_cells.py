@@ -1,0 +1,106 @@
+"""Soaks that need nothing from each other, and the crews that run them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from leakhunt._errors import LeakhuntError
+from leakhunt.analysis.gate._budgets import Budgets
+from leakhunt.analysis.gate._stopping import GateStopper
+from leakhunt.capture._interpreter import find_interpreter
+from leakhunt.hunt._allocators import choose_allocators
+from leakhunt.hunt._interruption import Interruption
+from leakhunt.hunt._options import Harness, Listener, SoakOptions
+from leakhunt.hunt._soak import soak
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class PlannedCell:
+    """One scenario under one allocator. It needs nothing from any other cell."""
+
+    name: str
+    folder: str  # inside the plan's
+    options: SoakOptions
+    budgets: Budgets | None  # none where it is soaked, and not gated
+    sent: tuple[Path, ...] = ()  # files that it needs, beyond those that it is seen to name
+
+    @property
+    def allocator(self) -> str:
+        return self.options.allocators[0]
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} under {self.allocator}"
+
+
+class Ending(NamedTuple):
+    """Without an error, the cell's run folder is in its place."""
+
+    cell: PlannedCell
+    error: LeakhuntError | None = None
+    is_contended: bool = False
+    host: str = ""  # a worker's
+
+
+@dataclass(frozen=True)
+class Shift:
+    """What a crew works with."""
+
+    folder: Path
+    listener: Listener
+    interruption: Interruption
+    announce: Callable[[PlannedCell], None]
+
+
+def soak_cell(cell: PlannedCell, out: Path, listener: Listener) -> LeakhuntError | None:
+    budgets = cell.budgets
+    harness = Harness(new_stopper=lambda: GateStopper(budgets)) if budgets else Harness()
+    try:
+        soak(replace(cell.options, out=out), listener, harness)
+    except LeakhuntError as error:
+        return error
+    return None
+
+
+class Crew:
+    """Runs cells. This one runs them in turn, under this process."""
+
+    runs_in_turn = True
+
+    def __init__(self) -> None:
+        self._pythons: set[str | None] = set()
+
+    def allocators_for(self, options: SoakOptions, say: Say) -> list[str]:
+        """Their names. It raises if one of them, or the interpreter, cannot be had."""
+        names = [each.name for each in choose_allocators(options.allocators, say)]
+        if options.python not in self._pythons:
+            find_interpreter(options.python)
+            self._pythons.add(options.python)
+        return names
+
+    def check(self, cells: list[PlannedCell]) -> None:
+        """Raises if one of them could not be run."""
+
+    def run(self, cells: list[PlannedCell], shift: Shift) -> Iterator[Ending]:
+        """After an interruption, those that were not begun have no ending."""
+        for cell in cells:
+            if shift.interruption.count:
+                return
+            shift.announce(cell)
+            yield Ending(cell, soak_cell(cell, shift.folder / cell.folder, shift.listener))
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """How cells are run. It shapes no soak."""
+
+    crew: Crew
+    resumes: bool = False
+    sent: tuple[Path, ...] = ()
+
+    @property
+    def is_plain(self) -> bool:
+        return self.crew.runs_in_turn and not self.resumes

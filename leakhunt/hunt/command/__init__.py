@@ -1,0 +1,1 @@
+"""Private. Soaks any command, and every process that it starts."""

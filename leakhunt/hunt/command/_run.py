@@ -1,0 +1,131 @@
+"""A run: any command, once under each allocator, recorded into one run folder."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from leakhunt._errors import UsageError
+from leakhunt.allocators._catalogue import Allocator
+from leakhunt.analysis._verdict import judge_run
+from leakhunt.capture._interpreter import find_interpreter
+from leakhunt.capture._secrets import REDACTED, Scrubber, secrets_in_command
+from leakhunt.capture.probe._takeover import try_allocator
+from leakhunt.capture.traffic._http_client import Traffic
+from leakhunt.capture.traffic._http_load import shown_url
+from leakhunt.capture.traffic._request_bodies import read_request_bodies
+from leakhunt.hunt._allocators import choose_allocators
+from leakhunt.hunt._interruption import Interruption
+from leakhunt.hunt._options import Listener, RunOptions, check_length
+from leakhunt.hunt._outcome import (
+    Outcome,
+    fresh_folder,
+    new_manifest,
+    repeating_flags,
+    write_reports,
+)
+from leakhunt.hunt.command._tree_supervisor import TreeSupervisor
+from leakhunt.record._folder import RunFolder
+from leakhunt.record._names import process_name
+from leakhunt.record._recording import Run
+
+DEFAULT_CONCURRENCY = 4
+_MOST_CONCURRENCY = 512
+_TOKEN = r"[\w!#$%&'*+.^`|~-]+"
+
+
+def _check_url(url: str) -> None:
+    example = "Write it like http://127.0.0.1:8000/predict."
+    try:
+        parts = urlsplit(url)
+        is_whole = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_whole = False
+    if not is_whole:
+        raise UsageError(f"--url needs a scheme, a host and a valid port. {example}")
+    if parts.username:
+        raise UsageError('--url cannot hold a password. Use --header "Authorization: ...".')
+    if not re.fullmatch(r"[!-~]+", url):
+        raise UsageError("--url has a space or a letter outside ASCII. Percent-encode it.")
+
+
+def plan_traffic(
+    url: str,
+    method: str | None,
+    headers: Sequence[str],
+    inputs: Sequence[Path],
+    concurrency: int | None,
+) -> Traffic:
+    _check_url(url)
+    # A header is not quoted back, since it may be a secret.
+    matches = [re.fullmatch(rf"({_TOKEN}):\s*([ -~]*)", each.strip(), re.ASCII) for each in headers]
+    if not all(matches):
+        raise UsageError('--header takes a name and a value in ASCII, as in "Accept: text/plain".')
+    if method and not re.fullmatch(_TOKEN, method, re.ASCII):
+        raise UsageError(f"--method is {method!r}. Give one such as GET, POST or PUT.")
+    if concurrency is not None and not 1 <= concurrency <= _MOST_CONCURRENCY:
+        raise UsageError(f"--concurrency is {concurrency}. Give 1 to {_MOST_CONCURRENCY}.")
+    return Traffic(
+        url=url,
+        method=(method or ("POST" if inputs else "GET")).upper(),
+        headers={match[1].title(): match[2] for match in matches if match},
+        bodies=[(body.content, body.content_type) for body in read_request_bodies(inputs)],
+        concurrency=concurrency or DEFAULT_CONCURRENCY,
+    )
+
+
+def _check_command(options: RunOptions) -> None:
+    program = options.command[0]
+    if shutil.which(program, path=options.environment.get("PATH")):
+        return
+    if os.path.isfile(program):
+        remedy = "Put its interpreter before it, or make it executable and write ./ before it."
+    elif " " in program:
+        remedy = "Leave the quotes off, or for a shell's syntax use: -- sh -c '...'"
+    else:
+        remedy = "Check its name, or give its path."
+    raise UsageError(f"{program} is not a program that can be run. {remedy}")
+
+
+def _repeating_command(
+    options: RunOptions, allocators: list[Allocator], command: list[str]
+) -> list[str]:
+    words = ["leakhunt", "run", *repeating_flags(options, allocators)]
+    if traffic := options.traffic:
+        words += ["--url", shown_url(traffic.url), "--method", traffic.method]
+        words += ["--concurrency", str(traffic.concurrency)]
+        words += [word for name in traffic.headers for word in ("--header", f"{name}: {REDACTED}")]
+    return [*words, "--", *command]
+
+
+def run(options: RunOptions, listener: Listener | None = None) -> Outcome:
+    """Wrong input raises before anything is written. A command that fails is an outcome."""
+    listener = listener or Listener()
+    check_length(options)
+    _check_command(options)
+    allocators = choose_allocators(options.allocators, listener.on_remark)
+    for allocator in {each.library: each for each in allocators}.values():
+        try_allocator(allocator, find_interpreter(None))
+    scrubber = Scrubber(os.environ, options.environment, secrets_in_command(options.command))
+    command = scrubber.command(options.command)
+    manifest = new_manifest(shlex.join(command), _repeating_command(options, allocators, command))
+    folder = RunFolder(options.out or fresh_folder(process_name(command)), manifest)
+    whole = Run(manifest, [])
+    with Interruption() as interruption:
+        for allocator in allocators:
+            try:
+                whole.recordings += TreeSupervisor(
+                    options, allocator, folder, interruption, listener
+                ).run()
+            except UsageError:
+                if not whole.recordings:
+                    folder.discard()
+                raise
+            if interruption.count:
+                break
+        outcome = Outcome(folder.path, whole, judge_run(whole))
+        write_reports(outcome)
+    return outcome

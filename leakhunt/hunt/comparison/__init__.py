@@ -1,0 +1,1 @@
+"""Private. Compares two scenarios, or two saved runs."""

@@ -1,0 +1,82 @@
+"""A comparison of two scenarios, of one under two settings, or of two saved runs."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from leakhunt._errors import UsageError
+from leakhunt.capture.probe._journal import printable
+from leakhunt.hunt._interruption import Interruption
+from leakhunt.hunt._options import Listener
+from leakhunt.hunt._outcome import fresh_folder
+from leakhunt.hunt.comparison._options import CompareOptions
+from leakhunt.hunt.comparison._runs import compare_runs
+from leakhunt.hunt.comparison._scenarios import ScenarioComparison
+from leakhunt.record._comparison import Comparison
+from leakhunt.record._folder import MANIFEST, REPORT, RESULT, is_run_folder, replace_file
+from leakhunt.report._comparison_html import render_comparison_page
+from leakhunt.report._json import render_json
+
+_LOGS = ("base.log", "new.log")
+
+
+def _is_saved(source: str) -> bool:
+    path = Path(source)
+    return is_run_folder(path.parent if path.name in (MANIFEST, RESULT, REPORT) else path)
+
+
+@contextlib.contextmanager
+def _claimed(folder: Path) -> Iterator[None]:
+    """A scenario that proves to be wrong as written leaves nothing behind."""
+    for name in (MANIFEST, RESULT, REPORT, "soaks", *_LOGS):
+        if (folder / name).exists():
+            raise UsageError(f"{folder} already holds {name}. Choose another --out, or remove it.")
+    created = [each for each in (folder, *folder.parents) if not each.exists()]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / _LOGS[0]).touch()
+        (folder / _LOGS[0]).unlink()
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write in {folder}: {error.strerror}. Choose another --out."
+        ) from error
+    try:
+        yield
+    except UsageError:
+        for name in _LOGS:
+            (folder / name).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # something else has been put there
+            for each in created:
+                each.rmdir()
+        raise
+
+
+def _save(result: Comparison, folder: Path) -> None:
+    result.folder = printable(str(folder))
+    replace_file(folder / RESULT, render_json(result).encode())
+    replace_file(folder / REPORT, render_comparison_page(result).encode())
+
+
+def compare(options: CompareOptions, listener: Listener | None = None) -> Comparison:
+    """Wrong input raises. A workload that fails is a result. Saved runs need no folder."""
+    options.check()
+    sources = [source for source, _ in options.sides().values()]
+    saved = [source for source in sources if _is_saved(source)]
+    if len(saved) == 1:
+        (other,) = set(sources) - set(saved)
+        problem = "is not one" if Path(other).exists() else "does not exist"
+        raise UsageError(
+            f"{saved[0]} is a saved run, and {other} {problem}. Give two runs, or two scenarios."
+        )
+    if saved:
+        result = compare_runs(options)
+        if options.out:
+            with _claimed(options.out):
+                _save(result, options.out)
+        return result
+    comparison = ScenarioComparison(options, listener or Listener())
+    folder = options.out or fresh_folder(f"compare-{Path(sources[1]).name}")
+    with _claimed(folder), Interruption() as interruption:
+        result = comparison.run(folder, interruption)
+        _save(result, folder)
+    return result

@@ -1,0 +1,1 @@
+"""Private. Gates a soak, a command, a saved run or a plan."""

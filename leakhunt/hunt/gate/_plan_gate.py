@@ -1,0 +1,158 @@
+"""Soaks or gates each cell of a plan, and joins their results into one."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from msgspec.structs import replace
+
+from leakhunt._errors import ExitStatus, UsageError
+from leakhunt.analysis.gate._gate import gravest_status, unused_rules
+from leakhunt.capture.probe._journal import printable
+from leakhunt.hunt._options import Listener, SoakOptions
+from leakhunt.hunt._outcome import Outcome
+from leakhunt.hunt._settings import Fields, budgets_for
+from leakhunt.hunt._soak import soak
+from leakhunt.hunt.cells._cells import Arrangement, Crew, PlannedCell
+from leakhunt.hunt.cells._scenario import soak_as_cells
+from leakhunt.hunt.cells._work import claim_folder, exit_status_of, work_through
+from leakhunt.hunt.gate._baseline import read_result
+from leakhunt.hunt.gate._gate import gate, is_saved_run
+from leakhunt.hunt.gate._plan import Plan, find_plan, is_plan, read_plan
+from leakhunt.record._folder import CELLS, REPORT, RESULT, is_run_folder, replace_file
+from leakhunt.record._recording import FORMAT
+from leakhunt.record._result import Cell, Check, Gate, Result, RunResult, Verdict
+from leakhunt.report._gate_text import STATUS_WORDS
+from leakhunt.report._html import render_plan_html
+from leakhunt.report._json import render_json
+
+
+@dataclass(frozen=True)
+class PlanOutcome:
+    folder: Path
+    result: Result
+
+
+@dataclass(frozen=True)
+class _Done:
+    exit_status: int
+    runs: list[RunResult]
+    checks: list[Check]
+    error: str | None = None
+
+
+def _without_a_run(cell: PlannedCell, status: int, message: str) -> _Done:
+    check = Check(
+        allocator=cell.allocator, name="soak", outcome="error", message=printable(message)
+    )
+    return _Done(int(status), [], [check], check.message)
+
+
+def _gate_of(plan: Plan, cells: list[Cell], checks: list[Check], runs: list[RunResult]) -> Gate:
+    # A rule that one cell has no use for may be there for another.
+    checks = [check for check in checks if check.name != "unused-suppression"]
+    if all(cell.runs for cell in cells):
+        rules = [rule for cell in plan.cells if cell.budgets for rule in cell.budgets.suppressions]
+        checks += unused_rules(rules, checks, runs)
+    status = gravest_status(cell.exit_status for cell in cells)
+    return Gate(passed=status == ExitStatus.DONE, exit_status=int(status), checks=checks)
+
+
+def _joined(plan: Plan, done: dict[str, _Done]) -> Result:
+    runs: list[RunResult] = []
+    cells, checks = [], []
+    for cell in plan.cells:
+        part = done.get(cell.folder) or _without_a_run(
+            cell, ExitStatus.INTERRUPTED, "The plan did not get this far."
+        )
+        cells.append(
+            Cell(
+                name=cell.name,
+                scenario=printable(cell.options.scenario),
+                allocator=cell.allocator,
+                exit_status=part.exit_status,
+                folder=cell.folder if part.runs else None,
+                runs=list(range(len(runs), len(runs) + len(part.runs))),
+                error=part.error,
+            )
+        )
+        runs += part.runs
+        checks += [replace(check, scenario=cell.name) for check in part.checks]
+    verdicts: list[Verdict] = [run.verdict for run in runs]
+    verdicts += ["inconclusive" for cell in cells if not cell.runs]
+    return Result(
+        format=FORMAT,
+        verdict=min(verdicts, key=get_args(Verdict).index),
+        scenario=printable(str(plan.path)),
+        runs=runs,
+        gate=_gate_of(plan, cells, checks, runs) if plan.cells[0].budgets else None,
+        cells=cells,
+    )
+
+
+def _save(folder: Path, result: Result) -> PlanOutcome:
+    replace_file(folder / RESULT, render_json(result).encode())
+    replace_file(folder / REPORT, render_plan_html(result).encode())
+    return PlanOutcome(folder, result)
+
+
+def _run_plan(
+    plan: Plan, out: Path | None, arrangement: Arrangement, listener: Listener
+) -> PlanOutcome:
+    """The result is saved after each cell, so a job that is killed leaves what it had done."""
+    folder = claim_folder(out, plan.path.stem, arrangement.resumes)
+    done: dict[str, _Done] = {}
+    outcome = _save(folder, _joined(plan, done))
+    for cell, fate in work_through(plan.cells, folder, arrangement, listener):
+        if isinstance(fate, Outcome):
+            checks = fate.result.gate.checks if fate.result.gate else []
+            done[cell.folder] = _Done(exit_status_of(fate), fate.result.runs, checks)
+        else:
+            done[cell.folder] = _without_a_run(cell, exit_status_of(fate), str(fate))
+        outcome = _save(folder, _joined(plan, done))
+    return outcome
+
+
+def open_plan(path: Path) -> PlanOutcome | None:
+    """A plan's folder or its result, as it was judged. None for anything else."""
+    folder = path if path.is_dir() else path.parent
+    if not (path.exists() and (folder / CELLS).is_dir()) or is_run_folder(folder):
+        return None
+    result = read_result(folder)
+    if not result.cells or not all(
+        cell.exit_status in STATUS_WORDS
+        and all(at in range(len(result.runs)) for at in cell.runs)
+        and (cell.folder is None or cell.folder.startswith(f"{CELLS}/"))
+        for cell in result.cells
+    ):
+        raise UsageError(f"{folder / RESULT} is damaged. Run the plan again with --resume.")
+    return PlanOutcome(folder, result)
+
+
+def hunt_target(
+    target: str | None,
+    soak_fields: Fields,
+    budget_fields: Fields | None,
+    listener: Listener,
+    arrangement: Arrangement | None = None,
+) -> Outcome | PlanOutcome:
+    """A scenario, a saved run or a plan; with none, the plan in pyproject.toml.
+
+    With None for `budget_fields`, it is soaked and not gated.
+    """
+    arrangement = arrangement or Arrangement(Crew())
+    if target is None or is_plan(target):
+        flags = {name: value for name, value in soak_fields.items() if name != "out"}
+        path = Path(target) if target else find_plan()
+        plan = read_plan(path, flags, budget_fields, listener.on_remark, arrangement)
+        return _run_plan(plan, soak_fields.get("out"), arrangement, listener)
+    options = SoakOptions(scenario=target, **soak_fields)
+    budgets = None if budget_fields is None else budgets_for(budget_fields, target)
+    if arrangement.is_plain:
+        return gate(options, budgets, listener) if budgets else soak(options, listener)
+    if is_saved_run(target):
+        raise UsageError(
+            f"{target} is a saved run, so there is nothing to run. To go on with it, give its "
+            f"scenario, with --resume --out {target}."
+        )
+    return soak_as_cells(options, budgets, arrangement, listener)

@@ -1,0 +1,1 @@
+"""Private. What a newcomer runs first: the demo, the doctor and `init`."""

@@ -1,0 +1,1 @@
+"""Private. A run in the formats of other tools."""
