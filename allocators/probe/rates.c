@@ -6,6 +6,8 @@
 // busy thinly. A leak of one block in hundreds of iterations is thereby caught every time, even
 // in a class that the runtime churns. Classes that rise, and callers whose samples survive, have
 // larger budgets of their own. A sample's weight is the product of its two periods.
+#include <stdlib.h>
+
 #include "probe.h"
 
 enum tier { QUIET, RISING, SURVIVING, TIERS };
@@ -83,10 +85,15 @@ static void set_class_period(unsigned size_class, int64_t period) {
 void start_rates(void) {
   caller_rates = reserve_table(CALLERS * sizeof *caller_rates);
   callers = reserve_table(CALLERS * sizeof *callers);
+  // Our own stress tests take stacks everywhere and at all times, whatever that costs.
+  const char *forced = getenv("_LEAKHUNT_STACK_EVERY");
+  uint32_t forced_weight = forced ? (uint32_t)strtoul(forced, NULL, 10) : 0;
   for (unsigned size_class = 0; size_class < SAMPLED_CLASSES; size_class++) {
     size_t bytes = least_bytes(size_class);
     classes[size_class].most_weight =
         bytes >= ALWAYS_SAMPLED_BYTES ? 1 : (uint32_t)(MOST_BYTES_PER_SAMPLE / bytes);
+    if (forced_weight && classes[size_class].most_weight > forced_weight)
+      classes[size_class].most_weight = forced_weight;
     class_rates[size_class].quota = UINT32_MAX;
     set_class_period(size_class, INT64_MAX);
   }
