@@ -254,3 +254,22 @@ class TestStopping:
                 if stopper.reason_to_stop(run, 10):
                     break
             assert run.verdict in ("clean", "bounded")
+
+
+@pytest.mark.parametrize(
+    ("counted_by", "iterations", "verdict"),
+    [("marks", 12_000, "leak"), ("clock", 12_000, "inconclusive"), ("clock", 70_000, "leak")],
+)
+def test_growth_scattered_over_many_lines_needs_repetition_or_a_minute(
+    counted_by, iterations, verdict
+):
+    firsts = np.sort(np.random.default_rng(0).choice(iterations, 600, replace=False))
+    sites = [Blocks(each, size=4000) for each in np.split(firsts, 200)]
+    assert judge(record(iterations, *sites, counted_by=counted_by)).verdict == verdict
+
+
+def test_by_the_clock_one_line_is_a_leak_unless_its_rate_may_be_none():
+    assert judge(record(N, leak(N, every=100), counted_by="clock")).verdict == "leak"
+    born = np.arange(0, N, 100)
+    one_large = Blocks(born, size=np.where(born == 9000, 10**6, 64))
+    assert judge(record(N, one_large, counted_by="clock")).verdict == "inconclusive"

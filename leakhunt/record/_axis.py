@@ -46,5 +46,10 @@ class Axis:
         )
 
 
+def counts_for_itself(counted_by: CountedBy | None) -> bool:
+    """Whether an iteration is a piece of this process's own work."""
+    return counted_by in ("loop", "marks", "own-requests")
+
+
 def axis_of(counted: _Counted) -> Axis:
     return Axis(counted.counted_by == "clock")

@@ -4,6 +4,7 @@ import statistics
 from typing import get_args
 
 from leakhunt.analysis._outputs import ONLY_ERRORS, withhold_clearance
+from leakhunt.record._axis import counts_for_itself
 from leakhunt.record._launch import Launch
 from leakhunt.record._recording import Recording
 from leakhunt.record._result import CommandResult, RunResult, Verdict
@@ -39,7 +40,7 @@ def allocations_of(recording: Recording) -> int:
 def is_idle(recordings: list[Recording]) -> bool:
     """Whether none of them did enough, after its start-up, for a leak to have shown."""
     return not any(
-        each.counted_by in ("marks", "own-requests")
+        counts_for_itself(each.counted_by)
         or allocations_of(each) >= _LEAST_ALLOCATIONS
         or sum(each.history.cpu_seconds[-1:]) > _LEAST_CPU_SHARE * sum(each.history.seconds[-1:])
         for each in recordings
@@ -82,7 +83,7 @@ def describe_command(launch: Launch, recordings: list[Recording]) -> CommandResu
 def gravity(run: RunResult) -> tuple[int, float, bool, int]:
     """The least is the gravest. Of processes that are alike in that, the one that does the work."""
     rising = sum(lead.per_hour for lead in run.watched.leads) if run.watched else 0
-    is_bystander = run.counted_by in ("clock", "all-requests")
+    is_bystander = not counts_for_itself(run.counted_by)
     return get_args(Verdict).index(run.verdict), -rising, is_bystander, -run.rss if run.name else 0
 
 

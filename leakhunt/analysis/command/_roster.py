@@ -9,6 +9,7 @@ from leakhunt.analysis._stopping import LEAST_ITERATIONS, LEAST_SECONDS
 from leakhunt.analysis._verdict import least_iterations
 from leakhunt.analysis.command._commands import allocations_of
 from leakhunt.analysis.command._overlay import length_of, overlay
+from leakhunt.record._axis import counts_for_itself
 from leakhunt.record._recording import Recording
 
 # More workers than this add little evidence, and take time to lay over each other.
@@ -41,12 +42,8 @@ class Family:
         return length > _ELDER_FACTOR * statistics.median(map(length_of, self.retired))
 
 
-def _counts_for_itself(recording: Recording) -> bool:
-    return recording.counted_by in ("marks", "own-requests")
-
-
 def _stands_alone(recording: Recording, longest: int, run_seconds: float) -> bool:
-    if not _counts_for_itself(recording):
+    if not counts_for_itself(recording.counted_by):
         return recording.age_seconds >= min(LEAST_SECONDS, run_seconds / 2)
     enough = min(LEAST_ITERATIONS, _LEAST_SHARE_OF_SIBLING * longest)
     return length_of(recording) >= max(enough, least_iterations(recording))
@@ -92,7 +89,7 @@ def choose_recordings(
     merged, others = _together(family, [*family.retired, *living], run_seconds)
     longest = max(map(length_of, others), default=0)
     alone = [each for each in others if _stands_alone(each, longest, run_seconds)]
-    if not merged and not alone and any(map(_counts_for_itself, others)):
+    if not merged and not alone and any(counts_for_itself(each.counted_by) for each in others):
         # They do the work, so an idle master must not be left to pass the run alone.
         alone = [max(others, key=length_of)]
     brief = [each for each in others if not any(each is judged for judged in alone)]

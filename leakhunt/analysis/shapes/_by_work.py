@@ -11,6 +11,7 @@ import numpy as np
 from leakhunt.analysis.shapes._by_age import judge_by_age
 from leakhunt.analysis.shapes._series import Series, floats
 from leakhunt.analysis.shapes._trend import Shape, Trend, batch_edges, margin_of_mean
+from leakhunt.record._axis import counts_for_itself
 from leakhunt.record._recording import Recording
 
 # Allocations measure work only if the suspect's own are a small part of them.
@@ -20,7 +21,7 @@ _LEAST_ALLOCATIONS_PER_SURVIVOR = 20
 def judge_by_work(recording: Recording, series: Series, start: float, end: float) -> Trend | None:
     """The trend, if it is a steady one by that measure."""
     history = recording.history
-    if recording.counted_by not in ("clock", "all-requests") or not history.allocations:
+    if counts_for_itself(recording.counted_by) or not history.allocations:
         return None
     at, work = floats(history.iteration), floats(history.allocations) - history.allocations[0]
     if work[-1] < _LEAST_ALLOCATIONS_PER_SURVIVOR * series.weight[series.born >= 0].sum():

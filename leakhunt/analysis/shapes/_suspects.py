@@ -9,6 +9,7 @@ import numpy as np
 from leakhunt.analysis.runtimes._jvm import is_jvm, is_jvms_own
 from leakhunt.analysis.shapes._by_age import CONVINCING_EVENTS
 from leakhunt.analysis.shapes._by_level import lasting
+from leakhunt.analysis.shapes._by_repetition import check_by_repetition
 from leakhunt.analysis.shapes._series import Series, class_total, exact_total, floats, route_of
 from leakhunt.analysis.shapes._suspect import Judge, Suspect
 from leakhunt.analysis.shapes._trend import START_UP_SHARE, Shape, Trend
@@ -199,4 +200,4 @@ def find_suspects(recording: Recording) -> list[Suspect]:
         is_heap = kind in ("native", "python")
         is_quiet = not any(each.trend.shape == Shape.GROWING for each in (*known, *unseen))
         found += [*unseen, *(_by_total(judge, kind) if is_heap and is_quiet else ())]
-    return found
+    return [check_by_repetition(recording, each) for each in found]
