@@ -107,3 +107,9 @@ def test_a_known_leak_does_not_cover_its_new_neighbour():
     neighbour, moved = leak("lib.run(b)"), leak("lib.run(a)", line=11)
     pairing = pair_findings([known, fixed], [neighbour, moved])
     assert (pairing.pairs, pairing.gone, pairing.added) == ([(known, moved)], [fixed], [neighbour])
+
+
+def test_native_memory_is_the_same_leak_whether_or_not_its_python_owner_was_found():
+    assert is_same_leak(leak(), leak(kind="python"))
+    assert not is_same_leak(leak(), leak(kind="python", native=()))
+    assert not is_same_leak(leak(), leak(kind="mmap"))

@@ -18,7 +18,7 @@ _LEAST_OWNED_BLOCKS = 10
 # Objects that only native code holds, at this share of a Python leak's rate, are its side effect.
 _CRUMB_SHARE = 0.002
 # A thread or an open file comes with some dozens of objects, and some kilobytes.
-_MOST_TRAPPINGS_BYTES = 16384
+MOST_TRAPPINGS_BYTES = 16384
 _MOST_COMPANION_OBJECTS = 20
 # A table takes its last step up to a doubling after the cache that it indexes has filled.
 _TABLE_LAG_FACTOR = 2.5
@@ -162,7 +162,7 @@ class _Grouping:
         is_thinned = any(max(site.survivors.weight, default=1) > 1 for site in resource.sites)
         together = is_thinned or len(births & resource_births) > _MOST * len(births)
         per_resource_bytes = suspect.trend.rate / resource.trend.rate
-        return together and (suspect.kind == "python" or per_resource_bytes < _MOST_TRAPPINGS_BYTES)
+        return together and (suspect.kind == "python" or per_resource_bytes < MOST_TRAPPINGS_BYTES)
 
     def _belongs_to_python(self, suspect: Suspect, cause: Cause) -> bool:
         holder, route = holder_of(suspect), self._route(suspect)

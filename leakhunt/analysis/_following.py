@@ -11,7 +11,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from leakhunt.analysis._identity import is_same_leak, is_same_origin, native_origin
+from leakhunt.analysis._identity import is_named, is_same_leak, is_same_origin, native_origin
 from leakhunt.analysis.shapes._series import place_in, stack_of
 from leakhunt.record._names import short_function
 from leakhunt.record._recording import Frame, Recording, Site
@@ -108,10 +108,6 @@ def _are_rates_alike(one: Finding, other: Finding, factor: float) -> bool:
     return high <= factor * low
 
 
-def _is_nameless(frame: Frame) -> bool:
-    return frame.function.startswith(f"{frame.library}+")
-
-
 def _last_python(finding: Finding) -> list[Frame]:
     return [frame for frame in finding.stack if frame.library is None][-1:]
 
@@ -123,7 +119,7 @@ def _has_same_names(one: Finding, other: Finding) -> bool:
     origins = native_origin(one.stack)[:1] + native_origin(other.stack)[:1]
     if len(origins) == 2 and not is_same_origin(one.stack, other.stack):
         return False
-    if any(map(_is_nameless, origins)) and not _are_rates_alike(one, other, _NAMELESS_RATE_FACTOR):
+    if not all(map(is_named, origins)) and not _are_rates_alike(one, other, _NAMELESS_RATE_FACTOR):
         return False
     return len({frame.function for frame in _last_python(one) + _last_python(other)}) <= 1
 
@@ -134,7 +130,7 @@ def _may_be_renamed(finding: Finding, other: Finding, other_release: Soaked) -> 
     return not any(
         other_release.defines(frame)
         for frame in _last_python(finding) + native_origin(finding.stack)[:1]
-        if short_function(frame) not in other_path and not _is_nameless(frame)
+        if short_function(frame) not in other_path and is_named(frame)
     )
 
 

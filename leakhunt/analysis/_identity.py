@@ -32,7 +32,7 @@ def library_stem(name: str) -> str:
     return _LIBRARY_SUFFIX.sub("", short_library(name))
 
 
-def _is_named(frame: Frame) -> bool:
+def is_named(frame: Frame) -> bool:
     return not frame.function.startswith(f"{frame.library}+")
 
 
@@ -63,12 +63,12 @@ def is_same_origin(old: Sequence[Frame], new: Sequence[Frame]) -> bool:
     if not one or not other:
         return not one and not other
     names, other_names = (
-        [_plain_name(frame) for frame in frames if _is_named(frame)] for frames in (one, other)
+        [_plain_name(frame) for frame in frames if is_named(frame)] for frames in (one, other)
     )
-    if not (_is_named(one[0]) and _is_named(other[0])):
+    if not (is_named(one[0]) and is_named(other[0])):
         # With no symbol, the library must do, and the exported function that led into it.
         is_same_library = library_stem(one[0].library or "") == library_stem(other[0].library or "")
-        are_both_stripped = not _is_named(one[0]) and not _is_named(other[0])
+        are_both_stripped = not is_named(one[0]) and not is_named(other[0])
         are_apart = names and other_names and set(names).isdisjoint(other_names)
         return is_same_library and not (are_both_stripped and are_apart)
     if names[0] != other_names[0]:
@@ -134,6 +134,10 @@ def _python_functions(finding: Finding) -> list[str]:
 
 
 def _is_same_cause(old: Finding, new: Finding) -> bool:
+    if old.kind != new.kind:
+        # Native memory is Python's doing only in a run that could see which objects own it.
+        is_heap = {old.kind, new.kind} == {"native", "python"}
+        return is_heap and bool(native_origin(old.stack)) and is_same_origin(old.stack, new.stack)
     if old.kind != "python":
         return is_same_origin(old.stack, new.stack)
     # Which of a structure's blocks leads is chance, so its types speak, and not its native frames.
@@ -142,7 +146,7 @@ def _is_same_cause(old: Finding, new: Finding) -> bool:
 
 def _likeness(old: Finding, new: Finding, same_code: bool) -> tuple[float, ...] | None:
     """None for different leaks. Otherwise, greater is more alike."""
-    if old.kind != new.kind or not _is_same_cause(old, new):
+    if not _is_same_cause(old, new):
         return None
     if old.place and new.place:
         place = _place_likeness(old.place, new.place, same_code)

@@ -4,7 +4,15 @@ from collections import defaultdict
 from collections.abc import Hashable
 from itertools import permutations
 
-from leakhunt.analysis._causes import Cause, holder_of, is_part_of, lead_site, rate_of
+from leakhunt.analysis._causes import (
+    MOST_TRAPPINGS_BYTES,
+    Cause,
+    holder_of,
+    is_misplaced,
+    is_part_of,
+    lead_site,
+    rate_of,
+)
 from leakhunt.analysis.shapes._series import stack_of
 from leakhunt.analysis.shapes._suspect import Suspect
 from leakhunt.record._recording import Recording
@@ -13,7 +21,7 @@ from leakhunt.record._recording import Recording
 _LEAST_BLOCKS = 80
 _LEAST_SHARE = 0.05
 # A module and one of its variables. The longer chains of one structure differ.
-_HOLDER_LINKS = 2
+HOLDER_LINKS = 2
 # Beyond this it is a structure's many pieces, and asking which hangs from which is slow.
 _MOST_PARTS = 32
 
@@ -22,13 +30,33 @@ def _origin(recording: Recording, cause: Cause, member: Suspect) -> Hashable:
     """None where it cannot be told."""
     if not member.sites:
         return None
-    if cause.kind == "python":
-        return holder_of(member)[:_HOLDER_LINKS] or None
-    return frozenset(frame.function for frame in stack_of(recording, lead_site(member)))
+    stack = stack_of(recording, lead_site(member))
+    if cause.kind != "python":
+        return frozenset(frame.function for frame in stack)
+    holder = holder_of(member)[:HOLDER_LINKS]
+    if not (member.trend.in_steps or is_misplaced(member)):
+        return holder, frozenset(frame.function for frame in stack if frame.library is None)
+    # A container's own table, and recycled blocks, go with the most of what it holds.
+    held = [
+        each
+        for each in cause.members
+        if holder_of(each)[:HOLDER_LINKS] == holder
+        and not (each.trend.in_steps or is_misplaced(each))
+    ]
+    if holder and held:
+        return _origin(recording, cause, max(held, key=rate_of))
+    return holder or None
+
+
+def _beyond_trappings(cause: Cause) -> list[Cause]:
+    """Objects that leak in step with descriptors or threads, and are too large to be theirs."""
+    most_rate = MOST_TRAPPINGS_BYTES * sum(map(rate_of, cause.members))
+    large = [each for each in cause.absorbed if each.kind == "python" and rate_of(each) > most_rate]
+    return [Cause("python", large)] if large and cause.kind in ("fd", "thread") else []
 
 
 def split_cause(recording: Recording, cause: Cause) -> list[Cause]:
-    """Their members are the cause's, each once. Empty if it is one fault."""
+    """Each of the cause's members is in one of them. Empty if it is one fault."""
     least_rate = _LEAST_SHARE * sum(map(rate_of, cause.members))
     least_blocks_per_iteration = _LEAST_BLOCKS / recording.history.iteration[-1]
     groups: dict[Hashable, list[Suspect]] = defaultdict(list)
@@ -49,7 +77,7 @@ def split_cause(recording: Recording, cause: Cause) -> list[Cause]:
         part, whole = pair
         parts.remove(part)
         whole.members += part.members
-    if len(parts) < 2:
-        return []
+    parts = parts or [Cause(cause.kind)]
     parts[0].members += crumbs
-    return parts
+    parts += _beyond_trappings(cause)
+    return parts if len(parts) > 1 else []

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from leakhunt.analysis._identity import is_same_leak, pair_findings
+from leakhunt.analysis._parts import HOLDER_LINKS
 from leakhunt.analysis.gate._budgets import Budgets
 from leakhunt.analysis.gate._suppressions import Rule
 from leakhunt.record._axis import axis_of
@@ -46,18 +47,26 @@ def _as_possible_leak(growth: Growth, run: RunResult) -> Finding:
     )
 
 
+def _added(*intervals: tuple[float, float] | None) -> tuple[float, float]:
+    known = list(filter(None, intervals))
+    return sum(low for low, _ in known), sum(high for _, high in known)
+
+
 def _summed(parts: Iterable[Finding]) -> list[Finding]:
-    """One function's leak on one line is one, by however many paths it is reached."""
+    """One function's leak on one line is one, by however many paths. So is one container's."""
     leaks: list[Finding] = []
     for part in parts:
+        holder = part.holder[:HOLDER_LINKS] if part.kind == "python" else []
         for at, leak in enumerate(leaks):
-            if is_same_leak(leak, part, same_code=True):
-                (low, high), (part_low, part_high) = leak.interval, part.interval
+            shares_holder = leak.kind == "python" and holder == leak.holder[:HOLDER_LINKS] != []
+            if shares_holder or is_same_leak(leak, part, same_code=True):
                 leaks[at] = replace(
                     leak,
                     per_iteration=leak.per_iteration + part.per_iteration,
-                    interval=(low + part_low, high + part_high),
+                    interval=_added(leak.interval, part.interval),
                     per_hour=leak.per_hour + part.per_hour,
+                    hourly_interval=_added(leak.hourly_interval, part.hourly_interval),
+                    types=part.types | leak.types,
                     sites=leak.sites + part.sites,
                 )
                 break
