@@ -12,9 +12,13 @@ from leakhunt.record._recording import Recording
 REDACTED = "[redacted]"
 
 _SECRET_NAME = re.compile(
-    r"TOKEN(?!IZ)|SECRET|PASSW|PASSPHRASE|CREDENTIAL|KEY|AUTH|COOKIE|DSN", re.I
+    r"TOKEN(?!IZ)|SECRET|PASSW|PASSPHRASE|(?<![A-Z])PASS$|CREDENTIAL|KEY|AUTH|COOKIE|DSN", re.I
 )
-_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@")
+# A user's name with no password after it is most often a token.
+_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@|://([^/\s:@]{16,})@")
+# In a URL's query, or a database's connection string.
+_INNER_SETTING = re.compile(r"[?&;=]\s*([\w.-]+)=([^&;\s'\"]+)")
+_HEADER = re.compile(r"""(?:^|['"=])([\w-]+): *(?:(?:Bearer|Basic) +)?([^'"/][^'"]*)""", re.I)
 # A word of a command may itself be a shell's script.
 _SHELL_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
 _TUNING_NAME = re.compile(r"(_RJEM_|MI|TC|PYTHON)?MALLOC|GLIBC_TUNABLES|ARROW_DEFAULT_MEMORY_POOL")
@@ -32,10 +36,25 @@ def may_be_stored(name: str, value: str) -> bool:
     return not _SECRET_NAME.search(name) and bool(_SWITCH.fullmatch(value) or os.path.exists(value))
 
 
+def _secrets_inside(text: str) -> set[str]:
+    found = {"".join(groups) for groups in _URL_PASSWORD.findall(text)}
+    return found | {
+        value
+        for name, value in _INNER_SETTING.findall(text)
+        if _SECRET_NAME.search(name) or name.lower() in ("pwd", "sig", "signature")
+    }
+
+
 def secrets_in_command(words: Sequence[str]) -> set[str]:
-    """Passwords in URLs, and the values of flags and variables that are named like secrets."""
+    """Passwords in URLs, and the values of flags, variables and headers with a secret's name."""
     words = [*words, *(part.strip("'\";") for word in words for part in _SHELL_WORD.findall(word))]
-    found = {password for word in words for password in _URL_PASSWORD.findall(word)}
+    found = {secret for word in words for secret in _secrets_inside(word)}
+    for before, word in zip(["", *words], words, strict=False):
+        # Elsewhere, `auth:app` is more likely a module and its attribute.
+        if before == "-H" or "header" in f"{before} {word.partition(':')[0]}".lower():
+            found.update(
+                value for name, value in _HEADER.findall(word) if _SECRET_NAME.search(name)
+            )
     for word, following in zip(words, [*words[1:], ""], strict=False):
         name, sign, value = word.partition("=")
         if re.fullmatch(r"[\w.-]+", name) and _SECRET_NAME.search(name):
@@ -83,7 +102,7 @@ class Scrubber:
         secrets = {value for name, value in given.items() if not may_be_stored(name, value)}
         secrets.update(known)
         for name, value in (*inherited.items(), *given.items()):
-            secrets.update(_URL_PASSWORD.findall(value))
+            secrets.update(_secrets_inside(value))
             if _SECRET_NAME.search(name) and not os.path.exists(value):
                 secrets.update([value, *value.splitlines()])
         longest_first = sorted(secrets, key=len, reverse=True)
