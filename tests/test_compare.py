@@ -314,6 +314,24 @@ def copy_stored_run(folder, repeats=3, **machine):
     return str(folder)
 
 
+def test_a_filling_cache_on_both_sides_does_not_hide_a_new_leak(write_scenario, tmp_path):
+    source = """
+        import time
+        CACHE = {}
+        def step(state, i):
+            CACHE[i %% 3000] = bytes(10_000)
+            time.sleep(0.0005)
+            %s
+    """
+    base = write_scenario(source % "", "base.py")
+    new = write_scenario(source % "faults.allocate(1000, 0)", "new.py")
+    options = CompareOptions(
+        base=str(base), new=str(new), pairs=3, margin=0.5, out=tmp_path / "out"
+    )
+    (leak,) = (each for each in compare(options).metrics if each.name == "leak")
+    assert (leak.outcome, leak.base, leak.new) == ("worse", 0, pytest.approx(1000, rel=0.1))
+
+
 def test_repeats_of_saved_runs_are_judged_unless_the_machines_differ(tmp_path):
     base = copy_stored_run(tmp_path / "<script>")
     same = compare(CompareOptions(base=base, new=base))

@@ -94,6 +94,16 @@ def _open(name: str, source: str, settings: Settings) -> _Saved:
     return _Saved(side, outcome.run.manifest, [run for _, run in chosen])
 
 
+def _why_timings_differ(base: _Saved, new: _Saved) -> str | None:
+    """For a reason that has nothing to do with the code."""
+    machines = base.manifest.machine, new.manifest.machine
+    if any(machines[0].get(key) != machines[1].get(key) for key in ("processor", "cores")):
+        return "The runs are from different machines. Soak both on one."
+    if any(run.contended for run in (*base.runs, *new.runs)):
+        return "A run was timed beside other soaks. Soak it again with --jobs 1."
+    return None
+
+
 def compare_runs(options: CompareOptions) -> Comparison:
     _refuse_unused(options)
     base, new = (_open(name, *each) for name, each in options.sides().items())
@@ -108,12 +118,11 @@ def compare_runs(options: CompareOptions) -> Comparison:
         f"BASE's at {base.manifest.started_at} and NEW's at {new.manifest.started_at}. "
         "For a finer answer, compare the scenarios."
     ]
-    machines = base.manifest.machine, new.manifest.machine
-    if any(machines[0].get(key) != machines[1].get(key) for key in ("processor", "cores")):
+    if remedy := _why_timings_differ(base, new):
         for metric in filter(is_timing, metrics):
             if metric.outcome != "unmatched":
                 metric.outcome, metric.interval, metric.may_be_worse = "noisy", None, True
-                metric.remedy = "The runs are from different machines. Soak both on one."
+                metric.remedy = remedy
     lengths = [max(run.iterations for run in each.runs) for each in (base, new)]
     if max(lengths) > _UNLIKE_LENGTHS * min(lengths):
         notes.append(

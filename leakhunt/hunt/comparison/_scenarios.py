@@ -236,7 +236,11 @@ class ScenarioComparison:
         iterations = self._screening_iterations(trials, timing)
         say(f"Soaking each side for {iterations:,} iterations, for its leak rate.")
         self._soak_both(iterations, folder / "soaks", interruption)
-        if not options.iterations and any(each.outcome != "same" for each in self._leak_metrics()):
+        # In so short a soak a cache that is filling looks like a leak, and could hide a new one.
+        is_open = any(run.findings or run.undecided for run in self._soaks) or any(
+            each.outcome != "same" for each in self._leak_metrics()
+        )
+        if is_open and not options.iterations:
             say("The leak rates may differ: soaking each side until it can be decided.")
             self._soak_both(None, folder / "soaks" / "longer", interruption)
 
