@@ -145,7 +145,7 @@ def test_a_scenarios_digest_covers_what_it_imports_and_no_more(tmp_path):
     for name, source in sources.items():
         (tmp_path / name).write_text(source)
     for name, source in sources.items():
-        before = scenario_digest(str(tmp_path / "scenario.py"), [])
+        before = scenario_digest(str(tmp_path / "scenario.py"), {})
         (tmp_path / name).write_text(f"{source}\nx = 1")
-        is_same = scenario_digest(str(tmp_path / "scenario.py"), []) == before
+        is_same = scenario_digest(str(tmp_path / "scenario.py"), {}) == before
         assert is_same == (name == "unrelated.py")

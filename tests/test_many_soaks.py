@@ -23,7 +23,11 @@ from leakhunt.record._recording import Run
 PROJECT = {
     "app/s.py": "import helper, json\nfrom pkg import x\nHERE / 'data' / 'a.txt'\n{'logs': 1}",
     "app/helper.py": "import deeper\nload('model')",
-    "app/deeper.py": "",
+    "app/deeper.py": "from loose import model\ntype Later[T] = (a later syntax)",
+    "app/loose.py": "import plain.model, on_the_path",
+    "app/plain/model.py": "from . import beside",
+    "app/plain/beside.py": "",
+    "src/on_the_path.py": "",
     "app/pkg/__init__.py": "",
     "app/pkg/table.csv": "",
     "app/data/a.txt": "",
@@ -37,6 +41,7 @@ BYSTANDERS = ("app/other.py", "app/data/b.txt", "app/logs/1.txt", "model/.git/HE
 @pytest.fixture
 def cell(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", "src")
     for name, text in (PROJECT | dict.fromkeys(BYSTANDERS, "")).items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
@@ -141,3 +146,11 @@ def test_wrong_options(cli, arguments, words):
     done = cli("soak", "s.py", *arguments)
     assert done.returncode == 2
     assert words in done.stderr
+
+
+def test_a_cell_that_could_not_start_keeps_its_exit_status(cli, write_scenario, fault_library):
+    scenario = write_scenario("def step(state, i): ...")
+    allocators = ("--allocator", "system", "--allocator", fault_library)
+    done = cli("gate", scenario, *allocators, "--iterations", 500, "--resume", "--out", "out")
+    assert done.returncode == 2
+    assert "did not take over" in done.stdout

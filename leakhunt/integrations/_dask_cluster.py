@@ -171,7 +171,12 @@ class Cluster(Crew):
                 reply = pickle.loads(future.result(timeout=self._patience_seconds))
         future.cancel()
         if reply and (reply.files or reply.error):
-            _unpack(reply, shift.folder / cell.folder)
+            try:
+                _unpack(reply, shift.folder / cell.folder)
+            except OSError as error:
+                problem = f"Cannot store its run in {shift.folder}: {error.strerror}."
+                yield Ending(cell, LeakhuntError(f"{problem} Mend that, and use --resume."))
+                return
             is_contended = self._is_side_by_side and reply.worker in self._workers.sharing_a_host
             yield Ending(cell, reply.error, is_contended, reply.host)
         elif self._sendings[cell.folder] >= _MOST_SENDINGS:

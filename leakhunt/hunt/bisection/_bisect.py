@@ -88,15 +88,12 @@ def _fingerprint(
     uv: Uv,
 ) -> str:
     """Of all that a release's outcome depends on, and no credentials, which may be renewed."""
-    environment = {**os.environ, **options.soak.environment}
-    search_path = [Path(each) for each in environment.get("PYTHONPATH", "").split(":") if each]
-    for line in others.wanted:
-        project = re.sub(r"^(-e|--editable)[=\s]*|\[.*", "", line)
-        search_path += [Path(project), Path(project, "src")] if os.path.isdir(project) else []
+    projects = [re.sub(r"^(-e|--editable)[=\s]*|\[.*", "", line) for line in others.wanted]
+    roots = [Path(each, part) for each in filter(os.path.isdir, projects) for part in ("", "src")]
     source = (scenario and scenario.path) or options.soak.scenario
     facts = (
         leakhunt.__version__,
-        scenario_digest(source, search_path, options.soak.inputs),
+        scenario_digest(source, options.soak.environment, options.soak.inputs, roots),
         dataclasses.replace(options.soak, out=None),
         (options.package, options.good, options.bad, options.max_peak_bytes),
         (os.path.realpath(base.executable), base.version),

@@ -5,9 +5,8 @@ import fcntl
 import hashlib
 import itertools
 import os
-import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -15,11 +14,11 @@ import msgspec
 from leakhunt._errors import UsageError
 from leakhunt.capture._djl_model import PROPERTIES
 from leakhunt.hunt._outcome import Outcome, open_run
+from leakhunt.hunt.loading._sources import Source, scenario_code
 from leakhunt.record._folder import MANIFEST, REPORT, RESULT, replace_file
 
 _STATE = "bisect.json"
 _RELEASES = "releases"
-_IMPORT_LINE = re.compile(rb"^.*\b(?:import|import_module|__import__)\b.*$", re.MULTILINE)
 
 
 class _State(msgspec.Struct):
@@ -27,35 +26,25 @@ class _State(msgspec.Struct):
     packages: dict[str, dict[str, str]] = {}  # what each release was soaked with
 
 
-def _modules_named(name: str, roots: Sequence[Path]) -> Iterator[Path]:
-    for root in roots:
-        if os.path.isfile(root / f"{name}.py"):
-            yield root / f"{name}.py"
-        elif os.path.isdir(root / name):
-            yield from (root / name).rglob("*.py")
-
-
-def scenario_digest(scenario: str, search_path: Sequence[Path], inputs: Sequence[Path] = ()) -> str:
-    """Of the scenario or the DJL model, its requests, and the user's files that it may import.
-
-    Any word on a line that imports counts, so that nothing needs running or parsing.
-    """
-    path = Path(scenario)
-    roots = [path.absolute().parent if path.is_file() else Path.cwd(), *search_path]
-    waiting = [path] if path.is_file() else list(_modules_named(scenario.split(".")[0], roots))
+def scenario_digest(
+    scenario: str,
+    environment: Mapping[str, str],
+    inputs: Sequence[Path] = (),
+    more_roots: Sequence[Path] = (),
+) -> str:
+    """Of the scenario or the DJL model, its requests, and the user's files that it may import."""
+    roots, waiting = scenario_code(scenario, environment, more_roots)
     if inputs:
-        waiting = [path / PROPERTIES, *path.rglob("*.py"), *inputs]
+        waiting = [Path(scenario, PROPERTIES), Path(scenario), *inputs]
     digests: dict[str, str] = {}
-    seen_names: set[bytes] = set()
     while waiting:
-        file = waiting.pop()
-        with contextlib.suppress(OSError):  # the soak will say so, if it matters
-            content = file.read_bytes()
-            digests[os.path.abspath(file)] = hashlib.sha256(content).hexdigest()
-            names = set(re.findall(rb"[\w\x80-\xff]+", b" ".join(_IMPORT_LINE.findall(content))))
-            for name in names - seen_names:
-                waiting += _modules_named(os.fsdecode(name), roots)
-            seen_names |= names
+        path = Path(os.path.abspath(waiting.pop()))
+        if path.is_dir():
+            waiting += filter(Path.is_file, path.rglob("*.py"))
+        elif str(path) not in digests:
+            with contextlib.suppress(OSError):  # the soak will say so, if it matters
+                digests[str(path)] = hashlib.sha256(path.read_bytes()).hexdigest()
+                waiting += Source(path).modules(roots) if path.suffix == ".py" else ()
     return hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()
 
 

@@ -1,5 +1,6 @@
 """Soaks that need nothing from each other, and the crews that run them."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -62,6 +63,8 @@ def soak_cell(cell: PlannedCell, out: Path, listener: Listener) -> LeakhuntError
         soak(replace(cell.options, out=out), listener, harness)
     except LeakhuntError as error:
         return error
+    except Exception:  # a fault of ours in one cell must not cost the others their night
+        return LeakhuntError(f"leakhunt itself failed:\n{traceback.format_exc()}")
     return None
 
 

@@ -11,8 +11,8 @@ import leakhunt
 from leakhunt.allocators._catalogue import is_library_path, tunings
 from leakhunt.hunt._outcome import DEFAULT_RUNS_FOLDER
 from leakhunt.hunt.cells._cells import PlannedCell
-from leakhunt.hunt.cells._sources import Source, external_data, module_files
 from leakhunt.hunt.loading._scenarios import find_ready_made
+from leakhunt.hunt.loading._sources import Source, external_data, scenario_code
 from leakhunt.record._folder import CELLS, MANIFEST
 from leakhunt.record._units import MIB
 
@@ -81,7 +81,7 @@ class CellFiles:
 
     def __init__(self) -> None:
         self._parcels: dict[Path, Parcel] = {}
-        self._mentions: dict[tuple[Path, Path], list[tuple[Path, bool, bool]]] = {}
+        self._mentions: dict[tuple[Path, ...], list[tuple[Path, bool, bool]]] = {}
 
     def _parcel(self, path: Path) -> Parcel:
         if path not in self._parcels:
@@ -97,32 +97,24 @@ class CellFiles:
             self._parcels[path] = Parcel(paths, digests, is_guess=False, stays=stays)
         return self._parcels[path]
 
-    def _mentioned(self, root: Path, file: Path) -> list[tuple[Path, bool, bool]]:
+    def _mentioned(self, roots: list[Path], file: Path) -> list[tuple[Path, bool, bool]]:
         """Each path, whether it is code that the file imports, and whether it is fixed."""
-        if (root, file) not in self._mentions:
+        if (key := (file, *roots)) not in self._mentions:
             source = Source(file)
-            modules = [path for name in source.imports() for path in module_files(root, name)]
-            self._mentions[root, file] = [(path, True, False) for path in modules] + [
+            self._mentions[key] = [(path, True, False) for path in source.modules(roots)] + [
                 (path, False, is_absolute) for path, is_absolute in source.paths()
             ]
-        return self._mentions[root, file]
-
-    def _code_of(self, scenario: str) -> tuple[Path, list[Path]]:
-        """The folder that its imports start from, and its own file or package."""
-        path = Path(os.path.abspath(scenario))
-        if path.is_file():
-            return path.parent, [path]
-        return Path.cwd(), module_files(Path.cwd(), scenario)
+        return self._mentions[key]
 
     def parcels(self, cell: PlannedCell) -> list[Parcel]:
-        root, code = self._code_of(cell.options.scenario)
+        roots, code = scenario_code(cell.options.scenario, cell.options.environment)
         named = [Path(os.path.abspath(each)) for each in (*code, *_named_by_options(cell))]
         found = {path: self._parcel(path) for path in named if os.path.exists(path)}
         unread, read = list(code), set(code)
         while unread:
             sources = [each for each in self._parcel(unread.pop()).files if each.suffix == ".py"]
             for mentioned, is_code, is_fixed in itertools.chain.from_iterable(
-                self._mentioned(root, each) for each in sources
+                self._mentioned(roots, each) for each in sources
             ):
                 path = Path(os.path.abspath(mentioned))
                 if is_code and path not in read:
@@ -138,7 +130,8 @@ class CellFiles:
         """Of all that shapes its soak. None where a change could go unseen."""
         options, parcels = cell.options, self.parcels(cell)
         ready_made = find_ready_made(options.scenario)
-        is_seen = os.path.exists(options.scenario) or self._code_of(options.scenario)[1]
+        _, code = scenario_code(options.scenario, options.environment)
+        is_seen = os.path.exists(options.scenario) or code
         if not (is_seen or ready_made) or any(
             len(each.files) > MOST_PARCEL_FILES for each in parcels
         ):

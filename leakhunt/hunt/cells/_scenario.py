@@ -11,7 +11,7 @@ from msgspec.structs import replace as replace_fields
 from leakhunt._errors import LeakhuntError, UsageError
 from leakhunt.analysis._verdict import judge_run
 from leakhunt.analysis.gate._budgets import Budgets
-from leakhunt.analysis.gate._gate import apply_gate
+from leakhunt.analysis.gate._gate import apply_gate, gravest_status
 from leakhunt.capture.probe._journal import printable
 from leakhunt.hunt._options import Listener, SoakOptions
 from leakhunt.hunt._outcome import Outcome, new_manifest, write_reports
@@ -41,7 +41,8 @@ def _recording_of(cell: PlannedCell, fate: Fate | None) -> Recording:
     if fate is None:
         return replace_fields(recording, status="interrupted", stop_reason="it was interrupted")
     failure = Failure(printable(str(fate)), details=printable(str(fate)))
-    return replace_fields(recording, status="failed", stop_reason="it was not run", failure=failure)
+    reason = f"it was not run: {failure.message.rstrip('.')}"
+    return replace_fields(recording, status="failed", stop_reason=reason, failure=failure)
 
 
 def _join(folder: RunFolder, cells: list[PlannedCell], fates: dict[str, Fate]) -> Run:
@@ -92,6 +93,10 @@ def soak_as_cells(
         raise next((each for each in errors if isinstance(each, UsageError)), errors[0])
     run = _join(RunFolder(path, _manifest(options, allocators, outcomes)), cells, fates)
     outcome = Outcome(path, run, judge_run(run))
-    outcome.result.gate = apply_gate(outcome.result, budgets) if budgets else None
+    if budgets:
+        outcome.result.gate = gate = apply_gate(outcome.result, budgets)
+        gate.exit_status = int(
+            gravest_status([gate.exit_status, *(each.exit_status for each in errors)])
+        )
     write_reports(outcome)
     return outcome

@@ -4,13 +4,14 @@ import ast
 import mmap
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from leakhunt.hunt.loading._parameters import parse_source, read_source
 
 # In ONNX's protobuf, a tensor's entry whose key is `location`, up to its value's length.
 _EXTERNAL_DATA = re.compile(rb"\n\x08location\x12([\x80-\xff]?[\x00-\x7f])")
+_IMPORT_LINE = re.compile(r"^.*\bimport\b.*$", re.MULTILINE)
 
 
 def external_data(model: Path) -> list[Path]:
@@ -42,6 +43,19 @@ def module_files(root: Path, name: str) -> list[Path]:
     return []
 
 
+def scenario_code(
+    scenario: str, environment: Mapping[str, str], more_roots: Sequence[Path] = ()
+) -> tuple[list[Path], list[Path]]:
+    """The folders that its imports start from, and its own file or package."""
+    path = Path(os.path.abspath(scenario))
+    search_path = {**os.environ, **environment}.get("PYTHONPATH", "").split(os.pathsep)
+    roots = [path.parent if path.is_file() else Path.cwd()]
+    roots += [each.absolute() for each in (*map(Path, filter(None, search_path)), *more_roots)]
+    if path.is_file():
+        return roots, [path]
+    return roots, [each for root in roots for each in module_files(root, scenario)]
+
+
 def _joined_texts(node: ast.AST) -> list[ast.Constant]:
     """The fixed parts of `HERE / "a" / "b"`, `os.path.join(HERE, "a")` or `Path("a", "b")`."""
     match node:
@@ -57,20 +71,33 @@ def _joined_texts(node: ast.AST) -> list[ast.Constant]:
 class Source:
     def __init__(self, file: Path) -> None:
         self._file = file
-        self._nodes = list(ast.walk(parse_source(read_source(file))))
+        self._text = read_source(file)
+        self._nodes = list(ast.walk(parse_source(self._text)))
 
-    def imports(self) -> Iterator[str]:
+    def _imports(self) -> Iterator[tuple[str, int]]:
+        """Each name, with the number of dots before it."""
+        if len(self._nodes) == 1:  # it may be in the syntax of a later Python
+            words = re.findall(r"(\.*)(\w[\w.]*)", " ".join(_IMPORT_LINE.findall(self._text)))
+            yield from ((name, len(dots)) for dots, name in words)
         for node in self._nodes:
             match node:
                 case ast.Import(names):
-                    yield from (each.name for each in names)
-                case ast.ImportFrom(str(module), names, 0):
-                    yield from (module, *(f"{module}.{each.name}" for each in names))
+                    yield from ((each.name, 0) for each in names)
+                case ast.ImportFrom(module, names, dots):
+                    stem = [module] if module else []
+                    for parts in (stem, *([*stem, each.name] for each in names)):
+                        yield ".".join(parts), dots
                 case ast.Call(
                     ast.Attribute(_, "import_module") | ast.Name("import_module" | "__import__"),
                     [ast.Constant(str(name)), *_],
                 ):
-                    yield name
+                    yield name, 0
+
+    def modules(self, roots: Sequence[Path]) -> Iterator[Path]:
+        """The files and packages that it may import from `roots`, or from beside itself."""
+        for name, dots in self._imports():
+            for root in self._file.absolute().parents[dots - 1 : dots] if dots else roots:
+                yield from module_files(root, name)
 
     def _texts(self) -> Iterator[tuple[str, bool]]:
         """Each with whether it is used as a path would be. Any word may be some folder's name."""
