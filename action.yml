@@ -67,8 +67,7 @@ runs:
         status=0
         "$RUNNER_TEMP/leakhunt-venv/bin/leakhunt" gate \
           ${LEAKHUNT_PYTHON:+--python "$LEAKHUNT_PYTHON"} --junit "$folder/junit.xml" \
-          "${arguments[@]}" --out "$folder" \
-          ${LEAKHUNT_TARGET:+-- "$LEAKHUNT_TARGET"} || status=$?
+          --out "$folder" ${LEAKHUNT_TARGET:+"$LEAKHUNT_TARGET"} "${arguments[@]}" || status=$?
         echo "exit-status=$status" >> "$GITHUB_OUTPUT"
         exit "$status"
 

@@ -103,12 +103,16 @@ def runner(tmp_path_factory):
 @pytest.mark.parametrize(
     ("inputs", "status"),
     [
-        ({"target": "a $(b).py", "arguments": "--iterations 1000\n", "python": sys.executable}, 1),
+        (
+            {"target": "./a $(b).py", "arguments": "--iterations 1000\n", "python": sys.executable},
+            1,
+        ),
         ({"python": ""}, 0),
     ],
 )
 def test_the_action_runs_the_gate(runner, tmp_path, inputs, status):
     (tmp_path / "a $(b).py").write_text(LEAKING)
+    (tmp_path / "a $(b).py").chmod(0o755)  # it is a scenario all the same
     (tmp_path / "pyproject.toml").write_text(
         '[tool.leakhunt]\nscenarios = ["a $(b).py"]\niterations = 1000\nmax_leak = "1KiB"'
     )
