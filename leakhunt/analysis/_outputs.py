@@ -35,9 +35,9 @@ def judge_outputs(recording: Recording, run: RunResult) -> None:
 
 def withhold_clearance(run: RunResult, summary: str, advice: str) -> None:
     """For a run that never reached the code that it was meant to clear."""
+    run.rarest_visible_every_iterations = run.smallest_visible_per_iteration = None
     if run.verdict in ("clean", "bounded"):
         run.verdict = "inconclusive"
-        run.rarest_visible_every_iterations = run.smallest_visible_per_iteration = None
         run.summary, run.advice = summary, advice
 
 

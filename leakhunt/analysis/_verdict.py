@@ -1,7 +1,5 @@
 """The verdict: a pure function of what was recorded."""
 
-from typing import get_args
-
 import numpy as np
 
 from leakhunt.analysis._advice import summarise
@@ -29,7 +27,7 @@ from leakhunt.analysis.shapes._series import exact_total, floats
 from leakhunt.analysis.shapes._suspects import find_suspects
 from leakhunt.analysis.shapes._trend import START_UP_SHARE
 from leakhunt.record._recording import FORMAT, Recording, Run
-from leakhunt.record._result import Result, RunResult, Verdict
+from leakhunt.record._result import Result, RunResult, Verdict, verdict_rank
 
 # In a shorter run, start-up cannot be told from a trend.
 LEAST_ITERATIONS = 50
@@ -177,7 +175,7 @@ def judge_run(run: Run) -> Result:
     runs = [judge(recording) for recording in run.recordings]
     for launch in run.manifest.launches:
         doubt_clearances(launch, run.recordings, runs)
-    verdict: Verdict = min((each.verdict for each in runs), key=get_args(Verdict).index)
+    verdict: Verdict = min((each.verdict for each in runs), key=verdict_rank)
     commands = [describe_command(launch, run.recordings) for launch in run.manifest.launches]
     choice = choose_allocator(run.recordings, runs, commands)
     for each in runs:

@@ -31,7 +31,7 @@ HELP = {
     "open_descriptors": "Open file descriptors.",
     "threads": "Running threads.",
     "gpu_memory_bytes": "GPU memory on all devices. Absent where it is unknown.",
-    "gpu_utilization_ratio": "How busy all processes keep the devices that this one is on.",
+    "gpu_utilisation_ratio": "How busy all processes keep the devices that this one is on.",
     "iterations_total": "Iterations, marks or requests.",
     "stage_duration_seconds": "The time that one pass through a stage took.",
     "command_processes": "The command's running processes.",
@@ -119,7 +119,7 @@ def _add_levels(metrics: _Metrics, labels: _Labels, standing: Standing) -> None:
         )
     if recording.gpu and recording.gpu.readings:
         last = recording.gpu.readings[-1]
-        metrics.add(labels, gpu_memory_bytes=last.memory, gpu_utilization_ratio=last.utilisation)
+        metrics.add(labels, gpu_memory_bytes=last.memory, gpu_utilisation_ratio=last.utilisation)
 
 
 def _add_work(metrics: _Metrics, labels: _Labels, standing: Standing) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from leakhunt.analysis._stopping import Stopper
 from leakhunt.analysis._verdict import judge
+from leakhunt.analysis.command._commands import doubt_clearances
 from leakhunt.hunt.gate._baseline import default_name
 from leakhunt.record._recording import Recording, Run
 from leakhunt.record._result import Finding, RunResult, Verdict
@@ -42,9 +43,8 @@ class _Followed:
     has_been_looked_at: bool = False
     evidence_at_last_look: int = -1
 
-    def standing(self, recording: Recording, processes_seen: int) -> Standing:
+    def standing(self, recording: Recording, run: RunResult, processes_seen: int) -> Standing:
         """Any snapshot can withdraw an alarm, but only the looks of an open soak raise one."""
-        run = judge(recording)
         seconds, evidence = run.seconds, run.iterations
         if run.workers > 1:  # their figures are of one short life, however many have been lived
             seconds, evidence = time.monotonic() - self.first_seen, processes_seen
@@ -91,4 +91,10 @@ class Watch:
                 labels = self._free_labels(recording, snapshot.manifest.scenario)
                 self._followed[key] = _Followed(labels, time.monotonic())
         seen = sum(launch.processes_seen for launch in snapshot.manifest.launches)
-        return [self._followed[key].standing(each, seen) for key, each in present.items()]
+        runs = [judge(each) for each in present.values()]
+        for launch in snapshot.manifest.launches:
+            doubt_clearances(launch, snapshot.recordings, runs)
+        return [
+            self._followed[key].standing(recording, run, seen)
+            for (key, recording), run in zip(present.items(), runs, strict=True)
+        ]

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -15,9 +16,11 @@ import pytest
 
 from leakhunt._errors import ExitStatus, LeakhuntError
 from leakhunt.agent._pytest_session import names_of
-from leakhunt.analysis._stopping import MOST_SECONDS, Stopper
+from leakhunt.analysis._stopping import MOST_SECONDS
 from leakhunt.analysis._sweep_stopping import SWEEP_MOST_SECONDS, SweepStopper
+from leakhunt.analysis.gate._budgets import Budgets
 from leakhunt.analysis.gate._gate import apply_gate
+from leakhunt.analysis.gate._stopping import GateStopper
 from leakhunt.hunt._options import Harness
 from leakhunt.hunt._outcome import DEFAULT_RUNS_FOLDER, Outcome, write_reports
 from leakhunt.hunt._soak import soak
@@ -50,7 +53,7 @@ class _SoakedTest:
             arguments += ["-o", f"cache_dir={self._scratch / 'cache'}"]
         return [*arguments, *map(str, self._config.invocation_params.args)]
 
-    def _harness(self) -> Harness:
+    def _harness(self, budgets: Budgets) -> Harness:
         worker_input = getattr(self._config, "workerinput", {})
         return Harness(
             agent_module="_pytest_session",
@@ -69,7 +72,7 @@ class _SoakedTest:
             command=["pytest", self._item.nodeid, *["--leakhunt"] * (not self._is_marked)],
             modules=_HARNESS_MODULES,
             unset_variables=UNCOVERED_ENVIRONMENT,
-            new_stopper=Stopper if self._is_marked else SweepStopper,
+            new_stopper=partial(GateStopper, budgets) if self._is_marked else SweepStopper,
             most_seconds=MOST_SECONDS if self._is_marked else SWEEP_MOST_SECONDS,
         )
 
@@ -155,7 +158,7 @@ class _SoakedTest:
 
     def _soak(self) -> list[pytest.TestReport]:
         options, budgets = read_marker(self._item, self._scratch / "run")
-        outcome = soak(options, harness=self._harness())
+        outcome = soak(options, harness=self._harness(budgets))
         outcome.result.gate = apply_gate(outcome.result, budgets)
         if outcome.result.gate.exit_status == ExitStatus.INTERRUPTED:
             raise KeyboardInterrupt

@@ -1,6 +1,6 @@
 """The result of a run, as `result.json` and `--json` give it. Fields are only ever added."""
 
-from typing import Literal
+from typing import Literal, get_args
 
 from msgspec import Struct
 
@@ -18,6 +18,13 @@ from leakhunt.record._recording import (
 
 # In order of precedence: the first that applies is the verdict.
 Verdict = Literal["leak", "fragmentation", "inconclusive", "bounded", "clean"]
+
+
+def verdict_rank(verdict: Verdict) -> int:
+    """The least is the gravest."""
+    return get_args(Verdict).index(verdict)
+
+
 Retention = Literal["held", "lost", "garbage"]
 
 

@@ -2,11 +2,10 @@
 
 import itertools
 from collections import Counter
-from typing import get_args
 
 from leakhunt._errors import ExitStatus
 from leakhunt.analysis._identity import is_same_leak
-from leakhunt.record._result import Cell, Check, Finding, Gate, Result, Verdict
+from leakhunt.record._result import Cell, Check, Finding, Gate, Result, Verdict, verdict_rank
 from leakhunt.record._units import format_size
 from leakhunt.report._facts import Table
 
@@ -29,7 +28,7 @@ def cell_word(result: Result, cell: Cell) -> str:
     if result.gate or cell.exit_status != ExitStatus.DONE:
         return STATUS_WORDS[cell.exit_status]
     verdicts: list[Verdict] = [result.runs[at].verdict for at in cell.runs]
-    return min(verdicts, key=get_args(Verdict).index, default="inconclusive")
+    return min(verdicts, key=verdict_rank, default="inconclusive")
 
 
 def tally(result: Result) -> str:

@@ -1,13 +1,12 @@
 """What is said of a command's tree as a whole."""
 
 import statistics
-from typing import get_args
 
 from leakhunt.analysis._outputs import ONLY_ERRORS, withhold_clearance
 from leakhunt.record._axis import counts_for_itself
 from leakhunt.record._launch import Launch
 from leakhunt.record._recording import Recording
-from leakhunt.record._result import CommandResult, RunResult, Verdict
+from leakhunt.record._result import CommandResult, RunResult, verdict_rank
 
 # The probe's own thread does a little of both.
 _LEAST_ALLOCATIONS = 200
@@ -84,7 +83,7 @@ def gravity(run: RunResult) -> tuple[int, float, bool, int]:
     """The least is the gravest. Of processes that are alike in that, the one that does the work."""
     rising = sum(lead.per_hour for lead in run.watched.leads) if run.watched else 0
     is_bystander = not counts_for_itself(run.counted_by)
-    return get_args(Verdict).index(run.verdict), -rising, is_bystander, -run.rss if run.name else 0
+    return verdict_rank(run.verdict), -rising, is_bystander, -run.rss if run.name else 0
 
 
 def process_label(run: RunResult) -> str:

@@ -40,7 +40,7 @@ def _import_folders(process: WatchedProcess) -> Iterator[Path]:
     yield from {Path(each[0]) for each in packages if each}
     program = process.command[0]
     program = shutil.which(program, path=environment.get("PATH")) or program
-    environments = [(here / program).parents[1], Path(environment.get("VIRTUAL_ENV", "/"))]
+    environments = [(here / program).parent.parent, Path(environment.get("VIRTUAL_ENV", "/"))]
     if not (environments[0] / "pyvenv.cfg").exists():
         environments += [Path(environment.get("HOME", "/"), ".local"), Path("/usr/local")]
     for prefix in environments:

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
 
 from msgspec.structs import replace
 
@@ -21,7 +20,7 @@ from leakhunt.hunt.gate._gate import gate, is_saved_run
 from leakhunt.hunt.gate._plan import Plan, find_plan, is_plan, read_plan
 from leakhunt.record._folder import CELLS, REPORT, RESULT, is_run_folder, replace_file
 from leakhunt.record._recording import FORMAT
-from leakhunt.record._result import Cell, Check, Gate, Result, RunResult, Verdict
+from leakhunt.record._result import Cell, Check, Gate, Result, RunResult, Verdict, verdict_rank
 from leakhunt.report._gate_text import STATUS_WORDS
 from leakhunt.report._html import render_plan_html
 from leakhunt.report._json import render_json
@@ -82,7 +81,7 @@ def _joined(plan: Plan, done: dict[str, _Done]) -> Result:
     verdicts += ["inconclusive" for cell in cells if not cell.runs]
     return Result(
         format=FORMAT,
-        verdict=min(verdicts, key=get_args(Verdict).index),
+        verdict=min(verdicts, key=verdict_rank),
         scenario=printable(str(plan.path)),
         runs=runs,
         gate=_gate_of(plan, cells, checks, runs) if plan.cells[0].budgets else None,
