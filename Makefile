@@ -4,17 +4,24 @@ PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; 
 BIN := .venv/bin
 PROBE := allocators/build/libleakhunt-probe.so
 C_SOURCES := $(wildcard allocators/probe/*.[ch] soak/*.cpp tests/native/*.c* tests/programs/*.c)
+CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
+FROM_CONDA_FORGE = $(or $(CONDA),$(error Install micromamba, which fetches $@, and try again)) \
+	create -qy -p $(CURDIR)/$@ -c conda-forge
+MACHINE := $(shell uname -m)
+CONDA_PLATFORM := linux-$(subst x86_,,$(MACHINE))
+DIST ?= dist
 export ORT_DISABLE_TELEMETRY := 1
 # The tests start hundreds of interpreters, which would each compile all that they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: soak soak-nightly demo test lint format bench allocators test-tools clean
+.PHONY: soak soak-nightly demo test lint format bench allocators test-tools clean dist
+.PHONY: check-suites check-endurance
 
 demo: .venv/installed $(PROBE)
 	-@$(BIN)/leakhunt allocators install jemalloc mimalloc >/dev/null
 	@$(BIN)/leakhunt demo $(ARGS)
 
-test: lint allocators test-tools .tools/pythons .tools/actionlint .tools/prometheus
+test: lint allocators test-tools .tools/pythons .tools/actionlint .tools/prometheus .tools/manylinux
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 soak: .venv/installed $(PROBE) allocators
@@ -47,6 +54,20 @@ bench: .venv/installed-dev $(PROBE) allocators test-tools
 	$(BIN)/python soak/bench_compare.py
 	$(BIN)/python soak/bench_server.py
 
+check-suites: .venv/installed $(PROBE) allocators .tools/suites/installed
+	$(BIN)/python soak/check_suites.py $(ARGS)
+
+check-endurance: .venv/installed $(PROBE)
+	$(BIN)/python soak/check_endurance.py $(ARGS)
+
+# uv builds the wheel from the sdist, which proves the sdist too.
+dist: .venv/installed-dev .tools/manylinux
+	CC=$(CURDIR)/.tools/manylinux/bin/$(MACHINE)-conda-linux-gnu-gcc \
+	  $(BIN)/uv build -q --python $(BIN)/python --out-dir $(DIST)
+	$(BIN)/auditwheel repair --plat manylinux_2_28_$(MACHINE) --only-plat --patcher none \
+	  --wheel-dir $(DIST) $(DIST)/*-linux_$(MACHINE).whl
+	rm $(DIST)/*-linux_$(MACHINE).whl
+
 test-tools:
 	@.ci/need 'c++ --version && addr2line --version' g++ binutils
 	@.ci/need 'gdb --version && setpriv --version && unshare --version' gdb util-linux
@@ -77,10 +98,17 @@ $(PROBE): $(wildcard allocators/probe/*) allocators/build_probe.py | .venv/insta
 	@touch $@
 
 .tools/actionlint:
-	@if command -v actionlint >/dev/null; then mkdir -p $@; \
-	elif conda=$$(command -v micromamba || command -v mamba || command -v conda); then \
-	  $$conda create -qy -p $(CURDIR)/$@ -c conda-forge actionlint shellcheck; \
-	else echo "Install actionlint, or micromamba to fetch it, and try again."; exit 2; fi
+	$(FROM_CONDA_FORGE) actionlint shellcheck
+
+# A compiler for glibc 2.28. As it comes, it would write its own path into the probe.
+.tools/manylinux:
+	$(FROM_CONDA_FORGE) gcc_impl_$(CONDA_PLATFORM)=12 sysroot_$(CONDA_PLATFORM)=2.28
+	sed -i 's/%{!static:-rpath [^}]*}//' $@/lib/gcc/*/*/specs
+
+.tools/suites/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q torch==2.13.0 numpy pyarrow polars pytest hypothesis
+	@touch $@
 
 .tools/minilm.onnx: | .venv/installed
 	mkdir -p .tools && cp "$$(HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python -c \
@@ -93,4 +121,4 @@ $(PROBE): $(wildcard allocators/probe/*) allocators/build_probe.py | .venv/insta
 	dpkg -x .tools/prometheus_*.deb $@ && rm .tools/prometheus_*.deb
 
 clean:
-	rm -rf .venv .tools allocators/build
+	rm -rf .venv .tools allocators/build dist

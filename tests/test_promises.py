@@ -1,85 +1,106 @@
-"""The project as it is installed, and what it promises to keep."""
+"""What programs and files that users write may rely on.
+
+`promised.txt` lists it. A line may be added there, on purpose. None is ever changed or removed.
+"""
 
 import dataclasses
+import inspect
 import json
-import subprocess
-import sys
+import typing
 from pathlib import Path
 
 import click
+import msgspec
+import yaml
 
 import leakhunt
+from leakhunt._errors import ExitStatus
 from leakhunt.cli._main import command_line
+from leakhunt.hunt._settings import BUDGET_KEYS, SOAK_KEYS
+from leakhunt.integrations._prometheus_metrics import HELP
+from leakhunt.record._bisection import Bisection
+from leakhunt.record._comparison import Comparison
+from leakhunt.report._schema import render_schema
 
 ROOT = Path(__file__).parents[1]
-SOAK_FLAGS = (
-    "--allocator --iterations --duration --warmup --python --threads --repeat --env "
-    "--memory-limit --stall-timeout --tracemalloc --memray --out --json --input --check-finite "
-    "--jobs --scheduler --send --resume "
-    "--metrics-port --param"
-)
-TRAFFIC_FLAGS = "--url --method --header --concurrency --ready-timeout"
-SIDE_FLAGS = " ".join(
-    f"--{side}{name}"
-    for side in ("", "base-", "new-")
-    for name in ("python", "allocator", "threads", "env", "param", "with")
-)
-PROMISED_FLAGS = {
-    "soak": SOAK_FLAGS,
-    "gate": f"{SOAK_FLAGS} {TRAFFIC_FLAGS} --max-leak --max-peak --junit --max-steady --max-fds "
-    "--max-threads --max-p99 --suppressions --baseline --max-gpu",
-    "run": f"{TRAFFIC_FLAGS} --allocator --iterations --duration --warmup --env --memory-limit "
-    "--input --out --json --metrics-port",
-    "attach": "--duration --memray --out --json",
-    "compare": f"{SIDE_FLAGS} --margin --pairs --iterations --warmup --cores --one-at-a-time "
-    "--stall-timeout --out --json",
-    "bisect": "--package --good --bad --with -r --max-peak --python --allocator --out --json "
-    "--iterations --duration --warmup --threads --env --input --memory-limit --stall-timeout "
-    "--param",
-    "demo": "--leak --iterations --out --json",
-    "report": "--format --output --against --against-process --process --view --unit "
-    "--timeline --schema",
-    "scenarios": "",
-    "init": "",
-    "doctor": "--python",
-    "allocators": "",
-}
-PROMISED_NAMES = "__version__ soak gate compare load mark dask_setup LeakhuntError UsageError"
-PROMISED_FIELDS = {
-    "Result": "verdict exit_status folder runs",
-    "GateResult": "verdict exit_status folder runs passed checks",
-    "Comparison": "verdict exit_status folder summary metrics",
-    "Run": "allocator pid status verdict summary iterations peak_rss steady_rss findings",
-    "Finding": "kind per_iteration interval per_hour stage place stack holder advice",
-    "Frame": "function file line library",
-    "Check": "allocator name outcome message allowed measured",
-    "Metric": "name stage base new outcome interval",
-}
 
 
-def test_the_public_surface_is_deliberate():
-    assert set(leakhunt.__all__) == {*PROMISED_NAMES.split(), *PROMISED_FIELDS}
-    assert all(getattr(leakhunt, name) for name in leakhunt.__all__)
-    for name, promised in PROMISED_FIELDS.items():
-        fields = {each.name for each in dataclasses.fields(getattr(leakhunt, name))}
-        assert {each for each in fields if each[0] != "_"} == set(promised.split())
+def commands(command, path):
+    yield path, command
+    for name, each in getattr(command, "commands", {}).items():
+        yield from commands(each, f"{path} {name}")
+
+
+def command_line_surface():
+    for path, command in commands(command_line, "leakhunt"):
+        yield f"command {path}"
+        for option in (each for each in command.params if isinstance(each, click.Option)):
+            for flag in (*option.opts, *option.secondary_opts):
+                yield f"flag {path} {flag}" + " VALUE" * (not option.is_flag)
+                for choice in getattr(option.type, "choices", ()):
+                    yield f"flag {path} {flag} {choice}"
+    yield from (f"exit status {each.value} {each.name}" for each in ExitStatus)
+
+
+def python_surface():
+    for name in leakhunt.__all__:
+        value = getattr(leakhunt, name)
+        yield f"python {name}"
+        if inspect.isclass(value):
+            fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+            members = {each.name for each in fields} | set(dir(value)) - set(dir(Exception))
+            yield from (f"python {name}.{each}" for each in members if each[0] != "_")
+        elif callable(value):
+            for at, each in enumerate(inspect.signature(value).parameters.values()):
+                if each.kind == each.VAR_KEYWORD:
+                    keys = typing.get_args(each.annotation)[0].__annotations__
+                    yield from (f"python {name}({key}=)" for key in keys)
+                else:
+                    place = "" if each.kind == each.KEYWORD_ONLY else f"{at}: "
+                    yield f"python {name}({place}{each.name}{'=' * (each.default != each.empty)})"
+
+
+def forms(schema):
+    """Each form that a value may take."""
+    if "anyOf" in schema:
+        return [form for each in schema["anyOf"] for form in forms(each)]
+    if "enum" in schema:
+        return list(map(json.dumps, schema["enum"]))
+    if "$ref" in schema:
+        return [schema["$ref"].rpartition("/")[2]]
+    inner = schema.get("items") or schema.get("additionalProperties")
+    return [f"{schema['type']} of {each}" for each in forms(inner)] if inner else [schema["type"]]
+
+
+def json_surface():
+    for schema in (json.loads(render_schema()), *map(msgspec.json.schema, (Comparison, Bisection))):
+        for name, definition in schema["$defs"].items():
+            for field, value in definition["properties"].items():
+                yield from (f"json {name}.{field}: {each}" for each in forms(value))
+
+
+def other_surfaces():
+    yield from (f"setting {key}" for key in (*SOAK_KEYS, *BUDGET_KEYS))
+    yield from (f"metric leakhunt_{name}" for name in HELP)
+    action = yaml.safe_load((ROOT / "action.yml").read_text())
+    yield from (f"action {side} {name}" for side in ("inputs", "outputs") for name in action[side])
+
+
+def surface():
+    return {*command_line_surface(), *python_surface(), *json_surface(), *other_surfaces()}
+
+
+def test_every_promise_is_kept_and_none_is_made_by_accident():
+    promised = set((ROOT / "tests/promised.txt").read_text().splitlines())
+    assert sorted(promised - surface()) == [], "These were released, and must keep working."
+    assert sorted(surface() - promised) == [], "Make these private, or add them to promised.txt."
+
+
+def test_every_module_is_private():
     assert [path for path in ROOT.glob("leakhunt/**/*.py") if path.name[0] != "_"] == []
-    for name, command in command_line.commands.items():
-        flags = {each.opts[0] for each in command.params if isinstance(each, click.Option)}
-        assert flags == set(PROMISED_FLAGS[name].split())
-        assert "Example" in command.epilog
 
 
-def test_a_wheel_built_from_the_sdist_soaks_outside_the_checkout(tmp_path, write_scenario):
-    def run(*command):
-        return subprocess.run(command, cwd=tmp_path, check=True, capture_output=True).stdout
-
-    uv, environment = (sys.executable, "-m", "uv"), tmp_path / "an env é"
-    run(*uv, "build", "--python", sys.executable, "--out-dir", "dist", ROOT)
-    run(*uv, "venv", "--python", sys.executable, environment)
-    run(*uv, "pip", "install", "--python", environment / "bin/python", *tmp_path.glob("dist/*.whl"))
-    scenario = write_scenario("def step(state, i):\n    faults.allocate(64, 0)")
-    options = ("--iterations", "1000", "--out", "run", "--json")
-    result = json.loads(run(environment / "bin/leakhunt", "soak", scenario, *options))
-    assert result["runs"][0]["findings"][0]["place"]["line"] == 3
-    assert "faults.allocate(64, 0)" in (tmp_path / "run/report.html").read_text()
+def test_every_help_has_an_example():
+    for path, command in commands(command_line, "leakhunt"):
+        text = command.get_help(click.Context(command))
+        assert path in text.partition("Example")[2], path
