@@ -15,7 +15,7 @@ export ORT_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: soak soak-nightly demo test lint format bench allocators test-tools clean dist
-.PHONY: check-suites check-endurance
+.PHONY: check-suites check-endurance check-manual
 
 demo: .venv/installed $(PROBE)
 	-@$(BIN)/leakhunt allocators install jemalloc mimalloc >/dev/null
@@ -54,11 +54,14 @@ bench: .venv/installed-dev $(PROBE) allocators test-tools
 	$(BIN)/python soak/bench_compare.py
 	$(BIN)/python soak/bench_server.py
 
-check-suites: .venv/installed $(PROBE) allocators .tools/suites/installed
+check-suites: .venv/installed $(PROBE) allocators .tools/pythons .tools/suites/installed
 	$(BIN)/python soak/check_suites.py $(ARGS)
 
 check-endurance: .venv/installed $(PROBE)
 	$(BIN)/python soak/check_endurance.py $(ARGS)
+
+check-manual: .venv/installed-dev $(PROBE) allocators test-tools
+	$(BIN)/pytest -n 2 -m '' tests/test_manual.py $(ARGS)
 
 # uv builds the wheel from the sdist, which proves the sdist too.
 dist: .venv/installed-dev .tools/manylinux

@@ -1,7 +1,6 @@
 import itertools
 import json
 import os
-import socket
 import subprocess
 import sys
 import textwrap
@@ -9,6 +8,7 @@ import textwrap
 import pytest
 from fault_library import build_faults
 from hypothesis import settings
+from ports import unused_port
 
 from leakhunt.hunt._options import SoakOptions
 from leakhunt.hunt._soak import soak as run_soak
@@ -94,9 +94,7 @@ def cli(tmp_path):
 
 @pytest.fixture
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    return unused_port()
 
 
 @pytest.fixture
