@@ -117,7 +117,8 @@ def _may_be_crumbs(recording: Recording, suspect: Suspect, causes: list[Cause]) 
 def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Cause]) -> Plateaus:
     at = floats(recording.history.iteration)
     iterations = recording.history.iteration[-1]
-    start_up = recording.warmup_iterations or START_UP_SHARE * iterations
+    # Among many processes, one may wait long for a core before its first checkpoint.
+    start_up = max(at[0], recording.warmup_iterations or START_UP_SHARE * iterations)
     blamed = {id(each) for cause in causes for each in (*cause.members, *cause.absorbed)}
     # An arena's earlier extensions hold the same leaked bytes that the finding already counts.
     arena_routes = {
