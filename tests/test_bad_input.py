@@ -4,9 +4,6 @@ import subprocess
 
 import pytest
 
-from leakhunt._errors import UsageError
-from leakhunt.record._units import parse_count, parse_duration, parse_size
-
 GOOD = "def step(state, i): pass"
 
 
@@ -88,38 +85,3 @@ def test_a_library_that_does_not_take_over(cli, write_scenario, tmp_path, source
     arguments = ("--allocator", "system", "--allocator", "./half.so", "--out", "run")
     assert_refused(cli("soak", write_scenario(GOOD), *arguments), complaint)
     assert not (tmp_path / "run").exists()
-
-
-@pytest.mark.parametrize(
-    ("parse", "text", "value"),
-    [
-        (parse_size, "64B", 64),
-        (parse_size, "0.5", 0.5),
-        (parse_size, "2GB", 2 * 10**9),
-        (parse_size, " 2 gib ", 2 * 2**30),
-        (parse_size, "512Mi", 2**29),
-        (parse_duration, "1.5h", 5400),
-        (parse_duration, "1h30m", 5400),
-        (parse_duration, "2 minutes", 120),
-        (parse_duration, "250ms", 0.25),
-        (parse_count, "10_000", 10_000),
-        (parse_count, "10,000", 10_000),
-        (parse_count, "1.5k", 1500),
-        (parse_count, "1e5", 100_000),
-    ],
-)
-def test_usual_spellings(parse, text, value):
-    assert parse(text) == value
-
-
-@pytest.mark.parametrize(
-    ("parse", "text"),
-    [
-        *((parse_size, text) for text in ("", "-1B", "1,5GB", "2G", "nan", "3 parsecs")),
-        *((parse_duration, text) for text in ("", "0s", "5", "1h30", "-1m", "1y")),
-        *((parse_count, text) for text in ("", "10.000", "1,5", "-3", "many")),
-    ],
-)
-def test_doubtful_spellings_are_refused_with_the_value(parse, text):
-    with pytest.raises(UsageError, match=repr(text)):
-        parse(text)

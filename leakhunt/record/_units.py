@@ -1,13 +1,21 @@
 """Sizes, durations and counts: as people type them, and as they are shown."""
 
 import re
+from decimal import Decimal
 
 from leakhunt._errors import UsageError
 from leakhunt.record._recording import Kind
 
 KIB, MIB = 1 << 10, 1 << 20
 
-_NUMBER = r"\d+(?:_\d+)*(?:\.\d*)?(?:e\d{1,2})?|\.\d+"
+_NUMBER = r"\d+(?:_\d+)*(?:\.\d*)?(?:e[+-]?\d{1,2})?|\.\d+"
+# Only where it cannot be a decimal comma: 1,024MB is about 1 MB in half of the world.
+_GROUPED = r"[1-9]\d{0,2}(?:[,\s]\d{3})+"
+_COUNT_UNITS = {"": 1, "k": 1000, "K": 1000, "M": 1000**2}  # 10m is more likely ten minutes
+# The probe and the stored formats count in 64 bits.
+_LARGEST = 2**63
+_PER = re.compile(r"/|\s(?:per|an?)\s", re.IGNORECASE)
+_ITERATION_NAMES = ("it", "iter", "iteration", "req", "request")
 _SIZE_UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1}
 for _power, _prefix in enumerate("kmgt", start=1):
     _SIZE_UNITS |= {f"{_prefix}b": 1000**_power, f"{_prefix}ib": 1024**_power}
@@ -15,8 +23,9 @@ for _power, _prefix in enumerate("kmgt", start=1):
 _TIME_UNITS = {
     name: seconds
     for seconds, names in (
-        (1e-6, "us µs"),
-        (1e-3, "ms"),
+        (1e-9, "ns"),
+        (1e-6, "us \N{MICRO SIGN}s \N{GREEK SMALL LETTER MU}s"),
+        (1e-3, "ms msec millisecond milliseconds"),
         (1.0, "s sec secs second seconds"),
         (60.0, "m min mins minute minutes"),
         (3600.0, "h hr hrs hour hours"),
@@ -26,11 +35,24 @@ _TIME_UNITS = {
 }
 
 
+def _in_range(text: str, value: float) -> float:
+    if not value < _LARGEST:
+        raise UsageError(f"{text!r} is too large. Check its digits and its unit.")
+    return value
+
+
+def _ungrouped(text: str) -> str:
+    return re.sub(r"(?<=\d)[,\s](?=\d)", "", text)
+
+
 def parse_size(text: str) -> float:
-    match = re.fullmatch(rf"({_NUMBER})\s*([a-z]*)", text.strip().lower())
+    spelt = text.strip().lower()
+    if re.fullmatch(rf"{_GROUPED}\s*(b|bytes)?", spelt):
+        spelt = _ungrouped(spelt)
+    match = re.fullmatch(rf"({_NUMBER})\s*([a-z]*)", spelt)
     if match and match[2] in _SIZE_UNITS:
-        return float(match[1]) * _SIZE_UNITS[match[2]]
-    if match and match[2] in "kmgt":
+        return _in_range(text, float(match[1]) * _SIZE_UNITS[match[2]])
+    if match and f"{match[2]}ib" in _SIZE_UNITS:
         # Docker reads 2G as 2 GiB and Kubernetes as 2 GB, so neither can be assumed.
         number, prefix = match[1], match[2].upper()
         raise UsageError(f"{text!r} is ambiguous. Write {number}{prefix}B or {number}{prefix}iB.")
@@ -44,8 +66,9 @@ def parse_memory_limit(text: str) -> int:
 
 
 def parse_duration(text: str) -> float:
-    spelt = text.strip().lower()
-    part = rf"({_NUMBER})\s*([a-zµ]+)\s*"
+    # With two parts, a clock's 1:30 could be minutes or hours.
+    spelt = re.sub(r"^(\d+):([0-5]\d):([0-5]\d)$", r"\1h\2m\3s", text.strip().lower())
+    part = rf"({_NUMBER})\s*([^\W\d_]+)\s*"
     if re.fullmatch(_NUMBER, spelt):
         raise UsageError(f"{text!r} has no unit. Write {spelt}s, {spelt}m or {spelt}h.")
     parts = re.findall(part, spelt) if re.fullmatch(f"(?:{part})+", spelt) else []
@@ -54,28 +77,30 @@ def parse_duration(text: str) -> float:
     seconds = sum(float(number) * _TIME_UNITS[unit] for number, unit in parts)
     if not seconds:
         raise UsageError(f"{text!r} is no time at all. Give a duration such as 30s.")
-    return seconds
+    return _in_range(text, seconds)
 
 
 def parse_rate(text: str) -> tuple[float | None, float | None]:
     """Bytes an iteration and bytes an hour, of which the text gives one."""
-    size, slash, period = (part.strip() for part in text.partition("/"))
-    if not slash or period.lower() in ("it", "iter", "iteration"):
+    size, *periods = (part.strip() for part in _PER.split(text, maxsplit=1))
+    if not periods or periods[0].lower() in _ITERATION_NAMES:
         return parse_size(size), None
-    if period.lower() not in _TIME_UNITS:
-        raise UsageError(f"{text!r} is not a rate. Write 64B for an iteration, or 10MiB/h.")
-    return None, parse_size(size) * 3600 / _TIME_UNITS[period.lower()]
+    try:
+        seconds = _TIME_UNITS.get(periods[0].lower()) or parse_duration(periods[0])
+    except UsageError:
+        remedy = "Write 64B for an iteration, or 10MiB/h."
+        raise UsageError(f"{text!r} is not a rate. {remedy}") from None
+    return None, parse_size(size) * 3600 / seconds
 
 
 def parse_count(text: str) -> int:
-    spelt = text.strip().lower()
-    if re.fullmatch(r"\d{1,3}(,\d{3})+", spelt):
-        spelt = spelt.replace(",", "")
-    match = re.fullmatch(rf"({_NUMBER})(k?)", spelt)
+    spelt = _ungrouped(text.strip()) if re.fullmatch(_GROUPED, text.strip()) else text.strip()
+    match = re.fullmatch(rf"({_NUMBER})\s*([a-z]?)", spelt, re.IGNORECASE)
     # 10.000 is ten thousand in half of the world and ten in the other.
-    if match and not re.fullmatch(r"\d+\.\d*", spelt):
-        count = float(match[1]) * (1000 if match[2] else 1)
-        if count.is_integer():
+    if match and match[2] in _COUNT_UNITS and not re.fullmatch(r"\d+\.\d*", spelt):
+        count = Decimal(match[1]) * _COUNT_UNITS[match[2]]  # as floats, 1.005k would not be whole
+        _in_range(text, float(count))
+        if count == int(count):
             return int(count)
     raise UsageError(f"{text!r} is not a whole number. Write it like 10000, 10_000 or 10k.")
 
