@@ -28,6 +28,7 @@ PARAMS: dict[str, Any] = {
 
 IMAGENET_MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 IMAGENET_DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
+MOST_IMAGE_BYTES = 256 << 20  # each is read whole, as a request's body is
 OUTCOMES: Counter[str] = Counter()
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
@@ -88,6 +89,11 @@ def generated_images() -> list[bytes]:
 def own_images(folder: Path) -> list[Path]:
     suffixes = Image.registered_extensions()
     paths = [p for p in sorted(folder.rglob("*")) if p.suffix.lower() in suffixes and p.is_file()]
+    for path in paths:
+        if path.stat().st_size > MOST_IMAGE_BYTES:
+            sys.exit(
+                f"{path} is larger than {MOST_IMAGE_BYTES >> 20} MiB. Take it out of the folder."
+            )
     return paths or sys.exit(f"{folder} is not a folder with images in it.")
 
 

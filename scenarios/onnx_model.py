@@ -41,6 +41,8 @@ KINDS = {
     "length": ("seq|len|token", [16, 1, 128, 512, 3000], range(8, 33)),
 }
 MOST_TRIALS = 200
+MOST_SHAPES = 10_000
+MOST_BYTES = 2 << 30  # of a model's own file, as in protobuf, and of the arrays that are given
 HOW_TO_SUPPLY = "--param inputs=FILE.npz, as written by numpy.savez(FILE, NAME=array)"
 Feed = dict[str, Any]
 
@@ -48,6 +50,11 @@ Feed = dict[str, Any]
 def open_session() -> Any:
     if not PARAMS["model"]:
         sys.exit("Name the model, with --param model=FILE.onnx.")
+    model = Path(PARAMS["model"])
+    if model.exists() and not (model.is_file() and model.stat().st_size <= MOST_BYTES):
+        sys.exit(f"{model} is not an ONNX model, which is a file of up to {MOST_BYTES >> 30} GiB.")
+    if re.search("[\udc80-\udcff]", str(model)):
+        sys.exit(f"onnxruntime needs a path in UTF-8, and {model} is not. Rename it.")
     available = onnxruntime.get_available_providers()
     known = {name.lower().removesuffix("executionprovider"): name for name in available}
     provider = known.get(PARAMS["provider"].lower().removesuffix("executionprovider"))
@@ -118,6 +125,16 @@ def dtype_of(spec: Any) -> Any:
     return np.dtype({"float": "float32", "string": "object"}.get(name, name))
 
 
+def unpacked_bytes(path: Path) -> int:
+    try:
+        if path.exists() and not path.is_file():
+            raise ValueError("it is neither a file nor a folder of .npz files")
+        with zipfile.ZipFile(path) as file:
+            return sum(each.file_size for each in file.infolist())
+    except (OSError, ValueError, zipfile.BadZipFile) as error:
+        sys.exit(f"Cannot use {path}: {error}. Give {HOW_TO_SUPPLY}.")
+
+
 def read_arrays(path: Path, specs: list[Any]) -> Feed:
     types = {spec.name: dtype_of(spec) for spec in specs}
     try:
@@ -126,7 +143,7 @@ def read_arrays(path: Path, specs: list[Any]) -> Feed:
         for name in arrays.keys() - types.keys():
             sys.exit(f"{path} holds {name}, and the model's inputs are {', '.join(types)}.")
         return {name: it.astype(types[name], casting="same_kind") for name, it in arrays.items()}
-    except (OSError, EOFError, ValueError, TypeError, zipfile.BadZipFile) as error:
+    except (OSError, EOFError, ValueError, TypeError, MemoryError, zipfile.BadZipFile) as error:
         sys.exit(f"Cannot use {path}: {error}. Give {HOW_TO_SUPPLY}.")
 
 
@@ -222,14 +239,17 @@ def describe(feed: Feed) -> str:
 
 
 def setup() -> tuple[Any, list[Feed]]:
-    if PARAMS["shapes"] < 1 or PARAMS["threads"] < 0:
-        sys.exit("shapes must be 1 or more, and threads 0 or more.")
+    if not 1 <= PARAMS["shapes"] <= MOST_SHAPES or PARAMS["threads"] < 0:
+        sys.exit(f"shapes must be 1 to {MOST_SHAPES:,}, and threads 0 or more.")
     session = open_session()
     specs = [spec for spec in session.get_inputs() if not spec.type.startswith("optional")]
     given: list[Feed] = [{}]
     if PARAMS["inputs"]:
         path = Path(PARAMS["inputs"])
-        given = [read_arrays(each, specs) for each in sorted(path.glob("*.npz")) or [path]]
+        files = sorted(path.glob("*.npz")) or [path]
+        if sum(map(unpacked_bytes, files)) > MOST_BYTES:
+            sys.exit(f"{path} holds more than {MOST_BYTES >> 30} GiB of arrays. Give a sample.")
+        given = [read_arrays(each, specs) for each in files]
     count = max(1, PARAMS["shapes"] // len(given))
     feeds = [feed for arrays in given for feed in Inputs(session, specs, arrays).find(count)]
     print("Cycling through these inputs:", *map(describe, feeds), sep="\n  ", flush=True)

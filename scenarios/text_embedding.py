@@ -15,6 +15,7 @@ import json
 import os
 import random
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,8 @@ PARAMS: dict[str, Any] = {
 
 LEAK_BYTES = int(os.environ.get("PLANTED_LEAK_BYTES", "0"))
 MAX_TOKENS = 512  # BERT has no positions beyond
+MOST_TEXT_BYTES = 128 << 20  # they are all held in memory, and a sample does as well
+MOST_MODEL_BYTES = 2 << 30  # of each file, as in protobuf
 WORDS = "the service reads a short report about markets and says what each part means".split()  # noqa: SIM905
 TEXTS = [" ".join(random.Random(n).choices(WORDS, k=4 + n % 28)) for n in range(64)]
 TOKENISED: list[Any] = []
@@ -42,18 +45,34 @@ libc = ctypes.CDLL(None)
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 
+def csv_rows(content: str, delimiter: str, skipped_lines: int) -> Iterator[tuple[int, list[str]]]:
+    """Each with its line. A stray quote would swallow the rows after it."""
+    lines = io.StringIO(content).readlines()[skipped_lines:]
+    rows, first = csv.reader(lines, delimiter=delimiter), 0
+    for row in rows:
+        line = skipped_lines + first + 1
+        try:
+            if rows.line_num > first + 1:
+                next(csv.reader(lines[first : rows.line_num], delimiter=delimiter, strict=True))
+        except csv.Error:
+            raise ValueError(f'line {line} has a stray quote. Write " as ""') from None
+        yield line, row
+        first = rows.line_num
+
+
 def csv_column(content: str, column: str) -> list[str]:
     """The header is the first row to name the column, which also shows the delimiter."""
     for delimiter in ",;\t|":
-        rows = csv.reader(io.StringIO(content), delimiter=delimiter)
-        headers = ([cell.strip().lower() for cell in row] for row in rows)
+        reader = csv.reader(io.StringIO(content), delimiter=delimiter)
+        headers = ([cell.strip().lower() for cell in row] for row in reader)
         if header := next((row for row in headers if column.lower() in row), None):
+            rows = csv_rows(content, delimiter, reader.line_num)
             if len(header) == 1:  # any delimiter fits, so a comma is part of its text
-                return [delimiter.join(row) for row in rows]
+                return [delimiter.join(row) for _, row in rows]
             at, texts = header.index(column.lower()), []
-            for row in rows:
+            for line, row in rows:
                 if any(row[len(header) :]):
-                    raise ValueError(f"line {rows.line_num} has too many cells. Quote its text")
+                    raise ValueError(f"line {line} has too many cells. Quote its text")
                 texts += row[at : at + 1]
             return texts
     raise ValueError(f"no row names a column {column!r}. Choose one with --param column=NAME")
@@ -62,7 +81,7 @@ def csv_column(content: str, column: str) -> list[str]:
 def json_field(line: str, number: int, field: str) -> str:
     try:
         record = json.loads(line)
-    except ValueError:
+    except (ValueError, RecursionError):
         raise ValueError(f"line {number} is not JSON. Put one whole record on each line") from None
     text = record.get(field, record) if isinstance(record, dict) else record
     if not isinstance(text, str | None):
@@ -72,8 +91,12 @@ def json_field(line: str, number: int, field: str) -> str:
 
 def read_texts(path: Path, column: str) -> list[str]:
     try:
+        if path.stat().st_size > MOST_TEXT_BYTES or not path.is_file():
+            raise ValueError(f"give a plain file of up to {MOST_TEXT_BYTES >> 20} MiB")
         is_utf16 = path.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff")
         content = path.read_text("utf-16" if is_utf16 else "utf-8-sig")
+        if "\0" in content[:2]:  # UTF-16 without its mark
+            raise UnicodeError
         texts = content.split("\n")
         if path.suffix.lower() in (".csv", ".tsv"):
             texts = csv_column(content, column)
@@ -90,7 +113,13 @@ def model_file(name: str) -> str:
     model = PARAMS["model"] or os.environ.get("EMBEDDING_MODEL") or "Xenova/all-MiniLM-L6-v2"
     if os.path.isdir(model):
         path = os.path.join(model, name)
-        return path if os.path.isfile(path) else sys.exit(f"The model in {model} has no {name}.")
+        if not os.path.isfile(path):
+            sys.exit(f"The model in {model} has no {name}.")
+        if os.path.getsize(path) > MOST_MODEL_BYTES:
+            sys.exit(
+                f"{path} is larger than {MOST_MODEL_BYTES >> 30} GiB. Check the model's files."
+            )
+        return path
     from huggingface_hub import hf_hub_download
 
     try:

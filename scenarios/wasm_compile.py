@@ -15,6 +15,7 @@ PARAMS: dict[str, Any] = {
     "parallel": False,  # compile functions on every core
 }
 
+MOST_MODULE_BYTES = 1 << 30  # as in browsers
 SUM_OF_MULTIPLES = """
   (func (export "sum{factor}") (param $n i32) (result i32) (local $sum i32)
     (loop $next
@@ -28,8 +29,11 @@ def setup() -> tuple[wasmtime.Engine, bytes]:
     config = wasmtime.Config()
     config.parallel_compilation = PARAMS["parallel"]
     engine = wasmtime.Engine(config)
+    path = Path(PARAMS["module"]) if PARAMS["module"] else None
     try:
-        code = Path(PARAMS["module"]).read_bytes() if PARAMS["module"] else SMALL_MODULE.encode()
+        if path and (path.stat().st_size > MOST_MODULE_BYTES or not path.is_file()):
+            raise OSError(f"It must be a plain file of up to {MOST_MODULE_BYTES >> 30} GiB.")
+        code = path.read_bytes() if path else SMALL_MODULE.encode()
         if not code.startswith(b"\0asm"):
             code = bytes(wasmtime.wat2wasm(code.decode("utf-8-sig")))
         wasmtime.Module.validate(engine, code)

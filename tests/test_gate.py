@@ -15,7 +15,7 @@ from leakhunt.analysis.gate._gate import Budgets, apply_gate
 from leakhunt.analysis.gate._stopping import GateStopper
 from leakhunt.analysis.gate._suppressions import parse_rules
 from leakhunt.cli._main import command_line
-from leakhunt.hunt._settings import read_budgets
+from leakhunt.hunt._settings import BUDGET_KEYS, budgets_for, read_fields
 from leakhunt.record._recording import Frame, Histogram, Manifest, Run
 from leakhunt.report._json import render_json
 
@@ -70,6 +70,10 @@ def test_a_scenario_and_then_its_saved_run(cli, write_scenario, tmp_path):
 def test_a_byte_budget_does_not_excuse_descriptors(cli, write_scenario):
     scenario = write_scenario("def step(state, i):\n    i % 20 or faults.open_descriptor(0)")
     assert cli("gate", scenario, "--iterations", 2000, "--max-leak", "1MiB").returncode == 1
+
+
+def read_budgets(**settings):
+    return budgets_for(read_fields(settings, BUDGET_KEYS), "")
 
 
 def gate_of(recording, **settings):

@@ -133,6 +133,11 @@ ENTRY = '[[scenarios]]\nscenario = "a.py"\n'
         (f"{ENTRY}{ENTRY}", ":3: Two entries are named a"),
         (f"{ENTRY}[[scenarios]]\nname = 'b'", ":3: This entry has no scenario"),
         ('\nscenarios = ["a.py", "b.py"]', "b.py does not exist"),
+        ("allocator = 'a'\nallocators = 'b'", ":2: allocators is the same as allocator"),
+        ("env.A = '''\nthreads = 1\n'''\nthreads = 'x'", ":4: threads"),
+        ("threads =\xa02", "(at line 1, column 10). Retype the no-break space"),
+        pytest.param("a = " + "[" * 5000, "is not valid TOML", id="nested without end"),
+        ('python = "a\\u0000"', ":1: python: 'a\\x00' holds a null character"),
         ("scenarios = [1]", ":1: scenario must be a text"),
         ("", "needs a list of scenarios"),
         ("format = 2\nnew_key = 1", "upgrade leakhunt"),
@@ -143,6 +148,13 @@ ENTRY = '[[scenarios]]\nscenario = "a.py"\n'
 def test_a_wrong_plan_is_refused_with_its_line(plan, text, words):
     with pytest.raises(UsageError, match=re.escape(words)):
         read_plan(plan(text), {}, {}, print)
+
+
+def test_two_libraries_never_share_a_cell(plan, tmp_path):
+    for name in ("a b.so", "a:b.so"):
+        (tmp_path / name).touch()
+    with pytest.raises(UsageError, match="would share cells/a/"):
+        read_plan(plan(f'{ENTRY}allocators = ["a b.so", "a:b.so"]'), {}, {}, print)
 
 
 def test_the_plans_of_this_project_and_its_manual_are_valid(plan, tmp_path):

@@ -39,6 +39,13 @@ def test_json_lines_give_a_request_each(tmp_path, encoding, newline):
     assert bodies[0].content_type == "application/json"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_is_taken_off_text_alone(tmp_path, encoding):
+    content = "caf\xe9\r\n".encode(encoding)
+    bodies = read(tmp_path, dict.fromkeys(["a.txt", "a.csv", "a.bin"], content))
+    assert [body.content for body in bodies] == [*[b"caf\xc3\xa9\r\n"] * 2, content]
+
+
 @pytest.mark.parametrize(
     ("files", "complaint"),
     [
@@ -46,6 +53,8 @@ def test_json_lines_give_a_request_each(tmp_path, encoding, newline):
         ({"a.txt": b"1", "b.jsonl": b"\n \n"}, "b.jsonl holds no request"),
         ({"a.jsonl": b'[1]\n{\n"a": 1}'}, "a.jsonl, line 2 is not JSON"),
         ({"a.json": b'"caf\xe9"'}, "a.json is not UTF-8"),
+        ({"a.jsonl": b'1\r\n\r\n"caf\xe9"'}, "a.jsonl is not UTF-8 text, at line 3"),
+        ({"a.jsonl": b"1\r\r  [\r"}, "a.jsonl, line 3 is not JSON"),
         ({"a.txt": b"x" * 60, "b.txt": b"x" * 41}, "b.txt, the requests come to more than 100 B"),
         ({"a.jsonl": b"1\n2\n3\n4"}, "more than 3 requests"),
     ],

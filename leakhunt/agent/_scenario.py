@@ -10,12 +10,15 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ._channel import Channel
+from ._renamed import other_name
 
 if TYPE_CHECKING:
     from ._djl_replies import Replies
     from ._outputs import OutputWatch
 
 MODEL_SUFFIX = ".djl-model"
+# Compiling takes up to a few hundred times as much memory.
+MOST_SOURCE_BYTES = 16 << 20
 PIPELINE = ("preprocess", "infer", "postprocess")
 _ARGUMENTS = {
     "setup": (),
@@ -99,6 +102,11 @@ def _check_function(label: str, name: str, function: Any) -> None:
 
 def _compile(path: str, label: str) -> Any:
     try:
+        if os.path.getsize(path) > MOST_SOURCE_BYTES:
+            raise InvalidScenarioError(
+                f"{label} is larger than {MOST_SOURCE_BYTES >> 20} MiB, the limit for a scenario. "
+                "Give a .py file, and have its setup read any data."
+            )
         with open(path, "rb") as file:
             return compile(file.read(), path, "exec", dont_inherit=True)
     except OSError as error:
@@ -115,8 +123,9 @@ def _compile(path: str, label: str) -> Any:
 
 def load_file(path: str, label: str) -> ModuleType:
     code = _compile(path, label)
-    name = os.path.splitext(os.path.basename(path))[0]
-    module = ModuleType(f"{name}_scenario" if name in sys.modules else name)
+    name, suffix = os.path.splitext(os.path.basename(path))
+    is_importable = suffix == ".py" and "." not in name and name not in sys.modules
+    module = ModuleType(name if is_importable else other_name(path))
     module.__file__ = path
     sys.path.insert(0, os.path.dirname(path))
     sys.modules[module.__name__] = module

@@ -97,8 +97,9 @@ def canonical_name(name: str) -> str:
     if key in (*profiles(), *_ALIASES):
         return _ALIASES.get(key, key)
     if is_library_path(name):
-        if not Path(name).expanduser().is_file():
-            raise UsageError(f"The allocator library {name} does not exist. Check its path.")
+        if not os.path.isfile(path := os.path.expanduser(name)):
+            problem = "is not a file" if os.path.exists(path) else "does not exist"
+            raise UsageError(f"The allocator library {name} {problem}. Check its path.")
         return name
     if key in tunings():
         return key

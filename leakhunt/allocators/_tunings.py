@@ -1,6 +1,7 @@
 """Named settings of an allocator: leakhunt's own, and the user's."""
 
 import os
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import msgspec
 
 from leakhunt._errors import UsageError
 from leakhunt._files import bundled
-from leakhunt._user_files import as_setting, nearest, read_toml
+from leakhunt._user_files import as_setting, line_of, nearest, read_toml
 
 
 class Tuning(msgspec.Struct):
@@ -32,6 +33,8 @@ def _read_tuning(where: str, table: object, allocators: Collection[str]) -> Tuni
             f"{where} is not a table. Start each tuning with a line such as [my-tuning]."
         )
     fields = {key.lower(): value for key, value in table.items()}
+    if len(fields) < len(table):
+        raise UsageError(f"{where} has a key twice, in different letter case. Remove one.")
     for key in fields.keys() - set(Tuning.__struct_fields__):
         meant = nearest(key, Tuning.__struct_fields__)
         raise UsageError(f"{where} has an unknown key, {key!r}. Did you mean {meant}?")
@@ -41,6 +44,9 @@ def _read_tuning(where: str, table: object, allocators: Collection[str]) -> Tuni
         tuning = msgspec.convert(fields, Tuning)
     except msgspec.ValidationError as error:
         raise UsageError(f"{where} is wrong: {error}.") from error
+    for name in tuning.environment:
+        if not re.fullmatch(r"[A-Za-z_]\w*", name):
+            raise UsageError(f"{where} sets {name!r}, which is no variable's name. Correct it.")
     tuning.allocator = tuning.allocator.strip().lower()
     if tuning.allocator not in allocators:
         raise UsageError(
@@ -54,8 +60,10 @@ def read_tunings(allocators: Collection[str]) -> dict[str, Tuning]:
     tunings = {}
     for path in (bundled("allocators/tunings.toml"), user_tunings_file()):
         for name, table in read_toml(path).items() if path.is_file() else ():
-            where = f"In {path}, [{name}]"
-            if name.lower() in (*allocators, "all"):
-                raise UsageError(f"{where} bears a name that is taken. Choose another.")
-            tunings[name.lower()] = _read_tuning(where, table, allocators)
+            try:
+                if name.lower() in (*allocators, "all"):
+                    raise UsageError(f"[{name}] bears a name that is taken. Choose another.")
+                tunings[name.lower()] = _read_tuning(f"[{name}]", table, allocators)
+            except UsageError as error:
+                raise UsageError(f"{path}:{line_of(path, [name])}: {error}") from None
     return tunings

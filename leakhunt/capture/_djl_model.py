@@ -1,13 +1,15 @@
 """Reads a DJL Serving model's folder, as the server does before it starts a Python worker."""
 
 import codecs
+import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import javaproperties
 
 from leakhunt._errors import UsageError
+from leakhunt._user_files import MOST_TYPED_BYTES, read_bytes
 from leakhunt.agent._djl_file import ModelSettings
 
 PROPERTIES = "serving.properties"
@@ -15,31 +17,59 @@ DEFAULT_ENTRY_POINT = "model.py"
 
 # A request's place in a batch is written with three digits.
 _LARGEST_BATCH = 1000
+_BATCH_KEYS = ("batch_size", "max_dynamic_batch_size")
+# These decide what is soaked, so a near miss would soak something other than what was meant.
+_KEYS = (*_BATCH_KEYS, "engine", "option.entryPoint", "option.handler", "option.async_mode")
 _SKLEARN_SUFFIXES = (".skops", ".joblib", ".pkl", ".pickle", ".cloudpkl")
 _SOAK_THE_SERVER = "Soak the whole server with `leakhunt run`."
 
 
-def read_properties(path: Path) -> dict[str, str]:
-    """As Java reads them: in Latin-1, with escapes and continued lines. The file is optional."""
+def _elements(path: Path) -> Iterator[tuple[int, javaproperties.KeyValue]]:
+    """Each with its line."""
+    content = read_bytes(path, MOST_TYPED_BYTES).removeprefix(codecs.BOM_UTF8)
+    if b"\0" in content:
+        raise UsageError(f"{path} is UTF-16 or binary, which DJL cannot read. Save it as ASCII.")
+    line = 1
     try:
-        content = path.read_bytes().removeprefix(codecs.BOM_UTF8)
-        if b"\0" in content:
-            raise UsageError(
-                f"{path} is UTF-16 or binary, which DJL cannot read. Save it as ASCII."
-            )
-        properties = javaproperties.loads(content)
-    except FileNotFoundError:
-        return {}
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+        for element in javaproperties.parse(content):
+            if isinstance(element, javaproperties.KeyValue):
+                yield line, element
+            line += len(re.findall(r"\r\n?|\n", element.source))
     except javaproperties.InvalidUEscapeError as error:
         raise UsageError(
-            f"In {path}, {error.escape} is not a Unicode escape. Write a backslash as \\\\."
+            f"{path}:{line}: {error.escape} is not a Unicode escape. Write a backslash as \\\\."
         ) from None
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[^a-z\d]", "", name.lower())
+
+
+def _check(place: str, name: str, value: str) -> None:
+    alike = (key for key in _KEYS if _letters(key) == _letters(name))
+    meant = next(alike, re.sub(r"(?i)^option\.", "option.", name))
+    if meant != name:
+        raise UsageError(f"{place}: DJL would pass over {name!r}. Write {meant}.")
+    text = value.strip()
+    if name == "engine" and text != "Python" and _letters(text) in ("python", ""):
+        raise UsageError(f"{place}: DJL has no engine {text!r}. Write engine=Python.")
+    if name in _BATCH_KEYS and not (
+        re.fullmatch(r"\+?[0-9]{1,9}", text) and 1 <= int(text) <= _LARGEST_BATCH
+    ):
+        raise UsageError(f"{place}: {name} is {text!r}. Give 1 to {_LARGEST_BATCH}.")
+
+
+def read_properties(path: Path) -> dict[str, str]:
+    """As Java reads them: in Latin-1, with escapes and continued lines. The file is optional."""
+    if os.access(path.parent, os.X_OK) and not path.exists():
+        return {}
+    last = {each.key: (line, each.value) for line, each in _elements(path)}
+    for name, (line, value) in last.items():
+        _check(f"{path}:{line}", name, value)
     # Java sends half of a surrogate pair as a question mark.
     return {
         name.encode(errors="replace").decode(): value.encode(errors="replace").decode()
-        for name, value in properties.items()
+        for name, (_, value) in last.items()
     }
 
 
@@ -105,20 +135,12 @@ def _entry_points(folder: Path, properties: Mapping[str, str], default: str | No
     return [named]
 
 
-def _batch_size(path: Path, properties: Mapping[str, str]) -> int:
-    name = "batch_size" if "batch_size" in properties else "max_dynamic_batch_size"
-    text = properties.get(name, "1").strip()
-    if not re.fullmatch(r"\+?[0-9]{1,9}", text) or not 1 <= int(text) <= _LARGEST_BATCH:
-        raise UsageError(f"In {path}, {name} is {text!r}. Give 1 to {_LARGEST_BATCH}.")
-    return int(text)
-
-
 def read_model(
     folder: Path, environment: Mapping[str, str]
 ) -> tuple[ModelSettings, dict[str, str]]:
     """Its settings, and the variables that `option.env` gives its worker."""
     written = read_properties(folder / PROPERTIES)
-    batch_size = _batch_size(folder / PROPERTIES, written)
+    batch_size = next((int(written[name]) for name in _BATCH_KEYS if name in written), 1)
     options = _options_in(environment) | {
         name.removeprefix("option."): value
         for name, value in written.items()

@@ -4,6 +4,8 @@ A key is a flag's name with underscores. A value is the text that the flag takes
 list or a table where that is natural.
 """
 
+import datetime
+import numbers
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -11,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 from leakhunt._errors import UsageError
-from leakhunt._user_files import as_setting, nearest, read_text
+from leakhunt._user_files import MOST_TYPED_BYTES, as_setting, nearest, read_text
 from leakhunt.analysis._latency import STAGES
 from leakhunt.analysis.gate._budgets import Budgets
 from leakhunt.analysis.gate._suppressions import parse_rules
+from leakhunt.capture.probe._journal import printable
 from leakhunt.hunt.gate._baseline import read_baseline
 from leakhunt.record._units import (
     parse_count,
@@ -31,12 +34,19 @@ _Reader = Callable[[Any, Path], Fields]
 
 
 def _text(value: object) -> str:
+    if isinstance(value, datetime.timedelta):
+        value = f"{value.total_seconds()}s"
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    if isinstance(value, bool) or not isinstance(value, str | int | float | os.PathLike):
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    # TOML reads 01:30:00 without quotes as a time of day.
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real | datetime.time):
         raise UsageError(f"{value!r} is not a text or a number. Give one value, in quotes.")
     if not (text := str(value).strip()):
         raise UsageError("It is empty. Give it a value, or leave it out.")
+    if "\0" in text:
+        raise UsageError(f"{text!r} holds a null character. Remove it.")
     return text
 
 
@@ -89,7 +99,8 @@ def _allocators(value: object, folder: Path) -> Fields:
 def _environment(value: object, _: Path) -> Fields:
     settings = {name: as_setting(each) for name, each in _pairs(value, "THREADS=2").items()}
     for name, setting in settings.items():
-        if not re.fullmatch(r"[A-Za-z_]\w*", name) or not isinstance(setting, str):
+        is_text = isinstance(setting, str) and "\0" not in setting
+        if not (re.fullmatch(r"[A-Za-z_]\w*", str(name)) and is_text):
             raise UsageError("Each variable needs a plain name, and a text or a number for value.")
     return {"environment": settings}
 
@@ -135,8 +146,9 @@ def _max_p99(value: object, folder: Path) -> Fields:
 
 
 def _suppressions(value: object, folder: Path) -> Fields:
-    files = [path_from(folder, each) for each in _texts(value)]
-    rules = [rule for file in files for rule in parse_rules(read_text(Path(file)), file)]
+    rules = []
+    for file in (path_from(folder, each) for each in _texts(value)):
+        rules += parse_rules(read_text(Path(file), MOST_TYPED_BYTES), printable(file))
     return {"suppressions": tuple(rules)}
 
 
@@ -184,6 +196,8 @@ def read_fields(
     label: Callable[[str], str] = str,
 ) -> Fields:
     """A value of None is one that was not given. `label` names a key in an error."""
+    if settings.get("allocator") and settings.get("allocators"):
+        raise UsageError(f"{label('allocators')} is the same as allocator. Give one of them.")
     fields: Fields = {}
     for key, value in settings.items():
         if key not in readers:
@@ -200,11 +214,6 @@ def budgets_for(fields: Fields, scenario: str) -> Budgets:
     if baseline := fields.get("baseline"):
         fields = fields | {"baseline": baseline.runs_of(scenario)}
     return Budgets(**fields)
-
-
-def read_budgets(scenario: str = "", /, **settings: object) -> Budgets:
-    """Such as `read_budgets(max_leak="10MiB/h", max_p99={"infer": "20ms"})`."""
-    return budgets_for(read_fields(settings, BUDGET_KEYS), scenario)
 
 
 def split_settings(settings: Mapping[str, object], folder: Path) -> tuple[Fields, Fields]:

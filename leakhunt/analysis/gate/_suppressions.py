@@ -9,6 +9,8 @@ from leakhunt._errors import UsageError
 from leakhunt.record._names import short_function, short_path
 from leakhunt.record._recording import Frame
 
+# Each is tried on every frame of every leak.
+MOST_RULES = 10_000
 # A `#` with no space before it belongs to a name, such as a C++ lambda's.
 _COMMENT = re.compile(r"(^|\s)#.*")
 
@@ -42,7 +44,7 @@ class Rule:
 
 
 def parse_rules(text: str, file: str) -> list[Rule]:
-    rules = []
+    rules: list[Rule] = []
     for number, line in enumerate(text.split("\n"), start=1):
         if not (content := _COMMENT.sub("", line).strip()):
             continue
@@ -51,6 +53,11 @@ def parse_rules(text: str, file: str) -> list[Rule]:
             raise UsageError(
                 f"{file}:{number}: {content[:80]!r} is not a rule. Write `leak:` and part of the "
                 "name of a function, file or library, such as leak:libfoo.so."
+            )
+        if len(rules) == MOST_RULES:
+            raise UsageError(
+                f"{file}:{number}: There are more than {MOST_RULES:,} rules. Join some with *, "
+                "or excuse what is known with --baseline."
             )
         rules.append(Rule(pattern, file, number))
     return rules

@@ -1,12 +1,15 @@
 """Reads the files that hold the requests which a soak sends."""
 
+import codecs
 import json
 import mimetypes
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from leakhunt._errors import UsageError
+from leakhunt._user_files import decode_text, read_bytes
 from leakhunt.record._units import MIB, format_size
 
 # Requests are held in memory and sent again and again, so a sample does as well as a data set.
@@ -15,6 +18,7 @@ MOST_REQUESTS = 100_000
 
 _JSON = "application/json"
 _JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 # Kinds that inference servers take, and that Python's own table lacks in some version.
 _MORE_TYPES = {
     ".flac": "audio/flac",
@@ -30,43 +34,31 @@ class RequestBody(NamedTuple):
     content_type: str
 
 
-def _read(path: Path, room_bytes: int) -> bytes:
-    try:
-        with path.open("rb") as file:
-            content = file.read(room_bytes + 1)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot read the requests in {path}: {error.strerror}. Give a file that holds one "
-            "request's body, or a .jsonl file with one on each line."
-        ) from None
-    if len(content) > room_bytes:
-        raise UsageError(
-            f"With {path}, the requests come to more than {format_size(MOST_BYTES)}. "
-            "Give a sample of them: they are sent again and again."
-        )
-    return content
+def _too_many(path: Path, limit: str) -> UsageError:
+    return UsageError(
+        f"With {path}, {limit}. Give a sample of them: they are sent again and again."
+    )
 
 
 def _as_utf8(path: Path, content: bytes) -> bytes:
-    """Windows saves JSON with a byte order mark, or as UTF-16, and servers refuse both."""
+    """Windows saves text with a byte order mark, or as UTF-16, and servers refuse both."""
     try:
         return content.decode(json.detect_encoding(content)).encode()
     except UnicodeError:
-        raise UsageError(f"{path} is not UTF-8, as JSON must be. Save it as UTF-8.") from None
+        return decode_text(path, content).encode()  # which says where it is not UTF-8
 
 
 def _json_lines(path: Path, content: bytes) -> Iterator[RequestBody]:
-    for number, line in enumerate(content.splitlines(), start=1):
-        if not line.strip():
-            continue
+    for line in re.finditer(rb"\S[^\r\n]*", content):
         try:
-            json.loads(line)
+            json.loads(line[0])
         except (ValueError, RecursionError) as error:
+            number = 1 + max(content.count(end, 0, line.start()) for end in (b"\n", b"\r"))
             raise UsageError(
                 f"{path}, line {number} is not JSON: {getattr(error, 'msg', error)}. Put one whole "
                 "request on each line, or name the file .json if it is a single request."
             ) from None
-        yield RequestBody(line.strip(), _JSON)
+        yield RequestBody(line[0].rstrip(), _JSON)
 
 
 def _bodies_in(path: Path, content: bytes) -> Iterator[RequestBody]:
@@ -79,7 +71,9 @@ def _bodies_in(path: Path, content: bytes) -> Iterator[RequestBody]:
     else:
         # A table of its own, because the machine's would make the type differ between machines.
         known = mimetypes.MimeTypes().types_map[True] | _MORE_TYPES
-        yield RequestBody(content, known.get(suffix, "application/octet-stream"))
+        content_type = known.get(suffix, "application/octet-stream")
+        is_marked = content_type.startswith("text/") and content.startswith(_BYTE_ORDER_MARKS)
+        yield RequestBody(_as_utf8(path, content) if is_marked else content, content_type)
 
 
 def read_request_bodies(paths: Iterable[Path]) -> list[RequestBody]:
@@ -87,15 +81,13 @@ def read_request_bodies(paths: Iterable[Path]) -> list[RequestBody]:
     bodies: list[RequestBody] = []
     room_bytes = MOST_BYTES
     for path in paths:
-        content = _read(path, room_bytes)
-        room_bytes -= len(content)
+        content = read_bytes(path, MOST_BYTES)
+        if (room_bytes := room_bytes - len(content)) < 0:
+            raise _too_many(path, f"the requests come to more than {format_size(MOST_BYTES)}")
         count_before = len(bodies)
         for body in _bodies_in(path, content):
             if len(bodies) == MOST_REQUESTS:
-                raise UsageError(
-                    f"With {path}, there are more than {MOST_REQUESTS:,} requests. "
-                    "Give a sample of them: they are sent again and again."
-                )
+                raise _too_many(path, f"there are more than {MOST_REQUESTS:,} requests")
             bodies += [body] if body.content else []
         if len(bodies) == count_before:
             raise UsageError(f"{path} holds no request. Put a request's body in it.")

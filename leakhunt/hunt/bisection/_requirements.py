@@ -1,6 +1,5 @@
 """Reads requirements files just far enough to take one package out. uv reads the rest."""
 
-import codecs
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +8,10 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from leakhunt._errors import UsageError
+from leakhunt._user_files import decode_text, read_bytes
 
+# A lock with every hash of a few hundred packages takes one or two.
+MOST_REQUIREMENTS_BYTES = 16 << 20
 _COMMENT = re.compile(r"(^|\s)#.*")
 # They hold for one release only.
 _HASHES = re.compile(r"\s--hash[=\s]+\S+|^--require-hashes$")
@@ -56,12 +58,8 @@ def _lines_of(path: Path) -> list[str]:
         raise UsageError(
             f"{path} is not a requirements file. Make one with `uv export`, or your tool's like."
         )
-    try:
-        content = path.read_bytes()
-        is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))  # PowerShell's
-        text = content.decode("utf-16" if is_wide else "utf-8-sig", errors="replace")
-    except OSError as error:
-        raise UsageError(f"Cannot read the requirements in {path}: {error.strerror}.") from error
+    # What is not UTF-8 can only be in a comment, or uv will refuse it.
+    text = decode_text(path, read_bytes(path, MOST_REQUIREMENTS_BYTES), errors="replace")
     joined = "\n".join(_COMMENT.sub("", line).rstrip() for line in text.splitlines())
     lines = (_HASHES.sub("", line).strip() for line in joined.replace("\\\n", "").splitlines())
     return [line for line in lines if line]

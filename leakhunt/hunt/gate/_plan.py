@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 from leakhunt._errors import UsageError
 from leakhunt._user_files import KeyPath, line_of, nearest, read_toml
+from leakhunt.capture.probe._journal import printable
 from leakhunt.hunt._options import SoakOptions
 from leakhunt.hunt._settings import (
     BUDGET_KEYS,
@@ -26,6 +27,8 @@ from leakhunt.record._folder import CELLS
 
 PLAN_FORMAT = 1
 PYPROJECT = "pyproject.toml"
+# A plan's result and page are written again after each cell.
+MOST_CELLS = 1000
 
 _PLAN_KEYS = ("format", "scenarios", "send")
 _ENTRY_KEYS = ("scenario", "name", "send")
@@ -161,11 +164,18 @@ def _defaults(path: Path) -> _Table:
     return _Table(path, keys, document, _PLAN_KEYS)
 
 
+def _check_size(defaults: _Table, cells: int) -> None:
+    if cells > MOST_CELLS:
+        problem = f"It has more than {MOST_CELLS:,} cells, one for each scenario and allocator."
+        defaults.refuse(f"{problem} Split the plan.", "scenarios")
+
+
 def _entries(path: Path, defaults: _Table) -> Iterator[_Table]:
     entries = defaults.values.get("scenarios")
     if not entries or not isinstance(entries, list):
         remedy = f"Write {_EXAMPLE}, or a [[scenarios]] table for each."
         defaults.refuse(f"A plan needs a list of scenarios. {remedy}", "scenarios")
+    _check_size(defaults, len(entries))
     for number, entry in enumerate(entries):
         keys = (*defaults.path_to("scenarios"), number)
         content = entry if isinstance(entry, dict) else {"scenario": entry}
@@ -198,7 +208,7 @@ def read_plan(
     names: set[str] = set()
     for entry in _entries(path, defaults):
         scenario = _scenario_of(entry, path.parent)
-        name = entry.text("name") or default_name(scenario)
+        name = entry.text("name") or printable(default_name(scenario))
         if _folder_name(name) in names:
             entry.refuse(f'Two entries are named {name}. Give one another: name = "...".', "name")
         names.add(_folder_name(name))
@@ -216,7 +226,11 @@ def read_plan(
         sent = (*defaults.sent(), *entry.sent(), *arrangement.sent)
         for allocator in allocators:
             folder = cell_folder(name, allocator)
+            if folder in cells:
+                other = cells[folder].allocator
+                entry.refuse(f"{other} and {allocator} would share {folder}. Rename one of them.")
             alone = replace(options, allocators=(allocator,))
             cells[folder] = PlannedCell(name, folder, alone, allowed, sent)
+        _check_size(defaults, len(cells))
     arrangement.crew.check(list(cells.values()))
     return Plan(path, list(cells.values()))

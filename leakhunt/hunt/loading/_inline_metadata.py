@@ -1,7 +1,9 @@
 """Reads the block in which a script declares what it needs (PEP 723)."""
 
+import difflib
 import re
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 
 import msgspec
@@ -14,6 +16,7 @@ from leakhunt.hunt.loading._parameters import read_source
 from leakhunt.hunt.loading._uv import without_credentials
 
 _BLOCK = re.compile(r"^# /// script[ \t]*\n((?:#(?: .*)?\n)*?)# ///[ \t]*$", re.MULTILINE)
+_LIKE_AN_OPENING = re.compile(r"^# ?/// ?script[ \t]*$", re.MULTILINE | re.IGNORECASE)
 
 
 class _Index(msgspec.Struct, forbid_unknown_fields=True):
@@ -54,19 +57,41 @@ class Needs(msgspec.Struct, rename="kebab"):
         return found
 
 
-def read_needs(path: str | None) -> Needs | None:
-    blocks = _BLOCK.findall(read_source(Path(path))) if path else []
-    if not blocks:
+def _block_in(source: str) -> str | None:
+    """Its TOML, on the lines where it stands in the file, so that an error has the right one."""
+    blocks = list(_BLOCK.finditer(source))
+    if len(blocks) > 1:
+        raise ValueError("there are two")
+    if not (found := blocks[0] if blocks else _LIKE_AN_OPENING.search(source)):
         return None
+    line = 1 + source.count("\n", 0, found.start())
+    if not blocks:
+        raise ValueError(
+            f"from line {line}, it must be `# /// script`, then lines that each begin with `# `, "
+            "then `# ///`"
+        )
+    return "\n" * line + re.sub(r"(?m)^# ?", "", found[1])
+
+
+def _check_keys(keys: Iterable[str]) -> None:
+    """Other tools may have keys of their own, but a near miss would go unheeded."""
+    known = Needs.__struct_encode_fields__
+    for key in keys:
+        if key not in known and (meant := difflib.get_close_matches(key.lower(), known, 1, 0.8)):
+            raise ValueError(f"write {meant[0]} in place of {key}")
+
+
+def read_needs(path: str | None) -> Needs | None:
     try:
-        if len(blocks) > 1:
-            raise ValueError("there are two")
-        document = tomllib.loads(re.sub(r"(?m)^# ?", "", blocks[0]))
+        if (block := _block_in(read_source(Path(path))) if path else None) is None:
+            return None
+        document = tomllib.loads(block)
+        _check_keys(document)
         needs = msgspec.convert(document, Needs)
         SpecifierSet(needs.requires_python)
         for line in needs.dependencies:
             Requirement(line)
-    except (ValueError, msgspec.ValidationError) as error:
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
         reason = without_credentials(str(error).partition("\n")[0])
         raise UsageError(f"The `# /// script` block of {path} cannot be used: {reason}.") from None
     return needs

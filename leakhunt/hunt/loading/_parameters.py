@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from leakhunt._errors import UsageError
 from leakhunt.agent._parameters import PARAMETERS, ParameterError, convert_parameters
+from leakhunt.agent._scenario import MOST_SOURCE_BYTES
 
 
 class Parameter(NamedTuple):
@@ -21,6 +22,8 @@ class Parameter(NamedTuple):
 def read_source(path: Path) -> str:
     """Empty if it cannot be read. The target then says why."""
     try:
+        if not path.is_file() or path.stat().st_size > MOST_SOURCE_BYTES:
+            return ""
         with tokenize.open(path) as file:
             return file.read()
     except (OSError, SyntaxError, ValueError):
@@ -32,7 +35,7 @@ def parse_source(source: str) -> ast.Module:
     try:
         with warnings.catch_warnings(action="ignore"):
             return ast.parse(source)
-    except (SyntaxError, ValueError):
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         return ast.Module([], [])
 
 
@@ -50,7 +53,7 @@ def describe_parameters(source: str) -> list[Parameter]:
     if not (table := _declaration(parse_source(source))):
         return []
     comments = {
-        token.start[0]: token.string.lstrip("# ")
+        token.start[0]: token.string.lstrip("# ").rstrip()
         for token in tokenize.generate_tokens(io.StringIO(source).readline)
         if token.type == tokenize.COMMENT
     }

@@ -12,8 +12,10 @@ from leakhunt.capture._djl_model import DEFAULT_ENTRY_POINT
 from leakhunt.capture._interpreter import find_interpreter
 from leakhunt.hunt.loading._parameters import check_parameters
 from leakhunt.record._folder import is_run_folder
+from leakhunt.record._units import MIB, format_size
 
 MODEL_SUFFIXES = (".onnx", ".ort")
+MOST_MODEL_BYTES = 2048 * MIB
 ONNX_SCENARIO = "onnx_model"
 
 # A folder with no __init__.py has no origin, and cannot be a scenario.
@@ -73,6 +75,8 @@ def _locate_own(scenario: str) -> str | None:
             f"{scenario} is a folder. Give the scenario's .py file, an .onnx file, or a DJL "
             "model's folder."
         )
+    if path.exists() and not path.is_dir():
+        raise UsageError(f"{scenario} is a pipe or a device. Give the scenario's own file.")
     if not is_module_name or scenario.endswith(".py"):
         hint = "" if path.suffix or "/" in scenario else ", or see `leakhunt scenarios`"
         raise UsageError(f"The scenario {scenario} does not exist. Check its path{hint}.")
@@ -89,6 +93,11 @@ def locate_scenario(
     path, given = Path(scenario), dict(parameters or {})
     ready_made = None if path.is_file() or is_run_folder(path) else find_ready_made(scenario)
     if is_onnx_model(path):
+        if path.stat().st_size > MOST_MODEL_BYTES:
+            raise UsageError(
+                f"{scenario} is larger than {format_size(MOST_MODEL_BYTES)}, the limit of its "
+                "format. Save the model with its weights as external data."
+            )
         if given.setdefault("model", scenario) != scenario:
             raise UsageError(f"{scenario} is the model. Leave the parameter `model` out.")
         found = Located(str(find_ready_made(ONNX_SCENARIO)), given, is_ready_made=True)
