@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from leakhunt._errors import UsageError
+from leakhunt._user_files import MOST_GENERATED_BYTES, read_bytes
 from leakhunt.capture._djl_model import PROPERTIES
 from leakhunt.hunt._outcome import Outcome, open_run
 from leakhunt.hunt.loading._sources import Source, scenario_code
@@ -42,8 +43,9 @@ def scenario_digest(
         if path.is_dir():
             waiting += filter(Path.is_file, path.rglob("*.py"))
         elif str(path) not in digests:
-            with contextlib.suppress(OSError):  # the soak will say so, if it matters
-                digests[str(path)] = hashlib.sha256(path.read_bytes()).hexdigest()
+            with contextlib.suppress(UsageError):  # the soak will say so, if it matters
+                content = read_bytes(path, MOST_GENERATED_BYTES)
+                digests[str(path)] = hashlib.sha256(content).hexdigest()
                 waiting += Source(path).modules(roots) if path.suffix == ".py" else ()
     return hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()
 

@@ -34,6 +34,8 @@ from leakhunt.record._recording import Run
 
 DEFAULT_CONCURRENCY = 4
 _MOST_CONCURRENCY = 512
+# With the few that are always sent, common servers take 100.
+_MOST_HEADERS = 90
 _TOKEN = r"[\w!#$%&'*+.^`|~-]+"
 
 
@@ -60,6 +62,8 @@ def plan_traffic(
     concurrency: int | None,
 ) -> Traffic:
     _check_url(url)
+    if len(headers) > _MOST_HEADERS:
+        raise UsageError(f"--header is given {len(headers)} times. Give up to {_MOST_HEADERS}.")
     # A header is not quoted back, since it may be a secret.
     matches = [re.fullmatch(rf"({_TOKEN}):\s*([ -~]*)", each.strip(), re.ASCII) for each in headers]
     if not all(matches):
