@@ -21,3 +21,5 @@ if __name__ == "__main__":
     if sys.path[0] == _FOLDER:
         del sys.path[0]
     start(*sys.argv[1:])
+elif __name__ == "__mp_main__":
+    start("_renamed")

@@ -23,6 +23,12 @@ class Channel:
     def __init__(self, spool: str) -> None:
         self._spool = spool
         self._sent = 0
+        self._pid = real.getpid()
+
+    def end_if_forked(self) -> None:
+        """A child that returns from the scenario's function has no more to do."""
+        if real.getpid() != self._pid:
+            os._exit(0)
 
     def write(self, name: str, content: object) -> None:
         path = f"{self._spool}/{name}"
@@ -32,6 +38,7 @@ class Channel:
         real.rename(path + ".partial", path)
 
     def send(self, subject: str, **content: object) -> None:
+        self.end_if_forked()
         self.write(message_name(self._sent), {"subject": subject, **content})
         self._sent += 1
 

@@ -4,6 +4,7 @@ It holds a line of JSON, a table of offsets, and then each request's type and bo
 read as they are needed, so that they are no part of the memory that is measured.
 """
 
+import contextlib
 import json
 import os
 import struct
@@ -43,10 +44,20 @@ class ModelFile:
         fields, self._count = json.loads(line)
         self.settings = ModelSettings(*fields)
         self._table_offset = len(line)
+        self._path = path
         self._descriptor = os.open(path, os.O_RDONLY)
+        self._identity = os.fstat(self._descriptor)
+
+    def _reopen_if_closed(self) -> None:
+        """A handler may close any descriptor, and its number may then be another file's."""
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(self._descriptor), self._identity):
+                return
+        self._descriptor = os.open(self._path, os.O_RDONLY)
 
     def request(self, number: int) -> tuple[bytes, str]:
         """After the last comes the first again."""
+        self._reopen_if_closed()
         entry = self._table_offset + _OFFSET.size * (number % self._count)
         start, end = _SPAN.unpack(os.pread(self._descriptor, _SPAN.size, entry))
         content_type, _, body = os.pread(self._descriptor, end - start, start).partition(b"\n")

@@ -1,6 +1,7 @@
 """Runs the scenario's stages for one window: plainly, on an event loop, or on several threads."""
 
 import inspect
+import os
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -79,6 +80,10 @@ class Driver:
                 self.complete(self._run_async(state))
             else:
                 self._run_plainly(state)
+        except (SystemExit, KeyboardInterrupt) as error:
+            # From one of the scenario's own tasks, these two go straight out of the event loop.
+            self._probe.close_window()
+            raise ScenarioError(str(STAGES[self._stages[0][0]])) from error
         finally:
             if self._watch:
                 self._watch.publish()
@@ -124,6 +129,11 @@ class Driver:
             raise ScenarioError(str(STAGES[stage]), i) from error
 
 
+def _exit_status_for(error: BaseException | None) -> int:
+    code = error.code if isinstance(error, SystemExit) else 1
+    return code if isinstance(code, int) else int(code is not None)
+
+
 class Crew:
     """Threads that share the state, and rest together while a checkpoint is taken."""
 
@@ -139,13 +149,18 @@ class Crew:
             ).start()
 
     def _work(self, driver: Driver) -> None:
+        pid = os.getpid()
         while True:
             self._barrier.wait()
             try:
                 driver.run_window(self._state)
             except ScenarioError as error:
+                if os.getpid() != pid:
+                    os._exit(_exit_status_for(error.__cause__))
                 self._errors.append(error)
                 self._probe.close_window()
+            if os.getpid() != pid:
+                os._exit(0)  # in a forked child, no other thread will come to the barrier
             self._barrier.wait()
 
     def run_window(self, state: Any) -> None:

@@ -107,6 +107,7 @@ class Session:
         driver: Driver | None = None,
         state_name: str = "state",
     ) -> None:
+        self._channel.end_if_forked()
         orders, probe = self._orders, self._probe
         self.is_soaking = True
         runner: Driver | Crew = driver or Driver(probe, scenario)
@@ -116,13 +117,16 @@ class Session:
         windows = Windows(probe, first_stage)
         probe.mark_stage(None)
         failed = False
+
+        def run_window() -> None:
+            runner.run_window(state)
+            self._channel.end_if_forked()
+
         try:
-            windows.run(lambda: runner.run_window(state), orders["iterations"], orders["seconds"])
+            windows.run(run_window, orders["iterations"], orders["seconds"])
         except ScenarioError as error:
             failed = True
             self._report_failure(error, error.stage)
-        if real.getpid() != self._pid:
-            os._exit(0)  # a forked child that returned from the scenario's function
         self._channel.send(
             "measured",
             descriptor_limit=_lift_descriptor_limit(),
@@ -138,7 +142,7 @@ class Session:
             def run_more(iterations: int, end_ns: int) -> int:
                 begun = probe.iterations_begun
                 probe.open_window(begun + iterations, end_ns, first_stage)
-                runner.run_window(state)
+                run_window()
                 return probe.iterations_begun - begun
 
             try:
