@@ -1,5 +1,6 @@
 """Asks an interpreter what it is, and refuses one that the probe cannot measure."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -69,8 +70,9 @@ def find_interpreter(python: str | None) -> Interpreter:
             timeout=_PATIENCE_SECONDS,
             check=True,
         )
-        found = msgspec.json.decode(done.stdout.splitlines()[-1], type=Interpreter)
-    except (OSError, subprocess.SubprocessError, IndexError, msgspec.DecodeError) as error:
+        # Its paths may hold bytes that are not text, which msgspec's own parser refuses.
+        found = msgspec.convert(json.loads(done.stdout.splitlines()[-1]), Interpreter)
+    except (OSError, subprocess.SubprocessError, IndexError, ValueError) as error:
         raise UsageError(
             f"{path} did not answer as a Python interpreter. Check that `{path} -c pass` works."
         ) from error

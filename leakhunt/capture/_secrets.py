@@ -93,6 +93,16 @@ def stored_settings(environment: Mapping[str, str], prefixes: tuple[str, ...]) -
     }
 
 
+def _with_printable_paths(recording: Recording) -> Recording:
+    return replace(
+        recording,
+        allocator=printable(recording.allocator),
+        allocator_library=printable(recording.allocator_library),
+        allocator_preload=printable(recording.allocator_preload),
+        notes=list(map(printable, recording.notes)),
+    )
+
+
 class Scrubber:
     """Removes secrets from the texts that come from the workload, which may quote them."""
 
@@ -129,6 +139,7 @@ class Scrubber:
         return {self.text(name): count for name, count in tally.items()}
 
     def recording(self, recording: Recording) -> Recording:
+        recording = _with_printable_paths(recording)
         if command := recording.command:
             own = Scrubber({}, {}, secrets_in_command(command))
             recording = replace(recording, command=own.command(self.command(command)))

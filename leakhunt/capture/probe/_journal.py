@@ -1,6 +1,7 @@
 """Follows the probe's journal: who serves malloc, modules, stacks and checkpoints."""
 
 import os
+import re
 import struct
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,11 @@ _ENCODINGS = {1: "latin-1", 2: "utf-16", 4: "utf-32"}
 def printable(text: str) -> str:
     """File names can hold bytes that are not text, and JSON cannot."""
     return text.encode("utf-8", "backslashreplace").decode()
+
+
+def as_on_disk(path: str) -> str:
+    """Undoes `printable`."""
+    return re.sub(r"\\u(dc[89a-f][\da-f])", lambda byte: chr(int(byte[1], 16)), path)
 
 
 @dataclass(frozen=True, slots=True)

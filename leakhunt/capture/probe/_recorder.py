@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from leakhunt.capture import _procfs
 from leakhunt.capture._gpu_trail import GpuTrail
 from leakhunt.capture.probe._history import ThinnedHistory
-from leakhunt.capture.probe._journal import printable
+from leakhunt.capture.probe._journal import as_on_disk, printable
 from leakhunt.capture.probe._layout import SAMPLE
 from leakhunt.capture.probe._probed import ProbedProcess
 from leakhunt.capture.probe._tables import Tables
@@ -177,6 +177,6 @@ def _read_sources(frames: Iterable[Frame]) -> dict[str, dict[int, str]]:
     for frame in frames:
         if frame.own and frame.file and frame.line:
             for line in range(frame.line - _CONTEXT_LINES, frame.line + _CONTEXT_LINES + 1):
-                if text := linecache.getline(frame.file, line):
+                if text := linecache.getline(as_on_disk(frame.file), line):
                     sources.setdefault(frame.file, {})[line] = text.rstrip()
     return sources

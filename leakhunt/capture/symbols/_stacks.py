@@ -18,7 +18,7 @@ from leakhunt.capture.symbols._elf import Library, demangle, open_library
 from leakhunt.capture.symbols._jvm_frames import UNNAMED_FRAME, java_frame
 from leakhunt.record._recording import JVM_ITSELF, Frame
 
-_AGENT_FOLDER = f"{PACKAGE / 'agent'}{os.sep}"
+_AGENT_FOLDER = printable(f"{PACKAGE / 'agent'}{os.sep}")
 # These only carry a call from Python to native code, or start a process or a thread.
 _CALL_MACHINERY = ("_ctypes.", "libffi.", "libffi-", "_cffi_backend.", "_asyncio.", "libpython3")
 _STARTERS = ("libc.so", "libpthread.so", "libstdc++.so", "ld-linux")
@@ -38,7 +38,8 @@ class StackReader:
         self._journal = process.journal
         self._pid = process.pid
         self._is_python = is_python
-        self._foreign_starts = ("<", *(f"{each}/" for each in (standard_library, PACKAGE) if each))
+        foreign = (printable(f"{each}/") for each in (standard_library, PACKAGE) if each)
+        self._foreign_starts = ("<", *foreign)
         self._libraries: dict[int, Library] = {}
         self._frames: dict[int, tuple[Frame, ...]] = {}
         self._stacks: dict[int, list[Frame]] = {}

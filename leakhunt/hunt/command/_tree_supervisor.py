@@ -26,6 +26,7 @@ from leakhunt.capture._gpu_trail import note_peak_together
 from leakhunt.capture._secrets import Scrubber, secrets_in_command, stored_settings
 from leakhunt.capture._tree import Tree
 from leakhunt.capture._tree_memory import TreeMemory
+from leakhunt.capture.probe._journal import printable
 from leakhunt.capture.traffic._http_load import WITHOUT_END, HttpLoad
 from leakhunt.hunt._interruption import Interruption
 from leakhunt.hunt._options import Listener, Progress, RunOptions
@@ -89,7 +90,7 @@ class TreeSupervisor:
             stack.enter_context(SignalRelay(tree.signal_command))
             tree.start(options.command, options.logs_output)
             self._launched = time.monotonic()
-            self._launch = Launch(allocator=self._allocator.name, pid=tree.pid)
+            self._launch = Launch(allocator=printable(self._allocator.name), pid=tree.pid)
             self._folder.manifest.launches.append(self._launch)
             self._memory = TreeMemory(self._launch, tree.folder)
             self._census = Census(tree, self._allocator, self._facts(), self._is_hurried)

@@ -41,9 +41,8 @@ class _Done:
 
 
 def _without_a_run(cell: PlannedCell, status: int, message: str) -> _Done:
-    check = Check(
-        allocator=cell.allocator, name="soak", outcome="error", message=printable(message)
-    )
+    allocator = printable(cell.allocator)
+    check = Check(allocator=allocator, name="soak", outcome="error", message=printable(message))
     return _Done(int(status), [], [check], check.message)
 
 
@@ -68,7 +67,7 @@ def _joined(plan: Plan, done: dict[str, _Done]) -> Result:
             Cell(
                 name=cell.name,
                 scenario=printable(cell.options.scenario),
-                allocator=cell.allocator,
+                allocator=printable(cell.allocator),
                 exit_status=part.exit_status,
                 folder=cell.folder if part.runs else None,
                 runs=list(range(len(runs), len(runs) + len(part.runs))),
