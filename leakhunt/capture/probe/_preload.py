@@ -1,25 +1,54 @@
 """The environment that puts the probe, and an allocator behind it, into a process."""
 
+import atexit
+import contextlib
+import functools
+import hashlib
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from leakhunt._errors import LeakhuntError
+from leakhunt._errors import LeakhuntError, UsageError
 from leakhunt._files import PACKAGE, bundled
 from leakhunt.allocators._catalogue import Allocator
 
 PROBE_LIBRARY = bundled("allocators/build/libleakhunt-probe.so")
 AGENT_BOOT = PACKAGE / "agent/_boot.py"
 
+# The loader splits LD_PRELOAD at spaces and colons, expands $LIB, and has no way to quote them.
+_SPECIAL = re.compile(r"[\s:$]")
+
+
+@functools.cache
+def _plain_folder() -> Path:
+    """For links, where TMPDIR has put the spool itself out of the loader's reach."""
+    for parent in ("/dev/shm", "/tmp", "/var/tmp"):
+        with contextlib.suppress(OSError):
+            folder = Path(tempfile.mkdtemp(prefix="leakhunt-links-", dir=parent))
+            atexit.register(shutil.rmtree, folder, ignore_errors=True)
+            folder.chmod(0o711)  # a command's workers may drop to another user
+            return folder
+    raise UsageError(
+        "TMPDIR has a space, a colon or a $, which LD_PRELOAD cannot hold. Choose a plainer one."
+    )
+
 
 def _preloadable(library: Path, spool: Path) -> str:
-    """The loader splits LD_PRELOAD at spaces and colons, and has no way to quote them."""
-    if not re.search(r"[\s:$]", str(library)):
+    if not _SPECIAL.search(str(library)):
         return str(library)
-    link = spool / re.sub(r"[\s:$]", "_", library.name)
-    link.symlink_to(library)
-    return str(link)
+    links = _plain_folder() if _SPECIAL.search(str(spool)) else spool
+    link = links / f"link-{hashlib.sha256(os.fsencode(library)).hexdigest()[:16]}"
+    name = _SPECIAL.sub("_", library.name)
+    with contextlib.suppress(FileExistsError):
+        if name == library.name:
+            link.symlink_to(library.parent)  # it may need libraries that lie beside it
+        else:
+            link.mkdir()
+            (link / name).symlink_to(library)
+    return str(link / name)
 
 
 def probe_environment(
