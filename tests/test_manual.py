@@ -54,9 +54,7 @@ def commands_of(page):
 def cases():
     for page in PAGES:
         commands = [
-            each
-            for each in commands_of(page)
-            if not any(re.search(form, each) for form in NOT_RUN)
+            each for each in commands_of(page) if not any(re.search(form, each) for form in NOT_RUN)
         ]
         if quick := [each for each in commands if not re.search(LONG, each)]:
             yield pytest.param(quick, id=page.stem)
