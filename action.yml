@@ -3,7 +3,7 @@ description: Soaks scenarios, fails on a leak or a broken budget, and uploads th
 
 inputs:
   target:
-    description: A scenario or a plan. If empty, [tool.leakhunt] in pyproject.toml.
+    description: A scenario or a plan. If empty, leakhunt.toml, or [tool.leakhunt] in pyproject.toml.
     default: ""
   arguments:
     description: More options of `leakhunt gate`, parted by white space, with no quoting.

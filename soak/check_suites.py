@@ -105,7 +105,9 @@ def is_undisturbed(name: str, suite: Suite, allocators: tuple[str, ...], folder:
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice(list(all_suites(""))))
-@click.option("--cpython", default=str(TOOLS / "python3.13"), help="One that has the `test` package.")
+@click.option(
+    "--cpython", default=str(TOOLS / "python3.13"), help="One that has the `test` package."
+)
 @click.option("--allocator", "allocators", multiple=True, default=["system"])
 @click.option("--stack-every", default=32)
 def main(

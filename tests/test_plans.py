@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 from leakhunt._errors import UsageError
-from leakhunt.hunt.gate._plan import read_plan
+from leakhunt.hunt.gate._plan import find_plan, read_plan
 
 ROOT = Path(__file__).parents[1]
 STORED = ROOT / "tests/stored/gate-1"  # as users have committed them: never regenerated
@@ -148,6 +148,21 @@ ENTRY = '[[scenarios]]\nscenario = "a.py"\n'
 def test_a_wrong_plan_is_refused_with_its_line(plan, text, words):
     with pytest.raises(UsageError, match=re.escape(words)):
         read_plan(plan(text), {}, {}, print)
+
+
+def test_a_renamed_entry_finds_its_baseline_by_its_file(plan):
+    text = f'baseline = "{STORED}/baseline.json"\n[[scenarios]]\nscenario = "%s"\nname = "renamed"'
+    for scenario, is_known in ((STORED / "service.py", True), ("a.py", False)):
+        (cell,) = read_plan(plan(text % scenario), {}, {}, print).cells
+        assert bool(cell.budgets.baseline) == is_known
+
+
+def test_the_plan_that_init_writes_is_found_first(plan, tmp_path, monkeypatch):
+    (tmp_path / "src").mkdir()
+    monkeypatch.chdir(tmp_path / "src")
+    for name in ("pyproject.toml", "leakhunt.toml"):
+        plan("", name)
+        assert str(find_plan()) == f"../{name}"
 
 
 def test_two_libraries_never_share_a_cell(plan, tmp_path):

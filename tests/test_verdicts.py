@@ -11,7 +11,7 @@ from leakhunt.analysis._stopping import LEAST_ITERATIONS, LEAST_SECONDS, Stopper
 from leakhunt.analysis._verdict import judge
 from leakhunt.analysis.shapes._by_age import judge_by_age
 from leakhunt.analysis.shapes._trend import Shape
-from leakhunt.record._recording import Inspection
+from leakhunt.record._recording import Inspection, Levels
 
 N = 12_000
 lengths = st.integers(3000, 40_000)
@@ -55,6 +55,22 @@ def test_a_steady_leak_has_its_rate_its_hour_and_its_time_to_the_limit():
 def test_shapes(blocks, verdict):
     blocks.born.sort()
     assert judge(record(N, blocks)).verdict == verdict
+
+
+def test_glimpses_of_one_brief_block_at_ever_greater_weights_are_no_staircase():
+    recording = record(N, Blocks([N - 1], size=32))
+    at, (site,) = recording.history.iteration, recording.sites
+    seen = [int(np.searchsorted(at, N * share)) for share in (0.125, 0.25, 0.5, 1)]
+    site.levels = Levels()
+    for index, weight in zip(seen, (2, 4, 8, 16), strict=True):
+        for offset, blocks in ((0, weight), (1, 0))[: len(at) - index]:
+            site.levels.checkpoint.append(index + offset)
+            site.levels.live.append(32 * blocks)
+            site.levels.blocks.append(blocks)
+            site.levels.floor.append(0)
+            site.levels.high_iteration.append(at[index] - 1)
+    site.survivors.weight, site.oldest_death_iterations = [16], 1
+    assert judge(recording).verdict == "clean"
 
 
 def test_a_doubling_buffer_leaks_at_the_rate_that_fills_it_until_it_is_overdue():

@@ -104,7 +104,8 @@ def gate(
 ) -> int:
     """Pass or fail a scenario, a saved run, a plan or a command, for CI.
 
-    With no argument, the plan is [tool.leakhunt] in pyproject.toml. Flags win over a plan.
+    With no argument, the plan is leakhunt.toml, or [tool.leakhunt] in pyproject.toml.
+    Flags win over a plan.
 
     Exits 0 if it passed, 1 on a leak or a broken budget, 3 if the workload failed, and 4 if the
     run was too short to tell.

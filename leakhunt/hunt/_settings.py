@@ -209,10 +209,10 @@ def read_fields(
     return fields
 
 
-def budgets_for(fields: Fields, scenario: str) -> Budgets:
-    """`scenario` picks its own runs from a baseline that holds a whole plan's."""
+def budgets_for(fields: Fields, scenario: str, name: str = "") -> Budgets:
+    """`name`, or else `scenario`, picks its own runs from a baseline that holds a whole plan's."""
     if baseline := fields.get("baseline"):
-        fields = fields | {"baseline": baseline.runs_of(scenario)}
+        fields = fields | {"baseline": baseline.runs_of(scenario, name or scenario)}
     return Budgets(**fields)
 
 

@@ -71,9 +71,12 @@ class Judge:
             # An arena adds ever larger blocks and releases none, so this is asked in any case.
             step_at, height = series.steps(self.at)
             if len(height) and live[-1] == height[-1] and blocks[-1] <= _MOST_STAIRCASE_BLOCKS:
-                trends.append(
-                    judge_by_steps(step_at[step_at >= start], height[step_at >= start], end)
+                steps = judge_by_steps(step_at[step_at >= start], height[step_at >= start], end)
+                # A brief block that is sampled ever more thinly weighs more each time it is caught.
+                is_glimpsed = series.weight.max(initial=0) > 1 and not all(
+                    live[self.at > steps.since]
                 )
+                trends.append(FLAT if is_glimpsed else steps)
             if series.oldest_death:
                 trends.append(
                     judge_by_size(*(each[self._judged] for each in (self.at, live, blocks)))

@@ -15,7 +15,6 @@ from leakhunt._errors import UsageError
 from leakhunt.hunt.loading._environments import versions_in
 from leakhunt.hunt.loading._uv import (
     BARE_OUTPUT,
-    INSTALL_HINT,
     Source,
     Uv,
     UvError,
@@ -80,7 +79,9 @@ def _read_indexes(uv: Uv, package: str, python: tuple[int, ...]) -> list[Release
         from unearth import TargetPython
         from unearth.evaluator import Evaluator
     except ImportError:
-        raise UsageError(f"This needs unearth, to list releases. {INSTALL_HINT}") from None
+        raise UsageError(
+            "This needs unearth, to list releases. Install leakhunt with its `bisect` extra."
+        ) from None
     target = TargetPython(python, abis=["cp{}{}".format(*python)])
     any_file = Evaluator(package, ignore_compatibility=True, allow_yanked=True)
     usable_file = Evaluator(package, target, allow_yanked=True)

@@ -22,12 +22,12 @@ def default_name(scenario: str) -> str:
 class Baseline:
     result: Result
 
-    def runs_of(self, scenario: str) -> tuple[RunResult, ...]:
+    def runs_of(self, scenario: str, name: str) -> tuple[RunResult, ...]:
         """By its name in a plan, or by its file. One that a plan lacked has no known leaks."""
         runs, cells = self.result.runs, self.result.cells
         if not cells:
             return tuple(runs)
-        if not (own := [cell for cell in cells if cell.name == scenario]):
+        if not (own := [cell for cell in cells if cell.name == name]):
             if is_run_folder(Path(scenario)):
                 scenario = load_run(Path(scenario)).manifest.scenario
             own = [cell for cell in cells if default_name(cell.scenario) == default_name(scenario)]

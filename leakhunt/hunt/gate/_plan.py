@@ -30,6 +30,7 @@ PYPROJECT = "pyproject.toml"
 # A plan's result and page are written again after each cell.
 MOST_CELLS = 1000
 
+DEFAULT_PLAN = Path("leakhunt.toml")
 _PLAN_KEYS = ("format", "scenarios", "send")
 _ENTRY_KEYS = ("scenario", "name", "send")
 _LENGTHS = ("iterations", "duration_seconds")
@@ -48,12 +49,13 @@ def is_plan(target: str) -> bool:
 
 
 def find_plan() -> Path:
-    """The nearest pyproject.toml, from the working directory up."""
+    """The nearest, from the working directory up."""
     for folder in (Path.cwd(), *Path.cwd().parents):
-        if (folder / PYPROJECT).is_file():
-            return Path(os.path.relpath(folder / PYPROJECT))
+        for file in filter(Path.is_file, (folder / DEFAULT_PLAN, folder / PYPROJECT)):
+            return Path(os.path.relpath(file))
     raise UsageError(
-        f"Give a scenario, a saved run or a plan, or add [tool.leakhunt] to a {PYPROJECT}."
+        f"Give a scenario, a saved run or a plan. Or write a {DEFAULT_PLAN}, as `leakhunt init` "
+        f"does, or add [tool.leakhunt] to a {PYPROJECT}."
     )
 
 
@@ -222,7 +224,7 @@ def read_plan(
             entry.refuse(f"{name}: {error}")
         allowed = None
         if budget_flags is not None:
-            allowed = budgets_for(_layered(default_budgets, budgets, budget_flags), name)
+            allowed = budgets_for(_layered(default_budgets, budgets, budget_flags), scenario, name)
         sent = (*defaults.sent(), *entry.sent(), *arrangement.sent)
         for allocator in allocators:
             folder = cell_folder(name, allocator)

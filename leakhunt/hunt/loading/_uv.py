@@ -14,7 +14,6 @@ from pathlib import Path
 from leakhunt._errors import UsageError
 from leakhunt.capture._secrets import Scrubber
 
-INSTALL_HINT = "Install it with: pip install 'leakhunt-profiler[bisect]'"
 # Long enough to compile a large package from its source.
 _PATIENCE_SECONDS = 3600
 # Whatever the user's settings add to a resolution, it must be one requirement a line.

@@ -7,12 +7,11 @@ from pathlib import Path
 
 from leakhunt._errors import UsageError
 from leakhunt.capture._djl_model import DEFAULT_ENTRY_POINT, PROPERTIES
+from leakhunt.hunt.gate._plan import DEFAULT_PLAN
 from leakhunt.hunt.loading._parameters import read_source
 from leakhunt.hunt.loading._scenarios import ONNX_SCENARIO, is_onnx_model, ready_made_scenarios
 from leakhunt.hunt.starting._init_ci import ci_job
 from leakhunt.hunt.starting._init_function import function_scenario
-
-PLAN = Path("leakhunt.toml")
 
 _SCENARIO = Path("leak_scenario.py")
 _REQUESTS = Path("leak_requests.jsonl")
@@ -137,15 +136,15 @@ def initialise(target: str | None) -> Written:
     """Writes in the working directory, but for the CI job, which goes where its service looks."""
     start = _start_from(target)
     plan = _PLAN.format(name=_quoted(start.name), scenario=_quoted(start.scenario))
-    files = {**start.files, PLAN: plan + start.plan_lines}
+    files = {**start.files, DEFAULT_PLAN: plan + start.plan_lines}
     for path in filter(os.path.lexists, files):
         raise UsageError(
             f"{path} already exists, so nothing was written. Move it, or use another folder."
         )
-    job = ci_job(PLAN, start.installs)
+    job = ci_job(DEFAULT_PLAN, start.installs)
     advice = job.advice
     if os.path.lexists(job.path):
-        advice = [f"{job.path} already exists, and was left as it is. Have it gate {PLAN}."]
+        advice = [f"{job.path} already exists, and was left as it is. Have it gate {DEFAULT_PLAN}."]
     else:
         files[job.path] = job.text
     _write_all(files)
