@@ -13,8 +13,8 @@ import pytest
 import yaml
 
 from leakhunt._errors import UsageError
-from leakhunt.hunt.gate._plan import read_plan
-from leakhunt.hunt.starting._init import PLAN, initialise
+from leakhunt.hunt.gate._plan import DEFAULT_PLAN, read_plan
+from leakhunt.hunt.starting._init import initialise
 from leakhunt.hunt.starting._small_model import write_small_model
 
 ROOT = Path(__file__).parents[1]
@@ -44,7 +44,7 @@ def test_the_github_job_passes_actionlint_and_finds_a_leak_in_a_function(tmp_pat
     subprocess.run(["actionlint"], cwd=tmp_path, env=environment, check=True)
     steps = yaml.safe_load((tmp_path / WORKFLOW).read_text())["jobs"]["leaks"]["steps"]
     assert steps[0]["with"] == {"lfs": True}
-    PLAN.write_text(PLAN.read_text() + "iterations = 3000\n")
+    DEFAULT_PLAN.write_text(DEFAULT_PLAN.read_text() + "iterations = 3000\n")
     gate = steps[-2]["run"].replace("/tmp/leakhunt/bin/leakhunt", "python -m leakhunt")
     done = subprocess.run(["sh", "-ec", gate], cwd=tmp_path, env=environment, check=False)
     assert done.returncode == 1
@@ -63,7 +63,7 @@ def test_a_model_gets_a_scenario_that_runs_from_anywhere(tmp_path, cli, monkeypa
     assert f"--junit {job['artifacts']['reports']['junit']}" in job["script"][0]
     assert "--python" not in job["script"][0]
     monkeypatch.chdir("small")
-    (cell,) = read_plan(tmp_path / PLAN, {}, {}, print).cells
+    (cell,) = read_plan(tmp_path / DEFAULT_PLAN, {}, {}, print).cells
     _, feeds = runpy.run_path(cell.options.scenario)["setup"]()
     assert "input_ids" in feeds[0]
 
@@ -90,7 +90,7 @@ def test_a_djl_model_gets_requests(tmp_path):
     (tmp_path / "handler").mkdir()
     (tmp_path / "handler/model.py").write_text("def handle(inputs): ...")
     initialise("handler")
-    (cell,) = read_plan(PLAN, {}, {}, print).cells
+    (cell,) = read_plan(DEFAULT_PLAN, {}, {}, print).cells
     assert (cell.options.scenario, *cell.options.inputs) == ("handler", Path("leak_requests.jsonl"))
     assert "djl-serving" in (tmp_path / WORKFLOW).read_text()
 
@@ -123,15 +123,15 @@ def test_ci_installs_leakhunt_from_where_it_came(tmp_path, monkeypatch, origin, 
 
 
 def test_nothing_is_overwritten(tmp_path):
-    PLAN.write_text("theirs")
+    DEFAULT_PLAN.write_text("theirs")
     with pytest.raises(UsageError, match=r"leakhunt\.toml already exists"):
         initialise(None)
     assert sorted(os.listdir()) == [".git", "leakhunt.toml"]
     (tmp_path / WORKFLOW).parent.mkdir(parents=True)
-    PLAN.rename(WORKFLOW)
+    DEFAULT_PLAN.rename(WORKFLOW)
     assert "left as it is" in initialise(None).advice[-1]
     assert (tmp_path / WORKFLOW).read_text() == "theirs"
-    assert tomllib.loads(PLAN.read_text())["scenarios"]
+    assert tomllib.loads(DEFAULT_PLAN.read_text())["scenarios"]
 
 
 @pytest.mark.parametrize(

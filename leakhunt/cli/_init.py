@@ -1,6 +1,7 @@
 import click
 
-from leakhunt.hunt.starting._init import PLAN, initialise
+from leakhunt.hunt.gate._plan import DEFAULT_PLAN
+from leakhunt.hunt.starting._init import initialise
 
 
 @click.command(epilog="Example: leakhunt init app/model.py:predict")
@@ -18,4 +19,4 @@ def init(target: str | None) -> None:
         click.echo(f"Wrote {click.format_filename(path)}")
     for advice in written.advice:
         click.echo(f"\n{advice}")
-    click.echo(f"\nNext: leakhunt gate {PLAN}")
+    click.echo(f"\nNext: leakhunt gate {DEFAULT_PLAN}")
