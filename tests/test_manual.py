@@ -26,7 +26,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {ROOT / "docs/tutorial.md"})]
 NOT_RUN = {
     r"^make ": "It is what runs this test, or is as long.",
-    r"^pip install": "test_wheel.py installs the project.",
+    r"^pip install|-m venv": "test_wheel.py installs the project.",
     r"^docker |^go tool |^npm |onnxruntime-web": "It needs a tool that nothing else here does.",
     r"provider=cuda": "It needs a GPU.",
 }
