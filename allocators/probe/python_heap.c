@@ -112,9 +112,10 @@ int64_t count_pymalloc(struct count *classes) {
 // Geometric, so that it is the same as tossing a coin for each allocation, and far cheaper.
 static void draw_countdown(unsigned index) {
   uint32_t threshold = LOAD(thresholds[CLASS_PYTHON_SMALL + index]);
-  double chance = threshold / 4294967296.0,
-         draw = (next_random(&small_random) + 1.0) / 4294967296.0;
-  countdowns[index] = threshold ? (int32_t)(log(draw) / log(1 - chance)) : INT32_MAX;
+  uint64_t random = LOAD(small_random);
+  double chance = threshold / 4294967296.0, draw = (next_random(&random) + 1.0) / 4294967296.0;
+  STORE(small_random, random);
+  STORE(countdowns[index], threshold ? (int32_t)(log(draw) / log(1 - chance)) : INT32_MAX);
 }
 
 void restart_small_countdowns(void) {
