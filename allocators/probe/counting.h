@@ -30,12 +30,24 @@ HOT size_t small_glibc_bytes(void *block) {
   return (chunk_field(block) & ~(size_t)7) - sizeof(size_t);
 }
 
-// Only the owning thread writes a slot, and the supervisor tolerates a stale value.
+// Only the owning thread writes a slot, and its readers tolerate a stale value. gcc makes three
+// instructions of the relaxed load and store, where x86-64 does the very same in one.
+HOT void add_as_owner(int64_t *counter, int64_t sign, int64_t amount) {
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)
+  if (sign > 0)
+    __asm__("addq %1, %0" : "+m"(*counter) : "er"(amount) : "cc");
+  else
+    __asm__("subq %1, %0" : "+m"(*counter) : "er"(amount) : "cc");
+#else
+  STORE(*counter, LOAD(*counter) + sign * amount);
+#endif
+}
+
 HOT unsigned adjust(size_t bytes, int64_t sign) {
   unsigned size_class = class_of(bytes);
   struct count *count = self.counts + size_class;
-  count->blocks += sign;
-  count->bytes += sign * (int64_t)bytes;
+  add_as_owner(&count->blocks, sign, 1);
+  add_as_owner(&count->bytes, sign, (int64_t)bytes);
   return size_class;
 }
 

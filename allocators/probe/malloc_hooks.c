@@ -42,8 +42,8 @@ static unsigned adjust_anywhere(size_t bytes, int64_t sign) {
   unsigned size_class = class_of(bytes) + self.first_class;
   struct count *count = &shared->slots[self.slot][size_class];
   if (self.slot) {
-    count->blocks += sign;
-    count->bytes += sign * (int64_t)bytes;
+    add_as_owner(&count->blocks, sign, 1);
+    add_as_owner(&count->bytes, sign, (int64_t)bytes);
   } else {
     ADD(count->blocks, sign);
     ADD(count->bytes, sign * (int64_t)bytes);

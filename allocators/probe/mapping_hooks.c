@@ -9,6 +9,10 @@
 
 #include "probe.h"
 
+#ifndef MREMAP_DONTUNMAP
+#define MREMAP_DONTUNMAP 4  // before glibc 2.32
+#endif
+
 enum {
   MAPPING_CAPACITY = 1 << 16,
   // Beyond this many, neighbours from one site and window are joined, as the kernel joins them.
@@ -22,7 +26,7 @@ static uint32_t *order;  // by descending address, as the kernel hands them out
 PER_PROCESS static size_t mapping_count;
 PER_PROCESS static struct count live[2];  // anonymous, of files
 
-void start_mappings(void) { order = reserve_table(MAPPING_CAPACITY * sizeof *order); }
+void start_mappings(void) { order = reserve_table((MAPPING_CAPACITY + 1) * sizeof *order); }
 
 static struct sample *mapping_at(size_t position) { return &shared->samples[order[position]]; }
 
@@ -45,52 +49,85 @@ static void tally(const struct sample *mapping, int64_t sign) {
   count->bytes += sign * (int64_t)mapping->bytes;
 }
 
+static void remove_between(size_t first, size_t end) {
+  for (size_t position = first; position < end; position++) {
+    tally(mapping_at(position), -1);
+    release_sample(order[position]);
+  }
+  memmove(order + first, order + end, (mapping_count - end) * sizeof *order);
+  mapping_count -= end - first;
+}
+
 static struct sample remove_at(size_t position) {
   struct sample mapping = *mapping_at(position);
-  tally(&mapping, -1);
-  release_sample(order[position]);
-  memmove(order + position, order + position + 1, (--mapping_count - position) * sizeof *order);
+  remove_between(position, position + 1);
   return mapping;
+}
+
+static uintptr_t end_of(const struct sample *mapping) { return mapping->address + mapping->bytes; }
+
+static void insert_at(size_t position, const struct sample *mapping) {
+  uint32_t index = store_sample(mapping);
+  if (!index) return;
+  tally(mapping, 1);
+  memmove(order + position + 1, order + position, (mapping_count++ - position) * sizeof *order);
+  order[position] = index;
+}
+
+static bool can_join(const struct sample *lower, const struct sample *upper) {
+  return upper->address == end_of(lower) && upper->size_class == lower->size_class &&
+         upper->flags == lower->flags;
+}
+
+// Two neighbours give up their stacks and become one, so that no byte goes uncounted. The kernel
+// allows fewer mappings than the table holds, so there are such, unless its limit was raised.
+static void make_room(size_t newest) {
+  shared->header.samples_dropped++;
+  for (size_t step = 0; step < mapping_count; step++) {
+    size_t lower = (newest + step) % mapping_count;
+    if (!lower || !can_join(mapping_at(lower), mapping_at(lower - 1))) continue;
+    struct sample joined = remove_at(lower);
+    joined.bytes += remove_at(lower - 1).bytes;
+    joined.site = site_without_stack(DOMAIN_MAPPING);
+    return insert_at(lower - 1, &joined);
+  }
+  remove_at(newest);
 }
 
 static void insert(struct sample mapping) {
   size_t position = first_starting_below(mapping.address);
   if (mapping_count >= JOINED_FROM && position) {
     const struct sample *above = mapping_at(position - 1);
-    if (above->address == mapping.address + mapping.bytes && above->site == mapping.site &&
-        above->window == mapping.window && above->size_class == mapping.size_class &&
-        above->flags == mapping.flags)
+    if (can_join(&mapping, above) && above->site == mapping.site && above->window == mapping.window)
       mapping.bytes += remove_at(--position).bytes;
   }
-  if (mapping_count == MAPPING_CAPACITY) mapping.site = NO_SITE;
-  uint32_t index = store_sample(&mapping);
-  if (!index) return;
-  tally(&mapping, 1);
-  memmove(order + position + 1, order + position, (mapping_count++ - position) * sizeof *order);
-  order[position] = index;
+  free_an_entry();
+  insert_at(position, &mapping);
+  if (mapping_count > MAPPING_CAPACITY) make_room(position);
 }
 
-// Returns the class of what was there, or 0.
-static unsigned remove_range(uintptr_t start, size_t bytes) {
+static const struct sample *mapping_around(uintptr_t address) {
+  size_t position = first_starting_below(address + 1);
+  const struct sample *mapping = position < mapping_count ? mapping_at(position) : NULL;
+  return mapping && address < end_of(mapping) ? mapping : NULL;
+}
+
+static void remove_range(uintptr_t start, size_t bytes) {
   uintptr_t end = start + bytes;
-  unsigned size_class = 0;
-  for (;;) {
-    size_t position = first_starting_below(end);
-    if (position == mapping_count) return size_class;
-    uintptr_t old_end = mapping_at(position)->address + mapping_at(position)->bytes;
-    if (old_end <= start) return size_class;
-    struct sample old = remove_at(position), part = old;
-    note_death(&old);
-    size_class = old.size_class;
-    if (old_end > end) {
-      part.address = end;
-      part.bytes = old_end - end;
-      insert(part);
-    }
-    if (old.address < start) {
-      old.bytes = start - old.address;
-      insert(old);
-    }
+  size_t first = first_starting_below(end), next = first;
+  while (bytes && next < mapping_count && end_of(mapping_at(next)) > start)
+    note_death(mapping_at(next++));
+  if (next == first) return;
+  struct sample upper = *mapping_at(first), lower = *mapping_at(next - 1);
+  remove_between(first, next);
+  if (end_of(&upper) > end) {
+    upper.bytes = end_of(&upper) - end;
+    upper.address = end;
+    insert(upper);
+  }
+  if (lower.address < start) {
+    lower.bytes = start - lower.address;
+    insert(lower);
   }
 }
 
@@ -110,7 +147,7 @@ static uint16_t owner_of(void *caller, int protection, int flags) {
 static void record_mapping(void *start, size_t bytes, unsigned size_class, uint16_t owner) {
   int saved_errno = errno;
   enter_probe();
-  uint32_t site = NO_SITE;
+  uint32_t site = 0;
   if (size_class)
     site = lock_and_find_site(DOMAIN_MAPPING);
   else
@@ -143,12 +180,42 @@ EXPORT void *mmap64(void *hint, size_t bytes, int protection, int flags, int fil
   return map(__builtin_return_address(0), hint, bytes, protection, flags, file, offset);
 }
 
+// The lock is held across a call that may fail, and the table changes afterwards.
+static int unmap_if_possible(void *start, size_t bytes) {
+  enter_probe();
+  lock_tables();
+  int result = (int)syscall(SYS_munmap, start, bytes), saved_errno = errno;
+  if (!result) remove_range((uintptr_t)start, whole_pages(bytes));
+  unlock_tables();
+  leave_probe();
+  errno = saved_errno;
+  return result;
+}
+
 // The range is forgotten first, while no other thread can be given its addresses. The kernel
-// refuses only ranges that are misaligned or out of bounds, and those are left alone.
+// refuses only ranges that are misaligned or out of bounds, and none below the main stack is that.
 EXPORT int munmap(void *start, size_t bytes) {
-  bool valid = (uintptr_t)start % (size_t)getpagesize() == 0 && bytes && bytes < 1ull << 47;
-  if (valid && is_programs(__builtin_return_address(0))) record_mapping(start, bytes, 0, PROGRAMS);
+  extern void *__libc_stack_end;
+  if (is_programs(__builtin_return_address(0))) {
+    uintptr_t first = (uintptr_t)start, bound = (uintptr_t)__libc_stack_end;
+    if (first % (size_t)getpagesize() || first > bound || bytes > bound - first)
+      return unmap_if_possible(start, bytes);
+    record_mapping(start, bytes, 0, PROGRAMS);
+  }
   return (int)syscall(SYS_munmap, start, bytes);
+}
+
+static void record_remapping(uint32_t site, uintptr_t start, size_t old_bytes, uintptr_t moved,
+                             size_t new_bytes, bool keeps_old) {
+  // What is left of a range that shrinks may be several mappings, and holes.
+  if (moved == start && new_bytes <= old_bytes)
+    return remove_range(start + new_bytes, old_bytes - new_bytes);
+  const struct sample *old = mapping_around(start);
+  struct sample mapping = describe_sample(site, moved, new_bytes, old ? old->size_class : 0);
+  mapping.flags = old ? old->flags : PROGRAMS;
+  if (!keeps_old) remove_range(start, old_bytes);
+  remove_range(moved, new_bytes);
+  if (mapping.size_class) insert(mapping);
 }
 
 EXPORT void *mremap(void *start, size_t old_bytes, size_t new_bytes, int flags, ...) {
@@ -163,14 +230,11 @@ EXPORT void *mremap(void *start, size_t old_bytes, size_t new_bytes, int flags, 
   enter_probe();
   uint32_t site = lock_and_find_site(DOMAIN_MAPPING);
   void *moved = (void *)syscall(SYS_mremap, start, old_bytes, new_bytes, flags, target);
-  if (moved == MAP_FAILED) {
+  if (moved == MAP_FAILED)
     saved_errno = errno;
-  } else {
-    unsigned size_class = remove_range((uintptr_t)start, whole_pages(old_bytes));
-    remove_range((uintptr_t)moved, whole_pages(new_bytes));
-    if (size_class)
-      insert(describe_sample(site, (uintptr_t)moved, whole_pages(new_bytes), size_class));
-  }
+  else
+    record_remapping(site, (uintptr_t)start, whole_pages(old_bytes), (uintptr_t)moved,
+                     whole_pages(new_bytes), flags & MREMAP_DONTUNMAP);
   unlock_tables();
   leave_probe();
   errno = saved_errno;

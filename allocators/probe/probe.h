@@ -193,6 +193,7 @@ struct sample *find_sample(uintptr_t address);
 void start_window_of_samples(void);
 void unlink_sample(uintptr_t address);
 uint32_t store_sample(const struct sample *sample);  // counts it, without hashing it; 0 if full
+void free_an_entry(void);
 void release_sample(uint32_t index);
 struct sample describe_sample(uint32_t site, uintptr_t address, size_t bytes, unsigned size_class);
 
@@ -260,11 +261,10 @@ void collect_java_garbage(bool is_last);
 
 // ---- sites.c
 
-#define NO_SITE UINT32_MAX
-
 void start_sites(void);
 uint32_t lock_and_find_site(enum domain domain);  // takes the stack; returns with the lock held
 // With the lock held:
+uint32_t site_without_stack(enum domain domain);
 void change_site(uint32_t site, int64_t amount, int64_t blocks);
 void note_death(const struct sample *sample);
 void journal_site_levels(void);

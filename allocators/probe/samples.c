@@ -23,7 +23,7 @@ uint8_t sample_filter[FILTER_SLOTS];
 static uint32_t *heads;
 PER_PROCESS static struct {
   _Alignas(64) bool held;
-  uint32_t first_unused, live, live_at_checkpoint;
+  uint32_t first_unused, live, live_at_checkpoint, last_evicted;
 } pool;
 // Odd while an entry is being unlinked, which is all that can mislead a reader without the lock.
 PER_PROCESS static _Alignas(64) uint64_t unlink_serial;
@@ -77,18 +77,37 @@ struct sample describe_sample(uint32_t site, uintptr_t address, size_t bytes, un
                          .caller = NO_CALLER};
 }
 
+// A reader without the lock may still be on its way through the entry's last chain.
+static void write_entry(struct sample *entry, const struct sample *sample) {
+  entry->bytes = sample->bytes;
+  entry->iteration = sample->iteration;
+  entry->site = sample->site;
+  entry->weight = sample->weight;
+  entry->thread_id = sample->thread_id;
+  entry->size_class = sample->size_class;
+  entry->flags = sample->flags;
+  entry->window = sample->window;
+  entry->caller = sample->caller;
+  STORE(entry->next, sample->next);
+  STORE(entry->address, sample->address);
+}
+
+static bool is_full(void) {
+  return !pool.first_unused && shared->header.samples_used == SAMPLE_CAPACITY;
+}
+
 uint32_t store_sample(const struct sample *sample) {
-  uint32_t index = pool.first_unused;
-  if (sample->site == NO_SITE || (!index && shared->header.samples_used == SAMPLE_CAPACITY)) {
+  if (is_full()) {
     shared->header.samples_dropped++;
     return 0;
   }
+  uint32_t index = pool.first_unused;
   if (index)
     pool.first_unused = shared->samples[index].next;
   else
     index = (uint32_t)shared->header.samples_used++;
-  pool.live++;
-  shared->samples[index] = *sample;
+  STORE(pool.live, pool.live + 1);
+  write_entry(&shared->samples[index], sample);
   shared->sites[sample->site].samples++;
   note_caller_samples(sample->caller, 1);
   change_site(sample->site, amount_of(sample), sample->weight);
@@ -103,7 +122,7 @@ void release_sample(uint32_t index) {
   STORE(sample->address, 0);
   STORE(sample->next, pool.first_unused);
   pool.first_unused = index;
-  pool.live--;
+  STORE(pool.live, pool.live - 1);
 }
 
 static uint32_t *find_link(uintptr_t address) {
@@ -117,16 +136,31 @@ struct sample *find_sample(uintptr_t address) {
   return index ? &shared->samples[index] : NULL;
 }
 
-void unlink_sample(uintptr_t address) {
-  uint32_t *link = find_link(address), index = *link;
-  if (!index) return;
+static void remove_link(uint32_t *link) {
+  uint32_t index = *link;
   STORE(unlink_serial, unlink_serial + 1);
   __atomic_thread_fence(__ATOMIC_RELEASE);
   STORE(*link, shared->samples[index].next);
-  change_filter(address, -1);
-  note_death(&shared->samples[index]);
+  change_filter(shared->samples[index].address, -1);
   release_sample(index);
   __atomic_store_n(&unlink_serial, unlink_serial + 1, __ATOMIC_RELEASE);
+}
+
+void unlink_sample(uintptr_t address) {
+  uint32_t *link = find_link(address);
+  if (!*link) return;
+  note_death(&shared->samples[*link]);
+  remove_link(link);
+}
+
+// Mappings are counted from their entries, so in a full table another sample gives way.
+void free_an_entry(void) {
+  if (!is_full()) return;
+  const struct sample *sample;
+  do sample = &shared->samples[pool.last_evicted++ % (SAMPLE_CAPACITY - 1) + 1];
+  while (sample->size_class == CLASS_ANONYMOUS_MAPPING || sample->size_class == CLASS_FILE_MAPPING);
+  shared->header.samples_dropped++;
+  remove_link(find_link(sample->address));
 }
 
 static void link_sample(struct sample sample) {
@@ -183,8 +217,7 @@ void take_sample(uintptr_t address, size_t bytes, unsigned size_class, uint32_t 
   struct sample sample = describe_sample(site, address, bytes, size_class);
   shared->header.samples_taken++;
   unlink_sample(address);  // left over if it was released by a call that no hook sees
-  bool is_kept = site == NO_SITE || bytes >= NEVER_THINNED_BYTES;
-  sample.weight = is_kept ? weight : thin_out(&shared->sites[site], weight);
+  sample.weight = bytes >= NEVER_THINNED_BYTES ? weight : thin_out(&shared->sites[site], weight);
   sample.caller = caller;
   if (sample.weight) link_sample(sample);
   unlock_tables();

@@ -97,7 +97,8 @@ struct header {
   int64_t parent_pid, is_forked, hooks_python, lost_python_hooks, is_collector_off, has_own_malloc;
   int64_t counted_by, began_ns, phase, is_exiting;
   int64_t order, wants_farewell;  // written by the supervisor
-  int64_t unused[3];
+  int64_t stacks_dropped;         // after start-up, for want of room among the sites
+  int64_t unused[2];
 };
 
 struct shared {

@@ -6,12 +6,13 @@ enum {
   // An import in mid-run makes tens of thousands of stacks, once. So a window may take only a
   // part of the room that is left; then its new stacks are cut short, and then left empty.
   WINDOW_DIVISOR = 8,
-  EMPTY_STACK_SITES = 64,
   SHORT_NATIVE_DEPTH = 6,
   SHORT_PYTHON_DEPTH = 2,
   SHORT_JAVA_DEPTH = 6,
   GLIBC_MMAP_THRESHOLD_BYTES = 128 << 10,
   END_OF_CHANGED = SITE_CAPACITY,
+  // Room is kept for an empty stack in each domain and stage, a JVM's own or not.
+  EMPTY_STACK_SITES = (DOMAIN_THREAD + 1) * STAGE_CAPACITY * 2,
 };
 
 static uint16_t *site_index;  // a site's number plus one, or 0
@@ -83,15 +84,21 @@ static uint32_t intern_stack(struct stack *stack, uint64_t hash, enum domain dom
   }
   if (!*slot && shared->header.sites_used >= empty_from) {
     stack->native_depth = stack->python_depth = stack->java_depth = 0;
+    shared->header.stacks_dropped += LOAD(shared->header.started) > 0;
     slot = index_slot(hash = hash_stack(stack, domain, stage));
   }
   if (*slot) return *slot - 1u;
-  if (shared->header.sites_used == SITE_CAPACITY) return NO_SITE;
   uint32_t site = (uint32_t)shared->header.sites_used++;
   shared->sites[site] = (struct site){.hash = hash, .domain = (uint8_t)domain, .stage = stage};
   *slot = (uint16_t)(site + 1);
   journal_site(site, stack);
   return site;
+}
+
+uint32_t site_without_stack(enum domain domain) {
+  static struct stack empty;
+  uint8_t stage = current_stage();
+  return intern_stack(&empty, hash_stack(&empty, domain, stage), domain, stage);
 }
 
 uint32_t lock_and_find_site(enum domain domain) {
