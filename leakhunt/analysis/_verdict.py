@@ -4,6 +4,7 @@ import numpy as np
 
 from leakhunt.analysis._advice import summarise
 from leakhunt.analysis._allocator_choice import choose_allocator
+from leakhunt.analysis._blind_spots import heed_blind_spots
 from leakhunt.analysis._causes import find_causes
 from leakhunt.analysis._findings import describe_causes, iterations_per_second
 from leakhunt.analysis._latency import stage_latencies
@@ -37,10 +38,6 @@ _ADVISED_ITERATIONS = 1000
 # The exact counters show a leak of this many blocks even if no stack of it is ever taken.
 _SURELY_SEEN_BLOCKS = 80
 _SMALLEST_BLOCK_BYTES = 16
-_UNSEEN_SUMMARY = (
-    "This process's heap could not be measured.",
-    "Run a build that takes malloc from glibc, or watch it from outside with `leakhunt attach`.",
-)
 # A pool grows by up to twice what is kept in it. Far more than that is no leak's doing.
 _UNSEEN_BESIDE_LEAK_FACTOR = 4
 
@@ -152,20 +149,13 @@ def judge(recording: Recording) -> RunResult:
         run.settle_iterations = warmup + _ADVISED_ITERATIONS
     else:
         _judge_growth(as_of_last_collection(recording), run)
-    if recording.samples_dropped:
-        run.notes.append(
-            f"The probe's tables were full: {recording.samples_dropped:,} samples were dropped. "
-            "The heap's counters are still exact, but a site's rate may be too low."
-        )
     if recording.is_contended:
         run.notes.append(
             "Other soaks ran on this machine meanwhile, so it may have been slower than alone."
         )
     run.suggestions = suggest(recording, run)
     run.summary, run.advice = summarise(run)
-    if recording.is_unseen and not run.findings:
-        run.verdict, run.smallest_visible_per_iteration = "inconclusive", None
-        run.summary, run.advice = _UNSEEN_SUMMARY
+    heed_blind_spots(recording, run)
     describe_jvm(recording, run)
     judge_outputs(recording, run)
     return run

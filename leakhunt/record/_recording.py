@@ -208,7 +208,8 @@ class Recording(Struct, omit_defaults=True):
     workers: int = 1  # more where this is the mean of short-lived workers, each from its birth
     pss: int | None = None
     age_seconds: float = 0.0  # start-up included
-    is_unseen: bool = False  # the probe was not in it, or its malloc is its own
+    is_unseen: bool = False  # the probe was not in it, or could not see all of its heap
+    unseen_remedy: str = ""
     watch: Watch | None = None  # by `attach`, in place of a history
     failure: Failure | None = None
     replies: Replies | None = None
@@ -226,6 +227,7 @@ class Recording(Struct, omit_defaults=True):
     probe_bytes: int = 0
     samples_taken: int = 0
     samples_dropped: int = 0
+    stacks_dropped: int = 0  # of samples that were kept
     released_bytes: int = 0  # to malloc, during the loop
     released_large_bytes: int = 0  # of those, in blocks of 128 KiB or more
     peak: Peak = field(default_factory=Peak)

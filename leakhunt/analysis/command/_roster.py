@@ -1,6 +1,7 @@
 """Decides which of a tree's processes get a verdict: alone, together, or not at all."""
 
 import statistics
+from collections import defaultdict
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -19,6 +20,8 @@ _LEAST_RETIRED = 2
 _ELDER_FACTOR = 4
 # One that has only just been born is all warm-up.
 _LEAST_SHARE_OF_SIBLING = 0.1
+# Brief processes that cannot be measured may still do the work, one after another.
+_LEAST_UNSEEN_SHARE = 0.1
 
 
 @dataclass
@@ -71,7 +74,15 @@ def _together(
         f"{family.retired_count:,} of these workers ended early. The figures are of one life: "
         f"the mean of {merged.workers}, each counted from its birth."
     )
-    return replace(merged, notes=[note]), elders
+    unseen = next((each for each in alike if each.is_unseen), None)
+    return replace(
+        merged,
+        notes=[*unseen.notes, note] if unseen else [note],
+        is_unseen=unseen is not None,
+        unseen_remedy=unseen.unseen_remedy if unseen else "",
+        samples_dropped=sum(each.samples_dropped for each in alike),
+        stacks_dropped=sum(each.stacks_dropped for each in alike),
+    ), elders
 
 
 def busiest_left_out(chosen: list[Recording], left_out: list[Recording]) -> Recording | None:
@@ -80,6 +91,23 @@ def busiest_left_out(chosen: list[Recording], left_out: list[Recording]) -> Reco
     return (
         busiest if busiest and allocations_of(busiest) > sum(map(allocations_of, chosen)) else None
     )
+
+
+def is_real_part_of_run(unseen_seconds: float, run_seconds: float) -> bool:
+    return unseen_seconds >= _LEAST_UNSEEN_SHARE * run_seconds
+
+
+def unseen_left_out(left_out: list[Recording], run_seconds: float) -> list[Recording]:
+    """One for each program that could not be measured, and that ran for a real part of the time."""
+    by_name: dict[str, list[Recording]] = defaultdict(list)
+    for recording in left_out:
+        if recording.is_unseen:
+            by_name[recording.name].append(recording)
+    return [
+        max(alike, key=length_of)
+        for alike in by_name.values()
+        if is_real_part_of_run(sum(each.age_seconds for each in alike), run_seconds)
+    ]
 
 
 def choose_recordings(
