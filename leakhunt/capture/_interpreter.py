@@ -9,6 +9,7 @@ import sys
 import msgspec
 
 from leakhunt._errors import UsageError
+from leakhunt.capture._programs import find_obstacle
 
 OLDEST, NEWEST = (3, 10), (3, 14)
 
@@ -60,6 +61,11 @@ def _locate(python: str) -> str:
     raise UsageError(f"There is no interpreter at {python}. Give --python the path of one.")
 
 
+def _refuse_if_closed_to_probe(path: str) -> None:
+    if obstacle := find_obstacle(path):
+        raise UsageError(f"{path} {obstacle.cause}. Choose another interpreter with --python.")
+
+
 def find_interpreter(python: str | None) -> Interpreter:
     path = os.path.abspath(_locate(python or sys.executable))
     try:
@@ -73,14 +79,15 @@ def find_interpreter(python: str | None) -> Interpreter:
         # Its paths may hold bytes that are not text, which msgspec's own parser refuses.
         found = msgspec.convert(json.loads(done.stdout.splitlines()[-1]), Interpreter)
     except (OSError, subprocess.SubprocessError, IndexError, ValueError) as error:
+        _refuse_if_closed_to_probe(path)
         raise UsageError(
             f"{path} did not answer as a Python interpreter. Check that `{path} -c pass` works."
         ) from error
     supported = "leakhunt soaks CPython {}.{} to {}.{}".format(*OLDEST, *NEWEST)
-    if not OLDEST <= found.version[:2] <= NEWEST:
-        problem = f"is Python {found.version_text}"
-    elif found.implementation != "cpython":
+    if found.implementation not in ("cpython", ""):  # Python 2 does not say
         problem = f"is {found.implementation}"
+    elif not OLDEST <= found.version[:2] <= NEWEST:
+        problem = f"is Python {found.version_text}"
     elif found.is_unusual_build:
         problem = "is a free-threaded, debug or 32-bit build"
         supported += " in its ordinary 64-bit build"
@@ -88,5 +95,6 @@ def find_interpreter(python: str | None) -> Interpreter:
         problem = "is not built on glibc"
         supported += " on glibc"
     else:
+        _refuse_if_closed_to_probe(found.executable)  # and not `path`, which may only launch it
         return found
     raise UsageError(f"{path} {problem}, and {supported}. Choose another with --python.")

@@ -18,6 +18,7 @@ from leakhunt._errors import UsageError
 from leakhunt.allocators._catalogue import Allocator
 from leakhunt.capture._output_log import Output
 from leakhunt.capture.probe._layout import BOARD
+from leakhunt.capture.probe._musl import hide_from_musl
 from leakhunt.capture.probe._preload import AGENT_BOOT, probe_environment
 from leakhunt.capture.probe._probed import ProbedProcess
 from leakhunt.capture.probe._spool import Spool
@@ -59,6 +60,9 @@ class Tree:
             ):
                 path.chmod(mode)
         self.environment, _ = probe_environment(allocator, environment, self.folder)
+        self.environment["LD_PRELOAD"] = hide_from_musl(
+            self.environment["LD_PRELOAD"], 1 + bool(allocator.library), self.folder
+        )
         self.environment["LEAKHUNT_GUEST_AGENT"] = str(AGENT_BOOT)
 
     def start(self, command: Sequence[str], logs_output: bool) -> None:

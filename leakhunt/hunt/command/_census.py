@@ -1,8 +1,6 @@
-"""Keeps track of a tree's processes as they come and go, and of what each has recorded."""
+"""Keeps track of a tree's processes as they come and go, and takes their last readings."""
 
 import collections
-import contextlib
-import re
 import time
 from collections.abc import Callable
 
@@ -12,14 +10,14 @@ from msgspec.structs import replace
 from leakhunt._errors import UsageError
 from leakhunt.allocators._catalogue import Allocator
 from leakhunt.allocators._verify import verify_takeover
-from leakhunt.analysis.command._roster import Family, busiest_left_out, choose_recordings
 from leakhunt.capture import _procfs
+from leakhunt.capture._programs import obstacle_in_process
 from leakhunt.capture._tree import Tree
-from leakhunt.capture.probe._journal import printable
 from leakhunt.capture.probe._layout import Order
 from leakhunt.capture.probe._probed import ProbedProcess
+from leakhunt.hunt.command._families import Families
 from leakhunt.hunt.command._member import Member
-from leakhunt.record._names import process_name
+from leakhunt.hunt.command._unprobed import Unprobed
 from leakhunt.record._recording import Recording
 
 _POLL_SECONDS = 0.01
@@ -28,17 +26,7 @@ _MEASURING_SECONDS = 30.0
 _INSPECTION_SECONDS = 90.0
 # Questioning holds up a worker's exit, so only the first few of a kind are asked.
 _QUESTIONED_PER_FAMILY = 2
-# A process that has no tables after this long will never have any.
-_UNSEEN_SECONDS = 2.0
 _SETTLED_SECONDS = 5.0
-_MOST_FAMILIES = 256
-_MOST_NAMES_LISTED = 12
-_UNSEEN = (
-    "The probe is not in this process, or found no room for its tables, so its heap was not "
-    "measured. It may be static, setuid or built on musl, or have been started without LD_PRELOAD."
-)
-
-_FamilyKey = tuple[tuple[str, ...], bool, str | None]
 
 
 class Census:
@@ -54,31 +42,16 @@ class Census:
         self._allocator = allocator
         self._facts = facts
         self._newborn: list[ProbedProcess] = []
-        self._families: dict[_FamilyKey, Family] = {}
-        self._forgotten = self._retired_marks = 0
+        self._families = Families()
+        self._retired_marks = 0
         self._vanished: collections.Counter[str] = collections.Counter()
-        self._unprobed_since: dict[int, float] = {}
-        self._unseen: dict[str, Recording] = {}
+        self._unprobed = Unprobed(tree.folder, self._blank_recording)
         self._root: Recording | None = None
         self._folders: collections.Counter[int] = collections.Counter()
 
-    def _family(self, member: Member) -> Family:
-        # Workers' command lines differ in their numbers, of descriptors or of their own.
-        words = tuple(re.sub(r"\d+", "", word) for word in member.recording.command)
-        key = words, member.is_forked, member.counted_by
-        is_worker = (
-            member.is_forked or member.is_python or member.counted_by in ("marks", "own-requests")
-        )
-        return self._families.setdefault(key, Family(is_worker))
-
-    def _forget_briefest_family(self) -> None:
-        """A build or a script may run any number of commands. Those still alive join anew."""
-        key, family = min(
-            self._families.items(),
-            key=lambda item: max((each.age_seconds for each in item[1].retired), default=0),
-        )
-        del self._families[key]
-        self._forgotten += family.retired_count
+    def _blank_recording(self, pid: int) -> Recording:
+        self._folders[pid] += 1
+        return replace(self._facts, pid=pid, exec_number=self._folders[pid] - 1)
 
     def _admit(self, process: ProbedProcess) -> None:
         assert process.tables is not None
@@ -93,17 +66,21 @@ class Census:
             member.recording.notes.append(str(error))
         self.members.append(member)
 
-    def _has_ended(self, process: ProbedProcess, pids: set[int]) -> bool:
+    def _has_ended(self, process: ProbedProcess, running: dict[int, psutil.Process]) -> bool:
         """By exit or by exec."""
         number = int(process.stem.name.partition("-")[2])
         successor = process.tables_file.with_stem(f"{process.pid}-{number + 1}")
-        if process.pid not in pids or successor.exists():
+        if process.pid not in running or successor.exists():
             return True
-        maps = _procfs.read_text(f"/proc/{process.pid}/maps") if process.tables else ""
-        return bool(maps) and str(process.tables_file) not in maps
+        if not process.tables:
+            return False
+        if maps := _procfs.read_text(f"/proc/{process.pid}/maps"):
+            return str(process.tables_file) not in maps
+        # The exec of a setuid program hides them.
+        return obstacle_in_process(running[process.pid]) is not None
 
     def _retire(self, member: Member) -> None:
-        family = self._family(member)
+        family = self._families.of(member)
         if member.is_exiting and member.tables.header("wants_farewell"):
             self._question([member], lambda: None)
         member.order(Order.RELEASE)
@@ -128,37 +105,16 @@ class Census:
         self.members.remove(member)
         self._tree.forget(member.process)
 
-    def _notice_unprobed(self) -> None:
-        probed = {member.process.pid for member in self.members}
-        now, before = time.monotonic(), self._unprobed_since
-        self._unprobed_since = {
-            each.pid: before.get(each.pid, now) for each in self.running if each.pid not in probed
-        }
-        for process in self.running:
-            if now - self._unprobed_since.get(process.pid, now) > _UNSEEN_SECONDS:
-                with contextlib.suppress(psutil.Error):
-                    # One that has said farewell may take long to shut down.
-                    if str(self._tree.folder / f"{process.pid}-") not in _procfs.read_text(
-                        f"/proc/{process.pid}/maps"
-                    ):
-                        self._note_unseen(process.pid, process.cmdline())
-
-    def _note_unseen(self, pid: int, command: list[str]) -> None:
-        name = printable(process_name(command))
-        unseen = replace(self._facts, pid=pid, name=name, notes=[_UNSEEN], is_unseen=True)
-        unseen.exec_number = self._folders[pid]
-        self._unseen.setdefault(name, unseen)
-
     def follow(self) -> None:
         # In this order, since a process's files come after the process.
         newcomers = list(self._tree.newcomers())
         self.running = self._tree.processes()
-        pids = {process.pid for process in self.running}
+        running = {process.pid: process for process in self.running}
         self.seen += len(newcomers)
         self._last_birth = time.monotonic() if newcomers else self._last_birth
         waiting, self._newborn = [*self._newborn, *newcomers], []
         for process in waiting:
-            has_ended = self._has_ended(process, pids)
+            has_ended = self._has_ended(process, running)
             process.catch_up()
             if process.tables:
                 self._admit(process)
@@ -167,15 +123,15 @@ class Census:
             else:
                 self._newborn.append(process)
         for member in self.members.copy():
-            if member.is_exiting or self._has_ended(member.process, pids):
+            if member.is_exiting or self._has_ended(member.process, running):
                 self._retire(member)
             else:
                 member.follow()
-                is_asked = self._family(member).retired_count < _QUESTIONED_PER_FAMILY
+                is_asked = self._families.of(member).retired_count < _QUESTIONED_PER_FAMILY
                 member.tables.set_header("wants_farewell", is_asked)
-        while len(self._families) > _MOST_FAMILIES:
-            self._forget_briefest_family()
-        self._notice_unprobed()
+        self._families.forget_briefest()
+        probed = {member.process.pid for member in self.members}
+        self._unprobed.look([each for each in self.running if each.pid not in probed])
 
     def _wait_for(
         self, members: list[Member], is_busy: Callable[[Member], bool], seconds: float
@@ -219,39 +175,21 @@ class Census:
     ) -> tuple[list[Recording], dict[str, int]]:
         """Those to judge, the command's own first; and how many were too brief, by name."""
         root = self._root
-        living: dict[int, list[Recording]] = collections.defaultdict(list)
+        living = []
         for member in self.members:
             recording = member.last_recording(False) if is_last else member.snapshot()
             if member.process.pid == self._tree.pid:
                 root = recording
             else:
-                living[id(self._family(member))].append(recording)
-        chosen: list[Recording] = []
-        left_out: list[Recording] = []
-        brief = collections.Counter({"others": self._forgotten})
-        for family in self._families.values():
-            judged, too_brief = choose_recordings(family, living[id(family)], run_seconds)
-            chosen += judged
-            left_out += too_brief
-            if family.retired and not any(each.workers > 1 for each in judged):
-                brief[family.retired[0].name] += family.retired_count - len(family.retired)
-        chosen += self._unseen.values()
-        if root and (
-            has_failed or not chosen or choose_recordings(Family(False), [root], run_seconds)[0]
-        ):
-            chosen.insert(0, root)
-        elif root:
-            left_out.append(root)
-        busiest = busiest_left_out(chosen, left_out)
-        brief.update(each.name for each in left_out if each is not busiest and each is not root)
-        chosen += [busiest] if busiest else []
-        return chosen, dict((+brief).most_common(_MOST_NAMES_LISTED))
+                living.append((member, recording))
+        unprobed = self._unprobed.recordings()
+        return self._families.choose(root, living, unprobed, run_seconds, has_failed)
 
     def notes(self) -> list[str]:
         return [
             f"{count:,} of {name} vanished while at work: a crash, a kill, or the OOM killer."
             for name, count in self._vanished.items()
-        ]
+        ] + self._unprobed.notes()
 
     @property
     def is_settled(self) -> bool:

@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 import time
 from collections.abc import Sequence
 
@@ -13,6 +14,7 @@ from leakhunt.analysis._verdict import judge
 from leakhunt.analysis.command._overlay import length_of
 from leakhunt.capture import _procfs
 from leakhunt.capture._inspection import Inquiry
+from leakhunt.capture._interpreter import NEWEST, OLDEST
 from leakhunt.capture._secrets import stored_settings
 from leakhunt.capture.probe._journal import printable
 from leakhunt.capture.probe._layout import COUNTERS, Order, Phase
@@ -34,6 +36,12 @@ _UNANSWERED = "It did not answer when asked what holds its objects, so holders a
 _OWN_MALLOC = (
     "This program has an allocator linked into it, so only its mappings, descriptors and threads "
     "were seen."
+)
+# PyPy, or a CPython that a program loaded when it was too late for the hooks.
+_PYTHON_LIBRARY = re.compile(r"lib(python\d|pypy)")
+_READABLE_PYTHON = (
+    "Run it with the `python` of CPython {}.{} to {}.{}, in a build that is neither free-threaded "
+    "nor for debugging.".format(*OLDEST, *NEWEST)
 )
 _DEBUG_ALLOCATORS = (
     "Python's own debugging of memory was on (-X dev, PYTHONMALLOC=debug or tracemalloc), so its "
@@ -71,11 +79,6 @@ class Member:
             allocator_settings=facts.allocator_settings | _own_tuning(process.pid, prefixes),
             notes=[],
         )
-        if journal.python_version and not self.is_python:
-            self.recording.notes.append(
-                f"leakhunt cannot read this build of Python {journal.python_version}, so its "
-                "objects show as mappings and native blocks, with no Python lines."
-            )
         if tables.header("has_own_malloc"):
             self.recording.is_unseen = True
             self.recording.notes.append(_OWN_MALLOC)
@@ -105,12 +108,29 @@ class Member:
     def order(self, order: Order) -> None:
         self.tables.set_header("order", order)
 
+    def _notice_unread_python(self) -> None:
+        """Its objects lie in large arenas, which can hide a leak for a long time."""
+        if self.is_python or self.recording.is_unseen:
+            return
+        journal = self.process.journal
+        names = map(os.path.basename, journal.modules.values())
+        if journal.python_version:
+            python = f"this build of Python {journal.python_version}"
+        elif not (python := next(filter(_PYTHON_LIBRARY.match, names), "")):
+            return
+        self.recording.is_unseen, self.recording.unseen_remedy = True, _READABLE_PYTHON
+        self.recording.notes.append(
+            f"leakhunt cannot read {printable(python)}, so its objects show only as mappings and "
+            "native blocks, with no Python lines."
+        )
+
     def read(self) -> None:
         if not self._is_read_for_good:
             self._is_read_for_good = self.is_measured
             self.process.catch_up()
             self._recorder.read_target()
             self.recording.age_seconds = time.monotonic() - self._born
+        self._notice_unread_python()
         self.recording.counted_by = self.counted_by or "clock"
         self.recording.collector_enabled = not self.tables.header("is_collector_off")
 

@@ -12,6 +12,7 @@ from leakhunt._errors import UsageError
 from leakhunt.allocators._catalogue import Allocator
 from leakhunt.analysis._verdict import judge_run
 from leakhunt.capture._interpreter import find_interpreter
+from leakhunt.capture._programs import Obstacle, find_obstacle
 from leakhunt.capture._secrets import REDACTED, Scrubber, secrets_in_command
 from leakhunt.capture.probe._takeover import try_allocator
 from leakhunt.capture.traffic._http_client import Traffic
@@ -81,9 +82,21 @@ def plan_traffic(
     )
 
 
-def _check_command(options: RunOptions) -> None:
+def _check_program(program: str, path: str, listener: Listener) -> None:
+    obstacle = find_obstacle(path)
+    if obstacle in (Obstacle.SETUID, Obstacle.CAPABILITIES):
+        raise UsageError(f"{program} {obstacle.cause}. {obstacle.remedy}")
+    if obstacle:  # it may be only a launcher
+        listener.on_remark(
+            f"{program} {obstacle.cause}. Only the programs that it starts can be measured. "
+            f"{obstacle.remedy}"
+        )
+
+
+def _check_command(options: RunOptions, listener: Listener) -> None:
     program = options.command[0]
-    if shutil.which(program, path=options.environment.get("PATH")):
+    if path := shutil.which(program, path=options.environment.get("PATH")):
+        _check_program(program, path, listener)
         return
     if os.path.isfile(program):
         remedy = "Put its interpreter before it, or make it executable and write ./ before it."
@@ -109,7 +122,7 @@ def run(options: RunOptions, listener: Listener | None = None) -> Outcome:
     """Wrong input raises before anything is written. A command that fails is an outcome."""
     listener = listener or Listener()
     check_length(options)
-    _check_command(options)
+    _check_command(options, listener)
     allocators = choose_allocators(options.allocators, listener.on_remark)
     for allocator in {each.library: each for each in allocators}.values():
         try_allocator(allocator, find_interpreter(None))

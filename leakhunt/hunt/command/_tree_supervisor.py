@@ -205,7 +205,12 @@ class TreeSupervisor:
         """It stops for a leak that any process has shown twice, or when all are settled."""
         seconds, recordings = self._seconds, self._save()
         reasons: list[str | None] = []
-        for run in (judge(each) for each in recordings if not each.is_unseen):
+        # No length would clear one that is partly out of sight, so it goes by what can be seen.
+        for run in (
+            judge(replace(each, is_unseen=False, samples_dropped=0))
+            for each in recordings
+            if not each.is_unseen or each.history.iteration
+        ):
             run.iterations *= run.workers
             # A slow server is still warming up. Each worker sees only its share of the requests.
             has_enough = 2 * run.iterations >= LEAST_ITERATIONS
