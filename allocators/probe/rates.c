@@ -10,12 +10,17 @@
 
 #include "probe.h"
 
-enum tier { QUIET, RISING, SURVIVING, TIERS };
+enum tier { QUIET, RISING, SURVIVING, SURVIVING_LARGE, TIERS };
 
 enum {
   SAMPLED_CLASSES = CLASS_ANONYMOUS_MAPPING,
-  CALLER_BITS = 13,
-  CALLERS = 1 << CALLER_BITS,
+  // A runtime has thousands of callers of small blocks. Those of large ones, which lose far more
+  // with each, share neither an entry nor, if their samples survive, a budget with them.
+  LARGE_BYTES = 1024,
+  SMALL_CALLER_BITS = 13,
+  LARGE_CALLER_BITS = 11,
+  FIRST_LARGE_CALLER = 1 << SMALL_CALLER_BITS,
+  CALLERS = FIRST_LARGE_CALLER + (1 << LARGE_CALLER_BITS),
   // However busy a class is, a stack is taken for about every this many bytes.
   MOST_BYTES_PER_SAMPLE = 256 << 10,
   MEMORY_WINDOWS = 16,
@@ -32,7 +37,7 @@ struct budget {
   int per_mille, least;
 };
 static const struct budget look_budgets[TIERS] = {{2, 600}, {30, 20000}};
-static const struct budget stack_budgets[TIERS] = {{3, 60}, {12, 300}, {25, 600}};
+static const struct budget stack_budgets[TIERS] = {{3, 60}, {12, 300}, {25, 600}, {5, 300}};
 
 struct rate {
   uint32_t period;
@@ -120,7 +125,9 @@ void consider_sample(void *block, size_t bytes, unsigned size_class, uintptr_t c
   // A thread's own data lies at a fixed distance from its stack, so this is the call's depth.
   uintptr_t depth = (uintptr_t)&self - (uintptr_t)__builtin_frame_address(0);
   uint64_t hash = (call_point ^ depth << 24 ^ (uint64_t)size_class << 52) * 0x9e3779b97f4a7c15ull;
-  uint16_t caller = (uint16_t)(hash >> (64 - CALLER_BITS));
+  uint16_t caller =
+      (uint16_t)(bytes < LARGE_BYTES ? hash >> (64 - SMALL_CALLER_BITS)
+                                     : FIRST_LARGE_CALLER + (hash >> (64 - LARGE_CALLER_BITS)));
   rate = &caller_rates[caller];
   if (!LOAD(rate->calls)) STORE(is_active[caller], true);
   STORE(rate->calls, LOAD(rate->calls) + weight);
@@ -249,7 +256,8 @@ bool plan_next_window(const struct checkpoint *checkpoint, int64_t window_ns) {
     if (!LOAD(is_active[caller])) continue;
     update_forecast(rate);
     bool survives = is_surviving(&callers[caller], checkpoint->iteration);
-    rate->tier = survives ? SURVIVING : class_rates[LOAD(callers[caller].size_class)].tier;
+    rate->tier = class_rates[LOAD(callers[caller].size_class)].tier;
+    if (survives) rate->tier = caller < FIRST_LARGE_CALLER ? SURVIVING : SURVIVING_LARGE;
     if (rate->expected_calls) {
       members[count++] = rate;
     } else {  // it has fallen silent, and starts afresh if it returns

@@ -152,7 +152,9 @@ def test_a_setuid_interpreter_is_refused(tmp_path):
         find_interpreter(str(python))
 
 
-@pytest.mark.parametrize(("compiler", "cause"), [("cc -static", "statically"), ("musl-gcc", "musl")])
+@pytest.mark.parametrize(
+    ("compiler", "cause"), [("cc -static", "statically"), ("musl-gcc", "musl")]
+)
 def test_an_interpreter_that_is_closed_to_the_probe_is_refused(tmp_path, compiler, cause):
     build = [*compiler.split(), "-xc", "-", "-o", tmp_path / "python"]
     subprocess.run(build, input=b"int main(void) { return 0; }", check=True)
