@@ -95,9 +95,12 @@ static void run_round(Random &seeds, unsigned threads, long round_calls) {
 static void run_with_full_tables(Random &seeds, long round_calls) {
   run_round(seeds, MOST_THREADS, round_calls);
   CHECK(tables->header.slots_used == THREAD_SLOTS && tables->header.samples_dropped == 0);
+  release_mappings();
   fill_samples();
   int64_t dropped = tables->header.samples_dropped;
   CHECK(dropped > 0);
+  for (unsigned thread = 0; thread < MOST_THREADS; thread++) call_mappings(seeds, thread);
+  check();
   run_round(seeds, FEW_THREADS, round_calls);
   release_heap();
   dropped = tables->header.samples_dropped;
