@@ -14,7 +14,7 @@ def hide_from_musl(preload: str, own_count: int, spool: Path) -> str:
         return preload
     entries = preload.split(" ", own_count)
     for at, library in enumerate(map(Path, entries[:own_count])):
-        link = spool / f"glibc{_SEPARATOR_TO_MUSL}only-{library.name}"
-        link.symlink_to(library.absolute())
-        entries[at] = str(link)
+        link = spool / f"glibc{_SEPARATOR_TO_MUSL}only-{at}"
+        link.symlink_to(library.absolute().parent)  # it may need libraries that lie beside it
+        entries[at] = str(link / library.name)
     return " ".join(entries)
