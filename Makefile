@@ -3,7 +3,8 @@ PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; 
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
 PROBE := allocators/build/libleakhunt-probe.so
-C_SOURCES := $(wildcard allocators/probe/*.[ch] soak/*.cpp tests/native/*.c* tests/programs/*.c)
+C_SOURCES := $(wildcard allocators/probe/*.[ch] soak/*.cpp tests/native/*.c* tests/programs/*.c \
+	tests/probe/model/*)
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 FROM_CONDA_FORGE = $(or $(CONDA),$(error Install micromamba, which fetches $@, and try again)) \
 	create -qy -p $(CURDIR)/$@ -c conda-forge
@@ -15,7 +16,7 @@ export ORT_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: soak soak-nightly demo test lint format bench allocators test-tools clean dist
-.PHONY: check-suites check-endurance check-manual
+.PHONY: check-suites check-endurance check-manual check-tables
 
 demo: .venv/installed $(PROBE)
 	-@$(BIN)/leakhunt allocators install jemalloc mimalloc >/dev/null
@@ -60,6 +61,9 @@ check-suites: .venv/installed $(PROBE) allocators .tools/pythons .tools/suites/i
 check-endurance: .venv/installed $(PROBE)
 	$(BIN)/python soak/check_endurance.py $(ARGS)
 
+check-tables: .venv/installed test-tools
+	PYTHONPATH=allocators $(BIN)/python soak/check_tables.py $(ARGS)
+
 check-manual: .venv/installed-dev $(PROBE) allocators test-tools
 	$(BIN)/pytest -n 2 -m '' tests/test_manual.py $(ARGS)
 
@@ -75,6 +79,7 @@ test-tools:
 	@.ci/need 'c++ --version && addr2line --version' g++ binutils
 	@.ci/need 'gdb --version && setpriv --version && unshare --version' gdb util-linux
 	@.ci/need 'javac -version' default-jdk-headless
+	@.ci/need 'musl-gcc --version' musl-tools
 	@.ci/need 'chromium --version' chromium
 
 allocators: .venv/installed $(PROBE)

@@ -104,3 +104,4 @@ def test_every_help_has_an_example():
     for path, command in commands(command_line, "leakhunt"):
         text = command.get_help(click.Context(command))
         assert path in text.partition("Example")[2], path
+        assert "...\n" not in text.partition("Commands:")[2], path

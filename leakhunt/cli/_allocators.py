@@ -24,7 +24,7 @@ def _print_survey() -> bool:
 @click.group(invoke_without_command=True, epilog="Example: leakhunt allocators install")
 @click.pass_context
 def allocators(context: click.Context) -> None:
-    """List the allocators, each tried in a real process, and their tunings."""
+    """List the allocators that work here, and their tunings."""
     if context.invoked_subcommand is None:
         known = tunings()
         _print_survey()

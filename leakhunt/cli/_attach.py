@@ -26,7 +26,7 @@ from leakhunt.hunt.attach import _attach
 @out_option
 @json_option
 def attach(as_json: bool, **options: Any) -> int:
-    """Watch a running process and its children through /proc, without disturbing them.
+    """Watch a running process and its children from outside.
 
     Descriptors, threads or mappings that rise steadily are a leak. Growth of memory is only a
     lead: to judge a heap, use `leakhunt run`.

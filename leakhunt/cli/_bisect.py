@@ -72,7 +72,7 @@ def bisect(
     max_peak: float | None,
     **soak_options: Any,
 ) -> int:
-    """Find the release of a package that brought a leak, or that fixed it.
+    """Find the release that brought a leak, or that fixed it.
 
     Each release is soaked in an environment of its own, which uv builds. If --good is the newer,
     it finds the fix. After an interruption, the same command resumes.

@@ -18,7 +18,7 @@ from leakhunt.hunt.starting._demo import prepare_demo
 @out_option
 @json_option
 def demo(leak: bool, iterations: int | None, out: Path | None, as_json: bool) -> int:
-    """Hunt a planted leak in a real MiniLM pipeline, under three allocators."""
+    """Hunt a planted leak in MiniLM, under three allocators."""
     options = prepare_demo(leak, iterations, out, say)
     say("")
     with show_progress() as listener:

@@ -14,7 +14,7 @@ _COLOURS = {"ok": "green", "missing": "yellow", "broken": "red"}
 @click.command(epilog="Example: leakhunt doctor --python .venv/bin/python")
 @python_option
 def doctor(python: str | None) -> int:
-    """Prove the set-up by finding a small known leak, and say how to mend what is missing."""
+    """Prove the set-up, and say how to mend what is missing."""
     table = Table.grid(padding=(0, 2))
     diagnoses = examine(python)
     for each in diagnoses:

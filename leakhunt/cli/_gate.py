@@ -102,7 +102,7 @@ def _gate_target(
 def gate(
     context: click.Context, /, target: str | None, as_json: bool, junit: Path | None, **flags: Any
 ) -> int:
-    """Pass or fail a scenario, a saved run, a plan or a command, for CI.
+    """Pass or fail a scenario, a run, a plan or a command.
 
     With no argument, the plan is leakhunt.toml, or [tool.leakhunt] in pyproject.toml.
     Flags win over a plan.

@@ -9,7 +9,7 @@ from leakhunt.hunt.starting._init import initialise
     "target", metavar="[MODEL.onnx|DJL_DIR|module:function|file.py:function]", required=False
 )
 def init(target: str | None) -> None:
-    """Write a scenario, a plan and a CI job for your model or function.
+    """Write a scenario, a plan and a CI job for your model.
 
     The job is for GitLab if the repository uses that, and otherwise for GitHub. No file is ever
     overwritten. With no argument, the scenario is one to fill in.

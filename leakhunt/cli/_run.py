@@ -19,7 +19,7 @@ from leakhunt.hunt.command import _run
 @command_options
 @traffic_options
 def run(command: tuple[str, ...], as_json: bool, **flags: Any) -> int:
-    """Soak any program unchanged, and give a verdict for each of its processes.
+    """Soak any program unchanged, and judge each process.
 
     With no length, it lasts until the command ends, or with --url until it can decide. The
     command keeps standard input and output, and the summary goes to standard error.

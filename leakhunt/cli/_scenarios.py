@@ -36,7 +36,7 @@ def _describe(path: Path) -> None:
 @click.command(epilog="Example: leakhunt scenarios onnx-model")
 @click.argument("name", required=False)
 def scenarios(name: str | None) -> None:
-    """List the ready-made scenarios, or show the parameters and the file of one.
+    """List the ready-made scenarios, or describe one.
 
     NAME may also be a scenario file of your own.
     """

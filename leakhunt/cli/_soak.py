@@ -13,7 +13,7 @@ from leakhunt.cli._output import print_outcome
 @soak_options
 @cell_options
 def soak(scenario: str, as_json: bool, **flags: Any) -> int:
-    """Run a scenario many times, and say whether it leaks, how fast and where.
+    """Say whether a scenario leaks, how fast and where.
 
     SCENARIO is a Python file or a module's name. It defines step(state, i), or preprocess, infer
     and postprocess, and may define setup() and teardown(state). It may also be an .onnx file, one
