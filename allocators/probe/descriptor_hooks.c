@@ -5,7 +5,6 @@
 // ask the kernel instead.
 #undef _FORTIFY_SOURCE  // its inline wrappers of open would clash with these definitions
 #include <dirent.h>
-#include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <stdarg.h>
@@ -114,14 +113,6 @@ EXPORT int fcntl(int descriptor, int command, ...) {
 
 EXPORT int fcntl64(int descriptor, int command, ...) {
   return controlled(command, NEXT(fcntl64)(descriptor, command, OPTIONAL_AFTER(command)));
-}
-
-// A look-up on first use would be unsafe between vfork and exec, where these are called.
-__attribute__((constructor)) static void look_up_early(void) {
-  int saved_errno = errno;
-  fcntl(-1, F_GETFD);
-  fcntl64(-1, F_GETFD);
-  errno = saved_errno;
 }
 
 EXPORT int pipe(int pair[2]) { return opened_pair(NEXT(pipe)(pair), pair); }

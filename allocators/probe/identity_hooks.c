@@ -10,19 +10,13 @@
 
 #include "probe.h"
 
-// Looked up at start-up: these are called between fork and exec, where the loader is not safe.
-#define ALONE(name, parameters, ...)                              \
-  static __typeof__(&name) next_##name;                           \
-  __attribute__((constructor)) static void look_up_##name(void) { \
-    next_##name = next_function(#name);                           \
-  }                                                               \
-  EXPORT int name parameters {                                    \
-    if (!next_##name) look_up_##name();                           \
-    bool was_stopped = stop_watcher();                            \
-    int result = next_##name(__VA_ARGS__), saved_errno = errno;   \
-    if (was_stopped) resume_watcher();                            \
-    errno = saved_errno;                                          \
-    return result;                                                \
+#define ALONE(name, parameters, ...)                           \
+  EXPORT int name parameters {                                 \
+    bool was_stopped = stop_watcher();                         \
+    int result = NEXT(name)(__VA_ARGS__), saved_errno = errno; \
+    if (was_stopped) resume_watcher();                         \
+    errno = saved_errno;                                       \
+    return result;                                             \
   }
 
 ALONE(setuid, (uid_t user), user)

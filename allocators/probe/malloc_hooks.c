@@ -220,11 +220,7 @@ EXPORT size_t xallocx(void *block, size_t bytes, size_t extra_bytes, int flags);
 EXPORT void dallocx(void *block, int flags);
 EXPORT void sdallocx(void *block, size_t bytes, int flags);
 
-static bool has_mallocx(void) {
-  static int known;
-  if (!LOAD(known)) STORE(known, next_function("mallocx") ? 1 : -1);
-  return LOAD(known) > 0;
-}
+static bool has_mallocx(void) { return NEXT(mallocx); }
 
 void *mallocx(size_t bytes, int flags) {
   if (has_mallocx()) {

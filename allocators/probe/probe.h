@@ -22,13 +22,18 @@
 #define STORE(place, value) __atomic_store_n(&(place), (value), __ATOMIC_RELAXED)
 #define ADD(place, value) __atomic_fetch_add(&(place), (value), __ATOMIC_RELAXED)
 
-// The next definition of `name` after the probe, looked up on first use.
-#define NEXT(name)                                          \
-  ({                                                        \
-    static __typeof__(&name) cached;                        \
-    if (!LOAD(cached)) STORE(cached, next_function(#name)); \
-    LOAD(cached);                                           \
+// The next definition of `name` after the probe. All are looked up at start-up: dlsym takes the
+// loader's lock, wipes dlerror, and is safe neither in a signal handler nor after a vfork.
+#define NEXT(name)                                                                            \
+  ({                                                                                          \
+    static struct next next __attribute__((section("next_functions"), used)) = {#name, NULL}; \
+    (__typeof__(&name))(LOAD(next.function) ?: look_up_next(&next));                          \
   })
+
+struct next {
+  const char *name;
+  void *function;
+};
 
 // A forked child starts these from zero again.
 #define PER_PROCESS __attribute__((section("per_process")))
@@ -87,6 +92,7 @@ extern bool recording;  // false until start-up ends, and where there is no supe
 bool start_probe(void);  // false while the real allocator is still being looked up
 void *first_malloc(size_t bytes);
 void *next_function(const char *name);
+void *look_up_next(const struct next *next);
 struct span segment_around(void *address);
 void register_thread(void);
 void recount_slots(void);

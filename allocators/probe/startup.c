@@ -27,6 +27,11 @@ void *next_function(const char *name) {
   return function;
 }
 
+// An allocator's constructor may call a hook before anything has been allocated.
+void *look_up_next(const struct next *next) {
+  return phase == RESOLVED ? next->function : next_function(next->name);
+}
+
 // `wanted->start` holds the address to look for.
 static int match_segment(struct dl_phdr_info *module, size_t size, void *wanted) {
   (void)size;
@@ -52,6 +57,9 @@ struct span segment_around(void *address) {
 bool start_probe(void) {
   if (phase != UNSTARTED) return phase == RESOLVED;
   phase = RESOLVING;
+  extern struct next __start_next_functions[], __stop_next_functions[];
+  for (struct next *next = __start_next_functions; next < __stop_next_functions; next++)
+    next->function = next_function(next->name);
   struct allocator found = {
       .malloc = next_function("malloc"),
       .free = next_function("free"),
