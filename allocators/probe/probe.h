@@ -87,7 +87,7 @@ struct thread {
 
 extern __thread struct thread self __attribute__((tls_model("initial-exec")));
 extern struct allocator real;
-extern bool recording;  // false until start-up ends, and where there is no supervisor
+extern bool recording;  // false until start-up ends, with no supervisor, and in a new child
 
 bool start_probe(void);  // false while the real allocator is still being looked up
 void *first_malloc(size_t bytes);

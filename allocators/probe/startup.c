@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -14,7 +15,16 @@
 
 __thread struct thread self;
 struct allocator real = {.malloc = first_malloc};
-bool recording;
+
+// The kernel blanks this page in every child, whose copy of the lock may be held. So the probe is
+// off there even if no fork handler runs, as after a bare clone, and in those that run before ours.
+#ifdef __x86_64__
+#define LARGEST_PAGE_BYTES 4096
+#else
+#define LARGEST_PAGE_BYTES 65536
+#endif
+static _Alignas(LARGEST_PAGE_BYTES) bool wiped_page[LARGEST_PAGE_BYTES];
+extern bool recording __attribute__((alias("wiped_page")));
 
 static enum { UNSTARTED, RESOLVING, RESOLVED } phase;
 static pthread_key_t exit_key;
@@ -184,7 +194,23 @@ static void start_tables(void) {
 // The child's heap begins as a copy of this one.
 static struct count inherited[2 * HEAP_CLASSES];
 
+static __thread struct {
+  uint32_t slot;
+  bool was_recording;
+} forking __attribute__((tls_model("initial-exec")));
+
+static void after_fork(void) {
+  self.slot = forking.slot;
+  refresh_counts();
+}
+
+// With no slot every hook asks whether it is recording, so a child cannot count in its parent's.
 static void before_fork(void) {
+  if (!self.registered) register_thread();
+  forking.slot = self.slot;
+  forking.was_recording = recording;
+  self.slot = 0;
+  refresh_counts();
   if (!board || !recording) return;
   struct count totals[2 * HEAP_CLASSES] = {0};
   sum_slots(totals);
@@ -196,10 +222,8 @@ static void before_fork(void) {
 static void in_child(void) {
   extern char __start_per_process[], __stop_per_process[];
   int saved_errno = errno;
-  bool goes_on = recording && board && !self.busy;
+  bool goes_on = forking.was_recording && board && !self.busy;
   recording = false;
-  self.slot = 0;
-  refresh_counts();
   stop_sampling();
   if (map_blank_tables() && goes_on) {
     memset(__start_per_process, 0, (size_t)(__stop_per_process - __start_per_process));
@@ -225,7 +249,8 @@ __attribute__((constructor)) static void start_recording(void) {
     if (is_known_python(python_version)) start_python_heap();
     start_tables();
     pthread_key_create(&exit_key, release_slot);
-    pthread_atfork(before_fork, NULL, in_child);
+    madvise(wiped_page, sizeof wiped_page, MADV_WIPEONFORK);
+    pthread_atfork(before_fork, after_fork, in_child);
     if (interpreter_address && board) await_python(agent);
     dlerror();  // a failed look-up of ours must not show up as the program's
     recording = true;
