@@ -82,7 +82,6 @@ struct thread {
   bool registered, has_stage, is_collecting;
   uint8_t stage;
   int64_t iteration, stage_began_ns;
-  uintptr_t readable_start, readable_end;  // the part of the stack known to be mapped
 };
 
 extern __thread struct thread self __attribute__((tls_model("initial-exec")));
@@ -237,6 +236,7 @@ struct stack {
 
 void find_unwinder_functions(void);
 void start_unwinder(void);
+void note_own_stack(uintptr_t top, size_t bytes);
 void unwind_native(struct stack *stack);
 uint64_t encode_native_frame(const struct native_frame *frame);
 void start_python_frames(void);

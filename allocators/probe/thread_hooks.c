@@ -18,6 +18,7 @@ enum { ENDED = 1, DETACHED = 2 };
 struct launch {
   void *(*routine)(void *);
   void *argument;
+  size_t stack_bytes;
   bool recorded;
 };
 
@@ -44,6 +45,7 @@ static void *run_thread(void *argument) {
   // The creator files the sample; until then there is nothing to mark as ended.
   while (!__atomic_load_n(&pending->recorded, __ATOMIC_ACQUIRE)) sched_yield();
   struct launch launch = *pending;
+  note_own_stack((uintptr_t)pthread_self(), launch.stack_bytes);
   free(pending);
   if (observing()) {
     enter_probe();
@@ -67,7 +69,7 @@ EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
     return NEXT(pthread_create)(thread, attributes, routine, argument);
   struct launch *launch = malloc(sizeof *launch);
   if (!launch) return EAGAIN;
-  *launch = (struct launch){routine, argument, false};
+  *launch = (struct launch){.routine = routine, .argument = argument};
   int detach_state = PTHREAD_CREATE_JOINABLE;
   if (attributes) pthread_attr_getdetachstate(attributes, &detach_state);
   int error = NEXT(pthread_create)(thread, attributes, run_thread, launch);
@@ -76,10 +78,9 @@ EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
     return error;
   }
   pthread_attr_t defaults;
-  size_t stack_bytes = 0;
   pthread_attr_init(&defaults);
-  pthread_attr_getstacksize(attributes ? attributes : &defaults, &stack_bytes);
-  take_sample(KEY_OF(*thread), stack_bytes, CLASS_THREAD, 1, NO_CALLER);
+  pthread_attr_getstacksize(attributes ? attributes : &defaults, &launch->stack_bytes);
+  take_sample(KEY_OF(*thread), launch->stack_bytes, CLASS_THREAD, 1, NO_CALLER);
   if (detach_state == PTHREAD_CREATE_DETACHED) advance(*thread, DETACHED);
   __atomic_store_n(&launch->recorded, true, __ATOMIC_RELEASE);
   return 0;

@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 #include <link.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "frame_rules.h"
 #include "probe.h"
@@ -17,6 +18,8 @@
 #endif
 
 enum { CACHE_BITS = 15, PAGE_BYTES = 4096, LARGEST_FRAME_BYTES = 1 << 23 };
+// Whatever the stack's limit, the kernel maps nothing else this close to its top.
+enum { MAIN_STACK_BYTES = 64 << 20 };
 
 // All that is known of one return address, in one word so that threads can share it.
 union code_point {
@@ -56,7 +59,19 @@ struct found_object {
 };
 static int (*find_object)(void *address, struct found_object *);
 
-void find_unwinder_functions(void) { find_object = dlsym(RTLD_DEFAULT, "_dl_find_object"); }
+// Empty on a thread that no hook saw start.
+static __thread struct span own_stack __attribute__((tls_model("initial-exec")));
+
+void note_own_stack(uintptr_t top, size_t bytes) {
+  own_stack = (struct span){top - bytes + (size_t)getpagesize(), top};
+}
+
+// On the main thread.
+void find_unwinder_functions(void) {
+  extern void *__libc_stack_end;
+  find_object = dlsym(RTLD_DEFAULT, "_dl_find_object");
+  note_own_stack((uintptr_t)__libc_stack_end, MAIN_STACK_BYTES);
+}
 
 void start_unwinder(void) { cache = reserve_table(sizeof *cache << CACHE_BITS); }
 
@@ -162,18 +177,21 @@ uint64_t encode_native_frame(const struct native_frame *frame) {
 #ifdef CACHED_UNWINDER
 
 // Wrong frame information, or the end of a coroutine's own stack, must not become a crash.
-COLD static bool extend_readable(uintptr_t address) {
-  if (address < self.readable_start || address - self.readable_end > LARGEST_FRAME_BYTES)
+COLD static bool move_readable(struct span *readable, uintptr_t address) {
+  uintptr_t page = address & ~(uintptr_t)(PAGE_BYTES - 1);
+  if (address - readable->start > LARGEST_FRAME_BYTES + (readable->end - readable->start) ||
+      !page_is_readable(page))
     return false;
-  for (; self.readable_end <= address; self.readable_end += PAGE_BYTES)
-    if (!page_is_readable(self.readable_end)) return false;
+  *readable = (struct span){page, page + PAGE_BYTES};
   return true;
 }
 
-__attribute__((no_sanitize("address", "thread"))) HOT bool read_stack(uintptr_t address,
+__attribute__((no_sanitize("address", "thread"))) HOT bool read_stack(struct span *readable,
+                                                                      uintptr_t address,
                                                                       uintptr_t *value) {
-  bool known = address >= self.readable_start && address < self.readable_end;
-  if (UNLIKELY(address % sizeof *value || (!known && !extend_readable(address)))) return false;
+  bool known = is_within(*readable, (void *)address);
+  if (UNLIKELY(address % sizeof *value || (!known && !move_readable(readable, address))))
+    return false;
   *value = *(const uintptr_t *)address;
   return true;
 }
@@ -183,8 +201,10 @@ __attribute__((noinline, no_sanitize("address", "thread"))) void unwind_native(
   uintptr_t address, sp, bp;
   __asm__ volatile("mov %%rbp, %2; mov %%rsp, %1; lea 0(%%rip), %0"
                    : "=a"(address), "=c"(sp), "=d"(bp));
-  if (sp < self.readable_start || sp >= self.readable_end)
-    self.readable_start = self.readable_end = sp & ~(uintptr_t)(PAGE_BYTES - 1);
+  // Any other stack may have been unmapped in part since the last walk, so none is remembered.
+  uintptr_t page = sp & ~(uintptr_t)(PAGE_BYTES - 1);
+  struct span readable = {page,
+                          is_within(own_stack, (void *)sp) ? own_stack.end : page + PAGE_BYTES};
   stack->base = sp;
   stack->native_depth = 0;
   while (stack->native_depth < NATIVE_DEPTH) {
@@ -194,13 +214,14 @@ __attribute__((noinline, no_sanitize("address", "thread"))) void unwind_native(
     uintptr_t saved_bp = point.bp_offset ? top + (uintptr_t)(int64_t)point.bp_offset : 0;
     bool goes_on = point.base != BASE_UNKNOWN;
     if (UNLIKELY(point.base == BASE_SAVED_AT_BP)) {
-      goes_on = read_stack(top, &top);
+      goes_on = read_stack(&readable, top, &top);
       saved_bp = bp;
     }
     goes_on = goes_on && top > sp;
     add_frame(stack, address, point, goes_on ? top : sp);
-    if (!goes_on || !read_stack(top - sizeof address, &address)) return;
-    if (saved_bp && !read_stack(saved_bp, &bp)) return;
+    // In rising order, since what is known to be readable only moves up.
+    if (!goes_on || (saved_bp && !read_stack(&readable, saved_bp, &bp))) return;
+    if (!read_stack(&readable, top - sizeof address, &address)) return;
     address--;  // into the call itself: the next instruction may belong to another line
     sp = top;
   }
