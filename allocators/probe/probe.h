@@ -237,6 +237,7 @@ struct stack {
 void find_unwinder_functions(void);
 void start_unwinder(void);
 void note_own_stack(uintptr_t top, size_t bytes);
+bool is_stack_roomy(void);
 void unwind_native(struct stack *stack);
 uint64_t encode_native_frame(const struct native_frame *frame);
 void start_python_frames(void);

@@ -1,8 +1,11 @@
 // Sites: distinct stacks, each journalled once, with what is live there now.
+#include <sched.h>
+
 #include "probe.h"
 
 enum {
   INDEX_SLOTS = 1 << 17,
+  SPARE_STACKS = 32,
   // An import in mid-run makes tens of thousands of stacks, once. So a window may take only a
   // part of the room that is left; then its new stacks are cut short, and then left empty.
   WINDOW_DIVISOR = 8,
@@ -45,8 +48,8 @@ static uint64_t hash_stack(const struct stack *stack, enum domain domain, uint8_
 // Python frames go where their evaluation loop lies on the native stack. That needs no
 // symbols, and an incomplete walk of either kind still leaves the other whole.
 static void journal_site(uint32_t site, const struct stack *stack) {
-  uint64_t words[3 + NATIVE_DEPTH + PYTHON_DEPTH + JAVA_DEPTH] = {site, shared->sites[site].domain,
-                                                                  shared->sites[site].stage};
+  static uint64_t words[3 + NATIVE_DEPTH + PYTHON_DEPTH + JAVA_DEPTH];
+  words[0] = site, words[1] = shared->sites[site].domain, words[2] = shared->sites[site].stage;
   unsigned count = 3, native = 0, python = 0;
   while (native < stack->native_depth || python < stack->python_depth) {
     bool python_next = native == stack->native_depth ||
@@ -101,18 +104,35 @@ uint32_t site_without_stack(enum domain domain) {
   return intern_stack(&empty, hash_stack(&empty, domain, stage), domain, stage);
 }
 
-uint32_t lock_and_find_site(enum domain domain) {
+static uint32_t take_stack(struct stack *stack, enum domain domain) {
   // The stack is taken before the lock: the unwinder may need the loader's.
-  struct stack stack;
-  unwind_native(&stack);
-  begin_python_walk(&stack);
-  stack.java_depth = stack.is_jvms_own = 0;
-  if (UNLIKELY(LOAD(libjvm.end))) add_java_frames(&stack, domain);
+  unwind_native(stack);
+  begin_python_walk(stack);
+  stack->java_depth = stack->is_jvms_own = 0;
+  if (UNLIKELY(LOAD(libjvm.end))) add_java_frames(stack, domain);
   uint8_t stage = current_stage();
-  uint64_t hash = hash_stack(&stack, domain, stage);
+  uint64_t hash = hash_stack(stack, domain, stage);
   lock_tables();
-  uint32_t site = intern_stack(&stack, hash, domain, stage);
+  uint32_t site = intern_stack(stack, hash, domain, stage);
   end_python_walk();
+  return site;
+}
+
+__attribute__((noinline)) static uint32_t take_stack_in_place(enum domain domain) {
+  struct stack stack;
+  return take_stack(&stack, domain);
+}
+
+// Where the caller's stack may have no room for the frames, they go in a spare.
+uint32_t lock_and_find_site(enum domain domain) {
+  static struct stack spares[SPARE_STACKS];
+  PER_PROCESS static bool is_taken[SPARE_STACKS];
+  if (LIKELY(is_stack_roomy())) return take_stack_in_place(domain);
+  unsigned spare = 0;
+  while (__atomic_exchange_n(&is_taken[spare], true, __ATOMIC_ACQUIRE))
+    if (!(spare = (spare + 1) % SPARE_STACKS)) sched_yield();
+  uint32_t site = take_stack(&spares[spare], domain);
+  __atomic_store_n(&is_taken[spare], false, __ATOMIC_RELEASE);
   return site;
 }
 

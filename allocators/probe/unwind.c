@@ -20,6 +20,7 @@
 enum { CACHE_BITS = 15, PAGE_BYTES = 4096, LARGEST_FRAME_BYTES = 1 << 23 };
 // Whatever the stack's limit, the kernel maps nothing else this close to its top.
 enum { MAIN_STACK_BYTES = 64 << 20 };
+enum { ROOMY_STACK_BYTES = 4 * sizeof(struct stack) };
 
 // All that is known of one return address, in one word so that threads can share it.
 union code_point {
@@ -64,6 +65,12 @@ static __thread struct span own_stack __attribute__((tls_model("initial-exec")))
 
 void note_own_stack(uintptr_t top, size_t bytes) {
   own_stack = (struct span){top - bytes + (size_t)getpagesize(), top};
+}
+
+// A coroutine's stack, or a signal handler's, may be of a few KiB in all.
+bool is_stack_roomy(void) {
+  char *here = __builtin_frame_address(0);
+  return is_within(own_stack, here) && is_within(own_stack, here - ROOMY_STACK_BYTES);
 }
 
 // On the main thread.
