@@ -35,9 +35,17 @@ static void advance(pthread_t thread, uint16_t flags) {
   leave_probe();
 }
 
+// Not a cleanup handler: the frame of one crashes pthread_exit where libunwind is loaded too.
+static pthread_key_t end_key;
+
 static void end_thread(void *unused) {
   (void)unused;
   advance(pthread_self(), ENDED);
+}
+
+// Before the recording starts, and before the program can have used up the keys.
+__attribute__((constructor(101))) static void create_end_key(void) {
+  pthread_key_create(&end_key, end_thread);
 }
 
 static void *run_thread(void *argument) {
@@ -55,11 +63,8 @@ static void *run_thread(void *argument) {
     unlock_tables();
     leave_probe();
   }
-  void *result;
-  pthread_cleanup_push(end_thread, NULL);
-  result = launch.routine(launch.argument);
-  pthread_cleanup_pop(true);
-  return result;
+  pthread_setspecific(end_key, &end_key);
+  return launch.routine(launch.argument);
 }
 
 EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
