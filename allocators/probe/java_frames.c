@@ -19,7 +19,7 @@ enum {
   NAME_CAPACITY = NAME_SLOTS / 4 * 3,
 };
 
-enum owner { PROGRAMS, RUNTIMES, JVMS };
+enum owner { PROGRAMS, RUNTIMES, LOADERS, JVMS };
 
 // A Java frame, or a native one in a JNI library. The watcher names it, since a hook cannot.
 struct unnamed {
@@ -46,14 +46,15 @@ PER_PROCESS static void (*get_call_trace)(struct trace *, int32_t, void *);
 // With the lock held.
 void note_module_owner(unsigned module, const char *path, struct span span) {
   static const char *const runtimes[] = {
-      "libc.so",          "libc-",           "ld-",       "libdl",      "libpthread",
-      "libstdc++.so",     "libgcc_s.so",     "libz.so",   "libjava.so", "libjli.so",
-      "libjimage.so",     "libzip.so",       "libnio.so", "libnet.so",  "libverify.so",
-      "libmanagement.so", "libinstrument.so"};
+      "libc.so",         "libc-",     "libdl",      "libpthread",   "libstdc++.so",
+      "libgcc_s.so",     "libz.so",   "libjava.so", "libjli.so",    "libjimage.so",
+      "libzip.so",       "libnio.so", "libnet.so",  "libverify.so", "libmanagement.so",
+      "libinstrument.so"};
   const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
   owners[module] = PROGRAMS;
   for (size_t i = 0; i < sizeof runtimes / sizeof *runtimes; i++)
     if (!strncmp(name, runtimes[i], strlen(runtimes[i]))) owners[module] = RUNTIMES;
+  if (!strncmp(name, "ld-", strlen("ld-"))) owners[module] = LOADERS;
   if (!board || strcmp(name, "libjvm.so")) return;
   owners[module] = JVMS;
   STORE(libjvm.start, span.start);
@@ -66,6 +67,8 @@ static bool walk(struct stack *stack) {
   static ucontext_t no_registers;  // it then gives up, where it would have had to guess
   void (*get)(struct trace *, int32_t, void *) = __atomic_load_n(&get_call_trace, __ATOMIC_ACQUIRE);
   struct trace trace = {.frames = stack->java};
+  // The JVM finds its thread through thread-local data, whose table the loader may be moving.
+  if (stack->native_depth && owners[stack->native[0].module] == LOADERS) return true;
   if (!get || CALL(int, jvm.machine, GET_ENV, &trace.env, JNI_1_6)) return true;
   get(&trace, JAVA_DEPTH, &no_registers);
   stack->java_depth = trace.depth > 0 ? (unsigned)trace.depth : 0;
