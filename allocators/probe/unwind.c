@@ -236,6 +236,17 @@ __attribute__((noinline, no_sanitize("address", "thread"))) void unwind_native(
 
 #else
 
+static __thread bool is_in_libgcc __attribute__((tls_model("initial-exec")));
+
+// libgcc allocates here while it holds its lock of registered frames, which a walk would need.
+EXPORT const void *_Unwind_Find_FDE(void *address, void *bases) {
+  bool was_in_libgcc = is_in_libgcc;
+  is_in_libgcc = true;
+  const void *description = NEXT(_Unwind_Find_FDE)(address, bases);
+  is_in_libgcc = was_in_libgcc;
+  return description;
+}
+
 // libgcc reports each frame with its callee's top, so a frame's own top comes one call later.
 static _Unwind_Reason_Code visit_frame(struct _Unwind_Context *context, void *argument) {
   struct stack *stack = argument;
@@ -251,7 +262,7 @@ static _Unwind_Reason_Code visit_frame(struct _Unwind_Context *context, void *ar
 void unwind_native(struct stack *stack) {
   stack->base = (uintptr_t)__builtin_frame_address(0);
   stack->native_depth = 0;
-  _Unwind_Backtrace(visit_frame, stack);
+  if (!is_in_libgcc) _Unwind_Backtrace(visit_frame, stack);
 }
 
 #endif
