@@ -218,15 +218,21 @@ static void raw_free(void *context, void *block) {
   count_as(previous);
 }
 
+bool are_python_hooks_in_place(void) {
+  void (*get)(int, struct python_allocator *) = dlsym(RTLD_DEFAULT, "PyMem_GetAllocator");
+  struct python_allocator installed;
+  get(DOMAIN_RAW, &installed);
+  return installed.malloc == raw_malloc;
+}
+
 // Does nothing if the hooks are in place. With PYTHONMALLOC set, CPython replaces them as it
 // starts, so the agent calls this again.
 EXPORT void leakhunt_hook_python(void) {
+  if (are_python_hooks_in_place()) return;
   void (*get)(int, struct python_allocator *) = dlsym(RTLD_DEFAULT, "PyMem_GetAllocator");
   void (*set)(int, struct python_allocator *) = dlsym(RTLD_DEFAULT, "PyMem_SetAllocator");
   struct python_allocator installed;
-  get(DOMAIN_RAW, &installed);
-  if (installed.malloc == raw_malloc) return;
-  raw = installed;
+  get(DOMAIN_RAW, &raw);
   for (int domain = DOMAIN_RAW; domain <= DOMAIN_OBJ; domain++) {
     get(domain, &installed);
     if (installed.malloc == raw.malloc) {
@@ -238,13 +244,6 @@ EXPORT void leakhunt_hook_python(void) {
                                              small_realloc, small_free});
     }
   }
-}
-
-bool are_python_hooks_in_place(void) {
-  void (*get)(int, struct python_allocator *) = dlsym(RTLD_DEFAULT, "PyMem_GetAllocator");
-  struct python_allocator installed;
-  get(DOMAIN_RAW, &installed);
-  return installed.malloc == raw_malloc;
 }
 
 // Runs before the interpreter starts, so that no arena and no large object is missed.
