@@ -10,6 +10,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/inotify.h>
@@ -123,12 +124,20 @@ EXPORT int socketpair(int family, int type, int protocol, int pair[2]) {
   return opened_pair(NEXT(socketpair)(family, type, protocol, pair), pair);
 }
 
+// At each fork Python counts its threads, to warn if there are several.
+static FILE *stat_for_python(const char *path, void *caller) {
+  return is_interpreters(caller) && !strcmp(path, "/proc/self/stat") ? open_stat_without_watcher()
+                                                                     : NULL;
+}
+
 EXPORT FILE *fopen(const char *path, const char *mode) {
-  return opened_stream(NEXT(fopen)(path, mode));
+  return stat_for_python(path, __builtin_return_address(0))
+             ?: opened_stream(NEXT(fopen)(path, mode));
 }
 
 EXPORT FILE *fopen64(const char *path, const char *mode) {
-  return opened_stream(NEXT(fopen64)(path, mode));
+  return stat_for_python(path, __builtin_return_address(0))
+             ?: opened_stream(NEXT(fopen64)(path, mode));
 }
 
 EXPORT DIR *opendir(const char *path) {

@@ -7,6 +7,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <time.h>
 
 #include "shared.h"
@@ -330,11 +331,13 @@ void note_accepted(int descriptor);
 void start_watcher(void);
 bool stop_watcher(void);
 void resume_watcher(void);
+FILE *open_stat_without_watcher(void);  // null if there is no watcher to leave out
 void watch_for_exit(void);
 bool is_watched(void);
 void say_farewell(void);
 bool is_known_python(const char *version);
 void await_python(const char *agent);
+bool is_interpreters(const void *code);
 void adopt_python_if_ready(void);
 void without_gil(void (*work)(void));
 bool python_is_starting(void);

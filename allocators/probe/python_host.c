@@ -79,6 +79,8 @@ void await_python(const char *agent) {
   awaits_python = true;
 }
 
+bool is_interpreters(const void *code) { return is_within(interpreter_code, code); }
+
 static void *attribute_of(const char *module_name, const char *name) {
   void *module = PyImport_ImportModule(module_name);
   void *attribute = module ? PyObject_GetAttrString(module, name) : NULL;
@@ -111,7 +113,7 @@ static void *on_exit_python(void *module, void *unused) {
 // os._exit, by which forked workers end, runs no exit handler. From anywhere else this may be a
 // signal handler's call, and must do nothing more.
 EXPORT void _exit(int status) {
-  if (is_within(interpreter_code, __builtin_return_address(0)) && is_watched() &&
+  if (is_interpreters(__builtin_return_address(0)) && is_watched() &&
       __atomic_load_n(&host.is_usable, __ATOMIC_ACQUIRE) && PyGILState_Check())
     on_exit_python(NULL, NULL);
   for (;;) syscall(SYS_exit_group, status);

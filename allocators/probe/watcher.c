@@ -115,6 +115,21 @@ static bool is_last_thread(void) {
          strstr(status, "\nState:\tZ") && status_field(status, "\nThreads:") <= 2;
 }
 
+FILE *open_stat_without_watcher(void) {
+  enum { FIELDS_FROM_NAME_TO_THREADS = 18 };
+  char text[1280], *rest;
+  if (getpid() != life.pid || !LOAD(life.is_running)) return NULL;
+  read_small_file("/proc/self/stat", text, sizeof text);
+  char *field = strrchr(text, ')');
+  for (int i = 0; field && i < FIELDS_FROM_NAME_TO_THREADS; i++) field = strchr(field + 1, ' ');
+  FILE *stream = field ? fmemopen(NULL, sizeof text, "w+") : NULL;
+  if (!stream) return NULL;
+  long threads = strtol(field, &rest, 10);
+  fprintf(stream, "%.*s %ld%s", (int)(field - text), text, threads - 1, rest);
+  rewind(stream);
+  return stream;
+}
+
 static void *watch(void *unused) {
   (void)unused;
   pthread_setname_np(pthread_self(), "leakhunt");
