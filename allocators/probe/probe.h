@@ -341,6 +341,8 @@ bool is_interpreters(const void *code);
 void adopt_python_if_ready(void);
 void without_gil(void (*work)(void));
 bool python_is_starting(void);
+extern bool is_collection_wanted;  // and to be asked for from the main thread itself
+void offer_to_collect(void);
 void collect_python_garbage(bool is_last);
 void inspect_python(bool is_exiting);
 

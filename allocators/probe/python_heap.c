@@ -130,6 +130,7 @@ static void *sample_small(void *block, size_t bytes, void *return_address) {
   unsigned size_class = CLASS_PYTHON_SMALL + (unsigned)(bytes - 1) / 16;
   uintptr_t call_point = (uintptr_t)return_address ^ python_call_point() << 12;
   if (block && is_sampling()) consider_sample(block, bytes, size_class, call_point);
+  if (UNLIKELY(LOAD(is_collection_wanted))) offer_to_collect();
   if (LOAD(thresholds[size_class]) == UINT32_MAX)
     countdowns[size_class - CLASS_PYTHON_SMALL] = 0;
   else

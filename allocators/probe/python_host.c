@@ -1,5 +1,8 @@
 // Calls into a CPython that has no agent. Until the measurement is over it imports no file, and
 // runs no code but the collector's.
+//
+// A thread that so much as waits for the GIL shows in a dump of all threads, so the watcher has
+// the main thread do the work wherever it can.
 #include <dlfcn.h>
 #include <pthread.h>
 #include <stdio.h>
@@ -15,10 +18,14 @@
 #define LONGEST_START_UP_NS (60000 * MS)
 // A program may be linked with Python, and never start it.
 #define LONGEST_UNSTARTED_NS (2000 * MS)
+// How long the main thread has to take up a collection, before the watcher enters Python for it.
+#define MAIN_THREAD_PATIENCE_NS (500 * MS)
 // Collections rest for this many times their cost, and the lesser while the process is young: it
 // may be killed at any time, and garbage that was never collected looks like a leak.
 enum { YOUNG_COST_RATIO = 30, COST_RATIO = 100 };
 enum { FILE_INPUT = 257, OLDEST_MINOR = 10, NEWEST_MINOR = 14 };
+// Before this version, a busy main thread overlooks a call that another thread leaves for it.
+enum { FIRST_ATTENTIVE_MINOR = 13 };
 
 #define PYTHON_FUNCTIONS(X)                                               \
   X(int, Py_IsInitialized, void)                                          \
@@ -27,6 +34,7 @@ enum { FILE_INPUT = 257, OLDEST_MINOR = 10, NEWEST_MINOR = 14 };
   X(void *, Py_BuildValue, const char *, ...)                             \
   X(int, PyGILState_Ensure, void)                                         \
   X(int, PyGILState_Check, void)                                          \
+  X(void *, PyGILState_GetThisThreadState, void)                          \
   X(void, PyGILState_Release, int)                                        \
   X(void *, PyEval_SaveThread, void)                                      \
   X(void, PyEval_RestoreThread, void *)                                   \
@@ -36,7 +44,7 @@ enum { FILE_INPUT = 257, OLDEST_MINOR = 10, NEWEST_MINOR = 14 };
   X(void *, PyImport_ImportModule, const char *)                          \
   X(void *, PyObject_GetAttrString, void *, const char *)                 \
   X(void *, PyObject_Call, void *, void *, void *)                        \
-  X(ssize_t, PyObject_Size, void *)                                       \
+  X(ssize_t, PyDict_Size, void *)                                         \
   X(void *, PyCFunction_NewEx, struct method *, void *, void *)           \
   X(void *, PyRun_StringFlags, const char *, int, void *, void *, void *) \
   X(void, PyErr_Clear, void)                                              \
@@ -48,17 +56,19 @@ enum { FILE_INPUT = 257, OLDEST_MINOR = 10, NEWEST_MINOR = 14 };
 PYTHON_FUNCTIONS(DECLARE)
 
 bool has_lost_python_hooks;
+PER_PROCESS bool is_collection_wanted;
 
 static int minor_version;
-static bool awaits_python, is_adopted;
+static bool awaits_python, is_adopted, hooks_small_objects;
 static struct span interpreter_code;
 static void *import_locks;  // a dict that is empty when no import is under way
 static char agent_path[4096];
 
 PER_PROCESS static struct {
   pthread_mutex_t gate;  // held while the watcher is inside Python, which must not then shut down
-  bool is_usable, is_collection_pending;
-  int64_t first_asked_ns, last_looked_ns, last_import_ns, collection_due_ns;
+  void *main_thread;
+  bool is_usable, is_collection_pending, is_main_thread_away;
+  int64_t first_asked_ns, last_looked_ns, last_import_ns, collection_due_ns, wanted_since_ns;
 } host;
 
 // Set on the thread that runs Python's exit handlers, which already has the GIL.
@@ -119,12 +129,17 @@ EXPORT void _exit(int status) {
   for (;;) syscall(SYS_exit_group, status);
 }
 
+static void begin_use(void) {
+  host.main_thread = PyGILState_GetThisThreadState();
+  __atomic_store_n(&host.is_usable, true, __ATOMIC_RELEASE);
+}
+
 // Only now has the child's interpreter forgotten the threads that were left behind.
 static void *on_fork(void *module, void *unused) {
   (void)module, (void)unused;
   // Garbage from before the fork is the parent's: its finalizers must not run in every child.
   if (recording) call("gc", "freeze", Py_BuildValue("()"), NULL);
-  __atomic_store_n(&host.is_usable, true, __ATOMIC_RELEASE);
+  begin_use();
   return Py_BuildValue("");
 }
 
@@ -139,13 +154,15 @@ static int adopt(void *unused) {
        Py_BuildValue("{sN}", "after_in_child", PyCFunction_NewEx(&fork_method, NULL, NULL)));
   Py_DecRef(PyImport_ImportModule("gc"));  // now, since importing just after a fork is not safe
   import_locks = attribute_of("_frozen_importlib", "_module_locks");
+  if (import_locks && PyDict_Size(import_locks) < 0) import_locks = NULL;
   PyErr_Clear();
   const char *allocator = getenv("PYTHONMALLOC");
   if (allocator && *allocator && !strstr(allocator, "debug")) leakhunt_hook_python();
   shared->header.lost_python_hooks = has_lost_python_hooks = !are_python_hooks_in_place();
+  hooks_small_objects = !has_lost_python_hooks && !(allocator && !strcmp(allocator, "malloc"));
   leakhunt_read_python_frames(minor_version);
   STORE(is_adopted, true);
-  __atomic_store_n(&host.is_usable, true, __ATOMIC_RELEASE);
+  begin_use();
   return 0;
 }
 
@@ -164,12 +181,17 @@ void without_gil(void (*work)(void)) {
   if (thread) PyEval_RestoreThread(thread);
 }
 
+// Locks the gate, and returns whether Python is there. A child that was forked from a thread ends
+// with that thread, and Python is never shut down.
+static bool pass_gate(void) {
+  pthread_mutex_lock(&host.gate);
+  return __atomic_load_n(&host.is_usable, __ATOMIC_ACQUIRE) && Py_IsInitialized() &&
+         PyInterpreterState_ThreadHead(PyInterpreterState_Main());
+}
+
 static void with_python(void (*work)(bool), bool argument) {
   if (is_exiting_python) return work(argument);
-  pthread_mutex_lock(&host.gate);
-  // A child that was forked from a thread ends with that thread, and Python is never shut down.
-  if (__atomic_load_n(&host.is_usable, __ATOMIC_ACQUIRE) && Py_IsInitialized() &&
-      PyInterpreterState_ThreadHead(PyInterpreterState_Main())) {
+  if (pass_gate()) {
     int state = PyGILState_Ensure();
     work(argument);
     PyGILState_Release(state);
@@ -177,10 +199,11 @@ static void with_python(void (*work)(bool), bool argument) {
   pthread_mutex_unlock(&host.gate);
 }
 
-static void look_for_imports(bool unused) {
-  (void)unused;
-  if (import_locks && PyObject_Size(import_locks) > 0)
-    host.last_import_ns = clock_ns(CLOCK_MONOTONIC);
+// A dict's size is one word, which can be read without the GIL.
+static bool is_importing(void) {
+  bool is = pass_gate() && import_locks && PyDict_Size(import_locks) > 0;
+  pthread_mutex_unlock(&host.gate);
+  return is;
 }
 
 bool python_is_starting(void) {
@@ -193,13 +216,12 @@ bool python_is_starting(void) {
   }
   if (now_ns - host.last_looked_ns < IMPORTS_OVER_AFTER_NS / 2) return true;
   host.last_looked_ns = now_ns;
-  with_python(look_for_imports, false);
+  if (is_importing()) host.last_import_ns = now_ns;
   return now_ns - host.last_import_ns < IMPORTS_OVER_AFTER_NS &&
          now_ns - host.first_asked_ns < LONGEST_START_UP_NS;
 }
 
-static int collect(void *unused) {
-  (void)unused;
+static void collect(void) {
   int64_t began_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID);
   self.is_collecting = true;
   PyType_ClearCache();
@@ -212,8 +234,28 @@ static int collect(void *unused) {
   if (rest_ns < cost_ns * YOUNG_COST_RATIO) rest_ns = cost_ns * YOUNG_COST_RATIO;
   if (rest_ns > cost_ns * COST_RATIO) rest_ns = cost_ns * COST_RATIO;
   STORE(host.collection_due_ns, now_ns + rest_ns);
+  STORE(host.wanted_since_ns, 0);
+}
+
+static int collect_on_main_thread(void *unused) {
+  (void)unused;
+  if (LOAD(host.wanted_since_ns)) collect();
+  STORE(host.is_main_thread_away, false);
   STORE(host.is_collection_pending, false);
   return 0;
+}
+
+static void leave_call_for_main_thread(void) {
+  if (!__atomic_exchange_n(&host.is_collection_pending, true, __ATOMIC_RELAXED) &&
+      Py_AddPendingCall(collect_on_main_thread, NULL))
+    STORE(host.is_collection_pending, false);
+}
+
+// From inside Python's allocator, so it runs nothing: the call is made between two instructions.
+void offer_to_collect(void) {
+  if (!LOAD(host.is_usable) || PyGILState_GetThisThreadState() != host.main_thread) return;
+  STORE(is_collection_wanted, false);
+  leave_call_for_main_thread();
 }
 
 // A program with one thread may count on its finalizers running there, so that thread is asked.
@@ -222,18 +264,36 @@ static void collect_on_a_fit_thread(bool is_last) {
   for (void *thread = PyInterpreterState_ThreadHead(PyInterpreterState_Main()); thread;
        thread = PyThreadState_Next(thread))
     threads++;
-  if (is_last || threads > 2)
-    collect(NULL);
-  else
-    STORE(host.is_collection_pending, Py_AddPendingCall(collect, NULL) == 0);
+  STORE(host.is_main_thread_away, true);
+  is_last || threads > 2 ? collect() : leave_call_for_main_thread();
+}
+
+// Returns false if the main thread cannot be counted on.
+static bool ask_main_thread(int64_t now_ns) {
+  bool is_enough = true;
+  if (pass_gate()) {
+    if (!LOAD(host.wanted_since_ns)) STORE(host.wanted_since_ns, now_ns);
+    if (minor_version >= FIRST_ATTENTIVE_MINOR)
+      leave_call_for_main_thread();
+    else
+      STORE(is_collection_wanted, true);
+    bool is_asked = hooks_small_objects || LOAD(host.is_collection_pending);
+    // Newer threads come first. A lone thread that does not answer is making no garbage either.
+    bool is_alone = PyInterpreterState_ThreadHead(PyInterpreterState_Main()) == host.main_thread;
+    bool is_late = LOAD(host.is_main_thread_away) ||
+                   now_ns - LOAD(host.wanted_since_ns) > MAIN_THREAD_PATIENCE_NS;
+    is_enough = is_asked && (is_alone || !is_late);
+  }
+  pthread_mutex_unlock(&host.gate);
+  return is_enough;
 }
 
 void collect_python_garbage(bool is_last) {
-  bool is_due =
-      clock_ns(CLOCK_MONOTONIC) > LOAD(host.collection_due_ns) && !LOAD(host.is_collection_pending);
+  int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
   // A thread that calls exit from C may hold the GIL, for which the watcher may be waiting.
-  bool is_safe = is_exiting_python || !LOAD(shared->header.is_exiting);
-  if (is_safe && (is_last || is_due)) with_python(collect_on_a_fit_thread, is_last);
+  if (!is_exiting_python && LOAD(shared->header.is_exiting)) return;
+  if (is_last || (now_ns > LOAD(host.collection_due_ns) && !ask_main_thread(now_ns)))
+    with_python(collect_on_a_fit_thread, is_last);
 }
 
 static void run_agent(bool is_exiting) {
