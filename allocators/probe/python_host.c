@@ -121,9 +121,10 @@ static void *on_exit_python(void *module, void *unused) {
 }
 
 // os._exit, by which forked workers end, runs no exit handler. From anywhere else this may be a
-// signal handler's call, and must do nothing more.
+// signal handler's call, and must do nothing more. Nor can a finalizer's, which may be behind the
+// gate.
 EXPORT void _exit(int status) {
-  if (is_interpreters(__builtin_return_address(0)) && is_watched() &&
+  if (is_interpreters(__builtin_return_address(0)) && is_watched() && !self.is_collecting &&
       __atomic_load_n(&host.is_usable, __ATOMIC_ACQUIRE) && PyGILState_Check())
     on_exit_python(NULL, NULL);
   for (;;) syscall(SYS_exit_group, status);
