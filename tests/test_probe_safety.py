@@ -1,16 +1,6 @@
-"""The probe must never be the cause: threads, fork, exceptions and shutdown work under it."""
+"""Threads, forks, exceptions and unruly scenarios leave the verdict right. See also hazards/."""
 
 import pytest
-from build_probe import compile_probe
-from get_pythons import VERSIONS, link_for
-
-from leakhunt.capture.probe import _preload
-
-POISONED = {
-    "MALLOC_PERTURB_": "165",
-    "GLIBC_TUNABLES": "glibc.malloc.tcache_count=0",
-    "PYTHONMALLOC": "malloc",
-}
 
 
 def test_cxx_exceptions_and_a_failed_new_leave_tracing_on(soak, allocator):
@@ -75,26 +65,6 @@ def test_more_threads_than_slots_are_still_counted(soak):
     assert run.findings[0].per_iteration == pytest.approx(40, rel=0.1)
 
 
-@pytest.mark.parametrize("version", VERSIONS)
-def test_shutdown_with_daemon_threads_in_native_code(soak_outcome, version):
-    outcome = soak_outcome(
-        """
-        import threading
-        def setup():
-            for _ in range(3):
-                threading.Thread(target=faults.churn, args=(2**31 - 1, 1), daemon=True).start()
-        def step(state, i):
-            [str(n) for n in range(20)]
-        """,
-        iterations=300,
-        python=str(link_for(version)),
-        environment=POISONED,
-    )
-    (recording,) = outcome.run.recordings
-    assert recording.status == "completed"
-    assert recording.journal[-1].text == "exited with status 0"
-
-
 def test_a_scenario_may_close_descriptors_change_folder_and_print_without_end(soak_outcome):
     outcome = soak_outcome(
         """
@@ -111,12 +81,3 @@ def test_a_scenario_may_close_descriptors_change_folder_and_print_without_end(so
     assert outcome.result.runs[0].findings[0].place.line == 8
     (log,) = outcome.folder.glob("processes/*/output.log")
     assert 2e6 < log.stat().st_size < 2.2e6
-
-
-def test_the_unwinder_for_other_processors_gives_the_same_stack(soak, tmp_path, monkeypatch):
-    source = "def step(state, i):\n    faults.allocate_with_new(100, 0)"
-    usual = soak(source).findings[0].stack
-    compile_probe(tmp_path / "probe.so", ["-DUNWIND_WITH_LIBGCC", "-Werror"])
-    monkeypatch.setattr(_preload, "PROBE_LIBRARY", tmp_path / "probe.so")
-    assert soak(source).findings[0].stack == usual
-    assert len(usual) >= 3
