@@ -102,6 +102,20 @@ EXPORT int pthread_join(pthread_t thread, void **result) {
   return NEXT(pthread_join)(thread, result);
 }
 
+// These may give up, so they are marked afterwards. At worst a newer thread's leak is missed.
+static int joined(pthread_t thread, int error) {
+  if (!error) advance(thread, DETACHED);
+  return error;
+}
+
+EXPORT int pthread_tryjoin_np(pthread_t thread, void **result) {
+  return joined(thread, NEXT(pthread_tryjoin_np)(thread, result));
+}
+
+EXPORT int pthread_timedjoin_np(pthread_t thread, void **result, const struct timespec *deadline) {
+  return joined(thread, NEXT(pthread_timedjoin_np)(thread, result, deadline));
+}
+
 // With the lock held. glibc puts a thread's handle at the top of its stack.
 int64_t resident_stack_bytes(void) {
   int64_t bytes = 0;
