@@ -318,7 +318,7 @@ int64_t resident_mapping_bytes(struct jvm_sizes *jvms_share);
 void forget_closed_descriptors(void);
 int64_t resident_stack_bytes(void);
 
-// ---- iterations.c, watcher.c, python_host.c: for a program that runs with no agent
+// ---- iterations.c, watcher.c, python_host.c, python_start_up.c: for a program with no agent
 
 extern const struct board *board;  // null under an agent
 
@@ -340,6 +340,8 @@ void await_python(const char *agent);
 bool is_interpreters(const void *code);
 void adopt_python_if_ready(void);
 void without_gil(void (*work)(void));
+bool is_python_adopted(void);
+bool has_been_importing(void);  // since it was last asked
 bool python_is_starting(void);
 extern bool is_collection_wanted;  // and to be asked for from the main thread itself
 void offer_to_collect(void);

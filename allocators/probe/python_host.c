@@ -13,11 +13,6 @@
 
 #include "probe.h"
 
-// Imports make tens of thousands of stacks, once, and look like a steady leak while they last.
-#define IMPORTS_OVER_AFTER_NS (100 * MS)
-#define LONGEST_START_UP_NS (60000 * MS)
-// A program may be linked with Python, and never start it.
-#define LONGEST_UNSTARTED_NS (2000 * MS)
 // How long the main thread has to take up a collection, before the watcher enters Python for it.
 #define MAIN_THREAD_PATIENCE_NS (500 * MS)
 // Collections rest for this many times their cost, and the lesser while the process is young: it
@@ -62,13 +57,15 @@ static int minor_version;
 static bool awaits_python, is_adopted, hooks_small_objects;
 static struct span interpreter_code;
 static void *import_locks;  // a dict that is empty when no import is under way
+static void *modules;
 static char agent_path[4096];
 
 PER_PROCESS static struct {
   pthread_mutex_t gate;  // held while the watcher is inside Python, which must not then shut down
   void *main_thread;
   bool is_usable, is_collection_pending, is_main_thread_away;
-  int64_t first_asked_ns, last_looked_ns, last_import_ns, collection_due_ns, wanted_since_ns;
+  ssize_t module_count;
+  int64_t collection_due_ns, wanted_since_ns;
 } host;
 
 // Set on the thread that runs Python's exit handlers, which already has the GIL.
@@ -96,6 +93,13 @@ static void *attribute_of(const char *module_name, const char *name) {
   void *attribute = module ? PyObject_GetAttrString(module, name) : NULL;
   Py_DecRef(module);
   return attribute;
+}
+
+static void *dict_of(const char *module_name, const char *name) {
+  void *dict = attribute_of(module_name, name);
+  bool is_dict = dict && PyDict_Size(dict) >= 0;
+  PyErr_Clear();
+  return is_dict ? dict : NULL;
 }
 
 // Takes over the references to both kinds of arguments.
@@ -154,9 +158,8 @@ static int adopt(void *unused) {
   call("posix", "register_at_fork", Py_BuildValue("()"),
        Py_BuildValue("{sN}", "after_in_child", PyCFunction_NewEx(&fork_method, NULL, NULL)));
   Py_DecRef(PyImport_ImportModule("gc"));  // now, since importing just after a fork is not safe
-  import_locks = attribute_of("_frozen_importlib", "_module_locks");
-  if (import_locks && PyDict_Size(import_locks) < 0) import_locks = NULL;
-  PyErr_Clear();
+  import_locks = dict_of("_frozen_importlib", "_module_locks");
+  modules = dict_of("sys", "modules");
   const char *allocator = getenv("PYTHONMALLOC");
   if (allocator && *allocator && !strstr(allocator, "debug")) leakhunt_hook_python();
   shared->header.lost_python_hooks = has_lost_python_hooks = !are_python_hooks_in_place();
@@ -201,26 +204,18 @@ static void with_python(void (*work)(bool), bool argument) {
 }
 
 // A dict's size is one word, which can be read without the GIL.
-static bool is_importing(void) {
-  bool is = pass_gate() && import_locks && PyDict_Size(import_locks) > 0;
+bool has_been_importing(void) {
+  ssize_t modules_before = host.module_count;
+  bool is_importing = false;
+  if (pass_gate() && import_locks && modules) {
+    host.module_count = PyDict_Size(modules);
+    is_importing = PyDict_Size(import_locks) > 0;
+  }
   pthread_mutex_unlock(&host.gate);
-  return is;
+  return is_importing || host.module_count > modules_before;
 }
 
-bool python_is_starting(void) {
-  int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
-  if (!host.first_asked_ns)
-    host.last_looked_ns = host.last_import_ns = host.first_asked_ns = now_ns;
-  if (!LOAD(is_adopted)) {
-    host.last_looked_ns = host.last_import_ns = now_ns;
-    return interpreter_address && now_ns - host.first_asked_ns < LONGEST_UNSTARTED_NS;
-  }
-  if (now_ns - host.last_looked_ns < IMPORTS_OVER_AFTER_NS / 2) return true;
-  host.last_looked_ns = now_ns;
-  if (is_importing()) host.last_import_ns = now_ns;
-  return now_ns - host.last_import_ns < IMPORTS_OVER_AFTER_NS &&
-         now_ns - host.first_asked_ns < LONGEST_START_UP_NS;
-}
+bool is_python_adopted(void) { return LOAD(is_adopted); }
 
 static void collect(void) {
   int64_t began_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID);
