@@ -86,6 +86,7 @@ class Member:
         self.gpu = self._recorder.gpu
         self._born = self._read_at = time.monotonic()
         self._earlier: collections.deque[Reading] = collections.deque(maxlen=2)
+        self._earlier_counted_by: CountedBy | None = None
         self._is_read_for_good = False
         self._inquiry: Inquiry | None = None
 
@@ -146,8 +147,15 @@ class Member:
         )
         if is_due and has_moved and not self.is_measured:
             self._read_at = now
+            self._forget_start_up()
             self.read()
             self._earlier.append(self._recorder.reading)
+
+    def _forget_start_up(self) -> None:
+        """Once a better count of iterations takes over, all that was read before is start-up."""
+        if self._earlier_counted_by != (counted_by := self.counted_by):
+            self._earlier.clear()
+            self._earlier_counted_by = counted_by
 
     def snapshot(self) -> Recording:
         self.read()
@@ -200,6 +208,7 @@ class Member:
         if self.tables.header("lost_python_hooks"):
             self.recording.notes.append(_DEBUG_ALLOCATORS)
         last = fill_with_source_lines(self._recorder, self.recording)
+        self._forget_start_up()
         if not (has_ended_by_itself and self.is_measured and self._earlier) or judge(last).findings:
             return last
         earlier = self._as_it_was(self._earlier[0])
