@@ -4,7 +4,7 @@ PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; 
 BIN := .venv/bin
 PROBE := allocators/build/libleakhunt-probe.so
 C_SOURCES := $(wildcard allocators/probe/*.[ch] soak/*.cpp tests/native/*.c* tests/programs/*.c \
-	tests/probe/model/*)
+	tests/probe/model/* tests/hazards/native/*.[ch] tests/hazards/native/*.cpp)
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
 FROM_CONDA_FORGE = $(or $(CONDA),$(error Install micromamba, which fetches $@, and try again)) \
 	create -qy -p $(CURDIR)/$@ -c conda-forge
@@ -16,7 +16,7 @@ export ORT_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: soak soak-nightly demo test lint format bench allocators test-tools clean dist
-.PHONY: check-suites check-endurance check-manual check-tables
+.PHONY: check-suites check-endurance check-manual check-tables check-hazards
 
 demo: .venv/installed $(PROBE)
 	-@$(BIN)/leakhunt allocators install jemalloc mimalloc >/dev/null
@@ -61,6 +61,9 @@ check-suites: .venv/installed $(PROBE) allocators .tools/pythons .tools/suites/i
 check-endurance: .venv/installed $(PROBE)
 	$(BIN)/python soak/check_endurance.py $(ARGS)
 
+check-hazards: .venv/installed-dev $(PROBE) allocators test-tools .tools/pythons
+	HAZARD_ROUNDS=300 $(BIN)/pytest -n 2 tests/hazards/test_hazards.py $(ARGS)
+
 check-tables: .venv/installed test-tools
 	PYTHONPATH=allocators $(BIN)/python soak/check_tables.py $(ARGS)
 
@@ -80,6 +83,7 @@ test-tools:
 	@.ci/need 'gdb --version && setpriv --version && unshare --version' gdb util-linux
 	@.ci/need 'javac -version' default-jdk-headless
 	@.ci/need 'musl-gcc --version' musl-tools
+	@.ci/need '/sbin/ldconfig -p | grep -q libunwind.so.8' libunwind8
 	@.ci/need 'chromium --version' chromium
 
 allocators: .venv/installed $(PROBE)

@@ -15,6 +15,7 @@
 
 // How long the main thread has to take up a collection, before the watcher enters Python for it.
 #define MAIN_THREAD_PATIENCE_NS (500 * MS)
+#define USUAL_COLLECTION_NS (3 * MS)
 // Collections rest for this many times their cost, and the lesser while the process is young: it
 // may be killed at any time, and garbage that was never collected looks like a leak.
 enum { YOUNG_COST_RATIO = 30, COST_RATIO = 100 };
@@ -39,6 +40,9 @@ enum { FIRST_ATTENTIVE_MINOR = 13 };
   X(void *, PyImport_ImportModule, const char *)                          \
   X(void *, PyObject_GetAttrString, void *, const char *)                 \
   X(void *, PyObject_Call, void *, void *, void *)                        \
+  X(void *, PyList_GetItem, void *, ssize_t)                              \
+  X(void *, PyDict_GetItemString, void *, const char *)                   \
+  X(ssize_t, PyLong_AsSsize_t, void *)                                    \
   X(ssize_t, PyDict_Size, void *)                                         \
   X(void *, PyCFunction_NewEx, struct method *, void *, void *)           \
   X(void *, PyRun_StringFlags, const char *, int, void *, void *, void *) \
@@ -57,15 +61,15 @@ static int minor_version;
 static bool awaits_python, is_adopted, hooks_small_objects;
 static struct span interpreter_code;
 static void *import_locks;  // a dict that is empty when no import is under way
-static void *modules;
+static void *modules, *read_collector_statistics;
 static char agent_path[4096];
 
 PER_PROCESS static struct {
   pthread_mutex_t gate;  // held while the watcher is inside Python, which must not then shut down
   void *main_thread;
   bool is_usable, is_collection_pending, is_main_thread_away;
-  ssize_t module_count;
-  int64_t collection_due_ns, wanted_since_ns;
+  ssize_t module_count, full_collections;
+  int64_t collection_cost_ns, collection_due_ns, wanted_since_ns;
 } host;
 
 // Set on the thread that runs Python's exit handlers, which already has the GIL.
@@ -157,7 +161,9 @@ static int adopt(void *unused) {
        NULL);
   call("posix", "register_at_fork", Py_BuildValue("()"),
        Py_BuildValue("{sN}", "after_in_child", PyCFunction_NewEx(&fork_method, NULL, NULL)));
-  Py_DecRef(PyImport_ImportModule("gc"));  // now, since importing just after a fork is not safe
+  // Now, since importing just after a fork is not safe.
+  read_collector_statistics = attribute_of("gc", "get_stats");
+  PyErr_Clear();
   import_locks = dict_of("_frozen_importlib", "_module_locks");
   modules = dict_of("sys", "modules");
   const char *allocator = getenv("PYTHONMALLOC");
@@ -217,14 +223,33 @@ bool has_been_importing(void) {
 
 bool is_python_adopted(void) { return LOAD(is_adopted); }
 
-static void collect(void) {
+// Returns whether there has been one since it was last asked.
+static bool note_full_collections(void) {
+  enum { OLDEST_GENERATION = 2 };
+  ssize_t before = host.full_collections;
+  void *none = read_collector_statistics ? Py_BuildValue("()") : NULL,
+       *generations = none ? PyObject_Call(read_collector_statistics, none, NULL) : NULL,
+       *oldest = generations ? PyList_GetItem(generations, OLDEST_GENERATION) : NULL,
+       *count = oldest ? PyDict_GetItemString(oldest, "collections") : NULL;
+  if (count) host.full_collections = PyLong_AsSsize_t(count);
+  Py_DecRef(generations), Py_DecRef(none);
+  PyErr_Clear();
+  return host.full_collections != before;
+}
+
+// A program that collects for itself leaves no old garbage, and may count on its generations.
+static void collect(bool is_last) {
   int64_t began_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID);
   self.is_collecting = true;
   PyType_ClearCache();
-  PyGC_Collect();  // which does nothing if the program has turned the collector off
+  if (!note_full_collections() || is_last) {
+    PyGC_Collect();  // which does nothing if the program has turned the collector off
+    note_full_collections();
+    host.collection_cost_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID) - began_ns;
+  }
   self.is_collecting = false;
   STORE(shared->header.is_collector_off, !PyGC_IsEnabled());
-  int64_t cost_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID) - began_ns,
+  int64_t cost_ns = host.collection_cost_ns ?: USUAL_COLLECTION_NS,
           now_ns = clock_ns(CLOCK_MONOTONIC);
   int64_t rest_ns = (now_ns - LOAD(shared->header.began_ns)) / 4;
   if (rest_ns < cost_ns * YOUNG_COST_RATIO) rest_ns = cost_ns * YOUNG_COST_RATIO;
@@ -235,7 +260,7 @@ static void collect(void) {
 
 static int collect_on_main_thread(void *unused) {
   (void)unused;
-  if (LOAD(host.wanted_since_ns)) collect();
+  if (LOAD(host.wanted_since_ns)) collect(false);
   STORE(host.is_main_thread_away, false);
   STORE(host.is_collection_pending, false);
   return 0;
@@ -261,7 +286,7 @@ static void collect_on_a_fit_thread(bool is_last) {
        thread = PyThreadState_Next(thread))
     threads++;
   STORE(host.is_main_thread_away, true);
-  is_last || threads > 2 ? collect() : leave_call_for_main_thread();
+  is_last || threads > 2 ? collect(is_last) : leave_call_for_main_thread();
 }
 
 // Returns false if the main thread cannot be counted on.

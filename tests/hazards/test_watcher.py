@@ -167,3 +167,19 @@ def test_after_a_chroot_a_process_still_ends_if_leakhunt_is_killed(tmp_path):
         except subprocess.TimeoutExpired:
             program.kill()
             raise
+
+
+@pytest.mark.parametrize("version", (VERSIONS[0], VERSIONS[-1]))
+def test_a_program_that_collects_for_itself_is_left_to_it(run_python, version):
+    source = """
+        import ctypes, gc, time
+        mark = ctypes.PyDLL(None).leakhunt_mark
+        def collections_of_ours(own):
+            before = gc.get_stats()[2]["collections"]
+            for _ in range(150):
+                own and gc.collect()
+                mark(None), [[] for _ in range(100)], time.sleep(0.01)
+            return gc.get_stats()[2]["collections"] - before - 150 * own
+        print(collections_of_ours(own=True), collections_of_ours(own=False) > 0)
+    """
+    assert run_python(source, link_for(version))[1:] == (0, "0 True\n")

@@ -10,6 +10,7 @@ from leakhunt.analysis.command._roster import (
     unseen_left_out,
 )
 from leakhunt.hunt.command._member import Member
+from leakhunt.record._axis import counts_for_itself
 from leakhunt.record._recording import Recording
 
 _MOST_FAMILIES = 256
@@ -27,9 +28,7 @@ class Families:
         # Workers' command lines differ in their numbers, of descriptors or of their own.
         words = tuple(re.sub(r"\d+", "", word) for word in member.recording.command)
         key = words, member.is_forked, member.counted_by
-        is_worker = (
-            member.is_forked or member.is_python or member.counted_by in ("marks", "own-requests")
-        )
+        is_worker = member.is_forked or member.is_python or counts_for_itself(member.counted_by)
         return self._families.setdefault(key, Family(is_worker))
 
     def forget_briefest(self) -> None:
