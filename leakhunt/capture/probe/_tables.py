@@ -1,5 +1,6 @@
 """Reads the probe's shared memory from outside, while the target runs or after it has died."""
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -27,13 +28,12 @@ class Tables:
 
     @classmethod
     def open_if_ready(cls, path: Path) -> "Tables | None":
-        if path.stat().st_size < SHARED.itemsize:
-            return None
-        tables = cls(path)
-        version = tables.header("layout_version")
+        # Not through a mapping: a probe that runs out of room empties the file, which is a SIGBUS.
+        with path.open("rb") as file:
+            version = int.from_bytes(file.read(8), sys.byteorder)
         if version not in (0, LAYOUT_VERSION):
             raise LeakhuntError("The probe was built from other sources. Reinstall leakhunt.")
-        return tables if version else None
+        return cls(path) if version else None
 
     def header(self, name: str) -> int:
         return int(self._shared["header"][name][0])
