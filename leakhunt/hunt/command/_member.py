@@ -161,10 +161,16 @@ class Member:
         if not (self.is_python and inquiry.has_questions):
             self.order(Order.RELEASE)
             return
+        request = inquiry.request(with_tracemalloc=False) | {"objgraph": None}
+        try:
+            self.process.mailbox.mkdir()
+            self.process.mailbox.chmod(0o777)  # it may have become another user
+            self.process.send(REQUEST, request)
+        except OSError:  # the spool is full, or gone
+            self.recording.notes.append(_UNANSWERED)
+            self.order(Order.RELEASE)
+            return
         self._inquiry = inquiry
-        self.process.mailbox.mkdir()
-        self.process.mailbox.chmod(0o777)  # it may have become another user
-        self.process.send(REQUEST, inquiry.request(with_tracemalloc=False) | {"objgraph": None})
         self.order(Order.INSPECT)
 
     def take_answers(self) -> Sequence[str]:
