@@ -15,7 +15,8 @@ _IN_PROPERTY = _IN_MESSAGE | str.maketrans({":": "%3A", ",": "%2C"})
 def _position(lines: list[tuple[str, int]], workspace: Path) -> dict[str, str]:
     """The first of the lines that is in the repository."""
     for file, line in lines:
-        if (path := Path(file).resolve()).is_relative_to(workspace):
+        # The name may come from someone else's run, and be none that a file can have.
+        if "\0" not in file and (path := Path(file).resolve()).is_relative_to(workspace):
             return {"file": str(path.relative_to(workspace)), "line": str(line)}
     return {}
 
