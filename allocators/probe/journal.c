@@ -27,7 +27,7 @@ static long open_segment(void) {
 
 void flush_journal(void) {
   if (!buffered_bytes) return;
-  long file = broken ? -1 : open_segment();
+  long file = broken || !may_write_file_of(segment_bytes + buffered_bytes) ? -1 : open_segment();
   size_t written = 0;
   while (file >= 0 && written < buffered_bytes) {
     long count = syscall(SYS_write, file, buffer + written, buffered_bytes - written);

@@ -99,6 +99,7 @@ extern char spool_folder[4096], file_stem[4160];
 bool map_blank_tables(void);
 void *reserve_table(size_t bytes);  // start-up only
 bool claim_file(void);
+bool may_write_file_of(size_t bytes);
 bool share_tables(void);  // false if they could not be
 
 static inline void refresh_counts(void) {

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -56,10 +57,16 @@ bool claim_file(void) {
   return file >= 0 && syscall(SYS_close, file) == 0;
 }
 
+// A write past the program's own limit on the size of a file would end it with SIGXFSZ.
+bool may_write_file_of(size_t bytes) {
+  struct rlimit limit;
+  return getrlimit(RLIMIT_FSIZE, &limit) || limit.rlim_cur >= bytes;
+}
+
 // Every page is written now: one that a full disk could not supply later would be a SIGBUS.
 // Counts that other threads change meanwhile are lost, which only shifts their level.
 static bool move_to_file(void) {
-  long file = open_privately(path, O_RDWR), count = 1;
+  long file = may_write_file_of(MAPPED_BYTES) ? open_privately(path, O_RDWR) : -1, count = 1;
   if (file < 0) return false;
   size_t written = 0;
   for (; written < MAPPED_BYTES && count > 0; written += count > 0 ? (size_t)count : 0)
@@ -82,7 +89,9 @@ bool share_tables(void) {
     STORE(is_shared, true);
     recount_slots();
     flush_journal();
-    __atomic_store_n(&shared->header.layout_version, LAYOUT_VERSION, __ATOMIC_RELEASE);
+    // Tables mean nothing without the facts that the journal begins with.
+    if ((recording = !shared->header.journal_broken))
+      __atomic_store_n(&shared->header.layout_version, LAYOUT_VERSION, __ATOMIC_RELEASE);
   }
   unlock_tables();
   leave_probe();
