@@ -23,7 +23,7 @@ _MISSING = (
 )
 
 
-def _find_py_spy() -> str | None:
+def find_py_spy() -> str | None:
     return shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
 
 
@@ -33,7 +33,7 @@ class Spy:
     def __init__(self, process: WatchedProcess, scratch: Path) -> None:
         self._process = process
         self._output = scratch / f"py-spy-{process.pid}.txt"
-        self._program = _find_py_spy() if process.recording.python_version else None
+        self._program = find_py_spy() if process.recording.python_version else None
         self._sampler: subprocess.Popen[bytes] | None = None
         self._stacks: dict[tuple[Frame, ...], Running] = {}
         self._highest_bytes = 0

@@ -19,7 +19,7 @@ from urllib.parse import unquote_plus, urlsplit
 
 # Words of the board, as capture/_probe_layout.py lays them out.
 _REQUESTS, _ALLOWED = 1, 3
-_REPLY_PATIENCE_SECONDS = 60
+REPLY_PATIENCE_SECONDS = 60
 _RETRY_SECONDS = 0.1
 _IDLE_SECONDS = 0.01
 _PUBLISH_SECONDS = 0.05
@@ -56,6 +56,8 @@ class Tally:
     is_ready: bool = False
     last_refusal: str = ""
     answered: int = 0
+    replied: int = 0  # of those, with any status at all
+    unreplied_in_a_row: int = 0
     busy_seconds: float = 0.0  # summed over the connections
     failures: collections.Counter[str] = field(default_factory=collections.Counter)
     latencies: collections.Counter[int] = field(default_factory=collections.Counter)
@@ -73,7 +75,7 @@ class _Client:
         self._traffic = traffic
         url = urlsplit(traffic.url)
         kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-        self._connection = kind(url.hostname or "", url.port, timeout=_REPLY_PATIENCE_SECONDS)
+        self._connection = kind(url.hostname or "", url.port, timeout=REPLY_PATIENCE_SECONDS)
         self._target = (url.path or "/") + f"?{url.query}" * bool(url.query)
 
     def send(self, number: int) -> tuple[int | None, str]:
@@ -132,6 +134,8 @@ class _Sender:
                 time.sleep(_RETRY_SECONDS)  # or a server that is down would use up the soak
             with self.lock:
                 tally.answered += 1
+                tally.replied += status is not None
+                tally.unreplied_in_a_row = 0 if status else tally.unreplied_in_a_row + 1
                 tally.busy_seconds += time.perf_counter() - began
                 tally.latencies[round(math.log2(seconds) * _STEPS_PER_OCTAVE)] += 1
                 if status is None or status >= 300:
