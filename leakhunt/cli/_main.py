@@ -1,7 +1,6 @@
 """The entry point: turns every way of ending into a message and one of the contract's statuses."""
 
-import io
-import os
+import signal
 import sys
 import traceback
 
@@ -21,6 +20,7 @@ from leakhunt.cli._report import report
 from leakhunt.cli._run import run
 from leakhunt.cli._scenarios import scenarios
 from leakhunt.cli._soak import soak
+from leakhunt.cli._streams import forgive_streams
 
 
 @click.group(
@@ -47,8 +47,11 @@ def command_line() -> None:
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # an ASCII locale must not cost the result
+    output = forgive_streams()
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        # Outside a measurement they do as Ctrl-C does, which cleans up on its way out.
+        if signal.getsignal(number) == signal.SIG_DFL:
+            signal.signal(number, signal.default_int_handler)
     try:
         status = command_line(prog_name="leakhunt", standalone_mode=False)
     except click.ClickException as error:
@@ -59,12 +62,12 @@ def main() -> None:
         status = error.exit_status
     except (click.Abort, KeyboardInterrupt):
         status = ExitStatus.INTERRUPTED
-    except BrokenPipeError:
-        # The reader has gone, as with `| head`. Python would complain again as it exits.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = ExitStatus.INTERNAL
     except Exception:
         traceback.print_exc()
         click.echo("Error: leakhunt itself failed. Please report the traceback above.", err=True)
+        status = ExitStatus.INTERNAL
+    sys.stdout.flush()
+    if output.failure:
+        click.echo(f"Error: Cannot write to standard output: {output.failure.strerror}.", err=True)
         status = ExitStatus.INTERNAL
     sys.exit(int(status or 0))
