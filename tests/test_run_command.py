@@ -6,20 +6,19 @@ import re
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import jsonschema
 import psutil
 import pytest
 from get_pythons import VERSIONS, link_for
+from mishaps import LEAKHUNT, wait_until
 
 from leakhunt.capture._cgroup import read_cgroup
 from leakhunt.record._launch import CgroupReading
 from leakhunt.record._names import process_name
 
 ROOT = Path(__file__).parents[1]
-LEAKHUNT = (sys.executable, "-m", "leakhunt")
 LEAKY_LOOP = """
     import time
     while True:
@@ -41,14 +40,6 @@ def ticking(tmp_path_factory):
         build = ["cc", "-g", "-Wall", "-Werror", "-pthread", *flags, source, "-o", folder / name]
         subprocess.run(build, check=True)
     return folder
-
-
-def wait_until(is_true, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (outcome := is_true()):
-        assert time.monotonic() < deadline
-        time.sleep(0.1)
-    return outcome
 
 
 def test_each_process_of_a_tree_gets_its_own_verdict(run_json, ticking, allocator):
@@ -206,7 +197,7 @@ def test_as_pid_1_it_reaps_passes_signals_on_and_reports_meanwhile(tmp_path, wri
         try:
             wait_until(lambda: "LEAK" in cli("report", "out").stdout)
             (first,) = psutil.Process(outer.pid).children()
-            assert len(first.children()) == 1  # the orphan is gone
+            assert len(first.children()) == 2  # the command and the sweeper; the orphan is gone
             first.send_signal(signal.SIGHUP)
             assert outer.stdout.readline() == b"1\n"
             first.send_signal(signal.SIGTERM)
@@ -216,14 +207,6 @@ def test_as_pid_1_it_reaps_passes_signals_on_and_reports_meanwhile(tmp_path, wri
     assert outer.returncode == 130
     result = json.loads((tmp_path / "out/result.json").read_text())
     assert (result["verdict"], result["commands"][0]["exit_status"]) == ("leak", 0)
-
-
-def test_the_command_ends_if_leakhunt_is_killed(tmp_path, ticking):
-    with subprocess.Popen([*LEAKHUNT, "run", "--", ticking / "ticking", "0"], cwd=tmp_path) as run:
-        wait_until(lambda: list(tmp_path.rglob("recording.json")))
-        (command,) = psutil.Process(run.pid).children()
-        run.kill()
-    wait_until(lambda: not command.is_running() or command.status() == psutil.STATUS_ZOMBIE)
 
 
 def test_calls_that_need_a_lone_thread_work(run_json):

@@ -65,12 +65,11 @@ def test_an_idle_master_does_not_pass_for_workers_that_served_too_few(drive):
     assert (status, result["verdict"]) == (4, "inconclusive")
 
 
-def test_workers_that_crash_are_a_warning(drive):
-    _, result = drive("--iterations", 1000, bodies=["fine"] * 299 + ["crash"], command="gate")
-    warnings = [
-        each["message"] for each in result["gate"]["checks"] if each["outcome"] == "warning"
-    ]
-    assert any("3 of prefork_server.py worker vanished" in each for each in warnings)
+def test_workers_that_crash_fail_the_gate(drive):
+    bodies = ["fine"] * 299 + ["crash"]
+    status, result = drive("--iterations", 1000, bodies=bodies, command="gate")
+    reason = "3 of prefork_server.py worker were ended by a signal (Aborted)"
+    assert (status, result["commands"][0]["stop_reason"]) == (3, reason)
 
 
 def test_a_run_of_nothing_but_failures_is_a_failure(drive):

@@ -66,6 +66,11 @@ def read_cgroup(root: Path = Path("/"), pid: int | str = "self") -> CgroupReadin
     return min(_readings(root, pid), key=lambda each: each.limit or _UNLIMITED_BYTES, default=None)
 
 
+def oom_kills() -> int | None:
+    """In our own group, where version 1 counts them even if the limit is an ancestor's."""
+    return next((each.oom_kills for each in _readings(Path("/"), "self")), None)
+
+
 def memory_limit_bytes(pid: int | str = "self") -> int | None:
     cgroup = read_cgroup(pid=pid)
     return min(

@@ -4,14 +4,20 @@ import contextlib
 import os
 import signal
 import subprocess
+import time
 from collections.abc import Mapping
 
+from leakhunt._errors import LeakhuntError
 from leakhunt.allocators._catalogue import Allocator
 from leakhunt.capture._interpreter import Interpreter
 from leakhunt.capture._output_log import Output
 from leakhunt.capture.probe._preload import AGENT_BOOT, probe_environment
 from leakhunt.capture.probe._probed import ProbedProcess
 from leakhunt.capture.probe._spool import Spool
+
+DUMP_SIGNAL = signal.SIGRTMIN + 9  # at which the agent's faulthandler prints each thread's stack
+# They come at once, unless the machine is busy or the scenario has blocked the signal.
+_DUMP_SECONDS, _DUMP_POLL_SECONDS = 3.0, 0.2
 
 
 def agent_command(interpreter: Interpreter, module: str, argument: str) -> list[str]:
@@ -27,6 +33,7 @@ class Target:
         self.spool = self._spool.path
         self._process: subprocess.Popen[bytes] | None = None
         self.environment, self.preload = probe_environment(allocator, environment, self.spool)
+        self.environment |= self._spool.mark
 
     def start(self, command: list[str]) -> None:
         # In a session of its own, Ctrl-C reaches only the supervisor, which then stops it in order.
@@ -39,6 +46,7 @@ class Target:
             start_new_session=True,
         )
         self.pid = process.pid
+        self._spool.claim_session(self.pid)
         self.probed = ProbedProcess(self.spool / f"{self.pid}-0", self.spool)
 
     def __enter__(self) -> "Target":
@@ -48,6 +56,7 @@ class Target:
         if self._process:
             with self._process:  # closes the pipe, and reaps
                 self.kill()
+                self._spool.kill_leftovers()
         self._spool.remove()
 
     @property
@@ -57,6 +66,34 @@ class Target:
         if ended is None:
             return None
         return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+
+    @property
+    def spool_trouble(self) -> str:
+        return (
+            f"The probe could not write to {self.spool}, which is full or gone. Free some space "
+            "there, and soak again."
+        )
+
+    @property
+    def is_spool_unwritable(self) -> bool:
+        return self._spool.lacks_room()
+
+    def check_room(self) -> None:
+        """For a probe that has shared no tables."""
+        if self._spool.lacks_room(is_for_tables=True):
+            raise LeakhuntError(self.spool_trouble)
+
+    def print_stacks(self) -> None:
+        """Into its output."""
+        before = shown = self.output.content()
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self.pid, DUMP_SIGNAL)
+        deadline = time.monotonic() + _DUMP_SECONDS
+        while self.exit_code is None and time.monotonic() < deadline:
+            self.follow(_DUMP_POLL_SECONDS)
+            earlier, shown = shown, self.output.content()
+            if before != shown == earlier:
+                return
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError, PermissionError):

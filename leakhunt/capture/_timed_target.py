@@ -18,9 +18,10 @@ from leakhunt.analysis._latency import latency_from_tally
 from leakhunt.capture import _procfs
 from leakhunt.capture._cgroup import memory_limit_bytes
 from leakhunt.capture._cores import confine_threads
+from leakhunt.capture._endings import Coroner, last_words
 from leakhunt.capture._interpreter import Interpreter
 from leakhunt.capture._secrets import Scrubber, secrets_in_parameters
-from leakhunt.capture._target import Target, agent_command
+from leakhunt.capture._target import DUMP_SIGNAL, Target, agent_command
 from leakhunt.capture.probe._journal import printable
 from leakhunt.record._comparison import Figures
 from leakhunt.record._launch import Status
@@ -31,8 +32,6 @@ _POLL_SECONDS = 0.1
 # A process that has answered for the last time gets this long to run its exit handlers.
 _GRACE_SECONDS = 2.0
 _LIMIT_SHARE = 0.9
-_DUMP_SIGNAL = signal.SIGRTMIN + 9
-_OUTPUT_LINES_SHOWN = 25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +71,7 @@ class TimedTarget(Target):
         self.has_children = False
         self._is_interrupted = is_interrupted
         self._limit_bytes = memory_limit_bytes()
+        self._coroner = Coroner()
         self._pipes = {}
         for name in (TURNS, ANSWERS):
             os.mkfifo(self.spool / name)
@@ -114,18 +114,17 @@ class TimedTarget(Target):
 
     def _fail_with_output(self, status: Status, reason: str) -> NoReturn:
         self.follow(0.3)
-        lines = self.output.content().decode(errors="replace").splitlines()[-_OUTPUT_LINES_SHOWN:]
-        details = "\n".join(line for line in lines if "/agent/_" not in line)
+        details = last_words(self.output.content(), self.subject.hidden_paths)
         self._fail(status, Failure(f"{reason} {self._doing}", details))
 
     def _check_health(self, deadline: float) -> None:
         if (code := self.exit_code) is not None and code < 0:
-            name = signal.strsignal(-code) or f"signal {-code}"
-            self._fail_with_output("crashed", f"the process was ended by a signal ({name})")
+            cause = self._coroner.cause_of(-code)
+            self._fail_with_output("crashed", f"the process was ended {cause}")
         if code is not None:
             self._fail_with_output("crashed", f"the process exited by itself with status {code}")
         if time.monotonic() > deadline:
-            os.kill(self.pid, _DUMP_SIGNAL)  # faulthandler prints each thread's stack
+            self.print_stacks()
             patience = format_duration(self.subject.stall_seconds)
             self._fail_with_output("stalled", f"nothing happened for {patience}")
         self._check_rss()
@@ -176,7 +175,7 @@ class TimedTarget(Target):
             "preload": self.preload,
             "hidden_paths": subject.hidden_paths,
             "supervisor_pid": os.getpid(),
-            "dump_signal": _DUMP_SIGNAL,
+            "dump_signal": DUMP_SIGNAL,
         }
         self.start(agent_command(subject.interpreter, "_timing", str(self.spool)))
         self.probed.send(ORDERS, orders)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -22,11 +23,16 @@ from leakhunt.capture.probe._musl import hide_from_musl
 from leakhunt.capture.probe._preload import AGENT_BOOT, probe_environment
 from leakhunt.capture.probe._probed import ProbedProcess
 from leakhunt.capture.probe._spool import Spool
+from leakhunt.capture.probe._sweeper import stat_fields
 
 _PR_SET_CHILD_SUBREAPER = 36
 # Each process's tables take 19 MiB, and a container's /dev/shm has 64 unless it was told otherwise.
 _ROOM_WANTED_BYTES = 1 << 30
 _DRAIN_SECONDS = 0.1
+GRACE_SECONDS = 10.0  # between SIGTERM and SIGKILL
+_ENDED = re.compile(r"(\d+)\.(\d+)\.ended")  # as the probe in its parent tells of a process
+_MOST_SIGNALS_KEPT = 256
+_EXIT_STATUS_FIELD = 49  # of a zombie, among its stat_fields
 
 
 def _adopt_orphans(is_wanted: bool) -> None:
@@ -40,8 +46,9 @@ class Tree:
     def __init__(self, allocator: Allocator, environment: Mapping[str, str]) -> None:
         self.output = Output()
         self.exit_code: int | None = None  # the command's own; negative for a signal
+        self.ending_signals: dict[int, int] = {}  # by pid, of the last that were ended by one
+        self._spool = Spool(_ROOM_WANTED_BYTES, GRACE_SECONDS)
         self.outsiders = {each.pid for each in psutil.Process().children()}
-        self._spool = Spool(_ROOM_WANTED_BYTES)
         self._process: subprocess.Popen[bytes] | None = None
         self._known: set[str] = set()
         self._is_over = False
@@ -64,6 +71,7 @@ class Tree:
             self.environment["LD_PRELOAD"], 1 + bool(allocator.library), self.folder
         )
         self.environment["LEAKHUNT_GUEST_AGENT"] = str(AGENT_BOOT)
+        self.environment |= self._spool.mark
 
     def start(self, command: Sequence[str], logs_output: bool) -> None:
         """It shares our terminal, process group and descriptors, as if it had been run alone."""
@@ -100,10 +108,21 @@ class Tree:
         _adopt_orphans(False)
         self._spool.remove()
 
+    def _note_signal(self, pid: int, number: int) -> None:
+        self.ending_signals[pid] = number
+        if len(self.ending_signals) > _MOST_SIGNALS_KEPT:
+            del self.ending_signals[next(iter(self.ending_signals))]
+
     def newcomers(self) -> Iterator[ProbedProcess]:
-        for name in sorted(
-            {each for each in os.listdir(self.folder) if each.endswith(".tables")} - self._known
-        ):
+        try:
+            names = os.listdir(self.folder)
+        except FileNotFoundError:
+            return  # those that are known still have their tables
+        for name in names:
+            if ended := _ENDED.fullmatch(name):
+                self._note_signal(int(ended[1]), int(ended[2]))
+                (self.folder / name).unlink(missing_ok=True)
+        for name in sorted({each for each in names if each.endswith(".tables")} - self._known):
             self._known.add(name)
             stem = self.folder / name.removesuffix(".tables")
             yield ProbedProcess(stem, stem.with_suffix(".mail"))
@@ -127,6 +146,9 @@ class Tree:
                 if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
                     running.append(process)
                 elif process.pid != self.pid or self.exit_code is not None:
+                    for status in map(int, stat_fields(process.pid)[_EXIT_STATUS_FIELD:][:1]):
+                        if os.WIFSIGNALED(status):
+                            self._note_signal(process.pid, os.WTERMSIG(status))
                     os.waitpid(process.pid, os.WNOHANG)
         if not running:
             self.exit_code = self._process.wait()

@@ -29,6 +29,12 @@ command_options = shared.stacked(
     shared.warmup_option,
     shared.environment_option,
     shared.memory_limit_option,
+    click.option(
+        "--stall-timeout",
+        "stall_seconds",
+        type=shared.DURATION,
+        help="Stop if replies or marks cease for this long. Default: 10m, if the run has an end.",
+    ),
     shared.input_option,
     metrics_option,
     shared.out_option,

@@ -1,8 +1,15 @@
-"""Turns Ctrl-C and SIGTERM into a request to stop, so that what was measured is kept."""
+"""Turns Ctrl-C, SIGTERM and a hang-up into a request to stop, so that what was measured is kept."""
 
 import signal
 import threading
 from typing import Any
+
+
+def _is_hang_up_ours() -> bool:
+    """Not under nohup, nor where the program that calls us has a use for it."""
+    handler = signal.getsignal(signal.SIGHUP)
+    is_outer = isinstance(getattr(handler, "__self__", None), Interruption)
+    return is_outer or handler in (signal.SIG_DFL, signal.default_int_handler)
 
 
 class Interruption:
@@ -20,9 +27,9 @@ class Interruption:
 
     def __enter__(self) -> "Interruption":
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            owner = getattr(signal.getsignal(signal.SIGINT), "__self__", None)
+            for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * _is_hang_up_ours()):
                 self._previous[number] = signal.signal(number, self._note)
-            owner = getattr(self._previous[signal.SIGINT], "__self__", None)
             if isinstance(owner, Interruption):
                 self._outer = owner
                 self.count, owner.count = self.count + owner.count, 0

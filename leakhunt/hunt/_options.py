@@ -26,6 +26,10 @@ class SharedOptions:
     environment: Mapping[str, str] = field(default_factory=dict)
     out: Path | None = None
 
+    @property
+    def has_length(self) -> bool:
+        return bool(self.iterations or self.duration_seconds)
+
 
 def check_length(options: SharedOptions) -> None:
     if options.iterations and options.duration_seconds:
@@ -55,12 +59,13 @@ class RunOptions(SharedOptions):
     command: tuple[str, ...]
     traffic: Traffic | None = None
     ready_seconds: float = 300.0
+    stall_seconds: float | None = None
     logs_output: bool = False  # into the run folder, in place of our own streams
     new_stopper: Callable[[], Stopper] | None = None  # for a run that ends once it can decide
 
     @property
     def is_endless(self) -> bool:
-        return not (self.iterations or self.duration_seconds or self.new_stopper)
+        return not (self.has_length or self.new_stopper)
 
 
 @dataclass(frozen=True, kw_only=True)

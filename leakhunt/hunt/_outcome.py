@@ -7,17 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import leakhunt
+from leakhunt._errors import LeakhuntError
 from leakhunt.allocators._catalogue import Allocator
 from leakhunt.analysis._verdict import judge_run
 from leakhunt.capture._procfs import describe_machine
 from leakhunt.capture._secrets import REDACTED, may_be_stored
 from leakhunt.capture.probe._journal import printable
-from leakhunt.hunt._options import SharedOptions
-from leakhunt.record._folder import REPORT, RESULT, load_run, replace_file
-from leakhunt.record._recording import FORMAT, Manifest, Run
+from leakhunt.hunt._interruption import Interruption
+from leakhunt.hunt._keeping import LastingFolder, save_or_rescue
+from leakhunt.hunt._options import Listener, SharedOptions
+from leakhunt.record._folder import REPORT, RESULT, load_run
+from leakhunt.record._recording import FORMAT, Manifest, Recording, Run
 from leakhunt.record._result import Result
 from leakhunt.report._html import render_html
 from leakhunt.report._json import render_json
+from leakhunt.report._printed import printed_text
+from leakhunt.report._terminal import print_result
 
 DEFAULT_RUNS_FOLDER = Path("leakhunt-runs")
 
@@ -34,9 +39,33 @@ def open_run(folder: Path) -> Outcome:
     return Outcome(folder if folder.is_dir() else folder.parent, run, judge_run(run))
 
 
+def _reports(run: Run, result: Result) -> dict[str, bytes]:
+    return {RESULT: render_json(result).encode(), REPORT: render_html(run, result).encode()}
+
+
 def write_reports(outcome: Outcome) -> None:
-    replace_file(outcome.folder / RESULT, render_json(outcome.result).encode())
-    replace_file(outcome.folder / REPORT, render_html(outcome.run, outcome.result).encode())
+    with Interruption():  # there is nothing left to stop, and a moment's work to lose
+        save_or_rescue(outcome.folder, _reports(outcome.run, outcome.result))
+
+
+def conclude_run(
+    folder: LastingFolder, run: Run, listener: Listener, trouble: str | None = None
+) -> Outcome:
+    """Where leakhunt could not finish or could not save, it shows what it has, and then raises."""
+    result = judge_run(run)
+    folder.write(_reports(run, result))
+    if trouble or folder.trouble:
+        listener.on_remark(printed_text(lambda console: print_result(console, result)))
+        kept = folder.trouble or f"What was measured is kept in {folder.path}."
+        raise LeakhuntError(f"{trouble} {kept}" if trouble else kept)
+    return Outcome(folder.path, run, result)
+
+
+def mark_cut_short(folder: LastingFolder, recording: Recording) -> None:
+    """Of the last that was soaked, lest a gate pass though other allocators were never tried."""
+    if recording.status == "completed":
+        recording.status, recording.stop_reason = "interrupted", "it was interrupted"
+        folder.save(recording)
 
 
 def fresh_folder(scenario: str) -> Path:

@@ -3,28 +3,29 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from leakhunt._errors import UsageError
+from leakhunt._errors import LeakhuntError, UsageError
 from leakhunt.allocators._catalogue import Allocator
-from leakhunt.analysis._verdict import judge_run
 from leakhunt.capture._interpreter import Interpreter
 from leakhunt.capture._memray import capture_with_memray, provide_memray
 from leakhunt.capture._secrets import stored_parameters
 from leakhunt.capture.probe._takeover import try_allocator
 from leakhunt.hunt._allocators import choose_allocators
 from leakhunt.hunt._interruption import Interruption
+from leakhunt.hunt._keeping import LastingFolder
 from leakhunt.hunt._options import Harness, Listener, SoakOptions, check_length
 from leakhunt.hunt._outcome import (
     Outcome,
+    conclude_run,
     fresh_folder,
+    mark_cut_short,
     new_manifest,
     repeating_flags,
-    write_reports,
 )
 from leakhunt.hunt._supervisor import Supervisor
 from leakhunt.hunt.loading._djl import PreparedModel, prepared_model
 from leakhunt.hunt.loading._scenario_python import interpreter_for
 from leakhunt.hunt.loading._scenarios import Located, locate_scenario
-from leakhunt.record._folder import MEMRAY_CAPTURE, RunFolder
+from leakhunt.record._folder import MEMRAY_CAPTURE
 from leakhunt.record._recording import Run
 
 MOST_THREADS = 1024
@@ -131,23 +132,29 @@ def _soak(
     manifest = new_manifest(options.scenario, command)
     options = replace(options, parameters=scenario.parameters)
     options = replace(options, environment=model.environment) if model else options
-    folder = RunFolder(options.out or fresh_folder(options.scenario), manifest)
-    run = Run(manifest, [])
+    path = options.out or fresh_folder(options.scenario)
+    run, trouble = Run(manifest, []), None
     with Interruption() as interruption:
+        folder = LastingFolder(path, manifest, listener.on_remark)
         for allocator in _interleaved(allocators, options.repeat):
+            if interruption.count and run.recordings:
+                mark_cut_short(folder, run.recordings[-1])
+                break
             supervisor = Supervisor(options, harness, allocator, interpreter, folder, interruption)
             try:
                 run.recordings.append(supervisor.run(scenario.path, listener))
-            except UsageError:
-                if not run.recordings:
+            except LeakhuntError as error:
+                if run.recordings and not isinstance(error, UsageError):
+                    trouble = str(error)
+                    break
+                if not run.recordings and (isinstance(error, UsageError) or not manifest.processes):
                     folder.discard()
                 raise
-            last = run.recordings[-1]
+            last, trouble = run.recordings[-1], supervisor.trouble
             # An exception before the loop would only be raised again under each allocator.
-            if interruption.count or (last.status == "failed" and not last.history.iteration):
+            if trouble or (last.status == "failed" and not last.history.iteration):
                 break
-        outcome = Outcome(folder.path, run, judge_run(run))
-        write_reports(outcome)
+        outcome = conclude_run(folder, run, listener, trouble)
     if options.memray and not interruption.count:
         _add_memray_capture(outcome, options, scenario.path, interpreter, listener)
     return outcome

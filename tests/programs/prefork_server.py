@@ -15,6 +15,8 @@ class Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         if body == b'"crash"':
             os.abort()
+        if body == b'"hang"':
+            signal.pause()
         if LEAKED_BYTES:
             libc.malloc(LEAKED_BYTES)
         is_allowed = self.headers["Authorization"] in (None, "Bearer open-sesame")

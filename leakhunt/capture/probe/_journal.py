@@ -64,18 +64,19 @@ class Journal:
 
     def catch_up(self) -> None:
         for _ in range(_MOST_SEGMENTS_AT_ONCE):
-            if not self._path(self._segment).exists():
-                return
             # Asked first: once the next segment exists, this one is complete.
             is_complete = self._path(self._segment + 1).exists()
-            with self._path(self._segment).open("rb") as file:
-                file.seek(self._offset)
-                data = file.read()
+            try:
+                with self._path(self._segment).open("rb") as file:
+                    file.seek(self._offset)
+                    data = file.read()
+            except FileNotFoundError:
+                return
             self._offset += len(data)
             self._parse(self._unparsed + data)
             if not is_complete:
                 return
-            self._path(self._segment).unlink()
+            self._path(self._segment).unlink(missing_ok=True)
             self._segment, self._offset = self._segment + 1, 0
 
     def remove_files(self) -> None:

@@ -3,12 +3,16 @@
 import contextlib
 import fcntl
 import os
+import resource
 import shutil
+import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 from leakhunt._errors import LeakhuntError
+from leakhunt.capture.probe import _sweeper
 
 _PREFIX = "leakhunt-spool-"
 _NEEDED_BYTES = 32 << 20
@@ -17,7 +21,7 @@ _ABANDONED_SECONDS = 60
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """A supervisor that was killed leaves its spool behind, and in /dev/shm that is memory."""
+    """A supervisor that was killed with its sweeper leaves a spool, which in /dev/shm is memory."""
     for path in parent.glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             folder = os.open(path, os.O_DIRECTORY | os.O_NOFOLLOW)
@@ -30,9 +34,14 @@ def _remove_abandoned(parent: Path) -> None:
 
 def _parent_folder(wanted_bytes: int) -> Path:
     """Memory if there is room, so that the counters are never written back to a disk."""
-    parents = [
-        Path(each) for each in ("/dev/shm", tempfile.gettempdir()) if os.access(each, os.W_OK)
-    ]
+    if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < _NEEDED_BYTES:
+        raise LeakhuntError(
+            f"The limit on the size of a file is under the {_NEEDED_BYTES >> 20} MiB that the "
+            "probe's tables need. Raise it with `ulimit -f`."
+        )
+    parents = [Path("/dev/shm")] * os.access("/dev/shm", os.W_OK)
+    with contextlib.suppress(FileNotFoundError):  # it tries each, and none can be written
+        parents.append(Path(tempfile.gettempdir()))
     for parent in parents:
         _remove_abandoned(parent)
     for least_bytes in (wanted_bytes, _NEEDED_BYTES):
@@ -40,16 +49,46 @@ def _parent_folder(wanted_bytes: int) -> Path:
             if shutil.disk_usage(parent).free >= least_bytes:
                 return parent
     raise LeakhuntError(
-        f"Neither /dev/shm nor {tempfile.gettempdir()} has {_NEEDED_BYTES >> 20} MiB free for the "
+        f"Neither /dev/shm nor the temporary folder has {_NEEDED_BYTES >> 20} MiB free for the "
         "probe's tables. Free some space, or set TMPDIR."
     )
 
 
 class Spool:
-    def __init__(self, wanted_bytes: int = _NEEDED_BYTES) -> None:
+    """If this process is killed, a sweeper ends the workload and removes the folder."""
+
+    def __init__(self, wanted_bytes: int = _NEEDED_BYTES, grace_seconds: float = 0) -> None:
         self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=_parent_folder(wanted_bytes)))
+        self.mark = {_sweeper.MARK: str(self.path)}  # for the workload's environment
         self._locks: list[int] = []
+        self._session: int | None = None
         self.lock(self.path)
+        # In a session of its own, since a job's whole group is often killed at once.
+        self._sweeper = subprocess.Popen(
+            [sys.executable, "-I", "-S", _sweeper.__file__, self.path, str(grace_seconds)],
+            bufsize=0,
+            env={name: value for name, value in os.environ.items() if name != _sweeper.MARK},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+
+    def claim_session(self, leader_pid: int) -> None:
+        """All that are in it are the workload's, even if they have dropped the mark."""
+        self._session = leader_pid
+        assert self._sweeper.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._sweeper.stdin.write(b"%d" % leader_pid)
+
+    def kill_leftovers(self) -> None:
+        _sweeper.kill_leftovers(str(self.path), self._sweeper.pid, self._session)
+
+    def lacks_room(self, is_for_tables: bool = False) -> bool:
+        try:
+            return shutil.disk_usage(self.path).free < (_NEEDED_BYTES if is_for_tables else 1)
+        except OSError:
+            return True
 
     def lock(self, folder: Path) -> None:
         """The lock tells others that this process still lives."""
@@ -58,5 +97,7 @@ class Spool:
 
     def remove(self) -> None:
         shutil.rmtree(self.path, ignore_errors=True)
+        with self._sweeper:  # closes the pipe, and reaps
+            self._sweeper.kill()
         for descriptor in self._locks:
             os.close(descriptor)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from leakhunt._errors import UsageError
-from leakhunt.analysis._verdict import judge_run
 from leakhunt.analysis.attach._tracks import rss_of
 from leakhunt.capture._cgroup import memory_limit_bytes, read_cgroup
 from leakhunt.capture._tree_memory import add_tree_reading
@@ -17,10 +16,11 @@ from leakhunt.capture.attach._access import find_process, reading_refusal
 from leakhunt.capture.attach._memray_attach import capture_with_memray, check_memray
 from leakhunt.capture.attach._watched import WatchedProcess
 from leakhunt.hunt._interruption import Interruption
+from leakhunt.hunt._keeping import LastingFolder, SavePace
 from leakhunt.hunt._options import Listener
-from leakhunt.hunt._outcome import Outcome, fresh_folder, new_manifest, write_reports
+from leakhunt.hunt._outcome import Outcome, conclude_run, fresh_folder, new_manifest
 from leakhunt.hunt.attach._tree import WatchedTree
-from leakhunt.record._folder import MEMRAY_CAPTURE, RunFolder
+from leakhunt.record._folder import MEMRAY_CAPTURE
 from leakhunt.record._launch import Launch, TreeReading
 from leakhunt.record._recording import Recording, Run
 from leakhunt.record._units import format_duration, format_size
@@ -31,7 +31,6 @@ _MOST_MEMRAY_SECONDS = 60
 _POLL_SECONDS = 0.05
 _TREE_READING_SECONDS = 0.5
 _SAVE_SECONDS = 2.0
-_SAVE_COST_RATIO = 100
 _REMARK_SECONDS = 30.0
 
 
@@ -65,11 +64,13 @@ class _Attachment:
         )
         self._launch = Launch(allocator=root.recording.allocator, pid=root.pid)
         manifest.launches.append(self._launch)
-        self.folder = RunFolder(options.out or fresh_folder(root.recording.name), manifest)
+        path = options.out or fresh_folder(root.recording.name)
+        self.folder = LastingFolder(path, manifest, listener.on_remark)
         self.tree = WatchedTree(root, self._launch, scratch)
         self._memory_limit = memory_limit_bytes(root.pid)
         self._began = time.monotonic()
-        self._reading_due = self._save_due = 0.0
+        self._reading_due = 0.0
+        self._pace = SavePace(_SAVE_SECONDS)
         self._remark_due = _REMARK_SECONDS
 
     @property
@@ -91,13 +92,11 @@ class _Attachment:
             self._listener.on_remark(f"{left} left; PSS {format_size(pss)}, RSS {format_size(rss)}")
 
     def save(self) -> list[Recording]:
-        began, recordings = self._seconds, self.tree.recordings()
-        for each in recordings:
-            each.allocator, each.memory_limit = self._launch.allocator, self._memory_limit
-        self.folder.save_all(recordings, keep=[])
-        self._save_due = self._seconds + max(
-            _SAVE_SECONDS, _SAVE_COST_RATIO * (self._seconds - began)
-        )
+        with self._pace.saving():
+            recordings = self.tree.recordings()
+            for each in recordings:
+                each.allocator, each.memory_limit = self._launch.allocator, self._memory_limit
+            self.folder.save_all(recordings, keep=[])
         return recordings
 
     def watch(self, interruption: Interruption) -> None:
@@ -109,7 +108,7 @@ class _Attachment:
                 self._read_tree()
             if self._seconds >= self._options.duration_seconds:
                 break
-            if self._seconds >= self._save_due:
+            if self._pace.is_due or not self.folder.manifest.processes:
                 self.tree.store_samples()
                 self.save()
             time.sleep(_POLL_SECONDS)
@@ -191,6 +190,4 @@ def attach(options: AttachOptions, listener: Listener | None = None) -> Outcome:
                 attachment.track_with_memray(interruption)
             attachment.conclude(bool(interruption.count))
             run = Run(attachment.folder.manifest, attachment.save())
-        outcome = Outcome(attachment.folder.path, run, judge_run(run))
-        write_reports(outcome)
-    return outcome
+        return conclude_run(attachment.folder, run, listener)

@@ -17,6 +17,7 @@ from leakhunt.capture._interpreter import Interpreter, find_interpreter
 from leakhunt.capture.probe._journal import printable
 from leakhunt.hunt._allocators import choose_allocators
 from leakhunt.hunt._interruption import Interruption
+from leakhunt.hunt._keeping import save_or_rescue
 from leakhunt.hunt._options import Listener, SoakOptions
 from leakhunt.hunt._outcome import DEFAULT_RUNS_FOLDER
 from leakhunt.hunt._soak import check_scenario, check_soak_options
@@ -30,7 +31,7 @@ from leakhunt.hunt.loading._scenario_python import held_versions, suitable_base
 from leakhunt.hunt.loading._scenarios import Located
 from leakhunt.hunt.loading._uv import Uv, without_credentials
 from leakhunt.record._bisection import Bisection
-from leakhunt.record._folder import REPORT, RESULT, replace_file
+from leakhunt.record._folder import REPORT, RESULT
 from leakhunt.record._recording import FORMAT
 from leakhunt.report._bisection import render_bisection_html
 from leakhunt.report._json import render_json
@@ -166,8 +167,8 @@ def _bisect(options: BisectOptions, listener: Listener, abort: Interruption) -> 
         )
         Search(bench, listing.releases, result).run()
         with Interruption():
-            replace_file(path / RESULT, render_json(result).encode())
-            replace_file(path / REPORT, render_bisection_html(result).encode())
+            reports = {RESULT: render_json(result), REPORT: render_bisection_html(result)}
+            save_or_rescue(path, {name: text.encode() for name, text in reports.items()})
     return BisectOutcome(path, result)
 
 

@@ -8,6 +8,7 @@ import os
 import shutil
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
@@ -16,15 +17,17 @@ from leakhunt._user_files import MOST_GENERATED_BYTES, read_bytes
 from leakhunt.capture._djl_model import PROPERTIES
 from leakhunt.hunt._outcome import Outcome, open_run
 from leakhunt.hunt.loading._sources import Source, scenario_code
-from leakhunt.record._folder import MANIFEST, REPORT, RESULT, replace_file
+from leakhunt.record._folder import MANIFEST, REPORT, RESULT, check_plain, read_stored, replace_file
 
 _STATE = "bisect.json"
 _RELEASES = "releases"
+# These are handed to uv as lines of requirements, where an option or a URL could run code.
+_Word = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9][\w.!+-]*\Z")]
 
 
 class _State(msgspec.Struct):
     fingerprint: str
-    packages: dict[str, dict[str, str]] = {}  # what each release was soaked with
+    packages: dict[str, dict[_Word, _Word]] = {}  # what each release was soaked with
 
 
 def scenario_digest(
@@ -63,6 +66,8 @@ class BisectFolder:
         taken = [name for name in (MANIFEST, RESULT, REPORT, _RELEASES) if (path / name).exists()]
         if taken and not (path / _STATE).exists():
             raise UsageError(f"{path} already holds {taken[0]}. Choose another --out.")
+        if os.path.lexists(path / _STATE):
+            check_plain(path)
         try:
             path.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(path, os.O_RDONLY)
@@ -86,19 +91,23 @@ class BisectFolder:
         os.close(self._lock)
 
     def _resume(self) -> None:
-        with contextlib.suppress(msgspec.DecodeError):
-            stored = msgspec.json.decode((self.path / _STATE).read_bytes(), type=_State)
+        try:
+            stored = read_stored(self.path, _STATE, _State)
+        except UsageError:
+            reason = f"{self.path / _STATE} is damaged."
+        else:
             if stored.fingerprint == self._state.fingerprint:
                 self._state = stored
                 self._say(f"Resuming from {self.path}.")
                 return
+            reason = "The scenario or the options have changed."
         if held := [name for name in (_RELEASES, RESULT, REPORT) if (self.path / name).exists()]:
             names = (self.path / f"earlier-{number}" for number in itertools.count(1))
             aside = next(each for each in names if not each.exists())
             aside.mkdir()
             for name in held:
                 (self.path / name).rename(aside / name)
-            self._say(f"The scenario or the options have changed. What was here is now in {aside}.")
+            self._say(f"{reason} What was here is now in {aside}.")
 
     def _save(self) -> None:
         replace_file(self.path / _STATE, msgspec.json.format(msgspec.json.encode(self._state)))

@@ -25,8 +25,10 @@ from leakhunt.record._folder import (
     RECORDING,
     REPORT,
     RESULT,
+    check_plain,
     load_run,
     replace_file,
+    stored_file,
 )
 from leakhunt.record._recording import Run
 from leakhunt.report._gate_text import STATUS_WORDS
@@ -63,6 +65,8 @@ def claim_folder(out: Path | None, name: str, resumes: bool) -> Path:
     folder = out or fresh_folder(name)
     if resumes and not out:
         folder = _newest_folder(folder) or folder
+    if resumes:
+        check_plain(folder)
     if _holds_cells(folder):
         if not resumes:
             raise UsageError(
@@ -97,7 +101,7 @@ def _kept(
     cell: PlannedCell, folder: Path, fingerprint: str | None, in_turn: bool
 ) -> Outcome | None:
     with contextlib.suppress(OSError, UnicodeError, UsageError):  # it is run again
-        if (folder / FINGERPRINT).read_text() == fingerprint:
+        if stored_file(folder, FINGERPRINT).read_text() == fingerprint:
             run = load_run(folder)
             can_be_timed_better = in_turn and any(each.is_contended for each in run.recordings)
             if not (can_be_timed_better and cell.budgets and cell.budgets.p99_seconds):

@@ -15,6 +15,7 @@ from leakhunt.capture._programs import obstacle_in_process
 from leakhunt.capture._tree import Tree
 from leakhunt.capture.probe._layout import Order
 from leakhunt.capture.probe._probed import ProbedProcess
+from leakhunt.hunt.command._casualties import Casualties
 from leakhunt.hunt.command._families import Families
 from leakhunt.hunt.command._member import Member
 from leakhunt.hunt.command._unprobed import Unprobed
@@ -23,6 +24,7 @@ from leakhunt.record._recording import Recording
 _POLL_SECONDS = 0.01
 # The last checkpoint needs the GIL, which a long native call may hold.
 _MEASURING_SECONDS = 30.0
+_STALLED_SECONDS = 2.0  # one that has stalled may hold it for ever
 _INSPECTION_SECONDS = 90.0
 # Questioning holds up a worker's exit, so only the first few of a kind are asked.
 _QUESTIONED_PER_FAMILY = 2
@@ -37,6 +39,7 @@ class Census:
         self.members: list[Member] = []
         self.running: list[psutil.Process] = []
         self.seen = 0
+        self.casualties = Casualties()
         self._last_birth = time.monotonic()
         self._tree = tree
         self._allocator = allocator
@@ -44,7 +47,6 @@ class Census:
         self._newborn: list[ProbedProcess] = []
         self._families = Families()
         self._retired_marks = 0
-        self._vanished: collections.Counter[str] = collections.Counter()
         self._unprobed = Unprobed(tree.folder, self._blank_recording)
         self._root: Recording | None = None
         self._folders: collections.Counter[int] = collections.Counter()
@@ -86,13 +88,8 @@ class Census:
         member.order(Order.RELEASE)
         is_root = member.process.pid == self._tree.pid
         self._retired_marks += member.iterations if member.counted_by == "marks" else 0
-        # Only Python says farewell on every way out that is not a signal's.
-        if (
-            member.is_python
-            and member.counted_by == "own-requests"
-            and not (member.is_exiting or is_root)
-        ):
-            self._vanished[member.recording.name] += 1
+        recording = member.recording  # of one that is not worth reading, only these facts are kept
+        recording.counted_by = member.counted_by or "clock"
         if is_root or family.wants(member.iterations):
             recording = member.last_recording(has_ended_by_itself=True)
             recording.status, recording.stop_reason = "completed", "it ended by itself"
@@ -102,6 +99,8 @@ class Census:
                 family.retire(recording)
         else:
             family.retired_count += 1
+        if not (member.is_exiting or is_root):
+            self.casualties.add(recording, member.is_python)
         self.members.remove(member)
         self._tree.forget(member.process)
 
@@ -129,6 +128,7 @@ class Census:
                 member.follow()
                 is_asked = self._families.of(member).retired_count < _QUESTIONED_PER_FAMILY
                 member.tables.set_header("wants_farewell", is_asked)
+        self.casualties.explain(self._tree.ending_signals)
         self._families.forget_briefest()
         probed = {member.process.pid for member in self.members}
         self._unprobed.look([each for each in self.running if each.pid not in probed])
@@ -160,12 +160,13 @@ class Census:
         for member in members:
             member.end_inquiry()
 
-    def finish(self, on_more: Callable[[], None]) -> None:
+    def finish(self, on_more: Callable[[], None], is_stalled: bool) -> None:
         """Takes each process's last checkpoint, and asks what holds the blocks that grew."""
         self.follow()
         for member in self.members:
             member.order(Order.FINISH)
-        self._wait_for(self.members, lambda member: not member.is_measured, _MEASURING_SECONDS)
+        patience_seconds = _STALLED_SECONDS if is_stalled else _MEASURING_SECONDS
+        self._wait_for(self.members, lambda member: not member.is_measured, patience_seconds)
         self._question([member for member in self.members if member.is_measured], on_more)
         for member in self.members:
             member.order(Order.RELEASE)
@@ -186,10 +187,11 @@ class Census:
         return self._families.choose(root, living, unprobed, run_seconds, has_failed)
 
     def notes(self) -> list[str]:
-        return [
-            f"{count:,} of {name} vanished while at work: a crash, a kill, or the OOM killer."
-            for name, count in self._vanished.items()
-        ] + self._unprobed.notes()
+        return self.casualties.notes() + self._unprobed.notes()
+
+    @property
+    def is_root_python(self) -> bool:
+        return bool(self._root and self._root.python_version)
 
     @property
     def is_settled(self) -> bool:

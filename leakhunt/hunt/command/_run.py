@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from leakhunt._errors import UsageError
+from leakhunt._errors import LeakhuntError, UsageError
 from leakhunt.allocators._catalogue import Allocator
-from leakhunt.analysis._verdict import judge_run
 from leakhunt.capture._interpreter import find_interpreter
 from leakhunt.capture._programs import Obstacle, find_obstacle
 from leakhunt.capture._secrets import REDACTED, Scrubber, secrets_in_command
@@ -20,16 +19,17 @@ from leakhunt.capture.traffic._http_load import shown_url
 from leakhunt.capture.traffic._request_bodies import read_request_bodies
 from leakhunt.hunt._allocators import choose_allocators
 from leakhunt.hunt._interruption import Interruption
+from leakhunt.hunt._keeping import LastingFolder
 from leakhunt.hunt._options import Listener, RunOptions, check_length
 from leakhunt.hunt._outcome import (
     Outcome,
+    conclude_run,
     fresh_folder,
+    mark_cut_short,
     new_manifest,
     repeating_flags,
-    write_reports,
 )
 from leakhunt.hunt.command._tree_supervisor import TreeSupervisor
-from leakhunt.record._folder import RunFolder
 from leakhunt.record._names import process_name
 from leakhunt.record._recording import Run
 
@@ -129,20 +129,21 @@ def run(options: RunOptions, listener: Listener | None = None) -> Outcome:
     scrubber = Scrubber(os.environ, options.environment, secrets_in_command(options.command))
     command = scrubber.command(options.command)
     manifest = new_manifest(shlex.join(command), _repeating_command(options, allocators, command))
-    folder = RunFolder(options.out or fresh_folder(process_name(command)), manifest)
+    path = options.out or fresh_folder(process_name(command))
     whole = Run(manifest, [])
     with Interruption() as interruption:
+        folder = LastingFolder(path, manifest, listener.on_remark)
         for allocator in allocators:
+            if interruption.count and whole.recordings:
+                mark_cut_short(folder, whole.recordings[-1])
+                break
+            supervisor = TreeSupervisor(options, allocator, folder, interruption, listener)
             try:
-                whole.recordings += TreeSupervisor(
-                    options, allocator, folder, interruption, listener
-                ).run()
-            except UsageError:
-                if not whole.recordings:
+                whole.recordings += supervisor.run()
+            except LeakhuntError:
+                if not manifest.processes:
                     folder.discard()
                 raise
-            if interruption.count:
+            if supervisor.trouble:
                 break
-        outcome = Outcome(folder.path, whole, judge_run(whole))
-        write_reports(outcome)
-    return outcome
+        return conclude_run(folder, whole, listener, supervisor.trouble)

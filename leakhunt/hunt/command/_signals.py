@@ -30,10 +30,12 @@ class SignalRelay:
     """SIGINT and SIGTERM are not among them: they wait until the last measurement is taken."""
 
     def __init__(self, send: Callable[[int], None]) -> None:
+        self.has_hung_up = False
         self._send = send
         self._previous: dict[int, Any] = {}
 
     def _pass_on(self, number: int, _: object) -> None:
+        self.has_hung_up |= number == signal.SIGHUP
         if not has_reached_command(number):
             self._send(number)
 

@@ -1,6 +1,5 @@
 """Sees a command through its run under one allocator: drives it, saves it, and ends it."""
 
-import collections
 import contextlib
 import math
 import os
@@ -10,48 +9,41 @@ import time
 
 from msgspec.structs import replace
 
-from leakhunt._errors import LeakhuntError
+from leakhunt._errors import LeakhuntError, UsageError
 from leakhunt.allocators._catalogue import Allocator
-from leakhunt.analysis._stopping import (
-    LEAST_ITERATIONS,
-    LEAST_SECONDS,
-    LOOK_FACTOR,
-    MOST_SECONDS,
-    Stopper,
-)
-from leakhunt.analysis._verdict import judge
-from leakhunt.analysis.command._commands import is_idle
 from leakhunt.capture._cgroup import memory_limit_bytes
+from leakhunt.capture._endings import FAULT_SIGNALS, Coroner, last_words
 from leakhunt.capture._gpu_trail import note_peak_together
+from leakhunt.capture._memory_guard import MemoryGuard
 from leakhunt.capture._secrets import Scrubber, secrets_in_command, stored_settings
-from leakhunt.capture._tree import Tree
+from leakhunt.capture._tree import GRACE_SECONDS, Tree
 from leakhunt.capture._tree_memory import TreeMemory
 from leakhunt.capture.probe._journal import printable
 from leakhunt.capture.traffic._http_load import WITHOUT_END, HttpLoad
 from leakhunt.hunt._interruption import Interruption
-from leakhunt.hunt._options import Listener, Progress, RunOptions
+from leakhunt.hunt._keeping import SavePace
+from leakhunt.hunt._options import DEFAULT_STALL_SECONDS, Listener, Progress, RunOptions
+from leakhunt.hunt._progress import seconds_left, share_of_length
 from leakhunt.hunt.command._census import Census
+from leakhunt.hunt.command._looks import Looks
+from leakhunt.hunt.command._pulse import Pulse, stacks_of_stalled
 from leakhunt.hunt.command._signals import SignalRelay, has_reached_command
-from leakhunt.record._folder import RunFolder, replace_file
+from leakhunt.record._folder import RunFolder
 from leakhunt.record._launch import Launch, Status
 from leakhunt.record._names import process_name
 from leakhunt.record._recording import Failure, Recording, Run
-from leakhunt.record._units import format_duration, format_size
+from leakhunt.record._units import format_duration
 
 _POLL_SECONDS = 0.05
 # Each look at the tree reads /proc for every process, which a long run should not pay so often.
 _SETTLED_POLL_SECONDS = 0.3
-_SAVE_SECONDS = 3.0
-# Saving many large recordings must not take the command's cores.
-_SAVE_COST_RATIO = 25
-_RETRY_SAVE_SECONDS = 60.0
-_GRACE_SECONDS = 10.0
 _DRAIN_SECONDS = 65.0  # a little over what one request may take
 # After this many failures and no success, the request itself is surely wrong.
 _HOPELESS_REQUESTS = 100
-_OUTPUT_LINES_SHOWN = 25
 # How long --iterations waits for a program's first mark.
 _UNMARKED_SECONDS = 120.0
+# Turning it on unasked would replace the program's own handlers of signals.
+_NO_STACK = "For the Python stack at a crash, add --env PYTHONFAULTHANDLER=1."
 
 
 class TreeSupervisor:
@@ -63,6 +55,7 @@ class TreeSupervisor:
         interruption: Interruption,
         listener: Listener,
     ) -> None:
+        self.trouble: str | None = None  # why leakhunt could not see it through
         self._options = options
         self._allocator = allocator
         self._folder = folder
@@ -76,9 +69,16 @@ class TreeSupervisor:
         )
         self._load: HttpLoad | None = None
         self._began: float | None = None  # when it was ready, and its length began to run
-        self._save_due = time.monotonic() + _SAVE_SECONDS
-        self._look_due_seconds = LEAST_SECONDS
-        self._stoppers: dict[int, Stopper] = collections.defaultdict(options.new_stopper or Stopper)
+        self._pace = SavePace()
+        self._coroner = Coroner()
+        # One with no end may be a service, which only its owner's own limits may stop.
+        self._pulse = Pulse(
+            options.stall_seconds or (math.inf if options.is_endless else DEFAULT_STALL_SECONDS)
+        )
+        self._guard: MemoryGuard | None = None
+        self._stacks = ""
+        self._notes: list[str] = []
+        self._looks = Looks(options.new_stopper) if options.new_stopper else None
 
     def run(self) -> list[Recording]:
         options = self._options
@@ -87,19 +87,32 @@ class TreeSupervisor:
             if options.traffic:
                 most_requests = options.iterations or WITHOUT_END
                 self._load = stack.enter_context(HttpLoad(options.traffic, tree, most_requests))
-            stack.enter_context(SignalRelay(tree.signal_command))
+            self._relay = stack.enter_context(SignalRelay(tree.signal_command))
             tree.start(options.command, options.logs_output)
             self._launched = time.monotonic()
             self._launch = Launch(allocator=printable(self._allocator.name), pid=tree.pid)
             self._folder.manifest.launches.append(self._launch)
             self._memory = TreeMemory(self._launch, tree.folder)
             self._census = Census(tree, self._allocator, self._facts(), self._is_hurried)
-            while self._launch.status is None:
-                is_settled = self._census.is_settled and not options.iterations
-                time.sleep(_SETTLED_POLL_SECONDS if is_settled else _POLL_SECONDS)
-                self._census.follow()
-                self._watch()
+            if options.memory_limit_bytes or not options.is_endless:
+                memory, limit = self._memory, options.memory_limit_bytes
+                guard = MemoryGuard(limit, memory.estimate_pss, memory.kill_largest)
+                self._guard = stack.enter_context(guard)
+            try:
+                self._follow()
+            except UsageError:
+                raise
+            except LeakhuntError as error:
+                self.trouble, self._load = str(error), None
+                self._end("interrupted", "leakhunt could not go on")
             return self._conclude()
+
+    def _follow(self) -> None:
+        while self._launch.status is None:
+            is_settled = self._census.is_settled and not self._options.iterations
+            time.sleep(_SETTLED_POLL_SECONDS if is_settled else _POLL_SECONDS)
+            self._census.follow()
+            self._watch()
 
     def _facts(self) -> Recording:
         allocator, options = self._allocator, self._options
@@ -137,45 +150,43 @@ class TreeSupervisor:
         return self._census.marks
 
     @property
-    def _done_share(self) -> float:
-        if length := self._options.iterations:
-            return self._iterations / length
-        return self._seconds / (self._options.duration_seconds or math.inf)
+    def _done_share(self) -> float | None:
+        return share_of_length(self._options, self._iterations, self._seconds)
 
     def _watch(self) -> None:
-        options, census = self._options, self._census
+        census = self._census
         pss_of = self._memory.read_if_due([process.pid for process in census.running])
         for member in census.members:
             member.recording.pss = pss_of.get(member.process.pid, member.recording.pss)
         note_peak_together(self._launch, [member.gpu for member in census.members])
         if self._interruption.count:
             self._end("interrupted", "it was interrupted")
+        if self._guard and self._guard.is_exceeded:
+            self._launch.peak_pss = max(self._launch.peak_pss, self._guard.highest_bytes)
+            self._end("over-limit", self._guard.reason("PSS"))
         self._watch_exit()
         self._watch_load()
-        if (limit := options.memory_limit_bytes) and self._launch.peak_pss > limit:
-            self._end("over-limit", f"PSS reached the memory limit of {format_size(limit)}")
-        if self._done_share >= 1:
+        if self._done_share == 1:
             self._end("completed", "it reached its length")
         self._listener.on_progress(self._progress())
         if self._launch.status:
             return
-        if options.new_stopper and self._seconds >= self._look_due_seconds:
-            self._look()
-        elif time.monotonic() >= self._save_due:
-            try:
-                self._save()
-            except LeakhuntError as error:  # a full disk must not take a service down
-                self._listener.on_remark(f"{error} The command goes on.")
-                self._save_due = time.monotonic() + _RETRY_SAVE_SECONDS
+        if self._looks and (seconds := self._seconds) >= self._looks.due_seconds:
+            may_have_stalled = self._pulse.is_doubtful(seconds)
+            if reason := self._looks.reason_to_stop(self._save(), seconds, may_have_stalled):
+                self._end("completed", reason)
+        elif self._pace.is_due:
+            self._save()
 
     def _watch_exit(self) -> None:
         """A command may succeed and leave a daemon, which is then followed in its place."""
         code = self._tree.exit_code
-        if code and code < 0:
-            hint = ", perhaps by the OOM killer" * (code == -signal.SIGKILL)
-            self._end(
-                "crashed", f"the command was ended by a signal ({signal.strsignal(-code)}){hint}"
-            )
+        if code == -signal.SIGHUP and self._relay.has_hung_up:
+            self._end("interrupted", "it was interrupted")
+        elif code and code < 0:
+            self._end("crashed", f"the command was ended {self._coroner.cause_of(-code)}")
+            if -code in FAULT_SIGNALS and self._census.is_root_python:
+                self._stacks = "" if self._tree.environment.get("PYTHONFAULTHANDLER") else _NO_STACK
         elif code:
             self._end("failed", f"the command exited with status {code}")
         elif not self._census.running and self._load:
@@ -200,40 +211,18 @@ class TreeSupervisor:
             )
         if tally and tally.failures.total() == tally.answered >= _HOPELESS_REQUESTS:
             self._end("failed", "every request failed")
-
-    def _look(self) -> None:
-        """It stops for a leak that any process has shown twice, or when all are settled."""
-        seconds, recordings = self._seconds, self._save()
-        reasons: list[str | None] = []
-        # No length would clear one that is partly out of sight, so it goes by what can be seen.
-        for run in (
-            judge(replace(each, is_unseen=False, samples_dropped=0))
-            for each in recordings
-            if not each.is_unseen or each.history.iteration
-        ):
-            run.iterations *= run.workers
-            # A slow server is still warming up. Each worker sees only its share of the requests.
-            has_enough = 2 * run.iterations >= LEAST_ITERATIONS
-            reason = self._stoppers[run.pid].reason_to_stop(run, seconds) if has_enough else None
-            reasons.append(reason)
-            if reason and run.findings:
-                self._end("completed", reason)
-        if all(reasons) and not is_idle(recordings):
-            self._end("completed", "nothing live was still growing")
-        elif seconds >= MOST_SECONDS:
-            self._end("completed", f"it reached the cap of {format_duration(MOST_SECONDS)}")
-        self._look_due_seconds = min(MOST_SECONDS, LOOK_FACTOR * seconds)
+        self._pulse.take(tally, self._census.marks, self._census.members)
+        if self._pulse.has_stopped:
+            self._end("stalled", self._pulse.describe())
 
     def _progress(self) -> Progress:
-        options, seconds, share = self._options, self._seconds, min(1.0, self._done_share)
-        has_length = bool(options.duration_seconds or options.iterations)
         heaps = [member.tables.heap_bytes() for member in self._census.members]
         return Progress(
             allocator=self._allocator.name,
             activity="soaking" if self._began else "waiting for the server",
             iterations=self._iterations,
-            done_share=share if has_length else None,
-            seconds_left=seconds * (1 - share) / share if has_length and share else None,
+            done_share=self._done_share,
+            seconds_left=seconds_left(self._seconds, self._done_share),
             rss_bytes=self._launch.readings[-1].pss if self._launch.readings else 0,
             native_bytes=sum(native for native, _ in heaps),
             python_bytes=sum(python for _, python in heaps),
@@ -243,12 +232,12 @@ class TreeSupervisor:
         """The last checkpoint is taken with no request in flight."""
         load.allow(0)
         deadline = time.monotonic() + _DRAIN_SECONDS
-        while (
-            load.tally().answered < load.sent
-            and time.monotonic() < deadline
-            and not self._is_hurried()
-        ):
+        while (tally := load.tally()).answered < load.sent and time.monotonic() < deadline:
+            self._pulse.take(tally, 0, [])
+            if self._is_hurried() or self._pulse.has_stopped:
+                break
             time.sleep(_POLL_SECONDS)
+        self._pulse.take(tally, 0, [])
 
     def _conclude(self) -> list[Recording]:
         launch, load, tree = self._launch, self._load, self._tree
@@ -257,8 +246,18 @@ class TreeSupervisor:
             launch.requests = requests = load.requests()
             if launch.status == "completed" and requests.have_all_failed:
                 launch.status, launch.stop_reason = "failed", "every request failed"
+            elif launch.status == "completed" and self._pulse.has_stopped_replying:
+                launch.status, launch.stop_reason = "stalled", self._pulse.describe()
+        if launch.status == "stalled":
+            self._stacks = stacks_of_stalled(self._census.members)
+        elif not load and self._pulse.is_doubtful(self._seconds):
+            self._notes.append(f"At the end, {self._pulse.describe()}. It may have stalled.")
+        if self._guard and launch.status != "over-limit":
+            self._guard.guard_machine_only()
         self._load = None  # what is sent from here on is not part of the run
-        self._census.finish(lambda: load.allow(WITHOUT_END) if load else None)
+        self._census.finish(
+            lambda: load.allow(WITHOUT_END) if load else None, launch.status == "stalled"
+        )
         if load:
             load.allow(0)
         recordings = self._save(is_last=True)
@@ -266,44 +265,47 @@ class TreeSupervisor:
         number = self._interruption.last_signal or signal.SIGTERM
         if not has_reached_command(number):
             tree.signal_command(number)
-        tree.wait(_GRACE_SECONDS, until=lambda: tree.exit_code is not None or self._is_hurried())
-        tree.end(0 if self._is_hurried() else _GRACE_SECONDS / 2)
+        tree.wait(GRACE_SECONDS, until=lambda: tree.exit_code is not None or self._is_hurried())
+        tree.end(0 if self._is_hurried() else GRACE_SECONDS / 2)
         launch.exit_status = tree.exit_code
         return self._store(recordings)
 
     def _save(self, is_last: bool = False) -> list[Recording]:
-        began, launch = time.monotonic(), self._launch
-        recordings, launch.too_brief = self._census.recordings(
-            self._seconds, is_last, self._has_failed
-        )
-        launch.processes_seen, launch.notes = self._census.seen, self._census.notes()
-        if self._load:
-            launch.requests = self._load.requests()
-        if not recordings:
-            recordings = [replace(self._facts(), name=process_name(self._options.command))]
-        recordings = self._store(
-            [self._with_status(each, each is recordings[0]) for each in recordings]
-        )
-        self._listener.on_snapshot(Run(self._folder.manifest, recordings))
-        now = time.monotonic()
-        self._save_due = now + max(_SAVE_SECONDS, _SAVE_COST_RATIO * (now - began))
+        launch, census = self._launch, self._census
+        with self._pace.saving():
+            recordings, launch.too_brief = census.recordings(
+                self._seconds, is_last, self._has_failed
+            )
+            crash = census.casualties.failure(recordings)
+            speakers = recordings
+            if crash and launch.status == "completed":
+                launch.status, launch.stop_reason = "crashed", crash
+                speakers = [each for each in recordings if each.status == "crashed"]
+            launch.processes_seen = census.seen
+            launch.notes = census.notes() + self._notes
+            if self._load:
+                launch.requests = self._load.requests()
+            if not recordings:
+                recordings = [replace(self._facts(), name=process_name(self._options.command))]
+            speaker = (speakers or recordings)[0]
+            recordings = self._store([self._with_status(it, it is speaker) for it in recordings])
+            self._listener.on_snapshot(Run(self._folder.manifest, recordings))
         return recordings
 
-    def _with_status(self, recording: Recording, is_first: bool) -> Recording:
-        """The first speaks for the command."""
+    def _with_status(self, recording: Recording, is_speaker: bool) -> Recording:
+        """One speaks for the command: the first, or else the worker whose crash failed it."""
         launch = self._launch
         is_failure = self._has_failed
-        if not is_first and (recording.status or is_failure):
+        if not is_speaker and (recording.status or is_failure):
             return replace(
                 recording,
-                status="completed",
+                status=recording.status or "completed",
                 stop_reason=recording.stop_reason or launch.stop_reason,
             )
-        lines = (
-            self._tree.output.content().decode(errors="replace").splitlines() if is_failure else []
-        )
-        details = "\n".join(lines[-_OUTPUT_LINES_SHOWN:])
-        failure = Failure(launch.stop_reason, details) if is_failure else None
+        failure = None
+        if is_failure:
+            details = f"{last_words(self._tree.output.content(), [])}\n{self._stacks}"
+            failure = Failure(launch.stop_reason, details.strip("\n"))
         return replace(
             recording, status=launch.status, stop_reason=launch.stop_reason, failure=failure
         )
@@ -314,5 +316,5 @@ class TreeSupervisor:
         if self._options.logs_output:
             name = re.sub(r"[^\w.-]", "_", os.path.basename(self._allocator.name))
             log = self._scrubber.output(self._tree.output.content())
-            replace_file(self._folder.path / f"output-{name}.log", log)
+            self._folder.write({f"output-{name}.log": log})
         return recordings

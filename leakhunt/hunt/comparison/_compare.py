@@ -7,13 +7,14 @@ from pathlib import Path
 from leakhunt._errors import UsageError
 from leakhunt.capture.probe._journal import printable
 from leakhunt.hunt._interruption import Interruption
+from leakhunt.hunt._keeping import save_or_rescue
 from leakhunt.hunt._options import Listener
 from leakhunt.hunt._outcome import fresh_folder
 from leakhunt.hunt.comparison._options import CompareOptions
 from leakhunt.hunt.comparison._runs import compare_runs
 from leakhunt.hunt.comparison._scenarios import ScenarioComparison
 from leakhunt.record._comparison import Comparison
-from leakhunt.record._folder import MANIFEST, REPORT, RESULT, is_run_folder, replace_file
+from leakhunt.record._folder import MANIFEST, REPORT, RESULT, is_run_folder
 from leakhunt.report._comparison_html import render_comparison_page
 from leakhunt.report._json import render_json
 
@@ -53,8 +54,8 @@ def _claimed(folder: Path) -> Iterator[None]:
 
 def _save(result: Comparison, folder: Path) -> None:
     result.folder = printable(str(folder))
-    replace_file(folder / RESULT, render_json(result).encode())
-    replace_file(folder / REPORT, render_comparison_page(result).encode())
+    reports = {RESULT: render_json(result), REPORT: render_comparison_page(result)}
+    save_or_rescue(folder, {name: text.encode() for name, text in reports.items()})
 
 
 def compare(options: CompareOptions, listener: Listener | None = None) -> Comparison:
@@ -79,4 +80,6 @@ def compare(options: CompareOptions, listener: Listener | None = None) -> Compar
     with _claimed(folder), Interruption() as interruption:
         result = comparison.run(folder, interruption)
         _save(result, folder)
+        if trouble := comparison.trouble:
+            raise type(trouble)(f"{trouble} The timings are kept in {folder}.")
     return result

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from leakhunt._errors import UsageError
+from leakhunt._errors import LeakhuntError, UsageError
 from leakhunt.allocators._catalogue import SYSTEM, Allocator, find_allocator
 from leakhunt.analysis.comparison._comparison import conclude, keep_differing_packages
 from leakhunt.analysis.comparison._metrics import DEFAULT_MARGIN, Rules, compare_figures, is_settled
@@ -132,6 +132,7 @@ class ScenarioComparison:
     """Wrong input raises as it is made, before anything is written."""
 
     def __init__(self, options: CompareOptions, listener: Listener) -> None:
+        self.trouble: LeakhuntError | None = None  # what kept leakhunt from seeing it through
         self._options = options
         self._listener = listener
         self._core_count = _core_count(options)
@@ -255,6 +256,10 @@ class ScenarioComparison:
                     "Each side ran well alone. If the two need the same port, lock or GPU, "
                     "add --one-at-a-time."
                 )
+        except LeakhuntError as error:
+            if not self._sides["new"].processes:
+                raise
+            self.trouble, self._sides["new"].status = error, "interrupted"
         metrics = self._timed_metrics()
         if self._soaks:
             doubt_short_memory(metrics, *self._soaks)

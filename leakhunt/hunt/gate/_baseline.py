@@ -1,5 +1,6 @@
 """Reads a baseline: a run folder, or just the `result.json` of a run or of a plan."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,9 +9,18 @@ import msgspec
 from leakhunt._errors import UsageError
 from leakhunt._user_files import read_text
 from leakhunt.hunt._outcome import open_run
-from leakhunt.record._folder import MANIFEST, RESULT, is_run_folder, load_run
+from leakhunt.record._consistency import find_result_flaw
+from leakhunt.record._folder import (
+    MANIFEST,
+    RESULT,
+    Versioned,
+    check_format,
+    damaged,
+    is_run_folder,
+    load_run,
+    stored_file,
+)
 from leakhunt.record._published import read_published
-from leakhunt.record._recording import FORMAT
 from leakhunt.record._result import Result, RunResult
 
 
@@ -40,14 +50,19 @@ def read_result(path: Path) -> Result:
         return open_run(path).result
     file = path / RESULT if path.is_dir() else path
     remedy = f"Give a run folder, or the {RESULT} of an earlier soak or gate."
-    if not file.exists():
+    if not os.path.lexists(file):
         raise UsageError(f"{file} does not exist. {remedy}")
+    # Under a name that the user chose, it may be a link of their own, or a shell's <(command).
+    if path.is_dir() or path.name == RESULT:
+        stored_file(file.parent, RESULT)
+    text = read_text(file)
     try:
-        result = read_published(read_text(file))
+        check_format(file, msgspec.json.decode(text, type=Versioned).format)
+        result = read_published(text)
     except (msgspec.DecodeError, RecursionError) as error:
         raise UsageError(f"{file} is not a result of leakhunt ({error}). {remedy}") from error
-    if result.format > FORMAT:
-        raise UsageError(f"{file} has format {result.format}. Upgrade leakhunt to read it.")
+    if flaw := find_result_flaw(result):
+        raise damaged(file, flaw)
     return result
 
 

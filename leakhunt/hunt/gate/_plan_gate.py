@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from leakhunt._errors import ExitStatus, UsageError
 from leakhunt.analysis.gate._gate import gravest_status, unused_rules
 from leakhunt.capture.probe._journal import printable
+from leakhunt.hunt._keeping import save_or_rescue
 from leakhunt.hunt._options import Listener, SoakOptions
 from leakhunt.hunt._outcome import Outcome
 from leakhunt.hunt._settings import Fields, budgets_for
@@ -18,10 +19,9 @@ from leakhunt.hunt.cells._work import claim_folder, exit_status_of, work_through
 from leakhunt.hunt.gate._baseline import read_result
 from leakhunt.hunt.gate._gate import gate, is_saved_run
 from leakhunt.hunt.gate._plan import Plan, find_plan, is_plan, read_plan
-from leakhunt.record._folder import CELLS, REPORT, RESULT, is_run_folder, replace_file
+from leakhunt.record._folder import CELLS, REPORT, RESULT, is_run_folder
 from leakhunt.record._recording import FORMAT
 from leakhunt.record._result import Cell, Check, Gate, Result, RunResult, Verdict, verdict_rank
-from leakhunt.report._gate_text import STATUS_WORDS
 from leakhunt.report._html import render_plan_html
 from leakhunt.report._json import render_json
 
@@ -89,8 +89,8 @@ def _joined(plan: Plan, done: dict[str, _Done]) -> Result:
 
 
 def _save(folder: Path, result: Result) -> PlanOutcome:
-    replace_file(folder / RESULT, render_json(result).encode())
-    replace_file(folder / REPORT, render_plan_html(result).encode())
+    reports = {RESULT: render_json(result), REPORT: render_plan_html(result)}
+    save_or_rescue(folder, {name: text.encode() for name, text in reports.items()})
     return PlanOutcome(folder, result)
 
 
@@ -117,12 +117,7 @@ def open_plan(path: Path) -> PlanOutcome | None:
     if not (path.exists() and (folder / CELLS).is_dir()) or is_run_folder(folder):
         return None
     result = read_result(folder)
-    if not result.cells or not all(
-        cell.exit_status in STATUS_WORDS
-        and all(at in range(len(result.runs)) for at in cell.runs)
-        and (cell.folder is None or cell.folder.startswith(f"{CELLS}/"))
-        for cell in result.cells
-    ):
+    if not result.cells:
         raise UsageError(f"{folder / RESULT} is damaged. Run the plan again with --resume.")
     return PlanOutcome(folder, result)
 

@@ -1,0 +1,80 @@
+"""Holds a workload to its memory limit, on a thread: a fast leak does not wait for a save."""
+
+import os
+import threading
+from collections.abc import Callable
+
+from leakhunt.capture import _procfs
+from leakhunt.capture._cgroup import memory_limit_bytes
+from leakhunt.record._units import MIB, format_size
+
+# The machine's own limit is the kernel's to enforce, messily; a run stops short of it.
+_DEFAULT_SHARE = 0.9
+# In a small container that is not enough for leakhunt itself, and for a moment of a fast leak.
+_LEAST_MARGIN_BYTES = 48 * MIB
+_PROBE_BYTES = 20 * MIB
+# Past the limit there is this much room for a last checkpoint, and then it is killed.
+_OVERRUN_SHARE = 0.05
+_LEAST_OVERRUN_BYTES = 64 * MIB
+# No workload faults memory in faster, so there is no need to look sooner than this could reach it.
+_FASTEST_BYTES_PER_SECOND = 20e9
+_LEAST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.005, 0.25
+
+
+def _default_bytes() -> float:
+    if not (whole := memory_limit_bytes()):
+        return float("inf")
+    ours = _procfs.memory_status(os.getpid()).get("RssAnon", 0) + _PROBE_BYTES
+    room = (whole - ours - _LEAST_MARGIN_BYTES) / (1 + _OVERRUN_SHARE)
+    # A caller of the Python API may be large itself, and that must not leave a workload nothing.
+    return min(_DEFAULT_SHARE * whole, max(whole / 2, room))
+
+
+class MemoryGuard:
+    """Use it in a `with`. `measure` and `kill` are called on its thread."""
+
+    def __init__(
+        self, given_bytes: int | None, measure: Callable[[], int], kill: Callable[[], None]
+    ) -> None:
+        default_bytes = _default_bytes()
+        self.limit_bytes = given_bytes or default_bytes
+        self.highest_bytes = 0
+        self.has_killed = False
+        self._is_given = bool(given_bytes)
+        self._last_resort_bytes = (1 + _OVERRUN_SHARE) * max(default_bytes, self.limit_bytes)
+        overrun_bytes = max(_LEAST_OVERRUN_BYTES, _OVERRUN_SHARE * self.limit_bytes)
+        self._kill_bytes = min(self.limit_bytes + overrun_bytes, self._last_resort_bytes)
+        self._measure, self._kill = measure, kill
+        self._is_over = threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+
+    def __enter__(self) -> "MemoryGuard":
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_over.set()
+        self._thread.join()
+
+    @property
+    def is_exceeded(self) -> bool:
+        return self.highest_bytes > self.limit_bytes
+
+    def reason(self, measure: str) -> str:
+        limit = "memory limit" if self._is_given else "default memory limit"
+        return f"{measure} reached the {limit} of {format_size(self.limit_bytes)}"
+
+    def guard_machine_only(self) -> None:
+        """What it takes to question a process is not the workload's doing."""
+        self._kill_bytes = self._last_resort_bytes
+
+    def _watch(self) -> None:
+        pause_seconds = 0.0
+        while not self._is_over.wait(pause_seconds):
+            used_bytes = self._measure()
+            self.highest_bytes = max(self.highest_bytes, used_bytes)
+            if used_bytes > self._kill_bytes:
+                self.has_killed = True
+                self._kill()
+            soonest_seconds = (self._kill_bytes - used_bytes) / _FASTEST_BYTES_PER_SECOND
+            pause_seconds = min(_LONGEST_PAUSE_SECONDS, max(_LEAST_PAUSE_SECONDS, soonest_seconds))
