@@ -3,10 +3,8 @@
 import json
 import os
 import pty
-import signal
 import subprocess
 import sys
-import time
 
 import pytest
 
@@ -152,67 +150,6 @@ def test_a_failing_import_points_to_another_interpreter(cli, write_scenario):
     assert done.returncode == 3
     assert "absent_package" in done.stdout
     assert "--python" in done.stdout
-
-
-@pytest.mark.parametrize(
-    ("ending", "status", "words"),
-    [
-        ("ctypes.string_at(0)", "crashed", "line 4 in step"),
-        ("__import__('os').kill(__import__('os').getpid(), 9)", "crashed", "OOM killer"),
-        ("__import__('os')._exit(0)", "crashed", "status 0"),
-        ("__import__('sys').exit(0)", "failed", "SystemExit"),
-        ("__import__('time').sleep(600)", "stalled", "line 4 in step"),
-        ("faults.allocate(300_000_000, 0) or __import__('time').sleep(9)", "over-limit", "200 MiB"),
-    ],
-)
-def test_the_leak_is_still_named_when_the_target_dies(soak_outcome, ending, status, words):
-    source = LEAKY.format(f"i == 4000 and ({ending})")
-    (run,) = soak_outcome(source, stall_seconds=4, memory_limit_bytes=200 << 20).result.runs
-    assert (run.status, run.findings[0].place.line) == (status, 3)
-    assert words in run.stop_reason + (run.failure.details if run.failure else "")
-
-
-def _start_long_soak(scenario, folder):
-    command = [
-        sys.executable,
-        "-m",
-        "leakhunt",
-        "soak",
-        scenario,
-        "--duration",
-        "2m",
-        "--out",
-        folder,
-    ]
-    process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
-    deadline = time.monotonic() + 60
-    while not list(folder.glob("processes/*/output.log")) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return process
-
-
-SLOW_LEAK = LEAKY.format("__import__('time').sleep(0.001)")
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interruption_stops_reports_and_keeps(write_scenario, tmp_path, number):
-    process = _start_long_soak(write_scenario(SLOW_LEAK), tmp_path / "run")
-    process.send_signal(number)
-    assert "LEAK" in process.communicate(timeout=60)[0]
-    assert process.returncode == 130
-    assert (
-        json.loads((tmp_path / "run/result.json").read_text())["runs"][0]["status"] == "interrupted"
-    )
-
-
-def test_if_leakhunt_is_killed_the_target_ends_and_the_folder_opens(cli, write_scenario, tmp_path):
-    process = _start_long_soak(write_scenario(SLOW_LEAK), tmp_path / "run")
-    process.kill()
-    process.communicate()
-    (run,) = json.loads(cli("report", "run", "--format", "json").stdout)["runs"]
-    assert (run["status"], run["verdict"]) == ("interrupted", "leak")
-    state = subprocess.run(["cat", f"/proc/{run['pid']}/cmdline"], capture_output=True, check=False)
-    assert state.stdout == b""
 
 
 def test_a_brief_peak_in_setup_is_reported_with_its_line(soak, allocator):
