@@ -74,7 +74,7 @@ def _invented(kind: inspect.Type, rng: random.Random, depth: int = 0) -> Any:
 
 def _mutated_list(value: list[Any], kind: inspect.ListType, rng: random.Random) -> list[Any]:
     # The larger sites are those that grew, which most of the judging is about.
-    (at,) = rng.choices(range(len(value)), [len(str(each)) ** 2 for each in value])
+    (at,) = rng.choices(range(len(value)), [len(repr(each)) ** 2 for each in value])
     item = kind.item_type
     ways = [value[:at], value[at:], value[::-1], value + value[at:], [value[at]] * len(value)]
     if all(type(each) in (int, float) for each in value):

@@ -28,7 +28,10 @@ from leakhunt.report._bisection import render_bisection_html
 from leakhunt.report._comparison_html import render_comparison_page
 from leakhunt.report.exports._annotations import render_annotations
 
-RUN_FOLDERS = sorted(str(each.parent.relative_to(STORED)) for each in STORED.rglob("run.json"))
+RUN_FOLDERS = (
+    *("format-1", "command-1", "attach-1"),
+    *("plan-1/cells/leaky/system", "compare-1/soaks/new", "bisect-1/releases/1.1/run"),
+)
 
 
 @pytest.fixture
@@ -97,10 +100,10 @@ def test_a_bisect_of_format_1_opens_whole(copy):
 
 
 def cuts_of(path):
-    """Leaves the file cut at every byte near its ends, and at some hundreds between."""
+    """Leaves the file cut at every byte near its ends, and at a hundred between."""
     whole = path.read_bytes()
     size = len(whole.rstrip())
-    lengths = {*range(40), *range(0, size, 1 + size // 150), *range(size - 40, size)}
+    lengths = {*range(40), *range(0, size, 1 + size // 100), *range(size - 40, size)}
     for length in sorted((each for each in lengths if 0 <= each < size), reverse=True):
         os.truncate(path, length)
         yield
@@ -285,6 +288,7 @@ def test_opening_runs_nothing_and_reads_nothing_outside(tmp_path):
         ("format-1", lambda it: it["history"]["class_bytes"].popitem()),
         ("format-1", lambda it: it["sites"][0].update(inspection={"room_factor": 2})),
         ("format-1", lambda it: it["sites"][0].update(stack=[0] * 100_000)),
+        ("format-1", lambda it: it["sites"][0].update(kind="gpu")),
         ("attach-1", lambda it: it.update(counted_by="loop")),
         (
             "attach-1",

@@ -64,6 +64,7 @@ def _site_is_whole(site: Site, checkpoints: int, frames: int) -> bool:
         and _within(site.levels.checkpoint, checkpoints)
         and _within(site.stack + retraced, frames)
         and max(len(site.stack), len(retraced)) <= _DEEPEST_STACK
+        and site.kind in CLASSES_OF
         and min(site.survivors.weight, default=1) > 0
         and _within(site.survivors.size_class, len(_CLASSES))
         and all(earlier < later for earlier, later in pairwise(site.levels.checkpoint))
