@@ -398,7 +398,7 @@ def test_a_long_watch_stays_small_and_keeps_its_floors():
         add_reading(track, second, {"steady": 9 * (second != 777), f"/tmp/{second}/*": 1})
     assert (len(track.seconds), len(track.levels)) == (160, 25)
     assert (track.levels["others"][-1], min(track.floors["steady"])) == (1, 0)
-    recording = Recording("system", 1, watch=Watch(descriptors=track))
+    recording = Recording("system", 1, counted_by="clock", watch=Watch(descriptors=track))
     assert find_inconsistency(recording) is None
     track.floors["steady"].pop()
     assert find_inconsistency(recording)

@@ -193,9 +193,11 @@ def test_what_is_no_file_of_ours_is_refused_in_every_way(copy, name, put):
 
 
 @pytest.mark.parametrize("name", ["../../elsewhere", "/etc", "a\0b", "", "20806-0"])
-def test_a_process_is_a_folder_of_the_run_and_is_named_once(copy, name):
+def test_a_process_is_a_folder_of_the_run_and_is_not_named_without_end(copy, name):
     path = copy("format-1") / "run.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"processes": ["20806-0", name]}))
+    path.write_text(
+        json.dumps(json.loads(path.read_text()) | {"processes": ["20806-0", *[name] * 100]})
+    )
     with pytest.raises(UsageError, match=r"run\.json is damaged"):
         open_run(path.parent)
 

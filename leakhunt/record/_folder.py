@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import stat
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -24,6 +25,9 @@ MEMRAY_CAPTURE = "memray.bin"
 OUTPUT_LOG = "output.log"
 PROCESSES = "processes"
 CELLS = "cells"  # in a plan's folder, where its run folders are
+
+# A pid may come round again. Without a bound, a small manifest could be read for ever.
+_MOST_MENTIONS = 100
 
 _Stored = TypeVar("_Stored")
 
@@ -181,9 +185,9 @@ def _read_manifest(folder: Path) -> Manifest:
     manifest = read_stored(folder, MANIFEST, Manifest)
     if not manifest.processes:
         raise UsageError(f"{folder} holds no recording: the run ended as it began. Soak again.")
-    names = manifest.processes
-    if len(set(names)) < len(names) or not all(re.fullmatch(r"[\w-]+", each) for each in names):
-        raise damaged(folder / MANIFEST, "its processes are not distinct folders of its own")
+    for name, count in Counter(manifest.processes).items():
+        if count > _MOST_MENTIONS or not re.fullmatch(r"[\w-]+", name):
+            raise damaged(folder / MANIFEST, f"{name!r} is not one process of its own")
     return manifest
 
 
