@@ -124,10 +124,12 @@ def test_a_full_spool_does_a_command_no_harm(tmp_path, allocator):
 
 def test_a_spool_that_vanishes(tmp_path, monkeypatch, run_json):
     monkeypatch.chdir(tmp_path)
-    Path("hook.sh").write_text('rm -r "$LEAKHUNT_WORKLOAD"')
+    hook = 'until ls {}/processes/*/*.json; do sleep 0.2; done; rm -r "$LEAKHUNT_WORKLOAD"'
+    Path("hook.sh").write_text(hook.format("soaked"))
     with pytest.raises(LeakhuntError, match=r"full or gone.*kept in soaked"):
         leakhunt.soak(ENDING, iterations=3000, out="soaked")
     assert names_the_leak(read_result("soaked"))
+    Path("hook.sh").write_text(hook.format("out"))
     status, result = run_json("--env", "ITERATIONS=3000", *PROGRAM)
     assert (status, result["commands"][0]["exit_status"], names_the_leak(result)) == (0, 0, True)
 

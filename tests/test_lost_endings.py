@@ -113,7 +113,7 @@ def test_a_worker_whose_master_exits_well(ending, status, reason):
     (command,), worker = result["commands"], result["runs"][-1]
     assert (command["exit_status"], command["status"], worker["status"]) == (0, status, status)
     assert reason in worker["stop_reason"]
-    assert result["runs"][0]["status"] == "completed"
+    assert all(each["status"] == "completed" for each in result["runs"][:-1])
     assert names_the_leak(result)
 
 

@@ -296,7 +296,9 @@ class TreeSupervisor:
         """One speaks for the command: the first, or else the worker whose crash failed it."""
         launch = self._launch
         is_failure = self._has_failed
-        if not is_speaker and (recording.status or is_failure):
+        # Where the command's own process was too brief to be judged, a worker is the first.
+        has_own_ending = launch.status == "completed" and recording.pid != launch.pid
+        if (not is_speaker or has_own_ending) and (recording.status or is_failure):
             return replace(
                 recording,
                 status=recording.status or "completed",
