@@ -16,7 +16,7 @@ export ORT_DISABLE_TELEMETRY := 1
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: soak soak-nightly demo test lint format bench allocators test-tools clean dist
-.PHONY: check-suites check-endurance check-manual check-tables check-hazards
+.PHONY: check-suites check-endurance check-manual check-tables check-hazards check-reader
 
 demo: .venv/installed $(PROBE)
 	-@$(BIN)/leakhunt allocators install jemalloc mimalloc >/dev/null
@@ -63,6 +63,9 @@ check-endurance: .venv/installed $(PROBE)
 
 check-hazards: .venv/installed-dev $(PROBE) allocators test-tools .tools/pythons
 	HAZARD_ROUNDS=300 $(BIN)/pytest -n 2 tests/hazards/test_hazards.py $(ARGS)
+
+check-reader: .venv/installed-dev
+	$(BIN)/python soak/fuzz_reader.py $(ARGS)
 
 check-tables: .venv/installed test-tools
 	PYTHONPATH=allocators $(BIN)/python soak/check_tables.py $(ARGS)

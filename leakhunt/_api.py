@@ -11,13 +11,13 @@ from leakhunt import _results as public
 from leakhunt._errors import ExitStatus, UsageError
 from leakhunt.analysis.gate._gate import run_exit_status
 from leakhunt.hunt import _soak
+from leakhunt.hunt._earlier import read_result
 from leakhunt.hunt._options import Listener, SoakOptions
 from leakhunt.hunt._settings import COMPARE_KEYS, SOAK_KEYS, read_fields, split_settings
 from leakhunt.hunt.comparison import _compare
 from leakhunt.hunt.comparison._options import CompareOptions, Settings
 from leakhunt.hunt.gate import _gate
-from leakhunt.hunt.gate._baseline import read_result
-from leakhunt.hunt.gate._plan_gate import hunt_target
+from leakhunt.hunt.gate._target import hunt_target
 from leakhunt.record._result import Result
 from leakhunt.record._units import parse_count, parse_percentage
 from leakhunt.report._comparison_html import render_comparison_fragment

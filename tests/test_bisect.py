@@ -209,7 +209,7 @@ def test_nothing_is_reused_or_lost_after_a_change(cli, tmp_path):
         (["--good", "latest"], "--good: 'latest' is not a version"),
         (["--good", "1.4.0"], "are both"),
         (["--package", "lib==1.4"], "is not a package's name"),
-        (["-r", "absent.txt"], "Cannot read the requirements in absent.txt"),
+        (["-r", "absent.txt"], "Cannot read absent.txt"),
         (["--duration", "1m"], "not both"),
         (["--out", "scenario.py"], "Cannot create the folder"),
     ],

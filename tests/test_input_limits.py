@@ -28,11 +28,12 @@ from leakhunt.hunt._options import RunOptions
 from leakhunt.hunt.attach import _tree
 from leakhunt.hunt.bisection import _requirements
 from leakhunt.hunt.cells import _files
-from leakhunt.hunt.command import _census, _run
+from leakhunt.hunt.command import _families, _run
 from leakhunt.hunt.comparison import _options
 from leakhunt.hunt.gate import _plan
 from leakhunt.hunt.loading import _scenarios
 from leakhunt.hunt.starting._small_model import write_small_model
+from leakhunt.record import _consistency
 
 ROOT = Path(__file__).parents[1]
 GIB = 1 << 30
@@ -65,6 +66,7 @@ def test_the_page_has_the_numbers_of_the_code():
         "A scenario or a DJL handler": [_scenario.MOST_SOURCE_BYTES],
         "A requirements file": [_requirements.MOST_REQUIREMENTS_BYTES],
         "A baseline's `result.json`": [_user_files.MOST_GENERATED_BYTES],
+        "A file of a run folder": [_user_files.MOST_GENERATED_BYTES, _consistency._MOST_READINGS],
         "Requests, from all `--input` files": [
             _request_bodies.MOST_BYTES,
             _request_bodies.MOST_REQUESTS,
@@ -95,7 +97,7 @@ def test_the_page_has_the_numbers_of_the_code():
         "Sites whose holders are looked for": [_inspection._MOST_SITES],
         "A workload's output": [_output_log._KEPT_BYTES],
         "Processes that a scenario starts": [],
-        "Kinds of process under `run`": [_census._MOST_FAMILIES],
+        "Kinds of process under `run`": [_families._MOST_FAMILIES],
         "Recycled workers in one verdict": [_roster.MOST_OVERLAID],
         "Processes under `attach`": [_tree.MOST_WATCHED],
         "A file or folder that is sent to a Dask worker": [
@@ -257,7 +259,7 @@ def test_a_deep_stack_keeps_its_innermost_frames(soak):
 
 
 def test_more_stages_and_kinds_of_process_than_are_kept(write_scenario, tmp_path, monkeypatch):
-    monkeypatch.setattr(_census, "_MOST_FAMILIES", 3)  # hundreds would take half a minute
+    monkeypatch.setattr(_families, "_MOST_FAMILIES", 3)  # hundreds would take half a minute
     source = """
         import subprocess, leakhunt
         names = [chr(97 + n % 26) * (1 + n // 26) for n in range(70)]

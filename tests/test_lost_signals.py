@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -194,3 +195,12 @@ def test_a_standard_output_that_is_closed_or_full(tmp_path):
     with open("/dev/full", "wb") as full:
         done = gate_into(tmp_path, "--json", stdout=full, stderr=subprocess.PIPE)
     assert (done.returncode, b"No space left" in done.stderr) == (5, True)
+
+
+@pytest.mark.parametrize("trap", ["trap '' INT HUP", "true"])
+def test_a_command_inherits_the_signals_that_were_ignored(tmp_path, trap):
+    def ignored(*wrapper):
+        line = f'{trap}; exec "$@" grep SigIgn /proc/self/status'
+        return subprocess.check_output(["sh", "-c", line, "sh", *wrapper], cwd=tmp_path)
+
+    assert ignored(sys.executable, "-m", "leakhunt", "run", "--") == ignored()

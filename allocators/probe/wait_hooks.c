@@ -11,14 +11,6 @@
 
 #include "probe.h"
 
-static pid_t (*real_wait4)(pid_t, int *, int, struct rusage *);
-static int (*real_waitid)(idtype_t, id_t, siginfo_t *, int);
-
-__attribute__((constructor)) static void find_real_waits(void) {
-  real_waitid = next_function("waitid");
-  real_wait4 = next_function("wait4");
-}
-
 static char *append_number(char *end, unsigned number) {
   if (number >= 10) end = append_number(end, number / 10);
   *end = (char)('0' + number % 10);
@@ -38,9 +30,8 @@ static void note_signal(pid_t child, int number) {
 
 static pid_t wait_and_note(pid_t pid, int *status, int options, struct rusage *usage) {
   int unwanted;
-  if (!real_wait4) find_real_waits();  // an earlier constructor is waiting
   if (!status) status = &unwanted;
-  pid_t child = real_wait4(pid, status, options, usage);
+  pid_t child = NEXT(wait4)(pid, status, options, usage);
   if (child > 0 && WIFSIGNALED(*status)) note_signal(child, WTERMSIG(*status));
   return child;
 }
@@ -60,8 +51,7 @@ EXPORT pid_t waitpid(pid_t pid, int *status, int options) {
 EXPORT pid_t wait(int *status) { return wait_and_note(-1, status, 0, NULL); }
 
 EXPORT int waitid(idtype_t kind, id_t id, siginfo_t *info, int options) {
-  if (!real_waitid) find_real_waits();
-  int result = real_waitid(kind, id, info, options);
+  int result = NEXT(waitid)(kind, id, info, options);
   if (!result && info && info->si_pid &&
       (info->si_code == CLD_KILLED || info->si_code == CLD_DUMPED))
     note_signal(info->si_pid, info->si_status);

@@ -16,7 +16,8 @@ from leakhunt.hunt._settings import Fields
 from leakhunt.hunt.cells._cells import Arrangement
 from leakhunt.hunt.cells._jobs import local_crew
 from leakhunt.hunt.gate._plan import existing_paths
-from leakhunt.hunt.gate._plan_gate import PlanOutcome, hunt_target
+from leakhunt.hunt.gate._plan_gate import PlanOutcome
+from leakhunt.hunt.gate._target import hunt_target
 from leakhunt.integrations._dask_cluster import connect
 
 CELL_FLAGS = ("jobs", "scheduler", "send", "resume")

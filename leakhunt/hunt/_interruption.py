@@ -1,7 +1,9 @@
 """Turns Ctrl-C, SIGTERM and a hang-up into a request to stop, so that what was measured is kept."""
 
+import contextlib
 import signal
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -34,6 +36,20 @@ class Interruption:
                 self._outer = owner
                 self.count, owner.count = self.count + owner.count, 0
         return self
+
+    @contextlib.contextmanager
+    def ignoring_as_before(self) -> Iterator[None]:
+        """A shell starts a background job with SIGINT ignored, and a command must inherit that."""
+        outermost = self
+        while outermost._outer:
+            outermost = outermost._outer
+        ignored = [each for each, was in outermost._previous.items() if was == signal.SIG_IGN]
+        handlers = {number: signal.signal(number, signal.SIG_IGN) for number in ignored}
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
 
     def __exit__(self, *_: object) -> None:
         for number, handler in self._previous.items():

@@ -18,7 +18,7 @@ from leakhunt.analysis._latency import STAGES
 from leakhunt.analysis.gate._budgets import Budgets
 from leakhunt.analysis.gate._suppressions import parse_rules
 from leakhunt.capture.probe._journal import printable
-from leakhunt.hunt.gate._baseline import read_baseline
+from leakhunt.hunt._earlier import read_baseline
 from leakhunt.record._units import (
     parse_count,
     parse_duration,

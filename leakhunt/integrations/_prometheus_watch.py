@@ -9,7 +9,7 @@ from typing import NamedTuple
 from leakhunt.analysis._stopping import Stopper
 from leakhunt.analysis._verdict import judge
 from leakhunt.analysis.command._commands import doubt_clearances
-from leakhunt.hunt.gate._baseline import default_name
+from leakhunt.record._names import default_name
 from leakhunt.record._recording import Recording, Run
 from leakhunt.record._result import Finding, RunResult, Verdict
 

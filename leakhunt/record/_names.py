@@ -82,3 +82,7 @@ def function_in_library(frame: Frame) -> str:
     if frame.library is None or frame.function.startswith(f"{frame.library}+"):
         return short_function(frame)
     return f"{short_function(frame)} in {short_library(frame.library)}"
+
+
+def default_name(scenario: str) -> str:
+    return os.path.basename(scenario.rstrip("/")).removesuffix(".py")

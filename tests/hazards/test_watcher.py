@@ -169,7 +169,7 @@ def test_after_a_chroot_a_process_still_ends_if_leakhunt_is_killed(tmp_path):
             raise
 
 
-@pytest.mark.parametrize("version", (VERSIONS[0], VERSIONS[-1]))
+@pytest.mark.parametrize("version", [VERSIONS[0], VERSIONS[-1]])
 def test_a_program_that_collects_for_itself_is_left_to_it(run_python, version):
     source = """
         import ctypes, gc, time

@@ -1,6 +1,8 @@
 """Soaks that need nothing from each other, and the crews that run them."""
 
+import re
 import traceback
+import unicodedata
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,8 +16,18 @@ from leakhunt.hunt._allocators import choose_allocators
 from leakhunt.hunt._interruption import Interruption
 from leakhunt.hunt._options import Harness, Listener, SoakOptions
 from leakhunt.hunt._soak import soak
+from leakhunt.record._folder import CELLS
 
 Say = Callable[[str], None]
+_LONGEST_FOLDER_NAME = 60  # at four bytes a letter, within a file system's 255
+
+
+def folder_name(text: str) -> str:
+    return re.sub(r"[^\w.+-]|^\.", "_", unicodedata.normalize("NFC", text)[-_LONGEST_FOLDER_NAME:])
+
+
+def cell_folder(name: str, allocator: str) -> str:
+    return f"{CELLS}/{folder_name(name)}/{folder_name(allocator)}"
 
 
 @dataclass(frozen=True)

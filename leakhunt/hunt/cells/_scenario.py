@@ -16,11 +16,10 @@ from leakhunt.capture.probe._journal import printable
 from leakhunt.hunt._options import Listener, SoakOptions
 from leakhunt.hunt._outcome import Outcome, new_manifest, write_reports
 from leakhunt.hunt._soak import check_scenario, check_soak_options
-from leakhunt.hunt.cells._cells import Arrangement, PlannedCell
+from leakhunt.hunt.cells._cells import Arrangement, PlannedCell, cell_folder
 from leakhunt.hunt.cells._work import Fate, claim_folder, work_through
-from leakhunt.hunt.gate._baseline import default_name
-from leakhunt.hunt.gate._plan import cell_folder
 from leakhunt.record._folder import CELLS, OUTPUT_LOG, PROCESSES, RunFolder
+from leakhunt.record._names import default_name
 from leakhunt.record._recording import Failure, Manifest, Recording, Run
 
 

@@ -12,12 +12,12 @@ import msgspec
 from leakhunt._errors import ExitStatus, LeakhuntError, UsageError
 from leakhunt.analysis._verdict import judge_run
 from leakhunt.analysis.gate._gate import apply_gate, run_exit_status
+from leakhunt.hunt._earlier import read_result
 from leakhunt.hunt._interruption import Interruption
 from leakhunt.hunt._options import Listener
 from leakhunt.hunt._outcome import Outcome, fresh_folder, write_reports
 from leakhunt.hunt.cells._cells import Arrangement, Ending, PlannedCell, Shift
 from leakhunt.hunt.cells._files import CellFiles
-from leakhunt.hunt.gate._baseline import read_result
 from leakhunt.record._folder import (
     CELLS,
     MANIFEST,

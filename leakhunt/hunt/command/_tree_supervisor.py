@@ -88,7 +88,8 @@ class TreeSupervisor:
                 most_requests = options.iterations or WITHOUT_END
                 self._load = stack.enter_context(HttpLoad(options.traffic, tree, most_requests))
             self._relay = stack.enter_context(SignalRelay(tree.signal_command))
-            tree.start(options.command, options.logs_output)
+            with self._interruption.ignoring_as_before():
+                tree.start(options.command, options.logs_output)
             self._launched = time.monotonic()
             self._launch = Launch(allocator=printable(self._allocator.name), pid=tree.pid)
             self._folder.manifest.launches.append(self._launch)

@@ -1,8 +1,6 @@
 """Reads a plan, and checks all of it before any time is spent."""
 
 import os
-import re
-import unicodedata
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,9 +19,8 @@ from leakhunt.hunt._settings import (
     read_fields,
 )
 from leakhunt.hunt._soak import check_scenario, check_soak_options
-from leakhunt.hunt.cells._cells import Arrangement, Crew, PlannedCell
-from leakhunt.hunt.gate._baseline import default_name
-from leakhunt.record._folder import CELLS
+from leakhunt.hunt.cells._cells import Arrangement, Crew, PlannedCell, cell_folder, folder_name
+from leakhunt.record._names import default_name
 
 PLAN_FORMAT = 1
 PYPROJECT = "pyproject.toml"
@@ -34,7 +31,6 @@ DEFAULT_PLAN = Path("leakhunt.toml")
 _PLAN_KEYS = ("format", "scenarios", "send")
 _ENTRY_KEYS = ("scenario", "name", "send")
 _LENGTHS = ("iterations", "duration_seconds")
-_LONGEST_FOLDER_NAME = 60  # at four bytes a letter, within a file system's 255
 _EXAMPLE = 'scenarios = ["scenario.py"]'
 
 
@@ -79,14 +75,6 @@ def _layered(*layers: Fields) -> Fields:
             else:
                 fields[name] = fields.get(name, ()) + value if name == "suppressions" else value
     return fields
-
-
-def _folder_name(text: str) -> str:
-    return re.sub(r"[^\w.+-]|^\.", "_", unicodedata.normalize("NFC", text)[-_LONGEST_FOLDER_NAME:])
-
-
-def cell_folder(name: str, allocator: str) -> str:
-    return f"{CELLS}/{_folder_name(name)}/{_folder_name(allocator)}"
 
 
 class _Table:
@@ -211,9 +199,9 @@ def read_plan(
     for entry in _entries(path, defaults):
         scenario = _scenario_of(entry, path.parent)
         name = entry.text("name") or printable(default_name(scenario))
-        if _folder_name(name) in names:
+        if folder_name(name) in names:
             entry.refuse(f'Two entries are named {name}. Give one another: name = "...".', "name")
-        names.add(_folder_name(name))
+        names.add(folder_name(name))
         soak, budgets = entry.fields()
         options = SoakOptions(scenario=scenario, **_layered(default_soak, soak, soak_flags))
         try:

@@ -8,17 +8,13 @@ from msgspec.structs import replace
 from leakhunt._errors import ExitStatus, UsageError
 from leakhunt.analysis.gate._gate import gravest_status, unused_rules
 from leakhunt.capture.probe._journal import printable
+from leakhunt.hunt._earlier import read_result
 from leakhunt.hunt._keeping import save_or_rescue
-from leakhunt.hunt._options import Listener, SoakOptions
+from leakhunt.hunt._options import Listener
 from leakhunt.hunt._outcome import Outcome
-from leakhunt.hunt._settings import Fields, budgets_for
-from leakhunt.hunt._soak import soak
-from leakhunt.hunt.cells._cells import Arrangement, Crew, PlannedCell
-from leakhunt.hunt.cells._scenario import soak_as_cells
+from leakhunt.hunt.cells._cells import Arrangement, PlannedCell
 from leakhunt.hunt.cells._work import claim_folder, exit_status_of, work_through
-from leakhunt.hunt.gate._baseline import read_result
-from leakhunt.hunt.gate._gate import gate, is_saved_run
-from leakhunt.hunt.gate._plan import Plan, find_plan, is_plan, read_plan
+from leakhunt.hunt.gate._plan import Plan
 from leakhunt.record._folder import CELLS, REPORT, RESULT, is_run_folder
 from leakhunt.record._recording import FORMAT
 from leakhunt.record._result import Cell, Check, Gate, Result, RunResult, Verdict, verdict_rank
@@ -94,7 +90,7 @@ def _save(folder: Path, result: Result) -> PlanOutcome:
     return PlanOutcome(folder, result)
 
 
-def _run_plan(
+def run_plan(
     plan: Plan, out: Path | None, arrangement: Arrangement, listener: Listener
 ) -> PlanOutcome:
     """The result is saved after each cell, so a job that is killed leaves what it had done."""
@@ -120,32 +116,3 @@ def open_plan(path: Path) -> PlanOutcome | None:
     if not result.cells:
         raise UsageError(f"{folder / RESULT} is damaged. Run the plan again with --resume.")
     return PlanOutcome(folder, result)
-
-
-def hunt_target(
-    target: str | None,
-    soak_fields: Fields,
-    budget_fields: Fields | None,
-    listener: Listener,
-    arrangement: Arrangement | None = None,
-) -> Outcome | PlanOutcome:
-    """A scenario, a saved run or a plan; with none, the plan in pyproject.toml.
-
-    With None for `budget_fields`, it is soaked and not gated.
-    """
-    arrangement = arrangement or Arrangement(Crew())
-    if target is None or is_plan(target):
-        flags = {name: value for name, value in soak_fields.items() if name != "out"}
-        path = Path(target) if target else find_plan()
-        plan = read_plan(path, flags, budget_fields, listener.on_remark, arrangement)
-        return _run_plan(plan, soak_fields.get("out"), arrangement, listener)
-    options = SoakOptions(scenario=target, **soak_fields)
-    budgets = None if budget_fields is None else budgets_for(budget_fields, target)
-    if arrangement.is_plain:
-        return gate(options, budgets, listener) if budgets else soak(options, listener)
-    if is_saved_run(target):
-        raise UsageError(
-            f"{target} is a saved run, so there is nothing to run. To go on with it, give its "
-            f"scenario, with --resume --out {target}."
-        )
-    return soak_as_cells(options, budgets, arrangement, listener)

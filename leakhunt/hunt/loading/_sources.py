@@ -50,7 +50,11 @@ def scenario_code(
     path = Path(os.path.abspath(scenario))
     search_path = {**os.environ, **environment}.get("PYTHONPATH", "").split(os.pathsep)
     roots = [path.parent if path.is_file() else Path.cwd()]
-    roots += [each.absolute() for each in (*map(Path, filter(None, search_path)), *more_roots)]
+    roots += [
+        each.absolute()
+        for each in (*map(Path, filter(None, search_path)), *more_roots)
+        if not any(each.glob("*.dist-info"))  # installed packages are not the user's code
+    ]
     if path.is_file():
         return roots, [path]
     return roots, [each for root in roots for each in module_files(root, scenario)]

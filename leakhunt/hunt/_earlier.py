@@ -1,4 +1,4 @@
-"""Reads a baseline: a run folder, or just the `result.json` of a run or of a plan."""
+"""Reads an earlier result, as for a baseline: from a run folder, or from a `result.json` alone."""
 
 import os
 from dataclasses import dataclass
@@ -20,12 +20,9 @@ from leakhunt.record._folder import (
     load_run,
     stored_file,
 )
+from leakhunt.record._names import default_name
 from leakhunt.record._published import read_published
 from leakhunt.record._result import Result, RunResult
-
-
-def default_name(scenario: str) -> str:
-    return Path(scenario).name.removesuffix(".py")
 
 
 @dataclass(frozen=True)
