@@ -66,7 +66,11 @@ def test_the_page_has_the_numbers_of_the_code():
         "A scenario or a DJL handler": [_scenario.MOST_SOURCE_BYTES],
         "A requirements file": [_requirements.MOST_REQUIREMENTS_BYTES],
         "A baseline's `result.json`": [_user_files.MOST_GENERATED_BYTES],
-        "A file of a run folder": [_user_files.MOST_GENERATED_BYTES, _consistency._MOST_READINGS],
+        "A file of a run folder": [
+            _user_files.MOST_GENERATED_BYTES,
+            _consistency._MOST_READINGS,
+            _consistency._DEEPEST_STACK,
+        ],
         "Requests, from all `--input` files": [
             _request_bodies.MOST_BYTES,
             _request_bodies.MOST_REQUESTS,
