@@ -179,7 +179,9 @@ def test_the_default_limit_leaves_room_for_leakhunt_in_a_small_cgroup(tmp_path, 
 @pytest.mark.parametrize("start", [soak_until, lambda *it, **more: run_until(*it, PROGRAM, **more)])
 def test_a_flood_is_stopped_while_the_supervisor_is_busy(start, monkeypatch):
     """Here the supervisor does nothing else from when the flood begins until it has been ended."""
-    Path("hook.sh").write_text("echo $PPID > pid.partial; mv pid.partial pid; sleep 0.5")
+    # With the probe in it, sleep would wait at its exit for the supervisor that is waiting for it.
+    pause = "env -u LD_PRELOAD sleep 0.5"
+    Path("hook.sh").write_text(f"echo $PPID > pid.partial; mv pid.partial pid; {pause}")
     peaks = []
 
     def dawdle(*_):
