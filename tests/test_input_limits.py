@@ -93,6 +93,7 @@ def test_the_page_has_the_numbers_of_the_code():
         "Live samples": [in_probe("SAMPLE_CAPACITY")],
         "Sites": [in_probe("SITE_CAPACITY")],
         "Mappings": [in_probe("MAPPING_CAPACITY")],
+        "Arenas of small Python objects, of a MiB each": [in_probe("ARENA_CAPACITY")],
         "Libraries": [in_probe("MODULE_CAPACITY")],
         "Stages that a process names": [
             in_probe("STAGE_CAPACITY") - in_probe("FIRST_NAMED_STAGE"),
