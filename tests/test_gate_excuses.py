@@ -62,3 +62,22 @@ def test_a_known_leak_of_descriptors_does_not_cover_large_objects(soak_step):
     assert leaked_despite(now, "leak:^opens$") == pytest.approx(10_000, rel=0.1)
     assert leaked_despite(now, baseline=before.runs) == pytest.approx(10_000, rel=0.1)
     assert leaked_despite(now, baseline=now.runs) == 0
+
+
+def test_containers_on_one_object_are_not_one_known_leak(soak_outcome):
+    def soak_with(*names):
+        source = f"""
+            class Model:
+                def __init__(self): self.cache, self.history, self.audit = {{}}, [], []
+            def setup(): return {{"model": Model()}}
+            def step(state, i):
+                if "cache" in {names}: state["model"].cache[i] = bytes(3000)
+                if "history" in {names}: state["model"].history.append(bytearray(900))
+                if "audit" in {names}: state["model"].audit.append("x" * 60 + str(i))
+        """
+        return soak_outcome(source, 2000).result
+
+    known = soak_with("cache", "history").runs
+    assert leaked_despite(soak_with("history"), baseline=known) == 0
+    worse = soak_with("cache", "history", "audit")
+    assert leaked_despite(worse, baseline=known) == pytest.approx(121, rel=0.2)

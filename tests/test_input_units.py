@@ -19,6 +19,7 @@ from leakhunt.hunt._settings import budgets_for
 from leakhunt.hunt.cells._cells import Arrangement, Crew
 from leakhunt.hunt.gate._plan import read_plan
 from leakhunt.integrations._pytest_marker import read_marker
+from leakhunt.record._units import parse_duration, parse_size
 
 GB, GIB, MIB = 10**9, 2**30, 2**20
 # For each key, the field that it sets and the value of each spelling.
@@ -62,9 +63,9 @@ SPELLINGS = {
     },
 }
 DOUBTFUL = {
-    "max_peak": ["-1B", "1,5GB", "1,024MB", "2G", "512m", "nan", "3 parsecs", "1e99GB"],
-    "memory_limit": ["512", "9" * 400],
-    "duration": ["0s", "5", "1h30", "1:30", "-1m", "1y", "1,5h", "1e99s"],
+    "max_peak": ["-1B", "1,5GB", "1,024MB", "2G", "512m", "nan", "3 parsecs"],
+    "memory_limit": ["512"],
+    "duration": ["0s", "5", "1h30", "1:30", "-1m", "1y", "1,5h"],
     "iterations": ["10.000", "1,5", "0,500", "-3", "many", "10m", "1.0005k", "1e99"],
     "max_leak": ["64B/", "64B/week", "64B/0s"],
 }
@@ -152,3 +153,8 @@ def test_doubtful_spellings_are_refused_with_the_setting_and_the_value(way):
 )
 def test_pythons_own_values(way, key, field, given, value):
     assert field_of(way(key, given), key, field) == value
+
+
+def test_an_amount_too_large_to_count_means_no_limit():
+    assert parse_size("1e99GB") == parse_size("1e20B") > 10**18
+    assert 10**8 < parse_duration("1e30s") < 2**63 / 1e9

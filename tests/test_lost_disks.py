@@ -11,8 +11,10 @@ from mishaps import ENDING, PROGRAM, names_the_leak, read_result, with_own_mount
 
 import leakhunt
 from leakhunt._errors import LeakhuntError
+from leakhunt.hunt import _keeping
 from leakhunt.hunt._keeping import LastingFolder
 from leakhunt.record._folder import load_run
+from leakhunt.record._recording import Manifest, Recording
 
 STORED = Path(__file__).parent / "stored"
 SMALL_DISK = "mkdir disk spare; mount -t tmpfs -o size=8m small disk; export TMPDIR=$PWD/spare"
@@ -137,3 +139,17 @@ def test_a_spool_that_vanishes(tmp_path, monkeypatch, run_json):
 def test_a_commands_own_limit_on_files_does_not_end_it(run_json):
     status, result = run_json("--", "sh", "-c", "ulimit -f 100; exec sleep 0.5")
     assert (status, result["verdict"]) == (0, "inconclusive")
+
+
+def test_a_full_disk_keeps_the_processes_that_its_manifest_names(tmp_path, monkeypatch):
+    def refuse(path, _):
+        raise LeakhuntError(f"Cannot write {path}.")
+
+    folder = _keeping.LastingFolder(tmp_path / "out", Manifest(1, "", "server", ""), print)
+    folder.save_all([Recording(allocator="system", pid=11)], keep=[])
+    with monkeypatch.context() as full:
+        full.setattr(_keeping, "replace_file", refuse)
+        folder.save_all([Recording(allocator="system", pid=12)], keep=[])
+    assert [each.pid for each in load_run(folder.path).recordings] == [11]
+    folder.save_all([Recording(allocator="system", pid=12)], keep=[])
+    assert [each.name for each in folder.path.glob("processes/*")] == ["12-0"]

@@ -204,3 +204,51 @@ def test_a_deep_stack_keeps_its_innermost_frame():
     frames = [f'  File "app.py", line {line} in f' for line in range(60)]
     output = "\n".join(["chatter", "Current thread 0x1 (most recent call first):", *frames])
     assert last_words(output.encode(), []).splitlines()[1:] == frames
+
+
+def test_a_tree_that_swings_under_its_limit_is_left_alone(tmp_path):
+    """Its processes share most of their memory, so their RSS adds up to far more."""
+    source = """if True:
+        import os, time
+        shared = b"x" * (60 << 20)
+        for _ in range(4):
+            os.fork() or (time.sleep(2.5), os._exit(0))
+        for _ in range(20):
+            brief = b"x" * (150 << 20)
+            time.sleep(0.02)
+            del brief
+            time.sleep(0.02)
+    """
+    result = run_until("none", ("--", sys.executable, "-c", source), memory_limit_bytes=300 * MIB)
+    assert result["commands"][0]["status"] == "completed"
+
+
+def test_only_the_process_that_took_the_memory_is_killed():
+    source = """if True:
+        import mmap, os, signal, time
+        signal.signal(signal.SIGTERM, lambda *_: (print("wound down", flush=True), os._exit(0)))
+        if not (os.fork() and os.fork()):
+            time.sleep(60)
+        time.sleep(0.5)
+        kept = mmap.mmap(-1, 250 << 20, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        time.sleep(60)
+    """
+    result = run_until("none", ("--", sys.executable, "-c", source), memory_limit_bytes=100 * MIB)
+    assert result["commands"][0]["status"] == "over-limit"
+    assert Path("out/output-system.log").read_text().count("wound down") >= 2
+
+
+def test_the_pages_of_files_do_not_count_against_the_default_limit(tmp_path):
+    with open("weights", "wb") as file:
+        file.truncate(350 * MIB)
+    Path("mapped.py").write_text(
+        "import mmap, time\n"
+        "def setup():\n"
+        "    with open('weights') as file:\n"
+        "        return mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, 1)\n"
+        "def step(state, i): time.sleep(0.002)"
+    )
+    done = with_own_mounts(tmp_path, CGROUP, "soak", "--json", "mapped.py", "--iterations", "300")
+    (only,) = json.loads(done.stdout)["runs"]
+    assert only["status"] == "completed"
+    assert only["peak_rss"] > 350 * MIB

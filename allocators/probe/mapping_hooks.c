@@ -82,7 +82,7 @@ static bool can_join(const struct sample *lower, const struct sample *upper) {
 // Two neighbours give up their stacks and become one, so that no byte goes uncounted. The kernel
 // allows fewer mappings than the table holds, so there are such, unless its limit was raised.
 static void make_room(size_t newest) {
-  shared->header.samples_dropped++;
+  note_dropped_sample();
   for (size_t step = 0; step < mapping_count; step++) {
     size_t lower = (newest + step) % mapping_count;
     if (!lower || !can_join(mapping_at(lower), mapping_at(lower - 1))) continue;

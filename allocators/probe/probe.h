@@ -200,6 +200,7 @@ struct sample *find_sample(uintptr_t address);
 void start_window_of_samples(void);
 void unlink_sample(uintptr_t address);
 uint32_t store_sample(const struct sample *sample);  // counts it, without hashing it; 0 if full
+void note_dropped_sample(void);
 void free_an_entry(void);
 void release_sample(uint32_t index);
 struct sample describe_sample(uint32_t site, uintptr_t address, size_t bytes, unsigned size_class);

@@ -96,9 +96,14 @@ static bool is_full(void) {
   return !pool.first_unused && shared->header.samples_used == SAMPLE_CAPACITY;
 }
 
+void note_dropped_sample(void) {
+  shared->header.samples_dropped++;
+  shared->header.late_samples_dropped += LOAD(shared->header.started) > 0;
+}
+
 uint32_t store_sample(const struct sample *sample) {
   if (is_full()) {
-    shared->header.samples_dropped++;
+    note_dropped_sample();
     return 0;
   }
   uint32_t index = pool.first_unused;
@@ -159,7 +164,7 @@ void free_an_entry(void) {
   const struct sample *sample;
   do sample = &shared->samples[pool.last_evicted++ % (SAMPLE_CAPACITY - 1) + 1];
   while (sample->size_class == CLASS_ANONYMOUS_MAPPING || sample->size_class == CLASS_FILE_MAPPING);
-  shared->header.samples_dropped++;
+  note_dropped_sample();
   remove_link(find_link(sample->address));
 }
 

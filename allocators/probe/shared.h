@@ -98,7 +98,8 @@ struct header {
   int64_t counted_by, began_ns, phase, is_exiting;
   int64_t order, wants_farewell;  // written by the supervisor
   int64_t stacks_dropped;         // after start-up, for want of room among the sites
-  int64_t unused[2];
+  int64_t late_samples_dropped;   // those of samples_dropped that came after start-up
+  int64_t unused;
 };
 
 struct shared {

@@ -28,27 +28,24 @@ static void note_signal(pid_t child, int number) {
   errno = saved_errno;
 }
 
-static pid_t wait_and_note(pid_t pid, int *status, int options, struct rusage *usage) {
-  int unwanted;
-  if (!status) status = &unwanted;
-  pid_t child = NEXT(wait4)(pid, status, options, usage);
+static pid_t noted(pid_t child, const int *status) {
   if (child > 0 && WIFSIGNALED(*status)) note_signal(child, WTERMSIG(*status));
   return child;
 }
 
-EXPORT pid_t wait4(pid_t pid, int *status, int options, struct rusage *usage) {
-  return wait_and_note(pid, status, options, usage);
-}
+// Each calls its own: before glibc 2.31, a thread cannot be cancelled in all of them.
+#define WAIT(name, parameters, ...)                \
+  EXPORT pid_t name parameters {                   \
+    int unwanted;                                  \
+    if (!status) status = &unwanted;               \
+    return noted(NEXT(name)(__VA_ARGS__), status); \
+  }
 
-EXPORT pid_t wait3(int *status, int options, struct rusage *usage) {
-  return wait_and_note(-1, status, options, usage);
-}
-
-EXPORT pid_t waitpid(pid_t pid, int *status, int options) {
-  return wait_and_note(pid, status, options, NULL);
-}
-
-EXPORT pid_t wait(int *status) { return wait_and_note(-1, status, 0, NULL); }
+WAIT(wait, (int *status), status)
+WAIT(waitpid, (pid_t pid, int *status, int options), pid, status, options)
+WAIT(wait3, (int *status, int options, struct rusage *usage), status, options, usage)
+WAIT(wait4, (pid_t pid, int *status, int options, struct rusage *usage), pid, status, options,
+     usage)
 
 EXPORT int waitid(idtype_t kind, id_t id, siginfo_t *info, int options) {
   int result = NEXT(waitid)(kind, id, info, options);

@@ -45,7 +45,7 @@ def _read_tuning(where: str, table: object, allocators: Collection[str]) -> Tuni
     except msgspec.ValidationError as error:
         raise UsageError(f"{where} is wrong: {error}.") from error
     for name in tuning.environment:
-        if not re.fullmatch(r"[A-Za-z_]\w*", name):
+        if not re.fullmatch(r"[^=\0]+", name):
             raise UsageError(f"{where} sets {name!r}, which is no variable's name. Correct it.")
     tuning.allocator = tuning.allocator.strip().lower()
     if tuning.allocator not in allocators:

@@ -1,5 +1,7 @@
 """What the probe could not see, or could not keep, and what that leaves of a verdict."""
 
+from msgspec.structs import replace
+
 from leakhunt.record._recording import Recording
 from leakhunt.record._result import RunResult
 
@@ -9,6 +11,11 @@ _UNSEEN_ADVICE = (
 )
 _FULL_SUMMARY = "No leak showed, but the probe's tables were full, so one could have been missed."
 _FULL_ADVICE = "Soak with fewer blocks or mappings live at once, as with a smaller cache or batch."
+
+
+def as_if_in_sight(recording: Recording) -> Recording:
+    """No length would clear one that is partly out of sight, so it stops by what can be seen."""
+    return replace(recording, is_unseen=False, late_samples_dropped=0)
 
 
 def heed_blind_spots(recording: Recording, run: RunResult) -> None:
@@ -22,7 +29,7 @@ def heed_blind_spots(recording: Recording, run: RunResult) -> None:
             f"The probe met more new stacks than it had room for: {recording.stacks_dropped:,} "
             "samples lost theirs. They are still counted, but a leak among them has no line."
         )
-    if not recording.is_unseen and not recording.samples_dropped:
+    if not recording.is_unseen and not recording.late_samples_dropped:
         return
     # A leak that was found stands. With it excused, a gate still cannot vouch for the rest.
     run.smallest_visible_per_iteration = run.rarest_visible_every_iterations = None

@@ -24,6 +24,7 @@ from leakhunt.analysis.runtimes._jvm import (
     review_for_jvm,
 )
 from leakhunt.analysis.runtimes._jvm_advice import describe_jvm
+from leakhunt.analysis.shapes._by_repetition import iterations_to_trust
 from leakhunt.analysis.shapes._series import exact_total, floats
 from leakhunt.analysis.shapes._suspects import find_suspects
 from leakhunt.analysis.shapes._trend import START_UP_SHARE
@@ -103,7 +104,9 @@ def _judge_growth(recording: Recording, run: RunResult) -> None:
     elif run.fragmentation_bytes:
         run.verdict = "fragmentation"
     elif run.undecided:
-        run.settle_iterations = plateaus.settle_iterations or 3 * run.iterations
+        run.settle_iterations = max(
+            plateaus.settle_iterations or 3 * run.iterations, iterations_to_trust(recording)
+        )
     else:
         run.verdict = "bounded" if run.levelled else "clean"
 

@@ -31,10 +31,17 @@ def _default_bytes() -> float:
 
 
 class MemoryGuard:
-    """Use it in a `with`. `measure` and `kill` are called on its thread."""
+    """Use it in a `with`. `measure` and `kill` are called on its thread.
+
+    `measure` is told whether the pages of files count, and above what it must be exact. The kernel
+    can take those pages back, so they do not count against the default limit.
+    """
 
     def __init__(
-        self, given_bytes: int | None, measure: Callable[[], int], kill: Callable[[], None]
+        self,
+        given_bytes: int | None,
+        measure: Callable[[bool, float], int],
+        kill: Callable[[], None],
     ) -> None:
         default_bytes = _default_bytes()
         self.limit_bytes = given_bytes or default_bytes
@@ -61,8 +68,8 @@ class MemoryGuard:
         return self.highest_bytes > self.limit_bytes
 
     def reason(self, measure: str) -> str:
-        limit = "memory limit" if self._is_given else "default memory limit"
-        return f"{measure} reached the {limit} of {format_size(self.limit_bytes)}"
+        reached = " reached the" if self._is_given else ", less files, reached the default"
+        return f"{measure}{reached} memory limit of {format_size(self.limit_bytes)}"
 
     def guard_machine_only(self) -> None:
         """What it takes to question a process is not the workload's doing."""
@@ -71,10 +78,12 @@ class MemoryGuard:
     def _watch(self) -> None:
         pause_seconds = 0.0
         while not self._is_over.wait(pause_seconds):
-            used_bytes = self._measure()
+            used_bytes = self._measure(self._is_given, self.limit_bytes)
             self.highest_bytes = max(self.highest_bytes, used_bytes)
             if used_bytes > self._kill_bytes:
                 self.has_killed = True
                 self._kill()
             soonest_seconds = (self._kill_bytes - used_bytes) / _FASTEST_BYTES_PER_SECOND
+            if soonest_seconds < 0:  # what was killed needs a moment to give its memory back
+                soonest_seconds = _LONGEST_PAUSE_SECONDS
             pause_seconds = min(_LONGEST_PAUSE_SECONDS, max(_LEAST_PAUSE_SECONDS, soonest_seconds))

@@ -44,6 +44,17 @@ def memory_status(pid: int) -> dict[str, int]:
     return _kibibyte_fields(f"/proc/{pid}/status")
 
 
+def resident_bytes(pid: int, with_files: bool) -> int:
+    status = memory_status(pid)
+    return status.get("VmRSS", 0) - status.get("RssFile", 0) * (not with_files)
+
+
+def unreclaimable_share_bytes(pid: int) -> int | None:
+    """PSS less the pages of files. None if the kernel does not say."""
+    fields = _kibibyte_fields(f"/proc/{pid}/smaps_rollup")
+    return fields["Pss"] - fields["Pss_File"] if "Pss_File" in fields else None
+
+
 def regions(pid: int) -> list[Region]:
     found = []
     for line in read_text(f"/proc/{pid}/maps").split("\n")[:-1]:

@@ -1,8 +1,5 @@
 """Follows the memory of a whole tree, in a bounded number of readings."""
 
-import contextlib
-import os
-import signal
 import time
 from pathlib import Path
 
@@ -25,38 +22,16 @@ def add_tree_reading(launch: Launch, reading: TreeReading) -> None:
         del readings[min(inner, key=lambda at: readings[at + 1].seconds - readings[at - 1].seconds)]
 
 
-def _anonymous_bytes(pid: int) -> int:
-    return _procfs.memory_status(pid).get("RssAnon", 0)
-
-
 class TreeMemory:
     def __init__(self, launch: Launch, spool: Path) -> None:
         self._launch = launch
         self._spool = str(spool)
         self._began = self._due = time.monotonic()
-        # The last PSS, and what each process then held of its own. Replaced whole, for a thread.
-        self._basis: tuple[int, dict[int, int]] = 0, {}
-
-    def estimate_pss(self) -> int:
-        """At little cost, and from any thread: what a process gains anonymously is its own."""
-        pss, held = self._basis
-        return pss + sum(_anonymous_bytes(pid) - before for pid, before in held.items())
-
-    def kill_largest(self) -> None:
-        """The others can still be measured, and wound down."""
-        if held := self._basis[1]:
-            with contextlib.suppress(OSError):
-                os.kill(max(held, key=_anonymous_bytes), signal.SIGKILL)
 
     def read_if_due(self, pids: list[int]) -> dict[int, int]:
         """Each process's PSS, or nothing if it is too soon to ask again."""
         now, cpu_seconds = time.monotonic(), time.thread_time()
         if now < self._due or not pids:
-            pss, held = self._basis
-            self._basis = (
-                pss,
-                held | {pid: _anonymous_bytes(pid) for pid in set(pids) - held.keys()},
-            )
             return {}
         sizes = {pid: _procfs.proportional_bytes(pid, self._spool) for pid in pids}
         pss, rss = map(sum, zip(*sizes.values(), strict=True))
@@ -64,7 +39,6 @@ class TreeMemory:
             return {}  # they have all just ended
         reading = TreeReading(round(now - self._began, 3), len(pids), pss, rss, read_cgroup())
         add_tree_reading(self._launch, reading)
-        self._basis = pss, {pid: _anonymous_bytes(pid) for pid in pids}
         cost_seconds = time.thread_time() - cpu_seconds
         self._due = now + max(_LEAST_INTERVAL_SECONDS, _COST_RATIO * cost_seconds)
         return {pid: own_pss for pid, (own_pss, _) in sizes.items()}

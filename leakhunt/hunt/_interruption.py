@@ -24,7 +24,8 @@ class Interruption:
         self._outer: Interruption | None = None
 
     def _note(self, number: int, _: object) -> None:
-        self.count += 1
+        # Closing a terminal may hang up twice, which is no sign of haste.
+        self.count += not (number == self.last_signal == signal.SIGHUP)
         self.last_signal = number
 
     def __enter__(self) -> "Interruption":

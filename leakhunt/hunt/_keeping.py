@@ -90,6 +90,7 @@ class LastingFolder(RunFolder):
         self._say = say
         self._files: dict[str, bytes] = {}
         self._refuge: Path | None = None
+        self._unwanted: list[str] = []
         self._error = ""
 
     def write(self, files: Mapping[str, bytes]) -> None:
@@ -109,9 +110,16 @@ class LastingFolder(RunFolder):
         elif self.trouble:
             self._say(f"{self.path} can be written again, and holds all that was measured.")
         self._leave_refuge()
+        while self._unwanted:
+            if not any(name.startswith(f"{self._unwanted[-1]}/") for name in self._files):
+                super().remove(self._unwanted[-1])
+            self._unwanted.pop()
 
     def remove(self, relative_folder: str) -> None:
-        super().remove(relative_folder)
+        if self.trouble:  # the manifest that is there still names it
+            self._unwanted.append(relative_folder)
+        else:
+            super().remove(relative_folder)
         for name in [each for each in self._files if each.startswith(f"{relative_folder}/")]:
             del self._files[name]
 

@@ -44,7 +44,7 @@ def _reports(run: Run, result: Result) -> dict[str, bytes]:
 
 
 def write_reports(outcome: Outcome) -> None:
-    with Interruption():  # there is nothing left to stop, and a moment's work to lose
+    with Interruption():  # it is only a moment's work, and all would be lost
         save_or_rescue(outcome.folder, _reports(outcome.run, outcome.result))
 
 
@@ -52,6 +52,8 @@ def conclude_run(
     folder: LastingFolder, run: Run, listener: Listener, trouble: str | None = None
 ) -> Outcome:
     """Where leakhunt could not finish or could not save, it shows what it has, and then raises."""
+    if trouble and all(each.status == "completed" for each in run.recordings):
+        mark_cut_short(folder, run.recordings[-1], "leakhunt could not go on")
     result = judge_run(run)
     folder.write(_reports(run, result))
     if trouble or folder.trouble:
@@ -61,10 +63,12 @@ def conclude_run(
     return Outcome(folder.path, run, result)
 
 
-def mark_cut_short(folder: LastingFolder, recording: Recording) -> None:
+def mark_cut_short(
+    folder: LastingFolder, recording: Recording, reason: str = "it was interrupted"
+) -> None:
     """Of the last that was soaked, lest a gate pass though other allocators were never tried."""
     if recording.status == "completed":
-        recording.status, recording.stop_reason = "interrupted", "it was interrupted"
+        recording.status, recording.stop_reason = "interrupted", reason
         folder.save(recording)
 
 

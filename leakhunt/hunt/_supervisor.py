@@ -8,6 +8,7 @@ from typing import Any
 from leakhunt._errors import UsageError
 from leakhunt.agent._channel import REQUEST
 from leakhunt.allocators._catalogue import Allocator
+from leakhunt.analysis._blind_spots import as_if_in_sight
 from leakhunt.analysis._stopping import LEAST_SECONDS
 from leakhunt.analysis._verdict import judge
 from leakhunt.capture import _procfs
@@ -75,7 +76,9 @@ class Supervisor:
         with Target(self._allocator, self._options.environment) as self._target:
             self._launch(scenario_path)
             limit = self._options.memory_limit_bytes
-            with MemoryGuard(limit, self._rss_bytes, self._target.kill) as self._guard:
+            with MemoryGuard(
+                limit, lambda files, _: self._rss_bytes(files), self._target.kill
+            ) as self._guard:
                 while self._target.exit_code is None:
                     self._target.follow(_POLL_SECONDS)
                     self._take_messages()
@@ -185,8 +188,8 @@ class Supervisor:
     def _read_position(self) -> tuple[int, int]:
         return self._tables.header("started"), self._tables.header("stage")
 
-    def _rss_bytes(self) -> int:
-        rss_bytes = _procfs.memory_status(self._target.pid).get("VmRSS", 0)
+    def _rss_bytes(self, with_files: bool = True) -> int:
+        rss_bytes = _procfs.resident_bytes(self._target.pid, with_files)
         return max(0, rss_bytes - self._tables.header("probe_bytes"))
 
     def _watch(self, listener: Listener) -> None:
@@ -208,7 +211,7 @@ class Supervisor:
         if not self._has_length and self._stopper.is_due(
             seconds, position[0], self._used_share(rss_bytes)
         ):
-            run = judge(self._save())
+            run = judge(as_if_in_sight(self._save()))
             self._log(f"looked after {run.iterations:,} iterations: {run.verdict}")
             if reason := self._stopper.reason_to_stop(run, seconds):
                 self._stop("completed", reason)

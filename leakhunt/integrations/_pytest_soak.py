@@ -21,6 +21,7 @@ from leakhunt.analysis._sweep_stopping import SWEEP_MOST_SECONDS, SweepStopper
 from leakhunt.analysis.gate._budgets import Budgets
 from leakhunt.analysis.gate._gate import apply_gate
 from leakhunt.analysis.gate._stopping import GateStopper
+from leakhunt.hunt._interruption import Interruption
 from leakhunt.hunt._options import Harness
 from leakhunt.hunt._outcome import DEFAULT_RUNS_FOLDER, Outcome, write_reports
 from leakhunt.hunt._soak import soak
@@ -105,8 +106,12 @@ class _SoakedTest:
         folder = tempfile.mkdtemp(
             prefix=f"{name}-{datetime.datetime.now():%Y%m%d-%H%M%S}-", dir=root
         )
-        write_reports(outcome)
-        return shutil.copytree(outcome.folder, Path(folder), dirs_exist_ok=True) / REPORT
+        with Interruption() as interruption:
+            write_reports(outcome)
+            shutil.copytree(outcome.folder, folder, dirs_exist_ok=True)
+        if interruption.count:
+            raise KeyboardInterrupt
+        return Path(folder, REPORT)
 
     def _explain(self, outcome: Outcome) -> str:
         """Its first line is what pytest's short summary shows."""

@@ -227,6 +227,7 @@ class Recording(Struct, omit_defaults=True):
     probe_bytes: int = 0
     samples_taken: int = 0
     samples_dropped: int = 0
+    late_samples_dropped: int = 0  # those of them that came after start-up
     stacks_dropped: int = 0  # of samples that were kept
     released_bytes: int = 0  # to malloc, during the loop
     released_large_bytes: int = 0  # of those, in blocks of 128 KiB or more

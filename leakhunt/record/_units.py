@@ -12,8 +12,9 @@ _NUMBER = r"\d+(?:_\d+)*(?:\.\d*)?(?:e[+-]?\d{1,2})?|\.\d+"
 # Only where it cannot be a decimal comma: 1,024MB is about 1 MB in half of the world.
 _GROUPED = r"[1-9]\d{0,2}(?:[,\s]\d{3})+"
 _COUNT_UNITS = {"": 1, "k": 1000, "K": 1000, "M": 1000**2}  # 10m is more likely ten minutes
-# The probe and the stored formats count in 64 bits.
-_LARGEST = 2**63
+# The probe counts in 64 bits, and time in nanoseconds. A larger size or time means no limit.
+_LARGEST = 2**62
+_LONGEST_SECONDS = 1e9
 _PER = re.compile(r"/|\s(?:per|an?)\s", re.IGNORECASE)
 _ITERATION_NAMES = ("it", "iter", "iteration", "req", "request")
 _SIZE_UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1}
@@ -35,12 +36,6 @@ _TIME_UNITS = {
 }
 
 
-def _in_range(text: str, value: float) -> float:
-    if not value < _LARGEST:
-        raise UsageError(f"{text!r} is too large. Check its digits and its unit.")
-    return value
-
-
 def _ungrouped(text: str) -> str:
     return re.sub(r"(?<=\d)[,\s](?=\d)", "", text)
 
@@ -51,7 +46,7 @@ def parse_size(text: str) -> float:
         spelt = _ungrouped(spelt)
     match = re.fullmatch(rf"({_NUMBER})\s*([a-z]*)", spelt)
     if match and match[2] in _SIZE_UNITS:
-        return _in_range(text, float(match[1]) * _SIZE_UNITS[match[2]])
+        return min(float(_LARGEST), float(match[1]) * _SIZE_UNITS[match[2]])
     if match and f"{match[2]}ib" in _SIZE_UNITS:
         # Docker reads 2G as 2 GiB and Kubernetes as 2 GB, so neither can be assumed.
         number, prefix = match[1], match[2].upper()
@@ -77,7 +72,7 @@ def parse_duration(text: str) -> float:
     seconds = sum(float(number) * _TIME_UNITS[unit] for number, unit in parts)
     if not seconds:
         raise UsageError(f"{text!r} is no time at all. Give a duration such as 30s.")
-    return _in_range(text, seconds)
+    return min(_LONGEST_SECONDS, seconds)
 
 
 def parse_rate(text: str) -> tuple[float | None, float | None]:
@@ -99,7 +94,8 @@ def parse_count(text: str) -> int:
     # 10.000 is ten thousand in half of the world and ten in the other.
     if match and match[2] in _COUNT_UNITS and not re.fullmatch(r"\d+\.\d*", spelt):
         count = Decimal(match[1]) * _COUNT_UNITS[match[2]]  # as floats, 1.005k would not be whole
-        _in_range(text, float(count))
+        if count > _LARGEST:
+            raise UsageError(f"{text!r} is too large. Check its digits and its unit.")
         if count == int(count):
             return int(count)
     raise UsageError(f"{text!r} is not a whole number. Write it like 10000, 10_000 or 10k.")

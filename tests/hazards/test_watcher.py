@@ -1,6 +1,7 @@
 """Under `run` each process has a thread of ours, which the program must not notice."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -160,6 +161,13 @@ def test_after_a_chroot_a_process_still_ends_if_leakhunt_is_killed(tmp_path):
         stdout=subprocess.PIPE,
     ) as supervisor:
         program = psutil.Process(int(supervisor.stdout.readline()))
+        (sweeper,) = (
+            each
+            for each in psutil.Process(supervisor.pid).children()
+            if "_sweeper.py" in " ".join(each.cmdline())
+        )
+        spool = sweeper.cmdline()[-2]
+        sweeper.kill()
         supervisor.kill()
         supervisor.wait()
         try:
@@ -167,6 +175,8 @@ def test_after_a_chroot_a_process_still_ends_if_leakhunt_is_killed(tmp_path):
         except subprocess.TimeoutExpired:
             program.kill()
             raise
+        finally:
+            shutil.rmtree(spool)
 
 
 @pytest.mark.parametrize("version", [VERSIONS[0], VERSIONS[-1]])

@@ -81,6 +81,7 @@ def _together(
         is_unseen=unseen is not None,
         unseen_remedy=unseen.unseen_remedy if unseen else "",
         samples_dropped=sum(each.samples_dropped for each in alike),
+        late_samples_dropped=sum(each.late_samples_dropped for each in alike),
         stacks_dropped=sum(each.stacks_dropped for each in alike),
     ), elders
 

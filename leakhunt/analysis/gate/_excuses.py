@@ -1,7 +1,8 @@
 """Sorts a run's leaks into those that count, and those that a rule or a baseline excuses."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -15,6 +16,8 @@ from leakhunt.record._result import Finding, Growth, RunResult
 # A steady leak's interval has no width, yet its rate moves a little with the inputs that a run
 # happened to reach.
 _WORSE_FACTOR = 1.05
+# One function's leak on one line is one, by however many paths it is reached.
+_ONE_FUNCTION = partial(is_same_leak, same_code=True)
 
 
 @dataclass
@@ -52,14 +55,13 @@ def _added(*intervals: tuple[float, float] | None) -> tuple[float, float]:
     return sum(low for low, _ in known), sum(high for _, high in known)
 
 
-def _summed(parts: Iterable[Finding]) -> list[Finding]:
-    """One function's leak on one line is one, by however many paths. So is one container's."""
+def _summed(
+    parts: Iterable[Finding], is_one: Callable[[Finding, Finding], bool] = _ONE_FUNCTION
+) -> list[Finding]:
     leaks: list[Finding] = []
     for part in parts:
-        holder = part.holder[:HOLDER_LINKS] if part.kind == "python" else []
         for at, leak in enumerate(leaks):
-            shares_holder = leak.kind == "python" and holder == leak.holder[:HOLDER_LINKS] != []
-            if shares_holder or is_same_leak(leak, part, same_code=True):
+            if is_one(leak, part):
                 leaks[at] = replace(
                     leak,
                     per_iteration=leak.per_iteration + part.per_iteration,
@@ -75,8 +77,16 @@ def _summed(parts: Iterable[Finding]) -> list[Finding]:
     return leaks
 
 
-def _parts(findings: Iterable[Finding]) -> list[Finding]:
-    return [part for finding in findings for part in finding.parts or [finding]]
+def _share_a_holder(one: Finding, other: Finding) -> bool:
+    is_held = one.kind == other.kind == "python" and bool(one.holder)
+    return is_held and one.holder[:HOLDER_LINKS] == other.holder[:HOLDER_LINKS]
+
+
+def _unsuppressed(findings: Iterable[Finding], rules: Sequence[Rule]) -> Iterator[Finding]:
+    """Rules go by each function that fills a container. To a baseline the rest is one leak."""
+    for finding in findings:
+        parts = [each for each in finding.parts or [finding] if not _rule_for(each, rules)]
+        yield from _summed(parts, _share_a_holder)
 
 
 def _rule_for(leak: Finding, rules: Sequence[Rule]) -> Rule | None:
@@ -93,7 +103,7 @@ def _known_leaks(budgets: Budgets, judged: RunResult) -> list[Finding]:
     runs = [run for run in runs if run.allocator == judged.allocator] or runs
     known: list[Finding] = []
     for run in runs:
-        parts = [each for each in _parts(run.findings) if not _rule_for(each, budgets.suppressions)]
+        parts = _unsuppressed(run.findings, budgets.suppressions)
         pairing = pair_findings(known, _summed(parts), same_code=True)
         highest = [max(pair, key=lambda each: each.interval[1]) for pair in pairing.pairs]
         known = [*highest, *pairing.gone, *pairing.added]
@@ -117,15 +127,14 @@ def _hold_against(known: list[Finding], leaks: Sorted) -> None:
 
 
 def sort_leaks(run: RunResult, budgets: Budgets) -> Sorted:
-    leaks = Sorted()
-    found = _parts(run.findings) if budgets.suppressions or budgets.baseline else run.findings
+    rules = budgets.suppressions
+    parts = [part for finding in run.findings for part in finding.parts or [finding]]
     possible = [_as_possible_leak(growth, run) for growth in run.undecided]
-    for candidates, counted in ((found, leaks.new), (possible, leaks.undecided)):
-        for leak in candidates:
-            if rule := _rule_for(leak, budgets.suppressions):
-                leaks.suppressed.append((rule, leak))
-            else:
-                counted.append(leak)
+    leaks = Sorted(
+        new=list(_unsuppressed(run.findings, rules) if rules or budgets.baseline else run.findings),
+        undecided=list(_unsuppressed(possible, rules)),
+        suppressed=[(rule, each) for each in parts + possible if (rule := _rule_for(each, rules))],
+    )
     if budgets.baseline:
         _hold_against(_known_leaks(budgets, run), leaks)
     return leaks

@@ -28,6 +28,14 @@ def _is_scattered(recording: Recording, suspect: Suspect) -> bool:
     return len(lines) != 1 or None in lines or len(bodies) > _MOST_MODULE_BODIES
 
 
+def iterations_to_trust(recording: Recording) -> int:
+    """The length from which scattered growth counts. Workers that live alike do repeat it."""
+    history = recording.history
+    if counts_for_itself(recording.counted_by) or recording.workers > 1 or not history.seconds[-1]:
+        return 0
+    return round(history.iteration[-1] * _LEAST_SCATTERED_SECONDS / history.seconds[-1])
+
+
 def check_by_repetition(recording: Recording, suspect: Suspect) -> Suspect:
     trend = suspect.trend
     if (
@@ -37,7 +45,7 @@ def check_by_repetition(recording: Recording, suspect: Suspect) -> Suspect:
         or suspect.kind not in ("native", "python")
     ):
         return suspect
-    is_young = recording.history.seconds[-1] < _LEAST_SCATTERED_SECONDS
+    is_young = recording.history.iteration[-1] < iterations_to_trust(recording)
     if trend.low <= 0 or (is_young and _is_scattered(recording, suspect)):
         return replace(suspect, trend=replace(trend, shape=Shape.UNCLEAR))
     return suspect

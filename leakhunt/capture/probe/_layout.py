@@ -58,9 +58,8 @@ _HEADER = np.dtype(
         "sites_used samples_taken samples_dropped peak_rss peak_iteration peak_stage peak_serial "
         "journal_broken released_bytes released_large_bytes parent_pid is_forked hooks_python "
         "lost_python_hooks is_collector_off has_own_malloc counted_by began_ns phase is_exiting "
-        "order wants_farewell stacks_dropped",
+        "order wants_farewell stacks_dropped late_samples_dropped unused",
     )
-    + _fields("2i8", "unused")
 )
 SAMPLE = np.dtype(
     _fields("i8", "address bytes iteration")

@@ -157,6 +157,7 @@ class Recorder:
             probe_bytes=probe_bytes,
             samples_taken=tables.header("samples_taken"),
             samples_dropped=tables.header("samples_dropped"),
+            late_samples_dropped=tables.header("late_samples_dropped"),
             stacks_dropped=tables.header("stacks_dropped"),
             released_bytes=tables.header("released_bytes"),
             released_large_bytes=tables.header("released_large_bytes"),

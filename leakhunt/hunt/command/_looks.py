@@ -3,8 +3,7 @@
 import collections
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
+from leakhunt.analysis._blind_spots import as_if_in_sight
 from leakhunt.analysis._stopping import (
     LEAST_ITERATIONS,
     LEAST_SECONDS,
@@ -29,9 +28,8 @@ class Looks:
         """It stops for a leak that any process has shown twice, or when all are settled."""
         self.due_seconds = min(MOST_SECONDS, LOOK_FACTOR * seconds)
         reasons: list[str | None] = []
-        # No length would clear one that is partly out of sight, so it goes by what can be seen.
         for run in (
-            judge(replace(each, is_unseen=False, samples_dropped=0))
+            judge(as_if_in_sight(each))
             for each in recordings
             if not each.is_unseen or each.history.iteration
         ):

@@ -7,8 +7,8 @@ from leakhunt.capture.traffic._http_client import REPLY_PATIENCE_SECONDS, Tally
 from leakhunt.hunt.command._member import Member
 from leakhunt.record._units import format_duration
 
-# This many requests in a row with no reply are no restart of a worker.
-_HOPELESS_SILENT_REQUESTS = 100
+# This many requests in a row with no reply, for each that is in flight, are no restart of a worker.
+_HOPELESS_SILENT_ROUNDS = 25
 # A silence of this share of a run may be a stall, so the run is not yet settled.
 _DOUBTFUL_SHARE = 0.25
 # A longer gap between two looks was a suspension, as by Ctrl-Z, which stops the command too.
@@ -17,7 +17,8 @@ _MOST_DUMPS = 4
 
 
 class Pulse:
-    def __init__(self, stall_seconds: float) -> None:
+    def __init__(self, stall_seconds: float, concurrency: int) -> None:
+        self._concurrency = concurrency
         self._stall_seconds = stall_seconds
         self._beats = 0
         self._beat_at = self._taken_at = time.monotonic()
@@ -46,7 +47,7 @@ class Pulse:
     def has_stopped_replying(self) -> bool:
         """For the end of a run, which may come before the stall timeout does."""
         return self._tally is not None and (
-            self._tally.unreplied_in_a_row >= _HOPELESS_SILENT_REQUESTS
+            self._tally.unreplied_in_a_row >= _HOPELESS_SILENT_ROUNDS * max(4, self._concurrency)
             or self._silent_seconds > min(self._stall_seconds, REPLY_PATIENCE_SECONDS)
         )
 

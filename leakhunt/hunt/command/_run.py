@@ -130,7 +130,7 @@ def run(options: RunOptions, listener: Listener | None = None) -> Outcome:
     command = scrubber.command(options.command)
     manifest = new_manifest(shlex.join(command), _repeating_command(options, allocators, command))
     path = options.out or fresh_folder(process_name(command))
-    whole = Run(manifest, [])
+    whole, trouble = Run(manifest, []), None
     with Interruption() as interruption:
         folder = LastingFolder(path, manifest, listener.on_remark)
         for allocator in allocators:
@@ -140,10 +140,13 @@ def run(options: RunOptions, listener: Listener | None = None) -> Outcome:
             supervisor = TreeSupervisor(options, allocator, folder, interruption, listener)
             try:
                 whole.recordings += supervisor.run()
-            except LeakhuntError:
+            except LeakhuntError as error:
+                if whole.recordings and not isinstance(error, UsageError):
+                    trouble = str(error)
+                    break
                 if not manifest.processes:
                     folder.discard()
                 raise
-            if supervisor.trouble:
+            if trouble := supervisor.trouble:
                 break
-        return conclude_run(folder, whole, listener, supervisor.trouble)
+        return conclude_run(folder, whole, listener, trouble)

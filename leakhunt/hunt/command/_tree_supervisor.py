@@ -17,6 +17,7 @@ from leakhunt.capture._gpu_trail import note_peak_together
 from leakhunt.capture._memory_guard import MemoryGuard
 from leakhunt.capture._secrets import Scrubber, secrets_in_command, stored_settings
 from leakhunt.capture._tree import GRACE_SECONDS, Tree
+from leakhunt.capture._tree_gauge import TreeGauge
 from leakhunt.capture._tree_memory import TreeMemory
 from leakhunt.capture.probe._journal import printable
 from leakhunt.capture.traffic._http_load import WITHOUT_END, HttpLoad
@@ -73,7 +74,8 @@ class TreeSupervisor:
         self._coroner = Coroner()
         # One with no end may be a service, which only its owner's own limits may stop.
         self._pulse = Pulse(
-            options.stall_seconds or (math.inf if options.is_endless else DEFAULT_STALL_SECONDS)
+            options.stall_seconds or (math.inf if options.is_endless else DEFAULT_STALL_SECONDS),
+            options.traffic.concurrency if options.traffic else 0,
         )
         self._guard: MemoryGuard | None = None
         self._stacks = ""
@@ -94,10 +96,11 @@ class TreeSupervisor:
             self._launch = Launch(allocator=printable(self._allocator.name), pid=tree.pid)
             self._folder.manifest.launches.append(self._launch)
             self._memory = TreeMemory(self._launch, tree.folder)
+            self._gauge = TreeGauge(tree.folder)
             self._census = Census(tree, self._allocator, self._facts(), self._is_hurried)
             if options.memory_limit_bytes or not options.is_endless:
-                memory, limit = self._memory, options.memory_limit_bytes
-                guard = MemoryGuard(limit, memory.estimate_pss, memory.kill_largest)
+                gauge, limit = self._gauge, options.memory_limit_bytes
+                guard = MemoryGuard(limit, gauge.measure, gauge.kill_largest)
                 self._guard = stack.enter_context(guard)
             try:
                 self._follow()
@@ -156,6 +159,7 @@ class TreeSupervisor:
 
     def _watch(self) -> None:
         census = self._census
+        self._gauge.processes = census.running
         pss_of = self._memory.read_if_due([process.pid for process in census.running])
         for member in census.members:
             member.recording.pss = pss_of.get(member.process.pid, member.recording.pss)
