@@ -1,3 +1,6 @@
+# /// script
+# dependencies = ["protobuf"]
+# ///
 """The manual's `scenario.py`. Some releases of protobuf leak in it."""
 
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
@@ -6,9 +9,7 @@ PARAMS = {"batch": 1}
 
 
 def setup():
-    message = FileDescriptorProto(name="reply")
-    message.options.java_package = "reply"
-    return message
+    return FileDescriptorProto(name="reply")
 
 
 def preprocess(message, i):
