@@ -22,7 +22,7 @@ def test_a_plateau_is_given_with_its_place_size_and_end(soak):
     (growth,) = soak(BOUNDED["ring"], iterations=12_000).levelled
     assert growth.place.line == 2
     assert growth.amount == pytest.approx(5e6, rel=0.15)
-    assert growth.until_iteration == pytest.approx(5000, rel=0.15)
+    assert growth.until_iteration == pytest.approx(5000, rel=0.2)  # a few hundred samples tell
 
 
 def test_a_cache_that_is_still_filling_is_inconclusive_until_the_advised_length(soak):

@@ -32,7 +32,7 @@ def kept_in(errors):
     ("command", "mishap", "words"),
     [
         (SOAK, FILL.format("disk"), "No space left"),
-        (("gate", *SOAK[1:]), "mount -o remount,ro disk", "Read-only file system"),
+        (("gate", *SOAK[1:]), "mount -o remount,bind,ro disk", "Read-only file system"),
         (RUN, FILL.format("disk"), "No space left"),
     ],
 )

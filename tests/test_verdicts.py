@@ -289,3 +289,13 @@ def test_by_the_clock_one_line_is_a_leak_unless_its_rate_may_be_none():
     born = np.arange(0, N, 100)
     one_large = Blocks(born, size=np.where(born == 9000, 10**6, 64))
     assert judge(record(N, one_large, counted_by="clock")).verdict == "inconclusive"
+
+
+def test_the_end_of_a_thinly_sampled_cache_is_not_put_off_by_chance():
+    ends = [
+        growth.until_iteration
+        for seed in range(30)
+        for growth in judge(record(N, ring(N, 5000, size=1000, period=12), seed=seed)).levelled
+    ]
+    assert len(ends) >= 28
+    assert sum(end > 5750 for end in ends) <= 3

@@ -37,7 +37,7 @@ def _rise(at: Floats, live: Floats, start: float, end: float) -> tuple[float, fl
     return rate, float(np.sqrt(spread) / spans.sum())
 
 
-def _levelled(at: Floats, live: Floats, floor: Floats) -> Trend:
+def _levelled(at: Floats, live: Floats, floor: Floats, sampling_error: float) -> Trend:
     high = np.maximum.accumulate(np.minimum(live, np.append(floor[1:], live[-1])))
     early = float(np.interp(START_UP_SHARE * at[-1], at, high))
     if high[-1] <= early:
@@ -45,6 +45,8 @@ def _levelled(at: Floats, live: Floats, floor: Floats) -> Trend:
     # Sampling noise makes a plateau set a new record now and then.
     plateau = min(float(high[-1]), max(float(np.median(live[-len(live) // 4 :])), 0.9 * high[-1]))
     noise = min(2 * float(np.std(live[-len(live) // 4 :])), 0.15 * (plateau - early))
+    # Samples that live long make that noise too slow to show in one quarter.
+    noise = max(noise, min(2 * sampling_error, 0.12 * (plateau - early)))
     reached = plateau - max(0.03 * (plateau - early), noise)
     until = float(at[np.argmax(high >= reached)])
     return Trend(Shape.LEVELLED, since=float(at[np.argmax(high > high[0])]), until=until)
@@ -76,17 +78,18 @@ def _rises_since(at: Floats, live: Floats, floor: Floats, start: float) -> bool:
     )
 
 
-def judge_by_level(at: Floats, live: Floats, floor: Floats) -> Trend:
+def judge_by_level(at: Floats, live: Floats, floor: Floats, sampling_error: float = 0.0) -> Trend:
+    """`sampling_error` is the standard error of the last level."""
     end = float(at[-1])
     starts = [end - share * (end - at[0]) for share in (0.5, 0.25, 0.125)]
     start = next((each for each in starts if _rises_since(at, live, floor, each)), None)
     if start is None:
-        return _levelled(at, live, floor)
+        return _levelled(at, live, floor, sampling_error)
     rate, _ = _rise(at, live, start, end)
     tail, tail_error = _rise(at, live, end - (end - start) / 4, end)
     tip, tip_error = _rise(at, live, end - 0.05 * end, end)
     if tail < 0.1 * rate or tip + 3 * tip_error < 0.1 * rate:
-        return _levelled(at, live, floor)
+        return _levelled(at, live, floor, sampling_error)
     quarter = (end - at[0]) / 4
     last, last_error = _rise(at, live, end - quarter, end)
     earlier = [_rise(at, live, end - (back + 1) * quarter, end - back * quarter) for back in (1, 2)]

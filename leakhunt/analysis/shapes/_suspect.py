@@ -45,8 +45,9 @@ class Judge:
         self.start = float(recording.warmup_iterations or 0)
         self._judged = slice(min(int(self.at.searchsorted(self.start)), len(self.at) - 2), None)
 
-    def by_level(self, live: Floats, floor: Floats) -> Trend:
-        return judge_by_level(self.at[self._judged], live[self._judged], floor[self._judged])
+    def by_level(self, live: Floats, floor: Floats, sampling_error: float = 0.0) -> Trend:
+        at, live, floor = (each[self._judged] for each in (self.at, live, floor))
+        return judge_by_level(at, live, floor, sampling_error)
 
     def _descriptors_ran_out_at(self) -> float:
         """From then on their leak has stopped for the wrong reason."""
@@ -82,7 +83,8 @@ class Judge:
                     judge_by_size(*(each[self._judged] for each in (self.at, live, blocks)))
                 )
         if series.oldest_death:
-            level = self.by_level(live, floor)
+            variance = (series.weight * (series.weight - 1) * np.square(series.amount)).sum()
+            level = self.by_level(live, floor, float(np.sqrt(variance)))
             is_drift = level.rate * (end - level.measured_from) < _LEAST_GAINED_SHARE * live[-1]
             shape = min(level.shape, Shape.LEVELLED) if is_drift else level.shape
             trends.append(replace(level, shape=shape) if level.shape == Shape.GROWING else level)

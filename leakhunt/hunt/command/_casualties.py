@@ -4,6 +4,7 @@ import collections
 from dataclasses import dataclass
 
 from leakhunt.capture._endings import BY_OOM_KILLER, FAULT_SIGNALS, Coroner
+from leakhunt.record._axis import counts_for_itself
 from leakhunt.record._recording import Recording
 
 # A parent may be slow to wait for its child, and only then is the signal known.
@@ -42,7 +43,7 @@ class Casualties:
                 recording.status = "crashed"
                 self._vanished[recording.name] -= gone.was_serving
                 self._crashes[recording.name, cause] += 1
-                if recording.counted_by in ("marks", "own-requests"):
+                if counts_for_itself(recording.counted_by):
                     self._crashes_at_work[recording.name, cause] = None
 
     def _sentence(self, name: str, cause: str) -> str:

@@ -5,6 +5,7 @@ import time
 from leakhunt.capture._stack_dump import dump_python_stacks
 from leakhunt.capture.traffic._http_client import REPLY_PATIENCE_SECONDS, Tally
 from leakhunt.hunt.command._member import Member
+from leakhunt.record._axis import counts_for_itself
 from leakhunt.record._units import format_duration
 
 # This many requests in a row with no reply, for each that is in flight, are no restart of a worker.
@@ -62,7 +63,7 @@ class Pulse:
 def stacks_of_stalled(members: list[Member]) -> str:
     """Of the Python processes, those that do the work first."""
     pythons = [each for each in members if each.is_python]
-    pythons.sort(key=lambda each: each.counted_by not in ("marks", "own-requests"))
+    pythons.sort(key=lambda each: not counts_for_itself(each.counted_by))
     return "\n".join(
         f"{each.recording.name} {each.process.pid}:\n{dump_python_stacks(each.process.pid)}"
         for each in pythons[:_MOST_DUMPS]
