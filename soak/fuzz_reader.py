@@ -1,6 +1,6 @@
 """Damages the stored folders in ways that still parse, and opens each as a user could.
 
-usage: fuzz_reader.py [SECONDS [FIRST_SEED]]. The only right outcomes are a report and a refusal.
+The only right outcomes are a report and a refusal.
 """
 
 import collections
@@ -23,6 +23,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import click
 from msgspec import inspect
 
 import leakhunt
@@ -234,7 +235,10 @@ def trial(seed: int, scratch: Path, most_openings: int = 4) -> str:
     return "opened"
 
 
-def main(seconds: int = 300, first_seed: int = 0) -> int:
+@click.command(help=__doc__)
+@click.option("--seconds", default=300)
+@click.option("--first-seed", default=0)
+def main(seconds: int, first_seed: int) -> None:
     outcomes: collections.Counter[str] = collections.Counter()
     faults: set[str] = set()
     deadline, slowest_seconds = time.monotonic() + seconds, 0.0
@@ -254,8 +258,8 @@ def main(seconds: int = 300, first_seed: int = 0) -> int:
                     print(f"seed {seed}: {error!r:.100} at {place}\n    {frame.line}", flush=True)
             slowest_seconds = max(slowest_seconds, time.process_time() - began)
     print(f"{outcomes.total():,} trials: {dict(outcomes)}. The slowest: {slowest_seconds:.2f} s.")
-    return bool(faults)
+    sys.exit(bool(faults))
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    main()
