@@ -224,6 +224,7 @@ class Recording(Struct, omit_defaults=True):
     memory_limit: int | None = None
     descriptor_limit: int | None = None
     collector_enabled: bool = True
+    keeps_private: bool = False  # the user asked for arguments, URLs and keys to be stored whole
     probe_bytes: int = 0
     samples_taken: int = 0
     samples_dropped: int = 0
