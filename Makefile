@@ -4,25 +4,29 @@ PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; 
 BIN := .venv/bin
 PROBE := allocators/build/libleakhunt-probe.so
 C_SOURCES := $(wildcard allocators/probe/*.[ch] soak/*.cpp tests/native/*.c* tests/programs/*.c \
-	tests/probe/model/* tests/hazards/native/*.[ch] tests/hazards/native/*.cpp)
-CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
-FROM_CONDA_FORGE = $(or $(CONDA),$(error Install micromamba, which fetches $@, and try again)) \
-	create -qy -p $(CURDIR)/$@ -c conda-forge
-MACHINE := $(shell uname -m)
-CONDA_PLATFORM := linux-$(subst x86_,,$(MACHINE))
+	tests/probe/model/* tests/probe/wrapped_calls/* tests/hazards/native/*.[ch] tests/hazards/native/*.cpp)
+FROM_CONDA_FORGE = $(BIN)/python tests/conda_forge.py $@
+conda_platform = linux-$(subst x86_,,$(1))
+# The processor that `make dist` builds for.
+MACHINE ?= $(shell uname -m)
 DIST ?= dist
+# auditwheel can check a wheel for any processor, but offers only the tags of the one that it is on.
+AUDITWHEEL := $(BIN)/python -c 'import platform; platform.machine = lambda: "$(MACHINE)"; \
+	import auditwheel.main; exit(auditwheel.main.main())'
 export ORT_DISABLE_TELEMETRY := 1
 # The tests start hundreds of interpreters, which would each compile all that they import.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: soak soak-nightly demo test lint format bench allocators test-tools clean dist
 .PHONY: check-suites check-endurance check-manual check-tables check-hazards check-reader
+.PHONY: check-platforms
 
 demo: .venv/installed $(PROBE)
 	-@$(BIN)/leakhunt allocators install jemalloc mimalloc >/dev/null
 	@$(BIN)/leakhunt demo $(ARGS)
 
-test: lint allocators test-tools .tools/pythons .tools/actionlint .tools/prometheus .tools/manylinux
+test: lint allocators test-tools .tools/pythons .tools/actionlint .tools/prometheus \
+	.tools/manylinux-$(MACHINE)
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 soak: .venv/installed $(PROBE) allocators
@@ -73,11 +77,16 @@ check-tables: .venv/installed test-tools
 check-manual: .venv/installed-dev $(PROBE) allocators test-tools
 	$(BIN)/pytest -n 2 -m '' tests/test_manual.py $(ARGS)
 
+check-platforms: .venv/installed-dev allocators test-tools .tools/pythons .tools/patchelf \
+	$(foreach each,x86_64 aarch64,.tools/manylinux-$(each) .tools/python-$(each)) \
+	.tools/glibc-2.34 .tools/glibc-2.39 .tools/qemu-user-static
+	$(BIN)/python soak/check_platforms.py $(ARGS)
+
 # uv builds the wheel from the sdist, which proves the sdist too.
-dist: .venv/installed-dev .tools/manylinux
-	CC=$(CURDIR)/.tools/manylinux/bin/$(MACHINE)-conda-linux-gnu-gcc \
+dist: .venv/installed-dev .tools/manylinux-$(MACHINE)
+	CC=$(CURDIR)/.tools/manylinux-$(MACHINE)/bin/$(MACHINE)-conda-linux-gnu-gcc \
 	  $(BIN)/uv build -q --python $(BIN)/python --out-dir $(DIST)
-	$(BIN)/auditwheel repair --plat manylinux_2_28_$(MACHINE) --only-plat --patcher none \
+	$(AUDITWHEEL) repair --plat manylinux_2_28_$(MACHINE) --only-plat --patcher none \
 	  --wheel-dir $(DIST) $(DIST)/*-linux_$(MACHINE).whl
 	rm $(DIST)/*-linux_$(MACHINE).whl
 
@@ -112,13 +121,22 @@ $(PROBE): $(wildcard allocators/probe/*) allocators/build_probe.py | .venv/insta
 	$(BIN)/python tests/get_pythons.py
 	@touch $@
 
-.tools/actionlint:
+.tools/actionlint: | .venv/installed-dev
 	$(FROM_CONDA_FORGE) actionlint shellcheck
 
 # A compiler for glibc 2.28. As it comes, it would write its own path into the probe.
-.tools/manylinux:
-	$(FROM_CONDA_FORGE) gcc_impl_$(CONDA_PLATFORM)=12 sysroot_$(CONDA_PLATFORM)=2.28
+.tools/manylinux-%: | .venv/installed-dev
+	$(FROM_CONDA_FORGE) gxx_impl_$(call conda_platform,$*)=14 sysroot_$(call conda_platform,$*)=2.28
 	sed -i 's/%{!static:-rpath [^}]*}//' $@/lib/gcc/*/*/specs
+
+.tools/glibc-%: | .venv/installed-dev
+	$(FROM_CONDA_FORGE) sysroot_linux-64=$* sysroot_linux-aarch64=$*
+
+.tools/python-%: | .venv/installed-dev
+	$(FROM_CONDA_FORGE) --platform $(call conda_platform,$*) python=3.12 libstdcxx
+
+.tools/patchelf: | .venv/installed-dev
+	$(FROM_CONDA_FORGE) patchelf
 
 .tools/suites/installed:
 	$(PYTHON) -m venv $(@D)
@@ -129,11 +147,11 @@ $(PROBE): $(wildcard allocators/probe/*) allocators/build_probe.py | .venv/insta
 	mkdir -p .tools && cp "$$(HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python -c \
 	  'from leakhunt.hunt.starting._demo import download_model; print(download_model())')/onnx/model.onnx" $@
 
-# Unpacked and not installed, so that no service is started.
-.tools/prometheus:
-	apt-cache show prometheus >/dev/null 2>&1 || apt-get update -qq
-	mkdir -p .tools && cd .tools && apt-get download -qq prometheus
-	dpkg -x .tools/prometheus_*.deb $@ && rm .tools/prometheus_*.deb
+# Unpacked and not installed, so that no service is started and no emulator is registered.
+.tools/prometheus .tools/qemu-user-static:
+	apt-cache show $(@F) >/dev/null 2>&1 || apt-get update -qq
+	mkdir -p .tools && cd .tools && apt-get download -qq $(@F)
+	dpkg -x $@_*.deb $@ && rm $@_*.deb
 
 clean:
 	rm -rf .venv .tools allocators/build dist

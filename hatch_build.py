@@ -1,7 +1,6 @@
 """Builds the probe into a wheel, or in place for an editable install."""
 
 import runpy
-import sysconfig
 from pathlib import Path
 from typing import Any
 
@@ -23,4 +22,4 @@ class ProbeBuildHook(BuildHookInterface[Any]):
                 build_data["force_include"][str(path)] = destination
         # The probe uses no Python ABI: one wheel serves every interpreter on the platform.
         build_data["pure_python"] = False
-        build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_")
+        build_data["tag"] = f"py3-none-linux_{builder['target_machine']()}"

@@ -19,8 +19,17 @@ FLAGS = [
 ]
 
 
+def _compiler() -> list[str]:
+    return shlex.split(os.environ.get("CC", "cc"))
+
+
+def target_machine() -> str:
+    """Returns the processor that the compiler builds for, which need not be this machine's."""
+    return subprocess.check_output([*_compiler(), "-dumpmachine"], text=True).partition("-")[0]
+
+
 def compile_probe(output: Path, extra_flags: list[str]) -> None:
-    compiler = shlex.split(os.environ.get("CC", "cc"))
+    compiler = _compiler()
     if sys.platform != "linux":
         sys.exit("leakhunt needs Linux with glibc. On another system, run it in a container.")
     if not shutil.which(compiler[0]):

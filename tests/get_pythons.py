@@ -6,7 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-VERSIONS = ("3.10", "3.11", "3.12", "3.13", "3.14")
+VERSIONS = ("3.10", "3.11", "3.12", "3.13", "3.14", "3.15")
 TOOLS = Path(__file__).resolve().parents[1] / ".tools"
 
 
@@ -26,22 +26,9 @@ def _installed(version):
 
 def _fetch(version):
     folder = TOOLS / f"cpython-{version}"
-    if conda := next(filter(shutil.which, ("micromamba", "mamba", "conda")), None):
-        command = [conda, "create", "-qy", "-p", folder, "-c", "conda-forge", f"python={version}"]
-    else:
-        command = [
-            sys.executable,
-            "-m",
-            "uv",
-            "python",
-            "install",
-            "--no-bin",
-            "-i",
-            folder,
-            version,
-        ]
-    subprocess.run(command, check=True)
-    return next(folder.glob(f"**/bin/python{version}"))
+    installer = Path(__file__).with_name("conda_forge.py")
+    subprocess.run([sys.executable, installer, folder, f"python={version}"], check=True)
+    return folder / f"bin/python{version}"
 
 
 if __name__ == "__main__":

@@ -7,25 +7,10 @@ import sys
 import tarfile
 from pathlib import Path
 
+import toolchains
 from elftools.elf.elffile import ELFFile
 
 ROOT = Path(__file__).parents[1]
-TOOLCHAIN = ROOT / ".tools/manylinux"
-TRIPLE = f"{platform.machine()}-conda-linux-gnu"
-
-
-def build_for_the_oldest_glibc(program):
-    """It starts with the loader and the libraries of glibc 2.28 itself."""
-    libraries = TOOLCHAIN / TRIPLE / "sysroot/lib64"
-    subprocess.run(
-        [
-            TOOLCHAIN / f"bin/{TRIPLE}-gcc",
-            *("-g", "-pthread", "-o", program, ROOT / "tests/programs/ticking.c"),
-            f"-Wl,--dynamic-linker={libraries}/ld-2.28.so",
-            f"-Wl,--disable-new-dtags,-rpath={libraries}:{TOOLCHAIN}/lib",
-        ],
-        check=True,
-    )
 
 
 def test_the_wheel_is_manylinux_and_needs_no_compiler(tmp_path, write_scenario):
@@ -57,7 +42,8 @@ def test_the_wheel_is_manylinux_and_needs_no_compiler(tmp_path, write_scenario):
     assert soaked["findings"][0]["place"]["line"] == 3
     assert "faults.allocate(64, 0)" in (tmp_path / "run/report.html").read_text()
 
-    build_for_the_oldest_glibc(tmp_path / "ticking")
+    flags = ["-g", "-pthread", *toolchains.flags_to_start_under("2.28")]
+    run(toolchains.compiler("gcc"), *flags, "-o", "ticking", ROOT / "tests/programs/ticking.c")
     on_old_glibc = first_run(
         "run", "--duration", "3s", "--out", "old", "--json", "--", "./ticking", "72"
     )

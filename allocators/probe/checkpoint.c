@@ -38,7 +38,7 @@ static void read_residency(struct checkpoint *checkpoint, bool final) {
   if (final || began_ns >= due_ns) {
     mappings = resident_mapping_bytes(&jvms_share);
     stacks = resident_stack_bytes();
-    int64_t ratio = libjvm.end ? JVM_RESIDENCY_COST_RATIO : RESIDENCY_COST_RATIO;
+    int64_t ratio = has_jvm() ? JVM_RESIDENCY_COST_RATIO : RESIDENCY_COST_RATIO;
     due_ns = began_ns + (clock_ns(CLOCK_PROCESS_CPUTIME_ID) - began_ns) * ratio;
   }
   checkpoint->mappings_resident = mappings;
@@ -78,7 +78,7 @@ static void record(struct checkpoint *checkpoint, int64_t held_bytes, bool final
   if (checkpoint->cpu_ns - previous_cpu_ns < window_ns)
     window_ns = checkpoint->cpu_ns - previous_cpu_ns;
   if (!final) tracing_densely = plan_next_window(checkpoint, window_ns);
-  if (final) STORE(shared->header.phase, MEASURED);
+  if (final) STORE_RELEASE(shared->header.phase, MEASURED);
 }
 
 // After the final checkpoint no stack is taken, but releases are still followed.

@@ -74,19 +74,27 @@ void *new_array_aligned(size_t bytes, size_t alignment) {
 
 // C cannot catch. The runtime's nothrow forms do no more than call the throwing ones, which
 // are the probe's or the program's, inside a try block.
-#define RUNTIME_FORM(form, symbol)                              \
-  ({                                                            \
-    static __typeof__(&form) cached;                            \
-    if (!LOAD(cached)) STORE(cached, runtime_function(symbol)); \
-    LOAD(cached);                                               \
+#define RUNTIME_FORM(form, symbol)                                              \
+  ({                                                                            \
+    static __typeof__(&form) cached;                                            \
+    if (!LOAD_ACQUIRE(cached)) STORE_RELEASE(cached, runtime_function(symbol)); \
+    LOAD(cached);                                                               \
   })
 
 static void *own_new_object(size_t) __attribute__((alias("_Znwm")));
+static void *own_new_array(size_t) __attribute__((alias("_Znam")));
 static void *own_new_object_aligned(size_t, size_t) __attribute__((alias("_ZnwmSt11align_val_t")));
+static void *own_new_array_aligned(size_t, size_t) __attribute__((alias("_ZnamSt11align_val_t")));
 
 void *try_object(size_t bytes, nothrow tag) {
   void *block = new_object == own_new_object ? counted_malloc(bytes) : NULL;
-  return block ? block : RUNTIME_FORM(try_object, "_ZnwmRKSt9nothrow_t")(bytes, tag);
+  return block ?: RUNTIME_FORM(try_object, "_ZnwmRKSt9nothrow_t")(bytes, tag);
+}
+
+void *try_array(size_t bytes, nothrow tag) {
+  bool replaced = new_object != own_new_object || new_array != own_new_array;
+  void *block = replaced ? NULL : counted_malloc(bytes);
+  return block ?: RUNTIME_FORM(try_array, "_ZnamRKSt9nothrow_t")(bytes, tag);
 }
 
 void *try_object_aligned(size_t bytes, size_t alignment, nothrow tag) {
@@ -97,10 +105,13 @@ void *try_object_aligned(size_t bytes, size_t alignment, nothrow tag) {
                                                                                 tag);
 }
 
-void *try_array(size_t bytes, nothrow tag) { return try_object(bytes, tag); }
-
 void *try_array_aligned(size_t bytes, size_t alignment, nothrow tag) {
-  return try_object_aligned(bytes, alignment, tag);
+  bool replaced =
+      new_object_aligned != own_new_object_aligned || new_array_aligned != own_new_array_aligned;
+  void *block = replaced ? NULL : aligned_block(bytes, alignment);
+  if (block) return block;
+  return RUNTIME_FORM(try_array_aligned, "_ZnamSt11align_val_tRKSt9nothrow_t")(bytes, alignment,
+                                                                               tag);
 }
 
 void delete_object(void *block) { counted_free(block); }

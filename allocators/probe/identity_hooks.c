@@ -5,14 +5,25 @@
 // namespaces.
 #include <errno.h>
 #include <grp.h>
+#include <pthread.h>
 #include <sched.h>
 #include <unistd.h>
 
 #include "probe.h"
 
+// Joining a thread sets errno and is a cancellation point. The program must notice neither.
+static bool step_aside(void) {
+  int saved_errno = errno, cancel_state;
+  pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+  bool was_stopped = stop_watcher();
+  pthread_setcancelstate(cancel_state, NULL);
+  errno = saved_errno;
+  return was_stopped;
+}
+
 #define ALONE(name, parameters, ...)                           \
   EXPORT int name parameters {                                 \
-    bool was_stopped = stop_watcher();                         \
+    bool was_stopped = step_aside();                           \
     int result = NEXT(name)(__VA_ARGS__), saved_errno = errno; \
     if (was_stopped) resume_watcher();                         \
     errno = saved_errno;                                       \

@@ -116,7 +116,7 @@ void note_accepted(int descriptor) {
 }
 
 static unsigned find_stage(const char *name) {
-  unsigned count = __atomic_load_n(&course.stage_count, __ATOMIC_ACQUIRE);
+  unsigned count = LOAD_ACQUIRE(course.stage_count);
   for (unsigned stage = FIRST_NAMED_STAGE; stage < FIRST_NAMED_STAGE + count; stage++)
     if (!strncmp(course.stage_names[stage], name, STAGE_NAME_BYTES - 1)) return stage;
   return 0;
@@ -132,7 +132,7 @@ static unsigned number_stage(const char *name) {
   if (!(stage = find_stage(name)) && FIRST_NAMED_STAGE + course.stage_count < STAGE_CAPACITY) {
     stage = FIRST_NAMED_STAGE + course.stage_count;
     char *kept = strncpy(course.stage_names[stage], name, STAGE_NAME_BYTES - 1);
-    __atomic_store_n(&course.stage_count, course.stage_count + 1, __ATOMIC_RELEASE);
+    STORE_RELEASE(course.stage_count, course.stage_count + 1);
     begin_record(RECORD_STAGE, sizeof stage + strlen(kept));
     journal_bytes(&stage, sizeof stage);
     journal_bytes(kept, strlen(kept));

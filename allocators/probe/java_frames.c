@@ -58,14 +58,14 @@ void note_module_owner(unsigned module, const char *path, struct span span) {
   if (!board || strcmp(name, "libjvm.so")) return;
   owners[module] = JVMS;
   STORE(libjvm.start, span.start);
-  __atomic_store_n(&libjvm.end, span.end, __ATOMIC_RELEASE);
+  STORE_RELEASE(libjvm.end, span.end);
   note_jvm_library(path);
 }
 
 // False if the stack cannot be had just now. A thread that is not Java's has an empty one.
 static bool walk(struct stack *stack) {
   static ucontext_t no_registers;  // it then gives up, where it would have had to guess
-  void (*get)(struct trace *, int32_t, void *) = __atomic_load_n(&get_call_trace, __ATOMIC_ACQUIRE);
+  void (*get)(struct trace *, int32_t, void *) = LOAD_ACQUIRE(get_call_trace);
   struct trace trace = {.frames = stack->java};
   // The JVM finds its thread through thread-local data, whose table the loader may be moving.
   if (stack->native_depth && owners[stack->native[0].module] == LOADERS) return true;
@@ -81,7 +81,7 @@ static bool is_in_jni_function(uintptr_t address, enum jni_function function) {
 
 // A native method that ends by calling JNI may have jumped there, and left no frame of its own.
 static bool is_allocating_jni_call(uintptr_t address) {
-  if (!__atomic_load_n(&get_call_trace, __ATOMIC_ACQUIRE)) return false;
+  if (!LOAD_ACQUIRE(get_call_trace)) return false;
   for (enum jni_function each = GET_BOOLEAN_ELEMENTS; each <= GET_DOUBLE_ELEMENTS; each++)
     if (is_in_jni_function(address, each)) return true;
   return is_in_jni_function(address, NEW_GLOBAL_REF) ||
@@ -122,7 +122,7 @@ static void queue_name(struct unnamed frame) {
   if (name_index[slot] || names_queued == NAME_CAPACITY) return;
   names[names_queued] = frame;
   name_index[slot] = (uint16_t)(names_queued + 1);
-  __atomic_store_n(&names_queued, names_queued + 1, __ATOMIC_RELEASE);
+  STORE_RELEASE(names_queued, names_queued + 1);
 }
 
 // A JNI library is often unpacked, loaded and deleted, and then only the loader knows its names.
@@ -187,7 +187,7 @@ static void name_function(const struct unnamed *frame) {
 }
 
 void name_java_frames(void) {
-  for (; names_journalled < __atomic_load_n(&names_queued, __ATOMIC_ACQUIRE); names_journalled++) {
+  for (; names_journalled < LOAD_ACQUIRE(names_queued); names_journalled++) {
     const struct unnamed *frame = &names[names_journalled];
     frame->id &PYTHON_FRAME_BIT ? name_method(frame) : name_function(frame);
   }
@@ -237,6 +237,5 @@ void start_java_frames(void) {
   allocate_memory = find_java_method(name, "allocateMemory0", "(J)J", GET_METHOD_ID, &unsafe);
   reallocate_memory = find_java_method(name, "reallocateMemory0", "(JJ)J", GET_METHOD_ID, &unsafe);
   CALL(void *, jvm.env, POP_LOCAL_FRAME, NULL);
-  if (allocate_memory)
-    __atomic_store_n(&get_call_trace, dlsym(jvm.library, "AsyncGetCallTrace"), __ATOMIC_RELEASE);
+  if (allocate_memory) STORE_RELEASE(get_call_trace, dlsym(jvm.library, "AsyncGetCallTrace"));
 }

@@ -41,7 +41,7 @@ void look_for_java_launcher(void) { is_launcher = dlsym(RTLD_DEFAULT, "JLI_Launc
 void note_jvm_library(const char *path) {
   if (host.state != ABSENT) return;
   snprintf(library_path, sizeof library_path, "%s", path);
-  __atomic_store_n(&host.state, LOADED, __ATOMIC_RELEASE);
+  STORE_RELEASE(host.state, LOADED);
 }
 
 bool jvm_is_starting(void) {
@@ -207,7 +207,7 @@ static void collect_if_due(void) {
 }
 
 void tend_jvm(void) {
-  if (__atomic_load_n(&host.state, __ATOMIC_ACQUIRE) == LOADED) join_if_ready();
+  if (LOAD_ACQUIRE(host.state) == LOADED) join_if_ready();
   if (LOAD(host.state) != JOINED) return;
   STORE(host.metaspace_bytes, read_counter("sun.gc.metaspace.capacity"));
   name_java_frames();

@@ -174,8 +174,12 @@ EXPORT void *memalign(size_t alignment, size_t bytes) {
 EXPORT void *valloc(size_t bytes) { return memalign((size_t)getpagesize(), bytes); }
 
 EXPORT void *pvalloc(size_t bytes) {
+  __typeof__(&pvalloc) next = NEXT(pvalloc);
+  if (is_within(real.code, next)) return count_block(UNCOUNTED(next(bytes)), bytes);
   size_t page_mask = (size_t)getpagesize() - 1;
-  return valloc(bytes > SIZE_MAX - page_mask ? SIZE_MAX : (bytes + page_mask) & ~page_mask);
+  void *block = valloc(bytes > SIZE_MAX - page_mask ? SIZE_MAX : (bytes + page_mask) & ~page_mask);
+  if (!block) errno = ENOMEM;  // as glibc's pvalloc does
+  return block;
 }
 
 EXPORT void free_sized(void *block, size_t bytes) {
@@ -204,7 +208,8 @@ EXPORT char *strdup(const char *text) {
 }
 
 EXPORT char *realpath(const char *path, char *resolved) {
-  __typeof__(&realpath) next = NEXT(realpath);
+  // The older version refuses to allocate. Processors that glibc took up later have only one.
+  __typeof__(&realpath) next = NEXT_OF_VERSION(realpath, "GLIBC_2.3");
   if (resolved) return UNCOUNTED(next(path, resolved));
   char *block = UNCOUNTED(next(path, NULL));
   return count_block(block, block ? strlen(block) + 1 : 0);

@@ -140,7 +140,7 @@ static size_t whole_pages(size_t bytes) {
 static bool is_programs(void *caller) { return !is_within(real.code, caller) && observing(); }
 
 static uint16_t owner_of(void *caller, int protection, int flags) {
-  if (!is_within(libjvm, caller)) return PROGRAMS;
+  if (!has_jvm() || !is_within(libjvm, caller)) return PROGRAMS;
   return protection & PROT_EXEC ? JVMS_CODE : flags & MAP_SHARED ? JVMS_SHARED : JVMS_DATA;
 }
 
@@ -161,9 +161,13 @@ static void record_mapping(void *start, size_t bytes, unsigned size_class, uint1
   errno = saved_errno;
 }
 
-static void *map(void *caller, void *hint, size_t bytes, int protection, int flags, int file,
-                 off_t offset) {
-  void *start = (void *)syscall(SYS_mmap, hint, bytes, protection, flags, file, offset);
+// A library that the user preloads may wrap these calls too. But an allocator maps memory as it
+// starts, when dlsym must not be called, and until then the kernel is asked directly.
+#define PASS_ON(name, system_call, ...)                 \
+  (are_next_functions_known() ? NEXT(name)(__VA_ARGS__) \
+                              : (__typeof__(name(__VA_ARGS__)))syscall(system_call, __VA_ARGS__))
+
+static void *mapped(void *caller, void *start, size_t bytes, int protection, int flags) {
   if (start == MAP_FAILED || !is_programs(caller)) return start;
   unsigned size_class = flags & MAP_ANONYMOUS ? CLASS_ANONYMOUS_MAPPING : CLASS_FILE_MAPPING;
   // A bare reservation costs no memory. What is later committed inside it shows in RSS.
@@ -173,18 +177,20 @@ static void *map(void *caller, void *hint, size_t bytes, int protection, int fla
 }
 
 EXPORT void *mmap(void *hint, size_t bytes, int protection, int flags, int file, off_t offset) {
-  return map(__builtin_return_address(0), hint, bytes, protection, flags, file, offset);
+  void *start = PASS_ON(mmap, SYS_mmap, hint, bytes, protection, flags, file, offset);
+  return mapped(__builtin_return_address(0), start, bytes, protection, flags);
 }
 
 EXPORT void *mmap64(void *hint, size_t bytes, int protection, int flags, int file, off64_t offset) {
-  return map(__builtin_return_address(0), hint, bytes, protection, flags, file, offset);
+  void *start = PASS_ON(mmap64, SYS_mmap, hint, bytes, protection, flags, file, offset);
+  return mapped(__builtin_return_address(0), start, bytes, protection, flags);
 }
 
 // The lock is held across a call that may fail, and the table changes afterwards.
 static int unmap_if_possible(void *start, size_t bytes) {
   enter_probe();
   lock_tables();
-  int result = (int)syscall(SYS_munmap, start, bytes), saved_errno = errno;
+  int result = PASS_ON(munmap, SYS_munmap, start, bytes), saved_errno = errno;
   if (!result) remove_range((uintptr_t)start, whole_pages(bytes));
   unlock_tables();
   leave_probe();
@@ -202,7 +208,7 @@ EXPORT int munmap(void *start, size_t bytes) {
       return unmap_if_possible(start, bytes);
     record_mapping(start, bytes, 0, PROGRAMS);
   }
-  return (int)syscall(SYS_munmap, start, bytes);
+  return PASS_ON(munmap, SYS_munmap, start, bytes);
 }
 
 static void record_remapping(uint32_t site, uintptr_t start, size_t old_bytes, uintptr_t moved,
@@ -221,15 +227,15 @@ static void record_remapping(uint32_t site, uintptr_t start, size_t old_bytes, u
 EXPORT void *mremap(void *start, size_t old_bytes, size_t new_bytes, int flags, ...) {
   va_list arguments;
   va_start(arguments, flags);
-  void *target = flags & MREMAP_FIXED ? va_arg(arguments, void *) : NULL;
+  void *target = flags & (MREMAP_FIXED | MREMAP_DONTUNMAP) ? va_arg(arguments, void *) : NULL;
   va_end(arguments);
   if (!is_programs(__builtin_return_address(0)))
-    return (void *)syscall(SYS_mremap, start, old_bytes, new_bytes, flags, target);
+    return PASS_ON(mremap, SYS_mremap, start, old_bytes, new_bytes, flags, target);
   // This can fail in many ways, so the lock is held across it and the table changes afterwards.
   int saved_errno = errno;
   enter_probe();
   uint32_t site = lock_and_find_site(DOMAIN_MAPPING);
-  void *moved = (void *)syscall(SYS_mremap, start, old_bytes, new_bytes, flags, target);
+  void *moved = PASS_ON(mremap, SYS_mremap, start, old_bytes, new_bytes, flags, target);
   if (moved == MAP_FAILED)
     saved_errno = errno;
   else

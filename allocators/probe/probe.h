@@ -21,18 +21,29 @@
 #define UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 #define LOAD(place) __atomic_load_n(&(place), __ATOMIC_RELAXED)
 #define STORE(place, value) __atomic_store_n(&(place), (value), __ATOMIC_RELAXED)
+// For a flag or a pointer that tells another thread that other memory is ready. On x86-64 these
+// are the same instructions as the two above, but Arm would otherwise reorder them.
+#define LOAD_ACQUIRE(place) __atomic_load_n(&(place), __ATOMIC_ACQUIRE)
+#define STORE_RELEASE(place, value) __atomic_store_n(&(place), (value), __ATOMIC_RELEASE)
 #define ADD(place, value) __atomic_fetch_add(&(place), (value), __ATOMIC_RELAXED)
 
 // The next definition of `name` after the probe. All are looked up at start-up: dlsym takes the
 // loader's lock, wipes dlerror, and is safe neither in a signal handler nor after a vfork.
-#define NEXT(name)                                                                            \
-  ({                                                                                          \
-    static struct next next __attribute__((section("next_functions"), used)) = {#name, NULL}; \
-    (__typeof__(&name))(LOAD(next.function) ?: look_up_next(&next));                          \
+#define NEXT(name) NEXT_OF_VERSION(name, NULL)
+
+// Before glibc 2.36, dlsym finds the oldest version of a symbol. So a function whose versions
+// behave differently must name the one that programs are linked against today.
+#define NEXT_OF_VERSION(name, version)                                             \
+  ({                                                                               \
+    static struct next next                                                        \
+        __attribute__((section("next_functions"), used)) = {#name, version, NULL}; \
+    (__typeof__(&name))(LOAD(next.function) ?: look_up_next(&next));               \
   })
 
+// Aligned as compilers align any object of this size, so that the section is an array of them.
 struct next {
-  const char *name;
+  _Alignas(32) const char *name;
+  const char *glibc_version;
   void *function;
 };
 
@@ -91,6 +102,7 @@ extern bool recording;  // false until start-up ends, with no supervisor, and in
 
 bool start_probe(void);  // false while the real allocator is still being looked up
 void *first_malloc(size_t bytes);
+bool are_next_functions_known(void);
 void *next_function(const char *name);
 void *look_up_next(const struct next *next);
 struct span segment_around(void *address);
@@ -126,7 +138,7 @@ static inline void leave_probe(void) {
 
 static inline bool observing(void) {
   if (UNLIKELY(!self.registered)) register_thread();
-  return recording && !self.busy;
+  return LOAD_ACQUIRE(recording) && !self.busy;
 }
 
 static inline int64_t clock_ns(clockid_t clock) {
@@ -254,7 +266,9 @@ void journal_python_frame(const struct python_frame *frame);  // with the lock h
 
 // ---- java_frames.c, jvm.c: only where there is no agent
 
-extern struct span libjvm;  // empty in any other process
+extern struct span libjvm;  // empty in any other process; its end is written last
+
+static inline bool has_jvm(void) { return LOAD_ACQUIRE(libjvm.end); }
 
 void add_java_frames(struct stack *stack, enum domain domain);
 uint64_t java_frame_id(const struct java_frame *frame);
@@ -299,6 +313,7 @@ int64_t status_field(const char *status, const char *label);
 int64_t count_descriptors(void);
 int64_t resident_bytes(uintptr_t start, size_t bytes);
 bool page_is_readable(uintptr_t address);
+void let_others_run(unsigned turn);  // in a loop that waits for another thread
 
 // ---- the hooks' shares of a checkpoint
 
@@ -309,9 +324,11 @@ void sum_slots(struct count *totals);
 void start_held_bytes(void);
 int64_t allocator_held_bytes(bool is_forced);
 EXPORT void leakhunt_hook_python(void);
+void check_python_heap(void);  // with the GIL held
 bool are_python_hooks_in_place(void);
 void start_python_heap(void);
 extern bool has_lost_python_hooks;  // to Python's debug allocators
+extern bool has_unread_python_heap;
 void restart_small_countdowns(void);
 int64_t count_pymalloc(struct count *classes);  // returns the bytes of pools in use so far
 void start_mappings(void);
@@ -341,7 +358,7 @@ bool is_known_python(const char *version);
 void await_python(const char *agent);
 bool is_interpreters(const void *code);
 void adopt_python_if_ready(void);
-void without_gil(void (*work)(void));
+bool without_gil(bool (*work)(void));
 bool is_python_adopted(void);
 bool has_been_importing(void);  // since it was last asked
 bool python_is_starting(void);

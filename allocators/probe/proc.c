@@ -2,6 +2,7 @@
 // and of thread cancellation.
 #include <errno.h>
 #include <fcntl.h>
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -73,6 +74,17 @@ int64_t resident_bytes(uintptr_t start, size_t bytes) {
     for (size_t page = 0; page < count; page++) resident += flags[page] & 1;
   }
   return resident * (int64_t)page_bytes;
+}
+
+// A thread of real-time priority yields to none of a lower one, so in the end it must sleep.
+void let_others_run(unsigned turn) {
+  enum { YIELDS_BEFORE_SLEEP = 100, SLEEP_NS = 50000 };
+  int saved_errno = errno;
+  if (turn < YIELDS_BEFORE_SLEEP)
+    sched_yield();
+  else
+    syscall(SYS_nanosleep, &(struct timespec){0, SLEEP_NS}, NULL);
+  errno = saved_errno;
 }
 
 // The kernel reads the signal set before it rejects the request, and changes nothing.

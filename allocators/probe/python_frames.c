@@ -4,7 +4,6 @@
 // frames cannot change while that thread is in a hook, until shutdown frees those of daemon
 // threads. So the agent turns walks off first, and waits for any in flight.
 #include <dlfcn.h>
-#include <sched.h>
 #include <string.h>
 
 #include "probe.h"
@@ -32,6 +31,7 @@ static const struct layout {
     {12,  -1, 56,    0, -1,    8,  0, 56, -1, 70,   112, 128, 68, 192,   40, 56},
     {13,  72, -1,   -1, -1,    8,  0, 56, -1, 70,   112, 128, 68, 200,   40, 56},
     {14,  72, -1,   -1, -1,    8,  0, 56, -1, 74,   112, 128, 68, 208,   40, 56},
+    {15,  72, -1,   -1, -1,    8,  0, 56, -1, 74,   112, 128, 68, 208,   40, 56},
     // clang-format on
 };
 
@@ -65,8 +65,9 @@ EXPORT int leakhunt_read_python_frames(int minor_version) {
 EXPORT void leakhunt_leave_python_frames(void) {
   __atomic_store_n(&enabled, false, __ATOMIC_SEQ_CST);
   // A forked child with blank tables may have inherited a count that nothing will lower.
-  while (shared->header.samples_used && __atomic_load_n(&walks_in_flight, __ATOMIC_SEQ_CST))
-    sched_yield();
+  for (unsigned turn = 0;
+       shared->header.samples_used && __atomic_load_n(&walks_in_flight, __ATOMIC_SEQ_CST);)
+    let_others_run(turn++);
 }
 
 static uint32_t height_of(const struct stack *stack, const char *address) {
@@ -89,7 +90,7 @@ static const char *top_frame(const char *thread) {
 }
 
 uintptr_t python_call_point(void) {
-  const char *thread = LOAD(enabled) ? this_thread_state() : NULL;
+  const char *thread = LOAD_ACQUIRE(enabled) ? this_thread_state() : NULL;
   const char *frame = thread ? top_frame(thread) : NULL;
   if (!frame) return 0;
   return FIELD(uintptr_t, frame, layout->code) * 3 + FIELD(uint32_t, frame, layout->instruction);

@@ -19,7 +19,7 @@ enum {
   ARENA_CAPACITY = 1 << 16,
 };
 
-// These three mirror CPython's own, which are the same from 3.10 to 3.14.
+// These three mirror CPython's own, which are the same from 3.10 to 3.15.
 struct python_allocator {
   void *context;
   void *(*malloc)(void *, size_t);
@@ -41,6 +41,7 @@ struct pool_header {
 };
 
 uintptr_t interpreter_address;
+bool has_unread_python_heap;
 
 static struct python_allocator raw, small;
 static struct arena_allocator arena_source;
@@ -226,9 +227,28 @@ bool are_python_hooks_in_place(void) {
   return installed.malloc == raw_malloc;
 }
 
-// Does nothing if the hooks are in place. With PYTHONMALLOC set, CPython replaces them as it
-// starts, so the agent calls this again.
-EXPORT void leakhunt_hook_python(void) {
+static int64_t own_live_blocks(void) {
+  int64_t blocks = 0;
+  for (unsigned size_class = 0; size_class < 2 * HEAP_CLASSES; size_class++)
+    blocks += LOAD(shared->slots[self.slot][size_class].blocks);
+  return blocks;
+}
+
+// Objects are counted only if they lie in pymalloc's usual arenas or come from malloc. Those of
+// PYTHONMALLOC=mimalloc do neither, nor need those of an allocator that a program has installed.
+void check_python_heap(void) {
+  void *(*allocate)(size_t) = dlsym(RTLD_DEFAULT, "PyObject_Malloc");
+  void (*release)(void *) = dlsym(RTLD_DEFAULT, "PyObject_Free");
+  if (!observing()) return;
+  int64_t blocks_before = own_live_blocks();
+  void *object = allocate(1);
+  bool is_counted = !object || in_arena(object) || own_live_blocks() != blocks_before;
+  release(object);
+  shared->header.has_unread_python_heap = has_unread_python_heap = !is_counted;
+}
+
+// Does nothing if the hooks are in place.
+static void install_hooks(void) {
   if (are_python_hooks_in_place()) return;
   void (*get)(int, struct python_allocator *) = dlsym(RTLD_DEFAULT, "PyMem_GetAllocator");
   void (*set)(int, struct python_allocator *) = dlsym(RTLD_DEFAULT, "PyMem_SetAllocator");
@@ -247,6 +267,12 @@ EXPORT void leakhunt_hook_python(void) {
   }
 }
 
+// With PYTHONMALLOC set, CPython replaces the hooks as it starts, so this is called afterwards.
+EXPORT void leakhunt_hook_python(void) {
+  check_python_heap();
+  if (!has_unread_python_heap) install_hooks();
+}
+
 // Runs before the interpreter starts, so that no arena and no large object is missed.
 void start_python_heap(void) {
   void (*get)(struct arena_allocator *) = dlsym(RTLD_DEFAULT, "PyObject_GetArenaAllocator");
@@ -256,5 +282,5 @@ void start_python_heap(void) {
   small_random = (uint64_t)clock_ns(CLOCK_MONOTONIC);
   get(&arena_source);
   set(&(struct arena_allocator){arena_source.context, allocate_arena, free_arena});
-  leakhunt_hook_python();
+  install_hooks();
 }

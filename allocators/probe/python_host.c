@@ -19,7 +19,7 @@
 // Collections rest for this many times their cost, and the lesser while the process is young: it
 // may be killed at any time, and garbage that was never collected looks like a leak.
 enum { YOUNG_COST_RATIO = 30, COST_RATIO = 100 };
-enum { FILE_INPUT = 257, OLDEST_MINOR = 10, NEWEST_MINOR = 14 };
+enum { FILE_INPUT = 257, OLDEST_MINOR = 10, NEWEST_MINOR = 15 };
 // Before this version, a busy main thread overlooks a call that another thread leaves for it.
 enum { FIRST_ATTENTIVE_MINOR = 13 };
 
@@ -29,7 +29,7 @@ enum { FIRST_ATTENTIVE_MINOR = 13 };
   X(void, Py_DecRef, void *)                                              \
   X(void *, Py_BuildValue, const char *, ...)                             \
   X(int, PyGILState_Ensure, void)                                         \
-  X(int, PyGILState_Check, void)                                          \
+  X(void *, PyThreadState_GetInterpreter, void *)                         \
   X(void *, PyGILState_GetThisThreadState, void)                          \
   X(void, PyGILState_Release, int)                                        \
   X(void *, PyEval_SaveThread, void)                                      \
@@ -53,6 +53,7 @@ enum { FIRST_ATTENTIVE_MINOR = 13 };
 
 #define DECLARE(result, name, ...) static result (*name)(__VA_ARGS__);
 PYTHON_FUNCTIONS(DECLARE)
+static void *(*running_thread_state)(void);
 
 bool has_lost_python_hooks;
 PER_PROCESS bool is_collection_wanted;
@@ -86,11 +87,29 @@ void await_python(const char *agent) {
 #define RESOLVE(result, name, ...) \
   if (!(name = dlsym(RTLD_DEFAULT, #name))) return;
   PYTHON_FUNCTIONS(RESOLVE)
+  running_thread_state =
+      dlsym(RTLD_DEFAULT, "PyThreadState_GetUnchecked")
+          ?: dlsym(RTLD_DEFAULT, "_PyThreadState_UncheckedGet");  // its name before 3.13
+  if (!running_thread_state) return;
   interpreter_code = segment_around(Py_IsInitialized);
   awaits_python = true;
 }
 
 bool is_interpreters(const void *code) { return is_within(interpreter_code, code); }
+
+// Returns this thread's state if it surely holds a GIL. PyGILState_Check cannot tell: it says yes
+// on every thread once a subinterpreter has been made. Before 3.12 the running state may be another
+// thread's, and a thread inside a subinterpreter is not recognised.
+static void *state_holding_gil(void) {
+  void *state = LOAD_ACQUIRE(host.is_usable) ? running_thread_state() : NULL;
+  return state && state == PyGILState_GetThisThreadState() ? state : NULL;
+}
+
+// The objects that the probe keeps are the main interpreter's, and no other may touch them.
+static bool is_running_main_interpreter(void) {
+  void *state = state_holding_gil();
+  return state && PyThreadState_GetInterpreter(state) == PyInterpreterState_Main();
+}
 
 static void *attribute_of(const char *module_name, const char *name) {
   void *module = PyImport_ImportModule(module_name);
@@ -133,14 +152,14 @@ static void *on_exit_python(void *module, void *unused) {
 // gate.
 EXPORT void _exit(int status) {
   if (is_interpreters(__builtin_return_address(0)) && is_watched() && !self.is_collecting &&
-      __atomic_load_n(&host.is_usable, __ATOMIC_ACQUIRE) && PyGILState_Check())
+      is_running_main_interpreter())
     on_exit_python(NULL, NULL);
-  for (;;) syscall(SYS_exit_group, status);
+  for (;;) NEXT(_exit)(status);
 }
 
 static void begin_use(void) {
   host.main_thread = PyGILState_GetThisThreadState();
-  __atomic_store_n(&host.is_usable, true, __ATOMIC_RELEASE);
+  STORE_RELEASE(host.is_usable, true);
 }
 
 // Only now has the child's interpreter forgotten the threads that were left behind.
@@ -167,9 +186,13 @@ static int adopt(void *unused) {
   import_locks = dict_of("_frozen_importlib", "_module_locks");
   modules = dict_of("sys", "modules");
   const char *allocator = getenv("PYTHONMALLOC");
-  if (allocator && *allocator && !strstr(allocator, "debug")) leakhunt_hook_python();
-  shared->header.lost_python_hooks = has_lost_python_hooks = !are_python_hooks_in_place();
-  hooks_small_objects = !has_lost_python_hooks && !(allocator && !strcmp(allocator, "malloc"));
+  if (allocator && *allocator && !strstr(allocator, "debug"))
+    leakhunt_hook_python();
+  else
+    check_python_heap();
+  bool is_hooked = are_python_hooks_in_place();
+  shared->header.lost_python_hooks = has_lost_python_hooks = !is_hooked && !has_unread_python_heap;
+  hooks_small_objects = is_hooked && !(allocator && !strcmp(allocator, "malloc"));
   leakhunt_read_python_frames(minor_version);
   STORE(is_adopted, true);
   begin_use();
@@ -184,18 +207,18 @@ void adopt_python_if_ready(void) {
 }
 
 // The watcher may be waiting for the GIL.
-void without_gil(void (*work)(void)) {
-  bool has_gil = __atomic_load_n(&host.is_usable, __ATOMIC_ACQUIRE) && PyGILState_Check();
-  void *thread = has_gil ? PyEval_SaveThread() : NULL;
-  work();
+bool without_gil(bool (*work)(void)) {
+  void *thread = state_holding_gil() ? PyEval_SaveThread() : NULL;
+  bool result = work();
   if (thread) PyEval_RestoreThread(thread);
+  return result;
 }
 
 // Locks the gate, and returns whether Python is there. A child that was forked from a thread ends
 // with that thread, and Python is never shut down.
 static bool pass_gate(void) {
   pthread_mutex_lock(&host.gate);
-  return __atomic_load_n(&host.is_usable, __ATOMIC_ACQUIRE) && Py_IsInitialized() &&
+  return LOAD_ACQUIRE(host.is_usable) && Py_IsInitialized() &&
          PyInterpreterState_ThreadHead(PyInterpreterState_Main());
 }
 
@@ -274,7 +297,8 @@ static void leave_call_for_main_thread(void) {
 
 // From inside Python's allocator, so it runs nothing: the call is made between two instructions.
 void offer_to_collect(void) {
-  if (!LOAD(host.is_usable) || PyGILState_GetThisThreadState() != host.main_thread) return;
+  void *state = state_holding_gil();
+  if (!state || state != host.main_thread) return;
   STORE(is_collection_wanted, false);
   leave_call_for_main_thread();
 }

@@ -2,7 +2,6 @@
 //
 // Chains need no tombstones, so the table is as fast after a day as after a second.
 #include <errno.h>
-#include <sched.h>
 
 #include "probe.h"
 
@@ -53,12 +52,12 @@ static void change_filter(uintptr_t address, int change) {
 
 void lock_tables(void) {
   while (__atomic_exchange_n(&pool.held, true, __ATOMIC_ACQUIRE))
-    for (int spins = 0; LOAD(pool.held); spins++)
-      if (spins > SPINS_BEFORE_YIELD) sched_yield();
+    for (unsigned spins = 0; LOAD(pool.held); spins++)
+      if (spins > SPINS_BEFORE_YIELD) let_others_run(spins - SPINS_BEFORE_YIELD);
   if (board) advance_iterations();
 }
 
-void unlock_tables(void) { __atomic_store_n(&pool.held, false, __ATOMIC_RELEASE); }
+void unlock_tables(void) { STORE_RELEASE(pool.held, false); }
 
 // Descriptors and threads are measured by their number, all else in bytes.
 static int64_t amount_of(const struct sample *sample) {
@@ -148,7 +147,7 @@ static void remove_link(uint32_t *link) {
   STORE(*link, shared->samples[index].next);
   change_filter(shared->samples[index].address, -1);
   release_sample(index);
-  __atomic_store_n(&unlink_serial, unlink_serial + 1, __ATOMIC_RELEASE);
+  STORE_RELEASE(unlink_serial, unlink_serial + 1);
 }
 
 void unlink_sample(uintptr_t address) {
@@ -173,7 +172,7 @@ static void link_sample(struct sample sample) {
   sample.next = heads[bucket];
   uint32_t index = store_sample(&sample);
   if (!index) return;
-  __atomic_store_n(&heads[bucket], index, __ATOMIC_RELEASE);
+  STORE_RELEASE(heads[bucket], index);
   change_filter(sample.address, 1);
 }
 
@@ -235,8 +234,8 @@ void take_sample(uintptr_t address, size_t bytes, unsigned size_class, uint32_t 
 // for the lock, so they read the chain and then check that nothing was unlinked meanwhile.
 static bool surely_absent(uintptr_t address) {
   enum { LONGEST_CHAIN = 16 };
-  uint64_t serial = __atomic_load_n(&unlink_serial, __ATOMIC_ACQUIRE);
-  uint32_t index = __atomic_load_n(&heads[bucket_of(address)], __ATOMIC_ACQUIRE);
+  uint64_t serial = LOAD_ACQUIRE(unlink_serial);
+  uint32_t index = LOAD_ACQUIRE(heads[bucket_of(address)]);
   for (int steps = 0; index; index = LOAD(shared->samples[index].next))
     if (LOAD(shared->samples[index].address) == address || ++steps > LONGEST_CHAIN) return false;
   __atomic_thread_fence(__ATOMIC_ACQUIRE);

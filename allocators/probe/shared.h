@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-#define LAYOUT_VERSION 3
+#define LAYOUT_VERSION 4
 
 // One index space covers all that is counted, so that sampling and analysis treat it alike.
 enum {
@@ -99,7 +99,7 @@ struct header {
   int64_t order, wants_farewell;  // written by the supervisor
   int64_t stacks_dropped;         // after start-up, for want of room among the sites
   int64_t late_samples_dropped;   // those of samples_dropped that came after start-up
-  int64_t unused;
+  int64_t has_unread_python_heap;
 };
 
 struct shared {

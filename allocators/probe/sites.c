@@ -1,6 +1,4 @@
 // Sites: distinct stacks, each journalled once, with what is live there now.
-#include <sched.h>
-
 #include "probe.h"
 
 enum {
@@ -109,7 +107,7 @@ static uint32_t take_stack(struct stack *stack, enum domain domain) {
   unwind_native(stack);
   begin_python_walk(stack);
   stack->java_depth = stack->is_jvms_own = 0;
-  if (UNLIKELY(LOAD(libjvm.end))) add_java_frames(stack, domain);
+  if (UNLIKELY(has_jvm())) add_java_frames(stack, domain);
   uint8_t stage = current_stage();
   uint64_t hash = hash_stack(stack, domain, stage);
   lock_tables();
@@ -129,10 +127,10 @@ uint32_t lock_and_find_site(enum domain domain) {
   PER_PROCESS static bool is_taken[SPARE_STACKS];
   if (LIKELY(is_stack_roomy())) return take_stack_in_place(domain);
   unsigned spare = 0;
-  while (__atomic_exchange_n(&is_taken[spare], true, __ATOMIC_ACQUIRE))
-    if (!(spare = (spare + 1) % SPARE_STACKS)) sched_yield();
+  for (unsigned turn = 0; __atomic_exchange_n(&is_taken[spare], true, __ATOMIC_ACQUIRE);)
+    if (!(spare = (spare + 1) % SPARE_STACKS)) let_others_run(turn++);
   uint32_t site = take_stack(&spares[spare], domain);
-  __atomic_store_n(&is_taken[spare], false, __ATOMIC_RELEASE);
+  STORE_RELEASE(is_taken[spare], false);
   return site;
 }
 

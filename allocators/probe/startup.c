@@ -37,11 +37,6 @@ void *next_function(const char *name) {
   return function;
 }
 
-// An allocator's constructor may call a hook before anything has been allocated.
-void *look_up_next(const struct next *next) {
-  return phase == RESOLVED ? next->function : next_function(next->name);
-}
-
 // `wanted->start` holds the address to look for.
 static int match_segment(struct dl_phdr_info *module, size_t size, void *wanted) {
   (void)size;
@@ -63,13 +58,32 @@ struct span segment_around(void *address) {
   return span;
 }
 
+static void *find_next(const struct next *next) {
+  void *function = next_function(next->name);
+  // Another preloaded library's definition has no versions, and must not be passed over.
+  if (!next->glibc_version ||
+      !is_within(segment_around(function), next_function("gnu_get_libc_version")))
+    return function;
+  int saved_errno = errno;
+  function = dlvsym(RTLD_NEXT, next->name, next->glibc_version) ?: function;
+  errno = saved_errno;
+  return function;
+}
+
+bool are_next_functions_known(void) { return phase == RESOLVED; }
+
+// An allocator's constructor may call a hook before anything has been allocated.
+void *look_up_next(const struct next *next) {
+  return phase == RESOLVED ? next->function : find_next(next);
+}
+
 // The first allocation comes from the loader or a constructor, before any second thread.
 bool start_probe(void) {
   if (phase != UNSTARTED) return phase == RESOLVED;
   phase = RESOLVING;
   extern struct next __start_next_functions[], __stop_next_functions[];
   for (struct next *next = __start_next_functions; next < __stop_next_functions; next++)
-    next->function = next_function(next->name);
+    next->function = find_next(next);
   struct allocator found = {
       .malloc = next_function("malloc"),
       .free = next_function("free"),
@@ -91,7 +105,7 @@ static void release_slot(void *unused) {
   uint32_t slot = self.slot;
   self.slot = 0;
   refresh_counts();
-  __atomic_store_n(&slot_taken[slot], false, __ATOMIC_RELEASE);
+  STORE_RELEASE(slot_taken[slot], false);
 }
 
 static void raise_slots_used(uint32_t slot) {
@@ -107,7 +121,7 @@ void recount_slots(void) {
 }
 
 void register_thread(void) {
-  if (!recording || self.busy) return;
+  if (!LOAD_ACQUIRE(recording) || self.busy) return;
   self.registered = true;
   enter_probe();
   self.id = (uint32_t)syscall(SYS_gettid);
@@ -186,6 +200,7 @@ static void start_tables(void) {
   shared->header.parent_pid = getppid();
   shared->header.hooks_python = interpreter_address != 0;
   shared->header.lost_python_hooks = has_lost_python_hooks;
+  shared->header.has_unread_python_heap = has_unread_python_heap;
   shared->header.has_own_malloc = has_own_malloc;
   journal_facts();
   journal_command();
@@ -252,8 +267,8 @@ __attribute__((constructor)) static void start_recording(void) {
     madvise(wiped_page, sizeof wiped_page, MADV_WIPEONFORK);
     pthread_atfork(before_fork, after_fork, in_child);
     if (interpreter_address && board) await_python(agent);
-    dlerror();  // a failed look-up of ours must not show up as the program's
-    recording = true;
+    dlerror();                       // a failed look-up of ours must not show up as the program's
+    STORE_RELEASE(recording, true);  // an earlier constructor may have started threads
     if (board) check_for_own_malloc();
     board ? start_watcher() : (void)share_tables();
   }

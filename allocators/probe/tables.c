@@ -91,7 +91,7 @@ bool share_tables(void) {
     flush_journal();
     // Tables mean nothing without the facts that the journal begins with.
     if ((recording = !shared->header.journal_broken))
-      __atomic_store_n(&shared->header.layout_version, LAYOUT_VERSION, __ATOMIC_RELEASE);
+      STORE_RELEASE(shared->header.layout_version, LAYOUT_VERSION);
   }
   unlock_tables();
   leave_probe();

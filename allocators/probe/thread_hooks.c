@@ -4,7 +4,6 @@
 // never joined is gone from /proc, but keeps its stack for ever.
 #include <errno.h>
 #include <pthread.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -51,7 +50,7 @@ __attribute__((constructor(101))) static void create_end_key(void) {
 static void *run_thread(void *argument) {
   struct launch *pending = argument;
   // The creator files the sample; until then there is nothing to mark as ended.
-  while (!__atomic_load_n(&pending->recorded, __ATOMIC_ACQUIRE)) sched_yield();
+  for (unsigned turn = 0; !LOAD_ACQUIRE(pending->recorded);) let_others_run(turn++);
   struct launch launch = *pending;
   note_own_stack((uintptr_t)pthread_self(), launch.stack_bytes);
   free(pending);
@@ -87,7 +86,7 @@ EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
   pthread_attr_getstacksize(attributes ? attributes : &defaults, &launch->stack_bytes);
   take_sample(KEY_OF(*thread), launch->stack_bytes, CLASS_THREAD, 1, NO_CALLER);
   if (detach_state == PTHREAD_CREATE_DETACHED) advance(*thread, DETACHED);
-  __atomic_store_n(&launch->recorded, true, __ATOMIC_RELEASE);
+  STORE_RELEASE(launch->recorded, true);
   return 0;
 }
 

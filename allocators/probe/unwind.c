@@ -161,11 +161,12 @@ COLD static union code_point study(uintptr_t address) {
 HOT union code_point look_up(uintptr_t address) {
   struct cache_entry *entry = &cache[address * 0x9e3779b97f4a7c15ull >> (64 - CACHE_BITS)];
   uint64_t key = address ^ LOAD(generation);
-  union code_point point = {LOAD(entry->word)};
+  // The word names a module, whose owner another thread may have only just noted.
+  union code_point point = {LOAD_ACQUIRE(entry->word)};
   if (LIKELY((LOAD(entry->check) ^ point.word) == key)) return point;
   point = study(address);
   if (point.known) {
-    STORE(entry->word, point.word);
+    STORE_RELEASE(entry->word, point.word);
     STORE(entry->check, key ^ point.word);
   }
   return point;

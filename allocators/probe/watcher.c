@@ -4,7 +4,6 @@
 #include <fcntl.h>
 #include <linux/futex.h>
 #include <pthread.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -21,17 +20,28 @@
 #define LIFE_CHECK_NS (1000 * MS)
 // How long an exiting process waits for the supervisor to scan its memory.
 #define FAREWELL_PATIENCE_NS (45000 * MS)
+// The watcher may be in Python, and waiting for a lock that the thread which stops it holds.
+#define STOP_PATIENCE_NS (2000 * MS)
+
+enum stop_request { NO_STOP, STOP_ASKED, STOP_ACCEPTED };
 
 PER_PROCESS static struct {
   int64_t born_ns, window_began_ns, window_iteration;
   pid_t pid, thread_id;
   pthread_t thread;
-  uint32_t is_told_to_stop;
+  uint32_t stop_request;
   bool is_running, is_finishing;
 } life;
 
 static void sleep_ns(int64_t ns) {
-  syscall(SYS_futex, &life.is_told_to_stop, FUTEX_WAIT_PRIVATE, false, &(struct timespec){0, ns});
+  syscall(SYS_futex, &life.stop_request, FUTEX_WAIT_PRIVATE, NO_STOP, &(struct timespec){0, ns});
+}
+
+// The watcher accepts a request, or its sender withdraws it, and only one of them can succeed.
+static bool settle_stop_request(enum stop_request outcome) {
+  uint32_t asked = STOP_ASKED;
+  return __atomic_compare_exchange_n(&life.stop_request, &asked, outcome, false, __ATOMIC_RELAXED,
+                                     __ATOMIC_RELAXED);
 }
 
 // A long stretch with few iterations still gets its checkpoints; one with none needs none.
@@ -66,8 +76,8 @@ static void obey(bool is_exiting) {
   int64_t deadline_ns = clock_ns(CLOCK_MONOTONIC) + FAREWELL_PATIENCE_NS;
   while (LOAD(shared->header.order) == FINISH && clock_ns(CLOCK_MONOTONIC) < deadline_ns)
     sleep_ns(5 * MS);
-  if (LOAD(shared->header.order) == INSPECT) inspect_python(is_exiting);
-  STORE(shared->header.phase, RELEASED);
+  if (LOAD_ACQUIRE(shared->header.order) == INSPECT) inspect_python(is_exiting);
+  STORE_RELEASE(shared->header.phase, RELEASED);
 }
 
 // Not so in the child of a vfork, which shares its parent's memory.
@@ -81,7 +91,7 @@ void say_farewell(void) {
   if (!is_watched()) return;
   STORE(header->is_exiting, true);
   bool is_first = finish();
-  recording = false;
+  STORE(recording, false);
   if (!is_first || !LOAD(header->wants_farewell)) return;
   int64_t order = CARRY_ON;
   __atomic_compare_exchange_n(&header->order, &order, FINISH, false, __ATOMIC_RELAXED,
@@ -134,7 +144,7 @@ static void *watch(void *unused) {
   (void)unused;
   pthread_setname_np(pthread_self(), "leakhunt");
   STORE(life.thread_id, (pid_t)syscall(SYS_gettid));
-  for (int64_t checked_ns = life.born_ns; !LOAD(life.is_told_to_stop);) {
+  for (int64_t checked_ns = life.born_ns; !settle_stop_request(STOP_ACCEPTED);) {
     int64_t now_ns = clock_ns(CLOCK_MONOTONIC), age_ns = now_ns - life.born_ns;
     if (is_last_thread()) return NULL;
     if (now_ns - checked_ns > LIFE_CHECK_NS) {
@@ -162,12 +172,12 @@ void resume_watcher(void) {
   sigset_t all, before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
-  STORE(life.is_told_to_stop, false);
+  STORE(life.stop_request, NO_STOP);
   enter_probe();
   bool is_started = pthread_create(&life.thread, NULL, watch, NULL) == 0;
   leave_probe();
   pthread_sigmask(SIG_SETMASK, &before, NULL);
-  __atomic_store_n(&life.is_running, is_started, __ATOMIC_RELEASE);
+  STORE_RELEASE(life.is_running, is_started);
   if (!is_started) say_farewell();
 }
 
@@ -177,22 +187,29 @@ void start_watcher(void) {
   resume_watcher();
 }
 
-static void join_watcher(void) {
+// Returns false if the watcher did not stop in time, and so goes on.
+static bool join_watcher(void) {
+  int64_t deadline_ns = clock_ns(CLOCK_REALTIME) + STOP_PATIENCE_NS;
+  struct timespec deadline = {deadline_ns / (1000 * MS), deadline_ns % (1000 * MS)};
   enter_probe();
-  pthread_join(life.thread, NULL);
+  bool is_joined = !pthread_timedjoin_np(life.thread, NULL, &deadline) ||
+                   (!settle_stop_request(NO_STOP) && !pthread_join(life.thread, NULL));
   leave_probe();
   // The kernel lets go of a thread a moment after it can be joined.
-  while (syscall(SYS_tgkill, life.pid, LOAD(life.thread_id), 0) == 0) sched_yield();
+  for (unsigned turn = 0; is_joined && !syscall(SYS_tgkill, life.pid, LOAD(life.thread_id), 0);)
+    let_others_run(turn++);
+  return is_joined;
 }
 
 // Returns whether it did. A JVM has many threads anyway, and must not lose one that has joined it.
 bool stop_watcher(void) {
-  if (!board || getpid() != life.pid || self.busy || libjvm.start || LOAD(life.is_finishing) ||
+  if (!board || getpid() != life.pid || self.busy || has_jvm() || LOAD(life.is_finishing) ||
       pthread_equal(pthread_self(), life.thread) ||
       !__atomic_exchange_n(&life.is_running, false, __ATOMIC_ACQUIRE))
     return false;
-  STORE(life.is_told_to_stop, true);
-  syscall(SYS_futex, &life.is_told_to_stop, FUTEX_WAKE_PRIVATE, 1);
-  without_gil(join_watcher);
-  return true;
+  STORE(life.stop_request, STOP_ASKED);
+  syscall(SYS_futex, &life.stop_request, FUTEX_WAKE_PRIVATE, 1);
+  bool is_stopped = without_gil(join_watcher);
+  if (!is_stopped) STORE_RELEASE(life.is_running, true);
+  return is_stopped;
 }

@@ -11,7 +11,7 @@ import msgspec
 from leakhunt._errors import UsageError
 from leakhunt.capture._programs import find_obstacle
 
-OLDEST, NEWEST = (3, 10), (3, 14)
+OLDEST, NEWEST = (3, 10), (3, 15)
 
 _PATIENCE_SECONDS = 60
 # Written for any Python, so that an old one can say how old it is.

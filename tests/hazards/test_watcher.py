@@ -193,3 +193,70 @@ def test_a_program_that_collects_for_itself_is_left_to_it(run_python, version):
         print(collections_of_ours(own=True), collections_of_ours(own=False) > 0)
     """
     assert run_python(source, link_for(version))[1:] == (0, "0 True\n")
+
+
+WITH_SUBINTERPRETERS = """
+        import ctypes, os, sys, threading, time
+        name = "_interpreters" if sys.version_info >= (3, 13) else "_xxsubinterpreters"
+        interpreters = __import__(name)
+        def in_a_subinterpreter(source):
+            interpreter = interpreters.create()
+            assert not interpreters.run_string(interpreter, source)
+            interpreters.destroy(interpreter)
+        while not ctypes.CDLL(None).leakhunt_iterations():
+            time.sleep(0.02)
+"""
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_group_can_be_changed_from_any_interpreter_with_or_without_the_gil(run_python, version):
+    source = """
+        def work_and_change_group():
+            in_a_subinterpreter(
+                "import posix\\n"
+                "for _ in range(2): [str(n) for n in range(3000)], posix.setgid(posix.getgid())"
+            )
+            for library in (ctypes.CDLL(None), ctypes.PyDLL(None)):
+                assert library.setgid(os.getgid()) == 0
+        threads = [threading.Thread(target=work_and_change_group) for _ in range(2)]
+        for thread in threads:
+            thread.start()
+        work_and_change_group()
+        for thread in threads:
+            thread.join()
+        print("finished")
+    """
+    outcome = run_python(
+        WITH_SUBINTERPRETERS + source, link_for(version), _LEAKHUNT_STACK_EVERY="16"
+    )
+    assert outcome[1:] == (0, "finished\n")
+
+
+@pytest.mark.parametrize("version", [VERSIONS[0], VERSIONS[-1]])
+def test_a_subinterpreter_may_end_the_process(run_python, version):
+    source = """
+        in_a_subinterpreter("import posix; posix._exit(7)")
+    """
+    assert run_python(WITH_SUBINTERPRETERS + source, link_for(version))[1:] == (7, "")
+
+
+def test_a_change_of_group_does_not_wait_for_ever_for_our_thread(run_python):
+    """A finalizer on our thread waits for a lock, whose holder then needs that thread to stop."""
+    source = """
+        import os
+        lock, is_finalizing = threading.Lock(), threading.Event()
+        def finalize(_):
+            is_finalizing.set()
+            with lock:
+                finalized_on.append(threading.get_ident())
+        def work():
+            with lock:
+                cycle = Cycle(); cycle.itself = cycle; del cycle
+                is_finalizing.wait()
+                os.setgid(os.getgid())
+            await_collections(2)
+        Cycle.__del__ = finalize
+        thread = threading.Thread(target=work)
+        thread.start(), thread.join()
+    """
+    assert run_python(AWAITS_COLLECTIONS + source)[1:] == (0, "")

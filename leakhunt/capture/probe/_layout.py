@@ -6,7 +6,7 @@ import numpy as np
 
 from leakhunt.record._recording import THREAD_CLASS, CountedBy, Kind
 
-LAYOUT_VERSION = 3
+LAYOUT_VERSION = 4
 
 KINDS: tuple[Kind, ...] = ("native", "python", "mmap", "fd", "thread")
 COUNTERS: tuple[CountedBy | None, ...] = (None, "clock", "all-requests", "own-requests", "marks")
@@ -58,7 +58,7 @@ _HEADER = np.dtype(
         "sites_used samples_taken samples_dropped peak_rss peak_iteration peak_stage peak_serial "
         "journal_broken released_bytes released_large_bytes parent_pid is_forked hooks_python "
         "lost_python_hooks is_collector_off has_own_malloc counted_by began_ns phase is_exiting "
-        "order wants_farewell stacks_dropped late_samples_dropped unused",
+        "order wants_farewell stacks_dropped late_samples_dropped has_unread_python_heap",
     )
 )
 SAMPLE = np.dtype(

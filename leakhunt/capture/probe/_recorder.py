@@ -32,6 +32,14 @@ from leakhunt.record._recording import (
 
 _CONTEXT_LINES = 3
 _NAMES_KEPT = 8
+_UNREAD_PYTHON_HEAP = (
+    "Python's objects were not counted, since they come from an allocator that leakhunt cannot "
+    "read, as they do under PYTHONMALLOC=mimalloc or in a build with huge-page arenas."
+)
+_READABLE_PYTHON_HEAP = (
+    "Run it with PYTHONMALLOC unset, or with --env PYTHONMALLOC=malloc. Objects that leak under "
+    "one allocator leak under all."
+)
 _NO_SAMPLES: NDArray[np.void] = np.zeros(0, SAMPLE)
 
 
@@ -149,6 +157,13 @@ class Recorder:
             if inspection := self.inspections.get(number):
                 retraced = index_frames(self.retraced_stacks.get(number, []))
                 sites[-1].inspection = replace(inspection, retraced_stack=retraced)
+        if tables.header("has_unread_python_heap"):
+            recording = replace(
+                recording,
+                is_unseen=True,
+                unseen_remedy=_READABLE_PYTHON_HEAP,
+                notes=[*recording.notes, _UNREAD_PYTHON_HEAP],
+            )
         probe_bytes = tables.header("probe_bytes")
         highs = [int(each["rss_high"]) for each in reading.history.checkpoints]
         peak_rss = max(reading.peak.rss, self.highest_rss, *highs) - probe_bytes

@@ -1,0 +1,132 @@
+"""Each function that the probe wraps gives the same result and errno as it does without it."""
+
+import os
+import platform
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+import toolchains
+from build_probe import compile_probe
+from elftools.elf.elffile import ELFFile
+
+from leakhunt.allocators._catalogue import find_allocator
+from leakhunt.capture._target import Target
+from leakhunt.capture.probe import _preload
+from leakhunt.hunt._options import RunOptions
+from leakhunt.hunt.command._run import run
+
+SOURCES = Path(__file__).with_name("wrapped_calls")
+FLAGS = ["-fno-builtin", "-Wall", "-Werror", "-D_GNU_SOURCE", "-pthread"]
+
+
+def build_program(output, *flags, compiler="c++"):
+    sources = sorted(SOURCES.glob("*.cpp"))
+    subprocess.run(
+        [compiler, "-std=c++17", *FLAGS, *flags, *sources, "-o", output, "-ldl"], check=True
+    )
+    return output
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    return build_program(tmp_path_factory.mktemp("wrapped") / "calls")
+
+
+def start_bare(command, allocator, environment):
+    library = find_allocator(allocator).library
+    preload = f"{library or ''} {environment.get('LD_PRELOAD', '')}"
+    subprocess.run(command, env=os.environ | environment | {"LD_PRELOAD": preload}, check=False)
+
+
+def start_as_a_soak_does(command, allocator, environment):
+    with Target(find_allocator(allocator), environment) as target:
+        target.start(command)
+        deadline = time.monotonic() + 150
+        while target.exit_code is None and time.monotonic() < deadline:
+            target.follow(0.02)
+        assert target.probed.tables.header("samples_taken") > 300
+
+
+def start_under_run(command, allocator, environment):
+    out = Path(command[1]).with_suffix(".run")
+    outcome = run(
+        RunOptions(
+            command=tuple(command), allocators=(allocator,), environment=environment, out=out
+        )
+    )
+    assert outcome.run.recordings[0].samples_taken > 300
+
+
+@pytest.fixture
+def compare_calls(tmp_path):
+    """Returns the lines of the program's report, which must not depend on the probe."""
+
+    def calls(start, program, allocator, environment):
+        folder = tmp_path / start.__name__
+        folder.mkdir()
+        start([str(program), str(folder), allocator], allocator, environment)
+        return (folder / "calls.txt").read_text().splitlines()
+
+    def compare(program, allocator="system", **environment):
+        environment |= {
+            "_LEAKHUNT_STACK_EVERY": "1",
+            "TCMALLOC_LARGE_ALLOC_REPORT_THRESHOLD": str(2**63 - 1),
+        }
+        bare = calls(start_bare, program, allocator, environment)
+        assert bare[-1] == "finished"
+        assert calls(start_as_a_soak_does, program, allocator, environment) == bare
+        assert calls(start_under_run, program, allocator, environment) == bare
+        return bare
+
+    return compare
+
+
+def test_under_each_allocator(compare_calls, program, allocator):
+    lines = compare_calls(program, allocator)
+    assert f"gnu_get_libc_version(): {platform.libc_ver()[1]}, errno 4242" in lines
+    assert any(line.startswith("realpath(path, nullptr): here/file") for line in lines)
+
+
+def test_a_programs_own_operators_are_still_called(compare_calls, tmp_path):
+    lines = compare_calls(build_program(tmp_path / "calls", "-DREPLACED"))
+    assert any("nothrow" in line and "after 2 own calls" in line for line in lines)
+
+
+def test_a_users_own_preload_still_sees_the_calls(compare_calls, program, tmp_path):
+    library = tmp_path / "libwrappers.so"
+    subprocess.run(
+        ["cc", *FLAGS, "-shared", "-fPIC", SOURCES / "own_wrappers.c", "-o", library, "-ldl"],
+        check=True,
+    )
+    lines = compare_calls(program, LD_PRELOAD=str(library))
+    seen = {line.split()[-1] for line in lines if line.startswith("the user's library")}
+    assert seen == {"mmap", "mmap64", "munmap", "mremap", "realpath", "_exit"}
+
+
+def test_under_the_oldest_glibc(compare_calls, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", str(toolchains.compiler("gcc")))
+    compile_probe(tmp_path / "probe.so", ["-Werror"])
+    monkeypatch.setattr(_preload, "PROBE_LIBRARY", tmp_path / "probe.so")
+    flags, compiler = toolchains.flags_to_start_under("2.28"), toolchains.compiler("g++")
+    lines = compare_calls(build_program(tmp_path / "calls", *flags, compiler=compiler))
+    assert "gnu_get_libc_version(): 2.28, errno 4242" in lines
+
+
+def dynamic_functions(path, are_defined):
+    with open(path, "rb") as file:
+        return {
+            symbol.name
+            for symbol in ELFFile(file).get_section_by_name(".dynsym").iter_symbols()
+            if (symbol["st_shndx"] != "SHN_UNDEF") == are_defined
+            and (symbol["st_info"]["type"] == "STT_FUNC" or not are_defined)
+        }
+
+
+def test_the_program_calls_every_wrapped_function(program):
+    exported = dynamic_functions(_preload.PROBE_LIBRARY, are_defined=True)
+    wrapped = {name for name in exported if not name.startswith("leakhunt_")}
+    assert len(wrapped) > 80
+    # The unwinder calls the last of these, for each exception that the program catches.
+    assert wrapped - dynamic_functions(program, are_defined=False) <= {"_Unwind_Find_FDE"}
