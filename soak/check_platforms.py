@@ -76,6 +76,8 @@ def _make_python(platform: Platform) -> Path:
     patchelf = TOOLS / "patchelf/bin/patchelf"
     _run("cp", "-L", home / f"bin/python{_PYTHON}", python)
     _run(patchelf, "--set-interpreter", toolchains.loader(platform.glibc, platform.machine), python)
+    # A library with a search path of its own would otherwise get this machine's copy of this.
+    _run(patchelf, "--add-needed", "librt.so.1", python)
     _run(patchelf, "--force-rpath", "--set-rpath", f"{libraries}:{home}/lib", python)
     return python
 
@@ -124,7 +126,8 @@ def _check(platform: Platform, pytest_arguments: list[str]) -> bool:
         sys.exit(f"The interpreter for {platform.name} starts on another platform.")
     left_out = [*_NEVER]
     if platform.glibc == OLDEST_GLIBC:
-        left_out += _DEBIANS_ALLOCATORS  # which are built for a later one
+        # Debian's allocators are built for a later one, and this one does not say what it holds.
+        left_out += [*_DEBIANS_ALLOCATORS, "test_an_allocator_says_what_it_holds"]
     else:
         _run(*python, "-m", "leakhunt", "allocators", "install", environment=environment)
     selection = " and ".join(f"not {name}" for name in left_out)

@@ -32,8 +32,8 @@ def test_it_loads_and_is_cleared(soak, model):
 def test_leaks_beside_it_are_named_with_their_lines_frames_and_holder(soak, model):
     leak = "faults.allocate(1000, 0)\n    KEPT.append(output.tobytes())"
     python, native = soak(SCENARIO.format(model=model, leak=leak)).findings[:2]
-    assert (python.kind, python.place.line) == ("python", 11)
+    assert (python.kind, python.place.line) == ("python", 10)
     assert python.holder[0].endswith("KEPT (list)")
-    assert (native.kind, native.place.line) == ("native", 10)
+    assert (native.kind, native.place.line) == ("native", 9)
     assert native.per_iteration == pytest.approx(1000, rel=0.1)
     assert native.stack[-1].library == "libfaults.so"

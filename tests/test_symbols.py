@@ -1,12 +1,14 @@
 """Stacks that people can read."""
 
+import re
 import shutil
 import subprocess
 
 import pytest
+import toolchains
 from fault_library import SOURCE
 
-from leakhunt.capture.symbols._elf import demangle
+from leakhunt.capture.symbols._elf import Library, demangle
 from leakhunt.record._names import short_function
 from leakhunt.record._recording import Frame
 
@@ -43,6 +45,11 @@ def test_debug_information_gives_lines_and_inlined_frames(soak, fault_library, t
         str(SOURCE),
         line_of("return new char"),
     )
+
+
+def test_systemtaps_notes_are_not_taken_for_the_build_id():
+    red_hats_libc = toolchains.glibc_folder("2.28", toolchains.THIS_MACHINE) / "libc.so.6"
+    assert re.fullmatch("[0-9a-f]{40}", Library(red_hats_libc).build_id)
 
 
 def test_a_stripped_function_is_named_by_its_start_and_the_build(soak, fault_library, tmp_path):

@@ -217,6 +217,14 @@ void free_an_entry(void);
 void release_sample(uint32_t index);
 struct sample describe_sample(uint32_t site, uintptr_t address, size_t bytes, unsigned size_class);
 
+// ---- loader_lock.c
+
+bool begin_probes_listing(void);  // false if dl_iterate_phdr must not be called now
+void end_probes_listing(void);
+void begin_programs_listing(void);
+void end_programs_listing(void);
+void end_listing_in_child(void);
+
 // ---- unwind.c, python_frames.c
 
 enum { NATIVE_DEPTH = 160, PYTHON_DEPTH = 96, JAVA_DEPTH = 48, MODULE_CAPACITY = 2048 };

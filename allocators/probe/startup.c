@@ -215,6 +215,7 @@ static __thread struct {
 } forking __attribute__((tls_model("initial-exec")));
 
 static void after_fork(void) {
+  end_programs_listing();
   self.slot = forking.slot;
   refresh_counts();
 }
@@ -222,6 +223,7 @@ static void after_fork(void) {
 // With no slot every hook asks whether it is recording, so a child cannot count in its parent's.
 static void before_fork(void) {
   if (!self.registered) register_thread();
+  begin_programs_listing();  // so that the child does not inherit the loader's lock from the probe
   forking.slot = self.slot;
   forking.was_recording = recording;
   self.slot = 0;
@@ -239,6 +241,7 @@ static void in_child(void) {
   int saved_errno = errno;
   bool goes_on = forking.was_recording && board && !self.busy;
   recording = false;
+  end_listing_in_child();
   stop_sampling();
   if (map_blank_tables() && goes_on) {
     memset(__start_per_process, 0, (size_t)(__stop_per_process - __start_per_process));

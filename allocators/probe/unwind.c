@@ -88,19 +88,19 @@ EXPORT int dlclose(void *handle) {
   return result;
 }
 
-// `wanted->start` holds the address to look for.
+// `wanted->start` holds the address to look for, and the span that is found is its segment's.
+// The kernel leaves gaps between the segments of the loader, and other libraries land in them.
 static int match_module(struct dl_phdr_info *info, size_t size, void *wanted) {
   (void)size;
-  struct module *module = wanted, found = {info->dlpi_addr, UINTPTR_MAX, 0, NULL, info->dlpi_name};
+  struct module *module = wanted, found = {info->dlpi_addr, 0, 0, NULL, info->dlpi_name};
   for (int i = 0; i < info->dlpi_phnum; i++) {
     const ElfW(Phdr) *segment = &info->dlpi_phdr[i];
     uintptr_t start = info->dlpi_addr + segment->p_vaddr;
     if (segment->p_type == PT_GNU_EH_FRAME) found.eh_frame_hdr = (const uint8_t *)start;
-    if (segment->p_type != PT_LOAD) continue;
-    if (start < found.start) found.start = start;
-    if (start + segment->p_memsz > found.end) found.end = start + segment->p_memsz;
+    if (segment->p_type == PT_LOAD && module->start - start < segment->p_memsz)
+      found.start = start, found.end = start + segment->p_memsz;
   }
-  if (module->start < found.start || module->start >= found.end) return 0;
+  if (!found.end) return 0;
   *module = found;
   return 1;
 }
@@ -108,7 +108,12 @@ static int match_module(struct dl_phdr_info *info, size_t size, void *wanted) {
 static bool find_module(uintptr_t address, struct module *module) {
   struct found_object found;
   module->start = address;
-  if (!find_object) return dl_iterate_phdr(match_module, module);
+  if (!find_object) {
+    if (!begin_probes_listing()) return false;
+    bool is_found = dl_iterate_phdr(match_module, module);
+    end_probes_listing();
+    return is_found;
+  }
   if (find_object((void *)address, &found)) return false;
   *module = (struct module){found.map->l_addr, (uintptr_t)found.start, (uintptr_t)found.end,
                             found.eh_frame_hdr, found.map->l_name};
@@ -263,7 +268,9 @@ static _Unwind_Reason_Code visit_frame(struct _Unwind_Context *context, void *ar
 void unwind_native(struct stack *stack) {
   stack->base = (uintptr_t)__builtin_frame_address(0);
   stack->native_depth = 0;
-  if (!is_in_libgcc) _Unwind_Backtrace(visit_frame, stack);
+  if (is_in_libgcc || !begin_probes_listing()) return;
+  _Unwind_Backtrace(visit_frame, stack);
+  end_probes_listing();
 }
 
 #endif

@@ -6,6 +6,7 @@ process of its own, for that many rounds.
 
 import ctypes.util
 import os
+import platform
 import sys
 from pathlib import Path
 
@@ -55,9 +56,16 @@ def leaks_at(recording, function):
     return {kind: count for kind, count in leaks.items() if count}
 
 
+def needs_loaders_lock():
+    """Where it does, a block gets no stack while the program holds that lock."""
+    uses_libgcc = platform.machine() != "x86_64" or _preload.PROBE_LIBRARY.name == "with-libgcc.so"
+    return uses_libgcc or not hasattr(ctypes.CDLL(None), "_dl_find_object")
+
+
 def check_witnesses(recording, hazards):
+    excused = {"leak_while_libraries_are_listed"} if needs_loaders_lock() else set()
     for hazard in hazards:
-        for witness in hazard.witnesses:
+        for witness in set(hazard.witnesses) - excused:
             leaks = leaks_at(recording, witness)
             assert sum(leaks.values()) >= ROUNDS / 2, f"no stacks from {witness}, in {hazard}"
             # An allocator's own mappings hold blocks that are already counted.
@@ -167,8 +175,8 @@ def test_a_native_hard_exit(provoke, mode, allocator, way):
 def test_the_unwinder_for_other_processors(provoke, soak, tmp_path, monkeypatch):
     source = "def step(state, i):\n    faults.allocate_with_new(100, 0)"
     usual = soak(source).findings[0].stack
-    compile_probe(tmp_path / "probe.so", ["-DUNWIND_WITH_LIBGCC", "-Werror"])
-    monkeypatch.setattr(_preload, "PROBE_LIBRARY", tmp_path / "probe.so")
+    compile_probe(tmp_path / "with-libgcc.so", ["-DUNWIND_WITH_LIBGCC", "-Werror"])
+    monkeypatch.setattr(_preload, "PROBE_LIBRARY", tmp_path / "with-libgcc.so")
     assert soak(source).findings[0].stack == usual
     assert len(usual) >= 3
     provoke("soak", [*catalogue.OF_EXCEPTIONS, *catalogue.OF_THE_LOADER])

@@ -65,7 +65,8 @@ class Library:
             self.memory_bytes = loads[-1]["p_vaddr"] + loads[-1]["p_memsz"] - loads[0]["p_vaddr"]
         for section in elf.iter_sections("SHT_NOTE"):
             for note in section.iter_notes() if isinstance(section, NoteSection) else ():
-                if note["n_type"] == "NT_GNU_BUILD_ID":
+                # SystemTap's notes, as in Red Hat's libraries, have the same type number.
+                if (note["n_name"], note["n_type"]) == ("GNU", "NT_GNU_BUILD_ID"):
                     self.build_id = note["n_desc"]
         if index := elf.get_section_by_name(".eh_frame_hdr"):
             data = index.data()

@@ -85,11 +85,20 @@ EXPORTED void libunwind_captures_exceptions() {
 
 LEAKS(leak_with_frames_registered)
 
+static int find_own_frame_index(dl_phdr_info *module, size_t, void *index) {
+  if (!strstr(module->dlpi_name, "libhazards")) return 0;
+  for (auto segment = module->dlpi_phdr; segment < module->dlpi_phdr + module->dlpi_phnum;
+       segment++)
+    if (segment->p_type == PT_GNU_EH_FRAME)
+      *(uintptr_t *)index = module->dlpi_addr + segment->p_vaddr;
+  return 1;
+}
+
 // As a JIT does. At its next walk libgcc sorts them, and allocates while it holds their lock.
 EXPORTED void libgcc_frame_registry_deadlock() {
-  dl_find_object found;
-  REQUIRE(_dl_find_object((void *)throw_past, &found) == 0);
-  char *pointer = (char *)found.dlfo_eh_frame + 4, *frames = pointer + *(int32_t *)pointer;
+  char *index;
+  REQUIRE(dl_iterate_phdr(find_own_frame_index, &index));
+  char *pointer = index + 4, *frames = pointer + *(int32_t *)pointer;
   __register_frame(frames);
   // Not a throw, which would allocate first, and so might have the probe's own walk sort them.
   _Unwind_Backtrace([](_Unwind_Context *, void *) { return _URC_NO_REASON; }, nullptr);
@@ -116,7 +125,8 @@ EXPORTED void leak_on_signal_stack(int) {
 
 // As much room as SIGSTKSZ leaves, once the kernel has saved the registers.
 static void handle_a_signal() {
-  FencedStack stack(getauxval(AT_MINSIGSTKSZ) + 4608);
+  enum { SIGNAL_FRAME_BYTES = 51 };  // AT_MINSIGSTKSZ, which older headers lack
+  FencedStack stack((getauxval(SIGNAL_FRAME_BYTES) ?: MINSIGSTKSZ) + 4608);
   stack_t ours = {stack.bottom, 0, stack.bytes}, before;
   struct sigaction action = {}, action_before;
   action.sa_handler = leak_on_signal_stack;

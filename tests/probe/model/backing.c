@@ -7,6 +7,8 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 enum { HOLLOW_REAL_BYTES = 32, MAPPED_FROM_BYTES = 128 << 10, MALLOCX_ALIGNMENT_MASK = 0x3f };
 
@@ -96,6 +98,13 @@ static void *allocate_by_flags(size_t bytes, int flags) {
   return allocate_aligned((size_t)1 << (flags & MALLOCX_ALIGNMENT_MASK), bytes);
 }
 
+// The thread sanitizer's own munmap dies of a range that the kernel would refuse.
+static void *map(void *hint, size_t bytes, int protection, int flags, int file, off_t offset) {
+  return (void *)syscall(SYS_mmap, hint, bytes, protection, flags, file, offset);
+}
+
+static int unmap(void *start, size_t bytes) { return (int)syscall(SYS_munmap, start, bytes); }
+
 // The probe is linked with --wrap=dlsym. All else that it asks for is the sanitizer's, or libc's.
 void *__wrap_dlsym(void *handle, const char *name) {
   const struct {
@@ -117,6 +126,9 @@ void *__wrap_dlsym(void *handle, const char *name) {
       {"gnu_get_libc_version", is_glibc ? allocate : NULL},
       {"mi_malloc", is_mimalloc ? allocate : NULL},
       {"mallinfo2", NULL},
+      {"mmap", map},
+      {"mmap64", map},
+      {"munmap", unmap},
   };
   if (handle != RTLD_NEXT) return dlsym(handle, name);
   for (size_t i = 0; i < sizeof own / sizeof *own; i++)

@@ -35,4 +35,5 @@ void call_descriptor_functions();
 void call_path_functions();
 void call_mapping_functions();
 void call_thread_functions();
+void call_loader_functions();
 void call_process_functions();

@@ -23,6 +23,7 @@ int main(int count, char **arguments) {
   call_path_functions();
   call_mapping_functions();
   call_thread_functions();
+  call_loader_functions();
   call_process_functions();
   puts("finished");
 }

@@ -2,13 +2,17 @@
 #include <fcntl.h>
 #include <grp.h>
 #include <limits.h>
+#include <link.h>
 #include <pthread.h>
 #include <sched.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stdint.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+#include <thread>
 
 #include "calls.h"
 
@@ -71,8 +75,41 @@ void call_thread_functions() {
   SHOW(pthread_create(&thread, &attributes, echo, nullptr));
   pthread_attr_setstacksize(&attributes, SIZE_MAX / 4);
   SHOW(pthread_create(&thread, &attributes, echo, nullptr));
+}
+
+// Another thread holds the loader's list for as long as `work` takes.
+static void beside_a_listing(void (*work)()) {
+  static sem_t is_listing, may_go_on;
+  sem_init(&is_listing, 0, 0), sem_init(&may_go_on, 0, 0);
+  dlclose(dlopen("libutil.so.1", RTLD_NOW));  // the probe must then look up each address anew
+  std::thread lister([] {
+    SHOW(dl_iterate_phdr(
+        [](dl_phdr_info *, size_t, void *) {
+          allocate_much();
+          return sem_post(&is_listing), sem_wait(&may_go_on), 7;
+        },
+        nullptr));
+  });
+  sem_wait(&is_listing);
+  work();
+  sem_post(&may_go_on);
+  lister.join();
+}
+
+static void allocate_in_a_child() {
+  int status;
+  pid_t child = fork();
+  if (!child) alarm(10), allocate_much(), _exit(0);
+  waitpid(child, &status, 0);
+  SHOW(status);
+}
+
+void call_loader_functions() {
   SHOW(dlclose(dlopen("libutil.so.1", RTLD_NOW)));
   SHOW(dlerror() == nullptr);
+  SHOW(dl_iterate_phdr([](dl_phdr_info *, size_t, void *) { return 0; }, nullptr));
+  beside_a_listing(allocate_much);
+  beside_a_listing(allocate_in_a_child);
 }
 
 static pid_t child;
