@@ -44,6 +44,7 @@ class _CompareSettings(Side, total=False):
     iterations: int
     warmup: int
     stall_timeout: str
+    keep_private: bool
 
 
 class _SoakSettings(TypedDict, total=False):
@@ -62,6 +63,7 @@ class _SoakSettings(TypedDict, total=False):
     stall_timeout: str
     tracemalloc: bool
     memray: bool
+    keep_private: bool
 
 
 class _GateSettings(_SoakSettings, total=False):

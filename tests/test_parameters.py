@@ -17,7 +17,7 @@ SCENARIO = """
     PARAMS = {
         "leak_bytes": 0,  # lost in each step
         "api_key": None,  # never stored
-        "mode": "fast",
+        "mode": "fast",  # or careful
     }
     def setup():
         print(PARAMS)

@@ -48,7 +48,7 @@ def test_each_process_of_a_tree_gets_its_own_verdict(run_json, ticking, allocato
         "--allocator", allocator, "--duration", "3s", "--", "sh", "-c", script
     )
     verdicts = {run["command"][-1]: run["verdict"] for run in result["runs"]}
-    assert (status, verdicts) == (0, {script: "clean", "0": "clean", "72": "leak"})
+    assert (status, verdicts) == (0, {"[redacted]": "clean", "0": "clean", "72": "leak"})
     assert {run["status"] for run in result["runs"]} == {"completed"}
     (finding,) = (each for run in result["runs"] for each in run["findings"])
     assert (Path(finding["place"]["file"]).name, finding["place"]["line"]) == ("ticking.c", 12)

@@ -1,165 +1,151 @@
-"""Keeps secrets in the environment and on the command line out of all that is stored."""
+"""The one way by which a run's command lines, settings, URL and quoted text come to be stored."""
 
 import os
-import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from leakhunt.capture.probe._journal import printable
+from leakhunt.capture import _procfs
+from leakhunt.capture._scrubber import Scrubber as Scrubber
+from leakhunt.capture.probe._journal import as_on_disk, printable
 from leakhunt.record._recording import Recording
-
-REDACTED = "[redacted]"
-
-_SECRET_NAME = re.compile(
-    r"TOKEN(?!IZ)|SECRET|PASSW|PASSPHRASE|(?<![A-Z])PASS$|CREDENTIAL|KEY|AUTH|COOKIE|DSN", re.I
+from leakhunt.record._safe_commands import SafeCommand, safe_command
+from leakhunt.record._safe_values import (
+    REDACTED,
+    Surroundings,
+    Withheld,
+    is_safe_parameter,
+    is_safe_variable,
+    safe_url,
+    withheld_from_url,
+    withheld_variables,
 )
-# A user's name with no password after it is most often a token.
-_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+)@|://([^/\s:@]{16,})@")
-# In a URL's query, or a database's connection string.
-_INNER_SETTING = re.compile(r"[?&;=]\s*([\w.-]+)=([^&;\s'\"]+)")
-_HEADER = re.compile(r"""(?:^|['"=])([\w-]+): *(?:(?:Bearer|Basic) +)?([^'"/][^'"]*)""", re.I)
-# A word of a command may itself be a shell's script.
-_SHELL_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
-_TUNING_NAME = re.compile(r"(_RJEM_|MI|TC|PYTHON)?MALLOC|GLIBC_TUNABLES|ARROW_DEFAULT_MEMORY_POOL")
-_SWITCH = re.compile(r"\d{0,5}|true|false|on|off|yes|no", re.I)
-# A long run of letters and digits, or a URL's query, as keys and signatures are.
-_KEY_LIKE = re.compile(r"(?=[A-Za-z]*\d|[A-Za-z]{32})[A-Za-z\d]{20}|://[^/\s]*@|://\S*\?")
-# A shorter value would match by chance, and could not be much of a secret.
-_SHORTEST_SECRET = 6
+
+# A build or a script may run any number of commands.
+_MOST_REMEMBERED_COMMANDS = 1024
 
 
-def may_be_stored(name: str, value: str) -> bool:
-    """Nobody can tell a secret by its name, so a value is stored only if it surely is none."""
-    if _TUNING_NAME.match(name):
-        return True
-    return not _SECRET_NAME.search(name) and bool(_SWITCH.fullmatch(value) or os.path.exists(value))
-
-
-def _secrets_inside(text: str) -> set[str]:
-    found = {"".join(groups) for groups in _URL_PASSWORD.findall(text)}
-    return found | {
-        value
-        for name, value in _INNER_SETTING.findall(text)
-        if _SECRET_NAME.search(name) or name.lower() in ("pwd", "sig", "signature")
+def stored_variables(variables: Mapping[str, str], keeps_private: bool) -> dict[str, str]:
+    return {
+        name: printable(value) if keeps_private or is_safe_variable(name, value) else REDACTED
+        for name, value in variables.items()
     }
 
 
-def secrets_in_command(words: Sequence[str]) -> set[str]:
-    """Passwords in URLs, and the values of flags, variables and headers with a secret's name."""
-    words = [*words, *(part.strip("'\";") for word in words for part in _SHELL_WORD.findall(word))]
-    found = {secret for word in words for secret in _secrets_inside(word)}
-    for before, word in zip(["", *words], words, strict=False):
-        # Elsewhere, `auth:app` is more likely a module and its attribute.
-        if before == "-H" or "header" in f"{before} {word.partition(':')[0]}".lower():
-            found.update(
-                value for name, value in _HEADER.findall(word) if _SECRET_NAME.search(name)
-            )
-    for word, following in zip(words, [*words[1:], ""], strict=False):
-        name, sign, value = word.partition("=")
-        if re.fullmatch(r"[\w.-]+", name) and _SECRET_NAME.search(name):
-            is_flag = name.startswith("-") and not following.startswith("-")
-            found.add(value.strip("'\"") if sign else following * is_flag)
-    return {each for each in found if not os.path.exists(each)}
+def stored_settings(
+    environment: Mapping[str, str], prefixes: tuple[str, ...], keeps_private: bool = False
+) -> dict[str, str]:
+    """Pick out the variables that tune an allocator."""
+    names = (name for name in environment if name.startswith((*prefixes, "PYTHONMALLOC")))
+    return stored_variables({name: environment[name] for name in names}, keeps_private)
 
 
-def _is_secret_parameter(name: str, value: str) -> bool:
-    if _SWITCH.fullmatch(value) or os.path.exists(value):
-        return False
-    return bool(_SECRET_NAME.search(name) or _KEY_LIKE.search(value))
+def secrets_in_parameters(
+    parameters: Mapping[str, str] | None, scenario_file: str | None = None
+) -> list[Withheld]:
+    return [
+        Withheld(name, value)
+        for name, value in (parameters or {}).items()
+        if not is_safe_parameter(name, value, scenario_file)
+    ]
 
 
-def secrets_in_parameters(parameters: Mapping[str, str] | None) -> set[str]:
+def stored_parameters(
+    parameters: Mapping[str, str] | None, scenario_file: str | None, keeps_private: bool
+) -> dict[str, str]:
+    withheld = {} if keeps_private else dict(secrets_in_parameters(parameters, scenario_file))
     return {
-        value for name, value in (parameters or {}).items() if _is_secret_parameter(name, value)
-    }
-
-
-def stored_parameters(parameters: Mapping[str, str] | None) -> dict[str, str]:
-    """Most are words such as `cuda`, without which a soak cannot be repeated."""
-    secrets, scrubber = secrets_in_parameters(parameters), Scrubber(os.environ, {})
-    return {
-        name: REDACTED if value in secrets else printable(scrubber.text(value))
+        name: REDACTED if name in withheld else printable(value)
         for name, value in (parameters or {}).items()
     }
 
 
-def stored_settings(environment: Mapping[str, str], prefixes: tuple[str, ...]) -> dict[str, str]:
-    """The variables that tune an allocator."""
-    return {
-        name: printable(value) if may_be_stored(name, value) else REDACTED
-        for name, value in environment.items()
-        if name.startswith((*prefixes, "PYTHONMALLOC"))
-    }
+def surroundings_of(pid: int) -> Surroundings:
+    """Read them from /proc. They can be used for as long as the process lives."""
+    variables = _procfs.read_text(f"/proc/{pid}/environ").split("\0")
+    environment = dict(each.partition("=")[::2] for each in variables if "=" in each)
+    try:
+        executable = os.readlink(f"/proc/{pid}/exe").removesuffix(" (deleted)")
+    except OSError:  # it has ended, or is another user's
+        return Surroundings()
+    return Surroundings(environment, f"/proc/{pid}/cwd", f"/proc/{pid}/root", executable)
 
 
-def _with_printable_paths(recording: Recording) -> Recording:
-    return replace(
-        recording,
-        allocator=printable(recording.allocator),
-        allocator_library=printable(recording.allocator_library),
-        allocator_preload=printable(recording.allocator_preload),
-        notes=list(map(printable, recording.notes)),
-    )
+class Privacy:
+    """Gives the stored form of each thing, and has the scrubber look for what it withheld.
 
-
-class Scrubber:
-    """Removes secrets from the texts that come from the workload, which may quote them."""
+    With `keeps_private`, as under `--keep-private`, everything is stored as it is.
+    """
 
     def __init__(
-        self, inherited: Mapping[str, str], given: Mapping[str, str], known: Collection[str] = ()
+        self,
+        keeps_private: bool,
+        given: Mapping[str, str],
+        withheld: Iterable[Withheld] = (),
     ) -> None:
-        secrets = {value for name, value in given.items() if not may_be_stored(name, value)}
-        secrets.update(known)
-        for name, value in (*inherited.items(), *given.items()):
-            secrets.update(_secrets_inside(value))
-            if _SECRET_NAME.search(name) and not os.path.exists(value):
-                secrets.update([value, *value.splitlines()])
-        longest_first = sorted(secrets, key=len, reverse=True)
-        self._short = [each for each in known if 0 < len(each) < _SHORTEST_SECRET]
-        self._secrets = [each for each in longest_first if len(each) >= _SHORTEST_SECRET]
+        """Take the variables that the user gave the workload, and any values already withheld."""
+        self.keeps_private = keeps_private
+        self.scrubber = Scrubber({}, {}) if keeps_private else Scrubber(os.environ, given, withheld)
+        self._surroundings = Surroundings({**os.environ, **given})
+        self._commands: dict[tuple[str, ...], SafeCommand] = {}
 
-    def text(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, REDACTED)
-        return text
+    def _reduced(self, command: Sequence[str], pid: int | None) -> SafeCommand:
+        """Decide once for each command line, so that it reads the same in every save."""
+        key = tuple(map(printable, command))
+        if (reduced := self._commands.pop(key, None)) is None:
+            surroundings = self._surroundings if pid is None else surroundings_of(pid)
+            reduced = safe_command(list(map(as_on_disk, key)), surroundings)
+        self._commands[key] = reduced
+        if len(self._commands) > _MOST_REMEMBERED_COMMANDS:
+            del self._commands[next(iter(self._commands))]
+        return reduced
 
-    def command(self, words: Iterable[str]) -> list[str]:
-        """Here a short secret is removed too, where it stands as a whole value."""
-        scrubbed = list(map(self.text, words))
-        for secret in self._short:
-            value = re.compile(rf"(?<![^ =:]){re.escape(secret)}(?![^ @])")
-            scrubbed = [value.sub(REDACTED, word) for word in scrubbed]
-        return scrubbed
+    def notice_inherited(self, environment: Mapping[str, str]) -> None:
+        if not self.keeps_private:
+            self.scrubber.learn_inherited(environment)
 
-    def output(self, content: bytes) -> bytes:
-        return os.fsencode(self.text(os.fsdecode(content))) if self._secrets else content
+    def notice_variables(self, variables: Mapping[str, str]) -> None:
+        if not self.keeps_private:
+            self.scrubber.learn(withheld_variables(variables))
 
-    def _keys(self, tally: dict[str, int]) -> dict[str, int]:
-        return {self.text(name): count for name, count in tally.items()}
+    def notice_command(self, command: Sequence[str], pid: int) -> None:
+        """Look up a process's paths now, while its working folder can still be read."""
+        if not self.keeps_private:
+            self._reduced(command, pid)
 
-    def recording(self, recording: Recording) -> Recording:
-        recording = _with_printable_paths(recording)
-        if command := recording.command:
-            own = Scrubber({}, {}, secrets_in_command(command))
-            recording = replace(recording, command=own.command(self.command(command)))
-        if not self._secrets:
-            return recording
-        for site in recording.sites:
-            site.targets, site.threads = self._keys(site.targets), self._keys(site.threads)
-            if site.inspection:
-                site.inspection.holder = list(map(self.text, site.inspection.holder))
-        if failure := recording.failure:
-            failure = replace(
-                failure, message=self.text(failure.message), details=self.text(failure.details)
+    def command(self, command: Sequence[str], pid: int | None = None) -> list[str]:
+        if self.keeps_private:
+            return list(map(printable, command))
+        reduced = self._reduced(command, pid)
+        self.scrubber.learn(reduced.withheld, spares_words=True)
+        # The workload may have made a file that is named after a secret.
+        return [printable(self.scrubber.code(word)) for word in reduced.words]
+
+    def url(self, url: str) -> str:
+        if self.keeps_private:
+            return url
+        for each in withheld_from_url(url):
+            # A route is often named like the function that serves it.
+            self.scrubber.learn([each], spares_words=not each.name)
+        return safe_url(url)
+
+    def headers(self, headers: Mapping[str, str]) -> dict[str, str]:
+        if self.keeps_private:
+            return dict(headers)
+        self.scrubber.learn(map(Withheld._make, headers.items()))
+        return dict.fromkeys(headers, REDACTED)
+
+    def recordings(self, recordings: Sequence[Recording]) -> list[Recording]:
+        """Reduce every command line first, since one process may quote another's."""
+        commands = [self.command(each.command) for each in recordings]
+        return [
+            replace(
+                self.scrubber.recording(recording),
+                command=command,
+                allocator=printable(recording.allocator),
+                allocator_library=printable(recording.allocator_library),
+                allocator_preload=printable(recording.allocator_preload),
+                notes=list(map(printable, recording.notes)),
             )
-        return replace(
-            recording,
-            failure=failure,
-            descriptors=self._keys(recording.descriptors),
-            threads=self._keys(recording.threads),
-            sources={
-                file: {number: self.text(line) for number, line in lines.items()}
-                for file, lines in recording.sources.items()
-            },
-        )
+            for recording, command in zip(recordings, commands, strict=True)
+        ]

@@ -3,7 +3,7 @@ from typing import Any
 import click
 
 from leakhunt.analysis.gate._gate import run_exit_status
-from leakhunt.cli._options import DURATION, json_option, out_option
+from leakhunt.cli._options import DURATION, json_option, keep_private_option, out_option
 from leakhunt.cli._output import print_outcome
 from leakhunt.cli._progress import show_progress
 from leakhunt.hunt.attach import _attach
@@ -23,6 +23,7 @@ from leakhunt.hunt.attach import _attach
     is_flag=True,
     help="Afterwards, load memray into the process for allocation stacks. It pauses and slows it.",
 )
+@keep_private_option
 @out_option
 @json_option
 def attach(as_json: bool, **options: Any) -> int:

@@ -24,6 +24,7 @@ _SOAK_FLAGS = (
     "--input",
     "--memory-limit",
     "--stall-timeout",
+    "--keep-private",
 )
 
 

@@ -37,6 +37,7 @@ command_options = shared.stacked(
     ),
     shared.input_option,
     metrics_option,
+    shared.keep_private_option,
     shared.out_option,
     shared.json_option,
 )

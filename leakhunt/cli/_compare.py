@@ -10,6 +10,7 @@ from leakhunt.cli._options import (
     DURATION,
     PERCENTAGE,
     json_option,
+    keep_private_option,
     out_option,
     parse_environment,
     parse_parameters,
@@ -86,6 +87,7 @@ def _settings_options(command: Callable[..., int]) -> Callable[..., int]:
     default=DEFAULT_STALL_SECONDS,
     help="Stop if setup or one turn takes this long. Default: 10m.",
 )
+@keep_private_option
 @out_option
 @json_option
 def compare(as_json: bool, **options: Any) -> int:

@@ -102,6 +102,12 @@ memory_limit_option = click.option(
     type=_Parsed("size", parse_memory_limit),
     help="Stop at this much memory, and say when a leak would reach it.",
 )
+keep_private_option = click.option(
+    "--keep-private",
+    "keeps_private",
+    is_flag=True,
+    help="Store arguments, settings, URLs, headers and keys whole. They may hold secrets.",
+)
 
 
 def stacked(*options: Callable[[Any], Any]) -> Callable[[_Command], _Command]:
@@ -157,6 +163,7 @@ soak_options = stacked(
         "--check-finite", is_flag=True, help="Report the first result with a NaN or an infinity."
     ),
     metrics_option,
+    keep_private_option,
     out_option,
     json_option,
 )

@@ -25,6 +25,7 @@ class SharedOptions:
     memory_limit_bytes: int | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
     out: Path | None = None
+    keeps_private: bool = False
 
     @property
     def has_length(self) -> bool:

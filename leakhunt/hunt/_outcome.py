@@ -7,16 +7,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import leakhunt
-from leakhunt._errors import LeakhuntError
+from leakhunt._errors import LeakhuntError, UsageError
 from leakhunt.allocators._catalogue import Allocator
 from leakhunt.analysis._verdict import judge_run
 from leakhunt.capture._procfs import describe_machine
-from leakhunt.capture._secrets import REDACTED, may_be_stored
+from leakhunt.capture._secrets import stored_variables
 from leakhunt.capture.probe._journal import printable
 from leakhunt.hunt._interruption import Interruption
 from leakhunt.hunt._keeping import LastingFolder, save_or_rescue
 from leakhunt.hunt._options import Listener, SharedOptions
 from leakhunt.record._folder import REPORT, RESULT, load_run
+from leakhunt.record._quotes import marked_as_quoting
 from leakhunt.record._recording import FORMAT, Manifest, Recording, Run
 from leakhunt.record._result import Result
 from leakhunt.report._html import render_html
@@ -32,6 +33,16 @@ class Outcome:
     folder: Path
     run: Run
     result: Result
+
+
+class ScenarioRefusedError(UsageError):
+    """The target found the scenario or its parameters wrong. The scenario may have worded this."""
+
+
+def stored_error(error: LeakhuntError) -> str:
+    """Give the message of an error that is to be part of a result."""
+    message = printable(str(error))
+    return marked_as_quoting(message) if isinstance(error, ScenarioRefusedError) else message
 
 
 def open_run(folder: Path) -> Outcome:
@@ -92,9 +103,9 @@ def repeating_flags(options: SharedOptions, allocators: list[Allocator]) -> list
         ("--memory-limit", options.memory_limit_bytes and f"{options.memory_limit_bytes}B"),
     ):
         flags += [flag, str(value)] if value else []
-    for name, setting in options.environment.items():
-        flags += ["--env", f"{name}={setting if may_be_stored(name, setting) else REDACTED}"]
-    return flags
+    for name, setting in stored_variables(options.environment, options.keeps_private).items():
+        flags += ["--env", f"{name}={setting}"]
+    return flags + ["--keep-private"] * options.keeps_private
 
 
 def new_manifest(scenario: str, repeating_command: Iterable[str]) -> Manifest:

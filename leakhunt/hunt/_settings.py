@@ -171,6 +171,7 @@ SOAK_KEYS: dict[str, _Reader] = {
         "inputs": tuple(Path(path_from(folder, each)) for each in _texts(value))
     },
     "check_finite": _switch("check_finite"),
+    "keep_private": _switch("keeps_private"),
 }
 COMPARE_KEYS: dict[str, _Reader] = SOAK_KEYS | {
     "requirements": lambda value, _: {"requirements": tuple(_texts(value))}

@@ -52,9 +52,12 @@ def check_soak_options(options: SoakOptions) -> None:
         raise UsageError(f"--repeat is {options.repeat}. Give 1 to {MOST_REPEATS}.")
 
 
-def _repeating_command(options: SoakOptions, allocators: list[Allocator]) -> list[str]:
+def _repeating_command(
+    options: SoakOptions, allocators: list[Allocator], scenario_file: str | None
+) -> list[str]:
     command = ["leakhunt", "soak", options.scenario, *repeating_flags(options, allocators)]
-    for name, text in stored_parameters(options.parameters).items():
+    parameters = stored_parameters(options.parameters, scenario_file, options.keeps_private)
+    for name, text in parameters.items():
         command += ["--param", f"{name}={text}"]
     command += ["--check-finite"] * options.check_finite
     for flag, value in (
@@ -128,7 +131,7 @@ def _soak(
         try_allocator(allocator, interpreter)
     if options.memray:
         provide_memray(interpreter)
-    command = harness.command or _repeating_command(options, allocators)
+    command = harness.command or _repeating_command(options, allocators, scenario.path)
     manifest = new_manifest(options.scenario, command)
     options = replace(options, parameters=scenario.parameters)
     options = replace(options, environment=model.environment) if model else options

@@ -1,11 +1,9 @@
 """Sees one process through its soak: follows it, saves it, stops it and questions it."""
 
-import os
 import signal
 import time
 from typing import Any
 
-from leakhunt._errors import UsageError
 from leakhunt.agent._channel import REQUEST
 from leakhunt.allocators._catalogue import Allocator
 from leakhunt.analysis._blind_spots import as_if_in_sight
@@ -17,13 +15,14 @@ from leakhunt.capture._inspection import Inquiry
 from leakhunt.capture._interpreter import Interpreter
 from leakhunt.capture._memory_guard import MemoryGuard
 from leakhunt.capture._output_counts import read_outputs
-from leakhunt.capture._secrets import Scrubber, secrets_in_parameters
+from leakhunt.capture._secrets import Privacy, secrets_in_parameters, stored_settings
 from leakhunt.capture._target import Target
 from leakhunt.capture.probe._recorder import Recorder
 from leakhunt.hunt._interruption import Interruption
 from leakhunt.hunt._keeping import SavePace
 from leakhunt.hunt._launching import give_orders, start_agent
 from leakhunt.hunt._options import Harness, Listener, Progress, SoakOptions
+from leakhunt.hunt._outcome import ScenarioRefusedError
 from leakhunt.hunt._progress import seconds_left, share_of_length
 from leakhunt.hunt._questions import fill_with_source_lines, open_inquiry
 from leakhunt.record._folder import RunFolder
@@ -57,11 +56,6 @@ class Supervisor:
         self._has_length = options.has_length
         self._coroner = Coroner()
         self._stopper = harness.new_stopper()
-        self._scrubber = Scrubber(
-            os.environ,
-            {**options.environment, **allocator.environment},
-            secrets_in_parameters(options.parameters),
-        )
         self._activity = "setting up"
         self._is_measured = self._is_finished = False
         self._inquiry: Inquiry | None = None
@@ -72,7 +66,13 @@ class Supervisor:
         self._position = (0, 0)
 
     def run(self, scenario_path: str | None, listener: Listener) -> Recording:
-        self._listener = listener
+        self._listener, options = listener, self._options
+        self._privacy = Privacy(
+            options.keeps_private,
+            {**options.environment, **self._allocator.environment},
+            secrets_in_parameters(options.parameters, scenario_path),
+        )
+        self._scrubber = self._privacy.scrubber
         with Target(self._allocator, self._options.environment) as self._target:
             self._launch(scenario_path)
             limit = self._options.memory_limit_bytes
@@ -91,6 +91,10 @@ class Supervisor:
     def _launch(self, scenario_path: str | None) -> None:
         target, options, harness = self._target, self._options, self._harness
         self._recording = start_agent(target, options, harness, self._allocator, self._interpreter)
+        self._recording.keeps_private = options.keeps_private
+        self._recording.allocator_settings = stored_settings(
+            target.environment, self._allocator.variable_prefixes, options.keeps_private
+        )
         assert target.probed.tables is not None
         self._tables = target.probed.tables
         self._recorder = Recorder(target.probed, self._tables, self._interpreter.standard_library)
@@ -134,12 +138,13 @@ class Supervisor:
             self._moved = time.monotonic()
             self._log(subject)
             if subject == "invalid":
-                raise UsageError(self._scrubber.text(message["message"]))
+                raise ScenarioRefusedError(self._scrubber.text(message["message"]))
             if subject == "loaded":
                 self._recorder.stacks.scenario_file = message["file"]
             elif subject == "failed":
                 self._recording.failure = Failure(**message)
-                self._end("failed", f"the scenario raised {message['message'].partition(':')[0]}")
+                raised = self._scrubber.code(message["message"].partition(":")[0])
+                self._end("failed", f"the scenario raised {raised}")
             elif subject == "measured":
                 self._question(message)
             elif subject == "inspected" and self._inquiry:
@@ -303,7 +308,7 @@ class Supervisor:
                 self._recorder.read_target()
                 read_outputs(self._target.spool, self._recording, self._scrubber.text)
             fill = fill_with_source_lines if is_last else Recorder.fill
-            snapshot = self._scrubber.recording(fill(self._recorder, self._recording))
+            (snapshot,) = self._privacy.recordings([fill(self._recorder, self._recording)])
             self._folder.save(snapshot, self._scrubber.output(self._target.output.content()))
             self._listener.on_snapshot(Run(self._folder.manifest, [snapshot]))
         return snapshot

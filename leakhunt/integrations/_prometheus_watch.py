@@ -2,7 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Hashable
+from collections import Counter
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -58,10 +59,18 @@ class _Followed:
         return Standing(self.labels, recording, run, verdict, leaks)
 
 
-def _identity(recording: Recording) -> Hashable:
-    if recording.workers > 1:  # it bears the PID of whichever of them comes first
-        return recording.allocator, recording.name, tuple(recording.command), recording.counted_by
-    return recording.allocator, recording.pid, recording.exec_number, recording.counted_by
+def _by_identity(recordings: Iterable[Recording]) -> dict[Hashable, Recording]:
+    """Key each by what stays the same from one snapshot to the next."""
+    keyed: dict[Hashable, Recording] = {}
+    alike: Counter[Hashable] = Counter()
+    for each in recordings:
+        identity: Hashable = each.allocator, each.pid, each.exec_number, each.counted_by
+        if each.workers > 1:  # it bears the PID of whichever of them comes first
+            identity = each.allocator, each.name, tuple(each.command), each.counted_by
+        # Two pools' command lines may differ only in what was withheld.
+        alike[identity] += 1
+        keyed[identity, alike[identity]] = each
+    return keyed
 
 
 class Watch:
@@ -80,11 +89,11 @@ class Watch:
 
     def standings(self, snapshot: Run) -> list[Standing]:
         """A command's process that has ended is left out, unless it counts among the recycled."""
-        present = {
-            _identity(each): each
+        present = _by_identity(
+            each
             for each in snapshot.recordings
             if not (each.name and each.status) or each.workers > 1
-        }
+        )
         self._followed = {key: each for key, each in self._followed.items() if key in present}
         for key, recording in present.items():
             if key not in self._followed:

@@ -28,7 +28,7 @@ class TreeReading(Struct):
 
 
 class Requests(Struct):
-    url: str  # without its query, which may hold a secret
+    url: str  # only its safe parts, unless the user asked to keep private values
     sent: int = 0
     failures: dict[str, int] = {}  # by status or error
     per_second: float = 0.0

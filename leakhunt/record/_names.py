@@ -5,6 +5,8 @@ import re
 from collections.abc import Sequence
 
 from leakhunt.record._recording import Frame
+from leakhunt.record._safe_commands import safe_process_name
+from leakhunt.record._safe_values import Surroundings
 
 # What capture calls an inlined function that has no name.
 NAMELESS = "inlined code"
@@ -14,12 +16,6 @@ _OPERATOR = re.compile(r"operator\s*(\(\)|<<=?|>>=?|<=>|[<>]=?|->\*?)")
 _CLONE_SUFFIX = re.compile(r"(\.(constprop|isra|part|cold|lto_priv|llvm)(\.\d+)?)+$")
 _ANONYMOUS = "(anonymous namespace)::"
 _PACKAGE_ROOT = re.compile(r".*/(?:site-packages|dist-packages|lib/python3\.\d+t?)/")
-# Each with those of its options that are followed by a value.
-_INTERPRETERS = (
-    (r"python[\d.]*", ("-W", "-X")),
-    (r"java", ("-cp", "-classpath", "--class-path", "-p", "--module-path", "--add-opens")),
-    (r"node|(ba|da|z)?sh", ("-o", "-r", "--require")),
-)
 
 
 def short_path(file: str) -> str:
@@ -32,20 +28,14 @@ def foreign_python_frame(function: str, file: str, line: int) -> Frame:
     return Frame(function, file, line, own=not (file.startswith("<") or _PACKAGE_ROOT.match(file)))
 
 
-def process_name(command: Sequence[str]) -> str:
-    """The program, or for an interpreter what it runs: `gunicorn`, `app.py`, `Server`."""
-    program, *arguments = command or ["?"]
-    name = os.path.basename(program)
-    takes_value = next(
-        (flags for pattern, flags in _INTERPRETERS if re.fullmatch(pattern, name)), None
-    )
-    for before, word in zip(command, arguments if takes_value else (), strict=False):
-        if before == "-c":
-            module = re.match(r"from (multiprocessing\.\w+) import", word)
-            return module[1] if module else f"{name} -c"
-        if takes_value and not word.startswith("-") and before not in takes_value:
-            return os.path.basename(word)
-    return name
+def process_name(command: Sequence[str], executable: str = "") -> str:
+    """Name the program, or for an interpreter what it runs: `gunicorn`, `app.py`, `Server`.
+
+    The name holds nothing private. It is the same under `--keep-private`, so baselines match.
+    """
+    if not any(command):
+        return "?"
+    return safe_process_name(command, Surroundings(executable=executable))
 
 
 def short_library(name: str) -> str:

@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from leakhunt.record._comparison import Comparison
+from leakhunt.record._quotes import quoted_lines
 from leakhunt.report._comparison_text import HEADINGS, facts_of, headline, named_sides, rows_of
 from leakhunt.report._screen import badge, fact_rows, print_tidily
 from leakhunt.report._text import plain
@@ -18,7 +19,7 @@ def _screen(result: Comparison) -> Iterator[RenderableType]:
     word, tone = headline(result)
     yield badge(tone, word) + Text(f" {plain(result.summary)}", "bold")
     for _, side in named_sides(result):
-        for line in side.failure.details.rstrip().splitlines() if side.failure else ():
+        for line in quoted_lines(side.failure) if side.failure else ():
             yield Text(f"  {plain(line)}")
     if result.metrics:
         table = Table(box=None, padding=(0, 0, 0, 2), header_style="dim")

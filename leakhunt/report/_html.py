@@ -14,6 +14,7 @@ from leakhunt.analysis._advice import KIND_NAMES, where
 from leakhunt.analysis._outputs import gravest_output_checks, output_label
 from leakhunt.record._axis import TICKS_PER_SECOND
 from leakhunt.record._names import short_function, short_path
+from leakhunt.record._quotes import quoted_lines
 from leakhunt.record._recording import Run
 from leakhunt.record._result import Finding, Growth, Result
 from leakhunt.record._units import format_amount, format_duration, format_size
@@ -113,6 +114,7 @@ def templates() -> jinja2.Environment:
         watch_facts=watch_facts,
         amount=format_amount,
         where=where,
+        quoted_lines=quoted_lines,
         gravest_output_checks=gravest_output_checks,
         output_label=output_label,
         frame_kind=frame_kind,

@@ -7,6 +7,7 @@ from leakhunt.analysis._advice import KIND_NAMES, where
 from leakhunt.analysis._outputs import gravest_output_checks, output_label
 from leakhunt.record._launch import Launch
 from leakhunt.record._names import short_path
+from leakhunt.record._quotes import quoted_lines
 from leakhunt.record._recording import Manifest, Recording
 from leakhunt.record._result import Finding, Gate, Result, RunResult
 from leakhunt.record._units import format_amount, format_size
@@ -185,7 +186,7 @@ def _sections(
     for check in gravest_output_checks(result.runs):
         yield f"**{output_label(check).capitalize()}:** {_prose(check.message)}"
     if ending.failure:
-        yield _block((ending.failure.details or ending.failure.message).rstrip().split("\n"))
+        yield _block(quoted_lines(ending.failure))
     for finding in judged.findings[:_FINDINGS_SHOWN]:
         if len(judged.findings) > 1:
             yield "### " + _prose(f"Leak of {KIND_NAMES[finding.kind]}{where(finding)}")

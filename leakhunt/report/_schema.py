@@ -7,6 +7,7 @@ import msgspec
 
 from leakhunt.record._published import needs_iterations
 from leakhunt.record._result import Result
+from leakhunt.report._json import NOTICE_FIELD
 
 _NULL_BY_THE_CLOCK = ("RunResult", "Finding", "Growth")
 
@@ -23,4 +24,8 @@ def render_schema() -> str:
         for field in filter(needs_iterations, fields):
             if "anyOf" not in fields[field]:
                 fields[field] = {"anyOf": [fields[field], {"type": "null"}]}
+    schema["$defs"]["Failure"]["properties"][NOTICE_FIELD] = {
+        "type": "string",
+        "description": "Warns that `message` and `details` quote the workload's own text.",
+    }
     return json.dumps(schema, indent=2) + "\n"

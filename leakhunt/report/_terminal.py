@@ -11,6 +11,7 @@ from leakhunt.analysis._advice import KIND_NAMES, where
 from leakhunt.analysis._outputs import gravest_output_checks, output_label
 from leakhunt.analysis.command._commands import gravity, process_label
 from leakhunt.record._axis import axis_of
+from leakhunt.record._quotes import quoted_lines
 from leakhunt.record._recording import Failure
 from leakhunt.record._result import (
     Finding,
@@ -122,7 +123,7 @@ def _failure(run: RunResult, failure: Failure) -> Iterator[RenderableType]:
         + literal(f" {failure_text(run)}")
         + literal(f" ({run.allocator})", "dim")
     )
-    for line in failure.details.rstrip().splitlines():
+    for line in quoted_lines(failure) if failure.details else ():
         yield literal(f"  {line}")
     if failure.message.startswith("ModuleNotFoundError"):
         yield Text("  If it is installed in another environment, choose that one with --python.")

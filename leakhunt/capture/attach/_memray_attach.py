@@ -202,7 +202,9 @@ def capture_with_memray(
             line = _file_stacks(capture, process.recording)
         except (OSError, RuntimeError) as error:
             return f"its capture cannot be read ({error}). Use one version of it on both sides."
-    # In the capture's header it is ended by a null, so it may change in length.
-    (scrubbed,) = process.scrubber.command([line])
-    replace_file(kept_as, content.replace(os.fsencode(line), os.fsencode(scrubbed), 1))
+    if line and not process.privacy.keeps_private:
+        # In the capture's header the line is ended by a null, so it may change in length.
+        stored = " ".join(process.recording.command)
+        content = content.replace(os.fsencode(f"{line}\0"), os.fsencode(f"{stored}\0"), 1)
+    replace_file(kept_as, content)
     return None

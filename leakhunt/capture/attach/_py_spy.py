@@ -92,7 +92,7 @@ class Spy:
             self._process.recording.notes.append(f"py-spy could not sample it: {reason}")
 
     def _count(self, line: str, has_grown: bool) -> None:
-        folded, _, count = self._process.scrubber.text(line).rpartition(" ")
+        folded, _, count = self._process.scrubber.code(line).rpartition(" ")
         matches = filter(None, map(_FRAME.fullmatch, folded.split(";")[-_INNERMOST_FRAMES:]))
         stack = tuple(foreign_python_frame(each[1], each[2], int(each[3])) for each in matches)
         if stack and count.isdigit():

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 
 from leakhunt.capture import _procfs
-from leakhunt.capture._secrets import Scrubber, secrets_in_command
+from leakhunt.capture._secrets import Privacy, surroundings_of
 from leakhunt.capture.attach._access import live_thread, status_of
 from leakhunt.capture.attach._smaps import MOST_READING_SECONDS, mapping_group, read_smaps
 from leakhunt.capture.attach._track import NamedTally, add_reading, cut_after
@@ -54,7 +54,8 @@ def _thread_group(name: str) -> str:
 class WatchedProcess:
     """Raises PermissionError if it may not be read, and another OSError if it has gone."""
 
-    def __init__(self, pid: int, known_secrets: Iterable[str] = ()) -> None:
+    def __init__(self, pid: int, privacy: Privacy | None = None) -> None:
+        """Give the processes of one tree one `privacy`, since each may quote another's secrets."""
         self.pid = pid
         self._start_time = _start_time(pid)
         self.thread = thread = live_thread(pid) or pid
@@ -66,13 +67,9 @@ class WatchedProcess:
             each.partition("=")[::2] for each in _words(f"/proc/{thread}/environ")
         )
         self.mapped_files = sorted({region.path for region in _procfs.regions(thread)})
-        # A shell's script, or a title that the program set, is many words in one.
-        self.secrets = {
-            *known_secrets,
-            *secrets_in_command(self.command),
-            *secrets_in_command([word.strip("'\"") for word in " ".join(self.command).split()]),
-        }
-        self.scrubber = Scrubber(self.environment, {}, self.secrets)
+        self.privacy = privacy or Privacy(False, {})
+        self.privacy.notice_inherited(self.environment)
+        self.scrubber = self.privacy.scrubber
         self.watch = Watch()
         self.recording = self._describe()
         self._descriptors = NamedTally(self.watch.descriptors, _descriptor_group)
@@ -84,7 +81,6 @@ class WatchedProcess:
         self._spent_seconds = dict.fromkeys(self._due, -_ADVANCE_CPU_SECONDS)
 
     def _describe(self) -> Recording:
-        command = [printable(word) for word in self.scrubber.command(self.command)]
         allocator = next(filter(None, map(_ALLOCATOR.search, self.mapped_files)), None)
         python = next(filter(None, map(_PYTHON.search, self.mapped_files)), None)
         return Recording(
@@ -92,8 +88,9 @@ class WatchedProcess:
             allocator_library=printable(allocator.string) if allocator else "",
             pid=self.pid,
             counted_by="clock",
-            name=process_name(command) or "?",
-            command=command,
+            name=printable(process_name(self.command, surroundings_of(self.thread).executable)),
+            command=self.privacy.command(self.command, self.thread),
+            keeps_private=self.privacy.keeps_private,
             parent_pid=int(status_of(self.pid).get("PPid", 0)),
             python_version=python[1] if python else "",
             descriptor_limit=_procfs.descriptor_limit(self.thread),
@@ -161,7 +158,8 @@ class WatchedProcess:
             self._descriptors.add(self.seconds, targets)
 
     def _read_threads(self) -> None:
-        names = self._tally(filter(None, _procfs.thread_names(self.pid).values()))
+        found = filter(None, _procfs.thread_names(self.pid).values())
+        names = collections.Counter(map(self.scrubber.thread_name, found))
         if self.is_there:
             self._threads.add(self.seconds, names)
 

@@ -15,7 +15,7 @@ import threading
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import unquote_plus, urlsplit
+from urllib.parse import urlsplit
 
 # Words of the board, as capture/_probe_layout.py lays them out.
 _REQUESTS, _ALLOWED = 1, 3
@@ -26,8 +26,6 @@ _PUBLISH_SECONDS = 0.05
 _NOT_READY = (502, 503, 504)
 _STEPS_PER_OCTAVE = 32
 _MOST_KINDS_OF_FAILURE = 20
-# A shorter value, such as a 1 in a query, would be found in every command.
-_SHORTEST_SECRET = 6
 
 
 @dataclass(frozen=True)
@@ -37,14 +35,6 @@ class Traffic:
     headers: dict[str, str]
     bodies: list[tuple[bytes, str]]  # each with its content type
     concurrency: int
-
-    @property
-    def secrets(self) -> set[str]:
-        """What a server may repeat in its log, and may be one."""
-        query = urlsplit(self.url).query
-        values = [*self.headers.values(), *(pair.partition("=")[2] for pair in query.split("&"))]
-        values += [query, *map(unquote_plus, values), *(each.split(" ")[-1] for each in values)]
-        return {each for each in values if len(each) >= _SHORTEST_SECRET}
 
     @property
     def keeps_alive(self) -> bool:

@@ -24,14 +24,11 @@ main()
 """
 
 
-def shown_url(url: str) -> str:
-    return urlsplit(url)._replace(query="", fragment="").geturl()
-
-
 class HttpLoad:
     """Make it before the tree starts, and use it in a `with`."""
 
-    def __init__(self, traffic: Traffic, tree: Tree, most_requests: int) -> None:
+    def __init__(self, traffic: Traffic, tree: Tree, most_requests: int, stored_url: str) -> None:
+        self._stored_url = stored_url
         self._traffic = traffic
         self._board = board = tree.board
         url = urlsplit(traffic.url)
@@ -80,7 +77,7 @@ class HttpLoad:
     def requests(self) -> Requests:
         tally = self.tally()
         return Requests(
-            url=shown_url(self._traffic.url),
+            url=self._stored_url,
             sent=tally.answered,
             failures=dict(tally.failures.most_common()),
             per_second=tally.answered * self._traffic.concurrency / (tally.busy_seconds or 1),

@@ -11,6 +11,7 @@ from pathlib import Path
 from leakhunt._errors import UsageError
 from leakhunt.analysis.attach._tracks import rss_of
 from leakhunt.capture._cgroup import memory_limit_bytes, read_cgroup
+from leakhunt.capture._secrets import Privacy
 from leakhunt.capture._tree_memory import add_tree_reading
 from leakhunt.capture.attach._access import find_process, reading_refusal
 from leakhunt.capture.attach._memray_attach import capture_with_memray, check_memray
@@ -40,6 +41,7 @@ class AttachOptions:
     duration_seconds: float = DEFAULT_SECONDS
     memray: bool = False
     out: Path | None = None
+    keeps_private: bool = False
 
     @property
     def memray_seconds(self) -> int:
@@ -59,9 +61,8 @@ class _Attachment:
             "--duration",
             f"{options.duration_seconds:g}s",
         ]
-        manifest = new_manifest(
-            shlex.join(root.recording.command), words + ["--memray"] * options.memray
-        )
+        words += ["--memray"] * options.memray + ["--keep-private"] * options.keeps_private
+        manifest = new_manifest(shlex.join(root.recording.command), words)
         self._launch = Launch(allocator=root.recording.allocator, pid=root.pid)
         manifest.launches.append(self._launch)
         path = options.out or fresh_folder(root.recording.name)
@@ -145,9 +146,9 @@ class _Attachment:
             process.recording.stop_reason = launch.stop_reason
 
 
-def _open(pid: int) -> WatchedProcess:
+def _open(pid: int, keeps_private: bool) -> WatchedProcess:
     try:
-        return WatchedProcess(pid)
+        return WatchedProcess(pid, Privacy(keeps_private, {}))
     except PermissionError as error:
         raise UsageError(reading_refusal(pid)) from error
     except OSError as error:
@@ -172,7 +173,7 @@ def _announce(options: AttachOptions, root: WatchedProcess, listener: Listener) 
 def attach(options: AttachOptions, listener: Listener | None = None) -> Outcome:
     """Wrong input and refused permission raise before anything is written."""
     listener = listener or Listener()
-    root = _open(find_process(options.pid))
+    root = _open(find_process(options.pid), options.keeps_private)
     with contextlib.ExitStack() as stack:
         try:
             if options.memray:

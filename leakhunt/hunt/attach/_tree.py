@@ -78,7 +78,7 @@ class WatchedTree:
         if process.has_run_another_program:
             recording.stop_reason = "the process ran another program"
             with contextlib.suppress(OSError):  # it may be setuid, or be gone already
-                successor = WatchedProcess(process.pid, process.secrets)
+                successor = WatchedProcess(process.pid, process.privacy)
         if _seconds_of(recording) >= LEAST_SECONDS or (process is self.root and not successor):
             self._ended = [*self._ended[1 - _MOST_ENDED :], recording]
         elif recording.name in self._launch.too_brief or len(self._launch.too_brief) < _MOST_NAMES:
@@ -113,7 +113,7 @@ class WatchedTree:
                 crowded_out.append(pid)
                 continue
             try:
-                self._admit(WatchedProcess(pid, self.root.secrets))
+                self._admit(WatchedProcess(pid, self.root.privacy))
             except PermissionError:
                 refused.append(pid)
             except OSError:

@@ -16,6 +16,7 @@ from leakhunt._errors import ExitStatus, UsageError
 from leakhunt.capture._interpreter import Interpreter, find_interpreter
 from leakhunt.capture.probe._journal import printable
 from leakhunt.hunt._allocators import choose_allocators
+from leakhunt.hunt._fingerprints import with_sealed_values
 from leakhunt.hunt._interruption import Interruption
 from leakhunt.hunt._keeping import save_or_rescue
 from leakhunt.hunt._options import Listener, SoakOptions
@@ -95,7 +96,7 @@ def _fingerprint(
     facts = (
         leakhunt.__version__,
         scenario_digest(source, options.soak.environment, options.soak.inputs, roots),
-        dataclasses.replace(options.soak, out=None),
+        with_sealed_values(dataclasses.replace(options.soak, out=None), source),
         (options.package, options.good, options.bad, options.max_peak_bytes),
         (os.path.realpath(base.executable), base.version),
         without_credentials(repr((others, uv.sources))),

@@ -18,7 +18,7 @@ from leakhunt.hunt.loading._uv import (
     Source,
     Uv,
     UvError,
-    without_credentials,
+    with_safe_urls,
 )
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ def _links_at(source: Source, package: str) -> Iterator["Link"]:
         )
     except (collector.LinkCollectError, httpx2.HTTPError, OSError, ValueError) as error:
         if "(404)" not in str(error):
-            raise _UnreadableError(without_credentials(f"{url}: {error}")) from None
+            raise _UnreadableError(with_safe_urls(f"{url}: {error}")) from None
 
 
 def _read_indexes(uv: Uv, package: str, python: tuple[int, ...]) -> list[Release]:
@@ -161,7 +161,7 @@ def list_releases(
             "It leaves out those that are yanked, are pre-releases or have no wheel.",
         )
     if not releases:
-        places = ", ".join(without_credentials(source.location) for source in uv.sources)
+        places = ", ".join(with_safe_urls(source.location) for source in uv.sources)
         raise UsageError(
             f"There is no package {package} in {places or 'any index'}. "
             "Give --package the name that pip installs it by."

@@ -4,6 +4,7 @@ from leakhunt._errors import ExitStatus, UsageError
 from leakhunt.analysis._advice import where
 from leakhunt.analysis._bisection import conclude, next_release
 from leakhunt.analysis._following import Followed, choose_leak
+from leakhunt.hunt._outcome import stored_error
 from leakhunt.hunt.bisection._releases import Release
 from leakhunt.hunt.bisection._trials import Bench, Measured
 from leakhunt.hunt.loading._uv import UvError
@@ -61,7 +62,7 @@ class Search:
                 is_missing = "pip install" in str(error)
                 hint = "\nIn a bisect, add it with --with or -r." if is_missing else ""
                 raise UsageError(f"{error}{hint}") from None
-            self._record(Trial(version=version, outcome="failed", reason=str(error)))
+            self._record(Trial(version=version, outcome="failed", reason=stored_error(error)))
             return None
 
     def _try(self, version: str) -> Measured | None:

@@ -21,6 +21,7 @@ from leakhunt.hunt.loading._environments import provide_environment, resolve, ve
 from leakhunt.hunt.loading._uv import Uv
 from leakhunt.record._bisection import Trial
 from leakhunt.record._names import short_function
+from leakhunt.record._quotes import marked_as_quoting
 from leakhunt.record._recording import Frame
 from leakhunt.report._facts import failure_text
 
@@ -152,7 +153,7 @@ class Bench:
         elif run.status != "completed":
             trial.outcome, trial.reason = "failed", failure_text(run) or run.stop_reason
             if run.failure and run.status == "failed":
-                trial.reason += f" {run.failure.message}"
+                trial.reason = marked_as_quoting(f"{trial.reason} {run.failure.message}")
         elif iterations := self._missing_length(measured.soaked, leak):
             trial.outcome = "inconclusive"
             trial.reason = (

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import leakhunt
 from leakhunt.allocators._catalogue import is_library_path, tunings
+from leakhunt.hunt._fingerprints import with_sealed_values
 from leakhunt.hunt._outcome import DEFAULT_RUNS_FOLDER
 from leakhunt.hunt.cells._cells import PlannedCell
 from leakhunt.hunt.loading._scenarios import find_ready_made
@@ -140,11 +141,7 @@ class CellFiles:
         has_length = options.iterations or options.duration_seconds
         facts = (
             leakhunt.__version__,
-            replace(
-                options,
-                environment=dict(sorted(options.environment.items())),
-                parameters=dict(sorted((options.parameters or {}).items())),
-            ),
+            with_sealed_values(options, str(ready_made or options.scenario)),
             None if has_length else cell.budgets,  # they say when an open soak may stop
             tunings().get(cell.allocator),
             sorted((os.path.relpath(file), digest) for file, digest in files.items()),

@@ -14,7 +14,7 @@ from leakhunt.analysis.gate._budgets import Budgets
 from leakhunt.analysis.gate._gate import apply_gate, gravest_status
 from leakhunt.capture.probe._journal import printable
 from leakhunt.hunt._options import Listener, SoakOptions
-from leakhunt.hunt._outcome import Outcome, new_manifest, write_reports
+from leakhunt.hunt._outcome import Outcome, new_manifest, stored_error, write_reports
 from leakhunt.hunt._soak import check_scenario, check_soak_options
 from leakhunt.hunt.cells._cells import Arrangement, PlannedCell, cell_folder
 from leakhunt.hunt.cells._work import Fate, claim_folder, work_through
@@ -40,7 +40,7 @@ def _recording_of(cell: PlannedCell, fate: Fate | None) -> Recording:
     if fate is None:
         return replace_fields(recording, status="interrupted", stop_reason="it was interrupted")
     failure = Failure(printable(str(fate)), details=printable(str(fate)))
-    reason = f"it was not run: {failure.message.rstrip('.')}"
+    reason = f"it was not run: {stored_error(fate).rstrip('.')}"
     return replace_fields(recording, status="failed", stop_reason=reason, failure=failure)
 
 

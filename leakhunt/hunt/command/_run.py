@@ -12,10 +12,9 @@ from leakhunt._errors import LeakhuntError, UsageError
 from leakhunt.allocators._catalogue import Allocator
 from leakhunt.capture._interpreter import find_interpreter
 from leakhunt.capture._programs import Obstacle, find_obstacle
-from leakhunt.capture._secrets import REDACTED, Scrubber, secrets_in_command
+from leakhunt.capture._secrets import Privacy
 from leakhunt.capture.probe._takeover import try_allocator
 from leakhunt.capture.traffic._http_client import Traffic
-from leakhunt.capture.traffic._http_load import shown_url
 from leakhunt.capture.traffic._request_bodies import read_request_bodies
 from leakhunt.hunt._allocators import choose_allocators
 from leakhunt.hunt._interruption import Interruption
@@ -49,7 +48,7 @@ def _check_url(url: str) -> None:
         is_whole = False
     if not is_whole:
         raise UsageError(f"--url needs a scheme, a host and a valid port. {example}")
-    if parts.username:
+    if parts.username or parts.password:
         raise UsageError('--url cannot hold a password. Use --header "Authorization: ...".')
     if not re.fullmatch(r"[!-~]+", url):
         raise UsageError("--url has a space or a letter outside ASCII. Percent-encode it.")
@@ -93,11 +92,12 @@ def _check_program(program: str, path: str, listener: Listener) -> None:
         )
 
 
-def _check_command(options: RunOptions, listener: Listener) -> None:
+def _check_command(options: RunOptions, listener: Listener) -> str:
+    """Return the path of the command's program."""
     program = options.command[0]
     if path := shutil.which(program, path=options.environment.get("PATH")):
         _check_program(program, path, listener)
-        return
+        return path
     if os.path.isfile(program):
         remedy = "Put its interpreter before it, or make it executable and write ./ before it."
     elif " " in program:
@@ -108,28 +108,29 @@ def _check_command(options: RunOptions, listener: Listener) -> None:
 
 
 def _repeating_command(
-    options: RunOptions, allocators: list[Allocator], command: list[str]
+    options: RunOptions, allocators: list[Allocator], privacy: Privacy
 ) -> list[str]:
     words = ["leakhunt", "run", *repeating_flags(options, allocators)]
     if traffic := options.traffic:
-        words += ["--url", shown_url(traffic.url), "--method", traffic.method]
+        words += ["--url", privacy.url(traffic.url), "--method", traffic.method]
         words += ["--concurrency", str(traffic.concurrency)]
-        words += [word for name in traffic.headers for word in ("--header", f"{name}: {REDACTED}")]
-    return [*words, "--", *command]
+        for name, value in privacy.headers(traffic.headers).items():
+            words += ["--header", f"{name}: {value}"]
+    return [*words, "--", *privacy.command(options.command)]
 
 
 def run(options: RunOptions, listener: Listener | None = None) -> Outcome:
     """Wrong input raises before anything is written. A command that fails is an outcome."""
     listener = listener or Listener()
     check_length(options)
-    _check_command(options, listener)
+    program_path = _check_command(options, listener)
     allocators = choose_allocators(options.allocators, listener.on_remark)
     for allocator in {each.library: each for each in allocators}.values():
         try_allocator(allocator, find_interpreter(None))
-    scrubber = Scrubber(os.environ, options.environment, secrets_in_command(options.command))
-    command = scrubber.command(options.command)
-    manifest = new_manifest(shlex.join(command), _repeating_command(options, allocators, command))
-    path = options.out or fresh_folder(process_name(command))
+    privacy = Privacy(options.keeps_private, options.environment)
+    command = privacy.command(options.command)
+    manifest = new_manifest(shlex.join(command), _repeating_command(options, allocators, privacy))
+    path = options.out or fresh_folder(process_name(options.command, program_path))
     whole, trouble = Run(manifest, []), None
     with Interruption() as interruption:
         folder = LastingFolder(path, manifest, listener.on_remark)
@@ -137,7 +138,7 @@ def run(options: RunOptions, listener: Listener | None = None) -> Outcome:
             if interruption.count and whole.recordings:
                 mark_cut_short(folder, whole.recordings[-1])
                 break
-            supervisor = TreeSupervisor(options, allocator, folder, interruption, listener)
+            supervisor = TreeSupervisor(options, allocator, privacy, folder, interruption, listener)
             try:
                 whole.recordings += supervisor.run()
             except LeakhuntError as error:

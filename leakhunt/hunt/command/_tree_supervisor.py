@@ -15,7 +15,7 @@ from leakhunt.capture._cgroup import memory_limit_bytes
 from leakhunt.capture._endings import FAULT_SIGNALS, Coroner, last_words
 from leakhunt.capture._gpu_trail import note_peak_together
 from leakhunt.capture._memory_guard import MemoryGuard
-from leakhunt.capture._secrets import Scrubber, secrets_in_command, stored_settings
+from leakhunt.capture._secrets import Privacy, stored_settings
 from leakhunt.capture._tree import GRACE_SECONDS, Tree
 from leakhunt.capture._tree_gauge import TreeGauge
 from leakhunt.capture._tree_memory import TreeMemory
@@ -52,6 +52,7 @@ class TreeSupervisor:
         self,
         options: RunOptions,
         allocator: Allocator,
+        privacy: Privacy,
         folder: RunFolder,
         interruption: Interruption,
         listener: Listener,
@@ -63,11 +64,8 @@ class TreeSupervisor:
         self._interruption = interruption
         self._listener = listener
         self._earlier = list(folder.manifest.processes)
-        secrets = secrets_in_command(options.command)
-        secrets |= options.traffic.secrets if options.traffic else set()
-        self._scrubber = Scrubber(
-            os.environ, {**options.environment, **allocator.environment}, secrets
-        )
+        self._privacy = privacy
+        privacy.notice_variables(allocator.environment)
         self._load: HttpLoad | None = None
         self._began: float | None = None  # when it was ready, and its length began to run
         self._pace = SavePace()
@@ -88,7 +86,9 @@ class TreeSupervisor:
             self._tree = tree = stack.enter_context(Tree(self._allocator, options.environment))
             if options.traffic:
                 most_requests = options.iterations or WITHOUT_END
-                self._load = stack.enter_context(HttpLoad(options.traffic, tree, most_requests))
+                url = self._privacy.url(options.traffic.url)
+                load = HttpLoad(options.traffic, tree, most_requests, url)
+                self._load = stack.enter_context(load)
             self._relay = stack.enter_context(SignalRelay(tree.signal_command))
             with self._interruption.ignoring_as_before():
                 tree.start(options.command, options.logs_output)
@@ -126,7 +126,10 @@ class TreeSupervisor:
             counted_by="clock",
             allocator_preload=allocator.preload,
             allocator_package=allocator.debian_package,
-            allocator_settings=stored_settings(self._tree.environment, allocator.variable_prefixes),
+            allocator_settings=stored_settings(
+                self._tree.environment, allocator.variable_prefixes, options.keeps_private
+            ),
+            keeps_private=options.keeps_private,
             warmup_iterations=options.warmup_iterations,
             memory_limit=options.memory_limit_bytes or memory_limit_bytes(),
         )
@@ -162,6 +165,7 @@ class TreeSupervisor:
         self._gauge.processes = census.running
         pss_of = self._memory.read_if_due([process.pid for process in census.running])
         for member in census.members:
+            self._privacy.notice_command(member.recording.command, member.process.pid)
             member.recording.pss = pss_of.get(member.process.pid, member.recording.pss)
         note_peak_together(self._launch, [member.gpu for member in census.members])
         if self._interruption.count:
@@ -291,7 +295,10 @@ class TreeSupervisor:
             if self._load:
                 launch.requests = self._load.requests()
             if not recordings:
-                recordings = [replace(self._facts(), name=process_name(self._options.command))]
+                # The program was found before it was started, so its name is no title.
+                command = self._options.command
+                name = printable(process_name(command, executable=command[0]))
+                recordings = [replace(self._facts(), name=name)]
             speaker = (speakers or recordings)[0]
             recordings = self._store([self._with_status(it, it is speaker) for it in recordings])
             self._listener.on_snapshot(Run(self._folder.manifest, recordings))
@@ -318,10 +325,10 @@ class TreeSupervisor:
         )
 
     def _store(self, recordings: list[Recording]) -> list[Recording]:
-        recordings = list(map(self._scrubber.recording, recordings))
+        recordings = self._privacy.recordings(recordings)
         self._folder.save_all(recordings, keep=self._earlier)
         if self._options.logs_output:
             name = re.sub(r"[^\w.-]", "_", os.path.basename(self._allocator.name))
-            log = self._scrubber.output(self._tree.output.content())
+            log = self._privacy.scrubber.output(self._tree.output.content())
             self._folder.write({f"output-{name}.log": log})
         return recordings

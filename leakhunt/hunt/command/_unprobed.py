@@ -11,6 +11,7 @@ import psutil
 from leakhunt.analysis.command._roster import is_real_part_of_run
 from leakhunt.capture import _procfs
 from leakhunt.capture._programs import Obstacle, obstacle_in_process
+from leakhunt.capture._secrets import surroundings_of
 from leakhunt.capture.probe._journal import printable
 from leakhunt.record._names import process_name
 from leakhunt.record._recording import Recording
@@ -68,7 +69,7 @@ class Unprobed:
                     program.has_lived_long |= is_overdue
 
     def _program(self, pid: int, command: list[str], obstacle: Obstacle | None) -> _Program:
-        name = printable(process_name(command))
+        name = printable(process_name(command, surroundings_of(pid).executable))
         if name not in self._programs and len(self._programs) >= _MOST_NAMES:
             name = "others"
         if name not in self._programs:

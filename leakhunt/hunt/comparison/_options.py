@@ -50,6 +50,7 @@ class CompareOptions:
     one_at_a_time: bool = False
     stall_seconds: float = DEFAULT_STALL_SECONDS
     out: Path | None = None
+    keeps_private: bool = False
 
     def sides(self) -> dict[str, tuple[str, Settings]]:
         return {

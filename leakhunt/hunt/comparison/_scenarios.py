@@ -12,7 +12,7 @@ from leakhunt.analysis.comparison._metrics import DEFAULT_MARGIN, Rules, compare
 from leakhunt.analysis.comparison._soaks import compare_leaks, doubt_short_memory
 from leakhunt.capture._cores import THREAD_VARIABLES, cores_by_idleness
 from leakhunt.capture._interpreter import Interpreter
-from leakhunt.capture._secrets import REDACTED, may_be_stored, stored_parameters
+from leakhunt.capture._secrets import stored_parameters, stored_variables
 from leakhunt.capture._timed_target import EndedEarlyError, Subject
 from leakhunt.capture.probe._journal import printable
 from leakhunt.capture.probe._takeover import try_allocator
@@ -113,17 +113,14 @@ def _subject(
     )
 
 
-def _side(subject: Subject, settings: Settings) -> Side:
+def _side(subject: Subject, settings: Settings, keeps_private: bool) -> Side:
     return Side(
         source=printable(subject.scenario),
         allocator=printable(subject.allocator.name),
         python_version=subject.interpreter.version_text,
         threads=subject.threads,
-        environment={
-            name: printable(value) if may_be_stored(name, value) else REDACTED
-            for name, value in settings.environment.items()
-        },
-        parameters=stored_parameters(settings.parameters),
+        environment=stored_variables(settings.environment, keeps_private),
+        parameters=stored_parameters(settings.parameters, subject.path, keeps_private),
         packages=subject.interpreter.packages,
     )
 
@@ -138,7 +135,8 @@ class ScenarioComparison:
         self._core_count = _core_count(options)
         self._subjects = _subjects(options, listener.on_remark)
         self._sides = {
-            each.name: _side(each, options.sides()[each.name][1]) for each in self._subjects
+            each.name: _side(each, options.sides()[each.name][1], options.keeps_private)
+            for each in self._subjects
         }
         self._looks = (options.pairs,) if options.pairs else LOOKS
         self._timing: Timing | None = None
@@ -197,6 +195,7 @@ class ScenarioComparison:
             environment=subject.environment,
             stall_seconds=subject.stall_seconds,
             out=out,
+            keeps_private=self._options.keeps_private,
         )
         (run,) = soak(options, self._listener).result.runs
         side = self._sides[subject.name]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from leakhunt.capture._cgroup import memory_limit_bytes
 from leakhunt.capture._cores import ThreadTime, thread_times
+from leakhunt.capture._secrets import Privacy, secrets_in_parameters
 from leakhunt.capture._timed_target import Subject, TimedTarget
 from leakhunt.hunt.comparison._options import CompareOptions
 from leakhunt.record._comparison import Figures, Timing
@@ -84,6 +85,9 @@ class Timer:
         self, subject: Subject, cores: list[int], leaves_waits_out: bool
     ) -> Iterator[TimedTarget]:
         with TimedTarget(subject, self._is_interrupted) as target:
+            withheld = secrets_in_parameters(subject.parameters, subject.path)
+            privacy = Privacy(self._options.keeps_private, subject.environment, withheld)
+            target.scrubber = privacy.scrubber
             try:
                 target.launch(cores, leaves_waits_out)
                 yield target

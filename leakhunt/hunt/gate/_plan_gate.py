@@ -11,7 +11,7 @@ from leakhunt.capture.probe._journal import printable
 from leakhunt.hunt._earlier import read_result
 from leakhunt.hunt._keeping import save_or_rescue
 from leakhunt.hunt._options import Listener
-from leakhunt.hunt._outcome import Outcome
+from leakhunt.hunt._outcome import Outcome, stored_error
 from leakhunt.hunt.cells._cells import Arrangement, PlannedCell
 from leakhunt.hunt.cells._work import claim_folder, exit_status_of, work_through
 from leakhunt.hunt.gate._plan import Plan
@@ -102,7 +102,7 @@ def run_plan(
             checks = fate.result.gate.checks if fate.result.gate else []
             done[cell.folder] = _Done(exit_status_of(fate), fate.result.runs, checks)
         else:
-            done[cell.folder] = _without_a_run(cell, exit_status_of(fate), str(fate))
+            done[cell.folder] = _without_a_run(cell, exit_status_of(fate), stored_error(fate))
         outcome = _save(folder, _joined(plan, done))
     return outcome
 

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from leakhunt._errors import UsageError
-from leakhunt.capture._secrets import Scrubber
+from leakhunt.capture._scrubber import Scrubber
+from leakhunt.record._safe_values import safe_url
 
 # Long enough to compile a large package from its source.
 _PATIENCE_SECONDS = 3600
@@ -21,6 +22,7 @@ BARE_OUTPUT = ("--no-header", "--no-annotate", "--no-generate-hashes", "--no-uni
 _UNCONFIGURED_INDEX = "https://pypi.org/simple"
 _PIP_SOURCES = ("index-url", "extra-index-url", "find-links")
 _OWN_INDEX = re.compile(r"-i|--index-url|--no-index")
+_WEB_URL = re.compile(r"""https?://[^\s`"]*[^\s`"'.,:)]""")
 
 
 class UvError(UsageError):
@@ -29,6 +31,11 @@ class UvError(UsageError):
 
 def without_credentials(text: str) -> str:
     return Scrubber(os.environ, {}).text(re.sub(r"(?<=://)[^/\s]*@", "", text))
+
+
+def with_safe_urls(text: str) -> str:
+    """Prepare a message to be stored. Some indexes take a token in the URL's path or query."""
+    return without_credentials(_WEB_URL.sub(lambda url: safe_url(url[0]), text))
 
 
 @dataclass(frozen=True)
@@ -172,4 +179,4 @@ class Uv:
 def _complaint(printed: str) -> str:
     start = re.search(r"^\s*(error:|×)", printed, re.MULTILINE)  # noqa: RUF001
     text = printed[start.end() if start else 0 :]
-    return without_credentials(re.sub(r"`?/dev/fd/\d+`?", "the requirements", text)).strip()
+    return with_safe_urls(re.sub(r"`?/dev/fd/\d+`?", "the requirements", text)).strip()

@@ -4,6 +4,7 @@ from collections import Counter
 from xml.etree import ElementTree
 
 from leakhunt.analysis.command._commands import process_label
+from leakhunt.record._quotes import quoted_lines
 from leakhunt.record._result import Check, Result, RunResult
 from leakhunt.report._facts import title_of
 from leakhunt.report._text import frame_label, plain
@@ -39,7 +40,7 @@ def _evidence(check: Check, runs: list[RunResult]) -> str:
         lines += ["", *(f"  {frame_label(frame)}" for frame in finding.stack), finding.advice]
     for run in runs if check.name == "workload" else ():
         if run.failure and run.allocator == check.allocator:
-            lines += ["", *(run.failure.details or run.failure.message).splitlines()]
+            lines += ["", *quoted_lines(run.failure)]
     return "\n".join(map(plain, lines))
 
 
