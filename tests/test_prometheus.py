@@ -275,6 +275,12 @@ def test_recycled_workers_are_one_series_and_need_new_lives_for_a_second_look(mo
     assert not scraper.samples("iterations_total")
 
 
+def test_pools_whose_commands_differ_only_in_what_was_withheld_are_told_apart():
+    pool = record(200, leak(200), name="worker", workers=8, command=["worker", "[redacted]"])
+    scraper = Scraper().hear(pool, replace(pool, pid=pool.pid + 1))
+    assert {each.labels["worker"] for each in scraper.samples("verdict")} == {"0", "1"}
+
+
 def test_what_is_unknown_is_absent_and_not_zero():
     cgroup = CgroupReading(charge=900, limit=None, page_cache=100, shared_memory=0, oom_kills=0)
     launch = Launch("system", 1, readings=[TreeReading(1.0, 2, 500, 700, cgroup)])

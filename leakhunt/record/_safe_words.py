@@ -1,6 +1,6 @@
 """Ordinary words of commands and URLs. They are public, so storing one gives nothing away."""
 
-_SWITCHES = "true false on off yes no none null auto all default"
+_SWITCHES = "true false on off yes no none null auto all default base new old"
 _SUBCOMMANDS = """
     api app bench benchmark build check daemon dev eval exec gateway install launch main master
     process prod production proxy run runserver scheduler serve server service staging standalone
