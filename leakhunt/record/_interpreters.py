@@ -24,14 +24,14 @@ _PYTHON_SWITCHES = "[bBdEiIOPqRsSuvx]"
 _SHELL_SWITCHES = "[abefhiklmnpruvxBCEHPT]"
 _GRAMMARS = (
     _Grammar(
-        program=r"python[\d.]*[dt]?|pypy[\d.]*",
+        program=r"python[\d.]*",
         switch=rf"-{_PYTHON_SWITCHES}+|-[WX].+",
         with_value=rf"-{_PYTHON_SWITCHES}*[WX]|--check-hash-based-pycs",
         inline=rf"-{_PYTHON_SWITCHES}*c",
         module=rf"-{_PYTHON_SWITCHES}*m",
     ),
     _Grammar(
-        program=r"(a|ba|da|k|z)?sh",
+        program=r"(ba|da|z)?sh",
         switch=rf"[-+]{_SHELL_SWITCHES}+|--(login|noprofile|norc|posix)?",
         with_value=rf"[-+]{_SHELL_SWITCHES}*[oO]|--rcfile|--init-file",
         inline=rf"-{_SHELL_SWITCHES}*c{_SHELL_SWITCHES}*",
