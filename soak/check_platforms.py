@@ -111,8 +111,11 @@ def _environment(platform: Platform) -> dict[str, str]:
     environment = os.environ | {"PATH": f"{_make_compilers(platform)}:{os.environ['PATH']}"}
     if platform.machine != THIS_MACHINE:
         # With these, `leakhunt allocators install` fetches Debian's packages for Arm.
+        # The namespace has only one user, so apt has no other to download as.
         settings = _SCRATCH / "apt.conf"
-        settings.write_text('APT::Architecture "arm64"; APT::Architectures { "arm64"; };\n')
+        settings.write_text(
+            'APT::Architecture "arm64"; APT::Architectures { "arm64"; }; APT::Sandbox::User "root";'
+        )
         environment |= {"APT_CONFIG": str(settings), "LEAKHUNT_CACHE": str(_SCRATCH / "cache")}
     return environment
 

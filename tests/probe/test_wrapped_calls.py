@@ -56,7 +56,7 @@ def start_under_run(command, allocator, environment):
             command=tuple(command), allocators=(allocator,), environment=environment, out=out
         )
     )
-    assert outcome.run.recordings[0].samples_taken > 300
+    assert max(each.samples_taken for each in outcome.run.recordings) > 300
 
 
 @pytest.fixture

@@ -28,7 +28,8 @@ void *dlsym(void *handle, const char *name) {
 
 // As programs do that keep their own list of libraries, for faster exceptions.
 int dl_iterate_phdr(int (*visit)(struct dl_phdr_info *, size_t, void *), void *argument) {
-  __typeof__(&dl_iterate_phdr) next = observed(dlsym(RTLD_NEXT, "dl_iterate_phdr"));
+  static __typeof__(&dl_iterate_phdr) next;
+  if (!next) next = observed(dlsym(RTLD_NEXT, "dl_iterate_phdr"));
   int result = next(visit, argument);
   observed(&result);
   return result;
