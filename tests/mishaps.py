@@ -14,6 +14,9 @@ ENDING = Path(__file__).parent / "programs/ending.py"
 LEAKHUNT = (sys.executable, "-m", "leakhunt")
 PROGRAM = ("--", sys.executable, ENDING, "root")
 WORKER = ("--", sys.executable, ENDING, "worker")
+# What follows this runs as PID 1 of a namespace of its own.
+CONTAINER = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
+CONTAINER += ["--map-root-user"] * bool(os.geteuid())
 
 
 def wait_until(is_true, seconds=90):

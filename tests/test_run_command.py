@@ -12,7 +12,7 @@ import jsonschema
 import psutil
 import pytest
 from get_pythons import VERSIONS, link_for
-from mishaps import LEAKHUNT, wait_until
+from mishaps import CONTAINER, LEAKHUNT, wait_until
 
 from leakhunt.capture._cgroup import read_cgroup
 from leakhunt.record._launch import CgroupReading
@@ -188,16 +188,15 @@ def test_as_pid_1_it_reaps_passes_signals_on_and_reports_meanwhile(tmp_path, wri
     """.rstrip(" ")
         + LEAKY_LOOP
     )
-    container = ["unshare", "--pid", "--fork", "--mount-proc", "--kill-child"]
-    container += [] if os.geteuid() == 0 else ["--map-root-user"]
-    command = [*container, *LEAKHUNT, "run", "--out", "out", "--", sys.executable, program]
+    command = [*CONTAINER, *LEAKHUNT, "run", "--out", "out", "--", sys.executable, program]
     with subprocess.Popen(
         command, cwd=tmp_path, stdout=subprocess.PIPE, start_new_session=True
     ) as outer:
         try:
             wait_until(lambda: "LEAK" in cli("report", "out").stdout)
             (first,) = psutil.Process(outer.pid).children()
-            assert len(first.children()) == 2  # the command and the sweeper; the orphan is gone
+            # These are the sweeper, the keeper and the command. The orphan is gone.
+            assert len(first.children(recursive=True)) == 3
             first.send_signal(signal.SIGHUP)
             assert outer.stdout.readline() == b"1\n"
             first.send_signal(signal.SIGTERM)

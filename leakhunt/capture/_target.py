@@ -62,7 +62,13 @@ class Target:
     @property
     def exit_code(self) -> int | None:
         """Negative for a signal. The process is not reaped, so its id cannot yet be reused."""
-        ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        try:
+            ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        except ChildProcessError as error:
+            raise LeakhuntError(
+                "The soaked process was reaped before leakhunt could learn how it ended. Start "
+                "leakhunt from a program that neither ignores SIGCHLD nor waits for every child."
+            ) from error
         if ended is None:
             return None
         return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status

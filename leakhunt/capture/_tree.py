@@ -1,43 +1,36 @@
 """A command and all that it starts, with the probe in each process."""
 
 import contextlib
-import ctypes
 import os
 import re
 import secrets
 import shutil
 import signal
-import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import IO
 
 import numpy as np
 import psutil
 
-from leakhunt._errors import UsageError
+from leakhunt._errors import LeakhuntError
 from leakhunt.allocators._catalogue import Allocator
+from leakhunt.capture._keeper import KEEPER_LOST, Keeper
 from leakhunt.capture._output_log import Output
+from leakhunt.capture._strays import StrayReaper
 from leakhunt.capture.probe._layout import BOARD
 from leakhunt.capture.probe._musl import hide_from_musl
 from leakhunt.capture.probe._preload import AGENT_BOOT, probe_environment
 from leakhunt.capture.probe._probed import ProbedProcess
 from leakhunt.capture.probe._spool import Spool
-from leakhunt.capture.probe._sweeper import stat_fields
 
-_PR_SET_CHILD_SUBREAPER = 36
 # Each process's tables take 19 MiB, and a container's /dev/shm has 64 unless it was told otherwise.
 _ROOM_WANTED_BYTES = 1 << 30
 _DRAIN_SECONDS = 0.1
 GRACE_SECONDS = 10.0  # between SIGTERM and SIGKILL
 _ENDED = re.compile(r"(\d+)\.(\d+)\.ended")  # as the probe in its parent tells of a process
 _MOST_SIGNALS_KEPT = 256
-_EXIT_STATUS_FIELD = 49  # of a zombie, among its stat_fields
-
-
-def _adopt_orphans(is_wanted: bool) -> None:
-    """A daemon's parent exits. Its children then become ours, and so stay in sight."""
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(is_wanted))
 
 
 class Tree:
@@ -45,11 +38,14 @@ class Tree:
 
     def __init__(self, allocator: Allocator, environment: Mapping[str, str]) -> None:
         self.output = Output()
-        self.exit_code: int | None = None  # the command's own; negative for a signal
         self.ending_signals: dict[int, int] = {}  # by pid, of the last that were ended by one
         self._spool = Spool(_ROOM_WANTED_BYTES, GRACE_SECONDS)
-        self.outsiders = {each.pid for each in psutil.Process().children()}
-        self._process: subprocess.Popen[bytes] | None = None
+        self.outsiders: set[int] = set()  # children of ours that other code will wait for
+        self._strays = StrayReaper(self.outsiders)
+        self._keeper: Keeper | None = None
+        self._drainer: threading.Thread | None = None
+        self._early_signals: list[int] = []
+        self._has_reported_loss = False
         self._known: set[str] = set()
         self._is_over = False
         self.folder = self._spool.path / secrets.token_hex(16)
@@ -75,37 +71,35 @@ class Tree:
 
     def start(self, command: Sequence[str], logs_output: bool) -> None:
         """It shares our terminal, process group and descriptors, as if it had been run alone."""
-        _adopt_orphans(True)
-        try:
-            self._process = subprocess.Popen(
-                command,
-                env=self.environment,
-                stdout=subprocess.PIPE if logs_output else None,
-                stderr=subprocess.STDOUT if logs_output else None,
-                close_fds=False,
-            )
-        except OSError as error:
-            raise UsageError(
-                f"Cannot run {command[0]}: {error.strerror}. Check its path."
-            ) from error
-        self.pid = self._process.pid
-        # On a thread, so that a command which prints a lot never waits while a run is judged.
-        self._drainer = threading.Thread(target=self._drain, args=(self._process,), daemon=True)
-        self._drainer.start()
+        self._keeper = keeper = Keeper(self._spool, logs_output, self._note_signal)
+        self.outsiders.add(keeper.process.pid)
+        keeper.start_command(command, self.environment)
+        self.pid = keeper.command_pid
+        for number in self._early_signals:
+            keeper.signal_command(number)
+        if pipe := keeper.process.stdout:
+            # On a thread, so that a command which prints a lot never waits while a run is judged.
+            drainer = threading.Thread(target=self._drain, args=(pipe,), daemon=True)
+            drainer.start()
+            self._drainer = drainer
 
-    def _drain(self, process: subprocess.Popen[bytes]) -> None:
-        while process.stdout and not self._is_over:
-            self.output.drain(process.stdout, _DRAIN_SECONDS)
+    def _drain(self, pipe: IO[bytes]) -> None:
+        while not self._is_over:
+            self.output.drain(pipe, _DRAIN_SECONDS)
+        self.output.drain(pipe, _DRAIN_SECONDS / 10)
+
+    @property
+    def exit_code(self) -> int | None:
+        """The command's own, as of the last look at its processes. It is negative for a signal."""
+        return self._keeper.exit_code if self._keeper else None
 
     def __enter__(self) -> "Tree":
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._process:
+        if self._keeper:
             self.end(0)
-            if self._process.stdout:
-                self._process.stdout.close()
-        _adopt_orphans(False)
+            self._keeper.close()
         self._spool.remove()
 
     def _note_signal(self, pid: int, number: int) -> None:
@@ -134,37 +128,33 @@ class Tree:
         process.tables_file.unlink(missing_ok=True)
         self._known.discard(process.tables_file.name)
 
+    def _running(self) -> list[psutil.Process]:
+        assert self._keeper is not None
+        self._strays.reap()
+        return self._keeper.running()
+
     def processes(self) -> list[psutil.Process]:
-        """Those that still run. Orphans that have ended are reaped, as PID 1 must."""
-        assert self._process is not None
-        self.exit_code = self._process.poll()
-        running = []
-        for process in psutil.Process().children(recursive=True):
-            with contextlib.suppress(psutil.Error, ChildProcessError):
-                if process.pid in self.outsiders:
-                    continue
-                if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
-                    running.append(process)
-                elif process.pid != self.pid or self.exit_code is not None:
-                    for status in map(int, stat_fields(process.pid)[_EXIT_STATUS_FIELD:][:1]):
-                        if os.WIFSIGNALED(status):
-                            self._note_signal(process.pid, os.WTERMSIG(status))
-                    os.waitpid(process.pid, os.WNOHANG)
-        if not running:
-            self.exit_code = self._process.wait()
+        """Return those that still run. If the keeper has been killed, raise that, once."""
+        assert self._keeper is not None
+        running = self._running()
+        if self._keeper.is_lost and not self._has_reported_loss:
+            self._has_reported_loss = True
+            raise LeakhuntError(KEEPER_LOST)
         return running
 
     def signal_command(self, number: int) -> None:
-        if self._process:
-            self._process.send_signal(number)
+        if self._keeper and self._keeper.command_pid:
+            self._keeper.signal_command(number)
+        else:
+            self._early_signals.append(number)
 
     def wait(self, seconds: float, until: Callable[[], bool] = lambda: False) -> None:
         deadline = time.monotonic() + seconds
-        while self.processes() and time.monotonic() < deadline and not until():
+        while self._running() and time.monotonic() < deadline and not until():
             time.sleep(_DRAIN_SECONDS / 2)
 
     def _signal_all(self, number: int) -> None:
-        for process in self.processes():
+        for process in self._running():
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)
 
@@ -179,6 +169,5 @@ class Tree:
             self._signal_all(signal.SIGKILL)
             self.wait(patience_seconds)
         self._is_over = True
-        self._drainer.join()
-        assert self._process is not None
-        self.output.drain(self._process.stdout, _DRAIN_SECONDS / 10)
+        if self._drainer:
+            self._drainer.join()

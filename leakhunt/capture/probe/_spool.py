@@ -60,6 +60,7 @@ class Spool:
     def __init__(self, wanted_bytes: int = _NEEDED_BYTES, grace_seconds: float = 0) -> None:
         self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=_parent_folder(wanted_bytes)))
         self.mark = {_sweeper.MARK: str(self.path)}  # for the workload's environment
+        self.keeper_mark = {_sweeper.KEEPER_MARK: str(self.path)}
         self._locks: list[int] = []
         self._session: int | None = None
         self.lock(self.path)
@@ -73,6 +74,8 @@ class Spool:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
+        # No process of the workload is older than its sweeper.
+        self._first_ticks = _sweeper.start_ticks(self._sweeper.pid) or 0
 
     def claim_session(self, leader_pid: int) -> None:
         """All that are in it are the workload's, even if they have dropped the mark."""
@@ -81,8 +84,12 @@ class Spool:
         with contextlib.suppress(BrokenPipeError):
             self._sweeper.stdin.write(b"%d" % leader_pid)
 
+    def leftover_pids(self) -> list[int]:
+        found = _sweeper.find_leftovers(str(self.path), self._first_ticks, self._session)
+        return [each.pid for each in found]
+
     def kill_leftovers(self) -> None:
-        _sweeper.kill_leftovers(str(self.path), self._sweeper.pid, self._session)
+        _sweeper.kill_leftovers(str(self.path), self._first_ticks, self._session)
 
     def lacks_room(self, is_for_tables: bool = False) -> bool:
         try:

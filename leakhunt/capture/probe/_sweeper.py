@@ -3,6 +3,7 @@
 Run as a script, on the standard library alone, it waits for its standard input to close.
 """
 
+import collections
 import contextlib
 import os
 import signal
@@ -11,10 +12,15 @@ import time
 
 # Set to the spool's path in a workload, which hands it down to whatever it starts.
 MARK = "LEAKHUNT_WORKLOAD"
+# Set to the spool's path in a command's keeper, which ends by itself once its descendants have.
+KEEPER_MARK = "LEAKHUNT_KEEPER"
 _POLL_SECONDS = 0.05
 _KILLING_SECONDS = 5.0
 # In /proc/PID/stat, counted from the field after the name.
-_STATE, _SESSION, _START_TICKS = 0, 3, 19
+_STATE, _PARENT, _SESSION, _THREADS, _START_TICKS = 0, 1, 3, 17, 19
+
+# The start time tells a process from a later one that has the same pid.
+Leftover = collections.namedtuple("Leftover", ["pid", "start_ticks", "is_probed"])
 
 
 def _read(pid: int | str, name: str) -> bytes:
@@ -25,39 +31,69 @@ def _read(pid: int | str, name: str) -> bytes:
         return b""
 
 
-def stat_fields(pid: int | str) -> list[bytes]:
+def _stat_fields(pid: int | str) -> list[bytes]:
     return _read(pid, "stat").rpartition(b")")[2].split()
 
 
-def _leftovers(spool: str, sweeper_pid: int, session: int | None) -> dict[int, bool]:
-    """With each, whether the probe is in it. A server may write its title over its environment."""
-    found = {}
-    first_ticks = int(stat_fields(sweeper_pid)[_START_TICKS])
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        fields = stat_fields(pid)
-        if not fields or fields[_STATE] == b"Z" or int(fields[_START_TICKS]) < first_ticks:
-            continue
-        environment = _read(pid, "environ")
-        # Whoever else maps the tables, such as a supervisor, has no probe.
-        maps = _read(pid, "maps")
-        is_probed = os.fsencode(f"{spool}/") in maps and f"/{pid}-".encode() in maps
-        is_marked = os.fsencode(f"{MARK}={spool}") in environment.split(b"\0")
-        if is_probed or is_marked or int(fields[_SESSION]) == session:
-            found[pid] = is_probed
-    return found
+def start_ticks(pid: int) -> int | None:
+    fields = _stat_fields(pid)
+    return int(fields[_START_TICKS]) if fields else None
 
 
-def _signal(pid: int, number: int) -> None:
-    with contextlib.suppress(OSError):
-        os.kill(pid, number)
+def _running_since(first_ticks: int) -> dict[int, list[bytes]]:
+    """Return the stat fields by pid. A zombie with threads left has only lost its main thread."""
+    return {
+        pid: fields
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc")))
+        if (fields := _stat_fields(pid))
+        and int(fields[_START_TICKS]) >= first_ticks
+        and (fields[_STATE] != b"Z" or int(fields[_THREADS]) > 1)
+    }
 
 
-def kill_leftovers(spool: str, sweeper_pid: int, session: int | None) -> None:
-    """Again and again, since one of them may have been forking."""
+def _is_probed(pid: int, spool: str) -> bool:
+    """Tell whether it maps tables in its own name. A supervisor maps only those of others."""
+    paths = (
+        line.partition(os.fsencode(f"{spool}/"))[2] for line in _read(pid, "maps").split(b"\n")
+    )
+    return any(os.path.basename(path).startswith(b"%d-" % pid) for path in paths if path)
+
+
+def find_leftovers(spool: str, first_ticks: int, session: int | None) -> list[Leftover]:
+    """Find the processes with the mark, the probe or the session, and all of their descendants.
+
+    No one sign is enough: a server may write its title over its environment, a static program
+    has no probe, and a daemon leaves the session.
+    """
+    running = _running_since(first_ticks)
+    probed = {pid for pid in running if _is_probed(pid, spool)}
+    found, keepers = set(probed), set()
+    for pid, fields in running.items():
+        environment = _read(pid, "environ").split(b"\0")
+        if os.fsencode(f"{MARK}={spool}") in environment or int(fields[_SESSION]) == session:
+            found.add(pid)
+        elif os.fsencode(f"{KEEPER_MARK}={spool}") in environment:
+            keepers.add(pid)
+    generation = found | keepers
+    while generation:
+        generation = {pid for pid in running if int(running[pid][_PARENT]) in generation} - found
+        found |= generation
+    return [Leftover(pid, int(running[pid][_START_TICKS]), pid in probed) for pid in sorted(found)]
+
+
+def signal_leftover(leftover: Leftover, number: int) -> None:
+    """Send the signal, unless the pid has gone to another process since the scan."""
+    if start_ticks(leftover.pid) == leftover.start_ticks:
+        with contextlib.suppress(OSError):
+            os.kill(leftover.pid, number)
+
+
+def kill_leftovers(spool: str, first_ticks: int, session: int | None) -> None:
+    """Kill until none is found, since one of them may have been forking."""
     deadline = time.monotonic() + _KILLING_SECONDS
-    while (pids := _leftovers(spool, sweeper_pid, session)) and time.monotonic() < deadline:
-        for pid in pids:
-            _signal(pid, signal.SIGKILL)
+    while (found := find_leftovers(spool, first_ticks, session)) and time.monotonic() < deadline:
+        for leftover in found:
+            signal_leftover(leftover, signal.SIGKILL)
         time.sleep(_POLL_SECONDS / 10)
 
 
@@ -66,13 +102,14 @@ def _main(spool: str, grace_seconds: float) -> None:
         signal.signal(number, signal.SIG_IGN)
     told = sys.stdin.read()
     session, deadline = int(told) if told else None, time.monotonic() + grace_seconds
-    for pid, is_probed in _leftovers(spool, os.getpid(), session).items():
+    first_ticks = start_ticks(os.getpid()) or 0
+    for leftover in find_leftovers(spool, first_ticks, session):
         # The probe sends its own, and many servers take a second as an order to drop their work.
-        if not is_probed:
-            _signal(pid, signal.SIGTERM)
-    while _leftovers(spool, os.getpid(), session) and time.monotonic() < deadline:
+        if not leftover.is_probed:
+            signal_leftover(leftover, signal.SIGTERM)
+    while find_leftovers(spool, first_ticks, session) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
-    kill_leftovers(spool, os.getpid(), session)
+    kill_leftovers(spool, first_ticks, session)
     import shutil  # it would double the cost of a start, and most never come this far
 
     shutil.rmtree(spool, ignore_errors=True)
