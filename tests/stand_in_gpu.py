@@ -21,7 +21,7 @@ def install_driver(folder, fault=""):
         "-fPIC",
         *["-DOLD_DRIVER"] * (fault == "old"),
     ]
-    subprocess.run(["cc", *flags, SOURCE, "-o", cuda], check=True)
+    subprocess.run(["cc", *flags, SOURCE, "-o", cuda, "-ldl"], check=True)
     shutil.copy(cuda, folder / "libnvidia-ml.so.1")
     return {
         "LD_LIBRARY_PATH": str(folder),

@@ -4,10 +4,13 @@ import csv
 import io
 import json
 import shutil
+import subprocess
 import sys
 import textwrap
 
+import psutil
 import pytest
+from mishaps import has_ended, wait_until
 from playwright.sync_api import sync_playwright
 from stand_in_gpu import LOAD_CUDA, install_driver
 
@@ -142,6 +145,46 @@ def test_what_the_driver_does_not_say_is_unknown(gate_steady, tmp_path, fault, r
     assert (done.returncode, gpu_check(done)["outcome"]) == (4, "inconclusive")
     assert (run["gpu"]["memory"], run["gpu"]["peak"]) == (None, None)
     assert reason in gpu_check(done)["message"]
+
+
+def processes_with(driver):
+    """Return the live processes that were started with this stand-in."""
+    table = driver["STAND_IN_GPU_TABLE"]
+    return [
+        each
+        for each in psutil.process_iter(["environ"])
+        if table in (each.info["environ"] or {}).values() and not has_ended(each)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("fault", "surveys"), [("hang-load", 0), ("hang-init", 0), ("hang-query", 6), ("crash", 6)]
+)
+def test_a_driver_that_stops_answering_passes_no_budget(gate_steady, tmp_path, fault, surveys):
+    """With six surveys, the first five are good, and the soak is over before the last is late."""
+    driver = install_driver(tmp_path, fault)
+    done = gate_steady(driver, surveys)
+    (run,) = json.loads(done.stdout)["runs"]
+    assert (done.returncode, run["status"]) == (4, "completed")
+    assert gpu_check(done)["outcome"] == "inconclusive"
+    assert "GPU memory was not measured" in run["gpu"]["unknown"]
+    wait_until(lambda: not processes_with(driver))
+
+
+def test_a_driver_that_hangs_at_its_shutdown_holds_nothing_up(gate_steady, tmp_path):
+    driver = install_driver(tmp_path, "hang-shutdown")
+    done = gate_steady(driver)
+    assert (done.returncode, gpu_check(done)["measured"]) == (0, 600 * MIB)
+    wait_until(lambda: not processes_with(driver))
+
+
+def test_doctor_and_attach_never_load_the_driver(cli, tmp_path):
+    driver = install_driver(tmp_path, "hang-load")
+    assert cli("doctor", **driver).returncode == 0
+    with subprocess.Popen(["sleep", "60"]) as watched:
+        done = cli("attach", watched.pid, "--duration", "1s", **driver)
+        watched.kill()
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_soak_that_uses_no_gpu_never_loads_the_binding(cli, write_scenario, tmp_path):

@@ -1,159 +1,122 @@
-"""Asks NVIDIA's driver, through NVML, which processes hold how much GPU memory."""
+"""Gets surveys of the GPUs from a process that calls NVML, and never waits long for one."""
 
-import ctypes
+import atexit
 import functools
+import multiprocessing
+import os
+import subprocess
+import sys
+import threading
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
 
-_LIBRARY = "libnvidia-ml.so.1"
-_LEAST_INTERVAL_SECONDS = 0.05
+from leakhunt._files import PACKAGE
+from leakhunt.capture._nvml import Survey
+
+_LEAST_INTERVAL_SECONDS, _LONGEST_INTERVAL_SECONDS = 0.05, 5.0
 # A query takes the driver's locks, which the workload needs too.
 _COST_RATIO = 20
+# Most answers come within this, and so belong to the iteration at which they were asked for.
+_PROMPT_SECONDS = 0.1
+# NVML can take a few seconds to start. An answer that takes longer leaves a gap in the readings.
+_OVERDUE_SECONDS = 5.0
+_START = "import sys; sys.path[:] = sys.argv[1:]; from leakhunt.capture._nvml import serve; serve()"
 
-_NO_LIBRARY = (
-    f"The driver's {_LIBRARY} is missing. In a container, add `utility` to "
-    "NVIDIA_DRIVER_CAPABILITIES."
+NO_ANSWER = (
+    "The driver stopped answering NVML's calls, so GPU memory was not measured throughout. Check "
+    "that nvidia-smi works."
 )
-_NO_BINDING = (
-    "It is read through nvidia-ml-py. Install leakhunt with its `gpu` extra: in a checkout, "
-    "`pip install '.[gpu]'`."
-)
-_OLD_DRIVER = "The driver is too old for this nvidia-ml-py. Upgrade the driver."
-_NO_DEVICE = "NVML shows no device, or in MIG mode no instance, that this user may read."
 
 
-@dataclass(frozen=True)
-class Device:
-    name: str
-    utilisation: float | None
-    memory_by_pid: dict[int, int | None]
+class _NvmlProcess:
+    def __init__(self) -> None:
+        self.connection, its_end = multiprocessing.Pipe()
+        with its_end:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _START, *map(str, sys.path), PACKAGE.parent],
+                stdin=its_end.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        atexit.register(self.end)
 
-
-@dataclass(frozen=True)
-class Survey:
-    """All devices at one moment."""
-
-    devices: list[Device] = field(default_factory=list)
-    problem: str | None = None  # why some process's memory may be missing from it
-
-
-@functools.cache
-def has_library() -> bool:
-    try:
-        ctypes.CDLL(_LIBRARY)
-    except OSError:
-        return False
-    return True
+    def end(self) -> None:
+        """Kill it without waiting, since a process that is stuck in a driver may never exit."""
+        atexit.unregister(self.end)
+        self._process.kill()
+        self.connection.close()
 
 
 class Driver:
     def __init__(self) -> None:
         # In a container the driver may list the host's PIDs, or none. Only a match tells.
         self.lists_our_pids = False
-        self._nvml: Any = None
-        self._latest = Survey(problem=self._start())
+        self._lock = threading.Lock()  # a caller of the API may soak on several threads
+        self._process: _NvmlProcess | None = None
+        self._latest = Survey()
         self._due = 0.0
+        self._is_asking = False
+        self._silent_since: float | None = None  # when the oldest unanswered request was made
+        self._past_silence_seconds = 0.0
 
-    def _start(self) -> str | None:
-        if not has_library():
-            return _NO_LIBRARY
-        try:
-            import pynvml  # type: ignore[import-untyped]
-        except ImportError:
-            return _NO_BINDING
-        # The old `pynvml` package has the same import name, and misreads newer drivers' lists.
-        if not hasattr(pynvml, "nvmlDeviceGetMPSComputeRunningProcesses_v3"):
-            return f"The installed pynvml is too old: uninstall it. {_NO_BINDING}"
-        try:
-            pynvml.nvmlInit()
-        except pynvml.NVMLError as error:
-            return f"NVML did not start ({error}). Check that nvidia-smi works."
-        self._nvml = pynvml
-        return None
+    @property
+    def _silence_seconds(self) -> float:
+        since = self._silent_since
+        return 0.0 if since is None else time.monotonic() - since
 
-    def _optional(self, query: Any, *arguments: object) -> Any:
-        """None where the device or the driver has no such thing."""
-        nvml = self._nvml
-        try:
-            return query(*arguments)
-        except (
-            nvml.NVMLError_NotSupported,
-            nvml.NVMLError_NotFound,
-            nvml.NVMLError_FunctionNotFound,
-        ):
-            return None
+    @property
+    def is_silent(self) -> bool:
+        return self._latest.problem == NO_ANSWER
 
-    def _memory_by_pid(self, handle: object) -> dict[int, int | None]:
-        """A process that is in several lists has its whole memory in each."""
-        nvml = self._nvml
-        entries = nvml.nvmlDeviceGetComputeRunningProcesses_v3(handle)
-        for query in (
-            nvml.nvmlDeviceGetGraphicsRunningProcesses_v3,
-            nvml.nvmlDeviceGetMPSComputeRunningProcesses_v3,
-        ):
-            entries += self._optional(query, handle) or []
-        entries.sort(key=lambda entry: entry.usedGpuMemory or 0)
-        # A context takes memory, so zero is a driver's way of not saying.
-        return {entry.pid: entry.usedGpuMemory or None for entry in entries}
+    @property
+    def unanswered_seconds(self) -> float:
+        """Return the time, in all, that has been spent waiting for answers that were overdue."""
+        return self._past_silence_seconds + (self._silence_seconds if self.is_silent else 0.0)
 
-    def _utilisation(self, handle: object) -> float | None:
-        try:
-            return float(self._nvml.nvmlDeviceGetUtilizationRates(handle).gpu) / 100
-        except self._nvml.NVMLError:
-            return None
+    def _note_silence(self) -> None:
+        if not self.is_silent:
+            self._latest = Survey(problem=NO_ANSWER)
 
-    def _name(self, handle: object) -> str:
-        try:
-            return f" ({self._nvml.nvmlDeviceGetName(handle)})"
-        except (self._nvml.NVMLError, UnicodeDecodeError):
-            return ""
+    def _exchange(self, patience_seconds: float) -> None:
+        if self._silent_since is None:
+            self._silent_since = time.monotonic()
+        self._process = self._process or _NvmlProcess()
+        connection = self._process.connection
+        if not self._is_asking:
+            connection.send(None)
+            self._is_asking = True
+        if connection.poll(max(0.0, patience_seconds - self._silence_seconds)):
+            survey, cost_seconds = connection.recv()
+            self._past_silence_seconds = self.unanswered_seconds
+            self._latest, self._is_asking, self._silent_since = survey, False, None
+            interval_seconds = max(_LEAST_INTERVAL_SECONDS, _COST_RATIO * cost_seconds)
+            self._due = time.monotonic() + min(interval_seconds, _LONGEST_INTERVAL_SECONDS)
+        elif self._silence_seconds >= _OVERDUE_SECONDS:
+            self._note_silence()
 
-    def _instances(self, handle: object) -> Iterator[tuple[int, object]]:
-        nvml = self._nvml
-        for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
-            if instance := self._optional(nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index):
-                yield index, instance
+    def survey(self, is_patient: bool = False) -> Survey:
+        """Return the same object until there is a newer one, so that all processes share it.
 
-    def _read_device(self, index: int) -> list[Device]:
-        nvml = self._nvml
-        try:
-            handle = nvml.nvmlDeviceGetHandleByIndex(index)
-        except nvml.NVMLError_NoPermission:
-            return []  # as under a batch scheduler, and then the workload cannot use it either
-        name = f"GPU {index}{self._name(handle)}"
-        mode = self._optional(nvml.nvmlDeviceGetMigMode, handle)
-        if not mode or mode[0] != nvml.NVML_DEVICE_MIG_ENABLE:
-            return [Device(name, self._utilisation(handle), self._memory_by_pid(handle))]
-        # The parent needs privileges, and would list its instances' processes a second time.
-        return [
-            Device(f"{name}, MIG instance {number}", None, self._memory_by_pid(instance))
-            for number, instance in self._instances(handle)
-        ]
-
-    def _read(self) -> Survey:
-        nvml = self._nvml
-        try:
-            found = [self._read_device(index) for index in range(nvml.nvmlDeviceGetCount())]
-        except nvml.NVMLError_FunctionNotFound:
-            return Survey(problem=_OLD_DRIVER)
-        except nvml.NVMLError as error:
-            return Survey(problem=f"NVML could not read a device ({error}). Check nvidia-smi.")
-        devices = [device for each in found for device in each]
-        return Survey(devices, None if devices else _NO_DEVICE)
-
-    def survey(self) -> Survey:
-        """The same object until it is time to ask again, so that all processes share one."""
-        began = time.monotonic()
-        if self._nvml and began >= self._due:
-            self._latest = self._read()
-            cost_seconds = time.monotonic() - began
-            self._due = began + max(_LEAST_INTERVAL_SECONDS, _COST_RATIO * cost_seconds)
-        return self._latest
+        With `is_patient`, wait until the request has been answered or is overdue.
+        """
+        with self._lock:
+            if time.monotonic() >= self._due:
+                try:
+                    self._exchange(_OVERDUE_SECONDS if is_patient else _PROMPT_SECONDS)
+                except (OSError, EOFError):  # it crashed, or gave up; another may do better
+                    if self._process:
+                        self._process.end()
+                    self._process, self._is_asking = None, False
+                    self._due = time.monotonic() + _LONGEST_INTERVAL_SECONDS
+                    self._note_silence()
+            return self._latest
 
 
 @functools.cache
-def shared_driver() -> Driver:
-    """NVML can take seconds to start, so it is started once, and only when it is needed."""
+def _driver_of(pid: int) -> Driver:
     return Driver()
+
+
+def shared_driver() -> Driver:
+    """Return this process's own, since NVML is slow to start and a fork must not share a pipe."""
+    return _driver_of(os.getpid())

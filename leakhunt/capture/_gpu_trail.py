@@ -9,7 +9,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from leakhunt.capture import _procfs
-from leakhunt.capture._gpu_driver import Survey, has_library, shared_driver
+from leakhunt.capture._gpu_driver import NO_ANSWER, shared_driver
+from leakhunt.capture._nvml import Survey, has_library
 from leakhunt.capture.probe._layout import Phase
 from leakhunt.capture.probe._tables import Tables
 from leakhunt.record._gpu import GpuHistory, GpuReading
@@ -50,6 +51,8 @@ class GpuTrail:
         self._devices: dict[str, None] = {}
         self._taken = self._failed = 0
         self._problem: str | None = None
+        self._first_asked: float | None = None
+        self._earlier_unanswered_seconds = 0.0
 
     def _is_alive(self) -> bool:
         return bool(_procfs.memory_status(self._pid).get("VmRSS"))
@@ -69,7 +72,11 @@ class GpuTrail:
             self._look_for_driver()
         if not self._may_use_gpu:
             return
-        survey = shared_driver().survey()
+        driver = shared_driver()
+        if self._first_asked is None:
+            self._first_asked = time.monotonic()
+            self._earlier_unanswered_seconds = driver.unanswered_seconds
+        survey = driver.survey()
         # Asked after the survey, which must not show what teardown has freed.
         if survey is not self._survey and self._tables.header("phase") < Phase.MEASURED:
             self._survey = survey
@@ -107,23 +114,36 @@ class GpuTrail:
             index = 1 + int(np.argmin(at[2:] - at[:-2]))
             readings[index : index + 2] = [_folded(*readings[index : index + 2])]
 
+    def _has_long_gaps(self) -> bool:
+        """Tell whether the driver is silent now, or was for too much of this process's time."""
+        driver = shared_driver()
+        if driver.is_silent or self._first_asked is None:
+            return driver.is_silent
+        gap_seconds = driver.unanswered_seconds - self._earlier_unanswered_seconds
+        return gap_seconds > _MOST_FAILED_SHARE * (time.monotonic() - self._first_asked)
+
     def history(self, iterations: int, regions: Iterable[_procfs.Region]) -> GpuHistory | None:
         """Up to the last checkpoint. None for a process that uses no GPU."""
         if not (self._may_use_gpu or any(_DRIVER_MAPPING.search(r.path) for r in regions)):
             return None
         driver = shared_driver()
+        # A request that is still open may be the start of a hang.
+        survey = driver.survey(is_patient=True)
         if not self._taken:
-            self._take(driver.survey())  # the soak may have been over before the first reading
+            self._take(survey)  # the soak may have been over before the first reading
+        unknown = NO_ANSWER if self._has_long_gaps() else None
         if not self._taken:
-            problem = driver.survey().problem
-            if driver.lists_our_pids and not problem:
+            unknown = unknown or survey.problem
+            if driver.lists_our_pids and not unknown:
                 return None  # such as a server's master, which only imported the framework
-            return GpuHistory(unknown=problem or _NOT_LISTED)
+            return GpuHistory(unknown=unknown or _NOT_LISTED)
+        if self._failed > _MOST_FAILED_SHARE * self._taken:
+            unknown = unknown or self._problem
         return GpuHistory(
             readings=[each for each in self._readings if each.iteration < iterations],
             peak=self._peak,
             devices=list(self._devices),
-            unknown=self._problem if self._failed > _MOST_FAILED_SHARE * self._taken else None,
+            unknown=unknown,
         )
 
 

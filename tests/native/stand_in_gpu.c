@@ -2,7 +2,9 @@
 //
 // A workload loads it as libcuda.so.1 and calls hold(). nvidia-ml-py loads it as
 // libnvidia-ml.so.1. They meet in the file $STAND_IN_GPU_TABLE. $STAND_IN_GPU_FAULT names a way
-// for the driver to be unhelpful.
+// for the driver to be unhelpful. With hang-CALL, that call of NVML's never returns.
+#define _GNU_SOURCE
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <stdbool.h>
@@ -13,6 +15,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+enum { GOOD_SURVEYS = 5 };  // before the faults that strike in the middle of a run
 enum { DEVICES = 2, SLOTS = 256, INSTANCE_BIT = 16, HOST_PID_OFFSET = 5000000 };
 enum {
   SUCCESS = 0,
@@ -37,17 +40,27 @@ static struct {
   } slots[SLOTS];
 } *table;
 
+static bool has_fault(const char *name) {
+  const char *fault = getenv("STAND_IN_GPU_FAULT");
+  return fault && !strcmp(fault, name);
+}
+
+// Only the copy that is loaded as NVML hangs, and never the workload's.
+static void hang_on(const char *fault) {
+  Dl_info library;
+  if (has_fault(fault) && dladdr(&table, &library) && strstr(library.dli_fname, "libnvidia-ml"))
+    for (;;) pause();
+}
+
 __attribute__((constructor)) static void open_table(void) {
+  hang_on("hang-load");
   int file = open(getenv("STAND_IN_GPU_TABLE"), O_RDWR | O_CREAT, 0600);
   if (file < 0 || ftruncate(file, sizeof *table)) abort();
   table = mmap(NULL, sizeof *table, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
   close(file);
 }
 
-static bool has_fault(const char *name) {
-  const char *fault = getenv("STAND_IN_GPU_FAULT");
-  return fault && !strcmp(fault, name);
-}
+__attribute__((destructor)) static void unload(void) { hang_on("hang-shutdown"); }
 
 static bool is_mig(void) { return has_fault("mig") || has_fault("mig-refused"); }
 
@@ -72,11 +85,20 @@ void await_survey(void) {
 
 int nvmlInitWithFlags(unsigned flags) {
   (void)flags;
+  hang_on("hang-init");
   return has_fault("not-loaded") ? DRIVER_NOT_LOADED : SUCCESS;
 }
 
+int nvmlShutdown(void) {
+  hang_on("hang-shutdown");
+  return SUCCESS;
+}
+
 int nvmlDeviceGetCount_v2(unsigned *count) {
-  table->surveys++;
+  if (++table->surveys > GOOD_SURVEYS) {
+    hang_on("hang-query");
+    if (has_fault("crash")) raise(SIGKILL);
+  }
   *count = DEVICES;
   return SUCCESS;
 }
