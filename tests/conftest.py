@@ -13,6 +13,8 @@ from ports import unused_port
 from leakhunt.hunt._options import SoakOptions
 from leakhunt.hunt._soak import soak as run_soak
 
+pytest_plugins = ["isolation"]
+
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -239,14 +239,17 @@ def test_only_the_process_that_took_the_memory_is_killed():
 
 
 def test_the_pages_of_files_do_not_count_against_the_default_limit(tmp_path):
-    with open("weights", "wb") as file:
-        file.truncate(350 * MIB)
+    """The kernel may take such pages back at any time, so each step touches them all again.
+
+    RSS counts a page once for each mapping, so a small file does, and it is quickly read back.
+    """
+    Path("weights").write_bytes(bytes(5 * MIB))
     Path("mapped.py").write_text(
         "import mmap, time\n"
         "def setup():\n"
         "    with open('weights') as file:\n"
-        "        return mmap.mmap(file.fileno(), 0, mmap.MAP_SHARED | mmap.MAP_POPULATE, 1)\n"
-        "def step(state, i): time.sleep(0.002)"
+        "        return [mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) for _ in range(70)]\n"
+        "def step(mappings, i): [each[:: mmap.PAGESIZE] for each in mappings], time.sleep(0.002)"
     )
     done = with_own_mounts(tmp_path, CGROUP, "soak", "--json", "mapped.py", "--iterations", "300")
     (only,) = json.loads(done.stdout)["runs"]

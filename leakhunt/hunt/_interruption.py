@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from typing import Any
 
 
-def _is_hang_up_ours() -> bool:
-    """Not under nohup, nor where the program that calls us has a use for it."""
-    handler = signal.getsignal(signal.SIGHUP)
+def is_signal_ours(number: int) -> bool:
+    """Tell whether it is neither ignored, as under nohup, nor handled by our caller."""
+    handler = signal.getsignal(number)
     is_outer = isinstance(getattr(handler, "__self__", None), Interruption)
     return is_outer or handler in (signal.SIG_DFL, signal.default_int_handler)
 
@@ -31,7 +31,8 @@ class Interruption:
     def __enter__(self) -> "Interruption":
         if threading.current_thread() is threading.main_thread():
             owner = getattr(signal.getsignal(signal.SIGINT), "__self__", None)
-            for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * _is_hang_up_ours()):
+            hang_up = [signal.SIGHUP] if is_signal_ours(signal.SIGHUP) else []
+            for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
                 self._previous[number] = signal.signal(number, self._note)
             if isinstance(owner, Interruption):
                 self._outer = owner

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from leakhunt.hunt._interruption import is_signal_ours
+
 _PASSED_ON = (
     *(signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGWINCH),
     *(signal.SIGTTIN, signal.SIGTTOU, signal.SIGALRM),
@@ -45,7 +47,8 @@ class SignalRelay:
         if threading.current_thread() is threading.main_thread():
             for number in _PASSED_ON:
                 # One that is ignored, as under nohup, must stay so for the command to inherit.
-                if number not in job_control and signal.getsignal(number) != signal.SIG_IGN:
+                # One that our caller handles, as for a deadline by SIGALRM, is meant for it.
+                if number not in job_control and is_signal_ours(number):
                     self._previous[number] = signal.signal(number, self._pass_on)
         return self
 
