@@ -3,8 +3,8 @@
 Only the names in ``__all__`` are public. Every subpackage and module below is private.
 """
 
-import importlib
-from typing import TYPE_CHECKING
+# Importing typing would delay the command line's handlers of signals.
+TYPE_CHECKING = False
 
 if TYPE_CHECKING:
     from leakhunt._api import compare, gate, load, soak
@@ -41,6 +41,8 @@ _HOMES = ("_marks", "integrations._dask_plugin", "_errors", "_results", "_api")
 if not TYPE_CHECKING:
 
     def __getattr__(name):
+        import importlib
+
         for home in _HOMES if name in __all__ else ():
             if found := getattr(importlib.import_module(f"{__name__}.{home}"), name, None):
                 globals()[name] = found

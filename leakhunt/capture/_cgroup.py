@@ -39,6 +39,12 @@ def _table(path: Path) -> dict[str, int]:
     return {row[0]: int(row[1]) for row in map(str.split, read_text(path).splitlines())}
 
 
+def _effective_limit(limit_file: Path, parts: dict[str, int]) -> int | None:
+    """Version 1 also gives the tightest limit of all ancestors, even of those not mounted."""
+    limits = (_number(limit_file), parts.get("hierarchical_memory_limit"))
+    return min((each for each in limits if each and each < _UNLIMITED_BYTES), default=None)
+
+
 def _readings(root: Path, pid: int | str) -> Iterator[CgroupReading]:
     """Innermost first. In a container, only the last of a group's ancestors is mounted."""
     for line in read_text(root / f"proc/{pid}/cgroup").splitlines():
@@ -54,7 +60,7 @@ def _readings(root: Path, pid: int | str) -> Iterator[CgroupReading]:
                 shared = parts.get(version.shared, 0)
                 yield CgroupReading(
                     charge=charge,
-                    limit=_number(folder / version.limit),
+                    limit=_effective_limit(folder / version.limit, parts),
                     page_cache=parts.get(version.files, shared) - shared,
                     shared_memory=shared,
                     oom_kills=_table(folder / version.events).get("oom_kill", 0),
@@ -62,8 +68,15 @@ def _readings(root: Path, pid: int | str) -> Iterator[CgroupReading]:
 
 
 def read_cgroup(root: Path = Path("/"), pid: int | str = "self") -> CgroupReading | None:
-    """The one with the tightest limit, or else the innermost."""
-    return min(_readings(root, pid), key=lambda each: each.limit or _UNLIMITED_BYTES, default=None)
+    """Read the group with the tightest limit, or else the innermost.
+
+    A limit applies to the charge of the group that sets it, which includes that of our siblings.
+    So of those with the same limit, the outermost is read. If the group that sets it is not
+    mounted, the charge is only the part of it that can be seen.
+    """
+    readings = list(_readings(root, pid))
+    limited = [each for each in reversed(readings) if each.limit]
+    return min(limited, key=lambda each: each.limit or 0, default=next(iter(readings), None))
 
 
 def oom_kills() -> int | None:

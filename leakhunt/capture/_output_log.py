@@ -3,10 +3,19 @@
 import os
 import select
 import time
+from collections.abc import Iterable
 from typing import IO
 
 # A workload that prints without end keeps its first and its last this many bytes.
 _KEPT_BYTES = 1 << 20
+
+
+def await_readable(descriptors: Iterable[int], seconds: float) -> list[int]:
+    """Return those with data or at their end. Unlike select(), poll() takes any descriptor."""
+    poller = select.poll()
+    for descriptor in descriptors:
+        poller.register(descriptor, select.POLLIN)
+    return [descriptor for descriptor, _ in poller.poll(1000 * seconds)]
 
 
 class Output:
@@ -20,8 +29,8 @@ class Output:
         """Takes that long, whether or not anything is printed."""
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
-            for ready in select.select([pipe] if pipe and self.is_open else [], [], [], left)[0]:
-                self.read_from(ready.fileno())
+            for ready in await_readable([pipe.fileno()] if pipe and self.is_open else [], left):
+                self.read_from(ready)
 
     def read_from(self, descriptor: int) -> None:
         data = os.read(descriptor, 1 << 16)

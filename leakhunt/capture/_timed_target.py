@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import select
 import signal
 import statistics
 import time
@@ -20,6 +19,7 @@ from leakhunt.capture._cgroup import memory_limit_bytes
 from leakhunt.capture._cores import confine_threads
 from leakhunt.capture._endings import Coroner, last_words
 from leakhunt.capture._interpreter import Interpreter
+from leakhunt.capture._output_log import await_readable
 from leakhunt.capture._secrets import Scrubber, secrets_in_parameters
 from leakhunt.capture._target import DUMP_SIGNAL, Target, agent_command
 from leakhunt.capture.probe._journal import printable
@@ -100,7 +100,7 @@ class TimedTarget(Target):
         assert self._process is not None
         assert self._process.stdout is not None
         answers, output = self._pipes[ANSWERS], self._process.stdout.fileno()
-        ready = select.select([answers, *[output] * self.output.is_open], [], [], seconds)[0]
+        ready = await_readable([answers, *[output] * self.output.is_open], seconds)
         if output in ready:
             self.output.read_from(output)
         if answers in ready:

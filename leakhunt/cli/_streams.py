@@ -18,7 +18,9 @@ class ForgivingFile(io.FileIO):
         try:
             # A command that shares the descriptor may have made it non-blocking.
             while (written := super().write(data)) is None:
-                select.select([], [self], [])
+                poller = select.poll()
+                poller.register(self, select.POLLOUT)
+                poller.poll()
         except OSError as error:
             if error.errno not in _READER_HAS_GONE:
                 self.failure = error
