@@ -37,10 +37,22 @@ def _is_running(process: psutil.Process) -> bool:
         return False
 
 
-class Keeper:
-    """`on_signal` is told the pid and the signal of the command or an orphan that one ended."""
+def _inheritable_descriptors() -> list[int]:
+    """Return those above the standard three that the command would have if it ran alone."""
+    found = []
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # one was the listing's own
+            if descriptor > 2 and os.get_inheritable(descriptor):
+                found.append(descriptor)
+    return found
 
-    def __init__(self, spool: Spool, logs_output: bool, on_signal: Callable[[int, int], None]):
+
+class Keeper:
+    """Starts the keeper. `on_signal` gets the pid and signal of each orphan that a signal ends."""
+
+    def __init__(
+        self, spool: Spool, logs_output: bool, on_signal: Callable[[int, int], None]
+    ) -> None:
         self.command_pid = 0
         self.exit_code: int | None = None  # the command's own; negative for a signal
         self._spool = spool
@@ -55,13 +67,13 @@ class Keeper:
         blocked_signals = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         self._blocked_signals = list(map(int, blocked_signals))
         try:
-            its_end.set_inheritable(True)
             self.process = subprocess.Popen(
                 [sys.executable, "-I", "-S", _keeper_main.__file__, str(its_end.fileno())],
                 env={**os.environ, **spool.keeper_mark},
                 stdout=subprocess.PIPE if logs_output else None,
                 stderr=subprocess.STDOUT if logs_output else None,
-                close_fds=False,
+                # With close_fds=False, glibc's posix_spawn would leave its own signals ignored.
+                pass_fds=[its_end.fileno(), *_inheritable_descriptors()],
             )
         finally:
             its_end.close()
