@@ -138,15 +138,17 @@ def test_a_broken_installation_is_not_a_leak():
 
 
 @pytest.mark.parametrize(
-    "limit", [*(f"-v {kib}" for kib in (30_000, 60_000, 100_000, 150_000, 200_000)), "-d 50000"]
+    "limit", [*(f"-v {kib}" for kib in (30_000, 100_000, 150_000, 200_000, 230_000)), "-d 50000"]
 )
-def test_under_a_limit_too_tight_to_start_it_says_so(limit):
+def test_under_a_tight_limit_it_passes_or_names_the_limit(limit):
     before = ("sh", "-c", f'ulimit {limit}; exec "$@"', "sh")
     with started(".", "gate", "clean.py", "--iterations", 2000, before=before) as process:
         _, errors = process.communicate(timeout=120)
     flag, kib = limit.split()
-    assert (process.returncode, "Traceback" in errors) == (5, False), errors
-    assert f"`ulimit {flag}` is {kib}" in errors
+    assert "Traceback" not in errors
+    # Where it begins to fit depends on the builds of Python and numpy.
+    if process.returncode or int(kib) <= 100_000:
+        assert (process.returncode, f"`ulimit {flag}` is {kib}" in errors) == (5, True), errors
 
 
 @pytest.mark.parametrize("given", [{}, {"OPENBLAS_NUM_THREADS": "7"}])

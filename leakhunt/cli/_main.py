@@ -120,12 +120,12 @@ def main() -> int:
             # Outside a measurement they do as Ctrl-C does, which cleans up on its way out.
             _handle_stopping_signals(signal.default_int_handler)
             status = command_line(prog_name="leakhunt", standalone_mode=False)
-            sys.stdout.flush()
         finally:
-            # The outcome is settled, and a signal could now only spoil the message or the status.
-            _handle_stopping_signals(signal.SIG_IGN)
+            # From here on, and while Python shuts down, an exception would print a traceback.
+            _handle_stopping_signals(lambda *_: os._exit(ExitStatus.INTERRUPTED))
     except (Exception, KeyboardInterrupt) as error:
         status = _explain(error)
+    sys.stdout.flush()
     if output.failure:
         click.echo(f"Error: Cannot write to standard output: {output.failure.strerror}.", err=True)
         status = ExitStatus.INTERNAL
