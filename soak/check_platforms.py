@@ -35,6 +35,10 @@ _DEBIANS_ALLOCATORS = ["jemalloc", "mimalloc", "tcmalloc"]
 # The first 20 bytes of an aarch64 program, and which of their bits matter.
 _ARM_MAGIC = r"\x7fELF\x02\x01\x01" + r"\x00" * 9 + r"\x02\x00\xb7\x00"
 _ARM_MASK = r"\xff" * 7 + r"\x00" + r"\xff" * 8 + r"\xfe\xff\xff\xff"
+_ARM_CORE = (
+    "processor : {}\nFeatures : fp asimd\nCPU implementer : 0x41\nCPU architecture: 8\n"
+    "CPU variant : 0x3\nCPU part : 0xd0c\nCPU revision : 1\n\n"
+)
 
 
 class Platform(NamedTuple):
@@ -99,7 +103,11 @@ def _launcher(platform: Platform) -> list[str]:
     if platform.machine == THIS_MACHINE:
         return []
     qemu = TOOLS / "qemu-user-static/usr/bin/qemu-aarch64-static"
+    # onnxruntime reads this file as it is imported, and crashes on an x86 processor's.
+    cpuinfo = _SCRATCH / "cpuinfo"
+    cpuinfo.write_text("".join(map(_ARM_CORE.format, range(os.cpu_count() or 1))))
     script = (
+        f"mount --bind {shlex.quote(str(cpuinfo))} /proc/cpuinfo && "
         "mount -t binfmt_misc none /proc/sys/fs/binfmt_misc && "
         'printf %s "$0" >/proc/sys/fs/binfmt_misc/register && exec "$@"'
     )
