@@ -1,20 +1,35 @@
-"""Relates sampled blocks to Python objects."""
+"""Relates sampled blocks to Python objects, by reading memory and taking no references."""
 
-import bisect
-import ctypes
-import os
 import struct
-import sys
-from collections.abc import Mapping
-from typing import Any
+from typing import NamedTuple
+
+from ._budget import PAGE_BYTES, Budget
+from ._own_memory import WORD_BYTES, OwnMemory
+from ._referents import HAS_GC
 
 # An object starts after the collector's header, and after a managed dict and weak references.
 _HEADER_BYTES = (0, 16, 32)
 _PLAUSIBLE_REFERENCES = range(1, 1 << 24)
-_HAS_GC = 1 << 14
+# From 3.12 the count's word ends in flags. In a freed block that word is often a pointer.
+_OBJECT_HEAD = struct.Struct("IH2xQ")
+# No field is looked for further than this from the start of its object.
+_LARGEST_FIELD_OFFSET_BYTES = 2048
+# In 3.11 and 3.12, an instance's attribute values hang from a word this far before it.
+_VALUES_POINTER_BYTES = (24, 32)
+_OWNERS_KEPT = 8
+# Reading a type writes to it, so after a fork each may cost a page.
+_TYPES_BETWEEN_CHECKS = 64
 
 
-def _all_types() -> dict[int, type]:
+class Block(NamedTuple):
+    address: int
+    size_bytes: int
+    found: tuple[int, type] | None  # the object that it seems to be, reachable or not
+    starts: list[int]  # where an object in it could start
+    owners: list[int]  # what seem to be objects with a field that points at it
+
+
+def _all_types(budget: Budget) -> dict[int, type]:
     found: dict[int, type] = {}
     pending: list[type] = [object]
     while pending:
@@ -22,63 +37,65 @@ def _all_types() -> dict[int, type]:
         if id(kind) not in found:
             found[id(kind)] = kind
             pending += type.__subclasses__(kind)
+            if len(found) % _TYPES_BETWEEN_CHECKS == 0:
+                budget.check()
     return found
 
 
 class BlockReader:
-    def __init__(self, reachable: Mapping[int, object]) -> None:
-        self._reachable = reachable
-        self._addresses = sorted(reachable)
-        self._types = _all_types()
-        # Another thread may free a block at any time; through this file that is only an error.
-        self._memory = os.open("/proc/self/mem", os.O_RDONLY)
+    def __init__(self, memory: OwnMemory, budget: Budget) -> None:
+        self._memory = memory
+        self._budget = budget
+        self._types = _all_types(budget)
 
-    def close(self) -> None:
-        os.close(self._memory)
+    def type_at(self, address: int) -> type | None:
+        """Return the type of the live object that seems to start here."""
+        head = self._memory.read(address, _OBJECT_HEAD.size)
+        if len(head) < _OBJECT_HEAD.size:
+            return None
+        references, upper_bits, type_address = _OBJECT_HEAD.unpack(head)
+        is_live = references in _PLAUSIBLE_REFERENCES and not upper_bits
+        return self._types.get(type_address) if is_live else None
 
-    def object_in(self, address: int, size_bytes: int) -> tuple[int, type] | None:
-        """The address and type of the object that the block is, reachable or not."""
-        for start in (address + offset for offset in _HEADER_BYTES if offset + 16 <= size_bytes):
-            if start in self._reachable:
-                return start, type(self._reachable[start])
-            try:
-                references, type_address = struct.unpack(
-                    # From 3.12, the upper half of the count's word holds flags.
-                    "I4xQ" if sys.version_info >= (3, 12) else "QQ",
-                    os.pread(self._memory, 16, start),
-                )
-            except (OSError, struct.error):
-                return None
-            kind = self._types.get(type_address)
-            is_plausible = references in _PLAUSIBLE_REFERENCES
-            if kind and is_plausible and bool(kind.__flags__ & _HAS_GC) == (start > address):
+    def _object_in(self, address: int, starts: list[int]) -> tuple[int, type] | None:
+        for start in starts:
+            kind = self.type_at(start)
+            if kind is not None and bool(kind.__flags__ & HAS_GC) == (start > address):
                 return start, kind
         return None
 
-    def still_points(self, location: int, address: int, size_bytes: int) -> bool:
-        """A stale pointer's memory may since have become an object of the inspection's own."""
-        try:
-            (value,) = struct.unpack("Q", os.pread(self._memory, 8, location))
-        except (OSError, struct.error):
-            return False
-        return bool(address <= value < address + size_bytes)
+    def _objects_around(self, location: int) -> list[int]:
+        """Return the objects that may have a field at this address, the likeliest first."""
+        first = location - _LARGEST_FIELD_OFFSET_BYTES
+        words = self._memory.words(first, _LARGEST_FIELD_OFFSET_BYTES // WORD_BYTES)
+        if not words:  # the page before is not mapped
+            first = location - location % PAGE_BYTES
+            words = self._memory.words(first, (location - first) // WORD_BYTES)
+        around = []
+        for at in reversed(range(1, len(words))):
+            if words[at] in self._types:
+                start = first + (at - 1) * WORD_BYTES
+                kind = self._types[words[at]]
+                # A compact string is shorter than its type says, and would claim its neighbour.
+                covers = kind is not str and location < start + kind.__basicsize__
+                if covers and self.type_at(start) is kind:
+                    around.append(start)
+        for start in (location + offset for offset in _VALUES_POINTER_BYTES):
+            if (after := self.type_at(start)) is not None and after.__dictoffset__ < 0:
+                around.append(start)
+        return around
 
-    def object_around(self, location: int) -> int | None:
-        """The reachable object, if any, that has a field at this address."""
-        after = bisect.bisect_right(self._addresses, location)
-        if after:
-            start = self._addresses[after - 1]
-            kind = type(self._reachable[start])
-            # A compact string is shorter than its type says, and would claim its neighbour.
-            if kind is not str and location < start + kind.__basicsize__:
-                return start
-        # In 3.11 and 3.12, an instance's attribute values hang from a word before it.
-        if after < len(self._addresses) and self._addresses[after] - location in (24, 32):
-            start = self._addresses[after]
-            if type(self._reachable[start]).__dictoffset__ < 0:
-                return start
-        return None
-
-    def fetch(self, address: int) -> Any:
-        """Only for an address that `object_in` has just returned."""
-        return ctypes.cast(address, ctypes.py_object).value
+    def read(self, is_python: bool, address: int, size_bytes: int, locations: list[int]) -> Block:
+        """`locations` are where the supervisor saw pointers to the block. Some may be stale."""
+        self._budget.check()
+        offsets = _HEADER_BYTES if is_python else ()
+        starts = [address + each for each in offsets if each + _OBJECT_HEAD.size <= size_bytes]
+        owners = [
+            owner
+            for location in locations
+            for value in self._memory.words(location, 1)
+            if address <= value < address + size_bytes
+            for owner in self._objects_around(location)
+        ]
+        found = self._object_in(address, starts)
+        return Block(address, size_bytes, found, starts, owners[:_OWNERS_KEPT])

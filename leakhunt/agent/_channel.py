@@ -8,6 +8,8 @@ from ._unpatched import real
 ORDERS = "orders.json"
 REQUEST = "request.json"
 OUTPUTS = "outputs.json"
+# The supervisor writes this file to end a search for holders, when memory has run short.
+CALL_OFF = "call-off.json"
 # A timed process waits on named pipes, since polling would take the core from the other side.
 TURNS, ANSWERS = "turns", "answers"
 STAGES = (None, "setup", "step", "preprocess", "infer", "postprocess", "teardown")
@@ -42,10 +44,12 @@ class Channel:
         self.write(message_name(self._sent), {"subject": subject, **content})
         self._sent += 1
 
+    def has(self, name: str) -> bool:
+        return bool(real.access(f"{self._spool}/{name}", os.F_OK))
+
     def receive(self, name: str) -> Any:
         """Waits without a deadline: the kernel ends this process if the supervisor dies."""
-        path = f"{self._spool}/{name}"
-        while not real.access(path, os.F_OK):
+        while not self.has(name):
             real.sleep(_POLL_SECONDS)
-        with real.open(path, "rb") as file:
+        with real.open(f"{self._spool}/{name}", "rb") as file:
             return real.loads(file.read())

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from ._object_graph import type_name
+from ._type_names import type_name
 
 # Arrays are tested a piece at a time, so that the test's own result cannot set the peak.
 _PIECE_ELEMENTS = 32_768

@@ -9,8 +9,8 @@ import sys
 import threading
 import time
 
-from ._channel import REQUEST, Channel
-from ._inspection import Subject, inspect_after_soak
+from ._budget import Budget
+from ._channel import CALL_OFF, REQUEST, Channel
 
 _POLL_SECONDS = 0.02
 
@@ -28,11 +28,15 @@ def main(stem: str, is_exiting: bool) -> None:
         return int(count_iterations() - begun)
 
     names = {str(each.native_id): each.name for each in threading.enumerate()}
-    subject = Subject(sys.modules["__main__"], {}, {})
+    request = channel.receive(REQUEST)
+    budget = Budget(request["room_bytes"], lambda: channel.has(CALL_OFF))
     try:
-        request = channel.receive(REQUEST)
-        answer = inspect_after_soak(request, subject, None if is_exiting else wait_for_more)
+        # It is imported only now, so that the budget counts the import.
+        from ._inspection import Subject, inspect_after_soak
+
+        subject = Subject(sys.modules["__main__"], {}, {})
+        answer = inspect_after_soak(request, subject, budget, None if is_exiting else wait_for_more)
     except Exception as error:  # it reads arbitrary objects; the verdict stands without it
         answer = {"problem": type(error).__name__}
     with contextlib.suppress(OSError):
-        channel.send("inspected", thread_names=names, **answer)
+        channel.send("inspected", thread_names=names, cost=budget.cost(), **answer)

@@ -1,26 +1,35 @@
 """After the measurement: says which Python objects the growing blocks are, and what holds them."""
 
 import bisect
+import contextlib
+import ctypes
 import functools
 import gc
-import importlib.util
 import sys
 import types
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ._blocks import BlockReader
+from ._blocks import Block, BlockReader
+from ._budget import Budget, OutOfBudgetError
+from ._chains import ChainWriter
 from ._foreign_buffers import foreign_buffers, may_lend
-from ._object_graph import ObjectGraph, describe_chain, type_name
-from ._retrace import is_recycled, retrace
+from ._object_graph import Chain, ObjectGraph, split_modules
+from ._own_memory import OwnMemory
+from ._referents import Referents
+from ._retrace import Retracer, is_recycled
+from ._type_names import type_name
+from ._walk import collector_paused
+from ._written_names import WrittenNames
 
 # The newest object or two may still be held by something else as well.
 _HOLDER_SHARE = 0.7
-_BACKWARD_DEPTH = 8
 _LRU_CACHE: Any = type(functools.lru_cache(id))
 # With fewer, it is not the number of entries that a whole soak made grow.
 _LEAST_ENTRIES = 16
+
+_Owners = list[tuple[int, type]]
 
 
 class Subject(NamedTuple):
@@ -31,18 +40,18 @@ class Subject(NamedTuple):
     stages: Mapping[str, Callable[..., Any]]
 
 
-def _common_path(paths: list[tuple[int, ...]]) -> tuple[int, ...]:
-    """As far as most of the paths agree: its last object is the one that grows."""
-    common: tuple[int, ...] = ()
-    needed = _HOLDER_SHARE * len(paths)
+def _common_chain(chains: list[Chain]) -> Chain:
+    """Follow the chains as far as most of them agree. The last object is the one that grows."""
+    needed = _HOLDER_SHARE * len(chains)
+    length = 0
     while True:
-        longer = Counter(path[: len(common) + 1] for path in paths if len(path) > len(common))
-        best = longer.most_common(1)
-        if not best or (common and best[0][1] < needed):
-            return common
-        common = best[0][0]
-        paths = [path for path in paths if path[: len(common)] == common]
-        needed = min(needed, len(paths))
+        longer = [each for each in chains if len(each.objects) > length]
+        best = Counter(id(each.objects[length]) for each in longer).most_common(1)
+        if not best or (length and best[0][1] < needed):
+            return Chain(chains[0].namespace, chains[0].objects[:length])
+        chains = [each for each in longer if id(each.objects[length]) == best[0][0]]
+        needed = min(needed, len(chains))
+        length += 1
 
 
 def _room_factor(holders: list[Any]) -> float:
@@ -58,26 +67,59 @@ def _room_factor(holders: list[Any]) -> float:
     return capacity / size if capacity and _LEAST_ENTRIES <= size < capacity else 0.0
 
 
-def _garbage_addresses() -> set[int]:
-    """What a collection would free, in a program that has turned the collector off."""
-    flags, kept = gc.get_debug(), len(gc.garbage)
-    gc.set_debug(gc.DEBUG_SAVEALL)
-    gc.collect()
-    gc.set_debug(flags)
-    garbage = gc.garbage[kept:]
-    del gc.garbage[kept:]
-    return {id(each) for each in (*garbage, *gc.get_referents(*garbage))}
+def _may_collect(request: dict[str, Any], budget: Budget) -> bool:
+    """A collection writes to every tracked object, and so copies those that a child shares.
+
+    A child's inherited objects are frozen. If the collector is on, the last checkpoint has just
+    made those copies.
+    """
+    return request["collector_enabled"] or not (request["has_children"] and budget.is_much_shared)
 
 
 class _Inspector:
-    def __init__(self, request: dict[str, Any], subject: Subject) -> None:
-        self._garbage = set() if request["collector_enabled"] else _garbage_addresses()
-        self._graph = ObjectGraph(subject.module, subject.roots)
-        self.reader = BlockReader(self._graph.objects)
-        self._objgraph_path = request["objgraph"]
+    def __init__(
+        self, request: dict[str, Any], subject: Subject, memory: OwnMemory, budget: Budget
+    ) -> None:
+        self.holders: dict[str, object] = {}  # by site
+        self._request = request
+        self._budget = budget
+        self._reader = BlockReader(memory, budget)
+        self._blocks = {
+            key: [self._reader.read(site["is_python"], *block) for block in site["blocks"]]
+            for key, site in request["sites"].items()
+        }
+        referents = Referents(memory, budget)
+        self._graph = self._new_graph()
+        self._graph.search(subject.module, subject.roots, referents, budget)
+        names = WrittenNames(split_modules(subject.module)[0], referents, budget)
+        self._writer = ChainWriter(referents, None if request["keeps_private"] else names.has)
         self._arenas = sorted(request["arenas"])  # address, bytes, site
         self._arena_starts = [arena[0] for arena in self._arenas]
         self._lent: set[int] = set()
+
+    def _new_graph(self) -> ObjectGraph:
+        goals: list[list[int]] = []
+        also_wanted, queue_sizes = [], {}
+        for key, blocks in self._blocks.items():
+            site = self._request["sites"][key]
+            own_goals = [[each.found[0]] if each.found else each.owners for each in blocks]
+            goals += filter(None, own_goals)
+            also_wanted += [at for each in blocks for at in (*each.starts, *each.owners)]
+            # A deque's blocks point only at each other, so it is known by its size.
+            if site["is_python"]:
+                queue_sizes[site["live_bytes"]] = 2 * own_goals.count([]) > len(blocks)
+        return ObjectGraph(goals, also_wanted, queue_sizes)
+
+    def _reached(self, addresses: list[int]) -> tuple[int, type] | None:
+        objects = self._graph.objects
+        return next(((at, type(objects[at])) for at in addresses if at in objects), None)
+
+    def _lender_at(self, address: int, kind: type) -> object:
+        if address in self._graph.objects:
+            return self._graph.objects[address]
+        # Nothing is known to keep this one alive, so no other thread may exist to free it.
+        is_safe = len(sys._current_frames()) == 1 and self._reader.type_at(address) is kind
+        return ctypes.cast(address, ctypes.py_object).value if is_safe else None
 
     def _arena_share(self, lender: object) -> tuple[int, set[int]]:
         """Bytes inside much larger blocks. A block of its own is counted where malloc gave it."""
@@ -92,102 +134,112 @@ class _Inspector:
                 sites.add(site)
         return total_bytes, sites
 
-    def _walk_backwards(self, address: int) -> list[str]:
-        """For a heap too large to walk from its roots in time."""
-        spec = importlib.util.spec_from_file_location("_leakhunt_objgraph", self._objgraph_path)
-        assert spec is not None
-        assert spec.loader is not None
-        objgraph = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(objgraph)
-        chain = objgraph.find_backref_chain(
-            self.reader.fetch(address), objgraph.is_proper_module, max_depth=_BACKWARD_DEPTH
-        )
-        if not isinstance(chain[0], types.ModuleType) or len(chain) < 3:
-            return []
-        module, _, *held = chain
-        name = next((key for key, value in vars(module).items() if value is held[0]), "?")
-        return describe_chain(f"{module.__name__}.{name}", held[:-1] or held)
+    def _object_of(self, block: Block) -> tuple[int, type] | None:
+        return self._reached(block.starts) or block.found
 
-    def _queue_of_size(self, live_bytes: int) -> object:
-        """A deque's blocks point only at each other, so it is known by its size."""
-        queues = (each for each in self._graph.objects.values() if type(each) is deque)
-        return next(
-            (each for each in queues if 0.7 < sys.getsizeof(each) / (live_bytes or 1) < 1.4), None
-        )
+    def _owners_of(self, key: str) -> _Owners:
+        site, blocks = self._request["sites"][key], self._blocks[key]
+        # An object that the walk missed may hang from one that hides it from the collector.
+        found = (self._reached(each.starts + each.owners) or each.found for each in blocks)
+        owners = list(filter(None, found))
+        queue = self._graph.queues.get(site["live_bytes"]) if site["is_python"] else None
+        if queue is not None and 2 * len(owners) < len(blocks):
+            return [(id(queue), deque)] * len(blocks)
+        return owners
 
-    def inspect(self, site: dict[str, Any]) -> dict[str, Any]:
-        reachable = self._graph.objects
-        owners: list[tuple[int, type]] = []
-        object_addresses: list[int | None] = []
+    def _inspect(self, key: str, owners: _Owners) -> dict[str, Any]:
+        site, graph = self._request["sites"][key], self._graph
+        objects = list(map(self._object_of, self._blocks[key]))
         arena_bytes, arena_sites = 0, set()
-        for address, size_bytes, pointer_locations in site["blocks"]:
-            found = self.reader.object_in(address, size_bytes) if site["is_python"] else None
-            object_addresses.append(found[0] if found else None)
-            if found and may_lend(found[1]):
-                lent_bytes, sites = self._arena_share(self.reader.fetch(found[0]))
+        for address, kind in filter(None, objects):
+            if may_lend(kind):
+                lent_bytes, sites = self._arena_share(self._lender_at(address, kind))
                 arena_bytes += lent_bytes
                 arena_sites |= sites
-            # One that the walk missed may hang from an object that hides it from the collector.
-            if found is None or found[0] not in reachable:
-                live = (
-                    at
-                    for at in pointer_locations
-                    if self.reader.still_points(at, address, size_bytes)
-                )
-                owner = next(filter(None, map(self.reader.object_around, live)), None)
-                found = (owner, type(reachable[owner])) if owner else found
-            if found:
-                owners.append(found)
-        is_ownerless = site["is_python"] and 2 * len(owners) < len(site["blocks"])
-        if is_ownerless and (queue := self._queue_of_size(site["live_bytes"])):
-            owners = [(id(queue), deque)] * len(site["blocks"])
-        held = [address for address, _ in owners if address in reachable]
+        held = [address for address, _ in owners if address in graph.objects]
         holder: list[str] = []
         room_factor = 0.0
-        if 2 * len(held) > len(owners):
-            path = _common_path(self._graph.paths_to(held))
-            holder = self._graph.describe(path)
-            room_factor = _room_factor([reachable[step] for step in path])
-        elif owners and self._objgraph_path and not self._graph.is_complete:
-            holder = self._walk_backwards(owners[0][0])
+        # A walk that did not finish has seen only a part of what the holder keeps.
+        is_enough = not graph.is_complete and len(set(held)) >= _LEAST_ENTRIES
+        if 2 * len(held) > len(owners) or is_enough:
+            chain = _common_chain(list(map(graph.chain_to, held)))
+            holder, room_factor = self._writer.describe(chain), _room_factor(chain.objects)
+            self.holders[key] = chain.objects[-1]
+        is_cut_short = not (holder or graph.is_complete)
+        if is_cut_short and site["is_python"]:
+            self._budget.note_shortfall()
         kinds = Counter(kind for _, kind in owners)
         return {
             "types": {type_name(kind): count for kind, count in kinds.most_common()},
             "owners": len({address for address, _ in owners}),
             "reachable": len(owners) if holder else len(held),
-            "in_garbage": sum(address in self._garbage for address, _ in owners),
+            "in_garbage": 0,
             "holder": holder,
+            "is_cut_short": is_cut_short,
             "room_factor": room_factor,
-            "arena_bytes": arena_bytes / max(1, len(site["blocks"])),
+            "arena_bytes": arena_bytes / max(1, len(objects)),
             "arena_sites": sorted(arena_sites),
-            "object_addresses": object_addresses,
+            "object_addresses": [each[0] if each else None for each in objects],
             "recycled": bool(kinds) and is_recycled(kinds.most_common(1)[0][0], site),
         }
+
+    def _count_garbage(
+        self, answers: dict[str, dict[str, Any]], owners: dict[str, _Owners]
+    ) -> None:
+        """Collect, and see which objects have gone. Listing the garbage would take memory."""
+        unreached = {
+            key: [each for each in owners[key] if each[0] not in self._graph.objects]
+            for key, answer in answers.items()
+            if not answer["holder"]
+        }
+        if not any(unreached.values()):
+            return
+        if not _may_collect(self._request, self._budget):
+            self._budget.note_shortfall()
+            for key in unreached:
+                answers[key]["is_cut_short"] = True
+            return
+        gc.collect()
+        for key, each in unreached.items():
+            gone = sum(self._reader.type_at(address) is not kind for address, kind in each)
+            answers[key]["in_garbage"] = gone
+
+    def answers(self) -> dict[str, dict[str, Any]]:
+        owners = {key: self._owners_of(key) for key in self._blocks}
+        answers = {key: self._inspect(key, owners[key]) for key in self._blocks}
+        if not self._request["collector_enabled"]:
+            self._count_garbage(answers, owners)
+        return answers
+
+
+def _search(
+    request: dict[str, Any], subject: Subject, memory: OwnMemory, budget: Budget
+) -> tuple[dict[str, dict[str, Any]], dict[str, object]]:
+    """Return the answer for each site, and the object that holds each site's blocks."""
+    with collector_paused(), contextlib.suppress(OutOfBudgetError):
+        inspector = _Inspector(request, subject, memory, budget)
+        return inspector.answers(), inspector.holders
+    return {}, {}
 
 
 def inspect_after_soak(
     request: dict[str, Any],
     subject: Subject,
+    budget: Budget,
     run_more: Callable[[int, int], int] | None,
 ) -> dict[str, object]:
-    sites: dict[str, dict[str, Any]] = {}
-    if request["sites"]:
-        was_enabled = gc.isenabled()
-        gc.disable()  # a walk makes many objects, and no garbage
-        inspector = _Inspector(request, subject)
-        try:
-            sites = {key: inspector.inspect(site) for key, site in request["sites"].items()}
-        finally:
-            inspector.reader.close()
-            del inspector
-            if was_enabled:
-                gc.enable()
-    recycled = {
-        key: request["sites"][key] | {"type": next(iter(found["types"]))}
-        for key, found in sites.items()
-        if found["recycled"]
-    }
-    answer: dict[str, object] = {"sites": sites}
-    if run_more and (recycled or request["tracemalloc"]):
-        answer |= retrace(recycled, request["most_extra_iterations"], run_more, subject.stages)
+    with contextlib.closing(OwnMemory()) as memory:
+        sites, holders = _search(request, subject, memory, budget) if request["sites"] else ({}, {})
+        recycled = {
+            key: request["sites"][key] | {"type": next(iter(found["types"]))}
+            for key, found in sites.items()
+            if found["recycled"]
+        }
+        holders = {key: holders[key] for key in recycled.keys() & holders.keys()}
+        answer: dict[str, object] = {"sites": sites}
+        if run_more and (recycled or request["tracemalloc"]):
+            retracer = Retracer(
+                run_more, Referents(memory, budget), budget, _may_collect(request, budget)
+            )
+            answer |= retracer.retrace(recycled, list(holders.values()), request, subject.stages)
     return answer

@@ -1,177 +1,183 @@
-"""Walks from modules, the state and running frames to every object that Python can reach.
+"""Finds the shortest chains from modules, the state and running frames to chosen objects."""
 
-It walks forwards because `gc.get_referrers` cannot see a dict or tuple that the collector has
-stopped tracking, and a dict of arrays or strings is exactly that.
-"""
-
-import collections
-import gc
 import os
-import reprlib
 import sys
-import time
 import types
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-_WALK_SECONDS = 20
-_LONGEST_CHAIN = 12
+from ._budget import Budget, OutOfBudgetError
+from ._referents import Referents
+from ._walk import LONGEST_CHAIN, Trail, Walk
+
 _AGENT_FOLDER = os.path.dirname(__file__)
-_SEQUENCES = (list, tuple, set, frozenset, collections.deque)
+# The walk leaves the rest of the budget for describing what it found.
+_WALK_SHARE = 0.8
+# After a fork, each of the three groups of roots may copy shared pages up to a further such share.
+_COPYING_SHARE = 0.15
+_LEAST_QUEUE_RATIO, _MOST_QUEUE_RATIO = 0.7, 1.4
 
 
-def type_name(kind: type) -> str:
-    module = getattr(kind, "__module__", None)
-    return kind.__qualname__ if module in ("builtins", None) else f"{module}.{kind.__qualname__}"
+class Namespace(NamedTuple):
+    """Named roots: a module's globals, a running frame's locals, or the scenario's state."""
+
+    variables: dict[Any, Any]
+    module_name: str | None = None
+    code: types.CodeType | None = None  # the frame's
 
 
-def _referents(owner: Any) -> list[object]:
-    found = gc.get_referents(owner)
-    if issubclass(type(owner), dict):
-        found += dict.keys(owner)  # the collector skips string keys
-    elif type(owner).__name__ == "ndarray" and owner.dtype.kind == "O":
-        found += owner.flat  # numpy tells the collector of none
-    return found
+class Chain(NamedTuple):
+    namespace: Namespace
+    objects: list[Any]  # from the root variable's value onwards
 
 
-def _frame_roots() -> Iterator[tuple[str, object]]:
+def loaded_modules() -> dict[str, types.ModuleType]:
+    return {
+        name: module
+        for name, module in list(sys.modules.items())
+        if issubclass(type(module), types.ModuleType)
+    }
+
+
+def globals_of(module: types.ModuleType) -> dict[str, Any]:
+    """Unlike `vars`, this does not make a lazy module load itself."""
+    variables: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    return variables
+
+
+def split_modules(scenario: types.ModuleType) -> tuple[list[Namespace], list[Namespace]]:
+    """Return the globals of the user's own modules, and those of installed ones."""
+    folder = os.path.dirname(globals_of(scenario).get("__file__") or "?") + os.sep
+    own = [Namespace(globals_of(scenario), scenario.__name__)]
+    installed: list[Namespace] = []
+    for name, module in loaded_modules().items():
+        namespace = Namespace(globals_of(module), name)
+        path = str(namespace.variables.get("__file__"))
+        if module is scenario or path.startswith(_AGENT_FOLDER):
+            continue
+        is_own = path.startswith(folder) and "-packages" not in path[len(folder) :]
+        (own if is_own else installed).append(namespace)
+    return own, installed
+
+
+def running_frames() -> Iterator[types.FrameType]:
     for innermost in sys._current_frames().values():
         frame: types.FrameType | None = innermost
         while frame:
-            code = frame.f_code
-            if not code.co_filename.startswith(_AGENT_FOLDER):
-                for name, value in list(frame.f_locals.items()):
-                    yield f"{name} in {code.co_name}()", value
+            if not frame.f_code.co_filename.startswith(_AGENT_FOLDER):
+                yield frame
             frame = frame.f_back
 
 
+def _frame_namespaces() -> list[Namespace]:
+    found = []
+    for frame in running_frames():
+        # A function's locals are a view that must be copied. A module's may be very many.
+        variables = frame.f_locals
+        found.append(
+            Namespace(variables if type(variables) is dict else dict(variables), code=frame.f_code)
+        )
+    return found
+
+
+def fence_off_modules(walk: Walk) -> None:
+    """A module is entered only as a root, so that no chain runs through an import."""
+    modules = loaded_modules().values()
+    walk.fence_off(each for module in modules for each in (module, globals_of(module)))
+
+
 class ObjectGraph:
-    """The shortest path to each object. The user's own roots go first, so their names win."""
+    """The user's own roots go first, so their names win.
 
-    def __init__(self, scenario: types.ModuleType, roots: Mapping[str, object]) -> None:
-        self.objects: dict[int, object] = {}
-        self.is_complete = True
-        self._parents: dict[int, int | None] = {}
-        self._root_names: dict[int, str] = {}
-        self._deadline = time.monotonic() + _WALK_SECONDS
-        modules = {
-            name: module
-            for name, module in list(sys.modules.items())
-            if issubclass(type(module), types.ModuleType)
-        }
-        # A module is entered only as a root, so that no path runs through an import.
-        self._fenced = {id(each) for module in modules.values() for each in (module, vars(module))}
-        folder = os.path.dirname(vars(scenario).get("__file__") or "?") + os.sep
-        own, installed = [(scenario.__name__, scenario)], []
-        for name, module in modules.items():
-            path = str(vars(module).get("__file__"))
-            if path.startswith(folder) and "-packages" not in path[len(folder) :]:
-                own.append((name, module))
-            elif not path.startswith(_AGENT_FOLDER):
-                installed.append((name, module))
-        self._walk([*self._globals(own), *roots.items()])
-        self._walk(self._globals(installed))
-        self._walk(_frame_roots())
+    Each goal is a list of addresses, and the search ends once it has reached one of each. It also
+    reports whichever of `also_wanted` it meets, and a deque of about each of `queue_sizes` bytes.
+    """
 
-    def _globals(self, modules: list[tuple[str, Any]]) -> Iterator[tuple[str, object]]:
-        for name, module in modules:
-            # The namespace itself grows when a program keeps adding globals.
-            self._add(vars(module), None)
-            self._root_names[id(vars(module))] = f"the globals of {name}"
-            for key, value in list(vars(module).items()):
-                yield f"{name}.{key}", value
+    def __init__(
+        self, goals: list[list[int]], also_wanted: list[int], queue_sizes: Mapping[int, bool]
+    ) -> None:
+        """`queue_sizes` says of each size whether the search must go on until it is found."""
+        self.objects: dict[int, Any] = {}
+        self.queues: dict[int, Any] = {}
+        self.is_complete = False
+        self._goals_by_address: dict[int, list[int]] = {address: [] for address in also_wanted}
+        for number, goal in enumerate(goals):
+            for address in goal:
+                self._goals_by_address.setdefault(address, []).append(number)
+        self._open_goals = set(range(len(goals)))
+        self._open_sizes = dict(queue_sizes)
+        self._owners: dict[int, tuple[tuple[int, int], Trail]] = {}  # after the chain's rank
+        self._namespaces: dict[int, Namespace] = {}
+        self._group = 0
 
-    def _add(self, target: object, parent: int | None) -> None:
-        self.objects[id(target)] = target
-        self._parents[id(target)] = parent
+    def search(
+        self,
+        scenario: types.ModuleType,
+        roots: Mapping[str, object],
+        referents: Referents,
+        budget: Budget,
+    ) -> None:
+        walk = Walk(
+            referents, budget, lambda: budget.check(_WALK_SHARE), self._goals_by_address, self._note
+        )
+        fence_off_modules(walk)
+        own, installed = split_modules(scenario)
+        groups: list[Callable[[], list[Namespace]]] = [
+            lambda: [*own, Namespace(dict(roots))],
+            lambda: installed,
+            _frame_namespaces,
+        ]
+        try:
+            for self._group, group in enumerate(groups):
+                if walk.run(self._trails_of(group()), (self._group + 1) * _COPYING_SHARE):
+                    self.is_complete = True
+                    return
+        except OutOfBudgetError:
+            return
+        self.is_complete = self._is_satisfied or not referents.has_left_out
 
-    def _walk(self, roots: Iterable[tuple[str, object]]) -> None:
-        objects, parents, fenced = self.objects, self._parents, self._fenced
-        queue: collections.deque[object] = collections.deque()
-        for name, root in roots:
-            if id(root) not in objects and id(root) not in fenced:
-                self._add(root, None)
-                self._root_names[id(root)] = name
-                queue.append(root)
-        while queue:
-            if time.monotonic() > self._deadline:
-                self.is_complete = False
-                return
-            owner = queue.popleft()
-            owner_id = id(owner)
-            for target in _referents(owner):
-                if (target_id := id(target)) not in objects and target_id not in fenced:
-                    objects[target_id] = target
-                    parents[target_id] = owner_id
-                    queue.append(target)
+    def _trails_of(self, namespaces: list[Namespace]) -> list[Trail]:
+        trails: list[Trail] = []
+        for namespace in namespaces:
+            address = id(namespace.variables)
+            if address not in self._namespaces:
+                self._namespaces[address] = namespace
+                trails.append((namespace.variables, None, 0))
+                # The namespace itself grows when a program keeps adding globals.
+                if namespace.module_name and address in self._goals_by_address:
+                    self._owners.pop(address, None)
+                    self._note(namespace.variables, trails[-1])
+        return trails
 
-    def paths_to(self, object_ids: Iterable[int]) -> list[tuple[int, ...]]:
-        """Each from its root, and cut short: a linked list makes paths as long as itself."""
-        known: dict[int | None, tuple[int, ...]] = {None: ()}
-        paths = []
-        for object_id in object_ids:
-            unknown = []
-            step: int | None = object_id
-            while step is not None and step not in known:
-                unknown.append(step)
-                step = self._parents[step]
-            path = known[step]
-            for step in reversed(unknown):
-                path = known[step] = (*path, step) if len(path) < _LONGEST_CHAIN else path
-            paths.append(path)
-        return paths
+    @property
+    def _is_satisfied(self) -> bool:
+        return not self._open_goals and not any(self._open_sizes.values())
 
-    def describe(self, path: tuple[int, ...]) -> list[str]:
-        return describe_chain(self._root_names[path[0]], [self.objects[step] for step in path])
+    def _note(self, found: Any, owner: Trail) -> bool:
+        address = id(found)
+        is_wanted = address in self._goals_by_address
+        if type(found) is deque:
+            for size_bytes in list(self._open_sizes):
+                if (
+                    _LEAST_QUEUE_RATIO
+                    < sys.getsizeof(found) / (size_bytes or 1)
+                    < _MOST_QUEUE_RATIO
+                ):
+                    del self._open_sizes[size_bytes]
+                    self.queues[size_bytes], is_wanted = found, True
+        rank = (self._group, owner[2])
+        if is_wanted and (address not in self._owners or rank < self._owners[address][0]):
+            self.objects[address] = found
+            self._owners[address] = (rank, owner)
+            self._open_goals.difference_update(self._goals_by_address.get(address, ()))
+        return self._is_satisfied
 
-
-def _attribute_holding(owner: Any, target: object) -> str | None:
-    """Reads storage directly: a property or `__getattr__` could run any code."""
-    for kind in type(owner).__mro__:
-        for name, member in vars(kind).items():
-            if isinstance(member, types.MemberDescriptorType):
-                try:
-                    if member.__get__(owner) is target:
-                        return name
-                except (AttributeError, TypeError):
-                    continue
-    try:
-        attributes = object.__getattribute__(owner, "__dict__")
-    except (AttributeError, TypeError):
-        return None
-    return next((str(name) for name, value in list(attributes.items()) if value is target), None)
-
-
-def _link(owner: Any, target: object) -> str:
-    kind = type(owner)
-    if issubclass(kind, dict):
-        for key, value in list(dict.items(owner)):
-            if value is target:
-                return f"[{reprlib.repr(key)}]" if type(key) in (str, int) else "[...]"
-    if kind in (list, tuple):
-        return next((f"[{index}]" for index, item in enumerate(owner) if item is target), "[...]")
-    if name := _attribute_holding(owner, target):
-        return f".{name}"
-    if kind is types.GeneratorType or kind is types.CoroutineType:
-        frame = owner.gi_frame if kind is types.GeneratorType else owner.cr_frame
-        for name, value in list(frame.f_locals.items()) if frame else []:
-            if value is target:
-                return f"local {name}"
-    return "[...]" if issubclass(kind, (dict, *_SEQUENCES)) else "holds"
-
-
-def describe_chain(root_name: str, chain: list[Any]) -> list[str]:
-    """Steps such as `app.CACHE (Cache)` and `.entries (dict)`, without CPython's plumbing."""
-    steps = [f"{root_name} ({type_name(type(chain[0]))})"]
-    at = 0
-    while at + 1 < len(chain):
-        owner, (target, *beyond) = chain[at], chain[at + 1 :]
-        if type(owner) is types.FunctionType and target is owner.__closure__ and len(beyond) > 1:
-            cell = next(index for index, each in enumerate(chain[at + 1]) if each is beyond[0])
-            link, at = f"closure variable {owner.__code__.co_freevars[cell]}", at + 3
-        elif type(target) is dict and beyond and (name := _attribute_holding(owner, beyond[0])):
-            link, at = f".{name}", at + 2  # the dict between them is the owner's namespace
-        else:
-            link, at = _link(owner, target), at + 1
-        steps.append(f"{link} ({type_name(type(chain[at]))})")
-    return steps
+    def chain_to(self, address: int) -> Chain:
+        """Return the chain to a reached object, or its beginning if it is very long."""
+        objects = [self.objects[address]]
+        owner, parent, _ = self._owners[address][1]
+        while parent:
+            objects.append(owner)
+            owner, parent, _ = parent
+        return Chain(self._namespaces[id(owner)], objects[::-1][:LONGEST_CHAIN])

@@ -6,19 +6,24 @@ tracemalloc is told of each reuse, so it knows the line that really made the obj
 """
 
 import ast
+import contextlib
 import functools
 import gc
 import linecache
 import os
 import sys
+import threading
 import tracemalloc
 from collections import Counter
-from collections.abc import Callable, Mapping
-from itertools import chain
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from ._budget import Budget, OutOfBudgetError
 from ._drivers import ScenarioError
+from ._object_graph import fence_off_modules
+from ._referents import Referents
 from ._unpatched import real
+from ._walk import Trail, Walk, collector_paused
 
 _FREE_LISTED = (dict, list, tuple, float, slice, range)
 _NUMPY_CACHED_BYTES = 1024
@@ -27,6 +32,16 @@ _FRAMES = 32
 _LEAST_ITERATIONS = 200
 _OBJECTS_WANTED = 20
 _LONGEST_NS = 3_000_000_000
+_CENSUS_NS = 2_000_000_000
+# A snapshot of the traces, and the counts made from it, take about twice what the traces do.
+_SNAPSHOT_FACTOR = 2
+# The trace of a small object is about twice its size, so an iteration under tracemalloc may need
+# this many times the memory that it usually takes and gives back.
+_TRACED_SWING_FACTOR = 3
+_WATCH_SECONDS = 0.005
+# Parsing a file takes up to about this many times its size.
+_PARSING_FACTOR = 150
+_EVERY_ADDRESS = range(sys.maxsize)
 _LINES_SHOWN = 10
 _AGENT_FOLDER = os.path.dirname(__file__)
 
@@ -49,25 +64,6 @@ def _stack(traceback: tracemalloc.Traceback | None) -> _Stack:
     return tuple(frame for frame in frames if not frame[0].startswith(_AGENT_FOLDER))
 
 
-def _census(type_names: set[str]) -> _Census:
-    """Live blocks by origin and size, and objects of the named types by origin and type."""
-    gc.collect(2 if gc.isenabled() else 0)  # a full collection also empties the free lists
-    found: _Census = Counter(
-        (trace.traceback, trace.size) for trace in tracemalloc.take_snapshot().traces
-    )
-    wanted = {kind for kind in _FREE_LISTED if kind.__name__ in type_names}
-    tracked = gc.get_objects() if wanted else []
-    objects = {
-        id(each): each
-        for each in chain(tracked, gc.get_referents(*tracked))
-        if type(each) in wanted and tracemalloc.get_object_traceback(each)
-    }
-    found.update(
-        (tracemalloc.get_object_traceback(each), type(each).__name__) for each in objects.values()
-    )
-    return found
-
-
 def _by_stack(census: _Census) -> Counter[tuple[_Stack, int | str]]:
     """Only once tracing has stopped: under it, reading each frame would itself be traced."""
     found: Counter[tuple[_Stack, int | str]] = Counter()
@@ -79,15 +75,12 @@ def _by_stack(census: _Census) -> Counter[tuple[_Stack, int | str]]:
 
 @functools.cache
 def _functions_in(path: str) -> list[tuple[str, range]]:
-    was_enabled = gc.isenabled()
-    gc.disable()  # a collection lets other threads run, and CPython's parser fails if one parses
     try:
-        tree = ast.parse("".join(linecache.getlines(path)))
+        # A collection lets other threads run, and CPython's parser fails if one of them parses.
+        with collector_paused():
+            tree = ast.parse("".join(linecache.getlines(path)))
     except (SyntaxError, ValueError):
         return [("?", range(sys.maxsize))]
-    finally:
-        if was_enabled:
-            gc.enable()
     return [
         (node.name, range(node.lineno, (node.end_lineno or 0) + 1))
         for node in ast.walk(tree)
@@ -95,8 +88,12 @@ def _functions_in(path: str) -> list[tuple[str, range]]:
     ]
 
 
-def _function_at(path: str, line: int) -> str:
+def _function_at(path: str, line: int, budget: Budget) -> str:
     """tracemalloc keeps no function names, so the source is asked."""
+    budget.refresh()
+    with contextlib.suppress(OSError):
+        if _PARSING_FACTOR * os.path.getsize(path) > budget.left_bytes:
+            return "?"
     around = [name for name, lines in _functions_in(path) if line in lines]
     return around[-1] if around else "<module>"
 
@@ -128,38 +125,160 @@ def _origin(
     return None
 
 
-def retrace(
-    recycled: dict[str, Any],
-    most_iterations: int,
-    run_more: Callable[[int, int], int],
-    stages: Mapping[str, Callable[..., Any]],
-) -> dict[str, object]:
-    type_names = {site["type"] for site in recycled.values()}
-    slowest = min((site["blocks_per_iteration"] for site in recycled.values()), default=1.0)
-    iterations = max(_LEAST_ITERATIONS, min(most_iterations, int(_OBJECTS_WANTED / (slowest or 1))))
-    was_tracing = tracemalloc.is_tracing()
+@contextlib.contextmanager
+def _tracing(most_bytes: int) -> Iterator[None]:
+    """Trace, and stop at once if the traces outgrow `most_bytes`, even within an iteration."""
+    if tracemalloc.is_tracing():  # the program's own tracing is left as it is
+        yield
+        return
+    is_over = threading.Event()
+
+    def watch() -> None:
+        while not is_over.wait(_WATCH_SECONDS):
+            if tracemalloc.get_tracemalloc_memory() > most_bytes:
+                tracemalloc.stop()
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    with contextlib.suppress(RuntimeError):  # a program that leaks threads may have none left
+        watcher.start()
     tracemalloc.start(_FRAMES)
     try:
-        _census(set())
-        # The first part lets caches and last results be replaced by traced ones.
-        run_more(_LEAST_ITERATIONS // 2, real.monotonic_ns() + _LONGEST_NS // 2)
-        before = _census(type_names)
-        done = run_more(iterations, real.monotonic_ns() + _LONGEST_NS)
-        after = _census(type_names)
-    except ScenarioError:
-        return {}  # it was not written to go on past its length
+        yield
     finally:
-        if not was_tracing:
-            tracemalloc.stop()
-    grown = _by_stack(after) - _by_stack(before)
-    origins = {}
-    for key, site in recycled.items():
-        if stack := _origin(site, grown, site["blocks_per_iteration"] * done):
-            frames = [(_function_at(path, line), path, line) for path, line in stack]
-            origins[key] = {"stack": frames, "stage": _stage_of(stack, stages)}
-    by_line: Counter[tuple[str, int]] = Counter()
-    for (stack, mark), count in grown.items():
-        if isinstance(mark, int):
-            by_line[stack[-1]] += mark * count
-    lines = [(*line, total / max(1, done)) for line, total in by_line.most_common(_LINES_SHOWN)]
-    return {"origins": origins, "traced_lines": lines}
+        is_over.set()
+        if watcher.is_alive():
+            watcher.join()
+        tracemalloc.stop()
+
+
+class Retracer:
+    def __init__(
+        self,
+        run_more: Callable[[int, int], int],
+        referents: Referents,
+        budget: Budget,
+        may_collect: bool,
+    ) -> None:
+        self._run_more = run_more
+        self._referents = referents
+        self._budget = budget
+        self._may_collect = may_collect
+        self._has_counted_objects = True
+        self._earlier_traces_bytes = tracemalloc.get_tracemalloc_memory()
+
+    def _spare_bytes(self) -> int:
+        """Return what is left of the budget, after the snapshot that is still to be taken."""
+        traces_bytes = tracemalloc.get_tracemalloc_memory()
+        self._budget.other_threads_bytes = max(0, traces_bytes - self._earlier_traces_bytes)
+        self._budget.refresh()
+        return self._budget.left_bytes - _SNAPSHOT_FACTOR * traces_bytes
+
+    def _run(self, iterations: int, most_ns: int, share: float) -> int:
+        """Run in growing steps, while the next is likely to fit in a share of the spare memory."""
+        end_ns = real.monotonic_ns() + most_ns
+        first_bytes = self._spare_bytes()
+        done, step = 0, 1
+        while step > 0 and real.monotonic_ns() < end_ns and tracemalloc.is_tracing():
+            if not (ran := self._run_more(step, end_ns)):
+                break
+            done += ran
+            spent_bytes = max(1, first_bytes - self._spare_bytes())
+            affordable = int(done * (share * first_bytes / spent_bytes - 1))
+            step = min(iterations - done, 2 * done, affordable)
+        return done
+
+    def _traced_objects(self, holders: list[object], type_names: set[str]) -> list[object]:
+        """Return the traced objects of the named types that the holders lead to."""
+        wanted = {id(kind) for kind in _FREE_LISTED if kind.__name__ in type_names}
+        found: dict[int, object] = {}
+        end_ns = real.monotonic_ns() + _CENSUS_NS
+
+        def note(each: object, _: Trail) -> bool:
+            if id(type(each)) in wanted and tracemalloc.get_object_traceback(each):
+                found[id(each)] = each
+            return False
+
+        def check() -> None:
+            if real.monotonic_ns() > end_ns or self._spare_bytes() < self._budget.most_bytes / 8:
+                raise OutOfBudgetError
+
+        if wanted and holders and self._has_counted_objects:
+            walk = Walk(self._referents, self._budget, check, _EVERY_ADDRESS, note)
+            fence_off_modules(walk)
+            try:
+                with collector_paused():
+                    walk.run([(holders, None, 0)], copying_share=0)
+            except OutOfBudgetError:
+                self._has_counted_objects = False
+        return list(found.values())
+
+    def _collect(self) -> None:
+        if self._may_collect:
+            gc.collect(2 if gc.isenabled() else 0)  # a full collection also empties the free lists
+
+    def _census(self, holders: list[object], type_names: set[str]) -> _Census:
+        """Count live blocks by origin and size, and held objects by origin and type."""
+        self._collect()
+        self._check_room()
+        try:
+            traces = tracemalloc.take_snapshot().traces
+        except RuntimeError:  # tracing has just been stopped
+            self._budget.note_shortfall()
+            raise OutOfBudgetError from None
+        found: _Census = Counter((trace.traceback, trace.size) for trace in traces)
+        self._budget.refresh()
+        del traces
+        found.update(
+            (tracemalloc.get_object_traceback(each), type(each).__name__)
+            for each in self._traced_objects(holders, type_names)
+        )
+        return found
+
+    def _check_room(self) -> None:
+        if self._spare_bytes() <= 0 or not tracemalloc.is_tracing():
+            self._budget.note_shortfall()
+            raise OutOfBudgetError
+
+    def _measure(
+        self, iterations: int, holders: list[object], type_names: set[str]
+    ) -> tuple[Counter[tuple[_Stack, int | str]], int]:
+        """Return what grew, and in how many iterations."""
+        with _tracing(self._budget.left_bytes // (1 + _SNAPSHOT_FACTOR)):
+            self._collect()
+            self._check_room()
+            # The first part lets caches and last results be replaced by traced ones.
+            self._run(_LEAST_ITERATIONS // 2, _LONGEST_NS // 2, share=0.25)
+            before = self._census(holders, type_names)
+            done = self._run(iterations, _LONGEST_NS, share=0.6)
+            after = self._census(holders, type_names)
+        grown = _by_stack(after) - _by_stack(before)
+        if not self._has_counted_objects:  # a part of the objects would mislead, so sizes must do
+            grown = Counter({key: n for key, n in grown.items() if isinstance(key[1], int)})
+        return grown, done
+
+    def retrace(
+        self,
+        recycled: dict[str, Any],
+        holders: list[object],
+        request: dict[str, Any],
+        stages: Mapping[str, Callable[..., Any]],
+    ) -> dict[str, object]:
+        slowest = min((site["blocks_per_iteration"] for site in recycled.values()), default=1.0)
+        iterations = min(request["most_extra_iterations"], int(_OBJECTS_WANTED / (slowest or 1)))
+        type_names = {site["type"] for site in recycled.values()}
+        try:
+            self._budget.check_room_for(_TRACED_SWING_FACTOR * request["iteration_bytes"])
+            grown, done = self._measure(max(_LEAST_ITERATIONS, iterations), holders, type_names)
+        except (OutOfBudgetError, ScenarioError):  # it may not be written to go past its length
+            return {}
+        origins = {}
+        for key, site in recycled.items():
+            if stack := _origin(site, grown, site["blocks_per_iteration"] * done):
+                frames = [(_function_at(*frame, self._budget), *frame) for frame in stack]
+                origins[key] = {"stack": frames, "stage": _stage_of(stack, stages)}
+        by_line: Counter[tuple[str, int]] = Counter()
+        for (stack, mark), count in grown.items():
+            if isinstance(mark, int):
+                by_line[stack[-1]] += mark * count
+        lines = [(*line, total / max(1, done)) for line, total in by_line.most_common(_LINES_SHOWN)]
+        return {"origins": origins, "traced_lines": lines}

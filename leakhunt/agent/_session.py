@@ -137,6 +137,9 @@ class Session:
         answer: dict[str, object] = {}
         if request["sites"] or request["tracemalloc"]:
             # Imported only now, so that none of it is in the measurement.
+            from ._budget import Budget
+
+            budget = Budget(request["room_bytes"])  # first, so that it counts the next import
             from ._inspection import Subject, inspect_after_soak
 
             def run_more(iterations: int, end_ns: int) -> int:
@@ -147,9 +150,10 @@ class Session:
 
             try:
                 subject = Subject(scenario.module, {state_name: state}, scenario.stages)
-                answer = inspect_after_soak(request, subject, None if failed else run_more)
+                answer = inspect_after_soak(request, subject, budget, None if failed else run_more)
             except Exception as error:  # it reads arbitrary objects; the verdict stands without it
                 answer = {"problem": type(error).__name__}
+            answer["cost"] = budget.cost()
         self._channel.send("inspected", **answer)
         self.is_soaking = False
 

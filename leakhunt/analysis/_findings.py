@@ -79,6 +79,10 @@ def _retention(cause: Cause) -> Retention | None:
     # A lost structure's parts point at each other, so one lost part says that all are.
     if any(is_lost(member) for member in examined):
         return "lost"
+    # Python objects that an unfinished search did not reach need not be held by native code.
+    is_cut_short = any(each.is_cut_short for member in examined for each in inspections(member))
+    if cause.kind == "python" and is_cut_short:
+        return None
     return (
         "held"
         if examined and all(share(each, "pointed_at") > HELD_SHARE for each in examined)

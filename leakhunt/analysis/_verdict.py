@@ -134,6 +134,7 @@ def judge(recording: Recording) -> RunResult:
         latency=stage_latencies(recording),
         contended=recording.is_contended,
         tracemalloc=recording.tracemalloc,
+        holder_search=recording.holder_search,
         failure=recording.failure,
         notes=list(recording.notes),
     )

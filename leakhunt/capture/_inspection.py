@@ -1,7 +1,6 @@
 """After the measurement: asks what holds the blocks of the sites that grew."""
 
 import bisect
-import importlib.util
 import os
 from collections import Counter
 from collections.abc import Mapping
@@ -13,16 +12,46 @@ from numpy.typing import NDArray
 
 from leakhunt.capture import _procfs
 from leakhunt.capture._pointer_scan import Pointer, drop_chance_pointers, find_pointers
+from leakhunt.capture._search_room import LEAST_ROOM_BYTES, find_room_bytes
 from leakhunt.capture.probe._journal import printable
 from leakhunt.capture.probe._recorder import Recorder
 from leakhunt.capture.symbols._elf import open_library
 from leakhunt.record._names import function_in_library, short_library
-from leakhunt.record._recording import Frame, Inspection, Recording, Site, TracedGrowth
+from leakhunt.record._recording import (
+    Frame,
+    HolderSearch,
+    Inspection,
+    Recording,
+    Site,
+    TracedGrowth,
+)
 
 _BLOCKS_PER_SITE = 600
+# The target needs up to about this much for each block that it is asked about, and the blocks of
+# all sites together may take this share of its room, up to a fixed number.
+_BYTES_PER_BLOCK = 1200
+_REQUEST_SHARE = 0.15
+_MOST_BLOCKS = 8000
+_MOST_ARENAS = 4000
 _GLOBAL = "a global variable of "
 _MOST_SITES = 128
 _LEAST_ARENA_BYTES = 256 << 10
+_MAY_BE_MISSING = "so a holder, or the true line of a small object, may be missing."
+_SHORTFALLS = {
+    "room": (
+        "Too little memory was left under the limit to search all of Python's objects, "
+        f"{_MAY_BE_MISSING} Raise --memory-limit or the container's limit, or make the run "
+        "shorter. A search can use up to 64 MiB in each process that leaks."
+    ),
+    "memory": (
+        f"Searching all of Python's objects would have added over 64 MiB, {_MAY_BE_MISSING} "
+        "Run it with less data loaded, or in one process that does not fork."
+    ),
+    "time": (
+        f"Searching all of Python's objects would have taken over a minute, {_MAY_BE_MISSING} "
+        "Run it with less data loaded, or with fewer workers."
+    ),
+}
 
 
 class _Sampled(NamedTuple):
@@ -43,9 +72,16 @@ class Inquiry:
     """Scans for pointers, puts the questions to the agent, and files its answers."""
 
     def __init__(
-        self, pid: int, recorder: Recorder, recording: Recording, suspects: Mapping[int, float]
+        self,
+        recorder: Recorder,
+        recording: Recording,
+        suspects: Mapping[int, float],
+        notes: list[str],
     ) -> None:
         """`suspects` gives each growing site's blocks per iteration, the gravest first."""
+        pid = recording.pid
+        self.search: HolderSearch | None = None
+        self._notes = notes
         self._recorder = recorder
         self._recording = recording
         self._suspects = suspects
@@ -87,8 +123,48 @@ class Inquiry:
     def _pointers_to(self, address: int) -> list[Pointer]:
         return (self._pointers or {}).get(address, [])
 
-    def request(self, with_tracemalloc: bool) -> dict[str, object]:
-        objgraph = importlib.util.find_spec("objgraph")
+    def _room_when_alone(self) -> int:
+        recording = self._recording
+
+        def measure(with_files: bool) -> int:
+            return _procfs.resident_bytes(recording.pid, with_files) - recording.probe_bytes
+
+        return find_room_bytes(recording.pid, recording.memory_limit, measure)
+
+    def _thin_blocks(self, room_bytes: int) -> None:
+        """Cut the sites with the most blocks down, until the request fits in the target."""
+        most_blocks = min(_MOST_BLOCKS, _REQUEST_SHARE * room_bytes / _BYTES_PER_BLOCK)
+        counts = np.array([len(blocks) for blocks in self._blocks.values()])
+        per_site = _BLOCKS_PER_SITE
+        while per_site > 1 and np.minimum(counts, per_site).sum() > most_blocks:
+            per_site -= 1
+        for number, blocks in self._blocks.items():
+            chosen = np.linspace(0, len(blocks) - 1, min(per_site, len(blocks)))
+            self._blocks[number] = blocks[chosen.round().astype(int)]
+
+    def _iteration_bytes(self) -> int:
+        """Return the most that one more iteration is likely to take, if only for a moment."""
+        peak, history = self._recording.peak, self._recording.history
+        if not history.iteration:
+            return 0
+        swing_bytes = 0 if peak.iteration is None else max(0, peak.rss - history.rss[-1])
+        middle = (len(history.rss) - 1) // 2
+        iterations = max(1, history.iteration[-1] - history.iteration[middle])
+        return swing_bytes + max(0, history.rss[-1] - history.rss[middle]) // iterations
+
+    def request(self, with_tracemalloc: bool, room_bytes: int | None = None) -> dict[str, object]:
+        """Return the questions for the agent. With too little room to answer, there are none.
+
+        Give `room_bytes` for a process that shares its memory limit with others.
+        """
+        if room_bytes is None:
+            room_bytes = self._room_when_alone()
+        if room_bytes < LEAST_ROOM_BYTES:
+            if self._blocks or with_tracemalloc:
+                self._stand_down()
+            return {"sites": {}, "tracemalloc": False}
+        self._thin_blocks(room_bytes)
+        arenas = [each[:3] for each in self._sampled if each.size_bytes >= _LEAST_ARENA_BYTES]
         return {
             "sites": {
                 number: {
@@ -106,12 +182,24 @@ class Inquiry:
                 }
                 for number, blocks in self._blocks.items()
             },
-            "arenas": [each[:3] for each in self._sampled if each.size_bytes >= _LEAST_ARENA_BYTES],
+            "arenas": sorted(arenas, key=lambda each: -each[1])[:_MOST_ARENAS],
             "collector_enabled": self._recording.collector_enabled,
-            "objgraph": objgraph and objgraph.origin,
+            "has_children": _procfs.has_children(self._recording.pid),
+            "keeps_private": self._recording.keeps_private,
+            "room_bytes": room_bytes,
+            "iteration_bytes": self._iteration_bytes(),
             "tracemalloc": with_tracemalloc,
             "most_extra_iterations": max(self._recording.history.iteration, default=0) // 4,
         }
+
+    def _stand_down(self) -> None:
+        self.file_scan_alone()
+        self._file_cost(HolderSearch(0, 0.0, "room"))
+
+    def _file_cost(self, search: HolderSearch) -> None:
+        self.search = search
+        if search.stopped_by:
+            self._notes.append(_SHORTFALLS[search.stopped_by])
 
     def _sample_around(self, location: int) -> _Sampled | None:
         after = bisect.bisect_right(self._sampled, location, key=lambda each: each.address)
@@ -152,6 +240,10 @@ class Inquiry:
         self.file_answer({"sites": sites})
 
     def file_answer(self, answer: dict[str, Any]) -> list[TracedGrowth]:
+        if cost := answer.get("cost"):
+            self._file_cost(HolderSearch(**cost))
+            if not answer.get("sites"):
+                self.file_scan_alone()
         for key, found in answer.get("sites", {}).items():
             number = int(key)
             sources: Counter[str] = Counter()
@@ -186,6 +278,7 @@ class Inquiry:
                 reachable=found["reachable"],
                 in_garbage=found["in_garbage"],
                 holder=found["holder"],
+                is_cut_short=found.get("is_cut_short", False),
                 room_factor=found.get("room_factor", 0.0),
                 arena_bytes=found["arena_bytes"],
                 arena_sites=found["arena_sites"],

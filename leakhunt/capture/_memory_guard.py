@@ -30,6 +30,12 @@ def _default_bytes() -> float:
     return min(_DEFAULT_SHARE * whole, max(whole / 2, room))
 
 
+def default_ceiling_bytes(used_bytes: int) -> float:
+    """Return the size at which a workload with no given limit is stopped, or if past it, killed."""
+    default_bytes = _default_bytes()
+    return default_bytes if used_bytes <= default_bytes else (1 + _OVERRUN_SHARE) * default_bytes
+
+
 class MemoryGuard:
     """Use it in a `with`. `measure` and `kill` are called on its thread.
 

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from leakhunt.capture._procfs import Region
 
-_CHUNK_BYTES = 16 << 20
+# The scan's arrays take about ten times this, and the supervisor shares the workload's cgroup.
+_CHUNK_BYTES = 512 << 10
 _PATIENCE_SECONDS = 30
 _PRESENT_OR_SWAPPED = 3 << 62
 # An owner may point past a header or an alignment gap, or at a record at the block's end.

@@ -19,7 +19,7 @@ def open_inquiry(recorder: Recorder, snapshot: Recording, notes: list[str]) -> I
         for suspect in growing
         for site in suspect.sites[:_SITES_PER_SUSPECT]
     }
-    inquiry = Inquiry(snapshot.pid, recorder, snapshot, suspects)
+    inquiry = Inquiry(recorder, snapshot, suspects, notes)
     if not inquiry.could_scan:
         notes.append(
             "The target's memory could not be scanned, so lost and held are not told apart."

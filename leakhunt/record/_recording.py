@@ -84,6 +84,7 @@ class Inspection(Struct, omit_defaults=True):
     reachable: int = 0  # blocks whose object Python code can reach
     in_garbage: int = 0  # blocks in cycles that a disabled collector would have freed
     holder: list[str] = []  # the references that lead to what holds most of them
+    is_cut_short: bool = False  # no holder was found, but the search did not see every object
     room_factor: float = 0.0  # if that is a cache with a capacity, that over its present size
     # What each block keeps alive inside an arena or pool, on average, and those arenas' sites.
     arena_bytes: float = 0.0
@@ -91,6 +92,16 @@ class Inspection(Struct, omit_defaults=True):
     is_recycled: bool = False  # they come from a free list, so the site may be a bystander's
     retraced_stack: list[int] = []  # their true origin, if tracemalloc then found it
     retraced_stage: str | None = None
+
+
+class HolderSearch(Struct):
+    """What the search for holders cost the process. No peak or level includes it."""
+
+    added_bytes: int  # at its highest, with copies of pages that were shared since a fork
+    seconds: float
+    # Why it left something undone: too little room under a memory limit, or its own bound on
+    # memory or on time.
+    stopped_by: Literal["room", "memory", "time"] | None = None
 
 
 class Site(Struct, omit_defaults=True):
@@ -243,6 +254,7 @@ class Recording(Struct, omit_defaults=True):
     latency_thin: dict[str, Histogram] = {}  # by stage
     latency_dense: dict[str, Histogram] = {}
     tracemalloc: list[TracedGrowth] | None = None
+    holder_search: HolderSearch | None = None  # none if no Python was asked
     harness_modules: list[str] = []  # a test runner's, as prefixes of its types' names
     is_contended: bool = False  # other soaks ran on its machine meanwhile
     host: str = ""  # where it ran, if that was a cluster's worker

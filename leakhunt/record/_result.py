@@ -11,6 +11,7 @@ from leakhunt.record._recording import (
     Failure,
     Finiteness,
     Frame,
+    HolderSearch,
     Kind,
     Replies,
     TracedGrowth,
@@ -184,6 +185,7 @@ class RunResult(Struct, kw_only=True):
     latency: list[Latency] = []
     contended: bool = False  # as in its latencies; its pace, and so its hourly rates, may be low
     tracemalloc: list[TracedGrowth] | None = None
+    holder_search: HolderSearch | None = None  # none if no Python was asked
     failure: Failure | None = None
     replies: Replies | None = None  # of a DJL model
     finiteness: Finiteness | None = None  # with --check-finite

@@ -12,7 +12,9 @@ from leakhunt.allocators._catalogue import Allocator
 from leakhunt.allocators._verify import verify_takeover
 from leakhunt.capture import _procfs
 from leakhunt.capture._programs import obstacle_in_process
+from leakhunt.capture._search_room import LEAST_ROOM_BYTES, MARGIN_BYTES, find_room_bytes
 from leakhunt.capture._tree import Tree
+from leakhunt.capture._tree_gauge import share_bytes
 from leakhunt.capture.probe._layout import Order
 from leakhunt.capture.probe._probed import ProbedProcess
 from leakhunt.hunt.command._casualties import Casualties
@@ -29,6 +31,10 @@ _INSPECTION_SECONDS = 90.0
 # Questioning holds up a worker's exit, so only the first few of a kind are asked.
 _QUESTIONED_PER_FAMILY = 2
 _SETTLED_SECONDS = 5.0
+_EXIT_SECONDS = 5.0
+# While searches run, reading the tree's memory may take one part in this many of a core.
+_ROOM_COST_RATIO = 10
+_LEAST_ROOM_INTERVAL_SECONDS = 0.05
 
 
 class Census:
@@ -86,6 +92,9 @@ class Census:
         if member.is_exiting and member.tables.header("wants_farewell"):
             self._question([member], lambda: None)
         member.order(Order.RELEASE)
+        if member.recording.holder_search:
+            # While it lives, the tree's peak would be charged with what the search added.
+            self._wait_for([member], lambda _: True, _EXIT_SECONDS)
         is_root = member.process.pid == self._tree.pid
         self._retired_marks += member.iterations if member.counted_by == "marks" else 0
         recording = member.recording  # of one that is not worth reading, only these facts are kept
@@ -145,8 +154,43 @@ class Census:
                 each for each in members if _procfs.memory_status(each.process.pid).get("VmRSS")
             ]
 
+    def _room_bytes(self, member: Member) -> int:
+        """Return how much the whole tree may still grow."""
+
+        def measure(with_files: bool) -> int:
+            return sum(
+                share_bytes(each.pid, with_files, self._tree.folder) for each in self.running
+            )
+
+        return find_room_bytes(member.process.pid, self._facts.memory_limit, measure)
+
+    def _start_searches(self, members: list[Member]) -> None:
+        """The searches run at once, so they share the room. If it is short, the first get it."""
+        scanned = [(member, member.scan()) for member in members]
+        asked = [(member, inquiry) for member, inquiry in scanned if inquiry]
+        # Each search may overshoot, and the room allows for only one doing so.
+        total_bytes = self._room_bytes(asked[0][0]) + MARGIN_BYTES if asked else 0
+        count = min(len(asked), total_bytes // (LEAST_ROOM_BYTES + MARGIN_BYTES))
+        for number, (member, inquiry) in enumerate(asked):
+            member.ask(inquiry, total_bytes // count - MARGIN_BYTES if number < count else 0)
+
     def _question(self, members: list[Member], on_more: Callable[[], None]) -> None:
+        room_due = 0.0
+
+        def watch_room(member: Member) -> None:
+            """A search sees only its own process, and the others may be growing too."""
+            nonlocal room_due
+            if (began := time.monotonic()) < room_due:
+                return
+            if not self._room_bytes(member):
+                for each in members:
+                    each.call_off()
+            pause_seconds = _ROOM_COST_RATIO * (time.monotonic() - began)
+            room_due = began + max(_LEAST_ROOM_INTERVAL_SECONDS, pause_seconds)
+
         def is_answering(member: Member) -> bool:
+            if member.is_answering:
+                watch_room(member)
             was_answering = member.is_answering
             if "more" in member.take_answers():
                 on_more()
@@ -154,8 +198,7 @@ class Census:
 
         for member in members:
             member.read()  # each as of its last checkpoint, before any is scanned
-        for member in members:
-            member.begin_inquiry()
+        self._start_searches(members)
         self._wait_for(members, is_answering, _INSPECTION_SECONDS)
         for member in members:
             member.end_inquiry()

@@ -1,6 +1,7 @@
 """One process of a command's tree, from its exec or fork until it has been questioned."""
 
 import collections
+import contextlib
 import os
 import re
 import time
@@ -9,7 +10,7 @@ from collections.abc import Sequence
 import psutil
 from msgspec.structs import replace
 
-from leakhunt.agent._channel import REQUEST
+from leakhunt.agent._channel import CALL_OFF, REQUEST
 from leakhunt.analysis._verdict import judge
 from leakhunt.analysis.command._overlay import length_of
 from leakhunt.capture import _procfs
@@ -161,15 +162,22 @@ class Member:
         self.read()
         return self._recorder.fill(self.recording)
 
-    def begin_inquiry(self) -> None:
-        """Scans its memory, and then either puts questions to its Python or lets it go on."""
-        snapshot = self.snapshot()
-        inquiry = open_inquiry(self._recorder, snapshot, self.recording.notes)
+    def scan(self) -> Inquiry | None:
+        """Scan its memory. Return the questions for its Python, or else let it go on."""
+        inquiry = open_inquiry(self._recorder, self.snapshot(), self.recording.notes)
         inquiry.file_scan_alone()
-        if not (self.is_python and inquiry.has_questions):
+        if self.is_python and inquiry.has_questions:
+            return inquiry
+        self.order(Order.RELEASE)
+        return None
+
+    def ask(self, inquiry: Inquiry, room_bytes: int) -> None:
+        """Start its search for holders, or let it go on if there is no room for one."""
+        request = inquiry.request(with_tracemalloc=False, room_bytes=room_bytes)
+        self.recording.holder_search = inquiry.search
+        if not request["sites"]:
             self.order(Order.RELEASE)
             return
-        request = inquiry.request(with_tracemalloc=False) | {"objgraph": None}
         try:
             self.process.mailbox.mkdir()
             self.process.mailbox.chmod(0o777)  # it may have become another user
@@ -181,6 +189,11 @@ class Member:
         self._inquiry = inquiry
         self.order(Order.INSPECT)
 
+    def call_off(self) -> None:
+        """Tell its search to answer with what it has found so far."""
+        with contextlib.suppress(OSError):
+            self.process.send(CALL_OFF, None)
+
     def take_answers(self) -> Sequence[str]:
         """The subjects of its new messages."""
         messages = list(self.process.messages()) if self._inquiry else []
@@ -190,6 +203,7 @@ class Member:
                     note = f"Inspecting it raised {problem}, so holders are not known."
                     self.recording.notes.append(note)
                 self._inquiry.file_answer(message)
+                self.recording.holder_search = self._inquiry.search
                 names = message["thread_names"].items()
                 self._recorder.python_thread_names = {int(key): name for key, name in names}
                 self._inquiry = None

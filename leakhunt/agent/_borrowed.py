@@ -1,0 +1,130 @@
+"""Reads the addresses of what an object refers to, and takes references to chosen ones.
+
+Taking a reference writes to the object, and so copies its page if that is shared since a fork.
+Reading an address does not. An address alone is never followed here, because another thread may
+free its object at any moment. It becomes a reference only in the same step in which its owner
+gives it again. Each such step is one call of `list` on iterators that are written in C: no
+bytecode runs meanwhile, so no other thread does. Rewriting one as a loop would make it unsafe.
+"""
+
+import collections
+import ctypes
+import gc
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, compress, repeat, takewhile
+from operator import attrgetter
+from typing import Any
+
+_Address = ctypes.c_void_p
+_TRAVERSE_SLOT = 71  # Py_tp_traverse
+
+
+def _python_function(name: str, result: Any, *arguments: Any) -> Any:
+    """Return a private copy, so that the program's own `ctypes.pythonapi` is left as it is."""
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+_get_slot = _python_function("PyType_GetSlot", _Address, _Address, ctypes.c_int)
+_is_collectable = _python_function("PyObject_IS_GC", ctypes.c_int, _Address)
+_next_in_dict = _python_function("PyDict_Next", ctypes.c_int, *[_Address] * 4)
+_next_in_set = _python_function("_PySet_NextEntry", ctypes.c_int, *[_Address] * 4)
+_Traverse = ctypes.PYFUNCTYPE(ctypes.c_int, _Address, _Address, _Address)
+_value_of = attrgetter("value")
+
+
+def traverse_function(kind: type) -> int | None:
+    """Return the address of the type's `tp_traverse`."""
+    address: int | None = _get_slot(id(kind), _TRAVERSE_SLOT)
+    return address
+
+
+def _run_uninterrupted(*parts: Iterable[Any]) -> list[Any]:
+    # A collection could run a finalizer, which is bytecode. The search turned the collector off,
+    # but another thread may have turned it on again.
+    return list(chain(iter(gc.disable, None), *parts))
+
+
+class Traverser:
+    """Calls an object's `tp_traverse`, as the collector does, with a visitor that is C code."""
+
+    def __init__(self) -> None:
+        # A visit looks its address up here. That stores it, and returns the factory's next value,
+        # which ends the traversal if it is not 0.
+        self._visited: collections.defaultdict[int, int] = collections.defaultdict(int)
+        self._record = ctypes.PYFUNCTYPE(ctypes.c_int, _Address)(self._visited.__getitem__)
+        self._functions: dict[int, Any] = {}
+
+    def _traversal(self, owner: object, visitor: Any) -> Iterator[int]:
+        """Return an iterator that traverses when it is advanced, and yields the result."""
+        slot = _is_collectable(id(owner)) and traverse_function(type(owner))
+        if not slot:
+            return iter([0])
+        if slot not in self._functions:
+            self._functions[slot] = _Traverse(slot)
+        return map(self._functions[slot], [id(owner)], [visitor], [None])
+
+    def _recording(self, owner: object, most: int) -> Iterator[int]:
+        self._visited.clear()
+        self._visited.default_factory = chain(repeat(0, most), repeat(1)).__next__
+        return self._traversal(owner, self._record)
+
+    def addresses(self, owner: object, most: int) -> tuple[list[int], bool]:
+        """Return the addresses of the first `most` referents, and whether those are all."""
+        (was_cut_short,) = _run_uninterrupted(self._recording(owner, most))
+        return list(self._visited), not was_cut_short
+
+    def has_at_most(self, owner: object, most: int) -> bool:
+        """Count the referents, repeats included, without storing them."""
+        count = ctypes.PYFUNCTYPE(ctypes.c_int)(chain(repeat(0, most), repeat(1)).__next__)
+        return _run_uninterrupted(self._traversal(owner, count)) == [0]
+
+    def take(self, owner: object, most: int, addresses: list[int]) -> list[object]:
+        """Return the objects at those addresses that are still among the first `most` referents."""
+        slots = (ctypes.py_object * most)()
+        (_Address * most).from_buffer(slots)[: len(addresses)] = [*addresses]
+        is_still_held = map(self._visited.__contains__, addresses)
+        return _run_uninterrupted(
+            compress(self._recording(owner, most), [False]),
+            map(slots.__getitem__, compress(range(most), is_still_held)),
+        )
+
+
+class TableCursor:
+    """Steps through a dict's keys and values, or a set's members, by position in its table.
+
+    An ordinary iterator fails if another thread changes the size. This one goes on, and at worst
+    misses or repeats some entries.
+    """
+
+    def __init__(self, table: object, position: int = 0) -> None:
+        is_dict = issubclass(type(table), dict)
+        self.width = 2 if is_dict else 1  # objects in an entry
+        self._table = table
+        self._step: Callable[..., int] = _next_in_dict if is_dict else _next_in_set
+        self._position = ctypes.c_ssize_t(position)
+        self._outputs = (_Address(), _Address())  # a key, and its value or its hash
+        self._objects = [ctypes.py_object.from_buffer(each) for each in self._outputs]
+
+    def _advance(self, count: int, fields: Iterable[Any]) -> list[tuple[Any, ...]]:
+        arguments = (id(self._table), *map(ctypes.addressof, (self._position, *self._outputs)))
+        steps = takewhile(bool, map(self._step, *(repeat(each, count) for each in arguments)))
+        # zip stops at the first step that fails, before it reads that step's stale outputs.
+        values = (map(_value_of, repeat(each)) for each in fields)
+        return _run_uninterrupted(zip(steps, *values, strict=False))
+
+    def next_objects(self, count: int) -> list[object]:
+        """Return the objects of the next `count` entries, each key before its value."""
+        rows = self._advance(count, self._objects[: self.width])
+        return [each for row in rows for each in row[1:]]
+
+    def next_addresses(self, count: int) -> list[tuple[int, ...]]:
+        """Return each entry's position, followed by the addresses of its objects."""
+        rows = self._advance(count, (self._position, *self._outputs[: self.width]))
+        return [(row[1] - 1, *row[2:]) for row in rows]
+
+    def object_at(self, position: int, field: int) -> list[object]:
+        """Return an entry's key (field 0) or value (field 1), or nothing if it has gone."""
+        resume_at, self._position.value = self._position.value, position
+        rows = self._advance(1, [self._objects[field]])
+        self._position.value = resume_at
+        return [row[1] for row in rows]
