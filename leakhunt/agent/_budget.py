@@ -9,7 +9,7 @@ PAGE_BYTES = resource.getpagesize()
 # The search promises to add under 64 MiB. The rest is for its request, and for one last step.
 MOST_BYTES = 52 << 20
 # The supervisors wait for 90 seconds.
-MOST_SECONDS = 75
+MOST_SECONDS = 70
 # /proc is read again after this many page faults of the search's own, or after this long.
 _FAULTS_BETWEEN_READINGS = (512 << 10) // PAGE_BYTES
 _NS_BETWEEN_READINGS = 100_000_000
@@ -122,7 +122,6 @@ class Budget:
 
     def check_room_for(self, needed_bytes: int) -> None:
         """Raise unless the program itself can take this much more, and stay under its limit."""
-        self.check()
         if self._grown_bytes + needed_bytes > self._room_bytes:
             self.note_shortfall("room")
             raise OutOfBudgetError

@@ -19,6 +19,7 @@ from ._object_graph import Chain, ObjectGraph, split_modules
 from ._own_memory import OwnMemory
 from ._referents import Referents
 from ._retrace import Retracer, is_recycled
+from ._traced_objects import Holder
 from ._type_names import type_name
 from ._walk import collector_paused
 from ._written_names import WrittenNames
@@ -80,7 +81,7 @@ class _Inspector:
     def __init__(
         self, request: dict[str, Any], subject: Subject, memory: OwnMemory, budget: Budget
     ) -> None:
-        self.holders: dict[str, object] = {}  # by site
+        self.holders: dict[str, Holder] = {}  # by site
         self._request = request
         self._budget = budget
         self._reader = BlockReader(memory, budget)
@@ -162,9 +163,11 @@ class _Inspector:
         # A walk that did not finish has seen only a part of what the holder keeps.
         is_enough = not graph.is_complete and len(set(held)) >= _LEAST_ENTRIES
         if 2 * len(held) > len(owners) or is_enough:
-            chain = _common_chain(list(map(graph.chain_to, held)))
+            chains = list(map(graph.chain_to, held))
+            chain = _common_chain(chains)
             holder, room_factor = self._writer.describe(chain), _room_factor(chain.objects)
-            self.holders[key] = chain.objects[-1]
+            depth = max(len(each.objects) for each in chains) - len(chain.objects)
+            self.holders[key] = Holder(chain.objects[-1], depth)
         is_cut_short = not (holder or graph.is_complete)
         if is_cut_short and site["is_python"]:
             self._budget.note_shortfall()
@@ -214,7 +217,7 @@ class _Inspector:
 
 def _search(
     request: dict[str, Any], subject: Subject, memory: OwnMemory, budget: Budget
-) -> tuple[dict[str, dict[str, Any]], dict[str, object]]:
+) -> tuple[dict[str, dict[str, Any]], dict[str, Holder]]:
     """Return the answer for each site, and the object that holds each site's blocks."""
     with collector_paused(), contextlib.suppress(OutOfBudgetError):
         inspector = _Inspector(request, subject, memory, budget)
@@ -235,11 +238,14 @@ def inspect_after_soak(
             for key, found in sites.items()
             if found["recycled"]
         }
-        holders = {key: holders[key] for key in recycled.keys() & holders.keys()}
+        holders = {key: each for key, each in holders.items() if key in recycled}
+        # Sites that share a holder need one search under it, as deep as the deepest of them.
+        by_depth = sorted(holders.values(), key=lambda each: each.depth)
+        distinct = list({id(each.container): each for each in by_depth}.values())
         answer: dict[str, object] = {"sites": sites}
         if run_more and (recycled or request["tracemalloc"]):
             retracer = Retracer(
                 run_more, Referents(memory, budget), budget, _may_collect(request, budget)
             )
-            answer |= retracer.retrace(recycled, list(holders.values()), request, subject.stages)
+            answer |= retracer.retrace(recycled, distinct, request, subject.stages)
     return answer

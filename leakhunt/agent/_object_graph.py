@@ -81,7 +81,7 @@ def _frame_namespaces() -> list[Namespace]:
     return found
 
 
-def fence_off_modules(walk: Walk) -> None:
+def _fence_off_modules(walk: Walk) -> None:
     """A module is entered only as a root, so that no chain runs through an import."""
     modules = loaded_modules().values()
     walk.fence_off(each for module in modules for each in (module, globals_of(module)))
@@ -121,7 +121,7 @@ class ObjectGraph:
         walk = Walk(
             referents, budget, lambda: budget.check(_WALK_SHARE), self._goals_by_address, self._note
         )
-        fence_off_modules(walk)
+        _fence_off_modules(walk)
         own, installed = split_modules(scenario)
         groups: list[Callable[[], list[Namespace]]] = [
             lambda: [*own, Namespace(dict(roots))],

@@ -20,10 +20,10 @@ from typing import Any
 
 from ._budget import Budget, OutOfBudgetError
 from ._drivers import ScenarioError
-from ._object_graph import fence_off_modules
 from ._referents import Referents
+from ._traced_objects import Holder, TracedObjects
 from ._unpatched import real
-from ._walk import Trail, Walk, collector_paused
+from ._walk import collector_paused
 
 _FREE_LISTED = (dict, list, tuple, float, slice, range)
 _NUMPY_CACHED_BYTES = 1024
@@ -32,16 +32,17 @@ _FRAMES = 32
 _LEAST_ITERATIONS = 200
 _OBJECTS_WANTED = 20
 _LONGEST_NS = 3_000_000_000
-_CENSUS_NS = 2_000_000_000
+_CENSUS_NS = 5_000_000_000
 # A snapshot of the traces, and the counts made from it, take about twice what the traces do.
 _SNAPSHOT_FACTOR = 2
 # The trace of a small object is about twice its size, so an iteration under tracemalloc may need
 # this many times the memory that it usually takes and gives back.
 _TRACED_SWING_FACTOR = 3
+# With less of the budget left than this leaves, the answer would come too late.
+_LATEST_START_SHARE = 0.85
 _WATCH_SECONDS = 0.005
 # Parsing a file takes up to about this many times its size.
 _PARSING_FACTOR = 150
-_EVERY_ADDRESS = range(sys.maxsize)
 _LINES_SHOWN = 10
 _AGENT_FOLDER = os.path.dirname(__file__)
 
@@ -60,6 +61,8 @@ def _stack(traceback: tracemalloc.Traceback | None) -> _Stack:
     """Empty for what the agent, or tracemalloc itself, allocated."""
     frames = [(frame.filename, frame.lineno) for frame in traceback or ()]
     if not frames or frames[-1][0].startswith((_AGENT_FOLDER, tracemalloc.__file__)):
+        return ()
+    if all(path.startswith((_AGENT_FOLDER, threading.__file__)) for path, _ in frames):
         return ()
     return tuple(frame for frame in frames if not frame[0].startswith(_AGENT_FOLDER))
 
@@ -187,36 +190,31 @@ class Retracer:
             step = min(iterations - done, 2 * done, affordable)
         return done
 
-    def _traced_objects(self, holders: list[object], type_names: set[str]) -> list[object]:
+    def _traced_objects(self, holders: list[Holder], type_names: set[str]) -> list[object]:
         """Return the traced objects of the named types that the holders lead to."""
-        wanted = {id(kind) for kind in _FREE_LISTED if kind.__name__ in type_names}
-        found: dict[int, object] = {}
-        end_ns = real.monotonic_ns() + _CENSUS_NS
-
-        def note(each: object, _: Trail) -> bool:
-            if id(type(each)) in wanted and tracemalloc.get_object_traceback(each):
-                found[id(each)] = each
-            return False
+        budget, end_ns = self._budget, real.monotonic_ns() + _CENSUS_NS
 
         def check() -> None:
-            if real.monotonic_ns() > end_ns or self._spare_bytes() < self._budget.most_bytes / 8:
+            budget.check()
+            if real.monotonic_ns() > end_ns:
+                budget.note_shortfall("time")
                 raise OutOfBudgetError
 
-        if wanted and holders and self._has_counted_objects:
-            walk = Walk(self._referents, self._budget, check, _EVERY_ADDRESS, note)
-            fence_off_modules(walk)
-            try:
-                with collector_paused():
-                    walk.run([(holders, None, 0)], copying_share=0)
-            except OutOfBudgetError:
-                self._has_counted_objects = False
-        return list(found.values())
+        kinds = {kind for kind in _FREE_LISTED if kind.__name__ in type_names}
+        objects = TracedObjects(kinds, self._referents, budget.is_much_shared, check)
+        try:
+            with collector_paused():
+                for holder in holders if kinds and self._has_counted_objects else ():
+                    objects.search([holder.container], holder.depth)
+        except OutOfBudgetError:
+            self._has_counted_objects = False
+        return list(objects.found.values())
 
     def _collect(self) -> None:
         if self._may_collect:
             gc.collect(2 if gc.isenabled() else 0)  # a full collection also empties the free lists
 
-    def _census(self, holders: list[object], type_names: set[str]) -> _Census:
+    def _census(self, holders: list[Holder], type_names: set[str]) -> _Census:
         """Count live blocks by origin and size, and held objects by origin and type."""
         self._collect()
         self._check_room()
@@ -240,7 +238,7 @@ class Retracer:
             raise OutOfBudgetError
 
     def _measure(
-        self, iterations: int, holders: list[object], type_names: set[str]
+        self, iterations: int, holders: list[Holder], type_names: set[str]
     ) -> tuple[Counter[tuple[_Stack, int | str]], int]:
         """Return what grew, and in how many iterations."""
         with _tracing(self._budget.left_bytes // (1 + _SNAPSHOT_FACTOR)):
@@ -259,7 +257,7 @@ class Retracer:
     def retrace(
         self,
         recycled: dict[str, Any],
-        holders: list[object],
+        holders: list[Holder],
         request: dict[str, Any],
         stages: Mapping[str, Callable[..., Any]],
     ) -> dict[str, object]:
@@ -267,6 +265,7 @@ class Retracer:
         iterations = min(request["most_extra_iterations"], int(_OBJECTS_WANTED / (slowest or 1)))
         type_names = {site["type"] for site in recycled.values()}
         try:
+            self._budget.check(_LATEST_START_SHARE)
             self._budget.check_room_for(_TRACED_SWING_FACTOR * request["iteration_bytes"])
             grown, done = self._measure(max(_LEAST_ITERATIONS, iterations), holders, type_names)
         except (OutOfBudgetError, ScenarioError):  # it may not be written to go past its length

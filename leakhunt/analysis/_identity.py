@@ -24,6 +24,8 @@ _PLUMBING_NAMESPACES = ("std::", "__gnu_cxx::", "alloc::", "core::", "<alloc::",
 # Every leak of a library passes through its own wrapper of malloc, which tells none apart.
 _MALLOC_WRAPPER = re.compile(r"(malloc|calloc|realloc|strdup|operator new(\[\])?)\w{0,2}$", re.I)
 _TOKEN = re.compile(r"""\"[^"]*"|'[^']*'|#.*|\w+|\S""")
+# What a holder's chain has in place of a key or a name from the program's data, as in `[<str>]`.
+_MASKED_KEY = re.compile(r"(?<=[.\[])<[\w.]+>(?=\]? \()")
 # Of the shorter chain of native callers. Releases add and rename a few; another path shares few.
 _LEAST_SHARED_CALLERS = 0.5
 
@@ -144,6 +146,20 @@ def _is_same_cause(old: Finding, new: Finding) -> bool:
     return not old.types or not new.types or not old.types.keys().isdisjoint(new.types)
 
 
+def _is_same_step(old: str, new: str) -> bool:
+    """A key is stored whole in one run and as its type in another, as with `--keep-private`."""
+    for masked, other in ((old, new), (new, old)):
+        if match := _MASKED_KEY.search(masked):
+            return other.startswith(masked[: match.start()]) and other.endswith(
+                masked[match.end() :]
+            )
+    return old == new
+
+
+def _is_same_holder(old: list[str], new: list[str]) -> bool:
+    return len(old) == len(new) > 0 and all(map(_is_same_step, old, new))
+
+
 def _likeness(old: Finding, new: Finding, same_code: bool) -> tuple[float, ...] | None:
     """None for different leaks. Otherwise, greater is more alike."""
     if not _is_same_cause(old, new):
@@ -154,7 +170,7 @@ def _likeness(old: Finding, new: Finding, same_code: bool) -> tuple[float, ...] 
         is_same_function = _python_functions(old)[-1:] == _python_functions(new)[-1:]
         place = float(is_same_function and not old.place and not new.place)
     # Objects that one container keeps are one leak, whichever line made most of them.
-    is_same_holder = bool(old.holder) and old.holder == new.holder
+    is_same_holder = _is_same_holder(old.holder, new.holder)
     if not place and not (is_same_holder and not old.types.keys().isdisjoint(new.types)):
         return None
     path, new_path = ([_plain_name(frame) for frame in each.stack] for each in (old, new))

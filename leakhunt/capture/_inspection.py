@@ -48,7 +48,7 @@ _SHORTFALLS = {
         "Run it with less data loaded, or in one process that does not fork."
     ),
     "time": (
-        f"Searching all of Python's objects would have taken over a minute, {_MAY_BE_MISSING} "
+        f"Searching all of Python's objects would have taken too long, {_MAY_BE_MISSING} "
         "Run it with less data loaded, or with fewer workers."
     ),
 }

@@ -1,0 +1,65 @@
+"""Finds the objects under a holder that tracemalloc has seen being made.
+
+While tracemalloc runs, every allocation takes microseconds, and even `id` allocates. So this does
+not use the ordinary walk. It remembers nothing of where it has been, and stops at a given depth.
+"""
+
+import gc
+import tracemalloc
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from ._referents import CHUNK_OBJECTS, Referents
+
+# An instance's length says nothing of its attributes, so it is taken to have this many.
+_USUAL_REFERENTS = 8
+
+
+class Holder(NamedTuple):
+    container: object
+    depth: int  # how many references lead from it to the furthest of its sampled objects
+
+
+class TracedObjects:
+    def __init__(
+        self,
+        kinds: Collection[type],
+        referents: Referents,
+        spares_shared: bool,
+        check: Callable[[], None],
+    ) -> None:
+        """`check` is called at every step, and raises to end the search."""
+        self.found: dict[int, object] = {}
+        self._kinds = kinds
+        self._referents = referents
+        self._spares_shared = spares_shared
+        self._check = check
+        self._sizers: dict[type, Callable[[Any], int] | None] = {}
+
+    def search(self, objects: list[Any], depth: int) -> None:
+        self._check()
+        small: list[Any] = []
+        small_length = 0
+        for each in objects:
+            kind = type(each)
+            if type(kind).__hash__ is not type.__hash__:
+                continue  # hashing it would run its metaclass's code
+            if kind in self._kinds and tracemalloc.get_object_traceback(each):
+                self.found[id(each)] = each
+            if not depth:
+                continue
+            if kind not in self._sizers:
+                self._sizers[kind] = self._referents.sizer_for(kind)
+            if not (sizer := self._sizers[kind]):
+                continue
+            if (length := sizer(each)) > CHUNK_OBJECTS:
+                for chunk in self._referents.chunks(each, self._spares_shared):
+                    self.search(chunk, depth - 1)
+                continue
+            small.append(each)
+            small_length += length or _USUAL_REFERENTS
+            if small_length > CHUNK_OBJECTS:
+                self.search(gc.get_referents(*small), depth - 1)
+                small, small_length = [], 0
+        if small:
+            self.search(gc.get_referents(*small), depth - 1)
