@@ -45,7 +45,7 @@ def random_graph(count: int) -> object:
     nodes: list[list[Any]] = [[] for _ in range(count)]
     choices = random.Random(0).choices
     for node in nodes:
-        node += choices(nodes, k=2)
+        node.extend(choices(nodes, k=2))
     return nodes[0], nodes[1], nodes[2]
 
 
@@ -56,7 +56,7 @@ def object_array(count: int) -> object:
 
 
 def full_cache(count: int) -> object:
-    cached = functools.cache(lambda number: [])
+    cached: Callable[[float], list[object]] = functools.cache(lambda number: [])
     for number in range(count // 3):
         cached(float(number))
     return cached

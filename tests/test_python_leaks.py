@@ -223,17 +223,20 @@ def test_a_rare_leak_shows_in_a_class_that_a_sawtooth_swings(soak):
     assert (finding.place.line, finding.holder) == (7, ["scenario.KEPT (list)"])
 
 
-def test_objgraph_finds_the_holder_when_the_heap_is_too_large_to_walk(soak):
-    (finding,) = soak(
+def test_a_search_that_is_cut_short_says_so_and_blames_no_extension(soak):
+    run = soak(
         """
         from _leakhunt_agent import _object_graph
-        _object_graph._WALK_SECONDS = -1
+        _object_graph._WALK_SHARE = 0
         KEPT = []
         def step(state, i):
             KEPT.append(bytes(300))
         """
-    ).findings
-    assert finding.holder == ["scenario.KEPT (list)"]
+    )
+    (finding,) = run.findings
+    assert (finding.place.line, finding.holder, finding.retention) == (6, [], None)
+    assert "bytes" in finding.types
+    assert any("may be missing" in note for note in run.notes)
 
 
 def test_tracemalloc_gives_a_second_opinion(soak):

@@ -153,8 +153,8 @@ class _Inspector:
         objects = list(map(self._object_of, self._blocks[key]))
         arena_bytes, arena_sites = 0, set()
         for address, kind in filter(None, objects):
-            if may_lend(kind):
-                lent_bytes, sites = self._arena_share(self._lender_at(address, kind))
+            if may_lend(kind) and (lender := self._lender_at(address, kind)) is not None:
+                lent_bytes, sites = self._arena_share(lender)
                 arena_bytes += lent_bytes
                 arena_sites |= sites
         held = [address for address, _ in owners if address in graph.objects]
@@ -163,14 +163,16 @@ class _Inspector:
         # A walk that did not finish has seen only a part of what the holder keeps.
         is_enough = not graph.is_complete and len(set(held)) >= _LEAST_ENTRIES
         if 2 * len(held) > len(owners) or is_enough:
-            chains = list(map(graph.chain_to, held))
+            chains = [graph.chains[address] for address in held]
             chain = _common_chain(chains)
             holder, room_factor = self._writer.describe(chain), _room_factor(chain.objects)
             depth = max(len(each.objects) for each in chains) - len(chain.objects)
             self.holders[key] = Holder(chain.objects[-1], depth)
-        is_cut_short = not (holder or graph.is_complete)
-        if is_cut_short and site["is_python"]:
-            self._budget.note_shortfall()
+        blocks = self._blocks[key]
+        may_have_holder = site["is_python"] or 2 * sum(bool(it.owners) for it in blocks) > len(
+            blocks
+        )
+        is_cut_short = may_have_holder and not (holder or graph.is_complete)
         kinds = Counter(kind for _, kind in owners)
         return {
             "types": {type_name(kind): count for kind, count in kinds.most_common()},
@@ -198,9 +200,8 @@ class _Inspector:
         if not any(unreached.values()):
             return
         if not _may_collect(self._request, self._budget):
-            self._budget.note_shortfall()
-            for key in unreached:
-                answers[key]["is_cut_short"] = True
+            for key, each in unreached.items():
+                answers[key]["is_cut_short"] |= bool(each)
             return
         gc.collect()
         for key, each in unreached.items():
@@ -212,6 +213,10 @@ class _Inspector:
         answers = {key: self._inspect(key, owners[key]) for key in self._blocks}
         if not self._request["collector_enabled"]:
             self._count_garbage(answers, owners)
+        if any(each["is_cut_short"] for each in answers.values()):
+            self._budget.note_shortfall()
+        else:
+            self._budget.stopped_by = None  # what the walk left unseen did not matter
         return answers
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ._budget import Budget, OutOfBudgetError
 from ._referents import Referents
-from ._walk import LONGEST_CHAIN, Trail, Walk
+from ._walk import LONGEST_CHAIN, Trail, Walk, chain_to
 
 _AGENT_FOLDER = os.path.dirname(__file__)
 # The walk leaves the rest of the budget for describing what it found.
@@ -107,7 +107,8 @@ class ObjectGraph:
                 self._goals_by_address.setdefault(address, []).append(number)
         self._open_goals = set(range(len(goals)))
         self._open_sizes = dict(queue_sizes)
-        self._owners: dict[int, tuple[tuple[int, int], Trail]] = {}  # after the chain's rank
+        self.chains: dict[int, Chain] = {}  # only the beginning of one that is very long
+        self._ranks: dict[int, tuple[int, int]] = {}  # each chain's group of roots, and length
         self._namespaces: dict[int, Namespace] = {}
         self._group = 0
 
@@ -119,7 +120,11 @@ class ObjectGraph:
         budget: Budget,
     ) -> None:
         walk = Walk(
-            referents, budget, lambda: budget.check(_WALK_SHARE), self._goals_by_address, self._note
+            referents,
+            budget,
+            lambda: budget.check(_WALK_SHARE),
+            self._goals_by_address.keys(),
+            self._note,
         )
         _fence_off_modules(walk)
         own, installed = split_modules(scenario)
@@ -143,10 +148,10 @@ class ObjectGraph:
             address = id(namespace.variables)
             if address not in self._namespaces:
                 self._namespaces[address] = namespace
-                trails.append((namespace.variables, None, 0))
+                trails.append(Trail([namespace.variables]))
                 # The namespace itself grows when a program keeps adding globals.
                 if namespace.module_name and address in self._goals_by_address:
-                    self._owners.pop(address, None)
+                    self._ranks.pop(address, None)
                     self._note(namespace.variables, trails[-1])
         return trails
 
@@ -166,18 +171,11 @@ class ObjectGraph:
                 ):
                     del self._open_sizes[size_bytes]
                     self.queues[size_bytes], is_wanted = found, True
-        rank = (self._group, owner[2])
-        if is_wanted and (address not in self._owners or rank < self._owners[address][0]):
+        rank = (self._group, owner.depth)
+        if is_wanted and (address not in self._ranks or rank < self._ranks[address]):
             self.objects[address] = found
-            self._owners[address] = (rank, owner)
+            self._ranks[address] = rank
+            variables, *objects = chain_to(found, owner)
+            self.chains[address] = Chain(self._namespaces[id(variables)], objects[:LONGEST_CHAIN])
             self._open_goals.difference_update(self._goals_by_address.get(address, ()))
         return self._is_satisfied
-
-    def chain_to(self, address: int) -> Chain:
-        """Return the chain to a reached object, or its beginning if it is very long."""
-        objects = [self.objects[address]]
-        owner, parent, _ = self._owners[address][1]
-        while parent:
-            objects.append(owner)
-            owner, parent, _ = parent
-        return Chain(self._namespaces[id(owner)], objects[::-1][:LONGEST_CHAIN])

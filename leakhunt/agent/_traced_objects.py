@@ -42,7 +42,8 @@ class TracedObjects:
         small_length = 0
         for each in objects:
             kind = type(each)
-            if type(kind).__hash__ is not type.__hash__:
+            metaclass: Any = type(kind)
+            if metaclass.__hash__ is not type.__hash__:
                 continue  # hashing it would run its metaclass's code
             if kind in self._kinds and tracemalloc.get_object_traceback(each):
                 self.found[id(each)] = each

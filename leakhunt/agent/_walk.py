@@ -8,28 +8,85 @@ it holds a reference, so another thread cannot free one under it.
 import contextlib
 import functools
 import gc
+import sys
 from collections import defaultdict, deque
-from collections.abc import Callable, Container, Iterable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterable, Iterator, Set
+from itertools import compress, repeat
+from operator import is_
+from typing import Any, NamedTuple
 
 from ._budget import Budget
+from ._own_memory import WORD_BYTES
 from ._referents import CHUNK_OBJECTS, Referents
-
-# An object, the trail of its owner, and its distance from the root.
-Trail: TypeAlias = "tuple[Any, Trail | None, int]"
 
 # Chains are cut here, since a linked list makes them as long as itself.
 LONGEST_CHAIN = 12
-_TRAIL_BYTES = 72
+_TRAIL_BYTES = 160
+_WAITING_ITEM_BYTES = 32  # a container's key and value, with their part of a trail
 # Trails that wait their turn, with their ancestors, may take this share of the memory budget.
-_QUEUE_SHARE = 0.3
-_NESTED_BATCH, _NESTED_CAPACITY = 64, 512
+_QUEUE_SHARE = 0.25
+# Past that, the newest are finished out of turn, each with a queue of this share.
+_NESTED_QUEUE_SHARE = 0.005
+# An instance's length says nothing of its attributes, so it is taken to have this many.
+_USUAL_REFERENTS = 4
 # The items of a longer container are not worth the shared pages that reading them would copy.
 _LARGE_LENGTH = 4096
+# The references of a container, of a chunk that was read from it, and of the call that counts.
+_ONE_OWNER_COUNT = 3
 # Objects that can refer to others take 32 bytes or more, so one bit for each 32 tells them apart.
 _GRAIN_BITS, _REGION_BITS = 5, 18
 _BYTE_BITS = _GRAIN_BITS + 3
 _REGION_BYTES = 1 << (_REGION_BITS - _BYTE_BITS)
+
+
+class Trail(NamedTuple):
+    """Some objects at one distance from the roots, each of which one of the parent's refers to.
+
+    Which one is worked out only for the few that are wanted. That saves most of the walk's time.
+    """
+
+    objects: list[Any]
+    parent: "Trail | None" = None
+    depth: int = 0
+    size_bytes: int = _TRAIL_BYTES  # with its ancestors
+
+
+def _extend(trail: Trail, objects: list[Any]) -> Trail:
+    size_bytes = trail.size_bytes + _TRAIL_BYTES + WORD_BYTES * len(objects)
+    return Trail(objects, trail, trail.depth + 1, size_bytes)
+
+
+def _referents_of_small(owners: list[Any]) -> list[Any]:
+    found = gc.get_referents(*owners)
+    for owner in owners:
+        if issubclass(type(owner), dict):
+            found += dict.keys(owner)  # the collector skips string keys
+    return found
+
+
+def chain_to(target: object, trail: Trail | None) -> list[Any]:
+    """Return the objects that lead from a root to the target, which the trail refers to."""
+    chain = [target]
+    while trail:
+        owners: Iterable[Any] = trail.objects
+        if len(trail.objects) > 1:
+            owners = (
+                each
+                for each in trail.objects
+                if any(map(is_, _referents_of_small([each]), repeat(chain[-1])))
+            )
+        # If another thread has just moved it, a sibling of its owner stands in.
+        chain.append(next(iter(owners), trail.objects[0]))
+        trail = trail.parent
+    return chain[::-1]
+
+
+def _with_other_owners(chunk: list[Any]) -> list[Any]:
+    """Return those of a container's items that something else refers to as well."""
+    counts = list(map(sys.getrefcount, chunk))
+    if max(counts, default=0) <= _ONE_OWNER_COUNT:
+        return []
+    return list(compress(chunk, map(_ONE_OWNER_COUNT.__lt__, counts)))
 
 
 class _WalkEndedError(Exception):
@@ -76,7 +133,7 @@ class Walk:
         referents: Referents,
         budget: Budget,
         check: Callable[[], None],
-        wanted: Container[int],
+        wanted: Set[int],
         on_found: Callable[[Any, Trail], bool],
     ) -> None:
         self._referents = referents
@@ -86,7 +143,7 @@ class Walk:
         self._on_found = on_found
         self._seen = _new_bitmap()
         self._reserved = _new_bitmap()  # seen in a container that is put off, and not yet entered
-        self._put_off: list[tuple[int, Trail]] = []
+        self._put_off: list[tuple[int, int, Trail]] = []  # after its length and its claims
         # By the type's address, since a metaclass may define hashing. The list keeps it alive.
         self._sizers: dict[int, Callable[[Any], int] | None] = {}
         self._types: list[type] = []
@@ -106,11 +163,11 @@ class Walk:
         self._copying_bytes = copying_share * self._budget.most_bytes
         try:
             self._pause()
-            self._breadth_first(deque(roots), is_nested=False)
+            self._breadth_first(roots, _QUEUE_SHARE)
             while self._put_off:
                 batch, self._put_off = sorted(self._put_off, key=lambda each: each[0]), []
-                for _, trail in batch:
-                    self._enter_reserved(trail)
+                for length, claimed_count, owner in batch:
+                    self._enter_reserved(owner, length, claimed_count)
         except _WalkEndedError:
             return True
         return False
@@ -149,70 +206,95 @@ class Walk:
             self._pause()
         return unseen
 
-    def _length(self, owner: Any) -> int:
-        kind = type(owner)
-        sizer = self._sizers.get(id(kind)) or self._referents.sizer_for(kind)
-        return sizer(owner) if sizer else 0
-
-    def _chunks(self, owner: Any, length: int) -> Iterable[list[Any]]:
-        if length <= CHUNK_OBJECTS and not self._spares_shared:
-            found = gc.get_referents(owner)
-            if length and issubclass(type(owner), dict):
-                found += dict.keys(owner)  # the collector skips string keys
-            return (found,)
+    def _chunks(self, owner: Any, length: int) -> Iterator[list[Any]]:
         is_costly = self._budget.is_much_shared and length > _LARGE_LENGTH
         return self._referents.chunks(owner, self._spares_shared or is_costly)
 
-    def _breadth_first(self, queue: "deque[Trail]", is_nested: bool) -> None:
-        most_trails = int(_QUEUE_SHARE * self._budget.most_bytes / _TRAIL_BYTES)
-        while queue:
-            # Each waiting trail may be all that keeps its ancestors.
-            capacity = _NESTED_CAPACITY
-            if not is_nested:
-                capacity = max(capacity, most_trails // (queue[-1][2] + 1))
-            if len(queue) > capacity:
-                # The newest are finished out of turn. They are deeper than the rest, so the
-                # nesting ends at the longest chain.
-                newest = [queue.pop() for _ in range(_NESTED_BATCH)]
-                self._breadth_first(deque(reversed(newest)), is_nested=True)
+    def _groups(self, objects: list[Any]) -> Iterator[tuple[list[Any], int | None]]:
+        """Yield small objects in groups that are read at once, and others alone with a length."""
+        # After a fork the memory must be looked at more often.
+        most_referents = 0 if self._budget.is_much_shared else CHUNK_OBJECTS
+        sizers: dict[int, Any] = self._sizers
+        small, referent_count = [], 0
+        for each in objects:
+            # A root's type may be new, and so may that of an object whose class was replaced.
+            sizer = sizers.get(id(type(each))) or self._referents.sizer_for(type(each))
+            length = sizer(each) if sizer else 0
+            if length > CHUNK_OBJECTS or self._spares_shared:
+                yield [each], length
                 continue
+            small.append(each)
+            referent_count += length or _USUAL_REFERENTS
+            if referent_count > most_referents:
+                yield small, None
+                small, referent_count = [], 0
+        if small:
+            yield small, None
+
+    def _breadth_first(self, trails: Iterable[Trail], queue_share: float) -> None:
+        queue = deque(trails)
+        spare_bytes = queue_share * self._budget.most_bytes - sum(each.size_bytes for each in queue)
+        while queue:
             trail = queue.popleft()
-            owner, _, depth = trail
-            if depth == LONGEST_CHAIN:
-                self._sweep([owner], trail)
-                continue
-            length = self._length(owner)
-            is_put_off = length > CHUNK_OBJECTS + 1 and len(queue) + length > capacity
-            reserved_count = 0
-            for found in self._chunks(owner, length):
-                if is_put_off:
-                    # Its items are claimed now, so that no longer chain gets to them first.
-                    reserved_count += len(_flip(self._reserved, self._unseen(found, trail), True))
-                else:
-                    for each in self._unseen(found, trail):
-                        queue.append((each, trail, depth + 1))
-            if reserved_count:
-                self._put_off.append((reserved_count, trail))
+            spare_bytes += trail.size_bytes
+            for following in self._step(trail, spare_bytes):
+                if following.size_bytes <= spare_bytes:
+                    spare_bytes -= following.size_bytes
+                    queue.append(following)
+                else:  # each nested walk starts deeper, so the nesting ends at the longest chain
+                    self._breadth_first([following], _NESTED_QUEUE_SHARE)
 
-    def _enter_reserved(self, trail: Trail) -> None:
-        owner, _, depth = trail
-        for found in self._chunks(owner, self._length(owner)):
+    def _step(self, trail: Trail, spare_bytes: float) -> Iterator[Trail]:
+        """Yield the new objects that lie one reference further."""
+        if trail.depth == LONGEST_CHAIN:
+            for each in trail.objects:
+                self._sweep([each], trail._replace(objects=[each]))
+            return
+        for group, length in self._groups(trail.objects):
+            owners = Trail(group, trail.parent, trail.depth, trail.size_bytes)
+            if length is None:
+                if unseen := self._unseen(_referents_of_small(group), owners):
+                    yield _extend(owners, unseen)
+            elif length > _LARGE_LENGTH and length * _WAITING_ITEM_BYTES > spare_bytes:
+                self._reserve(owners, length)
+            else:
+                for found in self._chunks(group[0], length):
+                    if unseen := self._unseen(found, owners):
+                        yield _extend(owners, unseen)
+
+    def _reserve(self, owner: Trail, length: int) -> None:
+        """Put a large container off, but claim its items so that no longer chain gets to them."""
+        claimed_count = 0
+        for found in self._chunks(owner.objects[0], length):
+            if not self._wanted.isdisjoint(map(id, found)):
+                wanted = [each for each in found if id(each) in self._wanted]
+                if any(self._on_found(each, owner) for each in wanted):
+                    raise _WalkEndedError
+            claimed = self._unseen(_with_other_owners(found), owner)
+            claimed_count += len(_flip(self._reserved, claimed, True))
             self._pause()
-            items = _flip(self._reserved, self._may_refer(found), False)
-            self._breadth_first(deque((each, trail, depth + 1) for each in items), is_nested=True)
+        self._put_off.append((length, claimed_count, owner))
 
-    def _may_refer(self, found: list[Any]) -> list[Any]:
-        return [each for each in found if self._sizers.get(id(type(each)))]
+    def _enter_reserved(self, owner: Trail, length: int, claimed_count: int) -> None:
+        for found in self._chunks(owner.objects[0], length):
+            may_refer = (each for each in found if self._sizers.get(id(type(each))))
+            reserved = _flip(self._reserved, may_refer, False) if claimed_count else []
+            claimed_count -= len(reserved)
+            if items := reserved + self._unseen(found, owner):
+                self._breadth_first([_extend(owner, items)], _NESTED_QUEUE_SHARE)
 
-    def _sweep(self, owners: list[Any], trail: Trail, nesting: int = 0) -> None:
+    def _sweep(self, objects: list[Any], trail: Trail, nesting: int = 0) -> None:
         """Visit all that lies past the end of a chain. Those objects need no trails."""
-        queue = deque(owners)
+        queue = deque(objects)
         while queue:
-            owner = queue.popleft()
-            length = self._length(owner)
-            for found in self._chunks(owner, length):
-                unseen = self._unseen(found, trail)
-                if length > _LARGE_LENGTH and nesting < LONGEST_CHAIN:
-                    self._sweep(unseen, trail, nesting + 1)  # so that they do not all wait at once
-                else:
-                    queue += unseen
+            batch = [queue.popleft() for _ in range(min(len(queue), CHUNK_OBJECTS))]
+            for group, length in self._groups(batch):
+                if length is None:
+                    queue += self._unseen(_referents_of_small(group), trail)
+                    continue
+                for found in self._chunks(group[0], length):
+                    unseen = self._unseen(found, trail)
+                    if length > _LARGE_LENGTH and nesting < LONGEST_CHAIN:
+                        self._sweep(unseen, trail, nesting + 1)  # so that they do not all wait
+                    else:
+                        queue += unseen

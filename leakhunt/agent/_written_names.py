@@ -6,7 +6,6 @@ literal is not enough: that would tell the reader that the data held such a valu
 
 import contextlib
 import gc
-import mmap
 import sys
 import tokenize
 import types
@@ -39,9 +38,9 @@ def _source_has(path: str, word: str) -> bool:
         contextlib.suppress(OSError, ValueError, SyntaxError, tokenize.TokenError),
         real.open(path, "rb") as file,
     ):
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            if content.find(word.encode()) < 0:
-                return False
+        if not any(word.encode() in line for line in file):
+            return False
+        file.seek(0)
         spellings = (word, f"'{word}'", f'"{word}"')
         return any(token.string in spellings for token in tokenize.tokenize(file.readline))
     return False
