@@ -1,6 +1,7 @@
 """The search for holders: what it costs, that it harms nothing, and what it stores of keys."""
 
 import json
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -135,14 +136,14 @@ def test_a_baseline_with_whole_keys_matches_a_run_with_their_types(stored, is_sa
 
 
 def test_the_cost_in_forked_workers_is_bounded_and_recorded(tmp_path):
-    found = measure(tmp_path, "wide-tree", 1_000_000, workers=2)
+    found = measure(tmp_path, "wide-tree", 600_000, workers=2)
     workers = [run for run in found.result["runs"] if run["findings"]]
     assert workers
     for run in workers:
         assert run["findings"][0]["holder"] == ["kept in leak() (list)"]
-        assert 0 < run["holder_search"]["added_bytes"] < 32 * MIB
+        assert 0 < run["holder_search"]["added_bytes"] < 20 * MIB
         assert run["holder_search"]["stopped_by"] is None
-    assert found.added_bytes < 48 * MIB  # a copy of the heap would be 80 MiB for each
+    assert found.added_bytes < 32 * MIB  # a copy of the heap would be 45 MiB for each
 
 
 LEAK = """
@@ -199,8 +200,9 @@ def test_workers_that_search_at_once_share_one_limit(run_json, tmp_path):
         """)
     )
     command = ("--iterations", 6000, "--", sys.executable, "pool.py")
-    limit_bytes = run_json(*command)[1]["commands"][0]["peak_pss"] + 20 * MIB
-    _, result = run_json("--force", "--memory-limit", f"{limit_bytes}B", *command)
+    limit_bytes = run_json(*command)[1]["commands"][0]["peak_pss"] + 19 * MIB
+    shutil.rmtree(tmp_path / "out")
+    _, result = run_json("--memory-limit", f"{limit_bytes}B", *command)
     assert result["commands"][0]["status"] == "completed"
     leaking = [run for run in result["runs"] if run["findings"]]
     outcomes = sorted(

@@ -182,6 +182,20 @@ def test_an_object_from_a_free_list_is_blamed_on_its_own_line(soak, value):
     assert (finding.place.line, finding.stage) == (9, "infer")
 
 
+def test_an_object_from_a_free_list_is_traced_in_a_very_long_holder(soak):
+    (finding,) = soak(
+        """
+        KEPT = [{} for _ in range(300_000)]
+        def bystander():
+            return [{"a": None}, {"a": None}, {"a": None}]
+        def step(state, i):
+            bystander()
+            KEPT.append({"a": None})
+        """
+    ).findings
+    assert (finding.place.line, finding.holder) == (7, ["scenario.KEPT (list)"])
+
+
 def test_cycles_leak_only_when_the_collector_is_off(soak):
     source = """
         import gc

@@ -119,6 +119,9 @@ class ObjectGraph:
         referents: Referents,
         budget: Budget,
     ) -> None:
+        if self._is_satisfied and not self._goals_by_address:
+            self.is_complete = True
+            return
         walk = Walk(
             referents,
             budget,
@@ -134,8 +137,9 @@ class ObjectGraph:
             _frame_namespaces,
         ]
         try:
-            for self._group, group in enumerate(groups):
-                if walk.run(self._trails_of(group()), (self._group + 1) * _COPYING_SHARE):
+            for number, group in enumerate(groups):
+                self._group = number
+                if walk.run(self._trails_of(group()), (number + 1) * _COPYING_SHARE):
                     self.is_complete = True
                     return
         except OutOfBudgetError:

@@ -7,17 +7,30 @@ not use the ordinary walk. It remembers nothing of where it has been, and stops 
 import gc
 import tracemalloc
 from collections.abc import Callable, Collection
+from itertools import chain
 from typing import Any, NamedTuple
 
-from ._referents import CHUNK_OBJECTS, Referents
+from ._referents import CHUNK_OBJECTS, CONTAINERS, Referents
 
 # An instance's length says nothing of its attributes, so it is taken to have this many.
 _USUAL_REFERENTS = 8
+# In a longer container there is time to enter only the items that are themselves new.
+_LONGEST_ENTERED = 100_000
+# The public function is Python code around this one, and much slower.
+_traceback_of = vars(tracemalloc)["_get_object_traceback"]
 
 
 class Holder(NamedTuple):
     container: object
     depth: int  # how many references lead from it to the furthest of its sampled objects
+
+
+def _traced_items(container: Any) -> list[Any]:
+    """Return the items that were made under tracing, in one step that no thread can disturb."""
+    base = next(each for each in CONTAINERS if issubclass(type(container), each))
+    views = (dict.keys, dict.values) if base is dict else (base.__iter__,)
+    items = chain.from_iterable(chain(*[map(view, [container]) for view in views]))
+    return list(filter(_traceback_of, items))
 
 
 class TracedObjects:
@@ -53,7 +66,15 @@ class TracedObjects:
                 self._sizers[kind] = self._referents.sizer_for(kind)
             if not (sizer := self._sizers[kind]):
                 continue
-            if (length := sizer(each)) > CHUNK_OBJECTS:
+            length = sizer(each)
+            if (
+                length > _LONGEST_ENTERED
+                and issubclass(kind, CONTAINERS)
+                and not self._spares_shared
+            ):
+                self.search(_traced_items(each), depth - 1)
+                continue
+            if length > CHUNK_OBJECTS:
                 for chunk in self._referents.chunks(each, self._spares_shared):
                     self.search(chunk, depth - 1)
                 continue

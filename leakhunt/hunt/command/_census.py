@@ -92,7 +92,7 @@ class Census:
         if member.is_exiting and member.tables.header("wants_farewell"):
             self._question([member], lambda: None)
         member.order(Order.RELEASE)
-        if member.recording.holder_search:
+        if (search := member.recording.holder_search) and search.added_bytes:
             # While it lives, the tree's peak would be charged with what the search added.
             self._wait_for([member], lambda _: True, _EXIT_SECONDS)
         is_root = member.process.pid == self._tree.pid
