@@ -118,13 +118,12 @@ class TableCursor:
         return [each for row in rows for each in row[1:]]
 
     def next_addresses(self, count: int) -> list[tuple[int, ...]]:
-        """Return each entry's position, followed by the addresses of its objects."""
-        rows = self._advance(count, (self._position, *self._outputs[: self.width]))
-        return [(row[1] - 1, *row[2:]) for row in rows]
+        """Return for each entry a 1, the position after it, and the addresses of its objects."""
+        return self._advance(count, (self._position, *self._outputs[: self.width]))
 
-    def object_at(self, position: int, field: int) -> list[object]:
+    def object_before(self, position: int, field: int) -> list[object]:
         """Return an entry's key (field 0) or value (field 1), or nothing if it has gone."""
-        resume_at, self._position.value = self._position.value, position
+        resume_at, self._position.value = self._position.value, position - 1
         rows = self._advance(1, [self._objects[field]])
         self._position.value = resume_at
         return [row[1] for row in rows]

@@ -9,9 +9,9 @@ import gc
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, compress, islice, repeat
-from operator import is_
+from operator import and_, is_
 from typing import Any
 
 from ._borrowed import TableCursor, Traverser, traverse_function
@@ -109,6 +109,11 @@ class Referents:
             return False
         return True
 
+    def _has_private(self, addresses: Iterable[int]) -> bool:
+        """Ask once for each page, which is far quicker where neighbours were made together."""
+        pages = set(map(and_, addresses, repeat(-PAGE_BYTES)))
+        return any(map(self._is_private, pages))
+
     def _first(self, owner: object, most: int, spares_shared: bool) -> tuple[list[object], bool]:
         """Return the first referents, and whether those are all."""
         addresses, is_whole = self._traverser.addresses(owner, most)
@@ -139,7 +144,10 @@ class Referents:
         for start in range(0, base.__len__(owner), CHUNK_OBJECTS):
             spans = [slice(start, start + CHUNK_OBJECTS)]
             if spares_shared:
-                is_private = map(self._is_private, self._item_addresses(owner, base, start))
+                addresses = self._item_addresses(owner, base, start)
+                is_private = map(
+                    self._is_private, addresses if self._has_private(addresses) else ()
+                )
                 spans = [slice(at, at + 1) for at, each in enumerate(is_private, start) if each]
             yield [item for span in spans for item in base.__getitem__(owner, span)]
 
@@ -178,12 +186,15 @@ class Referents:
     def _of_shared_table(self, owner: object) -> _Chunks:
         cursor = TableCursor(owner)
         while entries := cursor.next_addresses(CHUNK_OBJECTS // cursor.width):
+            if not any(self._has_private(column) for column in [*zip(*entries, strict=True)][2:]):
+                yield []
+                continue
             yield [
                 found
-                for position, *addresses in entries
+                for _, position, *addresses in entries
                 for field, address in enumerate(addresses)
                 if self._is_private(address)
-                for found in cursor.object_at(position, field)
+                for found in cursor.object_before(position, field)
             ]
 
     def _of_deque(self, owner: Any, spares_shared: bool) -> _Chunks:
@@ -234,8 +245,8 @@ class Referents:
                 return list(islice(compress(dict.keys(mapping), is_target), 1))
         cursor = TableCursor(mapping)
         while entries := cursor.next_addresses(CHUNK_OBJECTS):
-            for position, _, value_address in entries:
+            for _, position, _, value_address in entries:
                 if value_address == id(target):
-                    return cursor.object_at(position, 0)
+                    return cursor.object_before(position, 0)
             self._budget.check()
         return []

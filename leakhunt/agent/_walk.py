@@ -22,7 +22,8 @@ from ._referents import CHUNK_OBJECTS, Referents
 # Chains are cut here, since a linked list makes them as long as itself.
 LONGEST_CHAIN = 12
 _TRAIL_BYTES = 160
-_WAITING_ITEM_BYTES = 32  # a container's key and value, with their part of a trail
+# One container may fill only a part of the queue, so each of its items is counted as this much.
+_WAITING_ITEM_BYTES = 64
 # Trails that wait their turn, with their ancestors, may take this share of the memory budget.
 _QUEUE_SHARE = 0.25
 # Past that, the newest are finished out of turn, each with a queue of this share.
@@ -255,17 +256,21 @@ class Walk:
             if length is None:
                 if unseen := self._unseen(_referents_of_small(group), owners):
                     yield _extend(owners, unseen)
-            elif length > _LARGE_LENGTH and length * _WAITING_ITEM_BYTES > spare_bytes:
-                self._reserve(owners, length)
-            else:
-                for found in self._chunks(group[0], length):
-                    if unseen := self._unseen(found, owners):
-                        yield _extend(owners, unseen)
+                continue
+            chunks = self._chunks(group[0], length)
+            # A container's length does not tell how many items come, since shared ones may not.
+            most_items = max(2 * _LARGE_LENGTH, spare_bytes / _WAITING_ITEM_BYTES)
+            for found in chunks:
+                if unseen := self._unseen(found, owners):
+                    yield _extend(owners, unseen)
+                most_items -= len(found)
+                if most_items < 0:
+                    self._reserve(owners, length, chunks)
 
-    def _reserve(self, owner: Trail, length: int) -> None:
-        """Put a large container off, but claim its items so that no longer chain gets to them."""
+    def _reserve(self, owner: Trail, length: int, rest: Iterator[list[Any]]) -> None:
+        """Put the rest of a container off, but claim its items so that no longer chain does."""
         claimed_count = 0
-        for found in self._chunks(owner.objects[0], length):
+        for found in rest:
             if not self._wanted.isdisjoint(map(id, found)):
                 wanted = [each for each in found if id(each) in self._wanted]
                 if any(self._on_found(each, owner) for each in wanted):
