@@ -87,6 +87,19 @@ def test_only_keys_and_names_that_are_constants_of_the_code_are_stored(version):
     assert found["an attribute from data"][1] == ".user_nna (list)"
 
 
+def test_a_global_is_named_in_code_that_was_given_on_the_command_line(run_json):
+    code = """if True:
+        import ctypes, time
+        mark, KEPT = ctypes.PyDLL(None).leakhunt_mark, []
+        for _ in range(2000):
+            mark(None)
+            KEPT.append(bytes(300))
+            time.sleep(0.0003)
+    """
+    (run,) = run_json("--", sys.executable, "-c", code, "argument")[1]["runs"]
+    assert run["findings"][0]["holder"] == ["__main__.KEPT (list)"]
+
+
 def test_a_private_key_is_nowhere_in_the_run_folder(soak_outcome):
     outcome = soak_outcome("""
         HISTORY = {"@".join(["ann", "example.com"]): []}

@@ -5,6 +5,7 @@ import sys
 import types
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from importlib.machinery import SourceFileLoader
 from typing import Any, NamedTuple
 
 from ._budget import Budget, OutOfBudgetError
@@ -46,14 +47,22 @@ def globals_of(module: types.ModuleType) -> dict[str, Any]:
     return variables
 
 
+def file_of(variables: dict[Any, Any]) -> str | None:
+    """Return a module's file. A script's `__file__` is deleted as it ends, but not its loader."""
+    path, loader = variables.get("__file__"), variables.get("__loader__")
+    if path is None and type(loader) is SourceFileLoader:
+        path = loader.path
+    return path if type(path) is str else None
+
+
 def split_modules(scenario: types.ModuleType) -> tuple[list[Namespace], list[Namespace]]:
     """Return the globals of the user's own modules, and those of installed ones."""
-    folder = os.path.dirname(globals_of(scenario).get("__file__") or "?") + os.sep
+    folder = os.path.dirname(file_of(globals_of(scenario)) or "?") + os.sep
     own = [Namespace(globals_of(scenario), scenario.__name__)]
     installed: list[Namespace] = []
     for name, module in loaded_modules().items():
         namespace = Namespace(globals_of(module), name)
-        path = str(namespace.variables.get("__file__"))
+        path = file_of(namespace.variables) or ""
         if module is scenario or path.startswith(_AGENT_FOLDER):
             continue
         is_own = path.startswith(folder) and "-packages" not in path[len(folder) :]
@@ -142,6 +151,8 @@ class ObjectGraph:
                 if walk.run(self._trails_of(group()), (number + 1) * _COPYING_SHARE):
                     self.is_complete = True
                     return
+            self._group = len(groups)
+            walk.run_last()
         except OutOfBudgetError:
             return
         self.is_complete = self._is_satisfied or not referents.has_left_out

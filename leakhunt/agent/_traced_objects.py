@@ -28,7 +28,7 @@ class Holder(NamedTuple):
 def _traced_items(container: Any) -> list[Any]:
     """Return the items that were made under tracing, in one step that no thread can disturb."""
     base = next(each for each in CONTAINERS if issubclass(type(container), each))
-    views = (dict.keys, dict.values) if base is dict else (base.__iter__,)
+    views: tuple[Any, ...] = (dict.keys, dict.values) if base is dict else (base.__iter__,)
     items = chain.from_iterable(chain(*[map(view, [container]) for view in views]))
     return list(filter(_traceback_of, items))
 

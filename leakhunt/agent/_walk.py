@@ -32,6 +32,9 @@ _NESTED_QUEUE_SHARE = 0.005
 _USUAL_REFERENTS = 4
 # The items of a longer container are not worth the shared pages that reading them would copy.
 _LARGE_LENGTH = 4096
+# Reading a dict or a set without touching its items is slow, so a longer one is read last.
+_LONGEST_SHARED_TABLE = 1_000_000
+_TABLES = (dict, set, frozenset)
 # The references of a container, of a chunk that was read from it, and of the call that counts.
 _ONE_OWNER_COUNT = 3
 # Objects that can refer to others take 32 bytes or more, so one bit for each 32 tells them apart.
@@ -148,6 +151,7 @@ class Walk:
         # By the type's address, since a metaclass may define hashing. The list keeps it alive.
         self._sizers: dict[int, Callable[[Any], int] | None] = {}
         self._types: list[type] = []
+        self._last: list[Trail] | None = []  # none once their turn has come
         self._steps_to_check = 0
         self._copying_bytes = 0.0
         self._spares_shared = False
@@ -172,6 +176,11 @@ class Walk:
         except _WalkEndedError:
             return True
         return False
+
+    def run_last(self) -> None:
+        """Enter the tables that were too slow to read before every root had had its turn."""
+        tables, self._last = self._last or [], None
+        self.run(tables, self._copying_bytes / self._budget.most_bytes)
 
     def _pause(self) -> None:
         self._steps_to_check = CHUNK_OBJECTS
@@ -256,6 +265,10 @@ class Walk:
             if length is None:
                 if unseen := self._unseen(_referents_of_small(group), owners):
                     yield _extend(owners, unseen)
+                continue
+            is_slow = length > _LONGEST_SHARED_TABLE and issubclass(type(group[0]), _TABLES)
+            if is_slow and self._budget.is_much_shared and self._last is not None:
+                self._last.append(owners)
                 continue
             chunks = self._chunks(group[0], length)
             # A container's length does not tell how many items come, since shared ones may not.

@@ -6,6 +6,7 @@ literal is not enough: that would tell the reader that the data held such a valu
 
 import contextlib
 import gc
+import re
 import sys
 import tokenize
 import types
@@ -14,7 +15,7 @@ from itertools import islice
 from typing import Any
 
 from ._budget import Budget, OutOfBudgetError
-from ._object_graph import Chain, Namespace, globals_of, loaded_modules, running_frames
+from ._object_graph import Chain, Namespace, file_of, globals_of, loaded_modules, running_frames
 from ._referents import CONTAINERS, HAS_GC, Referents
 from ._unpatched import real
 
@@ -46,12 +47,20 @@ def _source_has(path: str, word: str) -> bool:
     return False
 
 
+def _command_has(word: str) -> bool:
+    """Say whether the word is in the code that was given to `python -c`, if any was."""
+    arguments = sys.orig_argv
+    code_at = len(arguments) - len(sys.argv)
+    is_command = sys.argv[:1] == ["-c"] and 0 <= code_at < len(arguments)
+    return is_command and word in re.findall(r"\w+", arguments[code_at])
+
+
 class _ModuleCode:
     """The constants and names in one module's code."""
 
     def __init__(self, variables: dict[Any, Any], referents: Referents, budget: Budget) -> None:
-        path = variables.get("__file__")
-        self.path = path if type(path) is str and path.endswith(".py") else None
+        path = file_of(variables)
+        self.path = None if not path or path.endswith((".so", ".pyc")) else path
         self.constants: dict[int, object] = {}
         self._variables = variables
         self._referents = referents
@@ -143,5 +152,7 @@ class WrittenNames:
             # The code at the top of a module or a class is freed once it has run.
             if type(key) is str and key.isidentifier() and _is_interned(key):
                 paths = (code.path for code in self._code_of(scope))
-                return any(self._is_in_source(path, key) for path in paths if path)
+                return _command_has(key) or any(
+                    self._is_in_source(path, key) for path in paths if path
+                )
         return False

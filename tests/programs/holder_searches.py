@@ -122,6 +122,7 @@ def forked():
     names["DICT"], names["DEQUE"] = dict(enumerate(rows())), collections.deque(rows())
     names["SET"] = {os.urandom(300) for _ in range(50_000)}
     shared_bytes = private_bytes()
+    sys.modules["agent._walk"]._LONGEST_SHARED_TABLE = 10_000  # so that these two are read last
     if os.fork():
         os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
     sites = {}
