@@ -54,6 +54,7 @@ bench: .venv/installed-dev $(PROBE) allocators test-tools
 	$(BIN)/python soak/bench_overhead.py --instructions
 	$(BIN)/python soak/bench_accuracy.py
 	$(BIN)/python soak/bench_footprint.py
+	$(BIN)/python soak/bench_holders.py
 	$(BIN)/python soak/bench_report.py
 	$(BIN)/python soak/bench_gate.py
 	$(BIN)/python soak/bench_compare.py

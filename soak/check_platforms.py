@@ -19,7 +19,15 @@ from toolchains import OLDEST_GLIBC, THIS_MACHINE, TOOLS
 ROOT = TOOLS.parent
 _SCRATCH = TOOLS / "platforms"
 _PYTHON = "3.12"
-_PACKAGES = ["onnx", "onnxruntime", "hypothesis", "pytest", "pytest-timeout", "pytest-xdist"]
+_PACKAGES = [
+    "greenlet",
+    "onnx",
+    "onnxruntime",
+    "hypothesis",
+    "pytest",
+    "pytest-timeout",
+    "pytest-xdist",
+]
 _TESTS = [
     "tests/probe/test_wrapped_calls.py",
     "tests/test_external_data.py",
@@ -31,6 +39,8 @@ _TESTS = [
 ]
 # These bring an interpreter or a compiler of their own, and so would not test the platform.
 _NEVER = ["test_python_objects_are_counted_once", "test_under_the_oldest_glibc"]
+# The emulator's own memory is in RSS, and it maps no library as executable.
+_NOT_EMULATED = ["test_the_parts_of_rss_add_up", "test_the_library_that_holds_a_buffer"]
 _DEBIANS_ALLOCATORS = ["jemalloc", "mimalloc", "tcmalloc"]
 # The first 20 bytes of an aarch64 program, and which of their bits matter.
 _ARM_MAGIC = r"\x7fELF\x02\x01\x01" + r"\x00" * 9 + r"\x02\x00\xb7\x00"
@@ -135,7 +145,7 @@ def _check(platform: Platform, pytest_arguments: list[str]) -> bool:
     question = "import platform as p; print(p.machine(), p.libc_ver()[1], sep='-')"
     if subprocess.check_output([*python, "-c", question], text=True).strip() != platform.name:
         sys.exit(f"The interpreter for {platform.name} starts on another platform.")
-    left_out = [*_NEVER]
+    left_out = _NEVER + _NOT_EMULATED * (platform.machine != THIS_MACHINE)
     if platform.glibc == OLDEST_GLIBC:
         # Debian's allocators are built for a later one, and this one does not say what it holds.
         left_out += [*_DEBIANS_ALLOCATORS, "test_an_allocator_says_what_it_holds"]

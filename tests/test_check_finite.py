@@ -181,3 +181,13 @@ def test_a_bad_number_outlives_the_crash_that_it_causes(soak_outcome):
     )
     (run,) = soak_outcome(source, 1000, check_finite=True).result.runs
     assert (run.status, run.finiteness.first.iteration) == ("crashed", 700)
+
+
+@pytest.mark.parametrize(("keeps_private", "key"), [(False, "<str>"), (True, "'ann@example.org'")])
+def test_a_key_from_data_is_stored_only_if_the_user_asks(soak, keeps_private, key):
+    source = """
+        def step(state, i):
+            return {"users": {"@".join(["ann", "example.org"]): [float("nan")]}}
+    """
+    run = soak(source, 100, check_finite=True, keeps_private=keeps_private)
+    assert run.finiteness.first.where == f"result['users'][{key}][0]"

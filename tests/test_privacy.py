@@ -115,6 +115,7 @@ def test_a_server_started_by_a_script(cli, tmp_path, free_port, keeps_private):
     result = json.loads(done.stdout)
     commands = {run["name"]: " ".join(run["command"][1:]) for run in result["runs"]}
     assert {"bash -c", "app.py", f"{Path(sys.executable).name} -c"} < commands.keys()
+    assert "sleep" in commands  # named by its executable, and not by its title
     if not keeps_private:
         assert "canary" not in done.stdout + done.stderr
         assert commands["app.py"].replace("[redacted]", "*") == (
@@ -159,6 +160,14 @@ def test_a_scenario_that_raises(write_scenario, tmp_path, keeps_private):
     assert ("[redacted] of [redacted] is locked" in page) != keeps_private
     assert QUOTE_NOTICE in page
     assert QUOTE_NOTICE in str(result)
+
+
+def test_a_memray_capture_holds_no_parameter(cli, write_scenario, tmp_path):
+    import memray
+
+    cli("soak", write_scenario(SCENARIO), *SETTINGS, "--iterations=200", "--memray", "--out=out")
+    with memray.FileReader(tmp_path / "out/memray.bin") as capture:
+        assert "canary" not in capture.metadata.command_line
 
 
 def test_a_plan_keeps_private_values_only_where_it_says_so(cli, write_scenario, tmp_path):

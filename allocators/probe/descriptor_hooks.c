@@ -28,7 +28,8 @@
 static int highest_descriptor = -1;
 
 static int opened(int descriptor) {
-  if (descriptor < 0) return descriptor;
+  // The child of a vfork shares this memory, but its descriptors are its own.
+  if (descriptor < 0 || getpid() != tables_pid) return descriptor;
   adopt_python_if_ready();
   if (descriptor > LOAD(highest_descriptor)) STORE(highest_descriptor, descriptor);
   take_sample(KEY_OF(descriptor), 0, CLASS_DESCRIPTOR, 1, NO_CALLER);

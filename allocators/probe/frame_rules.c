@@ -5,9 +5,15 @@
 #include <stdbool.h>
 #include <string.h>
 
-enum { REGISTER_BP = 6, REGISTER_SP = 7, REGISTER_RETURN = 16, REMEMBERED_STATES = 8 };
+// A call pushes the return address on x86-64. On aarch64 it leaves it in a register.
+#ifdef __aarch64__
+enum { REGISTER_BP = 29, REGISTER_SP = 31, REGISTER_RETURN = 30, FIRST_RETURN_OFFSET = 0 };
+#else
+enum { REGISTER_BP = 6, REGISTER_SP = 7, REGISTER_RETURN = 16, FIRST_RETURN_OFFSET = -8 };
+#endif
+enum { REMEMBERED_STATES = 8 };
 enum { ENCODING_UDATA4 = 0x03, ENCODING_PCREL_SDATA4 = 0x1b, ENCODING_DATAREL_SDATA4 = 0x3b };
-enum { OP_DEREF = 0x06, OP_BREG_BP = 0x76 };
+enum { OP_DEREF = 0x06, OP_BREG_BP = 0x70 + REGISTER_BP };
 
 enum instruction {
   NOP = 0x00,
@@ -29,7 +35,8 @@ enum instruction {
   OFFSET_EXTENDED_SIGNED,
   DEFINE_TOP_SIGNED,
   DEFINE_TOP_OFFSET_SIGNED,
-  ARGUMENTS_SIZE = 0x2e,
+  TOGGLE_RETURN_SIGNATURE = 0x2d,
+  ARGUMENTS_SIZE,
   // These three carry an operand in their low six bits.
   ADVANCE = 0x40,
   OFFSET = 0x80,
@@ -38,7 +45,7 @@ enum instruction {
 
 struct row {
   struct frame_rule rule;
-  bool bp_unknown, return_unknown;
+  bool bp_unknown;
 };
 
 struct machine {
@@ -78,7 +85,7 @@ static void save_register(struct row *row, uint64_t number, bool known, int64_t 
     row->rule.bp_offset = offset;
     row->bp_unknown = !known;
   } else if (number == REGISTER_RETURN) {
-    row->return_unknown = !known || (offset != -8 && offset != 0);
+    row->rule.return_offset = known ? offset ?: FIRST_RETURN_OFFSET : 0;
   }
 }
 
@@ -111,6 +118,7 @@ static bool step(struct machine *machine) {
   uint8_t code = *(*at)++;
   uint64_t operand = code & 0x3f;
   switch (code & 0xc0 ? code & 0xc0 : code) {
+    case TOGGLE_RETURN_SIGNATURE:  // the walk strips any signature, whatever this says
     case NOP: return true;
     case ADVANCE_1:
     case ADVANCE_2:
@@ -195,7 +203,7 @@ static bool read_common_part(struct machine *machine, const uint8_t *at) {
 }
 
 struct frame_rule read_frame_rule(const uint8_t *eh_frame_hdr, uintptr_t address) {
-  const struct frame_rule unknown = {BASE_UNKNOWN, 0, 0};
+  const struct frame_rule unknown = {BASE_UNKNOWN, 0, 0, 0};
   const uint8_t *at = eh_frame_hdr ? find_description(eh_frame_hdr, address) : NULL;
   if (!at) return unknown;
   uint32_t length = (uint32_t)read_fixed(&at, 4);
@@ -210,6 +218,6 @@ struct frame_rule read_frame_rule(const uint8_t *eh_frame_hdr, uintptr_t address
   machine.at = at + data_bytes;
   machine.end = end;
   bool known =
-      run_until(&machine, address) && !machine.row.bp_unknown && !machine.row.return_unknown;
+      run_until(&machine, address) && !machine.row.bp_unknown && machine.row.rule.return_offset;
   return known ? machine.row.rule : unknown;
 }

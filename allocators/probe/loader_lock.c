@@ -1,6 +1,6 @@
 // Keeps the probe from waiting for the loader's list of libraries while the program has it locked.
 //
-// Before glibc 2.35, and wherever libgcc walks the stack, taking a stack means a call of
+// Before glibc 2.35, and on processors where libgcc walks the stack, taking a stack means a call of
 // dl_iterate_phdr. That would hang if the lock's holder is waiting for the calling thread, and in
 // the child of a fork at which the lock was held. So the program and the probe take turns, and
 // the probe does without a stack when its turn does not come.

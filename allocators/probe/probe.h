@@ -8,6 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
+#include <sys/types.h>
 #include <time.h>
 
 #include "shared.h"
@@ -113,6 +114,7 @@ void recount_slots(void);
 
 extern struct shared *shared;
 extern char spool_folder[4096], file_stem[4160];
+extern pid_t tables_pid;  // of the process that the tables describe
 
 bool map_blank_tables(void);
 void *reserve_table(size_t bytes);  // start-up only

@@ -19,6 +19,7 @@ enum { PRIVATE_TABLE_BYTES = 4 << 20, EXEC_LIMIT = 1000 };
 struct shared *shared;
 char spool_folder[4096];
 PER_PROCESS char file_stem[4160];
+pid_t tables_pid;
 
 PER_PROCESS static char path[4200];
 PER_PROCESS static size_t reserved_bytes;
@@ -46,6 +47,7 @@ void *reserve_table(size_t bytes) {
 // The supervisor deletes those that it has read, and takes the next number's file for an exec.
 bool claim_file(void) {
   long file = -1;
+  tables_pid = getpid();
   for (int exec = 0; file < 0 && exec < EXEC_LIMIT; exec++) {
     snprintf(path, sizeof path, "%s/%d-%d.tables", spool_folder, getpid(), exec + 1);
     if (syscall(SYS_faccessat, AT_FDCWD, path, F_OK) == 0) continue;

@@ -1,8 +1,8 @@
 // Walks the native stack.
 //
-// On x86-64, what each return address needs is worked out once and cached, so a frame costs a
-// few loads, with no lock and no allocation. The walk stops at code that it does not know, such
-// as a JIT's, and reads only stack that it has found to be mapped. Elsewhere libgcc walks.
+// On x86-64 and aarch64, what each return address needs is worked out once and cached, so a frame
+// costs a few loads, with no lock and no allocation. The walk stops at code that it does not know,
+// such as a JIT's, and reads only stack that it has found to be mapped. Elsewhere libgcc walks.
 #include <dlfcn.h>
 #include <link.h>
 #include <string.h>
@@ -11,13 +11,13 @@
 #include "frame_rules.h"
 #include "probe.h"
 
-#if defined(__x86_64__) && !defined(UNWIND_WITH_LIBGCC)
+#if (defined(__x86_64__) || defined(__aarch64__)) && !defined(UNWIND_WITH_LIBGCC)
 #define CACHED_UNWINDER
 #else
 #include <unwind.h>
 #endif
 
-enum { CACHE_BITS = 15, PAGE_BYTES = 4096, LARGEST_FRAME_BYTES = 1 << 23 };
+enum { CACHE_BITS = 15, PAGE_BYTES = 4096, WORD_BYTES = 8, LARGEST_FRAME_BYTES = 1 << 23 };
 // Whatever the stack's limit, the kernel maps nothing else this close to its top.
 enum { MAIN_STACK_BYTES = 64 << 20 };
 enum { ROOMY_STACK_BYTES = 4 * sizeof(struct stack) };
@@ -26,7 +26,8 @@ enum { ROOMY_STACK_BYTES = 4 * sizeof(struct stack) };
 union code_point {
   uint64_t word;
   struct {
-    int64_t top_offset : 32, bp_offset : 16;
+    // In words. The second is from the top, and the third from the second.
+    int64_t top_offset : 21, return_offset : 19, bp_offset : 8;
     uint64_t module : 11, base : 2, in_interpreter : 1, in_probe : 1, known : 1;
   };
 };
@@ -155,9 +156,13 @@ COLD static union code_point study(uintptr_t address) {
   point.in_probe = contains(&module, (uintptr_t)study);
 #ifdef CACHED_UNWINDER
   struct frame_rule rule = read_frame_rule(module.eh_frame_hdr, address);
-  point.top_offset = (int32_t)rule.top_offset;
-  point.bp_offset = (int16_t)rule.bp_offset;
-  if (point.top_offset == rule.top_offset && point.bp_offset == rule.bp_offset)
+  int64_t bp_from_return = rule.bp_offset ? rule.bp_offset - rule.return_offset : 0;
+  point.top_offset = rule.top_offset / WORD_BYTES;
+  point.return_offset = rule.return_offset / WORD_BYTES;
+  point.bp_offset = bp_from_return / WORD_BYTES;
+  if (point.top_offset * WORD_BYTES == rule.top_offset &&
+      point.return_offset * WORD_BYTES == rule.return_offset &&
+      point.bp_offset * WORD_BYTES == bp_from_return)
     point.base = rule.base;
 #endif
   return point;
@@ -209,11 +214,32 @@ __attribute__((no_sanitize("address", "thread"))) HOT bool read_stack(struct spa
   return true;
 }
 
-__attribute__((noinline, no_sanitize("address", "thread"))) void unwind_native(
-    struct stack *stack) {
+#ifdef __aarch64__
+// Naming x30 makes the function save its return address before this point.
+#define READ_REGISTERS(address, sp, bp)                   \
+  __asm__ volatile("mov %2, x29; mov %1, sp; adr %0, ."   \
+                   : "=&r"(address), "=&r"(sp), "=&r"(bp) \
+                   :                                      \
+                   : "x30")
+
+// Pointer authentication signs saved return addresses. Processors without it ignore the hint.
+HOT uintptr_t without_signature(uintptr_t address) {
+  register uintptr_t link __asm__("x30") = address;
+  __asm__("hint 7" : "+r"(link));  // xpaclri
+  return link;
+}
+#else
+#define READ_REGISTERS(address, sp, bp)                             \
+  __asm__ volatile("mov %%rbp, %2; mov %%rsp, %1; lea 0(%%rip), %0" \
+                   : "=a"(address), "=c"(sp), "=d"(bp))
+
+HOT uintptr_t without_signature(uintptr_t address) { return address; }
+#endif
+
+__attribute__((noinline,
+               no_sanitize("address", "thread"))) void unwind_native(struct stack *stack) {
   uintptr_t address, sp, bp;
-  __asm__ volatile("mov %%rbp, %2; mov %%rsp, %1; lea 0(%%rip), %0"
-                   : "=a"(address), "=c"(sp), "=d"(bp));
+  READ_REGISTERS(address, sp, bp);
   // Any other stack may have been unmapped in part since the last walk, so none is remembered.
   uintptr_t page = sp & ~(uintptr_t)(PAGE_BYTES - 1);
   struct span readable = {page,
@@ -223,19 +249,20 @@ __attribute__((noinline, no_sanitize("address", "thread"))) void unwind_native(
   while (stack->native_depth < NATIVE_DEPTH) {
     union code_point point = look_up(address);
     if (!point.known) return;
-    uintptr_t top = (point.base == BASE_SP ? sp : bp) + (uintptr_t)(int64_t)point.top_offset;
-    uintptr_t saved_bp = point.bp_offset ? top + (uintptr_t)(int64_t)point.bp_offset : 0;
+    uintptr_t top = (point.base == BASE_SP ? sp : bp) + (uintptr_t)(point.top_offset * WORD_BYTES);
     bool goes_on = point.base != BASE_UNKNOWN;
-    if (UNLIKELY(point.base == BASE_SAVED_AT_BP)) {
-      goes_on = read_stack(&readable, top, &top);
-      saved_bp = bp;
-    }
+    if (UNLIKELY(point.base == BASE_SAVED_AT_BP)) goes_on = read_stack(&readable, top, &top);
+    uintptr_t saved_return = top + (uintptr_t)(point.return_offset * WORD_BYTES);
+    uintptr_t saved_bp =
+        point.bp_offset ? saved_return + (uintptr_t)(point.bp_offset * WORD_BYTES) : 0;
+    if (UNLIKELY(point.base == BASE_SAVED_AT_BP)) saved_bp = bp;
     goes_on = goes_on && top > sp;
     add_frame(stack, address, point, goes_on ? top : sp);
     // In rising order, since what is known to be readable only moves up.
     if (!goes_on || (saved_bp && !read_stack(&readable, saved_bp, &bp))) return;
-    if (!read_stack(&readable, top - sizeof address, &address)) return;
-    address--;  // into the call itself: the next instruction may belong to another line
+    if (!read_stack(&readable, saved_return, &address)) return;
+    // Into the call itself: the next instruction may belong to another line.
+    address = without_signature(address) - 1;
     sp = top;
   }
 }

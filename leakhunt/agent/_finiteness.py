@@ -5,7 +5,7 @@ import cmath
 import reprlib
 import sys
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -33,10 +33,24 @@ def _at_position(position: int, shape: Iterable[int], number: object) -> BadNumb
     return BadNumber(str(indexes) if indexes else "", str(number))
 
 
+def hidden_key(key: object) -> str:
+    return f"<{type_name(type(key))}>"
+
+
+def key_if_in_code(key: object) -> str:
+    """Show a key only if some code has it as a name or a literal, which CPython interns."""
+    if type(key) is not str:
+        return hidden_key(key)
+    copy = key.encode("utf-8", "surrogatepass").decode("utf-8", "surrogatepass")
+    is_in_code = len(key) < 2 or sys.intern(copy) is not copy
+    return reprlib.repr(key) if is_in_code else hidden_key(key)
+
+
 class Search:
     """One look through one value. It runs no generator, and changes nothing."""
 
-    def __init__(self) -> None:
+    def __init__(self, show_key: Callable[[object], str] = reprlib.repr) -> None:
+        self._show_key = show_key
         self.saw_floats = False
         self.unreadable: str | None = None  # a type that raised when it was read
         # The objects are kept, or a later one could be given the id of one that was converted.
@@ -61,18 +75,18 @@ class Search:
     def _in_object(self, value: Any, kind: type) -> BadNumber | None:
         numpy = sys.modules.get("numpy")
         if issubclass(kind, Mapping):
-            return self._among(value.items())
+            return self._among(value.items(), self._key_step)
         if issubclass(kind, tuple) and hasattr(kind, "_fields"):
-            return self._among(zip(value._fields, value, strict=True), are_attributes=True)
+            return self._among(zip(value._fields, value, strict=True), ".{}".format)
         if issubclass(kind, (list, tuple, deque, set, frozenset)):
             return self._among(enumerate(value))
         if issubclass(kind, array.array):
             return self._among(enumerate(value)) if value.typecode in "fd" else None
         if hasattr(kind, "__dataclass_fields__"):
             fields = ((name, getattr(value, name, None)) for name in value.__dataclass_fields__)
-            return self._among(fields, are_attributes=True)
+            return self._among(fields, ".{}".format)
         if issubclass(kind, SimpleNamespace):
-            return self._among(vars(value).items(), are_attributes=True)
+            return self._among(vars(value).items(), self._attribute_step)
         if numpy and issubclass(kind, (numpy.ndarray, numpy.generic)):
             return self._in_array(numpy, numpy.asanyarray(value))
         if all(hasattr(kind, name) for name in ("detach", "isfinite", "is_floating_point")):
@@ -85,19 +99,24 @@ class Search:
             return self._in_array(numpy, numpy.asarray(value))
         return None
 
+    def _key_step(self, key: object) -> str:
+        return f"[{self._show_key(key)}]"
+
+    def _attribute_step(self, name: object) -> str:
+        return "." + self._show_key(name).strip("'")
+
     def _among(
-        self, members: Iterable[tuple[Any, object]], are_attributes: bool = False
+        self, members: Iterable[tuple[Any, object]], step_to: Callable[[Any], str] = "[{}]".format
     ) -> BadNumber | None:
         for key, member in members:
             if found := self.find(member):
-                step = f".{key}" if are_attributes else f"[{reprlib.repr(key)}]"
-                return BadNumber(step + found.path, found.value)
+                return BadNumber(step_to(key) + found.path, found.value)
         return None
 
     def _in_array(self, numpy: Any, values: Any) -> BadNumber | None:
         dtype = values.dtype
         if dtype.names:
-            return self._among((name, values[name]) for name in dtype.names)
+            return self._among(((name, values[name]) for name in dtype.names), self._key_step)
         if dtype.kind == "O":
             for position, member in enumerate(values.flat):
                 if found := self.find(member):

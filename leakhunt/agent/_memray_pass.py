@@ -12,6 +12,7 @@ from ._scenario import load_scenario
 
 def main(orders_text: str) -> None:
     orders = json.loads(orders_text)
+    sys.argv[:] = [orders["scenario"]]  # memray stores these, and the orders hold parameters
     scenario = load_scenario(orders["scenario"], orders["path"], orders["parameters"])
     loop = asyncio.new_event_loop()
 

@@ -2,19 +2,23 @@
 
 import contextlib
 import os
+import reprlib
 import threading
 from typing import Any
 
 from ._channel import OUTPUTS, Channel
 from ._djl_replies import Replies
-from ._finiteness import Search
+from ._finiteness import Search, hidden_key, key_if_in_code
 
 
 class OutputWatch:
     """Its counts are the fields of `Replies` and `Finiteness` in the recording."""
 
-    def __init__(self, channel: Channel, replies: Replies | None, checks_finite: bool) -> None:
+    def __init__(
+        self, channel: Channel, replies: Replies | None, checks_finite: bool, keeps_private: bool
+    ) -> None:
         self.checks_finite = checks_finite
+        self._show_key = reprlib.repr if keeps_private else key_if_in_code
         self._channel = channel
         self._pid = os.getpid()
         self._lock = threading.Lock()
@@ -24,7 +28,9 @@ class OutputWatch:
             self._replies.keeps_content = checks_finite
 
     def check(self, result: object, stage: str, iteration: int) -> None:
-        search = Search()
+        first = self._finiteness["first"]
+        # Only the first place is kept, and looking at a key may keep a copy of it for ever.
+        search = Search(hidden_key if first and first["iteration"] <= iteration else self._show_key)
         if self._replies:
             name, found = "reply", self._replies.find_bad_number(search)
         else:

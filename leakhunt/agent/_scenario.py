@@ -72,12 +72,12 @@ class Scenario:
                 raise InvalidScenarioError(error.code) from None
             raise
 
-    def watch_outputs(self, channel: Channel, checks_finite: bool) -> None:
+    def watch_outputs(self, channel: Channel, checks_finite: bool, keeps_private: bool) -> None:
         """Call it before a driver is made."""
         if checks_finite or self.replies:
             from ._outputs import OutputWatch  # other soaks do not pay for it
 
-            self.watch = OutputWatch(channel, self.replies, checks_finite)
+            self.watch = OutputWatch(channel, self.replies, checks_finite, keeps_private)
             self.watch.publish()
 
 

@@ -83,7 +83,9 @@ class Session:
             orders = self._orders
             scenario = load_scenario(orders["scenario"], orders["path"], orders["parameters"])
             self.announce(getattr(scenario.module, "__file__", None))
-            scenario.watch_outputs(self._channel, self._orders["check_finite"])
+            scenario.watch_outputs(
+                self._channel, self._orders["check_finite"], self._orders["keeps_private"]
+            )
             driver = Driver(self._probe, scenario)
             state = scenario.set_up(driver.complete)
         except InvalidScenarioError as error:

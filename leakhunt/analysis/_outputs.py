@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from leakhunt.record._quotes import marked_as_quoting
 from leakhunt.record._recording import Finiteness, Recording, Replies
 from leakhunt.record._result import Check, RunResult
 
@@ -52,7 +53,7 @@ def _check_replies(allocator: str, replies: Replies) -> Check:
     if first := replies.first_error:
         quote = first.message[:_LONGEST_QUOTE] + "…" * (len(first.message) > _LONGEST_QUOTE)
         check.outcome = "warning"
-        check.message = (
+        check.message = marked_as_quoting(
             f"Errors in {replies.errors:,} of {replies.count:,} replies. "
             f"The first, at iteration {first.iteration or 0:,}: {quote}"
         )

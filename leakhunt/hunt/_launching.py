@@ -67,6 +67,7 @@ def give_orders(
         "seconds": options.duration_seconds if options.has_length else harness.most_seconds,
         "threads": options.threads,
         "check_finite": options.check_finite,
+        "keeps_private": options.keeps_private,
         "preload": target.preload,
         "supervisor_pid": os.getpid(),
         "dump_signal": DUMP_SIGNAL,

@@ -151,6 +151,7 @@ class Supervisor:
                 if problem := message.get("problem"):
                     self._note(f"Inspecting the target raised {problem}, so holders are not known.")
                 traced = self._inquiry.file_answer(message)
+                self._recording.holder_search = self._inquiry.search
                 self._recording.tracemalloc = traced if self._options.tracemalloc else None
                 self._activity, self._kill_due = "tearing down", float("inf")
                 self._inquiry = None

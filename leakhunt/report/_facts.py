@@ -128,6 +128,13 @@ def jvm_text(result: RunResult) -> str | None:
     )
 
 
+def search_text(result: RunResult) -> str | None:
+    if not (search := result.holder_search) or not search.added_bytes:
+        return None
+    cost = f"{format_size(search.added_bytes)} for {format_duration(search.seconds)}"
+    return f"Looking for holders added {cost}, which the peak leaves out"
+
+
 def extent_text(result: RunResult) -> str:
     seconds = format_duration(result.seconds)
     if axis_of(result).is_clock:

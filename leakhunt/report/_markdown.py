@@ -109,6 +109,8 @@ def _measurements(result: RunResult) -> Iterator[str]:
     for holder in result.peak.holders[:_OTHERS_SHOWN] if result.peak else []:
         place = holder.place and f" at {short_path(holder.place.file)}:{holder.place.line}"
         pairs.append(("At the peak", format_amount(holder.kind, holder.amount) + (place or "")))
+    if search := facts.search_text(result):
+        pairs.append(("Search", search))
     if gpu := gpu_text(result.gpu):
         pairs.append(("GPU", gpu))
     if limit := limit_text(result):

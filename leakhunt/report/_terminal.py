@@ -24,7 +24,14 @@ from leakhunt.record._units import format_amount, format_duration, format_number
 from leakhunt.report import _gate_text as gate_text
 from leakhunt.report._command_text import command_facts, process_table
 from leakhunt.report._facts import Table as TextTable
-from leakhunt.report._facts import extent_text, failure_text, jvm_text, peak_stands_out, peak_text
+from leakhunt.report._facts import (
+    extent_text,
+    failure_text,
+    jvm_text,
+    peak_stands_out,
+    peak_text,
+    search_text,
+)
 from leakhunt.report._gpu import gpu_text
 from leakhunt.report._screen import COLOURS, badge, fact_rows, literal, print_tidily, stack_lines
 from leakhunt.report._text import held_by_text, limit_text, rate_text
@@ -111,6 +118,7 @@ def _measurements(run: RunResult) -> RenderableType:
             ("Peak", _peak(run)),
             *(("Saving", each) for each in run.suggestions if each not in run.advice),
             ("Latency", Group(*latency) if latency else None),
+            ("Search", search_text(run)),
             ("Looked at", f"{extent_text(run)}; {run.stop_reason}" if run.iterations else None),
             *(("Note", note) for note in run.notes),
         ]

@@ -6,7 +6,6 @@ process of its own, for that many rounds.
 
 import ctypes.util
 import os
-import platform
 import sys
 from pathlib import Path
 
@@ -58,7 +57,7 @@ def leaks_at(recording, function):
 
 def needs_loaders_lock():
     """Where it does, a block gets no stack while the program holds that lock."""
-    uses_libgcc = platform.machine() != "x86_64" or _preload.PROBE_LIBRARY.name == "with-libgcc.so"
+    uses_libgcc = _preload.PROBE_LIBRARY.name == "with-libgcc.so"
     return uses_libgcc or not hasattr(ctypes.CDLL(None), "_dl_find_object")
 
 

@@ -50,10 +50,10 @@ _DEBUG_ALLOCATORS = (
 )
 
 
-def _own_tuning(pid: int, prefixes: tuple[str, ...]) -> dict[str, str]:
+def _own_tuning(pid: int, prefixes: tuple[str, ...], keeps_private: bool) -> dict[str, str]:
     """Its parent may have set some, as Dask's nanny does."""
     try:
-        return stored_settings(psutil.Process(pid).environ(), prefixes)
+        return stored_settings(psutil.Process(pid).environ(), prefixes, keeps_private)
     except psutil.Error:
         return {}
 
@@ -72,12 +72,15 @@ class Member:
             facts,
             pid=process.pid,
             parent_pid=tables.header("parent_pid"),
-            name=printable(process_name(journal.command) + " worker" * self.is_forked),
+            name=printable(
+                process_name(journal.command, journal.program) + " worker" * self.is_forked
+            ),
             command=list(map(printable, journal.command)),
             allocator_library=os.path.realpath(journal.servers["malloc"]),
             python_version=journal.python_version,
             descriptor_limit=_procfs.descriptor_limit(process.pid),
-            allocator_settings=facts.allocator_settings | _own_tuning(process.pid, prefixes),
+            allocator_settings=facts.allocator_settings
+            | _own_tuning(process.pid, prefixes, facts.keeps_private),
             notes=[],
         )
         if tables.header("has_own_malloc"):
