@@ -39,8 +39,8 @@ _TESTS = [
 ]
 # These bring an interpreter or a compiler of their own, and so would not test the platform.
 _NEVER = ["test_python_objects_are_counted_once", "test_under_the_oldest_glibc"]
-# The emulator's own memory is in RSS, and it maps no library as executable.
-_NOT_EMULATED = ["test_the_parts_of_rss_add_up", "test_the_library_that_holds_a_buffer"]
+# The emulator's own memory is in RSS and grows with each thread. It maps no library as executable.
+_NOT_EMULATED = ["test_the_parts_of_rss_add_up", "unjoined", "test_the_library_that_holds_a_buffer"]
 _DEBIANS_ALLOCATORS = ["jemalloc", "mimalloc", "tcmalloc"]
 # The first 20 bytes of an aarch64 program, and which of their bits matter.
 _ARM_MAGIC = r"\x7fELF\x02\x01\x01" + r"\x00" * 9 + r"\x02\x00\xb7\x00"

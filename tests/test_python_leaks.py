@@ -1,5 +1,7 @@
 """Python leaks: their types, their line, and what holds them."""
 
+import sys
+
 import pytest
 from get_pythons import VERSIONS, link_for
 
@@ -83,7 +85,7 @@ HOLDERS = {
         "import io; S = io.BytesIO()",
         "S.write(bytes(50))",
         "S.seek(0); S.write(bytes(50))",
-        "_io.BytesIO",
+        "_io.BytesIO" if sys.version_info < (3, 12) else "bytes",  # it then shows its buffer
         "scenario.S (_io.BytesIO)",
     ),
     "a deque of nothing": (

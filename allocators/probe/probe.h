@@ -8,8 +8,8 @@
 #include <stddef.h>
 #include <stdint.h>
 #include <stdio.h>
-#include <sys/types.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "shared.h"
 
@@ -99,7 +99,8 @@ struct thread {
 
 extern __thread struct thread self __attribute__((tls_model("initial-exec")));
 extern struct allocator real;
-extern bool recording;  // false until start-up ends, with no supervisor, and in a new child
+extern bool recording;          // false until start-up ends, with no supervisor, and in a new child
+extern bool is_wiped_in_child;  // whether the kernel sees to the last of those
 
 bool start_probe(void);  // false while the real allocator is still being looked up
 void *first_malloc(size_t bytes);
@@ -140,7 +141,7 @@ static inline void leave_probe(void) {
 
 static inline bool observing(void) {
   if (UNLIKELY(!self.registered)) register_thread();
-  return LOAD_ACQUIRE(recording) && !self.busy;
+  return LOAD_ACQUIRE(recording) && !self.busy && (is_wiped_in_child || getpid() == tables_pid);
 }
 
 static inline int64_t clock_ns(clockid_t clock) {

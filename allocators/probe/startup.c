@@ -25,6 +25,14 @@ struct allocator real = {.malloc = first_malloc};
 #endif
 static _Alignas(LARGEST_PAGE_BYTES) bool wiped_page[LARGEST_PAGE_BYTES];
 extern bool recording __attribute__((alias("wiped_page")));
+bool is_wiped_in_child;
+
+// Sandboxes may refuse this advice. Older releases of qemu accept any, even nonsense, and ignore
+// it.
+static bool ask_for_wiping(void) {
+  return madvise(wiped_page, sizeof wiped_page, -1) &&
+         !madvise(wiped_page, sizeof wiped_page, MADV_WIPEONFORK);
+}
 
 static enum { UNSTARTED, RESOLVING, RESOLVED } phase;
 static pthread_key_t exit_key;
@@ -267,7 +275,7 @@ __attribute__((constructor)) static void start_recording(void) {
     if (is_known_python(python_version)) start_python_heap();
     start_tables();
     pthread_key_create(&exit_key, release_slot);
-    madvise(wiped_page, sizeof wiped_page, MADV_WIPEONFORK);
+    is_wiped_in_child = ask_for_wiping();
     pthread_atfork(before_fork, after_fork, in_child);
     if (interpreter_address && board) await_python(agent);
     dlerror();                       // a failed look-up of ours must not show up as the program's

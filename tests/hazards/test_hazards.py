@@ -111,7 +111,8 @@ def provoke(environment, tmp_path):
             outcome = run(RunOptions(command=(str(python), WORKLOAD), logs_output=True, **options))
             (launch,) = outcome.run.manifest.launches
             ending, pid = f"exited with status {launch.exit_status}", launch.pid
-        (recording,) = (each for each in outcome.run.recordings if each.pid == pid)
+        # Under emulation, the emulator is listed too, as a program that the probe is not in.
+        (recording,) = (it for it in outcome.run.recordings if it.pid == pid and it.sites)
         last = (tmp_path / "trail").read_text().strip()
         where = f"in {next((each for each in hazards if each.name == last), last)}"
         assert ending.endswith(f" with status {status}"), f"{ending}, {where}\n{output_of(outcome)}"
