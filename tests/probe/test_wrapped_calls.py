@@ -1,11 +1,14 @@
 """Each function that the probe wraps gives the same result and errno as it does without it."""
 
+import collections
 import os
 import platform
+import re
 import subprocess
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 import toolchains
 from build_probe import compile_probe
@@ -114,19 +117,38 @@ def test_under_the_oldest_glibc(compare_calls, tmp_path, monkeypatch):
     assert "gnu_get_libc_version(): 2.28, errno 4242" in lines
 
 
-def dynamic_functions(path, are_defined):
+def dynamic_symbols(path):
     with open(path, "rb") as file:
-        return {
-            symbol.name
-            for symbol in ELFFile(file).get_section_by_name(".dynsym").iter_symbols()
-            if (symbol["st_shndx"] != "SHN_UNDEF") == are_defined
-            and (symbol["st_info"]["type"] == "STT_FUNC" or not are_defined)
-        }
+        return list(ELFFile(file).get_section_by_name(".dynsym").iter_symbols())
+
+
+def defined_functions(path):
+    return [
+        symbol
+        for symbol in dynamic_symbols(path)
+        if symbol["st_shndx"] != "SHN_UNDEF" and symbol["st_info"]["type"] == "STT_FUNC"
+    ]
+
+
+def wrapped_functions():
+    names = {symbol.name for symbol in defined_functions(_preload.PROBE_LIBRARY)}
+    return {name for name in names if not name.startswith("leakhunt_")}
 
 
 def test_the_program_calls_every_wrapped_function(program):
-    exported = dynamic_functions(_preload.PROBE_LIBRARY, are_defined=True)
-    wrapped = {name for name in exported if not name.startswith("leakhunt_")}
-    assert len(wrapped) > 80
-    # The unwinder calls the last of these, for each exception that the program catches.
-    assert wrapped - dynamic_functions(program, are_defined=False) <= {"_Unwind_Find_FDE"}
+    called = {each.name for each in dynamic_symbols(program) if each["st_shndx"] == "SHN_UNDEF"}
+    assert len(wrapped_functions()) > 80
+    assert wrapped_functions() <= called
+
+
+def test_no_other_wrapped_function_has_versions_that_differ():
+    """One that has must name its version, as the hook of realpath does."""
+    addresses = collections.defaultdict(set)
+    for mapping in psutil.Process().memory_maps():
+        if re.search(r"/lib(c|pthread|dl)[.-]", mapping.path):
+            for symbol in defined_functions(mapping.path):
+                addresses[symbol.name, mapping.path].add(symbol["st_value"])
+    ambiguous = {name for (name, _), each in addresses.items() if len(each) > 1}
+    assert ambiguous & wrapped_functions() == (
+        {"realpath"} if platform.machine() == "x86_64" else set()
+    )
