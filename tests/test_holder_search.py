@@ -61,6 +61,14 @@ def test_a_forked_worker_finds_its_own_objects_inside_shared_containers(version)
     assert found["copied_bytes"] < 12 * MIB
 
 
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_garbage_of_other_threads_does_not_pile_up_during_a_search(version):
+    found = search(version, "littered")
+    assert found["holder"] == ["kept in littered() (list)"]
+    assert found["most_alive"] < found["made"] / 2
+    assert found["is_enabled"]
+
+
 def test_the_shortest_chain_wins_in_a_container_that_is_too_large_to_queue():
     assert search(None, "shortest") == ["__main__.LIST (list)"]
 

@@ -1,8 +1,10 @@
 """Measures the memory and the time that a search for holders takes, and stops it in time."""
 
+import contextlib
 import resource
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from ._collector import collect_young_if_due, collector_paused
 from ._unpatched import real
 
 PAGE_BYTES = resource.getpagesize()
@@ -67,6 +69,20 @@ class Budget:
         self._first_faults = self._faults_at_reading = page_faults()
         self._first_private_bytes = self._private_bytes()
         self._grown_bytes = self.used_bytes = self._peak_bytes = 0
+        self._collects = False
+
+    @contextlib.contextmanager
+    def collecting_at_checks(self) -> Iterator[None]:
+        """Surround a walk with this. It pauses the collector, and `check` stands in for it.
+
+        The program's other threads go on making garbage, which would otherwise pile up.
+        """
+        with collector_paused() as was_enabled:
+            self._collects = was_enabled
+            try:
+                yield
+            finally:
+                self._collects = False
 
     def _private_bytes(self) -> int:
         if self._shared_bytes < _NOTABLE_SHARED_BYTES:
@@ -112,6 +128,8 @@ class Budget:
 
     def check(self, share: float = 1.0) -> None:
         """Raise if this share of the memory or of the time is spent."""
+        if self._collects:
+            collect_young_if_due()
         self.refresh()
         if self.left_bytes <= (1 - share) * self.most_bytes:
             self.note_shortfall()

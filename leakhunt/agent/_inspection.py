@@ -21,7 +21,6 @@ from ._referents import Referents
 from ._retrace import Retracer, is_recycled
 from ._traced_objects import Holder
 from ._type_names import type_name
-from ._walk import collector_paused
 from ._written_names import WrittenNames
 
 # The newest object or two may still be held by something else as well.
@@ -224,7 +223,7 @@ def _search(
     request: dict[str, Any], subject: Subject, memory: OwnMemory, budget: Budget
 ) -> tuple[dict[str, dict[str, Any]], dict[str, Holder]]:
     """Return the answer for each site, and the object that holds each site's blocks."""
-    with collector_paused(), contextlib.suppress(OutOfBudgetError):
+    with budget.collecting_at_checks(), contextlib.suppress(OutOfBudgetError):
         inspector = _Inspector(request, subject, memory, budget)
         return inspector.answers(), inspector.holders
     return {}, {}

@@ -19,11 +19,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ._budget import Budget, OutOfBudgetError
+from ._collector import collector_paused
 from ._drivers import ScenarioError
 from ._referents import Referents
 from ._traced_objects import Holder, TracedObjects
 from ._unpatched import real
-from ._walk import collector_paused
 
 _FREE_LISTED = (dict, list, tuple, float, slice, range)
 _NUMPY_CACHED_BYTES = 1024
@@ -203,7 +203,7 @@ class Retracer:
         kinds = {kind for kind in _FREE_LISTED if kind.__name__ in type_names}
         objects = TracedObjects(kinds, self._referents, budget.is_much_shared, check)
         try:
-            with collector_paused():
+            with budget.collecting_at_checks():
                 for holder in holders if kinds and self._has_counted_objects else ():
                     objects.search([holder.container], holder.depth)
         except OutOfBudgetError:

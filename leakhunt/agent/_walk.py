@@ -5,7 +5,6 @@ stopped tracking, and a dict of arrays or strings is exactly that. It follows on
 it holds a reference, so another thread cannot free one under it.
 """
 
-import contextlib
 import functools
 import gc
 import sys
@@ -95,18 +94,6 @@ def _with_other_owners(chunk: list[Any]) -> list[Any]:
 
 class _WalkEndedError(Exception):
     pass
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Surround a walk with this. It makes many objects, and no garbage."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _new_bitmap() -> defaultdict[int, bytearray]:

@@ -10,6 +10,7 @@ import os
 import queue
 import sys
 import threading
+import weakref
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -106,6 +107,38 @@ def disturbed():
     finally:
         is_over.set()
         thread.join()
+
+
+def littered():
+    """Count the cycles that another thread drops during a search, and the most alive at once."""
+    globals()["LIST"] = [[] for _ in range(500_000)]
+    kept = payloads()
+    alive, counts = weakref.WeakSet(), []
+    is_over = threading.Event()
+
+    def litter():
+        while not is_over.wait(0.0001):
+            for _ in range(100):
+                record = Record()
+                record.previous = record
+                alive.add(record)
+            counts.append(len(alive))
+
+    sys.setswitchinterval(1e-4)
+    gc.enable()
+    thread = threading.Thread(target=litter)
+    thread.start()
+    try:
+        holders, _ = find({"site": addresses(kept)})
+    finally:
+        is_over.set()
+        thread.join()
+    return {
+        "holder": holders["site"],
+        "made": 100 * len(counts),
+        "most_alive": max(counts),
+        "is_enabled": gc.isenabled(),
+    }
 
 
 def private_bytes():
