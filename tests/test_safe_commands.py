@@ -11,7 +11,7 @@ from leakhunt.capture._secrets import Privacy
 from leakhunt.hunt._fingerprints import KEY_FILE, with_sealed_values
 from leakhunt.hunt._options import SoakOptions
 from leakhunt.hunt.loading._uv import with_safe_urls
-from leakhunt.record._names import process_name
+from leakhunt.record._names import is_former_name, process_name
 from leakhunt.record._safe_commands import safe_command
 
 SECRETS = ("swordfish", "hunter22", "Zk3jF9aQx7LmW2pT", "40128888888818", "dG9rZW4x+Zk9/Qq==")
@@ -134,6 +134,26 @@ def test_a_withheld_value_is_removed_from_the_log(arguments, secret):
     privacy = Privacy(False, {})
     privacy.command(shlex.split(f"serve {arguments % secret}"))
     assert privacy.scrubber.text(f"Refused '{secret}'.") == "Refused '[redacted]'."
+
+
+@pytest.mark.parametrize(
+    ("stored_name", "command", "name", "is_same"),
+    [
+        ("gunicorn: master [a:b] worker", ["gunicorn: master [a:b]"], "gunicorn: master worker", 1),
+        ("gunicorn: master [a:b]", ["gunicorn: master [a:b]"], "gunicorn: master worker", 0),
+        ("gunicorn: master [a:b] worker", ["gunicorn: master [a:b]"], "app.py worker", 0),
+        ("[celeryd: a@b] worker", ["[celeryd: a@b]", ""], "python3.13 worker", 1),
+        ("server.js", ["node", "--watch", "server.js"], "node", 1),
+        ("pipefail", ["bash", "-euo", "pipefail", "-c", "[redacted]"], "bash -c", 1),
+        ("app.py", ["python", "app.py"], "other.py", 0),
+        ("python3.13", ["[redacted]"], "app.py", 0),
+        ("", [], "app.py", 0),
+    ],
+)
+def test_a_baseline_of_an_older_release_is_matched_by_todays_names(
+    stored_name, command, name, is_same
+):
+    assert is_former_name(stored_name, command, name) == is_same
 
 
 def test_ordinary_words_and_code_are_not_mangled():

@@ -10,6 +10,8 @@ from leakhunt.record._safe_values import Surroundings
 
 # What capture calls an inlined function that has no name.
 NAMELESS = "inlined code"
+# This ends the name of a process that was forked and has run no other program.
+FORKED = " worker"
 
 _ABI_TAG = re.compile(r"\.(cpython-\w+-[\w-]+|abi3)(?=\.so)")
 _OPERATOR = re.compile(r"operator\s*(\(\)|<<=?|>>=?|<=>|[<>]=?|->\*?)")
@@ -36,6 +38,19 @@ def process_name(command: Sequence[str], executable: str = "") -> str:
     if not any(command):
         return "?"
     return safe_process_name(command, Surroundings(executable=executable))
+
+
+def is_former_name(stored_name: str, stored_command: Sequence[str], name: str) -> bool:
+    """Say whether a process of an older release's run would have this name today.
+
+    Those releases kept a whole title as the name, and told an interpreter's script by other rules.
+    """
+    if not stored_command or stored_name.endswith(FORKED) != name.endswith(FORKED):
+        return False
+    name = name.removesuffix(FORKED)
+    # A title that names no program now gives way to the executable, which was not stored.
+    is_title = bool(re.search("[: ]", stored_command[0]))
+    return process_name(stored_command, executable=name if is_title else "") == name
 
 
 def short_library(name: str) -> str:

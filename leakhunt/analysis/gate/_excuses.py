@@ -11,6 +11,7 @@ from leakhunt.analysis._parts import HOLDER_LINKS
 from leakhunt.analysis.gate._budgets import Budgets
 from leakhunt.analysis.gate._suppressions import Rule
 from leakhunt.record._axis import axis_of
+from leakhunt.record._names import is_former_name
 from leakhunt.record._result import Finding, Growth, RunResult
 
 # A steady leak's interval has no width, yet its rate moves a little with the inputs that a run
@@ -95,10 +96,9 @@ def _rule_for(leak: Finding, rules: Sequence[Rule]) -> Rule | None:
 
 def _known_leaks(budgets: Budgets, judged: RunResult) -> list[Finding]:
     """Rates are in bytes asked for, so another allocator's will do where this one has none."""
-    runs = [
-        run
-        for run in budgets.baseline
-        if run.name == judged.name and axis_of(run) == axis_of(judged)
+    runs = [run for run in budgets.baseline if axis_of(run) == axis_of(judged)]
+    runs = [run for run in runs if run.name == judged.name] or [
+        run for run in runs if is_former_name(run.name, run.command, judged.name)
     ]
     runs = [run for run in runs if run.allocator == judged.allocator] or runs
     known: list[Finding] = []

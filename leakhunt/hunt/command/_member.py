@@ -23,7 +23,7 @@ from leakhunt.capture.probe._probed import ProbedProcess
 from leakhunt.capture.probe._recorder import Reading, Recorder
 from leakhunt.capture.probe._tables import Tables
 from leakhunt.hunt._questions import fill_with_source_lines, open_inquiry
-from leakhunt.record._names import process_name
+from leakhunt.record._names import FORKED, process_name
 from leakhunt.record._recording import CountedBy, Recording
 
 # A program frees what it held as it winds down, so a reading from just before that is kept.
@@ -73,7 +73,7 @@ class Member:
             pid=process.pid,
             parent_pid=tables.header("parent_pid"),
             name=printable(
-                process_name(journal.command, journal.program) + " worker" * self.is_forked
+                process_name(journal.command, journal.program) + FORKED * self.is_forked
             ),
             command=list(map(printable, journal.command)),
             allocator_library=os.path.realpath(journal.servers["malloc"]),
