@@ -26,8 +26,7 @@ static void read_status(struct checkpoint *checkpoint) {
   checkpoint->rss_files = KIB * status_field(status, "\nRssFile:");
   checkpoint->rss_shared = KIB * status_field(status, "\nRssShmem:");
   checkpoint->rss_high = KIB * status_field(status, "\nVmHWM:");
-  checkpoint->totals[CLASS_THREAD].blocks =
-      status_field(status, "\nThreads:") - (board != NULL);  // less the watcher
+  checkpoint->totals[CLASS_THREAD].blocks = programs_threads_in(status);
   checkpoint->totals[CLASS_DESCRIPTOR].blocks = count_descriptors();
 }
 

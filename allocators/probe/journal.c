@@ -25,8 +25,8 @@ static long open_segment(void) {
   return open_privately(path, O_WRONLY | O_CREAT | O_APPEND);
 }
 
-void flush_journal(void) {
-  if (!buffered_bytes) return;
+static void write_buffer(void *unused) {
+  (void)unused;
   long file = broken || !may_write_file_of(segment_bytes + buffered_bytes) ? -1 : open_segment();
   size_t written = 0;
   while (file >= 0 && written < buffered_bytes) {
@@ -42,6 +42,10 @@ void flush_journal(void) {
     segment++;
     segment_bytes = 0;
   }
+}
+
+void flush_journal(void) {
+  if (buffered_bytes) with_own_descriptors(write_buffer, NULL);
 }
 
 void journal_bytes(const void *data, size_t bytes) {

@@ -53,9 +53,9 @@ bool jvm_is_starting(void) {
 
 // Before JDK 21 a JVM is listed as created while it is still unsafe to join. It starts this thread
 // last.
-static bool has_periodic_thread(void) {
+static void look_for_periodic_thread(void *result) {
   long folder = open_privately("/proc/self/task", O_RDONLY | O_DIRECTORY);
-  if (folder < 0) return false;
+  if (folder < 0) return;
   _Alignas(struct dirent64) char entries[4096];
   bool is_found = false;
   for (long bytes; (bytes = syscall(SYS_getdents64, folder, entries, sizeof entries)) > 0;)
@@ -67,6 +67,16 @@ static bool has_periodic_thread(void) {
       is_found = read_small_file(path, name, sizeof name) && !strcmp(name, "VM Periodic Tas\n");
     }
   syscall(SYS_close, folder);
+  *(bool *)result = is_found;
+}
+
+static bool has_periodic_thread(void) {
+  bool is_found = false;
+  enter_probe();
+  lock_tables();
+  with_own_descriptors(look_for_periodic_thread, &is_found);
+  unlock_tables();
+  leave_probe();
   return is_found;
 }
 

@@ -92,7 +92,7 @@ struct thread {
   uint32_t first_class;  // CLASS_NATIVE, or CLASS_PYTHON_LARGE inside Python's allocator
   uint32_t slot, id;
   uint8_t busy;
-  bool registered, has_stage, is_collecting;
+  bool registered, has_stage, is_collecting, is_watcher, has_own_descriptors;
   uint8_t stage;
   int64_t iteration, stage_began_ns;
 };
@@ -316,10 +316,17 @@ void begin_record(enum record_type type, size_t bytes);
 void journal_bytes(const void *data, size_t bytes);
 void flush_journal(void);
 
+// ---- own_descriptors.c, with the lock held, so that no count of threads meets the brief one
+
+void with_own_descriptors(void (*work)(void *), void *argument);
+int64_t programs_threads_in(const char *status);  // which this thread has just read
+
 // ---- proc.c
 
-long open_privately(const char *path, int flags);
-size_t read_small_file(const char *path, char *text, size_t capacity);
+long open_privately(const char *path, int flags);  // on the watcher, only with its own descriptors
+size_t read_small_file(const char *path, char *text, size_t capacity);  // on it, with the lock held
+size_t lock_and_read_small_file(const char *path, char *text, size_t capacity);
+void await_thread_gone(pid_t thread_id);
 int64_t status_field(const char *status, const char *label);
 int64_t count_descriptors(void);
 int64_t resident_bytes(uintptr_t start, size_t bytes);

@@ -32,12 +32,34 @@ long open_privately(const char *path, int flags) {
   return file;
 }
 
-size_t read_small_file(const char *path, char *text, size_t capacity) {
-  long file = open_privately(path, O_RDONLY);
-  long count = file < 0 ? 0 : syscall(SYS_read, file, text, capacity - 1);
+struct small_file {
+  const char *path;
+  char *text;
+  size_t bytes;  // the room, and then the length
+};
+
+static void read_into_text(void *argument) {
+  struct small_file *small = argument;
+  long file = open_privately(small->path, O_RDONLY);
+  long count = file < 0 ? 0 : syscall(SYS_read, file, small->text, small->bytes - 1);
   if (file >= 0) syscall(SYS_close, file);
-  text[count > 0 ? count : 0] = 0;
-  return count > 0 ? (size_t)count : 0;
+  small->bytes = count > 0 ? (size_t)count : 0;
+  small->text[small->bytes] = 0;
+}
+
+size_t read_small_file(const char *path, char *text, size_t capacity) {
+  struct small_file small = {path, text, capacity};
+  with_own_descriptors(read_into_text, &small);
+  return small.bytes;
+}
+
+size_t lock_and_read_small_file(const char *path, char *text, size_t capacity) {
+  enter_probe();
+  lock_tables();
+  size_t bytes = read_small_file(path, text, capacity);
+  unlock_tables();
+  leave_probe();
+  return bytes;
 }
 
 int64_t status_field(const char *status, const char *label) {
@@ -45,21 +67,27 @@ int64_t status_field(const char *status, const char *label) {
   return line ? strtoll(line + strlen(label), NULL, 10) : 0;
 }
 
-int64_t count_descriptors(void) {
-  // Since Linux 6.2 the folder's size is the count.
-  struct stat folder;
-  if (stat("/proc/self/fd", &folder) == 0 && folder.st_size) return folder.st_size;
+static void count_by_listing(void *result) {
   long file = open_privately("/proc/self/fd", O_RDONLY | O_DIRECTORY);
-  if (file < 0) return 0;
+  if (file < 0) return;
   struct entry {
     uint64_t inode, offset;
     uint16_t length;
   };
   _Alignas(struct entry) char entries[4096];
-  int64_t count = -3;  // ".", ".." and the listing's own descriptor
+  int64_t count = self.has_own_descriptors ? -2 : -3;  // ".", ".." and the listing's own descriptor
   for (long bytes; (bytes = syscall(SYS_getdents64, file, entries, sizeof entries)) > 0;)
     for (long at = 0; at < bytes; at += ((struct entry *)(entries + at))->length) count++;
   syscall(SYS_close, file);
+  *(int64_t *)result = count;
+}
+
+int64_t count_descriptors(void) {
+  // Since Linux 6.2 the folder's size is the count.
+  struct stat folder;
+  if (stat("/proc/self/fd", &folder) == 0 && folder.st_size) return folder.st_size;
+  int64_t count = 0;
+  with_own_descriptors(count_by_listing, &count);
   return count;
 }
 
@@ -84,6 +112,13 @@ void let_others_run(unsigned turn) {
     sched_yield();
   else
     syscall(SYS_nanosleep, &(struct timespec){0, SLEEP_NS}, NULL);
+  errno = saved_errno;
+}
+
+// The kernel lets go of a thread a moment after it can be joined.
+void await_thread_gone(pid_t thread_id) {
+  int saved_errno = errno;
+  for (unsigned turn = 0; !syscall(SYS_tgkill, getpid(), thread_id, 0);) let_others_run(turn++);
   errno = saved_errno;
 }
 

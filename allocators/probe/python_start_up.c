@@ -20,7 +20,7 @@ static int64_t programs_cpu_ns(void) {
 static bool is_held_up(void) {
   char status[256];
   if (programs_cpu_ns() - last_import_cpu_ns > IMPORTS_OVER_AFTER_NS / 2) return false;
-  read_small_file("/proc/self/status", status, sizeof status);
+  lock_and_read_small_file("/proc/self/status", status, sizeof status);
   return strstr(status, "\nState:\tR") || strstr(status, "\nState:\tD");
 }
 

@@ -67,9 +67,9 @@ bool may_write_file_of(size_t bytes) {
 
 // Every page is written now: one that a full disk could not supply later would be a SIGBUS.
 // Counts that other threads change meanwhile are lost, which only shifts their level.
-static bool move_to_file(void) {
+static void move_to_file(void *result) {
   long file = may_write_file_of(MAPPED_BYTES) ? open_privately(path, O_RDWR) : -1, count = 1;
-  if (file < 0) return false;
+  if (file < 0) return;
   size_t written = 0;
   for (; written < MAPPED_BYTES && count > 0; written += count > 0 ? (size_t)count : 0)
     count = syscall(SYS_write, file, (char *)shared + written, MAPPED_BYTES - written);
@@ -78,7 +78,7 @@ static bool move_to_file(void) {
                                          MAP_SHARED | MAP_FIXED | MAP_POPULATE, file, 0) != -1;
   if (!is_moved) syscall(SYS_ftruncate, file, 0);
   syscall(SYS_close, file);
-  return is_moved;
+  *(bool *)result = is_moved;
 }
 
 // If there is no room, the process goes on unrecorded.
@@ -87,7 +87,9 @@ bool share_tables(void) {
   int saved_errno = errno;
   enter_probe();
   lock_tables();
-  if (!is_shared && (recording = move_to_file())) {
+  bool is_moved = false;
+  if (!is_shared) with_own_descriptors(move_to_file, &is_moved);
+  if (!is_shared && (recording = is_moved)) {
     STORE(is_shared, true);
     recount_slots();
     flush_journal();

@@ -106,14 +106,25 @@ void watch_for_exit(void) {
 }
 
 // The supervisor holds a lock on the spool for as long as it lives.
-static bool has_supervisor(void) {
+static void look_for_supervisor(void *result) {
+  bool *is_alive = result;
   long folder = open_privately(spool_folder, O_RDONLY | O_DIRECTORY);
-  // After a chroot the spool is out of sight too.
-  if (folder < 0)
-    return errno != ENOENT || kill((pid_t)board->supervisor_pid, 0) == 0 || errno != ESRCH;
-  bool is_locked = syscall(SYS_flock, folder, LOCK_SH | LOCK_NB) != 0;
+  if (folder < 0) {  // after a chroot the spool is out of sight too
+    *is_alive = errno != ENOENT || kill((pid_t)board->supervisor_pid, 0) == 0 || errno != ESRCH;
+    return;
+  }
+  *is_alive = syscall(SYS_flock, folder, LOCK_SH | LOCK_NB) != 0;
   syscall(SYS_close, folder);
-  return is_locked;
+}
+
+static bool has_supervisor(void) {
+  bool is_alive = true;
+  enter_probe();
+  lock_tables();
+  with_own_descriptors(look_for_supervisor, &is_alive);
+  unlock_tables();
+  leave_probe();
+  return is_alive;
 }
 
 // After pthread_exit in main, the process ends with its last thread, and this must not be it.
@@ -121,15 +132,15 @@ static bool is_last_thread(void) {
   char status[4096];
   // This link goes with the main thread. Asking for it takes no descriptor from the program.
   if (readlink("/proc/self/exe", status, 1) >= 0) return false;
-  return read_small_file("/proc/self/status", status, sizeof status) &&
-         strstr(status, "\nState:\tZ") && status_field(status, "\nThreads:") <= 2;
+  return lock_and_read_small_file("/proc/self/status", status, sizeof status) &&
+         strstr(status, "\nState:\tZ") && programs_threads_in(status) <= 1;
 }
 
 FILE *open_stat_without_watcher(void) {
   enum { FIELDS_FROM_NAME_TO_THREADS = 18 };
   char text[1280], *rest;
   if (getpid() != life.pid || !LOAD(life.is_running)) return NULL;
-  read_small_file("/proc/self/stat", text, sizeof text);
+  lock_and_read_small_file("/proc/self/stat", text, sizeof text);
   char *field = strrchr(text, ')');
   for (int i = 0; field && i < FIELDS_FROM_NAME_TO_THREADS; i++) field = strchr(field + 1, ' ');
   FILE *stream = field ? fmemopen(NULL, sizeof text, "w+") : NULL;
@@ -142,6 +153,7 @@ FILE *open_stat_without_watcher(void) {
 
 static void *watch(void *unused) {
   (void)unused;
+  self.is_watcher = true;
   pthread_setname_np(pthread_self(), "leakhunt");
   STORE(life.thread_id, (pid_t)syscall(SYS_gettid));
   for (int64_t checked_ns = life.born_ns; !settle_stop_request(STOP_ACCEPTED);) {
@@ -195,9 +207,7 @@ static bool join_watcher(void) {
   bool is_joined = !pthread_timedjoin_np(life.thread, NULL, &deadline) ||
                    (!settle_stop_request(NO_STOP) && !pthread_join(life.thread, NULL));
   leave_probe();
-  // The kernel lets go of a thread a moment after it can be joined.
-  for (unsigned turn = 0; is_joined && !syscall(SYS_tgkill, life.pid, LOAD(life.thread_id), 0);)
-    let_others_run(turn++);
+  if (is_joined) await_thread_gone(LOAD(life.thread_id));
   return is_joined;
 }
 

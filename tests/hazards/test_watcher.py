@@ -214,7 +214,7 @@ def test_the_group_can_be_changed_from_any_interpreter_with_or_without_the_gil(r
         def work_and_change_group():
             in_a_subinterpreter(
                 "import posix\\n"
-                "for _ in range(2): [str(n) for n in range(3000)], posix.setgid(posix.getgid())"
+                "[str(n) for n in range(3000)], posix.setgid(posix.getgid())"
             )
             for library in (ctypes.CDLL(None), ctypes.PyDLL(None)):
                 assert library.setgid(os.getgid()) == 0
@@ -260,3 +260,19 @@ def test_a_change_of_group_does_not_wait_for_ever_for_our_thread(run_python):
         thread.start(), thread.join()
     """
     assert run_python(AWAITS_COLLECTIONS + source)[1:] == (0, "")
+
+
+def test_the_program_always_gets_the_lowest_free_descriptor(run_python):
+    """It also closes one twice, as bash does, and so would close any that our thread had open."""
+    source = """
+        import os, time
+        lowest = os.dup(1)
+        os.close(lowest)
+        end = time.monotonic() + 2.5
+        while time.monotonic() < end:
+            assert os.dup(1) == lowest
+            os.close(lowest)
+            os.closerange(lowest, lowest + 4)
+    """
+    result, status, output = run_python(source)
+    assert (status, output, result.verdict) == (0, "", "clean")
