@@ -13,7 +13,6 @@ from get_pythons import VERSIONS, link_for
 
 from leakhunt.analysis._identity import _is_same_holder
 from leakhunt.capture import _search_room
-from leakhunt.hunt import _supervisor
 from leakhunt.record._launch import CgroupReading
 from leakhunt.record._units import MIB
 
@@ -122,21 +121,14 @@ def test_a_private_key_is_nowhere_in_the_run_folder(soak_outcome):
     assert not [path for path in files if b"ann@example.com" in path.read_bytes()]
 
 
-def test_a_recording_that_keeps_private_values_has_its_keys(soak, monkeypatch):
-    start_agent = _supervisor.start_agent
-
-    def start_keeping_private(*arguments):
-        recording = start_agent(*arguments)
-        recording.keeps_private = True
-        return recording
-
-    monkeypatch.setattr(_supervisor, "start_agent", start_keeping_private)
-    (finding,) = soak("""
+def test_a_soak_that_keeps_private_values_has_its_keys(soak):
+    source = """
         HISTORY = {"@".join(["ann", "example.com"]): []}
         def step(state, i):
             for visits in HISTORY.values():
                 visits.append(bytes(300))
-    """).findings
+    """
+    (finding,) = soak(source, keeps_private=True).findings
     assert finding.holder[1] == "['ann@example.com'] (list)"
 
 

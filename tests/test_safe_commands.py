@@ -78,6 +78,11 @@ def test_all_else_is_a_placeholder_and_in_no_name(line, expected, secret):
     assert secret not in process_name(shlex.split(line % secret))
 
 
+def test_a_title_that_looks_like_a_path_is_not_taken_for_the_program():
+    assert process_name(["./jobs/swordfish"], executable="/opt/bin/worker") == "worker"
+    assert process_name(["./env/bin/python", "app.py"], executable="/bin/python3.12") == "app.py"
+
+
 @pytest.mark.parametrize(
     "word", ["--Zk3jF9aQx7Lm", "-9k3jF9aQ", "482913", "4111-1111-1111-1111", "ZK3JF9AQ=="]
 )

@@ -248,8 +248,6 @@ def inspect_after_soak(
         distinct = list({id(each.container): each for each in by_depth}.values())
         answer: dict[str, object] = {"sites": sites}
         if run_more and (recycled or request["tracemalloc"]):
-            retracer = Retracer(
-                run_more, Referents(memory, budget), budget, _may_collect(request, budget)
-            )
+            retracer = Retracer(run_more, memory, budget, _may_collect(request, budget))
             answer |= retracer.retrace(recycled, distinct, request, subject.stages)
     return answer

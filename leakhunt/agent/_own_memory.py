@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+from collections.abc import Iterator
 
 from ._budget import PAGE_BYTES
 
@@ -29,16 +30,30 @@ class OwnMemory:
     """Another thread may free memory at any time. Through /proc, that is only a short read."""
 
     def __init__(self) -> None:
+        self._open()
+        self._shared_pages: dict[int, bytes] = {}
+
+    def _open(self) -> None:
         self._memory = os.open("/proc/self/mem", os.O_RDONLY)
         self._page_map = -1
         with contextlib.suppress(OSError):
             self._page_map = os.open("/proc/self/pagemap", os.O_RDONLY)
-        self._shared_pages: dict[int, bytes] = {}
 
     def close(self) -> None:
-        os.close(self._memory)
-        if self._page_map >= 0:
-            os.close(self._page_map)
+        for descriptor in (self._memory, self._page_map):
+            if descriptor >= 0:
+                os.close(descriptor)
+        self._memory = self._page_map = -1
+
+    @contextlib.contextmanager
+    def closed(self) -> Iterator[None]:
+        """Hold no descriptor while the program's code runs, since it may close or reuse any."""
+        self.close()
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # with no descriptor to spare, every read is short
+                self._open()
 
     def read(self, address: int, size_bytes: int) -> bytes:
         return _read_file(self._memory, address, size_bytes)

@@ -21,6 +21,7 @@ from typing import Any
 from ._budget import Budget, OutOfBudgetError
 from ._collector import collector_paused
 from ._drivers import ScenarioError
+from ._own_memory import OwnMemory
 from ._referents import Referents
 from ._traced_objects import Holder, TracedObjects
 from ._unpatched import real
@@ -158,12 +159,13 @@ class Retracer:
     def __init__(
         self,
         run_more: Callable[[int, int], int],
-        referents: Referents,
+        memory: OwnMemory,
         budget: Budget,
         may_collect: bool,
     ) -> None:
         self._run_more = run_more
-        self._referents = referents
+        self._memory = memory
+        self._referents = Referents(memory, budget)
         self._budget = budget
         self._may_collect = may_collect
         self._has_counted_objects = True
@@ -182,7 +184,9 @@ class Retracer:
         first_bytes = self._spare_bytes()
         done, step = 0, 1
         while step > 0 and real.monotonic_ns() < end_ns and tracemalloc.is_tracing():
-            if not (ran := self._run_more(step, end_ns)):
+            with self._memory.closed():
+                ran = self._run_more(step, end_ns)
+            if not ran:
                 break
             done += ran
             spent_bytes = max(1, first_bytes - self._spare_bytes())

@@ -30,7 +30,7 @@ _THREAD_NAME_LETTERS = 15  # the kernel cuts a longer name short
 _SHORTEST_CUT_VALUE = 4
 _ORDINARY_WORD = re.compile(r"[A-Za-z]{1,15}")
 # A user's name with no password after it is most often a token.
-_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+|[^@\s]+)@|://([^/\s:@]{16,})@")
+_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+|[^@\s]{1,256})@|://([^/\s:@]{16,})@")
 # `name=value`, `"name": "value"`, `Name: Bearer value` or `--name value`, even inside another.
 _INNER_SETTING = re.compile(
     r"""(?<![\w.-])(?=(-[\w.-]+(?= [^-])|[\w.-]+(?=["']?\s?[=:]))["']?\s?[=: ]\s*"""

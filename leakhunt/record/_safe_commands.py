@@ -41,8 +41,12 @@ class SafeCommand:
 def _is_program(word: str, surroundings: Surroundings) -> bool:
     """Tell a program from a title that a process has written in its place."""
     name = word.removeprefix("-")  # as a login shell has it
+    # A process may have left the folder that it was started in. Its path then leads nowhere, and
+    # is believed if it ends in the name of the program that is running.
+    running = os.path.basename(surroundings.executable)
+    last = os.path.basename(name)
     return bool(
-        _PROGRAM_PATH.fullmatch(name)
+        (_PROGRAM_PATH.fullmatch(name) and (running in ("", last) or is_interpreter(last)))
         or name in SAFE_WORDS
         or ("/" not in name and is_interpreter(name))
         or (name and f"/{surroundings.executable}".endswith(f"/{name.removeprefix('./')}"))
