@@ -3,9 +3,8 @@ PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11; 
 	$$p -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$p && break; done)
 BIN := .venv/bin
 PROBE := allocators/build/libleakhunt-probe.so
-C_SOURCES := $(wildcard allocators/probe/*.[ch] soak/*.cpp tests/native/*.c* tests/programs/*.c \
-	tests/probe/model/* tests/probe/wrapped_calls/* tests/hazards/native/*.[ch] tests/hazards/native/*.cpp)
-FROM_CONDA_FORGE = $(BIN)/python tests/conda_forge.py $@
+C_SOURCES := $(shell find allocators soak tests -name "*.[ch]" -o -name "*.cpp")
+FROM_CONDA_FORGE = $(BIN)/python tests/support/conda_forge.py $@
 conda_platform = linux-$(subst x86_,,$(1))
 # The processor that `make dist` builds for.
 MACHINE ?= $(shell uname -m)
@@ -67,7 +66,7 @@ check-endurance: .venv/installed $(PROBE)
 	$(BIN)/python soak/check_endurance.py $(ARGS)
 
 check-hazards: .venv/installed-dev $(PROBE) allocators test-tools .tools/pythons
-	HAZARD_ROUNDS=300 $(BIN)/pytest -n 2 tests/hazards/test_hazards.py $(ARGS)
+	HAZARD_ROUNDS=300 $(BIN)/pytest -n 2 tests/process/probe/hazards/test_hazards.py $(ARGS)
 
 check-reader: .venv/installed-dev
 	$(BIN)/python soak/fuzz_reader.py $(ARGS)
@@ -76,7 +75,7 @@ check-tables: .venv/installed test-tools
 	PYTHONPATH=allocators $(BIN)/python soak/check_tables.py $(ARGS)
 
 check-manual: .venv/installed-dev $(PROBE) allocators test-tools
-	$(BIN)/pytest -n 2 -m '' tests/test_manual.py $(ARGS)
+	$(BIN)/pytest -n 2 -m '' tests/process/project/test_manual.py $(ARGS)
 
 check-platforms: .venv/installed-dev allocators test-tools .tools/pythons .tools/patchelf \
 	$(foreach each,x86_64 aarch64,.tools/manylinux-$(each) .tools/python-$(each)) \
@@ -118,8 +117,8 @@ allocators: .venv/installed $(PROBE)
 $(PROBE): $(wildcard allocators/probe/*) allocators/build_probe.py | .venv/installed
 	$(BIN)/python allocators/build_probe.py
 
-.tools/pythons: tests/get_pythons.py | .venv/installed-dev
-	$(BIN)/python tests/get_pythons.py
+.tools/pythons: tests/support/get_pythons.py | .venv/installed-dev
+	$(BIN)/python tests/support/get_pythons.py
 	@touch $@
 
 .tools/actionlint: | .venv/installed-dev
@@ -146,7 +145,7 @@ $(PROBE): $(wildcard allocators/probe/*) allocators/build_probe.py | .venv/insta
 
 .tools/minilm.onnx: | .venv/installed
 	mkdir -p .tools && cp "$$(HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python -c \
-	  'from leakhunt.hunt.starting._demo import download_model; print(download_model())')/onnx/model.onnx" $@
+	  'from leakhunt._internal.workflows.starting.demo import download_model; print(download_model())')/onnx/model.onnx" $@
 
 # Unpacked and not installed, so that no service is started and no emulator is registered.
 .tools/prometheus .tools/qemu-user-static:

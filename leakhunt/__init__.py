@@ -1,17 +1,26 @@
 """Finds slow memory leaks in native-backed inference, and names the line.
 
-Only the names in ``__all__`` are public. Every subpackage and module below is private.
+Only the names in ``__all__`` are public. Everything in ``_internal`` is private.
 """
 
 # Importing typing would delay the command line's handlers of signals.
 TYPE_CHECKING = False
 
 if TYPE_CHECKING:
-    from leakhunt._api import compare, gate, load, soak
-    from leakhunt._errors import LeakhuntError, UsageError
-    from leakhunt._marks import mark
-    from leakhunt._results import Check, Comparison, Finding, Frame, GateResult, Metric, Result, Run
-    from leakhunt.integrations._dask_plugin import dask_setup
+    from leakhunt._internal.api import compare, gate, load, soak
+    from leakhunt._internal.errors import LeakhuntError, UsageError
+    from leakhunt._internal.integrations.dask.plugin import dask_setup
+    from leakhunt._internal.marks import mark
+    from leakhunt._internal.public_results import (
+        Check,
+        Comparison,
+        Finding,
+        Frame,
+        GateResult,
+        Metric,
+        Result,
+        Run,
+    )
 
 __all__ = [
     "Check",
@@ -36,7 +45,7 @@ __all__ = [
 __version__ = "0.1.0"
 
 # The lightest first: a service that only marks its stages must not pay for numpy.
-_HOMES = ("_marks", "integrations._dask_plugin", "_errors", "_results", "_api")
+_HOMES = ("marks", "integrations.dask.plugin", "errors", "public_results", "api")
 
 if not TYPE_CHECKING:
 
@@ -44,7 +53,8 @@ if not TYPE_CHECKING:
         import importlib
 
         for home in _HOMES if name in __all__ else ():
-            if found := getattr(importlib.import_module(f"{__name__}.{home}"), name, None):
+            module = importlib.import_module(f"{__name__}._internal.{home}")
+            if found := getattr(module, name, None):
                 globals()[name] = found
                 return found
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

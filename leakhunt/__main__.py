@@ -17,7 +17,7 @@ def _start() -> int:
         # An exception could be lost or disguised inside an import, and nothing needs cleaning yet.
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda *_: os._exit(_INTERRUPTED))
-    from leakhunt.cli._loading import load_command_line
+    from leakhunt._internal.cli.loading import load_command_line
 
     run_command_line = load_command_line()
     return run_command_line()

@@ -8,9 +8,9 @@ import click
 from fault_library import build_faults
 from generated_scenarios import Generated, generate
 
-from leakhunt.hunt._options import SoakOptions
-from leakhunt.hunt._soak import soak
-from leakhunt.record._result import RunResult
+from leakhunt._internal.model.result import RunResult
+from leakhunt._internal.options.soak import SoakOptions
+from leakhunt._internal.workflows.soak import soak
 
 ALLOCATORS = ("system", "jemalloc", "mimalloc", "tcmalloc")
 

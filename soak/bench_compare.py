@@ -12,13 +12,13 @@ from pathlib import Path
 
 import click
 
-from leakhunt._errors import ExitStatus
-from leakhunt._files import bundled
-from leakhunt.analysis.comparison._comparison import title_of
-from leakhunt.hunt.comparison._compare import compare
-from leakhunt.hunt.comparison._options import CompareOptions, Settings
-from leakhunt.hunt.starting._demo import find_model
-from leakhunt.hunt.starting._small_model import write_small_model
+from leakhunt._internal.errors import ExitStatus
+from leakhunt._internal.judge.comparison.verdict import title_of
+from leakhunt._internal.options.compare import CompareOptions, Settings
+from leakhunt._internal.paths import bundled
+from leakhunt._internal.workflows.comparison.compare import compare
+from leakhunt._internal.workflows.starting.demo import find_model
+from leakhunt._internal.workflows.starting.small_model import write_small_model
 
 SCENARIO = bundled("scenarios/text_embedding.py")
 # It spins for a share of the CPU time that each inference took, which holds at any clock speed.

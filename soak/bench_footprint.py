@@ -7,12 +7,12 @@ from pathlib import Path
 import click
 from fault_library import build_faults
 
-from leakhunt.analysis._memory import split_rss
-from leakhunt.hunt._options import SoakOptions
-from leakhunt.hunt._outcome import open_run
-from leakhunt.hunt._soak import soak
-from leakhunt.hunt.starting._small_model import write_small_model
-from leakhunt.record._units import format_size
+from leakhunt._internal.judge.memory import split_rss
+from leakhunt._internal.model.units import format_size
+from leakhunt._internal.options.soak import SoakOptions
+from leakhunt._internal.workflows.outcome import open_run
+from leakhunt._internal.workflows.soak import soak
+from leakhunt._internal.workflows.starting.small_model import write_small_model
 
 WORKLOADS_FILE = str(Path(__file__).with_name("timed_workloads.py"))
 _JUDGINGS = 5

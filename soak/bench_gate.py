@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 import click
 
-from leakhunt._errors import ExitStatus
-from leakhunt.hunt.starting._demo import SCENARIO, download_model
+from leakhunt._internal.errors import ExitStatus
+from leakhunt._internal.workflows.starting.demo import SCENARIO, download_model
 
 LEAK_BYTES = 16
 # A run is quiet if all else on the machine took less than this many cores while it lasted.

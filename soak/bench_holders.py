@@ -14,8 +14,8 @@ import click
 import large_heaps
 import psutil
 
-from leakhunt.capture._procfs import unreclaimable_share_bytes
-from leakhunt.record._units import format_size
+from leakhunt._internal.model.units import format_size
+from leakhunt._internal.sources.procfs import unreclaimable_share_bytes
 
 _POLL_SECONDS = 0.02
 _DEADLINE_SECONDS = 600

@@ -22,14 +22,14 @@ from pathlib import Path
 import click
 from fault_library import build_faults
 
-from leakhunt._files import PACKAGE
-from leakhunt.agent._channel import ORDERS, REQUEST
-from leakhunt.allocators._catalogue import find_allocator
-from leakhunt.capture.probe._preload import PROBE_LIBRARY
-from leakhunt.hunt._options import SoakOptions
-from leakhunt.hunt._soak import soak
-from leakhunt.hunt.starting._demo import find_model
-from leakhunt.hunt.starting._small_model import write_small_model
+from leakhunt._internal.agent.channel import ORDERS, REQUEST
+from leakhunt._internal.allocators.catalogue import find_allocator
+from leakhunt._internal.launch.preload import PROBE_LIBRARY
+from leakhunt._internal.options.soak import SoakOptions
+from leakhunt._internal.paths import AGENT_FOLDER
+from leakhunt._internal.workflows.soak import soak
+from leakhunt._internal.workflows.starting.demo import find_model
+from leakhunt._internal.workflows.starting.small_model import write_small_model
 
 WORKLOADS_FILE = str(Path(__file__).with_name("timed_workloads.py"))
 SLICES = 120
@@ -166,7 +166,7 @@ class Bench:
             (spool / ORDERS).write_text(json.dumps(orders))
             (spool / REQUEST).write_text(json.dumps({"sites": {}, "tracemalloc": False}))
             settings |= {"LD_PRELOAD": str(PROBE_LIBRARY), "LEAKHUNT_SPOOL": str(spool)}
-            program = [str(PACKAGE / "agent/_boot.py"), "_session", str(spool)]
+            program = [str(AGENT_FOLDER / "boot.py"), "session", str(spool)]
         counter = [
             "valgrind",
             "--tool=cachegrind",

@@ -18,7 +18,7 @@ from pathlib import Path
 
 from playwright.sync_api import Browser, sync_playwright
 
-from leakhunt.record._recording import (
+from leakhunt._internal.model.recording import (
     FORMAT,
     Frame,
     History,
@@ -29,8 +29,8 @@ from leakhunt.record._recording import (
     Site,
     Survivors,
 )
-from leakhunt.record._result import Finding, Result, RunResult
-from leakhunt.report._html import render_html
+from leakhunt._internal.model.result import Finding, Result, RunResult
+from leakhunt._internal.report.html import render_html
 
 OPENING_BUDGET_SECONDS = 2.0
 ITERATIONS = 100_000

@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 import psutil
 
-from leakhunt.record._units import format_size, parse_duration
+from leakhunt._internal.model.units import format_size, parse_duration
 
 PIPELINE = str(Path(__file__).with_name("paced_pipeline.py"))
 COMMANDS = {"soak": [PIPELINE], "run": ["--", sys.executable, PIPELINE]}

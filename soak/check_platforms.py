@@ -29,13 +29,13 @@ _PACKAGES = [
     "pytest-xdist",
 ]
 _TESTS = [
-    "tests/probe/test_wrapped_calls.py",
-    "tests/test_external_data.py",
-    "tests/test_probe_counts.py",
-    "tests/test_probe_safety.py",
-    "tests/test_native_leaks.py",
-    "tests/test_python_leaks.py::test_the_holder_is_named_and_the_twin_is_cleared",
-    "tests/hazards/test_hazards.py::test_under_each_allocator",
+    "tests/process/probe/test_wrapped_calls.py",
+    "tests/process/probe/test_external_data.py",
+    "tests/process/probe/test_probe_counts.py",
+    "tests/process/probe/test_probe_safety.py",
+    "tests/process/judge/test_native_leaks.py",
+    "tests/process/judge/test_python_leaks.py::test_the_holder_is_named_and_the_twin_is_cleared",
+    "tests/process/probe/hazards/test_hazards.py::test_under_each_allocator",
 ]
 # These bring an interpreter or a compiler of their own, and so would not test the platform.
 _NEVER = ["test_python_objects_are_counted_once", "test_under_the_oldest_glibc"]

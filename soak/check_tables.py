@@ -15,7 +15,7 @@ from build_probe import ROOT, compile_probe
 SANITIZERS = {"address": "address,undefined,bounds-strict", "thread": "thread"}
 ALLOCATORS = ("glibc", "jemalloc", "mimalloc")
 
-_MODEL = ROOT / "tests/probe/model"
+_MODEL = ROOT / "tests/process/probe/model"
 _OPTIONS = {
     # Freed addresses must soon come round again, as they do under a real allocator.
     "ASAN_OPTIONS": "detect_leaks=0:quarantine_size_mb=0:thread_local_quarantine_size_kb=0",

@@ -27,11 +27,11 @@ import click
 from msgspec import inspect
 
 import leakhunt
-from leakhunt._errors import UsageError
-from leakhunt.cli._main import command_line
-from leakhunt.record._recording import History, Manifest, Recording
-from leakhunt.record._result import Result
-from leakhunt.report._formats import FORMATS
+from leakhunt._internal.cli.main import command_line
+from leakhunt._internal.errors import UsageError
+from leakhunt._internal.model.recording import History, Manifest, Recording
+from leakhunt._internal.model.result import Result
+from leakhunt._internal.report.formats import FORMATS
 
 STORED = Path(__file__).parents[1] / "tests/stored"
 RUNS = ("format-1", "command-1", "attach-1", "plan-1/cells/leaky/system", "compare-1/soaks/base")

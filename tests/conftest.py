@@ -10,8 +10,8 @@ from fault_library import build_faults
 from hypothesis import settings
 from ports import unused_port
 
-from leakhunt.hunt._options import SoakOptions
-from leakhunt.hunt._soak import soak as run_soak
+from leakhunt._internal.options.soak import SoakOptions
+from leakhunt._internal.workflows.soak import soak as run_soak
 
 pytest_plugins = ["isolation"]
 

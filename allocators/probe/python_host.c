@@ -348,7 +348,7 @@ static void run_agent(bool is_exiting) {
     Py_DecRef(
         PyRun_StringFlags("import os, runpy\n"
                           "start = runpy.run_path(os.fsdecode(agent))['start']\n"
-                          "start('_guest', os.fsdecode(stem), bool(is_exiting))\n",
+                          "start('guest', os.fsdecode(stem), bool(is_exiting))\n",
                           FILE_INPUT, globals, globals, NULL));
   Py_DecRef(globals);
   PyErr_Clear();

@@ -1,5 +1,5 @@
 // The memory that the probe shares with the supervisor, and the records of its journal.
-// leakhunt/capture/probe/_layout.py mirrors this file: change both, and raise LAYOUT_VERSION.
+// leakhunt/_internal/sources/probe/layout.py mirrors this file: change both, and raise LAYOUT_VERSION.
 #pragma once
 
 #include <stdint.h>

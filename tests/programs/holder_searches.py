@@ -15,10 +15,12 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 sys.path.append(str(ROOT / "soak"))
-spec = importlib.util.spec_from_file_location("agent", ROOT / "leakhunt/agent/__init__.py")
+spec = importlib.util.spec_from_file_location(
+    "agent", ROOT / "leakhunt/_internal/agent/__init__.py"
+)
 sys.modules["agent"] = importlib.util.module_from_spec(spec)
-budgets = importlib.import_module("agent._budget")
-inspection = importlib.import_module("agent._inspection")
+budgets = importlib.import_module("agent.holders.budget")
+inspection = importlib.import_module("agent.holders.search")
 
 LAST = LIST = DICT = SET = DEQUE = TUPLE = None
 AT_THE_TOP = {"pending": []}

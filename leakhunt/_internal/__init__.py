@@ -1,0 +1,1 @@
+"""Everything below this package is private, and may change in any release."""

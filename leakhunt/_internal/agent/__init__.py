@@ -1,0 +1,1 @@
+"""Runs inside the target, from Python 3.10, on the standard library alone."""

@@ -1,0 +1,274 @@
+"""Serves a DJL Python model as DJL's worker does, with the real `djl_python` and no socket."""
+
+import importlib
+import inspect
+import io
+import logging
+import os
+import re
+import shlex
+import struct
+import sys
+from collections.abc import Mapping
+from types import AsyncGeneratorType, ModuleType
+from typing import Any
+
+from .djl_file import ModelFile, ModelSettings
+from .djl_replies import Replies
+from .scenario import InvalidScenarioError, Scenario, load_file, load_module
+
+_COUNT = struct.Struct(">h")
+_LENGTH = struct.Struct(">i")
+_REPOSITORY = "https://github.com/deepjavalibrary/djl-serving.git"
+_FOLDER_IN_REPOSITORY = "engines/python/setup"
+_FIRST_ERROR_CODE = 300
+_BATCH_KEY = re.compile(r"batch_\d+\.")
+# When traffic is light DJL sends a request unbatched, which takes another path through a model.
+_LONE_REQUEST_EVERY = 10
+
+
+class Request:
+    """The socket from which `Input.read` takes one request."""
+
+    def __init__(self, properties: Mapping[str, str], content: Mapping[str, bytes]) -> None:
+        message = io.BytesIO()
+        for pairs in ({name: text.encode() for name, text in properties.items()}, content):
+            message.write(_COUNT.pack(len(pairs)))
+            for name, value in pairs.items():
+                for field in (name.encode(), value):
+                    message.writelines((_LENGTH.pack(len(field)), field))
+        message.seek(0)
+        self.recv = message.read
+
+
+class ReplySink:
+    """The socket to which `Output.send` writes: first the head, then a stream's chunks."""
+
+    def __init__(self, keeps_chunks: bool) -> None:
+        self.chunks: list[bytes] = []
+        self.stream_error = ""
+        self._keeps_chunks = keeps_chunks
+        self._has_head = False
+
+    def sendall(self, message: bytes) -> None:
+        if not self._has_head:
+            self._has_head = True
+        elif not message[0]:  # no more follows, and any text says what broke the stream
+            self.stream_error = message[1 + _LENGTH.size :].decode(errors="replace")
+        elif self._keeps_chunks:
+            self.chunks.append(message[1 + _LENGTH.size :])
+
+
+def read_envelope(content: bytes) -> dict[str, bytes]:
+    """The `data`, `last`, `code` and `error` of an async reply. Empty if it is something else."""
+    message, fields = io.BytesIO(content), []
+    try:
+        for _ in range(2 * _COUNT.unpack(message.read(_COUNT.size))[0]):
+            fields.append(message.read(_LENGTH.unpack(message.read(_LENGTH.size))[0]))
+    except struct.error:
+        return {}
+    pairs = zip(fields[::2], fields[1::2], strict=True)
+    return {name.decode(errors="replace"): value for name, value in pairs}
+
+
+class ErrorReplyError(Exception):
+    """DJL does not serve a model whose first call gets one."""
+
+
+def _import_service_loader() -> Any:
+    try:
+        return importlib.import_module("djl_python.service_loader")
+    except ModuleNotFoundError as error:
+        pip = f"{shlex.quote(sys.executable)} -m pip install"
+        missing = (error.name or "").partition(".")[0]
+        if missing != "djl_python":
+            raise InvalidScenarioError(
+                f"djl_python needs {missing}, which is missing. Install it: {pip} {missing}"
+            ) from None
+        raise InvalidScenarioError(
+            f"A DJL model needs djl_python, which {sys.executable} cannot import. It is not on "
+            "PyPI. Install it from DJL Serving's repository:\n"
+            f"    {pip} numpy 'git+{_REPOSITORY}#subdirectory={_FOLDER_IN_REPOSITORY}'\n"
+            "or use a checkout of that as it is, by adding:\n"
+            f"    --env PYTHONPATH=/path/to/djl-serving/{_FOLDER_IN_REPOSITORY}\n"
+            "or choose an interpreter that has it, with --python."
+        ) from None
+
+
+def _load_entry_point(label: str, settings: ModelSettings) -> ModuleType:
+    """DJL would name a file's module by a hash of its path, which no reader of a report knows."""
+    for name in settings.entry_points:
+        if name.endswith(".py"):
+            module = load_file(os.path.join(settings.folder, name), os.path.join(label, name))
+        else:
+            module = load_module(name)
+        if callable(getattr(module, settings.handler, None)):
+            return module
+    raise InvalidScenarioError(
+        f"In {label}, {settings.entry_points[0]} has no function `{settings.handler}`. "
+        f"Define `{settings.handler}(inputs)`, or name the handler with option.handler."
+    )
+
+
+def _error_in(output: Any) -> str | None:
+    if output.code < _FIRST_ERROR_CODE:
+        return None
+    body = b" ".join(output.content.get_values()).decode(errors="replace")
+    return " ".join(f"{output.code} {output.message} {body}".split())
+
+
+class _Worker:
+    """All but the call of the handler, which is where DJL's two engines differ."""
+
+    def __init__(self, file: ModelFile, module: ModuleType, loader: Any) -> None:
+        self.replies = Replies()
+        self._file = file
+        self._settings = settings = file.settings
+        self._djl: Any = sys.modules["djl_python"]
+        self._service = loader.ModelService(module, settings.folder)
+        self._additions = {
+            "cluster_size": 1,
+            "device_id": settings.properties.get("device_id", "-1"),
+        }
+        # Each of these runs model.py again, and what that keeps is part of a real worker's memory.
+        for name in ("output_formatter", "input_formatter"):
+            if formatter := loader.get_annotated_function(settings.folder, f"is_{name}"):
+                self._additions[name] = formatter
+
+    def _input(self, properties: dict[str, str], content: dict[str, bytes]) -> Any:
+        inputs = self._djl.Input()
+        inputs.read(Request({**properties, "handler": self._settings.handler}, content))
+        for name, value in self._additions.items():
+            inputs.properties.setdefault(name, value)
+        return inputs
+
+    def _lone_input(self, number: int, **properties: str) -> Any:
+        body, content_type = self._file.request(number)
+        return self._input({"Content-Type": content_type, **properties}, {"data": body})
+
+    def _as_output(self, outcome: Any) -> Any:
+        if outcome is None:
+            return self._djl.Output(code=204, message="No content")
+        if isinstance(outcome, self._djl.Output):
+            return outcome
+        return self._djl.Output().error(f"The handler returned {type(outcome)}, not an Output")
+
+    def _accept_first(self, outcome: Any) -> None:
+        if complaint := _error_in(self._as_output(outcome)):
+            raise ErrorReplyError(f"the empty first call was answered with {complaint}")
+
+    def _send(self, outcome: Any) -> Any:
+        """This is what drains a stream."""
+        output, sink = self._as_output(outcome), ReplySink(self.replies.keeps_content)
+        output.send(sink)
+        if complaint := _error_in(output):
+            self.replies.fail(complaint)
+        elif sink.stream_error:
+            self.replies.fail(f"the stream broke off: {sink.stream_error}")
+        self.replies.add(*sink.chunks)
+        return output
+
+    def _count_exception(self, error: Exception) -> None:
+        if not self.replies.tally["errors"]:
+            logging.exception("The handler raised. Further exceptions are only counted")
+        self.replies.fail(f"{type(error).__name__}: {error}", error)
+
+
+class _SyncWorker(_Worker):
+    def _invoke(self, inputs: Any) -> Any:
+        return self._service.invoke_handler(self._settings.handler, inputs)
+
+    def _batch_input(self, first: int, size: int) -> Any:
+        properties, content = {"batch_size": str(size)}, {}
+        for index in range(size):
+            body, properties[f"batch_{index:03}.Content-Type"] = self._file.request(first + index)
+            content[f"batch_{index:03}.data"] = body
+        return self._input(properties, content)
+
+    def _check_batch(self, output: Any, size: int) -> None:
+        keys = output.content.get_keys() if output.stream_content is None else []
+        if len(keys) != size or not all(_BATCH_KEY.match(key or "") for key in keys):
+            self.replies.fail(
+                f"a batch of {size} needs a part for each request, added with batch_index"
+            )
+
+    def setup(self) -> None:
+        self._accept_first(self._invoke(self._input(self._settings.properties, {})))
+
+    def step(self, _state: None, i: int) -> None:
+        full = self._settings.batch_size
+        lone_so_far, turn = divmod(i, _LONE_REQUEST_EVERY)
+        first = lone_so_far + (i - lone_so_far) * full
+        size = 1 if turn == _LONE_REQUEST_EVERY - 1 else full
+        inputs = self._batch_input(first, size) if size > 1 else self._lone_input(first)
+        self.replies.begin(i)
+        try:
+            outcome = self._invoke(inputs)
+        except Exception as error:
+            self._count_exception(error)
+        else:
+            output = self._send(outcome)
+            self.replies.add(*output.content.get_values())
+            if size > 1:
+                self._check_batch(output, size)
+            try:
+                output.execute_finalize()
+            except Exception:  # the client already has its reply
+                logging.exception("The reply's finalize function failed")
+        self.replies.end()
+
+
+class _AsyncWorker(_Worker):
+    """DJL's async engine never calls a reply's finalize function, so nor does this."""
+
+    def _invoke(self, inputs: Any) -> Any:
+        return self._service.invoke_handler_async(self._settings.handler, inputs)
+
+    def _send_enveloped(self, outcome: Any) -> None:
+        for content in self._send(outcome).content.get_values():
+            envelope = read_envelope(content)
+            code = envelope.get("code", b"")
+            if code.isdigit() and int(code) >= _FIRST_ERROR_CODE:
+                self.replies.fail(
+                    f"{int(code)} {envelope.get('error', b'').decode(errors='replace')}"
+                )
+            self.replies.add(envelope.get("data", content))
+
+    async def setup(self) -> None:
+        outcome = await self._invoke(self._input(self._settings.properties, {}))
+        if isinstance(outcome, AsyncGeneratorType):
+            async for output in outcome:
+                self._accept_first(output)
+        else:
+            self._accept_first(outcome)
+
+    async def step(self, _state: None, i: int) -> None:
+        tracking_id = f"00000000-0000-4000-8000-{i:012x}"  # unique, and in the form of a UUID
+        inputs = self._lone_input(i, request_tracking_id=tracking_id)
+        self.replies.begin(i)
+        try:
+            outcome = await self._invoke(inputs)
+            if isinstance(outcome, AsyncGeneratorType):
+                async for output in outcome:
+                    self._send_enveloped(output)
+            else:
+                self._send_enveloped(outcome)
+        except Exception as error:
+            self._count_exception(error)
+        self.replies.end()
+
+
+def load_model(label: str, path: str) -> Scenario:
+    file = ModelFile(path)
+    settings = file.settings
+    loader = _import_service_loader()
+    os.chdir(settings.folder)
+    sys.path.insert(0, settings.folder)
+    logging.basicConfig(stream=sys.stdout, format="%(levelname)s::%(message)s", level=logging.INFO)
+    module = _load_entry_point(label, settings)
+    # Async mode is often set by a container's environment, and no other can serve a coroutine.
+    is_async = settings.is_async or inspect.iscoroutinefunction(getattr(module, settings.handler))
+    worker = (_AsyncWorker if is_async else _SyncWorker)(file, module, loader)
+    scenario = Scenario(module, label, functions=worker)
+    scenario.replies = worker.replies
+    return scenario

@@ -1,0 +1,171 @@
+"""Runs the scenario's stages for one window: plainly, on an event loop, or on several threads."""
+
+import inspect
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+from types import CoroutineType
+from typing import Any, Protocol
+
+from .channel import STAGES
+from .scenario import Scenario
+
+_NO_STAGE = STAGES.index(None)
+
+
+class Pacer(Protocol):
+    """Hands out iterations and hears of stages: the probe, or a stopwatch in its place."""
+
+    def next_iteration(self) -> int: ...
+    def enter_stage(self, stage: int, /) -> object: ...
+    def close_window(self) -> None: ...
+
+
+class ScenarioError(Exception):
+    """Carries the scenario's exception, as its cause, with the place where it was raised."""
+
+    def __init__(self, stage: str, iteration: int | None = None) -> None:
+        super().__init__(stage, iteration)
+        self.stage = stage
+        self.iteration = iteration
+
+
+class Driver:
+    """Runs iterations on the calling thread, which has one event loop if it needs any."""
+
+    def __init__(self, probe: Pacer, scenario: Scenario) -> None:
+        self._probe = probe
+        self._stages = [(STAGES.index(name), call) for name, call in scenario.stages.items()]
+        self._is_async = any(map(inspect.iscoroutinefunction, scenario.stages.values()))
+        self._loop: Any = None
+        self._next_iteration = probe.next_iteration
+        self._watch = watch = scenario.watch
+        if watch and watch.checks_finite:
+            self._add_checks(watch.check)
+
+    def _add_checks(self, check: Callable[[object, str, int], None]) -> None:
+        """Each is a stage of its own, with no name, so that it is neither timed nor blamed."""
+        next_iteration, iteration = self._next_iteration, -1
+
+        def note_iteration() -> int:
+            nonlocal iteration
+            iteration = next_iteration()
+            return iteration
+
+        def check_result(stage: str, _state: Any, result: Any) -> Any:
+            check(result, stage, iteration)
+            return result
+
+        self._next_iteration = note_iteration
+        self._stages = [
+            each
+            for stage, call in self._stages
+            for each in ((stage, call), (_NO_STAGE, partial(check_result, str(STAGES[stage]))))
+        ]
+
+    def complete(self, outcome: Any) -> Any:
+        if not inspect.isawaitable(outcome):
+            return outcome
+        if self._loop is None:
+            import asyncio  # several megabytes that most scenarios do not need
+
+            self._loop = asyncio.new_event_loop()
+            asyncio.set_event_loop(self._loop)
+        return self._loop.run_until_complete(outcome)
+
+    def run_window(self, state: Any) -> None:
+        try:
+            if self._is_async:
+                self.complete(self._run_async(state))
+            else:
+                self._run_plainly(state)
+        except (SystemExit, KeyboardInterrupt) as error:
+            # From one of the scenario's own tasks, these two go straight out of the event loop.
+            self._probe.close_window()
+            raise ScenarioError(str(STAGES[self._stages[0][0]])) from error
+        finally:
+            if self._watch:
+                self._watch.publish()
+
+    def _run_plainly(self, state: Any) -> None:
+        next_iteration, enter_stage = self._next_iteration, self._probe.enter_stage
+        (first_stage, first_call), *later_stages = self._stages
+        stage, i = first_stage, -1
+        try:
+            while (i := next_iteration()) >= 0:
+                stage = first_stage
+                value = first_call(state, i)
+                for stage, call in later_stages:
+                    # A plain wrapper, such as a decorator, can hide an async function.
+                    if type(value) is CoroutineType:
+                        value = self.complete(value)
+                    enter_stage(stage)
+                    value = call(state, value)
+                if type(value) is CoroutineType:
+                    self.complete(value)
+                del value
+        except BaseException as error:
+            raise ScenarioError(str(STAGES[stage]), i) from error
+
+    async def _run_async(self, state: Any) -> None:
+        import asyncio
+
+        first_stage = self._stages[0][0]
+        stage, i = first_stage, -1
+        try:
+            while (i := self._next_iteration()) >= 0:
+                value = i
+                for stage, call in self._stages:
+                    if stage != first_stage:
+                        self._probe.enter_stage(stage)
+                    value = call(state, value)
+                    if type(value) is CoroutineType:
+                        value = await value
+                del value
+                # Tasks that the scenario started must get to run, or they would pile up.
+                await asyncio.sleep(0)
+        except BaseException as error:
+            raise ScenarioError(str(STAGES[stage]), i) from error
+
+
+def _exit_status_for(error: BaseException | None) -> int:
+    code = error.code if isinstance(error, SystemExit) else 1
+    return code if isinstance(code, int) else int(code is not None)
+
+
+class Crew:
+    """Threads that share the state, and rest together while a checkpoint is taken."""
+
+    def __init__(self, probe: Pacer, new_driver: Callable[[], Driver], size: int) -> None:
+        self._probe = probe
+        self._barrier = threading.Barrier(size + 1)
+        self._state: Any = None
+        self._errors: list[ScenarioError] = []
+        for number in range(size):
+            name = f"soak-{number + 1}"
+            threading.Thread(
+                target=self._work, args=(new_driver(),), name=name, daemon=True
+            ).start()
+
+    def _work(self, driver: Driver) -> None:
+        pid = os.getpid()
+        while True:
+            self._barrier.wait()
+            try:
+                driver.run_window(self._state)
+            except ScenarioError as error:
+                if os.getpid() != pid:
+                    os._exit(_exit_status_for(error.__cause__))
+                self._errors.append(error)
+                self._probe.close_window()
+            if os.getpid() != pid:
+                os._exit(0)  # in a forked child, no other thread will come to the barrier
+            self._barrier.wait()
+
+    def run_window(self, state: Any) -> None:
+        self._state = state
+        self._barrier.wait()
+        self._barrier.wait()
+        if self._errors:
+            raise self._errors.pop(0)

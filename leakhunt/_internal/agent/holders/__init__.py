@@ -1,0 +1,1 @@
+"""Finds which Python objects hold the blocks that grew."""

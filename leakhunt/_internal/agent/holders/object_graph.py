@@ -1,0 +1,196 @@
+"""Finds the shortest chains from modules, the state and running frames to chosen objects."""
+
+import os
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from importlib.machinery import SourceFileLoader
+from typing import Any, NamedTuple
+
+from .budget import Budget, OutOfBudgetError
+from .referents import Referents
+from .walk import LONGEST_CHAIN, Trail, Walk, chain_to
+
+_AGENT_FOLDER = os.path.dirname(os.path.dirname(__file__))
+# The walk leaves the rest of the budget for describing what it found.
+_WALK_SHARE = 0.8
+# After a fork, each of the three groups of roots may copy shared pages up to a further such share.
+_COPYING_SHARE = 0.15
+_LEAST_QUEUE_RATIO, _MOST_QUEUE_RATIO = 0.7, 1.4
+
+
+class Namespace(NamedTuple):
+    """Named roots: a module's globals, a running frame's locals, or the scenario's state."""
+
+    variables: dict[Any, Any]
+    module_name: str | None = None
+    code: types.CodeType | None = None  # the frame's
+
+
+class Chain(NamedTuple):
+    namespace: Namespace
+    objects: list[Any]  # from the root variable's value onwards
+
+
+def loaded_modules() -> dict[str, types.ModuleType]:
+    return {
+        name: module
+        for name, module in list(sys.modules.items())
+        if issubclass(type(module), types.ModuleType)
+    }
+
+
+def globals_of(module: types.ModuleType) -> dict[str, Any]:
+    """Unlike `vars`, this does not make a lazy module load itself."""
+    variables: dict[str, Any] = object.__getattribute__(module, "__dict__")
+    return variables
+
+
+def file_of(variables: dict[Any, Any]) -> str | None:
+    """Return a module's file. A script's `__file__` is deleted as it ends, but not its loader."""
+    path, loader = variables.get("__file__"), variables.get("__loader__")
+    if path is None and type(loader) is SourceFileLoader:
+        path = loader.path
+    return path if type(path) is str else None
+
+
+def split_modules(scenario: types.ModuleType) -> tuple[list[Namespace], list[Namespace]]:
+    """Return the globals of the user's own modules, and those of installed ones."""
+    folder = os.path.dirname(file_of(globals_of(scenario)) or "?") + os.sep
+    own = [Namespace(globals_of(scenario), scenario.__name__)]
+    installed: list[Namespace] = []
+    for name, module in loaded_modules().items():
+        namespace = Namespace(globals_of(module), name)
+        path = file_of(namespace.variables) or ""
+        if module is scenario or path.startswith(_AGENT_FOLDER):
+            continue
+        is_own = path.startswith(folder) and "-packages" not in path[len(folder) :]
+        (own if is_own else installed).append(namespace)
+    return own, installed
+
+
+def running_frames() -> Iterator[types.FrameType]:
+    for innermost in sys._current_frames().values():
+        frame: types.FrameType | None = innermost
+        while frame:
+            if not frame.f_code.co_filename.startswith(_AGENT_FOLDER):
+                yield frame
+            frame = frame.f_back
+
+
+def _frame_namespaces() -> list[Namespace]:
+    found = []
+    for frame in running_frames():
+        # A function's locals are a view that must be copied. A module's may be very many.
+        variables = frame.f_locals
+        found.append(
+            Namespace(variables if type(variables) is dict else dict(variables), code=frame.f_code)
+        )
+    return found
+
+
+def _fence_off_modules(walk: Walk) -> None:
+    """A module is entered only as a root, so that no chain runs through an import."""
+    modules = loaded_modules().values()
+    walk.fence_off(each for module in modules for each in (module, globals_of(module)))
+
+
+class ObjectGraph:
+    """The user's own roots go first, so their names win.
+
+    Each goal is a list of addresses, and the search ends once it has reached one of each. It also
+    reports whichever of `also_wanted` it meets, and a deque of about each of `queue_sizes` bytes.
+    """
+
+    def __init__(
+        self, goals: list[list[int]], also_wanted: list[int], queue_sizes: Mapping[int, bool]
+    ) -> None:
+        """`queue_sizes` says of each size whether the search must go on until it is found."""
+        self.objects: dict[int, Any] = {}
+        self.queues: dict[int, Any] = {}
+        self.is_complete = False
+        self._goals_by_address: dict[int, list[int]] = {address: [] for address in also_wanted}
+        for number, goal in enumerate(goals):
+            for address in goal:
+                self._goals_by_address.setdefault(address, []).append(number)
+        self._open_goals = set(range(len(goals)))
+        self._open_sizes = dict(queue_sizes)
+        self.chains: dict[int, Chain] = {}  # only the beginning of one that is very long
+        self._ranks: dict[int, tuple[int, int]] = {}  # each chain's group of roots, and length
+        self._namespaces: dict[int, Namespace] = {}
+        self._group = 0
+
+    def search(
+        self,
+        scenario: types.ModuleType,
+        roots: Mapping[str, object],
+        referents: Referents,
+        budget: Budget,
+    ) -> None:
+        if self._is_satisfied and not self._goals_by_address:
+            self.is_complete = True
+            return
+        walk = Walk(
+            referents,
+            budget,
+            lambda: budget.check(_WALK_SHARE),
+            self._goals_by_address.keys(),
+            self._note,
+        )
+        _fence_off_modules(walk)
+        own, installed = split_modules(scenario)
+        groups: list[Callable[[], list[Namespace]]] = [
+            lambda: [*own, Namespace(dict(roots))],
+            lambda: installed,
+            _frame_namespaces,
+        ]
+        try:
+            for number, group in enumerate(groups):
+                self._group = number
+                if walk.run(self._trails_of(group()), (number + 1) * _COPYING_SHARE):
+                    self.is_complete = True
+                    return
+            self._group = len(groups)
+            walk.run_last()
+        except OutOfBudgetError:
+            return
+        self.is_complete = self._is_satisfied or not referents.has_left_out
+
+    def _trails_of(self, namespaces: list[Namespace]) -> list[Trail]:
+        trails: list[Trail] = []
+        for namespace in namespaces:
+            address = id(namespace.variables)
+            if address not in self._namespaces:
+                self._namespaces[address] = namespace
+                trails.append(Trail([namespace.variables]))
+                # The namespace itself grows when a program keeps adding globals.
+                if namespace.module_name and address in self._goals_by_address:
+                    self._ranks.pop(address, None)
+                    self._note(namespace.variables, trails[-1])
+        return trails
+
+    @property
+    def _is_satisfied(self) -> bool:
+        return not self._open_goals and not any(self._open_sizes.values())
+
+    def _note(self, found: Any, owner: Trail) -> bool:
+        address = id(found)
+        is_wanted = address in self._goals_by_address
+        if type(found) is deque:
+            for size_bytes in list(self._open_sizes):
+                if (
+                    _LEAST_QUEUE_RATIO
+                    < sys.getsizeof(found) / (size_bytes or 1)
+                    < _MOST_QUEUE_RATIO
+                ):
+                    del self._open_sizes[size_bytes]
+                    self.queues[size_bytes], is_wanted = found, True
+        rank = (self._group, owner.depth)
+        if is_wanted and (address not in self._ranks or rank < self._ranks[address]):
+            self.objects[address] = found
+            self._ranks[address] = rank
+            variables, *objects = chain_to(found, owner)
+            self.chains[address] = Chain(self._namespaces[id(variables)], objects[:LONGEST_CHAIN])
+            self._open_goals.difference_update(self._goals_by_address.get(address, ()))
+        return self._is_satisfied

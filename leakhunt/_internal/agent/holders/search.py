@@ -1,0 +1,253 @@
+"""After the measurement: says which Python objects the growing blocks are, and what holds them."""
+
+import bisect
+import contextlib
+import ctypes
+import functools
+import gc
+import sys
+import types
+from collections import Counter, deque
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from ..type_names import type_name
+from .blocks import Block, BlockReader
+from .budget import Budget, OutOfBudgetError
+from .chains import ChainWriter
+from .foreign_buffers import foreign_buffers, may_lend
+from .object_graph import Chain, ObjectGraph, split_modules
+from .own_memory import OwnMemory
+from .referents import Referents
+from .retrace import Retracer, is_recycled
+from .traced_objects import Holder
+from .written_names import WrittenNames
+
+# The newest object or two may still be held by something else as well.
+_HOLDER_SHARE = 0.7
+_LRU_CACHE: Any = type(functools.lru_cache(id))
+# With fewer, it is not the number of entries that a whole soak made grow.
+_LEAST_ENTRIES = 16
+
+_Owners = list[tuple[int, type]]
+
+
+class Subject(NamedTuple):
+    """The user's own code and objects, whose names are preferred in the answers."""
+
+    module: types.ModuleType
+    roots: Mapping[str, object]
+    stages: Mapping[str, Callable[..., Any]]
+
+
+def _common_chain(chains: list[Chain]) -> Chain:
+    """Follow the chains as far as most of them agree. The last object is the one that grows."""
+    needed = _HOLDER_SHARE * len(chains)
+    length = 0
+    while True:
+        longer = [each for each in chains if len(each.objects) > length]
+        best = Counter(id(each.objects[length]) for each in longer).most_common(1)
+        if not best or (length and best[0][1] < needed):
+            return Chain(chains[0].namespace, chains[0].objects[:length])
+        chains = [each for each in longer if id(each.objects[length]) == best[0][0]]
+        needed = min(needed, len(chains))
+        length += 1
+
+
+def _room_factor(holders: list[Any]) -> float:
+    """How many times its present size the innermost holder can reach; 0 if it has no such end."""
+    if len(holders) > 1 and type(holders[-1]) is dict:
+        holders = holders[:-1]  # an lru_cache's own index
+    holder, size, capacity = holders[-1], 0, None
+    if type(holder) is deque:
+        size, capacity = len(holder), holder.maxlen
+    elif type(holder) is _LRU_CACHE:
+        *_, capacity, size = holder.cache_info()
+    # What grows in one that is full is something inside its entries.
+    return capacity / size if capacity and _LEAST_ENTRIES <= size < capacity else 0.0
+
+
+def _may_collect(request: dict[str, Any], budget: Budget) -> bool:
+    """A collection writes to every tracked object, and so copies those that a child shares.
+
+    A child's inherited objects are frozen. If the collector is on, the last checkpoint has just
+    made those copies.
+    """
+    return request["collector_enabled"] or not (request["has_children"] and budget.is_much_shared)
+
+
+class _Inspector:
+    def __init__(
+        self, request: dict[str, Any], subject: Subject, memory: OwnMemory, budget: Budget
+    ) -> None:
+        self.holders: dict[str, Holder] = {}  # by site
+        self._request = request
+        self._budget = budget
+        self._reader = BlockReader(memory, budget)
+        self._blocks = {
+            key: [self._reader.read(site["is_python"], *block) for block in site["blocks"]]
+            for key, site in request["sites"].items()
+        }
+        referents = Referents(memory, budget)
+        self._graph = self._new_graph()
+        self._graph.search(subject.module, subject.roots, referents, budget)
+        names = WrittenNames(split_modules(subject.module)[0], referents, budget)
+        self._writer = ChainWriter(referents, None if request["keeps_private"] else names.has)
+        self._arenas = sorted(request["arenas"])  # address, bytes, site
+        self._arena_starts = [arena[0] for arena in self._arenas]
+        self._lent: set[int] = set()
+
+    def _new_graph(self) -> ObjectGraph:
+        goals: list[list[int]] = []
+        also_wanted, queue_sizes = [], {}
+        for key, blocks in self._blocks.items():
+            site = self._request["sites"][key]
+            own_goals = [[each.found[0]] if each.found else each.owners for each in blocks]
+            goals += filter(None, own_goals)
+            also_wanted += [at for each in blocks for at in (*each.starts, *each.owners)]
+            # A deque's blocks point only at each other, so it is known by its size.
+            if site["is_python"]:
+                queue_sizes[site["live_bytes"]] = 2 * own_goals.count([]) > len(blocks)
+        return ObjectGraph(goals, also_wanted, queue_sizes)
+
+    def _reached(self, addresses: list[int]) -> tuple[int, type] | None:
+        objects = self._graph.objects
+        return next(((at, type(objects[at])) for at in addresses if at in objects), None)
+
+    def _lender_at(self, address: int, kind: type) -> object:
+        if address in self._graph.objects:
+            return self._graph.objects[address]
+        # Nothing is known to keep this one alive, so no other thread may exist to free it.
+        is_safe = len(sys._current_frames()) == 1 and self._reader.type_at(address) is kind
+        return ctypes.cast(address, ctypes.py_object).value if is_safe else None
+
+    def _arena_share(self, lender: object) -> tuple[int, set[int]]:
+        """Bytes inside much larger blocks. A block of its own is counted where malloc gave it."""
+        total_bytes, sites = 0, set()
+        for address, size_bytes in foreign_buffers(lender):
+            after = bisect.bisect_right(self._arena_starts, address)
+            start, arena_bytes, site = self._arenas[after - 1] if after else (0, 0, 0)
+            inside = address < start + arena_bytes and size_bytes < 0.9 * arena_bytes
+            if inside and address not in self._lent:
+                self._lent.add(address)
+                total_bytes += size_bytes
+                sites.add(site)
+        return total_bytes, sites
+
+    def _object_of(self, block: Block) -> tuple[int, type] | None:
+        return self._reached(block.starts) or block.found
+
+    def _owners_of(self, key: str) -> _Owners:
+        site, blocks = self._request["sites"][key], self._blocks[key]
+        # An object that the walk missed may hang from one that hides it from the collector.
+        found = (self._reached(each.starts + each.owners) or each.found for each in blocks)
+        owners = list(filter(None, found))
+        queue = self._graph.queues.get(site["live_bytes"]) if site["is_python"] else None
+        if queue is not None and 2 * len(owners) < len(blocks):
+            return [(id(queue), deque)] * len(blocks)
+        return owners
+
+    def _inspect(self, key: str, owners: _Owners) -> dict[str, Any]:
+        site, graph = self._request["sites"][key], self._graph
+        objects = list(map(self._object_of, self._blocks[key]))
+        arena_bytes, arena_sites = 0, set()
+        for address, kind in filter(None, objects):
+            if may_lend(kind) and (lender := self._lender_at(address, kind)) is not None:
+                lent_bytes, sites = self._arena_share(lender)
+                arena_bytes += lent_bytes
+                arena_sites |= sites
+        held = [address for address, _ in owners if address in graph.objects]
+        holder: list[str] = []
+        room_factor = 0.0
+        # A walk that did not finish has seen only a part of what the holder keeps.
+        is_enough = not graph.is_complete and len(set(held)) >= _LEAST_ENTRIES
+        if 2 * len(held) > len(owners) or is_enough:
+            chains = [graph.chains[address] for address in held]
+            chain = _common_chain(chains)
+            holder, room_factor = self._writer.describe(chain), _room_factor(chain.objects)
+            depth = max(len(each.objects) for each in chains) - len(chain.objects)
+            self.holders[key] = Holder(chain.objects[-1], depth)
+        blocks = self._blocks[key]
+        may_have_holder = site["is_python"] or 2 * sum(bool(it.owners) for it in blocks) > len(
+            blocks
+        )
+        is_cut_short = may_have_holder and not (holder or graph.is_complete)
+        kinds = Counter(kind for _, kind in owners)
+        return {
+            "types": {type_name(kind): count for kind, count in kinds.most_common()},
+            "owners": len({address for address, _ in owners}),
+            "reachable": len(owners) if holder else len(held),
+            "in_garbage": 0,
+            "holder": holder,
+            "is_cut_short": is_cut_short,
+            "room_factor": room_factor,
+            "arena_bytes": arena_bytes / max(1, len(objects)),
+            "arena_sites": sorted(arena_sites),
+            "object_addresses": [each[0] if each else None for each in objects],
+            "recycled": bool(kinds) and is_recycled(kinds.most_common(1)[0][0], site),
+        }
+
+    def _count_garbage(
+        self, answers: dict[str, dict[str, Any]], owners: dict[str, _Owners]
+    ) -> None:
+        """Collect, and see which objects have gone. Listing the garbage would take memory."""
+        unreached = {
+            key: [each for each in owners[key] if each[0] not in self._graph.objects]
+            for key, answer in answers.items()
+            if not answer["holder"]
+        }
+        if not any(unreached.values()):
+            return
+        if not _may_collect(self._request, self._budget):
+            for key, each in unreached.items():
+                answers[key]["is_cut_short"] |= bool(each)
+            return
+        gc.collect()
+        for key, each in unreached.items():
+            gone = sum(self._reader.type_at(address) is not kind for address, kind in each)
+            answers[key]["in_garbage"] = gone
+
+    def answers(self) -> dict[str, dict[str, Any]]:
+        owners = {key: self._owners_of(key) for key in self._blocks}
+        answers = {key: self._inspect(key, owners[key]) for key in self._blocks}
+        if not self._request["collector_enabled"]:
+            self._count_garbage(answers, owners)
+        if any(each["is_cut_short"] for each in answers.values()):
+            self._budget.note_shortfall()
+        else:
+            self._budget.stopped_by = None  # what the walk left unseen did not matter
+        return answers
+
+
+def _search(
+    request: dict[str, Any], subject: Subject, memory: OwnMemory, budget: Budget
+) -> tuple[dict[str, dict[str, Any]], dict[str, Holder]]:
+    """Return the answer for each site, and the object that holds each site's blocks."""
+    with budget.collecting_at_checks(), contextlib.suppress(OutOfBudgetError):
+        inspector = _Inspector(request, subject, memory, budget)
+        return inspector.answers(), inspector.holders
+    return {}, {}
+
+
+def inspect_after_soak(
+    request: dict[str, Any],
+    subject: Subject,
+    budget: Budget,
+    run_more: Callable[[int, int], int] | None,
+) -> dict[str, object]:
+    with contextlib.closing(OwnMemory()) as memory:
+        sites, holders = _search(request, subject, memory, budget) if request["sites"] else ({}, {})
+        recycled = {
+            key: request["sites"][key] | {"type": next(iter(found["types"]))}
+            for key, found in sites.items()
+            if found["recycled"]
+        }
+        holders = {key: each for key, each in holders.items() if key in recycled}
+        # Sites that share a holder need one search under it, as deep as the deepest of them.
+        by_depth = sorted(holders.values(), key=lambda each: each.depth)
+        distinct = list({id(each.container): each for each in by_depth}.values())
+        answer: dict[str, object] = {"sites": sites}
+        if run_more and (recycled or request["tracemalloc"]):
+            retracer = Retracer(run_more, memory, budget, _may_collect(request, budget))
+            answer |= retracer.retrace(recycled, distinct, request, subject.stages)
+    return answer

@@ -1,0 +1,137 @@
+"""Runs pytest on one test, and soaks its body between its first call and its teardown.
+
+pytest is the target's own package. The reports go back to the pytest that the user started.
+"""
+
+import asyncio
+import faulthandler
+import inspect
+import json
+import os
+import sys
+from collections.abc import Callable, Generator
+from types import SimpleNamespace
+from typing import Any
+
+import pytest
+
+from .pytest_repeats import own_patchers, repeated_body
+from .scenario import Scenario
+from .session import Session, open_session
+
+# Settings that would start workers, wait for a person, or overwrite the outer run's files.
+_OVERRIDDEN_OPTIONS: dict[str, object] = {
+    **dict.fromkeys(("xmlpath", "htmlpath", "report_log", "pastebin", "log_cli_level")),
+    **dict.fromkeys(("usepdb", "trace", "pyargs", "lf", "stepwise", "cacheclear"), False),
+    **dict.fromkeys(("numprocesses", "timeout", "reruns"), 0),
+    **dict.fromkeys(("distload", "looponfail", "json_report", "memray"), False),
+    "dist": "no",
+    "tx": [],
+    "log_file": os.devnull,
+}
+
+
+def names_of(item: pytest.Item) -> list[str]:
+    """Its id within its file. The file's own part of the id depends on how pytest was started."""
+    return [node.name for node in item.listchain() if isinstance(node, pytest.Class | pytest.Item)]
+
+
+class _Soaker:
+    __name__ = "leakhunt-soaker"  # tells leakhunt's plugin, which is loaded here too, to rest
+
+    def __init__(self, session: Session, orders: dict[str, Any]) -> None:
+        self._session = session
+        self._orders = orders
+        self._item: pytest.Item | None = None
+        self._reports: list[pytest.TestReport] = []
+        self._coverage: Any = None
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        for name, value in _OVERRIDDEN_OPTIONS.items():
+            if hasattr(config.option, name):
+                setattr(config.option, name, value)
+        config.option.basetemp = self._orders["basetemp"]  # pytest empties it as it starts
+        config.args = [self._orders["test_file"]]
+        return (yield)
+
+    def pytest_itemcollected(self, item: pytest.Item) -> None:
+        if names_of(item) == self._orders["names"]:
+            self._item = item
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool:
+        if self._item is None:
+            return True
+        config = session.config
+        if worker_input := self._orders["worker_input"]:
+            config.workerinput = worker_input  # type: ignore[attr-defined]  # for xdist's fixtures
+        self._start_coverage()
+        try:
+            config.hook.pytest_runtest_protocol(item=self._item, nextitem=None)
+        finally:
+            self._stop_coverage()
+        serialise = config.hook.pytest_report_to_serializable
+        reports = [serialise(config=config, report=report) for report in self._reports]
+        with open(self._orders["reports_file"], "w", encoding="ascii") as file:
+            json.dump(reports, file, default=repr)
+        return True
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if not self._session.is_soaking:
+            self._reports.append(report)
+
+    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
+        """Runs an async test that no plugin has taken."""
+        if not inspect.iscoroutinefunction(pyfuncitem.obj) or not self._orders["is_marked"]:
+            return None
+        self._loop = self._loop or asyncio.new_event_loop()
+        names = pyfuncitem._fixtureinfo.argnames
+        self._loop.run_until_complete(
+            pyfuncitem.obj(**{name: pyfuncitem.funcargs[name] for name in names})
+        )
+        return True
+
+    # Innermost, so that it has run once as usual, and its output and logs are still captured.
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Function) -> Generator[None, None, None]:
+        with own_patchers(item) as patch_undos:
+            yield
+            # unittest's outcomes are not raised, but left on the item for its report.
+            if not getattr(item, "_excinfo", None) and not any(
+                each.failed for each in self._reports
+            ):
+                self._soak(item, patch_undos)
+
+    def _soak(self, item: pytest.Function, patch_undos: list[Callable[[], object]]) -> None:
+        self._stop_coverage()
+        code = getattr(inspect.unwrap(item.function), "__code__", None)
+        with repeated_body(item, patch_undos) as (body, fixtures):
+            scenario = Scenario(item.module, item.name, SimpleNamespace(step=lambda *_: body()))
+            self._session.announce(code.co_filename if code else str(item.path))
+            self._session.soak(scenario, fixtures, state_name="fixtures")
+
+    def _start_coverage(self) -> None:
+        """It covers setup and the first call. Its tracer must not be part of the soak."""
+        if settings := self._orders["coverage"]:
+            import coverage
+
+            self._coverage = coverage.Coverage(**settings)
+            self._coverage.start()
+
+    def _stop_coverage(self) -> None:
+        if self._coverage:
+            self._coverage.stop()
+            self._coverage.save()
+            self._coverage = None
+
+
+def main(spool: str) -> None:
+    with open_session(spool) as (session, orders):
+        # pytest is about to point descriptor 2 at a file of its own.
+        faulthandler.register(orders["dump_signal"], os.dup(2), chain=False)
+        test = orders["harness"]
+        os.chdir(test["folder"])
+        sys.path[:] = test["import_path"]
+        pytest.main(test["arguments"], plugins=[_Soaker(session, test)])

@@ -1,0 +1,216 @@
+"""The Python API. Settings are spelt as a plan's keys, and take what the flags take."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+import msgspec
+
+from leakhunt._internal import public_results as public
+from leakhunt._internal.errors import ExitStatus, UsageError
+from leakhunt._internal.judge.gate.gate import run_exit_status
+from leakhunt._internal.model.result import Result
+from leakhunt._internal.model.units import parse_count, parse_percentage
+from leakhunt._internal.options.baselines import read_result
+from leakhunt._internal.options.compare import CompareOptions, Settings
+from leakhunt._internal.options.settings import COMPARE_KEYS, SOAK_KEYS, read_fields, split_settings
+from leakhunt._internal.options.soak import Listener, SoakOptions
+from leakhunt._internal.report.comparison_views import print_comparison, render_comparison_fragment
+from leakhunt._internal.report.json import render_json
+from leakhunt._internal.report.screen import printed_html, printed_text
+from leakhunt._internal.report.terminal import print_result
+from leakhunt._internal.workflows import soak as soak_module
+from leakhunt._internal.workflows.comparison import compare as compare_module
+from leakhunt._internal.workflows.gate import gate as gate_module
+from leakhunt._internal.workflows.gate.target import hunt_target
+
+_Path = str | os.PathLike[str]
+_Amount = str | float  # such as "2GiB", or a number of bytes
+_Parameters = Mapping[str, _Path | float | Sequence[str | float]]
+
+
+class Side(TypedDict, total=False):
+    param: _Parameters
+    requirements: str | Sequence[str]
+    python: _Path
+    allocator: str
+    threads: int
+    env: Mapping[str, str | int]
+
+
+class _CompareSettings(Side, total=False):
+    iterations: int
+    warmup: int
+    stall_timeout: str
+    keep_private: bool
+
+
+class _SoakSettings(TypedDict, total=False):
+    param: _Parameters
+    allocator: str | Sequence[str]
+    iterations: int
+    duration: str
+    warmup: int
+    python: _Path
+    threads: int
+    repeat: int
+    env: Mapping[str, str | int]
+    input: _Path | Sequence[_Path]
+    check_finite: bool
+    memory_limit: _Amount
+    stall_timeout: str
+    tracemalloc: bool
+    memray: bool
+    keep_private: bool
+
+
+class _GateSettings(_SoakSettings, total=False):
+    max_leak: _Amount
+    max_peak: _Amount
+    max_steady: _Amount
+    max_fds: int
+    max_threads: int
+    max_gpu: _Amount
+    max_p99: Mapping[str, str]
+    suppressions: _Path | Sequence[_Path]
+    baseline: _Path
+
+
+def _name(target: object) -> str:
+    if not isinstance(target, str | os.PathLike):
+        raise UsageError(
+            f"A {type(target).__name__} cannot be soaked, since that is done in a fresh process. "
+            "Give the path of a scenario's file; in a notebook, %%writefile makes one."
+        )
+    return str(target)
+
+
+def _path(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise UsageError(f"{name} is {value!r}. Give a path.")
+    return Path(value)
+
+
+def _count(value: object) -> int | None:
+    return None if value is None else parse_count(str(value))
+
+
+def _raise_if_interrupted(exit_status: int, folder: object) -> None:
+    if exit_status == ExitStatus.INTERRUPTED:
+        raise KeyboardInterrupt(f"What was measured is in {folder}.")
+
+
+def _result_fields(result: Result, folder: Path) -> dict[str, Any]:
+    text = render_json(result)
+    return {
+        "verdict": result.verdict,
+        "exit_status": result.gate.exit_status
+        if result.gate
+        else int(run_exit_status(result.runs)),
+        "folder": folder,
+        "runs": msgspec.convert(msgspec.json.decode(text)["runs"], tuple[public.Run, ...]),
+        "_json": text,
+        "_text": lambda: printed_text(lambda console: print_result(console, result)),
+        "_html": lambda: printed_html(lambda console: print_result(console, result)),
+    }
+
+
+def soak(
+    scenario: _Path, *, out: _Path | None = None, **settings: Unpack[_SoakSettings]
+) -> public.Result:
+    """Runs a scenario many times, and says whether it leaks. See `leakhunt soak`.
+
+    Wrong input raises `UsageError`. A workload that fails is a result, with exit status 3.
+    """
+    fields = read_fields(settings, SOAK_KEYS)
+    options = SoakOptions(
+        scenario=_name(scenario), out=_path("out", out) if out else None, **fields
+    )
+    outcome = soak_module.soak(options)
+    result = public.Result(**_result_fields(outcome.result, outcome.folder))
+    _raise_if_interrupted(result.exit_status, outcome.folder)
+    return result
+
+
+def gate(
+    target: _Path, *, out: _Path | None = None, **settings: Unpack[_GateSettings]
+) -> public.GateResult:
+    """Passes or fails a scenario, a saved run or a plan. See `leakhunt gate`.
+
+    The result is true only if it passed.
+    """
+    soak_fields, budget_fields = split_settings(settings, Path())
+    soak_fields |= {"out": _path("out", out)} if out else {}
+    outcome = hunt_target(_name(target), soak_fields, budget_fields, Listener())
+    decided = outcome.result.gate
+    assert decided is not None
+    if not gate_module.is_saved_run(_name(target)):
+        _raise_if_interrupted(decided.exit_status, outcome.folder)
+    return public.GateResult(
+        **_result_fields(outcome.result, outcome.folder),
+        passed=decided.passed,
+        checks=msgspec.convert(decided.checks, tuple[public.Check, ...], from_attributes=True),
+    )
+
+
+def load(path: _Path) -> public.Result:
+    """Opens a run folder, even of a soak that is still going, or a `result.json`."""
+    path = _path("path", path)
+    folder = path if path.is_dir() else path.parent
+    return public.Result(**_result_fields(read_result(path), folder))
+
+
+def _side(settings: Mapping[str, object]) -> Settings:
+    if not isinstance(settings, Mapping):
+        raise UsageError('Give a side\'s settings as a dict, such as {"allocator": "jemalloc"}.')
+    fields = read_fields(settings, {key: COMPARE_KEYS[key] for key in Side.__annotations__})
+    allocator, *others = fields.pop("allocators", [None])
+    if others:
+        raise UsageError("Each side of a comparison has one allocator. Give one name.")
+    return Settings(allocator=allocator, **fields)
+
+
+def compare(
+    base: _Path,
+    new: _Path | None = None,
+    *,
+    base_settings: Side | None = None,
+    new_settings: Side | None = None,
+    margin: str | None = None,
+    pairs: int | None = None,
+    cores: int | None = None,
+    one_at_a_time: bool = False,
+    out: _Path | None = None,
+    **settings: Unpack[_CompareSettings],
+) -> public.Comparison:
+    """Says whether `new` is slower, larger or leakier than `base`. See `leakhunt compare`."""
+    lengths = {key: value for key, value in settings.items() if key not in Side.__annotations__}
+    options = CompareOptions(
+        base=_name(base),
+        new=None if new is None else _name(new),
+        settings=_side({key: value for key, value in settings.items() if key not in lengths}),
+        base_settings=_side(base_settings or {}),
+        new_settings=_side(new_settings or {}),
+        margin=None if margin is None else parse_percentage(str(margin)),
+        pairs=_count(pairs),
+        cores=_count(cores),
+        one_at_a_time=one_at_a_time,
+        out=_path("out", out) if out else None,
+        **read_fields(
+            lengths, {key: COMPARE_KEYS[key] for key in _CompareSettings.__annotations__}
+        ),
+    )
+    result = compare_module.compare(options)
+    if result.timing:
+        _raise_if_interrupted(result.exit_status, result.folder)
+    return public.Comparison(
+        verdict=result.verdict,
+        exit_status=result.exit_status,
+        folder=Path(result.folder) if result.folder else None,
+        summary=result.summary,
+        metrics=msgspec.convert(result.metrics, tuple[public.Metric, ...], from_attributes=True),
+        _json=render_json(result),
+        _text=lambda: printed_text(lambda console: print_comparison(console, result)),
+        _html=lambda: render_comparison_fragment(result),
+    )

@@ -1,0 +1,165 @@
+"""The commands that set leakhunt up: allocators, demo, doctor, init and scenarios."""
+
+import ast
+from pathlib import Path
+
+import click
+from rich.table import Table
+from rich.text import Text
+
+from leakhunt._internal.allocators.catalogue import tunings
+from leakhunt._internal.cli.options import iterations_option, json_option, out_option, python_option
+from leakhunt._internal.cli.output import console, print_outcome, say
+from leakhunt._internal.cli.progress import show_progress
+from leakhunt._internal.errors import ExitStatus, UsageError
+from leakhunt._internal.judge.gate.gate import run_exit_status
+from leakhunt._internal.report.screen import print_tidily
+from leakhunt._internal.user_files import nearest
+from leakhunt._internal.workflows.allocators import install_missing, survey_allocators
+from leakhunt._internal.workflows.gate.plan import DEFAULT_PLAN
+from leakhunt._internal.workflows.loading.inline_metadata import read_needs
+from leakhunt._internal.workflows.loading.parameters import (
+    describe_parameters,
+    parse_source,
+    read_source,
+)
+from leakhunt._internal.workflows.loading.scenarios import (
+    ONNX_SCENARIO,
+    is_onnx_model,
+    ready_made_scenarios,
+)
+from leakhunt._internal.workflows.soak import soak
+from leakhunt._internal.workflows.starting.demo import prepare_demo
+from leakhunt._internal.workflows.starting.doctor import examine
+from leakhunt._internal.workflows.starting.init import initialise
+
+_COLOURS = {"ok": "green", "missing": "yellow", "broken": "red"}
+
+
+def _print_survey() -> bool:
+    table = Table(box=None, header_style="dim", pad_edge=False)
+    for heading in ("Allocator", "State", ""):
+        table.add_column(heading, overflow="fold")
+    states = survey_allocators()
+    for each in states:
+        colour = "green" if each.state == "usable" else "yellow"
+        table.add_row(each.name, Text(each.state, colour), Text(each.detail))
+    print_tidily(console(), [table])
+    return all(each.state == "usable" for each in states)
+
+
+@click.group(invoke_without_command=True, epilog="Example: leakhunt allocators install")
+@click.pass_context
+def allocators(context: click.Context) -> None:
+    """List the allocators that work here, and their tunings."""
+    if context.invoked_subcommand is None:
+        known = tunings()
+        _print_survey()
+        table = Table("Tuning", "", box=None, header_style="dim", pad_edge=False)
+        for name, tuning in known.items():
+            settings = " ".join(f"{key}={value}" for key, value in tuning.environment.items())
+            table.add_row(
+                Text(name), Text(f"{tuning.description}\n".lstrip()) + Text(settings, "dim")
+            )
+        print_tidily(console(), [Text(), table])
+
+
+@allocators.command(epilog="Example: leakhunt allocators install jemalloc")
+@click.argument("names", nargs=-1)
+def install(names: tuple[str, ...]) -> int:
+    """Get the missing allocators into your cache. It needs no root."""
+    install_missing(names, say)
+    all_usable = _print_survey()
+    return ExitStatus.DONE if all_usable or names else ExitStatus.USAGE
+
+
+@click.command(epilog="Example: leakhunt demo --no-leak")
+@click.option(
+    "--leak/--no-leak", default=True, help="Plant the leak, or run the pipeline as it is."
+)
+@iterations_option
+@out_option
+@json_option
+def demo(leak: bool, iterations: int | None, out: Path | None, as_json: bool) -> int:
+    """Hunt a planted leak in MiniLM, under three allocators."""
+    options = prepare_demo(leak, iterations, out, say)
+    say("")
+    with show_progress() as listener:
+        outcome = soak(options, listener)
+    print_outcome(outcome, as_json)
+    return run_exit_status(outcome.result.runs)
+
+
+@click.command(epilog="Example: leakhunt doctor --python .venv/bin/python")
+@python_option
+def doctor(python: str | None) -> int:
+    """Prove the set-up, and say how to mend what is missing."""
+    table = Table.grid(padding=(0, 2))
+    diagnoses = examine(python)
+    for each in diagnoses:
+        table.add_row(Text(each.state, _COLOURS[each.state]), Text(each.subject), Text(each.detail))
+    print_tidily(console(), [table])
+    is_broken = any(each.state == "broken" for each in diagnoses)
+    return ExitStatus.INTERNAL if is_broken else ExitStatus.DONE
+
+
+@click.command(epilog="Example: leakhunt init app/model.py:predict")
+@click.argument(
+    "target", metavar="[MODEL.onnx|DJL_DIR|module:function|file.py:function]", required=False
+)
+def init(target: str | None) -> None:
+    """Write a scenario, a plan and a CI job for your model.
+
+    The job is for GitLab if the repository uses that, and otherwise for GitHub. No file is ever
+    overwritten. With no argument, the scenario is one to fill in.
+    """
+    written = initialise(target)
+    for path in written.files:
+        click.echo(f"Wrote {click.format_filename(path)}")
+    for advice in written.advice:
+        click.echo(f"\n{advice}")
+    click.echo(f"\nNext: leakhunt gate {DEFAULT_PLAN}")
+
+
+def _docstring(path: Path) -> str:
+    return ast.get_docstring(parse_source(read_source(path))) or ""
+
+
+def _print_columns(rows: list[tuple[str, str]]) -> None:
+    width = max(len(first) for first, _ in rows)
+    for first, second in rows:
+        click.echo(f"  {first:{width}}  {second}".rstrip())
+
+
+def _describe(path: Path) -> None:
+    if docstring := _docstring(path):
+        click.echo(f"{docstring}\n")
+    if parameters := describe_parameters(read_source(path)):
+        click.echo("Parameters, with their defaults. Set one with --param NAME=VALUE.")
+        _print_columns([(f"{each.name} = {each.default}", each.purpose) for each in parameters])
+        click.echo()
+    if needs := read_needs(str(path)):
+        python = [f"Python {needs.requires_python}"] if needs.requires_python else []
+        click.echo(f"Needs: {', '.join([*python, *needs.dependencies]) or 'nothing'}")
+    click.echo(f"File: {click.format_filename(path)}")
+
+
+@click.command(epilog="Example: leakhunt scenarios onnx-model")
+@click.argument("name", required=False)
+def scenarios(name: str | None) -> None:
+    """List the ready-made scenarios, or describe one.
+
+    NAME may also be a scenario file of your own.
+    """
+    known = {stem.replace("_", "-"): path for stem, path in ready_made_scenarios().items()}
+    if name is None:
+        _print_columns([(key, _docstring(path).partition("\n")[0]) for key, path in known.items()])
+        click.echo("\nRun one with `leakhunt soak NAME`. `leakhunt scenarios NAME` tells more.")
+    elif is_onnx_model(Path(name)):
+        _describe(ready_made_scenarios()[ONNX_SCENARIO])
+    elif Path(name).is_file():
+        _describe(Path(name))
+    elif path := known.get(name.replace("_", "-")):
+        _describe(path)
+    else:
+        raise UsageError(f"No scenario is named {name}. Did you mean {nearest(name, known)}?")

@@ -1,0 +1,1 @@
+"""Connects leakhunt to pytest, Dask and Prometheus."""

@@ -1,0 +1,256 @@
+"""Runs cells as tasks on a Dask cluster, whose scheduler places them and runs a lost one again."""
+
+import contextlib
+import os
+import pickle
+import re
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import CancelledError
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from leakhunt._internal.allocators.catalogue import (
+    SYSTEM,
+    canonical_name,
+    is_library_path,
+    profiles,
+    tunings,
+    user_tunings_file,
+)
+from leakhunt._internal.errors import LeakhuntError, UsageError
+from leakhunt._internal.integrations.dask.remote import Errand, Need, Reply
+from leakhunt._internal.integrations.dask.workers import SOAK, Workers
+from leakhunt._internal.model.units import format_duration, format_size
+from leakhunt._internal.options.soak import SoakOptions
+from leakhunt._internal.store.folder import (
+    MANIFEST,
+    MEMRAY_CAPTURE,
+    OUTPUT_LOG,
+    PROCESSES,
+    RECORDING,
+    replace_file,
+)
+from leakhunt._internal.workflows.cells.cells import Crew, Ending, PlannedCell, Say, Shift
+from leakhunt._internal.workflows.cells.files import MOST_PARCEL_BYTES, MOST_PARCEL_FILES, CellFiles
+
+_POLL_SECONDS = 0.1
+# A cell that has lost this many workers is likely what ends them.
+_MOST_SENDINGS = 4
+# Nothing else is taken from a worker, least of all a path that leads out of the cell's folder.
+_RUN_FILE = re.compile(
+    rf"{MANIFEST}|{MEMRAY_CAPTURE}|{PROCESSES}/\d+-\d+/({RECORDING}|{OUTPUT_LOG})"
+)
+
+
+class _Flight(NamedTuple):
+    cell: PlannedCell
+    future: Any
+    workers: set[str]  # those that may run it
+
+
+def _python_of(options: SoakOptions) -> str | None:
+    """An interpreter does not travel. Its path is the user's, and its bare name the worker's."""
+    python = options.python
+    is_path = python and ("/" in python or os.path.isdir(python))
+    return os.path.abspath(os.path.expanduser(python)) if python and is_path else python
+
+
+def _allocator_needs(name: str) -> list[Need]:
+    base = tuning.allocator if (tuning := tunings().get(name)) else name
+    return [] if is_library_path(name) else [Need("allocator", canonical_name(base))]
+
+
+def _unpack(reply: Reply, folder: Path) -> None:
+    for name in filter(_RUN_FILE.fullmatch, reply.files):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        replace_file(folder / name, reply.files[name])
+
+
+class Cluster(Crew):
+    runs_in_turn = False
+
+    def __init__(self, client: Any, workers: Workers, jobs: int | None, patience: float) -> None:
+        super().__init__()
+        self._client, self._workers = client, workers
+        self._jobs, self._patience_seconds = jobs, patience
+        self._files = CellFiles()
+        self._needs: dict[str, list[Need]] = {}
+        self._waiting: list[PlannedCell] = []
+        self._flights: list[_Flight] = []
+        self._sendings: Counter[str] = Counter()
+        self._is_side_by_side = False
+
+    def allocators_for(self, options: SoakOptions, say: Say) -> list[str]:
+        names = []
+        for name in options.allocators or [SYSTEM]:
+            if name.lower() == "all":
+                known = (*profiles(), *tunings())
+                names += [each for each in known if self._workers.having(_allocator_needs(each))]
+            else:
+                names.append(canonical_name(name))
+        return list(dict.fromkeys(names))
+
+    def check(self, cells: list[PlannedCell]) -> None:
+        for cell in cells:
+            python, parcels = _python_of(cell.options), self._files.parcels(cell)
+            staying = [each for each in parcels if each.stays and not each.is_guess]
+            large = [Need("path", str(path)) for each in staying for path in each.paths]
+            self._needs[cell.folder] = needs = [
+                *_allocator_needs(cell.allocator),
+                *([Need("python", python)] if python else []),
+                *large,
+            ]
+            if not self._workers.having(needs):
+                remedy = "Give a worker what it lacks, or leave that cell out."
+                if not self._workers.having(large):
+                    remedy = (
+                        f"A file or folder of over {format_size(MOST_PARCEL_BYTES)} or "
+                        f"{MOST_PARCEL_FILES:,} files must be on the workers, at the same path."
+                    )
+                raise UsageError(f"No worker can run {cell.label}. {remedy}")
+
+    def _errand(self, cell: PlannedCell) -> Errand:
+        parcels, tunings_file = self._files.parcels(cell), user_tunings_file()
+        allocator = os.path.expanduser(cell.allocator)
+        options = replace(cell.options, python=_python_of(cell.options), allocators=(allocator,))
+        return Errand(
+            replace(cell, options=options),
+            Path.cwd(),
+            named=[path for each in parcels if not each.stays for path in each.paths],
+            files={
+                file: (digest, file.stat().st_mode & 0o777)
+                for each in parcels
+                if not each.stays
+                for file, digest in each.files.items()
+            },
+            staying=[path for each in parcels if each.stays for path in each.paths],
+            tunings=tunings_file.read_bytes() if tunings_file.is_file() else b"",
+        )
+
+    def _send(self, cell: PlannedCell, fit: set[str], shift: Shift) -> None:
+        errand = self._errand(cell)
+        files = {digest: file for file, (digest, _) in errand.files.items()}
+        if fit := self._workers.supply(fit, files, lambda: not shift.interruption.count):
+            run_name, sendings = self._workers.run_name, self._sendings
+            sendings[cell.folder] += 1
+            key = f"{run_name}-{sendings.total()}"
+            future = self._client.submit(
+                SOAK, run_name, pickle.dumps(errand), key=key, workers=sorted(fit)
+            )
+            self._waiting.remove(cell)
+            self._flights.append(_Flight(cell, future, fit))
+            shift.announce(cell)
+
+    def _launch(self, shift: Shift) -> Iterator[Ending]:
+        """No more than there are workers: Dask would give several to one that has many threads."""
+        most = min(len(self._workers.having([])), self._jobs or len(self._workers.present))
+        for cell in self._waiting.copy():
+            if len(self._flights) >= most or shift.interruption.count:
+                return
+            fit = self._workers.having(self._needs[cell.folder])
+            rivals = sum(each.workers & self._workers.present <= fit for each in self._flights)
+            try:
+                if rivals < len(fit):
+                    self._send(cell, fit, shift)
+            except (FileNotFoundError, PermissionError) as error:
+                self._waiting.remove(cell)
+                yield Ending(cell, UsageError(f"Cannot send {error.filename}: {error.strerror}."))
+
+    def _land(self, flight: _Flight, shift: Shift) -> Iterator[Ending]:
+        cell, future = flight.cell, flight.future
+        if future.status == "error":
+            yield Ending(cell, LeakhuntError(f"Dask could not run it: {future.exception()}"))
+            return
+        reply: Reply | None = None
+        if future.status == "finished":
+            # If its worker has just been lost, Dask would wait for it to be run again.
+            with contextlib.suppress(TimeoutError):
+                reply = pickle.loads(future.result(timeout=self._patience_seconds))
+        future.cancel()
+        if reply and (reply.files or reply.error):
+            try:
+                _unpack(reply, shift.folder / cell.folder)
+            except OSError as error:
+                problem = f"Cannot store its run in {shift.folder}: {error.strerror}."
+                yield Ending(cell, LeakhuntError(f"{problem} Mend that, and use --resume."))
+                return
+            is_contended = self._is_side_by_side and reply.worker in self._workers.sharing_a_host
+            yield Ending(cell, reply.error, is_contended, reply.host)
+        elif self._sendings[cell.folder] >= _MOST_SENDINGS:
+            yield Ending(cell, LeakhuntError(f"It lost its worker {_MOST_SENDINGS} times."))
+        else:
+            self._workers.forget(reply.worker if reply else "")
+            self._waiting.insert(0, cell)
+
+    def _fly(self, shift: Shift) -> Iterator[Ending]:
+        last_busy = time.monotonic()
+        while self._waiting or self._flights:
+            is_interrupted = shift.interruption.count
+            self._workers.look()
+            for flight in self._flights.copy():
+                if flight.future.done() or not flight.workers & self._workers.present:
+                    yield from self._land(flight, shift)
+                    self._flights.remove(flight)
+            if is_interrupted:
+                return
+            yield from self._launch(shift)
+            if self._flights or not self._waiting:
+                last_busy = time.monotonic()
+            elif time.monotonic() - last_busy > self._patience_seconds:
+                waited = format_duration(self._patience_seconds)
+                raise TimeoutError(f"no worker that can run it came in {waited}")
+            time.sleep(_POLL_SECONDS)
+
+    def run(self, cells: list[PlannedCell], shift: Shift) -> Iterator[Ending]:
+        self._waiting = cells.copy()
+        self._is_side_by_side = len(cells) > 1 and self._jobs != 1
+        try:
+            yield from self._fly(shift)
+        except (OSError, CancelledError) as error:
+            problem = f"The cluster was lost: {str(error) or 'it did not answer'}."
+            for cell in (*(each.cell for each in self._flights), *self._waiting):
+                yield Ending(cell, LeakhuntError(f"{problem} Run it again with --resume."))
+
+
+@contextlib.contextmanager
+def connect(address: str, jobs: int | None, say: Say) -> Iterator[Cluster]:
+    """Leaving cancels what still runs."""
+    try:
+        import dask
+        import distributed
+        from dask.utils import parse_timedelta
+    except ImportError:
+        raise UsageError(
+            "--scheduler needs dask.distributed. Install leakhunt with its `dask` extra."
+        ) from None
+    patience = float(parse_timedelta(dask.config.get("distributed.comm.timeouts.connect")))
+    remedy = "Give the address that `dask scheduler` prints, such as tcp://10.0.0.5:8786."
+    if not address.strip():  # Dask would start a cluster of its own
+        raise UsageError(f"--scheduler is empty. {remedy}")
+    new_client: Any = distributed.Client
+    try:
+        client = new_client(address, timeout=patience, set_as_default=False, name="leakhunt")
+    except (OSError, ValueError, TypeError, RuntimeError, ImportError) as error:
+        raise UsageError(
+            f"Cannot reach a Dask scheduler at {address} ({error}). {remedy}"
+        ) from None
+    with contextlib.closing(client):
+        workers = Workers(client, say)
+        try:
+            client.wait_for_workers(1, timeout=patience)
+        except TimeoutError:
+            raise UsageError(
+                f"The scheduler at {address} had no workers for {format_duration(patience)}. "
+                f"Start one with `dask worker {address}`."
+            ) from None
+        workers.look()
+        if not workers.having([]):
+            raise UsageError("No worker can be used. Install this version of leakhunt on each.")
+        try:
+            yield Cluster(client, workers, jobs, patience)
+        finally:
+            with contextlib.suppress(OSError, CancelledError):
+                workers.clear()

@@ -1,0 +1,208 @@
+"""What runs on a Dask worker: it keeps the files that it is sent, and runs cells among them.
+
+Each cell gets a copy of its files under a root of its own, at the paths that they have for the
+user. Relative paths then hold as they are, and taking the root out of a result gives the user's.
+"""
+
+import os
+import pickle
+import shutil
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+
+from leakhunt._internal.allocators.catalogue import find_allocator, profiles
+from leakhunt._internal.errors import LeakhuntError, UsageError
+from leakhunt._internal.launch.interpreter import find_interpreter
+from leakhunt._internal.model.units import MIB
+from leakhunt._internal.store.folder import MANIFEST, MEMRAY_CAPTURE, PROCESSES
+from leakhunt._internal.workflows.cells.cells import PlannedCell
+from leakhunt._internal.workflows.cells.process import CellProcess
+
+MOST_CAPTURE_BYTES = 256 * MIB
+
+_POLL_SECONDS = 0.05
+# Dask's nanny sets these, for the worker's sake.
+_NANNY_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PYTHONHASHSEED")
+# However many threads the worker has, a cell has all of its cores.
+_CORES = threading.Lock()
+
+
+class Need(NamedTuple):
+    kind: Literal["leakhunt", "allocator", "python", "path"]
+    name: str
+
+
+@dataclass(frozen=True)
+class Errand:
+    cell: PlannedCell
+    working_folder: Path
+    named: list[Path]  # what the user's paths name, of all that was sent
+    files: dict[Path, tuple[str, int]]  # each with its digest and mode
+    staying: list[Path]  # too large to send, and so expected here
+    tunings: bytes  # the user's own
+
+
+@dataclass(frozen=True)
+class Reply:
+    """With neither files nor an error, the cell has to be sent again."""
+
+    worker: str
+    host: str = ""
+    files: dict[str, bytes] = field(default_factory=dict)  # of its run folder
+    error: LeakhuntError | None = None
+
+
+def _store_of(worker: Any, run_name: str) -> Path:
+    """Dask clears this folder, even after a worker that was killed."""
+    return Path(os.path.realpath(worker.local_directory), run_name)
+
+
+def find_lack(_worker: Any, kind: str, name: str) -> str | None:
+    try:
+        if kind == "allocator":
+            find_allocator(name)
+        elif kind == "python":
+            find_interpreter(name)
+        elif kind == "path" and not os.path.exists(name):
+            return f"{name} is not there, and is too large to send."
+    except UsageError as error:
+        return str(error)
+    return None
+
+
+def store(worker: Any, run_name: str, pieces: list[tuple[str, int, bytes]]) -> None:
+    """Each is a file's digest, an offset in it, and what lies there."""
+    folder = _store_of(worker, run_name)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    for digest, offset, content in pieces:
+        with open(folder / digest, "r+b" if offset else "wb") as file:
+            file.seek(offset)
+            file.write(content)
+
+
+def clear(worker: Any, run_name: str) -> None:
+    shutil.rmtree(_store_of(worker, run_name), ignore_errors=True)
+
+
+def _under(root: Path, path: Path) -> Path:
+    return root / path.relative_to(path.anchor)
+
+
+def _lay_out(errand: Errand, stored: Path, root: Path) -> None:
+    def is_linked(path: Path) -> bool:
+        """Nothing may be written there: it is the user's own storage."""
+        return any(path.is_relative_to(each) for each in links)
+
+    links: list[Path] = []
+    for path in sorted(errand.staying):
+        if not is_linked(path) and not errand.working_folder.is_relative_to(path):
+            _under(root, path).parent.mkdir(parents=True, exist_ok=True)
+            _under(root, path).symlink_to(path)
+            links.append(path)
+    _under(root, errand.working_folder).mkdir(parents=True, exist_ok=True)
+    for path, (digest, mode) in errand.files.items():
+        if not is_linked(path):
+            _under(root, path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(stored / digest, _under(root, path))
+            _under(root, path).chmod(mode)
+    for path in errand.named:
+        if not is_linked(path) and path not in errand.files:
+            _under(root, path).mkdir(parents=True, exist_ok=True)
+
+
+def _moved_cell(errand: Errand, root: Path) -> PlannedCell:
+    def moved(text: str) -> str:
+        path = Path(os.path.normpath(text))
+        return f"{root}{text}" if any(map(path.is_relative_to, errand.named)) else text
+
+    def each_moved(text: str, separator: str) -> str:
+        is_whole = Path(text) in errand.named
+        return moved(text) if is_whole else separator.join(map(moved, text.split(separator)))
+
+    options = errand.cell.options
+    parameters = options.parameters
+    options = replace(
+        options,
+        scenario=moved(options.scenario),
+        inputs=tuple(Path(moved(str(each))) for each in options.inputs),
+        allocators=tuple(map(moved, options.allocators)),
+        parameters=parameters and {key: each_moved(each, ",") for key, each in parameters.items()},
+        environment={key: each_moved(each, ":") for key, each in options.environment.items()},
+    )
+    return replace(errand.cell, options=options)
+
+
+def _environment(tunings: Path) -> dict[str, str]:
+    """Without how the worker's own allocator and thread pools are set."""
+    prefixes = tuple(prefix for profile in profiles().values() for prefix in profile.variables)
+    inherited = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(prefixes) and name not in (*_NANNY_VARIABLES, "LD_PRELOAD")
+    }
+    return inherited | {"LEAKHUNT_TUNINGS": str(tunings)}
+
+
+def _run_folder(out: Path, root: Path) -> dict[str, bytes]:
+    """Without its reports, which whoever receives it draws anew."""
+    files = {}
+    for path in (out / MANIFEST, *out.glob(f"{PROCESSES}/*/[!.]*")):
+        is_json = path.suffix == ".json"
+        spelt = msgspec.json.encode(str(root))[1:-1] if is_json else os.fsencode(root)
+        files[str(path.relative_to(out))] = path.read_bytes().replace(spelt, b"")
+    capture = out / MEMRAY_CAPTURE
+    if capture.is_file() and capture.stat().st_size <= MOST_CAPTURE_BYTES:
+        files[MEMRAY_CAPTURE] = capture.read_bytes()
+    return files
+
+
+def _soak(errand: Errand, worker: Any, stored: Path, is_wanted: Callable[[], bool]) -> Reply:
+    reply = Reply(worker.address, socket.gethostname())
+    with tempfile.TemporaryDirectory(dir=stored.parent, ignore_cleanup_errors=True) as scratch:
+        root, out, tunings = (Path(scratch, name) for name in ("root", "out", "tunings.toml"))
+        _lay_out(errand, stored, root)
+        tunings.write_bytes(errand.tunings)
+        process = CellProcess(
+            _moved_cell(errand, root),
+            out,
+            sorted(os.sched_getaffinity(0)),
+            _under(root, errand.working_folder),
+            _environment(tunings),
+        )
+        while not process.has_ended and is_wanted():
+            time.sleep(_POLL_SECONDS)
+        error = process.finish()
+        if not is_wanted():
+            return reply
+        if error:
+            return replace(reply, error=type(error)(str(error).replace(str(root), "")))
+        return replace(reply, files=_run_folder(out, root))
+
+
+def run_errand(run_name: str, pickled: bytes) -> bytes:
+    from distributed import get_worker
+
+    worker, errand = get_worker(), pickle.loads(pickled)
+    task, stored = worker.state.tasks[worker.get_current_task()], _store_of(worker, run_name)
+
+    def is_wanted() -> bool:
+        """Dask cannot stop a task's thread, so the task looks for itself."""
+        return task.state != "cancelled" and worker.status.name not in ("closing", "closed")
+
+    # A worker may have been replaced by another at the same address.
+    has_files = all((stored / digest).exists() for digest, _ in errand.files.values())
+    while has_files and is_wanted():
+        if _CORES.acquire(timeout=_POLL_SECONDS):
+            try:
+                return pickle.dumps(_soak(errand, worker, stored, is_wanted))
+            finally:
+                _CORES.release()
+    return pickle.dumps(Reply(worker.address))

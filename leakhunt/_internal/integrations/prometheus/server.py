@@ -1,0 +1,66 @@
+"""Serves a soak's latest snapshot to Prometheus."""
+
+import contextlib
+import errno
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from leakhunt._internal.errors import UsageError
+from leakhunt._internal.options.soak import Listener
+
+_LOOPBACK = "127.0.0.1"
+_HIGHEST_PORT = 65535
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+def parse_address(text: str) -> Address:
+    match = re.fullmatch(
+        r"(?:(?:\[([0-9a-fA-F:.]+)\]|((?:[\w-]{1,63}\.)*[\w-]{1,63})):)?(\d{1,5})", text, re.ASCII
+    )
+    if not match or int(match[3]) > _HIGHEST_PORT:
+        raise UsageError(
+            f"{text!r} is not a port. Write it like 9464, or 0.0.0.0:9464 to serve beyond loopback."
+        )
+    return Address(match[1] or match[2] or _LOOPBACK, int(match[3]))
+
+
+@contextlib.contextmanager
+def serve_metrics(address: Address, listener: Listener) -> Iterator[Listener]:
+    """Yields the listener to soak with, which passes on all that it hears."""
+    try:
+        from prometheus_client import CollectorRegistry, start_http_server
+    except ImportError:
+        raise UsageError(
+            "--metrics-port needs prometheus-client. Install leakhunt with its `prometheus` "
+            "extra: in a checkout, `pip install '.[prometheus]'`."
+        ) from None
+    from leakhunt._internal.integrations.prometheus.metrics import Exporter
+
+    exporter, registry = Exporter(listener), CollectorRegistry()
+    registry.register(exporter)
+    try:
+        server, _ = start_http_server(address.port, address.host, registry)
+    except OSError as error:
+        is_port = error.errno in (errno.EADDRINUSE, errno.EACCES)
+        remedy = "Choose another port." if is_port else "Give an address of this machine."
+        raise UsageError(
+            f"--metrics-port: cannot listen on {address} ({error.strerror}). {remedy}"
+        ) from None
+    # A scraper that hangs up would otherwise print a traceback over the soak's output.
+    server.handle_error = lambda *_: None  # type: ignore[method-assign]
+    try:
+        bound = Address(address.host, server.server_port)
+        listener.on_remark(f"Serving metrics at http://{bound}/metrics")
+        yield exporter
+    finally:
+        server.shutdown()
+        server.server_close()

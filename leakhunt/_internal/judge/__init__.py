@@ -1,0 +1,1 @@
+"""Turns recordings into verdicts. It is pure, and names no framework."""

@@ -1,0 +1,154 @@
+"""Compares the allocators of one run, and says which to deploy and how."""
+
+import json
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable
+
+from leakhunt._internal.judge.findings import iterations_per_second
+from leakhunt._internal.model.launch import Requests
+from leakhunt._internal.model.recording import Recording
+from leakhunt._internal.model.result import (
+    AllocatorChoice,
+    AllocatorRow,
+    CommandResult,
+    RunResult,
+    Spread,
+)
+from leakhunt._internal.model.units import MIB, format_size
+
+# A lead in steady RSS must clear the spread of the repeats, and also be this large.
+_LEAST_LEAD = (0.1, 8 * MIB)
+# With fewer repeats the spread means little, so the lead must be larger than any usual noise.
+_FEW_REPEATS = 3
+_LEAST_LEAD_UNREPEATED = (0.25, 32 * MIB)
+# Memory that is saved at this share of the speed, or less, wins only if nothing else saves it.
+_ACCEPTABLE_SPEED = 0.7
+
+
+def _spread(values: Iterable[float]) -> Spread:
+    ordered = sorted(map(float, values))
+    return Spread(statistics.median(ordered), ordered[0], ordered[-1])
+
+
+def _row(name: str, repeats: list[tuple[Recording, RunResult]]) -> AllocatorRow:
+    runs = [run for _, run in repeats]
+    return AllocatorRow(
+        allocator=name,
+        repeats=len(runs),
+        steady_rss=_spread(run.steady_rss for run in runs),
+        peak_rss=_spread(run.peak_rss for run in runs),
+        slack=_spread(run.memory.allocator_slack if run.memory else 0 for run in runs),
+        iterations_per_second=_spread(iterations_per_second(each) for each, _ in repeats),
+        p99_seconds=_spread(sum(stage.p99_seconds for stage in run.latency) for run in runs),
+    )
+
+
+def _command_row(command: CommandResult, runs: list[RunResult]) -> AllocatorRow:
+    """Its memory is the whole tree's PSS. Its speed is known only if it was driven."""
+    requests = command.requests or Requests(url="")
+    return AllocatorRow(
+        allocator=command.allocator,
+        repeats=1,
+        steady_rss=_spread([command.steady_pss]),
+        peak_rss=_spread([command.peak_pss]),
+        slack=_spread([sum(run.memory.allocator_slack for run in runs if run.memory)]),
+        iterations_per_second=_spread([requests.per_second]),
+        p99_seconds=_spread([requests.p99_seconds]),
+    )
+
+
+def _is_leaner(one: AllocatorRow, other: AllocatorRow) -> bool:
+    is_repeated = min(one.repeats, other.repeats) >= _FEW_REPEATS
+    share, least_bytes = _LEAST_LEAD if is_repeated else _LEAST_LEAD_UNREPEATED
+    lead = other.steady_rss.median - one.steady_rss.median
+    is_apart = one.steady_rss.high < other.steady_rss.low
+    return is_apart and lead >= max(share * other.steady_rss.median, least_bytes)
+
+
+def _speed_text(winner: AllocatorRow, baseline: AllocatorRow, can_repeat: bool) -> str:
+    mine, theirs = winner.iterations_per_second, baseline.iterations_per_second
+    if not theirs.median:
+        return "at a speed that was not measured"
+    ratio = f"{mine.median / theirs.median:.2f} times the throughput"
+    if not can_repeat:
+        return f"at {ratio}, in one run of each"
+    if min(winner.repeats, baseline.repeats) < _FEW_REPEATS:
+        return f"at {ratio} (add --repeat {_FEW_REPEATS} to tell that from noise)"
+    is_apart = mine.low > theirs.high or mine.high < theirs.low
+    return f"at {ratio}" if is_apart else "with no change of speed beyond the noise"
+
+
+def _why_speeds_differ(recordings: list[Recording]) -> str | None:
+    """What, other than the allocator, may have set them apart."""
+    if any(each.is_contended for each in recordings):
+        return "while other soaks ran"
+    return "on several machines" if len({each.host for each in recordings}) > 1 else None
+
+
+def _add_deployment(choice: AllocatorChoice, recording: Recording) -> None:
+    preload = {"LD_PRELOAD": recording.allocator_preload} if recording.allocator_preload else {}
+    choice.environment = preload | recording.allocator_settings
+    if package := recording.allocator_package:
+        choice.dockerfile.append(f"RUN apt-get update && apt-get install -y {package}")
+    for name, value in choice.environment.items():
+        choice.dockerfile.append(f"ENV {name}={json.dumps(value)}")
+        choice.systemd.append(f"Environment={json.dumps(f'{name}={value}')}")
+
+
+def _leak_text(groups: dict[str, list[tuple[Recording, RunResult]]]) -> str:
+    leaking = [name for name, repeats in groups.items() if any(run.findings for _, run in repeats)]
+    if len(leaking) == len(groups):
+        return (
+            "The leak is there under every allocator: it is the program's, and none will cure it. "
+        )
+    return f"A leak showed only under {', '.join(leaking)}. " if leaking else ""
+
+
+def choose_allocator(
+    recordings: list[Recording], runs: list[RunResult], commands: list[CommandResult]
+) -> AllocatorChoice | None:
+    """The baseline is `system` if it was soaked, and otherwise the first."""
+    groups: dict[str, list[tuple[Recording, RunResult]]] = defaultdict(list)
+    for recording, run in zip(recordings, runs, strict=True):
+        if run.status == "completed" and len(recording.history.iteration) > 1:
+            groups[run.allocator].append((recording, run))
+    if len(groups) < 2:
+        return None
+    rows = [_row(name, repeats) for name, repeats in groups.items()]
+    if commands:
+        rows = [
+            _command_row(command, [run for _, run in groups[command.allocator]])
+            for command in commands
+            if command.allocator in groups
+        ]
+    baseline = next((row for row in rows if row.allocator == "system"), rows[0])
+    leak_text = _leak_text(groups)
+    doubt = _why_speeds_differ(recordings)
+    caveat = f" Speeds were measured {doubt}, so they were not compared." if doubt else ""
+    choice = AllocatorChoice(rows=rows, summary=leak_text)
+    leaner = [row for row in rows if _is_leaner(row, baseline)]
+    # Under a leak, RSS says only how far each run got.
+    if leak_text or not leaner:
+        no_winner = f"No allocator holds less than {baseline.allocator} beyond the noise."
+        choice.summary = (leak_text.strip() or no_winner) + caveat
+        return choice
+    least_speed = 0 if doubt else _ACCEPTABLE_SPEED * baseline.iterations_per_second.median
+    fast_enough = [
+        row for row in leaner if row.iterations_per_second.median >= least_speed
+    ] or leaner
+    tied = [row for row in fast_enough if not any(_is_leaner(other, row) for other in fast_enough)]
+    fastest = max(tied, key=lambda row: row.iterations_per_second.median)
+    winner = min(tied, key=lambda row: row.steady_rss.median) if doubt else fastest
+    others = ", ".join(row.allocator for row in tied if row is not winner)
+    choice.winner = winner.allocator
+    choice.summary = (
+        f"Deploy {winner.allocator}: steady {'PSS' if commands else 'RSS'} is "
+        f"{format_size(winner.steady_rss.median)} against "
+        f"{format_size(baseline.steady_rss.median)} under {baseline.allocator}"
+        + ("." if doubt else f", {_speed_text(winner, baseline, can_repeat=not commands)}.")
+        + (f" As lean, within the noise: {others}." if others else "")
+        + caveat
+    )
+    _add_deployment(choice, groups[winner.allocator][0][0])
+    return choice

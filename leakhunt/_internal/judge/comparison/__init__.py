@@ -1,0 +1,1 @@
+"""Judges two sides against each other."""

@@ -1,0 +1,240 @@
+"""Describes each cause as a finding, with its separate parts, and ranks the findings."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from itertools import permutations
+
+import numpy as np
+
+from leakhunt._internal.judge.advice import advise_on_finding
+from leakhunt._internal.judge.causes import (
+    HELD_SHARE,
+    MOST_TRAPPINGS_BYTES,
+    Cause,
+    holder_of,
+    inspections,
+    is_lost,
+    is_misplaced,
+    is_part_of,
+    lead_site,
+    rate_of,
+    share,
+)
+from leakhunt._internal.judge.shapes.series import Route, place_in, route_of, stack_of, stage_of
+from leakhunt._internal.judge.shapes.suspect import Suspect
+from leakhunt._internal.model.axis import TICKS_PER_SECOND
+from leakhunt._internal.model.recording import Recording, Site
+from leakhunt._internal.model.result import Finding, Retention
+
+# A part that is both rare and slight shows in one run and not in the next.
+_LEAST_BLOCKS = 80
+_LEAST_SHARE = 0.05
+# A module and one of its variables. The longer chains of one structure differ.
+HOLDER_LINKS = 2
+# Beyond this it is a structure's many pieces, and asking which hangs from which is slow.
+_MOST_PARTS = 32
+_NAMES_SHOWN = 4
+# What an arena's objects hold is a mean over some hundreds of them, and so less exact.
+_ARENA_MARGIN = 0.08
+# Ranks a descriptor or a thread against bytes: by the share of a usual limit that it takes.
+_BYTES_PER_RESOURCE = 1 << 20
+_ONE_STAGE_SHARE = 0.6
+
+
+def _origin(recording: Recording, cause: Cause, member: Suspect) -> Hashable:
+    """None where it cannot be told."""
+    if not member.sites:
+        return None
+    stack = stack_of(recording, lead_site(member))
+    if cause.kind != "python":
+        return frozenset(frame.function for frame in stack)
+    holder = holder_of(member)[:HOLDER_LINKS]
+    if not (member.trend.in_steps or is_misplaced(member)):
+        return holder, frozenset(frame.function for frame in stack if frame.library is None)
+    # A container's own table, and recycled blocks, go with the most of what it holds.
+    held = [
+        each
+        for each in cause.members
+        if holder_of(each)[:HOLDER_LINKS] == holder
+        and not (each.trend.in_steps or is_misplaced(each))
+    ]
+    if holder and held:
+        return _origin(recording, cause, max(held, key=rate_of))
+    return holder or None
+
+
+def _beyond_trappings(cause: Cause) -> list[Cause]:
+    """Objects that leak in step with descriptors or threads, and are too large to be theirs."""
+    most_rate = MOST_TRAPPINGS_BYTES * sum(map(rate_of, cause.members))
+    large = [each for each in cause.absorbed if each.kind == "python" and rate_of(each) > most_rate]
+    return [Cause("python", large)] if large and cause.kind in ("fd", "thread") else []
+
+
+def split_cause(recording: Recording, cause: Cause) -> list[Cause]:
+    """Each of the cause's members is in one of them. Empty if it is one fault."""
+    least_rate = _LEAST_SHARE * sum(map(rate_of, cause.members))
+    least_blocks_per_iteration = _LEAST_BLOCKS / recording.history.iteration[-1]
+    groups: dict[Hashable, list[Suspect]] = defaultdict(list)
+    for member in cause.members:
+        groups[_origin(recording, cause, member)].append(member)
+    parts: list[Cause] = []
+    crumbs = groups.pop(None, [])
+    for members in sorted(groups.values(), key=lambda each: -sum(map(rate_of, each))):
+        is_sure = (
+            sum(map(rate_of, members)) >= least_rate
+            or sum(each.blocks_per_iteration for each in members) >= least_blocks_per_iteration
+        )
+        if is_sure and len(parts) < _MOST_PARTS:
+            parts.append(Cause(cause.kind, members))
+        else:
+            crumbs += members
+    while pair := next(filter(is_part_of, permutations(parts, 2)), None):
+        part, whole = pair
+        parts.remove(part)
+        whole.members += part.members
+    parts = parts or [Cause(cause.kind)]
+    parts[0].members += crumbs
+    parts += _beyond_trappings(cause)
+    return parts if len(parts) > 1 else []
+
+
+def iterations_per_second(recording: Recording) -> float:
+    """Over the second half of the run."""
+    if recording.counted_by == "clock":
+        return TICKS_PER_SECOND
+    at, seconds = recording.history.iteration, recording.history.seconds
+    middle = min(int(np.searchsorted(at, at[-1] / 2)), len(at) - 2)
+    return (at[-1] - at[middle]) / max(seconds[-1] - seconds[middle], 1e-9)
+
+
+def _lead(recording: Recording, cause: Cause) -> Site | None:
+    """The site to show: the largest among those that pass through the user's code."""
+    placed = [member for member in cause.members if member.sites]
+    by_route: dict[Route, float] = defaultdict(float)
+    for member in placed:
+        by_route[route_of(recording, lead_site(member))] += rate_of(member)
+
+    def merit(member: Suspect) -> tuple[bool, bool, float, float]:
+        site = lead_site(member)
+        is_own = any(frame.own for frame in stack_of(recording, site))
+        return (
+            is_own,
+            not is_misplaced(member),
+            by_route[route_of(recording, site)],
+            rate_of(member),
+        )
+
+    return lead_site(max(placed, key=merit)) if placed else None
+
+
+def _stage(recording: Recording, cause: Cause, lead: Site) -> str | None:
+    """A library's own thread runs through all stages alike, and then none is to blame."""
+    if any(frame.own for frame in stack_of(recording, lead)):
+        return stage_of(lead)
+    sites = [site for member in cause.members for site in member.sites]
+    in_stage = sum(site.levels.live[-1] for site in sites if site.stage == lead.stage)
+    total = sum(site.levels.live[-1] for site in sites)
+    return lead.stage if in_stage >= _ONE_STAGE_SHARE * total else None
+
+
+def _retention(cause: Cause) -> Retention | None:
+    examined = [member for member in cause.members if inspections(member)]
+    if any(share(member, "in_garbage") > 0.5 for member in examined):
+        return "garbage"
+    if any(holder_of(member) for member in examined):
+        return "held"
+    # A lost structure's parts point at each other, so one lost part says that all are.
+    if any(is_lost(member) for member in examined):
+        return "lost"
+    # Python objects that an unfinished search did not reach need not be held by native code.
+    is_cut_short = any(each.is_cut_short for member in examined for each in inspections(member))
+    if cause.kind == "python" and is_cut_short:
+        return None
+    return (
+        "held"
+        if examined and all(share(each, "pointed_at") > HELD_SHARE for each in examined)
+        else None
+    )
+
+
+def _commonest(tallies: list[dict[str, int]]) -> list[str]:
+    total: Counter[str] = sum(map(Counter, tallies), Counter())
+    least = 0.1 * total.total()
+    return [name for name, count in total.most_common(_NAMES_SHOWN) if count >= least] or [
+        name for name, _ in total.most_common(_NAMES_SHOWN)
+    ]
+
+
+def _types(cause: Cause, rate: float) -> dict[str, float]:
+    shares: dict[str, float] = {}
+    for member in cause.members:
+        examined = sum(each.examined for each in inspections(member))
+        for found in inspections(member):
+            for name, count in found.types.items():
+                shares[name] = shares.get(name, 0.0) + rate_of(member) / rate * count / examined
+    ranked = sorted(shares.items(), key=lambda item: -item[1])
+    return {name: round(float(part), 3) for name, part in ranked[:8] if part >= 0.01}
+
+
+def _describe(recording: Recording, cause: Cause) -> Finding:
+    members = sorted(cause.members, key=rate_of, reverse=True)
+    rate = sum(map(rate_of, members))
+    # Sites of one cause strike together, so their errors add up and do not cancel.
+    low = high = 0.0
+    for member in members:
+        scale = rate_of(member) / member.trend.rate if member.trend.rate else 1.0
+        margin = _ARENA_MARGIN * (rate_of(member) - member.trend.rate)
+        low += member.trend.low * scale - margin
+        high += member.trend.high * scale + margin
+    lead = _lead(recording, cause)
+    stack = stack_of(recording, lead) if lead else []
+    sites = [site for member in members for site in member.sites]
+    per_hour = iterations_per_second(recording) * 3600
+    low, high = float(max(0.0, low)), float(high)
+    finding = Finding(
+        kind=cause.kind,
+        per_iteration=float(rate),
+        interval=(low, high),
+        per_hour=float(rate) * per_hour,
+        hourly_interval=(low * per_hour, high * per_hour),
+        counted_by=recording.counted_by,
+        stage=_stage(recording, cause, lead) if lead else None,
+        stack=stack,
+        place=place_in(recording, stack),
+        since_iteration=int(members[0].trend.since),
+        retention=_retention(cause),
+        targets=_commonest([site.targets for site in sites]),
+        threads=_commonest([site.threads for site in sites]),
+        sites=[site.id for each in (*members, *cause.absorbed) for site in each.sites],
+    )
+    holders: dict[tuple[str, ...], float] = defaultdict(float)
+    for member in filter(holder_of, (*members, *cause.absorbed)):
+        holders[holder_of(member)] += rate_of(member)
+    finding.holder = list(max(holders, key=holders.__getitem__, default=()))
+    if cause.kind == "python" and rate:
+        finding.types = _types(cause, rate)
+    for member in members:
+        if member.trend.in_steps and holder_of(member):
+            place = place_in(recording, stack_of(recording, lead_site(member)))
+            finding.kept_at = finding.kept_at or (place if place != finding.place else None)
+    if finding.retention == "held" and not finding.holder:
+        found = [each for member in members for each in inspections(member)]
+        finding.pointers_from = _commonest([each.pointers_from for each in found])
+    if not sites and cause.kind == "fd":
+        finding.targets = _commonest([recording.descriptors])
+    if not sites and cause.kind == "thread":
+        finding.threads = _commonest([recording.threads])
+    finding.advice = advise_on_finding(finding)
+    return finding
+
+
+def gravity(finding: Finding) -> float:
+    return finding.per_iteration * (_BYTES_PER_RESOURCE if finding.kind in ("fd", "thread") else 1)
+
+
+def describe_causes(recording: Recording, causes: list[Cause]) -> list[Finding]:
+    """The one to fix first comes first."""
+    findings = [_describe(recording, cause) for cause in causes]
+    for finding, cause in zip(findings, causes, strict=True):
+        finding.parts = [_describe(recording, part) for part in split_cause(recording, cause)]
+    return sorted(findings, key=gravity, reverse=True)

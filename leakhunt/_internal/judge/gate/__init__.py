@@ -1,0 +1,1 @@
+"""Holds a result against budgets."""

@@ -1,0 +1,167 @@
+"""The gate's checks of one run's leaks: those that count, and those that are excused."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+
+from leakhunt._internal.judge.advice import culprit, where
+from leakhunt._internal.judge.gate.budgets import Budgets
+from leakhunt._internal.judge.gate.excuses import Sorted, iterations_per_hour, sort_leaks
+from leakhunt._internal.judge.plateaus import round_up
+from leakhunt._internal.model.axis import axis_of
+from leakhunt._internal.model.recording import Kind
+from leakhunt._internal.model.result import Check, Finding, RunResult
+from leakhunt._internal.model.units import format_amount, format_duration
+
+_BYTE_KINDS: tuple[Kind, ...] = ("native", "python", "mmap", "gpu")
+_SITES_NAMED = 3
+
+
+@dataclass(frozen=True)
+class _Allowance:
+    """How fast the leaks of some kinds may grow, all together."""
+
+    name: str
+    kinds: tuple[Kind, ...]
+    amount: float = 0.0
+    is_hourly: bool = False
+
+    def text(self, rate: float) -> str:
+        period = "hour" if self.is_hourly else "iteration"
+        return f"{format_amount(self.kinds[0], rate)} an {period}"
+
+    def rates(self, leak: Finding, before: Finding | None = None) -> tuple[float, float, float]:
+        """The low end, the estimate and the high end. Of a known leak, only the rise counts."""
+        scale = leak.per_hour / leak.per_iteration if self.is_hourly and leak.per_hour else 1.0
+        (low, high), rate = leak.interval, leak.per_iteration
+        if before:
+            low, high = low - before.interval[1], high - before.interval[0]
+            rate -= before.per_iteration
+        return low * scale, rate * scale, high * scale
+
+
+def _allowances(budgets: Budgets, is_clock: bool) -> Iterator[_Allowance]:
+    if budgets.leak_bytes_per_hour is not None:
+        yield _Allowance("leak-per-hour", _BYTE_KINDS, budgets.leak_bytes_per_hour, is_hourly=True)
+    if budgets.leak_bytes_per_iteration is not None and not is_clock:
+        yield _Allowance("leak", _BYTE_KINDS, budgets.leak_bytes_per_iteration)
+    elif budgets.leak_bytes_per_hour is None:
+        yield _Allowance("leak", _BYTE_KINDS, is_hourly=is_clock)
+    yield _Allowance("fd", ("fd",), is_hourly=is_clock)
+    yield _Allowance("thread", ("thread",), is_hourly=is_clock)
+
+
+def _site(leak: Finding) -> str:
+    function = leak.place and culprit(leak.stack)
+    return where(leak) + (f" ({function})" if function else "")
+
+
+def _leak_text(leak: Finding) -> str:
+    return f"{axis_of(leak).rate(leak.kind, leak.per_iteration)}{_site(leak)}"
+
+
+def _was(before: Finding) -> str:
+    return f"{axis_of(before).amount(before.kind, before.per_iteration)} in the baseline"
+
+
+def _measured_text(
+    counted: list[tuple[Finding | None, Finding]], allowance: _Allowance, has_baseline: bool
+) -> str:
+    def site(before: Finding | None, leak: Finding) -> str:
+        if before:
+            now = axis_of(leak).rate(leak.kind, leak.per_iteration)
+            return f"{_site(leak)}, which leaks {now} against {_was(before)}"
+        return _site(leak) + ", which is new" * has_baseline
+
+    rates = [allowance.rates(leak, before)[1] for before, leak in counted]
+    total = allowance.text(sum(rates)) + " more" * any(before for before, _ in counted)
+    if len(counted) == 1:
+        return f"Leaks {total}{site(*counted[0])}"
+    sites = [
+        format_amount(allowance.kinds[0], rate) + site(*each)
+        for rate, each in zip(rates, counted[:_SITES_NAMED], strict=False)
+    ]
+    more = [f"and {len(counted) - len(sites)} more"] * (len(counted) > len(sites))
+    return f"Leaks {total}: {'; '.join(sites + more)}"
+
+
+def _too_short(run: RunResult, allowance: _Allowance) -> str | None:
+    """Why a leak of the budget's size might not have shown."""
+    if run.smallest_visible_per_iteration is None:
+        return f"{run.summary} {run.advice}"
+    pace = iterations_per_hour(run) if allowance.is_hourly else 1.0
+    if not allowance.amount or run.smallest_visible_per_iteration * pace <= allowance.amount:
+        return None
+    factor = run.smallest_visible_per_iteration * pace / allowance.amount
+    length = f"{round_up(factor * run.iterations):,} iterations"
+    if allowance.is_hourly:
+        length = format_duration(round_up(factor * run.seconds))
+    return (
+        f"This run is too short to see a leak of {allowance.text(allowance.amount)}. "
+        f"Soak for {length}."
+    )
+
+
+def _check_rate(run: RunResult, leaks: Sorted, allowance: _Allowance, budgets: Budgets) -> Check:
+    everything: list[tuple[Finding | None, Finding]] = [(None, each) for each in leaks.new]
+    counted = [each for each in (*everything, *leaks.worse) if each[1].kind in allowance.kinds]
+    counted.sort(key=lambda each: -allowance.rates(each[1], each[0])[1])
+    rates = [allowance.rates(leak, before) for before, leak in counted]
+    low, measured, high = (sum(each[at] for each in rates) for at in range(3))
+    undecided = [each for each in leaks.undecided if each.kind in allowance.kinds]
+    open_rate = sum(allowance.rates(each)[2] for each in undecided)
+    allowed = allowance.amount
+    check = Check(
+        allocator=run.allocator,
+        name=allowance.name,
+        outcome="inconclusive",
+        message="",
+        allowed=allowed,
+        measured=measured,
+        findings=[leak for _, leak in counted],
+    )
+    if counted:
+        limit = format_amount(allowance.kinds[0], allowed) if allowed else "none"
+        text = _measured_text(counted, allowance, bool(budgets.baseline))
+        check.message = f"{text}; {limit} allowed."
+    if counted and (low > allowed or not allowed):
+        check.outcome = "failed"
+    elif high > allowed:
+        check.message += " The budget lies within the margin of error: soak for longer."
+    elif undecided and (not allowed or high + open_rate > allowed):
+        longer = axis_of(run).length(run.settle_iterations or 3 * run.iterations)
+        check.message += (
+            f" Something{_site(undecided[0])} is still growing, and may yet level off. "
+            f"Soak for {longer} to settle it."
+        )
+    elif reason := _too_short(run, allowance):
+        check.message += f" {reason}"
+    else:
+        check.outcome = "passed"
+        is_excused = leaks.suppressed or leaks.known
+        if undecided and not counted:
+            check.message = f"What still grows is within {allowance.text(allowed)}."
+        elif not counted and run.verdict in ("leak", "inconclusive"):
+            check.message = "No other memory leaks." if is_excused else "No memory leaks."
+    check.message = check.message.strip() or run.summary
+    return check
+
+
+def check_leaks(run: RunResult, budgets: Budgets) -> Iterator[Check]:
+    leaks = sort_leaks(run, budgets)
+    growing = {each.kind for each in (*leaks.new, *leaks.undecided)}
+    growing |= {now.kind for _, now in leaks.worse}
+    for allowance in _allowances(budgets, axis_of(run).is_clock):
+        if allowance.kinds == _BYTE_KINDS or growing.intersection(allowance.kinds):
+            yield _check_rate(run, leaks, allowance, budgets)
+    remark = partial(Check, allocator=run.allocator, outcome="warning")
+    for rule, leak in leaks.suppressed:
+        message = f"Suppressed by {rule}: {_leak_text(leak)}."
+        yield remark(name="suppressed", message=message, findings=[leak], rule=str(rule))
+    for before, leak in leaks.known:
+        message = f"Known: {_leak_text(leak)}, against {_was(before)}."
+        yield remark(name="known", message=message, findings=[leak])
+    was_judged = run.status == "completed" and run.smallest_visible_per_iteration is not None
+    for leak in leaks.fixed if was_judged else ():
+        message = f"No longer shows: {_leak_text(leak)}. Renew the baseline to keep it fixed."
+        yield remark(name="fixed", outcome="passed", message=message)

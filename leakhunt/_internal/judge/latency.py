@@ -1,0 +1,43 @@
+"""Each stage's latency, from iterations without dense tracing where there are enough of them."""
+
+import numpy as np
+
+from leakhunt._internal.model.recording import Histogram, Recording
+from leakhunt._internal.model.result import Latency
+
+STAGES = ("step", "preprocess", "infer", "postprocess")
+# Fewer than this share are the run's first windows, which are warm-up and not typical.
+_LEAST_THIN_SHARE = 0.2
+
+
+def latency_from_tally(
+    stage: str, nanoseconds: list[int], counts: list[int], traced_densely: bool = False
+) -> Latency:
+    seconds = np.array(nanoseconds) / 1e9
+    order = np.argsort(seconds)
+    shares = np.cumsum(np.array(counts)[order]) / sum(counts)
+    p50, p99 = seconds[order][shares.searchsorted([0.5, 0.99])].tolist()
+    return Latency(
+        stage=stage,
+        count=sum(counts),
+        mean_seconds=float(np.average(seconds, weights=counts)),
+        p50_seconds=p50,
+        p99_seconds=p99,
+        traced_densely=traced_densely,
+    )
+
+
+def stage_latencies(recording: Recording) -> list[Latency]:
+    latencies = []
+    marked = {*recording.latency_thin, *recording.latency_dense} - set(STAGES)
+    for stage in (*STAGES, *sorted(marked)):
+        thin = recording.latency_thin.get(stage, Histogram())
+        dense = recording.latency_dense.get(stage, Histogram())
+        with_dense = sum(thin.count) < _LEAST_THIN_SHARE * (sum(thin.count) + sum(dense.count))
+        used = [thin, dense] if with_dense else [thin]
+        nanoseconds = [each for part in used for each in part.nanoseconds]
+        counts = [each for part in used for each in part.count]
+        if sum(counts) > 0:
+            latencies.append(latency_from_tally(stage, nanoseconds, counts, with_dense))
+            latencies[-1].contended = recording.is_contended
+    return latencies

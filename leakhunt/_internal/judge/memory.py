@@ -1,0 +1,150 @@
+"""Explains RSS: its parts at each checkpoint, its peak, and growth that no live block explains."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from leakhunt._internal.judge.shapes.by_level import judge_by_level
+from leakhunt._internal.judge.shapes.series import (
+    Route,
+    class_total,
+    exact_total,
+    floats,
+    place_in,
+    route_of,
+    stack_of,
+)
+from leakhunt._internal.judge.shapes.trend import START_UP_SHARE, Floats, Shape
+from leakhunt._internal.model.recording import PYTHON_SMALL_CLASSES, History, Recording, Site
+from leakhunt._internal.model.result import Growth, Memory, PeakHolder, PeakMoment
+from leakhunt._internal.model.units import MIB
+
+# An allocator may keep this much without remark: every one of them caches some megabytes.
+_LEAST_FRAGMENTATION_BYTES = 64 * MIB
+# "Far beyond": the slack that was gained is at least this share of what is live.
+_LEAST_FRAGMENTATION_SHARE = 0.5
+_LEAST_UNSEEN_GROWTH_BYTES = 4 * MIB
+_HOLDERS_KEPT = 5
+_LEAST_SHARE = 0.02
+
+
+@dataclass(frozen=True)
+class MemoryParts:
+    """At each checkpoint. They add up to RSS."""
+
+    python_heap: Floats
+    native_heap: Floats
+    allocator_slack: Floats
+    mappings: Floats
+    files: Floats
+    stacks: Floats
+    unexplained: Floats
+
+    def at_end(self) -> Memory:
+        return Memory(**{name: int(series[-1]) for name, series in vars(self).items()})
+
+
+def split_rss(history: History) -> MemoryParts:
+    anonymous = floats(history.rss_anonymous)
+    left = anonymous.copy()
+
+    def claim(wanted: Floats) -> Floats:
+        """A block that was never touched is live but not resident, so no part may overdraw."""
+        granted: Floats = np.clip(wanted, 0, left)
+        left[:] -= granted
+        return granted
+
+    python, native = exact_total(history, "python"), exact_total(history, "native")
+    small_objects = class_total(history, history.class_bytes, PYTHON_SMALL_CLASSES)
+    stacks = claim(floats(history.stacks_resident))
+    mappings = claim(floats(history.mappings_resident))
+    python_heap, native_heap = claim(python), claim(native)
+    slack = claim(floats(history.pymalloc_pools) - small_objects)
+    held = floats(history.allocator_held)
+    # Without the allocator's own figure, whatever appeared after the first reading is its.
+    beyond_live = np.where(held >= 0, held - native - (python - small_objects), left - left[0])
+    slack += claim(beyond_live)
+    # Reading the figure can be slow, so it may be stale. What the next reading explains is slack.
+    fresh = np.union1d(np.flatnonzero(np.diff(held)) + 1, [0, len(held) - 1])
+    following = fresh[fresh.searchsorted(np.arange(len(held)))]
+    slack += claim(np.minimum(left - left[following], held[following] - held))
+    files = floats(history.rss) - anonymous
+    return MemoryParts(python_heap, native_heap, slack, mappings, files, stacks, left)
+
+
+def fragmentation_bytes(history: History, parts: MemoryParts, expected_bytes: float = 0.0) -> int:
+    """What the allocator came to hold beyond live bytes, if that is far too much; otherwise 0."""
+    late = floats(history.iteration) >= 0.75 * history.iteration[-1]
+    gained = (
+        float(np.median(parts.allocator_slack[late]) - parts.allocator_slack[0]) - expected_bytes
+    )
+    live = float(np.median((parts.python_heap + parts.native_heap)[late]))
+    is_far_beyond = gained >= max(_LEAST_FRAGMENTATION_BYTES, _LEAST_FRAGMENTATION_SHARE * live)
+    return int(gained) if is_far_beyond else 0
+
+
+def unseen_growth(history: History, parts: MemoryParts) -> Growth | None:
+    """RSS that rose where the probe sees no blocks. Its rate is 0 if it levelled off."""
+    at = floats(history.iteration)
+
+    def gain(series: Floats) -> float:
+        return float(series[-1] - np.interp(START_UP_SHARE * at[-1], at, series))
+
+    # A JVM's heap, metaspace and code cache are accounted for.
+    jvms = floats(history.jvm_data_resident or [0]) + floats(history.jvm_code_resident or [0])
+    mappings = np.maximum(0, parts.mappings - jvms)
+    unseen = mappings + parts.unexplained
+    if gain(unseen) < max(_LEAST_UNSEEN_GROWTH_BYTES, gain(parts.allocator_slack)):
+        return None
+    # These three are told apart only now and then, so only their sum is smooth.
+    together = unseen + parts.allocator_slack
+    trend = judge_by_level(at, together, together)
+    where = "outside every heap and mapping that the probe can see"
+    if gain(mappings) > gain(parts.unexplained):
+        where = "inside a library's own mappings, such as Arrow's pool"
+    is_open = trend.shape > Shape.LEVELLED and trend.rate > 0
+    return Growth(
+        kind="mmap",
+        amount=int(gain(unseen)),
+        until_iteration=round(trend.until),
+        per_iteration=trend.rate if is_open else 0.0,
+        stage=None,
+        stack=[],
+        reason=f"is still growing {where}" if is_open else f"levelled off {where}",
+    )
+
+
+def describe_peak(recording: Recording) -> PeakMoment:
+    by_line: dict[Route, list[Site]] = defaultdict(list)
+    for site in recording.sites:
+        if site.live_at_peak > 0:
+            by_line[route_of(recording, site)].append(site)
+    peak = recording.peak
+    holders = []
+    for sites in by_line.values():
+        # A library may reserve far more than it touches, so a mapping counts for no more than
+        # all mappings ever had resident, or than the peak stood above every checkpoint.
+        unseen = peak.rss - max(recording.history.rss, default=0)
+        most_mapped = max(recording.history.mappings_resident, default=0) + max(0, unseen)
+        amounts = [
+            min(site.live_at_peak, most_mapped if site.kind == "mmap" else peak.rss)
+            for site in sites
+        ]
+        lead = sites[amounts.index(max(amounts))]
+        stack = stack_of(recording, lead)
+        if (amount := min(sum(amounts), peak.rss)) >= _LEAST_SHARE * peak.rss:
+            holders.append(
+                PeakHolder(
+                    amount=amount,
+                    kind=lead.kind,
+                    stage=lead.stage,
+                    stack=stack,
+                    place=place_in(recording, stack),
+                )
+            )
+    holders.sort(key=lambda holder: -holder.amount)
+    iteration = peak.iteration if peak.stage != "setup" else None
+    return PeakMoment(
+        rss=peak.rss, stage=peak.stage, iteration=iteration, holders=holders[:_HOLDERS_KEPT]
+    )

@@ -1,0 +1,1 @@
+"""Judges the series that are read from outside a process."""

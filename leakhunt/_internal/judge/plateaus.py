@@ -1,0 +1,184 @@
+"""Describes what grew and is not called a leak: what levelled off, and what is still undecided."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from leakhunt._internal.judge.causes import Cause, inspections, lead_site
+from leakhunt._internal.judge.shapes.series import Route, floats, place_in, route_of, stack_of
+from leakhunt._internal.judge.shapes.suspect import Suspect
+from leakhunt._internal.judge.shapes.trend import START_UP_SHARE, Shape
+from leakhunt._internal.model.axis import axis_of
+from leakhunt._internal.model.recording import Kind, Recording
+from leakhunt._internal.model.result import Growth
+from leakhunt._internal.model.units import KIB, format_amount
+
+# Less growth than this, after start-up, is not worth a line in the report.
+_NOTABLE_BYTES = 64 * KIB
+_NOTABLE_RESOURCES = 4
+# Growth that is fading counts as over when twice the run would add less than this share of it...
+_SETTLED_SHARE = 0.05
+# ...or when it has clearly bent, and twice the run would add too little to matter.
+_BENT_SHARE = 0.45
+_NEGLIGIBLE_BYTES = 256 * KIB
+_SETTLE_FACTORS = (2, 20)
+
+
+@dataclass
+class Plateaus:
+    levelled: list[Growth]
+    undecided: list[Growth]
+    settle_iterations: int | None
+
+
+def _notable(kind: Kind) -> float:
+    return _NOTABLE_RESOURCES if kind in ("fd", "thread") else _NOTABLE_BYTES
+
+
+def _plateau(suspect: Suspect) -> float:
+    """Its level at the end, or the top of its sawtooth."""
+    late = suspect.live[-len(suspect.live) // 3 :]
+    return max(float(late[-1]), float(np.quantile(late, 0.9)))
+
+
+def _bend(rate: float, amount: float, iterations: int) -> float:
+    """The present rate over the mean rate so far: 1 for a leak, 0 for a cache that is full."""
+    return rate * iterations / amount if amount else 0.0
+
+
+def has_faded(suspect: Suspect, iterations: int) -> bool:
+    rate, grown = suspect.trend.rate, float(suspect.live[-1] - suspect.live[0])
+    bend = _bend(rate, grown, iterations)
+    negligible = _NOTABLE_RESOURCES if suspect.kind in ("fd", "thread") else _NEGLIGIBLE_BYTES
+    return bend < _SETTLED_SHARE or (bend < _BENT_SHARE and rate * iterations < negligible)
+
+
+def _settling_length(suspect: Suspect, iterations: int) -> float:
+    """Takes a fade for a cache of random keys, whose pace falls as it fills."""
+    least, most = _SETTLE_FACTORS
+    if suspect.trend.shape != Shape.SLOWING:
+        return 3 * iterations
+    filled = np.geomspace(0.01, 10, 200)  # the run's length, in units of the cache's size
+    bends = filled / np.expm1(filled)
+    bend = _bend(suspect.trend.rate, float(suspect.live[-1] - suspect.live[0]), iterations)
+    now, settled = np.interp([-bend, -_SETTLED_SHARE / 2], -bends, filled)
+    return iterations * float(np.clip(settled / now, least, most))
+
+
+def _describe(recording: Recording, suspects: list[Suspect]) -> Growth:
+    lead = max(suspects, key=_plateau)
+    site = lead_site(lead)
+    stack = stack_of(recording, site)
+    return Growth(
+        kind=lead.kind,
+        amount=int(sum(map(_plateau, suspects))),
+        until_iteration=round(lead.trend.until),
+        per_iteration=float(sum(each.trend.rate for each in suspects)),
+        stage=site.stage,
+        stack=stack,
+        place=place_in(recording, stack),
+        sites=[site.id for each in suspects for site in each.sites],
+    )
+
+
+def _describe_unsampled(suspect: Suspect) -> Growth:
+    return Growth(
+        kind=suspect.kind,
+        amount=int(suspect.live[-1] - suspect.live[0]),
+        until_iteration=round(suspect.trend.until),
+        per_iteration=suspect.trend.rate,
+        stage=None,
+        stack=[],
+        reason="is still growing on the heap, though no stack of it was caught",
+    )
+
+
+def _by_line(recording: Recording, suspects: list[Suspect]) -> list[list[Suspect]]:
+    groups: dict[tuple[str, Route], list[Suspect]] = defaultdict(list)
+    for suspect in suspects:
+        unit = suspect.kind if suspect.kind in ("fd", "thread") else "bytes"
+        groups[unit, route_of(recording, lead_site(suspect))].append(suspect)
+    return sorted(groups.values(), key=lambda group: -sum(map(_plateau, group)))
+
+
+def _may_be_crumbs(recording: Recording, suspect: Suspect, causes: list[Cause]) -> bool:
+    """A native leak stays on its line. Free lists scatter Python's objects over any."""
+    route = route_of(recording, lead_site(suspect))
+    return any(
+        cause.kind not in ("native", "mmap")
+        or not member.sites
+        or route_of(recording, lead_site(member)) == route
+        for cause in causes
+        for member in cause.members
+    )
+
+
+def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Cause]) -> Plateaus:
+    at = floats(recording.history.iteration)
+    iterations = recording.history.iteration[-1]
+    # Among many processes, one may wait long for a core before its first checkpoint.
+    start_up = max(at[0], recording.warmup_iterations or START_UP_SHARE * iterations)
+    blamed = {id(each) for cause in causes for each in (*cause.members, *cause.absorbed)}
+    # An arena's earlier extensions hold the same leaked bytes that the finding already counts.
+    arena_routes = {
+        route_of(recording, lead_site(member))
+        for cause in causes
+        for member in cause.members
+        if any(each.arena_sites for each in inspections(member))
+    }
+    unsampled: list[Growth] = []
+    over: list[Suspect] = []
+    open_questions: list[Suspect] = []
+    for suspect in suspects:
+        if id(suspect) in blamed:
+            continue
+        if not suspect.sites:
+            unsampled.append(_describe_unsampled(suspect))
+            continue
+        if route_of(recording, lead_site(suspect)) in arena_routes:
+            continue
+        if not suspect.live[-1]:
+            continue  # garbage that waited for the last collection
+        shape = suspect.trend.shape
+        is_open = shape == Shape.UNCLEAR or (
+            shape == Shape.SLOWING and not has_faded(suspect, iterations)
+        )
+        (open_questions if is_open else over).append(suspect)
+
+    plateaus = Plateaus([], unsampled, None)
+    for group in _by_line(recording, over):
+        grown = sum(_plateau(each) - each.live[at <= start_up].max() for each in group)
+        if grown >= _notable(group[0].kind):
+            growth = _describe(recording, group)
+            growth.reason = (
+                f"stopped growing near {axis_of(recording).moment(growth.until_iteration)}"
+            )
+            if any(each.trend.shape == Shape.SLOWING for each in group):
+                tail = sum(each.trend.rate for each in group if each.trend.shape == Shape.SLOWING)
+                most = format_amount(growth.kind, tail * iterations)
+                growth.reason = f"has all but stopped: twice the run would add under {most}"
+            if any(each.is_fixed_table for each in group):
+                growth.reason = "is filling a cache or a table of fixed size"
+            plateaus.levelled.append(growth)
+    for group in _by_line(recording, open_questions):
+        growth = _describe(recording, group)
+        if growth.amount < _notable(growth.kind) and _may_be_crumbs(recording, group[0], causes):
+            continue  # beside a leak, such crumbs are mostly its own, thinly sampled
+        is_slowing = max(group, key=lambda each: each.live[-1]).trend.shape == Shape.SLOWING
+        growth.reason = (
+            "is still growing, but more slowly"
+            if is_slowing
+            else "grew too rarely or too briefly to judge"
+        )
+        plateaus.undecided.append(growth)
+    if open_questions:
+        longest = max(_settling_length(each, iterations) for each in open_questions)
+        plateaus.settle_iterations = round_up(longest)
+    return plateaus
+
+
+def round_up(iterations: float) -> int:
+    """To two digits: it is advice, not a measurement."""
+    unit = 10 ** max(0, len(str(int(iterations))) - 2)
+    return int(np.ceil(iterations / unit) * unit)

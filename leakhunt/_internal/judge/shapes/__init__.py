@@ -1,0 +1,1 @@
+"""Tells steady growth from growth that slows or stops."""

@@ -1,0 +1,78 @@
+"""Holds a site's growth against the exact counters, which can overrule its samples."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from leakhunt._internal.judge.shapes.series import (
+    Series,
+    class_total,
+    exact_total,
+    floats,
+    is_recycled,
+)
+from leakhunt._internal.judge.shapes.trend import FLAT, Floats, Shape, Trend
+from leakhunt._internal.model.recording import History
+
+# They overrule a site if they surely show less than this much of its growth.
+_LEAST_CONFIRMED_SHARE = 0.35
+_MOST_WOBBLE_FACTOR = 2
+_LEAST_CHECKPOINTS = 6
+_LEAST_WINDOW_SAMPLES = 4
+_LEAST_TELLING_WINDOWS = 8
+
+
+def _thirds(at: Floats, counter: Floats, claimed_rate: float) -> tuple[Floats, Floats, float]:
+    """The first and the last third, and the gain that is claimed between them."""
+    (first_at, _, last_at), (first, _, last) = np.array_split(at, 3), np.array_split(counter, 3)
+    return first, last, claimed_rate * float(last_at.mean() - first_at.mean())
+
+
+def _is_surely_level(at: Floats, counter: Floats, claimed_rate: float) -> bool:
+    """Whether neither its floor nor its peaks moved, where the claim is large enough to show."""
+    first, last, claimed = _thirds(at, counter, claimed_rate)
+    moved = max(abs(last.min() - first.min()), abs(last.max() - first.max()))
+    return bool(
+        moved < _LEAST_CONFIRMED_SHARE * claimed and np.ptp(last) < _MOST_WOBBLE_FACTOR * claimed
+    )
+
+
+def _floor_rose(at: Floats, counter: Floats, claimed_rate: float) -> bool:
+    first, last, claimed = _thirds(at, counter, claimed_rate)
+    return bool(last.min() - first.min() >= _LEAST_CONFIRMED_SHARE * claimed)
+
+
+def _stands_still_in_most_windows(at: Floats, counter: Floats, series: Series) -> bool:
+    """Window by window, so that a step from something else in the class does not confirm it."""
+    samples = np.histogram(series.born + 0.5, at)[0]
+    claimed = np.histogram(series.born + 0.5, at, weights=series.weight)[0]
+    telling = (samples >= _LEAST_WINDOW_SAMPLES) & (not series.oldest_death)
+    still = np.abs(np.diff(counter)) < _LEAST_CONFIRMED_SHARE * claimed
+    return bool(telling.sum() >= _LEAST_TELLING_WINDOWS and still[telling].mean() > 0.5)
+
+
+def check_by_counters(
+    history: History, series: Series, trend: Trend, blocks_per_iteration: float
+) -> Trend:
+    """A pool that is being refilled grows at one site as it shrinks at another."""
+    every_at = floats(history.iteration)
+    stretch = (every_at >= trend.measured_from) & (every_at <= trend.until)
+    if series.kind == "thread" or trend.in_steps or stretch.sum() < _LEAST_CHECKPOINTS:
+        return trend
+    at = every_at[stretch]
+    classes = series.classes_since(trend.measured_from)
+    blocks = class_total(history, history.class_blocks, classes)[stretch]
+    total = exact_total(history, series.kind)[stretch]
+    if (
+        _is_surely_level(at, blocks, blocks_per_iteration)
+        or _is_surely_level(at, total, trend.rate)
+        or _stands_still_in_most_windows(at, blocks, series)
+        or (is_recycled(series.sites) and not _floor_rose(at, blocks, blocks_per_iteration))
+    ):
+        # Where its own blocks come and go, it is a cache that has filled.
+        return Trend(Shape.LEVELLED, until=trend.measured_from) if series.oldest_death else FLAT
+    # While the heap as a whole surely shrinks, this may be what is taking the other's place.
+    first, _, last = np.array_split(total, 3)
+    is_shrinking = last.max() < first.min() - _LEAST_CONFIRMED_SHARE * trend.rate * np.ptp(at)
+    is_shrinking &= not history.jvm_code_resident  # a JIT gives back what it compiled with
+    return replace(trend, shape=min(trend.shape, Shape.UNCLEAR)) if is_shrinking else trend

@@ -1,0 +1,107 @@
+"""A recording's numbers as arrays, for one site or for several taken together."""
+
+import functools
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from leakhunt._internal.judge.shapes.trend import Floats
+from leakhunt._internal.model.recording import CLASSES_OF, Frame, History, Kind, Recording, Site
+from leakhunt._internal.model.result import Place
+
+# The user's own lines in a stack, outermost first.
+Route = tuple[tuple[str | None, int | None], ...]
+
+
+def floats(values: Sequence[float]) -> Floats:
+    return np.array(values, dtype=np.float64)
+
+
+def class_total(history: History, counts: dict[int, list[int]], classes: Iterable[int]) -> Floats:
+    total = np.zeros(len(history.iteration))
+    for size_class in classes:
+        if size_class in counts:
+            total += counts[size_class]
+    return total
+
+
+def exact_total(history: History, kind: Kind) -> Floats:
+    """The exact counters' bytes, or their number of descriptors or threads."""
+    counts = history.class_blocks if kind in ("fd", "thread") else history.class_bytes
+    return class_total(history, counts, CLASSES_OF[kind])
+
+
+def stack_of(recording: Recording, site: Site) -> list[Frame]:
+    retraced = site.inspection.retraced_stack if site.inspection else []
+    return [recording.frames[index] for index in retraced or site.stack]
+
+
+def stage_of(site: Site) -> str | None:
+    retraced = site.inspection and site.inspection.retraced_stack
+    return site.inspection.retraced_stage if site.inspection and retraced else site.stage
+
+
+def is_recycled(sites: Iterable[Site]) -> bool:
+    """A free list passes a block from object to object, so its age and its stack prove little."""
+    return any(site.inspection.is_recycled for site in sites if site.inspection)
+
+
+def route_of(recording: Recording, site: Site) -> Route:
+    """For a thread with none of the user's code, its Python or else its native functions."""
+    stack = stack_of(recording, site)
+    own = tuple((frame.file or frame.function, frame.line) for frame in stack if frame.own)
+    python = tuple((frame.file, frame.line) for frame in stack if frame.library is None)
+    return own or python or tuple((frame.function, None) for frame in stack[:1])
+
+
+def place_in(recording: Recording, stack: list[Frame]) -> Place | None:
+    for frame in reversed(stack):
+        if frame.own and frame.file and frame.line:
+            source = recording.sources.get(frame.file, {}).get(frame.line)
+            return Place(frame.file, frame.line, frame.function, source and source.strip())
+    return None
+
+
+class Series:
+    def __init__(self, sites: Sequence[Site], checkpoints: int) -> None:
+        self.sites = sites
+        self.kind = sites[0].kind
+        self._checkpoints = checkpoints
+        self.born = floats([at for site in sites for at in site.survivors.iteration])
+        self.weight = floats([each for site in sites for each in site.survivors.weight])
+        self.amount = floats([each for site in sites for each in site.survivors.amount])
+        self.oldest_death = max(site.oldest_death_iterations for site in sites)
+
+    @functools.cached_property
+    def levels(self) -> tuple[Floats, Floats, Floats]:
+        """At every checkpoint: what was live, in how many blocks, and its floor since the last."""
+        live, blocks, floor = np.zeros((3, self._checkpoints))
+        for site in self.sites:
+            levels = site.levels
+            latest = np.searchsorted(levels.checkpoint, np.arange(self._checkpoints), "right")
+            site_live = floats([0, *levels.live])[latest]
+            live += site_live
+            blocks += floats([0, *levels.blocks])[latest]
+            site_live[levels.checkpoint] = levels.floor
+            floor += site_live
+        return live, blocks, floor
+
+    def steps(self, at: Floats) -> tuple[Floats, Floats]:
+        """When the level reached each new high, to the iteration, and that level."""
+        live = self.levels[0]
+        exact = np.full(self._checkpoints, -1.0)
+        for site in self.sites:
+            index = site.levels.checkpoint
+            exact[index] = np.maximum(exact[index], site.levels.high_iteration)
+        risen = 1 + np.flatnonzero(live[1:] > np.maximum.accumulate(live)[:-1])
+        return np.where(exact[risen] >= at[risen - 1], exact[risen], at[risen]), live[risen]
+
+    def classes_since(self, iteration: float) -> set[int]:
+        return {
+            size_class
+            for site in self.sites
+            for at, size_class in zip(
+                site.survivors.iteration, site.survivors.size_class, strict=True
+            )
+            if at >= iteration
+        }

@@ -1,0 +1,1 @@
+"""Judges a tree of processes."""

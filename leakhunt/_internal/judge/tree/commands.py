@@ -1,0 +1,93 @@
+"""What is said of a command's tree as a whole."""
+
+import statistics
+
+from leakhunt._internal.judge.outputs import ONLY_ERRORS, withhold_clearance
+from leakhunt._internal.model.axis import counts_for_itself
+from leakhunt._internal.model.launch import Launch
+from leakhunt._internal.model.recording import Recording
+from leakhunt._internal.model.result import CommandResult, RunResult, verdict_rank
+
+# The probe's own thread does a little of both.
+_LEAST_ALLOCATIONS = 200
+_LEAST_CPU_SHARE = 0.05
+_IDLE = (
+    "It did next to nothing after it had started, so no leak could show.",
+    "Give it work, as with --url, or a --duration that reaches its work.",
+)
+
+
+def _notes(launch: Launch, recordings: list[Recording]) -> list[str]:
+    notes = list(launch.notes)
+    is_own = any(each.counted_by in ("own-requests", "marks") for each in recordings)
+    if launch.requests and launch.requests.sent and not is_own:
+        notes.append(
+            "No process was seen to accept a connection for each request, so each rate is by all "
+            "the requests that were sent. Check that the URL leads to this command."
+        )
+    cgroups = [each.cgroup for each in launch.readings if each.cgroup]
+    if cgroups and (kills := cgroups[-1].oom_kills - cgroups[0].oom_kills):
+        notes.append(f"The OOM killer ended {kills} of this cgroup's processes during the run.")
+    return notes
+
+
+def allocations_of(recording: Recording) -> int:
+    made = recording.history.allocations
+    return recording.workers * (made[-1] - made[0]) if made else 0
+
+
+def is_idle(recordings: list[Recording]) -> bool:
+    """Whether none of them did enough, after its start-up, for a leak to have shown."""
+    return not any(
+        counts_for_itself(each.counted_by)
+        or allocations_of(each) >= _LEAST_ALLOCATIONS
+        or sum(each.history.cpu_seconds[-1:]) > _LEAST_CPU_SHARE * sum(each.history.seconds[-1:])
+        for each in recordings
+    )
+
+
+def doubt_clearances(launch: Launch, recordings: list[Recording], runs: list[RunResult]) -> None:
+    own = [each for each in recordings if each.allocator == launch.allocator]
+    if launch.status and launch.requests and launch.requests.have_all_failed:
+        reason = ONLY_ERRORS
+    elif is_idle(own):
+        reason = _IDLE
+    else:
+        return
+    for run in runs:
+        if run.allocator == launch.allocator:
+            withhold_clearance(run, *reason)
+
+
+def describe_command(launch: Launch, recordings: list[Recording]) -> CommandResult:
+    readings = launch.readings
+    late = [each for each in readings if each.seconds >= 0.75 * readings[-1].seconds]
+    return CommandResult(
+        allocator=launch.allocator,
+        status=launch.status or "interrupted",
+        stop_reason=launch.stop_reason or "it is still running, or leakhunt was killed",
+        exit_status=launch.exit_status,
+        peak_pss=launch.peak_pss,
+        peak_gpu=launch.peak_gpu,
+        steady_pss=int(statistics.median([each.pss for each in late] or [0])),
+        rss=int(statistics.median([each.rss for each in late] or [0])),
+        cgroup=readings[-1].cgroup if readings else None,
+        requests=launch.requests,
+        processes_seen=launch.processes_seen,
+        too_brief=launch.too_brief,
+        notes=_notes(launch, [each for each in recordings if each.allocator == launch.allocator]),
+    )
+
+
+def gravity(run: RunResult) -> tuple[int, float, bool, int]:
+    """The least is the gravest. Of processes that are alike in that, the one that does the work."""
+    rising = sum(lead.per_hour for lead in run.watched.leads) if run.watched else 0
+    is_bystander = not counts_for_itself(run.counted_by)
+    return verdict_rank(run.verdict), -rising, is_bystander, -run.rss if run.name else 0
+
+
+def process_label(run: RunResult) -> str:
+    """Such as `gunicorn worker 4711`. Empty for a scenario."""
+    if not run.name:
+        return ""
+    return f"{run.name}, mean of {run.workers}" if run.workers > 1 else f"{run.name} {run.pid}"

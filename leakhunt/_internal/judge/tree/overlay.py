@@ -1,0 +1,195 @@
+"""Makes one recording of many short-lived workers: their mean, each counted from its own birth.
+
+Laid end to end, every worker's start-up would look like a steady leak. Laid over each other,
+start-ups coincide, and a leak too slow to show in one life has all their evidence.
+"""
+
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+from msgspec.structs import asdict, replace
+
+from leakhunt._internal.judge.outside.gpu import overlay_gpu
+from leakhunt._internal.judge.shapes.series import Series, floats
+from leakhunt._internal.judge.shapes.trend import Floats
+from leakhunt._internal.model.recording import Frame, History, Levels, Recording, Site, Survivors
+
+# Something that happens once or twice in a life, at no fixed age, would add up to a steady rise.
+_LEAST_EVENTS_PER_LIFE = 3
+
+_Key = tuple[str, str | None, tuple[Frame, ...]]
+
+
+def length_of(recording: Recording) -> int:
+    return recording.history.iteration[-1] if recording.history.iteration else 0
+
+
+def _key(recording: Recording, site: Site) -> _Key:
+    """Without source lines of native frames, which only some of the workers may have had read."""
+    frames = (recording.frames[at] for at in site.stack)
+    plain = (
+        Frame(each.function, offset=each.offset) if each.library else each
+        for each in frames
+        if not each.inlined
+    )
+    return site.kind, site.stage, tuple(plain)
+
+
+def _site_id(key: _Key) -> int:
+    """The same whichever workers are included, so that two looks can find the same leak."""
+    return zlib.crc32(repr(key).encode())
+
+
+def _outer_frames(worker: Recording) -> list[int]:
+    """Those that all of its main thread's work has in common."""
+    stacks = [
+        site.stack
+        for site in worker.sites
+        if site.stack and max(site.survivors.iteration, default=0) >= 0
+    ]
+    roots = Counter(stack[0] for stack in stacks).most_common(1)
+    columns = zip(*(stack for stack in stacks if stack[0] == roots[0][0]), strict=False)
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+
+
+def _from_their_fork(workers: Sequence[Recording]) -> list[Recording]:
+    """A master starts its first workers from one line, and replaces them from another."""
+    outers = [_outer_frames(worker) for worker in workers]
+    frames = [
+        [worker.frames[at] for at in outer] for worker, outer in zip(workers, outers, strict=True)
+    ]
+    anchor = next(
+        (each for each in reversed(frames[0]) if all(each in other for other in frames)), None
+    )
+    if anchor is None:
+        return list(workers)
+    paths = [each[: each.index(anchor)] for each in frames]
+    kept = len(
+        list(
+            takewhile(
+                lambda column: len(set(column)) == 1, zip(*map(reversed, paths), strict=False)
+            )
+        )
+    )
+    trimmed = []
+    for worker, outer, path in zip(workers, outers, paths, strict=True):
+        above = outer[: len(path) - kept]
+        sites = [
+            replace(site, stack=site.stack[len(above) :])
+            if site.stack[: len(above)] == above
+            else site
+            for site in worker.sites
+        ]
+        trimmed.append(replace(worker, sites=sites))
+    return trimmed
+
+
+class _Overlay:
+    def __init__(self, workers: Sequence[Recording]) -> None:
+        self._workers = workers
+        self._shortest = min(workers, key=length_of)
+        self._at = floats(self._shortest.history.iteration)
+        self.frames: dict[Frame, int] = {}
+
+    def _aligned(self, worker: Recording, series: Sequence[float] | Floats) -> Floats:
+        return np.interp(self._at, worker.history.iteration, series)
+
+    def _mean_column(self, columns: list[Any]) -> Any:
+        if isinstance(columns[0], dict):
+            names = {name for column in columns for name in column}
+            return {
+                name: self._mean_column([each.get(name, []) for each in columns]) for name in names
+            }
+        present = [
+            (worker, each) for worker, each in zip(self._workers, columns, strict=True) if each
+        ]
+        mean = sum(self._aligned(*each) for each in present) / len(columns)
+        kind = type(present[0][1][0])
+        return (mean if kind is float else np.round(mean).astype(kind)).tolist()  # type: ignore[union-attr]
+
+    def history(self) -> History:
+        histories = [asdict(worker.history) for worker in self._workers]
+        columns = {name: [each[name] for each in histories] for name in histories[0]}
+        return History(
+            **{name: self._mean_column(each) for name, each in columns.items() if any(each)}
+        )
+
+    def _levels(self, parts: list[tuple[Recording, Site]], is_chance: bool) -> Levels:
+        total = np.zeros((3, len(self._at)))
+        for worker, site in parts:
+            levels = Series([site], len(worker.history.iteration)).levels
+            total += [self._aligned(worker, each) for each in levels]
+        live, blocks, floor = np.round(total / len(self._workers)).astype(int)
+        if is_chance:
+            return Levels([0], [int(live[-1])], [int(blocks[-1])], [int(live[-1])], [-1])
+        moved = np.flatnonzero((np.diff(live, prepend=0) != 0) | (floor != live))
+        columns = (each[moved].tolist() for each in (live, blocks, floor, self._at.astype(int) - 1))
+        return Levels(moved.tolist(), *columns)
+
+    def _indexes(self, worker: Recording, stack: list[int]) -> list[int]:
+        return [self.frames.setdefault(worker.frames[at], len(self.frames)) for at in stack]
+
+    def site(self, key: _Key, parts: list[tuple[Recording, Site]]) -> Site:
+        count, end = len(self._workers), self._at[-1]
+        rows = sorted(
+            (born, amount, weight / count, size_class)
+            for _, site in parts
+            for born, amount, weight, size_class in zip(
+                *asdict(site.survivors).values(), strict=True
+            )
+            if born < end
+        )
+        is_chance = sum(weight for born, _, weight, _ in rows if born >= 0) < _LEAST_EVENTS_PER_LIFE
+        oldest_death = max(site.oldest_death_iterations for _, site in parts)
+        is_chance = is_chance and not oldest_death
+        if is_chance:
+            rows = [(-1, *row[1:]) for row in rows]
+        worker, lead = max(parts, key=lambda each: (bool(each[1].inspection), len(each[1].stack)))
+        if found := lead.inspection:
+            ids = {site.id: _site_id(_key(worker, site)) for site in worker.sites}
+            found = replace(
+                found,
+                retraced_stack=self._indexes(worker, found.retraced_stack),
+                owning_sites={ids.get(at, 0): each for at, each in found.owning_sites.items()},
+                arena_sites=[ids.get(at, 0) for at in found.arena_sites],
+            )
+        return replace(
+            lead,
+            id=_site_id(key),
+            stack=self._indexes(worker, lead.stack),
+            levels=self._levels(parts, is_chance),
+            survivors=Survivors(*map(list, zip(*rows, strict=True))),
+            oldest_death_iterations=oldest_death,
+            targets=dict(sum((Counter(site.targets) for _, site in parts), Counter())),
+            inspection=found,
+            is_garbage=any(site.is_garbage for _, site in parts),
+        )
+
+
+def overlay(workers: Sequence[Recording]) -> Recording:
+    """It is as long as the shortest of them, and bears the first one's identity."""
+    workers = _from_their_fork(workers)
+    parts: dict[_Key, list[tuple[Recording, Site]]] = defaultdict(list)
+    for worker in workers:
+        for site in worker.sites:
+            parts[_key(worker, site)].append((worker, site))
+    merged = _Overlay(workers)
+    sites = [merged.site(*each) for each in parts.items()]
+    sources: dict[str, dict[int, str]] = defaultdict(dict)
+    for worker in workers:
+        for file, lines in worker.sources.items():
+            sources[file] |= lines
+    return replace(
+        workers[0],
+        workers=len(workers),
+        history=merged.history(),
+        gpu=overlay_gpu(workers, min(map(length_of, workers))),
+        sites=[site for site in sites if site.levels.checkpoint or site.live_at_peak],
+        frames=list(merged.frames),
+        sources=dict(sources),
+        peak=max((each.peak for each in workers), key=lambda peak: peak.rss),
+    )

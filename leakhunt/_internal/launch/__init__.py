@@ -1,0 +1,1 @@
+"""Starts processes under the probe, and ends all that they started."""

@@ -1,0 +1,110 @@
+"""The scratch folder through which the probe, the agent and the supervisor talk."""
+
+import contextlib
+import fcntl
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from leakhunt._internal.errors import LeakhuntError
+from leakhunt._internal.launch import sweeper
+
+_PREFIX = "leakhunt-spool-"
+_NEEDED_BYTES = 32 << 20
+# A younger folder may be one whose owner has not yet locked it.
+_ABANDONED_SECONDS = 60
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """A supervisor that was killed with its sweeper leaves a spool, which in /dev/shm is memory."""
+    for path in parent.glob(f"{_PREFIX}*"):
+        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
+            folder = os.open(path, os.O_DIRECTORY | os.O_NOFOLLOW)
+            stack.callback(os.close, folder)
+            status = os.fstat(folder)
+            if status.st_uid == os.getuid() and time.time() - status.st_mtime > _ABANDONED_SECONDS:
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(path)
+
+
+def _parent_folder(wanted_bytes: int) -> Path:
+    """Memory if there is room, so that the counters are never written back to a disk."""
+    if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < _NEEDED_BYTES:
+        raise LeakhuntError(
+            f"The limit on the size of a file is under the {_NEEDED_BYTES >> 20} MiB that the "
+            "probe's tables need. Raise it with `ulimit -f`."
+        )
+    parents = [Path("/dev/shm")] * os.access("/dev/shm", os.W_OK)
+    with contextlib.suppress(FileNotFoundError):  # it tries each, and none can be written
+        parents.append(Path(tempfile.gettempdir()))
+    for parent in parents:
+        _remove_abandoned(parent)
+    for least_bytes in (wanted_bytes, _NEEDED_BYTES):
+        for parent in parents:
+            if shutil.disk_usage(parent).free >= least_bytes:
+                return parent
+    raise LeakhuntError(
+        f"Neither /dev/shm nor the temporary folder has {_NEEDED_BYTES >> 20} MiB free for the "
+        "probe's tables. Free some space, or set TMPDIR."
+    )
+
+
+class Spool:
+    """If this process is killed, a sweeper ends the workload and removes the folder."""
+
+    def __init__(self, wanted_bytes: int = _NEEDED_BYTES, grace_seconds: float = 0) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=_parent_folder(wanted_bytes)))
+        self.mark = {sweeper.MARK: str(self.path)}  # for the workload's environment
+        self.keeper_mark = {sweeper.KEEPER_MARK: str(self.path)}
+        self._locks: list[int] = []
+        self._session: int | None = None
+        self.lock(self.path)
+        # In a session of its own, since a job's whole group is often killed at once.
+        self._sweeper = subprocess.Popen(
+            [sys.executable, "-I", "-S", sweeper.__file__, self.path, str(grace_seconds)],
+            bufsize=0,
+            env={name: value for name, value in os.environ.items() if name != sweeper.MARK},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        # No process of the workload is older than its sweeper.
+        self._first_ticks = sweeper.start_ticks(self._sweeper.pid) or 0
+
+    def claim_session(self, leader_pid: int) -> None:
+        """All that are in it are the workload's, even if they have dropped the mark."""
+        self._session = leader_pid
+        assert self._sweeper.stdin is not None
+        with contextlib.suppress(BrokenPipeError):
+            self._sweeper.stdin.write(b"%d" % leader_pid)
+
+    def leftover_pids(self) -> list[int]:
+        found = sweeper.find_leftovers(str(self.path), self._first_ticks, self._session)
+        return [each.pid for each in found]
+
+    def kill_leftovers(self) -> None:
+        sweeper.kill_leftovers(str(self.path), self._first_ticks, self._session)
+
+    def lacks_room(self, is_for_tables: bool = False) -> bool:
+        try:
+            return shutil.disk_usage(self.path).free < (_NEEDED_BYTES if is_for_tables else 1)
+        except OSError:
+            return True
+
+    def lock(self, folder: Path) -> None:
+        """The lock tells others that this process still lives."""
+        self._locks.append(os.open(folder, os.O_DIRECTORY))
+        fcntl.flock(self._locks[-1], fcntl.LOCK_EX)
+
+    def remove(self) -> None:
+        shutil.rmtree(self.path, ignore_errors=True)
+        with self._sweeper:  # closes the pipe, and reaps
+            self._sweeper.kill()
+        for descriptor in self._locks:
+            os.close(descriptor)

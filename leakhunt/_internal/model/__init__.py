@@ -1,0 +1,1 @@
+"""The types of a recording and of a result."""

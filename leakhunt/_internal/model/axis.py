@@ -1,0 +1,55 @@
+"""Words for rates, moments and lengths, whether a run was counted in iterations or by the clock.
+
+Where iterations are unknown, a tick of the clock stands in for one all through the analysis. It
+is never shown: these turn it into time, and the published result leaves it out.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from leakhunt._internal.model.recording import CountedBy, Kind
+from leakhunt._internal.model.units import format_amount, format_duration, format_number
+
+TICKS_PER_SECOND = 100
+TICKS_PER_HOUR = 3600 * TICKS_PER_SECOND
+
+
+class _Counted(Protocol):
+    counted_by: CountedBy
+
+
+@dataclass(frozen=True)
+class Axis:
+    is_clock: bool
+
+    @property
+    def period(self) -> str:
+        return "an hour" if self.is_clock else "an iteration"
+
+    def amount(self, kind: Kind, per_iteration: float) -> str:
+        """In one period."""
+        return format_amount(kind, per_iteration * (TICKS_PER_HOUR if self.is_clock else 1))
+
+    def rate(self, kind: Kind, per_iteration: float) -> str:
+        return f"{self.amount(kind, per_iteration)} {self.period}"
+
+    def length(self, iterations: float) -> str:
+        if self.is_clock:
+            return format_duration(iterations / TICKS_PER_SECOND)
+        return f"{round(iterations):,} iteration{'s' * (round(iterations) != 1)}"
+
+    def moment(self, iteration: float) -> str:
+        return (
+            f"second {format_number(iteration / TICKS_PER_SECOND)}"
+            if self.is_clock
+            else f"iteration {round(iteration):,}"
+        )
+
+
+def counts_for_itself(counted_by: CountedBy | None) -> bool:
+    """Whether an iteration is a piece of this process's own work."""
+    return counted_by in ("loop", "marks", "own-requests")
+
+
+def axis_of(counted: _Counted) -> Axis:
+    return Axis(counted.counted_by == "clock")

@@ -1,0 +1,280 @@
+"""What is stored of a run. These types are format 1 of the run folder.
+
+Stored folders must open in every later release: add fields with defaults, and never rename,
+remove or reinterpret one. Amounts are bytes unless a name says otherwise; for descriptors and
+threads they are counts.
+"""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from leakhunt._internal.model.gpu import GpuHistory
+from leakhunt._internal.model.launch import Launch, Status
+from leakhunt._internal.model.watch import Watch
+
+FORMAT = 1
+
+Kind = Literal["native", "python", "mmap", "fd", "thread", "gpu"]
+# What an iteration is: a turn of the agent's loop, a mark of the program's, a request that this
+# process accepted, any request to its tree, or a tick of the clock.
+CountedBy = Literal["loop", "marks", "own-requests", "all-requests", "clock"]
+
+# Size classes, as the probe numbers them.
+NATIVE_CLASSES = range(192)
+PYTHON_LARGE_CLASSES = range(192, 384)
+PYTHON_SMALL_CLASSES = range(384, 416)
+ANONYMOUS_MAPPING_CLASS, FILE_MAPPING_CLASS, DESCRIPTOR_CLASS, THREAD_CLASS = range(416, 420)
+CLASSES_OF: dict[Kind, range] = {
+    "native": NATIVE_CLASSES,
+    "python": range(PYTHON_LARGE_CLASSES.start, PYTHON_SMALL_CLASSES.stop),
+    "mmap": range(ANONYMOUS_MAPPING_CLASS, FILE_MAPPING_CLASS + 1),
+    "fd": range(DESCRIPTOR_CLASS, DESCRIPTOR_CLASS + 1),
+    "thread": range(THREAD_CLASS, THREAD_CLASS + 1),
+}
+
+
+class Frame(Struct, frozen=True):
+    """Only a native frame has a library. One without a symbol is named `library+offset`."""
+
+    function: str
+    file: str | None = None
+    line: int | None = None
+    library: str | None = None
+    offset: int | None = None  # of the function's start, in the library
+    build_id: str | None = None
+    inlined: bool = False
+    own: bool = False  # in the user's code, not in an installed package
+
+
+# The whole stack of all that a JVM allocates for itself.
+JVM_ITSELF = Frame("HotSpot", library="libjvm.so")
+
+
+class Levels(Struct, omit_defaults=True):
+    """A site's weighted amounts, at those checkpoints where they moved."""
+
+    checkpoint: list[int] = []
+    live: list[int] = []
+    blocks: list[int] = []
+    floor: list[int] = []  # the least since the checkpoint before; elsewhere it equals `live`
+    high_iteration: list[int] = []  # when `live` last passed its highest value
+
+
+class Survivors(Struct, omit_defaults=True):
+    """A site's samples that were live at the end, oldest first."""
+
+    iteration: list[int] = []  # -1 before the loop
+    amount: list[int] = []  # as asked for
+    weight: list[int | float] = []  # how many allocations each stands for
+    size_class: list[int] = []
+
+
+class Inspection(Struct, omit_defaults=True):
+    """What was learnt, after the measurement, about some of a growing site's survivors."""
+
+    examined: int = 0
+    # Of those, how many have a pointer to them anywhere in memory; none if it could not be read.
+    pointed_at: int | None = None
+    pointed_from_globals: int = 0
+    pointers_from: dict[str, int] = {}  # by library or block
+    owning_sites: dict[int, int] = {}  # how many, by estimate, each site's blocks point at
+    types: dict[str, int] = {}  # of the Python objects that the blocks are, or belong to
+    owners: int = 0  # how many distinct objects those are
+    reachable: int = 0  # blocks whose object Python code can reach
+    in_garbage: int = 0  # blocks in cycles that a disabled collector would have freed
+    holder: list[str] = []  # the references that lead to what holds most of them
+    is_cut_short: bool = False  # no holder was found, but the search did not see every object
+    room_factor: float = 0.0  # if that is a cache with a capacity, that over its present size
+    # What each block keeps alive inside an arena or pool, on average, and those arenas' sites.
+    arena_bytes: float = 0.0
+    arena_sites: list[int] = []
+    is_recycled: bool = False  # they come from a free list, so the site may be a bystander's
+    retraced_stack: list[int] = []  # their true origin, if tracemalloc then found it
+    retraced_stage: str | None = None
+
+
+class HolderSearch(Struct):
+    """What the search for holders cost the process. No peak or level includes it."""
+
+    added_bytes: int  # at its highest, with copies of pages that were shared since a fork
+    seconds: float
+    # Why it left something undone: too little room under a memory limit, or its own bound on
+    # memory or on time.
+    stopped_by: Literal["room", "memory", "time"] | None = None
+
+
+class Site(Struct, omit_defaults=True):
+    """One distinct stack in one stage."""
+
+    id: int
+    kind: Kind
+    stage: str | None
+    stack: list[int]  # indexes of frames, outermost first
+    levels: Levels = field(default_factory=Levels)
+    survivors: Survivors = field(default_factory=Survivors)
+    oldest_death_iterations: int = 0  # the greatest age at which a sample was released
+    live_at_peak: int = 0
+    threads: dict[str, int] = {}  # survivors by the thread that allocated them, or that they are
+    thread_ids: list[int] = []
+    targets: dict[str, int] = {}  # survivors by what they are open on, or map
+    inspection: Inspection | None = None
+    is_garbage: bool = False  # a collection after the recording's end released its survivors
+
+
+class History(Struct, omit_defaults=True):
+    """Exact readings at each checkpoint. The first is taken between setup and the loop."""
+
+    iteration: list[int] = []  # how many had been begun
+    seconds: list[float] = []  # since the first checkpoint
+    cpu_seconds: list[float] = []
+    rss: list[int] = []  # without the probe's own memory
+    rss_anonymous: list[int] = []
+    pymalloc_pools: list[int] = []
+    mappings_resident: list[int] = []
+    stacks_resident: list[int] = []
+    allocator_held: list[int] = []  # by its own statistics; -1 where it has none
+    dense: list[bool] = []  # whether stacks were taken densely in the window that ends here
+    allocations: list[int] = []  # so far, by estimate; empty in older recordings
+    stage_seconds: dict[str, list[float]] = {}  # cumulative
+    class_blocks: dict[int, list[int]] = {}  # classes that were never used are left out
+    class_bytes: dict[int, list[int]] = {}  # as the allocator rounded them
+    # Empty unless it is a JVM. The first two are its share of `mappings_resident`.
+    jvm_data_resident: list[int] = []
+    jvm_code_resident: list[int] = []
+    jvm_shared_resident: list[int] = []  # ZGC's heap
+    jvm_metaspace: list[int] = []  # committed; -1 where it is unknown
+    jvm_live: list[int] = []  # on the Java heap, after the last forced collection; or -1
+    jvm_collections: list[int] = []  # how many full ones had been forced
+
+
+class Histogram(Struct):
+    nanoseconds: list[int] = []  # the middle of each bucket
+    count: list[int] = []
+
+
+class Peak(Struct):
+    rss: int = 0
+    iteration: int | None = None
+    stage: str | None = None
+
+
+class Failure(Struct):
+    message: str
+    details: str = ""  # a traceback, or the end of the workload's output
+    iteration: int | None = None
+    stage: str | None = None
+
+
+class Replies(Struct):
+    """Those of a DJL model. A batch or a stream counts as one."""
+
+    count: int
+    errors: int
+    first_error: Failure | None = None
+
+
+class NotFinite(Struct):
+    iteration: int
+    stage: str
+    where: str  # such as `result['scores'][0, 3]`
+    value: str  # such as `nan` or `-inf`, which JSON has no number for
+
+
+class Finiteness(Struct):
+    """What `--check-finite` saw. Each stage of each iteration gives one result."""
+
+    checked: int  # results that held floating-point numbers
+    not_finite: int
+    first: NotFinite | None = None
+    unreadable: str | None = None  # a type that raised when it was read
+
+
+class TracedGrowth(Struct):
+    """One line of tracemalloc's snapshot difference."""
+
+    file: str
+    line: int
+    per_iteration: float
+
+
+class Event(Struct):
+    seconds: float  # since the launch
+    text: str
+
+
+class Recording(Struct, omit_defaults=True):
+    """All that was recorded of one process, from one exec."""
+
+    allocator: str
+    pid: int
+    exec_number: int = 0
+    status: Status | None = None  # none while it runs, or if leakhunt was killed
+    stop_reason: str = ""
+    counted_by: CountedBy = "loop"
+    # Of a command's processes:
+    name: str = ""
+    command: list[str] = []
+    parent_pid: int | None = None
+    workers: int = 1  # more where this is the mean of short-lived workers, each from its birth
+    pss: int | None = None
+    age_seconds: float = 0.0  # start-up included
+    is_unseen: bool = False  # the probe was not in it, or could not see all of its heap
+    unseen_remedy: str = ""
+    watch: Watch | None = None  # by `attach`, in place of a history
+    failure: Failure | None = None
+    replies: Replies | None = None
+    finiteness: Finiteness | None = None
+    allocator_library: str = ""
+    allocator_preload: str = ""  # what LD_PRELOAD would say in production; empty for glibc
+    allocator_package: str = ""  # Debian's
+    allocator_settings: dict[str, str] = {}
+    python_version: str = ""
+    packages: dict[str, str] = {}
+    warmup_iterations: int | None = None  # as the user set it
+    memory_limit: int | None = None
+    descriptor_limit: int | None = None
+    collector_enabled: bool = True
+    keeps_private: bool = False  # the user asked for arguments, URLs and keys to be stored whole
+    probe_bytes: int = 0
+    samples_taken: int = 0
+    samples_dropped: int = 0
+    late_samples_dropped: int = 0  # those of them that came after start-up
+    stacks_dropped: int = 0  # of samples that were kept
+    released_bytes: int = 0  # to malloc, during the loop
+    released_large_bytes: int = 0  # of those, in blocks of 128 KiB or more
+    peak: Peak = field(default_factory=Peak)
+    history: History = field(default_factory=History)
+    gpu: GpuHistory | None = None  # none where it used no GPU
+    frames: list[Frame] = []
+    sites: list[Site] = []
+    sources: dict[str, dict[int, str]] = {}  # the lines around the user's frames
+    descriptors: dict[str, int] = {}  # open at the end, by target
+    threads: dict[str, int] = {}  # running at the end, by name
+    latency_thin: dict[str, Histogram] = {}  # by stage
+    latency_dense: dict[str, Histogram] = {}
+    tracemalloc: list[TracedGrowth] | None = None
+    holder_search: HolderSearch | None = None  # none if no Python was asked
+    harness_modules: list[str] = []  # a test runner's, as prefixes of its types' names
+    is_contended: bool = False  # other soaks ran on its machine meanwhile
+    host: str = ""  # where it ran, if that was a cluster's worker
+    notes: list[str] = []  # limits of this recording that its reader should know
+    journal: list[Event] = []
+
+
+class Manifest(Struct):
+    """`run.json`: what was asked for, and where each process's recording is."""
+
+    format: int
+    version: str
+    scenario: str
+    started_at: str
+    command: list[str] = []
+    machine: dict[str, str] = {}
+    processes: list[str] = []
+    launches: list[Launch] = []  # of a command, one for each allocator
+
+
+class Run(Struct):
+    manifest: Manifest
+    recordings: list[Recording]

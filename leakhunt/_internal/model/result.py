@@ -1,0 +1,284 @@
+"""The result of a run, as `result.json` and `--json` give it. Fields are only ever added."""
+
+from typing import Literal, get_args
+
+from msgspec import Struct
+
+from leakhunt._internal.model.gpu import GpuUse
+from leakhunt._internal.model.launch import CgroupReading, Requests, Status
+from leakhunt._internal.model.recording import (
+    CountedBy,
+    Failure,
+    Finiteness,
+    Frame,
+    HolderSearch,
+    Kind,
+    Replies,
+    TracedGrowth,
+)
+
+# In order of precedence: the first that applies is the verdict.
+Verdict = Literal["leak", "fragmentation", "inconclusive", "bounded", "clean"]
+
+
+def verdict_rank(verdict: Verdict) -> int:
+    """The least is the gravest."""
+    return get_args(Verdict).index(verdict)
+
+
+Retention = Literal["held", "lost", "garbage"]
+
+
+class Place(Struct, frozen=True):
+    """A line of the user's own code."""
+
+    file: str
+    line: int
+    function: str
+    source: str | None
+
+
+class Finding(Struct, kw_only=True):
+    """One leak. Rates are bytes that the program asked for, or descriptors, or threads."""
+
+    kind: Kind
+    per_iteration: float
+    interval: tuple[float, float]
+    per_hour: float
+    stage: str | None
+    stack: list[Frame]
+    place: Place | None = None
+    kept_at: Place | None = None  # where the holder grows, if that is another line
+    since_iteration: int = 0
+    counted_by: CountedBy = "loop"
+    hourly_interval: tuple[float, float] | None = None
+    retention: Retention | None = None  # none where it was not examined, or is unclear
+    types: dict[str, float] = {}  # Python types, with each one's share of the rate
+    holder: list[str] = []  # the chain of references, from a module or a frame
+    pointers_from: list[str] = []  # the libraries or blocks that point at the memory
+    targets: list[str] = []  # of descriptors and mappings
+    threads: list[str] = []
+    advice: str = ""
+    sites: list[int] = []  # in the recording
+    parts: list["Finding"] = []  # where it joins several functions' leaks, or several holders'
+
+
+class Growth(Struct, kw_only=True):
+    """Something that grew, and is not called a leak."""
+
+    kind: Kind
+    amount: int  # live at the end, or on the plateau
+    until_iteration: int
+    per_iteration: float  # at the end
+    stage: str | None
+    stack: list[Frame]
+    place: Place | None = None
+    reason: str = ""
+    sites: list[int] = []
+
+
+class Memory(Struct, kw_only=True):
+    """The parts of RSS. They add up to it."""
+
+    python_heap: int
+    native_heap: int
+    allocator_slack: int
+    mappings: int
+    files: int
+    stacks: int
+    unexplained: int
+
+
+class Jvm(Struct, kw_only=True):
+    """The first three are resident. They are in `Memory.mappings`, or for ZGC's heap in `files`."""
+
+    java_heap: int  # with the collector's tables
+    metaspace: int | None  # none where it is unknown, and then counted with the heap
+    code_cache: int
+    live_objects: int | None  # on the Java heap, after the last full collection
+    direct_buffers_kept: int | None  # those that outlived it; none if there was no collection
+    direct_buffers_collected: int  # the most that one collection freed
+    forced_collections: int
+
+
+class Latency(Struct, kw_only=True):
+    stage: str
+    count: int
+    mean_seconds: float
+    p50_seconds: float
+    p99_seconds: float
+    traced_densely: bool  # too few iterations ran without dense tracing to use those alone
+    contended: bool = False  # other soaks ran on the machine meanwhile
+
+
+class PeakHolder(Struct, kw_only=True):
+    """What one line of the program held when RSS was highest."""
+
+    amount: int
+    kind: Kind
+    stage: str | None
+    stack: list[Frame]
+    place: Place | None = None
+
+
+class PeakMoment(Struct, kw_only=True):
+    rss: int
+    stage: str | None
+    iteration: int | None  # none in setup
+    holders: list[PeakHolder]  # the largest first
+
+
+class Lead(Struct, kw_only=True):
+    """Something that `attach` saw, which is worth following up but proves no leak."""
+
+    source: str  # a kind of mapping; `descriptors`, `threads` or `mappings`; `py-spy` or `memray`
+    text: str
+    amount: int  # bytes, a count, or py-spy's samples
+    per_hour: float = 0.0  # where it was still rising
+    stack: list[Frame] = []
+
+
+class Watched(Struct, kw_only=True):
+    resident: dict[str, int]  # at the end, by kind of mapping
+    leads: list[Lead]
+
+
+class RunResult(Struct, kw_only=True):
+    allocator: str
+    pid: int
+    status: Status
+    iterations: int
+    verdict: Verdict
+    peak_rss: int
+    findings: list[Finding]
+    summary: str = ""
+    counted_by: CountedBy = "loop"
+    # Of a command's processes:
+    name: str = ""
+    command: list[str] = []
+    parent_pid: int | None = None
+    workers: int = 1  # more where short-lived workers were judged together; figures are of one
+    pss: int | None = None
+    watched: Watched | None = None  # by `attach`
+    advice: str = ""
+    seconds: float = 0.0
+    stop_reason: str = ""
+    warmup_iterations: int = 0
+    levelled: list[Growth] = []
+    undecided: list[Growth] = []
+    settle_iterations: int | None = None  # for `inconclusive`: a length that would settle it
+    # The rarest leak that the run could have seen, and its rate if its blocks are the smallest.
+    rarest_visible_every_iterations: float | None = None
+    smallest_visible_per_iteration: float | None = None
+    fragmentation_bytes: int = 0
+    rss: int = 0
+    steady_rss: int = 0  # the median over the last quarter of the run
+    peak_descriptors: int = 0  # these two are the most at any checkpoint
+    peak_threads: int = 0
+    peak: PeakMoment | None = None
+    suggestions: list[str] = []  # ways to hold less memory, each from evidence in this run
+    memory: Memory | None = None
+    gpu: GpuUse | None = None  # none where no use of a GPU was seen
+    jvm: Jvm | None = None
+    memory_limit: int | None = None
+    seconds_to_limit: float | None = None
+    latency: list[Latency] = []
+    contended: bool = False  # as in its latencies; its pace, and so its hourly rates, may be low
+    tracemalloc: list[TracedGrowth] | None = None
+    holder_search: HolderSearch | None = None  # none if no Python was asked
+    failure: Failure | None = None
+    replies: Replies | None = None  # of a DJL model
+    finiteness: Finiteness | None = None  # with --check-finite
+    notes: list[str] = []
+
+
+class CommandResult(Struct, kw_only=True):
+    """A command's whole tree, under one allocator."""
+
+    allocator: str
+    status: Status
+    stop_reason: str
+    exit_status: int | None  # the command's own; negative for a signal
+    peak_pss: int  # each shared page counted once
+    steady_pss: int  # the median over the last quarter of the run
+    rss: int  # the same, of the sum over its processes
+    cgroup: CgroupReading | None  # at the end. It counts leakhunt too
+    requests: Requests | None
+    processes_seen: int
+    too_brief: dict[str, int]  # how many processes of each name got no verdict
+    notes: list[str]
+    peak_gpu: int | None = None  # of its processes together; none where unknown
+
+
+class Spread(Struct):
+    """Over the repeats of one allocator."""
+
+    median: float
+    low: float
+    high: float
+
+
+class AllocatorRow(Struct, kw_only=True):
+    allocator: str
+    repeats: int
+    steady_rss: Spread
+    peak_rss: Spread
+    slack: Spread
+    iterations_per_second: Spread
+    p99_seconds: Spread  # of a whole iteration: the sum over its stages
+
+
+class AllocatorChoice(Struct, kw_only=True):
+    """Which allocator to deploy. There is a winner only where it leads beyond the noise."""
+
+    rows: list[AllocatorRow]
+    summary: str
+    winner: str | None = None
+    environment: dict[str, str] = {}  # what the winner needs, outside leakhunt
+    dockerfile: list[str] = []
+    systemd: list[str] = []
+
+
+class Check(Struct, kw_only=True):
+    """One question that the gate asked of one run."""
+
+    allocator: str  # empty where it is about no one run
+    name: str
+    outcome: Literal["passed", "warning", "failed", "inconclusive", "error"]
+    message: str
+    allowed: float | None = None
+    measured: float | None = None
+    findings: list[Finding] = []  # the leaks that it counted, or excused
+    place: Place | None = None  # the line that it is about, where that is not a leak's
+    rule: str | None = None  # of suppression
+    scenario: str | None = None  # its name in a plan
+    process: str | None = None  # which of a command's
+
+
+class Gate(Struct, kw_only=True):
+    passed: bool
+    exit_status: int
+    checks: list[Check]
+
+
+class Cell(Struct, kw_only=True):
+    """One scenario of a plan, under one allocator."""
+
+    name: str
+    scenario: str
+    allocator: str
+    exit_status: int
+    folder: str | None  # its run folder, inside the plan's; none if it was not soaked
+    runs: list[int]  # positions in the result's runs
+    error: str | None = None  # why it was not soaked
+
+
+class Result(Struct, kw_only=True):
+    format: int
+    verdict: Verdict
+    scenario: str
+    runs: list[RunResult]
+    allocators: AllocatorChoice | None = None  # where more than one was soaked
+    gate: Gate | None = None
+    cells: list[Cell] = []  # of a plan, whose path is then the scenario
+    commands: list[CommandResult] = []

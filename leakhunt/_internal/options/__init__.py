@@ -1,0 +1,1 @@
+"""What a user can ask for, and how it is read."""

@@ -1,0 +1,67 @@
+"""Reads an earlier result, as for a baseline: from a run folder, or from a `result.json` alone."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from leakhunt._internal.errors import UsageError
+from leakhunt._internal.model.names import default_name
+from leakhunt._internal.model.result import Result, RunResult
+from leakhunt._internal.store.consistency import find_result_flaw
+from leakhunt._internal.store.folder import (
+    MANIFEST,
+    RESULT,
+    Versioned,
+    check_format,
+    damaged,
+    is_run_folder,
+    load_run,
+    stored_file,
+)
+from leakhunt._internal.store.published import read_published
+from leakhunt._internal.user_files import read_text
+from leakhunt._internal.verdict import judge_run
+
+
+@dataclass(frozen=True)
+class Baseline:
+    result: Result
+
+    def runs_of(self, scenario: str, name: str) -> tuple[RunResult, ...]:
+        """By its name in a plan, or by its file. One that a plan lacked has no known leaks."""
+        runs, cells = self.result.runs, self.result.cells
+        if not cells:
+            return tuple(runs)
+        if not (own := [cell for cell in cells if cell.name == name]):
+            if is_run_folder(Path(scenario)):
+                scenario = load_run(Path(scenario)).manifest.scenario
+            own = [cell for cell in cells if default_name(cell.scenario) == default_name(scenario)]
+        return tuple(run for at, run in enumerate(runs) if any(at in cell.runs for cell in own))
+
+
+def read_result(path: Path) -> Result:
+    """A run folder is judged anew. A plan's folder, or a lone result, is taken as it was."""
+    if is_run_folder(path) or path.name == MANIFEST:
+        return judge_run(load_run(path))
+    file = path / RESULT if path.is_dir() else path
+    remedy = f"Give a run folder, or the {RESULT} of an earlier soak or gate."
+    if not os.path.lexists(file):
+        raise UsageError(f"{file} does not exist. {remedy}")
+    # Under a name that the user chose, it may be a link of their own, or a shell's <(command).
+    if path.is_dir() or path.name == RESULT:
+        stored_file(file.parent, RESULT)
+    text = read_text(file)
+    try:
+        check_format(file, msgspec.json.decode(text, type=Versioned).format)
+        result = read_published(text)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise UsageError(f"{file} is not a result of leakhunt ({error}). {remedy}") from error
+    if flaw := find_result_flaw(result):
+        raise damaged(file, flaw)
+    return result
+
+
+def read_baseline(path: Path) -> Baseline:
+    return Baseline(read_result(path))

@@ -1,0 +1,1 @@
+"""Decides what may be stored of command lines, settings and quoted text."""

@@ -1,0 +1,192 @@
+"""A bisect's answer, for the terminal and as a page."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from urllib.parse import quote
+
+from markupsafe import Markup
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from leakhunt._internal.judge.advice import where
+from leakhunt._internal.judge.identity import native_origin
+from leakhunt._internal.model.bisection import NEVER_CHOSEN, Bisection, Boundary, Trial
+from leakhunt._internal.model.names import short_function
+from leakhunt._internal.model.result import Finding
+from leakhunt._internal.model.units import format_amount, format_size
+from leakhunt._internal.report.html import page_files, templates
+from leakhunt._internal.report.screen import badge, fact_rows, literal, print_tidily, stack_lines
+from leakhunt._internal.report.text import held_by_text, rate_text
+from leakhunt._internal.store.folder import REPORT
+
+# The colour that each has is that of a gate's outcome.
+_TONES = {
+    "found": "passed",
+    "range": "warning",
+    "unconfirmed": "error",
+    "interrupted": "warning",
+    "good": "passed",
+    "bad": "failed",
+}
+_STYLES = {"good": "green", "bad": "red"}
+_LONGEST_REASON = 160
+_REASON_LINES_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class _Row:
+    versions: str
+    outcome: str
+    text: str
+    is_at_boundary: bool
+    link: str | None
+
+
+def _leak_text(finding: Finding) -> str:
+    rate = format_amount(finding.kind, finding.per_iteration)
+    origin = (native_origin(finding.stack) or finding.stack[-1:])[:1]
+    inner = [frame for frame in origin if finding.place and not frame.own]
+    return f"{rate} an iteration{where(finding)}" + "".join(
+        f", from {short_function(frame)}" for frame in inner
+    )
+
+
+def trial_text(trial: Trial, max_peak: float | None) -> str:
+    """What was seen, or why the release was skipped, in a line."""
+    if trial.outcome not in ("good", "bad"):
+        reason = " ".join(trial.reason.split())
+        return reason if len(reason) <= _LONGEST_REASON else reason[: _LONGEST_REASON - 1] + "…"
+    if max_peak is not None:
+        return f"Peak {format_size(trial.peak_rss or 0)}"
+    if trial.finding:
+        return _leak_text(trial.finding)
+    if trial.other_findings:
+        return f"Only another leak: {_leak_text(trial.other_findings[0])}"
+    return f"No leak in {trial.iterations:,} iterations"
+
+
+def _listed(versions: list[str], most_named: int = 4) -> str:
+    if len(versions) <= most_named:
+        return ", ".join(versions)
+    return f"{versions[0]} to {versions[-1]} ({len(versions)})"
+
+
+def _rows(result: Bisection) -> Iterator[_Row]:
+    """Neighbours that were passed over for one reason share a row."""
+    sides = (result.boundary.good, result.boundary.bad) if result.boundary else ()
+    listed = [each for each in result.trials if each.outcome != "pre-release"]
+    for _, group in itertools.groupby(listed, lambda it: (it.outcome, it.reason, it.run)):
+        trials = list(group)
+        first = trials[0]
+        yield _Row(
+            _listed([each.version for each in trials], most_named=1),
+            first.outcome,
+            trial_text(first, result.max_peak),
+            first.version in sides,
+            quote(f"{first.run}/{REPORT}") if first.run else None,
+        )
+
+
+def _between_text(result: Bisection, boundary: Boundary) -> str | None:
+    outcomes = {each.version: each.outcome for each in result.trials}
+    by_outcome: dict[str, list[str]] = {}
+    for version in boundary.untried:
+        by_outcome.setdefault(outcomes.get(version, "not tried yet"), []).append(version)
+    if not by_outcome:
+        return None
+    listed = "; ".join(f"{_listed(each)}: {outcome}" for outcome, each in by_outcome.items())
+    is_academic = all(outcome in NEVER_CHOSEN for outcome in by_outcome)
+    caveat = ", but no installer picks one by itself" if is_academic else ""
+    return f"{listed}. The change may have been made in one of these{caveat}."
+
+
+def _moved_text(boundary: Boundary) -> str | None:
+    moves = "; ".join(
+        f"{each.package} is {each.good or 'absent'} with {boundary.good} "
+        f"and {each.bad or 'absent'} with {boundary.bad}"
+        for each in boundary.moved
+    )
+    return f"{moves}. The cause may be there: bisect that package next." if moves else None
+
+
+def _answer_facts(result: Bisection) -> list[tuple[str, str]]:
+    early = [each.version for each in result.trials if each.outcome == "pre-release"]
+    facts: list[tuple[str, str | None]] = []
+    if boundary := result.boundary:
+        is_fix = result.seeks == "fix"
+        sides = (
+            f"{boundary.bad} is the last bad release, and {boundary.good} the first good one."
+            if is_fix
+            else f"{boundary.good} is the last good release, and {boundary.bad} the first bad one."
+        )
+        facts += [
+            ("Left out", f"Pre-releases: {_listed(early)}" if early else None),
+            ("Boundary", None if result.status == "interrupted" else sides),
+            ("Between", _between_text(result, boundary)),
+            ("Also moved", _moved_text(boundary)),
+        ]
+    facts += [("Note", note) for note in result.notes]
+    facts += [("Pin", result.boundary.pin)] if result.boundary else []
+    return [(label, text) for label, text in facts if text]
+
+
+def _finding(result: Bisection) -> Finding | None:
+    return result.trial(result.boundary.bad).finding if result.boundary else None
+
+
+def _failed_end(result: Bisection) -> str | None:
+    """The whole reason, which the table cuts short."""
+    ends = [each for each in result.trials if each.version in (result.good, result.bad)]
+    return next((each.reason for each in ends if len(each.reason) > _LONGEST_REASON), None)
+
+
+def _screen(result: Bisection) -> Iterator[RenderableType]:
+    yield badge(_TONES[result.status], result.status) + literal(f" {result.summary}", "bold")
+    yield Text()
+    if finding := _finding(result):
+        yield fact_rows(
+            [
+                ("Rate", rate_text(finding)),
+                ("Where", stack_lines(finding)),
+                ("Held by", held_by_text(finding)),
+            ]
+        )
+        yield Text()
+    table = Table("Release", "Outcome", box=None, padding=(0, 0, 0, 2), header_style="dim")
+    table.add_column(overflow="fold")
+    for row in _rows(result):
+        table.add_row(
+            literal(row.versions, "bold" if row.is_at_boundary else ""),
+            Text(row.outcome, _STYLES.get(row.outcome, "yellow")),
+            literal(row.text),
+        )
+    if table.rows:
+        yield table
+    if reason := _failed_end(result):
+        yield Text()
+        yield Group(*(literal(f"  {line}") for line in reason.splitlines()[-_REASON_LINES_SHOWN:]))
+    if facts := _answer_facts(result):
+        yield Text()
+        yield fact_rows([*facts])
+
+
+def print_bisection(console: Console, result: Bisection) -> None:
+    print_tidily(console, _screen(result))
+
+
+def render_bisection_html(result: Bisection) -> str:
+    return (
+        templates()
+        .get_template("bisection.html")
+        .render(
+            result=result,
+            tones=_TONES,
+            rows=list(_rows(result)),
+            answer_facts=_answer_facts(result),
+            finding=_finding(result),
+            failed_end=_failed_end(result),
+            style=Markup(page_files(("page/verdict.css", "page/page.css", "page/charts.css"))),
+        )
+    )

@@ -1,0 +1,200 @@
+"""What the page and the Markdown both say, before either marks it up."""
+
+import re
+import shlex
+import textwrap
+from dataclasses import dataclass
+
+from leakhunt._internal.model.axis import axis_of
+from leakhunt._internal.model.names import short_path
+from leakhunt._internal.model.recording import Frame, Manifest, Recording
+from leakhunt._internal.model.result import Finding, Place, Result, RunResult, Spread
+from leakhunt._internal.model.units import MIB, format_duration, format_number, format_size
+from leakhunt._internal.report.text import held_by_text, plain
+
+Facts = list[tuple[str, str]]
+
+_CONTEXT_LINES = 3
+_TYPES_SHOWN = 4
+_LONGEST_TITLE = 72
+_NOTABLE_PEAK_FACTOR = 1.25
+_NOTABLE_PEAK_BYTES = 32 * MIB
+
+
+@dataclass(frozen=True)
+class Table:
+    headings: list[str]
+    rows: list[list[str]]
+
+
+def _present(facts: list[tuple[str, str | None]]) -> Facts:
+    return [(name, value) for name, value in facts if value]
+
+
+def title_of(result: Result) -> str:
+    """A scenario's name, or a command line on one short line and without its paths' folders."""
+    if not any(run.name for run in result.runs):
+        return short_path(result.scenario)
+    line = " ".join(re.sub(r"(?<!\S)/\S*/(?=\S)", "", result.scenario).split())
+    return line if len(line) <= _LONGEST_TITLE else line[: _LONGEST_TITLE - 1] + "…"
+
+
+def source_context(recording: Recording, place: Place) -> list[tuple[int, str]]:
+    """The numbered lines around a place, without their common indentation or blank ends."""
+    known = recording.sources.get(place.file, {})
+    if place.line not in known:
+        return [(place.line, place.source)] if place.source else []
+    first = last = place.line
+    while first - 1 in known and place.line - first < _CONTEXT_LINES:
+        first -= 1
+    while known.get(last + 1, "").strip() and last - place.line < _CONTEXT_LINES:
+        last += 1
+    while first < place.line and not known[first].strip():
+        first += 1
+    lines = [plain(known[number].expandtabs(4)) for number in range(first, last + 1)]
+    return list(enumerate(textwrap.dedent("\n".join(lines)).split("\n"), start=first))
+
+
+def callees(stack: list[Frame]) -> list[Frame]:
+    """What follows the user's innermost line."""
+    return stack[1 + max((at for at, frame in enumerate(stack) if frame.own), default=-1) :]
+
+
+def finding_facts(finding: Finding) -> Facts:
+    types = list(finding.types.items())[:_TYPES_SHOWN]
+    return _present(
+        [
+            ("Stage", finding.stage),
+            ("Thread", ", ".join(finding.threads)),
+            ("Types", ", ".join(f"{name} ({part:.0%})" for name, part in types)),
+            ("Target", ", ".join(finding.targets)),
+            ("Held by", held_by_text(finding)),
+        ]
+    )
+
+
+def ending_of(result: Result, run: RunResult) -> RunResult:
+    """The run that tells how this one ended: a command's failure is filed under one process."""
+    failed = (each for each in result.runs if each.failure and each.allocator == run.allocator)
+    return next(failed, run) if run.name else run
+
+
+def failure_text(result: RunResult) -> str | None:
+    """One sentence, for a run that did not complete."""
+    if result.status == "completed":
+        return None
+    text = result.stop_reason or result.status
+    if failure := result.failure:
+        text += f" in {failure.stage}" if failure.stage else ""
+        if failure.iteration is not None:
+            text += f", at {axis_of(result).moment(failure.iteration)}"
+    return f"{text[:1].upper()}{text[1:]}."
+
+
+def peak_text(result: RunResult) -> str:
+    text = format_size(result.peak_rss)
+    if peak := result.peak:
+        text += f" in {peak.stage}" if peak.stage else ""
+        text += (
+            f", at {axis_of(result).moment(peak.iteration)}" if peak.iteration is not None else ""
+        )
+    return text
+
+
+def peak_stands_out(result: RunResult) -> bool:
+    """Whether it is news, and not just where a steady or a leaking run happened to end."""
+    has_holders = bool(result.peak and result.peak.holders)
+    return has_holders and result.peak_rss > max(
+        _NOTABLE_PEAK_FACTOR * result.rss, result.rss + _NOTABLE_PEAK_BYTES
+    )
+
+
+def counted_noun(result: RunResult) -> str:
+    return "requests" if "requests" in result.counted_by else "iterations"
+
+
+def jvm_text(result: RunResult) -> str | None:
+    if not (jvm := result.jvm):
+        return None
+    sizes = {
+        "Java heap": jvm.java_heap,
+        "live objects": jvm.live_objects,
+        "metaspace": jvm.metaspace,
+        "code cache": jvm.code_cache,
+        "direct buffers kept": jvm.direct_buffers_kept,
+    }
+    return ", ".join(
+        f"{name} {format_size(size)}" for name, size in sizes.items() if size is not None
+    )
+
+
+def search_text(result: RunResult) -> str | None:
+    if not (search := result.holder_search) or not search.added_bytes:
+        return None
+    cost = f"{format_size(search.added_bytes)} for {format_duration(search.seconds)}"
+    return f"Looking for holders added {cost}, which the peak leaves out"
+
+
+def extent_text(result: RunResult) -> str:
+    seconds = format_duration(result.seconds)
+    if axis_of(result).is_clock:
+        return seconds
+    return f"{result.iterations:,} {counted_noun(result)} in {seconds}"
+
+
+def repeating_command(manifest: Manifest) -> str:
+    return shlex.join(manifest.command)
+
+
+def environment_facts(manifest: Manifest, recording: Recording) -> Facts:
+    library = f" ({recording.allocator_library})" if recording.allocator_library else ""
+    settings = " ".join(f"{name}={value}" for name, value in recording.allocator_settings.items())
+    packages = sorted(recording.packages.items(), key=lambda each: each[0].lower())
+    return _present(
+        [
+            ("Command", shlex.join(recording.command)),
+            ("Python", recording.python_version),
+            ("Packages", ", ".join(f"{name} {version}" for name, version in packages)),
+            ("Allocator", recording.allocator + library),
+            ("Settings", settings),
+            ("Memory limit", format_size(limit) if (limit := recording.memory_limit) else None),
+            *((name.capitalize(), value) for name, value in manifest.machine.items()),
+            ("Recorded", f"{manifest.started_at}, by leakhunt {manifest.version}"),
+        ]
+    )
+
+
+def latency_table(result: RunResult) -> Table:
+    return Table(
+        ["Stage", "Mean", "p50", "p99"],
+        [
+            [
+                each.stage
+                + " (with dense tracing)" * each.traced_densely
+                + " (under contention)" * each.contended,
+                *map(format_duration, (each.mean_seconds, each.p50_seconds, each.p99_seconds)),
+            ]
+            for each in result.latency
+        ],
+    )
+
+
+def allocator_table(result: Result) -> Table:
+    """A command's figures are of its whole tree, and its speed is known only if it was driven."""
+    choice = result.allocators
+    assert choice is not None
+    formats = (format_size, format_size, format_size, format_number, format_duration)
+    rows = []
+    for row in choice.rows:
+        spreads: list[Spread] = [row.steady_rss, row.peak_rss, row.slack]
+        spreads += [row.iterations_per_second, row.p99_seconds]
+        cells = [row.allocator, str(row.repeats)]
+        for spread, show in zip(spreads, formats, strict=True):
+            low, high = show(spread.low), show(spread.high)
+            cells.append(show(spread.median) + (f" ({low} to {high})" if low != high else ""))
+        rows.append(cells)
+    memory, counted = ("PSS", "Requests") if result.commands else ("RSS", "Iterations")
+    headings = ["Allocator", "Runs", f"Steady {memory}", f"Peak {memory}", "Slack"]
+    if not result.commands or any(each.requests for each in result.commands):
+        headings += [f"{counted}/s", "p99"]
+    return Table(headings, [row[: len(headings)] for row in rows])

@@ -1,0 +1,220 @@
+"""The report as one HTML file that needs no network. Its words are there without its scripts."""
+
+import base64
+import functools
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+import msgspec
+from markupsafe import Markup
+
+from leakhunt._internal.judge.advice import KIND_NAMES, where
+from leakhunt._internal.judge.outputs import gravest_output_checks, output_label
+from leakhunt._internal.model.axis import TICKS_PER_SECOND
+from leakhunt._internal.model.names import short_function, short_path
+from leakhunt._internal.model.recording import Run
+from leakhunt._internal.model.result import Finding, Growth, Result
+from leakhunt._internal.model.units import format_amount, format_duration, format_size
+from leakhunt._internal.privacy.quotes import quoted_lines
+from leakhunt._internal.report import facts, gate_text
+from leakhunt._internal.report.evidence import Evidence, evidence_for
+from leakhunt._internal.report.gpu import gpu_text
+from leakhunt._internal.report.markdown import render_markdown
+from leakhunt._internal.report.names import frame_kind
+from leakhunt._internal.report.page_data import StackTable, process_data
+from leakhunt._internal.report.processes import (
+    Process,
+    counterpart,
+    lead_process,
+    overlaid,
+    processes_of,
+)
+from leakhunt._internal.report.profile import UNIT_OF, VIEW_TITLES, profile_of
+from leakhunt._internal.report.text import frame_position, interval_text, plain
+from leakhunt._internal.report.timeline import JVM_PART_NAMES, PART_NAMES
+from leakhunt._internal.report.tree import command_facts, process_table, tree_timeline_of
+from leakhunt._internal.report.watch import watch_facts
+
+_HERE = Path(__file__).parent
+# Later rules win, and page.css ends with those for narrow screens.
+_STYLES = ("vendor/charts.min.css", "page/verdict.css", "page/page.css", "page/charts.css")
+# They share one scope, in this order.
+_SCRIPTS = (
+    "vendor/charts.min.js",
+    "page/format.js",
+    "page/plot.js",
+    "page/evidence.js",
+    "page/timeline.js",
+    "page/gpu.js",
+    "page/tree.js",
+    "page/watch.js",
+    "page/stacks.js",
+    "page/flame.js",
+    "page/explorer.js",
+    "page/main.js",
+)
+_OTHER_GROWTHS_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """What the flamegraph of the difference opens against."""
+
+    process: Process
+    other_run_name: str
+    other_run: list[Process]  # empty where `process` is of the same run
+
+
+@dataclass(frozen=True)
+class _Card:
+    title: str
+    found: Finding | Growth
+    evidence: Evidence | None
+
+
+def _cards(process: Process) -> list[_Card]:
+    """The one that the verdict speaks of is first."""
+    result = process.result
+    titled: list[tuple[str, Finding | Growth]] = [("Leak", each) for each in result.findings]
+    titled += [("Undecided", each) for each in result.undecided[:_OTHER_GROWTHS_SHOWN]]
+    titled += [("Levelled off", each) for each in result.levelled[:_OTHER_GROWTHS_SHOWN]]
+    return [
+        # Growth that was seen only in RSS has no blocks, and so no level or ages of its own.
+        _Card(title, found, evidence_for(process.recording, found))
+        if found.sites or (isinstance(found, Finding) and not result.watched)
+        else _Card(title, found, None)
+        for title, found in titled
+    ]
+
+
+def _as_text(value: object) -> object:
+    """Applied to all that a template prints, before it is escaped."""
+    if isinstance(value, str) and not isinstance(value, Markup):
+        return plain(value)
+    return value
+
+
+@functools.cache
+def templates() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(_HERE / "page"),
+        autoescape=True,
+        finalize=_as_text,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(
+        size=format_size, duration=format_duration, short_path=short_path, count="{:,}".format
+    )
+    environment.globals.update(
+        facts=facts,
+        gate_text=gate_text,
+        gpu_text=gpu_text,
+        command_facts=command_facts,
+        process_table=process_table,
+        watch_facts=watch_facts,
+        amount=format_amount,
+        where=where,
+        quoted_lines=quoted_lines,
+        gravest_output_checks=gravest_output_checks,
+        output_label=output_label,
+        frame_kind=frame_kind,
+        short_function=short_function,
+        frame_position=frame_position,
+        KIND_NAMES=KIND_NAMES,
+        interval_text=interval_text,
+        PART_NAMES=PART_NAMES,
+        VIEW_TITLES=VIEW_TITLES,
+    )
+    return environment
+
+
+def page_files(names: tuple[str, ...]) -> str:
+    return "\n".join((_HERE / name).read_text(encoding="utf-8") for name in names)
+
+
+def _embedded_json(data: object) -> Markup:
+    """With no `<` in it, no name can end the script element or open a comment."""
+    return Markup(msgspec.json.encode(data).decode().replace("<", "\\u003c"))
+
+
+def _position(process: Process, processes: list[Process]) -> int:
+    return next(at for at, each in enumerate(processes) if each.recording is process.recording)
+
+
+def _compared_with(process: Process, shown: Process, baseline: Baseline) -> Process:
+    """The baseline was chosen for the process that the page opens on."""
+    if process.recording is shown.recording:
+        return baseline.process
+    if baseline.other_run:
+        return counterpart(process, baseline.other_run)
+    return shown if process.recording is baseline.process.recording else baseline.process
+
+
+def render_html(
+    run: Run, result: Result, shown: Process | None = None, baseline: Baseline | None = None
+) -> str:
+    processes = processes_of(run, result)
+    shown = shown or lead_process(processes)
+    first = _position(shown, processes)
+    cards = [_cards(each) for each in processes]
+    stacks = StackTable()
+    drawn = [process_data(profile_of(each), each.label, stacks) for each in processes]
+    other_run = baseline.other_run if baseline else []
+    everyone = [*processes, *other_run]
+    for process, numbers in zip(processes, drawn, strict=True):
+        others = overlaid(process, processes, other_run)
+        numbers["overlaid"] = [_position(each, everyone) for each in others]
+        if baseline:
+            numbers["against"] = _position(_compared_with(process, shown, baseline), everyone)
+    if baseline:
+        drawn += [
+            process_data(profile_of(each), f"{baseline.other_run_name}: {each.label}", stacks)
+            for each in baseline.other_run
+        ]
+    data = {
+        "processes": drawn,
+        "trees": [tree_timeline_of(launch) for launch in run.manifest.launches],
+        "ticksPerSecond": TICKS_PER_SECOND,
+        "first": first,
+        "evidence": [[card.evidence for card in each] for each in cards],
+        "partNames": PART_NAMES | JVM_PART_NAMES,
+        "unitOfKind": UNIT_OF,
+        "stacks": stacks.data(),
+    }
+    script = page_files(_SCRIPTS)
+    page = templates().get_template("report.html")
+    return page.render(
+        title=facts.title_of(result),
+        members={
+            command.allocator: [
+                at for at, each in enumerate(result.runs) if each.allocator == command.allocator
+            ]
+            for command in result.commands
+        },
+        manifest=run.manifest,
+        result=result,
+        processes=processes,
+        first=first,
+        baseline=baseline,
+        cards=cards,
+        bug_reports=[render_markdown(run.manifest, result, processes, each) for each in processes],
+        licences=page_files(("vendor/LICENSES.txt",)),
+        style=Markup(page_files(_STYLES)),
+        script=Markup(script),
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        data=_embedded_json(data),
+    )
+
+
+def render_plan_html(result: Result, folder: str = ".") -> str:
+    """A grid of scenarios by allocators, whose cells lead to their own pages.
+
+    `folder` is the plan's, as seen from where the page will be.
+    """
+    start = "" if folder == "." else f"{folder}/"
+    page = templates().get_template("plan.html")
+    return page.render(result=result, start=start, style=Markup(page_files(_STYLES)))

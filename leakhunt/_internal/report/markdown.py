@@ -1,0 +1,243 @@
+"""A bug report in Markdown, ready to paste into an upstream project's tracker."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from leakhunt._internal.judge.advice import KIND_NAMES, where
+from leakhunt._internal.judge.outputs import gravest_output_checks, output_label
+from leakhunt._internal.model.launch import Launch
+from leakhunt._internal.model.names import short_path
+from leakhunt._internal.model.recording import Manifest, Recording
+from leakhunt._internal.model.result import Finding, Gate, Result, RunResult
+from leakhunt._internal.model.units import format_amount, format_size
+from leakhunt._internal.privacy.quotes import quoted_lines
+from leakhunt._internal.report import facts
+from leakhunt._internal.report.gate_text import (
+    check_text,
+    gate_word,
+    grid_table,
+    leaks_to_fix,
+    notable_checks,
+    plan_remarks,
+)
+from leakhunt._internal.report.gpu import gpu_text
+from leakhunt._internal.report.names import full_label
+from leakhunt._internal.report.processes import Process
+from leakhunt._internal.report.text import limit_text, plain, rate_text
+from leakhunt._internal.report.timeline import PART_NAMES
+from leakhunt._internal.report.tree import command_facts, process_table, tree_table, verdict_text
+from leakhunt._internal.report.watch import watch_facts
+
+# A tracker refuses a long report, and nobody reads one.
+_FINDINGS_SHOWN = 5
+_OTHERS_SHOWN = 5
+_FRAMES_SHOWN = 40
+_PROCESSES_SHOWN = 20
+
+# An underscore inside a word is not emphasis, and escaping it would litter every function's name.
+_MARKUP = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])")
+_BLOCK_MARKER = re.compile(r"^(\d*)((?<!\d)[-+=]|(?<=\d)[.)](?=\s|$))")
+# Trackers make links of these even when they are escaped, and notify whoever is mentioned.
+_LINKED_WORD = re.compile(r"(\S*(?:@|://|www\.|#\d)\S*)")
+
+
+def _fence(text: str, shortest: int) -> str:
+    return "`" * max(shortest, 1 + max(map(len, re.findall("`+", text)), default=0))
+
+
+def _code(text: str) -> str:
+    padding = " " if "`" in text else ""
+    return f"{_fence(text, 1)}{padding}{text}{padding}{_fence(text, 1)}"
+
+
+def _prose(text: str, in_table: bool = False) -> str:
+    pieces = _LINKED_WORD.split(plain(text).strip())
+    pieces[::2] = [_MARKUP.sub(r"\\\g<0>", piece) for piece in pieces[::2]]
+    pieces[1::2] = [_code(word.replace("|", "\\|") if in_table else word) for word in pieces[1::2]]
+    return _BLOCK_MARKER.sub(r"\1\\\2", "".join(pieces))
+
+
+def _block(lines: Iterable[str], language: str = "text") -> str:
+    content = "\n".join(map(plain, lines))
+    return f"{_fence(content, 3)}{language}\n{content}\n{_fence(content, 3)}"
+
+
+def _bullets(pairs: facts.Facts) -> str:
+    return "\n".join(f"- **{_prose(name)}:** {_prose(value)}" for name, value in pairs)
+
+
+def _table(table: facts.Table) -> str:
+    rows = [[_prose(cell, in_table=True) for cell in row] for row in (table.headings, *table.rows)]
+    rows.insert(1, ["---"] * len(table.headings))
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def _finding(recording: Recording, finding: Finding) -> Iterator[str]:
+    yield _bullets([("Rate", rate_text(finding)), *facts.finding_facts(finding)])
+    if (place := finding.place) and (context := facts.source_context(recording, place)):
+        yield _prose(f"{short_path(place.file)}, in {place.function}:")
+        yield _block(
+            f"{'>' if number == place.line else ' '} {number:>4}  {line}".rstrip()
+            for number, line in context
+        )
+    yield from _stack_and_advice(finding)
+
+
+def _stack_and_advice(finding: Finding) -> Iterator[str]:
+    if finding.stack:
+        hidden = len(finding.stack) - _FRAMES_SHOWN
+        yield "Allocated at (innermost last):"
+        yield _block(
+            [f"… {hidden} outer frames"] * (hidden > 0)
+            + [full_label(frame) for frame in finding.stack[-_FRAMES_SHOWN:]]
+        )
+    yield f"**Next:** {_prose(finding.advice)}"
+
+
+def _measurements(result: RunResult) -> Iterator[str]:
+    pairs = [("Looked at", facts.extent_text(result)), *watch_facts(result)]
+    if result.memory:
+        parts = ", ".join(
+            f"{name} {format_size(getattr(result.memory, part))}"
+            for part, name in PART_NAMES.items()
+        )
+        pairs.append(("RSS at the end", f"{format_size(result.rss)} ({parts})"))
+    if jvm := facts.jvm_text(result):
+        pairs.append(("JVM", jvm))
+    pairs.append(("Peak RSS", facts.peak_text(result)))
+    for holder in result.peak.holders[:_OTHERS_SHOWN] if result.peak else []:
+        place = holder.place and f" at {short_path(holder.place.file)}:{holder.place.line}"
+        pairs.append(("At the peak", format_amount(holder.kind, holder.amount) + (place or "")))
+    if search := facts.search_text(result):
+        pairs.append(("Search", search))
+    if gpu := gpu_text(result.gpu):
+        pairs.append(("GPU", gpu))
+    if limit := limit_text(result):
+        pairs.append(("Limit", limit))
+    for name, growths in (("Undecided", result.undecided), ("Levelled off", result.levelled)):
+        pairs += [
+            (name, f"{format_amount(each.kind, each.amount)}{where(each)} {each.reason}")
+            for each in growths[:_OTHERS_SHOWN]
+        ]
+    pairs += [("Suggestion", text) for text in result.suggestions]
+    pairs += [("Note", text) for text in result.notes]
+    yield "### Measurements"
+    yield _bullets(pairs)
+    if result.latency:
+        yield _table(facts.latency_table(result))
+
+
+def _trees(result: Result, launches: list[Launch]) -> Iterator[str]:
+    for command in result.commands:
+        under = f" under {command.allocator}" if len(result.commands) > 1 else ""
+        yield f"### {_prose(f'Processes{under}')}"
+        table = process_table(result, command.allocator)
+        if (hidden := len(table.rows) - _PROCESSES_SHOWN) > 0:
+            leaking_first = sorted(table.rows, key=lambda row: not row[-1])
+            yield _table(facts.Table(table.headings, leaking_first[:_PROCESSES_SHOWN]))
+            yield f"{hidden} more are left out."
+        else:
+            yield _table(table)
+        if pairs := command_facts(command):
+            yield _bullets(pairs)
+        for launch in launches:
+            if launch.allocator == command.allocator and len(launch.readings) > 1:
+                yield _table(tree_table(launch))
+
+
+def _verdicts_by_allocator(processes: list[Process]) -> str:
+    rows = []
+    for each in processes:
+        top = each.result.findings[0] if each.result.findings else None
+        leak = format_amount(top.kind, top.per_iteration) + where(top) if top else ""
+        rows.append([each.label, verdict_text(each.result), leak, format_size(each.result.rss)])
+    return _table(facts.Table(["Allocator", "Verdict", "Leak an iteration", "RSS"], rows))
+
+
+def _allocators(processes: list[Process], result: Result) -> Iterator[str]:
+    yield "### Under each allocator"
+    if not result.commands:
+        yield _verdicts_by_allocator(processes)
+    if choice := result.allocators:
+        yield _table(facts.allocator_table(result))
+        yield _prose(choice.summary)
+        if choice.dockerfile:
+            yield _block(choice.dockerfile, "dockerfile")
+        if choice.systemd:
+            yield _block(choice.systemd, "ini")
+
+
+def _gate(gate: Gate) -> Iterator[str]:
+    yield f"### Gate: {'passed' if gate.passed else 'not passed'}"
+    yield _bullets([(each.outcome, check_text(each)) for each in gate.checks])
+
+
+def _sections(
+    manifest: Manifest, result: Result, processes: list[Process], shown: Process
+) -> Iterator[str]:
+    recording, judged = shown.recording, shown.result
+    ending = facts.ending_of(result, judged)
+    failure = facts.failure_text(ending)
+    was_measured = bool(judged.iterations) or not failure
+    yield f"## {_prose(judged.summary if was_measured else failure or '')}"
+    if judged.name:
+        yield _prose(f"In {shown.label}, of {facts.title_of(result)}")
+    if failure and was_measured:
+        yield f"**{ending.status.capitalize()}:** {_prose(failure)}"
+    for check in gravest_output_checks(result.runs):
+        yield f"**{output_label(check).capitalize()}:** {_prose(check.message)}"
+    if ending.failure:
+        yield _block(quoted_lines(ending.failure))
+    for finding in judged.findings[:_FINDINGS_SHOWN]:
+        if len(judged.findings) > 1:
+            yield "### " + _prose(f"Leak of {KIND_NAMES[finding.kind]}{where(finding)}")
+        yield from _finding(recording, finding)
+    if (hidden := len(judged.findings) - _FINDINGS_SHOWN) > 0:
+        yield f"{hidden} smaller leaks are left out."
+    if was_measured:
+        if not judged.findings:
+            yield f"**Next:** {_prose(judged.advice)}"
+        if judged.rss:
+            yield from _measurements(judged)
+        elif judged.notes:
+            yield _bullets([("Note", text) for text in judged.notes])
+    yield from _trees(result, manifest.launches)
+    if result.allocators or (len(processes) > 1 and not result.commands):
+        yield from _allocators(processes, result)
+    if result.gate:
+        yield from _gate(result.gate)
+    if manifest.command:
+        yield "### To reproduce"
+        yield _block([facts.repeating_command(manifest)], "sh")
+    yield "### Environment"
+    yield _bullets(facts.environment_facts(manifest, recording))
+
+
+def render_markdown(
+    manifest: Manifest, result: Result, processes: list[Process], shown: Process
+) -> str:
+    return "\n\n".join(_sections(manifest, result, processes, shown)) + "\n"
+
+
+def _summary_sections(result: Result) -> Iterator[str]:
+    title = facts.title_of(result) if result.commands else result.scenario
+    done = f"gate {gate_word(result.gate)}" if result.gate else "soak"
+    yield f"## leakhunt {done}: {_prose(title)}"
+    if result.cells:
+        yield _table(grid_table(result))
+    if remarks := plan_remarks(result):
+        yield _bullets(remarks)
+    if result.gate and (checks := notable_checks(result)):
+        yield _bullets([(each.outcome, check_text(each)) for each in checks])
+    for finding in leaks_to_fix(result)[:_FINDINGS_SHOWN]:
+        yield "### " + _prose(f"Leak of {KIND_NAMES[finding.kind]}{where(finding)}")
+        yield _bullets([("Rate", rate_text(finding)), *facts.finding_facts(finding)])
+        if finding.place and finding.place.source:
+            yield _block([finding.place.source], "python")
+        yield from _stack_and_advice(finding)
+    yield from _trees(result, launches=[])
+
+
+def render_gate_summary(result: Result) -> str:
+    """For the page of a CI job, and for a plan."""
+    return "\n\n".join(_summary_sections(result)) + "\n\n"

@@ -1,0 +1,152 @@
+"""What each stack gained and held. Every flamegraph and export is drawn from this."""
+
+from bisect import bisect_right
+from dataclasses import dataclass, field
+from operator import mul
+from typing import Literal
+
+from leakhunt._internal.judge.shapes.series import stack_of, stage_of
+from leakhunt._internal.model.recording import Frame, Kind, Recording, Site
+from leakhunt._internal.model.result import Finding, Growth
+from leakhunt._internal.report.processes import Process
+
+Unit = Literal["bytes", "descriptors", "threads"]
+View = Literal["growth", "end", "peak"]
+
+UNIT_OF: dict[Kind, Unit] = {
+    "native": "bytes",
+    "python": "bytes",
+    "mmap": "bytes",
+    "fd": "descriptors",
+    "thread": "threads",
+    "gpu": "bytes",
+}
+VIEW_TITLES: dict[View, str] = {
+    "growth": "Growth",
+    "end": "Live at the end",
+    "peak": "Live at the peak",
+}
+NO_STACK = Frame("(no stack)")
+
+
+@dataclass(slots=True)
+class Row:
+    """One stack in one stage. Amounts are in the unit of its kind."""
+
+    kind: Kind
+    stage: str | None
+    stack: list[Frame]  # outermost first, and never empty
+    site: Site | None  # none where only the exact counters saw the growth
+    end: int = 0
+    peak: int = 0
+    growth: float = 0.0
+    per_iteration: float = 0.0
+    finding: int | None = None  # its place among the findings, from 1
+
+    @property
+    def unit(self) -> Unit:
+        return UNIT_OF[self.kind]
+
+    def amount(self, view: View) -> int:
+        return round(self.growth) if view == "growth" else self.end if view == "end" else self.peak
+
+
+@dataclass
+class Profile:
+    process: Process
+    rows: list[Row] = field(default_factory=list)
+
+    @property
+    def unit(self) -> Unit:
+        """That of the leak to fix first."""
+        findings = self.process.result.findings
+        return (
+            UNIT_OF[findings[0].kind] if findings and not self.process.result.watched else "bytes"
+        )
+
+    @property
+    def first_view(self) -> View:
+        """Growth, unless there is none to draw."""
+        return "growth" if self.weighed("growth") else "end"
+
+    def weighed(self, view: View, unit: Unit | None = None) -> list[tuple[Row, int]]:
+        wanted = unit or self.unit
+        amounts = ((row, row.amount(view)) for row in self.rows if row.unit == wanted)
+        return [(row, amount) for row, amount in amounts if amount > 0]
+
+
+def _gained_since(recording: Recording, site: Site | None, iteration: float) -> int:
+    if site is None or not site.levels.live:
+        return 0
+    checkpoint = bisect_right(recording.history.iteration, iteration) - 1
+    moves = bisect_right(site.levels.checkpoint, checkpoint)
+    return max(0, site.levels.live[-1] - (site.levels.live[moves - 1] if moves else 0))
+
+
+def _shares(weights: list[int]) -> list[float]:
+    total = sum(weights)
+    return [weight / total if total else 1 / len(weights) for weight in weights]
+
+
+class _Growth:
+    """Hands what the verdict found to its sites, so that a flamegraph cannot contradict it."""
+
+    def __init__(self, profile: Profile) -> None:
+        self._profile = profile
+        self._recording, self._result = profile.process.recording, profile.process.result
+        self._by_site = {row.site.id: row for row in profile.rows if row.site}
+
+    def _rows(self, found: Finding | Growth) -> list[Row]:
+        rows = [self._by_site[number] for number in found.sites if number in self._by_site]
+        if not any(row.unit == UNIT_OF[found.kind] for row in rows):
+            rows.append(Row(found.kind, found.stage, found.stack or [NO_STACK], None))
+            self._profile.rows.append(rows[-1])
+        return rows
+
+    def add_leak(self, finding: Finding, number: int) -> None:
+        rows = self._rows(finding)
+        span = max(1, self._result.iterations - finding.since_iteration)
+        since = max(finding.since_iteration, self._result.warmup_iterations)
+        counted = [row for row in rows if row.unit == UNIT_OF[finding.kind]]
+        gains = [_gained_since(self._recording, row.site, since) for row in counted]
+        for row, share in zip(counted, _shares(gains), strict=True):
+            row.per_iteration += share * finding.per_iteration
+        for row in rows:
+            # The memory that comes with a leaked thread or descriptor is not in its rate.
+            if row.unit != UNIT_OF[finding.kind]:
+                gained = _gained_since(self._recording, row.site, since)
+                row.per_iteration = gained / max(1, self._result.iterations - since)
+            row.growth, row.finding = row.per_iteration * span, number
+
+    def add_other(self, growth: Growth, is_growing: bool) -> None:
+        rows = [row for row in self._rows(growth) if row.unit == UNIT_OF[growth.kind]]
+        # By each site's highest level: a sawtooth may be empty just as the run ends.
+        highest = [max(row.site.levels.live, default=0) if row.site else 0 for row in rows]
+        for row, share in zip(rows, _shares(highest), strict=True):
+            row.growth += share * growth.amount
+            row.per_iteration += share * max(0.0, growth.per_iteration) * is_growing
+
+
+def profile_of(process: Process) -> Profile:
+    """Growth is the leaks alone; with no leak, it is what is undecided or has levelled off."""
+    recording, result = process.recording, process.result
+    profile = Profile(process)
+    for site in recording.sites:
+        end = sum(map(mul, site.survivors.amount, site.survivors.weight))
+        stack = stack_of(recording, site) or [NO_STACK]
+        profile.rows.append(Row(site.kind, stage_of(site), stack, site, end, site.live_at_peak))
+    if result.watched:
+        return profile  # its sites are memray's, and its findings have no stacks
+    growth = _Growth(profile)
+    for number, finding in enumerate(result.findings, start=1):
+        growth.add_leak(finding, number)
+    if not result.findings:
+        for undecided in result.undecided:
+            growth.add_other(undecided, is_growing=True)
+        for levelled in result.levelled:
+            growth.add_other(levelled, is_growing=False)
+    # GPU memory has no stacks, and would dwarf those that may lead to it.
+    profile.rows = [
+        row for row in profile.rows if (row.end or row.peak or row.growth) and row.kind != "gpu"
+    ]
+    return profile

@@ -1,0 +1,280 @@
+"""The one screen that a soak ends on."""
+
+from collections.abc import Callable, Iterator
+
+from rich.console import Console, Group, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from leakhunt._internal.judge.advice import KIND_NAMES, where
+from leakhunt._internal.judge.outputs import gravest_output_checks, output_label
+from leakhunt._internal.judge.tree.commands import gravity, process_label
+from leakhunt._internal.model.axis import axis_of
+from leakhunt._internal.model.recording import Failure
+from leakhunt._internal.model.result import Finding, Growth, Result, RunResult, Spread
+from leakhunt._internal.model.units import (
+    format_amount,
+    format_duration,
+    format_number,
+    format_size,
+)
+from leakhunt._internal.privacy.quotes import quoted_lines
+from leakhunt._internal.report import gate_text
+from leakhunt._internal.report.facts import Table as TextTable
+from leakhunt._internal.report.facts import (
+    extent_text,
+    failure_text,
+    jvm_text,
+    peak_stands_out,
+    peak_text,
+    search_text,
+)
+from leakhunt._internal.report.gpu import gpu_text
+from leakhunt._internal.report.screen import (
+    COLOURS,
+    badge,
+    fact_rows,
+    literal,
+    print_tidily,
+    stack_lines,
+)
+from leakhunt._internal.report.text import held_by_text, limit_text, rate_text
+from leakhunt._internal.report.tree import command_facts, process_table
+from leakhunt._internal.report.watch import watch_facts
+
+_FINDINGS_SHOWN = 3
+_GROWTHS_SHOWN = 3
+
+
+def _finding(finding: Finding, run: RunResult, is_first: bool) -> RenderableType:
+    types = ", ".join(f"{name} ({part:.0%})" for name, part in list(finding.types.items())[:4])
+    late = finding.since_iteration > 0.1 * run.iterations
+    since = f", steadily since {axis_of(run).moment(finding.since_iteration)}" if late else ""
+    is_off_loop = finding.kind == "thread" or not finding.place
+    return fact_rows(
+        [
+            ("Leak", None if len(run.findings) == 1 else KIND_NAMES[finding.kind]),
+            ("Rate", rate_text(finding) + since),
+            ("Limit", limit_text(run) if is_first else None),
+            ("Stage", finding.stage),
+            ("Thread", ", ".join(finding.threads) if is_off_loop else None),
+            ("Where", stack_lines(finding)),
+            ("Types", types),
+            ("Target", ", ".join(finding.targets)),
+            ("Held by", held_by_text(finding)),
+            ("Next", finding.advice),
+        ]
+    )
+
+
+def _growths(growths: list[Growth]) -> RenderableType | None:
+    lines = [
+        literal(f"{format_amount(each.kind, each.amount)}{where(each)} {each.reason}")
+        for each in growths[:_GROWTHS_SHOWN]
+    ]
+    return Group(*lines) if lines else None
+
+
+def _peak(run: RunResult) -> RenderableType | None:
+    peak = run.peak
+    if peak is None or not peak_stands_out(run):
+        return None
+    lines = [literal(peak_text(run))]
+    for holder in peak.holders[:2]:
+        source = holder.place.source if holder.place else None
+        lines.append(
+            literal(f"{format_size(holder.amount)}{where(holder)}  ")
+            + literal(source or "", "yellow")
+        )
+    return Group(*lines)
+
+
+def _measurements(run: RunResult) -> RenderableType:
+    memory = None
+    if parts := run.memory:
+        memory = (
+            f"RSS {format_size(run.rss)} (peak {format_size(run.peak_rss)}): "
+            f"native heap {format_size(parts.native_heap)}, Python heap "
+            f"{format_size(parts.python_heap)}, slack {format_size(parts.allocator_slack)}"
+        )
+    latency = [
+        literal(
+            f"{each.stage:<11}  p50 {format_duration(each.p50_seconds):>7}  "
+            f"p99 {format_duration(each.p99_seconds):>7}"
+        )
+        + Text("  with dense tracing" if each.traced_densely else "", "dim")
+        + Text("  under contention" if each.contended else "", "dim")
+        for each in run.latency
+    ]
+    traced = [
+        literal(f"{format_size(each.per_iteration)} an iteration at {each.file}:{each.line}")
+        for each in (run.tracemalloc or [])[:_GROWTHS_SHOWN]
+    ]
+    # The summary has already said what the first of these is.
+    return fact_rows(
+        [
+            ("Undecided", _growths(run.undecided[run.verdict == "inconclusive" :])),
+            ("Levelled", _growths(run.levelled[run.verdict == "bounded" :])),
+            ("Traced", None if run.tracemalloc is None else Group(*traced or [Text("no growth")])),
+            *watch_facts(run),
+            ("Memory", memory),
+            ("GPU", gpu_text(run.gpu)),
+            ("JVM", jvm_text(run)),
+            ("Peak", _peak(run)),
+            *(("Saving", each) for each in run.suggestions if each not in run.advice),
+            ("Latency", Group(*latency) if latency else None),
+            ("Search", search_text(run)),
+            ("Looked at", f"{extent_text(run)}; {run.stop_reason}" if run.iterations else None),
+            *(("Note", note) for note in run.notes),
+        ]
+    )
+
+
+def _failure(run: RunResult, failure: Failure) -> Iterator[RenderableType]:
+    yield (
+        badge("error", run.status)
+        + literal(f" {failure_text(run)}")
+        + literal(f" ({run.allocator})", "dim")
+    )
+    for line in quoted_lines(failure) if failure.details else ():
+        yield literal(f"  {line}")
+    if failure.message.startswith("ModuleNotFoundError"):
+        yield Text("  If it is installed in another environment, choose that one with --python.")
+    yield Text()
+
+
+def _with_spread(spread: Spread, show: Callable[[float], str]) -> Text:
+    reach = (spread.high - spread.low) / 2 / spread.median if spread.median else 0
+    return Text(show(spread.median)) + Text(f" ±{reach:.0%}" if reach else "", "dim")
+
+
+def _comparison(result: Result) -> Iterator[RenderableType]:
+    choice = result.allocators
+    rows = {row.allocator: row for row in choice.rows} if choice else {}
+    has_leaks = result.verdict == "leak"
+    headings = [
+        "Allocator",
+        "Verdict",
+        *["Leak", "Where"] * has_leaks,
+        f"Steady {'PSS' if result.commands else 'RSS'}",
+        "Peak",
+    ]
+    headings += ["Per second"] if has_leaks else ["Slack", "Per second", "p99"]
+    table = Table(*headings, box=None, padding=(0, 0, 0, 2), header_style="dim")
+    for name in dict.fromkeys(run.allocator for run in result.runs):
+        run = _gravest([run for run in result.runs if run.allocator == name])
+        status = "" if run.status == "completed" else f" ({run.status})"
+        is_winner = choice and choice.winner == name
+        cells = [
+            literal(name, "bold" if is_winner else ""),
+            Text(run.verdict + status, COLOURS[run.verdict]),
+        ]
+        if has_leaks:
+            top = run.findings[0] if run.findings else None
+            cells.append(Text(axis_of(top).amount(top.kind, top.per_iteration) if top else ""))
+            cells.append(literal(where(top)[4:] if top else ""))
+        if row := rows.get(name):
+            speed = _with_spread(row.iterations_per_second, format_number)
+            cells += [
+                _with_spread(row.steady_rss, format_size),
+                _with_spread(row.peak_rss, format_size),
+            ]
+            slack, p99 = (
+                _with_spread(row.slack, format_size),
+                _with_spread(row.p99_seconds, format_duration),
+            )
+            cells += [speed] if has_leaks else [slack, speed, p99]
+        else:
+            cells += [Text(format_size(run.steady_rss)), Text(format_size(run.peak_rss))]
+        table.add_row(*cells)
+    yield table
+    if choice:
+        yield Text()
+        yield Padding(literal(choice.summary, "bold"), (0, 0, 0, 2))
+        lines = (("Dockerfile", choice.dockerfile), ("systemd", choice.systemd))
+        yield fact_rows([(label, Group(*map(literal, each))) for label, each in lines if each])
+
+
+def _gravest(runs: list[RunResult]) -> RunResult:
+    return min(runs, key=gravity)
+
+
+def _gate(result: Result) -> Iterator[RenderableType]:
+    assert result.gate is not None
+    for check in gate_text.notable_checks(result):
+        outcome = Text(f"  {check.outcome:<13}", COLOURS[check.outcome])
+        yield outcome + literal(gate_text.check_text(check))
+    word = gate_text.gate_word(result.gate)
+    yield badge(word, f"gate {word}") + Text(f" {gate_text.tally(result)}" if result.cells else "")
+
+
+def _plan(result: Result) -> Iterator[RenderableType]:
+    for leak in gate_text.leaks_to_fix(result)[:_FINDINGS_SHOWN]:
+        yield badge("leak") + literal(f" {rate_text(leak)}", "bold")
+        yield fact_rows(
+            [("Where", stack_lines(leak)), ("Held by", held_by_text(leak)), ("Next", leak.advice)]
+        )
+        yield Text()
+    yield _verdict_table(gate_text.grid_table(result))
+    if remarks := gate_text.plan_remarks(result):
+        yield Text()
+        yield fact_rows(list(remarks))
+
+
+def _verdict_table(grid: TextTable) -> RenderableType:
+    """A cell that begins with a verdict or an outcome takes its colour."""
+    table = Table(box=None, padding=(0, 0, 0, 2), header_style="dim")
+    for heading in grid.headings:
+        table.add_column(literal(heading), overflow="fold")
+    for name, *cells in grid.rows:
+        colours = [COLOURS.get(cell.partition(" ")[0].rstrip(","), "") for cell in cells]
+        table.add_row(literal(name), *map(literal, cells, colours))
+    return table
+
+
+def _screen(result: Result) -> Iterator[RenderableType]:
+    failures = {run.failure.message: run for run in reversed(result.runs) if run.failure}
+    for run in failures.values():
+        assert run.failure is not None
+        yield from _failure(run, run.failure)
+    yield from _plan(result) if result.cells else _soak(result)
+    if result.gate:
+        yield Text()
+        yield from _gate(result)
+
+
+def _soak(result: Result) -> Iterator[RenderableType]:
+    # One run is told in full: the first with the overall verdict.
+    lead = _gravest(result.runs)
+    allocator_count = len({run.allocator for run in result.runs})
+    if lead.iterations or not lead.failure:
+        is_notable = lead.allocator != "system" or allocator_count > 1
+        subject = ", ".join(filter(None, (process_label(lead), lead.allocator * is_notable)))
+        under = f" ({subject})" if subject else ""
+        yield badge(lead.verdict) + literal(f" {lead.summary}", "bold") + literal(under, "dim")
+        for check in gravest_output_checks(result.runs):
+            yield badge(check.outcome, output_label(check)) + literal(f" {check.message}")
+        yield Text()
+        for finding in lead.findings[:_FINDINGS_SHOWN]:
+            yield _finding(finding, lead, finding is lead.findings[0])
+            yield Text()
+        if (hidden := len(lead.findings) - _FINDINGS_SHOWN) > 0:
+            yield Text(f"  {hidden} smaller leaks are in the report.\n")
+        is_said_below = result.allocators and result.allocators.summary == lead.advice
+        if not (lead.findings or lead.failure or is_said_below):
+            yield fact_rows([("Next", lead.advice)])
+        yield _measurements(lead)
+    for command in result.commands:
+        if command.allocator == lead.allocator:
+            yield Text()
+            yield _verdict_table(process_table(result, lead.allocator))
+            yield Text()
+            yield fact_rows(list(command_facts(command)))
+    if (len(result.commands) or len(result.runs)) > 1:
+        yield Text()
+        yield from _comparison(result)
+
+
+def print_result(console: Console, result: Result) -> None:
+    print_tidily(console, _screen(result))

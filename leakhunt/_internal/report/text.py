@@ -1,0 +1,76 @@
+"""Wording that every kind of report shares."""
+
+import os
+import unicodedata
+
+from leakhunt._internal.model.axis import axis_of
+from leakhunt._internal.model.names import short_library
+from leakhunt._internal.model.recording import Frame
+from leakhunt._internal.model.result import Finding, RunResult
+from leakhunt._internal.model.units import format_amount, format_duration, format_size
+
+# Controls, and the marks that reverse the direction of what follows.
+_UNSAFE_CATEGORIES = ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")
+RETENTION_TEXT = {
+    "lost": "Nothing points to it any more: it is lost",
+    "garbage": "Only reference cycles, which the disabled collector never frees",
+}
+
+
+def plain(text: str) -> str:
+    """Names come from the program under test, and must not steer a terminal or break XML."""
+    if text.isprintable():
+        return text
+    return "".join(
+        ascii(letter)[1:-1] if unicodedata.category(letter) in _UNSAFE_CATEGORIES else letter
+        for letter in text
+    )
+
+
+def frame_position(frame: Frame) -> str:
+    """Such as `cache.cc:41, libcache.so`."""
+    parts = [f"{os.path.basename(frame.file)}:{frame.line}"] if frame.file else []
+    if frame.inlined:
+        parts.append("inlined")
+    elif frame.library and not frame.function.startswith(f"{frame.library}+"):
+        parts.append(short_library(frame.library))
+    elif frame.build_id:
+        parts.append(f"build {frame.build_id[:12]}")
+    return ", ".join(parts)
+
+
+def frame_label(frame: Frame) -> str:
+    position = frame_position(frame)
+    return f"{frame.function} ({position})" if position else frame.function
+
+
+def interval_text(finding: Finding) -> str:
+    low, high = (axis_of(finding).amount(finding.kind, each) for each in finding.interval)
+    return "steady" if low == high else f"95%: {low} to {high}"
+
+
+def rate_text(finding: Finding) -> str:
+    axis = axis_of(finding)
+    text = f"{axis.rate(finding.kind, finding.per_iteration)} ({interval_text(finding)})"
+    return (
+        text
+        if axis.is_clock
+        else f"{text}, {format_amount(finding.kind, finding.per_hour)} an hour"
+    )
+
+
+def held_by_text(finding: Finding) -> str | None:
+    if finding.holder:
+        return " → ".join(finding.holder)
+    if finding.pointers_from:
+        return "Pointers in " + "; ".join(finding.pointers_from)
+    return RETENTION_TEXT.get(finding.retention or "")
+
+
+def limit_text(run: RunResult) -> str | None:
+    if run.seconds_to_limit is None or run.memory_limit is None:
+        return None
+    return (
+        f"{format_size(run.memory_limit)} would be reached in "
+        f"{format_duration(run.seconds_to_limit)} at this pace"
+    )

@@ -1,0 +1,81 @@
+"""The series that share the timeline's axis, with a value at each checkpoint."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from leakhunt._internal.judge.memory import split_rss
+from leakhunt._internal.judge.shapes.series import exact_total, floats
+from leakhunt._internal.judge.shapes.trend import Floats
+from leakhunt._internal.model.axis import axis_of
+from leakhunt._internal.model.recording import History, Recording
+from leakhunt._internal.runtimes.jvm import is_jvm, jvm_areas
+
+# From the bottom of the stack of RSS to its top.
+PART_NAMES = {
+    "python_heap": "Python heap",
+    "native_heap": "Native heap",
+    "allocator_slack": "Allocator slack",
+    "mappings": "Mappings",
+    "files": "Files",
+    "stacks": "Stacks",
+    "unexplained": "Unexplained",
+}
+JVM_PART_NAMES = {"java_heap": "Java heap", "metaspace": "Metaspace", "code_cache": "Code cache"}
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """A mean is that of the window which ends at the checkpoint, so the first has none."""
+
+    iteration: list[int]  # ticks, where the clock counted
+    seconds: list[float]
+    rss: list[int]
+    parts: dict[str, list[int]]
+    descriptors: list[int]
+    threads: list[int]
+    cpu_cores: list[float | None]
+    stage_mean_seconds: dict[str, list[float | None]]  # an iteration
+    stage_shares: dict[str, list[float | None]]  # of the time, where iterations are unknown
+
+
+def whole(values: Floats) -> list[int]:
+    return [round(value) for value in values.tolist()]
+
+
+def _window_means(totals: list[float], over: Floats) -> list[float | None]:
+    steps = zip(np.diff(totals).tolist(), np.diff(over).tolist(), strict=True)
+    return [None, *(float(f"{rise / run:.4g}") if run > 0 else None for rise, run in steps)]
+
+
+def jvm_bands(history: History) -> dict[str, list[int]]:
+    """A JVM's mappings, taken apart. Empty for any other process."""
+    if not is_jvm(history):
+        return {}
+    areas, parts = jvm_areas(history), split_rss(history)
+    shared = floats(history.jvm_shared_resident)
+    rest = {
+        "mappings": parts.mappings + shared - sum(areas.values()),
+        "files": parts.files - shared,
+    }
+    return {name: whole(np.maximum(0, each)) for name, each in (areas | rest).items()}
+
+
+def timeline_of(recording: Recording) -> Timeline | None:
+    history, is_clock = recording.history, axis_of(recording).is_clock
+    if not history.iteration:
+        return None
+    parts = split_rss(history)
+    over = floats(history.seconds if is_clock else history.iteration)
+    stages = {name: _window_means(each, over) for name, each in history.stage_seconds.items()}
+    return Timeline(
+        iteration=history.iteration,
+        seconds=[round(each, 6) for each in history.seconds],
+        rss=history.rss,
+        parts={name: whole(getattr(parts, name)) for name in PART_NAMES},
+        descriptors=whole(exact_total(history, "fd")),
+        threads=whole(exact_total(history, "thread")),
+        cpu_cores=_window_means(history.cpu_seconds, floats(history.seconds)),
+        stage_mean_seconds={} if is_clock else stages,
+        stage_shares=stages if is_clock else {},
+    )

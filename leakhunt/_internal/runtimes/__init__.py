@@ -1,0 +1,1 @@
+"""What leakhunt knows of each framework, in one file for each."""

@@ -1,0 +1,347 @@
+"""What leakhunt knows of a JVM: its own memory, its garbage, and what to change in Java."""
+
+import bisect
+import dataclasses
+
+import numpy as np
+from msgspec.structs import asdict, replace
+
+from leakhunt._internal.judge.causes import is_lost, lead_site
+from leakhunt._internal.judge.shapes.by_level import lasting
+from leakhunt._internal.judge.shapes.series import Series, exact_total, floats, stack_of
+from leakhunt._internal.judge.shapes.suspect import Suspect
+from leakhunt._internal.judge.shapes.trend import Floats, Shape
+from leakhunt._internal.model.names import function_in_library
+from leakhunt._internal.model.recording import (
+    JVM_ITSELF,
+    Frame,
+    History,
+    Kind,
+    Levels,
+    Recording,
+    Site,
+    Survivors,
+)
+from leakhunt._internal.model.result import Finding, Jvm, RunResult
+from leakhunt._internal.model.units import MIB, format_size
+
+# If the last collection came earlier than this, too little of the run lies before it.
+_LEAST_COLLECTED_SHARE = 0.6
+_LEAST_CHECKPOINTS = 3
+# A site holds garbage if less than this share of its peak outlives a collection.
+_MOST_SURVIVING_SHARE = 0.5
+# A pool starts a thread for each task until it is full: 100 in Spark, 200 in Tomcat and Jetty.
+_LARGEST_USUAL_POOL_THREADS = 256
+_POOL_METHODS = ("ThreadPoolExecutor.addWorker", "ForkJoinPool.createWorker", "Pool.startThread")
+_DIRECT_BUFFER = "java.nio.DirectByteBuffer.<init>"
+_NOTABLE_GARBAGE_BYTES = MIB
+# An area still grows if it gained this much, and this share, over the second half of the run...
+_LEAST_LATE_GAIN_BYTES = 4 * MIB
+_LEAST_LATE_GAIN_SHARE = 0.1
+# ...and its last quarter added at least this share of that.
+_LEAST_LAST_QUARTER_SHARE = 0.25
+
+# By the start of a Java method's name: the first that is on the stack applies.
+_JDK_ADVICE = {
+    "sun.nio.ch.Util.getTemporaryDirectBuffer": (
+        "The JDK keeps these buffers for each thread that does I/O on a heap buffer. Use fewer "
+        "threads, or set -Djdk.nio.maxCachedBufferSize=262144."
+    ),
+    _DIRECT_BUFFER: (
+        "These direct buffers outlived full collections, so the program keeps them. Drop them, or "
+        "close their owner, such as an NDArray or its NDManager. To see what refers to them, take "
+        "a heap dump (jcmd PID GC.heap_dump FILE)."
+    ),
+    "jdk.internal.misc.Unsafe.": (
+        "This memory is from Unsafe, and no collection freed it. Call freeMemory, or close or "
+        "release what owns it, such as an Arena or a ByteBuf, on every path."
+    ),
+    "java.util.zip.": (
+        "These outlived full collections. Call end() on each Inflater and Deflater, and close "
+        "each compressed stream, with try-with-resources."
+    ),
+    "sun.nio.ch.FileChannelImpl.map": (
+        "A mapping lasts as long as its MappedByteBuffer, and these outlived full collections. "
+        "Drop them, or map the file once."
+    ),
+}
+_RESOURCE_ADVICE: dict[Kind, str] = {
+    "fd": "Close what is opened here on every path, errors included: use try-with-resources.",
+    "thread": "Let the threads started here end, or share one executor and shut it down.",
+}
+_UNCOLLECTED = (
+    "No full collection could be forced late in the run, so memory that is kept is not told from "
+    "garbage. Soak for longer, with a collector that collects."
+)
+_NO_COUNTERS = (
+    "This JVM keeps no performance counters, as under -XX:-UsePerfData, so its metaspace is "
+    "counted with the Java heap, and growth of either would not be noticed."
+)
+
+
+def is_jvm(history: History) -> bool:
+    return bool(history.jvm_code_resident)
+
+
+def is_jvms_own(recording: Recording, site: Site) -> bool:
+    return len(site.stack) == 1 and recording.frames[site.stack[0]] == JVM_ITSELF
+
+
+def jvm_areas(history: History) -> dict[str, Floats]:
+    """What is resident at each checkpoint. Metaspace that is unknown counts as heap."""
+    data = floats(history.jvm_data_resident)
+    metaspace = np.clip(history.jvm_metaspace, 0, data)
+    return {
+        "java_heap": data - metaspace + floats(history.jvm_shared_resident),
+        "metaspace": metaspace,
+        "code_cache": floats(history.jvm_code_resident),
+    }
+
+
+def jvms_own_heap(recording: Recording) -> Floats:
+    """What it has from malloc at each checkpoint, by estimate."""
+    count = len(recording.history.iteration)
+    own = [
+        site for site in recording.sites if site.kind == "native" and is_jvms_own(recording, site)
+    ]
+    return Series(own, count).levels[0] if own else np.zeros(count)
+
+
+def collection_checkpoints(history: History) -> list[int]:
+    """The first checkpoint after each forced collection."""
+    indexes: list[int] = (1 + np.flatnonzero(np.diff(history.jvm_collections) > 0)).tolist()
+    return indexes
+
+
+def was_collected_late(history: History) -> bool:
+    last = max(collection_checkpoints(history), default=0)
+    return (
+        last + 1 >= _LEAST_CHECKPOINTS
+        and history.iteration[last] >= _LEAST_COLLECTED_SHARE * history.iteration[-1]
+    )
+
+
+def _site_until(site: Site, checkpoints: int, iterations: int) -> Site:
+    moves = bisect.bisect_left(site.levels.checkpoint, checkpoints)
+    born = bisect.bisect_left(site.survivors.iteration, iterations)
+    return replace(
+        site,
+        levels=Levels(*(column[:moves] for column in asdict(site.levels).values())),
+        survivors=Survivors(*(column[:born] for column in asdict(site.survivors).values())),
+    )
+
+
+def as_of_last_collection(recording: Recording) -> Recording:
+    """What came later may be garbage. Any other process's recording is returned as it is."""
+    history = recording.history
+    if not was_collected_late(history):
+        return recording
+    count = collection_checkpoints(history)[-1] + 1
+    columns = {
+        name: {key: each[:count] for key, each in column.items()}
+        if isinstance(column, dict)
+        else column[:count]
+        for name, column in asdict(history).items()
+    }
+    sites = [_site_until(site, count, history.iteration[count - 1]) for site in recording.sites]
+    return replace(recording, history=replace(history, **columns), sites=sites)
+
+
+def _is_garbage(history: History, suspect: Suspect) -> bool:
+    if suspect.trend.shape > Shape.LEVELLED or not suspect.sites or suspect.kind == "thread":
+        return False
+    collected = collection_checkpoints(history)
+    live, _, floor = Series(suspect.sites, len(history.iteration)).levels
+    surviving = np.median(floor[collected[len(collected) // 2 :]])
+    return bool(surviving < _MOST_SURVIVING_SHARE * live[len(live) // 2 :].max())
+
+
+def _may_be_innocent(recording: Recording, suspect: Suspect) -> bool:
+    if suspect.kind == "thread":
+        stack = stack_of(recording, lead_site(suspect)) if suspect.sites else []
+        is_pooled = any(frame.function.endswith(_POOL_METHODS) for frame in stack)
+        return is_pooled and suspect.live[-1] <= _LARGEST_USUAL_POOL_THREADS
+    # With no collection, only what nothing points to is surely not waiting for a cleaner.
+    is_known = was_collected_late(recording.history) or suspect.kind == "python" or is_lost(suspect)
+    return not is_known
+
+
+def review_for_jvm(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
+    """Leaves garbage out, and leaves open what may be garbage or a pool that is filling."""
+    history = recording.history
+    if not is_jvm(history):
+        return suspects
+    return [
+        dataclasses.replace(each, trend=dataclasses.replace(each.trend, shape=Shape.UNCLEAR))
+        if each.trend.shape == Shape.GROWING and _may_be_innocent(recording, each)
+        else each
+        for each in suspects
+        if not (was_collected_late(history) and _is_garbage(history, each))
+    ]
+
+
+def expected_slack_bytes(recording: Recording) -> float:
+    """Room that garbage fills again before each collection, and that the JIT has had."""
+    history = recording.history
+    if not is_jvm(history):
+        return 0.0
+    own = jvms_own_heap(recording)
+    late = floats(history.iteration) >= history.iteration[-1] / 2
+    programs = (exact_total(history, "native") - own)[late]
+    return float(np.ptp(programs) + own.max() - np.median(own[late]))
+
+
+def _jni_entry(stack: list[Frame]) -> tuple[Frame | None, Frame | None]:
+    """The Java method that is native, and the function that it is bound to."""
+    at = next((at for at, frame in enumerate(stack) if frame.library), len(stack))
+    is_method = at > 0 and stack[at - 1].line is None
+    is_function = at < len(stack) and stack[at].library != JVM_ITSELF.library
+    if not is_method and not (is_function and stack[at].function.startswith("Java_")):
+        return None, None
+    return stack[at - 1] if is_method else None, stack[at] if is_function else None
+
+
+def _advise_on_jni(finding: Finding, source: str) -> str:
+    if finding.stack[-1].library == JVM_ITSELF.library:
+        return (
+            f"The JVM allocated this for {source}, which never gave it back. Pair NewGlobalRef "
+            "with DeleteGlobalRef, and GetStringUTFChars and each Get...ArrayElements with its "
+            "Release."
+        )
+    if finding.retention == "held":
+        return (
+            f"Memory from {source} is still referenced, and outlived full collections. Close the "
+            "Java object that owns it, or prune what the library adds it to."
+        )
+    return (
+        f"Memory from {source} is never freed. If that code is not yours, look for a close() that "
+        "you owe it; then upgrade, or report it with this stack."
+    )
+
+
+def _explain(finding: Finding) -> str:
+    """Gives it advice in Java's terms. Returns a sentence for the summary, or nothing."""
+    method, function = _jni_entry(finding.stack)
+    if not method and not function:
+        return ""
+    if finding.kind in _RESOURCE_ADVICE:
+        finding.advice = _RESOURCE_ADVICE[finding.kind]
+        return ""
+    for start, advice in _JDK_ADVICE.items():
+        if any(frame.function.startswith(start) for frame in finding.stack[-12:]):
+            finding.advice = advice
+            if start != _DIRECT_BUFFER:
+                return ""
+            finding.retention, finding.pointers_from = "held", ["the Java heap"]
+            return " The program keeps direct buffers."
+    names = [function_in_library(frame) for frame in (function, method) if frame]
+    source = names[0] + "".join(f" ({name})" for name in names[1:])
+    finding.advice = _advise_on_jni(finding, source)
+    return f" It comes from {source}."
+
+
+def _direct_buffers(recording: Recording) -> tuple[int | None, int]:
+    """The bytes that outlived the last collection, and the most that any one freed."""
+    history = recording.history
+    collected = np.array(collection_checkpoints(history), dtype=int)
+    sites = [
+        site
+        for site in recording.sites
+        if site.kind == "native"
+        and any(frame.function == _DIRECT_BUFFER for frame in stack_of(recording, site))
+    ]
+    if not len(collected) or not sites:
+        return 0 if len(collected) else None, 0
+    series = Series(sites, len(history.iteration))
+    is_older = series.born < history.iteration[collected[-1] - 1]
+    live, _, floor = series.levels
+    kept = (series.amount * series.weight)[is_older].sum()
+    return int(kept), int((live[collected - 1] - floor[collected]).max())
+
+
+def _late_gain(history: History, levels: Floats) -> float:
+    """Over the second half of the run; 0 unless it is notable, and still going on."""
+    at = floats(history.iteration)
+    half, three_quarters, last = np.interp(
+        at[-1] * np.array([0.5, 0.75, 1]), at, lasting(levels, levels)
+    )
+    gain = float(last - half)
+    is_notable = gain >= max(_LEAST_LATE_GAIN_BYTES, _LEAST_LATE_GAIN_SHARE * last)
+    is_steady = (
+        min(three_quarters - half, last - three_quarters) >= _LEAST_LAST_QUARTER_SHARE * gain
+    )
+    return gain if is_notable and is_steady else 0.0
+
+
+def _live_objects(history: History) -> Floats:
+    """Drawn through the collections, at which alone it is known."""
+    at, collected = floats(history.iteration), collection_checkpoints(history)
+    if not collected:
+        return 0 * at
+    return np.interp(at, at[collected], floats(history.jvm_live)[collected])
+
+
+def _growth_notes(recording: Recording) -> list[str]:
+    history = recording.history
+    areas = [
+        (
+            _live_objects(history),
+            "The Java heap still grows after full collections, by {} in the second half of the "
+            "run. That is no native leak. To see what holds the objects, take a heap dump "
+            "(jcmd PID GC.heap_dump FILE).",
+        ),
+        (
+            floats(history.jvm_metaspace),
+            "Metaspace still grows, by {} in the second half of the run. If that outlasts "
+            "warm-up, look for classes that are generated, or class loaders that are kept.",
+        ),
+        (
+            jvms_own_heap(recording),
+            "What the JVM allocates for itself still grows, by {} in the second half of the run. "
+            "If that outlasts warm-up, break it down with -XX:NativeMemoryTracking=summary.",
+        ),
+    ]
+    gains = [(_late_gain(history, levels), text) for levels, text in areas]
+    return [text.format(format_size(gain)) for gain, text in gains if gain]
+
+
+def _measure(recording: Recording) -> Jvm:
+    history = recording.history
+    areas = {name: int(each[-1]) for name, each in jvm_areas(history).items()}
+    live = history.jvm_live[-1]  # it counts whole regions, though they may be untouched
+    kept, collected = _direct_buffers(recording)
+    return Jvm(
+        java_heap=areas["java_heap"],
+        metaspace=areas["metaspace"] if history.jvm_metaspace[-1] >= 0 else None,
+        code_cache=areas["code_cache"],
+        live_objects=min(live, areas["java_heap"]) if live >= 0 else None,
+        direct_buffers_kept=kept,
+        direct_buffers_collected=collected,
+        forced_collections=history.jvm_collections[-1],
+    )
+
+
+def describe_jvm(recording: Recording, run: RunResult) -> None:
+    if not is_jvm(recording.history):
+        return
+    run.jvm = jvm = _measure(recording)
+    for finding in run.findings:
+        for part in finding.parts:
+            _explain(part)
+        sentence = _explain(finding)
+        if finding is run.findings[0]:
+            run.summary, run.advice = run.summary + sentence, finding.advice
+    if run.verdict == "inconclusive" and run.undecided and run.undecided[0].kind == "thread":
+        run.advice += " A pool of threads looks like a leak until it is full."
+    if jvm.direct_buffers_collected >= _NOTABLE_GARBAGE_BYTES:
+        suggestion = (
+            f"Up to {format_size(jvm.direct_buffers_collected)} of direct buffers were not kept, "
+            "and only awaited a collection. leakhunt forces some; without them more can pile up. "
+            "Reuse the buffers, or cap them with -XX:MaxDirectMemorySize."
+        )
+        run.suggestions.append(suggestion)
+        if run.verdict in ("clean", "bounded"):
+            run.advice = suggestion
+    run.notes += _growth_notes(recording)
+    run.notes += [_UNCOLLECTED] * (not was_collected_late(recording.history))
+    run.notes += [_NO_COUNTERS] * (jvm.metaspace is None)

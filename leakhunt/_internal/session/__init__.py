@@ -1,0 +1,1 @@
+"""Follows a workload from its start to its last recording."""

@@ -1,0 +1,63 @@
+"""The processes of a tree that ended with no farewell, and what ended them."""
+
+import collections
+from dataclasses import dataclass
+
+from leakhunt._internal.launch.endings import BY_OOM_KILLER, FAULT_SIGNALS, Coroner
+from leakhunt._internal.model.axis import counts_for_itself
+from leakhunt._internal.model.recording import Recording
+
+# A parent may be slow to wait for its child, and only then is the signal known.
+_MOST_AWAITED = 256
+
+
+@dataclass(frozen=True)
+class _Gone:
+    recording: Recording
+    was_serving: bool
+
+
+class Casualties:
+    def __init__(self) -> None:
+        self._coroner = Coroner()
+        self._awaited: dict[int, _Gone] = {}
+        self._vanished: collections.Counter[str] = collections.Counter()
+        self._crashes: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._crashes_at_work: dict[tuple[str, str], None] = {}
+
+    def add(self, recording: Recording, is_python: bool) -> None:
+        # Only Python says farewell on every way out that is not a signal's.
+        was_serving = is_python and recording.counted_by == "own-requests"
+        self._vanished[recording.name] += was_serving
+        self._awaited[recording.pid] = _Gone(recording, was_serving)
+        if len(self._awaited) > _MOST_AWAITED:
+            del self._awaited[next(iter(self._awaited))]
+
+    def explain(self, signals: dict[int, int]) -> None:
+        """Takes those that it can place out of `signals`, which is by pid."""
+        for pid in signals.keys() & self._awaited.keys():
+            gone, number = self._awaited.pop(pid), signals.pop(pid)
+            recording, cause = gone.recording, self._coroner.cause_of(number)
+            recording.stop_reason = f"it was ended {cause}"
+            if number in FAULT_SIGNALS or cause == BY_OOM_KILLER:
+                recording.status = "crashed"
+                self._vanished[recording.name] -= gone.was_serving
+                self._crashes[recording.name, cause] += 1
+                if counts_for_itself(recording.counted_by):
+                    self._crashes_at_work[recording.name, cause] = None
+
+    def _sentence(self, name: str, cause: str) -> str:
+        count = self._crashes[name, cause]
+        return f"{count:,} of {name} {'was' if count == 1 else 'were'} ended {cause}"
+
+    def failure(self, judged: list[Recording]) -> str | None:
+        """A brief helper that crashed may have been meant to, as in a suite of tests."""
+        names = {each.name for each in judged if each.status == "crashed"}
+        grave = (key for key in self._crashes if key in self._crashes_at_work or key[0] in names)
+        return next((self._sentence(*key) for key in grave), None)
+
+    def notes(self) -> list[str]:
+        return [f"{self._sentence(*key)}." for key in self._crashes] + [
+            f"{count:,} of {name} vanished while at work: a crash, a kill, or the OOM killer."
+            for name, count in (+self._vanished).items()
+        ]

@@ -1,0 +1,331 @@
+"""After the measurement, asks what holds the blocks of the sites that grew."""
+
+import bisect
+import os
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leakhunt._internal.judge.shapes.suspects import find_suspects
+from leakhunt._internal.model.names import function_in_library, printable, short_library
+from leakhunt._internal.model.recording import (
+    Frame,
+    HolderSearch,
+    Inspection,
+    Recording,
+    Site,
+    TracedGrowth,
+)
+from leakhunt._internal.runtimes.dask import worth_asking_about
+from leakhunt._internal.session.limits import LEAST_ROOM_BYTES, find_room_bytes
+from leakhunt._internal.sources import procfs
+from leakhunt._internal.sources.probe.pointer_scan import (
+    Pointer,
+    drop_chance_pointers,
+    find_pointers,
+)
+from leakhunt._internal.sources.probe.recorder import Recorder
+from leakhunt._internal.sources.symbols.elf import open_library
+from leakhunt._internal.verdict import judge
+
+_BLOCKS_PER_SITE = 600
+# The target needs up to about this much for each block that it is asked about, and the blocks of
+# all sites together may take this share of its room, up to a fixed number.
+_BYTES_PER_BLOCK = 1200
+_REQUEST_SHARE = 0.15
+_MOST_BLOCKS = 8000
+_MOST_ARENAS = 4000
+_GLOBAL = "a global variable of "
+_MOST_SITES = 128
+_LEAST_ARENA_BYTES = 256 << 10
+_MAY_BE_MISSING = "so a holder, or the true line of a small object, may be missing."
+_SHORTFALLS = {
+    "room": (
+        "Too little memory was left under the limit to search all of Python's objects, "
+        f"{_MAY_BE_MISSING} Raise --memory-limit or the container's limit, or make the run "
+        "shorter. A search can use up to 64 MiB in each process that leaks."
+    ),
+    "memory": (
+        f"Searching all of Python's objects would have added over 64 MiB, {_MAY_BE_MISSING} "
+        "Run it with less data loaded, or in one process that does not fork."
+    ),
+    "time": (
+        f"Searching all of Python's objects would have taken too long, {_MAY_BE_MISSING} "
+        "Run it with less data loaded, or with fewer workers."
+    ),
+}
+_SITES_PER_SUSPECT = 8
+_SUSPECTS_WITH_LINES = 24
+
+
+class _Sampled(NamedTuple):
+    address: int
+    size_bytes: int
+    site: int
+    weight: int
+
+
+def _choose_blocks(samples: NDArray[np.void], site: Site, iterations: int) -> NDArray[np.void]:
+    """Spread over the run, and older than any that was released: those are the leaked ones."""
+    settled = samples["iteration"] < iterations - site.oldest_death_iterations
+    samples = samples[settled] if settled.sum() > 8 else samples
+    return samples[:: -(-len(samples) // _BLOCKS_PER_SITE)]
+
+
+class Inquiry:
+    """Scans for pointers, puts the questions to the agent, and files its answers."""
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        recording: Recording,
+        suspects: Mapping[int, float],
+        notes: list[str],
+    ) -> None:
+        """`suspects` gives each growing site's blocks per iteration, the gravest first."""
+        pid = recording.pid
+        self.search: HolderSearch | None = None
+        self._notes = notes
+        self._recorder = recorder
+        self._recording = recording
+        self._suspects = suspects
+        self._sites = {site.id: site for site in recording.sites}
+        self._blocks = {
+            number: _choose_blocks(samples, self._sites[number], recording.history.iteration[-1])
+            for number in list(suspects)[:_MOST_SITES]
+            if (samples := recorder.reading.samples_by_site.get(number)) is not None
+            and self._sites[number].kind in ("native", "python", "mmap")
+        }
+        self._regions = procfs.regions(pid)
+        code = {region.path for region in self._regions if "x" in region.permissions}
+        starts = {region.path: region.start for region in reversed(self._regions)}
+        self._library_starts = sorted((starts[path], path) for path in code if path[:1] == "/")
+        self._sampled = sorted(
+            _Sampled(address, size_bytes, number, weight)
+            for number, samples in recorder.reading.samples_by_site.items()
+            if self._blocks and number in self._sites
+            if self._sites[number].kind in ("native", "python", "mmap")
+            for address, size_bytes, weight in samples[["address", "bytes", "weight"]].tolist()
+        )
+        sizes = {
+            address: size_bytes
+            for blocks in self._blocks.values()
+            for address, size_bytes in blocks[["address", "bytes"]].tolist()
+        }
+        self._pointers = find_pointers(pid, self._regions, sizes) if sizes else {}
+        for blocks in self._blocks.values() if self._pointers else ():
+            drop_chance_pointers(self._pointers or {}, blocks["address"].tolist())
+
+    @property
+    def could_scan(self) -> bool:
+        return self._pointers is not None
+
+    @property
+    def has_questions(self) -> bool:
+        return bool(self._blocks)
+
+    def _pointers_to(self, address: int) -> list[Pointer]:
+        return (self._pointers or {}).get(address, [])
+
+    def _room_when_alone(self) -> int:
+        recording = self._recording
+
+        def measure(with_files: bool) -> int:
+            return procfs.resident_bytes(recording.pid, with_files) - recording.probe_bytes
+
+        return find_room_bytes(recording.pid, recording.memory_limit, measure)
+
+    def _thin_blocks(self, room_bytes: int) -> None:
+        """Cut the sites with the most blocks down, until the request fits in the target."""
+        most_blocks = min(_MOST_BLOCKS, _REQUEST_SHARE * room_bytes / _BYTES_PER_BLOCK)
+        counts = np.array([len(blocks) for blocks in self._blocks.values()])
+        per_site = _BLOCKS_PER_SITE
+        while per_site > 1 and np.minimum(counts, per_site).sum() > most_blocks:
+            per_site -= 1
+        for number, blocks in self._blocks.items():
+            chosen = np.linspace(0, len(blocks) - 1, min(per_site, len(blocks)))
+            self._blocks[number] = blocks[chosen.round().astype(int)]
+
+    def _iteration_bytes(self) -> int:
+        """Return the most that one more iteration is likely to take, if only for a moment."""
+        peak, history = self._recording.peak, self._recording.history
+        if not history.iteration:
+            return 0
+        swing_bytes = 0 if peak.iteration is None else max(0, peak.rss - history.rss[-1])
+        middle = (len(history.rss) - 1) // 2
+        iterations = max(1, history.iteration[-1] - history.iteration[middle])
+        return swing_bytes + max(0, history.rss[-1] - history.rss[middle]) // iterations
+
+    def request(self, with_tracemalloc: bool, room_bytes: int | None = None) -> dict[str, object]:
+        """Return the questions for the agent. With too little room to answer, there are none.
+
+        Give `room_bytes` for a process that shares its memory limit with others.
+        """
+        if room_bytes is None:
+            room_bytes = self._room_when_alone()
+        if room_bytes < LEAST_ROOM_BYTES:
+            if self._blocks or with_tracemalloc:
+                self._stand_down()
+            return {"sites": {}, "tracemalloc": False}
+        self._thin_blocks(room_bytes)
+        arenas = [each[:3] for each in self._sampled if each.size_bytes >= _LEAST_ARENA_BYTES]
+        return {
+            "sites": {
+                number: {
+                    "is_python": self._sites[number].kind == "python",
+                    "live_bytes": self._sites[number].levels.live[-1],
+                    "blocks_per_iteration": self._suspects[number],
+                    "blocks": [
+                        (
+                            address,
+                            size_bytes,
+                            [each.location for each in self._pointers_to(address)],
+                        )
+                        for address, size_bytes in blocks[["address", "bytes"]].tolist()
+                    ],
+                }
+                for number, blocks in self._blocks.items()
+            },
+            "arenas": sorted(arenas, key=lambda each: -each[1])[:_MOST_ARENAS],
+            "collector_enabled": self._recording.collector_enabled,
+            "has_children": procfs.has_children(self._recording.pid),
+            "keeps_private": self._recording.keeps_private,
+            "room_bytes": room_bytes,
+            "iteration_bytes": self._iteration_bytes(),
+            "tracemalloc": with_tracemalloc,
+            "most_extra_iterations": max(self._recording.history.iteration, default=0) // 4,
+        }
+
+    def _stand_down(self) -> None:
+        self.file_scan_alone()
+        self._file_cost(HolderSearch(0, 0.0, "room"))
+
+    def _file_cost(self, search: HolderSearch) -> None:
+        self.search = search
+        if search.stopped_by:
+            self._notes.append(_SHORTFALLS[search.stopped_by])
+
+    def _sample_around(self, location: int) -> _Sampled | None:
+        after = bisect.bisect_right(self._sampled, location, key=lambda each: each.address)
+        sample = self._sampled[after - 1] if after else None
+        return sample if sample and location < sample.address + sample.size_bytes else None
+
+    def _describe_location(self, location: int, site: int) -> str:
+        if sample := self._sample_around(location):
+            if sample.site == site:
+                return "other blocks from the same call"
+            if stack := self._recorder.stacks.stack_of(sample.site):
+                return f"a block from {function_in_library(stack[-1])}"
+        # Its zeroed data lies in an unnamed region, so the library itself is asked where it ends.
+        if after := bisect.bisect_right(self._library_starts, location, key=lambda each: each[0]):
+            start, path = self._library_starts[after - 1]
+            if location < start + open_library(Path(path)).memory_bytes:
+                return _GLOBAL + printable(short_library(os.path.basename(path)))
+        return "a block on the heap"
+
+    def _marked_stage(self, stack: list[Frame]) -> str | None:
+        """tracemalloc knows nothing of marks, so other blocks from the same line are asked."""
+        own = [(frame.file, frame.line) for frame in stack if frame.own][-1:]
+        frames = {
+            at for at, each in enumerate(self._recording.frames) if (each.file, each.line) in own
+        }
+        stages = {site.stage for site in self._recording.sites if frames.intersection(site.stack)}
+        return stages.pop() if len(stages) == 1 else None
+
+    def file_scan_alone(self) -> None:
+        """For a process with no Python to ask. Without that, objects cannot be told apart."""
+        no_objects = dict.fromkeys(("owners", "reachable", "in_garbage", "arena_bytes"), 0)
+        blank = no_objects | {"types": {}, "holder": [], "arena_sites": [], "recycled": False}
+        sites = {
+            number: blank | {"object_addresses": [None] * len(blocks)}
+            for number, blocks in self._blocks.items()
+            if self._sites[number].kind != "python"
+        }
+        self.file_answer({"sites": sites})
+
+    def file_answer(self, answer: dict[str, Any]) -> list[TracedGrowth]:
+        if cost := answer.get("cost"):
+            self._file_cost(HolderSearch(**cost))
+            if not answer.get("sites"):
+                self.file_scan_alone()
+        for key, found in answer.get("sites", {}).items():
+            number = int(key)
+            sources: Counter[str] = Counter()
+            owning_sites: Counter[int] = Counter()
+            pointed_at = 0
+            addresses = self._blocks[number]["address"].tolist()
+            for address, object_address in zip(addresses, found["object_addresses"], strict=True):
+                # The collector's own lists point at an object's header; they hold nothing.
+                pointers = [
+                    pointer
+                    for pointer in self._pointers_to(address)
+                    if object_address in (None, pointer.value)
+                ]
+                pointed_at += bool(pointers)
+                sources.update(
+                    {self._describe_location(each.location, number) for each in pointers}
+                )
+                owners = filter(None, (self._sample_around(each.location) for each in pointers))
+                owning_sites.update({each.site: each.weight for each in owners})
+            origin = answer.get("origins", {}).get(key)
+            self._recorder.inspections[number] = Inspection(
+                examined=len(addresses),
+                pointed_at=pointed_at if self.could_scan else None,
+                pointed_from_globals=max(
+                    (count for name, count in sources.items() if name.startswith(_GLOBAL)),
+                    default=0,
+                ),
+                pointers_from=dict(sources.most_common(4)),
+                owning_sites=dict(owning_sites.most_common(4)),
+                types=found["types"],
+                owners=found["owners"],
+                reachable=found["reachable"],
+                in_garbage=found["in_garbage"],
+                holder=found["holder"],
+                is_cut_short=found.get("is_cut_short", False),
+                room_factor=found.get("room_factor", 0.0),
+                arena_bytes=found["arena_bytes"],
+                arena_sites=found["arena_sites"],
+                is_recycled=found["recycled"],
+            )
+            if origin:
+                stacks = self._recorder.stacks
+                stack = [stacks.python_frame(*frame) for frame in origin["stack"]]
+                self._recorder.retraced_stacks[number] = stacks.without_harness(stack)
+                self._recorder.inspections[number].retraced_stage = origin[
+                    "stage"
+                ] or self._marked_stage(stack)
+        return [TracedGrowth(*line) for line in answer.get("traced_lines", [])]
+
+
+def open_inquiry(recorder: Recorder, snapshot: Recording, notes: list[str]) -> Inquiry:
+    """Scans the process for pointers to the blocks of the sites that grew."""
+    growing = worth_asking_about(snapshot, find_suspects(snapshot))
+    suspects = {
+        site.id: suspect.blocks_per_iteration / len(suspect.sites)
+        for suspect in growing
+        for site in suspect.sites[:_SITES_PER_SUSPECT]
+    }
+    inquiry = Inquiry(recorder, snapshot, suspects, notes)
+    if not inquiry.could_scan:
+        notes.append(
+            "The target's memory could not be scanned, so lost and held are not told apart."
+        )
+    return inquiry
+
+
+def fill_with_source_lines(recorder: Recorder, recording: Recording) -> Recording:
+    """Debug information is slow to read, so it is read for the sites that will be shown."""
+    snapshot = recorder.fill(recording)
+    run = judge(snapshot)
+    shown = [each.sites for each in run.findings]
+    shown += [each.sites for each in (*run.undecided, *run.levelled)]
+    sites = [site for each in shown[:_SUSPECTS_WITH_LINES] for site in each[:_SITES_PER_SUSPECT]]
+    if not sites:
+        return snapshot
+    recorder.stacks.add_source_lines(sites)
+    return recorder.fill(recording)

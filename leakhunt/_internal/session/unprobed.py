@@ -1,0 +1,99 @@
+"""Notices the processes of a tree that the probe is not in, and says why it is not."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from leakhunt._internal.judge.tree.roster import is_real_part_of_run
+from leakhunt._internal.launch.programs import Obstacle, obstacle_in_process
+from leakhunt._internal.model.names import printable
+from leakhunt._internal.model.recording import Recording
+from leakhunt._internal.privacy.commands import process_name
+from leakhunt._internal.privacy.stored import surroundings_of
+from leakhunt._internal.sources import procfs
+
+# A process that has no tables after this long will never have any.
+_UNSEEN_SECONDS = 2.0
+# A helper of a few milliseconds, such as ldconfig, may be met by chance, even after a long pause.
+_LEAST_SIGHTINGS = 3
+_MOST_SECONDS_PER_SIGHTING = 0.5
+_MOST_NAMES = 32
+_UNKNOWN_CAUSE = (
+    "The probe is not in this process, so its heap was not measured. It was started without "
+    "LD_PRELOAD, as `env -i` and sudo do, or there was no room for its tables."
+)
+_UNKNOWN_REMEDY = (
+    "Let LD_PRELOAD and the LEAKHUNT_ variables through to it, and check that /dev/shm has room."
+)
+
+
+@dataclass
+class _Program:
+    """All of the processes of one name."""
+
+    recording: Recording
+    obstacle: Obstacle | None
+    sightings: int = 0
+    seconds: float = 0.0
+    has_lived_long: bool = False
+
+
+class Unprobed:
+    def __init__(self, spool: Path, blank_recording: Callable[[int], Recording]) -> None:
+        self._spool = spool
+        self._blank_recording = blank_recording
+        self._began = self._looked_at = time.monotonic()
+        self._since: dict[int, float] = {}
+        self._programs: dict[str, _Program] = {}
+
+    def look(self, without_tables: list[psutil.Process]) -> None:
+        now = time.monotonic()
+        seconds, self._looked_at = min(now - self._looked_at, _MOST_SECONDS_PER_SIGHTING), now
+        self._since = {each.pid: self._since.get(each.pid, now) for each in without_tables}
+        for process in without_tables:
+            # One that has said farewell may take long to shut down, and still maps its tables.
+            is_overdue = now - self._since[process.pid] > _UNSEEN_SECONDS and (
+                str(self._spool / f"{process.pid}-")
+                not in procfs.read_text(f"/proc/{process.pid}/maps")
+            )
+            obstacle = obstacle_in_process(process)
+            with contextlib.suppress(psutil.Error):
+                if (obstacle or is_overdue) and (command := process.cmdline()):
+                    program = self._program(process.pid, command, obstacle)
+                    program.sightings += 1
+                    program.seconds += seconds
+                    program.has_lived_long |= is_overdue
+
+    def _program(self, pid: int, command: list[str], obstacle: Obstacle | None) -> _Program:
+        name = printable(process_name(command, surroundings_of(pid).executable))
+        if name not in self._programs and len(self._programs) >= _MOST_NAMES:
+            name = "others"
+        if name not in self._programs:
+            recording = self._blank_recording(pid)
+            recording.name, recording.is_unseen = name, True
+            recording.notes = [f"It {obstacle.cause}." if obstacle else _UNKNOWN_CAUSE]
+            recording.unseen_remedy = obstacle.remedy if obstacle else _UNKNOWN_REMEDY
+            self._programs[name] = _Program(recording, obstacle)
+        return self._programs[name]
+
+    def _counts(self, program: _Program) -> bool:
+        return program.has_lived_long or (
+            program.sightings >= _LEAST_SIGHTINGS
+            and is_real_part_of_run(program.seconds, self._looked_at - self._began)
+        )
+
+    def recordings(self) -> list[Recording]:
+        """One for each program that ran for long enough to stand in the way of a clearance."""
+        return [each.recording for each in self._programs.values() if self._counts(each)]
+
+    def notes(self) -> list[str]:
+        """Of the others."""
+        return [
+            f"{name} {each.obstacle.cause}. It ran too briefly for a verdict."
+            for name, each in self._programs.items()
+            if each.obstacle and not self._counts(each)
+        ]

@@ -1,0 +1,1 @@
+"""Measures processes: through the probe, /proc and NVML."""

@@ -1,0 +1,1 @@
+"""Reads GPU memory from NVIDIA's driver."""

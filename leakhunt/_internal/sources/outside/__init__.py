@@ -1,0 +1,1 @@
+"""Reads a process that the probe is not in."""

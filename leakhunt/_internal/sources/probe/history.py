@@ -1,0 +1,100 @@
+"""Keeps a bounded number of checkpoints, however long the run."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from leakhunt._internal.model.recording import History, Levels
+from leakhunt._internal.sources.probe.layout import CHECKPOINT
+
+MOST_CHECKPOINTS = 160
+
+
+class Level(NamedTuple):
+    live: int
+    blocks: int
+    floor: int
+    high_iteration: int
+
+
+class ThinnedHistory:
+    def __init__(self) -> None:
+        self.checkpoints: list[np.void] = []
+        self._changes: list[dict[int, Level]] = []
+
+    @property
+    def iterations(self) -> int:
+        return int(self.checkpoints[-1]["iteration"]) if self.checkpoints else 0
+
+    def copy(self) -> "ThinnedHistory":
+        copy = ThinnedHistory()
+        copy.checkpoints, copy._changes = self.checkpoints.copy(), self._changes.copy()
+        return copy
+
+    def add(self, checkpoint: np.void, changes: dict[int, Level]) -> None:
+        self.checkpoints.append(checkpoint)
+        self._changes.append(changes)
+        # The count may have stood still, or have begun again by a better measure.
+        while len(self.checkpoints) > 1 and self.checkpoints[-2]["iteration"] >= self.iterations:
+            self._fold_into_next(len(self.checkpoints) - 2)
+        if len(self.checkpoints) > MOST_CHECKPOINTS:
+            at = np.array([each["iteration"] for each in self.checkpoints], dtype=float)
+            # Even spacing, except near the start, where a doubling buffer takes its steps.
+            gaps = (at[2:] - at[:-2]) / np.minimum(1, 16 * at[2:] / at[-1])
+            self._fold_into_next(1 + int(np.argmin(gaps)))
+
+    def _fold_into_next(self, index: int) -> None:
+        del self.checkpoints[index]
+        earlier = self._changes.pop(index)
+        later = self._changes[index] = self._changes[index].copy()  # a copy may share it
+        for site, level in earlier.items():
+            last = later.get(site, level)
+            later[site] = last._replace(floor=min(level.floor, last.floor))
+
+    def site_levels(self) -> dict[int, Levels]:
+        levels: dict[int, Levels] = {}
+        for checkpoint, changes in enumerate(self._changes):
+            for site, level in changes.items():
+                columns = levels.setdefault(site, Levels())
+                columns.checkpoint.append(checkpoint)
+                columns.live.append(level.live)
+                columns.blocks.append(level.blocks)
+                columns.floor.append(level.floor)
+                columns.high_iteration.append(level.high_iteration)
+        return levels
+
+    def to_record(self, probe_bytes: int, stages: Mapping[int, str]) -> History:
+        if not self.checkpoints:
+            return History()
+        rows = np.array(self.checkpoints, dtype=CHECKPOINT)
+        blocks, live_bytes = rows["totals"]["blocks"].T, rows["totals"]["bytes"].T
+        used = np.flatnonzero(blocks.any(axis=1)).tolist()
+        rss = rows["rss_anonymous"] + rows["rss_files"] + rows["rss_shared"] - probe_bytes
+        jvm = rows["jvm"] if rows["jvm"]["code"].any() else rows["jvm"][:0]
+        return History(
+            iteration=rows["iteration"].tolist(),
+            seconds=((rows["time_ns"] - rows["time_ns"][0]) / 1e9).tolist(),
+            cpu_seconds=((rows["cpu_ns"] - rows["cpu_ns"][0]) / 1e9).tolist(),
+            rss=np.maximum(rss, rows["rss_anonymous"]).tolist(),
+            rss_anonymous=rows["rss_anonymous"].tolist(),
+            pymalloc_pools=rows["pymalloc_bytes"].tolist(),
+            mappings_resident=rows["mappings_resident"].tolist(),
+            stacks_resident=rows["stacks_resident"].tolist(),
+            allocator_held=rows["allocator_held"].tolist(),
+            dense=(rows["dense"] != 0).tolist(),
+            allocations=rows["allocations"].tolist(),
+            jvm_data_resident=jvm["data"].tolist(),
+            jvm_code_resident=jvm["code"].tolist(),
+            jvm_shared_resident=jvm["shared"].tolist(),
+            jvm_metaspace=jvm["metaspace"].tolist(),
+            jvm_live=jvm["live"].tolist(),
+            jvm_collections=jvm["collections"].tolist(),
+            stage_seconds={
+                stage: (rows["stage_ns"][:, number] / 1e9).tolist()
+                for number, stage in stages.items()
+                if rows["stage_ns"][-1, number]
+            },
+            class_blocks={size_class: blocks[size_class].tolist() for size_class in used},
+            class_bytes={size_class: live_bytes[size_class].tolist() for size_class in used},
+        )

@@ -1,0 +1,126 @@
+"""Follows the probe's journal: who serves malloc, modules, stacks and checkpoints."""
+
+import os
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from leakhunt._internal.agent.channel import STAGES
+from leakhunt._internal.model.names import printable
+from leakhunt._internal.model.recording import Kind
+from leakhunt._internal.sources.probe.history import Level, ThinnedHistory
+from leakhunt._internal.sources.probe.layout import CHECKPOINT, KINDS, Record
+
+_HEAD = struct.Struct("II")
+# A target that writes faster than this reads must not keep the supervisor from its other duties.
+_MOST_SEGMENTS_AT_ONCE = 256
+_ENCODINGS = {1: "latin-1", 2: "utf-16", 4: "utf-32"}
+
+
+@dataclass(frozen=True, slots=True)
+class RawSite:
+    kind: Kind
+    stage: str | None
+    packed_frames: bytes
+
+    @property
+    def frames(self) -> list[int]:
+        """Outermost first."""
+        return memoryview(self.packed_frames).cast("Q").tolist()[::-1]
+
+
+class Journal:
+    def __init__(self, stem: Path) -> None:
+        self.servers: dict[str, str] = {}
+        self.program = self.python_version = ""
+        self.command: list[str] = []
+        self.stages = {number: name for number, name in enumerate(STAGES) if name}
+        self.modules: dict[int, str] = {}
+        self.python_frames: dict[int, tuple[str, str, int]] = {}  # function, file, line
+        self.java_frames: dict[int, tuple[str, str, str, int]] = {}  # class, method, file, line
+        self.symbols: dict[int, tuple[str, int]] = {}  # function, and the frame's distance into it
+        self.sites: dict[int, RawSite] = {}
+        self.history = ThinnedHistory()
+        self._stem = stem
+        self._segment = 0
+        self._offset = 0
+        self._unparsed = b""
+        self._levels: dict[int, Level] = {}
+
+    def _path(self, segment: int) -> Path:
+        return self._stem.with_name(f"{self._stem.name}.{segment}.journal")
+
+    def catch_up(self) -> None:
+        for _ in range(_MOST_SEGMENTS_AT_ONCE):
+            # Asked first: once the next segment exists, this one is complete.
+            is_complete = self._path(self._segment + 1).exists()
+            try:
+                with self._path(self._segment).open("rb") as file:
+                    file.seek(self._offset)
+                    data = file.read()
+            except FileNotFoundError:
+                return
+            self._offset += len(data)
+            self._parse(self._unparsed + data)
+            if not is_complete:
+                return
+            self._path(self._segment).unlink(missing_ok=True)
+            self._segment, self._offset = self._segment + 1, 0
+
+    def remove_files(self) -> None:
+        while self._path(self._segment).exists():
+            self._path(self._segment).unlink()
+            self._segment += 1
+
+    def _parse(self, data: bytes) -> None:
+        at = 0
+        while at + _HEAD.size <= len(data):
+            record, length = _HEAD.unpack_from(data, at)
+            end = at + _HEAD.size + length
+            if end > len(data):
+                break
+            self._take(record, data[at + _HEAD.size : end])
+            at = end
+        self._unparsed = data[at:]
+
+    def _take(self, record: int, payload: bytes) -> None:
+        if record == Record.SITE_LEVEL:
+            site, *level = struct.unpack("5q", payload)
+            self._levels[site] = Level(*level)
+        elif record == Record.SITE:
+            site, domain, stage = struct.unpack_from("3Q", payload)
+            self.sites[site] = RawSite(KINDS[domain], self.stages.get(stage), payload[24:])
+        elif record == Record.PYTHON_FRAME:
+            frame_id, line = struct.unpack_from("Qq", payload)
+            function, rest = _read_text(payload[16:])
+            self.python_frames[frame_id] = function, _read_text(rest)[0], line
+        elif record == Record.JAVA_FRAME:
+            frame_id, line = struct.unpack_from("Qq", payload)
+            signature, method, file, _ = payload[16:].decode(errors="replace").split("\0")
+            self.java_frames[frame_id] = signature, method, file, line
+        elif record == Record.SYMBOL:
+            frame, distance = struct.unpack_from("Qq", payload)
+            self.symbols[frame] = payload[16:-1].decode(errors="replace"), distance
+        elif record == Record.CHECKPOINT:
+            self.history.add(np.frombuffer(payload, CHECKPOINT)[0], self._levels)
+            self._levels = {}
+        elif record == Record.MODULE:
+            self.modules[struct.unpack_from("Q", payload)[0]] = os.fsdecode(payload[8:])
+        elif record == Record.SERVER:
+            function, _, library = os.fsdecode(payload).partition("\0")
+            self.servers[function] = library
+        elif record == Record.COMMAND:
+            self.program, *self.command = os.fsdecode(payload).removesuffix("\0").split("\0")
+        elif record == Record.PYTHON_VERSION:
+            self.python_version = payload.decode(errors="replace").partition(" ")[0]
+        elif record == Record.STAGE:
+            self.stages[struct.unpack_from("Q", payload)[0]] = payload[8:].decode(errors="replace")
+
+
+def _read_text(data: bytes) -> tuple[str, bytes]:
+    unit_bytes, length = _HEAD.unpack_from(data)
+    end = _HEAD.size + length
+    text = data[_HEAD.size : end].decode(_ENCODINGS.get(unit_bytes, "latin-1"), "surrogatepass")
+    return printable(text), data[end:]

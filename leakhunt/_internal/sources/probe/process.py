@@ -1,0 +1,47 @@
+"""One process under the probe, from one exec: its tables, its journal and its agent's messages."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from leakhunt._internal.agent.channel import message_name
+from leakhunt._internal.model.names import printable
+from leakhunt._internal.sources.probe.journal import Journal
+from leakhunt._internal.sources.probe.tables import Tables
+
+
+def _without_surrogates(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {printable(key): _without_surrogates(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_without_surrogates(each) for each in value]
+    return printable(value) if isinstance(value, str) else value
+
+
+class ProbedProcess:
+    def __init__(self, stem: Path, mailbox: Path) -> None:
+        """The probe's files all begin with `stem`, whose name is the pid and the exec."""
+        self.stem = stem
+        self.pid = int(stem.name.partition("-")[0])
+        self.journal = Journal(stem)
+        self.tables: Tables | None = None
+        self.tables_file = stem.with_suffix(".tables")
+        self.mailbox = mailbox
+        self._received = 0
+
+    def catch_up(self) -> None:
+        if self.tables is None and self.tables_file.exists():
+            self.tables = Tables.open_if_ready(self.tables_file)
+        self.journal.catch_up()
+
+    def messages(self) -> Iterator[dict[str, Any]]:
+        while (path := self.mailbox / message_name(self._received)).exists():
+            self._received += 1
+            yield _without_surrogates(json.loads(path.read_bytes()))
+
+    def send(self, name: str, content: object) -> None:
+        partial = self.mailbox / f"{name}.partial"
+        with partial.open("x") as file:
+            json.dump(content, file)
+        partial.rename(self.mailbox / name)

@@ -1,0 +1,199 @@
+"""Assembles a recording from the probe's tables and journal, at any moment of a run."""
+
+import bisect
+import linecache
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from leakhunt._internal.model.names import as_on_disk, printable
+from leakhunt._internal.model.recording import (
+    FILE_MAPPING_CLASS,
+    Frame,
+    Inspection,
+    Levels,
+    Peak,
+    Recording,
+    Site,
+    Survivors,
+)
+from leakhunt._internal.sources import procfs
+from leakhunt._internal.sources.gpu.trail import GpuTrail
+from leakhunt._internal.sources.probe.history import ThinnedHistory
+from leakhunt._internal.sources.probe.layout import SAMPLE
+from leakhunt._internal.sources.probe.process import ProbedProcess
+from leakhunt._internal.sources.probe.tables import Tables
+from leakhunt._internal.sources.symbols.stacks import StackReader
+
+_CONTEXT_LINES = 3
+_NAMES_KEPT = 8
+_UNREAD_PYTHON_HEAP = (
+    "Python's objects were not counted, since they come from an allocator that leakhunt cannot "
+    "read, as they do under PYTHONMALLOC=mimalloc or in a build with huge-page arenas."
+)
+_READABLE_PYTHON_HEAP = (
+    "Run it with PYTHONMALLOC unset, or with --env PYTHONMALLOC=malloc. Objects that leak under "
+    "one allocator leak under all."
+)
+_NO_SAMPLES: NDArray[np.void] = np.zeros(0, SAMPLE)
+
+
+def _tally(names: Iterable[str]) -> dict[str, int]:
+    """Numbered names, such as `Thread-17`, count as one where there are many."""
+    counts = Counter(names)
+    if len(counts) > _NAMES_KEPT:
+        counts = Counter(re.sub(r"\d+", "*", name) for name in counts.elements())
+    return dict(counts.most_common(_NAMES_KEPT))
+
+
+@dataclass(frozen=True)
+class Reading:
+    """All that will be gone, or changed, once the process moves on."""
+
+    history: ThinnedHistory = field(default_factory=ThinnedHistory)
+    samples_by_site: dict[int, NDArray[np.void]] = field(default_factory=dict)
+    oldest_deaths: list[int] = field(default_factory=list)
+    live_at_peak: dict[int, int] = field(default_factory=dict)
+    collected: dict[int, int] = field(default_factory=dict)
+    peak: Peak = field(default_factory=Peak)
+
+
+class Recorder:
+    def __init__(self, process: ProbedProcess, tables: Tables, standard_library: str = "") -> None:
+        self.stacks = StackReader(process, bool(tables.header("hooks_python")), standard_library)
+        self.reading = Reading()
+        self.inspections: dict[int, Inspection] = {}
+        self.retraced_stacks: dict[int, list[Frame]] = {}
+        self.python_thread_names: dict[int, str] = {}
+        self.highest_rss = 0
+        self.gpu = GpuTrail(process.pid, tables)
+        self._pid = process.pid
+        self._journal = process.journal
+        self._tables = tables
+        self._thread_names: dict[int, str] = {}
+        self._descriptors: dict[int, str] = {}
+        self._regions: list[procfs.Region] = []
+
+    def read_target(self) -> None:
+        tables, pid, history = self._tables, self._pid, self._journal.history.copy()
+        samples = tables.live_samples()
+        iteration = tables.header("peak_iteration")
+        stage = self._journal.stages.get(tables.header("peak_stage"))
+        # Those born since the last checkpoint are in no reading of the counters.
+        samples = samples[samples["iteration"] < history.iterations]
+        samples = samples[np.lexsort((samples["iteration"], samples["site"]))]
+        sites, starts = np.unique(samples["site"], return_index=True)
+        self.reading = Reading(
+            history,
+            dict(zip(sites.tolist(), np.split(samples, starts[1:]), strict=False)),
+            live_at_peak=tables.live_at_peak(),
+            collected=tables.collected(),
+            oldest_deaths=tables.oldest_deaths(),  # after those, so that it has each of their sites
+            peak=Peak(tables.header("peak_rss"), iteration if iteration >= 0 else None, stage),
+        )
+        if regions := procfs.regions(pid):  # a dead process keeps its last reading
+            self._regions = regions
+            self._thread_names = procfs.thread_names(pid)
+            self._descriptors = procfs.descriptor_targets(pid)
+
+    def _thread_name(self, thread_id: int) -> str:
+        if not thread_id:
+            return "ended, but never joined"
+        return self.python_thread_names.get(thread_id) or self._thread_names.get(thread_id, "ended")
+
+    def _mapping_target(self, sample: np.void) -> str:
+        if sample["size_class"] != FILE_MAPPING_CLASS:
+            return "anonymous memory"
+        after = bisect.bisect_right(self._regions, sample["address"], key=lambda each: each.start)
+        return printable(self._regions[after - 1].path) if after else "a file"
+
+    def _site(self, number: int, levels: Levels, stack: list[int]) -> Site:
+        raw = self._journal.sites[number]
+        samples = self.reading.samples_by_site.get(number, _NO_SAMPLES)
+        is_counted = raw.kind in ("fd", "thread")
+        site = Site(
+            id=number,
+            kind=raw.kind,
+            stage=raw.stage,
+            stack=stack,
+            levels=levels,
+            survivors=Survivors(
+                iteration=samples["iteration"].tolist(),
+                amount=[1] * len(samples) if is_counted else samples["bytes"].tolist(),
+                weight=samples["weight"].tolist(),
+                size_class=samples["size_class"].tolist(),
+            ),
+            oldest_death_iterations=self.reading.oldest_deaths[number],
+            live_at_peak=0 if is_counted else self.reading.live_at_peak.get(number, 0),
+        )
+        thread_ids = samples["thread_id"].tolist()
+        site.threads = _tally(map(self._thread_name, thread_ids))
+        site.thread_ids = sorted(set(thread_ids))
+        if raw.kind == "fd":
+            numbers = (samples["address"] >> 4).tolist()
+            site.targets = _tally(self._descriptors[n] for n in numbers if n in self._descriptors)
+        elif raw.kind == "mmap":
+            site.targets = _tally(map(self._mapping_target, samples))
+        return site
+
+    def fill(self, recording: Recording) -> Recording:
+        """The recording's own facts, with all that was measured as of the last `read_target`."""
+        journal, tables, reading = self._journal, self._tables, self.reading
+        levels = reading.history.site_levels()
+        indexes: dict[Frame, int] = {}
+
+        def index_frames(stack: list[Frame]) -> list[int]:
+            return [indexes.setdefault(frame, len(indexes)) for frame in stack]
+
+        sites = []
+        for number in sorted({*levels, *reading.live_at_peak} & journal.sites.keys()):
+            stack = index_frames(self.stacks.stack_of(number))
+            sites.append(self._site(number, levels.get(number, Levels()), stack))
+            if inspection := self.inspections.get(number):
+                retraced = index_frames(self.retraced_stacks.get(number, []))
+                sites[-1].inspection = replace(inspection, retraced_stack=retraced)
+        if tables.header("has_unread_python_heap"):
+            recording = replace(
+                recording,
+                is_unseen=True,
+                unseen_remedy=_READABLE_PYTHON_HEAP,
+                notes=[*recording.notes, _UNREAD_PYTHON_HEAP],
+            )
+        probe_bytes = tables.header("probe_bytes")
+        highs = [int(each["rss_high"]) for each in reading.history.checkpoints]
+        peak_rss = max(reading.peak.rss, self.highest_rss, *highs) - probe_bytes
+        return replace(
+            recording,
+            probe_bytes=probe_bytes,
+            samples_taken=tables.header("samples_taken"),
+            samples_dropped=tables.header("samples_dropped"),
+            late_samples_dropped=tables.header("late_samples_dropped"),
+            stacks_dropped=tables.header("stacks_dropped"),
+            released_bytes=tables.header("released_bytes"),
+            released_large_bytes=tables.header("released_large_bytes"),
+            peak=replace(reading.peak, rss=max(0, peak_rss)),
+            history=reading.history.to_record(probe_bytes, journal.stages),
+            gpu=self.gpu.history(reading.history.iterations, self._regions),
+            frames=list(indexes),
+            sites=sites,
+            sources=_read_sources(indexes),
+            descriptors=_tally(self._descriptors.values()),
+            threads=_tally(map(self._thread_name, self._thread_names)),
+            latency_thin=tables.latency(journal.stages, dense=False),
+            latency_dense=tables.latency(journal.stages, dense=True),
+        )
+
+
+def _read_sources(frames: Iterable[Frame]) -> dict[str, dict[int, str]]:
+    sources: dict[str, dict[int, str]] = {}
+    for frame in frames:
+        if frame.own and frame.file and frame.line:
+            for line in range(frame.line - _CONTEXT_LINES, frame.line + _CONTEXT_LINES + 1):
+                if text := linecache.getline(as_on_disk(frame.file), line):
+                    sources.setdefault(frame.file, {})[line] = text.rstrip()
+    return sources

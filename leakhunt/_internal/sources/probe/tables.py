@@ -1,0 +1,90 @@
+"""Reads the probe's shared memory from outside, while the target runs or after it has died."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from leakhunt._internal.errors import LeakhuntError
+from leakhunt._internal.model.recording import (
+    NATIVE_CLASSES,
+    PYTHON_LARGE_CLASSES,
+    PYTHON_SMALL_CLASSES,
+    Histogram,
+)
+from leakhunt._internal.sources.probe.layout import LATENCY_STEPS_PER_OCTAVE, LAYOUT_VERSION, SHARED
+
+
+def _bucket_middle_ns(bucket: int) -> int:
+    shift = max(0, bucket // LATENCY_STEPS_PER_OCTAVE - 1)
+    return ((bucket - shift * LATENCY_STEPS_PER_OCTAVE) << shift) + (1 << shift) // 2
+
+
+class Tables:
+    def __init__(self, path: Path) -> None:
+        self._shared = np.memmap(path, dtype=SHARED, mode="r+", shape=(1,))
+
+    @classmethod
+    def open_if_ready(cls, path: Path) -> "Tables | None":
+        # Not through a mapping: a probe that runs out of room empties the file, which is a SIGBUS.
+        with path.open("rb") as file:
+            version = int.from_bytes(file.read(8), sys.byteorder)
+        if version not in (0, LAYOUT_VERSION):
+            raise LeakhuntError("The probe was built from other sources. Reinstall leakhunt.")
+        return cls(path) if version else None
+
+    def header(self, name: str) -> int:
+        return int(self._shared["header"][name][0])
+
+    def set_header(self, name: str, value: int) -> None:
+        self._shared["header"][name][0] = value
+
+    def request_stop(self, requested: bool = True) -> None:
+        self.set_header("stop_requested", requested)
+
+    def class_counts(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Live blocks and bytes, now, in each class that malloc serves."""
+        slots = self._shared["slots"][0, : self.header("slots_used")]
+        return slots["blocks"].sum(axis=0), slots["bytes"].sum(axis=0)
+
+    def heap_bytes(self) -> tuple[int, int]:
+        """Native and Python. Python's small objects are as of the last checkpoint."""
+        _, live_bytes = self.class_counts()
+        small_bytes = self._shared["totals"]["bytes"][0, PYTHON_SMALL_CLASSES].sum()
+        python_bytes = live_bytes[PYTHON_LARGE_CLASSES].sum() + small_bytes
+        return int(live_bytes[NATIVE_CLASSES].sum()), int(python_bytes)
+
+    def live_samples(self) -> NDArray[np.void]:
+        samples = np.array(self._shared["samples"][0, : self.header("samples_used")])
+        live: NDArray[np.void] = samples[(samples["address"] != 0) & (samples["weight"] != 0)]
+        return live
+
+    def oldest_deaths(self) -> list[int]:
+        ages: list[int] = self._shared["sites"]["oldest_death"][
+            0, : self.header("sites_used")
+        ].tolist()
+        return ages
+
+    def collected(self) -> dict[int, int]:
+        """By site, the bytes that the probe's collections of garbage have released so far."""
+        amounts = np.array(self._shared["sites"]["collected"][0, : self.header("sites_used")])
+        return {int(site): int(amounts[site]) for site in np.flatnonzero(amounts)}
+
+    def live_at_peak(self) -> dict[int, int]:
+        sites = np.array(self._shared["sites"][0, : self.header("sites_used")])
+        saved = sites["peak_serial"] == self.header("peak_serial")
+        live = np.where(saved, sites["live_at_peak"], sites["live"])
+        return {int(site): int(live[site]) for site in np.flatnonzero(live)}
+
+    def latency(self, stages: Mapping[int, str], dense: bool) -> dict[str, Histogram]:
+        histograms = {}
+        # A copy, since numpy raises if an array changes while it looks for what is not zero.
+        by_stage = np.array(self._shared["latency"][0, int(dense)])
+        for number, stage in stages.items():
+            counts = by_stage[number]
+            if used := np.flatnonzero(counts).tolist():
+                middles = [_bucket_middle_ns(bucket) for bucket in used]
+                histograms[stage] = Histogram(middles, counts[used].tolist())
+        return histograms

@@ -1,0 +1,137 @@
+"""What /proc and the cgroup say. A process that has gone reads as empty."""
+
+import contextlib
+import os
+import platform
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from leakhunt._internal.model.names import printable
+
+_SMAPS_ENTRY = re.compile(
+    r"^[0-9a-f]+-[0-9a-f]+(?: \S+){4} *(.*)\n(?:[A-Z].*\n)*?Rss: +(\d+) kB\nPss: +(\d+)", re.M
+)
+
+
+class Region(NamedTuple):
+    start: int
+    end: int
+    permissions: str
+    path: str
+
+
+def read_text(path: str | Path) -> str:
+    try:
+        return os.fsdecode(Path(path).read_bytes())
+    except OSError:
+        return ""
+
+
+def _list(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def _kibibyte_fields(path: str) -> dict[str, int]:
+    rows = (line.split() for line in read_text(path).splitlines())
+    return {row[0].rstrip(":"): int(row[1]) * 1024 for row in rows if row[2:] == ["kB"]}
+
+
+def memory_status(pid: int) -> dict[str, int]:
+    return _kibibyte_fields(f"/proc/{pid}/status")
+
+
+def resident_bytes(pid: int, with_files: bool) -> int:
+    status = memory_status(pid)
+    return status.get("VmRSS", 0) - status.get("RssFile", 0) * (not with_files)
+
+
+def unreclaimable_share_bytes(pid: int) -> int | None:
+    """PSS less the pages of files. None if the kernel does not say."""
+    fields = _kibibyte_fields(f"/proc/{pid}/smaps_rollup")
+    return fields["Pss"] - fields["Pss_File"] if "Pss_File" in fields else None
+
+
+def regions(pid: int) -> list[Region]:
+    found = []
+    for line in read_text(f"/proc/{pid}/maps").split("\n")[:-1]:
+        span, permissions, _, _, _, *path = line.split(maxsplit=5)
+        start, end = (int(address, 16) for address in span.split("-"))
+        found.append(Region(start, end, permissions, path[0] if path else ""))
+    return found
+
+
+def descriptor_targets(pid: int) -> dict[int, str]:
+    """Sockets and pipes lose their inode numbers, so that those of one kind count together."""
+    targets = {}
+    for name in _list(f"/proc/{pid}/fd"):
+        with contextlib.suppress(OSError):
+            targets[int(name)] = printable(os.readlink(f"/proc/{pid}/fd/{name}"))
+    sockets = _socket_kinds(pid) if any("socket:[" in each for each in targets.values()) else {}
+    for number, target in targets.items():
+        if target.startswith("socket:["):
+            targets[number] = sockets.get(target[8:-1], "socket")
+        elif target.startswith("pipe:["):
+            targets[number] = "pipe"
+        elif target.startswith("anon_inode:"):
+            targets[number] = target.removeprefix("anon_inode:").strip("[]")
+    return targets
+
+
+def _socket_kinds(pid: int) -> dict[str, str]:
+    kinds = {}
+    for table in ("tcp", "tcp6", "udp", "udp6"):
+        for row in map(str.split, read_text(f"/proc/{pid}/net/{table}").splitlines()[1:]):
+            port = int(row[2].rpartition(":")[2], 16)
+            kinds[row[9]] = f"{table[:3].upper()} socket" + (f" to port {port}" if port else "")
+    for row in map(str.split, read_text(f"/proc/{pid}/net/unix").splitlines()[1:]):
+        if len(row) > 6:
+            kinds[row[6]] = "Unix socket"
+    return kinds
+
+
+def thread_names(pid: int) -> dict[int, str]:
+    tasks = f"/proc/{pid}/task"
+    return {
+        int(task): printable(read_text(f"{tasks}/{task}/comm").strip()) for task in _list(tasks)
+    }
+
+
+def descriptor_limit(pid: int) -> int | None:
+    found = re.search(r"^Max open files +(\d+)", read_text(f"/proc/{pid}/limits"), re.M)
+    return int(found[1]) if found else None
+
+
+def has_children(pid: int) -> bool:
+    tasks = f"/proc/{pid}/task"
+    return any(read_text(f"{tasks}/{task}/children") for task in _list(tasks))
+
+
+def proportional_bytes(pid: int, left_out: str) -> tuple[int, int]:
+    """PSS and RSS, without the mappings of files whose path begins with `left_out`."""
+    pss = rss = 0
+    for path, resident_kib, share_kib in _SMAPS_ENTRY.findall(read_text(f"/proc/{pid}/smaps")):
+        if not path.startswith(left_out):
+            pss, rss = pss + 1024 * int(share_kib), rss + 1024 * int(resident_kib)
+    # Another user's process keeps its mappings to itself, and all of its RSS must then do.
+    return (pss, rss) if rss else (memory_status(pid).get("VmRSS", 0),) * 2
+
+
+def machine_memory_bytes() -> int | None:
+    return _kibibyte_fields("/proc/meminfo").get("MemTotal")
+
+
+def describe_machine() -> dict[str, str]:
+    models = [
+        line for line in read_text("/proc/cpuinfo").splitlines() if line.startswith("model name")
+    ]
+    return {
+        "architecture": platform.machine(),
+        "kernel": platform.release(),
+        "libc": os.confstr("CS_GNU_LIBC_VERSION") or "",
+        "processor": models[0].partition(":")[2].strip() if models else "",
+        "cores": str(len(os.sched_getaffinity(0))),
+    }

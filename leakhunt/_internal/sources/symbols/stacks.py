@@ -1,0 +1,159 @@
+"""Turns the probe's addresses into stacks that people can read."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from leakhunt._internal.model.names import printable
+from leakhunt._internal.model.recording import JVM_ITSELF, Frame
+from leakhunt._internal.paths import AGENT_FOLDER, PACKAGE, PICKLED_CODE_FILE
+from leakhunt._internal.sources import procfs
+from leakhunt._internal.sources.probe.layout import JVMS_OWN_FRAME, MODULE_SHIFT, PYTHON_FRAME_BIT
+from leakhunt._internal.sources.probe.process import ProbedProcess
+from leakhunt._internal.sources.symbols.elf import Library, demangle, open_library, read_lines
+from leakhunt._internal.sources.symbols.jvm_frames import UNNAMED_FRAME, java_frame
+
+_AGENT_FOLDER = printable(f"{AGENT_FOLDER}{os.sep}")
+# These only carry a call from Python to native code, or start a process or a thread.
+_CALL_MACHINERY = ("_ctypes.", "libffi.", "libffi-", "_cffi_backend.", "_asyncio.", "libpython3")
+_STARTERS = ("libc.so", "libpthread.so", "libstdc++.so", "ld-linux")
+# Packages, the standard library, a zipped one such as PySpark, and a package's launching script.
+# djl_python is on no index, so it is mostly run from a checkout.
+_INSTALLED = re.compile(
+    r"/(site-packages|dist-packages|djl_python)/|/lib(64)?/python3\.\d+/|\.zip/|/bin/[^/.]+$"
+)
+# The headers and runtimes that a compiler inlines into a program.
+_COMPILERS_OWN = ("/usr/include/", "/usr/lib/", "/rustc/")
+
+
+class StackReader:
+    def __init__(self, process: ProbedProcess, is_python: bool, standard_library: str) -> None:
+        self.scenario_file: str | None = None
+        self.has_harness = False
+        self._journal = process.journal
+        self._pid = process.pid
+        self._is_python = is_python
+        foreign = (printable(f"{each}/") for each in (standard_library, PACKAGE) if each)
+        self._foreign_starts = ("<", *foreign)
+        self._libraries: dict[int, Library] = {}
+        self._frames: dict[int, tuple[Frame, ...]] = {}
+        self._stacks: dict[int, list[Frame]] = {}
+        self._named_late: set[int] = set()
+
+    def _is_own(self, file: str) -> bool:
+        if file in (self.scenario_file, PICKLED_CODE_FILE):
+            return True
+        return not file.startswith(self._foreign_starts) and not _INSTALLED.search(file)
+
+    def python_frame(self, function: str, file: str, line: int) -> Frame:
+        return Frame(function, file, line, own=self._is_own(file))
+
+    def _library(self, module: int) -> Library:
+        if module not in self._libraries:
+            path = self._journal.modules[module] or self._journal.program
+            if not os.path.isabs(path):
+                # It was loaded relative to a working directory that may since have changed.
+                mapped = (region.path for region in procfs.regions(self._pid))
+                name = os.path.basename(path)
+                path = next((each for each in mapped if os.path.basename(each) == name), path)
+            self._libraries[module] = open_library(Path(path))
+        return self._libraries[module]
+
+    def _resolve(self, word: int) -> tuple[Frame, ...]:
+        if word == JVMS_OWN_FRAME:
+            return (JVM_ITSELF,)
+        if word in self._journal.java_frames:
+            return java_frame(*self._journal.java_frames[word])
+        if word & PYTHON_FRAME_BIT:
+            known = self._journal.python_frames.get(word)
+            return (self.python_frame(*known) if known else UNNAMED_FRAME,)
+        module, offset = divmod(word, 1 << MODULE_SHIFT)
+        is_program = not self._journal.modules[module]
+        if is_program and self._is_python:
+            return ()  # the interpreter's own program
+        library = self._library(module)
+        name = printable(library.path.name)
+        if name.startswith(_CALL_MACHINERY):
+            return ()
+        function, start = library.function_at(offset)
+        is_own = is_program and library.debug_file is not None
+        if not function and word in self._journal.symbols:
+            symbol, distance = self._journal.symbols[word]
+            function, start = demangle(symbol), offset - distance
+        label = function or f"{name}+{start:#x}"
+        return (Frame(label, library=name, offset=start, build_id=library.build_id, own=is_own),)
+
+    def _forget_if_named_since(self) -> None:
+        """In a JVM, a frame's name comes some time after its site."""
+        journal = self._journal
+        if len(journal.java_frames) + len(journal.symbols) > len(self._named_late):
+            for word in (journal.java_frames.keys() | journal.symbols.keys()) - self._named_late:
+                self._named_late.add(word)
+                self._frames.pop(word, None)
+            self._stacks.clear()
+
+    def stack_of(self, site: int) -> list[Frame]:
+        """Outermost first, without the interpreter's frames or leakhunt's."""
+        self._forget_if_named_since()
+        if site not in self._stacks:
+            stack: list[Frame] = []
+            for word in self._journal.sites[site].frames:
+                if word not in self._frames:
+                    self._frames[word] = self._resolve(word)
+                for frame in self._frames[word]:
+                    if frame.library is None and (frame.file or "").startswith(_AGENT_FOLDER):
+                        stack.clear()
+                    elif not _is_plumbing(frame, is_outermost=not stack):
+                        stack.append(frame)
+            self._stacks[site] = self.without_harness(stack)
+        return self._stacks[site]
+
+    def without_harness(self, stack: list[Frame]) -> list[Frame]:
+        """A test runner's frames all lie outside the test's own."""
+        first_own = next((at for at, frame in enumerate(stack) if frame.own), 0)
+        return stack[first_own:] if self.has_harness else stack
+
+    def add_source_lines(self, sites: Iterable[int]) -> None:
+        """Reads debug information, which is slow, for the few sites that will be shown."""
+        offsets: dict[int, set[int]] = defaultdict(set)
+        for site in sites:
+            shown = set(self.stack_of(site))
+            for word in self._journal.sites[site].frames:
+                if not word & PYTHON_FRAME_BIT and shown.intersection(self._frames[word]):
+                    module, offset = divmod(word, 1 << MODULE_SHIFT)
+                    offsets[module].add(offset)
+        for module, wanted in offsets.items():
+            debug_file = self._library(module).debug_file
+            for offset, calls in (
+                read_lines(debug_file, sorted(wanted)) if debug_file else {}
+            ).items():
+                word = module << MODULE_SHIFT | offset
+                plain = self._frames[word][0]
+                self._frames[word] = tuple(
+                    replace(
+                        plain,
+                        function=_inlined_name(call.function, plain) if depth else plain.function,
+                        file=call.file,
+                        line=call.line,
+                        inlined=depth > 0,
+                        own=plain.own and not (call.file or "").startswith(_COMPILERS_OWN),
+                    )
+                    for depth, call in enumerate(calls)
+                ) or (plain,)
+        self._stacks.clear()
+
+
+def _inlined_name(name: str | None, outer: Frame) -> str:
+    """For a C++ function with no linkage, addr2line repeats the name of the one around it."""
+    return "inlined code" if name in (None, outer.function) else str(name)
+
+
+def _is_plumbing(frame: Frame, is_outermost: bool) -> bool:
+    if frame.library:
+        return is_outermost and (frame.library.startswith(_STARTERS) or frame.function == "_start")
+    # From 3.13, a call of a class goes through a frame of CPython's own, which has no line.
+    return frame.line == 0 or (frame.file or "").startswith("<frozen importlib")

@@ -1,0 +1,1 @@
+"""Writes and reads run folders, in every released format."""

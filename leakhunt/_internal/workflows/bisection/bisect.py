@@ -1,0 +1,179 @@
+"""A bisect: the release of a package that brought a leak or a peak, or that fixed it."""
+
+import dataclasses
+import hashlib
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+import leakhunt
+from leakhunt._internal.errors import ExitStatus, UsageError
+from leakhunt._internal.launch.interpreter import Interpreter, find_interpreter
+from leakhunt._internal.launch.signals import Interruption
+from leakhunt._internal.model.bisection import Bisection
+from leakhunt._internal.model.names import printable
+from leakhunt._internal.model.recording import FORMAT
+from leakhunt._internal.options.requirements import Requirements, read_requirements
+from leakhunt._internal.options.soak import Listener, SoakOptions
+from leakhunt._internal.report.bisection import render_bisection_html
+from leakhunt._internal.report.json import render_json
+from leakhunt._internal.store.folder import REPORT, RESULT
+from leakhunt._internal.store.saving import save_or_rescue
+from leakhunt._internal.workflows.allocators import choose_allocators
+from leakhunt._internal.workflows.bisection.folder import BisectFolder, scenario_digest
+from leakhunt._internal.workflows.bisection.releases import list_releases
+from leakhunt._internal.workflows.bisection.search import Search
+from leakhunt._internal.workflows.bisection.trials import Bench
+from leakhunt._internal.workflows.fingerprints import with_sealed_values
+from leakhunt._internal.workflows.loading.inline_metadata import Needs, read_needs
+from leakhunt._internal.workflows.loading.scenario_python import held_versions, suitable_base
+from leakhunt._internal.workflows.loading.scenarios import Located
+from leakhunt._internal.workflows.loading.uv import Uv, without_credentials
+from leakhunt._internal.workflows.outcome import DEFAULT_RUNS_FOLDER
+from leakhunt._internal.workflows.soak import check_scenario, check_soak_options
+
+
+@dataclass(frozen=True, kw_only=True)
+class BisectOptions:
+    soak: SoakOptions  # its `python` is what environments are made from, and `out` the bisect's
+    package: str
+    good: str
+    bad: str
+    requirements: tuple[str, ...] = ()
+    requirement_files: tuple[Path, ...] = ()
+    max_peak_bytes: float | None = None
+
+
+@dataclass(frozen=True)
+class BisectOutcome:
+    folder: Path
+    result: Bisection
+
+
+class _Abort(Interruption):
+    """Between soaks there is nothing to save, so a signal stops the work at once."""
+
+    def _note(self, *_: object) -> None:
+        raise KeyboardInterrupt
+
+
+def _parse_version(flag: str, text: str) -> Version:
+    try:
+        return Version(text)
+    except InvalidVersion:
+        raise UsageError(f"{flag}: {text!r} is not a version. Write it like 4.21.1.") from None
+
+
+def _parse_package(text: str) -> Requirement:
+    try:
+        package = Requirement(text)
+    except InvalidRequirement:
+        package = None
+    if not package or package.specifier or package.url or package.marker:
+        raise UsageError(
+            f"--package: {without_credentials(text)!r} is not a package's name. Give it alone, "
+            "like protobuf, and the versions with --good and --bad."
+        )
+    return package
+
+
+def _fingerprint(
+    options: BisectOptions,
+    scenario: Located | None,
+    others: Requirements,
+    base: Interpreter,
+    uv: Uv,
+) -> str:
+    """Of all that a release's outcome depends on, and no credentials, which may be renewed."""
+    projects = [re.sub(r"^(-e|--editable)[=\s]*|\[.*", "", line) for line in others.wanted]
+    roots = [Path(each, part) for each in filter(os.path.isdir, projects) for part in ("", "src")]
+    source = (scenario and scenario.path) or options.soak.scenario
+    facts = (
+        leakhunt.__version__,
+        scenario_digest(source, options.soak.environment, options.soak.inputs, roots),
+        with_sealed_values(dataclasses.replace(options.soak, out=None), source),
+        (options.package, options.good, options.bad, options.max_peak_bytes),
+        (os.path.realpath(base.executable), base.version),
+        without_credentials(repr((others, uv.sources))),
+    )
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _default_folder(scenario: str, package: str, fingerprint: str) -> Path:
+    name = re.sub(r"[^\w.-]", "_", Path(scenario).name.removesuffix(".py"))
+    return DEFAULT_RUNS_FOLDER / f"{name}-bisect-{package}-{fingerprint[:8]}"
+
+
+def _declared_needs(scenario: Located | None, listener: Listener) -> Needs:
+    try:
+        return read_needs(scenario.path if scenario else None) or Needs()
+    except UsageError as error:
+        listener.on_remark(f"{error} It is left out.")
+        return Needs()
+
+
+def _bisect(options: BisectOptions, listener: Listener, abort: Interruption) -> BisectOutcome:
+    asked = _parse_package(options.package)
+    package = canonicalize_name(asked.name)
+    good, bad = _parse_version("--good", options.good), _parse_version("--bad", options.bad)
+    if good == bad:
+        raise UsageError(f"--good and --bad are both {good}. Give two releases.")
+    check_soak_options(options.soak)
+    scenario = check_scenario(options.soak)
+    if len(choose_allocators(options.soak.allocators, listener.on_remark)) > 1:
+        raise UsageError("A bisect soaks under one allocator. Give --allocator one name.")
+    needs = _declared_needs(scenario, listener)
+    others = needs.under(read_requirements(options.requirements, options.requirement_files))
+    extras = asked.extras | others.take_out(package)
+    base = find_interpreter(options.soak.python)
+    base = base if options.soak.python else suitable_base(base, needs)
+    uv = Uv(base.executable, others.options)
+    listing = list_releases(uv, package, base.version, min(good, bad), max(good, bad))
+    oldest, newest = (str(listing.releases[end].version) for end in (0, -1))
+    result = Bisection(
+        format=FORMAT,
+        status="unconfirmed",
+        exit_status=ExitStatus.DONE,
+        scenario=printable(options.soak.scenario),
+        package=package,
+        good=oldest if good < bad else newest,
+        bad=newest if good < bad else oldest,
+        seeks="regression" if good < bad else "fix",
+        max_peak=options.max_peak_bytes,
+        notes=[listing.caveat] if listing.caveat else [],
+    )
+    named = dataclasses.replace(options, package=f"{package}{sorted(extras)}")
+    fingerprint = _fingerprint(named, scenario, others, base, uv)
+    path = options.soak.out or _default_folder(options.soak.scenario, package, fingerprint)
+    # The versions in an environment that the user points at are those that they saw the fault with.
+    held = held_versions(base)
+    with BisectFolder(path, fingerprint, listener.on_remark) as folder:
+        bench = Bench(
+            package=package,
+            extras=extras,
+            requirements=others,
+            options=options.soak,
+            max_peak_bytes=options.max_peak_bytes,
+            uv=uv,
+            base=base,
+            folder=folder,
+            listener=listener,
+            interruption=abort,
+            usual_versions=held if options.soak.python else {},
+        )
+        Search(bench, listing.releases, result).run()
+        with Interruption():
+            reports = {RESULT: render_json(result), REPORT: render_bisection_html(result)}
+            save_or_rescue(path, {name: text.encode() for name, text in reports.items()})
+    return BisectOutcome(path, result)
+
+
+def bisect(options: BisectOptions, listener: Listener | None = None) -> BisectOutcome:
+    """Wrong input raises. An end that is not what it was said to be is an outcome."""
+    with _Abort() as abort:
+        return _bisect(options, listener or Listener(), abort)

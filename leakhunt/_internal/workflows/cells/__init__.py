@@ -1,0 +1,1 @@
+"""Runs independent soaks in turn, side by side or on a cluster."""

@@ -1,0 +1,1 @@
+"""Compares two scenarios or two saved runs."""

@@ -1,0 +1,1 @@
+"""Gates a scenario, a command, a saved run or a plan."""

@@ -1,0 +1,231 @@
+"""Reads a plan, and checks all of it before any time is spent."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from leakhunt._internal.errors import UsageError
+from leakhunt._internal.model.names import default_name, printable
+from leakhunt._internal.options.settings import (
+    BUDGET_KEYS,
+    SOAK_KEYS,
+    Fields,
+    budgets_for,
+    path_from,
+    read_fields,
+)
+from leakhunt._internal.options.soak import SoakOptions
+from leakhunt._internal.user_files import KeyPath, line_of, nearest, read_toml
+from leakhunt._internal.workflows.cells.cells import (
+    Arrangement,
+    Crew,
+    PlannedCell,
+    cell_folder,
+    folder_name,
+)
+from leakhunt._internal.workflows.soak import check_scenario, check_soak_options
+
+PLAN_FORMAT = 1
+PYPROJECT = "pyproject.toml"
+# A plan's result and page are written again after each cell.
+MOST_CELLS = 1000
+
+DEFAULT_PLAN = Path("leakhunt.toml")
+_PLAN_KEYS = ("format", "scenarios", "send")
+_ENTRY_KEYS = ("scenario", "name", "send")
+_LENGTHS = ("iterations", "duration_seconds")
+_EXAMPLE = 'scenarios = ["scenario.py"]'
+
+
+@dataclass(frozen=True)
+class Plan:
+    path: Path
+    cells: list[PlannedCell]
+
+
+def is_plan(target: str) -> bool:
+    return target.lower().endswith(".toml")
+
+
+def find_plan() -> Path:
+    """The nearest, from the working directory up."""
+    for folder in (Path.cwd(), *Path.cwd().parents):
+        for file in filter(Path.is_file, (folder / DEFAULT_PLAN, folder / PYPROJECT)):
+            return Path(os.path.relpath(file))
+    raise UsageError(
+        f"Give a scenario, a saved run or a plan. Or write a {DEFAULT_PLAN}, as `leakhunt init` "
+        f"does, or add [tool.leakhunt] to a {PYPROJECT}."
+    )
+
+
+def existing_paths(paths: Iterable[Path]) -> tuple[Path, ...]:
+    paths = tuple(paths)
+    for path in paths:
+        if not os.path.exists(path):
+            raise UsageError(f"{path} does not exist, so it cannot be sent. Check its path.")
+    return paths
+
+
+def _layered(*layers: Fields) -> Fields:
+    """A later layer wins, except that tables and rules add up."""
+    fields: Fields = {}
+    for layer in layers:
+        if any(name in layer for name in _LENGTHS):
+            fields |= dict.fromkeys(_LENGTHS)
+        for name, value in layer.items():
+            if name in fields and name in ("environment", "parameters", "p99_seconds"):
+                fields[name] = {**fields[name], **value}
+            else:
+                fields[name] = fields.get(name, ()) + value if name == "suppressions" else value
+    return fields
+
+
+class _Table:
+    """The plan's defaults, or one of its entries."""
+
+    def __init__(self, file: Path, keys: KeyPath, content: Any, own_keys: tuple[str, ...]) -> None:
+        self._file, self.keys = file, keys
+        self._spelt: dict[str, str] = {}
+        known = (*own_keys, *SOAK_KEYS, *BUDGET_KEYS)
+        for spelt in content:
+            key = spelt.lower().replace("-", "_")
+            is_repeated, self._spelt[key] = key in self._spelt, spelt
+            if is_repeated:
+                self.refuse(f"{key} is given twice. Remove one.", key)
+            if key in ("out", "junit", "json", "jobs", "scheduler", "resume"):
+                self.refuse(f"{key} is not part of a plan. Give --{key} to the command.", key)
+            if key not in known:
+                self.refuse(f"{spelt} is an unknown key. Did you mean {nearest(key, known)}?", key)
+        self.values = {key: content[spelt] for key, spelt in self._spelt.items()}
+
+    def path_to(self, key: str) -> KeyPath:
+        return (*self.keys, self._spelt[key])
+
+    def position(self, key: str | None = None) -> str:
+        keys = self.path_to(key) if key in self._spelt else self.keys
+        return f"{self._file}:{line_of(self._file, keys)}" if keys else str(self._file)
+
+    def refuse(self, problem: str, key: str | None = None) -> NoReturn:
+        raise UsageError(f"{self.position(key)}: {problem}")
+
+    def fields(self) -> tuple[Fields, Fields]:
+        """Of SoakOptions, and of Budgets."""
+        if "iterations" in self.values and "duration" in self.values:
+            self.refuse("Give either iterations or duration, not both.", "duration")
+        soak, budgets = (
+            read_fields(
+                {key: value for key, value in self.values.items() if key in readers},
+                readers,
+                self._file.parent,
+                lambda key: f"{self.position(key)}: {key}",
+            )
+            for readers in (SOAK_KEYS, BUDGET_KEYS)
+        )
+        return soak, budgets
+
+    def sent(self) -> tuple[Path, ...]:
+        value = self.values.get("send", [])
+        try:
+            texts = value if isinstance(value, list) else [value]
+            return existing_paths(Path(path_from(self._file.parent, each)) for each in texts)
+        except UsageError as error:
+            self.refuse(f"send: {error}", "send")
+
+    def text(self, key: str) -> str | None:
+        value = self.values.get(key)
+        if value is not None and not (isinstance(value, str) and value.strip()):
+            self.refuse(f"{key} must be a text in quotes.", key)
+        return value and value.strip()
+
+
+def _defaults(path: Path) -> _Table:
+    document: Any = read_toml(path)
+    keys: KeyPath = ()
+    if path.name == PYPROJECT or "tool" in document:
+        keys, tools = ("tool", "leakhunt"), document.get("tool")
+        document = tools.get("leakhunt") if isinstance(tools, dict) else None
+        if not isinstance(document, dict):
+            raise UsageError(
+                f"{path} has no [tool.leakhunt]. Add one, with {_EXAMPLE}, or name a scenario."
+            )
+    # A later format's keys would be reported as misspelt.
+    if str(stated := document.get("format", PLAN_FORMAT)) != str(PLAN_FORMAT):
+        raise UsageError(
+            f"{path} has format {stated!r}, and this leakhunt reads format {PLAN_FORMAT}. "
+            "Correct that, or upgrade leakhunt."
+        )
+    return _Table(path, keys, document, _PLAN_KEYS)
+
+
+def _check_size(defaults: _Table, cells: int) -> None:
+    if cells > MOST_CELLS:
+        problem = f"It has more than {MOST_CELLS:,} cells, one for each scenario and allocator."
+        defaults.refuse(f"{problem} Split the plan.", "scenarios")
+
+
+def _entries(path: Path, defaults: _Table) -> Iterator[_Table]:
+    entries = defaults.values.get("scenarios")
+    if not entries or not isinstance(entries, list):
+        remedy = f"Write {_EXAMPLE}, or a [[scenarios]] table for each."
+        defaults.refuse(f"A plan needs a list of scenarios. {remedy}", "scenarios")
+    _check_size(defaults, len(entries))
+    for number, entry in enumerate(entries):
+        keys = (*defaults.path_to("scenarios"), number)
+        content = entry if isinstance(entry, dict) else {"scenario": entry}
+        yield _Table(path, keys, content, _ENTRY_KEYS)
+
+
+def _scenario_of(entry: _Table, folder: Path) -> str:
+    if (scenario := entry.text("scenario")) is None:
+        entry.refuse('This entry has no scenario. Add scenario = "scenario.py".')
+    is_local = (folder / scenario).exists() and not (folder / scenario / "__init__.py").exists()
+    is_path = "/" in scenario or scenario.endswith(".py") or is_local
+    return path_from(folder, scenario) if is_path else scenario
+
+
+def read_plan(
+    path: Path,
+    soak_flags: Fields,
+    budget_flags: Fields | None,
+    say: Callable[[str], None],
+    arrangement: Arrangement | None = None,
+) -> Plan:
+    """A flag wins over an entry, and an entry over the plan's defaults.
+
+    With None for `budget_flags`, its cells are only soaked.
+    """
+    arrangement = arrangement or Arrangement(Crew())
+    defaults = _defaults(path)
+    default_soak, default_budgets = defaults.fields()
+    cells: dict[str, PlannedCell] = {}
+    names: set[str] = set()
+    for entry in _entries(path, defaults):
+        scenario = _scenario_of(entry, path.parent)
+        name = entry.text("name") or printable(default_name(scenario))
+        if folder_name(name) in names:
+            entry.refuse(f'Two entries are named {name}. Give one another: name = "...".', "name")
+        names.add(folder_name(name))
+        soak, budgets = entry.fields()
+        options = SoakOptions(scenario=scenario, **_layered(default_soak, soak, soak_flags))
+        try:
+            check_soak_options(options)
+            check_scenario(options)
+            allocators = arrangement.crew.allocators_for(options, say)
+        except UsageError as error:
+            entry.refuse(f"{name}: {error}")
+        allowed = None
+        if budget_flags is not None:
+            allowed = budgets_for(_layered(default_budgets, budgets, budget_flags), scenario, name)
+        sent = (*defaults.sent(), *entry.sent(), *arrangement.sent)
+        for allocator in allocators:
+            folder = cell_folder(name, allocator)
+            if folder in cells:
+                other = cells[folder].allocator
+                entry.refuse(f"{other} and {allocator} would share {folder}. Rename one of them.")
+            alone = replace(options, allocators=(allocator,))
+            cells[folder] = PlannedCell(name, folder, alone, allowed, sent)
+        _check_size(defaults, len(cells))
+    arrangement.crew.check(list(cells.values()))
+    return Plan(path, list(cells.values()))

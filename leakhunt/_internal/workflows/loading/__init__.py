@@ -1,0 +1,1 @@
+"""Finds a scenario, and an interpreter that can run it."""

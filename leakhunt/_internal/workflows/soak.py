@@ -1,0 +1,168 @@
+"""A soak: one fresh process for each allocator, recorded into one run folder."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from leakhunt._internal.allocators.catalogue import Allocator
+from leakhunt._internal.errors import LeakhuntError, UsageError
+from leakhunt._internal.launch.interpreter import Interpreter
+from leakhunt._internal.launch.signals import Interruption
+from leakhunt._internal.launch.takeover import try_allocator
+from leakhunt._internal.model.recording import Run
+from leakhunt._internal.options.soak import (
+    MOST_THREADS,
+    Harness,
+    Listener,
+    SoakOptions,
+    check_length,
+)
+from leakhunt._internal.privacy.stored import stored_parameters
+from leakhunt._internal.store.folder import MEMRAY_CAPTURE
+from leakhunt._internal.store.saving import LastingFolder
+from leakhunt._internal.workflows.allocators import choose_allocators
+from leakhunt._internal.workflows.loading.djl import PreparedModel, prepared_model
+from leakhunt._internal.workflows.loading.scenario_python import interpreter_for
+from leakhunt._internal.workflows.loading.scenarios import Located, locate_scenario
+from leakhunt._internal.workflows.memray import capture_with_memray, provide_memray
+from leakhunt._internal.workflows.outcome import (
+    Outcome,
+    conclude_run,
+    fresh_folder,
+    mark_cut_short,
+    new_manifest,
+    repeating_flags,
+)
+from leakhunt._internal.workloads.scenario import Supervisor
+
+MOST_REPEATS = 100
+
+
+def _locate(options: SoakOptions) -> Located:
+    return locate_scenario(
+        options.scenario, options.parameters, options.python, options.environment
+    )
+
+
+def check_scenario(options: SoakOptions) -> Located | None:
+    """Raises now what a soak would raise about it. None for a DJL model."""
+    with prepared_model(options) as model:
+        return None if model else _locate(options)
+
+
+def check_soak_options(options: SoakOptions) -> None:
+    check_length(options)
+    if not 1 <= options.threads <= MOST_THREADS:
+        raise UsageError(f"--threads is {options.threads}. Give 1 to {MOST_THREADS}.")
+    if not 1 <= options.repeat <= MOST_REPEATS:
+        raise UsageError(f"--repeat is {options.repeat}. Give 1 to {MOST_REPEATS}.")
+
+
+def _repeating_command(
+    options: SoakOptions, allocators: list[Allocator], scenario_file: str | None
+) -> list[str]:
+    command = ["leakhunt", "soak", options.scenario, *repeating_flags(options, allocators)]
+    parameters = stored_parameters(options.parameters, scenario_file, options.keeps_private)
+    for name, text in parameters.items():
+        command += ["--param", f"{name}={text}"]
+    command += ["--check-finite"] * options.check_finite
+    for flag, value in (
+        ("--python", options.python),
+        ("--threads", options.threads > 1 and options.threads),
+        ("--repeat", options.repeat > 1 and options.repeat),
+    ):
+        command += [flag, str(value)] if value else []
+    return command
+
+
+def _interleaved(allocators: list[Allocator], repeat: int) -> Iterator[Allocator]:
+    """Every other round runs backwards, so that a drift in the machine favours none."""
+    for round_number in range(repeat):
+        yield from allocators[:: -1 if round_number % 2 else 1]
+
+
+def _add_memray_capture(
+    outcome: Outcome,
+    options: SoakOptions,
+    scenario_path: str | None,
+    interpreter: Interpreter,
+    listener: Listener,
+) -> None:
+    completed = [run for run in outcome.result.runs if run.status == "completed"]
+    if not completed:
+        listener.on_remark("No memray capture was made, since the soak did not complete.")
+        return
+    run = next((run for run in completed if run.findings), completed[0])
+    first = max(run.warmup_iterations, run.findings[0].since_iteration if run.findings else 0)
+    capture = outcome.folder / MEMRAY_CAPTURE
+    listener.on_remark(f"Running it again under memray, from iteration {first:,}.")
+    complaint = capture_with_memray(
+        interpreter,
+        options.environment,
+        (options.scenario, scenario_path, options.parameters),
+        range(first, run.iterations),
+        capture,
+        patience_seconds=options.stall_seconds + 2 * run.seconds,
+    )
+    if complaint:
+        listener.on_remark(f"No memray capture was made: {complaint}.")
+    else:
+        listener.on_remark(f"Open the capture with: memray flamegraph --leaks {capture}")
+
+
+def soak(
+    options: SoakOptions, listener: Listener | None = None, harness: Harness | None = None
+) -> Outcome:
+    """Wrong input raises before anything is written. A workload that fails is an outcome."""
+    with prepared_model(options) as model:
+        return _soak(options, model, listener or Listener(), harness or Harness())
+
+
+def _soak(
+    options: SoakOptions, model: PreparedModel | None, listener: Listener, harness: Harness
+) -> Outcome:
+    check_soak_options(options)
+    if not (model or harness.command):
+        scenario = _locate(options)
+    elif options.parameters:
+        raise UsageError("Parameters are for a scenario, and not for a test. Leave them out.")
+    else:
+        scenario = Located(model.path if model else None, None)
+    allocators = choose_allocators(options.allocators, listener.on_remark)
+    interpreter = interpreter_for(
+        model.handler if model else scenario, options.python, listener.on_remark
+    )
+    # The first is proved as it starts, and a tuning along with its allocator.
+    for allocator in {each.library: each for each in allocators[1:]}.values():
+        try_allocator(allocator, interpreter)
+    if options.memray:
+        provide_memray(interpreter)
+    command = harness.command or _repeating_command(options, allocators, scenario.path)
+    manifest = new_manifest(options.scenario, command)
+    options = replace(options, parameters=scenario.parameters)
+    options = replace(options, environment=model.environment) if model else options
+    path = options.out or fresh_folder(options.scenario)
+    run, trouble = Run(manifest, []), None
+    with Interruption() as interruption:
+        folder = LastingFolder(path, manifest, listener.on_remark)
+        for allocator in _interleaved(allocators, options.repeat):
+            if interruption.count and run.recordings:
+                mark_cut_short(folder, run.recordings[-1])
+                break
+            supervisor = Supervisor(options, harness, allocator, interpreter, folder, interruption)
+            try:
+                run.recordings.append(supervisor.run(scenario.path, listener))
+            except LeakhuntError as error:
+                if run.recordings and not isinstance(error, UsageError):
+                    trouble = str(error)
+                    break
+                if not run.recordings and (isinstance(error, UsageError) or not manifest.processes):
+                    folder.discard()
+                raise
+            last, trouble = run.recordings[-1], supervisor.trouble
+            # An exception before the loop would only be raised again under each allocator.
+            if trouble or (last.status == "failed" and not last.history.iteration):
+                break
+        outcome = conclude_run(folder, run, listener, trouble)
+    if options.memray and not interruption.count:
+        _add_memray_capture(outcome, options, scenario.path, interpreter, listener)
+    return outcome

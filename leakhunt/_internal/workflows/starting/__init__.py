@@ -1,0 +1,1 @@
+"""Helps a new user to start: demo, doctor and init."""

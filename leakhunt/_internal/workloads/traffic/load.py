@@ -1,0 +1,86 @@
+"""Drives a server: starts the process that sends requests, holds it back, and reads its tally."""
+
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from leakhunt._internal.errors import LeakhuntError
+from leakhunt._internal.launch.tree import Tree
+from leakhunt._internal.model.launch import Requests
+from leakhunt._internal.paths import PACKAGE
+from leakhunt._internal.workloads.traffic.client import Tally, Traffic
+
+WITHOUT_END = 1 << 62
+
+_START = """
+import sys
+sys.path.append(sys.argv[1])
+from leakhunt._internal.workloads.traffic.client import main
+main()
+"""
+
+
+class HttpLoad:
+    """Make it before the tree starts, and use it in a `with`."""
+
+    def __init__(self, traffic: Traffic, tree: Tree, most_requests: int, stored_url: str) -> None:
+        self._stored_url = stored_url
+        self._traffic = traffic
+        self._board = board = tree.board
+        url = urlsplit(traffic.url)
+        port = url.port or {"http": 80, "https": 443}[url.scheme]
+        # With connections kept alive, those that a process accepts are not its requests.
+        board["is_driven"], board["port"] = True, 0 if traffic.keeps_alive else port
+        self.allow(most_requests)
+        # Not in the spool, which a server's workers can write to.
+        self._scratch = tempfile.TemporaryDirectory(prefix="leakhunt-")
+        self._tally_file = Path(self._scratch.name, "tally")
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _START, PACKAGE.parent],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        tree.outsiders.add(self._process.pid)
+        assert self._process.stdin is not None
+        with self._process.stdin as orders:
+            pickle.dump((traffic, tree.board_file, self._tally_file, os.getpid()), orders)
+
+    def __enter__(self) -> "HttpLoad":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._scratch.cleanup()
+
+    @property
+    def sent(self) -> int:
+        return int(self._board["requests"][0])
+
+    def allow(self, requests: int) -> None:
+        """In all, since the start."""
+        self._board["allowed"] = requests
+
+    def tally(self) -> Tally:
+        if self._process.poll() is not None:
+            raise LeakhuntError("The process that sends the requests has ended. Run it again.")
+        tally: Tally = (
+            pickle.loads(self._tally_file.read_bytes()) if self._tally_file.exists() else Tally()
+        )
+        return tally
+
+    def requests(self) -> Requests:
+        tally = self.tally()
+        return Requests(
+            url=self._stored_url,
+            sent=tally.answered,
+            failures=dict(tally.failures.most_common()),
+            per_second=tally.answered * self._traffic.concurrency / (tally.busy_seconds or 1),
+            p50_seconds=tally.latency_seconds(0.5),
+            p99_seconds=tally.latency_seconds(0.99),
+        )

@@ -1,1 +1,0 @@
-"""Private. Runs in the target's interpreter (3.10 or newer), on the standard library alone."""

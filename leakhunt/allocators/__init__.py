@@ -1,1 +1,0 @@
-"""Private. Finds, installs and verifies allocators."""

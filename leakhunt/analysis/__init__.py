@@ -1,1 +1,0 @@
-"""Private. Pure functions from a recording to a verdict."""

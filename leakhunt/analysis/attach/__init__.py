@@ -1,1 +1,0 @@
-"""Private. Judges a process that was seen only from outside."""

@@ -1,1 +1,0 @@
-"""Private. Judges the processes of a command's tree."""

@@ -1,1 +1,0 @@
-"""Private. Judges one side against another."""

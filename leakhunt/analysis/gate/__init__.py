@@ -1,1 +1,0 @@
-"""Private. Holds a result against budgets, suppressions and a baseline."""

@@ -1,1 +1,0 @@
-"""Private. Finds what grew, and judges the shape of its growth."""

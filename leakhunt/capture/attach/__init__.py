@@ -1,1 +1,0 @@
-"""Private. Reads a process that has no probe in it."""

@@ -1,1 +1,0 @@
-"""Private. Loads the probe into a process, and reads what it writes."""

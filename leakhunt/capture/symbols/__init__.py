@@ -1,1 +1,0 @@
-"""Private. Turns addresses into functions, files and lines."""

@@ -1,1 +1,0 @@
-"""Private. Reads requests from files, and sends them to a server."""

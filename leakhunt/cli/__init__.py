@@ -1,1 +1,0 @@
-"""Private. The command line: a file for each command, which parses, calls and prints."""

@@ -1,1 +1,0 @@
-"""Private. What a user asks for: a soak, a gate, a demo, a check of the set-up."""

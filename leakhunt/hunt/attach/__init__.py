@@ -1,1 +1,0 @@
-"""Private. Watches a process that is already running."""

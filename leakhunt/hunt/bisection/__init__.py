@@ -1,1 +1,0 @@
-"""Private. Finds the release that brought or fixed a leak."""

@@ -1,1 +1,0 @@
-"""Private. Runs many soaks: in turn, side by side or elsewhere."""

@@ -1,1 +1,0 @@
-"""Private. Soaks any command, and every process that it starts."""

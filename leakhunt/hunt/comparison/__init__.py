@@ -1,1 +1,0 @@
-"""Private. Compares two scenarios, or two saved runs."""

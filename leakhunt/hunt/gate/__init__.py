@@ -1,1 +1,0 @@
-"""Private. Gates a soak, a command, a saved run or a plan."""

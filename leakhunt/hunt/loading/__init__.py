@@ -1,1 +1,0 @@
-"""Private. Turns a scenario's name into a file, its parameters and an interpreter."""

@@ -1,1 +1,0 @@
-"""Private. What a newcomer runs first: the demo, the doctor and `init`."""

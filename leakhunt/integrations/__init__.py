@@ -1,1 +1,0 @@
-"""Private. leakhunt inside other tools."""

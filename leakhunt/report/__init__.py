@@ -1,1 +1,0 @@
-"""Private. Draws a result for people and for other tools."""

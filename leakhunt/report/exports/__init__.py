@@ -1,1 +1,0 @@
-"""Private. A run in the formats of other tools."""

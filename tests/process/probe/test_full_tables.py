@@ -1,0 +1,108 @@
+"""Real processes that fill each of the probe's tables."""
+
+import html
+import mmap
+import re
+
+import pytest
+
+from leakhunt._internal.judge.gate.gate import Budgets, apply_gate
+from leakhunt._internal.judge.shapes.series import class_total, exact_total
+from leakhunt._internal.model.recording import NATIVE_CLASSES
+
+EVERY_STACK = {"_LEAKHUNT_STACK_EVERY": "1"}
+# Untouched pages, from two lines in turn: the kernel joins them, and the probe keeps them apart.
+MAP_PAIRS = """
+    import mmap
+    from ctypes import c_int, c_long, c_size_t, c_void_p
+    map_page = ctypes.CDLL(None).mmap
+    map_page.argtypes = c_void_p, c_size_t, c_int, c_int, c_int, c_long
+    page = None, mmap.PAGESIZE, mmap.PROT_READ, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0
+    def map_pairs(count):
+        for _ in range(count):
+            map_page(*page)
+            map_page(*page)
+"""
+
+
+def growth(series):
+    return series[-1] - series[0]
+
+
+def native_blocks(history):
+    return class_total(history, history.class_blocks, NATIVE_CLASSES)
+
+
+def said_everywhere(outcome, cli, pattern):
+    """The number in a note that the result, the terminal and the page all have."""
+    texts = [(outcome.folder / name).read_text() for name in ("result.json", "report.html")]
+    texts = [*map(html.unescape, texts), cli("report", outcome.folder).stdout]
+    (number,) = {re.search(pattern, " ".join(text.split()))[1] for text in texts}
+    return int(number.replace(",", ""))
+
+
+def assert_not_cleared(outcome):
+    (run,) = outcome.result.runs
+    assert (run.status, run.verdict) == ("completed", "inconclusive")
+    assert apply_gate(outcome.result, Budgets(leak_bytes_per_iteration=1 << 20)).exit_status == 4
+
+
+def test_mappings_beyond_the_table_lose_their_stacks_and_no_bytes(soak_outcome, cli):
+    outcome = soak_outcome(MAP_PAIRS + "    def step(state, i): i == 5 and map_pairs(35_000)")
+    (recording,) = outcome.run.recordings
+    assert growth(exact_total(recording.history, "mmap")) == 70_000 * mmap.PAGESIZE
+    dropped = said_everywhere(outcome, cli, r"([\d,]+) samples were dropped")
+    assert dropped == recording.samples_dropped == pytest.approx(70_000 - 65_536, abs=200)
+    assert_not_cleared(outcome)
+    assert "tables were full" in outcome.result.runs[0].summary
+
+
+def test_with_no_room_for_samples_the_counters_still_find_a_leak(soak_outcome, cli):
+    step = """
+    def setup(): map_pairs(32_000)
+    def step(state, i):
+        if i < 200:
+            for path in range(500): faults.allocate_recursively(40, 0, i % 2 * 500 + path, 10)
+        else:
+            faults.allocate(3000, 0)
+            i == 250 and map_pairs(100)
+    """
+    outcome = soak_outcome(MAP_PAIRS + step, iterations=600, environment=EVERY_STACK)
+    (recording,), (run,) = outcome.run.recordings, outcome.result.runs
+    assert said_everywhere(outcome, cli, r"([\d,]+) samples were dropped") > 1000
+    assert growth(native_blocks(recording.history)) == pytest.approx(100_400, abs=10)
+    assert growth(exact_total(recording.history, "mmap")) == 200 * mmap.PAGESIZE
+    assert run.findings[0].per_iteration == pytest.approx(3000, rel=0.02)
+
+
+def test_stacks_beyond_the_table_are_counted_and_a_leak_keeps_its_line(soak_outcome, cli):
+    source = """
+        many_lines = compile("faults.allocate(100, 1)\\n" * 9000, "generated", "exec")
+        def step(state, i):
+            i == 20 and exec(many_lines)
+            faults.allocate(3000, 0)
+    """
+    outcome = soak_outcome(source, iterations=600, environment=EVERY_STACK)
+    assert said_everywhere(outcome, cli, r"([\d,]+) samples lost theirs") > 1000
+    (finding,) = outcome.result.runs[0].findings
+    assert (finding.per_iteration, finding.place.line) == (pytest.approx(3000, rel=0.02), 5)
+
+
+def test_threads_beyond_the_slots_are_counted_exactly(soak_outcome):
+    source = """
+        import threading
+        def work(together):
+            together.wait()
+            for _ in range(10): faults.allocate(5000, 0)
+            faults.churn(500, 1)
+            together.wait()
+        def step(state, i):
+            if i != 5: return
+            together = threading.Barrier(300)
+            threads = [threading.Thread(target=work, args=[together]) for _ in range(300)]
+            for each in threads: each.start()
+            for each in threads: each.join()
+    """
+    (recording,) = soak_outcome(source, iterations=200).run.recordings
+    assert 3000 in map(growth, recording.history.class_blocks.values())
+    assert recording.samples_dropped == 0

@@ -1,0 +1,159 @@
+"""Real JVMs: what the program leaks is named, and what the JVM does for itself is cleared."""
+
+import itertools
+import re
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+from places import PROGRAMS
+
+from leakhunt._internal.options.soak import RunOptions
+from leakhunt._internal.workflows.run import plan_traffic, run
+
+SOURCES = PROGRAMS / "jvm"
+SERVICE_LINES = (SOURCES / "Service.java").read_text().splitlines()
+REQUESTS_PER_HOUR = 500 * 3600
+CLEARED = ("clean", "bounded")
+MIB = 1 << 20
+
+
+@pytest.fixture(scope="module")
+def java(tmp_path_factory):
+    """The start of a command that runs the service."""
+    javac = shutil.which("javac")
+    assert javac, "These tests need a JDK. Run: make test-tools"
+    folder, home = tmp_path_factory.mktemp("jvm"), Path(javac).resolve().parents[1]
+    library = folder / "libtokenizer.so"
+    includes = [f"-I{home}/include", f"-I{home}/include/linux"]
+    subprocess.run(
+        ["cc", "-O2", "-shared", "-fPIC", *includes, SOURCES / "tokenizer.c", "-o", library],
+        check=True,
+    )
+    subprocess.run([javac, "-d", folder, SOURCES / "Service.java"], check=True)
+    return (f"{home}/bin/java", "-cp", str(folder), f"-Dlibrary={library}")
+
+
+@pytest.fixture
+def run_service(java, tmp_path):
+    numbers = itertools.count()
+
+    def run_it(*faults, flags=(), allocator="system", **options):
+        outcome = run(
+            RunOptions(
+                command=(*java, *flags, "acme.Service", *faults),
+                allocators=(allocator,),
+                out=tmp_path / f"run-{next(numbers)}",
+                logs_output=True,
+                **{"duration_seconds": 4} | options,
+            )
+        )
+        (result,) = outcome.result.runs
+        assert result.status == "completed", result.failure
+        return result, outcome
+
+    return run_it
+
+
+def by_fault(result):
+    """Each finding, under the name of the fault on its line."""
+    return {SERVICE_LINES[each.place.line - 1].split('"')[1]: each for each in result.findings}
+
+
+@pytest.mark.parametrize("allocator", ["system", "jemalloc", "mimalloc"])
+def test_jni_leaks_and_kept_direct_buffers_are_named(run_service, allocator):
+    result, _ = run_service("jni", "chars", "buffers", allocator=allocator)
+    found = by_fault(result)
+    assert sorted(found) == ["buffers", "chars", "jni"]
+    assert len(result.findings) == 3
+    assert "keeps direct buffers" in result.summary
+    assert "outlived full collections" in result.advice
+    assert result.jvm.direct_buffers_kept > MIB
+    assert found["buffers"].per_hour == pytest.approx(4096 * REQUESTS_PER_HOUR, rel=0.3)
+    assert found["jni"].per_hour == pytest.approx(200 * REQUESTS_PER_HOUR, rel=0.3)
+    # The library was deleted as soon as it was loaded.
+    method, function = found["jni"].stack[-2:]
+    assert method.function == "acme.Service.tokenize"
+    assert (function.function, function.library) == (
+        "Java_acme_Service_tokenize",
+        "libtokenizer.so",
+    )
+    assert "Java_acme_Service_measure in libtokenizer.so" in found["chars"].advice
+    assert "GetStringUTFChars" in found["chars"].advice
+
+
+@pytest.mark.parametrize(
+    ("collector", "allocator"), [("G1", "system"), ("Serial", "jemalloc"), ("Parallel", "mimalloc")]
+)
+def test_churn_is_cleared(run_service, collector, allocator):
+    flags = [f"-XX:+Use{collector}GC", "-XX:+DisableExplicitGC"]
+    result, _ = run_service(flags=flags, allocator=allocator)
+    assert result.verdict in CLEARED, result.summary
+    assert "only awaited a collection" in result.advice
+    assert result.jvm.direct_buffers_kept < 64 << 10 < result.jvm.direct_buffers_collected
+    assert not result.notes
+
+
+def test_a_growing_java_heap_is_shown_apart_and_is_no_native_leak(run_service, cli):
+    result, outcome = run_service("objects", flags=["-XX:+UseG1GC", "-Xmx256m"])
+    assert result.verdict in CLEARED, result.summary
+    assert any("Java heap still grows" in note for note in result.notes)
+    jvm = result.jvm
+    assert jvm.java_heap > jvm.live_objects > 16 * MIB
+    assert 0 < jvm.metaspace < 16 * MIB
+    assert 0 < jvm.code_cache < 16 * MIB
+    areas = jvm.java_heap + jvm.metaspace + jvm.code_cache
+    assert areas == pytest.approx(result.memory.mappings, abs=MIB)
+    stored = cli("report", outcome.folder, "--format", "markdown")
+    assert re.search(r"Java heap [\d.]+ MiB.*metaspace.*code cache", stored.stdout), stored.stderr
+
+
+def test_a_jvm_that_exits_by_itself_is_judged_as_of_its_last_collection(run_service):
+    result, _ = run_service("jni", flags=["-Drequests=2000"], duration_seconds=60)
+    assert list(by_fault(result)) == ["jni"]
+    assert "Java_acme_Service_tokenize in libtokenizer.so" in result.summary
+    assert not result.undecided
+
+
+def test_other_leaks_are_named_in_a_locked_down_jvm_which_prints_nothing(run_service):
+    flags = ["-Xrs", "-XX:+DisableAttachMechanism", "-XX:-UsePerfData", "-Xcheck:jni"]
+    result, outcome = run_service(
+        "deflaters", "files", "references", "executors", "pool", flags=flags
+    )
+    found = by_fault(result)
+    assert {name: each.kind for name, each in found.items()} == {
+        "deflaters": "native",
+        "files": "fd",
+        "references": "native",
+        "executors": "thread",
+    }
+    assert [each.kind for each in result.undecided] == ["thread"]  # the pool, which is filling
+    assert "acme.Service.pin" in found["references"].advice  # a tail call hides its C frame
+    assert "end()" in found["deflaters"].advice
+    assert result.jvm.metaspace is None
+    assert any("-XX:-UsePerfData" in note for note in result.notes)
+    assert (outcome.folder / "output-system.log").read_text() == ""
+
+
+def test_with_no_collection_garbage_is_not_called_a_leak(run_service):
+    flags = ["-XX:+UnlockExperimentalVMOptions", "-XX:+UseEpsilonGC", "-Xmx512m"]
+    result, _ = run_service(flags=flags, duration_seconds=3)
+    assert result.verdict == "inconclusive", result.summary
+    assert result.jvm.direct_buffers_kept is None
+    assert any("No full collection" in note for note in result.notes)
+
+
+def test_a_server_counts_its_own_requests(run_service):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    traffic = plan_traffic(f"http://127.0.0.1:{port}/", None, (), (), 2)
+    result, _ = run_service(
+        "jni", flags=[f"-Dport={port}"], traffic=traffic, iterations=2000, duration_seconds=None
+    )
+    assert result.counted_by == "own-requests"
+    assert result.iterations == pytest.approx(2000, abs=5)
+    (finding,) = result.findings
+    assert finding.per_iteration == pytest.approx(200, rel=0.1)
+    assert finding.stack[-1].function == "Java_acme_Service_tokenize"

@@ -1,0 +1,21 @@
+"""A run folder stays small, however long the run."""
+
+import numpy as np
+
+from leakhunt._internal.sources.probe.history import MOST_CHECKPOINTS, Level, ThinnedHistory
+from leakhunt._internal.sources.probe.layout import CHECKPOINT
+
+
+def test_a_long_history_is_thinned_evenly_and_keeps_its_floors():
+    history = ThinnedHistory()
+    for window in range(3000):
+        checkpoint = np.zeros(1, CHECKPOINT)
+        checkpoint["iteration"] = 10 * window
+        floor = 0 if window == 1234 else window
+        history.add(checkpoint[0], {7: Level(window, 1, floor, 0)})
+    at = history.to_record(0, {}).iteration
+    assert (len(at), at[0], at[-1]) == (MOST_CHECKPOINTS, 0, 29_990)
+    assert np.diff(at).max() < 0.02 * at[-1]
+    levels = history.site_levels()[7]
+    assert levels.live == [each // 10 for each in at]
+    assert levels.floor[np.searchsorted(at, 12_340)] == 0

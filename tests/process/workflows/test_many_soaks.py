@@ -1,0 +1,156 @@
+"""Cells side by side, resuming, the files that a cell rests on, and timings under contention."""
+
+import json
+import os
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+from msgspec.structs import replace as replace_fields
+
+from leakhunt._internal.judge.gate.budgets import Budgets
+from leakhunt._internal.judge.gate.gate import apply_gate
+from leakhunt._internal.model.recording import Run
+from leakhunt._internal.options.soak import SoakOptions
+from leakhunt._internal.verdict import judge_run
+from leakhunt._internal.workflows.cells import files
+from leakhunt._internal.workflows.cells.cells import PlannedCell
+from leakhunt._internal.workflows.cells.files import CellFiles
+from leakhunt._internal.workflows.cells.jobs import SideBySide, local_crew, share_out
+
+PROJECT = {
+    "app/s.py": "import helper, json\nfrom pkg import x\nHERE / 'data' / 'a.txt'\n{'logs': 1}",
+    "app/helper.py": "import deeper\nload('model')",
+    "app/deeper.py": "from loose import model\ntype Later[T] = (a later syntax)",
+    "app/loose.py": "import plain.model, on_the_path",
+    "app/plain/model.py": "from . import beside",
+    "app/plain/beside.py": "",
+    "src/on_the_path.py": "",
+    "app/pkg/__init__.py": "",
+    "app/pkg/table.csv": "",
+    "app/data/a.txt": "",
+    "model/weights.bin": "",
+    "texts.csv": "",
+    "extra/kept.txt": "",
+}
+BYSTANDERS = ("app/other.py", "app/data/b.txt", "app/logs/1.txt", "model/.git/HEAD")
+
+
+@pytest.fixture
+def cell(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", "src")
+    for name, text in (PROJECT | dict.fromkeys(BYSTANDERS, "")).items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    parameters = {"texts": "texts.csv", "separator": "/"}
+    options = SoakOptions(scenario="app/s.py", allocators=("system",), parameters=parameters)
+    return PlannedCell("s", "cells/s/system", options, None, (Path("extra"),))
+
+
+def test_a_cell_rests_on_the_files_that_it_names_and_no_others(cell):
+    found = {os.path.relpath(file) for each in CellFiles().parcels(cell) for file in each.files}
+    assert found == PROJECT.keys()
+    seen = {CellFiles().fingerprint(cell)}
+    for name in (*BYSTANDERS, *PROJECT):
+        with open(name, "a") as file:
+            file.write("\n")
+        seen.add(CellFiles().fingerprint(cell))
+    assert len(seen) == 1 + len(PROJECT)
+    for change in ({"threads": 2}, {"environment": {"A": "1"}}, {"iterations": 9}):
+        assert (
+            CellFiles().fingerprint(replace(cell, options=replace(cell.options, **change)))
+            not in seen
+        )
+    installed = replace(cell, options=replace(cell.options, scenario="json.tool"))
+    assert CellFiles().fingerprint(installed) is None
+
+
+def test_what_is_over_the_limit_stays(cell, monkeypatch):
+    monkeypatch.setattr(files, "MOST_PARCEL_BYTES", 1000)
+    Path("texts.csv").write_bytes(bytes(1001))
+    staying = [each.paths for each in CellFiles().parcels(cell) if each.stays]
+    assert staying == [(Path("texts.csv").absolute(),)]
+
+
+def test_jobs_get_equal_shares_and_never_share_a_core():
+    assert share_out([0, 1, 2, 4, 5], 2) == [[0, 1], [2, 4]]
+    remarks = []
+    assert isinstance(local_crew(10_000, remarks.append), SideBySide)
+    assert f"cells run {len(os.sched_getaffinity(0))} at a time" in remarks[0]
+
+
+def test_a_plan_is_soaked_side_by_side_resumed_and_drawn_again(cli, write_scenario, tmp_path):
+    cores = "import os\ndef setup(): print('cores', os.sched_getaffinity(0))\n"
+    write_scenario(f"{cores}def step(state, i): pass", "a.py")
+    write_scenario(f"{cores}def step(state, i): faults.allocate(64, 0)", "b.py")
+    write_scenario("no_step = 1", "c.py")
+    (tmp_path / "plan.toml").write_text('iterations = 600\nscenarios = ["a.py", "b.py", "c.py"]')
+    first = cli("soak", "plan.toml", "--jobs", "2")
+    assert first.returncode == 2
+    for words in ("a +clean", "b +leak", "c.py has no `step`", "contention in 2 of 3 cells"):
+        assert re.search(words, first.stdout)
+    (folder,) = tmp_path.glob("leakhunt-runs/*")
+    one, other = (
+        set(re.findall(r"\d+", log.read_text())) for log in folder.glob("cells/*/*/*/*/output.log")
+    )
+    assert one.isdisjoint(other)
+
+    write_scenario("def step(state, i): pass", "b.py")
+    shutil.copy(tmp_path / "b.py", tmp_path / "c.py")
+    second = cli("soak", "plan.toml", "--resume", "--json")
+    assert re.findall(r"(\w) under system: clean, from the earlier run", second.stderr) == ["a"]
+    result = json.loads(second.stdout)
+    assert (second.returncode, result["verdict"], result["gate"]) == (0, "clean", None)
+    assert [run["contended"] for run in result["runs"]] == [True, False, False]
+
+    assert cli("report", folder, "--output", "pages/grid.html").returncode == 0
+    links = re.findall(r'href="(.*?report.html)"', (tmp_path / "pages/grid.html").read_text())
+    pages = [(tmp_path / "pages" / link).read_text() for link in links]
+    assert ["under contention" in page for page in pages] == [True, False, False]
+
+
+def test_no_budget_and_no_choice_rests_on_contended_timings(soak_outcome):
+    run = soak_outcome("def step(state, i): pass", iterations=600).run
+    (alone,) = run.recordings
+    crowded = replace_fields(alone, is_contended=True)
+
+    def status(recording, allowed):
+        result = judge_run(Run(run.manifest, [recording]))
+        return apply_gate(result, Budgets(p99_seconds={"step": allowed})).exit_status
+
+    assert [status(alone, 1e-12), status(crowded, 1e-12), status(crowded, 60)] == [1, 4, 0]
+    history = replace_fields(alone.history, rss=[each + 2**30 for each in alone.history.rss])
+    fat = replace_fields(alone, history=history)
+    for lean, words in (
+        (alone, "times the throughput"),
+        (crowded, "while other soaks ran, so they were not compared"),
+        (replace_fields(alone, host="far"), "on several machines"),
+    ):
+        recordings = [fat, replace_fields(lean, allocator="jemalloc")]
+        choice = judge_run(Run(run.manifest, recordings)).allocators
+        assert choice.winner == "jemalloc"
+        assert words in choice.summary
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("--send", "absent"), "absent does not exist"),
+        (("--scheduler", " "), "--scheduler is empty"),
+    ],
+)
+def test_wrong_options(cli, arguments, words):
+    done = cli("soak", "s.py", *arguments)
+    assert done.returncode == 2
+    assert words in done.stderr
+
+
+def test_a_cell_that_could_not_start_keeps_its_exit_status(cli, write_scenario, fault_library):
+    scenario = write_scenario("def step(state, i): ...")
+    allocators = ("--allocator", "system", "--allocator", fault_library)
+    done = cli("gate", scenario, *allocators, "--iterations", 500, "--resume", "--out", "out")
+    assert done.returncode == 2
+    assert "did not take over" in done.stdout
