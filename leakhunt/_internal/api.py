@@ -15,11 +15,12 @@ from leakhunt._internal.model.units import parse_count, parse_percentage
 from leakhunt._internal.options.baselines import read_result
 from leakhunt._internal.options.compare import CompareOptions, Settings
 from leakhunt._internal.options.settings import COMPARE_KEYS, SOAK_KEYS, read_fields, split_settings
-from leakhunt._internal.options.soak import Listener, SoakOptions
+from leakhunt._internal.options.soak import SoakOptions
 from leakhunt._internal.report.comparison_views import print_comparison, render_comparison_fragment
 from leakhunt._internal.report.json import render_json
 from leakhunt._internal.report.screen import printed_html, printed_text
 from leakhunt._internal.report.terminal import print_result
+from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.workflows import soak as soak_module
 from leakhunt._internal.workflows.comparison import compare as compare_module
 from leakhunt._internal.workflows.gate import gate as gate_module

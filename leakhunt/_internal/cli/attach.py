@@ -6,6 +6,7 @@ from leakhunt._internal.cli.options import DURATION, json_option, keep_private_o
 from leakhunt._internal.cli.output import print_outcome
 from leakhunt._internal.cli.progress import show_progress
 from leakhunt._internal.judge.gate.gate import run_exit_status
+from leakhunt._internal.options.attach import DEFAULT_SECONDS, AttachOptions
 from leakhunt._internal.workflows import attach as attach_module
 
 
@@ -15,7 +16,7 @@ from leakhunt._internal.workflows import attach as attach_module
     "--duration",
     "duration_seconds",
     type=DURATION,
-    default=attach_module.DEFAULT_SECONDS,
+    default=DEFAULT_SECONDS,
     help="How long to watch. Default: 10m.",
 )
 @click.option(
@@ -33,6 +34,6 @@ def attach(as_json: bool, **options: Any) -> int:
     lead: to judge a heap, use `leakhunt run`.
     """
     with show_progress(is_quiet=True) as listener:
-        outcome = attach_module.attach(attach_module.AttachOptions(**options), listener)
+        outcome = attach_module.attach(AttachOptions(**options), listener)
     print_outcome(outcome, as_json)
     return run_exit_status(outcome.result.runs)

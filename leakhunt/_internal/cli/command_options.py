@@ -11,7 +11,7 @@ from leakhunt._internal.cli.metrics import metrics_option
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.judge.stopping import Stopper
 from leakhunt._internal.options.soak import RunOptions
-from leakhunt._internal.workflows.run import DEFAULT_CONCURRENCY, plan_traffic
+from leakhunt._internal.options.traffic import DEFAULT_CONCURRENCY, plan_traffic
 
 TRAFFIC_FLAGS = ("url", "method", "headers", "concurrency", "ready_seconds")
 

@@ -6,7 +6,7 @@ import click
 
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.integrations.prometheus.server import Address, parse_address, serve_metrics
-from leakhunt._internal.options.soak import Listener
+from leakhunt._internal.session.listener import Listener
 
 _ADDRESS = "leakhunt.metrics"
 

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from leakhunt._internal.cli.output import say
 from leakhunt._internal.model.units import format_duration, format_size
-from leakhunt._internal.options.soak import Listener, Progress
+from leakhunt._internal.session.listener import Listener, Progress
 
 _REDRAW_SECONDS = 0.2
 _PLAIN_LINE_SECONDS = 10.0

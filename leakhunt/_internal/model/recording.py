@@ -17,8 +17,12 @@ FORMAT = 1
 
 Kind = Literal["native", "python", "mmap", "fd", "thread", "gpu"]
 # What an iteration is: a turn of the agent's loop, a mark of the program's, a request that this
-# process accepted, any request to its tree, or a tick of the clock.
-CountedBy = Literal["loop", "marks", "own-requests", "all-requests", "clock"]
+# process accepted, any request to its tree, an iteration of the scenario whose child this process
+# is, or a tick of the clock.
+CountedBy = Literal["loop", "marks", "own-requests", "all-requests", "scenario", "clock"]
+# How a process came to be measured: it ran a scenario, a scenario started it, it was part of a
+# command, or it was already running and was watched from outside.
+Mode = Literal["scenario", "child", "command", "attached"]
 
 # Size classes, as the probe numbers them.
 NATIVE_CLASSES = range(192)
@@ -212,7 +216,9 @@ class Recording(Struct, omit_defaults=True):
     status: Status | None = None  # none while it runs, or if leakhunt was killed
     stop_reason: str = ""
     counted_by: CountedBy = "loop"
-    # Of a command's processes:
+    mode: Mode = "scenario"
+    root_pid: int = 0  # of the process that leakhunt started or attached to, whose tree this is in
+    # Of all but a scenario's own process:
     name: str = ""
     command: list[str] = []
     parent_pid: int | None = None

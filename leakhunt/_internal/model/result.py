@@ -13,9 +13,12 @@ from leakhunt._internal.model.recording import (
     Frame,
     HolderSearch,
     Kind,
+    Mode,
     Replies,
     TracedGrowth,
 )
+
+RESULT_FORMAT = 1
 
 # In order of precedence: the first that applies is the verdict.
 Verdict = Literal["leak", "fragmentation", "inconclusive", "bounded", "clean"]
@@ -153,7 +156,9 @@ class RunResult(Struct, kw_only=True):
     findings: list[Finding]
     summary: str = ""
     counted_by: CountedBy = "loop"
-    # Of a command's processes:
+    mode: Mode = "scenario"
+    root_pid: int = 0  # of the process that leakhunt started or attached to, whose tree this is in
+    # Of all but a scenario's own process:
     name: str = ""
     command: list[str] = []
     parent_pid: int | None = None
@@ -193,7 +198,7 @@ class RunResult(Struct, kw_only=True):
 
 
 class CommandResult(Struct, kw_only=True):
-    """A command's whole tree, under one allocator."""
+    """The whole tree of a command, or of a scenario that had children, under one allocator."""
 
     allocator: str
     status: Status
@@ -208,6 +213,7 @@ class CommandResult(Struct, kw_only=True):
     too_brief: dict[str, int]  # how many processes of each name got no verdict
     notes: list[str]
     peak_gpu: int | None = None  # of its processes together; none where unknown
+    root_pid: int = 0
 
 
 class Spread(Struct):

@@ -22,7 +22,7 @@ from leakhunt._internal.store.folder import (
 )
 from leakhunt._internal.store.published import read_published
 from leakhunt._internal.user_files import read_text
-from leakhunt._internal.verdict import judge_run
+from leakhunt._internal.verdict.run import judge_run
 
 
 @dataclass(frozen=True)

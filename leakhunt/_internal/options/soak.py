@@ -1,20 +1,16 @@
-"""What a soak is asked to do, and what it tells its caller while it runs."""
+"""What a soak or a run is asked to do."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from leakhunt._internal.errors import UsageError
-from leakhunt._internal.judge.stopping import MOST_SECONDS, Stopper
-from leakhunt._internal.model.recording import Run
-from leakhunt._internal.paths import AGENT_FOLDER
-
-if TYPE_CHECKING:
-    from leakhunt._internal.workloads.traffic.client import Traffic
+from leakhunt._internal.judge.stopping import Stopper
+from leakhunt._internal.model.traffic import Traffic
 
 DEFAULT_STALL_SECONDS = 600.0
 MOST_THREADS = 1024
+MOST_REPEATS = 100
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +58,7 @@ class SoakOptions(SharedOptions):
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(SharedOptions):
     command: tuple[str, ...]
-    traffic: "Traffic | None" = None
+    traffic: Traffic | None = None
     ready_seconds: float = 300.0
     stall_seconds: float | None = None
     logs_output: bool = False  # into the run folder, in place of our own streams
@@ -73,46 +69,9 @@ class RunOptions(SharedOptions):
         return not (self.has_length or self.new_stopper)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Harness:
-    """What runs the loop in the target. By default, the agent loads a scenario."""
-
-    agent_module: str = "session"
-    orders: Mapping[str, object] = field(default_factory=dict)
-    command: list[str] | None = None  # repeats the soak, where `leakhunt soak` cannot
-    modules: tuple[str, ...] = ()  # a test runner's, whose own records are not the test's leaks
-    unset_variables: tuple[str, ...] = ()
-    # For a soak with no given length:
-    new_stopper: Callable[[], Stopper] = Stopper
-    most_seconds: float = MOST_SECONDS
-
-    @property
-    def hidden_paths(self) -> list[str]:
-        """Frames with one of these in their path are left out of a failure's stack."""
-        runner = [f"/{name[:-1]}/" for name in self.modules if name.endswith(".")]
-        return [str(AGENT_FOLDER), "<frozen importlib", *runner]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Progress:
-    allocator: str
-    activity: str
-    iterations: int
-    done_share: float | None  # none where the length is not known
-    seconds_left: float | None
-    rss_bytes: int
-    native_bytes: int
-    python_bytes: int
-
-
-class Listener:
-    """Hears of a soak as it goes. This one ignores it all."""
-
-    def on_progress(self, progress: Progress) -> None:
-        pass
-
-    def on_remark(self, text: str) -> None:
-        pass
-
-    def on_snapshot(self, snapshot: Run) -> None:
-        """What was just saved of the processes under one allocator. A slow listener gets fewer."""
+def check_soak_options(options: SoakOptions) -> None:
+    check_length(options)
+    if not 1 <= options.threads <= MOST_THREADS:
+        raise UsageError(f"--threads is {options.threads}. Give 1 to {MOST_THREADS}.")
+    if not 1 <= options.repeat <= MOST_REPEATS:
+        raise UsageError(f"--repeat is {options.repeat}. Give 1 to {MOST_REPEATS}.")

@@ -30,7 +30,7 @@ from leakhunt._internal.sources.probe.pointer_scan import (
 )
 from leakhunt._internal.sources.probe.recorder import Recorder
 from leakhunt._internal.sources.symbols.elf import open_library
-from leakhunt._internal.verdict import judge
+from leakhunt._internal.verdict.process import judge
 
 _BLOCKS_PER_SITE = 600
 # The target needs up to about this much for each block that it is asked about, and the blocks of

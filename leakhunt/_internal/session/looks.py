@@ -14,7 +14,7 @@ from leakhunt._internal.judge.stopping import (
 from leakhunt._internal.judge.tree.commands import is_idle
 from leakhunt._internal.model.recording import Recording
 from leakhunt._internal.model.units import format_duration
-from leakhunt._internal.verdict import judge
+from leakhunt._internal.verdict.process import judge
 
 
 class Looks:

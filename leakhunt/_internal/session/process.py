@@ -23,7 +23,7 @@ from leakhunt._internal.sources.probe.layout import COUNTERS, Order, Phase
 from leakhunt._internal.sources.probe.process import ProbedProcess
 from leakhunt._internal.sources.probe.recorder import Reading, Recorder
 from leakhunt._internal.sources.probe.tables import Tables
-from leakhunt._internal.verdict import judge
+from leakhunt._internal.verdict.process import judge
 
 # A program frees what it held as it winds down, so a reading from just before that is kept.
 _LEAST_READING_SECONDS = 0.1

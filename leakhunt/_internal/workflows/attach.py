@@ -1,11 +1,9 @@
 """An attachment: a process that is already running, watched from outside into a run folder."""
 
 import contextlib
-import math
 import shlex
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 from leakhunt._internal.errors import UsageError
@@ -14,8 +12,10 @@ from leakhunt._internal.launch.signals import Interruption
 from leakhunt._internal.model.launch import Launch, TreeReading
 from leakhunt._internal.model.recording import Recording, Run
 from leakhunt._internal.model.units import format_duration, format_size
-from leakhunt._internal.options.soak import Listener
+from leakhunt._internal.options.attach import AttachOptions
+from leakhunt._internal.options.repeating import repeating_attach
 from leakhunt._internal.privacy.stored import Privacy
+from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.session.tree_memory import add_tree_reading
 from leakhunt._internal.sources.cgroup import memory_limit_bytes, read_cgroup
 from leakhunt._internal.sources.outside.access import find_process, reading_refusal
@@ -26,26 +26,10 @@ from leakhunt._internal.store.saving import LastingFolder, SavePace
 from leakhunt._internal.workflows.outcome import Outcome, conclude_run, fresh_folder, new_manifest
 from leakhunt._internal.workloads.attached import WatchedTree
 
-DEFAULT_SECONDS = 600.0
-# memray slows the process, and holds up its exit, for as long as it tracks.
-_MOST_MEMRAY_SECONDS = 60
 _POLL_SECONDS = 0.05
 _TREE_READING_SECONDS = 0.5
 _SAVE_SECONDS = 2.0
 _REMARK_SECONDS = 30.0
-
-
-@dataclass(frozen=True, kw_only=True)
-class AttachOptions:
-    pid: int
-    duration_seconds: float = DEFAULT_SECONDS
-    memray: bool = False
-    out: Path | None = None
-    keeps_private: bool = False
-
-    @property
-    def memray_seconds(self) -> int:
-        return min(_MOST_MEMRAY_SECONDS, math.ceil(self.duration_seconds))
 
 
 class _Attachment:
@@ -54,15 +38,9 @@ class _Attachment:
     ) -> None:
         self._options = options
         self._listener = listener
-        words = [
-            "leakhunt",
-            "attach",
-            str(root.pid),
-            "--duration",
-            f"{options.duration_seconds:g}s",
-        ]
-        words += ["--memray"] * options.memray + ["--keep-private"] * options.keeps_private
-        manifest = new_manifest(shlex.join(root.recording.command), words)
+        manifest = new_manifest(
+            shlex.join(root.recording.command), repeating_attach(options, root.pid)
+        )
         self._launch = Launch(allocator=root.recording.allocator, pid=root.pid)
         manifest.launches.append(self._launch)
         path = options.out or fresh_folder(root.recording.name)

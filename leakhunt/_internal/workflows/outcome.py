@@ -7,23 +7,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import leakhunt
-from leakhunt._internal.allocators.catalogue import Allocator
 from leakhunt._internal.errors import LeakhuntError, ScenarioRefusedError
 from leakhunt._internal.launch.signals import Interruption
 from leakhunt._internal.model.names import printable
 from leakhunt._internal.model.recording import FORMAT, Manifest, Recording, Run
 from leakhunt._internal.model.result import Result
-from leakhunt._internal.options.soak import Listener, SharedOptions
 from leakhunt._internal.privacy.quotes import marked_as_quoting
-from leakhunt._internal.privacy.stored import stored_variables
 from leakhunt._internal.report.html import render_html
 from leakhunt._internal.report.json import render_json
 from leakhunt._internal.report.screen import printed_text
 from leakhunt._internal.report.terminal import print_result
+from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.sources.procfs import describe_machine
 from leakhunt._internal.store.folder import REPORT, RESULT, load_run
 from leakhunt._internal.store.saving import LastingFolder, save_or_rescue
-from leakhunt._internal.verdict import judge_run
+from leakhunt._internal.verdict.run import judge_run
 
 DEFAULT_RUNS_FOLDER = Path("leakhunt-runs")
 
@@ -87,21 +85,6 @@ def fresh_folder(scenario: str) -> Path:
         number += 1
         path = DEFAULT_RUNS_FOLDER / f"{stem}-{number}"
     return path
-
-
-def repeating_flags(options: SharedOptions, allocators: list[Allocator]) -> list[str]:
-    flags = [word for path in options.inputs for word in ("--input", str(path))]
-    flags += [word for allocator in allocators for word in ("--allocator", allocator.name)]
-    for flag, value in (
-        ("--iterations", options.iterations),
-        ("--duration", options.duration_seconds and f"{options.duration_seconds:g}s"),
-        ("--warmup", options.warmup_iterations),
-        ("--memory-limit", options.memory_limit_bytes and f"{options.memory_limit_bytes}B"),
-    ):
-        flags += [flag, str(value)] if value else []
-    for name, setting in stored_variables(options.environment, options.keeps_private).items():
-        flags += ["--env", f"{name}={setting}"]
-    return flags + ["--keep-private"] * options.keeps_private
 
 
 def new_manifest(scenario: str, repeating_command: Iterable[str]) -> Manifest:

@@ -9,14 +9,12 @@ from leakhunt._internal.launch.interpreter import Interpreter
 from leakhunt._internal.launch.signals import Interruption
 from leakhunt._internal.launch.takeover import try_allocator
 from leakhunt._internal.model.recording import Run
+from leakhunt._internal.options.repeating import repeating_soak
 from leakhunt._internal.options.soak import (
-    MOST_THREADS,
-    Harness,
-    Listener,
     SoakOptions,
-    check_length,
+    check_soak_options,
 )
-from leakhunt._internal.privacy.stored import stored_parameters
+from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.store.folder import MEMRAY_CAPTURE
 from leakhunt._internal.store.saving import LastingFolder
 from leakhunt._internal.workflows.allocators import choose_allocators
@@ -30,11 +28,9 @@ from leakhunt._internal.workflows.outcome import (
     fresh_folder,
     mark_cut_short,
     new_manifest,
-    repeating_flags,
 )
+from leakhunt._internal.workloads.harness import Harness
 from leakhunt._internal.workloads.scenario import Supervisor
-
-MOST_REPEATS = 100
 
 
 def _locate(options: SoakOptions) -> Located:
@@ -47,31 +43,6 @@ def check_scenario(options: SoakOptions) -> Located | None:
     """Raises now what a soak would raise about it. None for a DJL model."""
     with prepared_model(options) as model:
         return None if model else _locate(options)
-
-
-def check_soak_options(options: SoakOptions) -> None:
-    check_length(options)
-    if not 1 <= options.threads <= MOST_THREADS:
-        raise UsageError(f"--threads is {options.threads}. Give 1 to {MOST_THREADS}.")
-    if not 1 <= options.repeat <= MOST_REPEATS:
-        raise UsageError(f"--repeat is {options.repeat}. Give 1 to {MOST_REPEATS}.")
-
-
-def _repeating_command(
-    options: SoakOptions, allocators: list[Allocator], scenario_file: str | None
-) -> list[str]:
-    command = ["leakhunt", "soak", options.scenario, *repeating_flags(options, allocators)]
-    parameters = stored_parameters(options.parameters, scenario_file, options.keeps_private)
-    for name, text in parameters.items():
-        command += ["--param", f"{name}={text}"]
-    command += ["--check-finite"] * options.check_finite
-    for flag, value in (
-        ("--python", options.python),
-        ("--threads", options.threads > 1 and options.threads),
-        ("--repeat", options.repeat > 1 and options.repeat),
-    ):
-        command += [flag, str(value)] if value else []
-    return command
 
 
 def _interleaved(allocators: list[Allocator], repeat: int) -> Iterator[Allocator]:
@@ -136,7 +107,7 @@ def _soak(
         try_allocator(allocator, interpreter)
     if options.memray:
         provide_memray(interpreter)
-    command = harness.command or _repeating_command(options, allocators, scenario.path)
+    command = harness.command or repeating_soak(options, allocators, scenario.path)
     manifest = new_manifest(options.scenario, command)
     options = replace(options, parameters=scenario.parameters)
     options = replace(options, environment=model.environment) if model else options

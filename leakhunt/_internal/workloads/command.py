@@ -18,10 +18,11 @@ from leakhunt._internal.model.launch import Launch, Status
 from leakhunt._internal.model.names import printable
 from leakhunt._internal.model.recording import Failure, Recording, Run
 from leakhunt._internal.model.units import format_duration
-from leakhunt._internal.options.soak import DEFAULT_STALL_SECONDS, Listener, Progress, RunOptions
+from leakhunt._internal.options.soak import DEFAULT_STALL_SECONDS, RunOptions
 from leakhunt._internal.privacy.commands import process_name
 from leakhunt._internal.privacy.stored import Privacy, stored_settings
 from leakhunt._internal.session.limits import MemoryGuard
+from leakhunt._internal.session.listener import Listener, Progress
 from leakhunt._internal.session.looks import Looks
 from leakhunt._internal.session.progress import seconds_left, share_of_length
 from leakhunt._internal.session.registry import Census

@@ -24,17 +24,19 @@ from leakhunt._internal.model.launch import Status
 from leakhunt._internal.model.names import printable
 from leakhunt._internal.model.recording import Event, Failure, Finiteness, Recording, Replies, Run
 from leakhunt._internal.model.units import format_duration
-from leakhunt._internal.options.soak import Harness, Listener, Progress, SoakOptions
+from leakhunt._internal.options.soak import SoakOptions
 from leakhunt._internal.privacy.stored import Privacy, secrets_in_parameters, stored_settings
 from leakhunt._internal.session.inspection import Inquiry, fill_with_source_lines, open_inquiry
 from leakhunt._internal.session.limits import MemoryGuard
+from leakhunt._internal.session.listener import Listener, Progress
 from leakhunt._internal.session.progress import seconds_left, share_of_length
 from leakhunt._internal.sources import procfs
 from leakhunt._internal.sources.cgroup import memory_limit_bytes
 from leakhunt._internal.sources.probe.recorder import Recorder
 from leakhunt._internal.store.folder import RunFolder
 from leakhunt._internal.store.saving import SavePace
-from leakhunt._internal.verdict import judge
+from leakhunt._internal.verdict.process import judge
+from leakhunt._internal.workloads.harness import Harness
 
 # The probe starts before the interpreter does, so it has either done so by now or never will.
 _PROBE_SECONDS = 30.0

@@ -14,7 +14,7 @@ from leakhunt._internal.allocators.catalogue import find_allocator, profiles, tu
 from leakhunt._internal.allocators.install import install
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.model.recording import Manifest, Run
-from leakhunt._internal.verdict import judge_run
+from leakhunt._internal.verdict.run import judge_run
 
 # Freeing one huge block raises glibc's mmap threshold. Later blocks then come from its heap,
 # which the small survivors between them keep it from giving back.

@@ -25,7 +25,7 @@ from leakhunt._internal.integrations.prometheus.server import parse_address
 from leakhunt._internal.model.gpu import GpuHistory
 from leakhunt._internal.model.launch import CgroupReading, Launch, TreeReading
 from leakhunt._internal.model.recording import Manifest, Run
-from leakhunt._internal.options.soak import Listener
+from leakhunt._internal.session.listener import Listener
 
 MONITORING = ROOT / "monitoring"
 TOOLS = ROOT / ".tools/prometheus/usr/bin"  # `make test-tools` unpacks them

@@ -11,7 +11,7 @@ from leakhunt._internal.judge.tree.overlay import overlay
 from leakhunt._internal.model.gpu import GpuHistory, GpuReading
 from leakhunt._internal.model.result import Result
 from leakhunt._internal.model.units import MIB
-from leakhunt._internal.verdict import judge
+from leakhunt._internal.verdict.process import judge
 
 LENGTH = 10_000
 AT = np.arange(LENGTH)

@@ -11,7 +11,7 @@ from leakhunt._internal.judge.shapes.by_age import judge_by_age
 from leakhunt._internal.judge.shapes.trend import Shape
 from leakhunt._internal.judge.stopping import LEAST_ITERATIONS, LEAST_SECONDS, Stopper
 from leakhunt._internal.model.recording import Inspection, Levels
-from leakhunt._internal.verdict import judge
+from leakhunt._internal.verdict.process import judge
 
 N = 12_000
 lengths = st.integers(3000, 40_000)

@@ -21,19 +21,18 @@ from leakhunt._internal.errors import UsageError
 from leakhunt._internal.judge.gate import budgets
 from leakhunt._internal.judge.tree import roster
 from leakhunt._internal.launch import interpreter, output, spool
-from leakhunt._internal.options import compare, requirements
+from leakhunt._internal.options import bodies, compare, requirements, traffic
 from leakhunt._internal.options.soak import RunOptions
 from leakhunt._internal.session import families, inspection
 from leakhunt._internal.store import consistency
-from leakhunt._internal.verdict import judge
-from leakhunt._internal.workflows import run as run_module
+from leakhunt._internal.verdict.process import judge
 from leakhunt._internal.workflows import soak as soak_module
 from leakhunt._internal.workflows.cells import files
 from leakhunt._internal.workflows.gate import plan
 from leakhunt._internal.workflows.loading import djl, scenarios
+from leakhunt._internal.workflows.run import run
 from leakhunt._internal.workflows.starting.small_model import write_small_model
 from leakhunt._internal.workloads import attached
-from leakhunt._internal.workloads.traffic import bodies
 
 GIB = 1 << 30
 
@@ -85,8 +84,8 @@ def test_the_page_has_the_numbers_of_the_code():
         "`--threads`": [soak_module.MOST_THREADS],
         "`--repeat`": [soak_module.MOST_REPEATS],
         "`--pairs`": [compare._MOST_PAIRS],
-        "`--concurrency`": [run_module._MOST_CONCURRENCY],
-        "`--header`": [run_module._MOST_HEADERS],
+        "`--concurrency`": [traffic._MOST_CONCURRENCY],
+        "`--header`": [traffic._MOST_HEADERS],
         "Stack depth": [in_probe(f"{kind}_DEPTH") for kind in ("NATIVE", "PYTHON", "JAVA")],
         "Threads with counters of their own": [in_probe("THREAD_SLOTS") - 1],
         "Live samples": [in_probe("SAMPLE_CAPACITY")],
@@ -276,7 +275,7 @@ def test_more_stages_and_kinds_of_process_than_are_kept(write_scenario, tmp_path
             faults.allocate(6400, 0)
     """
     command = (sys.executable, str(write_scenario(source)))
-    outcome = run_module.run(RunOptions(command=command, out=tmp_path / "out"))
+    outcome = run(RunOptions(command=command, out=tmp_path / "out"))
     run = outcome.result.runs[0]
     assert (run.findings[0].place.line, run.findings[0].stage) == (10, None)
     stages = {each.stage for each in run.latency} - {"step"}

@@ -26,7 +26,7 @@ from leakhunt._internal.report.exports.junit import render_junit
 from leakhunt._internal.report.facts import title_of
 from leakhunt._internal.report.formats import FORMATS, OtherRun, Request
 from leakhunt._internal.report.markdown import render_gate_summary
-from leakhunt._internal.verdict import judge_run
+from leakhunt._internal.verdict.run import judge_run
 from leakhunt._internal.workflows.outcome import open_run
 
 STAGES = 20

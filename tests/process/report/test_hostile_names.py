@@ -16,7 +16,7 @@ from rich.console import Console
 from leakhunt._internal.model.recording import Failure
 from leakhunt._internal.report.formats import FORMATS, Request
 from leakhunt._internal.report.terminal import print_result
-from leakhunt._internal.verdict import judge_run
+from leakhunt._internal.verdict.run import judge_run
 
 # Each name, and how it must be shown.
 NAMES = {

@@ -17,7 +17,7 @@ from leakhunt._internal.model.result import (
 )
 from leakhunt._internal.model.units import MIB, format_size, parse_size
 from leakhunt._internal.report.html import render_html
-from leakhunt._internal.verdict import judge_run
+from leakhunt._internal.verdict.run import judge_run
 
 PIXELS_OF_CANVAS = "(canvas) => canvas.toDataURL()"
 

@@ -11,7 +11,7 @@ from leakhunt._internal.model.units import MIB
 from leakhunt._internal.model.watch import Running, Watch
 from leakhunt._internal.report.formats import FORMATS, Request
 from leakhunt._internal.sources.outside.track import add_reading
-from leakhunt._internal.verdict import judge_run
+from leakhunt._internal.verdict.run import judge_run
 
 
 @pytest.fixture(scope="module")

@@ -11,7 +11,8 @@ import pytest
 from places import PROGRAMS
 
 from leakhunt._internal.options.soak import RunOptions
-from leakhunt._internal.workflows.run import plan_traffic, run
+from leakhunt._internal.options.traffic import plan_traffic
+from leakhunt._internal.workflows.run import run
 
 SOURCES = PROGRAMS / "jvm"
 SERVICE_LINES = (SOURCES / "Service.java").read_text().splitlines()

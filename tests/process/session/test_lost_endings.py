@@ -10,9 +10,11 @@ import pytest
 from mishaps import ENDING, PROGRAM, WORKER, names_the_leak, read_result, with_own_mounts
 
 from leakhunt._internal.launch.endings import last_words
-from leakhunt._internal.options.soak import Listener, RunOptions, SoakOptions
+from leakhunt._internal.options.soak import RunOptions, SoakOptions
+from leakhunt._internal.options.traffic import plan_traffic
+from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.sources.procfs import memory_status
-from leakhunt._internal.workflows.run import plan_traffic, run
+from leakhunt._internal.workflows.run import run
 from leakhunt._internal.workflows.soak import soak
 
 MIB = 1 << 20

@@ -13,7 +13,8 @@ from mishaps import CONTAINER, ENDING, has_ended, read_result, started, wait_unt
 
 import leakhunt
 from leakhunt._internal.launch import sweeper
-from leakhunt._internal.options.soak import Listener, RunOptions
+from leakhunt._internal.options.soak import RunOptions
+from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.workflows.run import run
 
 # Once the workload has begun, it starts a child, a large orphan, and an orphan that soon ends.

@@ -16,7 +16,8 @@ from leakhunt._internal.judge.gate.gate import Budgets, GateStopper, apply_gate
 from leakhunt._internal.model.recording import Frame, Histogram, Manifest, Run
 from leakhunt._internal.options.settings import BUDGET_KEYS, budgets_for, read_fields
 from leakhunt._internal.report.json import render_json
-from leakhunt._internal.verdict import judge, judge_run
+from leakhunt._internal.verdict.process import judge
+from leakhunt._internal.verdict.run import judge_run
 
 N = 12_000
 FADING = vocabulary(N, N, np.random.default_rng(0), size=500)

@@ -14,7 +14,7 @@ from leakhunt._internal.judge.gate.budgets import Budgets
 from leakhunt._internal.judge.gate.gate import apply_gate
 from leakhunt._internal.model.recording import Run
 from leakhunt._internal.options.soak import SoakOptions
-from leakhunt._internal.verdict import judge_run
+from leakhunt._internal.verdict.run import judge_run
 from leakhunt._internal.workflows.cells import files
 from leakhunt._internal.workflows.cells.cells import PlannedCell
 from leakhunt._internal.workflows.cells.files import CellFiles

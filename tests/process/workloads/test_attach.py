@@ -21,6 +21,7 @@ from leakhunt._internal.judge.gate.gate import Budgets, apply_gate
 from leakhunt._internal.model.recording import Recording
 from leakhunt._internal.model.units import MIB
 from leakhunt._internal.model.watch import Track, Watch
+from leakhunt._internal.options.attach import AttachOptions
 from leakhunt._internal.report.formats import FORMATS, Request
 from leakhunt._internal.report.json import render_schema
 from leakhunt._internal.sources.outside import memray, smaps
@@ -28,8 +29,8 @@ from leakhunt._internal.sources.outside.access import tracing_refusal
 from leakhunt._internal.sources.outside.track import add_reading
 from leakhunt._internal.sources.outside.watched import WatchedProcess
 from leakhunt._internal.store.consistency import find_inconsistency
-from leakhunt._internal.verdict import judge
-from leakhunt._internal.workflows.attach import AttachOptions, attach
+from leakhunt._internal.verdict.process import judge
+from leakhunt._internal.workflows.attach import attach
 from leakhunt._internal.workflows.outcome import open_run
 
 PATIENCE_SECONDS = 90

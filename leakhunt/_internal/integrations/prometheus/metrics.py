@@ -20,8 +20,8 @@ from leakhunt._internal.model.launch import Launch
 from leakhunt._internal.model.names import default_name
 from leakhunt._internal.model.recording import Kind, Recording, Run
 from leakhunt._internal.model.result import Finding, RunResult, Verdict
-from leakhunt._internal.options.soak import Listener, Progress
-from leakhunt._internal.verdict import judge
+from leakhunt._internal.session.listener import Listener, Progress
+from leakhunt._internal.verdict.process import judge
 
 # A command may start programs under ever new names, and each would be a new set of series.
 MOST_NAMES = 64

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from leakhunt._internal.errors import UsageError
-from leakhunt._internal.options.soak import Listener
+from leakhunt._internal.session.listener import Listener
 
 _LOOPBACK = "127.0.0.1"
 _HIGHEST_PORT = 65535

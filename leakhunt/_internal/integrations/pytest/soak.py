@@ -21,12 +21,12 @@ from leakhunt._internal.judge.gate.budgets import Budgets
 from leakhunt._internal.judge.gate.gate import GateStopper, apply_gate
 from leakhunt._internal.judge.stopping import MOST_SECONDS, SWEEP_MOST_SECONDS, SweepStopper
 from leakhunt._internal.launch.signals import Interruption
-from leakhunt._internal.options.soak import Harness
 from leakhunt._internal.report.screen import printed_text
 from leakhunt._internal.report.terminal import print_result
 from leakhunt._internal.store.folder import OUTPUT_LOG, REPORT
 from leakhunt._internal.workflows.outcome import DEFAULT_RUNS_FOLDER, Outcome, write_reports
 from leakhunt._internal.workflows.soak import soak
+from leakhunt._internal.workloads.harness import Harness
 
 # These would start a tracer for the whole life of the soaked process.
 UNCOVERED_ENVIRONMENT = ("COVERAGE_PROCESS_START", "COVERAGE_PROCESS_CONFIG", "COV_CORE_SOURCE")

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from leakhunt._internal.errors import ExitStatus
 from leakhunt._internal.judge.comparison.metrics import read_change
 from leakhunt._internal.model.comparison import Comparison, Metric, MetricName, Side, Timing
-from leakhunt._internal.model.recording import FORMAT, Kind
-from leakhunt._internal.model.result import RunResult
+from leakhunt._internal.model.recording import Kind
+from leakhunt._internal.model.result import RESULT_FORMAT, RunResult
 from leakhunt._internal.model.units import (
     MIB,
     format_amount,
@@ -154,7 +154,7 @@ def conclude(
     base: Side, new: Side, metrics: list[Metric], timing: Timing | None, notes: list[str]
 ) -> Comparison:
     result = Comparison(
-        format=FORMAT,
+        format=RESULT_FORMAT,
         verdict="passed",
         exit_status=ExitStatus.DONE.value,
         summary=_passing_summary(metrics),

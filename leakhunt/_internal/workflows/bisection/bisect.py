@@ -17,11 +17,12 @@ from leakhunt._internal.launch.interpreter import Interpreter, find_interpreter
 from leakhunt._internal.launch.signals import Interruption
 from leakhunt._internal.model.bisection import Bisection
 from leakhunt._internal.model.names import printable
-from leakhunt._internal.model.recording import FORMAT
+from leakhunt._internal.model.result import RESULT_FORMAT
 from leakhunt._internal.options.requirements import Requirements, read_requirements
-from leakhunt._internal.options.soak import Listener, SoakOptions
+from leakhunt._internal.options.soak import SoakOptions, check_soak_options
 from leakhunt._internal.report.bisection import render_bisection_html
 from leakhunt._internal.report.json import render_json
+from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.store.folder import REPORT, RESULT
 from leakhunt._internal.store.saving import save_or_rescue
 from leakhunt._internal.workflows.allocators import choose_allocators
@@ -35,7 +36,7 @@ from leakhunt._internal.workflows.loading.scenario_python import held_versions, 
 from leakhunt._internal.workflows.loading.scenarios import Located
 from leakhunt._internal.workflows.loading.uv import Uv, without_credentials
 from leakhunt._internal.workflows.outcome import DEFAULT_RUNS_FOLDER
-from leakhunt._internal.workflows.soak import check_scenario, check_soak_options
+from leakhunt._internal.workflows.soak import check_scenario
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,7 +137,7 @@ def _bisect(options: BisectOptions, listener: Listener, abort: Interruption) -> 
     listing = list_releases(uv, package, base.version, min(good, bad), max(good, bad))
     oldest, newest = (str(listing.releases[end].version) for end in (0, -1))
     result = Bisection(
-        format=FORMAT,
+        format=RESULT_FORMAT,
         status="unconfirmed",
         exit_status=ExitStatus.DONE,
         scenario=printable(options.soak.scenario),

@@ -17,9 +17,10 @@ from leakhunt._internal.model.bisection import Trial
 from leakhunt._internal.model.names import short_function
 from leakhunt._internal.model.recording import Frame
 from leakhunt._internal.options.requirements import Requirements
-from leakhunt._internal.options.soak import Listener, SoakOptions
+from leakhunt._internal.options.soak import SoakOptions
 from leakhunt._internal.privacy.quotes import marked_as_quoting
 from leakhunt._internal.report.facts import failure_text
+from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.workflows.bisection.folder import BisectFolder, reopen_or_clear
 from leakhunt._internal.workflows.loading.environments import (
     provide_environment,

@@ -13,10 +13,12 @@ from leakhunt._internal.judge.gate.budgets import Budgets
 from leakhunt._internal.judge.gate.gate import GateStopper
 from leakhunt._internal.launch.interpreter import find_interpreter
 from leakhunt._internal.launch.signals import Interruption
-from leakhunt._internal.options.soak import Harness, Listener, SoakOptions
+from leakhunt._internal.options.soak import SoakOptions
+from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.store.folder import CELLS
 from leakhunt._internal.workflows.allocators import choose_allocators
 from leakhunt._internal.workflows.soak import soak
+from leakhunt._internal.workloads.harness import Harness
 
 Say = Callable[[str], None]
 _LONGEST_FOLDER_NAME = 60  # at four bytes a letter, within a file system's 255

@@ -16,8 +16,8 @@ import psutil
 from leakhunt._internal.errors import LeakhuntError
 from leakhunt._internal.launch.cores import confine_threads
 from leakhunt._internal.launch.signals import Interruption
-from leakhunt._internal.options.soak import Listener, Progress
 from leakhunt._internal.paths import PACKAGE
+from leakhunt._internal.session.listener import Listener, Progress
 from leakhunt._internal.workflows.cells.cells import PlannedCell, soak_cell
 
 _PR_SET_PDEATHSIG = 1

@@ -13,13 +13,14 @@ from leakhunt._internal.judge.gate.budgets import Budgets
 from leakhunt._internal.judge.gate.gate import apply_gate, gravest_status
 from leakhunt._internal.model.names import default_name, printable
 from leakhunt._internal.model.recording import Failure, Manifest, Recording, Run
-from leakhunt._internal.options.soak import Listener, SoakOptions
+from leakhunt._internal.options.soak import SoakOptions, check_soak_options
+from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.store.folder import CELLS, OUTPUT_LOG, PROCESSES, RunFolder
-from leakhunt._internal.verdict import judge_run
+from leakhunt._internal.verdict.run import judge_run
 from leakhunt._internal.workflows.cells.cells import Arrangement, PlannedCell, cell_folder
 from leakhunt._internal.workflows.cells.work import Fate, claim_folder, work_through
 from leakhunt._internal.workflows.outcome import Outcome, new_manifest, stored_error, write_reports
-from leakhunt._internal.workflows.soak import check_scenario, check_soak_options
+from leakhunt._internal.workflows.soak import check_scenario
 
 
 def _manifest(options: SoakOptions, allocators: list[str], outcomes: list[Outcome]) -> Manifest:

@@ -14,8 +14,8 @@ from leakhunt._internal.judge.gate.gate import apply_gate, run_exit_status
 from leakhunt._internal.launch.signals import Interruption
 from leakhunt._internal.model.recording import Run
 from leakhunt._internal.options.baselines import read_result
-from leakhunt._internal.options.soak import Listener
 from leakhunt._internal.report.gate_text import STATUS_WORDS
+from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.store.folder import (
     CELLS,
     MANIFEST,
@@ -28,7 +28,7 @@ from leakhunt._internal.store.folder import (
     replace_file,
     stored_file,
 )
-from leakhunt._internal.verdict import judge_run
+from leakhunt._internal.verdict.run import judge_run
 from leakhunt._internal.workflows.cells.cells import Arrangement, Ending, PlannedCell, Shift
 from leakhunt._internal.workflows.cells.files import CellFiles
 from leakhunt._internal.workflows.outcome import Outcome, fresh_folder, write_reports

@@ -9,9 +9,9 @@ from leakhunt._internal.launch.signals import Interruption
 from leakhunt._internal.model.comparison import Comparison
 from leakhunt._internal.model.names import printable
 from leakhunt._internal.options.compare import CompareOptions
-from leakhunt._internal.options.soak import Listener
 from leakhunt._internal.report.comparison_views import render_comparison_page
 from leakhunt._internal.report.json import render_json
+from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.store.folder import MANIFEST, REPORT, RESULT, is_run_folder
 from leakhunt._internal.store.saving import save_or_rescue
 from leakhunt._internal.workflows.comparison.runs import compare_runs

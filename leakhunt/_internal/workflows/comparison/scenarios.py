@@ -28,8 +28,9 @@ from leakhunt._internal.model.names import printable
 from leakhunt._internal.model.recording import Failure
 from leakhunt._internal.model.result import RunResult
 from leakhunt._internal.options.compare import CompareOptions, Settings
-from leakhunt._internal.options.soak import Harness, Listener, SoakOptions
+from leakhunt._internal.options.soak import SoakOptions
 from leakhunt._internal.privacy.stored import stored_parameters, stored_variables
+from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.workflows.comparison.timing import Timer, Trial
 from leakhunt._internal.workflows.loading.scenario_python import interpreter_for, interpreter_with
 from leakhunt._internal.workflows.loading.scenarios import (
@@ -39,6 +40,7 @@ from leakhunt._internal.workflows.loading.scenarios import (
     locate_scenario,
 )
 from leakhunt._internal.workflows.soak import soak
+from leakhunt._internal.workloads.harness import Harness
 from leakhunt._internal.workloads.timed import EndedEarlyError, Subject
 
 # After these many pairs the figures are judged, and timing stops if they are settled.

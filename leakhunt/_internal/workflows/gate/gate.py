@@ -4,11 +4,13 @@ from pathlib import Path
 
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.judge.gate.gate import Budgets, GateStopper, apply_gate
-from leakhunt._internal.options.soak import Harness, Listener, RunOptions, SoakOptions
+from leakhunt._internal.options.soak import RunOptions, SoakOptions
+from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.store.folder import CELLS, RESULT, is_run_folder
 from leakhunt._internal.workflows.outcome import Outcome, open_run, write_reports
 from leakhunt._internal.workflows.run import run
 from leakhunt._internal.workflows.soak import soak
+from leakhunt._internal.workloads.harness import Harness
 
 
 def is_saved_run(target: str) -> bool:

@@ -16,7 +16,7 @@ from leakhunt._internal.options.settings import (
     path_from,
     read_fields,
 )
-from leakhunt._internal.options.soak import SoakOptions
+from leakhunt._internal.options.soak import SoakOptions, check_soak_options
 from leakhunt._internal.user_files import KeyPath, line_of, nearest, read_toml
 from leakhunt._internal.workflows.cells.cells import (
     Arrangement,
@@ -25,7 +25,7 @@ from leakhunt._internal.workflows.cells.cells import (
     cell_folder,
     folder_name,
 )
-from leakhunt._internal.workflows.soak import check_scenario, check_soak_options
+from leakhunt._internal.workflows.soak import check_scenario
 
 PLAN_FORMAT = 1
 PYPROJECT = "pyproject.toml"

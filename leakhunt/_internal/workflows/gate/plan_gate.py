@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from leakhunt._internal.errors import ExitStatus, UsageError
 from leakhunt._internal.judge.gate.gate import gravest_status, unused_rules
 from leakhunt._internal.model.names import printable
-from leakhunt._internal.model.recording import FORMAT
 from leakhunt._internal.model.result import (
+    RESULT_FORMAT,
     Cell,
     Check,
     Gate,
@@ -19,9 +19,9 @@ from leakhunt._internal.model.result import (
     verdict_rank,
 )
 from leakhunt._internal.options.baselines import read_result
-from leakhunt._internal.options.soak import Listener
 from leakhunt._internal.report.html import render_plan_html
 from leakhunt._internal.report.json import render_json
+from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.store.folder import CELLS, REPORT, RESULT, is_run_folder
 from leakhunt._internal.store.saving import save_or_rescue
 from leakhunt._internal.workflows.cells.cells import Arrangement, PlannedCell
@@ -83,7 +83,7 @@ def _joined(plan: Plan, done: dict[str, _Done]) -> Result:
     verdicts: list[Verdict] = [run.verdict for run in runs]
     verdicts += ["inconclusive" for cell in cells if not cell.runs]
     return Result(
-        format=FORMAT,
+        format=RESULT_FORMAT,
         verdict=min(verdicts, key=verdict_rank),
         scenario=printable(str(plan.path)),
         runs=runs,

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.options.settings import Fields, budgets_for
-from leakhunt._internal.options.soak import Listener, SoakOptions
+from leakhunt._internal.options.soak import SoakOptions
+from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.workflows.cells.cells import Arrangement, Crew
 from leakhunt._internal.workflows.cells.scenario import soak_as_cells
 from leakhunt._internal.workflows.gate.gate import gate, is_saved_run

@@ -15,6 +15,7 @@ import javaproperties
 from leakhunt._internal.agent.djl_file import ModelSettings, write_model_file
 from leakhunt._internal.agent.scenario import MODEL_SUFFIX
 from leakhunt._internal.errors import LeakhuntError, UsageError
+from leakhunt._internal.options.bodies import read_request_bodies
 from leakhunt._internal.options.soak import SoakOptions
 from leakhunt._internal.user_files import MOST_TYPED_BYTES, read_bytes
 from leakhunt._internal.workflows.loading.scenarios import (
@@ -23,7 +24,6 @@ from leakhunt._internal.workflows.loading.scenarios import (
     find_ready_made_model,
     is_onnx_model,
 )
-from leakhunt._internal.workloads.traffic.bodies import read_request_bodies
 
 PROPERTIES = "serving.properties"
 

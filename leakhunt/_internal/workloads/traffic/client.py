@@ -17,6 +17,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from leakhunt._internal.model.traffic import Traffic
+
 # Words of the board, as capture/_probe_layout.py lays them out.
 _REQUESTS, _ALLOWED = 1, 3
 REPLY_PATIENCE_SECONDS = 60
@@ -26,19 +28,6 @@ _PUBLISH_SECONDS = 0.05
 _NOT_READY = (502, 503, 504)
 _STEPS_PER_OCTAVE = 32
 _MOST_KINDS_OF_FAILURE = 20
-
-
-@dataclass(frozen=True)
-class Traffic:
-    url: str
-    method: str
-    headers: dict[str, str]
-    bodies: list[tuple[bytes, str]]  # each with its content type
-    concurrency: int
-
-    @property
-    def keeps_alive(self) -> bool:
-        return self.headers.get("Connection", "").lower() == "keep-alive"
 
 
 @dataclass

@@ -11,8 +11,9 @@ from urllib.parse import urlsplit
 from leakhunt._internal.errors import LeakhuntError
 from leakhunt._internal.launch.tree import Tree
 from leakhunt._internal.model.launch import Requests
+from leakhunt._internal.model.traffic import Traffic
 from leakhunt._internal.paths import PACKAGE
-from leakhunt._internal.workloads.traffic.client import Tally, Traffic
+from leakhunt._internal.workloads.traffic.client import Tally
 
 WITHOUT_END = 1 << 62
 

@@ -1,9 +1,8 @@
-"""The verdict: a pure function of what was recorded."""
+"""Judges one process."""
 
 import numpy as np
 
 from leakhunt._internal.judge.advice import summarise
-from leakhunt._internal.judge.allocator_choice import choose_allocator
 from leakhunt._internal.judge.blind_spots import heed_blind_spots
 from leakhunt._internal.judge.causes import find_causes
 from leakhunt._internal.judge.findings import describe_causes, iterations_per_second
@@ -23,10 +22,9 @@ from leakhunt._internal.judge.shapes.series import exact_total, floats
 from leakhunt._internal.judge.shapes.suspects import find_suspects
 from leakhunt._internal.judge.shapes.trend import START_UP_SHARE
 from leakhunt._internal.judge.suggestions import suggest
-from leakhunt._internal.judge.tree.commands import describe_command, doubt_clearances
 from leakhunt._internal.judge.tree.roster import least_iterations
-from leakhunt._internal.model.recording import FORMAT, Recording, Run
-from leakhunt._internal.model.result import Result, RunResult, Verdict, verdict_rank
+from leakhunt._internal.model.recording import Recording
+from leakhunt._internal.model.result import RunResult
 from leakhunt._internal.runtimes.dask import set_dask_aside
 from leakhunt._internal.runtimes.jvm import (
     as_of_last_collection,
@@ -119,6 +117,8 @@ def judge(recording: Recording) -> RunResult:
         peak_rss=recording.peak.rss,
         findings=[],
         counted_by=recording.counted_by,
+        mode=recording.mode,
+        root_pid=recording.root_pid,
         name=recording.name,
         command=recording.command,
         parent_pid=recording.parent_pid,
@@ -160,24 +160,3 @@ def judge(recording: Recording) -> RunResult:
     describe_jvm(recording, run)
     judge_outputs(recording, run)
     return run
-
-
-def judge_run(run: Run) -> Result:
-    runs = [judge(recording) for recording in run.recordings]
-    for launch in run.manifest.launches:
-        doubt_clearances(launch, run.recordings, runs)
-    verdict: Verdict = min((each.verdict for each in runs), key=verdict_rank)
-    commands = [describe_command(launch, run.recordings) for launch in run.manifest.launches]
-    choice = choose_allocator(run.recordings, runs, commands)
-    for each in runs:
-        # What was measured replaces what could only be suggested.
-        if choice and choice.winner and each.verdict == "fragmentation":
-            each.advice = choice.summary
-    return Result(
-        format=FORMAT,
-        verdict=verdict,
-        scenario=run.manifest.scenario,
-        runs=runs,
-        allocators=choice,
-        commands=commands,
-    )

@@ -3,8 +3,8 @@
 import pytest
 
 from leakhunt._internal.errors import UsageError
-from leakhunt._internal.workloads.traffic import bodies as bodies_module
-from leakhunt._internal.workloads.traffic.bodies import read_request_bodies
+from leakhunt._internal.options import bodies as bodies_module
+from leakhunt._internal.options.bodies import read_request_bodies
 
 
 def read(folder, files):

@@ -1,0 +1,1 @@
+"""Verdicts, as pure functions of what was recorded. The rules meet the runtimes here."""

@@ -1,0 +1,28 @@
+"""Judges a whole run: each of its processes, each tree, and the choice of an allocator."""
+
+from leakhunt._internal.judge.allocator_choice import choose_allocator
+from leakhunt._internal.judge.tree.commands import describe_command, doubt_clearances
+from leakhunt._internal.model.recording import Run
+from leakhunt._internal.model.result import RESULT_FORMAT, Result, Verdict, verdict_rank
+from leakhunt._internal.verdict.process import judge
+
+
+def judge_run(run: Run) -> Result:
+    runs = [judge(recording) for recording in run.recordings]
+    for launch in run.manifest.launches:
+        doubt_clearances(launch, run.recordings, runs)
+    verdict: Verdict = min((each.verdict for each in runs), key=verdict_rank)
+    commands = [describe_command(launch, run.recordings) for launch in run.manifest.launches]
+    choice = choose_allocator(run.recordings, runs, commands)
+    for each in runs:
+        # What was measured replaces what could only be suggested.
+        if choice and choice.winner and each.verdict == "fragmentation":
+            each.advice = choice.summary
+    return Result(
+        format=RESULT_FORMAT,
+        verdict=verdict,
+        scenario=run.manifest.scenario,
+        runs=runs,
+        allocators=choice,
+        commands=commands,
+    )
