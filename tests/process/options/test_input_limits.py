@@ -30,7 +30,7 @@ from leakhunt._internal.workflows import soak as soak_module
 from leakhunt._internal.workflows.cells import files
 from leakhunt._internal.workflows.gate import plan
 from leakhunt._internal.workflows.loading import djl, scenarios
-from leakhunt._internal.workflows.run import run
+from leakhunt._internal.workflows.run import run as run_command
 from leakhunt._internal.workflows.starting.small_model import write_small_model
 from leakhunt._internal.workloads import attached
 
@@ -275,7 +275,7 @@ def test_more_stages_and_kinds_of_process_than_are_kept(write_scenario, tmp_path
             faults.allocate(6400, 0)
     """
     command = (sys.executable, str(write_scenario(source)))
-    outcome = run(RunOptions(command=command, out=tmp_path / "out"))
+    outcome = run_command(RunOptions(command=command, out=tmp_path / "out"))
     run = outcome.result.runs[0]
     assert (run.findings[0].place.line, run.findings[0].stage) == (10, None)
     stages = {each.stage for each in run.latency} - {"step"}
