@@ -11,10 +11,10 @@ from leakhunt._internal import public_results as public
 from leakhunt._internal.errors import ExitStatus, UsageError
 from leakhunt._internal.judge.gate.gate import run_exit_status
 from leakhunt._internal.model.result import Result
-from leakhunt._internal.model.units import parse_count, parse_percentage
 from leakhunt._internal.options.baselines import read_result
+from leakhunt._internal.options.budgets import read_gate_settings
 from leakhunt._internal.options.compare import CompareOptions, Settings
-from leakhunt._internal.options.settings import COMPARE_KEYS, SOAK_KEYS, read_fields, split_settings
+from leakhunt._internal.options.settings import options_of, read_settings
 from leakhunt._internal.options.soak import SoakOptions
 from leakhunt._internal.report.comparison_views import print_comparison, render_comparison_fragment
 from leakhunt._internal.report.json import render_json
@@ -31,6 +31,7 @@ _Amount = str | float  # such as "2GiB", or a number of bytes
 _Parameters = Mapping[str, _Path | float | Sequence[str | float]]
 
 
+# Type checkers cannot see declared options, so these repeat their keys. A test compares the two.
 class Side(TypedDict, total=False):
     param: _Parameters
     requirements: str | Sequence[str]
@@ -93,10 +94,6 @@ def _path(name: str, value: object) -> Path:
     return Path(value)
 
 
-def _count(value: object) -> int | None:
-    return None if value is None else parse_count(str(value))
-
-
 def _raise_if_interrupted(exit_status: int, folder: object) -> None:
     if exit_status == ExitStatus.INTERRUPTED:
         raise KeyboardInterrupt(f"What was measured is in {folder}.")
@@ -120,11 +117,11 @@ def _result_fields(result: Result, folder: Path) -> dict[str, Any]:
 def soak(
     scenario: _Path, *, out: _Path | None = None, **settings: Unpack[_SoakSettings]
 ) -> public.Result:
-    """Runs a scenario many times, and says whether it leaks. See `leakhunt soak`.
+    """Run a scenario many times, and say whether it leaks. See `leakhunt soak`.
 
     Wrong input raises `UsageError`. A workload that fails is a result, with exit status 3.
     """
-    fields = read_fields(settings, SOAK_KEYS)
+    fields = read_settings(settings, options_of(SoakOptions, "plan"))
     options = SoakOptions(
         scenario=_name(scenario), out=_path("out", out) if out else None, **fields
     )
@@ -137,11 +134,11 @@ def soak(
 def gate(
     target: _Path, *, out: _Path | None = None, **settings: Unpack[_GateSettings]
 ) -> public.GateResult:
-    """Passes or fails a scenario, a saved run or a plan. See `leakhunt gate`.
+    """Pass or fail a scenario, a saved run or a plan. See `leakhunt gate`.
 
     The result is true only if it passed.
     """
-    soak_fields, budget_fields = split_settings(settings, Path())
+    soak_fields, budget_fields = read_gate_settings(settings, Path())
     soak_fields |= {"out": _path("out", out)} if out else {}
     outcome = hunt_target(_name(target), soak_fields, budget_fields, Listener())
     decided = outcome.result.gate
@@ -156,7 +153,7 @@ def gate(
 
 
 def load(path: _Path) -> public.Result:
-    """Opens a run folder, even of a soak that is still going, or a `result.json`."""
+    """Open a run folder, even of a soak that is still going, or a `result.json`."""
     path = _path("path", path)
     folder = path if path.is_dir() else path.parent
     return public.Result(**_result_fields(read_result(path), folder))
@@ -165,11 +162,7 @@ def load(path: _Path) -> public.Result:
 def _side(settings: Mapping[str, object]) -> Settings:
     if not isinstance(settings, Mapping):
         raise UsageError('Give a side\'s settings as a dict, such as {"allocator": "jemalloc"}.')
-    fields = read_fields(settings, {key: COMPARE_KEYS[key] for key in Side.__annotations__})
-    allocator, *others = fields.pop("allocators", [None])
-    if others:
-        raise UsageError("Each side of a comparison has one allocator. Give one name.")
-    return Settings(allocator=allocator, **fields)
+    return Settings(**read_settings(settings, options_of(Settings)))
 
 
 def compare(
@@ -185,22 +178,18 @@ def compare(
     out: _Path | None = None,
     **settings: Unpack[_CompareSettings],
 ) -> public.Comparison:
-    """Says whether `new` is slower, larger or leakier than `base`. See `leakhunt compare`."""
-    lengths = {key: value for key, value in settings.items() if key not in Side.__annotations__}
+    """Say whether `new` is slower, larger or leakier than `base`. See `leakhunt compare`."""
+    given = {"margin": margin, "pairs": pairs, "cores": cores, **settings}
+    shared = {key: given.pop(key) for key in options_of(Settings) if key in given}
     options = CompareOptions(
         base=_name(base),
         new=None if new is None else _name(new),
-        settings=_side({key: value for key, value in settings.items() if key not in lengths}),
+        settings=_side(shared),
         base_settings=_side(base_settings or {}),
         new_settings=_side(new_settings or {}),
-        margin=None if margin is None else parse_percentage(str(margin)),
-        pairs=_count(pairs),
-        cores=_count(cores),
         one_at_a_time=one_at_a_time,
         out=_path("out", out) if out else None,
-        **read_fields(
-            lengths, {key: COMPARE_KEYS[key] for key in _CompareSettings.__annotations__}
-        ),
+        **read_settings(given, {**options_of(CompareOptions), **options_of(Settings)}),
     )
     result = compare_module.compare(options)
     if result.timing:

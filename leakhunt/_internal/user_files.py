@@ -2,6 +2,7 @@
 
 import bisect
 import difflib
+import json
 import os
 import re
 import select
@@ -47,7 +48,7 @@ def _chunks_of(path: Path, descriptor: int) -> Iterator[bytes]:
 
 
 def read_bytes(path: Path, most_bytes: int) -> bytes:
-    """Whatever `path` is, the wait and the memory that it takes are bounded."""
+    """Read a file or a pipe, in bounded time and memory."""
     too_large = UsageError(
         f"{path} is larger than {most_bytes >> 20} MiB, the limit for a file of its kind. "
         "Check that it is the right file, or cut it down."
@@ -71,18 +72,12 @@ def read_bytes(path: Path, most_bytes: int) -> bytes:
 
 
 def decode_text(path: Path, content: bytes, errors: str = "strict") -> str:
-    """UTF-8, or the UTF-16 that PowerShell writes. Its line ends are left as they are."""
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    """Decode UTF-8, or the UTF-16 that PowerShell writes, leaving line ends as they are."""
     try:
-        text = content.decode(encoding, errors)
-        wrong_at = text.find("\0")
-    except UnicodeError:
-        text = content.decode(encoding, "replace")
-        wrong_at = text.find("\N{REPLACEMENT CHARACTER}")
-    if wrong_at >= 0:
-        line = 1 + text.count("\n", 0, wrong_at)
-        raise UsageError(f"{path} is not UTF-8 text, at line {line}. Save it as UTF-8.")
-    return text
+        return content.decode(json.detect_encoding(content), errors)
+    except UnicodeDecodeError as error:
+        line = 1 + error.object.count(b"\n", 0, error.start)
+        raise UsageError(f"{path} is not UTF-8 text, at line {line}. Save it as UTF-8.") from None
 
 
 def read_text(path: Path, most_bytes: int = MOST_GENERATED_BYTES) -> str:
@@ -114,7 +109,7 @@ def _holds(document: Any, keys: KeyPath) -> bool:
 
 
 def line_of(path: Path, keys: KeyPath) -> int:
-    """tomllib keeps no positions, so this finds the shortest start of the file that has the key."""
+    """Find a key's line by parsing ever longer starts of the file: tomllib keeps no positions."""
     lines = read_text(path).split("\n")
     cuts = [*(at for at, line in enumerate(lines) if _TOML_STATEMENT.match(line)), len(lines)]
 
@@ -139,7 +134,7 @@ def nearest(word: str, choices: Iterable[str]) -> str:
 
 
 def as_setting(value: object) -> object:
-    """People leave the quotes off numbers."""
+    """Turn a number, a switch or a path into the text of an environment variable."""
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
     if isinstance(value, bool):

@@ -1,39 +1,31 @@
+"""The command that watches a running process."""
+
 from typing import Any
 
 import click
 
-from leakhunt._internal.cli.options import DURATION, json_option, keep_private_option, out_option
-from leakhunt._internal.cli.output import print_outcome
-from leakhunt._internal.cli.progress import show_progress
+from leakhunt._internal.cli.flags import flags_for, json_flag, read_flags
+from leakhunt._internal.cli.output import print_outcome, show_progress
 from leakhunt._internal.judge.gate.gate import run_exit_status
-from leakhunt._internal.options.attach import DEFAULT_SECONDS, AttachOptions
+from leakhunt._internal.options.attach import AttachOptions
+from leakhunt._internal.options.settings import options_of
 from leakhunt._internal.workflows import attach as attach_module
+
+_ATTACH = options_of(AttachOptions)
 
 
 @click.command(epilog="Example: leakhunt attach 4711 --duration 10m")
 @click.argument("pid", type=click.IntRange(min=1))
-@click.option(
-    "--duration",
-    "duration_seconds",
-    type=DURATION,
-    default=DEFAULT_SECONDS,
-    help="How long to watch. Default: 10m.",
-)
-@click.option(
-    "--memray",
-    is_flag=True,
-    help="Afterwards, load memray into the process for allocation stacks. It pauses and slows it.",
-)
-@keep_private_option
-@out_option
-@json_option
-def attach(as_json: bool, **options: Any) -> int:
+@flags_for(_ATTACH)
+@json_flag
+def attach(pid: int, as_json: bool, **flags: Any) -> int:
     """Watch a running process and its children from outside.
 
     Descriptors, threads or mappings that rise steadily are a leak. Growth of memory is only a
     lead: to judge a heap, use `leakhunt run`.
     """
+    options = AttachOptions(pid=pid, **read_flags(flags, _ATTACH))
     with show_progress(is_quiet=True) as listener:
-        outcome = attach_module.attach(AttachOptions(**options), listener)
+        outcome = attach_module.attach(options, listener)
     print_outcome(outcome, as_json)
     return run_exit_status(outcome.result.runs)

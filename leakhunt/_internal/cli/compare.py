@@ -1,96 +1,50 @@
+"""The commands that set versions against each other: compare and bisect."""
+
 import sys
-from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import click
 
-from leakhunt._internal.cli.options import (
-    COUNT,
-    DURATION,
-    PERCENTAGE,
-    json_option,
-    keep_private_option,
-    out_option,
-    parse_environment,
-    parse_parameters,
-)
-from leakhunt._internal.cli.output import console, say
-from leakhunt._internal.cli.progress import show_progress
+from leakhunt._internal.cli.flags import flags_for, json_flag, read_flags
+from leakhunt._internal.cli.output import console, say, show_progress
 from leakhunt._internal.options.compare import CompareOptions, Settings
-from leakhunt._internal.options.soak import DEFAULT_STALL_SECONDS
+from leakhunt._internal.options.settings import Option, options_of
+from leakhunt._internal.options.soak import SoakOptions
+from leakhunt._internal.report.bisection import print_bisection
 from leakhunt._internal.report.comparison_views import print_comparison
 from leakhunt._internal.report.json import render_json
 from leakhunt._internal.store.folder import REPORT
+from leakhunt._internal.workflows.bisection import bisect as bisect_module
 from leakhunt._internal.workflows.comparison import compare as compare_module
 
-# By the field of Settings: the flag, what it is for, and how it is read.
-_SETTINGS: dict[str, tuple[str, str, dict[str, Any]]] = {
-    "python": ("python", "The interpreter", {"metavar": "PATH"}),
-    "allocator": ("allocator", "The allocator, a tuning or a library", {"metavar": "NAME"}),
-    "threads": ("threads", "The threads that run iterations", {"type": COUNT}),
-    "environment": (
-        "env",
-        "Set a variable",
-        {"metavar": "NAME=VALUE", "multiple": True, "callback": parse_environment},
-    ),
-    "parameters": (
-        "param",
-        "Set one of the scenario's PARAMS",
-        {"metavar": "NAME=VALUE", "multiple": True, "callback": parse_parameters},
-    ),
-    "requirements": (
-        "with",
-        "Build an environment with this, such as numpy==2.3.2",
-        {"metavar": "REQUIREMENT", "multiple": True},
-    ),
+
+def _for_side(each: Option, prefix: str) -> Option:
+    return replace(
+        each,
+        key=prefix + each.key,
+        flags=(f"--{prefix}{each.flag[2:]}".replace("_", "-"),),
+        help=f"For {prefix[:-1].upper()} alone." if prefix else f"{each.help}, for both sides.",
+    )
+
+
+_PREFIXES = ("", "base_", "new_")
+_SIDES = {
+    prefix + key: _for_side(each, prefix)
+    for key, each in options_of(Settings).items()
+    for prefix in _PREFIXES
 }
-_SIDES = ("", "base_", "new_")
-
-
-def _settings_options(command: Callable[..., int]) -> Callable[..., int]:
-    for field, (flag, purpose, reading) in reversed(_SETTINGS.items()):
-        for side in reversed(_SIDES):
-            described = f"For {side[:-1].upper()} alone." if side else f"{purpose}, for both sides."
-            name = f"--{side}{flag}".replace("_", "-")
-            command = click.option(name, side + field, help=described, **reading)(command)
-    return command
+_COMPARE = options_of(CompareOptions)
+_BISECT, _SOAK = options_of(bisect_module.BisectOptions), options_of(SoakOptions, "bisect")
 
 
 @click.command(epilog="Example: leakhunt compare scenario.py --new-allocator jemalloc")
 @click.argument("base")
 @click.argument("new", required=False)
-@_settings_options
-@click.option(
-    "--margin",
-    metavar="PERCENT",
-    type=PERCENTAGE,
-    help="A change of speed or RSS up to this counts as none. Default: 5%.",
-)
-@click.option(
-    "--pairs", type=COUNT, help="Time this many pairs of processes. Default: 6 to 16, as needed."
-)
-@click.option("--iterations", type=COUNT, help="The length of each process, warm-up included.")
-@click.option(
-    "--warmup", "warmup_iterations", type=COUNT, help="Leave this many iterations untimed."
-)
-@click.option("--cores", type=COUNT, help="Pin both sides to this many cores. Default: as needed.")
-@click.option(
-    "--one-at-a-time",
-    is_flag=True,
-    help="Never run both sides at once, as when they need the same port or GPU. It is noisier.",
-)
-@click.option(
-    "--stall-timeout",
-    "stall_seconds",
-    type=DURATION,
-    default=DEFAULT_STALL_SECONDS,
-    help="Stop if setup or one turn takes this long. Default: 10m.",
-)
-@keep_private_option
-@out_option
-@json_option
-def compare(as_json: bool, **options: Any) -> int:
+@flags_for(_SIDES, _COMPARE)
+@json_flag
+def compare(base: str, new: str | None, as_json: bool, **flags: Any) -> int:
     """Say whether NEW is slower, larger or leakier than BASE.
 
     They are two scenarios, or two saved runs. Leave NEW out to compare BASE under two settings.
@@ -98,10 +52,12 @@ def compare(as_json: bool, **options: Any) -> int:
     Exits 0 if nothing got worse, 1 on a regression, 3 if a workload failed, and 4 if it was too
     noisy to tell.
     """
-    for side in _SIDES:
-        options[f"{side}settings"] = Settings(**{key: options.pop(side + key) for key in _SETTINGS})
+    fields = read_flags(flags, _COMPARE)
+    for prefix in _PREFIXES:
+        side = {prefix + key: _SIDES[prefix + key] for key in options_of(Settings)}
+        fields[f"{prefix}settings"] = Settings(**read_flags(flags, side))
     with show_progress() as listener:
-        result = compare_module.compare(CompareOptions(**options), listener)
+        result = compare_module.compare(CompareOptions(base=base, new=new, **fields), listener)
     if as_json:
         sys.stdout.buffer.write(render_json(result).encode())
         for failure in filter(None, (result.base.failure, result.new.failure)):
@@ -111,3 +67,29 @@ def compare(as_json: bool, **options: Any) -> int:
     if result.folder:
         click.echo(f"\nReport: {Path(result.folder, REPORT)}")
     return result.exit_status
+
+
+@click.command(
+    epilog="Example: leakhunt bisect scenario.py --package protobuf --good 3.20.0 --bad 4.24.2"
+)
+@click.argument("scenario")
+@flags_for(_BISECT, _SOAK)
+@json_flag
+def bisect(scenario: str, as_json: bool, **flags: Any) -> int:
+    """Find the release that brought a leak, or that fixed it.
+
+    Each release is soaked in an environment of its own, which uv builds. If --good is the newer,
+    it finds the fix. After an interruption, the same command resumes.
+    """
+    soak = SoakOptions(scenario=scenario, **read_flags(flags, _SOAK))
+    options = bisect_module.BisectOptions(soak=soak, **read_flags(flags, _BISECT))
+    with show_progress() as listener:
+        outcome = bisect_module.bisect(options, listener)
+    if as_json:
+        sys.stdout.buffer.write(render_json(outcome.result).encode())
+        say(outcome.result.summary)
+    else:
+        say("")
+        print_bisection(console(), outcome.result)
+        click.echo(f"\nReport: {click.format_filename(outcome.folder / REPORT)}")
+    return outcome.result.exit_status

@@ -11,15 +11,12 @@ import click
 
 import leakhunt
 from leakhunt._internal.cli.attach import attach
-from leakhunt._internal.cli.bisect import bisect
-from leakhunt._internal.cli.compare import compare
-from leakhunt._internal.cli.gate import gate
+from leakhunt._internal.cli.compare import bisect, compare
 from leakhunt._internal.cli.loading import describe_tight_limits
 from leakhunt._internal.cli.output import forgive_streams
 from leakhunt._internal.cli.report import report
-from leakhunt._internal.cli.run import run
 from leakhunt._internal.cli.small_commands import allocators, demo, doctor, init, scenarios
-from leakhunt._internal.cli.soak import soak
+from leakhunt._internal.cli.soak import gate, run, soak
 from leakhunt._internal.errors import ExitStatus, LeakhuntError
 from leakhunt._internal.launch.keeper import StrayReaper
 

@@ -2,17 +2,19 @@
 
 import ast
 from pathlib import Path
+from typing import Any
 
 import click
 from rich.table import Table
 from rich.text import Text
 
 from leakhunt._internal.allocators.catalogue import tunings
-from leakhunt._internal.cli.options import iterations_option, json_option, out_option, python_option
-from leakhunt._internal.cli.output import console, print_outcome, say
-from leakhunt._internal.cli.progress import show_progress
+from leakhunt._internal.cli.flags import flags_for, json_flag, read_flags
+from leakhunt._internal.cli.output import console, print_outcome, say, show_progress
 from leakhunt._internal.errors import ExitStatus, UsageError
 from leakhunt._internal.judge.gate.gate import run_exit_status
+from leakhunt._internal.options.settings import options_of
+from leakhunt._internal.options.soak import SoakOptions
 from leakhunt._internal.report.screen import print_tidily
 from leakhunt._internal.user_files import nearest
 from leakhunt._internal.workflows.allocators import install_missing, survey_allocators
@@ -34,6 +36,8 @@ from leakhunt._internal.workflows.starting.doctor import examine
 from leakhunt._internal.workflows.starting.init import initialise
 
 _COLOURS = {"ok": "green", "missing": "yellow", "broken": "red"}
+_SOAK = options_of(SoakOptions)
+_DEMO = {key: _SOAK[key] for key in ("iterations", "out")}
 
 
 def _print_survey() -> bool:
@@ -77,12 +81,11 @@ def install(names: tuple[str, ...]) -> int:
 @click.option(
     "--leak/--no-leak", default=True, help="Plant the leak, or run the pipeline as it is."
 )
-@iterations_option
-@out_option
-@json_option
-def demo(leak: bool, iterations: int | None, out: Path | None, as_json: bool) -> int:
+@flags_for(_DEMO)
+@json_flag
+def demo(leak: bool, as_json: bool, **flags: Any) -> int:
     """Hunt a planted leak in MiniLM, under three allocators."""
-    options = prepare_demo(leak, iterations, out, say)
+    options = prepare_demo(leak, say, **read_flags(flags, _DEMO))
     say("")
     with show_progress() as listener:
         outcome = soak(options, listener)
@@ -91,7 +94,7 @@ def demo(leak: bool, iterations: int | None, out: Path | None, as_json: bool) ->
 
 
 @click.command(epilog="Example: leakhunt doctor --python .venv/bin/python")
-@python_option
+@flags_for({"python": _SOAK["python"]})
 def doctor(python: str | None) -> int:
     """Prove the set-up, and say how to mend what is missing."""
     table = Table.grid(padding=(0, 2))

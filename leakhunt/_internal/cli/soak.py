@@ -1,18 +1,123 @@
+"""The commands that soak a scenario or a program: soak, run and gate."""
+
+import contextlib
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import click
 
-from leakhunt._internal.cli.cell_options import cell_options, given_flags, hunt
-from leakhunt._internal.cli.options import soak_options
-from leakhunt._internal.cli.output import print_outcome
-from leakhunt._internal.judge.gate.gate import gravest_status, run_exit_status
+from leakhunt._internal.cli.flags import Flags, flags_for, given_flags, json_flag, read_flags
+from leakhunt._internal.cli.output import (
+    check_writable,
+    print_outcome,
+    show_progress,
+    tell_github,
+    write_file,
+)
+from leakhunt._internal.errors import UsageError
+from leakhunt._internal.integrations.dask.cluster import connect
+from leakhunt._internal.integrations.prometheus.server import Address, parse_address, serve_metrics
+from leakhunt._internal.judge.gate.gate import GateStopper, gravest_status, run_exit_status
+from leakhunt._internal.judge.stopping import Stopper
+from leakhunt._internal.options import settings
+from leakhunt._internal.options.budgets import BUDGETS, COMMAND_BUDGETS, budgets_for
+from leakhunt._internal.options.settings import Fields, Options, option, options_of
+from leakhunt._internal.options.soak import RunOptions, SoakOptions
+from leakhunt._internal.options.traffic import TrafficOptions, plan_traffic
+from leakhunt._internal.report.exports.junit import render_junit
+from leakhunt._internal.session.listener import Listener
+from leakhunt._internal.store.folder import is_run_folder
+from leakhunt._internal.workflows import run as run_module
+from leakhunt._internal.workflows.cells.cells import Arrangement
+from leakhunt._internal.workflows.cells.jobs import local_crew
+from leakhunt._internal.workflows.gate.gate import gate_command, is_saved_run
+from leakhunt._internal.workflows.gate.plan import SENT_PATHS
+from leakhunt._internal.workflows.gate.plan_gate import PlanOutcome
+from leakhunt._internal.workflows.gate.target import hunt_target
+from leakhunt._internal.workflows.outcome import Outcome
+
+_COMMAND = "leakhunt.command"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _CellOptions:
+    """Where the soaks run. None of these shapes a soak."""
+
+    jobs: int | None = option(settings.count(1), "Run this many soaks at once, on separate cores.")
+    scheduler: str | None = option(settings.text("ADDRESS"), "Run the soaks on this Dask cluster.")
+    send: tuple[Path, ...] = option(
+        SENT_PATHS, "A further file or folder that the scenario needs on a worker. May be repeated."
+    )
+    resume: bool = option(settings.SWITCH, "Skip the soaks that an earlier run has finished.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _MetricsOptions:
+    metrics_port: Address | None = option(
+        settings.one("[HOST:]PORT", parse_address),
+        "Serve metrics for Prometheus while it runs. The host is 127.0.0.1 unless given.",
+    )
+
+
+_SOAK, _RUN, _TRAFFIC = map(options_of, (SoakOptions, RunOptions, TrafficOptions))
+_CELLS, _METRICS = map(options_of, (_CellOptions, _MetricsOptions))
+
+
+def _refuse(flags: Flags, options: Options, problem: str) -> None:
+    for key in given_flags(flags, options):
+        raise UsageError(f"{options[key].flag} {problem}")
+
+
+@contextlib.contextmanager
+def _listening(flags: Flags, is_shared: bool = False, is_quiet: bool = False) -> Iterator[Listener]:
+    """Show progress, and serve metrics if they were asked for."""
+    address = _MetricsOptions(**read_flags(flags, _METRICS)).metrics_port
+    with (
+        show_progress(is_shared, is_quiet) as progress,
+        serve_metrics(address, progress) if address else contextlib.nullcontext(progress) as both,
+    ):
+        yield both
+
+
+def _hunt(target: str | None, flags: Flags, budgets: Fields | None) -> Outcome | PlanOutcome:
+    fields, cells = read_flags(flags, _SOAK), _CellOptions(**read_flags(flags, _CELLS))
+    if cells.scheduler is not None or (cells.jobs or 1) > 1:
+        remedy = "Leave it out, or leave out --jobs and --scheduler."
+        _refuse(flags, _METRICS, f"follows one soak at a time, on this machine. {remedy}")
+    with (
+        _listening(flags) as listener,
+        contextlib.nullcontext(local_crew(cells.jobs or 1, listener.on_remark))
+        if cells.scheduler is None
+        else connect(cells.scheduler, cells.jobs, listener.on_remark) as crew,
+    ):
+        arrangement = Arrangement(crew, cells.resume, cells.send)
+        return hunt_target(target, fields, budgets, listener, arrangement)
+
+
+def _run_options(
+    command: tuple[str, ...], flags: Flags, new_stopper: Callable[[], Stopper] | None
+) -> RunOptions:
+    """Read a command's flags. With no length, `new_stopper` ends it once there is an answer."""
+    options = RunOptions(command=command, logs_output=flags["as_json"], **read_flags(flags, _RUN))
+    if url := options.url:
+        traffic = plan_traffic(
+            url, options.method, options.headers, options.inputs, options.concurrency
+        )
+        options = replace(options, traffic=traffic)
+    else:
+        shaping = {key: _RUN[key] for key in (*_TRAFFIC, "input") if key != "url"}
+        _refuse(flags, shaping, "shapes requests, so it needs --url.")
+    return options if options.has_length else replace(options, new_stopper=new_stopper)
 
 
 @click.command(epilog="Example: leakhunt soak scenario.py --duration 2m --allocator jemalloc")
 @click.argument("scenario")
-@soak_options
-@cell_options
-def soak(scenario: str, as_json: bool, **flags: Any) -> int:
+@flags_for(_SOAK, _METRICS, _CELLS)
+@json_flag
+def soak(scenario: str, **flags: Any) -> int:
     """Say whether a scenario leaks, how fast and where.
 
     SCENARIO is a Python file or a module's name. It defines step(state, i), or preprocess, infer
@@ -20,8 +125,87 @@ def soak(scenario: str, as_json: bool, **flags: Any) -> int:
     of `leakhunt scenarios`, or the folder of a DJL Serving Python model, with --input. A plan,
     PLAN.toml, soaks many.
     """
-    outcome = hunt(scenario, given_flags(flags), budgets=None)
-    print_outcome(outcome, as_json)
+    outcome = _hunt(scenario, flags, budgets=None)
+    print_outcome(outcome, flags["as_json"])
     if cells := outcome.result.cells:
         return gravest_status(cell.exit_status for cell in cells)
     return run_exit_status(outcome.result.runs)
+
+
+@click.command(
+    context_settings={"allow_interspersed_args": False},
+    epilog="Example: leakhunt run --url http://127.0.0.1:8000/embed --input texts.jsonl "
+    "-- gunicorn -w 2 app:app",
+)
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
+@flags_for(_RUN, _METRICS)
+@json_flag
+def run(command: tuple[str, ...], **flags: Any) -> int:
+    """Soak any program unchanged, and judge each process.
+
+    With no length, it lasts until the command ends, or with --url until it can decide. The
+    command keeps standard input and output, and the summary goes to standard error.
+    """
+    options = _run_options(command, flags, Stopper if flags["url"] else None)
+    with _listening(flags, not options.logs_output, options.is_endless) as listener:
+        outcome = run_module.run(options, listener)
+    print_outcome(outcome, flags["as_json"], to_stderr=True)
+    return run_exit_status(outcome.result.runs)
+
+
+class _GateCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Take what follows `--` for a command, unless it is one word that names no program."""
+        at = args.index("--") if "--" in args else len(args)
+        words = args[at + 1 :]
+        is_command = len(words) > 1 or bool(words and shutil.which(words[0]))
+        ctx.meta[_COMMAND] = tuple(words) if is_command else ()
+        return super().parse_args(ctx, args[:at] if is_command else args)
+
+
+def _gate_command(command: tuple[str, ...], flags: Flags) -> Outcome:
+    budgets = budgets_for(read_flags(flags, COMMAND_BUDGETS), "")
+    _refuse(flags, _CELLS, "is for a scenario or a plan, not a command. Leave it out.")
+    unfit = {key: each for key, each in _SOAK.items() if key not in _RUN}
+    _refuse(flags, unfit, "is for a scenario, not a command. Leave it out.")
+    options = _run_options(command, flags, lambda: GateStopper(budgets))
+    with _listening(flags, is_shared=not options.logs_output) as listener:
+        return gate_command(options, budgets, listener)
+
+
+def _gate_target(target: str | None, flags: Flags) -> Outcome | PlanOutcome:
+    budgets = read_flags(flags, COMMAND_BUDGETS if target and is_saved_run(target) else BUDGETS)
+    _refuse(flags, _TRAFFIC, "drives a server. Add its command, after --.")
+    if given_flags(flags, _METRICS) and is_run_folder(Path(target or "-")):
+        raise UsageError(f"{target} is a saved run, so --metrics-port has nothing to serve.")
+    return _hunt(target, flags, budgets)
+
+
+@click.command(
+    cls=_GateCommand, epilog="Example: leakhunt gate scenario.py --max-peak 2GiB --junit leaks.xml"
+)
+@click.argument("target", metavar="[SCENARIO|RUN|PLAN.toml | -- COMMAND...]", required=False)
+@flags_for(_SOAK, _METRICS, _CELLS, _TRAFFIC, BUDGETS)
+@json_flag
+@click.option("--junit", type=click.Path(path_type=Path), metavar="FILE", help="Write JUnit XML.")
+def gate(target: str | None, junit: Path | None, **flags: Any) -> int:
+    """Pass or fail a scenario, a run, a plan or a command.
+
+    With no argument, the plan is leakhunt.toml, or [tool.leakhunt] in pyproject.toml.
+    Flags win over a plan.
+
+    Exits 0 if it passed, 1 on a leak or a broken budget, 3 if the workload failed, and 4 if the
+    run was too short to tell.
+    """
+    command = click.get_current_context().meta[_COMMAND]
+    if command and target:
+        raise UsageError(f"Give either {target} or a command after --, not both.")
+    if junit:
+        check_writable(junit)
+    outcome = _gate_command(command, flags) if command else _gate_target(target, flags)
+    print_outcome(outcome, flags["as_json"])
+    tell_github(outcome.result, flags["as_json"])
+    if junit:
+        write_file(junit, render_junit(outcome.result).encode())
+    assert outcome.result.gate is not None
+    return outcome.result.gate.exit_status

@@ -1,21 +1,25 @@
-"""What `attach` is asked to do."""
+"""The options of `attach`."""
 
 import math
 from dataclasses import dataclass
-from pathlib import Path
 
-DEFAULT_SECONDS = 600.0
+from leakhunt._internal.options.settings import DURATION, SWITCH, option
+from leakhunt._internal.options.soak import StorageOptions
+
 # memray slows the process, and holds up its exit, for as long as it tracks.
 _MOST_MEMRAY_SECONDS = 60
 
 
 @dataclass(frozen=True, kw_only=True)
-class AttachOptions:
+class AttachOptions(StorageOptions):
     pid: int
-    duration_seconds: float = DEFAULT_SECONDS
-    memray: bool = False
-    out: Path | None = None
-    keeps_private: bool = False
+    duration_seconds: float = option(
+        DURATION, "How long to watch. Default: 10m.", key="duration", default=600.0
+    )
+    memray: bool = option(
+        SWITCH,
+        "Afterwards, load memray into the process for allocation stacks. It pauses and slows it.",
+    )
 
     @property
     def memray_seconds(self) -> int:

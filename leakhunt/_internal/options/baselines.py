@@ -30,7 +30,7 @@ class Baseline:
     result: Result
 
     def runs_of(self, scenario: str, name: str) -> tuple[RunResult, ...]:
-        """By its name in a plan, or by its file. One that a plan lacked has no known leaks."""
+        """Return a scenario's runs. In a plan's result, find it by its name or else its file."""
         runs, cells = self.result.runs, self.result.cells
         if not cells:
             return tuple(runs)
@@ -42,14 +42,14 @@ class Baseline:
 
 
 def read_result(path: Path) -> Result:
-    """A run folder is judged anew. A plan's folder, or a lone result, is taken as it was."""
+    """Judge a run folder again, or read the stored result of a plan or a lone file."""
     if is_run_folder(path) or path.name == MANIFEST:
         return judge_run(load_run(path))
     file = path / RESULT if path.is_dir() else path
     remedy = f"Give a run folder, or the {RESULT} of an earlier soak or gate."
     if not os.path.lexists(file):
         raise UsageError(f"{file} does not exist. {remedy}")
-    # Under a name that the user chose, it may be a link of their own, or a shell's <(command).
+    # Only a folder's own result must be a plain file. Any other may be a link or a <(pipe).
     if path.is_dir() or path.name == RESULT:
         stored_file(file.parent, RESULT)
     text = read_text(file)
@@ -61,7 +61,3 @@ def read_result(path: Path) -> Result:
     if flaw := find_result_flaw(result):
         raise damaged(file, flaw)
     return result
-
-
-def read_baseline(path: Path) -> Baseline:
-    return Baseline(read_result(path))

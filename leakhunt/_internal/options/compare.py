@@ -1,27 +1,54 @@
-"""What a comparison is asked to do."""
+"""The options of a comparison."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.judge.comparison.metrics import LEAST_PROCESSES
-from leakhunt._internal.options.requirements import overridden
-from leakhunt._internal.options.soak import DEFAULT_STALL_SECONDS, MOST_THREADS
+from leakhunt._internal.model.units import parse_percentage
+from leakhunt._internal.options import settings as types
+from leakhunt._internal.options.requirements import REQUIREMENTS, overridden
+from leakhunt._internal.options.settings import COUNT, DURATION, SWITCH, Folder, ValueType, option
+from leakhunt._internal.options.soak import (
+    DEFAULT_STALL_SECONDS,
+    ITERATIONS,
+    THREADS,
+    StorageOptions,
+)
 
 _MOST_PAIRS = 1000
 
 
+def _read_allocator(value: object, folder: Folder) -> str:
+    allocator, *others = types.ALLOCATORS.read(value, folder)
+    if others:
+        raise UsageError("Each side of a comparison has one allocator. Give one name.")
+    return str(allocator)
+
+
+def _parse_margin(text: str) -> float:
+    if not 0 < (margin := parse_percentage(text)) <= 1:
+        raise UsageError(f"{text!r} is out of range. Give more than 0%, up to 100%.")
+    return margin
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """How a side is run. What is left out is as for a soak."""
+    """How one side is run. Each has a flag for both sides, and one for each side alone."""
 
-    python: str | None = None
-    allocator: str | None = None
-    threads: int | None = None
-    environment: Mapping[str, str] = field(default_factory=dict)
-    parameters: Mapping[str, str] | None = None
-    requirements: tuple[str, ...] = ()  # over those that the scenario declares
+    python: str | None = option(types.PROGRAM, "The interpreter")
+    allocator: str | None = option(
+        ValueType("NAME", _read_allocator), "The allocator, a tuning or a library"
+    )
+    threads: int | None = option(THREADS, "The threads that run iterations")
+    environment: Mapping[str, str] = option(types.VARIABLES, "Set a variable", key="env")
+    parameters: Mapping[str, str] | None = option(
+        types.PARAMETERS, "Set one of the scenario's PARAMS", key="param"
+    )
+    # These override the ones that the scenario declares.
+    requirements: tuple[str, ...] = option(
+        REQUIREMENTS, "Build an environment with this, such as numpy==2.3.2", flags=("--with",)
+    )
 
     def over(self, shared: "Settings") -> "Settings":
         return Settings(
@@ -35,21 +62,35 @@ class Settings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareOptions:
+class CompareOptions(StorageOptions):
     base: str  # a scenario, or a saved run
-    new: str | None = None  # none: the same again, under its own settings
-    settings: Settings = Settings()  # of both sides
-    base_settings: Settings = Settings()
-    new_settings: Settings = Settings()
-    margin: float | None = None  # as a share: 0.05 is 5%
-    pairs: int | None = None
-    iterations: int | None = None  # of each process, warm-up included
-    warmup_iterations: int | None = None
-    cores: int | None = None
-    one_at_a_time: bool = False
-    stall_seconds: float = DEFAULT_STALL_SECONDS
-    out: Path | None = None
-    keeps_private: bool = False
+    new: str | None = None  # None compares `base` with itself, under other settings
+    settings: Settings = field(default_factory=Settings)  # of both sides
+    base_settings: Settings = field(default_factory=Settings)
+    new_settings: Settings = field(default_factory=Settings)
+    margin: float | None = option(  # as a share: 0.05 is 5%
+        types.one("PERCENT", _parse_margin),
+        "A change of speed or RSS up to this counts as none. Default: 5%.",
+    )
+    pairs: int | None = option(
+        types.count(LEAST_PROCESSES, _MOST_PAIRS),
+        "Time this many pairs of processes. Default: 6 to 16, as needed.",
+    )
+    iterations: int | None = option(ITERATIONS, "The length of each process, warm-up included.")
+    warmup_iterations: int | None = option(
+        COUNT, "Leave this many iterations untimed.", key="warmup"
+    )
+    cores: int | None = option(COUNT, "Pin both sides to this many cores. Default: as needed.")
+    one_at_a_time: bool = option(
+        SWITCH,
+        "Never run both sides at once, as when they need the same port or GPU. It is noisier.",
+    )
+    stall_seconds: float = option(
+        DURATION,
+        "Stop if setup or one turn takes this long. Default: 10m.",
+        key="stall_timeout",
+        default=DEFAULT_STALL_SECONDS,
+    )
 
     def sides(self) -> dict[str, tuple[str, Settings]]:
         return {
@@ -58,27 +99,12 @@ class CompareOptions:
         }
 
     def check(self) -> None:
-        for prefix, settings in (
-            ("", self.settings),
-            ("base-", self.base_settings),
-            ("new-", self.new_settings),
-        ):
-            if settings.threads is not None and not 1 <= settings.threads <= MOST_THREADS:
-                raise UsageError(
-                    f"--{prefix}threads is {settings.threads}. Give 1 to {MOST_THREADS}."
-                )
         sides = self.sides()
         if self.new is None and sides["base"] == sides["new"]:
             raise UsageError(
                 f"There is nothing to compare {self.base} with. Give NEW, or what differs, "
                 "such as --new-allocator jemalloc, --new-param NAME=VALUE or --new-python PATH."
             )
-        if self.margin is not None and not 0 < self.margin <= 1:
-            raise UsageError(f"--margin is {self.margin:.0%}. Give more than 0%, up to 100%.")
-        if self.pairs is not None and not LEAST_PROCESSES <= self.pairs <= _MOST_PAIRS:
-            raise UsageError(f"--pairs is {self.pairs}. Give {LEAST_PROCESSES} to {_MOST_PAIRS}.")
-        if self.iterations is not None and not 0 < self.iterations < 2**53:
-            raise UsageError(f"--iterations is {self.iterations}. Give a length such as 10000.")
         if self.iterations and (self.warmup_iterations or 0) >= self.iterations:
             raise UsageError(
                 "--warmup leaves nothing to time: --iterations includes it. Raise that."

@@ -8,17 +8,19 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 
 from leakhunt._internal.errors import UsageError
+from leakhunt._internal.options.settings import many, text
 from leakhunt._internal.user_files import decode_text, read_bytes
 
-# A lock with every hash of a few hundred packages takes one or two.
+# A lock file with every hash of a few hundred packages takes one or two MiB.
 MOST_REQUIREMENTS_BYTES = 16 << 20
 _COMMENT = re.compile(r"(^|\s)#.*")
-# They hold for one release only.
+# Hashes are dropped, since they hold for one release only.
 _HASHES = re.compile(r"\s--hash[=\s]+\S+|^--require-hashes$")
 _NESTED = re.compile(r"(?:-(r|c)|--(r)equirement|--(c)onstraint)[=\s]*(\S.*)")
 _FIND_LINKS = re.compile(r"(?:-f|--find-links)[=\s]*(\S.*)")
 _EDITABLE = ("-e", "--editable")
 _NAMED = re.compile(r"([A-Za-z0-9][\w.-]*)\s*(?:\[([^\]]*)\])?\s*(?:$|[<>=!~@;(])")
+REQUIREMENTS = many(text("REQUIREMENT"))
 
 
 @dataclass
@@ -28,7 +30,7 @@ class Requirements:
     options: list[str] = field(default_factory=list)  # such as --index-url
 
     def take_out(self, package: str) -> set[str]:
-        """Returns the extras that were asked of it."""
+        """Remove a package, and return the extras that were asked of it."""
 
         def naming(line: str) -> re.Match[str] | None:
             match = _NAMED.match(line)
@@ -40,7 +42,7 @@ class Requirements:
         return set(re.findall(r"[\w.-]+", extras))
 
     def override(self, lines: Sequence[str]) -> None:
-        """A package that they name is as they say, and keeps its extras."""
+        """Replace the requirement of each package that `lines` name, keeping its extras."""
         for match in filter(None, map(_NAMED.match, lines)):
             if extras := self.take_out(canonicalize_name(match[1])):
                 self.wanted.append(f"{match[1]}[{','.join(sorted(extras))}]")
@@ -59,8 +61,8 @@ def _lines_of(path: Path) -> list[str]:
             f"{path} is not a requirements file. Make one with `uv export`, or your tool's like."
         )
     # What is not UTF-8 can only be in a comment, or uv will refuse it.
-    text = decode_text(path, read_bytes(path, MOST_REQUIREMENTS_BYTES), errors="replace")
-    joined = "\n".join(_COMMENT.sub("", line).rstrip() for line in text.splitlines())
+    content = decode_text(path, read_bytes(path, MOST_REQUIREMENTS_BYTES), errors="replace")
+    joined = "\n".join(_COMMENT.sub("", line).rstrip() for line in content.splitlines())
     lines = (_HASHES.sub("", line).strip() for line in joined.replace("\\\n", "").splitlines())
     return [line for line in lines if line]
 

@@ -1,228 +1,268 @@
-"""Turns settings as people write them, in a plan, a flag or a call, into options and budgets.
+"""Declares options, and reads their values from flags, plans, markers and calls.
 
-A key is a flag's name with underscores. A value is the text that the flag takes, or a number, a
-list or a table where that is natural.
+An option is a dataclass field made by `option`. Its flag, its key in a plan, a marker or a call,
+and its words in the command that repeats a run all come from that declaration.
 """
 
+import dataclasses
 import datetime
 import numbers
 import os
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
+
+import msgspec
 
 from leakhunt._internal.errors import UsageError
-from leakhunt._internal.judge.gate.budgets import Budgets, parse_rules
-from leakhunt._internal.judge.latency import STAGES
-from leakhunt._internal.model.names import printable
-from leakhunt._internal.model.units import (
-    parse_count,
-    parse_duration,
-    parse_memory_limit,
-    parse_rate,
-    parse_size,
-)
-from leakhunt._internal.options.baselines import read_baseline
-from leakhunt._internal.user_files import MOST_TYPED_BYTES, as_setting, nearest, read_text
+from leakhunt._internal.model.units import parse_count, parse_duration, parse_size
+from leakhunt._internal.user_files import as_setting, nearest
 
-# What one setting gives: fields of SoakOptions, or of Budgets.
+# Values that have been read, by the name of the field that each one sets.
 Fields = dict[str, Any]
-# It is given the value, and the folder that paths start from.
-_Reader = Callable[[Any, Path], Fields]
+# The folder that relative paths start from. It is None for a flag, whose paths stay as typed.
+Folder = Path | None
+# "plan" includes the Python API. "repetition" is the command that repeats a run.
+Place = Literal["plan", "marker", "bisect", "repetition"]
 
 
-def _text(value: object) -> str:
-    if isinstance(value, datetime.timedelta):
-        value = f"{value.total_seconds()}s"
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
+@dataclass(frozen=True)
+class ValueType:
+    """How the values of an option are read, and written back as the arguments of its flag."""
+
+    metavar: str  # empty for a switch
+    read: Callable[[Any, Folder], Any]
+    write: Callable[[Any], str] = str  # one value, or one item of many
+    is_many: bool = False
+    default: object = None
+
+
+@dataclass(frozen=True)
+class Option:
+    type: ValueType
+    help: str
+    _: KW_ONLY
+    key: str = ""  # the flag without its dashes, and the name in a plan, a marker or a call
+    field: str = ""
+    flags: tuple[str, ...] = ()  # only where the flag is not the key with dashes
+    alias: str = ""  # a second key
+    help_in: Mapping[str, str] = dataclasses.field(default_factory=dict)  # by command
+    not_in: tuple[Place, ...] = ()
+    default: object = None
+
+    @property
+    def flag(self) -> str:
+        return self.flags[-1] if self.flags else f"--{self.key.replace('_', '-')}"
+
+
+Options = Mapping[str, Option]  # by key
+
+
+def option(value_type: ValueType, help: str, **details: Any) -> Any:
+    """Declare a dataclass field as an option. `details` are the keyword fields of `Option`.
+
+    The key defaults to the field's name. `default=dataclasses.MISSING` makes the option required.
+    """
+    default = details.setdefault("default", value_type.default)
+    metadata = {"option": Option(value_type, help, **details)}
+    if isinstance(default, dict):
+        return dataclasses.field(default_factory=dict, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def options_of(holder: Any, place: Place | None = None) -> Options:
+    """Return the options that a dataclass declares: all of them, or those offered in `place`."""
+    declared = (
+        dataclasses.replace(found, key=found.key or field.name, field=field.name)
+        for field in dataclasses.fields(holder)
+        if (found := field.metadata.get("option"))
+    )
+    return {each.key: each for each in declared if place not in each.not_in}
+
+
+def with_aliases(options: Options) -> Options:
+    return {**options, **{each.alias: each for each in options.values() if each.alias}}
+
+
+def read_settings(
+    settings: Mapping[str, object],
+    options: Options,
+    folder: Folder = Path(),
+    label: Callable[[str], str] = str,
+) -> Fields:
+    """Read each setting that is not None. `label` turns a key into its name in an error."""
+    known, fields = with_aliases(options), dict[str, Any]()
+    for key, value in settings.items():
+        if not (each := known.get(key)):
+            raise UsageError(f"{label(key)} is unknown. Did you mean {nearest(key, known)}?")
+        if value is not None and each.field in fields:
+            raise UsageError(f"{label(each.alias)} is the same as {each.key}. Give one of them.")
+        try:
+            if value is not None and (read := each.type.read(value, folder)) is not None:
+                fields[each.field] = read
+        except UsageError as error:
+            raise UsageError(f"{label(key)}: {error}") from None
+    return fields
+
+
+def write_flags(holder: object) -> list[str]:
+    """Return the flags that repeat the options of a dataclass, leaving out the defaults."""
+    words = []
+    for each in options_of(holder, "repetition").values():
+        if (value := getattr(holder, each.field)) is None or value == each.default:
+            continue
+        items = value.items() if isinstance(value, Mapping) else value
+        for item in items if each.type.is_many else [value]:
+            words += [each.flag, each.type.write(item)] if each.type.metavar else [each.flag]
+    return words
+
+
+def _as_builtin(value: object) -> object:
+    """Let a call give paths and NumPy's numbers."""
     if isinstance(value, os.PathLike):
         return os.fsdecode(value)
-    # TOML reads 01:30:00 without quotes as a time of day.
-    if isinstance(value, bool) or not isinstance(value, str | numbers.Real | datetime.time):
-        raise UsageError(f"{value!r} is not a text or a number. Give one value, in quotes.")
-    if not (text := str(value).strip()):
+    if isinstance(value, str | numbers.Real):
+        return float(value) if isinstance(value, float) else str(value)
+    raise TypeError
+
+
+def convert(value: object, shape: Any, problem: str) -> Any:
+    """Return `value` as the type `shape`, or raise a UsageError that says `problem`."""
+    try:
+        plain = msgspec.to_builtins(value, builtin_types=[bytes], enc_hook=_as_builtin)
+        return msgspec.convert(plain, shape)
+    except (msgspec.ValidationError, TypeError, RecursionError):
+        raise UsageError(problem) from None
+
+
+def read_word(value: object) -> str:
+    """Return a text or a number as the text that a flag would take."""
+    if isinstance(value, datetime.timedelta):
+        return f"{value.total_seconds()}s"
+    problem = f"{value!r} is not a text or a number. Give one value, in quotes."
+    word = convert(value, str | int | float, problem)
+    if not (text := str(int(word) if isinstance(word, float) and word % 1 == 0 else word).strip()):
         raise UsageError("It is empty. Give it a value, or leave it out.")
     if "\0" in text:
         raise UsageError(f"{text!r} holds a null character. Remove it.")
     return text
 
 
-def _texts(value: object) -> list[str]:
-    return [_text(each) for each in (value if isinstance(value, list | tuple) else [value])]
+def listed(value: object) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def path_from(folder: Path, value: object) -> str:
-    return os.path.normpath(folder / os.path.expanduser(_text(value)))
+def read_table(value: object, example: str) -> dict[Any, Any]:
+    """Read a table or NAME=VALUE texts. An error quotes nothing, since a value may be a secret."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    problem = f"Each value needs its name. Write NAME=VALUE, as in {example}."
+    texts = convert(listed(value), list[Annotated[str, msgspec.Meta(pattern="=")]], problem)
+    return dict(text.split("=", 1) for text in texts)
 
 
-def _name_or_path(folder: Path, text: str) -> str:
-    if "/" not in text and not (folder / text).exists():
+def path_from(folder: Folder, value: Any) -> str:
+    if folder is None:
+        return str(value)
+    return os.path.normpath(folder / os.path.expanduser(read_word(value)))
+
+
+def _read_program(value: Any, folder: Folder) -> str:
+    """Read a path, or a bare name that is to be searched for."""
+    if folder is None:
+        return str(value)
+    if "/" not in (text := read_word(value)) and not (folder / text).exists():
         return text
     path = path_from(folder, text)
     return path if "/" in path else f"./{path}"
 
 
-def _one(name: str, parse: Callable[[str], object]) -> _Reader:
-    return lambda value, _: {name: parse(_text(value))}
-
-
-def _switch(name: str) -> _Reader:
-    def read(value: object, _: Path) -> Fields:
-        if not isinstance(value, bool):
-            raise UsageError(f"{value!r} is neither true nor false. Write one, without quotes.")
-        return {name: value}
-
-    return read
-
-
-def _pairs(value: object, example: str) -> dict[str, Any]:
-    """A table, or NAME=VALUE texts. It is not quoted back, since it may be a secret."""
-    if isinstance(value, Mapping):
-        return dict(value)
-    texts = value if isinstance(value, list | tuple) else [value]
-    if not all(isinstance(each, str) and "=" in each for each in texts):
-        raise UsageError(f"Each value needs its name, as in {example}.")
-    return dict(str(each).split("=", 1) for each in texts)
-
-
-def _allocators(value: object, folder: Path) -> Fields:
-    if not (names := _texts(value)):
+def _read_allocators(value: object, folder: Folder) -> tuple[str, ...]:
+    if not (names := [read_word(each) for each in listed(value)]):
         raise UsageError("It is empty. Name an allocator, or leave it out.")
     is_path = re.compile(r"/|\.so").search
-    chosen = [_name_or_path(folder, each) if is_path(each) else each for each in names]
-    return {"allocators": tuple(chosen)}
+    return tuple(_read_program(name, folder) if is_path(name) else name for name in names)
 
 
-def _environment(value: object, _: Path) -> Fields:
-    settings = {name: as_setting(each) for name, each in _pairs(value, "THREADS=2").items()}
-    for name, setting in settings.items():
-        is_text = isinstance(setting, str) and "\0" not in setting
-        if not (re.fullmatch(r"[A-Za-z_]\w*", str(name)) and is_text):
-            raise UsageError("Each variable needs a plain name, and a text or a number for value.")
-    return {"environment": settings}
-
-
-def _parameter(value: object, folder: Path) -> str:
-    if isinstance(value, list | tuple):
-        return ",".join(_parameter(each, folder) for each in value)
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, int | float):
-        return _text(value)
-    if not isinstance(value, str | os.PathLike):
-        raise UsageError("Each parameter needs a text, a number, true or false, or a list.")
-    text = str(value)
-    is_here = folder != Path() and bool(text.strip()) and os.path.exists(folder / text)
-    is_path = is_here or text.startswith(("./", "../", "~/"))
-    return str(folder / os.path.expanduser(text)) if is_path else text
-
-
-def _parameters(value: object, folder: Path) -> Fields:
-    """A value is a path if it names something in `folder`, or starts as only a path does."""
-    pairs = _pairs(value, "threads=2").items()
-    parameters = {str(name).strip(): _parameter(each, folder) for name, each in pairs}
-    return {"parameters": parameters} if parameters else {}
-
-
-def _max_leak(value: object, _: Path) -> Fields:
-    per_iteration, per_hour = parse_rate(_text(value))
-    return {"leak_bytes_per_iteration": per_iteration, "leak_bytes_per_hour": per_hour}
-
-
-def _max_p99_of_marks(value: object, _: Path) -> Fields:
-    """A command names its own stages."""
-    budgets = _pairs(value, "infer=20ms").items()
-    return {"p99_seconds": {name.strip(): parse_duration(_text(each)) for name, each in budgets}}
-
-
-def _max_p99(value: object, folder: Path) -> Fields:
-    budgets = {name.strip().lower(): each for name, each in _pairs(value, "infer=20ms").items()}
-    for stage in budgets.keys() - set(STAGES):
-        raise UsageError(f"No stage is named {stage!r}. Did you mean {nearest(stage, STAGES)}?")
-    return _max_p99_of_marks(budgets, folder)
-
-
-def _suppressions(value: object, folder: Path) -> Fields:
-    rules = []
-    for file in (path_from(folder, each) for each in _texts(value)):
-        rules += parse_rules(read_text(Path(file), MOST_TYPED_BYTES), printable(file))
-    return {"suppressions": tuple(rules)}
-
-
-SOAK_KEYS: dict[str, _Reader] = {
-    "allocator": _allocators,
-    "allocators": _allocators,
-    "iterations": _one("iterations", parse_count),
-    "duration": _one("duration_seconds", parse_duration),
-    "warmup": _one("warmup_iterations", parse_count),
-    "python": lambda value, folder: {"python": _name_or_path(folder, _text(value))},
-    "threads": _one("threads", parse_count),
-    "repeat": _one("repeat", parse_count),
-    "env": _environment,
-    "param": _parameters,
-    "memory_limit": _one("memory_limit_bytes", parse_memory_limit),
-    "stall_timeout": _one("stall_seconds", parse_duration),
-    "tracemalloc": _switch("tracemalloc"),
-    "memray": _switch("memray"),
-    "input": lambda value, folder: {
-        "inputs": tuple(Path(path_from(folder, each)) for each in _texts(value))
-    },
-    "check_finite": _switch("check_finite"),
-    "keep_private": _switch("keeps_private"),
-}
-COMPARE_KEYS: dict[str, _Reader] = SOAK_KEYS | {
-    "requirements": lambda value, _: {"requirements": tuple(_texts(value))}
-}
-BUDGET_KEYS: dict[str, _Reader] = {
-    "max_leak": _max_leak,
-    "max_peak": _one("peak_rss_bytes", parse_size),
-    "max_steady": _one("steady_rss_bytes", parse_size),
-    "max_fds": _one("descriptors", parse_count),
-    "max_threads": _one("threads", parse_count),
-    "max_gpu": _one("peak_gpu_bytes", parse_size),
-    "max_p99": _max_p99,
-    "suppressions": _suppressions,
-    "baseline": lambda value, folder: {"baseline": read_baseline(Path(path_from(folder, value)))},
-}
-COMMAND_BUDGET_KEYS = BUDGET_KEYS | {"max_p99": _max_p99_of_marks}
-
-
-def read_fields(
-    settings: Mapping[str, object],
-    readers: Mapping[str, _Reader],
-    folder: Path = Path(),
-    label: Callable[[str], str] = str,
-) -> Fields:
-    """A value of None is one that was not given. `label` names a key in an error."""
-    if settings.get("allocator") and settings.get("allocators"):
-        raise UsageError(f"{label('allocators')} is the same as allocator. Give one of them.")
-    fields: Fields = {}
-    for key, value in settings.items():
-        if key not in readers:
-            raise UsageError(f"{label(key)} is unknown. Did you mean {nearest(key, readers)}?")
-        try:
-            fields |= {} if value is None else readers[key](value, folder)
-        except UsageError as error:
-            raise UsageError(f"{label(key)}: {error}") from None
-    return fields
-
-
-def budgets_for(fields: Fields, scenario: str, name: str = "") -> Budgets:
-    """`name`, or else `scenario`, picks its own runs from a baseline that holds a whole plan's."""
-    if baseline := fields.get("baseline"):
-        fields = fields | {"baseline": baseline.runs_of(scenario, name or scenario)}
-    return Budgets(**fields)
-
-
-def split_settings(settings: Mapping[str, object], folder: Path) -> tuple[Fields, Fields]:
-    """The arguments of a call or a marker mix both kinds of key: a soak's, and budgets."""
-    for key in settings.keys() - SOAK_KEYS.keys() - BUDGET_KEYS.keys():
-        guess = nearest(key, [*SOAK_KEYS, *BUDGET_KEYS])
-        raise UsageError(f"{key} is unknown. Did you mean {guess}?")
-    soak_fields, budget_fields = (
-        read_fields({key: settings[key] for key in keys if key in settings}, keys, folder)
-        for keys in (SOAK_KEYS, BUDGET_KEYS)
+def _read_variables(value: object, _: Folder) -> Any:
+    name = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z_]\w*\Z")]
+    text = Annotated[str, msgspec.Meta(pattern=r"^[^\0]*\Z")]
+    table = read_table(value, "MALLOC_ARENA_MAX=2")
+    problem = "Each variable needs a plain name, and a text or a number for value."
+    return convert(
+        {key: as_setting(each) for key, each in table.items()}, dict[name, text], problem
     )
-    return soak_fields, budget_fields
+
+
+def _read_parameter(value: object, folder: Folder) -> str:
+    """Take a text for a path if it names something in `folder`, or starts as only a path does."""
+    problem = "Each parameter needs a text, a number, true or false, or a list."
+    match convert(value, str | bool | int | float | list[Any], problem):
+        case list(items):
+            return ",".join(_read_parameter(each, folder) for each in items)
+        case bool(switch):
+            return str(switch).lower()
+        case str(text) if folder is None:
+            return os.path.expanduser(text)  # not every shell expands a ~ after =
+        case str(text) if folder:
+            is_here = folder != Path() and bool(text.strip()) and os.path.exists(folder / text)
+            is_path = is_here or text.startswith(("./", "../", "~/"))
+            return str(folder / os.path.expanduser(text)) if is_path else text
+    return read_word(value)
+
+
+def _read_parameters(value: object, folder: Folder) -> dict[str, str] | None:
+    table = read_table(value, "threads=2")
+    return {
+        str(name).strip(): _read_parameter(each, folder) for name, each in table.items()
+    } or None
+
+
+def _read_switch(value: object, _: Folder) -> Any:
+    return convert(value, bool, f"{value!r} is neither true nor false. Write one, without quotes.")
+
+
+def one(
+    metavar: str, parse: Callable[[str], object], write: Callable[[Any], str] = str
+) -> ValueType:
+    """Make the type of a single value, which `parse` reads from its text."""
+    return ValueType(metavar, lambda value, _: parse(read_word(value)), write)
+
+
+def many(item: ValueType) -> ValueType:
+    """Make the type of a flag that may be repeated. Its key takes a list, or a single item."""
+
+    def read(value: object, folder: Folder) -> tuple[object, ...]:
+        return tuple(item.read(each, folder) for each in listed(value))
+
+    return ValueType(item.metavar, read, item.write, is_many=True, default=())
+
+
+def text(metavar: str) -> ValueType:
+    """Make the type of a text. A flag's may be empty, as an unset shell variable leaves it."""
+    return ValueType(metavar, lambda value, folder: read_word(value) if folder else value)
+
+
+def path(metavar: str) -> ValueType:
+    return ValueType(metavar, lambda value, folder: Path(path_from(folder, value)))
+
+
+def count(least: int, most: int | None = None) -> ValueType:
+    def parse(word: str) -> int:
+        problem = f"{word!r} is out of range. Give {least} {f'to {most}' if most else 'or more'}."
+        shape = Annotated[int, msgspec.Meta(ge=least, le=most)]
+        return int(convert(parse_count(word), shape, problem))
+
+    return one("COUNT", parse)
+
+
+COUNT = count(0)
+SIZE = one("SIZE", parse_size)
+DURATION = one("DURATION", parse_duration, "{:g}s".format)
+SWITCH = ValueType("", _read_switch, default=False)
+PROGRAM = ValueType("PATH", _read_program)
+ALLOCATORS = ValueType("NAME", _read_allocators, is_many=True, default=())
+VARIABLES = ValueType("NAME=VALUE", _read_variables, "=".join, is_many=True, default={})
+PARAMETERS = ValueType("NAME=VALUE", _read_parameters, "=".join, is_many=True)

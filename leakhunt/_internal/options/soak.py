@@ -1,66 +1,147 @@
-"""What a soak or a run is asked to do."""
+"""The options of a soak of a scenario, and of a run of a command."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.judge.stopping import Stopper
 from leakhunt._internal.model.traffic import Traffic
+from leakhunt._internal.model.units import parse_memory_limit
+from leakhunt._internal.options import settings
+from leakhunt._internal.options.settings import COUNT, DURATION, SWITCH, option, options_of
+from leakhunt._internal.options.traffic import TrafficOptions
 
 DEFAULT_STALL_SECONDS = 600.0
 MOST_THREADS = 1024
 MOST_REPEATS = 100
+THREADS = settings.count(1, MOST_THREADS)
+ITERATIONS = settings.count(1, 2**53 - 1)  # a float still counts these exactly
 
 
 @dataclass(frozen=True, kw_only=True)
-class SharedOptions:
-    """Those that apply alike to a scenario and to a command."""
+class StorageOptions:
+    """The options of every command that writes a run folder."""
 
-    inputs: tuple[Path, ...] = ()  # files of requests
-    allocators: tuple[str, ...] = ()
-    iterations: int | None = None
-    duration_seconds: float | None = None
-    warmup_iterations: int | None = None
-    memory_limit_bytes: int | None = None
-    environment: Mapping[str, str] = field(default_factory=dict)
-    out: Path | None = None
-    keeps_private: bool = False
+    keeps_private: bool = option(
+        SWITCH,
+        "Store arguments, settings, URLs, headers and keys whole. They may hold secrets.",
+        key="keep_private",
+    )
+    out: Path | None = option(
+        settings.path("DIR"),
+        "The run folder. Default: a new one under leakhunt-runs/.",
+        help_in={
+            "bisect": "The bisect's folder. Default: one under leakhunt-runs/ for this command."
+        },
+        not_in=("plan", "marker", "repetition"),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedOptions(StorageOptions):
+    """The options that apply alike to a scenario and to a command."""
+
+    inputs: tuple[Path, ...] = option(
+        settings.many(settings.path("FILE")),
+        "The body of a request, or a .jsonl file of them. May be repeated.",
+        key="input",
+        not_in=("marker",),
+    )
+    allocators: tuple[str, ...] = option(
+        settings.ALLOCATORS,
+        "system, jemalloc, mimalloc, tcmalloc, a tuning, a library's path, or all. "
+        "Give several to compare them.",
+        help_in={"bisect": "Soak under this allocator."},
+        key="allocator",
+        alias="allocators",
+    )
+    iterations: int | None = option(
+        ITERATIONS,
+        "The length, warm-up included.",
+        help_in={"run": "End it after this many requests or marks."},
+    )
+    duration_seconds: float | None = option(
+        DURATION,
+        "The length as a time, such as 10m. With no length, it soaks until it can decide.",
+        help_in={
+            "run": "End the command after this long. With --url, it counts from when it is ready."
+        },
+        key="duration",
+    )
+    warmup_iterations: int | None = option(
+        COUNT, "Leave this many iterations unjudged.", key="warmup"
+    )
+    environment: Mapping[str, str] = option(
+        settings.VARIABLES, "Set a variable in the soaked process. May be repeated.", key="env"
+    )
+    memory_limit_bytes: int | None = option(
+        settings.one("SIZE", parse_memory_limit, "{}B".format),
+        "Stop at this much memory, and say when a leak would reach it.",
+        key="memory_limit",
+    )
 
     @property
     def has_length(self) -> bool:
         return bool(self.iterations or self.duration_seconds)
 
 
-def check_length(options: SharedOptions) -> None:
-    if options.iterations and options.duration_seconds:
-        raise UsageError("Give either --iterations or --duration, not both.")
-    if options.iterations is not None and not 0 < options.iterations < 2**53:
-        raise UsageError(f"--iterations is {options.iterations}. Give a length such as 10000.")
-    if options.iterations and (options.warmup_iterations or 0) >= options.iterations:
-        raise UsageError("--warmup leaves nothing to judge: --iterations includes it. Raise that.")
-
-
 @dataclass(frozen=True, kw_only=True)
 class SoakOptions(SharedOptions):
     scenario: str
-    # For its PARAMS. With any but None, `sys.exit("why")` in its setup means wrong input.
-    parameters: Mapping[str, str] | None = None
-    python: str | None = None
-    threads: int = 1
-    stall_seconds: float = DEFAULT_STALL_SECONDS
-    repeat: int = 1
-    tracemalloc: bool = False
-    memray: bool = False
-    check_finite: bool = False
+    # Unless this is None, `sys.exit("why")` in the scenario's setup means wrong input.
+    parameters: Mapping[str, str] | None = option(
+        settings.PARAMETERS,
+        "Set one of the scenario's PARAMS. May be repeated.",
+        key="param",
+        not_in=("marker",),
+    )
+    # A test runs in pytest's interpreter, on the thread that set up its fixtures.
+    python: str | None = option(
+        settings.PROGRAM,
+        "The interpreter to soak in. It needs no leakhunt.",
+        help_in={"bisect": "The interpreter to make environments from."},
+        not_in=("marker",),
+    )
+    threads: int = option(
+        THREADS, "Run iterations on this many threads.", default=1, not_in=("marker",)
+    )
+    repeat: int = option(
+        settings.count(1, MOST_REPEATS),
+        "Soak each allocator this many times, interleaved.",
+        default=1,
+        not_in=("bisect",),
+    )
+    stall_seconds: float = option(
+        DURATION,
+        "Stop if setup or one stage takes this long. Default: 10m.",
+        key="stall_timeout",
+        default=DEFAULT_STALL_SECONDS,
+        not_in=("repetition",),
+    )
+    tracemalloc: bool = option(
+        SWITCH, "Afterwards, ask tracemalloc for a second opinion.", not_in=("bisect", "repetition")
+    )
+    memray: bool = option(
+        SWITCH,
+        "Afterwards, capture the leaking stretch with memray.",
+        not_in=("marker", "bisect", "repetition"),
+    )
+    check_finite: bool = option(
+        SWITCH, "Report the first result with a NaN or an infinity.", not_in=("marker", "bisect")
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions(SharedOptions):
+class RunOptions(TrafficOptions, SharedOptions):
     command: tuple[str, ...]
-    traffic: Traffic | None = None
-    ready_seconds: float = 300.0
-    stall_seconds: float | None = None
+    stall_seconds: float | None = option(
+        DURATION,
+        "Stop if replies or marks cease for this long. Default: 10m, if the run has an end.",
+        key="stall_timeout",
+        not_in=("repetition",),
+    )
+    traffic: Traffic | None = None  # the requests that the TrafficOptions describe
     logs_output: bool = False  # into the run folder, in place of our own streams
     new_stopper: Callable[[], Stopper] | None = None  # for a run that ends once it can decide
 
@@ -69,9 +150,32 @@ class RunOptions(SharedOptions):
         return not (self.has_length or self.new_stopper)
 
 
-def check_soak_options(options: SoakOptions) -> None:
-    check_length(options)
-    if not 1 <= options.threads <= MOST_THREADS:
-        raise UsageError(f"--threads is {options.threads}. Give 1 to {MOST_THREADS}.")
-    if not 1 <= options.repeat <= MOST_REPEATS:
-        raise UsageError(f"--repeat is {options.repeat}. Give 1 to {MOST_REPEATS}.")
+def check_length(options: SharedOptions) -> None:
+    if options.iterations and options.duration_seconds:
+        raise UsageError("Give either --iterations or --duration, not both.")
+    if options.iterations and (options.warmup_iterations or 0) >= options.iterations:
+        raise UsageError("--warmup leaves nothing to judge: --iterations includes it. Raise that.")
+
+
+check_soak_options = check_length
+
+# Stored fingerprints cover these fields in this order, so the list never changes.
+_ALWAYS_FINGERPRINTED = (
+    *("inputs", "allocators", "iterations", "duration_seconds", "warmup_iterations"),
+    *("memory_limit_bytes", "environment", "out", "keeps_private", "scenario", "parameters"),
+    *("python", "threads", "stall_seconds", "repeat", "tracemalloc", "memray", "check_finite"),
+)
+
+
+def fingerprint_text(options: SoakOptions) -> str:
+    """Return the options as a fingerprint covers them.
+
+    A newer option counts only when it is set, so that adding one leaves finished soaks valid.
+    """
+    changed = (
+        each.field
+        for each in options_of(options).values()
+        if getattr(options, each.field) != each.default
+    )
+    names = dict.fromkeys([*_ALWAYS_FINGERPRINTED, *sorted(changed)])
+    return f"SoakOptions({', '.join(f'{name}={getattr(options, name)!r}' for name in names)})"

@@ -1,19 +1,122 @@
-"""What requests a command is to be sent."""
+"""The requests that are sent to a command or a DJL model: their options and their files."""
 
+import codecs
+import json
+import mimetypes
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.model.traffic import Traffic
-from leakhunt._internal.options.bodies import read_request_bodies
+from leakhunt._internal.model.units import MIB, format_size
+from leakhunt._internal.options.settings import DURATION, count, many, option, text
+from leakhunt._internal.user_files import decode_text, read_bytes
 
+# Requests are held in memory and sent again and again, so a sample does as well as a data set.
+MOST_BYTES = 128 * MIB
+MOST_REQUESTS = 100_000
+
+_JSON = "application/json"
+_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+# Kinds that inference servers take, and that Python's own table lacks in some version.
+_MORE_TYPES = {
+    ".flac": "audio/flac",
+    ".ndlist": "tensor/ndlist",
+    ".npy": "application/x-npy",
+    ".npz": "tensor/npz",
+    ".webp": "image/webp",
+}
 DEFAULT_CONCURRENCY = 4
 _MOST_CONCURRENCY = 512
-# With the few that are always sent, common servers take 100.
+# Common servers take 100 headers, and the client adds a few of its own.
 _MOST_HEADERS = 90
 _TOKEN = r"[\w!#$%&'*+.^`|~-]+"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrafficOptions:
+    """The options with which `run` and `gate` drive a server."""
+
+    url: str | None = option(text("URL"), "Drive the command with requests to this URL.")
+    method: str | None = option(text("NAME"), "Default: POST with --input, or else GET.")
+    headers: tuple[str, ...] = option(many(text("'NAME: VALUE'")), "May be repeated.", key="header")
+    concurrency: int | None = option(
+        count(1, _MOST_CONCURRENCY), f"Requests in flight at once. Default: {DEFAULT_CONCURRENCY}."
+    )
+    ready_seconds: float = option(
+        DURATION,
+        "How long the server may take to answer its first request. Default: 5m.",
+        key="ready_timeout",
+        default=300.0,
+        not_in=("repetition",),
+    )
+
+
+class RequestBody(NamedTuple):
+    content: bytes
+    content_type: str
+
+
+def _too_many(path: Path, limit: str) -> UsageError:
+    return UsageError(
+        f"With {path}, {limit}. Give a sample of them: they are sent again and again."
+    )
+
+
+def _as_utf8(path: Path, content: bytes) -> bytes:
+    """Convert text from Windows, whose byte order mark and UTF-16 servers refuse."""
+    return decode_text(path, content).encode()
+
+
+def _json_lines(path: Path, content: bytes) -> Iterator[RequestBody]:
+    for line in re.finditer(rb"\S[^\r\n]*", content):
+        try:
+            json.loads(line[0])
+        except (ValueError, RecursionError) as error:
+            number = 1 + max(content.count(end, 0, line.start()) for end in (b"\n", b"\r"))
+            raise UsageError(
+                f"{path}, line {number} is not JSON: {getattr(error, 'msg', error)}. Put one whole "
+                "request on each line, or name the file .json if it is a single request."
+            ) from None
+        yield RequestBody(line[0].rstrip(), _JSON)
+
+
+def _bodies_in(path: Path, content: bytes) -> Iterator[RequestBody]:
+    suffix = path.suffix.lower()
+    if suffix in _JSON_LINES_SUFFIXES:
+        yield from _json_lines(path, _as_utf8(path, content))
+    elif suffix == ".json":
+        # It is not parsed: a malformed request is how a server's error path is soaked.
+        yield RequestBody(_as_utf8(path, content), _JSON)
+    else:
+        # A fresh table ignores /etc/mime.types, which differs between machines.
+        known = mimetypes.MimeTypes().types_map[True] | _MORE_TYPES
+        content_type = known.get(suffix, "application/octet-stream")
+        is_marked = content_type.startswith("text/") and content.startswith(_BYTE_ORDER_MARKS)
+        yield RequestBody(_as_utf8(path, content) if is_marked else content, content_type)
+
+
+def read_request_bodies(paths: Iterable[Path]) -> list[RequestBody]:
+    """Read a request from each line of a JSON Lines file, and one from any other file."""
+    bodies: list[RequestBody] = []
+    room_bytes = MOST_BYTES
+    for path in paths:
+        content = read_bytes(path, MOST_BYTES)
+        if (room_bytes := room_bytes - len(content)) < 0:
+            raise _too_many(path, f"the requests come to more than {format_size(MOST_BYTES)}")
+        count_before = len(bodies)
+        for body in _bodies_in(path, content):
+            if len(bodies) == MOST_REQUESTS:
+                raise _too_many(path, f"there are more than {MOST_REQUESTS:,} requests")
+            bodies += [body] if body.content else []
+        if len(bodies) == count_before:
+            raise UsageError(f"{path} holds no request. Put a request's body in it.")
+    return bodies
 
 
 def _check_url(url: str) -> None:
@@ -47,8 +150,6 @@ def plan_traffic(
         raise UsageError('--header takes a name and a value in ASCII, as in "Accept: text/plain".')
     if method and not re.fullmatch(_TOKEN, method, re.ASCII):
         raise UsageError(f"--method is {method!r}. Give one such as GET, POST or PUT.")
-    if concurrency is not None and not 1 <= concurrency <= _MOST_CONCURRENCY:
-        raise UsageError(f"--concurrency is {concurrency}. Give 1 to {_MOST_CONCURRENCY}.")
     return Traffic(
         url=url,
         method=(method or ("POST" if inputs else "GET")).upper(),

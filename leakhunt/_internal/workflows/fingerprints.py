@@ -9,9 +9,9 @@ import hmac
 import os
 import secrets
 import tempfile
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from leakhunt._internal.options.soak import SoakOptions
+from leakhunt._internal.options.soak import SoakOptions, fingerprint_text
 from leakhunt._internal.paths import user_cache
 from leakhunt._internal.privacy.values import is_safe_parameter, is_safe_variable
 
@@ -51,3 +51,14 @@ def with_sealed_values(options: SoakOptions, scenario_file: str | None) -> SoakO
             for name, value in sorted((options.parameters or {}).items())
         },
     )
+
+
+@dataclass(frozen=True)
+class HashedOptions:
+    """Stands for a soak's options among the facts whose `repr` is hashed."""
+
+    options: SoakOptions
+    scenario_file: str | None
+
+    def __repr__(self) -> str:
+        return fingerprint_text(with_sealed_values(self.options, self.scenario_file))

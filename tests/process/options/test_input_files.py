@@ -8,8 +8,9 @@ import pytest
 
 from leakhunt._internal.allocators.catalogue import tunings
 from leakhunt._internal.errors import UsageError
+from leakhunt._internal.options.budgets import BUDGETS
 from leakhunt._internal.options.requirements import read_requirements
-from leakhunt._internal.options.settings import BUDGET_KEYS, read_fields
+from leakhunt._internal.options.settings import read_settings
 from leakhunt._internal.paths import bundled
 from leakhunt._internal.workflows.cells.cells import Arrangement, Crew
 from leakhunt._internal.workflows.gate.plan import read_plan
@@ -27,7 +28,7 @@ def plan(path):
 
 
 def suppressions(path):
-    rules = read_fields({"suppressions": path}, BUDGET_KEYS)["suppressions"]
+    rules = read_settings({"suppressions": path}, BUDGETS)["suppressions"]
     return [rule.pattern for rule in rules]
 
 
@@ -59,6 +60,7 @@ SAVINGS = {
     "loose": lambda text: ("\n \n" + text.replace("\n", " \t\n") + "\n\n").encode(),
     "unended": lambda text: text.rstrip().encode(),
     "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "unmarked utf-16": lambda text: text.encode("utf-16-le"),
 }
 CLEAN_FILES = [
     (plan, 'Iterations = "10k"\n[[Scenarios]]\nscenario = "a.py"\nNAME = "é"\n', [("é", 10_000)]),
@@ -78,7 +80,9 @@ def test_however_it_was_saved(file, monkeypatch, read, text, value):
         assert read(file) == value, name
 
 
-@pytest.mark.parametrize("saving", [name for name in SAVINGS if name != "powershell"])
+@pytest.mark.parametrize(
+    "saving", [name for name in SAVINGS if name not in ("powershell", "unmarked utf-16")]
+)
 def test_inline_dependencies_however_they_were_saved(file, saving):
     file.write_bytes(SAVINGS[saving](BLOCK))
     assert block(file) == ["numpy"]
@@ -88,9 +92,7 @@ def test_inline_dependencies_however_they_were_saved(file, saving):
     ("read", "content", "words"),
     [
         (suppressions, b"leak:a\nleak:caf\xe9", "typed is not UTF-8 text, at line 2"),
-        (suppressions, "leak:a".encode("utf-16-le"), "typed is not UTF-8 text, at line 1"),
         (suppressions, b"leak:a\r\n\r\nleak=b", "typed:3: 'leak=b' is not a rule"),
-        (requirements, "a==1".encode("utf-16-le"), "typed is not UTF-8 text, at line 1"),
         (tuning, b"\n[mine]\nallocator = 'x'\nenvironment = {}", "typed:2: [mine] names the"),
         (tuning, b"[mine]\nallocator = 'system'\nenvironment.'A=B' = 1", "no variable's name"),
         (block, b"\n# /// script\n# dependencies = []\n", "from line 2, it must be"),

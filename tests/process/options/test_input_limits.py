@@ -21,12 +21,11 @@ from leakhunt._internal.errors import UsageError
 from leakhunt._internal.judge.gate import budgets
 from leakhunt._internal.judge.tree import roster
 from leakhunt._internal.launch import interpreter, output, spool
-from leakhunt._internal.options import bodies, compare, requirements, traffic
-from leakhunt._internal.options.soak import RunOptions
+from leakhunt._internal.options import compare, requirements, traffic
+from leakhunt._internal.options.soak import MOST_REPEATS, MOST_THREADS, RunOptions
 from leakhunt._internal.session import families, inspection
 from leakhunt._internal.store import consistency
 from leakhunt._internal.verdict.process import judge
-from leakhunt._internal.workflows import soak as soak_module
 from leakhunt._internal.workflows.cells import files
 from leakhunt._internal.workflows.gate import plan
 from leakhunt._internal.workflows.loading import djl, scenarios
@@ -70,8 +69,8 @@ def test_the_page_has_the_numbers_of_the_code():
             consistency._DEEPEST_STACK,
         ],
         "Requests, from all `--input` files": [
-            bodies.MOST_BYTES,
-            bodies.MOST_REQUESTS,
+            traffic.MOST_BYTES,
+            traffic.MOST_REQUESTS,
         ],
         "An ONNX model": [scenarios.MOST_MODEL_BYTES],
         "A model's arrays": [onnx["MOST_BYTES"], onnx["MOST_SHAPES"]],
@@ -81,8 +80,8 @@ def test_the_page_has_the_numbers_of_the_code():
         "Cells of a plan": [plan.MOST_CELLS],
         "Suppression rules": [budgets.MOST_RULES],
         "A DJL batch": [djl._LARGEST_BATCH],
-        "`--threads`": [soak_module.MOST_THREADS],
-        "`--repeat`": [soak_module.MOST_REPEATS],
+        "`--threads`": [MOST_THREADS],
+        "`--repeat`": [MOST_REPEATS],
         "`--pairs`": [compare._MOST_PAIRS],
         "`--concurrency`": [traffic._MOST_CONCURRENCY],
         "`--header`": [traffic._MOST_HEADERS],

@@ -11,12 +11,12 @@ import pytest
 
 import leakhunt
 from leakhunt._internal import api
-from leakhunt._internal.cli import cell_options
+from leakhunt._internal.cli import soak as soak_commands
 from leakhunt._internal.cli.main import command_line
 from leakhunt._internal.errors import UsageError
-from leakhunt._internal.integrations.pytest.marker import read_marker
+from leakhunt._internal.integrations.pytest.soak import read_marker
 from leakhunt._internal.model.units import parse_duration, parse_size
-from leakhunt._internal.options.settings import budgets_for
+from leakhunt._internal.options.budgets import budgets_for
 from leakhunt._internal.options.soak import SoakOptions
 from leakhunt._internal.workflows.cells.cells import Arrangement, Crew
 from leakhunt._internal.workflows.gate.plan import read_plan
@@ -115,7 +115,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.py").touch()
     monkeypatch.setattr(api, "hunt_target", stop)
-    monkeypatch.setattr(cell_options, "hunt_target", stop)
+    monkeypatch.setattr(soak_commands, "hunt_target", stop)
 
 
 def field_of(read, key, field):

@@ -14,7 +14,8 @@ from leakhunt._internal.errors import UsageError
 from leakhunt._internal.judge.gate.budgets import parse_rules
 from leakhunt._internal.judge.gate.gate import Budgets, GateStopper, apply_gate
 from leakhunt._internal.model.recording import Frame, Histogram, Manifest, Run
-from leakhunt._internal.options.settings import BUDGET_KEYS, budgets_for, read_fields
+from leakhunt._internal.options.budgets import BUDGETS, budgets_for
+from leakhunt._internal.options.settings import read_settings
 from leakhunt._internal.report.json import render_json
 from leakhunt._internal.verdict.process import judge
 from leakhunt._internal.verdict.run import judge_run
@@ -73,7 +74,7 @@ def test_a_byte_budget_does_not_excuse_descriptors(cli, write_scenario):
 
 
 def read_budgets(**settings):
-    return budgets_for(read_fields(settings, BUDGET_KEYS), "")
+    return budgets_for(read_settings(settings, BUDGETS), "")
 
 
 def gate_of(recording, **settings):

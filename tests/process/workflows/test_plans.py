@@ -125,7 +125,7 @@ ENTRY = '[[scenarios]]\nscenario = "a.py"\n'
         (f"{ENTRY}duration = 60", ":3: duration: '60' has no unit"),
         (f"{ENTRY}memray = 'yes'", ":3: memray: 'yes' is neither true nor false"),
         (f"{ENTRY}iterations = 5\nduration = '1m'", ":4: Give either"),
-        (f"{ENTRY}threads = 0", "threads is 0"),
+        (f"{ENTRY}threads = 0", ":3: threads: '0' is out of range"),
         (f"{ENTRY}allocator = 'jemaloc'", "Did you mean jemalloc?"),
         (f"{ENTRY}python = 'venv/bin/python'", "There is no interpreter"),
         (f"{ENTRY}out = 'x'", ":3: out is not part of a plan"),

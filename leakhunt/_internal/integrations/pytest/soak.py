@@ -15,12 +15,13 @@ from typing import Any, Literal
 import pytest
 
 from leakhunt._internal.agent.pytest_session import names_of
-from leakhunt._internal.errors import ExitStatus, LeakhuntError
-from leakhunt._internal.integrations.pytest.marker import read_marker
+from leakhunt._internal.errors import ExitStatus, LeakhuntError, UsageError
 from leakhunt._internal.judge.gate.budgets import Budgets
 from leakhunt._internal.judge.gate.gate import GateStopper, apply_gate
 from leakhunt._internal.judge.stopping import MOST_SECONDS, SWEEP_MOST_SECONDS, SweepStopper
 from leakhunt._internal.launch.signals import Interruption
+from leakhunt._internal.options.budgets import GATE_SETTINGS, budgets_for, read_gate_settings
+from leakhunt._internal.options.soak import SoakOptions
 from leakhunt._internal.report.screen import printed_text
 from leakhunt._internal.report.terminal import print_result
 from leakhunt._internal.store.folder import OUTPUT_LOG, REPORT
@@ -32,12 +33,32 @@ from leakhunt._internal.workloads.harness import Harness
 UNCOVERED_ENVIRONMENT = ("COVERAGE_PROCESS_START", "COVERAGE_PROCESS_CONFIG", "COV_CORE_SOURCE")
 # What these keep is the runner's record of each call, or a mock's.
 _HARNESS_MODULES = ("_pytest.", "pluggy.", "pytest_", "unittest.", "hypothesis.")
+_LENGTHS = {"iterations", "duration"}
 _STRICT_XPASS = "[XPASS(strict)] "
 _LONGEST_FOLDER_NAME = 120
 _OUTPUT_LINES_SHOWN = 25
 
 
+def read_marker(item: pytest.Item, out: Path) -> tuple[SoakOptions, Budgets]:
+    """Read a test's `leakhunt` markers. Its own overrides its class's and its module's."""
+    settings: dict[str, object] = {}
+    for marker in reversed(list(item.iter_markers("leakhunt"))):
+        if marker.args:
+            raise UsageError("Name each argument of the marker, as in leakhunt(iterations=5000).")
+        if _LENGTHS & marker.kwargs.keys():
+            settings |= dict.fromkeys(_LENGTHS)
+        settings |= marker.kwargs
+    for key in settings.keys() & GATE_SETTINGS.keys():
+        if "marker" in GATE_SETTINGS[key].not_in:
+            raise UsageError(f"{key} cannot apply to a test. Write a scenario for `leakhunt gate`.")
+    soak_fields, budget_fields = read_gate_settings(settings, item.config.rootpath)
+    options = SoakOptions(scenario=item.nodeid, out=out, **soak_fields)
+    return options, budgets_for(budget_fields, item.nodeid)
+
+
 class CoverageRelay:
+    """Measures coverage in the soaked process, and adds it to this process's."""
+
     def __init__(self, data_file: Path) -> None:
         self._data_file = data_file
         self._module: Any = sys.modules.get("coverage")

@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -18,8 +18,10 @@ from leakhunt._internal.launch.signals import Interruption
 from leakhunt._internal.model.bisection import Bisection
 from leakhunt._internal.model.names import printable
 from leakhunt._internal.model.result import RESULT_FORMAT
-from leakhunt._internal.options.requirements import Requirements, read_requirements
-from leakhunt._internal.options.soak import SoakOptions, check_soak_options
+from leakhunt._internal.options import settings
+from leakhunt._internal.options.requirements import REQUIREMENTS, Requirements, read_requirements
+from leakhunt._internal.options.settings import option
+from leakhunt._internal.options.soak import SoakOptions, check_length
 from leakhunt._internal.report.bisection import render_bisection_html
 from leakhunt._internal.report.json import render_json
 from leakhunt._internal.session.listener import Listener
@@ -30,7 +32,7 @@ from leakhunt._internal.workflows.bisection.folder import BisectFolder, scenario
 from leakhunt._internal.workflows.bisection.releases import list_releases
 from leakhunt._internal.workflows.bisection.search import Search
 from leakhunt._internal.workflows.bisection.trials import Bench
-from leakhunt._internal.workflows.fingerprints import with_sealed_values
+from leakhunt._internal.workflows.fingerprints import HashedOptions
 from leakhunt._internal.workflows.loading.inline_metadata import Needs, read_needs
 from leakhunt._internal.workflows.loading.scenario_python import held_versions, suitable_base
 from leakhunt._internal.workflows.loading.scenarios import Located
@@ -42,12 +44,20 @@ from leakhunt._internal.workflows.soak import check_scenario
 @dataclass(frozen=True, kw_only=True)
 class BisectOptions:
     soak: SoakOptions  # its `python` is what environments are made from, and `out` the bisect's
-    package: str
-    good: str
-    bad: str
-    requirements: tuple[str, ...] = ()
-    requirement_files: tuple[Path, ...] = ()
-    max_peak_bytes: float | None = None
+    package: str = option(settings.text("NAME"), "As pip names it.", default=MISSING)
+    good: str = option(settings.text("VERSION"), "A release without the fault.", default=MISSING)
+    bad: str = option(settings.text("VERSION"), "A release with it.", default=MISSING)
+    requirements: tuple[str, ...] = option(
+        REQUIREMENTS, "Install this too, such as numpy==2.3.2. May be repeated.", flags=("--with",)
+    )
+    requirement_files: tuple[Path, ...] = option(
+        settings.many(settings.path("FILE")),
+        "Install what this file lists, but for the package itself. May be repeated.",
+        flags=("-r", "--requirements"),
+    )
+    max_peak_bytes: float | None = option(
+        settings.SIZE, "Bisect this budget of RSS, and not a leak.", key="max_peak"
+    )
 
 
 @dataclass(frozen=True)
@@ -97,7 +107,7 @@ def _fingerprint(
     facts = (
         leakhunt.__version__,
         scenario_digest(source, options.soak.environment, options.soak.inputs, roots),
-        with_sealed_values(dataclasses.replace(options.soak, out=None), source),
+        HashedOptions(dataclasses.replace(options.soak, out=None), source),
         (options.package, options.good, options.bad, options.max_peak_bytes),
         (os.path.realpath(base.executable), base.version),
         without_credentials(repr((others, uv.sources))),
@@ -124,7 +134,7 @@ def _bisect(options: BisectOptions, listener: Listener, abort: Interruption) -> 
     good, bad = _parse_version("--good", options.good), _parse_version("--bad", options.bad)
     if good == bad:
         raise UsageError(f"--good and --bad are both {good}. Give two releases.")
-    check_soak_options(options.soak)
+    check_length(options.soak)
     scenario = check_scenario(options.soak)
     if len(choose_allocators(options.soak.allocators, listener.on_remark)) > 1:
         raise UsageError("A bisect soaks under one allocator. Give --allocator one name.")

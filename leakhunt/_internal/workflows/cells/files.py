@@ -12,7 +12,7 @@ from leakhunt._internal.allocators.catalogue import is_library_path, tunings
 from leakhunt._internal.model.units import MIB
 from leakhunt._internal.store.folder import CELLS, MANIFEST
 from leakhunt._internal.workflows.cells.cells import PlannedCell
-from leakhunt._internal.workflows.fingerprints import with_sealed_values
+from leakhunt._internal.workflows.fingerprints import HashedOptions
 from leakhunt._internal.workflows.loading.scenarios import find_ready_made
 from leakhunt._internal.workflows.loading.sources import Source, external_data, scenario_code
 from leakhunt._internal.workflows.outcome import DEFAULT_RUNS_FOLDER
@@ -141,7 +141,7 @@ class CellFiles:
         has_length = options.iterations or options.duration_seconds
         facts = (
             leakhunt.__version__,
-            with_sealed_values(options, str(ready_made or options.scenario)),
+            HashedOptions(options, str(ready_made or options.scenario)),
             None if has_length else cell.budgets,  # they say when an open soak may stop
             tunings().get(cell.allocator),
             sorted((os.path.relpath(file), digest) for file, digest in files.items()),

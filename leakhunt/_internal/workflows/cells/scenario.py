@@ -13,7 +13,7 @@ from leakhunt._internal.judge.gate.budgets import Budgets
 from leakhunt._internal.judge.gate.gate import apply_gate, gravest_status
 from leakhunt._internal.model.names import default_name, printable
 from leakhunt._internal.model.recording import Failure, Manifest, Recording, Run
-from leakhunt._internal.options.soak import SoakOptions, check_soak_options
+from leakhunt._internal.options.soak import SoakOptions, check_length
 from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.store.folder import CELLS, OUTPUT_LOG, PROCESSES, RunFolder
 from leakhunt._internal.verdict.run import judge_run
@@ -68,7 +68,7 @@ def _remove_if_empty(folder: Path) -> None:
 def soak_as_cells(
     options: SoakOptions, budgets: Budgets | None, arrangement: Arrangement, listener: Listener
 ) -> Outcome:
-    check_soak_options(options)
+    check_length(options)
     check_scenario(options)
     allocators = arrangement.crew.allocators_for(options, listener.on_remark)
     name = default_name(options.scenario)

@@ -1,22 +1,18 @@
 """Reads a plan, and checks all of it before any time is spent."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Annotated, Any, NoReturn
+
+import msgspec
 
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.model.names import default_name, printable
-from leakhunt._internal.options.settings import (
-    BUDGET_KEYS,
-    SOAK_KEYS,
-    Fields,
-    budgets_for,
-    path_from,
-    read_fields,
-)
-from leakhunt._internal.options.soak import SoakOptions, check_soak_options
+from leakhunt._internal.options.budgets import GATE_SETTINGS, budgets_for, read_gate_settings
+from leakhunt._internal.options.settings import Fields, Folder, ValueType, many, path_from
+from leakhunt._internal.options.soak import SoakOptions, check_length
 from leakhunt._internal.user_files import KeyPath, line_of, nearest, read_toml
 from leakhunt._internal.workflows.cells.cells import (
     Arrangement,
@@ -37,6 +33,7 @@ _PLAN_KEYS = ("format", "scenarios", "send")
 _ENTRY_KEYS = ("scenario", "name", "send")
 _LENGTHS = ("iterations", "duration_seconds")
 _EXAMPLE = 'scenarios = ["scenario.py"]'
+_Text = Annotated[str, msgspec.Meta(pattern=r"\S")]
 
 
 @dataclass(frozen=True)
@@ -60,12 +57,13 @@ def find_plan() -> Path:
     )
 
 
-def existing_paths(paths: Iterable[Path]) -> tuple[Path, ...]:
-    paths = tuple(paths)
-    for path in paths:
-        if not os.path.exists(path):
-            raise UsageError(f"{path} does not exist, so it cannot be sent. Check its path.")
-    return paths
+def _read_sent_path(value: object, folder: Folder) -> Path:
+    if not os.path.exists(path := Path(path_from(folder, value))):
+        raise UsageError(f"{path} does not exist, so it cannot be sent. Check its path.")
+    return path
+
+
+SENT_PATHS = many(ValueType("PATH", _read_sent_path))
 
 
 def _layered(*layers: Fields) -> Fields:
@@ -75,7 +73,7 @@ def _layered(*layers: Fields) -> Fields:
         if any(name in layer for name in _LENGTHS):
             fields |= dict.fromkeys(_LENGTHS)
         for name, value in layer.items():
-            if name in fields and name in ("environment", "parameters", "p99_seconds"):
+            if name in fields and isinstance(value, dict):
                 fields[name] = {**fields[name], **value}
             else:
                 fields[name] = fields.get(name, ()) + value if name == "suppressions" else value
@@ -88,7 +86,7 @@ class _Table:
     def __init__(self, file: Path, keys: KeyPath, content: Any, own_keys: tuple[str, ...]) -> None:
         self._file, self.keys = file, keys
         self._spelt: dict[str, str] = {}
-        known = (*own_keys, *SOAK_KEYS, *BUDGET_KEYS)
+        known = (*own_keys, *GATE_SETTINGS)
         for spelt in content:
             key = spelt.lower().replace("-", "_")
             is_repeated, self._spelt[key] = key in self._spelt, spelt
@@ -114,30 +112,23 @@ class _Table:
         """Of SoakOptions, and of Budgets."""
         if "iterations" in self.values and "duration" in self.values:
             self.refuse("Give either iterations or duration, not both.", "duration")
-        soak, budgets = (
-            read_fields(
-                {key: value for key, value in self.values.items() if key in readers},
-                readers,
-                self._file.parent,
-                lambda key: f"{self.position(key)}: {key}",
-            )
-            for readers in (SOAK_KEYS, BUDGET_KEYS)
+        given = {key: value for key, value in self.values.items() if key in GATE_SETTINGS}
+        return read_gate_settings(
+            given, self._file.parent, lambda key: f"{self.position(key)}: {key}"
         )
-        return soak, budgets
 
     def sent(self) -> tuple[Path, ...]:
-        value = self.values.get("send", [])
         try:
-            texts = value if isinstance(value, list) else [value]
-            return existing_paths(Path(path_from(self._file.parent, each)) for each in texts)
+            return tuple(SENT_PATHS.read(self.values.get("send", []), self._file.parent))
         except UsageError as error:
             self.refuse(f"send: {error}", "send")
 
     def text(self, key: str) -> str | None:
-        value = self.values.get(key)
-        if value is not None and not (isinstance(value, str) and value.strip()):
+        try:
+            value = msgspec.convert(self.values.get(key), _Text | None)
+        except msgspec.ValidationError:
             self.refuse(f"{key} must be a text in quotes.", key)
-        return value and value.strip()
+        return value.strip() if value else None
 
 
 def _defaults(path: Path) -> _Table:
@@ -210,7 +201,7 @@ def read_plan(
         soak, budgets = entry.fields()
         options = SoakOptions(scenario=scenario, **_layered(default_soak, soak, soak_flags))
         try:
-            check_soak_options(options)
+            check_length(options)
             check_scenario(options)
             allocators = arrangement.crew.allocators_for(options, say)
         except UsageError as error:

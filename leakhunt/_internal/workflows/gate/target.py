@@ -3,7 +3,8 @@
 from pathlib import Path
 
 from leakhunt._internal.errors import UsageError
-from leakhunt._internal.options.settings import Fields, budgets_for
+from leakhunt._internal.options.budgets import budgets_for
+from leakhunt._internal.options.settings import Fields
 from leakhunt._internal.options.soak import SoakOptions
 from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.workflows.cells.cells import Arrangement, Crew

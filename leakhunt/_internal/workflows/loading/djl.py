@@ -15,8 +15,8 @@ import javaproperties
 from leakhunt._internal.agent.djl_file import ModelSettings, write_model_file
 from leakhunt._internal.agent.scenario import MODEL_SUFFIX
 from leakhunt._internal.errors import LeakhuntError, UsageError
-from leakhunt._internal.options.bodies import read_request_bodies
 from leakhunt._internal.options.soak import SoakOptions
+from leakhunt._internal.options.traffic import read_request_bodies
 from leakhunt._internal.user_files import MOST_TYPED_BYTES, read_bytes
 from leakhunt._internal.workflows.loading.scenarios import (
     DEFAULT_ENTRY_POINT,

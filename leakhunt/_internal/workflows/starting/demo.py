@@ -17,7 +17,6 @@ LEAK_BYTES = 64
 SCENARIO = bundled("scenarios/text_embedding.py")
 
 _ALLOCATORS = ("system", "jemalloc", "mimalloc")
-_ITERATIONS = 2000
 _PACKAGES = ("huggingface_hub", "onnx", "onnxruntime", "tokenizers")
 _MODEL_FILES = ("tokenizer.json", "onnx/model.onnx")
 
@@ -56,7 +55,7 @@ def find_model(say: Callable[[str], None]) -> Path:
 
 
 def prepare_demo(
-    with_leak: bool, iterations: int | None, out: Path | None, say: Callable[[str], None]
+    with_leak: bool, say: Callable[[str], None], iterations: int = 2000, out: Path | None = None
 ) -> SoakOptions:
     model = find_model(say)
     if with_leak:
@@ -73,7 +72,7 @@ def prepare_demo(
         scenario=str(SCENARIO),
         python=sys.executable,
         allocators=tuple(usable),
-        iterations=_ITERATIONS if iterations is None else iterations,
+        iterations=iterations,
         environment={
             "EMBEDDING_MODEL": str(model),
             "PLANTED_LEAK_BYTES": str(LEAK_BYTES if with_leak else 0),
