@@ -1,14 +1,14 @@
 """`leakhunt run -- dask worker --preload leakhunt`."""
 
 import sys
-from pathlib import Path
 
 from dask_cluster import running, scheduler, worker_command
+from places import PROGRAMS
 
 from leakhunt._internal.judge.suggestions import _on_slack
 from leakhunt._internal.model.recording import Recording
 
-CLIENT = Path(__file__).parent / "programs/dask_client.py"
+CLIENT = PROGRAMS / "dask_client.py"
 
 
 def test_the_tasks_that_leak_are_named_and_nothing_else_is(run_json, tmp_path, monkeypatch):
