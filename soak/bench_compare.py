@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 
 from leakhunt._internal.errors import ExitStatus
-from leakhunt._internal.judge.comparison.verdict import title_of
+from leakhunt._internal.judge.comparison import title_of
 from leakhunt._internal.options.compare import CompareOptions, Settings
 from leakhunt._internal.paths import bundled
 from leakhunt._internal.workflows.comparison.compare import compare

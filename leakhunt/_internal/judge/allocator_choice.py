@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from leakhunt._internal.judge.findings import iterations_per_second
+from leakhunt._internal.judge.thresholds import Allocators
 from leakhunt._internal.model.launch import Requests
 from leakhunt._internal.model.recording import Recording
 from leakhunt._internal.model.result import (
@@ -15,15 +16,7 @@ from leakhunt._internal.model.result import (
     RunResult,
     Spread,
 )
-from leakhunt._internal.model.units import MIB, format_size
-
-# A lead in steady RSS must clear the spread of the repeats, and also be this large.
-_LEAST_LEAD = (0.1, 8 * MIB)
-# With fewer repeats the spread means little, so the lead must be larger than any usual noise.
-_FEW_REPEATS = 3
-_LEAST_LEAD_UNREPEATED = (0.25, 32 * MIB)
-# Memory that is saved at this share of the speed, or less, wins only if nothing else saves it.
-_ACCEPTABLE_SPEED = 0.7
+from leakhunt._internal.model.units import format_size
 
 
 def _spread(values: Iterable[float]) -> Spread:
@@ -59,8 +52,8 @@ def _command_row(command: CommandResult, runs: list[RunResult]) -> AllocatorRow:
 
 
 def _is_leaner(one: AllocatorRow, other: AllocatorRow) -> bool:
-    is_repeated = min(one.repeats, other.repeats) >= _FEW_REPEATS
-    share, least_bytes = _LEAST_LEAD if is_repeated else _LEAST_LEAD_UNREPEATED
+    is_repeated = min(one.repeats, other.repeats) >= Allocators.FEW_REPEATS
+    share, least_bytes = Allocators.LEAST_LEAD if is_repeated else Allocators.LEAST_LEAD_UNREPEATED
     lead = other.steady_rss.median - one.steady_rss.median
     is_apart = one.steady_rss.high < other.steady_rss.low
     return is_apart and lead >= max(share * other.steady_rss.median, least_bytes)
@@ -73,8 +66,8 @@ def _speed_text(winner: AllocatorRow, baseline: AllocatorRow, can_repeat: bool) 
     ratio = f"{mine.median / theirs.median:.2f} times the throughput"
     if not can_repeat:
         return f"at {ratio}, in one run of each"
-    if min(winner.repeats, baseline.repeats) < _FEW_REPEATS:
-        return f"at {ratio} (add --repeat {_FEW_REPEATS} to tell that from noise)"
+    if min(winner.repeats, baseline.repeats) < Allocators.FEW_REPEATS:
+        return f"at {ratio} (add --repeat {Allocators.FEW_REPEATS} to tell that from noise)"
     is_apart = mine.low > theirs.high or mine.high < theirs.low
     return f"at {ratio}" if is_apart else "with no change of speed beyond the noise"
 
@@ -133,7 +126,9 @@ def choose_allocator(
         no_winner = f"No allocator holds less than {baseline.allocator} beyond the noise."
         choice.summary = (leak_text.strip() or no_winner) + caveat
         return choice
-    least_speed = 0 if doubt else _ACCEPTABLE_SPEED * baseline.iterations_per_second.median
+    least_speed = (
+        0 if doubt else Allocators.ACCEPTABLE_SPEED * baseline.iterations_per_second.median
+    )
     fast_enough = [
         row for row in leaner if row.iterations_per_second.median >= least_speed
     ] or leaner

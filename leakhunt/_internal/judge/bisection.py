@@ -1,17 +1,220 @@
-"""The search for the release where good turns to bad, or bad to good, and its answer.
+"""Follows one leak through a library's releases, and finds the release that brought or fixed it.
 
+A finding gathers all that leaks from one of the user's lines, so it may hold two leaks of the
+library. What is followed is therefore a strand: the part of a finding that one path allocates.
 `versions` always runs from the older end to the newer. Both ends have been tried, and differ.
 """
 
 import itertools
-from collections.abc import Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from msgspec.structs import replace
 
 from leakhunt._internal.judge.advice import where
+from leakhunt._internal.judge.identity import is_named, is_same_leak, is_same_origin, native_origin
+from leakhunt._internal.judge.shapes.series import place_in, stack_of
+from leakhunt._internal.judge.thresholds import Sameness
 from leakhunt._internal.model.bisection import NEVER_CHOSEN, Bisection, Boundary, Move, Trial
+from leakhunt._internal.model.names import short_function
+from leakhunt._internal.model.recording import Frame, Recording, Site
+from leakhunt._internal.model.result import Finding, RunResult
 from leakhunt._internal.model.units import format_size
 
-# Two soaks of one release can differ in their peaks by about this much.
-_PEAK_NOISE_SHARE = 0.03
+
+def _part(finding: Finding, share: float) -> Finding:
+    return replace(
+        finding,
+        per_iteration=share * finding.per_iteration,
+        interval=(share * finding.interval[0], share * finding.interval[1]),
+        per_hour=share * finding.per_hour,
+    )
+
+
+@dataclass(frozen=True)
+class Strand:
+    finding: Finding  # with this strand's heap, stack and rate
+    whole: Finding
+    share: float
+    strikes: int  # the iterations in which it is known to have leaked
+    is_misplaced: bool = (
+        False  # its blocks come from a free list, so its stack may be a bystander's
+    )
+
+
+def _leaked(site: Site, since: int) -> Iterator[tuple[int, float]]:
+    """When each of its samples was born, and how much it stands for."""
+    survivors = site.survivors
+    for born, amount, weight in zip(
+        survivors.iteration, survivors.amount, survivors.weight, strict=True
+    ):
+        if born >= since:
+            yield born, round(max(1, amount) * weight)
+
+
+def _strand(recording: Recording, whole: Finding, sites: list[Site], share: float) -> Strand:
+    stack = stack_of(recording, sites[0])
+    # Native memory is called Python's if a holder is found, which one soak may do and another not.
+    kind = sites[0].kind
+    finding = replace(_part(whole, share), kind=kind, stack=stack, place=place_in(recording, stack))
+    examined = next((site.inspection for site in sites if site.inspection), None)
+    if examined and examined.holder and examined.holder != whole.holder:
+        finding.holder = examined.holder
+    births = {born for site in sites for born, _ in _leaked(site, whole.since_iteration)}
+    is_misplaced = bool(examined and examined.is_recycled and not examined.retraced_stack)
+    return Strand(finding, whole, share, len(births), is_misplaced)
+
+
+def _strands_of(recording: Recording, finding: Finding) -> list[Strand]:
+    """The largest first."""
+    by_path: dict[tuple[object, ...], list[Site]] = defaultdict(list)
+    amounts: dict[tuple[object, ...], float] = defaultdict(float)
+    for site in recording.sites:
+        # The memory that comes with a descriptor or a thread is listed among its sites.
+        if site.id in finding.sites and finding.kind in (site.kind, "python"):
+            path = tuple(each if each.own else each.function for each in stack_of(recording, site))
+            by_path[path].append(site)
+            amounts[path] += sum(amount for _, amount in _leaked(site, finding.since_iteration))
+    total = sum(amounts.values())
+    return [
+        _strand(recording, finding, by_path[path], amount / total)
+        for path, amount in sorted(amounts.items(), key=lambda item: -item[1])
+        if amount
+    ] or [Strand(finding, finding, 1.0, 0)]
+
+
+@dataclass(frozen=True)
+class Soaked:
+    """One release's soak."""
+
+    recording: Recording
+    run: RunResult
+    # Whether this release has the function of a frame that was seen in another.
+    defines: Callable[[Frame], bool]
+
+    @cached_property
+    def strands(self) -> list[Strand]:
+        return [each for whole in self.run.findings for each in _strands_of(self.recording, whole)]
+
+
+def _are_rates_alike(one: Finding, other: Finding, factor: float) -> bool:
+    low, high = sorted((one.per_iteration, other.per_iteration))
+    return high <= factor * low
+
+
+def _last_python(finding: Finding) -> list[Frame]:
+    return [frame for frame in finding.stack if frame.library is None][-1:]
+
+
+def _has_same_names(one: Finding, other: Finding) -> bool:
+    # One container may be filled from two places, and a release may mend only one of them.
+    if one.place != other.place or not is_same_leak(one, other, same_code=True):
+        return False
+    origins = native_origin(one.stack)[:1] + native_origin(other.stack)[:1]
+    if len(origins) == 2 and not is_same_origin(one.stack, other.stack):
+        return False
+    if not all(map(is_named, origins)) and not _are_rates_alike(
+        one, other, Sameness.NAMELESS_RATE_FACTOR
+    ):
+        return False
+    return len({frame.function for frame in _last_python(one) + _last_python(other)}) <= 1
+
+
+def _may_be_renamed(finding: Finding, other: Finding, other_release: Soaked) -> bool:
+    """If the other release has the leaking function and leaks elsewhere, that is another leak."""
+    other_path = set(map(short_function, other.stack))
+    return not any(
+        other_release.defines(frame)
+        for frame in _last_python(finding) + native_origin(finding.stack)[:1]
+        if short_function(frame) not in other_path and is_named(frame)
+    )
+
+
+@dataclass(frozen=True)
+class Followed:
+    """The leak that a bisect is about."""
+
+    strand: Strand
+    home: Soaked  # the bad end
+
+    def _is(self, strand: Strand, release: Soaked) -> bool:
+        own, other = self.strand.finding, strand.finding
+        if self.strand.is_misplaced or strand.is_misplaced:
+            return is_same_leak(self.strand.whole, strand.whole, same_code=True)
+        if not own.stack:  # only the counters saw it
+            return own.kind == other.kind and _are_rates_alike(
+                own, other, Sameness.NAMELESS_RATE_FACTOR
+            )
+        return _has_same_names(own, other) or (
+            _has_same_names(own, replace(other, stack=own.stack))
+            and _are_rates_alike(own, other, Sameness.RENAMED_RATE_FACTOR)
+            and _may_be_renamed(own, other, release)
+            and _may_be_renamed(other, own, self.home)
+            # Two that leak side by side are not one under two names.
+            and not any(_has_same_names(own, each.finding) for each in release.strands)
+            and not any(_has_same_names(other, each.finding) for each in self.home.strands)
+        )
+
+    def split(self, release: Soaked) -> tuple[Finding | None, list[Finding]]:
+        """This leak as it is in a release, and the others there."""
+        own, others = [], []
+        for whole in release.run.findings:
+            strands = [each for each in release.strands if each.whole is whole]
+            same = [each for each in strands if self._is(each, release)]
+            rest = [each for each in strands if each not in same]
+            if not same:
+                others.append(whole)
+            elif sum(each.share for each in rest) < Sameness.LEAST_FOLLOWED_SHARE:
+                own.append(whole)
+            else:
+                own.append(_joined(same))
+                others.append(_joined(rest))
+        return own[0] if own else None, others
+
+    def clearing_length(self, release: Soaked) -> int | None:
+        """For a release that does not show the leak: the length to soak it for, if it might yet."""
+        own, run = self.strand.finding, release.run
+        since, length = own.since_iteration, self.home.run.iterations
+        # Besides being rare, a leak may start late, as when a cache overflows.
+        pace = (length - since) / max(1, self.strand.strikes)
+        needed = min(length, round(2 * since + Sameness.CLEARING_STRIKES * pace))
+        is_open = (
+            run.verdict == "inconclusive"
+            or any(each.place in (None, own.place) for each in run.undecided)
+            or any(each.kind == own.kind and not each.stack for each in run.findings)
+        )
+        if is_open:
+            return max(needed, longer_length(run))
+        return needed if run.iterations < needed else None
+
+
+def _joined(strands: list[Strand]) -> Finding:
+    lead = strands[0]
+    share = sum(each.share for each in strands)
+    return replace(_part(lead.finding, share / lead.share), kind=lead.whole.kind)
+
+
+def longer_length(run: RunResult) -> int:
+    """For a soak that could not decide."""
+    wanted = max(run.settle_iterations or 0, Sameness.LEAST_LENGTHENING * run.iterations)
+    is_too_short_to_judge = run.smallest_visible_per_iteration is None
+    return (
+        wanted if is_too_short_to_judge else min(wanted, Sameness.MOST_LENGTHENING * run.iterations)
+    )
+
+
+def choose_leak(bad: Soaked, good: Soaked | None = None) -> Followed:
+    """The gravest leak of the bad release that the good one lacks, or else its gravest."""
+    leaks = [
+        Followed(strand, bad)
+        for at, strand in enumerate(bad.strands)
+        if strand.share >= Sameness.LEAST_FOLLOWED_SHARE
+        or not at
+        or bad.strands[at - 1].whole is not strand.whole
+    ]
+    return next((each for each in leaks if good and not each.split(good)[0]), leaks[0])
 
 
 def _closest_sides(versions: Sequence[str], trials: Mapping[str, Trial]) -> tuple[int, int]:
@@ -81,7 +284,7 @@ def _cautions(result: Bisection, boundary: Boundary) -> list[str]:
             f"The peak of {each.version} is so near the budget that another soak could fall on "
             "its other side. Choose a budget halfway between a good peak and a bad one."
             for each in (good, bad)
-            if abs((each.peak_rss or 0) - budget) < _PEAK_NOISE_SHARE * budget
+            if abs((each.peak_rss or 0) - budget) < Sameness.PEAK_NOISE_SHARE * budget
         ]
     elif bad.finding and any(each.place == bad.finding.place for each in good.other_findings):
         cautions.append(

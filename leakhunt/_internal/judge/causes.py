@@ -3,28 +3,9 @@
 from dataclasses import dataclass, field
 from itertools import permutations
 
-from leakhunt._internal.judge.shapes.series import Route, is_recycled, route_of
-from leakhunt._internal.judge.shapes.suspect import Suspect
-from leakhunt._internal.judge.shapes.trend import Shape
+from leakhunt._internal.judge.shapes.series import Route, Shape, Suspect, is_recycled, route_of
+from leakhunt._internal.judge.thresholds import Causes
 from leakhunt._internal.model.recording import Inspection, Kind, Recording, Site
-
-_MOST = 0.7
-# Every block that is held has a pointer to it. Lost ones have stale copies in freed memory,
-# which under onnxruntime's arena were seen for a fifth of them.
-HELD_SHARE = 0.9
-_LOST_SHARE = 0.6
-_FEW = 0.3
-_LEAST_OWNED_BLOCKS = 10
-# Objects that only native code holds, at this share of a Python leak's rate, are its side effect.
-_CRUMB_SHARE = 0.002
-# A thread or an open file comes with some dozens of objects, and some kilobytes.
-MOST_TRAPPINGS_BYTES = 16384
-_MOST_COMPANION_OBJECTS = 20
-# A table takes its last step up to a doubling after the cache that it indexes has filled.
-_TABLE_LAG_FACTOR = 2.5
-_LEAST_CACHE_BLOCKS = 50
-# With shorter steps than this, a full table soon shows as overdue by itself.
-_LONG_STEP_FACTOR = 1.3
 
 
 @dataclass(eq=False)
@@ -50,20 +31,22 @@ def is_lost(suspect: Suspect) -> bool:
     was_scanned = bool(found) and all(each.pointed_at is not None for each in found)
     return (
         was_scanned
-        and share(suspect, "pointed_at") < _LOST_SHARE
+        and share(suspect, "pointed_at") < Causes.LOST_SHARE
         and not is_held_by_python(suspect)
     )
 
 
 def is_held_by_python(suspect: Suspect) -> bool:
-    if share(suspect, "reachable") < _MOST:
+    if share(suspect, "reachable") < Causes.MOST:
         return False
     if suspect.kind == "python":
         return True
     # One long-lived object whose native side grows is a native leak. Many objects are Python's
     # doing, and so is an array, which grows only because Python code replaces it.
     is_array = any("numpy.ndarray" in each.types for each in inspections(suspect))
-    return is_array or (share(suspect, "owners") > _FEW and not suspect.trend.in_steps)
+    return is_array or (
+        share(suspect, "owners") > Causes.LEAST_OWNERS_SHARE and not suspect.trend.in_steps
+    )
 
 
 def holder_of(suspect: Suspect) -> tuple[str, ...]:
@@ -108,10 +91,12 @@ def is_part_of(pair: tuple[Cause, Cause]) -> bool:
         return False
     sites = {site.id for member in whole.members for site in member.sites}
     # A structure's root may be any of its members, but not one of its crumbs.
-    least_rate = 0.02 * sum(each.trend.rate for each in part.members if not each.trend.in_steps)
+    least_rate = Causes.LEAST_ROOT_SHARE * sum(
+        each.trend.rate for each in part.members if not each.trend.in_steps
+    )
     return any(
         sum(count for site, count in found.owning_sites.items() if site in sites)
-        > _MOST * max(found.examined, _LEAST_OWNED_BLOCKS)
+        > Causes.MOST * max(found.examined, Causes.LEAST_OWNED_BLOCKS)
         for member in part.members
         if member.trend.rate >= least_rate
         for found in inspections(member)
@@ -132,10 +117,10 @@ class _Grouping:
 
     def _indexes_a_cache(self, suspect: Suspect) -> bool:
         """A table's next step may not be due yet, though what it indexes has stopped growing."""
-        return suspect.trend.step_factor > _LONG_STEP_FACTOR and any(
+        return suspect.trend.step_factor > Causes.LONG_STEP_FACTOR and any(
             other.trend.shape in (Shape.LEVELLED, Shape.SLOWING)
-            and other.trend.until * _TABLE_LAG_FACTOR > suspect.trend.until
-            and sum(sum(site.survivors.weight) for site in other.sites) >= _LEAST_CACHE_BLOCKS
+            and other.trend.until * Causes.TABLE_LAG_FACTOR > suspect.trend.until
+            and sum(sum(site.survivors.weight) for site in other.sites) >= Causes.LEAST_CACHE_BLOCKS
             and _nested(self._route(suspect), self._route(other))
             and not any(
                 third.trend.shape == Shape.GROWING
@@ -153,16 +138,18 @@ class _Grouping:
         if resource.kind == "thread":
             leaked = {each for site in resource.sites for each in site.thread_ids}
             makers = [each for site in suspect.sites for each in site.thread_ids]
-            if sum(each in leaked for each in makers) > _MOST * len(makers):
+            if sum(each in leaked for each in makers) > Causes.MOST * len(makers):
                 return True
         if not _nested(self._route(suspect), self._route(resource)):
             return False
         births, resource_births = _births(suspect), _births(resource)
         # Sampling thins a fast leak of the resource, so its births are then not all known.
         is_thinned = any(max(site.survivors.weight, default=1) > 1 for site in resource.sites)
-        together = is_thinned or len(births & resource_births) > _MOST * len(births)
+        together = is_thinned or len(births & resource_births) > Causes.MOST * len(births)
         per_resource_bytes = suspect.trend.rate / resource.trend.rate
-        return together and (suspect.kind == "python" or per_resource_bytes < MOST_TRAPPINGS_BYTES)
+        return together and (
+            suspect.kind == "python" or per_resource_bytes < Causes.MOST_COMPANION_BYTES
+        )
 
     def _belongs_to_python(self, suspect: Suspect, cause: Cause) -> bool:
         holder, route = holder_of(suspect), self._route(suspect)
@@ -200,7 +187,7 @@ class _Grouping:
             return any(_nested(holder, holder_of(each)) for each in cause.absorbed)
         # When a recycled block was made says nothing, so only its line and its rate can speak.
         return is_recycled(suspect.sites) and any(
-            suspect.blocks_per_iteration < _MOST_COMPANION_OBJECTS * member.trend.rate
+            suspect.blocks_per_iteration < Causes.MOST_COMPANION_OBJECTS * member.trend.rate
             and (is_misplaced(suspect) or _nested(self._route(suspect), self._route(member)))
             for member in cause.members
         )
@@ -211,7 +198,7 @@ class _Grouping:
             return is_other and self._is_trappings_of(suspect, cause)
         if cause.kind != "python" or not suspect.sites:
             return False
-        is_crumb = rate_of(suspect) < _CRUMB_SHARE * sum(map(rate_of, cause.members))
+        is_crumb = rate_of(suspect) < Causes.SIDE_EFFECT_SHARE * sum(map(rate_of, cause.members))
         is_stray = suspect.kind == "python" and not holder_of(suspect) and not is_lost(suspect)
         return (is_crumb and is_stray) or self._is_arena_of(suspect, cause)
 

@@ -8,8 +8,6 @@ import numpy as np
 
 from leakhunt._internal.judge.advice import advise_on_finding
 from leakhunt._internal.judge.causes import (
-    HELD_SHARE,
-    MOST_TRAPPINGS_BYTES,
     Cause,
     holder_of,
     inspections,
@@ -20,25 +18,20 @@ from leakhunt._internal.judge.causes import (
     rate_of,
     share,
 )
-from leakhunt._internal.judge.shapes.series import Route, place_in, route_of, stack_of, stage_of
-from leakhunt._internal.judge.shapes.suspect import Suspect
+from leakhunt._internal.judge.shapes.series import (
+    Route,
+    Suspect,
+    place_in,
+    route_of,
+    stack_of,
+    stage_of,
+)
+from leakhunt._internal.judge.thresholds import Causes, Findings
 from leakhunt._internal.model.axis import TICKS_PER_SECOND
 from leakhunt._internal.model.recording import Recording, Site
 from leakhunt._internal.model.result import Finding, Retention
 
-# A part that is both rare and slight shows in one run and not in the next.
-_LEAST_BLOCKS = 80
-_LEAST_SHARE = 0.05
-# A module and one of its variables. The longer chains of one structure differ.
-HOLDER_LINKS = 2
-# Beyond this it is a structure's many pieces, and asking which hangs from which is slow.
-_MOST_PARTS = 32
 _NAMES_SHOWN = 4
-# What an arena's objects hold is a mean over some hundreds of them, and so less exact.
-_ARENA_MARGIN = 0.08
-# Ranks a descriptor or a thread against bytes: by the share of a usual limit that it takes.
-_BYTES_PER_RESOURCE = 1 << 20
-_ONE_STAGE_SHARE = 0.6
 
 
 def _origin(recording: Recording, cause: Cause, member: Suspect) -> Hashable:
@@ -48,14 +41,14 @@ def _origin(recording: Recording, cause: Cause, member: Suspect) -> Hashable:
     stack = stack_of(recording, lead_site(member))
     if cause.kind != "python":
         return frozenset(frame.function for frame in stack)
-    holder = holder_of(member)[:HOLDER_LINKS]
+    holder = holder_of(member)[: Findings.HOLDER_LINKS]
     if not (member.trend.in_steps or is_misplaced(member)):
         return holder, frozenset(frame.function for frame in stack if frame.library is None)
     # A container's own table, and recycled blocks, go with the most of what it holds.
     held = [
         each
         for each in cause.members
-        if holder_of(each)[:HOLDER_LINKS] == holder
+        if holder_of(each)[: Findings.HOLDER_LINKS] == holder
         and not (each.trend.in_steps or is_misplaced(each))
     ]
     if holder and held:
@@ -65,15 +58,15 @@ def _origin(recording: Recording, cause: Cause, member: Suspect) -> Hashable:
 
 def _beyond_trappings(cause: Cause) -> list[Cause]:
     """Objects that leak in step with descriptors or threads, and are too large to be theirs."""
-    most_rate = MOST_TRAPPINGS_BYTES * sum(map(rate_of, cause.members))
+    most_rate = Causes.MOST_COMPANION_BYTES * sum(map(rate_of, cause.members))
     large = [each for each in cause.absorbed if each.kind == "python" and rate_of(each) > most_rate]
     return [Cause("python", large)] if large and cause.kind in ("fd", "thread") else []
 
 
 def split_cause(recording: Recording, cause: Cause) -> list[Cause]:
     """Each of the cause's members is in one of them. Empty if it is one fault."""
-    least_rate = _LEAST_SHARE * sum(map(rate_of, cause.members))
-    least_blocks_per_iteration = _LEAST_BLOCKS / recording.history.iteration[-1]
+    least_rate = Findings.LEAST_PART_SHARE * sum(map(rate_of, cause.members))
+    least_blocks_per_iteration = Findings.LEAST_PART_BLOCKS / recording.history.iteration[-1]
     groups: dict[Hashable, list[Suspect]] = defaultdict(list)
     for member in cause.members:
         groups[_origin(recording, cause, member)].append(member)
@@ -84,7 +77,7 @@ def split_cause(recording: Recording, cause: Cause) -> list[Cause]:
             sum(map(rate_of, members)) >= least_rate
             or sum(each.blocks_per_iteration for each in members) >= least_blocks_per_iteration
         )
-        if is_sure and len(parts) < _MOST_PARTS:
+        if is_sure and len(parts) < Findings.MOST_PARTS:
             parts.append(Cause(cause.kind, members))
         else:
             crumbs += members
@@ -134,12 +127,12 @@ def _stage(recording: Recording, cause: Cause, lead: Site) -> str | None:
     sites = [site for member in cause.members for site in member.sites]
     in_stage = sum(site.levels.live[-1] for site in sites if site.stage == lead.stage)
     total = sum(site.levels.live[-1] for site in sites)
-    return lead.stage if in_stage >= _ONE_STAGE_SHARE * total else None
+    return lead.stage if in_stage >= Findings.ONE_STAGE_SHARE * total else None
 
 
 def _retention(cause: Cause) -> Retention | None:
     examined = [member for member in cause.members if inspections(member)]
-    if any(share(member, "in_garbage") > 0.5 for member in examined):
+    if any(share(member, "in_garbage") > Causes.GARBAGE_SHARE for member in examined):
         return "garbage"
     if any(holder_of(member) for member in examined):
         return "held"
@@ -152,14 +145,14 @@ def _retention(cause: Cause) -> Retention | None:
         return None
     return (
         "held"
-        if examined and all(share(each, "pointed_at") > HELD_SHARE for each in examined)
+        if examined and all(share(each, "pointed_at") > Causes.HELD_SHARE for each in examined)
         else None
     )
 
 
 def _commonest(tallies: list[dict[str, int]]) -> list[str]:
     total: Counter[str] = sum(map(Counter, tallies), Counter())
-    least = 0.1 * total.total()
+    least = Findings.LEAST_NAME_SHARE * total.total()
     return [name for name, count in total.most_common(_NAMES_SHOWN) if count >= least] or [
         name for name, _ in total.most_common(_NAMES_SHOWN)
     ]
@@ -173,7 +166,11 @@ def _types(cause: Cause, rate: float) -> dict[str, float]:
             for name, count in found.types.items():
                 shares[name] = shares.get(name, 0.0) + rate_of(member) / rate * count / examined
     ranked = sorted(shares.items(), key=lambda item: -item[1])
-    return {name: round(float(part), 3) for name, part in ranked[:8] if part >= 0.01}
+    return {
+        name: round(float(part), 3)
+        for name, part in ranked[:8]
+        if part >= Findings.LEAST_TYPE_SHARE
+    }
 
 
 def _describe(recording: Recording, cause: Cause) -> Finding:
@@ -183,7 +180,7 @@ def _describe(recording: Recording, cause: Cause) -> Finding:
     low = high = 0.0
     for member in members:
         scale = rate_of(member) / member.trend.rate if member.trend.rate else 1.0
-        margin = _ARENA_MARGIN * (rate_of(member) - member.trend.rate)
+        margin = Findings.ARENA_MARGIN * (rate_of(member) - member.trend.rate)
         low += member.trend.low * scale - margin
         high += member.trend.high * scale + margin
     lead = _lead(recording, cause)
@@ -229,7 +226,9 @@ def _describe(recording: Recording, cause: Cause) -> Finding:
 
 
 def gravity(finding: Finding) -> float:
-    return finding.per_iteration * (_BYTES_PER_RESOURCE if finding.kind in ("fd", "thread") else 1)
+    return finding.per_iteration * (
+        Findings.BYTES_PER_RESOURCE if finding.kind in ("fd", "thread") else 1
+    )
 
 
 def describe_causes(recording: Recording, causes: list[Cause]) -> list[Finding]:

@@ -11,6 +11,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from leakhunt._internal.judge.thresholds import Sameness
 from leakhunt._internal.model.names import NAMELESS, short_function, short_library
 from leakhunt._internal.model.recording import Frame
 from leakhunt._internal.model.result import Finding, Place
@@ -26,8 +27,6 @@ _MALLOC_WRAPPER = re.compile(r"(malloc|calloc|realloc|strdup|operator new(\[\])?
 _TOKEN = re.compile(r"""\"[^"]*"|'[^']*'|#.*|\w+|\S""")
 # What a holder's chain has in place of a key or a name from the program's data, as in `[<str>]`.
 _MASKED_KEY = re.compile(r"(?<=[.\[])<[\w.]+>(?=\]? \()")
-# Of the shorter chain of native callers. Releases add and rename a few; another path shares few.
-_LEAST_SHARED_CALLERS = 0.5
 
 
 def library_stem(name: str) -> str:
@@ -78,7 +77,7 @@ def is_same_origin(old: Sequence[Frame], new: Sequence[Frame]) -> bool:
         return names[1:2] == other_names[:1] or other_names[1:2] == names[:1]
     callers, other_callers = set(names[1:]), set(other_names[1:])
     fewest = min(len(callers), len(other_callers))
-    return len(callers & other_callers) >= _LEAST_SHARED_CALLERS * fewest
+    return len(callers & other_callers) >= Sameness.LEAST_SHARED_CALLERS * fewest
 
 
 def _tokens(source: str) -> list[str]:
@@ -128,7 +127,7 @@ def _place_likeness(old: Place, new: Place, same_code: bool) -> float:
         or _is_wrapped(old.source, new.source)
         or _is_wrapped(new.source, old.source)
     )
-    return 0.25 if is_same_file and is_same_function and is_edited else 0.0
+    return Sameness.EDITED_LINE_LIKENESS if is_same_file and is_same_function and is_edited else 0.0
 
 
 def _python_functions(finding: Finding) -> list[str]:

@@ -2,12 +2,11 @@
 
 import numpy as np
 
+from leakhunt._internal.judge.thresholds import Timing
 from leakhunt._internal.model.recording import Histogram, Recording
 from leakhunt._internal.model.result import Latency
 
 STAGES = ("step", "preprocess", "infer", "postprocess")
-# Fewer than this share are the run's first windows, which are warm-up and not typical.
-_LEAST_THIN_SHARE = 0.2
 
 
 def latency_from_tally(
@@ -33,7 +32,9 @@ def stage_latencies(recording: Recording) -> list[Latency]:
     for stage in (*STAGES, *sorted(marked)):
         thin = recording.latency_thin.get(stage, Histogram())
         dense = recording.latency_dense.get(stage, Histogram())
-        with_dense = sum(thin.count) < _LEAST_THIN_SHARE * (sum(thin.count) + sum(dense.count))
+        with_dense = sum(thin.count) < Timing.LEAST_THIN_SHARE * (
+            sum(thin.count) + sum(dense.count)
+        )
         used = [thin, dense] if with_dense else [thin]
         nanoseconds = [each for part in used for each in part.nanoseconds]
         counts = [each for part in used for each in part.count]

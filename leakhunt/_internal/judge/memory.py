@@ -7,7 +7,9 @@ import numpy as np
 
 from leakhunt._internal.judge.shapes.by_level import judge_by_level
 from leakhunt._internal.judge.shapes.series import (
+    Floats,
     Route,
+    Shape,
     class_total,
     exact_total,
     floats,
@@ -15,18 +17,11 @@ from leakhunt._internal.judge.shapes.series import (
     route_of,
     stack_of,
 )
-from leakhunt._internal.judge.shapes.trend import START_UP_SHARE, Floats, Shape
+from leakhunt._internal.judge.thresholds import Rss, Span
 from leakhunt._internal.model.recording import PYTHON_SMALL_CLASSES, History, Recording, Site
 from leakhunt._internal.model.result import Growth, Memory, PeakHolder, PeakMoment
-from leakhunt._internal.model.units import MIB
 
-# An allocator may keep this much without remark: every one of them caches some megabytes.
-_LEAST_FRAGMENTATION_BYTES = 64 * MIB
-# "Far beyond": the slack that was gained is at least this share of what is live.
-_LEAST_FRAGMENTATION_SHARE = 0.5
-_LEAST_UNSEEN_GROWTH_BYTES = 4 * MIB
 _HOLDERS_KEPT = 5
-_LEAST_SHARE = 0.02
 
 
 @dataclass(frozen=True)
@@ -75,12 +70,14 @@ def split_rss(history: History) -> MemoryParts:
 
 def fragmentation_bytes(history: History, parts: MemoryParts, expected_bytes: float = 0.0) -> int:
     """What the allocator came to hold beyond live bytes, if that is far too much; otherwise 0."""
-    late = floats(history.iteration) >= 0.75 * history.iteration[-1]
+    late = floats(history.iteration) >= Span.STEADY_FROM_SHARE * history.iteration[-1]
     gained = (
         float(np.median(parts.allocator_slack[late]) - parts.allocator_slack[0]) - expected_bytes
     )
     live = float(np.median((parts.python_heap + parts.native_heap)[late]))
-    is_far_beyond = gained >= max(_LEAST_FRAGMENTATION_BYTES, _LEAST_FRAGMENTATION_SHARE * live)
+    is_far_beyond = gained >= max(
+        Rss.LEAST_FRAGMENTATION_BYTES, Rss.LEAST_FRAGMENTATION_SHARE * live
+    )
     return int(gained) if is_far_beyond else 0
 
 
@@ -89,13 +86,13 @@ def unseen_growth(history: History, parts: MemoryParts) -> Growth | None:
     at = floats(history.iteration)
 
     def gain(series: Floats) -> float:
-        return float(series[-1] - np.interp(START_UP_SHARE * at[-1], at, series))
+        return float(series[-1] - np.interp(Span.START_UP_SHARE * at[-1], at, series))
 
     # A JVM's heap, metaspace and code cache are accounted for.
     jvms = floats(history.jvm_data_resident or [0]) + floats(history.jvm_code_resident or [0])
     mappings = np.maximum(0, parts.mappings - jvms)
     unseen = mappings + parts.unexplained
-    if gain(unseen) < max(_LEAST_UNSEEN_GROWTH_BYTES, gain(parts.allocator_slack)):
+    if gain(unseen) < max(Rss.LEAST_UNSEEN_GROWTH_BYTES, gain(parts.allocator_slack)):
         return None
     # These three are told apart only now and then, so only their sum is smooth.
     together = unseen + parts.allocator_slack
@@ -133,7 +130,7 @@ def describe_peak(recording: Recording) -> PeakMoment:
         ]
         lead = sites[amounts.index(max(amounts))]
         stack = stack_of(recording, lead)
-        if (amount := min(sum(amounts), peak.rss)) >= _LEAST_SHARE * peak.rss:
+        if (amount := min(sum(amounts), peak.rss)) >= Rss.LEAST_PEAK_HOLDER_SHARE * peak.rss:
             holders.append(
                 PeakHolder(
                     amount=amount,

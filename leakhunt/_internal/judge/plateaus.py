@@ -6,23 +6,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from leakhunt._internal.judge.causes import Cause, inspections, lead_site
-from leakhunt._internal.judge.shapes.series import Route, floats, place_in, route_of, stack_of
-from leakhunt._internal.judge.shapes.suspect import Suspect
-from leakhunt._internal.judge.shapes.trend import START_UP_SHARE, Shape
+from leakhunt._internal.judge.shapes.series import (
+    Route,
+    Shape,
+    Suspect,
+    floats,
+    place_in,
+    route_of,
+    stack_of,
+)
+from leakhunt._internal.judge.thresholds import Plateau, Sensitivity, Span
 from leakhunt._internal.model.axis import axis_of
 from leakhunt._internal.model.recording import Kind, Recording
 from leakhunt._internal.model.result import Growth
-from leakhunt._internal.model.units import KIB, format_amount
-
-# Less growth than this, after start-up, is not worth a line in the report.
-_NOTABLE_BYTES = 64 * KIB
-_NOTABLE_RESOURCES = 4
-# Growth that is fading counts as over when twice the run would add less than this share of it...
-_SETTLED_SHARE = 0.05
-# ...or when it has clearly bent, and twice the run would add too little to matter.
-_BENT_SHARE = 0.45
-_NEGLIGIBLE_BYTES = 256 * KIB
-_SETTLE_FACTORS = (2, 20)
+from leakhunt._internal.model.units import format_amount
 
 
 @dataclass
@@ -33,13 +30,13 @@ class Plateaus:
 
 
 def _notable(kind: Kind) -> float:
-    return _NOTABLE_RESOURCES if kind in ("fd", "thread") else _NOTABLE_BYTES
+    return Plateau.NOTABLE_RESOURCES if kind in ("fd", "thread") else Plateau.NOTABLE_BYTES
 
 
 def _plateau(suspect: Suspect) -> float:
     """Its level at the end, or the top of its sawtooth."""
     late = suspect.live[-len(suspect.live) // 3 :]
-    return max(float(late[-1]), float(np.quantile(late, 0.9)))
+    return max(float(late[-1]), float(np.quantile(late, Plateau.TOP_QUANTILE)))
 
 
 def _bend(rate: float, amount: float, iterations: int) -> float:
@@ -50,19 +47,23 @@ def _bend(rate: float, amount: float, iterations: int) -> float:
 def has_faded(suspect: Suspect, iterations: int) -> bool:
     rate, grown = suspect.trend.rate, float(suspect.live[-1] - suspect.live[0])
     bend = _bend(rate, grown, iterations)
-    negligible = _NOTABLE_RESOURCES if suspect.kind in ("fd", "thread") else _NEGLIGIBLE_BYTES
-    return bend < _SETTLED_SHARE or (bend < _BENT_SHARE and rate * iterations < negligible)
+    negligible = (
+        Plateau.NOTABLE_RESOURCES if suspect.kind in ("fd", "thread") else Plateau.NEGLIGIBLE_BYTES
+    )
+    return bend < Plateau.SETTLED_SHARE or (
+        bend < Plateau.BENT_SHARE and rate * iterations < negligible
+    )
 
 
 def _settling_length(suspect: Suspect, iterations: int) -> float:
     """Takes a fade for a cache of random keys, whose pace falls as it fills."""
-    least, most = _SETTLE_FACTORS
+    least, most = Plateau.SETTLE_FACTORS
     if suspect.trend.shape != Shape.SLOWING:
-        return 3 * iterations
+        return Sensitivity.LONGER_FACTOR * iterations
     filled = np.geomspace(0.01, 10, 200)  # the run's length, in units of the cache's size
     bends = filled / np.expm1(filled)
     bend = _bend(suspect.trend.rate, float(suspect.live[-1] - suspect.live[0]), iterations)
-    now, settled = np.interp([-bend, -_SETTLED_SHARE / 2], -bends, filled)
+    now, settled = np.interp([-bend, -Plateau.SETTLED_SHARE / 2], -bends, filled)
     return iterations * float(np.clip(settled / now, least, most))
 
 
@@ -118,7 +119,7 @@ def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Ca
     at = floats(recording.history.iteration)
     iterations = recording.history.iteration[-1]
     # Among many processes, one may wait long for a core before its first checkpoint.
-    start_up = max(at[0], recording.warmup_iterations or START_UP_SHARE * iterations)
+    start_up = max(at[0], recording.warmup_iterations or Span.START_UP_SHARE * iterations)
     blamed = {id(each) for cause in causes for each in (*cause.members, *cause.absorbed)}
     # An arena's earlier extensions hold the same leaked bytes that the finding already counts.
     arena_routes = {

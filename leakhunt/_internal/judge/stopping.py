@@ -2,21 +2,8 @@
 
 from dataclasses import dataclass
 
+from leakhunt._internal.judge.thresholds import Stopping
 from leakhunt._internal.model.result import Finding, RunResult
-
-# The least length, before which a cache that fills steadily would too often pass for a leak.
-LEAST_SECONDS = 9.0
-LEAST_ITERATIONS = 500
-MOST_SECONDS = 300.0
-# Looks are few and far apart, and a leak must show at two in a row. Looking again can
-# therefore only withdraw an alarm, or raise one that a single look at that length would raise.
-LOOK_FACTOR = 1.4
-# A leak that would reach the memory limit before the least length is looked at sooner.
-_HASTY_USED_SHARE = 0.3
-SWEEP_MOST_SECONDS = 30.0
-# A sweep asks whether each call leaks, and a few hundred calls answer that. Fewer do if slow.
-_FIRST_GLANCE_SECONDS, _FIRST_GLANCE_ITERATIONS = 0.3, 300
-_SLOW_GLANCE_SECONDS, _SLOW_GLANCE_ITERATIONS = 3.0, 80
 
 
 def _signs(finding: Finding) -> frozenset[int | str]:
@@ -26,18 +13,18 @@ def _signs(finding: Finding) -> frozenset[int | str]:
 
 @dataclass
 class Stopper:
-    next_look_seconds: float = LEAST_SECONDS
-    _next_look_used_share: float = _HASTY_USED_SHARE
+    next_look_seconds: float = Stopping.LEAST_SECONDS
+    _next_look_used_share: float = Stopping.HASTY_USED_SHARE
     _last_leaks: frozenset[int | str] = frozenset()
     _confirmed: frozenset[int | str] = frozenset()
 
     def _has_least_length(self, seconds: float, iterations: int) -> bool:
-        return seconds >= LEAST_SECONDS and iterations >= LEAST_ITERATIONS
+        return seconds >= Stopping.LEAST_SECONDS and iterations >= Stopping.LEAST_ITERATIONS
 
     def is_due(self, seconds: float, iterations: int, used_share: float = 0.0) -> bool:
         """`used_share` is how much of the room under the memory limit the loop has taken."""
         if used_share >= self._next_look_used_share:
-            self._next_look_used_share = used_share * LOOK_FACTOR
+            self._next_look_used_share = used_share * Stopping.LOOK_FACTOR
             return True
         return seconds >= self.next_look_seconds and self._has_least_length(seconds, iterations)
 
@@ -46,7 +33,7 @@ class Stopper:
         return not self._confirmed.isdisjoint(_signs(finding))
 
     def reason_to_stop(self, run: RunResult, seconds: float) -> str | None:
-        self.next_look_seconds = max(LEAST_SECONDS, seconds * LOOK_FACTOR)
+        self.next_look_seconds = max(Stopping.LEAST_SECONDS, seconds * Stopping.LOOK_FACTOR)
         leaks = frozenset(sign for finding in run.findings for sign in _signs(finding))
         self._confirmed, self._last_leaks = leaks & self._last_leaks, leaks
         if self._confirmed:
@@ -62,17 +49,17 @@ class Stopper:
 class SweepStopper(Stopper):
     """Early glances can only clear a test. An alarm needs all that it needs in any other soak."""
 
-    _next_glance_seconds: float = _FIRST_GLANCE_SECONDS
+    _next_glance_seconds: float = Stopping.FIRST_GLANCE_SECONDS
     _is_look: bool = False
 
     def is_due(self, seconds: float, iterations: int, used_share: float = 0.0) -> bool:
-        is_slow = seconds >= _SLOW_GLANCE_SECONDS
-        least = _SLOW_GLANCE_ITERATIONS if is_slow else _FIRST_GLANCE_ITERATIONS
+        is_slow = seconds >= Stopping.SLOW_GLANCE_SECONDS
+        least = Stopping.SLOW_GLANCE_ITERATIONS if is_slow else Stopping.FIRST_GLANCE_ITERATIONS
         self._is_look = super().is_due(seconds, iterations, used_share)
         return self._is_look or (seconds >= self._next_glance_seconds and iterations >= least)
 
     def reason_to_stop(self, run: RunResult, seconds: float) -> str | None:
-        self._next_glance_seconds = seconds + min(seconds, LEAST_SECONDS)
+        self._next_glance_seconds = seconds + min(seconds, Stopping.LEAST_SECONDS)
         if run.verdict not in ("leak", "inconclusive") and not run.undecided:
             return "nothing live was still growing"
         return super().reason_to_stop(run, seconds) if self._is_look else None

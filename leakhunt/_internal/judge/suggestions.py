@@ -3,14 +3,11 @@
 import os
 from collections.abc import Iterator
 
+from leakhunt._internal.judge.thresholds import Rss
 from leakhunt._internal.model.recording import Recording, Site
 from leakhunt._internal.model.result import RunResult
 from leakhunt._internal.model.units import MIB, format_size
 
-# Less than this, or than this share of RSS, is not worth a change of settings.
-_WORTHWHILE_BYTES = 16 * MIB
-_WORTHWHILE_SHARE = 0.15
-_MANY_THREADS = 6
 _MANY_PLANS_BLOCKS = 1000
 _SOONER = {
     "jemalloc": "MALLOC_CONF=background_thread:true,dirty_decay_ms:1000",
@@ -54,7 +51,7 @@ def _on_slack(recording: Recording) -> Iterator[str]:
             "or more, and glibc then gives each back at once, at some cost in speed."
         )
     threads = sum(recording.threads.values())
-    if threads >= _MANY_THREADS and "MALLOC_ARENA_MAX" not in settings and not is_trimmed:
+    if threads >= Rss.MANY_THREADS and "MALLOC_ARENA_MAX" not in settings and not is_trimmed:
         yield f"Set MALLOC_ARENA_MAX=2. Each of {threads} threads' arenas keeps its own peak."
     if not is_large:
         yield (
@@ -89,7 +86,7 @@ def _on_onnxruntime(recording: Recording, run: RunResult, worthwhile: float) -> 
 def suggest(recording: Recording, run: RunResult) -> list[str]:
     if run.memory is None:
         return []
-    worthwhile = max(_WORTHWHILE_BYTES, _WORTHWHILE_SHARE * run.rss)
+    worthwhile = max(Rss.WORTHWHILE_BYTES, Rss.WORTHWHILE_SHARE * run.rss)
     suggestions = list(_on_slack(recording)) if run.fragmentation_bytes else []
     suggestions += _on_onnxruntime(recording, run, worthwhile)
     has_pool = any(site.kind == "mmap" for site in _sites_in(recording, "libarrow"))

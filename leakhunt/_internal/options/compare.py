@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from leakhunt._internal.errors import UsageError
-from leakhunt._internal.judge.comparison.metrics import LEAST_PROCESSES
+from leakhunt._internal.judge.thresholds import Comparing
 from leakhunt._internal.model.units import parse_percentage
 from leakhunt._internal.options import settings as types
 from leakhunt._internal.options.requirements import REQUIREMENTS, overridden
@@ -73,7 +73,7 @@ class CompareOptions(StorageOptions):
         "A change of speed or RSS up to this counts as none. Default: 5%.",
     )
     pairs: int | None = option(
-        types.count(LEAST_PROCESSES, _MOST_PAIRS),
+        types.count(Comparing.LEAST_PROCESSES, _MOST_PAIRS),
         "Time this many pairs of processes. Default: 6 to 16, as needed.",
     )
     iterations: int | None = option(ITERATIONS, "The length of each process, warm-up included.")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from leakhunt._internal.judge.advice import where
-from leakhunt._internal.judge.comparison.verdict import (
+from leakhunt._internal.judge.comparison import (
     amount_text,
     direction_of,
     is_leak,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from leakhunt._internal.judge.outside.gpu import readings_at
+from leakhunt._internal.judge.gpu import readings_at
 from leakhunt._internal.model.gpu import GpuUse
 from leakhunt._internal.model.recording import Recording
 from leakhunt._internal.model.units import format_size

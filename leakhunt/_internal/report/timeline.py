@@ -5,8 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from leakhunt._internal.judge.memory import split_rss
-from leakhunt._internal.judge.shapes.series import exact_total, floats
-from leakhunt._internal.judge.shapes.trend import Floats
+from leakhunt._internal.judge.shapes.series import Floats, exact_total, floats
 from leakhunt._internal.model.axis import axis_of
 from leakhunt._internal.model.recording import History, Recording
 from leakhunt._internal.runtimes.jvm import is_jvm, jvm_areas

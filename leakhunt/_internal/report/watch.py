@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from leakhunt._internal.judge.outside.leads import RESIDENT_NAMES
-from leakhunt._internal.judge.outside.tracks import can_be_judged, rss_of, total_of
+from leakhunt._internal.judge.watched import RESIDENT_NAMES, can_be_judged, rss_of, total_of
 from leakhunt._internal.model.result import RunResult
 from leakhunt._internal.model.units import format_size
 from leakhunt._internal.model.watch import Track, Watch, counts_of

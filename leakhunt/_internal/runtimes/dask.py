@@ -11,9 +11,7 @@ from dataclasses import replace
 from itertools import dropwhile
 
 from leakhunt._internal.judge.causes import holder_of, is_lost, rate_of
-from leakhunt._internal.judge.shapes.series import stack_of
-from leakhunt._internal.judge.shapes.suspect import Suspect
-from leakhunt._internal.judge.shapes.trend import Shape
+from leakhunt._internal.judge.shapes.series import Shape, Suspect, stack_of
 from leakhunt._internal.model.recording import Frame, Recording, Site
 from leakhunt._internal.model.units import format_size
 

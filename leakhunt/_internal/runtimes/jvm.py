@@ -8,9 +8,15 @@ from msgspec.structs import asdict, replace
 
 from leakhunt._internal.judge.causes import is_lost, lead_site
 from leakhunt._internal.judge.shapes.by_level import lasting
-from leakhunt._internal.judge.shapes.series import Series, exact_total, floats, stack_of
-from leakhunt._internal.judge.shapes.suspect import Suspect
-from leakhunt._internal.judge.shapes.trend import Floats, Shape
+from leakhunt._internal.judge.shapes.series import (
+    Floats,
+    Series,
+    Shape,
+    Suspect,
+    exact_total,
+    floats,
+    stack_of,
+)
 from leakhunt._internal.model.names import function_in_library
 from leakhunt._internal.model.recording import (
     JVM_ITSELF,

@@ -1,7 +1,7 @@
 """Tells what a test runner keeps for itself from what the test leaks."""
 
 from leakhunt._internal.judge.causes import holder_of
-from leakhunt._internal.judge.shapes.suspect import Suspect
+from leakhunt._internal.judge.shapes.series import Suspect
 from leakhunt._internal.model.recording import Recording
 
 _CONTAINERS = ("collections.", "weakref.")

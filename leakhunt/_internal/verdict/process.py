@@ -6,6 +6,7 @@ from leakhunt._internal.judge.advice import summarise
 from leakhunt._internal.judge.blind_spots import heed_blind_spots
 from leakhunt._internal.judge.causes import find_causes
 from leakhunt._internal.judge.findings import describe_causes, iterations_per_second
+from leakhunt._internal.judge.gpu import add_gpu_growth, describe_gpu
 from leakhunt._internal.judge.latency import stage_latencies
 from leakhunt._internal.judge.memory import (
     describe_peak,
@@ -14,15 +15,14 @@ from leakhunt._internal.judge.memory import (
     unseen_growth,
 )
 from leakhunt._internal.judge.outputs import judge_outputs
-from leakhunt._internal.judge.outside.gpu import add_gpu_growth, describe_gpu
-from leakhunt._internal.judge.outside.watched import judge_watched
 from leakhunt._internal.judge.plateaus import find_plateaus
-from leakhunt._internal.judge.shapes.by_repetition import iterations_to_trust
+from leakhunt._internal.judge.shapes.checks import iterations_to_trust
 from leakhunt._internal.judge.shapes.series import exact_total, floats
 from leakhunt._internal.judge.shapes.suspects import find_suspects
-from leakhunt._internal.judge.shapes.trend import START_UP_SHARE
 from leakhunt._internal.judge.suggestions import suggest
+from leakhunt._internal.judge.thresholds import Rss, Sensitivity, Span
 from leakhunt._internal.judge.tree.roster import least_iterations
+from leakhunt._internal.judge.watched import judge_watched
 from leakhunt._internal.model.recording import Recording
 from leakhunt._internal.model.result import RunResult
 from leakhunt._internal.runtimes.dask import set_dask_aside
@@ -34,13 +34,6 @@ from leakhunt._internal.runtimes.jvm import (
 )
 from leakhunt._internal.runtimes.pytest import is_harness_own
 
-_ADVISED_ITERATIONS = 1000
-# The exact counters show a leak of this many blocks even if no stack of it is ever taken.
-_SURELY_SEEN_BLOCKS = 80
-_SMALLEST_BLOCK_BYTES = 16
-# A pool grows by up to twice what is kept in it. Far more than that is no leak's doing.
-_UNSEEN_BESIDE_LEAK_FACTOR = 4
-
 
 def _detect_warmup(recording: Recording) -> int:
     """When the heaps had made nine tenths of their rise during start-up, steady growth aside."""
@@ -48,8 +41,8 @@ def _detect_warmup(recording: Recording) -> int:
     at = floats(history.iteration)
     live = exact_total(history, "native") + exact_total(history, "python")
     late_rate = (live[-1] - np.interp(at[-1] / 2, at, live)) / max(1, at[-1] / 2)
-    rise = (live - live[0] - max(0, late_rate) * at)[at <= START_UP_SHARE * at[-1]]
-    return int(at[np.argmax(rise >= 0.9 * rise.max())]) if len(rise) else 0
+    rise = (live - live[0] - max(0, late_rate) * at)[at <= Span.START_UP_SHARE * at[-1]]
+    return int(at[np.argmax(rise >= Span.WARM_SHARE * rise.max())]) if len(rise) else 0
 
 
 def _seconds_to_limit(recording: Recording, run: RunResult) -> float | None:
@@ -80,7 +73,7 @@ def _judge_growth(recording: Recording, run: RunResult) -> None:
     if run.findings and (beside := unseen_growth(recording.history, parts)):
         leaked = sum(each.per_iteration for each in run.findings)
         is_explained = any(each.kind in ("mmap", "thread") for each in run.findings)
-        if not is_explained and beside.per_iteration > _UNSEEN_BESIDE_LEAK_FACTOR * leaked:
+        if not is_explained and beside.per_iteration > Rss.UNSEEN_BESIDE_LEAK_FACTOR * leaked:
             unseen = beside
     if unseen and unseen.per_iteration:
         run.undecided.append(unseen)
@@ -92,15 +85,18 @@ def _judge_growth(recording: Recording, run: RunResult) -> None:
     run.seconds_to_limit = _seconds_to_limit(recording, run)
     add_gpu_growth(recording, run)  # after all that speaks of the host's memory alone
     judged = run.iterations - (recording.warmup_iterations or 0)
-    run.rarest_visible_every_iterations = judged / _SURELY_SEEN_BLOCKS
-    run.smallest_visible_per_iteration = _SMALLEST_BLOCK_BYTES * _SURELY_SEEN_BLOCKS / judged
+    run.rarest_visible_every_iterations = judged / Sensitivity.SURELY_SEEN_BLOCKS
+    run.smallest_visible_per_iteration = (
+        Sensitivity.SMALLEST_BLOCK_BYTES * Sensitivity.SURELY_SEEN_BLOCKS / judged
+    )
     if run.findings:
         run.verdict = "leak"
     elif run.fragmentation_bytes:
         run.verdict = "fragmentation"
     elif run.undecided:
         run.settle_iterations = max(
-            plateaus.settle_iterations or 3 * run.iterations, iterations_to_trust(recording)
+            plateaus.settle_iterations or Sensitivity.LONGER_FACTOR * run.iterations,
+            iterations_to_trust(recording),
         )
     else:
         run.verdict = "bounded" if run.levelled else "clean"
@@ -139,15 +135,18 @@ def judge(recording: Recording) -> RunResult:
         return judge_watched(recording, recording.watch, run)
     if history.iteration:
         run.seconds, run.rss = history.seconds[-1], history.rss[-1]
-        late = floats(history.iteration) >= 0.75 * run.iterations
+        late = floats(history.iteration) >= Span.STEADY_FROM_SHARE * run.iterations
         run.steady_rss = int(np.median(floats(history.rss)[late]))
         run.peak_descriptors = int(exact_total(history, "fd").max())
         run.peak_threads = int(exact_total(history, "thread").max())
         run.memory = split_rss(history).at_end()
         run.warmup_iterations = recording.warmup_iterations or _detect_warmup(recording)
     warmup = recording.warmup_iterations or 0
-    if run.iterations - warmup < least_iterations(recording) or len(history.iteration) < 3:
-        run.settle_iterations = warmup + _ADVISED_ITERATIONS
+    if (
+        run.iterations - warmup < least_iterations(recording)
+        or len(history.iteration) < Span.LEAST_CHECKPOINTS
+    ):
+        run.settle_iterations = warmup + Sensitivity.ADVISED_ITERATIONS
     else:
         _judge_growth(as_of_last_collection(recording), run)
     if recording.is_contended:

@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from leakhunt._internal.errors import UsageError
-from leakhunt._internal.judge.outside.tracks import rss_of
+from leakhunt._internal.judge.watched import rss_of
 from leakhunt._internal.launch.signals import Interruption
 from leakhunt._internal.model.launch import Launch, TreeReading
 from leakhunt._internal.model.recording import Recording, Run

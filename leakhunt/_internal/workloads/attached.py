@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from leakhunt._internal.judge.outside.tracks import LEAST_SECONDS
+from leakhunt._internal.judge.thresholds import Attached
 from leakhunt._internal.model.launch import Launch
 from leakhunt._internal.model.recording import Recording
 from leakhunt._internal.sources.outside.py_spy import Spy
@@ -79,7 +79,9 @@ class WatchedTree:
             recording.stop_reason = "the process ran another program"
             with contextlib.suppress(OSError):  # it may be setuid, or be gone already
                 successor = WatchedProcess(process.pid, process.privacy)
-        if _seconds_of(recording) >= LEAST_SECONDS or (process is self.root and not successor):
+        if _seconds_of(recording) >= Attached.LEAST_SECONDS or (
+            process is self.root and not successor
+        ):
             self._ended = [*self._ended[1 - _MOST_ENDED :], recording]
         elif recording.name in self._launch.too_brief or len(self._launch.too_brief) < _MOST_NAMES:
             brief = collections.Counter(self._launch.too_brief)
@@ -155,7 +157,7 @@ class WatchedTree:
     def recordings(self) -> list[Recording]:
         """The root's first. A child that has only just been found has nothing to show."""
         root = self.root.recording
-        least_seconds = min(LEAST_SECONDS, _seconds_of(root) / 2)
+        least_seconds = min(Attached.LEAST_SECONDS, _seconds_of(root) / 2)
         others = [*(each.recording for each in self.living), *self._ended]
         return [
             root,

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from leakhunt._internal.judge.stopping import MOST_SECONDS, Stopper
+from leakhunt._internal.judge.stopping import Stopper
+from leakhunt._internal.judge.thresholds import Stopping
 from leakhunt._internal.paths import AGENT_FOLDER
 
 
@@ -18,7 +19,7 @@ class Harness:
     unset_variables: tuple[str, ...] = ()
     # For a soak with no given length:
     new_stopper: Callable[[], Stopper] = Stopper
-    most_seconds: float = MOST_SECONDS
+    most_seconds: float = Stopping.MOST_SECONDS
 
     @property
     def hidden_paths(self) -> list[str]:

@@ -14,7 +14,7 @@ from leakhunt._internal.agent.channel import ORDERS, OUTPUTS, REQUEST
 from leakhunt._internal.allocators.catalogue import Allocator
 from leakhunt._internal.errors import ScenarioRefusedError
 from leakhunt._internal.judge.blind_spots import as_if_in_sight
-from leakhunt._internal.judge.stopping import LEAST_SECONDS
+from leakhunt._internal.judge.thresholds import Stopping
 from leakhunt._internal.launch.endings import Coroner, last_words
 from leakhunt._internal.launch.interpreter import Interpreter
 from leakhunt._internal.launch.signals import Interruption
@@ -343,7 +343,9 @@ class Supervisor:
         options, iterations = self._options, self._position[0]
         seconds = now - (self._loop_began or now)
         share = share_of_length(options, iterations, seconds)
-        look_share = min(1.0, seconds / max(self._stopper.next_look_seconds, LEAST_SECONDS))
+        look_share = min(
+            1.0, seconds / max(self._stopper.next_look_seconds, Stopping.LEAST_SECONDS)
+        )
         native_bytes, python_bytes = self._tables.heap_bytes()
         return Progress(
             allocator=self._allocator.name,

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from leakhunt._internal.judge.following import Soaked, choose_leak
+from leakhunt._internal.judge.bisection import Soaked, choose_leak
 from leakhunt._internal.options.soak import SoakOptions
 from leakhunt._internal.workflows.bisection.trials import Installed
 from leakhunt._internal.workflows.soak import soak

@@ -3,14 +3,16 @@
 import numpy as np
 import pytest
 
-from leakhunt._internal.judge.comparison.metrics import (
+from leakhunt._internal.judge.comparison import (
     Rules,
     compare_figures,
+    compare_leaks,
+    conclude,
+    doubt_short_memory,
     is_settled,
     log_ratio,
     t_quantile,
 )
-from leakhunt._internal.judge.comparison.verdict import compare_leaks, conclude, doubt_short_memory
 from leakhunt._internal.model.comparison import Figures, Side
 from leakhunt._internal.model.result import Finding, Growth, Latency, RunResult
 from leakhunt._internal.model.units import MIB

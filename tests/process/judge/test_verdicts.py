@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from scripted import Blocks, leak, record, replaced_buffer, ring, sawtooth, vocabulary
 
 from leakhunt._internal.judge.shapes.by_age import judge_by_age
-from leakhunt._internal.judge.shapes.trend import Shape
-from leakhunt._internal.judge.stopping import LEAST_ITERATIONS, LEAST_SECONDS, Stopper
+from leakhunt._internal.judge.shapes.series import Shape
+from leakhunt._internal.judge.stopping import Stopper
+from leakhunt._internal.judge.thresholds import Stopping
 from leakhunt._internal.model.recording import Inspection, Levels
 from leakhunt._internal.verdict.process import judge
 
@@ -244,9 +245,9 @@ class TestStopping:
     undecided = judge(record(N, leak(N, start=11_500)))
 
     def test_no_look_comes_before_the_least_length(self):
-        assert not Stopper().is_due(LEAST_SECONDS - 1, 10**9)
-        assert not Stopper().is_due(100, LEAST_ITERATIONS - 1)
-        assert Stopper().is_due(LEAST_SECONDS, LEAST_ITERATIONS)
+        assert not Stopper().is_due(Stopping.LEAST_SECONDS - 1, 10**9)
+        assert not Stopper().is_due(100, Stopping.LEAST_ITERATIONS - 1)
+        assert Stopper().is_due(Stopping.LEAST_SECONDS, Stopping.LEAST_ITERATIONS)
 
     @pytest.mark.parametrize(
         ("looks", "stops"),

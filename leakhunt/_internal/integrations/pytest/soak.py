@@ -18,7 +18,8 @@ from leakhunt._internal.agent.pytest_session import names_of
 from leakhunt._internal.errors import ExitStatus, LeakhuntError, UsageError
 from leakhunt._internal.judge.gate.budgets import Budgets
 from leakhunt._internal.judge.gate.gate import GateStopper, apply_gate
-from leakhunt._internal.judge.stopping import MOST_SECONDS, SWEEP_MOST_SECONDS, SweepStopper
+from leakhunt._internal.judge.stopping import SweepStopper
+from leakhunt._internal.judge.thresholds import Stopping
 from leakhunt._internal.launch.signals import Interruption
 from leakhunt._internal.options.budgets import GATE_SETTINGS, budgets_for, read_gate_settings
 from leakhunt._internal.options.soak import SoakOptions
@@ -121,7 +122,7 @@ class _SoakedTest:
             modules=_HARNESS_MODULES,
             unset_variables=UNCOVERED_ENVIRONMENT,
             new_stopper=partial(GateStopper, budgets) if self._is_marked else SweepStopper,
-            most_seconds=MOST_SECONDS if self._is_marked else SWEEP_MOST_SECONDS,
+            most_seconds=Stopping.MOST_SECONDS if self._is_marked else Stopping.SWEEP_MOST_SECONDS,
         )
 
     def _report(

@@ -1,19 +1,35 @@
 """Passes or fails a result against budgets, and says when a gate has seen enough."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 
 from msgspec.structs import replace
 
 from leakhunt._internal.errors import ExitStatus
+from leakhunt._internal.judge.advice import where
 from leakhunt._internal.judge.gate.budgets import Budgets, Rule
 from leakhunt._internal.judge.gate.leak_checks import check_leaks
-from leakhunt._internal.judge.gate.level_checks import check_command, check_gpu, check_levels
 from leakhunt._internal.judge.outputs import output_checks
 from leakhunt._internal.judge.stopping import Stopper
+from leakhunt._internal.judge.thresholds import Timing
 from leakhunt._internal.judge.tree.commands import process_label
-from leakhunt._internal.model.result import Check, Gate, Place, Result, RunResult
-from leakhunt._internal.model.units import format_size
+from leakhunt._internal.model.result import (
+    Check,
+    CommandResult,
+    Gate,
+    Latency,
+    Place,
+    Result,
+    RunResult,
+)
+from leakhunt._internal.model.units import format_amount, format_duration, format_size
 
+# The stage that a command's driver times.
+REQUEST_STAGE = "request"
+_NOT_SEEN = (
+    "No use of an NVIDIA GPU was seen. Check that nvidia-smi works, and that the model did not "
+    "fall back to the CPU."
+)
 __all__ = ["Budgets", "apply_gate", "gravest_status", "run_exit_status", "unused_rules"]
 
 _GRAVEST_FIRST = (
@@ -26,6 +42,167 @@ _GRAVEST_FIRST = (
     ExitStatus.DONE,
 )
 _STATUS_OF = {"failed": ExitStatus.FAILED_GATE, "inconclusive": ExitStatus.INCONCLUSIVE}
+
+
+def _check_ceiling(
+    run: RunResult | CommandResult,
+    name: str,
+    sentence: str,
+    show: Callable[[float], str],
+    measured: float,
+    allowed: float,
+) -> Check:
+    return Check(
+        allocator=run.allocator,
+        name=name,
+        outcome="failed" if measured > allowed else "passed",
+        message=f"{sentence} {show(measured)}; {show(allowed)} allowed.",
+        allowed=allowed,
+        measured=measured,
+    )
+
+
+def _check_rss(run: RunResult, budgets: Budgets) -> Iterator[Check]:
+    if (allowed := budgets.peak_rss_bytes) is not None:
+        check = _check_ceiling(run, "peak", "RSS peaked at", format_size, run.peak_rss, allowed)
+        if check.outcome == "failed" and run.peak and run.peak.holders:
+            holder = run.peak.holders[0]
+            amount = format_amount(holder.kind, holder.amount)
+            check.message += f" The largest part, {amount}, was allocated{where(holder)}."
+            check.place = holder.place
+        yield check
+    if (allowed := budgets.steady_rss_bytes) is not None and run.iterations:
+        yield _check_ceiling(run, "steady", "RSS settled at", format_size, run.steady_rss, allowed)
+
+
+def _check_resources(run: RunResult, budgets: Budgets) -> Iterator[Check]:
+    count = "{:,.0f}".format
+    for name, sentence, show, measured, allowed in (
+        ("peak-fds", "Open descriptors reached", count, run.peak_descriptors, budgets.descriptors),
+        ("peak-threads", "Threads reached", count, run.peak_threads, budgets.threads),
+    ):
+        if allowed is not None and run.iterations:
+            yield _check_ceiling(run, name, sentence, show, measured, allowed)
+
+
+def _check_latency(
+    run: RunResult | CommandResult, latencies: list[Latency], stage: str, allowed: float
+) -> Check:
+    name, stages = f"p99-{stage}", {each.stage: each for each in latencies}
+    if (latency := stages.get(stage)) is None:
+        timed = f" Choose from {', '.join(stages)}." if stages else ""
+        message = f"No stage named {stage} was timed, so its budget cannot be checked.{timed}"
+        return Check(allocator=run.allocator, name=name, outcome="error", message=message)
+    sentence = f"The p99 of {stage} is"
+    check = _check_ceiling(run, name, sentence, format_duration, latency.p99_seconds, allowed)
+    if latency.count < Timing.LEAST_TIMED_ITERATIONS:
+        check.outcome = "inconclusive"
+        check.message += f" Only {latency.count} iterations were timed: soak for longer."
+    elif (
+        latency.traced_densely
+        and allowed < latency.p99_seconds < Timing.MOST_TRACING_FACTOR * allowed
+    ):
+        check.outcome = "inconclusive"
+        check.message += " Dense tracing may have slowed it that much: soak for longer."
+    elif latency.contended:  # that only ever slows it, so a pass stands
+        check.message += " It was timed while other soaks ran on the machine."
+        if check.outcome == "failed":
+            check.outcome = "inconclusive"
+            check.message += " Run it with --jobs 1."
+    return check
+
+
+def check_levels(run: RunResult, budgets: Budgets) -> Iterator[Check]:
+    """A command's processes share their memory, and need not each have every stage."""
+    if not run.name:
+        yield from _check_rss(run, budgets)
+    yield from _check_resources(run, budgets)
+    timed = {each.stage for each in run.latency}
+    for stage, allowed in budgets.p99_seconds.items() if run.status == "completed" else ():
+        if stage in timed or not run.name:
+            yield _check_latency(run, run.latency, stage, allowed)
+
+
+def check_command(
+    command: CommandResult, runs: list[RunResult], budgets: Budgets
+) -> Iterator[Check]:
+    # PSS is read now and then, and can miss a spike that one process's own peak has kept.
+    peak = max(
+        command.peak_pss, *(run.peak_rss - (run.memory.files if run.memory else 0) for run in runs)
+    )
+    for name, sentence, measured, allowed in (
+        ("peak", "Its processes together peaked at", peak, budgets.peak_rss_bytes),
+        (
+            "steady",
+            "Its processes together settled at",
+            command.steady_pss,
+            budgets.steady_rss_bytes,
+        ),
+    ):
+        if allowed is not None:
+            yield _check_ceiling(command, name, sentence, format_size, measured, allowed)
+    remark = partial(Check, allocator=command.allocator)
+    yield from (remark(name="command", outcome="warning", message=note) for note in command.notes)
+    is_clock = any(run.counted_by == "clock" and (run.findings or run.undecided) for run in runs)
+    if is_clock and budgets.leak_bytes_per_iteration:
+        message = "Its iterations are unknown, so give --max-leak by the hour, such as 10MiB/h."
+        yield remark(name="leak", outcome="warning", message=message)
+    latencies = [each for run in runs for each in run.latency]
+    marked = {each.stage for each in latencies}
+    if requests := command.requests:
+        latencies.append(
+            Latency(
+                stage=REQUEST_STAGE,
+                count=requests.sent,
+                mean_seconds=0.0,
+                p50_seconds=requests.p50_seconds,
+                p99_seconds=requests.p99_seconds,
+                traced_densely=False,
+            )
+        )
+        if failed := sum(requests.failures.values()):
+            message = f"{failed:,} of {requests.sent:,} requests failed."
+            yield remark(name="requests", outcome="warning", message=message, measured=failed)
+    for stage, allowed in budgets.p99_seconds.items() if command.status == "completed" else ():
+        if stage not in marked:
+            yield _check_latency(command, latencies, stage, allowed)
+
+
+def _check(
+    subject: RunResult | CommandResult, runs: list[RunResult], allowed: float | None
+) -> Iterator[Check]:
+    uses = [run.gpu for run in runs if run.gpu]
+    unknown = next((use.unknown for use in uses if use.unknown), None)
+    check = Check(allocator=subject.allocator, name="gpu", outcome="warning", message="")
+    if allowed is None:
+        if unknown:
+            check.message = f"GPU memory is unknown, so a leak of it might not show. {unknown}"
+            yield check
+        return
+    peaks = [use.peak for use in uses]
+    sentence = "GPU memory peaked at"
+    if isinstance(subject, CommandResult):
+        peaks.append(subject.peak_gpu)
+        sentence = "Its processes' GPU memory together peaked at"
+    check.allowed, peak = allowed, max(filter(None, peaks), default=None)
+    if peak is None or (unknown and peak <= allowed):
+        check.outcome = "inconclusive"
+        check.message = (
+            f"GPU memory is unknown, so its budget cannot be checked. {unknown or _NOT_SEEN}"
+        )
+    else:
+        check.outcome, check.measured = "failed" if peak > allowed else "passed", peak
+        check.message = f"{sentence} {format_size(peak)}; {format_size(allowed)} allowed."
+    yield check
+
+
+def check_gpu(result: Result, allowed_bytes: float | None) -> Iterator[Check]:
+    """A command's processes share their devices, so they are held to the budget together."""
+    for command in result.commands:
+        runs = [run for run in result.runs if run.allocator == command.allocator]
+        yield from _check(command, runs, allowed_bytes)
+    for run in result.runs if not result.commands else ():
+        yield from _check(run, [run], allowed_bytes)
 
 
 def gravest_status(statuses: Iterable[int]) -> ExitStatus:

@@ -1,42 +1,26 @@
-"""Judges survivors by when they were born.
+"""Judges live blocks by when they were allocated.
 
-Those of start-up are all old, and those of a cache that has filled stop at some point. A leak
-has survivors from every period, at a rate that does not fade.
+Those of start-up are all old, and those of a cache stop when it is full. A leak has survivors
+from every period, at a rate that does not fade.
 """
 
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from leakhunt._internal.judge.shapes.trend import (
+from leakhunt._internal.judge.shapes.series import (
     FLAT,
-    LEAST_GROWING_SHARE,
-    LEAST_QUIET_SHARE,
     Floats,
+    Series,
     Shape,
     Trend,
     batch_edges,
+    floats,
     margin_of_mean,
 )
-
-# A leak must have struck in this many iterations. Fewer, spread over the run, leave a doubt.
-CONVINCING_EVENTS = 16
-_DOUBTFUL_EVENTS = 7
-_LARGE_EVENTS = 4
-_LARGE_TOTAL_BYTES = 1 << 20
-# Evenly spaced events are no coincidence, so fewer of them will do.
-_CLOCKWORK_EVENTS = 5
-_CLOCKWORK_TOLERANCE = 0.05
-# Silence this many times the longest recent gap means that it has stopped.
-_SILENCE_FACTOR = 3
-# Kolmogorov's statistic, which a steady random leak exceeds about 3 times in 1,000.
-_STEADY_STATISTIC = 1.8
-# With very many events, any real leak departs from a straight line by a little.
-_STEADY_DEVIATION = 0.012
-_SIGMAS = 2.6
-_LEAST_STEADY_SHARE = 0.25
-# The rate comes from the later part of the steady stretch, which its lead-in cannot bias.
-_MEASURED_SHARE = 0.75
+from leakhunt._internal.judge.thresholds import Age, Span
+from leakhunt._internal.model.axis import counts_for_itself
+from leakhunt._internal.model.recording import Recording
 
 
 @dataclass(frozen=True)
@@ -61,7 +45,7 @@ def _gather(born: Floats, weight: Floats, amount: Floats) -> _Events:
     at, event, samples = np.unique(born, return_inverse=True, return_counts=True)
     # One huge iteration would make every test of steadiness blind. It is the samples that are
     # capped, not their weights, which rightly keep doubling as a long leak is thinned.
-    capped = np.minimum(1, 10 * np.median(samples) / samples)
+    capped = np.minimum(1, Age.MOST_SAMPLES_FACTOR * np.median(samples) / samples)
     blocks = np.bincount(event, weight).astype(float) * capped
     return _Events(at, blocks, np.bincount(event, weight * amount).astype(float))
 
@@ -71,15 +55,18 @@ def _bursts(at: Floats) -> Floats:
     gaps = np.diff(at)
     if len(gaps) < 2:
         return at
-    long = gaps > gaps.max() / 4
-    if gaps[~long].sum() > 0.25 * gaps.sum() or long.mean() > 0.2:
+    long = gaps > gaps.max() / Age.BURST_GAP_FACTOR
+    if (
+        gaps[~long].sum() > Age.MOST_BURST_TIME_SHARE * gaps.sum()
+        or long.mean() > Age.MOST_BURST_START_SHARE
+    ):
         return at
     return np.concatenate([at[:1], at[1:][long]])
 
 
 def _is_clockwork(at: Floats) -> bool:
     gaps = np.diff(at)
-    return len(at) >= _CLOCKWORK_EVENTS and np.ptp(gaps) <= _CLOCKWORK_TOLERANCE * gaps.mean()
+    return len(at) >= Age.CLOCKWORK_EVENTS and np.ptp(gaps) <= Age.CLOCKWORK_TOLERANCE * gaps.mean()
 
 
 def _is_straight(events: _Events, start: float, end: float) -> bool:
@@ -89,8 +76,8 @@ def _is_straight(events: _Events, start: float, end: float) -> bool:
     reached = np.cumsum(part.blocks)
     expected = reached[-1] * (part.at + 0.5 - start) / (end - start)
     deviation = float(np.abs(reached - part.blocks / 2 - expected).max())
-    chance = _STEADY_STATISTIC * float(np.sqrt(np.square(part.blocks).sum()))
-    return deviation <= max(chance, _STEADY_DEVIATION * float(reached[-1]))
+    chance = Age.STEADY_STATISTIC * float(np.sqrt(np.square(part.blocks).sum()))
+    return deviation <= max(chance, Age.STEADY_DEVIATION * float(reached[-1]))
 
 
 def _lean(events: _Events, start: float, end: float) -> tuple[float, float]:
@@ -109,7 +96,8 @@ def _has_stopped_falling(events: _Events, first: float, end: float) -> bool:
     edges = np.linspace(first, end, 5)
     *earlier, (last, last_error) = map(events.pace, edges[:-1], edges[1:])
     return any(
-        last - 0.93 * pace > _SIGMAS * float(np.hypot(error, last_error)) for pace, error in earlier
+        last - Age.STEADY_PACE_SHARE * pace > Age.SIGMAS * float(np.hypot(error, last_error))
+        for pace, error in earlier
     )
 
 
@@ -118,11 +106,11 @@ def _has_knee(events: _Events, first: float, start: float, end: float) -> bool:
     before, _ = events.pace(max(first, 2 * start - end), start)
     steady, _ = events.pace(start, end)
     lean, error = _lean(events, start, end)
-    if end - start < _LEAST_STEADY_SHARE * end or not steady:
+    if end - start < Age.LEAST_STEADY_SHARE * end or not steady:
         return False
     # A smooth fade would keep falling, across this stretch, as it fell on the way into it.
     fade = float(np.log(steady / max(before, steady)))
-    return lean > -_SIGMAS * error and lean - _SIGMAS * error > max(fade, -1.0)
+    return lean > -Age.SIGMAS * error and lean - Age.SIGMAS * error > max(fade, -1.0)
 
 
 def _measure(events: _Events, shape: Shape, since: float, start: float, end: float) -> Trend:
@@ -147,14 +135,22 @@ def _measure(events: _Events, shape: Shape, since: float, start: float, end: flo
 def _judge_silence(events: _Events, end: float) -> Trend | None:
     first, last = float(events.at[0]), float(events.at[-1])
     recent = events.at[
-        max(0, min(len(events.at) - 5, events.at.searchsorted((first + last) / 2) - 1)) :
+        max(
+            0,
+            min(
+                len(events.at) - Age.LEAST_RECENT_EVENTS,
+                events.at.searchsorted((first + last) / 2) - 1,
+            ),
+        ) :
     ]
     silence = end - last
-    if silence <= max(_SILENCE_FACTOR * float(np.diff(recent).max()), 0.01 * end):
+    if silence <= max(
+        Age.SILENCE_FACTOR * float(np.diff(recent).max()), Age.LEAST_SILENCE_SHARE * end
+    ):
         return None
-    if silence >= LEAST_QUIET_SHARE * end:
+    if silence >= Span.LEAST_QUIET_SHARE * end:
         return Trend(Shape.LEVELLED, since=first, until=last)
-    if len(events.at) < CONVINCING_EVENTS or last - first < LEAST_GROWING_SHARE * end:
+    if len(events.at) < Age.CONVINCING_EVENTS or last - first < Span.LEAST_GROWING_SHARE * end:
         return Trend(Shape.LEVELLED, since=first, until=last)
     return _measure(events, Shape.UNCLEAR, first, np.floor((first + last) / 2), last + 1)
 
@@ -162,12 +158,12 @@ def _judge_silence(events: _Events, end: float) -> Trend | None:
 def _judge_few(events: _Events, end: float) -> Trend:
     """A few one-offs are no trend, unless they are large, alike, and may not be over."""
     first, last = float(events.at[0]), float(events.at[-1])
-    large = events.at[events.amount >= events.amount.max() / 3]
+    large = events.at[events.amount >= events.amount.max() / Age.ALIKE_SIZE_FACTOR]
     if (
-        len(large) >= _LARGE_EVENTS
-        and events.amount.sum() >= _LARGE_TOTAL_BYTES
-        and large[-1] - large[0] >= _LEAST_STEADY_SHARE * end
-        and end - large[-1] <= 1.5 * np.diff(large).max()
+        len(large) >= Age.LARGE_EVENTS
+        and events.amount.sum() >= Age.LARGE_TOTAL_BYTES
+        and large[-1] - large[0] >= Age.LEAST_STEADY_SHARE * end
+        and end - large[-1] <= Age.LARGE_OVERDUE_FACTOR * np.diff(large).max()
     ):
         return _measure(events, Shape.UNCLEAR, first, first, end)
     return Trend(Shape.LEVELLED, since=first, until=last)
@@ -180,7 +176,7 @@ def judge_by_age(born: Floats, weight: Floats, amount: Floats, start: float, end
         return FLAT
     events = _gather(born[inside], weight[inside], amount[inside])
     first, last = float(events.at[0]), float(events.at[-1])
-    if len(events.at) < _CLOCKWORK_EVENTS:
+    if len(events.at) < Age.CLOCKWORK_EVENTS:
         return _judge_few(events, end)
     if stopped := _judge_silence(events, end):
         return stopped
@@ -188,31 +184,62 @@ def judge_by_age(born: Floats, weight: Floats, amount: Floats, start: float, end
     bursts = _bursts(events.at)
     # The first may be start-up's, and out of step with the rest.
     regular = bursts if _is_clockwork(bursts) else bursts[1:]
-    if _is_clockwork(regular) and len(bursts) < 4 * CONVINCING_EVENTS:
-        if end - bursts[-1] > 1.1 * (bursts[-1] - bursts[-2]):
+    if _is_clockwork(regular) and len(bursts) < Age.MOST_CLOCKWORK_FACTOR * Age.CONVINCING_EVENTS:
+        if end - bursts[-1] > Age.CLOCKWORK_OVERDUE_FACTOR * (bursts[-1] - bursts[-2]):
             return Trend(Shape.LEVELLED, since=first, until=last)
-        if end - first >= _LEAST_STEADY_SHARE * end:
+        if end - first >= Age.LEAST_STEADY_SHARE * end:
             return _measure(events, Shape.GROWING, float(regular[0]), float(regular[0]), end)
 
     candidates = np.floor(np.linspace(first, end, 49)[:-1])
     since = next((float(at) for at in candidates if _is_straight(events, at, end)), candidates[-1])
-    measured_from = float(np.floor(end - _MEASURED_SHARE * (end - since)))
+    measured_from = float(np.floor(end - Age.MEASURED_SHARE * (end - since)))
     trend = _measure(events, Shape.GROWING, since, measured_from, end)
     evidence = len(_bursts(events.between(since, end).at))
     if since == first:
         lean, error = _lean(events, max(start, first - (end - first) / len(events.at)), end)
         # With few events a fade is hard to prove, so a hint of one withholds the verdict.
-        sigmas = _SIGMAS if evidence >= 3 * CONVINCING_EVENTS else 1.7
-        is_steady = lean > -0.1 or lean > -sigmas * error
+        sigmas = (
+            Age.SIGMAS
+            if evidence >= Age.MANY_EVENTS_FACTOR * Age.CONVINCING_EVENTS
+            else Age.FEW_EVENTS_SIGMAS
+        )
+        is_steady = lean > -Age.MOST_STEADY_FALL or lean > -sigmas * error
     else:
         is_steady = _has_knee(events, first, since, end)
     if not (is_steady or _has_stopped_falling(events, first, end)):
         quarter = float(np.floor(end - (end - first) / 4))
         return _measure(events, Shape.SLOWING, first, max(quarter, first), end)
-    if since != first and end - since < _LEAST_STEADY_SHARE * (end - first):
+    if since != first and end - since < Age.LEAST_STEADY_SHARE * (end - first):
         evidence = len(bursts)  # its rate wanders, so all of it counts
-    if evidence >= CONVINCING_EVENTS and end - first >= LEAST_GROWING_SHARE * end:
+    if evidence >= Age.CONVINCING_EVENTS and end - first >= Span.LEAST_GROWING_SHARE * end:
         return trend
-    if evidence >= _DOUBTFUL_EVENTS:
+    if evidence >= Age.DOUBTFUL_EVENTS:
         return replace(trend, shape=Shape.UNCLEAR)
     return _judge_few(events, end)
+
+
+def judge_by_work(recording: Recording, series: Series, start: float, end: float) -> Trend | None:
+    """The trend, if it is a steady one by that measure."""
+    history = recording.history
+    if counts_for_itself(recording.counted_by) or not history.allocations:
+        return None
+    at, work = floats(history.iteration), floats(history.allocations) - history.allocations[0]
+    if work[-1] < Age.LEAST_ALLOCATIONS_PER_SURVIVOR * series.weight[series.born >= 0].sum():
+        work = floats(history.cpu_seconds)
+    if work[-1] <= 0:
+        return None
+    work *= at[-1] / work[-1]
+    born = np.where(series.born < 0, -1, np.floor(np.interp(series.born + 0.5, at, work)))
+    first, last = np.interp([start, end], at, work)
+    trend = judge_by_age(born, series.weight, series.amount, first, last)
+    if trend.shape != Shape.GROWING:
+        return None
+    since, measured_from = np.interp([trend.since, trend.measured_from], work, at).tolist()
+    edges = batch_edges(measured_from, end)
+    amounts = np.histogram(series.born + 0.5, edges, weights=series.weight * series.amount)[0]
+    rate = float(amounts.sum() / max(1, np.ptp(edges)))
+    margin = margin_of_mean(amounts / np.diff(edges))
+    low, high = max(0.0, rate - margin), rate + margin
+    return replace(
+        trend, rate=rate, low=low, high=high, since=since, until=end, measured_from=measured_from
+    )

@@ -1,23 +1,16 @@
-"""Judges a level that goes both up and down: a cache that turns over, a queue, a counter."""
+"""Judges how much is live over time: as a level, as a staircase, and as the size of each block."""
 
 import numpy as np
 
-from leakhunt._internal.judge.shapes.trend import (
+from leakhunt._internal.judge.shapes.series import (
     FLAT,
-    START_UP_SHARE,
     Floats,
     Shape,
     Trend,
     batch_edges,
     margin_of_mean,
 )
-
-_LEAST_CHECKPOINTS = 8
-# The mean rise must be this many standard errors. Thousands of series are judged in each run.
-_RISE_SIGMAS = 5.0
-_SLOWING_SIGMAS = 2.0
-# Of the mean rate, the last eighth of the run must keep this much.
-_TAIL_SHARE = 0.6
+from leakhunt._internal.judge.thresholds import Age, Level, Size, Span, Steps
 
 
 def lasting(floor: Floats, live: Floats) -> Floats:
@@ -39,15 +32,27 @@ def _rise(at: Floats, live: Floats, start: float, end: float) -> tuple[float, fl
 
 def _levelled(at: Floats, live: Floats, floor: Floats, sampling_error: float) -> Trend:
     high = np.maximum.accumulate(np.minimum(live, np.append(floor[1:], live[-1])))
-    early = float(np.interp(START_UP_SHARE * at[-1], at, high))
+    early = float(np.interp(Span.START_UP_SHARE * at[-1], at, high))
     if high[-1] <= early:
         return FLAT
     # Sampling noise makes a plateau set a new record now and then.
-    plateau = min(float(high[-1]), max(float(np.median(live[-len(live) // 4 :])), 0.9 * high[-1]))
-    noise = min(2 * float(np.std(live[-len(live) // 4 :])), 0.15 * (plateau - early))
+    plateau = min(
+        float(high[-1]),
+        max(float(np.median(live[-len(live) // 4 :])), Level.LEAST_PLATEAU_SHARE * high[-1]),
+    )
+    noise = min(
+        Level.PLATEAU_SIGMAS * float(np.std(live[-len(live) // 4 :])),
+        Level.MOST_NOISE_SHARE * (plateau - early),
+    )
     # Samples that live long make that noise too slow to show in one quarter.
-    noise = max(noise, min(2 * sampling_error, 0.12 * (plateau - early)))
-    reached = plateau - max(0.03 * (plateau - early), noise)
+    noise = max(
+        noise,
+        min(
+            Level.PLATEAU_SIGMAS * sampling_error,
+            Level.MOST_SAMPLING_NOISE_SHARE * (plateau - early),
+        ),
+    )
+    reached = plateau - max(Level.LEAST_NOISE_SHARE * (plateau - early), noise)
     until = float(at[np.argmax(high >= reached)])
     return Trend(Shape.LEVELLED, since=float(at[np.argmax(high > high[0])]), until=until)
 
@@ -62,11 +67,11 @@ def _measure(at: Floats, live: Floats, shape: Shape, since: float, start: float)
 
 def _rises_since(at: Floats, live: Floats, floor: Floats, start: float) -> bool:
     """Really rises: one step is no trend, and nor is the last tooth of a saw."""
-    if len(at) - at.searchsorted(start) < _LEAST_CHECKPOINTS:
+    if len(at) - at.searchsorted(start) < Level.LEAST_CHECKPOINTS:
         return False
     end = float(at[-1])
     rate, error = _rise(at, live, start, end)
-    if rate <= _RISE_SIGMAS * error:
+    if rate <= Level.RISE_SIGMAS * error:
         return False
     # A spike in the first quarter is start-up's, and must not hide what comes after it.
     peaks = np.maximum.accumulate(np.where(at >= end / 4, live, -np.inf))
@@ -81,28 +86,105 @@ def _rises_since(at: Floats, live: Floats, floor: Floats, start: float) -> bool:
 def judge_by_level(at: Floats, live: Floats, floor: Floats, sampling_error: float = 0.0) -> Trend:
     """`sampling_error` is the standard error of the last level."""
     end = float(at[-1])
-    starts = [end - share * (end - at[0]) for share in (0.5, 0.25, 0.125)]
+    starts = [end - share * (end - at[0]) for share in Level.LATE_SHARES]
     start = next((each for each in starts if _rises_since(at, live, floor, each)), None)
     if start is None:
         return _levelled(at, live, floor, sampling_error)
     rate, _ = _rise(at, live, start, end)
     tail, tail_error = _rise(at, live, end - (end - start) / 4, end)
-    tip, tip_error = _rise(at, live, end - 0.05 * end, end)
-    if tail < 0.1 * rate or tip + 3 * tip_error < 0.1 * rate:
+    tip, tip_error = _rise(at, live, end - Level.TIP_SHARE * end, end)
+    if (
+        tail < Level.STOPPED_SHARE * rate
+        or tip + Level.TIP_SIGMAS * tip_error < Level.STOPPED_SHARE * rate
+    ):
         return _levelled(at, live, floor, sampling_error)
     quarter = (end - at[0]) / 4
     last, last_error = _rise(at, live, end - quarter, end)
     earlier = [_rise(at, live, end - (back + 1) * quarter, end - back * quarter) for back in (1, 2)]
     falls = [
-        0.93 * before - last > _SLOWING_SIGMAS * float(np.hypot(error, last_error))
+        Age.STEADY_PACE_SHARE * before - last
+        > Level.SLOWING_SIGMAS * float(np.hypot(error, last_error))
         for before, error in earlier
     ]
     # A fall that ended before the second half is a start-up, if that half is surely steady.
-    is_precise = float(np.hypot(earlier[0][1], last_error)) < 0.03 * last
+    is_precise = float(np.hypot(earlier[0][1], last_error)) < Level.PRECISE_SHARE * last
     since = float(at[np.argmax(lasting(floor, live) > live[0])])
     if falls[0] or (falls[1] and not is_precise):
         return _measure(at, live, Shape.SLOWING, since, end - quarter)
-    if tail - tail_error < _TAIL_SHARE * rate or tip + 3 * tip_error < _TAIL_SHARE * rate:
+    if (
+        tail - tail_error < Level.TAIL_SHARE * rate
+        or tip + Level.TIP_SIGMAS * tip_error < Level.TAIL_SHARE * rate
+    ):
         return _measure(at, live, Shape.UNCLEAR, since, start)
     # After a late onset, only the part that rose gives the present rate.
-    return _measure(at, live, Shape.GROWING, since, max(start, since + 0.1 * (end - since)))
+    return _measure(
+        at, live, Shape.GROWING, since, max(start, since + Level.ONSET_SHARE * (end - since))
+    )
+
+
+def judge_by_steps(step_at: Floats, height: Floats, end: float) -> Trend:
+    """`height` is the level after each step to a new high, and `step_at` its exact iteration."""
+    if len(step_at) <= Steps.SLOPES_NEEDED:
+        return FLAT
+    rises, waits = np.diff(height), np.maximum(np.diff(step_at), 1)
+    slopes = rises / waits
+    last = slopes[-1]
+    in_line = (slopes < last * Steps.SLOPE_TOLERANCE) & (slopes > last / Steps.SLOPE_TOLERANCE)
+    count = len(slopes) if in_line.all() else int(np.argmin(in_line[::-1]))
+    steady = slopes[-Steps.SLOPES_NEEDED :]
+    if count < Steps.SLOPES_NEEDED or steady.max() > Steps.SLOPE_TOLERANCE * steady.min():
+        return FLAT
+    since = float(step_at[-count - 1])
+    # Capacity runs ahead of use: the wait before a step was spent filling the one before it.
+    factor = max(1.0, float(np.median(rises[-count:][1:] / rises[-count:][:-1])))
+    if factor < Steps.LEAST_GROWTH_FACTOR and count < 2 * Steps.SLOPES_NEEDED:
+        return FLAT  # a few equal steps are too easily a coincidence
+    rate = float(np.median(steady)) / factor
+    is_overdue = end - step_at[-1] > Steps.OVERDUE_FACTOR * max(
+        rises[-1] / rate, waits[-count:].max()
+    )
+    if is_overdue or end - since < Steps.LEAST_COVERED_SHARE * end:
+        return FLAT
+    low, high = float(steady.min()) / factor, float(steady.max())
+    return Trend(
+        Shape.GROWING,
+        rate,
+        Steps.LOW_RATE_SHARE * low,
+        high,
+        since,
+        step_at[-1],
+        since,
+        in_steps=True,
+        step_factor=factor,
+    )
+
+
+def judge_by_size(at: Floats, live: Floats, blocks: Floats) -> Trend:
+    seen = blocks > 0
+    edges = at[0] + (at[-1] - at[0]) * np.array([0.25, 0.5, 0.75, 1])
+    third, fourth = (blocks[(at > edges[n]) & (at <= edges[n + 1])] for n in (1, 2))
+    if not (third.any() and fourth.any()):
+        return FLAT
+    if not 1 / Size.STEADY_COUNT_FACTOR < fourth.mean() / third.mean() < Size.STEADY_COUNT_FACTOR:
+        return FLAT
+    at, size = at[seen], live[seen] / blocks[seen]
+    kept, rises = lasting(size, size), []
+    for envelope in (kept, np.maximum.accumulate(size)):
+        gains = np.diff(np.interp(edges, at, envelope))
+        rises.append(np.count_nonzero(np.diff(envelope[at >= edges[1]])))
+        if (
+            gains.min() <= 0
+            or gains[1:].sum() < Size.LEAST_LATE_SHARE * size[-1]
+            or gains[-1] < Size.LAST_QUARTER_SHARE * gains.mean()
+        ):
+            return FLAT
+    count = float(np.concatenate([third, fourth]).mean())
+    if min(rises) < Size.LEAST_RISES and count < Size.MANY_BLOCKS:
+        return FLAT
+    late = at >= edges[0]
+    rate = count * float(np.polyfit(at[late], size[late], 1)[0])
+    rates = count * np.diff(np.interp(edges, at, kept)) / (edges[1] - edges[0])
+    # Growable buffers keep up to an eighth in hand, which is not yet leaked.
+    low, high = Size.USED_SHARE * min(rate, float(rates.min())), max(rate, float(rates.max()))
+    shape = Shape.GROWING if min(rises) >= Size.LEAST_RISES else Shape.UNCLEAR
+    return Trend(shape, rate, low, high, at[0], at[-1], edges[0], in_steps=True)

@@ -1,16 +1,75 @@
-"""A recording's numbers as arrays, for one site or for several taken together."""
+"""Gives a recording's numbers as arrays, and the terms in which the shape rules answer."""
 
 import functools
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
 
 import numpy as np
+from numpy.typing import NDArray
 
-from leakhunt._internal.judge.shapes.trend import Floats
+from leakhunt._internal.judge.thresholds import Span
 from leakhunt._internal.model.recording import CLASSES_OF, Frame, History, Kind, Recording, Site
 from leakhunt._internal.model.result import Place
 
+Floats = NDArray[np.float64]
+
+
+# Student's t at 97.5%, by degrees of freedom; the last serves for any more.
+_T_QUANTILES = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20)
 # The user's own lines in a stack, outermost first.
 Route = tuple[tuple[str | None, int | None], ...]
+
+
+class Shape(IntEnum):
+    """Where two judges differ, the greater shape stands."""
+
+    FLAT = 0
+    LEVELLED = 1
+    SLOWING = 2
+    UNCLEAR = 3
+    GROWING = 4
+
+
+@dataclass(frozen=True)
+class Trend:
+    shape: Shape
+    rate: float = 0.0  # per iteration, at present
+    low: float = 0.0
+    high: float = 0.0
+    since: float = 0.0  # the iterations between which it grew
+    until: float = 0.0
+    measured_from: float = 0.0  # where the stretch that gives the rate begins
+    in_steps: bool = False  # a few blocks that are replaced by larger ones
+    step_factor: float = 1.0  # each step's height over the one before
+
+
+FLAT = Trend(Shape.FLAT)
+
+
+def batch_edges(start: float, end: float) -> Floats:
+    return np.unique(np.round(np.linspace(start, end, Span.BATCHES + 1)))
+
+
+def margin_of_mean(rates: Floats) -> float:
+    """Half the 95% interval, from batches. It holds for regular and random leaks alike."""
+    if len(rates) < 2:
+        return float(np.abs(rates).sum())
+    quantile = _T_QUANTILES[min(len(rates) - 1, len(_T_QUANTILES)) - 1]
+    return quantile * float(rates.std(ddof=1)) / float(np.sqrt(len(rates)))
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """With no sites, only the exact counters saw it."""
+
+    kind: Kind
+    trend: Trend
+    sites: tuple[Site, ...]
+    live: Floats  # at each checkpoint
+    blocks_per_iteration: float
+    classes: frozenset[int]
+    is_fixed_table: bool = False  # it may still be filling, but it has an end
 
 
 def floats(values: Sequence[float]) -> Floats:

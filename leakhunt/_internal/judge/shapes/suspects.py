@@ -6,33 +6,109 @@ from dataclasses import replace
 
 import numpy as np
 
-from leakhunt._internal.judge.shapes.by_age import CONVINCING_EVENTS
-from leakhunt._internal.judge.shapes.by_level import lasting
-from leakhunt._internal.judge.shapes.by_repetition import check_by_repetition
+from leakhunt._internal.judge.shapes.by_age import judge_by_age, judge_by_work
+from leakhunt._internal.judge.shapes.by_level import (
+    judge_by_level,
+    judge_by_size,
+    judge_by_steps,
+    lasting,
+)
+from leakhunt._internal.judge.shapes.checks import check_by_counters, check_by_repetition
 from leakhunt._internal.judge.shapes.series import (
+    FLAT,
+    Floats,
     Series,
+    Shape,
+    Suspect,
+    Trend,
     class_total,
     exact_total,
     floats,
     route_of,
 )
-from leakhunt._internal.judge.shapes.suspect import Judge, Suspect
-from leakhunt._internal.judge.shapes.trend import START_UP_SHARE, Shape, Trend
-from leakhunt._internal.model.recording import CLASSES_OF, Kind, Recording, Site
-from leakhunt._internal.model.units import MIB
+from leakhunt._internal.judge.thresholds import Age, Counters, Level, Sites, Span, Steps
+from leakhunt._internal.model.recording import CLASSES_OF, DESCRIPTOR_CLASS, Kind, Recording, Site
 from leakhunt._internal.runtimes.jvm import is_jvm, is_jvms_own
 
-_LEAST_UNSAMPLED_BYTES = MIB
-_LEAST_TABLE_BLOCKS = 10
-_TABLE_SHARE = 0.9
-# A cache that would hold more than this when full may kill a process first, as a leak does.
-_MOST_CACHE_BYTES = 256 * MIB
+
+class Judge:
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.at = floats(recording.history.iteration)
+        self.start = float(recording.warmup_iterations or 0)
+        self._judged = slice(min(int(self.at.searchsorted(self.start)), len(self.at) - 2), None)
+
+    def by_level(self, live: Floats, floor: Floats, sampling_error: float = 0.0) -> Trend:
+        at, live, floor = (each[self._judged] for each in (self.at, live, floor))
+        return judge_by_level(at, live, floor, sampling_error)
+
+    def _descriptors_ran_out_at(self) -> float:
+        """From then on their leak has stopped for the wrong reason."""
+        counts = self.recording.history.class_blocks.get(DESCRIPTOR_CLASS, [])
+        limit = (self.recording.descriptor_limit or np.inf) - Counters.DESCRIPTOR_HEADROOM
+        full = next((index for index, count in enumerate(counts) if count >= limit), None)
+        return float(self.at[full - 1 if full else -1])
+
+    def _shape(self, series: Series, start: float) -> Trend:
+        end = self._descriptors_ran_out_at() if series.kind == "fd" else float(self.at[-1])
+        unproven = np.ceil(Age.KEPT_AGE_FACTOR * series.oldest_death) + 1
+        by_age = FLAT
+        if unproven < Age.LONGEST_LIFE_SHARE * end:
+            by_age = judge_by_age(series.born, series.weight, series.amount, start, end - unproven)
+            if by_age.shape in (Shape.SLOWING, Shape.UNCLEAR):
+                by_age = judge_by_work(self.recording, series, start, end - unproven) or by_age
+        if by_age.shape == Shape.GROWING:
+            return by_age
+        live, blocks, floor = series.levels
+        trends = []
+        if series.kind not in ("fd", "thread"):
+            # An arena adds ever larger blocks and releases none, so this is asked in any case.
+            step_at, height = series.steps(self.at)
+            if len(height) and live[-1] == height[-1] and blocks[-1] <= Steps.MOST_STAIRCASE_BLOCKS:
+                steps = judge_by_steps(step_at[step_at >= start], height[step_at >= start], end)
+                # A brief block that is sampled ever more thinly weighs more each time it is caught.
+                is_glimpsed = series.weight.max(initial=0) > 1 and not all(
+                    live[self.at > steps.since]
+                )
+                trends.append(FLAT if is_glimpsed else steps)
+            if series.oldest_death:
+                trends.append(
+                    judge_by_size(*(each[self._judged] for each in (self.at, live, blocks)))
+                )
+        if series.oldest_death:
+            variance = (series.weight * (series.weight - 1) * np.square(series.amount)).sum()
+            level = self.by_level(live, floor, float(np.sqrt(variance)))
+            is_drift = (
+                level.rate * (end - level.measured_from) < Level.LEAST_GAINED_SHARE * live[-1]
+            )
+            shape = min(level.shape, Shape.LEVELLED) if is_drift else level.shape
+            trends.append(replace(level, shape=shape) if level.shape == Shape.GROWING else level)
+        # Among equals the first stands: where blocks come and go, their ages say the least.
+        return max([*trends, by_age], key=lambda each: each.shape)
+
+    def suspect(self, sites: list[Site], start: float) -> Suspect:
+        series = Series(sites, len(self.at))
+        trend = self._shape(series, start)
+        live, blocks, _ = series.levels
+        blocks_per_iteration = 0.0
+        if trend.shape > Shape.LEVELLED:
+            recent = series.born >= trend.measured_from
+            amount = float((series.weight * series.amount)[recent].sum())
+            is_many = blocks[-1] > Steps.MOST_STAIRCASE_BLOCKS or not series.oldest_death
+            if amount and is_many and not trend.in_steps:
+                blocks_per_iteration = trend.rate * float(series.weight[recent].sum()) / amount
+            elif not trend.in_steps:
+                gained = blocks[-1] - np.interp(trend.measured_from, self.at, blocks)
+                blocks_per_iteration = max(0.0, float(gained / (self.at[-1] - trend.measured_from)))
+            trend = check_by_counters(self.recording.history, series, trend, blocks_per_iteration)
+        classes = frozenset(series.classes_since(trend.measured_from))
+        return Suspect(series.kind, trend, tuple(sites), live, blocks_per_iteration, classes)
 
 
 def _with_relatives(judge: Judge, suspect: Suspect, moving: list[Site]) -> Suspect:
     """A cache that two paths fill shifts between them, and only their sum shows its shape."""
     (site,) = suspect.sites
-    least_age = START_UP_SHARE * judge.at[-1]
+    least_age = Span.START_UP_SHARE * judge.at[-1]
     if suspect.trend.in_steps or site.oldest_death_iterations < least_age:
         return suspect
     route = route_of(judge.recording, site)
@@ -59,7 +135,7 @@ def _pooled(judge: Judge, thin: list[Site], key: Callable[[Site], Hashable]) -> 
     groups: dict[Hashable, list[Site]] = defaultdict(list)
     for site in thin:
         groups[site.kind, key(site)].append(site)
-    start = max(judge.start, START_UP_SHARE * judge.at[-1])
+    start = max(judge.start, Span.START_UP_SHARE * judge.at[-1])
     for sites in groups.values():
         if len(sites) > 1:
             suspect = judge.suspect(sites, start)
@@ -81,7 +157,10 @@ def _replacing(found: list[Suspect], groups: list[Suspect]) -> list[Suspect]:
 
 def _is_thin(suspect: Suspect) -> bool:
     events = len(set(suspect.sites[0].survivors.iteration))
-    is_open = 0 < events < 2 * CONVINCING_EVENTS or suspect.trend.shape == Shape.UNCLEAR
+    is_open = (
+        0 < events < Sites.THIN_EVENTS_FACTOR * Age.CONVINCING_EVENTS
+        or suspect.trend.shape == Shape.UNCLEAR
+    )
     return len(suspect.sites) == 1 and suspect.trend.shape < Shape.GROWING and is_open
 
 
@@ -90,8 +169,8 @@ def _fills_a_fixed_table(suspect: Suspect) -> bool:
     found = [site.inspection for site in suspect.sites if site.inspection]
     examined = sum(each.examined for each in found)
     in_table = sum(each.pointed_from_globals - each.reachable for each in found)
-    is_many = examined >= _LEAST_TABLE_BLOCKS and not suspect.trend.in_steps
-    return is_many and in_table >= _TABLE_SHARE * examined
+    is_many = examined >= Sites.LEAST_TABLE_BLOCKS and not suspect.trend.in_steps
+    return is_many and in_table >= Sites.TABLE_SHARE * examined
 
 
 def _in_bounded_caches(suspects: list[Suspect]) -> set[int]:
@@ -108,7 +187,7 @@ def _in_bounded_caches(suspects: list[Suspect]) -> set[int]:
     return {
         each
         for cache, ids in members.items()
-        if when_full[cache] < _MOST_CACHE_BYTES
+        if when_full[cache] < Sites.MOST_CACHE_BYTES
         for each in ids
     }
 
@@ -119,7 +198,7 @@ def _by_sites(judge: Judge) -> list[Suspect]:
         site
         for site in recording.sites
         if site.levels.checkpoint
-        and judge.at[site.levels.checkpoint[-1]] > START_UP_SHARE * judge.at[-1]
+        and judge.at[site.levels.checkpoint[-1]] > Span.START_UP_SHARE * judge.at[-1]
         and not is_jvms_own(recording, site)
     ]
     found = [judge.suspect([site], judge.start) for site in moving]
@@ -158,7 +237,11 @@ def _by_classes(judge: Judge, kind: Kind, known: list[Suspect]) -> Iterator[Susp
         if trend.shape != Shape.GROWING or blocks[-1] <= 0:
             continue
         # glibc may round one request up by a class or two, so replaced blocks drift between them.
-        nearby = class_total(history, history.class_blocks, range(size_class - 2, size_class + 3))
+        nearby = class_total(
+            history,
+            history.class_blocks,
+            range(size_class - Counters.DRIFT_CLASSES, size_class + Counters.DRIFT_CLASSES + 1),
+        )
         gained = nearby[-1] - np.interp(trend.measured_from, judge.at, nearby)
         if (
             kind in ("native", "python")
@@ -184,13 +267,15 @@ def _by_total(judge: Judge, kind: Kind) -> Iterator[Suspect]:
     gains, seen = (
         np.diff(np.interp(edges, judge.at, lasting(each, each))) for each in (total, sampled)
     )
-    if gains.min() > 0 and gains.sum() > max(_LEAST_UNSAMPLED_BYTES, 3 * seen.sum()):
+    if gains.min() > 0 and gains.sum() > max(
+        Counters.LEAST_UNSAMPLED_BYTES, Counters.UNSAMPLED_FACTOR * seen.sum()
+    ):
         rate = float(gains.sum() / (end - edges[0]))
         yield Suspect(kind, Trend(Shape.UNCLEAR, rate, until=end), (), total, 0.0, frozenset())
 
 
 def find_suspects(recording: Recording) -> list[Suspect]:
-    if len(recording.history.iteration) < 3:
+    if len(recording.history.iteration) < Span.LEAST_CHECKPOINTS:
         return []
     judge = Judge(recording)
     found = _by_sites(judge)

@@ -3,14 +3,12 @@
 import statistics
 
 from leakhunt._internal.judge.outputs import ONLY_ERRORS, withhold_clearance
+from leakhunt._internal.judge.thresholds import Idle, Span
 from leakhunt._internal.model.axis import counts_for_itself
 from leakhunt._internal.model.launch import Launch
 from leakhunt._internal.model.recording import Recording
 from leakhunt._internal.model.result import CommandResult, RunResult, verdict_rank
 
-# The probe's own thread does a little of both.
-_LEAST_ALLOCATIONS = 200
-_LEAST_CPU_SHARE = 0.05
 _IDLE = (
     "It did next to nothing after it had started, so no leak could show.",
     "Give it work, as with --url, or a --duration that reaches its work.",
@@ -40,8 +38,9 @@ def is_idle(recordings: list[Recording]) -> bool:
     """Whether none of them did enough, after its start-up, for a leak to have shown."""
     return not any(
         counts_for_itself(each.counted_by)
-        or allocations_of(each) >= _LEAST_ALLOCATIONS
-        or sum(each.history.cpu_seconds[-1:]) > _LEAST_CPU_SHARE * sum(each.history.seconds[-1:])
+        or allocations_of(each) >= Idle.LEAST_ALLOCATIONS
+        or sum(each.history.cpu_seconds[-1:])
+        > Idle.LEAST_CPU_SHARE * sum(each.history.seconds[-1:])
         for each in recordings
     )
 
@@ -61,7 +60,9 @@ def doubt_clearances(launch: Launch, recordings: list[Recording], runs: list[Run
 
 def describe_command(launch: Launch, recordings: list[Recording]) -> CommandResult:
     readings = launch.readings
-    late = [each for each in readings if each.seconds >= 0.75 * readings[-1].seconds]
+    late = [
+        each for each in readings if each.seconds >= Span.STEADY_FROM_SHARE * readings[-1].seconds
+    ]
     return CommandResult(
         allocator=launch.allocator,
         status=launch.status or "interrupted",

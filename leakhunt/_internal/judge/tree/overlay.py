@@ -13,9 +13,8 @@ from typing import Any
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from leakhunt._internal.judge.outside.gpu import overlay_gpu
-from leakhunt._internal.judge.shapes.series import Series, floats
-from leakhunt._internal.judge.shapes.trend import Floats
+from leakhunt._internal.judge.gpu import overlay_gpu
+from leakhunt._internal.judge.shapes.series import Floats, Series, floats
 from leakhunt._internal.model.recording import Frame, History, Levels, Recording, Site, Survivors
 
 # Something that happens once or twice in a life, at no fixed age, would add up to a steady rise.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from leakhunt._internal.judge.stopping import LEAST_ITERATIONS, LEAST_SECONDS
+from leakhunt._internal.judge.thresholds import Stopping
 from leakhunt._internal.judge.tree.commands import allocations_of
 from leakhunt._internal.judge.tree.overlay import length_of, overlay
 from leakhunt._internal.model.axis import counts_for_itself
@@ -54,8 +54,8 @@ class Family:
 
 def _stands_alone(recording: Recording, longest: int, run_seconds: float) -> bool:
     if not counts_for_itself(recording.counted_by):
-        return recording.age_seconds >= min(LEAST_SECONDS, run_seconds / 2)
-    enough = min(LEAST_ITERATIONS, _LEAST_SHARE_OF_SIBLING * longest)
+        return recording.age_seconds >= min(Stopping.LEAST_SECONDS, run_seconds / 2)
+    enough = min(Stopping.LEAST_ITERATIONS, _LEAST_SHARE_OF_SIBLING * longest)
     return length_of(recording) >= max(enough, least_iterations(recording))
 
 

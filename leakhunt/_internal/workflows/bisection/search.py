@@ -2,8 +2,7 @@
 
 from leakhunt._internal.errors import ExitStatus, UsageError
 from leakhunt._internal.judge.advice import where
-from leakhunt._internal.judge.bisection import conclude, next_release
-from leakhunt._internal.judge.following import Followed, choose_leak
+from leakhunt._internal.judge.bisection import Followed, choose_leak, conclude, next_release
 from leakhunt._internal.model.bisection import Bisection, Side, Trial
 from leakhunt._internal.model.units import format_amount, format_size
 from leakhunt._internal.report.bisection import trial_text

@@ -9,7 +9,7 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 
 from leakhunt._internal.errors import UsageError
-from leakhunt._internal.judge.following import Followed, Soaked, longer_length
+from leakhunt._internal.judge.bisection import Followed, Soaked, longer_length
 from leakhunt._internal.judge.identity import library_stem
 from leakhunt._internal.launch.interpreter import Interpreter
 from leakhunt._internal.launch.signals import Interruption

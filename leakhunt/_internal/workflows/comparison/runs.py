@@ -5,19 +5,16 @@ from pathlib import Path
 
 from leakhunt._internal.allocators.catalogue import SYSTEM
 from leakhunt._internal.errors import UsageError
-from leakhunt._internal.judge.comparison.metrics import (
-    DEFAULT_MARGIN,
-    SAVED_TIMING_MARGIN,
+from leakhunt._internal.judge.comparison import (
     Rules,
     compare_figures,
-)
-from leakhunt._internal.judge.comparison.verdict import (
     compare_leaks,
     conclude,
     is_timing,
     keep_differing_packages,
 )
 from leakhunt._internal.judge.findings import iterations_per_second
+from leakhunt._internal.judge.thresholds import Comparing
 from leakhunt._internal.model.comparison import Comparison, Figures, Side
 from leakhunt._internal.model.names import printable
 from leakhunt._internal.model.recording import Failure, Manifest
@@ -113,8 +110,8 @@ def compare_runs(options: CompareOptions) -> Comparison:
     base, new = (_open(name, *each) for name, each in options.sides().items())
     rules = Rules(
         is_paired=False,
-        timing_margin=options.margin or SAVED_TIMING_MARGIN,
-        memory_margin=options.margin or DEFAULT_MARGIN,
+        timing_margin=options.margin or Comparing.SAVED_TIMING_MARGIN,
+        memory_margin=options.margin or Comparing.DEFAULT_MARGIN,
     )
     metrics = compare_figures(base.side.processes, new.side.processes, rules)
     notes = [

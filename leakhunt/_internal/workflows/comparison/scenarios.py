@@ -7,18 +7,16 @@ from pathlib import Path
 
 from leakhunt._internal.allocators.catalogue import SYSTEM, Allocator, find_allocator
 from leakhunt._internal.errors import LeakhuntError, UsageError
-from leakhunt._internal.judge.comparison.metrics import (
-    DEFAULT_MARGIN,
+from leakhunt._internal.judge.comparison import (
     Rules,
     compare_figures,
-    is_settled,
-)
-from leakhunt._internal.judge.comparison.verdict import (
     compare_leaks,
     conclude,
     doubt_short_memory,
+    is_settled,
     keep_differing_packages,
 )
+from leakhunt._internal.judge.thresholds import Comparing
 from leakhunt._internal.launch.cores import THREAD_VARIABLES, cores_by_idleness
 from leakhunt._internal.launch.interpreter import Interpreter
 from leakhunt._internal.launch.signals import Interruption
@@ -155,7 +153,7 @@ class ScenarioComparison:
         self._notes: list[str] = []
 
     def _timed_metrics(self) -> list[Metric]:
-        margin = self._options.margin or DEFAULT_MARGIN
+        margin = self._options.margin or Comparing.DEFAULT_MARGIN
         rules = Rules(
             is_paired=True, timing_margin=margin, memory_margin=margin, looks=len(self._looks)
         )

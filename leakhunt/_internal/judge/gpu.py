@@ -1,33 +1,116 @@
-"""What is said of a process's GPU memory: its use, and whether it leaks."""
+"""Judges a process's GPU memory, of which only the total can be seen.
+
+The driver hands out memory in large pieces, and frameworks keep what they have once needed. So a
+leak is a staircase, and so is a healthy cache: only the timing of the steps tells them apart.
+"""
 
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from leakhunt._internal.judge.advice import KIND_NAMES, where
 from leakhunt._internal.judge.findings import gravity, iterations_per_second
-from leakhunt._internal.judge.outside.gpu_shape import judge_gpu_shape
 from leakhunt._internal.judge.plateaus import has_faded
-from leakhunt._internal.judge.shapes.series import floats
-from leakhunt._internal.judge.shapes.suspect import Suspect
-from leakhunt._internal.judge.shapes.trend import START_UP_SHARE, Shape, Trend
+from leakhunt._internal.judge.shapes.by_age import judge_by_age
+from leakhunt._internal.judge.shapes.by_level import judge_by_level, judge_by_steps, lasting
+from leakhunt._internal.judge.shapes.series import Floats, Shape, Suspect, Trend, floats
+from leakhunt._internal.judge.thresholds import Age, Device, Span
 from leakhunt._internal.model.axis import axis_of
 from leakhunt._internal.model.gpu import GpuHistory, GpuReading, GpuUse
 from leakhunt._internal.model.recording import Recording
 from leakhunt._internal.model.result import Finding, Growth, RunResult
 
-# A steady leak that began within this share of the run may have begun at the same moment.
-_SAME_ONSET_SHARE = 0.15
-# A short life has few readings, but this many lives fill each other's gaps.
-_LEAST_POOLED_LIVES = 8
-_MOST_OVERLAID_READINGS = 200
 _USUAL_CAUSES = (
     "Look for tensors, OrtValues or IOBindings that are kept, results stored without .detach() "
     "or .cpu(), and a cudaMalloc with no cudaFree. For PyTorch, "
     "torch.cuda.memory._record_memory_history() gives stacks."
 )
+
+
+def _longest_loan(at: Floats, live: Floats, floor: Floats) -> float:
+    """The most iterations for which memory was held and then given back."""
+    falls_below = np.triu(floor[None, :] < live[:, None], 1)
+    return float((at[falls_below.argmax(axis=1)] - at)[falls_below.any(axis=1)].max(initial=0))
+
+
+def _by_windows(at: Floats, least: Floats) -> Trend:
+    windows = np.array_split(np.arange(len(at))[::-1], min(Device.WINDOWS, len(at)))
+    lowest = [window[np.argmin(least[window])] for window in reversed(windows)]
+    return judge_by_level(at[lowest], least[lowest], least[lowest])
+
+
+def _doubtful(gain: float, since: float, end: float) -> Trend:
+    rate = max(0.0, float(gain / (end - since)))
+    return Trend(Shape.UNCLEAR, rate, 0.0, rate, since, end)
+
+
+def _keeps_time(step_at: Floats, rises: Floats, end: float) -> bool:
+    """Whether the last three steps, too few to prove a leak, are at least what one would give."""
+    if len(step_at) < 3 or step_at[-1] - step_at[-3] < Device.LEAST_COVERED_SHARE * end:
+        return False
+    waits = np.diff(step_at[-3:])
+    slopes = rises[-2:] / waits
+    next_wait = waits[-1] * max(1, rises[-1] / rises[-2])
+    return bool(
+        slopes.max() < Device.PACE_TOLERANCE * slopes.min()
+        and end - step_at[-1] < Device.PACE_TOLERANCE * next_wait
+    )
+
+
+def _is_arena(rises: Floats) -> bool:
+    factors = rises[-3:] / rises[-4:-1]
+    return bool(
+        factors.min() >= Device.LEAST_ARENA_FACTOR
+        and factors.max() < Device.PACE_TOLERANCE * factors.min()
+    )
+
+
+def _by_timing(step_at: Floats, rises: Floats, start: float, end: float) -> list[Trend]:
+    weight = np.minimum(rises / np.median(rises), Device.MOST_STEP_WEIGHT)
+    trends = [Trend(Shape.LEVELLED, since=step_at[0], until=step_at[-1])]
+    if (step_at > (start + end) / 2).sum() >= Device.LEAST_LATE_STEPS:
+        trends.append(judge_by_age(step_at, weight, rises / weight, start, end))
+    by_steps = judge_by_steps(step_at, np.cumsum(rises), end)
+    # A short stretch of any fade has even steps.
+    is_long = by_steps.since < Device.EARLY_SHARE * end
+    is_many = (step_at > by_steps.since).sum() >= Device.LEAST_EVEN_STEPS
+    if by_steps.in_steps and (_is_arena(rises) or (is_long and is_many)):
+        trends.append(by_steps)
+    if max(each.shape for each in trends) == Shape.LEVELLED and _keeps_time(step_at, rises, end):
+        trends.append(_doubtful(rises[-2:].sum(), step_at[-3], step_at[-1]))
+    return trends
+
+
+def judge_gpu_shape(at: Floats, live: Floats, floor: Floats) -> Trend:
+    """`floor` is the least since the reading before."""
+    loan = _longest_loan(at, live, floor)
+    start, end = at[0], at[-1] - Age.KEPT_AGE_FACTOR * loan + 1
+    if len(at) < Device.LEAST_READINGS and np.ptp(live[len(at) // 2 :]):
+        return _doubtful(live[-1] - live[0], start, at[-1])
+    rises = np.diff(lasting(floor, live))
+    is_step = (rises > 0) & (at[1:] < end)
+    is_late = (at[1:] > (start + end) / 2) & (at[1:] < end)
+    is_convincing = (rises[at[1:] > (start + at[-1]) / 2] > 0).sum() >= Device.CONVINCING_LATE_STEPS
+    step_at, rises = at[1:][is_step], rises[is_step]
+    trends = [_by_windows(at, floor if loan else live)]
+    if is_step[is_late].sum() > Device.MOST_STEPPING_SHARE * is_late.sum():
+        if trends[0].shape <= Shape.LEVELLED and step_at[-1] > end - Device.TAIL_SHARE * (
+            end - start
+        ):
+            trends.append(_doubtful(rises.sum(), start, end))
+    elif len(step_at):
+        trends += _by_timing(step_at, rises, start, end)
+    is_covered = at[-1] - start >= Device.LEAST_COVERED_SHARE * at[-1]
+    trends = [
+        each
+        if is_covered and (is_convincing or each.in_steps)
+        else replace(each, shape=min(each.shape, Shape.UNCLEAR))
+        for each in trends
+    ]
+    return max(trends, key=lambda each: each.shape)
 
 
 def readings_at(history: GpuHistory, iterations: Sequence[int]) -> list[GpuReading | None]:
@@ -51,7 +134,7 @@ def describe_gpu(history: GpuHistory | None) -> GpuUse | None:
 
 def _advise(trend: Trend, run: RunResult) -> str:
     no_stack = "The driver gives only a total, so there is no stack."
-    slack = _SAME_ONSET_SHARE * run.iterations
+    slack = Device.SAME_ONSET_SHARE * run.iterations
     in_step = [each for each in run.findings if abs(each.since_iteration - trend.since) <= slack]
     # An arena's first doublings are too quick to be seen, so its growth seems to begin late.
     in_step = in_step or (run.findings if trend.in_steps else [])
@@ -91,7 +174,7 @@ def add_gpu_growth(recording: Recording, run: RunResult) -> None:
         for each in history.readings
         if each.memory is not None and each.floor is not None and each.iteration >= warmup
     ]
-    if len(rows) < 3:
+    if len(rows) < Span.LEAST_CHECKPOINTS:
         return
     at, live, floor = map(floats, zip(*rows, strict=True))
     trend = judge_gpu_shape(at, live, floor)
@@ -101,7 +184,7 @@ def add_gpu_growth(recording: Recording, run: RunResult) -> None:
         if run.findings[0].kind == "gpu":
             run.seconds_to_limit = None  # the host's, which would be read as this leak's
         return
-    grown = live.max() - live[at <= max(at[0], START_UP_SHARE * at[-1])].max()
+    grown = live.max() - live[at <= max(at[0], Span.START_UP_SHARE * at[-1])].max()
     growth = Growth(
         kind="gpu",
         amount=int(max(grown, live[-1] - live[0])),
@@ -128,10 +211,10 @@ def overlay_gpu(workers: Sequence[Recording], iterations: int) -> GpuHistory | N
     if not histories:
         return None
     longest = max(histories, key=lambda each: len(each.readings))
-    pooled = histories if len(histories) >= _LEAST_POOLED_LIVES else [longest]
+    pooled = histories if len(histories) >= Device.LEAST_POOLED_LIVES else [longest]
     ages = {each.iteration for history in pooled for each in history.readings}
     at = sorted(age for age in ages if age < iterations)
-    at = at[:: 1 + len(at) // _MOST_OVERLAID_READINGS]
+    at = at[:: 1 + len(at) // Device.MOST_OVERLAID_READINGS]
     readings = []
     for iteration, *found in zip(at, *(readings_at(each, at) for each in histories), strict=True):
         memory, floor, utilisation = (

@@ -1,25 +1,25 @@
-"""Holds a site's growth against the exact counters, which can overrule its samples."""
+"""Checks growth that a shape rule found against other evidence, which can overrule it."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from leakhunt._internal.judge.shapes.series import (
+    FLAT,
+    Floats,
     Series,
+    Shape,
+    Suspect,
+    Trend,
     class_total,
     exact_total,
     floats,
     is_recycled,
+    stack_of,
 )
-from leakhunt._internal.judge.shapes.trend import FLAT, Floats, Shape, Trend
-from leakhunt._internal.model.recording import History
-
-# They overrule a site if they surely show less than this much of its growth.
-_LEAST_CONFIRMED_SHARE = 0.35
-_MOST_WOBBLE_FACTOR = 2
-_LEAST_CHECKPOINTS = 6
-_LEAST_WINDOW_SAMPLES = 4
-_LEAST_TELLING_WINDOWS = 8
+from leakhunt._internal.judge.thresholds import Counters, Sites
+from leakhunt._internal.model.axis import counts_for_itself
+from leakhunt._internal.model.recording import History, Recording
 
 
 def _thirds(at: Floats, counter: Floats, claimed_rate: float) -> tuple[Floats, Floats, float]:
@@ -33,22 +33,23 @@ def _is_surely_level(at: Floats, counter: Floats, claimed_rate: float) -> bool:
     first, last, claimed = _thirds(at, counter, claimed_rate)
     moved = max(abs(last.min() - first.min()), abs(last.max() - first.max()))
     return bool(
-        moved < _LEAST_CONFIRMED_SHARE * claimed and np.ptp(last) < _MOST_WOBBLE_FACTOR * claimed
+        moved < Counters.LEAST_CONFIRMED_SHARE * claimed
+        and np.ptp(last) < Counters.MOST_WOBBLE_FACTOR * claimed
     )
 
 
 def _floor_rose(at: Floats, counter: Floats, claimed_rate: float) -> bool:
     first, last, claimed = _thirds(at, counter, claimed_rate)
-    return bool(last.min() - first.min() >= _LEAST_CONFIRMED_SHARE * claimed)
+    return bool(last.min() - first.min() >= Counters.LEAST_CONFIRMED_SHARE * claimed)
 
 
 def _stands_still_in_most_windows(at: Floats, counter: Floats, series: Series) -> bool:
     """Window by window, so that a step from something else in the class does not confirm it."""
     samples = np.histogram(series.born + 0.5, at)[0]
     claimed = np.histogram(series.born + 0.5, at, weights=series.weight)[0]
-    telling = (samples >= _LEAST_WINDOW_SAMPLES) & (not series.oldest_death)
-    still = np.abs(np.diff(counter)) < _LEAST_CONFIRMED_SHARE * claimed
-    return bool(telling.sum() >= _LEAST_TELLING_WINDOWS and still[telling].mean() > 0.5)
+    telling = (samples >= Counters.LEAST_WINDOW_SAMPLES) & (not series.oldest_death)
+    still = np.abs(np.diff(counter)) < Counters.LEAST_CONFIRMED_SHARE * claimed
+    return bool(telling.sum() >= Counters.LEAST_TELLING_WINDOWS and still[telling].mean() > 0.5)
 
 
 def check_by_counters(
@@ -57,7 +58,7 @@ def check_by_counters(
     """A pool that is being refilled grows at one site as it shrinks at another."""
     every_at = floats(history.iteration)
     stretch = (every_at >= trend.measured_from) & (every_at <= trend.until)
-    if series.kind == "thread" or trend.in_steps or stretch.sum() < _LEAST_CHECKPOINTS:
+    if series.kind == "thread" or trend.in_steps or stretch.sum() < Counters.LEAST_CHECKPOINTS:
         return trend
     at = every_at[stretch]
     classes = series.classes_since(trend.measured_from)
@@ -73,6 +74,41 @@ def check_by_counters(
         return Trend(Shape.LEVELLED, until=trend.measured_from) if series.oldest_death else FLAT
     # While the heap as a whole surely shrinks, this may be what is taking the other's place.
     first, _, last = np.array_split(total, 3)
-    is_shrinking = last.max() < first.min() - _LEAST_CONFIRMED_SHARE * trend.rate * np.ptp(at)
+    is_shrinking = last.max() < first.min() - Counters.LEAST_CONFIRMED_SHARE * trend.rate * np.ptp(
+        at
+    )
     is_shrinking &= not history.jvm_code_resident  # a JIT gives back what it compiled with
     return replace(trend, shape=min(trend.shape, Shape.UNCLEAR)) if is_shrinking else trend
+
+
+def _is_scattered(recording: Recording, suspect: Suspect) -> bool:
+    """Whether it is only a sum, which no one stack or line of the user's accounts for."""
+    if len(suspect.sites) == 1:
+        return False
+    stacks = [stack_of(recording, site) for site in suspect.sites]
+    lines = {next((frame for frame in reversed(stack) if frame.own), None) for stack in stacks}
+    bodies = {frame.file for stack in stacks for frame in stack if frame.function == "<module>"}
+    return len(lines) != 1 or None in lines or len(bodies) > Sites.MOST_MODULE_BODIES
+
+
+def iterations_to_trust(recording: Recording) -> int:
+    """The length from which scattered growth counts. Workers that live alike do repeat it."""
+    history = recording.history
+    if counts_for_itself(recording.counted_by) or recording.workers > 1 or not history.seconds[-1]:
+        return 0
+    return round(history.iteration[-1] * Sites.LEAST_SCATTERED_SECONDS / history.seconds[-1])
+
+
+def check_by_repetition(recording: Recording, suspect: Suspect) -> Suspect:
+    trend = suspect.trend
+    if (
+        counts_for_itself(recording.counted_by)
+        or trend.shape != Shape.GROWING
+        or trend.in_steps
+        or suspect.kind not in ("native", "python")
+    ):
+        return suspect
+    is_young = recording.history.iteration[-1] < iterations_to_trust(recording)
+    if trend.low <= 0 or (is_young and _is_scattered(recording, suspect)):
+        return replace(suspect, trend=replace(trend, shape=Shape.UNCLEAR))
+    return suspect

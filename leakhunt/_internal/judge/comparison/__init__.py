@@ -1,1 +1,0 @@
-"""Judges two sides against each other."""

@@ -1,1 +1,0 @@
-"""Judges the series that are read from outside a process."""
