@@ -9,7 +9,6 @@ import msgspec
 
 from leakhunt._internal import public_results as public
 from leakhunt._internal.errors import ExitStatus, UsageError
-from leakhunt._internal.judge.gate.gate import run_exit_status
 from leakhunt._internal.model.result import Result
 from leakhunt._internal.options.baselines import read_result
 from leakhunt._internal.options.budgets import read_gate_settings
@@ -22,49 +21,47 @@ from leakhunt._internal.report.screen import printed_html, printed_text
 from leakhunt._internal.report.terminal import print_result
 from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.workflows import soak as soak_module
+from leakhunt._internal.workflows.cells.work import status_of
 from leakhunt._internal.workflows.comparison import compare as compare_module
-from leakhunt._internal.workflows.gate import gate as gate_module
-from leakhunt._internal.workflows.gate.target import hunt_target
+from leakhunt._internal.workflows.gate.gate import is_saved_run, soak_or_gate
 
 _Path = str | os.PathLike[str]
 _Amount = str | float  # such as "2GiB", or a number of bytes
-_Parameters = Mapping[str, _Path | float | Sequence[str | float]]
 
 
 # Type checkers cannot see declared options, so these repeat their keys. A test compares the two.
-class Side(TypedDict, total=False):
-    param: _Parameters
-    requirements: str | Sequence[str]
+class _ProcessSettings(TypedDict, total=False):
+    param: Mapping[str, _Path | float | Sequence[str | float]]
     python: _Path
-    allocator: str
     threads: int
     env: Mapping[str, str | int]
 
 
-class _CompareSettings(Side, total=False):
+class _CommonSettings(_ProcessSettings, total=False):
     iterations: int
     warmup: int
     stall_timeout: str
     keep_private: bool
 
 
-class _SoakSettings(TypedDict, total=False):
-    param: _Parameters
+class Side(_ProcessSettings, total=False):
+    requirements: str | Sequence[str]
+    allocator: str
+
+
+class _CompareSettings(Side, _CommonSettings, total=False):
+    pass
+
+
+class _SoakSettings(_CommonSettings, total=False):
     allocator: str | Sequence[str]
-    iterations: int
     duration: str
-    warmup: int
-    python: _Path
-    threads: int
     repeat: int
-    env: Mapping[str, str | int]
     input: _Path | Sequence[_Path]
     check_finite: bool
     memory_limit: _Amount
-    stall_timeout: str
     tracemalloc: bool
     memray: bool
-    keep_private: bool
 
 
 class _GateSettings(_SoakSettings, total=False):
@@ -103,9 +100,7 @@ def _result_fields(result: Result, folder: Path) -> dict[str, Any]:
     text = render_json(result)
     return {
         "verdict": result.verdict,
-        "exit_status": result.gate.exit_status
-        if result.gate
-        else int(run_exit_status(result.runs)),
+        "exit_status": status_of(result),
         "folder": folder,
         "runs": msgspec.convert(msgspec.json.decode(text)["runs"], tuple[public.Run, ...]),
         "_json": text,
@@ -140,10 +135,10 @@ def gate(
     """
     soak_fields, budget_fields = read_gate_settings(settings, Path())
     soak_fields |= {"out": _path("out", out)} if out else {}
-    outcome = hunt_target(_name(target), soak_fields, budget_fields, Listener())
+    outcome = soak_or_gate(_name(target), soak_fields, budget_fields, Listener())
     decided = outcome.result.gate
     assert decided is not None
-    if not gate_module.is_saved_run(_name(target)):
+    if not is_saved_run(_name(target)):
         _raise_if_interrupted(decided.exit_status, outcome.folder)
     return public.GateResult(
         **_result_fields(outcome.result, outcome.folder),

@@ -66,7 +66,7 @@ class Metric:
     base: float | None
     new: float | None
     outcome: str
-    interval: tuple[float, float] | None  # of new less base
+    interval: tuple[float, float] | None  # of new minus base
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -79,7 +79,7 @@ class _Shown:
     _html: Callable[[], str]
 
     def to_dict(self) -> dict[str, Any]:
-        """All that `result.json` holds."""
+        """Return all that `result.json` holds."""
         content: dict[str, Any] = json.loads(self._json)
         return content
 
@@ -99,7 +99,7 @@ class Result(_Shown):
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        """Those of every run."""
+        """Return the findings of every run."""
         return tuple(finding for run in self.runs for finding in run.findings)
 
 
@@ -109,7 +109,7 @@ class GateResult(Result):
     checks: tuple[Check, ...]
 
     def __bool__(self) -> bool:
-        """Or `assert gate(...)` would always pass."""
+        """Be false unless it passed, so that `assert gate(...)` works."""
         return self.passed
 
 

@@ -17,7 +17,7 @@ from leakhunt._internal.errors import ExitStatus
 _LIMITS = {"ulimit -v": resource.RLIMIT_AS, "ulimit -d": resource.RLIMIT_DATA}
 # leakhunt needs a tenth of this, so a higher limit is not worth the time of a trial.
 _AMPLE_BYTES = 4 << 30
-# Once loaded, it still maps the probe's tables, starts threads, and draws a report.
+# Once loaded, leakhunt still maps the probe's tables, starts threads, and draws a report.
 _WORKING_BYTES = 48 << 20
 # Some releases of OpenBLAS try a failed allocation again for ever.
 _TRIAL_SECONDS = 60
@@ -41,7 +41,7 @@ def describe_tight_limits() -> str:
 
 
 def _load_numpy() -> None:
-    """Load it without BLAS threads, each of which would reserve tens of MiB and never be used."""
+    """Import numpy without BLAS threads, each of which would reserve tens of MiB for nothing."""
     given = os.environ.get(_BLAS_THREADS)
     os.environ[_BLAS_THREADS] = "1"
     try:
@@ -65,7 +65,7 @@ def _load(reserves_blas_buffer: bool) -> Callable[[], int]:
     return main
 
 
-def _be_trial(output: int) -> NoReturn:
+def _run_trial(output: int) -> NoReturn:
     try:
         os.dup2(output, 2)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -81,10 +81,10 @@ def _be_trial(output: int) -> NoReturn:
 
 
 def _failure_of_trial() -> str | None:
-    """Load it in a child, and return that child's last words if it did not get through."""
+    """Try the imports in a child, and return its last line of output if they fail."""
     reader, writer = os.pipe()
     if not (pid := os.fork()):
-        _be_trial(writer)
+        _run_trial(writer)
     os.close(writer)
     with open(reader, "rb") as pipe:
         output = pipe.read()

@@ -48,7 +48,7 @@ def command_line() -> None:
 
 
 def _redeliver_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
-    """Python would print a Ctrl-C that lands in a finalizer, and then carry on without it."""
+    """Send a Ctrl-C again if it landed in a finalizer, where Python prints it and carries on."""
     if issubclass(unraisable.exc_type, KeyboardInterrupt):
         number = next(each for each in _STOPPING_SIGNALS if callable(signal.getsignal(each)))
         threading.Timer(_REDELIVERY_SECONDS, os.kill, [os.getpid(), number]).start()
@@ -57,7 +57,7 @@ def _redeliver_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
 
 
 def _was_interrupted(error: BaseException | None) -> bool:
-    """Click, imports and cleaning up may each put another exception in a Ctrl-C's place."""
+    """Look for a Ctrl-C in the chain, since click, imports and clean-up may each replace it."""
     return error is not None and (
         isinstance(error, KeyboardInterrupt | click.Abort) or _was_interrupted(error.__context__)
     )

@@ -28,10 +28,10 @@ from leakhunt._internal.report.markdown import render_gate_summary
 from leakhunt._internal.report.terminal import print_result
 from leakhunt._internal.session.listener import Listener, Progress
 from leakhunt._internal.store.folder import REPORT
-from leakhunt._internal.workflows.gate.plan_gate import PlanOutcome
+from leakhunt._internal.workflows.gate.gate import PlanOutcome
 from leakhunt._internal.workflows.outcome import Outcome
 
-# As after `| head`, or once a terminal has hung up.
+# A write fails with these after `| head`, or once a terminal has hung up.
 _READER_HAS_GONE = (errno.EPIPE, errno.EIO, errno.ECONNRESET)
 _WIDEST = 110
 _REDRAW_SECONDS = 0.2
@@ -39,6 +39,8 @@ _PLAIN_LINE_SECONDS = 10.0
 
 
 class ForgivingFile(io.FileIO):
+    """A stream that notes a failure to write, and does not raise it."""
+
     failure: OSError | None = None  # other than that nobody was reading
 
     def write(self, data: Any) -> int:
@@ -68,7 +70,7 @@ def _forgive(name: str, descriptor: int, errors: str) -> ForgivingFile:
 
 
 def forgive_streams() -> ForgivingFile:
-    """Returns what is under standard output. An ASCII locale must not cost the result either."""
+    """Make both streams survive a lost reader and an ASCII locale. Return stdout's file."""
     output = _forgive("stdout", 1, "replace")
     _forgive("stderr", 2, "backslashreplace")
     return output
@@ -97,7 +99,7 @@ def print_outcome(outcome: Outcome | PlanOutcome, as_json: bool, to_stderr: bool
 
 
 def tell_github(result: Result, as_json: bool) -> None:
-    """Under GitHub Actions, which reads commands from both streams."""
+    """Write annotations and a step summary, if this runs under GitHub Actions."""
     if os.environ.get("GITHUB_ACTIONS") != "true" or result.gate is None:
         return
     workspace = Path(os.environ.get("GITHUB_WORKSPACE", ""))
@@ -111,7 +113,7 @@ def tell_github(result: Result, as_json: bool) -> None:
 
 
 def check_writable(path: Path) -> None:
-    """Before a soak, so that its result is not lost to a typing mistake."""
+    """Check an output's path before the soak, so that a typing mistake loses no result."""
     if path.is_dir():
         raise UsageError(f"{path} is a folder. Give a file's name.")
     parent = next(folder for folder in path.absolute().parents if folder.exists())
@@ -181,7 +183,7 @@ class _LiveProgress(Listener):
 
 @contextlib.contextmanager
 def show_progress(is_shared: bool = False, is_quiet: bool = False) -> Iterator[Listener]:
-    """`is_shared` says that a command prints to the same terminal, where a bar would garble it."""
+    """Show a live bar, or plain lines if a command shares the terminal (`is_shared`)."""
     console = Console(stderr=True)
     if is_shared or is_quiet or not console.is_terminal or console.is_dumb_terminal:
         yield _PlainProgress(math.inf if is_quiet else _PLAIN_LINE_SECONDS)

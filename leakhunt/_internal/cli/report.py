@@ -13,7 +13,7 @@ from leakhunt._internal.report.json import render_json, render_schema
 from leakhunt._internal.report.markdown import render_gate_summary
 from leakhunt._internal.report.profile import Unit, View
 from leakhunt._internal.store.folder import CELLS
-from leakhunt._internal.workflows.gate.plan_gate import PlanOutcome, open_plan
+from leakhunt._internal.workflows.gate.gate import PlanOutcome, open_plan
 from leakhunt._internal.workflows.outcome import open_run
 
 

@@ -19,16 +19,16 @@ from leakhunt._internal.report.screen import print_tidily
 from leakhunt._internal.user_files import nearest
 from leakhunt._internal.workflows.allocators import install_missing, survey_allocators
 from leakhunt._internal.workflows.gate.plan import DEFAULT_PLAN
-from leakhunt._internal.workflows.loading.inline_metadata import read_needs
-from leakhunt._internal.workflows.loading.parameters import (
-    describe_parameters,
-    parse_source,
-    read_source,
-)
+from leakhunt._internal.workflows.loading.scenario_python import read_needs
 from leakhunt._internal.workflows.loading.scenarios import (
     ONNX_SCENARIO,
     is_onnx_model,
     ready_made_scenarios,
+)
+from leakhunt._internal.workflows.loading.sources import (
+    describe_parameters,
+    parse_source,
+    read_source,
 )
 from leakhunt._internal.workflows.soak import soak
 from leakhunt._internal.workflows.starting.demo import prepare_demo

@@ -31,12 +31,14 @@ from leakhunt._internal.report.exports.junit import render_junit
 from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.store.folder import is_run_folder
 from leakhunt._internal.workflows import run as run_module
-from leakhunt._internal.workflows.cells.cells import Arrangement
-from leakhunt._internal.workflows.cells.jobs import local_crew
-from leakhunt._internal.workflows.gate.gate import gate_command, is_saved_run
+from leakhunt._internal.workflows.cells.runners import Scheduling, local_runner
+from leakhunt._internal.workflows.gate.gate import (
+    PlanOutcome,
+    gate_command,
+    is_saved_run,
+    soak_or_gate,
+)
 from leakhunt._internal.workflows.gate.plan import SENT_PATHS
-from leakhunt._internal.workflows.gate.plan_gate import PlanOutcome
-from leakhunt._internal.workflows.gate.target import hunt_target
 from leakhunt._internal.workflows.outcome import Outcome
 
 _COMMAND = "leakhunt.command"
@@ -89,12 +91,12 @@ def _hunt(target: str | None, flags: Flags, budgets: Fields | None) -> Outcome |
         _refuse(flags, _METRICS, f"follows one soak at a time, on this machine. {remedy}")
     with (
         _listening(flags) as listener,
-        contextlib.nullcontext(local_crew(cells.jobs or 1, listener.on_remark))
+        contextlib.nullcontext(local_runner(cells.jobs or 1, listener.on_remark))
         if cells.scheduler is None
-        else connect(cells.scheduler, cells.jobs, listener.on_remark) as crew,
+        else connect(cells.scheduler, cells.jobs, listener.on_remark) as runner,
     ):
-        arrangement = Arrangement(crew, cells.resume, cells.send)
-        return hunt_target(target, fields, budgets, listener, arrangement)
+        scheduling = Scheduling(runner, cells.resume, cells.send)
+        return soak_or_gate(target, fields, budgets, listener, scheduling)
 
 
 def _run_options(

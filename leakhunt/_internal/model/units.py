@@ -9,7 +9,7 @@ from leakhunt._internal.model.recording import Kind
 KIB, MIB = 1 << 10, 1 << 20
 
 _NUMBER = r"\d+(?:_\d+)*(?:\.\d*)?(?:e[+-]?\d{1,2})?|\.\d+"
-# Only where it cannot be a decimal comma: 1,024MB is about 1 MB in half of the world.
+# Groups are allowed only in whole numbers: with a decimal comma, 1,024MB is about 1 MB.
 _GROUPED = r"[1-9]\d{0,2}(?:[,\s]\d{3})+"
 _COUNT_UNITS = {"": 1, "k": 1000, "K": 1000, "M": 1000**2}  # 10m is more likely ten minutes
 # The probe counts in 64 bits, and time in nanoseconds. A larger size or time means no limit.
@@ -76,7 +76,7 @@ def parse_duration(text: str) -> float:
 
 
 def parse_rate(text: str) -> tuple[float | None, float | None]:
-    """Bytes an iteration and bytes an hour, of which the text gives one."""
+    """Return bytes an iteration and bytes an hour. The one that the text does not give is None."""
     size, *periods = (part.strip() for part in _PER.split(text, maxsplit=1))
     if not periods or periods[0].lower() in _ITERATION_NAMES:
         return parse_size(size), None
@@ -102,14 +102,14 @@ def parse_count(text: str) -> int:
 
 
 def parse_percentage(text: str) -> float:
-    """As a share. Without its sign, 0.5 could be half or half a percent."""
+    """Return 0.05 for 5%. The sign is required, since 0.5 could be half or half a percent."""
     if match := re.fullmatch(rf"({_NUMBER})\s*%", text.strip()):
         return float(match[1]) / 100
     raise UsageError(f"{text!r} is not a percentage. Write it like 5%.")
 
 
 def format_number(value: float) -> str:
-    """Three significant digits, and never an exponent."""
+    """Format a number with three significant digits, and never an exponent."""
     if abs(value) >= 99.95:
         return f"{value:,.0f}"
     return f"{float(f'{value:.3g}'):.9f}".rstrip("0").rstrip(".")

@@ -39,43 +39,32 @@ def _read_baseline(value: object, folder: Folder) -> Baseline:
     return Baseline(read_result(Path(settings.path_from(folder or Path(), value))))
 
 
-def _budget(key: str, field: str, value_type: ValueType, help: str) -> tuple[str, Option]:
-    return key, Option(value_type, help, key=key, field=field)
-
-
-BUDGETS = dict(
-    [
-        _budget(
-            "max_leak",
-            "leak_rate",  # two fields, which `budgets_for` sets
-            settings.one("RATE", parse_rate),
-            "Allow this much an iteration (64B) or an hour (10MiB/h). Default: none.",
-        ),
-        _budget("max_peak", "peak_rss_bytes", SIZE, "Fail if RSS ever exceeds this."),
-        _budget("max_steady", "steady_rss_bytes", SIZE, "Fail if RSS settles above this."),
-        _budget("max_fds", "descriptors", COUNT, "Fail if more descriptors are open."),
-        _budget("max_threads", "threads", COUNT, "Fail if more threads are running."),
-        _budget("max_gpu", "peak_gpu_bytes", SIZE, "Fail if GPU memory ever exceeds this."),
-        _budget(
-            "max_p99",
-            "p99_seconds",
-            ValueType("STAGE=TIME", _read_p99_of_scenario, is_many=True),
-            "Fail if a stage's p99 exceeds this, as in infer=20ms. May be repeated.",
-        ),
-        _budget(
-            "suppressions",
-            "suppressions",
-            ValueType("FILE", _read_suppressions, is_many=True),
-            "Excuse the leaks that its leak: rules name. May be repeated.",
-        ),
-        _budget(
-            "baseline",
-            "baseline",
-            ValueType("RUN", _read_baseline),
-            "Excuse the leaks of this run folder or result.json, unless they got worse.",
-        ),
-    ]
-)
+_DECLARED = {
+    "max_leak": Option(
+        settings.one("RATE", parse_rate),
+        "Allow this much an iteration (64B) or an hour (10MiB/h). Default: none.",
+        field="leak_rate",  # `budgets_for` makes two fields of it
+    ),
+    "max_peak": Option(SIZE, "Fail if RSS ever exceeds this.", field="peak_rss_bytes"),
+    "max_steady": Option(SIZE, "Fail if RSS settles above this.", field="steady_rss_bytes"),
+    "max_fds": Option(COUNT, "Fail if more descriptors are open.", field="descriptors"),
+    "max_threads": Option(COUNT, "Fail if more threads are running.", field="threads"),
+    "max_gpu": Option(SIZE, "Fail if GPU memory ever exceeds this.", field="peak_gpu_bytes"),
+    "max_p99": Option(
+        ValueType("STAGE=TIME", _read_p99_of_scenario, is_many=True),
+        "Fail if a stage's p99 exceeds this, as in infer=20ms. May be repeated.",
+        field="p99_seconds",
+    ),
+    "suppressions": Option(
+        ValueType("FILE", _read_suppressions, is_many=True),
+        "Excuse the leaks that its leak: rules name. May be repeated.",
+    ),
+    "baseline": Option(
+        ValueType("RUN", _read_baseline),
+        "Excuse the leaks of this run folder or result.json, unless they got worse.",
+    ),
+}
+BUDGETS = {key: replace(each, key=key, field=each.field or key) for key, each in _DECLARED.items()}
 # A command names its own stages.
 COMMAND_BUDGETS = BUDGETS | {
     "max_p99": replace(BUDGETS["max_p99"], type=ValueType("STAGE=TIME", _read_p99, is_many=True))

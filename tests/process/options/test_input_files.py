@@ -12,18 +12,18 @@ from leakhunt._internal.options.budgets import BUDGETS
 from leakhunt._internal.options.requirements import read_requirements
 from leakhunt._internal.options.settings import read_settings
 from leakhunt._internal.paths import bundled
-from leakhunt._internal.workflows.cells.cells import Arrangement, Crew
+from leakhunt._internal.workflows.cells.runners import Scheduling
 from leakhunt._internal.workflows.gate.plan import read_plan
-from leakhunt._internal.workflows.loading.inline_metadata import read_needs
+from leakhunt._internal.workflows.loading.scenario_python import read_needs
 
-ONE_CREW = Arrangement(Crew())  # which asks the interpreter only once
+ONE_RUNNER = Scheduling()  # which asks the interpreter only once
 BLOCK = '# /// script\n# dependencies = ["numpy"]\n# ///\n'
 
 
 def plan(path):
     return [
         (cell.name, cell.options.iterations)
-        for cell in read_plan(path, {}, {}, print, ONE_CREW).cells
+        for cell in read_plan(path, {}, {}, print, ONE_RUNNER).cells
     ]
 
 

@@ -103,8 +103,8 @@ def test_the_page_has_the_numbers_of_the_code():
         "Recycled workers in one verdict": [roster.MOST_OVERLAID],
         "Processes under `attach`": [attached.MOST_WATCHED],
         "A file or folder that is sent to a Dask worker": [
-            files.MOST_PARCEL_BYTES,
-            files.MOST_PARCEL_FILES,
+            files.MOST_SENT_BYTES,
+            files.MOST_SENT_FILES,
         ],
     }
     for words in (

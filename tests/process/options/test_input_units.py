@@ -18,7 +18,7 @@ from leakhunt._internal.integrations.pytest.soak import read_marker
 from leakhunt._internal.model.units import parse_duration, parse_size
 from leakhunt._internal.options.budgets import budgets_for
 from leakhunt._internal.options.soak import SoakOptions
-from leakhunt._internal.workflows.cells.cells import Arrangement, Crew
+from leakhunt._internal.workflows.cells.runners import Scheduling
 from leakhunt._internal.workflows.gate.plan import read_plan
 
 GB, GIB, MIB = 10**9, 2**30, 2**20
@@ -96,9 +96,9 @@ def in_a_call(key, value):
     return stopped(lambda: leakhunt.gate("a.py", **{key: value}))
 
 
-def in_a_plan(key, value, arrangement=Arrangement(Crew())):  # noqa: B008 (it asks Python once)
+def in_a_plan(key, value, scheduling=Scheduling()):  # noqa: B008 (it asks Python once)
     Path("plan.toml").write_text(f'scenarios = ["a.py"]\n{key} = {json.dumps(value)}')
-    (cell,) = read_plan(Path("plan.toml"), {}, {}, print, arrangement).cells
+    (cell,) = read_plan(Path("plan.toml"), {}, {}, print, scheduling).cells
     return cell.options, cell.budgets
 
 
@@ -114,8 +114,8 @@ def in_a_marker(key, value):
 def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.py").touch()
-    monkeypatch.setattr(api, "hunt_target", stop)
-    monkeypatch.setattr(soak_commands, "hunt_target", stop)
+    monkeypatch.setattr(api, "soak_or_gate", stop)
+    monkeypatch.setattr(soak_commands, "soak_or_gate", stop)
 
 
 def field_of(read, key, field):

@@ -11,7 +11,7 @@ from leakhunt._internal.options.soak import SoakOptions
 from leakhunt._internal.privacy.commands import is_former_name, process_name, safe_command
 from leakhunt._internal.privacy.stored import Privacy
 from leakhunt._internal.workflows.fingerprints import KEY_FILE, with_sealed_values
-from leakhunt._internal.workflows.loading.uv import with_safe_urls
+from leakhunt._internal.workflows.loading.environments import with_safe_urls
 
 SECRETS = ("swordfish", "hunter22", "Zk3jF9aQx7LmW2pT", "40128888888818", "dG9rZW4x+Zk9/Qq==")
 

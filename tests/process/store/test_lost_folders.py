@@ -25,7 +25,7 @@ from leakhunt._internal.report.comparison_views import render_comparison_page
 from leakhunt._internal.report.exports.annotations import render_annotations
 from leakhunt._internal.user_files import MOST_GENERATED_BYTES
 from leakhunt._internal.workflows.bisection.folder import BisectFolder, reopen_or_clear
-from leakhunt._internal.workflows.gate.plan_gate import open_plan
+from leakhunt._internal.workflows.gate.gate import open_plan
 from leakhunt._internal.workflows.outcome import open_run
 
 RUN_FOLDERS = (

@@ -14,8 +14,7 @@ from leakhunt._internal.launch.interpreter import find_interpreter
 from leakhunt._internal.options.requirements import read_requirements
 from leakhunt._internal.workflows.bisection.folder import scenario_digest
 from leakhunt._internal.workflows.bisection.releases import list_releases
-from leakhunt._internal.workflows.loading.environments import provide_environment, resolve
-from leakhunt._internal.workflows.loading.uv import Uv
+from leakhunt._internal.workflows.loading.environments import Uv, provide_environment, resolve
 
 
 @pytest.fixture

@@ -10,8 +10,7 @@ from package_index import isolate_settings, write_wheel
 import leakhunt
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.options.requirements import Requirements
-from leakhunt._internal.workflows.loading.inline_metadata import read_needs
-from leakhunt._internal.workflows.loading.scenario_python import interpreter_for
+from leakhunt._internal.workflows.loading.scenario_python import interpreter_for, read_needs
 from leakhunt._internal.workflows.loading.scenarios import Located
 
 BODY = """

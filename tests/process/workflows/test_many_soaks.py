@@ -16,9 +16,13 @@ from leakhunt._internal.model.recording import Run
 from leakhunt._internal.options.soak import SoakOptions
 from leakhunt._internal.verdict.run import judge_run
 from leakhunt._internal.workflows.cells import files
-from leakhunt._internal.workflows.cells.cells import PlannedCell
 from leakhunt._internal.workflows.cells.files import CellFiles
-from leakhunt._internal.workflows.cells.jobs import SideBySide, local_crew, share_out
+from leakhunt._internal.workflows.cells.runners import (
+    ParallelRunner,
+    PlannedCell,
+    local_runner,
+    share_out,
+)
 
 PROJECT = {
     "app/s.py": "import helper, json\nfrom pkg import x\nHERE / 'data' / 'a.txt'\n{'logs': 1}",
@@ -51,7 +55,7 @@ def cell(tmp_path, monkeypatch):
 
 
 def test_a_cell_rests_on_the_files_that_it_names_and_no_others(cell):
-    found = {os.path.relpath(file) for each in CellFiles().parcels(cell) for file in each.files}
+    found = {os.path.relpath(file) for each in CellFiles().groups(cell) for file in each.files}
     assert found == PROJECT.keys()
     seen = {CellFiles().fingerprint(cell)}
     for name in (*BYSTANDERS, *PROJECT):
@@ -69,16 +73,16 @@ def test_a_cell_rests_on_the_files_that_it_names_and_no_others(cell):
 
 
 def test_what_is_over_the_limit_stays(cell, monkeypatch):
-    monkeypatch.setattr(files, "MOST_PARCEL_BYTES", 1000)
+    monkeypatch.setattr(files, "MOST_SENT_BYTES", 1000)
     Path("texts.csv").write_bytes(bytes(1001))
-    staying = [each.paths for each in CellFiles().parcels(cell) if each.stays]
+    staying = [each.paths for each in CellFiles().groups(cell) if each.stays]
     assert staying == [(Path("texts.csv").absolute(),)]
 
 
 def test_jobs_get_equal_shares_and_never_share_a_core():
     assert share_out([0, 1, 2, 4, 5], 2) == [[0, 1], [2, 4]]
     remarks = []
-    assert isinstance(local_crew(10_000, remarks.append), SideBySide)
+    assert isinstance(local_runner(10_000, remarks.append), ParallelRunner)
     assert f"cells run {len(os.sched_getaffinity(0))} at a time" in remarks[0]
 
 

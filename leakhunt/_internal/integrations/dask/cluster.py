@@ -33,8 +33,14 @@ from leakhunt._internal.store.folder import (
     RECORDING,
     replace_file,
 )
-from leakhunt._internal.workflows.cells.cells import Crew, Ending, PlannedCell, Say, Shift
-from leakhunt._internal.workflows.cells.files import MOST_PARCEL_BYTES, MOST_PARCEL_FILES, CellFiles
+from leakhunt._internal.workflows.cells.files import MOST_SENT_BYTES, MOST_SENT_FILES, CellFiles
+from leakhunt._internal.workflows.cells.runners import (
+    CellEnding,
+    CellRunner,
+    PlannedCell,
+    RunContext,
+    Say,
+)
 
 _POLL_SECONDS = 0.1
 # A cell that has lost this many workers is likely what ends them.
@@ -69,7 +75,7 @@ def _unpack(reply: Reply, folder: Path) -> None:
         replace_file(folder / name, reply.files[name])
 
 
-class Cluster(Crew):
+class Cluster(CellRunner):
     runs_in_turn = False
 
     def __init__(self, client: Any, workers: Workers, jobs: int | None, patience: float) -> None:
@@ -95,8 +101,8 @@ class Cluster(Crew):
 
     def check(self, cells: list[PlannedCell]) -> None:
         for cell in cells:
-            python, parcels = _python_of(cell.options), self._files.parcels(cell)
-            staying = [each for each in parcels if each.stays and not each.is_guess]
+            python, groups = _python_of(cell.options), self._files.groups(cell)
+            staying = [each for each in groups if each.stays and not each.is_guess]
             large = [Need("path", str(path)) for each in staying for path in each.paths]
             self._needs[cell.folder] = needs = [
                 *_allocator_needs(cell.allocator),
@@ -107,33 +113,33 @@ class Cluster(Crew):
                 remedy = "Give a worker what it lacks, or leave that cell out."
                 if not self._workers.having(large):
                     remedy = (
-                        f"A file or folder of over {format_size(MOST_PARCEL_BYTES)} or "
-                        f"{MOST_PARCEL_FILES:,} files must be on the workers, at the same path."
+                        f"A file or folder of over {format_size(MOST_SENT_BYTES)} or "
+                        f"{MOST_SENT_FILES:,} files must be on the workers, at the same path."
                     )
                 raise UsageError(f"No worker can run {cell.label}. {remedy}")
 
     def _errand(self, cell: PlannedCell) -> Errand:
-        parcels, tunings_file = self._files.parcels(cell), user_tunings_file()
+        groups, tunings_file = self._files.groups(cell), user_tunings_file()
         allocator = os.path.expanduser(cell.allocator)
         options = replace(cell.options, python=_python_of(cell.options), allocators=(allocator,))
         return Errand(
             replace(cell, options=options),
             Path.cwd(),
-            named=[path for each in parcels if not each.stays for path in each.paths],
+            named=[path for each in groups if not each.stays for path in each.paths],
             files={
                 file: (digest, file.stat().st_mode & 0o777)
-                for each in parcels
+                for each in groups
                 if not each.stays
                 for file, digest in each.files.items()
             },
-            staying=[path for each in parcels if each.stays for path in each.paths],
+            staying=[path for each in groups if each.stays for path in each.paths],
             tunings=tunings_file.read_bytes() if tunings_file.is_file() else b"",
         )
 
-    def _send(self, cell: PlannedCell, fit: set[str], shift: Shift) -> None:
+    def _send(self, cell: PlannedCell, fit: set[str], context: RunContext) -> None:
         errand = self._errand(cell)
         files = {digest: file for file, (digest, _) in errand.files.items()}
-        if fit := self._workers.supply(fit, files, lambda: not shift.interruption.count):
+        if fit := self._workers.supply(fit, files, lambda: not context.interruption.count):
             run_name, sendings = self._workers.run_name, self._sendings
             sendings[cell.folder] += 1
             key = f"{run_name}-{sendings.total()}"
@@ -142,27 +148,29 @@ class Cluster(Crew):
             )
             self._waiting.remove(cell)
             self._flights.append(_Flight(cell, future, fit))
-            shift.announce(cell)
+            context.announce(cell)
 
-    def _launch(self, shift: Shift) -> Iterator[Ending]:
+    def _launch(self, context: RunContext) -> Iterator[CellEnding]:
         """No more than there are workers: Dask would give several to one that has many threads."""
         most = min(len(self._workers.having([])), self._jobs or len(self._workers.present))
         for cell in self._waiting.copy():
-            if len(self._flights) >= most or shift.interruption.count:
+            if len(self._flights) >= most or context.interruption.count:
                 return
             fit = self._workers.having(self._needs[cell.folder])
             rivals = sum(each.workers & self._workers.present <= fit for each in self._flights)
             try:
                 if rivals < len(fit):
-                    self._send(cell, fit, shift)
+                    self._send(cell, fit, context)
             except (FileNotFoundError, PermissionError) as error:
                 self._waiting.remove(cell)
-                yield Ending(cell, UsageError(f"Cannot send {error.filename}: {error.strerror}."))
+                yield CellEnding(
+                    cell, UsageError(f"Cannot send {error.filename}: {error.strerror}.")
+                )
 
-    def _land(self, flight: _Flight, shift: Shift) -> Iterator[Ending]:
+    def _land(self, flight: _Flight, context: RunContext) -> Iterator[CellEnding]:
         cell, future = flight.cell, flight.future
         if future.status == "error":
-            yield Ending(cell, LeakhuntError(f"Dask could not run it: {future.exception()}"))
+            yield CellEnding(cell, LeakhuntError(f"Dask could not run it: {future.exception()}"))
             return
         reply: Reply | None = None
         if future.status == "finished":
@@ -172,31 +180,31 @@ class Cluster(Crew):
         future.cancel()
         if reply and (reply.files or reply.error):
             try:
-                _unpack(reply, shift.folder / cell.folder)
+                _unpack(reply, context.folder / cell.folder)
             except OSError as error:
-                problem = f"Cannot store its run in {shift.folder}: {error.strerror}."
-                yield Ending(cell, LeakhuntError(f"{problem} Mend that, and use --resume."))
+                problem = f"Cannot store its run in {context.folder}: {error.strerror}."
+                yield CellEnding(cell, LeakhuntError(f"{problem} Mend that, and use --resume."))
                 return
             is_contended = self._is_side_by_side and reply.worker in self._workers.sharing_a_host
-            yield Ending(cell, reply.error, is_contended, reply.host)
+            yield CellEnding(cell, reply.error, is_contended, reply.host)
         elif self._sendings[cell.folder] >= _MOST_SENDINGS:
-            yield Ending(cell, LeakhuntError(f"It lost its worker {_MOST_SENDINGS} times."))
+            yield CellEnding(cell, LeakhuntError(f"It lost its worker {_MOST_SENDINGS} times."))
         else:
             self._workers.forget(reply.worker if reply else "")
             self._waiting.insert(0, cell)
 
-    def _fly(self, shift: Shift) -> Iterator[Ending]:
+    def _fly(self, context: RunContext) -> Iterator[CellEnding]:
         last_busy = time.monotonic()
         while self._waiting or self._flights:
-            is_interrupted = shift.interruption.count
+            is_interrupted = context.interruption.count
             self._workers.look()
             for flight in self._flights.copy():
                 if flight.future.done() or not flight.workers & self._workers.present:
-                    yield from self._land(flight, shift)
+                    yield from self._land(flight, context)
                     self._flights.remove(flight)
             if is_interrupted:
                 return
-            yield from self._launch(shift)
+            yield from self._launch(context)
             if self._flights or not self._waiting:
                 last_busy = time.monotonic()
             elif time.monotonic() - last_busy > self._patience_seconds:
@@ -204,15 +212,15 @@ class Cluster(Crew):
                 raise TimeoutError(f"no worker that can run it came in {waited}")
             time.sleep(_POLL_SECONDS)
 
-    def run(self, cells: list[PlannedCell], shift: Shift) -> Iterator[Ending]:
+    def run(self, cells: list[PlannedCell], context: RunContext) -> Iterator[CellEnding]:
         self._waiting = cells.copy()
         self._is_side_by_side = len(cells) > 1 and self._jobs != 1
         try:
-            yield from self._fly(shift)
+            yield from self._fly(context)
         except (OSError, CancelledError) as error:
             problem = f"The cluster was lost: {str(error) or 'it did not answer'}."
             for cell in (*(each.cell for each in self._flights), *self._waiting):
-                yield Ending(cell, LeakhuntError(f"{problem} Run it again with --resume."))
+                yield CellEnding(cell, LeakhuntError(f"{problem} Run it again with --resume."))
 
 
 @contextlib.contextmanager

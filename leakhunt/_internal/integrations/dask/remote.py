@@ -23,8 +23,7 @@ from leakhunt._internal.errors import LeakhuntError, UsageError
 from leakhunt._internal.launch.interpreter import find_interpreter
 from leakhunt._internal.model.units import MIB
 from leakhunt._internal.store.folder import MANIFEST, MEMRAY_CAPTURE, PROCESSES
-from leakhunt._internal.workflows.cells.cells import PlannedCell
-from leakhunt._internal.workflows.cells.process import CellProcess
+from leakhunt._internal.workflows.cells.runners import CellProcess, PlannedCell
 
 MOST_CAPTURE_BYTES = 256 * MIB
 

@@ -12,7 +12,7 @@ import leakhunt
 from leakhunt._internal.integrations.dask import remote
 from leakhunt._internal.integrations.dask.remote import Need
 from leakhunt._internal.model.units import MIB
-from leakhunt._internal.workflows.cells.cells import Say
+from leakhunt._internal.workflows.cells.runners import Say
 
 # All that is sent passes through the scheduler's memory, and then through each worker's.
 _MESSAGE_BYTES = 16 * MIB

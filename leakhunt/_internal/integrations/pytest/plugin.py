@@ -11,7 +11,7 @@ from pathlib import Path
 import pluggy
 import pytest
 
-# Registered by agent/_pytest_session.py, in the process that does the soaking.
+# Registered by agent/pytest_session.py, in the process that does the soaking.
 _SOAKER = "leakhunt-soaker"
 # A soak uses the classes that pytest 7 made public, and pluggy's new style of hook wrapper.
 _LEAST_VERSIONS = {pytest: (7, 0), pluggy: (1, 2)}

@@ -32,7 +32,7 @@ from leakhunt._internal.workloads.harness import Harness
 
 # These would start a tracer for the whole life of the soaked process.
 UNCOVERED_ENVIRONMENT = ("COVERAGE_PROCESS_START", "COVERAGE_PROCESS_CONFIG", "COV_CORE_SOURCE")
-# What these keep is the runner's record of each call, or a mock's.
+# Memory that these modules keep is the runner's or a mock's record of each call, and no leak.
 _HARNESS_MODULES = ("_pytest.", "pluggy.", "pytest_", "unittest.", "hypothesis.")
 _LENGTHS = {"iterations", "duration"}
 _STRICT_XPASS = "[XPASS(strict)] "
@@ -66,7 +66,7 @@ class CoverageRelay:
         self._running: Any = self._module and self._module.Coverage.current()
 
     def settings(self) -> dict[str, object] | None:
-        """The arguments of `coverage.Coverage` that measure what this process measures."""
+        """Return the arguments of `coverage.Coverage` that measure what this process measures."""
         if not self._running:
             return None
         return {
@@ -162,7 +162,7 @@ class _SoakedTest:
         return Path(folder, REPORT)
 
     def _explain(self, outcome: Outcome) -> str:
-        """Its first line is what pytest's short summary shows."""
+        """Describe the failure, starting with the line that pytest's short summary shows."""
         assert outcome.result.gate is not None
         checks = [each for each in outcome.result.gate.checks if each.outcome != "passed"]
         headline = min(checks, key=lambda each: each.outcome not in ("error", "failed")).message
@@ -170,7 +170,7 @@ class _SoakedTest:
         return f"{headline}\n\n{screen}\nReport: {self._keep(outcome)}"
 
     def _leave_unjudged(self, report: pytest.TestReport, reason: str) -> None:
-        """In a sweep, a test that cannot be judged is neither green nor an alarm."""
+        """Report an unmarked test that cannot be judged as skipped, not as passed or failed."""
         path, line, _ = self._item.reportinfo()
         report.outcome = "skipped"
         report.longrepr = (str(path), (line or 0) + 1, f"leakhunt: {reason}")

@@ -1,4 +1,4 @@
-"""A bisect: the release of a package that brought a leak or a peak, or that fixed it."""
+"""Finds the release of a package that brought a leak or a peak, or that fixed it."""
 
 import dataclasses
 import hashlib
@@ -30,13 +30,16 @@ from leakhunt._internal.store.saving import save_or_rescue
 from leakhunt._internal.workflows.allocators import choose_allocators
 from leakhunt._internal.workflows.bisection.folder import BisectFolder, scenario_digest
 from leakhunt._internal.workflows.bisection.releases import list_releases
-from leakhunt._internal.workflows.bisection.search import Search
-from leakhunt._internal.workflows.bisection.trials import Bench
+from leakhunt._internal.workflows.bisection.search import ReleaseTester, Search
 from leakhunt._internal.workflows.fingerprints import HashedOptions
-from leakhunt._internal.workflows.loading.inline_metadata import Needs, read_needs
-from leakhunt._internal.workflows.loading.scenario_python import held_versions, suitable_base
+from leakhunt._internal.workflows.loading.environments import Uv, without_credentials
+from leakhunt._internal.workflows.loading.scenario_python import (
+    Needs,
+    held_versions,
+    read_needs,
+    suitable_base,
+)
 from leakhunt._internal.workflows.loading.scenarios import Located
-from leakhunt._internal.workflows.loading.uv import Uv, without_credentials
 from leakhunt._internal.workflows.outcome import DEFAULT_RUNS_FOLDER
 from leakhunt._internal.workflows.soak import check_scenario
 
@@ -66,7 +69,7 @@ class BisectOutcome:
     result: Bisection
 
 
-class _Abort(Interruption):
+class _ImmediateInterruption(Interruption):
     """Between soaks there is nothing to save, so a signal stops the work at once."""
 
     def _note(self, *_: object) -> None:
@@ -100,7 +103,7 @@ def _fingerprint(
     base: Interpreter,
     uv: Uv,
 ) -> str:
-    """Of all that a release's outcome depends on, and no credentials, which may be renewed."""
+    """Hash all that a release's outcome depends on, except credentials, which may be renewed."""
     projects = [re.sub(r"^(-e|--editable)[=\s]*|\[.*", "", line) for line in others.wanted]
     roots = [Path(each, part) for each in filter(os.path.isdir, projects) for part in ("", "src")]
     source = (scenario and scenario.path) or options.soak.scenario
@@ -161,10 +164,10 @@ def _bisect(options: BisectOptions, listener: Listener, abort: Interruption) -> 
     named = dataclasses.replace(options, package=f"{package}{sorted(extras)}")
     fingerprint = _fingerprint(named, scenario, others, base, uv)
     path = options.soak.out or _default_folder(options.soak.scenario, package, fingerprint)
-    # The versions in an environment that the user points at are those that they saw the fault with.
+    # The user saw the fault with the versions in their --python, so those are preferred.
     held = held_versions(base)
     with BisectFolder(path, fingerprint, listener.on_remark) as folder:
-        bench = Bench(
+        tester = ReleaseTester(
             package=package,
             extras=extras,
             requirements=others,
@@ -177,7 +180,7 @@ def _bisect(options: BisectOptions, listener: Listener, abort: Interruption) -> 
             interruption=abort,
             usual_versions=held if options.soak.python else {},
         )
-        Search(bench, listing.releases, result).run()
+        Search(tester, listing.releases, result).run()
         with Interruption():
             reports = {RESULT: render_json(result), REPORT: render_bisection_html(result)}
             save_or_rescue(path, {name: text.encode() for name, text in reports.items()})
@@ -185,6 +188,6 @@ def _bisect(options: BisectOptions, listener: Listener, abort: Interruption) -> 
 
 
 def bisect(options: BisectOptions, listener: Listener | None = None) -> BisectOutcome:
-    """Wrong input raises. An end that is not what it was said to be is an outcome."""
-    with _Abort() as abort:
+    """Run a bisect. Wrong input raises, but a --good or --bad that proves wrong is an outcome."""
+    with _ImmediateInterruption() as abort:
         return _bisect(options, listener or Listener(), abort)

@@ -1,4 +1,4 @@
-"""A bisect's folder, from which the same command resumes, and no other."""
+"""A bisect's folder, from which only the same command resumes."""
 
 import contextlib
 import fcntl
@@ -23,7 +23,7 @@ from leakhunt._internal.store.folder import (
 )
 from leakhunt._internal.user_files import MOST_GENERATED_BYTES, read_bytes
 from leakhunt._internal.workflows.loading.djl import PROPERTIES
-from leakhunt._internal.workflows.loading.sources import Source, scenario_code
+from leakhunt._internal.workflows.loading.sources import SourceFile, scenario_code
 from leakhunt._internal.workflows.outcome import Outcome, open_run
 
 _STATE = "bisect.json"
@@ -43,7 +43,7 @@ def scenario_digest(
     inputs: Sequence[Path] = (),
     more_roots: Sequence[Path] = (),
 ) -> str:
-    """Of the scenario or the DJL model, its requests, and the user's files that it may import."""
+    """Hash the scenario or the DJL model, its requests, and the user's files that it may import."""
     roots, waiting = scenario_code(scenario, environment, more_roots)
     if inputs:
         waiting = [Path(scenario, PROPERTIES), Path(scenario), *inputs]
@@ -56,12 +56,12 @@ def scenario_digest(
             with contextlib.suppress(UsageError):  # the soak will say so, if it matters
                 content = read_bytes(path, MOST_GENERATED_BYTES)
                 digests[str(path)] = hashlib.sha256(content).hexdigest()
-                waiting += Source(path).modules(roots) if path.suffix == ".py" else ()
+                waiting += SourceFile(path).modules(roots) if path.suffix == ".py" else ()
     return hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()
 
 
 class BisectFolder:
-    """Use it in a `with`, which keeps a second bisect out."""
+    """Holds a bisect's state. Entering it takes a lock, which keeps a second bisect out."""
 
     def __init__(self, path: Path, fingerprint: str, say: Callable[[str], None]) -> None:
         self.path = path
@@ -123,19 +123,19 @@ class BisectFolder:
         return self._state.packages.get(version, {})
 
     def set_packages(self, version: str, packages: dict[str, str]) -> None:
-        """Soaks that were made with other packages no longer count."""
+        """Record a release's packages, and discard its soaks that were made with others."""
         if self._state.packages.get(version) != packages:
             shutil.rmtree(self.path / _RELEASES / version, ignore_errors=True)
             self._state.packages[version] = packages
             self._save()
 
     def run_folder(self, version: str, iterations: int | None = None) -> Path:
-        """`iterations` is given for a soak that is not of the length that the user asked for."""
+        """Return a soak's folder. `iterations` is for a length that the user did not ask for."""
         return self.path / _RELEASES / version / (f"run-{iterations}" if iterations else "run")
 
 
 def reopen_or_clear(run_folder: Path) -> Outcome | None:
-    """Only a soak that completed is kept: whatever ended another may have passed."""
+    """Reopen a completed soak. Remove any other, since what ended it may not happen again."""
     # The result is written last, so a soak that was killed as it was inspected has none.
     if (run_folder / RESULT).exists() and (run_folder / REPORT).exists():
         with contextlib.suppress(UsageError):

@@ -12,8 +12,14 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from leakhunt._internal.errors import UsageError
-from leakhunt._internal.workflows.loading.environments import versions_in
-from leakhunt._internal.workflows.loading.uv import BARE_OUTPUT, Source, Uv, UvError, with_safe_urls
+from leakhunt._internal.workflows.loading.environments import (
+    BARE_OUTPUT,
+    Source,
+    Uv,
+    UvError,
+    versions_in,
+    with_safe_urls,
+)
 
 if TYPE_CHECKING:
     from unearth import Link
@@ -104,7 +110,7 @@ def _read_indexes(uv: Uv, package: str, python: tuple[int, ...]) -> list[Release
 
 
 def _ask_uv(uv: Uv, package: str, oldest: Version, newest: Version) -> list[Release]:
-    """uv has no command that lists releases, but will name the newest under a limit."""
+    """List releases by asking uv again and again for the newest one under a limit."""
     found, limit = [Release(newest)], newest
     command = ["pip", "compile", *BARE_OUTPUT, "--no-deps", "--only-binary", package]
     while limit > oldest:
@@ -135,7 +141,7 @@ def _find(releases: list[Release], package: str, version: Version) -> Release:
 def list_releases(
     uv: Uv, package: str, python: tuple[int, ...], oldest: Version, newest: Version
 ) -> Listing:
-    """From `oldest` to `newest`, both included."""
+    """List the releases from `oldest` to `newest`, both included."""
     try:
         if os.environ.get("UV_OFFLINE", "").lower() in ("1", "true"):
             raise _UnreadableError("UV_OFFLINE is set")

@@ -1,4 +1,4 @@
-"""The files that a cell rests on: they travel with it, and say whether it has changed."""
+"""Finds the files that a cell depends on, to send them to a worker and to notice a change."""
 
 import hashlib
 import itertools
@@ -11,31 +11,31 @@ import leakhunt
 from leakhunt._internal.allocators.catalogue import is_library_path, tunings
 from leakhunt._internal.model.units import MIB
 from leakhunt._internal.store.folder import CELLS, MANIFEST
-from leakhunt._internal.workflows.cells.cells import PlannedCell
+from leakhunt._internal.workflows.cells.runners import PlannedCell
 from leakhunt._internal.workflows.fingerprints import HashedOptions
 from leakhunt._internal.workflows.loading.scenarios import find_ready_made
-from leakhunt._internal.workflows.loading.sources import Source, external_data, scenario_code
+from leakhunt._internal.workflows.loading.sources import SourceFile, external_data, scenario_code
 from leakhunt._internal.workflows.outcome import DEFAULT_RUNS_FOLDER
 
-# For each file or folder that is named. Beyond these, shared storage serves better than a copy.
-MOST_PARCEL_BYTES = 2048 * MIB
-MOST_PARCEL_FILES = 20_000
+# These limit each named file or folder. Beyond them, shared storage serves better than a copy.
+MOST_SENT_BYTES = 2048 * MIB
+MOST_SENT_FILES = 20_000
 # A larger file is known by its size and time, so that a plan does not begin by reading it.
 _MOST_HASHED_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True)
-class Parcel:
+class FileGroup:
     """A file, a folder, or a model with its external data."""
 
     paths: tuple[Path, ...]  # absolute
     files: dict[Path, str]  # each with its digest
-    is_guess: bool  # the scenario's source has its name, and may not use it
-    stays: bool  # it is too large to travel, or is named by a path that cannot be changed
+    is_guess: bool  # the scenario's source names it, but may never open it
+    stays: bool  # it is not sent, being too large or named by an absolute path in the source
 
 
 def _is_passed_over(folder: Path) -> bool:
-    """Hidden folders, caches, virtual environments and leakhunt's own results."""
+    """Say whether it is hidden, a cache, a virtual environment or a run of leakhunt's."""
     return (
         folder.name.startswith(".")
         or folder.name in ("__pycache__", DEFAULT_RUNS_FOLDER.name)
@@ -81,68 +81,65 @@ class CellFiles:
     """Reads each file once, however many cells name it."""
 
     def __init__(self) -> None:
-        self._parcels: dict[Path, Parcel] = {}
+        self._groups: dict[Path, FileGroup] = {}
         self._mentions: dict[tuple[Path, ...], list[tuple[Path, bool, bool]]] = {}
 
-    def _parcel(self, path: Path) -> Parcel:
-        if path not in self._parcels:
+    def _group(self, path: Path) -> FileGroup:
+        if path not in self._groups:
             is_model = path.suffix.lower() == ".onnx" and path.is_file()
             data = external_data(path) if is_model else []
             paths = (path, *(Path(os.path.abspath(each)) for each in data))
             found = (file for each in paths for file in _files_under(each))
             readable = (file for file in found if os.access(file, os.R_OK))
-            files = list(itertools.islice(readable, MOST_PARCEL_FILES + 1))
+            files = list(itertools.islice(readable, MOST_SENT_FILES + 1))
             total_bytes = sum(file.stat().st_size for file in files)
-            stays = len(files) > MOST_PARCEL_FILES or total_bytes > MOST_PARCEL_BYTES
+            stays = len(files) > MOST_SENT_FILES or total_bytes > MOST_SENT_BYTES
             digests = {file: _digest(file, is_read=not stays) for file in files}
-            self._parcels[path] = Parcel(paths, digests, is_guess=False, stays=stays)
-        return self._parcels[path]
+            self._groups[path] = FileGroup(paths, digests, is_guess=False, stays=stays)
+        return self._groups[path]
 
     def _mentioned(self, roots: list[Path], file: Path) -> list[tuple[Path, bool, bool]]:
-        """Each path, whether it is code that the file imports, and whether it is fixed."""
+        """Return each path in the file, whether it is imported, and whether it is absolute."""
         if (key := (file, *roots)) not in self._mentions:
-            source = Source(file)
+            source = SourceFile(file)
             self._mentions[key] = [(path, True, False) for path in source.modules(roots)] + [
                 (path, False, is_absolute) for path, is_absolute in source.paths()
             ]
         return self._mentions[key]
 
-    def parcels(self, cell: PlannedCell) -> list[Parcel]:
+    def groups(self, cell: PlannedCell) -> list[FileGroup]:
         roots, code = scenario_code(cell.options.scenario, cell.options.environment)
         named = [Path(os.path.abspath(each)) for each in (*code, *_named_by_options(cell))]
-        found = {path: self._parcel(path) for path in named if os.path.exists(path)}
+        found = {path: self._group(path) for path in named if os.path.exists(path)}
         unread, read = list(code), set(code)
         while unread:
-            sources = [each for each in self._parcel(unread.pop()).files if each.suffix == ".py"]
-            for mentioned, is_code, is_fixed in itertools.chain.from_iterable(
+            sources = [each for each in self._group(unread.pop()).files if each.suffix == ".py"]
+            for mentioned, is_code, is_absolute in itertools.chain.from_iterable(
                 self._mentioned(roots, each) for each in sources
             ):
                 path = Path(os.path.abspath(mentioned))
                 if is_code and path not in read:
                     read.add(path)
                     unread.append(path)
-                    found[path] = self._parcel(path)
+                    found[path] = self._group(path)
                 elif path not in found:
-                    parcel = self._parcel(path)
-                    found[path] = replace(parcel, is_guess=True, stays=parcel.stays or is_fixed)
+                    group = self._group(path)
+                    found[path] = replace(group, is_guess=True, stays=group.stays or is_absolute)
         return list(found.values())
 
     def fingerprint(self, cell: PlannedCell) -> str | None:
-        """Of all that shapes its soak. None where a change could go unseen."""
-        options, parcels = cell.options, self.parcels(cell)
+        """Hash all that shapes the cell's soak. Return None if a change could go unseen."""
+        options, groups = cell.options, self.groups(cell)
         ready_made = find_ready_made(options.scenario)
         _, code = scenario_code(options.scenario, options.environment)
         is_seen = os.path.exists(options.scenario) or code
-        if not (is_seen or ready_made) or any(
-            len(each.files) > MOST_PARCEL_FILES for each in parcels
-        ):
+        if not (is_seen or ready_made) or any(len(each.files) > MOST_SENT_FILES for each in groups):
             return None
-        files = {file: digest for each in parcels for file, digest in each.files.items()}
-        has_length = options.iterations or options.duration_seconds
+        files = {file: digest for each in groups for file, digest in each.files.items()}
         facts = (
             leakhunt.__version__,
             HashedOptions(options, str(ready_made or options.scenario)),
-            None if has_length else cell.budgets,  # they say when an open soak may stop
+            None if options.has_length else cell.budgets,  # budgets decide when an open soak stops
             tunings().get(cell.allocator),
             sorted((os.path.relpath(file), digest) for file, digest in files.items()),
         )

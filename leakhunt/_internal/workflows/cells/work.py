@@ -1,49 +1,76 @@
-"""Has a crew work through cells, but for those that an earlier run has finished."""
+"""Runs the cells that no earlier run has finished, judges them, and joins those of one scenario."""
 
 import contextlib
 import glob
+import itertools
 import re
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace as replace_fields
 
 from leakhunt._internal.errors import ExitStatus, LeakhuntError, UsageError
-from leakhunt._internal.judge.gate.gate import apply_gate, run_exit_status
+from leakhunt._internal.judge.gate.budgets import Budgets
+from leakhunt._internal.judge.gate.gate import apply_gate, gravest_status, run_exit_status
 from leakhunt._internal.launch.signals import Interruption
-from leakhunt._internal.model.recording import Run
+from leakhunt._internal.model.names import default_name, printable
+from leakhunt._internal.model.recording import Failure, Manifest, Recording, Run
+from leakhunt._internal.model.result import Result
 from leakhunt._internal.options.baselines import read_result
+from leakhunt._internal.options.soak import SoakOptions, check_length
 from leakhunt._internal.report.gate_text import STATUS_WORDS
 from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.store.folder import (
     CELLS,
     MANIFEST,
+    OUTPUT_LOG,
     PROCESSES,
     RECORDING,
     REPORT,
     RESULT,
+    RunFolder,
     check_plain,
     load_run,
     replace_file,
     stored_file,
 )
 from leakhunt._internal.verdict.run import judge_run
-from leakhunt._internal.workflows.cells.cells import Arrangement, Ending, PlannedCell, Shift
 from leakhunt._internal.workflows.cells.files import CellFiles
-from leakhunt._internal.workflows.outcome import Outcome, fresh_folder, write_reports
+from leakhunt._internal.workflows.cells.runners import (
+    CellEnding,
+    PlannedCell,
+    RunContext,
+    Scheduling,
+    cell_folder,
+)
+from leakhunt._internal.workflows.outcome import (
+    Outcome,
+    fresh_folder,
+    new_manifest,
+    open_run,
+    stored_error,
+    write_reports,
+)
+from leakhunt._internal.workflows.soak import check_scenario
 
 FINGERPRINT = "fingerprint"  # in a cell's folder, once it has finished
 
-# What became of a cell.
-Fate = Outcome | LeakhuntError
+CellOutcome = Outcome | LeakhuntError
 
 
-def exit_status_of(fate: Fate) -> int:
-    if isinstance(fate, LeakhuntError):
-        return int(fate.exit_status)
-    gate = fate.result.gate
-    return gate.exit_status if gate else int(run_exit_status(fate.result.runs))
+def status_of(result: Result) -> int:
+    return result.gate.exit_status if result.gate else int(run_exit_status(result.runs))
+
+
+def exit_status_of(outcome: CellOutcome) -> int:
+    return (
+        int(outcome.exit_status)
+        if isinstance(outcome, LeakhuntError)
+        else status_of(outcome.result)
+    )
 
 
 def _newest_folder(like: Path) -> Path | None:
@@ -62,6 +89,7 @@ def _holds_cells(folder: Path) -> bool:
 
 
 def claim_folder(out: Path | None, name: str, resumes: bool) -> Path:
+    """Create the folder for the cells, or clear the joined result out of one that is resumed."""
     folder = out or fresh_folder(name)
     if resumes and not out:
         folder = _newest_folder(folder) or folder
@@ -82,34 +110,36 @@ def claim_folder(out: Path | None, name: str, resumes: bool) -> Path:
         raise UsageError(
             f"Cannot create the folder {folder}: {error.strerror}. Choose another --out."
         ) from error
-    # What was joined from the cells is about to be out of date.
     shutil.rmtree(folder / PROCESSES, ignore_errors=True)
     for joined in (MANIFEST, RESULT, REPORT):
         (folder / joined).unlink(missing_ok=True)
     return folder
 
 
-def _judged(cell: PlannedCell, folder: Path, run: Run) -> Outcome:
-    outcome = Outcome(folder, run, judge_run(run))
-    if cell.budgets:
-        outcome.result.gate = apply_gate(outcome.result, cell.budgets)
+def conclude(outcome: Outcome, budgets: Budgets | None) -> Outcome:
+    """Apply the gate, if there are budgets, and write the reports."""
+    if budgets:
+        outcome.result.gate = apply_gate(outcome.result, budgets)
     write_reports(outcome)
     return outcome
 
 
-def _kept(
+def _reusable(
     cell: PlannedCell, folder: Path, fingerprint: str | None, in_turn: bool
 ) -> Outcome | None:
-    with contextlib.suppress(OSError, UnicodeError, UsageError):  # it is run again
+    """Return an earlier run of the cell, if it is whole and nothing has changed since."""
+    with contextlib.suppress(OSError, UnicodeError, UsageError):
         if stored_file(folder, FINGERPRINT).read_text() == fingerprint:
-            run = load_run(folder)
-            can_be_timed_better = in_turn and any(each.is_contended for each in run.recordings)
-            if not (can_be_timed_better and cell.budgets and cell.budgets.p99_seconds):
-                return _judged(cell, folder, run)
+            earlier = open_run(folder)
+            was_contended = any(each.is_contended for each in earlier.run.recordings)
+            # A budget of latency cannot be judged under contention, so the cell is timed again.
+            if not (in_turn and was_contended and cell.budgets and cell.budgets.p99_seconds):
+                return conclude(earlier, cell.budgets)
     return None
 
 
-def _settle(ending: Ending, folder: Path, fingerprint: str | None) -> Fate:
+def _settle(ending: CellEnding, folder: Path, fingerprint: str | None) -> CellOutcome:
+    """Judge a cell that has just ended, and mark it as finished if it completed."""
     if ending.error:
         return ending.error
     try:
@@ -120,24 +150,24 @@ def _settle(ending: Ending, folder: Path, fingerprint: str | None) -> Fate:
         for name, recording in zip(run.manifest.processes, run.recordings, strict=True):
             recording.is_contended, recording.host = ending.is_contended, ending.host
             replace_file(folder / PROCESSES / name / RECORDING, msgspec.json.encode(recording))
-    outcome = _judged(ending.cell, folder, run)
+    outcome = conclude(Outcome(folder, run, judge_run(run)), ending.cell.budgets)
     if fingerprint and run_exit_status(outcome.result.runs) == ExitStatus.DONE:
         replace_file(folder / FINGERPRINT, fingerprint.encode())
     return outcome
 
 
-def _word(fate: Fate) -> str:
-    status = exit_status_of(fate)
-    if isinstance(fate, Outcome) and not (status or fate.result.gate):
-        return fate.result.verdict
+def _word(outcome: CellOutcome) -> str:
+    status = exit_status_of(outcome)
+    if isinstance(outcome, Outcome) and not (status or outcome.result.gate):
+        return outcome.result.verdict
     return STATUS_WORDS[status]
 
 
-def work_through(
-    cells: list[PlannedCell], folder: Path, arrangement: Arrangement, listener: Listener
-) -> Iterator[tuple[PlannedCell, Fate]]:
-    """In the order that they end. After Ctrl-C, some are left out."""
-    files, crew = CellFiles(), arrangement.crew
+def run_cells(
+    cells: list[PlannedCell], folder: Path, scheduling: Scheduling, listener: Listener
+) -> Iterator[tuple[PlannedCell, CellOutcome]]:
+    """Yield the cells in the order that they end. After Ctrl-C, some are left out."""
+    files, runner = CellFiles(), scheduling.runner
     fingerprints = {cell.folder: files.fingerprint(cell) for cell in cells}
     labels = {
         cell.folder: f"[{number}/{len(cells)}] {cell.label}"
@@ -147,20 +177,99 @@ def work_through(
         waiting = []
         for cell in cells:
             own = folder / cell.folder
-            if arrangement.resumes and (
-                kept := _kept(cell, own, fingerprints[cell.folder], crew.runs_in_turn)
+            if scheduling.resumes and (
+                kept := _reusable(cell, own, fingerprints[cell.folder], runner.runs_in_turn)
             ):
                 listener.on_remark(f"{labels[cell.folder]}: {_word(kept)}, from the earlier run")
                 yield cell, kept
                 continue
-            if arrangement.resumes:
+            if scheduling.resumes:
                 shutil.rmtree(own, ignore_errors=True)
             waiting.append(cell)
-        shift = Shift(
+        context = RunContext(
             folder, listener, interruption, lambda cell: listener.on_remark(labels[cell.folder])
         )
-        for ending in crew.run(waiting, shift):
+        for ending in runner.run(waiting, context):
             cell = ending.cell
-            fate = _settle(ending, folder / cell.folder, fingerprints[cell.folder])
-            listener.on_remark(f"{labels[cell.folder]}: {_word(fate)}")
-            yield cell, fate
+            outcome = _settle(ending, folder / cell.folder, fingerprints[cell.folder])
+            listener.on_remark(f"{labels[cell.folder]}: {_word(outcome)}")
+            yield cell, outcome
+
+
+def _manifest(options: SoakOptions, allocators: list[str], outcomes: list[Outcome]) -> Manifest:
+    if not outcomes:
+        return new_manifest(options.scenario, [])
+    first = outcomes[0].run.manifest
+    command, at = first.command.copy(), first.command.index("--allocator")
+    command[at : at + 2] = [word for name in allocators for word in ("--allocator", name)]
+    command += ["--repeat", str(options.repeat)] * (options.repeat > 1)
+    return replace_fields(first, command=list(map(printable, command)), processes=[])
+
+
+def _recording_of(cell: PlannedCell, outcome: CellOutcome | None) -> Recording:
+    if isinstance(outcome, Outcome):
+        return outcome.run.recordings[0]
+    recording = Recording(allocator=printable(cell.allocator), pid=0)
+    if outcome is None:
+        return replace_fields(recording, status="interrupted", stop_reason="it was interrupted")
+    failure = Failure(printable(str(outcome)), details=printable(str(outcome)))
+    reason = f"it was not run: {stored_error(outcome).rstrip('.')}"
+    return replace_fields(recording, status="failed", stop_reason=reason, failure=failure)
+
+
+def _join(folder: RunFolder, cells: list[PlannedCell], ended: dict[str, CellOutcome]) -> Run:
+    run = Run(folder.manifest, [])
+    for cell in cells:
+        recording = _recording_of(cell, outcome := ended.get(cell.folder))
+        # Two machines may have given out one pid.
+        recording.exec_number = sum(each.pid == recording.pid for each in run.recordings)
+        folder.save(recording)
+        run.recordings.append(recording)
+        if isinstance(outcome, Outcome):
+            log = outcome.folder / PROCESSES / outcome.run.manifest.processes[0] / OUTPUT_LOG
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copyfile(log, folder.process_folder(recording) / OUTPUT_LOG)
+    return run
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        for each in (*folder.glob(f"{CELLS}/*"), folder / CELLS, folder):
+            each.rmdir()
+
+
+def soak_as_cells(
+    options: SoakOptions, budgets: Budgets | None, scheduling: Scheduling, listener: Listener
+) -> Outcome:
+    """Soak one scenario as a cell for each allocator and repeat, and join them into one run."""
+    check_length(options)
+    check_scenario(options)
+    allocators = scheduling.runner.allocators_for(options, listener.on_remark)
+    name = default_name(options.scenario)
+    cells = [
+        PlannedCell(
+            name,
+            cell_folder(name, f"{allocator}.{repeat + 1}" if repeat else allocator),
+            replace(options, allocators=(allocator,), repeat=1, out=None),
+            budgets,
+            scheduling.sent,
+        )
+        for repeat, allocator in itertools.product(range(options.repeat), allocators)
+    ]
+    scheduling.runner.check(cells)
+    path = claim_folder(options.out, options.scenario, scheduling.resumes)
+    ended = {cell.folder: outcome for cell, outcome in run_cells(cells, path, scheduling, listener)}
+    outcomes = [outcome for outcome in ended.values() if isinstance(outcome, Outcome)]
+    errors = [outcome for outcome in ended.values() if isinstance(outcome, LeakhuntError)]
+    if errors and not outcomes:
+        _remove_if_empty(path)
+        raise next((each for each in errors if isinstance(each, UsageError)), errors[0])
+    run = _join(RunFolder(path, _manifest(options, allocators, outcomes)), cells, ended)
+    outcome = Outcome(path, run, judge_run(run))
+    if budgets:
+        outcome.result.gate = gate = apply_gate(outcome.result, budgets)
+        gate.exit_status = int(
+            gravest_status([gate.exit_status, *(each.exit_status for each in errors)])
+        )
+    write_reports(outcome)
+    return outcome

@@ -14,10 +14,9 @@ from leakhunt._internal.options.budgets import GATE_SETTINGS, budgets_for, read_
 from leakhunt._internal.options.settings import Fields, Folder, ValueType, many, path_from
 from leakhunt._internal.options.soak import SoakOptions, check_length
 from leakhunt._internal.user_files import KeyPath, line_of, nearest, read_toml
-from leakhunt._internal.workflows.cells.cells import (
-    Arrangement,
-    Crew,
+from leakhunt._internal.workflows.cells.runners import (
     PlannedCell,
+    Scheduling,
     cell_folder,
     folder_name,
 )
@@ -25,7 +24,7 @@ from leakhunt._internal.workflows.soak import check_scenario
 
 PLAN_FORMAT = 1
 PYPROJECT = "pyproject.toml"
-# A plan's result and page are written again after each cell.
+# The result and the page are written again after each cell, so the work grows as a square.
 MOST_CELLS = 1000
 
 DEFAULT_PLAN = Path("leakhunt.toml")
@@ -47,7 +46,7 @@ def is_plan(target: str) -> bool:
 
 
 def find_plan() -> Path:
-    """The nearest, from the working directory up."""
+    """Find the nearest plan, from the working directory up."""
     for folder in (Path.cwd(), *Path.cwd().parents):
         for file in filter(Path.is_file, (folder / DEFAULT_PLAN, folder / PYPROJECT)):
             return Path(os.path.relpath(file))
@@ -67,7 +66,7 @@ SENT_PATHS = many(ValueType("PATH", _read_sent_path))
 
 
 def _layered(*layers: Fields) -> Fields:
-    """A later layer wins, except that tables and rules add up."""
+    """Merge layers of settings. A later one wins, except that tables and suppressions add up."""
     fields: Fields = {}
     for layer in layers:
         if any(name in layer for name in _LENGTHS):
@@ -81,7 +80,7 @@ def _layered(*layers: Fields) -> Fields:
 
 
 class _Table:
-    """The plan's defaults, or one of its entries."""
+    """The plan's defaults or one of its entries, which can say on what line a key stands."""
 
     def __init__(self, file: Path, keys: KeyPath, content: Any, own_keys: tuple[str, ...]) -> None:
         self._file, self.keys = file, keys
@@ -109,7 +108,7 @@ class _Table:
         raise UsageError(f"{self.position(key)}: {problem}")
 
     def fields(self) -> tuple[Fields, Fields]:
-        """Of SoakOptions, and of Budgets."""
+        """Return the fields of `SoakOptions` and those of `Budgets`."""
         if "iterations" in self.values and "duration" in self.values:
             self.refuse("Give either iterations or duration, not both.", "duration")
         given = {key: value for key, value in self.values.items() if key in GATE_SETTINGS}
@@ -141,7 +140,7 @@ def _defaults(path: Path) -> _Table:
             raise UsageError(
                 f"{path} has no [tool.leakhunt]. Add one, with {_EXAMPLE}, or name a scenario."
             )
-    # A later format's keys would be reported as misspelt.
+    # This comes first, or a later format's keys would be reported as misspelt.
     if str(stated := document.get("format", PLAN_FORMAT)) != str(PLAN_FORMAT):
         raise UsageError(
             f"{path} has format {stated!r}, and this leakhunt reads format {PLAN_FORMAT}. "
@@ -181,13 +180,13 @@ def read_plan(
     soak_flags: Fields,
     budget_flags: Fields | None,
     say: Callable[[str], None],
-    arrangement: Arrangement | None = None,
+    scheduling: Scheduling | None = None,
 ) -> Plan:
-    """A flag wins over an entry, and an entry over the plan's defaults.
+    """Read a plan. A flag wins over an entry, and an entry over the plan's defaults.
 
-    With None for `budget_flags`, its cells are only soaked.
+    If `budget_flags` is None, the cells get no budgets and are only soaked.
     """
-    arrangement = arrangement or Arrangement(Crew())
+    scheduling = scheduling or Scheduling()
     defaults = _defaults(path)
     default_soak, default_budgets = defaults.fields()
     cells: dict[str, PlannedCell] = {}
@@ -203,13 +202,13 @@ def read_plan(
         try:
             check_length(options)
             check_scenario(options)
-            allocators = arrangement.crew.allocators_for(options, say)
+            allocators = scheduling.runner.allocators_for(options, say)
         except UsageError as error:
             entry.refuse(f"{name}: {error}")
         allowed = None
         if budget_flags is not None:
             allowed = budgets_for(_layered(default_budgets, budgets, budget_flags), scenario, name)
-        sent = (*defaults.sent(), *entry.sent(), *arrangement.sent)
+        sent = (*defaults.sent(), *entry.sent(), *scheduling.sent)
         for allocator in allocators:
             folder = cell_folder(name, allocator)
             if folder in cells:
@@ -218,5 +217,5 @@ def read_plan(
             alone = replace(options, allocators=(allocator,))
             cells[folder] = PlannedCell(name, folder, alone, allowed, sent)
         _check_size(defaults, len(cells))
-    arrangement.crew.check(list(cells.values()))
+    scheduling.runner.check(list(cells.values()))
     return Plan(path, list(cells.values()))

@@ -30,7 +30,7 @@ PROPERTIES = "serving.properties"
 # A request's place in a batch is written with three digits.
 _LARGEST_BATCH = 1000
 _BATCH_KEYS = ("batch_size", "max_dynamic_batch_size")
-# These decide what is soaked, so a near miss would soak something other than what was meant.
+# These keys decide what is soaked, so a misspelling of one is refused and not ignored.
 _KEYS = (*_BATCH_KEYS, "engine", "option.entryPoint", "option.handler", "option.async_mode")
 _SKLEARN_SUFFIXES = (".skops", ".joblib", ".pkl", ".pickle", ".cloudpkl")
 _SOAK_THE_SERVER = "Soak the whole server with `leakhunt run`."
@@ -38,7 +38,7 @@ _READY_MADE_REQUESTS = "requests.jsonl"
 
 
 def _elements(path: Path) -> Iterator[tuple[int, javaproperties.KeyValue]]:
-    """Each with its line."""
+    """Yield each property with the number of its line."""
     content = read_bytes(path, MOST_TYPED_BYTES).removeprefix(codecs.BOM_UTF8)
     if b"\0" in content:
         raise UsageError(f"{path} is UTF-16 or binary, which DJL cannot read. Save it as ASCII.")
@@ -73,7 +73,7 @@ def _check(place: str, name: str, value: str) -> None:
 
 
 def read_properties(path: Path) -> dict[str, str]:
-    """As Java reads them: in Latin-1, with escapes and continued lines. The file is optional."""
+    """Read the optional file as Java does: in Latin-1, with escapes and continued lines."""
     if os.access(path.parent, os.X_OK) and not path.exists():
         return {}
     last = {each.key: (line, each.value) for line, each in _elements(path)}
@@ -151,7 +151,7 @@ def _entry_points(folder: Path, properties: Mapping[str, str], default: str | No
 def read_model(
     folder: Path, environment: Mapping[str, str]
 ) -> tuple[ModelSettings, dict[str, str]]:
-    """Its settings, and the variables that `option.env` gives its worker."""
+    """Return the model's settings, and the variables that `option.env` gives its worker."""
     written = read_properties(folder / PROPERTIES)
     batch_size = next((int(written[name]) for name in _BATCH_KEYS if name in written), 1)
     options = _options_in(environment) | {
@@ -206,7 +206,7 @@ def _check_options(options: SoakOptions, folder: Path) -> None:
 
 @contextlib.contextmanager
 def prepared_model(options: SoakOptions) -> Iterator[PreparedModel | None]:
-    """None if the scenario is no DJL model."""
+    """Write a DJL model's settings and requests for the agent. Yield None for other scenarios."""
     ready_made = find_ready_made_model(options.scenario)
     folder = ready_made or Path(options.scenario)
     if ready_made and not options.inputs:

@@ -1,14 +1,17 @@
-"""Chooses the interpreter for a scenario, and builds one if the scenario's needs call for it."""
+"""Chooses a scenario's interpreter, and builds one if its PEP 723 block calls for that."""
 
 import contextlib
+import difflib
 import hashlib
 import importlib.metadata
 import os
 import re
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+import tomllib
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
+import msgspec
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
@@ -19,17 +22,98 @@ from leakhunt._internal.options.requirements import Requirements
 from leakhunt._internal.paths import user_cache
 from leakhunt._internal.store.folder import replace_file
 from leakhunt._internal.workflows.loading.environments import (
+    Uv,
     is_finished,
     provide_environment,
     resolve,
+    without_credentials,
 )
-from leakhunt._internal.workflows.loading.inline_metadata import Needs, read_needs
 from leakhunt._internal.workflows.loading.scenarios import Located
-from leakhunt._internal.workflows.loading.uv import Uv, without_credentials
+from leakhunt._internal.workflows.loading.sources import read_source
 
+_BLOCK = re.compile(r"^# /// script[ \t]*\n((?:#(?: .*)?\n)*?)# ///[ \t]*$", re.MULTILINE)
+_LIKE_AN_OPENING = re.compile(r"^# ?/// ?script[ \t]*$", re.MULTILINE | re.IGNORECASE)
 _SUPPORTED = f">={OLDEST[0]}.{OLDEST[1]},<{NEWEST[0]}.{NEWEST[1] + 1}"
-# Each installs the same module, and whoever has one wants it soaked in place of the plain build.
+# These builds install the same module as the plain one, so any of them meets a need for it.
 _OTHER_BUILDS = {"onnxruntime": ("gpu", "openvino", "rocm", "migraphx", "qnn")}
+
+
+class _Index(msgspec.Struct, forbid_unknown_fields=True):
+    url: str
+    name: str = ""
+    default: bool = False
+
+
+# Unknown settings are refused: ignoring one might fetch a private package's public namesake.
+class _UvSettings(msgspec.Struct, rename="kebab", forbid_unknown_fields=True):
+    index: list[_Index] = []
+    index_url: str = ""
+    extra_index_url: list[str] = []
+    constraint_dependencies: list[str] = []
+
+
+class _Tools(msgspec.Struct):
+    uv: _UvSettings = msgspec.field(default_factory=_UvSettings)
+
+
+class Needs(msgspec.Struct, rename="kebab"):
+    requires_python: str = ""
+    dependencies: list[str] = []
+    tool: _Tools = msgspec.field(default_factory=_Tools)
+
+    def under(self, given: Requirements) -> Requirements:
+        """Merge the block's requirements with `given`, which wins for any package that it names."""
+        uv = self.tool.uv
+        options = [f"--index-url {uv.index_url}"] if uv.index_url else []
+        options += [
+            f"--{'' if each.default else 'extra-'}index-url {each.url}" for each in uv.index
+        ]
+        options += [f"--extra-index-url {url}" for url in uv.extra_index_url]
+        found = Requirements(list(self.dependencies), list(uv.constraint_dependencies))
+        found.override(given.wanted)
+        found.constraints += given.constraints
+        found.options = list(dict.fromkeys([*options, *given.options]))
+        return found
+
+
+def _block_in(source: str) -> str | None:
+    """Return the block's TOML, padded so that an error gives its line in the file."""
+    blocks = list(_BLOCK.finditer(source))
+    if len(blocks) > 1:
+        raise ValueError("there are two")
+    if not (found := blocks[0] if blocks else _LIKE_AN_OPENING.search(source)):
+        return None
+    line = 1 + source.count("\n", 0, found.start())
+    if not blocks:
+        raise ValueError(
+            f"from line {line}, it must be `# /// script`, then lines that each begin with `# `, "
+            "then `# ///`"
+        )
+    return "\n" * line + re.sub(r"(?m)^# ?", "", found[1])
+
+
+def _check_keys(keys: Iterable[str]) -> None:
+    """Refuse a misspelt key. Any other unknown key may belong to another tool."""
+    known = Needs.__struct_encode_fields__
+    for key in keys:
+        if key not in known and (meant := difflib.get_close_matches(key.lower(), known, 1, 0.8)):
+            raise ValueError(f"write {meant[0]} in place of {key}")
+
+
+def read_needs(path: str | None) -> Needs | None:
+    try:
+        if (block := _block_in(read_source(Path(path))) if path else None) is None:
+            return None
+        document = tomllib.loads(block)
+        _check_keys(document)
+        needs = msgspec.convert(document, Needs)
+        SpecifierSet(needs.requires_python)
+        for line in needs.dependencies:
+            Requirement(line)
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        reason = without_credentials(str(error).partition("\n")[0])
+        raise UsageError(f"The `# /// script` block of {path} cannot be used: {reason}.") from None
+    return needs
 
 
 def _installed(name: str) -> importlib.metadata.Distribution | None:
@@ -58,7 +142,7 @@ def _suits(interpreter: Interpreter, needs: Needs) -> bool:
 
 
 def suitable_base(current: Interpreter, needs: Needs) -> Interpreter:
-    """`current`, unless `requires-python` rules it out. uv then finds or fetches another."""
+    """Return `current`, or have uv find another Python if `requires-python` rules it out."""
     if _suits(current, needs):
         return current
     with tempfile.TemporaryDirectory() as folder:
@@ -72,7 +156,7 @@ def held_versions(interpreter: Interpreter) -> dict[str, str]:
 
 
 def _memo_for(*facts: object) -> Path:
-    """It names the environment that these facts led to, which is then found without uv."""
+    """Return the file that remembers these facts' environment, so that uv need not run again."""
     digest = hashlib.sha256(without_credentials(repr(facts)).encode()).hexdigest()
     return user_cache() / "environments" / f"{digest[:16]}.python"
 
@@ -106,7 +190,7 @@ def _environment_for(
 def interpreter_for(
     scenario: Located, python: str | None, say: Callable[[str], None]
 ) -> Interpreter:
-    """`python` if it is given, or ours if that has all that the scenario declares, or a new one."""
+    """Return `python` if given, else ours if it meets the scenario's needs, else a new one."""
     current = find_interpreter(python)
     try:
         needs = None if python else read_needs(scenario.path)
@@ -132,7 +216,7 @@ def interpreter_with(
     like: Interpreter | None,
     say: Callable[[str], None],
 ) -> Interpreter:
-    """A new one, with `overrides`. Other packages have the versions in `like`, where they can."""
+    """Build an environment with `overrides`. Other packages keep the versions in `like`."""
     current, needs = find_interpreter(python), read_needs(scenario.path) or Needs()
     needs.requires_python = "" if python else needs.requires_python
     preferred = held_versions(like or current)

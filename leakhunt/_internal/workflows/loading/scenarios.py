@@ -11,7 +11,7 @@ from leakhunt._internal.launch.interpreter import find_interpreter
 from leakhunt._internal.model.units import MIB, format_size
 from leakhunt._internal.paths import bundled
 from leakhunt._internal.store.folder import is_run_folder
-from leakhunt._internal.workflows.loading.parameters import check_parameters
+from leakhunt._internal.workflows.loading.sources import check_parameters
 
 DEFAULT_ENTRY_POINT = "model.py"  # of a DJL model
 MODEL_SUFFIXES = (".onnx", ".ort")
@@ -26,13 +26,13 @@ sys.exit(not getattr(importlib.util.find_spec(sys.argv[1]), "origin", None))
 
 
 class Located(NamedTuple):
-    path: str | None  # absolute; none for what may be a module's name
+    path: str | None  # absolute, or None if the scenario may be a module's name
     parameters: Mapping[str, str] | None  # as in SoakOptions
     is_ready_made: bool = False
 
 
 def ready_made_scenarios() -> dict[str, Path]:
-    """A DJL model goes by its folder's name."""
+    """Return the ready-made scenarios by name. A DJL model has its folder's name."""
     folder = bundled("scenarios")
     files = {path.stem: path for path in folder.glob("[!_]*.py")}
     models = {path.parent.name: path for path in folder.glob(f"*/{DEFAULT_ENTRY_POINT}")}
@@ -44,7 +44,7 @@ def find_ready_made(name: str) -> Path | None:
 
 
 def find_ready_made_model(name: str) -> Path | None:
-    """Its folder, unless the name is that of something of the user's."""
+    """Return a ready-made DJL model's folder, unless the user has a file of that name."""
     path = None if os.path.exists(name) else find_ready_made(name)
     return path.parent if path and path.name == DEFAULT_ENTRY_POINT else None
 
@@ -89,7 +89,7 @@ def locate_scenario(
     python: str | None,
     environment: Mapping[str, str],
 ) -> Located:
-    """It also checks the parameters, as far as can be done without running anything."""
+    """Find the scenario, and check its parameters as far as can be done without running it."""
     path, given = Path(scenario), dict(parameters or {})
     ready_made = None if path.is_file() or is_run_folder(path) else find_ready_made(scenario)
     if is_onnx_model(path):

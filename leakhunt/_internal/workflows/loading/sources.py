@@ -1,21 +1,94 @@
-"""Reads, without running them, which other files a scenario's source or an ONNX model names."""
+"""Reads a scenario's parameters, imports and data files from its source, without running it."""
 
 import ast
+import io
 import mmap
 import os
 import re
+import tokenize
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from leakhunt._internal.workflows.loading.parameters import parse_source, read_source
+from leakhunt._internal.agent.parameters import PARAMETERS, ParameterError, convert_parameters
+from leakhunt._internal.agent.scenario import MOST_SOURCE_BYTES
+from leakhunt._internal.errors import UsageError
 
 # In ONNX's protobuf, a tensor's entry whose key is `location`, up to its value's length.
 _EXTERNAL_DATA = re.compile(rb"\n\x08location\x12([\x80-\xff]?[\x00-\x7f])")
 _IMPORT_LINE = re.compile(r"^.*\bimport\b.*$", re.MULTILINE)
 
 
+class Parameter(NamedTuple):
+    name: str
+    default: str  # as it is written
+    purpose: str
+
+
+def read_source(path: Path) -> str:
+    """Return a file's source, or nothing if it cannot be read. The soaked process says why."""
+    try:
+        if not path.is_file() or path.stat().st_size > MOST_SOURCE_BYTES:
+            return ""
+        with tokenize.open(path) as file:
+            return file.read()
+    except (OSError, SyntaxError, ValueError):
+        return ""
+
+
+def parse_source(source: str) -> ast.Module:
+    """Parse the source, or return an empty module: it may be written for a later Python."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(source)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return ast.Module([], [])
+
+
+def _declaration(tree: ast.Module) -> ast.Dict | None:
+    for node in reversed(tree.body):
+        match node:
+            case ast.Assign([ast.Name(name)], ast.Dict() as table) | ast.AnnAssign(
+                ast.Name(name), _, ast.Dict() as table
+            ) if name == PARAMETERS:
+                return table
+    return None
+
+
+def describe_parameters(source: str) -> list[Parameter]:
+    if not (table := _declaration(parse_source(source))):
+        return []
+    comments = {
+        token.start[0]: token.string.lstrip("# ").rstrip()
+        for token in tokenize.generate_tokens(io.StringIO(source).readline)
+        if token.type == tokenize.COMMENT
+    }
+    return [
+        Parameter(str(key.value), ast.unparse(value), comments.get(value.end_lineno or 0, ""))
+        for key, value in zip(table.keys, table.values, strict=True)
+        if isinstance(key, ast.Constant)
+    ]
+
+
+def check_parameters(label: str, path: Path, given: Mapping[str, str]) -> None:
+    """Check parameters against literal defaults. The soaked process checks computed ones."""
+    source = read_source(path)
+    table = _declaration(parse_source(source))
+    if not source or (not table and (PARAMETERS in source or "import *" in source)):
+        return
+    try:
+        defaults = ast.literal_eval(table) if table else None
+    except (ValueError, TypeError):
+        return
+    try:
+        convert_parameters(label, defaults, given)
+    except ParameterError as error:
+        raise UsageError(str(error)) from None
+
+
 def external_data(model: Path) -> list[Path]:
-    """Found by their bytes, so that neither onnx nor the weights have to be loaded."""
+    """Find an ONNX model's data files in its bytes, without loading onnx or the weights."""
     if not (os.access(model, os.R_OK) and model.stat().st_size):
         return []
     names = set()
@@ -27,7 +100,7 @@ def external_data(model: Path) -> list[Path]:
 
 
 def module_files(root: Path, name: str) -> list[Path]:
-    """What importing it would load from `root`. A package is given as its folder."""
+    """Return the files or the package's folder that importing `name` would load from `root`."""
     parts = name.split(".")
     if parts[0] == "leakhunt" or not all(map(str.isidentifier, parts)):
         return []
@@ -46,7 +119,7 @@ def module_files(root: Path, name: str) -> list[Path]:
 def scenario_code(
     scenario: str, environment: Mapping[str, str], more_roots: Sequence[Path] = ()
 ) -> tuple[list[Path], list[Path]]:
-    """The folders that its imports start from, and its own file or package."""
+    """Return the folders that a scenario's imports start from, and its own file or package."""
     path = Path(os.path.abspath(scenario))
     search_path = {**os.environ, **environment}.get("PYTHONPATH", "").split(os.pathsep)
     roots = [path.parent if path.is_file() else Path.cwd()]
@@ -61,7 +134,7 @@ def scenario_code(
 
 
 def _joined_texts(node: ast.AST) -> list[ast.Constant]:
-    """The fixed parts of `HERE / "a" / "b"`, `os.path.join(HERE, "a")` or `Path("a", "b")`."""
+    """Return the literals of `HERE / "a" / "b"`, `os.path.join(HERE, "a")` or `Path("a", "b")`."""
     match node:
         case ast.Constant(str()):
             return [node]
@@ -72,14 +145,16 @@ def _joined_texts(node: ast.AST) -> list[ast.Constant]:
     return []
 
 
-class Source:
+class SourceFile:
+    """A Python file, from which imports and paths are read."""
+
     def __init__(self, file: Path) -> None:
         self._file = file
         self._text = read_source(file)
         self._nodes = list(ast.walk(parse_source(self._text)))
 
     def _imports(self) -> Iterator[tuple[str, int]]:
-        """Each name, with the number of dots before it."""
+        """Yield each imported name, with the number of dots before it."""
         if len(self._nodes) == 1:  # it may be in the syntax of a later Python
             words = re.findall(r"(\.*)(\w[\w.]*)", " ".join(_IMPORT_LINE.findall(self._text)))
             yield from ((name, len(dots)) for dots, name in words)
@@ -98,13 +173,13 @@ class Source:
                     yield name, 0
 
     def modules(self, roots: Sequence[Path]) -> Iterator[Path]:
-        """The files and packages that it may import from `roots`, or from beside itself."""
+        """Yield the files and packages that it may import from `roots`, or from beside itself."""
         for name, dots in self._imports():
             for root in self._file.absolute().parents[dots - 1 : dots] if dots else roots:
                 yield from module_files(root, name)
 
     def _texts(self) -> Iterator[tuple[str, bool]]:
-        """Each with whether it is used as a path would be. Any word may be some folder's name."""
+        """Yield each literal, and whether it is used like a path: any word may name a folder."""
         arguments = {
             each for node in self._nodes if isinstance(node, ast.Call) for each in node.args
         }
@@ -117,7 +192,7 @@ class Source:
                 yield text, "/" in text or node in arguments or node is not parts[0]
 
     def paths(self) -> Iterator[tuple[Path, bool]]:
-        """What its texts name, and whether they do so by an absolute path."""
+        """Yield each file or folder that a literal names, and whether the literal is absolute."""
         for text, is_like_a_path in self._texts():
             starts = [self._file.parent, Path.cwd(), *[self._file.parent.parent] * ("/" in text)]
             may_be_folder = is_like_a_path and text.strip("./") and not os.path.isabs(text)

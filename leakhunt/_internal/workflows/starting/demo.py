@@ -33,7 +33,7 @@ def download_model() -> Path:
 
 
 def find_model(say: Callable[[str], None]) -> Path:
-    """MiniLM's folder, or else one with a small generated model that has the same inputs."""
+    """Return MiniLM's folder, or else that of a small generated model with the same inputs."""
     if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
         raise UsageError(
             f"The demo needs {', '.join(missing)}. Install leakhunt with its `demo` extra: "
@@ -42,7 +42,7 @@ def find_model(say: Callable[[str], None]) -> Path:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
         folder = download_model()
-    except Exception as error:  # its errors have no common base, and all lead to the same place
+    except Exception as error:  # the hub's errors have no common base class
         from leakhunt._internal.workflows.starting.small_model import write_small_model
 
         say(

@@ -24,7 +24,7 @@ def step(state, i):
 
 @dataclass(frozen=True)
 class Diagnosis:
-    state: Literal["ok", "missing", "broken"]  # what is missing is optional
+    state: Literal["ok", "missing", "broken"]  # "missing" is for what is optional
     subject: str
     detail: str
 
@@ -44,14 +44,10 @@ def _soak_known_leak(allocator: str, python: str | None) -> RunResult:
 
 
 def _is_right(run: RunResult) -> bool:
-    return [
-        (
-            each.kind,
-            each.place and each.place.line,
-            abs(each.per_iteration / _LEAKED_BYTES - 1) < 0.2,
-        )
-        for each in run.findings
-    ] == [("native", _LEAKING_LINE, True)]
+    if len(run.findings) != 1 or not (place := (leak := run.findings[0]).place):
+        return False
+    is_near = abs(leak.per_iteration / _LEAKED_BYTES - 1) < 0.2
+    return leak.kind == "native" and place.line == _LEAKING_LINE and is_near
 
 
 def examine(python: str | None) -> list[Diagnosis]:

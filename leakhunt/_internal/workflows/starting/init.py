@@ -1,23 +1,43 @@
-"""Starts a project off: a scenario, a plan and a CI job, with no file overwritten."""
+"""Starts a project off with a scenario, a plan and a CI job, and overwrites no file."""
 
+import ast
 import json
+import keyword
 import os
+import re
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from leakhunt._internal.errors import UsageError
+from leakhunt._internal.user_files import nearest
 from leakhunt._internal.workflows.gate.plan import DEFAULT_PLAN
 from leakhunt._internal.workflows.loading.djl import PROPERTIES
-from leakhunt._internal.workflows.loading.parameters import read_source
 from leakhunt._internal.workflows.loading.scenarios import (
     DEFAULT_ENTRY_POINT,
     ONNX_SCENARIO,
     is_onnx_model,
     ready_made_scenarios,
 )
+from leakhunt._internal.workflows.loading.sources import parse_source, read_source
 from leakhunt._internal.workflows.starting.init_ci import ci_job
-from leakhunt._internal.workflows.starting.init_function import function_scenario
 
+_TEXT = '"word " * size'
+_ARRAY = "numpy.ones((1, size), dtype=numpy.float32)"
+# The first that fits an argument's annotation, or else its name, gives its value.
+_GUESSES = (
+    (r"^(list|sequence|iterable)\[(int|float)", "[1] * size"),
+    (r"^(list|sequence|iterable)\b|^(texts|sentences|prompts|documents|items)$", f"[{_TEXT}] * 2"),
+    (r"^(dict|mapping)\b|^(request|event|payload)$", f'{{"text": {_TEXT}}}'),
+    (r"ndarray|^(array|features)$", _ARRAY),
+    (r"^(bytes|body)$", f"b{_TEXT}"),
+    (r"^bool$", "False"),
+    (r"^float$", "size / 16"),
+    (r"^(int|i|n|count|size|index)$", "size"),
+    (r"^str$", _TEXT),
+)
+_OWN_NAMES = ("setup", "step", "teardown", "state", "i", "size", "sys", "numpy", "importlib")
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
 _SCENARIO = Path("leak_scenario.py")
 _REQUESTS = Path("leak_requests.jsonl")
 _DJL_PYTHON = (
@@ -46,8 +66,97 @@ scenario = {scenario}
 """
 
 
+def _find_module(name: str) -> tuple[Path, Path | None]:
+    """Return a module's file, and the folder to import it from if that is the project's."""
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise UsageError(f"{name} does not exist. Give module:function or file.py:function.")
+    own = [Path(), Path("src")]
+    for root in (*own, *map(Path, sys.path)):
+        stem = root.joinpath(*name.split("."))
+        for file in (stem / "__init__.py", stem.with_suffix(".py")):
+            if os.path.isfile(file):
+                return file, root if root in own else None
+    raise UsageError(f"The source of the module {name} was not found. Give file.py:function.")
+
+
+def _locate(where: str) -> tuple[str, Path, Path | None]:
+    if not where.endswith(".py"):
+        return where, *_find_module(where)
+    file = Path(os.path.abspath(where))
+    if not file.is_file():
+        raise UsageError(f"{where} does not exist. Check its path.")
+    root = next(each for each in file.parents if not (each / "__init__.py").is_file())
+    module = ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+    return module, file, Path(os.path.relpath(root))
+
+
+def _find_function(file: Path, name: str) -> _Function | None:
+    """Return the function's definition, or None if it is imported or assigned."""
+    source = read_source(file)
+    functions = {it.name: it for it in parse_source(source).body if isinstance(it, _Function)}
+    is_mentioned = re.search(rf"\b{re.escape(name)}\b|import \*", source)
+    if not name.isidentifier() or keyword.iskeyword(name) or not is_mentioned:
+        guess = f"Did you mean {nearest(name, functions)}?" if functions else "Check the name."
+        raise UsageError(f"{os.path.relpath(file)} has no function {name}. {guess}")
+    return functions.get(name)
+
+
+def _value_for(argument: ast.arg) -> str:
+    annotation = ast.unparse(argument.annotation) if argument.annotation else ""
+    annotation = re.sub(r"'|typing\.|Optional\[| \| None", "", annotation)
+    for clue in (annotation.lower(), argument.arg.lower()):
+        for pattern, value in _GUESSES:
+            if re.search(pattern, clue):
+                return value
+    return _TEXT
+
+
+def _arguments(function: _Function | None) -> list[str]:
+    """Guess a value for each argument that has no default."""
+    if not function:
+        return [_TEXT]
+    given = function.args
+    ordered = [*given.posonlyargs, *given.args]
+    values = [_value_for(each) for each in ordered[: len(ordered) - len(given.defaults)]]
+    named = zip(given.kwonlyargs, given.kw_defaults, strict=True)
+    return values + [f"{each.arg}={_value_for(each)}" for each, default in named if not default]
+
+
+def _call(name: str, function: _Function | None) -> str:
+    """Write the call, and drain a generator, which would otherwise do nothing."""
+    call = f"{name}({', '.join(_arguments(function))})"
+    nodes = ast.walk(function) if function else ()
+    is_generator = any(isinstance(node, ast.Yield | ast.YieldFrom) for node in nodes)
+    if isinstance(function, ast.AsyncFunctionDef):
+        return f"[part async for part in {call}]" if is_generator else f"await {call}"
+    return f"list({call})" if is_generator else call
+
+
+def _function_scenario(where: str, name: str) -> tuple[str, bool]:
+    """Return a scenario that calls the function, and whether any argument was guessed."""
+    module, file, root = _locate(where)
+    function = _find_function(file, name)
+    alias = f"their_{name}" if name in _OWN_NAMES else name
+    call, has_arguments = _call(alias, function), bool(_arguments(function))
+    lines = [f'"""Calls {name} as a request would. leakhunt runs step many times."""', ""]
+    if root not in (None, Path()):
+        folder = _quoted(root)
+        lines += ["import sys", "from pathlib import Path", ""]
+        lines += [f"sys.path.insert(0, str(Path(__file__).parent / {folder}))", ""]
+    lines += ["import numpy"] * (_ARRAY in call)
+    if all(part.isidentifier() and not keyword.iskeyword(part) for part in module.split(".")):
+        lines += [f"from {module} import {name}" + f" as {alias}" * (alias != name)]
+    else:
+        lines += ["import importlib", "", f"{alias} = importlib.import_module({module!r}).{name}"]
+    lines += ["", "", "async " * isinstance(function, ast.AsyncFunctionDef) + "def step(state, i):"]
+    lines += ["    size = 1 + i % 16  # a bounded set, so that caches can fill"] * has_arguments
+    return "\n".join([*lines, f"    return {call}", ""]), has_arguments
+
+
 @dataclass(frozen=True, kw_only=True)
-class _Start:
+class _Starter:
+    """The scenario that a project starts with, and what its plan and CI job need."""
+
     name: str
     files: dict[Path, str]
     scenario: Path = _SCENARIO
@@ -63,7 +172,7 @@ class Written:
 
 
 def _quoted(text: object) -> str:
-    """For TOML and for Python alike."""
+    """Quote a text so that it is valid in both TOML and Python."""
     return json.dumps(str(text), ensure_ascii=False)
 
 
@@ -74,17 +183,19 @@ def _project_installs() -> list[str]:
     return ["."] * is_package
 
 
-def _start_from_onnx(model: Path) -> _Start:
+def _start_from_onnx(model: Path) -> _Starter:
     source = read_source(ready_made_scenarios()[ONNX_SCENARIO])
     path = f"str(Path(__file__).parent / {_quoted(model)})"
     source = source.replace('"model": None,', f'"model": {path},', 1)
     parameters = 'param = { provider = "cpu", threads = 1 }  # see PARAMS in the scenario\n'
-    return _Start(name=model.stem, files={_SCENARIO: source}, plan_lines=parameters, installs=None)
+    return _Starter(
+        name=model.stem, files={_SCENARIO: source}, plan_lines=parameters, installs=None
+    )
 
 
-def _start_from_djl(folder: Path) -> _Start:
+def _start_from_djl(folder: Path) -> _Starter:
     own = folder / "requirements.txt"
-    return _Start(
+    return _Starter(
         name=folder.resolve().name,
         files={} if _REQUESTS.exists() else {_REQUESTS: '{"inputs": "A short text."}\n'},
         scenario=folder,
@@ -94,11 +205,11 @@ def _start_from_djl(folder: Path) -> _Start:
     )
 
 
-def _start_from(target: str | None) -> _Start:
+def _start_from(target: str | None) -> _Starter:
     if target is None:
         advice = f"{_SCENARIO} soaks nothing of yours yet. Fill in its setup and step."
         files = {_SCENARIO: _BLANK}
-        return _Start(name="service", files=files, installs=_project_installs(), advice=[advice])
+        return _Starter(name="service", files=files, installs=_project_installs(), advice=[advice])
     if not target.isprintable():
         raise UsageError(f"{target!r} cannot be written in a plan. Give it a plainer name.")
     path = Path(os.path.relpath(target or "."))
@@ -113,9 +224,9 @@ def _start_from(target: str | None) -> _Start:
             f"{target} {problem}. Give an .onnx file, a DJL model's folder, module:function or "
             "file.py:function."
         )
-    source, has_arguments = function_scenario(where, function)
+    source, has_arguments = _function_scenario(where, function)
     advice = f"The arguments in {_SCENARIO} are guesses. Make them like your real ones."
-    return _Start(
+    return _Starter(
         name=function,
         files={_SCENARIO: source},
         installs=_project_installs(),
@@ -138,7 +249,7 @@ def _write_all(files: dict[Path, str]) -> None:
 
 
 def initialise(target: str | None) -> Written:
-    """Writes in the working directory, but for the CI job, which goes where its service looks."""
+    """Write the scenario and the plan here, and the CI job where its service looks for it."""
     start = _start_from(target)
     plan = _PLAN.format(name=_quoted(start.name), scenario=_quoted(start.scenario))
     files = {**start.files, DEFAULT_PLAN: plan + start.plan_lines}

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from leakhunt._internal.workflows.loading.parameters import read_source
-from leakhunt._internal.workflows.loading.uv import without_credentials
+from leakhunt._internal.workflows.loading.environments import without_credentials
+from leakhunt._internal.workflows.loading.sources import read_source
 
 _DISTRIBUTION = "leakhunt-profiler"
 _SOURCE = "LEAKHUNT_SOURCE"
@@ -71,7 +71,7 @@ class Job(NamedTuple):
 
 
 def _git(folder: Path, *arguments: str) -> str:
-    """Empty if git is missing, or has no answer."""
+    """Return git's output, or nothing if git is missing or fails."""
     try:
         command = ["git", "-C", str(folder), *arguments]
         done = subprocess.run(command, capture_output=True, check=True)
@@ -90,7 +90,7 @@ def _source_of_clone(folder: Path) -> str | None:
 
 
 def _own_source() -> str | None:
-    """What pip is given to install this leakhunt elsewhere. None if it came from a local file."""
+    """Return what pip needs to install this leakhunt in CI, or None if that is a local file."""
     try:
         installed = importlib.metadata.distribution(_DISTRIBUTION)
     except importlib.metadata.PackageNotFoundError:
@@ -117,7 +117,7 @@ def _uses_gitlab(root: Path) -> bool:
 
 
 def _commands(plan: Path, installs: list[str] | None, folder: Path) -> tuple[list[str], str]:
-    """Those that install, and the one that gates. leakhunt's packages stay out of the project's."""
+    """Return the commands that install and the one that gates. leakhunt gets its own venv."""
 
     def within(command: str) -> str:
         return command if folder == Path() else f"(cd {shlex.quote(str(folder))} && {command})"
@@ -133,7 +133,7 @@ def _commands(plan: Path, installs: list[str] | None, folder: Path) -> tuple[lis
 
 
 def ci_job(plan: Path, installs: list[str] | None) -> Job:
-    """`installs` are pip's arguments for the project, or none if the scenario builds its own."""
+    """Write the job. `installs` are pip's arguments, or None if the scenario declares its needs."""
     here = Path.cwd()
     root = next((each for each in (here, *here.parents) if (each / ".git").exists()), here)
     folder, source = here.relative_to(root), _own_source()

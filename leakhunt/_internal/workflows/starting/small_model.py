@@ -6,13 +6,27 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import TensorProto, helper, numpy_helper
+from onnx import numpy_helper, parser
 
 _WIDTH = 64
+_ENCODER = f"""
+<ir_version: 8, opset_import: ["": 17]>
+small_encoder (
+    int64[batch, tokens] input_ids,
+    int64[batch, tokens] attention_mask,
+    int64[batch, tokens] token_type_ids
+) => (float[batch, tokens, {_WIDTH}] last_hidden_state) {{
+    masked = Mul(input_ids, attention_mask)
+    ids = Add(masked, token_type_ids)
+    vectors = Gather(embeddings, ids)
+    mixed = MatMul(vectors, mixer)
+    last_hidden_state = Tanh(mixed)
+}}
+"""
 
 
 def _tokenizer(vocabulary: list[str]) -> dict[str, object]:
-    """Written out, since the classes that build one differ between releases of tokenizers."""
+    """Return a tokenizer's JSON, since the classes that build one differ between releases."""
     return {
         "version": "1.0",
         "added_tokens": [],
@@ -28,32 +42,11 @@ def _tokenizer(vocabulary: list[str]) -> dict[str, object]:
 
 
 def _encoder(vocabulary_size: int) -> onnx.ModelProto:
-    generator = np.random.default_rng(0)
-    shapes = {"embeddings": (vocabulary_size, _WIDTH), "mixer": (_WIDTH, _WIDTH)}
-    graph = helper.make_graph(
-        nodes=[
-            helper.make_node("Mul", ["input_ids", "attention_mask"], ["masked"]),
-            helper.make_node("Add", ["masked", "token_type_ids"], ["ids"]),
-            helper.make_node("Gather", ["embeddings", "ids"], ["vectors"]),
-            helper.make_node("MatMul", ["vectors", "mixer"], ["mixed"]),
-            helper.make_node("Tanh", ["mixed"], ["last_hidden_state"]),
-        ],
-        name="small_encoder",
-        inputs=[
-            helper.make_tensor_value_info(name, TensorProto.INT64, ["batch", "tokens"])
-            for name in ("input_ids", "attention_mask", "token_type_ids")
-        ],
-        outputs=[
-            helper.make_tensor_value_info(
-                "last_hidden_state", TensorProto.FLOAT, ["batch", "tokens", _WIDTH]
-            )
-        ],
-        initializer=[
-            numpy_helper.from_array(generator.normal(size=shape).astype(np.float32), name)
-            for name, shape in shapes.items()
-        ],
-    )
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    model, generator = parser.parse_model(_ENCODER), np.random.default_rng(0)
+    for name, rows in (("embeddings", vocabulary_size), ("mixer", _WIDTH)):
+        weights = generator.normal(size=(rows, _WIDTH)).astype(np.float32)
+        model.graph.initializer.append(numpy_helper.from_array(weights, name))
+    return model
 
 
 def write_small_model(folder: Path) -> Path:
