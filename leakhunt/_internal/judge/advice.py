@@ -1,17 +1,17 @@
 """The verdict in a sentence, and what to do next."""
 
 import os
+from collections.abc import Iterator
 
-from leakhunt._internal.model.axis import axis_of
+from leakhunt._internal.judge.thresholds import Rss
 from leakhunt._internal.model.names import (
     NAMELESS,
     function_in_library,
     short_function,
     short_library,
 )
-from leakhunt._internal.model.recording import Frame, Kind
-from leakhunt._internal.model.result import Finding, Growth, PeakHolder, Place, RunResult
-from leakhunt._internal.model.units import format_amount, format_size
+from leakhunt._internal.model.recording import PLUMBING_LIBRARIES, Frame, Kind, Recording
+from leakhunt._internal.model.result import Finding, Growth, PeakHolder, Place
 
 KIND_NAMES: dict[Kind, str] = {
     "native": "native memory",
@@ -20,6 +20,14 @@ KIND_NAMES: dict[Kind, str] = {
     "fd": "file descriptors",
     "thread": "threads",
     "gpu": "device memory",
+}
+
+
+# The setting with which each allocator gives pages back sooner.
+_SOONER = {
+    "jemalloc": "MALLOC_CONF=background_thread:true,dirty_decay_ms:1000",
+    "mimalloc": "MIMALLOC_PURGE_DELAY=0 (in 2.0, MIMALLOC_PAGE_RESET=1)",
+    "tcmalloc": "TCMALLOC_RELEASE_RATE=10",
 }
 
 
@@ -32,8 +40,7 @@ def culprit(stack: list[Frame]) -> str | None:
     for frame in reversed(stack):
         if frame.library is None:
             return None
-        is_plumbing = frame.library.startswith(("libc.so", "libstdc++", "ld-linux", "libjvm.so"))
-        is_plumbing |= frame.function == NAMELESS
+        is_plumbing = frame.library.startswith(PLUMBING_LIBRARIES) or frame.function == NAMELESS
         if is_plumbing or short_function(frame).startswith(("std::", "__gnu_cxx::", "alloc::")):
             continue
         is_named = not frame.function.startswith(f"{frame.library}+")
@@ -109,45 +116,28 @@ def advise_on_finding(finding: Finding) -> str:
     )
 
 
-def summarise(run: RunResult) -> tuple[str, str]:
-    """The summary, and the next step."""
-    axis = axis_of(run)
-    looked = axis.length(run.iterations)
-    if run.verdict == "leak":
-        top = run.findings[0]
-        rate = axis.amount(top.kind, top.per_iteration)
-        noun = "" if top.kind in ("fd", "thread") else f" of {KIND_NAMES[top.kind]}"
-        more = f", and {len(run.findings) - 1} more" if len(run.findings) > 1 else ""
-        return f"Leaks {rate}{noun} {axis.period}{where(top)}{more}.", top.advice
-    if run.verdict == "fragmentation":
-        return (
-            f"Nothing leaks, but the allocator holds {format_size(run.fragmentation_bytes)} that "
-            "the program has freed.",
-            " ".join(
-                [*run.suggestions[:1], "To measure each cure, add --allocator all --repeat 3."]
-            ),
+def cures_for_slack(recording: Recording) -> Iterator[str]:
+    library, settings = os.path.basename(recording.allocator_library), recording.allocator_settings
+    for name, setting in _SOONER.items():
+        if name in library and setting.partition("=")[0] not in settings:
+            yield f"Make {name} give pages back sooner: set {setting}."
+    if not library.startswith(("libc.so", "libc-")):
+        return
+    is_large = 2 * recording.released_large_bytes > recording.released_bytes
+    # With this, which Dask sets, no arena keeps its peak, and each large block is mapped apart.
+    is_trimmed = "MALLOC_TRIM_THRESHOLD_" in settings
+    if is_trimmed and "MALLOC_MMAP_THRESHOLD_" not in settings:
+        is_large = False
+    if is_large and "MALLOC_MMAP_THRESHOLD_" not in settings:
+        yield (
+            "Set MALLOC_MMAP_THRESHOLD_=131072. Most of what was freed was in blocks of 128 KiB "
+            "or more, and glibc then gives each back at once, at some cost in speed."
         )
-    if run.verdict == "inconclusive":
-        advice = f"Soak for {axis.length(run.settle_iterations or 0)} to settle it."
-        if not run.undecided:
-            return f"A run of {looked} is too short to judge.", advice
-        first = run.undecided[0]
-        if first.kind == "mmap" and not first.sites:
-            advice += (
-                " If you use Arrow, ARROW_DEFAULT_MEMORY_POOL=system lets the probe see inside."
-            )
-        amount = format_amount(first.kind, first.amount)
-        return f"Too early to say: {amount}{where(first)} {first.reason}.", advice
-    if run.verdict == "bounded":
-        first = run.levelled[0]
-        return (
-            f"No leak in {looked}. {format_amount(first.kind, first.amount)}{where(first)} "
-            f"{first.reason}.",
-            "Nothing to fix, if you can afford that much. Leave room for it in the memory limit.",
+    threads = sum(recording.threads.values())
+    if threads >= Rss.MANY_THREADS and "MALLOC_ARENA_MAX" not in settings and not is_trimmed:
+        yield f"Set MALLOC_ARENA_MAX=2. Each of {threads} threads' arenas keeps its own peak."
+    if not is_large:
+        yield (
+            "Call malloc_trim(0) after a burst, or preload jemalloc. What it holds was freed "
+            "in small blocks, and the few that survive keep glibc from shrinking its heap."
         )
-    rarest = max(1, int(run.rarest_visible_every_iterations or 0))
-    every = axis.length(rarest) if axis.is_clock else f"{rarest:,}"
-    return (
-        f"No leak in {looked}: one block lost in every {every} would have shown.",
-        "If production still grows, soak for longer, with its real inputs and its error paths.",
-    )

@@ -5,7 +5,7 @@ from itertools import permutations
 
 from leakhunt._internal.judge.shapes.series import Route, Shape, Suspect, is_recycled, route_of
 from leakhunt._internal.judge.thresholds import Causes
-from leakhunt._internal.model.recording import Inspection, Kind, Recording, Site
+from leakhunt._internal.model.recording import Kind, Recording, Site
 
 
 @dataclass(eq=False)
@@ -15,19 +15,15 @@ class Cause:
     absorbed: list[Suspect] = field(default_factory=list)  # explained by it, and not added
 
 
-def inspections(suspect: Suspect) -> list[Inspection]:
-    return [site.inspection for site in suspect.sites if site.inspection]
-
-
 def share(suspect: Suspect, count: str) -> float:
     """Of the examined blocks, the share that an inspection's counter covers."""
-    found = inspections(suspect)
+    found = suspect.inspections
     examined = sum(each.examined for each in found)
     return sum(getattr(each, count) or 0 for each in found) / examined if examined else 0.0
 
 
 def is_lost(suspect: Suspect) -> bool:
-    found = inspections(suspect)
+    found = suspect.inspections
     was_scanned = bool(found) and all(each.pointed_at is not None for each in found)
     return (
         was_scanned
@@ -43,21 +39,19 @@ def is_held_by_python(suspect: Suspect) -> bool:
         return True
     # One long-lived object whose native side grows is a native leak. Many objects are Python's
     # doing, and so is an array, which grows only because Python code replaces it.
-    is_array = any("numpy.ndarray" in each.types for each in inspections(suspect))
-    return is_array or (
-        share(suspect, "owners") > Causes.LEAST_OWNERS_SHARE and not suspect.trend.in_steps
-    )
+    is_many = share(suspect, "owners") > Causes.LEAST_OWNERS_SHARE
+    return suspect.is_array or (is_many and not suspect.trend.in_steps)
 
 
 def holder_of(suspect: Suspect) -> tuple[str, ...]:
     if not is_held_by_python(suspect):
         return ()
-    return tuple(max(inspections(suspect), key=lambda each: each.reachable).holder)
+    return tuple(max(suspect.inspections, key=lambda each: each.reachable).holder)
 
 
 def rate_of(suspect: Suspect) -> float:
     """With what its objects keep alive inside an arena."""
-    found = inspections(suspect)
+    found = suspect.inspections
     arena_bytes = sum(each.arena_bytes for each in found) / len(found) if found else 0.0
     return suspect.trend.rate + arena_bytes * suspect.blocks_per_iteration
 
@@ -69,7 +63,7 @@ def lead_site(suspect: Suspect) -> Site:
 def is_misplaced(suspect: Suspect) -> bool:
     """Whether its stack may be a bystander's, with no better one known."""
     return is_recycled(suspect.sites) and not any(
-        each.retraced_stack for each in inspections(suspect)
+        each.retraced_stack for each in suspect.inspections
     )
 
 
@@ -99,7 +93,7 @@ def is_part_of(pair: tuple[Cause, Cause]) -> bool:
         > Causes.MOST * max(found.examined, Causes.LEAST_OWNED_BLOCKS)
         for member in part.members
         if member.trend.rate >= least_rate
-        for found in inspections(member)
+        for found in member.inspections
     )
 
 
@@ -162,7 +156,7 @@ class _Grouping:
                 if suspect.kind == "python" or holder:
                     return True
                 # The native side of extension objects: it is pointed at, and grows in step.
-                wraps = any("." in name for each in inspections(member) for name in each.types)
+                wraps = any("." in name for each in member.inspections for name in each.types)
                 if wraps and not is_lost(suspect):
                     return True
         return False
@@ -171,7 +165,7 @@ class _Grouping:
         arenas = {
             number
             for member in cause.members
-            for each in inspections(member)
+            for each in member.inspections
             for number in each.arena_sites
         }
         if any(site.id in arenas for site in suspect.sites):

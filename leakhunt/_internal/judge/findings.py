@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable
+from dataclasses import replace
 from itertools import permutations
 
 import numpy as np
@@ -10,7 +11,6 @@ from leakhunt._internal.judge.advice import advise_on_finding
 from leakhunt._internal.judge.causes import (
     Cause,
     holder_of,
-    inspections,
     is_lost,
     is_misplaced,
     is_part_of,
@@ -21,6 +21,7 @@ from leakhunt._internal.judge.causes import (
 from leakhunt._internal.judge.shapes.series import (
     Route,
     Suspect,
+    Trend,
     place_in,
     route_of,
     stack_of,
@@ -28,7 +29,7 @@ from leakhunt._internal.judge.shapes.series import (
 )
 from leakhunt._internal.judge.thresholds import Causes, Findings
 from leakhunt._internal.model.axis import TICKS_PER_SECOND
-from leakhunt._internal.model.recording import Recording, Site
+from leakhunt._internal.model.recording import Kind, Recording, Site
 from leakhunt._internal.model.result import Finding, Retention
 
 _NAMES_SHOWN = 4
@@ -131,7 +132,7 @@ def _stage(recording: Recording, cause: Cause, lead: Site) -> str | None:
 
 
 def _retention(cause: Cause) -> Retention | None:
-    examined = [member for member in cause.members if inspections(member)]
+    examined = [member for member in cause.members if member.inspections]
     if any(share(member, "in_garbage") > Causes.GARBAGE_SHARE for member in examined):
         return "garbage"
     if any(holder_of(member) for member in examined):
@@ -140,14 +141,11 @@ def _retention(cause: Cause) -> Retention | None:
     if any(is_lost(member) for member in examined):
         return "lost"
     # Python objects that an unfinished search did not reach need not be held by native code.
-    is_cut_short = any(each.is_cut_short for member in examined for each in inspections(member))
+    is_cut_short = any(each.is_cut_short for member in examined for each in member.inspections)
     if cause.kind == "python" and is_cut_short:
         return None
-    return (
-        "held"
-        if examined and all(share(each, "pointed_at") > Causes.HELD_SHARE for each in examined)
-        else None
-    )
+    is_held = all(share(each, "pointed_at") > Causes.HELD_SHARE for each in examined)
+    return "held" if examined and is_held else None
 
 
 def _commonest(tallies: list[dict[str, int]]) -> list[str]:
@@ -161,8 +159,8 @@ def _commonest(tallies: list[dict[str, int]]) -> list[str]:
 def _types(cause: Cause, rate: float) -> dict[str, float]:
     shares: dict[str, float] = {}
     for member in cause.members:
-        examined = sum(each.examined for each in inspections(member))
-        for found in inspections(member):
+        examined = sum(each.examined for each in member.inspections)
+        for found in member.inspections:
             for name, count in found.types.items():
                 shares[name] = shares.get(name, 0.0) + rate_of(member) / rate * count / examined
     ranked = sorted(shares.items(), key=lambda item: -item[1])
@@ -171,6 +169,24 @@ def _types(cause: Cause, rate: float) -> dict[str, float]:
         for name, part in ranked[:8]
         if part >= Findings.LEAST_TYPE_SHARE
     }
+
+
+def finding_of(recording: Recording, kind: Kind, trend: Trend) -> Finding:
+    """Make a finding that has the trend's rate and opinions, and no stack."""
+    per_hour = iterations_per_second(recording) * 3600
+    rate, low, high = float(trend.rate), float(trend.low), float(trend.high)
+    return Finding(
+        kind=kind,
+        per_iteration=rate,
+        interval=(low, high),
+        per_hour=rate * per_hour,
+        hourly_interval=(low * per_hour, high * per_hour),
+        counted_by=recording.counted_by,
+        since_iteration=int(trend.since),
+        stage=None,
+        stack=[],
+        opinions=list(trend.opinions),
+    )
 
 
 def _describe(recording: Recording, cause: Cause) -> Finding:
@@ -183,27 +199,16 @@ def _describe(recording: Recording, cause: Cause) -> Finding:
         margin = Findings.ARENA_MARGIN * (rate_of(member) - member.trend.rate)
         low += member.trend.low * scale - margin
         high += member.trend.high * scale + margin
-    lead = _lead(recording, cause)
-    stack = stack_of(recording, lead) if lead else []
+    trend = replace(members[0].trend, rate=rate, low=max(0.0, low), high=high)
+    finding = finding_of(recording, cause.kind, trend)
+    if lead := _lead(recording, cause):
+        finding.stage, finding.stack = _stage(recording, cause, lead), stack_of(recording, lead)
+        finding.place = place_in(recording, finding.stack)
     sites = [site for member in members for site in member.sites]
-    per_hour = iterations_per_second(recording) * 3600
-    low, high = float(max(0.0, low)), float(high)
-    finding = Finding(
-        kind=cause.kind,
-        per_iteration=float(rate),
-        interval=(low, high),
-        per_hour=float(rate) * per_hour,
-        hourly_interval=(low * per_hour, high * per_hour),
-        counted_by=recording.counted_by,
-        stage=_stage(recording, cause, lead) if lead else None,
-        stack=stack,
-        place=place_in(recording, stack),
-        since_iteration=int(members[0].trend.since),
-        retention=_retention(cause),
-        targets=_commonest([site.targets for site in sites]),
-        threads=_commonest([site.threads for site in sites]),
-        sites=[site.id for each in (*members, *cause.absorbed) for site in each.sites],
-    )
+    finding.retention = _retention(cause)
+    finding.targets = _commonest([site.targets for site in sites])
+    finding.threads = _commonest([site.threads for site in sites])
+    finding.sites = [site.id for each in (*members, *cause.absorbed) for site in each.sites]
     holders: dict[tuple[str, ...], float] = defaultdict(float)
     for member in filter(holder_of, (*members, *cause.absorbed)):
         holders[holder_of(member)] += rate_of(member)
@@ -215,7 +220,7 @@ def _describe(recording: Recording, cause: Cause) -> Finding:
             place = place_in(recording, stack_of(recording, lead_site(member)))
             finding.kept_at = finding.kept_at or (place if place != finding.place else None)
     if finding.retention == "held" and not finding.holder:
-        found = [each for member in members for each in inspections(member)]
+        found = [each for member in members for each in member.inspections]
         finding.pointers_from = _commonest([each.pointers_from for each in found])
     if not sites and cause.kind == "fd":
         finding.targets = _commonest([recording.descriptors])

@@ -6,28 +6,31 @@ leak is a staircase, and so is a healthy cache: only the timing of the steps tel
 
 import statistics
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from leakhunt._internal.judge.advice import KIND_NAMES, where
-from leakhunt._internal.judge.findings import gravity, iterations_per_second
-from leakhunt._internal.judge.plateaus import has_faded
+from leakhunt._internal.judge.findings import finding_of, gravity
+from leakhunt._internal.judge.plateaus import OPEN_REASONS, growth_of, judge_fade
 from leakhunt._internal.judge.shapes.by_age import judge_by_age
 from leakhunt._internal.judge.shapes.by_level import judge_by_level, judge_by_steps, lasting
-from leakhunt._internal.judge.shapes.series import Floats, Shape, Suspect, Trend, floats
+from leakhunt._internal.judge.shapes.series import (
+    Floats,
+    Shape,
+    Suspect,
+    Trend,
+    floats,
+    gravest,
+    share_of,
+)
 from leakhunt._internal.judge.thresholds import Age, Device, Span
 from leakhunt._internal.model.axis import axis_of
 from leakhunt._internal.model.gpu import GpuHistory, GpuReading, GpuUse
 from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.model.result import Finding, Growth, RunResult
+from leakhunt._internal.model.result import Figure, RunResult
 
-_USUAL_CAUSES = (
-    "Look for tensors, OrtValues or IOBindings that are kept, results stored without .detach() "
-    "or .cpu(), and a cudaMalloc with no cudaFree. For PyTorch, "
-    "torch.cuda.memory._record_memory_history() gives stacks."
-)
+NOTHING_IN_STEP = "Nothing on the host grows in step with it."
 
 
 def _longest_loan(at: Floats, live: Floats, floor: Floats) -> float:
@@ -42,9 +45,9 @@ def _by_windows(at: Floats, least: Floats) -> Trend:
     return judge_by_level(at[lowest], least[lowest], least[lowest])
 
 
-def _doubtful(gain: float, since: float, end: float) -> Trend:
+def _doubtful(gain: float, since: float, end: float, text: str, *figures: Figure) -> Trend:
     rate = max(0.0, float(gain / (end - since)))
-    return Trend(Shape.UNCLEAR, rate, 0.0, rate, since, end)
+    return Trend(Shape.UNCLEAR, rate, 0.0, rate, since, end).because("gpu", text, *figures)
 
 
 def _keeps_time(step_at: Floats, rises: Floats, end: float) -> bool:
@@ -70,8 +73,11 @@ def _is_arena(rises: Floats) -> bool:
 
 def _by_timing(step_at: Floats, rises: Floats, start: float, end: float) -> list[Trend]:
     weight = np.minimum(rises / np.median(rises), Device.MOST_STEP_WEIGHT)
-    trends = [Trend(Shape.LEVELLED, since=step_at[0], until=step_at[-1])]
-    if (step_at > (start + end) / 2).sum() >= Device.LEAST_LATE_STEPS:
+    late_steps = (step_at > (start + end) / 2).sum()
+    late = Figure("steps in the second half", late_steps, Device.LEAST_LATE_STEPS)
+    text = "It rose in steps that are too few or too uneven for a leak, as a cache does."
+    trends = [Trend(Shape.LEVELLED, since=step_at[0], until=step_at[-1]).because("gpu", text, late)]
+    if late_steps >= Device.LEAST_LATE_STEPS:
         trends.append(judge_by_age(step_at, weight, rises / weight, start, end))
     by_steps = judge_by_steps(step_at, np.cumsum(rises), end)
     # A short stretch of any fade has even steps.
@@ -80,7 +86,8 @@ def _by_timing(step_at: Floats, rises: Floats, start: float, end: float) -> list
     if by_steps.in_steps and (_is_arena(rises) or (is_long and is_many)):
         trends.append(by_steps)
     if max(each.shape for each in trends) == Shape.LEVELLED and _keeps_time(step_at, rises, end):
-        trends.append(_doubtful(rises[-2:].sum(), step_at[-3], step_at[-1]))
+        text = "Its last three steps keep the time that a leak would, but are too few to prove one."
+        trends.append(_doubtful(rises[-2:].sum(), step_at[-3], step_at[-1], text, late))
     return trends
 
 
@@ -89,28 +96,34 @@ def judge_gpu_shape(at: Floats, live: Floats, floor: Floats) -> Trend:
     loan = _longest_loan(at, live, floor)
     start, end = at[0], at[-1] - Age.KEPT_AGE_FACTOR * loan + 1
     if len(at) < Device.LEAST_READINGS and np.ptp(live[len(at) // 2 :]):
-        return _doubtful(live[-1] - live[0], start, at[-1])
+        readings = Figure("readings", len(at), Device.LEAST_READINGS)
+        text = "It was read too seldom to tell a cache from a leak."
+        return _doubtful(live[-1] - live[0], start, at[-1], text, readings)
     rises = np.diff(lasting(floor, live))
     is_step = (rises > 0) & (at[1:] < end)
     is_late = (at[1:] > (start + end) / 2) & (at[1:] < end)
-    is_convincing = (rises[at[1:] > (start + at[-1]) / 2] > 0).sum() >= Device.CONVINCING_LATE_STEPS
+    late_rises = (rises[at[1:] > (start + at[-1]) / 2] > 0).sum()
     step_at, rises = at[1:][is_step], rises[is_step]
     trends = [_by_windows(at, floor if loan else live)]
     if is_step[is_late].sum() > Device.MOST_STEPPING_SHARE * is_late.sum():
-        if trends[0].shape <= Shape.LEVELLED and step_at[-1] > end - Device.TAIL_SHARE * (
-            end - start
-        ):
-            trends.append(_doubtful(rises.sum(), start, end))
+        is_recent = step_at[-1] > end - Device.TAIL_SHARE * (end - start)
+        if trends[0].shape <= Shape.LEVELLED and is_recent:
+            trends.append(_doubtful(rises.sum(), start, end, "It was still rising near the end."))
     elif len(step_at):
         trends += _by_timing(step_at, rises, start, end)
     is_covered = at[-1] - start >= Device.LEAST_COVERED_SHARE * at[-1]
-    trends = [
-        each
-        if is_covered and (is_convincing or each.in_steps)
-        else replace(each, shape=min(each.shape, Shape.UNCLEAR))
-        for each in trends
-    ]
-    return max(trends, key=lambda each: each.shape)
+    is_convincing = late_rises >= Device.CONVINCING_LATE_STEPS
+    text = "It rose too seldom, or was read over too little of the run, to prove a leak."
+    figures = (
+        Figure("rises in the second half", late_rises, Device.CONVINCING_LATE_STEPS),
+        share_of(
+            "share of the run that was read", 1 - start / max(1, at[-1]), Device.LEAST_COVERED_SHARE
+        ),
+    )
+    for index, trend in enumerate(trends):
+        if not (is_covered and (is_convincing or trend.in_steps)):
+            trends[index] = trend.at_most(Shape.UNCLEAR, "gpu", text, *figures)
+    return gravest(trends)
 
 
 def readings_at(history: GpuHistory, iterations: Sequence[int]) -> list[GpuReading | None]:
@@ -139,30 +152,12 @@ def _advise(trend: Trend, run: RunResult) -> str:
     # An arena's first doublings are too quick to be seen, so its growth seems to begin late.
     in_step = in_step or (run.findings if trend.in_steps else [])
     if not in_step:
-        return f"{no_stack} Nothing on the host grows in step with it. {_USUAL_CAUSES}"
+        return f"{no_stack} {NOTHING_IN_STEP}"
     # What owns device memory is most often a Python object, however small that is itself.
     host = max(in_step, key=lambda each: (bool(each.place), each.kind == "python"))
     return (
         f"{no_stack} The leak of {KIND_NAMES[host.kind]}{where(host)} grows in step with it, and "
         "may be what keeps it. Fix that first, and soak again."
-    )
-
-
-def _finding(recording: Recording, run: RunResult, trend: Trend, devices: list[str]) -> Finding:
-    per_hour = iterations_per_second(recording) * 3600
-    rate, low, high = float(trend.rate), float(trend.low), float(trend.high)
-    return Finding(
-        kind="gpu",
-        per_iteration=rate,
-        interval=(low, high),
-        per_hour=rate * per_hour,
-        hourly_interval=(low * per_hour, high * per_hour),
-        counted_by=recording.counted_by,
-        stage=None,
-        stack=[],
-        since_iteration=int(trend.since),
-        targets=devices,
-        advice=_advise(trend, run),
     )
 
 
@@ -179,30 +174,23 @@ def add_gpu_growth(recording: Recording, run: RunResult) -> None:
     at, live, floor = map(floats, zip(*rows, strict=True))
     trend = judge_gpu_shape(at, live, floor)
     if trend.shape == Shape.GROWING:
-        run.findings.append(_finding(recording, run, trend, history.devices))
+        finding = finding_of(recording, "gpu", trend)
+        finding.targets, finding.advice = history.devices, _advise(trend, run)
+        run.findings.append(finding)
         run.findings.sort(key=gravity, reverse=True)
         if run.findings[0].kind == "gpu":
             run.seconds_to_limit = None  # the host's, which would be read as this leak's
         return
     grown = live.max() - live[at <= max(at[0], Span.START_UP_SHARE * at[-1])].max()
-    growth = Growth(
-        kind="gpu",
-        amount=int(max(grown, live[-1] - live[0])),
-        until_iteration=round(trend.until),
-        per_iteration=float(trend.rate),
-        stage=None,
-        stack=[],
-    )
-    if trend.shape == Shape.UNCLEAR:
-        growth.reason = "grew too rarely or too briefly to judge"
-        run.undecided.append(growth)
-    elif trend.shape == Shape.SLOWING:
-        is_over = has_faded(Suspect("gpu", trend, (), live, 0.0, frozenset()), run.iterations)
-        growth.reason = "has all but stopped" if is_over else "is still growing, but more slowly"
-        (run.levelled if is_over else run.undecided).append(growth)
-    elif trend.shape == Shape.LEVELLED and grown:
-        growth.reason = f"stopped growing near {axis_of(recording).moment(trend.until)}"
-        run.levelled.append(growth)
+    amount = max(grown, live[-1] - live[0])
+    reason = f"stopped growing near {axis_of(recording).moment(trend.until)}" if grown else ""
+    if trend.shape == Shape.SLOWING:
+        trend = judge_fade(Suspect("gpu", trend, (), live, 0.0, frozenset()), run.iterations)
+        reason = "has all but stopped"
+    if trend.shape in OPEN_REASONS:
+        run.undecided.append(growth_of("gpu", amount, trend, OPEN_REASONS[trend.shape]))
+    elif trend.shape == Shape.LEVELLED and reason:
+        run.levelled.append(growth_of("gpu", amount, trend, reason))
 
 
 def overlay_gpu(workers: Sequence[Recording], iterations: int) -> GpuHistory | None:

@@ -1,10 +1,11 @@
 """Explains RSS: its parts at each checkpoint, its peak, and growth that no live block explains."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from leakhunt._internal.judge.plateaus import growth_of
 from leakhunt._internal.judge.shapes.by_level import judge_by_level
 from leakhunt._internal.judge.shapes.series import (
     Floats,
@@ -19,8 +20,9 @@ from leakhunt._internal.judge.shapes.series import (
 )
 from leakhunt._internal.judge.thresholds import Rss, Span
 from leakhunt._internal.model.recording import PYTHON_SMALL_CLASSES, History, Recording, Site
-from leakhunt._internal.model.result import Growth, Memory, PeakHolder, PeakMoment
+from leakhunt._internal.model.result import Figure, Growth, Memory, PeakHolder, PeakMoment
 
+IN_OWN_MAPPINGS = "inside a library's own mappings"
 _HOLDERS_KEPT = 5
 
 
@@ -81,35 +83,33 @@ def fragmentation_bytes(history: History, parts: MemoryParts, expected_bytes: fl
     return int(gained) if is_far_beyond else 0
 
 
-def unseen_growth(history: History, parts: MemoryParts) -> Growth | None:
+def unseen_growth(history: History, parts: MemoryParts, explained: Floats | float) -> Growth | None:
     """RSS that rose where the probe sees no blocks. Its rate is 0 if it levelled off."""
     at = floats(history.iteration)
 
     def gain(series: Floats) -> float:
         return float(series[-1] - np.interp(Span.START_UP_SHARE * at[-1], at, series))
 
-    # A JVM's heap, metaspace and code cache are accounted for.
-    jvms = floats(history.jvm_data_resident or [0]) + floats(history.jvm_code_resident or [0])
-    mappings = np.maximum(0, parts.mappings - jvms)
+    mappings = np.maximum(0, parts.mappings - explained)
     unseen = mappings + parts.unexplained
-    if gain(unseen) < max(Rss.LEAST_UNSEEN_GROWTH_BYTES, gain(parts.allocator_slack)):
+    least = max(Rss.LEAST_UNSEEN_GROWTH_BYTES, gain(parts.allocator_slack))
+    if gain(unseen) < least:
         return None
     # These three are told apart only now and then, so only their sum is smooth.
     together = unseen + parts.allocator_slack
     trend = judge_by_level(at, together, together)
     where = "outside every heap and mapping that the probe can see"
     if gain(mappings) > gain(parts.unexplained):
-        where = "inside a library's own mappings, such as Arrow's pool"
+        where = IN_OWN_MAPPINGS
     is_open = trend.shape > Shape.LEVELLED and trend.rate > 0
-    return Growth(
-        kind="mmap",
-        amount=int(gain(unseen)),
-        until_iteration=round(trend.until),
-        per_iteration=trend.rate if is_open else 0.0,
-        stage=None,
-        stack=[],
-        reason=f"is still growing {where}" if is_open else f"levelled off {where}",
+    shape, rate = (Shape.UNCLEAR, trend.rate) if is_open else (Shape.LEVELLED, 0.0)
+    trend = replace(trend, shape=shape, rate=rate).because(
+        "resident",
+        "RSS rose where the probe sees no blocks. RSS alone never proves a leak.",
+        Figure("gain after start-up", gain(unseen), least, "bytes"),
     )
+    course = "is still growing" if is_open else "levelled off"
+    return growth_of("mmap", gain(unseen), trend, f"{course} {where}")
 
 
 def describe_peak(recording: Recording) -> PeakMoment:

@@ -7,11 +7,6 @@ from leakhunt._internal.model.result import Check, RunResult
 from leakhunt._internal.privacy.quotes import marked_as_quoting
 
 _GRAVEST_FIRST = ("failed", "inconclusive", "warning", "passed")
-ONLY_ERRORS = (
-    "Only the path of errors was soaked, and it does not leak.",
-    "Give at least one request that succeeds.",
-)
-
 _LONGEST_QUOTE = 300
 _LABELS = {
     ("finite", "failed"): "not finite",
@@ -20,26 +15,13 @@ _LABELS = {
 }
 
 
-def judge_outputs(recording: Recording, run: RunResult) -> None:
-    """A soak that got nothing but errors never ran the code that it was meant to clear."""
+def describe_outputs(recording: Recording, run: RunResult) -> None:
+    """Copy what the workload gave back, and fail a soak whose every reply was an error."""
     run.replies, run.finiteness = recording.replies, recording.finiteness
     replies = run.replies
-    if not replies or not replies.count or replies.errors < replies.count:
-        return
-    if run.status == "completed":
+    if replies and 0 < replies.count <= replies.errors and run.status == "completed":
         run.status, run.stop_reason = "failed", "every reply was an error"
         run.failure = replies.first_error and replace(replies.first_error, iteration=None)
-    # While it still runs, a soak with no length goes by the verdict to know when to stop.
-    if recording.status:
-        withhold_clearance(run, *ONLY_ERRORS)
-
-
-def withhold_clearance(run: RunResult, summary: str, advice: str) -> None:
-    """For a run that never reached the code that it was meant to clear."""
-    run.rarest_visible_every_iterations = run.smallest_visible_per_iteration = None
-    if run.verdict in ("clean", "bounded"):
-        run.verdict = "inconclusive"
-        run.summary, run.advice = summary, advice
 
 
 def _check_replies(allocator: str, replies: Replies) -> Check:

@@ -1,25 +1,32 @@
 """Describes what grew and is not called a leak: what levelled off, and what is still undecided."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from leakhunt._internal.judge.causes import Cause, inspections, lead_site
+from leakhunt._internal.judge.causes import Cause, lead_site
 from leakhunt._internal.judge.shapes.series import (
     Route,
     Shape,
     Suspect,
+    Trend,
     floats,
     place_in,
     route_of,
+    share_of,
     stack_of,
 )
 from leakhunt._internal.judge.thresholds import Plateau, Sensitivity, Span
 from leakhunt._internal.model.axis import axis_of
 from leakhunt._internal.model.recording import Kind, Recording
-from leakhunt._internal.model.result import Growth
+from leakhunt._internal.model.result import Figure, Growth
 from leakhunt._internal.model.units import format_amount
+
+OPEN_REASONS = {
+    Shape.SLOWING: "is still growing, but more slowly",
+    Shape.UNCLEAR: "grew too rarely or too briefly to judge",
+}
 
 
 @dataclass
@@ -44,15 +51,20 @@ def _bend(rate: float, amount: float, iterations: int) -> float:
     return rate * iterations / amount if amount else 0.0
 
 
-def has_faded(suspect: Suspect, iterations: int) -> bool:
+def judge_fade(suspect: Suspect, iterations: int) -> Trend:
+    """Call slowing growth levelled if twice the run would add little to it."""
     rate, grown = suspect.trend.rate, float(suspect.live[-1] - suspect.live[0])
-    bend = _bend(rate, grown, iterations)
-    negligible = (
-        Plateau.NOTABLE_RESOURCES if suspect.kind in ("fd", "thread") else Plateau.NEGLIGIBLE_BYTES
+    bend, added = _bend(rate, grown, iterations), rate * iterations
+    is_count = suspect.kind in ("fd", "thread")
+    negligible = Plateau.NOTABLE_RESOURCES if is_count else Plateau.NEGLIGIBLE_BYTES
+    most_bend = Plateau.BENT_SHARE if added < negligible else Plateau.SETTLED_SHARE
+    figures = (
+        share_of("present pace, of its mean", bend, most_bend),
+        Figure("what twice the run would add", added, negligible, "" if is_count else "bytes"),
     )
-    return bend < Plateau.SETTLED_SHARE or (
-        bend < Plateau.BENT_SHARE and rate * iterations < negligible
-    )
+    if bend < most_bend:
+        return suspect.trend.at_most(Shape.LEVELLED, "fade", "It has nearly stopped.", *figures)
+    return suspect.trend.because("fade", "It has not yet slowed enough to be cleared.", *figures)
 
 
 def _settling_length(suspect: Suspect, iterations: int) -> float:
@@ -67,32 +79,34 @@ def _settling_length(suspect: Suspect, iterations: int) -> float:
     return iterations * float(np.clip(settled / now, least, most))
 
 
-def _describe(recording: Recording, suspects: list[Suspect]) -> Growth:
-    lead = max(suspects, key=_plateau)
-    site = lead_site(lead)
-    stack = stack_of(recording, site)
+def growth_of(kind: Kind, amount: float, trend: Trend, reason: str) -> Growth:
+    """Make a growth that has the trend's rate and opinions, and no stack."""
     return Growth(
-        kind=lead.kind,
-        amount=int(sum(map(_plateau, suspects))),
-        until_iteration=round(lead.trend.until),
-        per_iteration=float(sum(each.trend.rate for each in suspects)),
-        stage=site.stage,
-        stack=stack,
-        place=place_in(recording, stack),
-        sites=[site.id for each in suspects for site in each.sites],
-    )
-
-
-def _describe_unsampled(suspect: Suspect) -> Growth:
-    return Growth(
-        kind=suspect.kind,
-        amount=int(suspect.live[-1] - suspect.live[0]),
-        until_iteration=round(suspect.trend.until),
-        per_iteration=suspect.trend.rate,
+        kind=kind,
+        amount=int(amount),
+        until_iteration=round(trend.until),
+        per_iteration=float(trend.rate),
         stage=None,
         stack=[],
-        reason="is still growing on the heap, though no stack of it was caught",
+        reason=reason,
+        opinions=list(trend.opinions),
     )
+
+
+def _describe(recording: Recording, suspects: list[Suspect]) -> Growth:
+    lead = max(suspects, key=_plateau)
+    trend, site = lead.trend, lead_site(lead)
+    if trend.shape == Shape.SLOWING:
+        trend = judge_fade(lead, recording.history.iteration[-1])
+    elif trend.shape == Shape.GROWING:  # `find_causes` leaves out no other growth
+        text = "It is the table of a cache on the same line, and that cache has levelled off."
+        trend = trend.at_most(Shape.LEVELLED, "cache-table", text)
+    trend = replace(trend, rate=sum(each.trend.rate for each in suspects))
+    growth = growth_of(lead.kind, sum(map(_plateau, suspects)), trend, "")
+    growth.stage, growth.stack = site.stage, stack_of(recording, site)
+    growth.place = place_in(recording, growth.stack)
+    growth.sites = [site.id for each in suspects for site in each.sites]
+    return growth
 
 
 def _by_line(recording: Recording, suspects: list[Suspect]) -> list[list[Suspect]]:
@@ -126,7 +140,7 @@ def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Ca
         route_of(recording, lead_site(member))
         for cause in causes
         for member in cause.members
-        if any(each.arena_sites for each in inspections(member))
+        if any(each.arena_sites for each in member.inspections)
     }
     unsampled: list[Growth] = []
     over: list[Suspect] = []
@@ -135,16 +149,20 @@ def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Ca
         if id(suspect) in blamed:
             continue
         if not suspect.sites:
-            unsampled.append(_describe_unsampled(suspect))
+            reason = "is still growing on the heap, though no stack of it was caught"
+            grown = suspect.live[-1] - suspect.live[0]
+            unsampled.append(growth_of(suspect.kind, grown, suspect.trend, reason))
             continue
         if route_of(recording, lead_site(suspect)) in arena_routes:
             continue
         if not suspect.live[-1]:
             continue  # garbage that waited for the last collection
-        shape = suspect.trend.shape
-        is_open = shape == Shape.UNCLEAR or (
-            shape == Shape.SLOWING and not has_faded(suspect, iterations)
+        trend = (
+            judge_fade(suspect, iterations)
+            if suspect.trend.shape == Shape.SLOWING
+            else suspect.trend
         )
+        is_open = trend.shape in (Shape.UNCLEAR, Shape.SLOWING)
         (open_questions if is_open else over).append(suspect)
 
     plateaus = Plateaus([], unsampled, None)
@@ -167,11 +185,7 @@ def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Ca
         if growth.amount < _notable(growth.kind) and _may_be_crumbs(recording, group[0], causes):
             continue  # beside a leak, such crumbs are mostly its own, thinly sampled
         is_slowing = max(group, key=lambda each: each.live[-1]).trend.shape == Shape.SLOWING
-        growth.reason = (
-            "is still growing, but more slowly"
-            if is_slowing
-            else "grew too rarely or too briefly to judge"
-        )
+        growth.reason = OPEN_REASONS[Shape.SLOWING if is_slowing else Shape.UNCLEAR]
         plateaus.undecided.append(growth)
     if open_questions:
         longest = max(_settling_length(each, iterations) for each in open_questions)

@@ -2,8 +2,16 @@
 
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from leakhunt._internal.judge.thresholds import Stopping
+from leakhunt._internal.model.recording import Recording
 from leakhunt._internal.model.result import Finding, RunResult
+
+
+def as_if_in_sight(recording: Recording) -> Recording:
+    """Ignore blind spots when deciding to stop, since no length of run would remove them."""
+    return replace(recording, is_unseen=False, late_samples_dropped=0)
 
 
 def _signs(finding: Finding) -> frozenset[int | str]:

@@ -52,6 +52,7 @@ class Age:
     LEAST_SILENCE_SHARE = 0.01  # Of the run. Even a leak in every iteration pauses this long.
     STEADY_STATISTIC = 1.8  # Kolmogorov's. A steady random leak exceeds it 3 times in 1,000.
     STEADY_DEVIATION = 0.012  # With very many events, a real leak strays this far from a line.
+    ONSETS_TRIED = 48  # Dates the start of a steady stretch to 2% of the run.
     SIGMAS = 2.6  # A fade must be this many standard errors, which is 99% confidence.
     FEW_EVENTS_SIGMAS = 1.7  # A fade is hard to prove on few events, so a hint is enough.
     MANY_EVENTS_FACTOR = 3  # Events are few below this many times CONVINCING_EVENTS.

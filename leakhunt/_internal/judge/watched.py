@@ -7,14 +7,15 @@ from operator import mul
 
 import numpy as np
 
-from leakhunt._internal.judge.advice import culprit, short_place, summarise
+from leakhunt._internal.judge.advice import culprit, short_place
+from leakhunt._internal.judge.findings import finding_of
 from leakhunt._internal.judge.shapes.by_level import judge_by_level
 from leakhunt._internal.judge.shapes.series import Floats, Shape, Trend, floats, place_in
 from leakhunt._internal.judge.thresholds import Attached, Level, Span
-from leakhunt._internal.model.axis import TICKS_PER_HOUR, TICKS_PER_SECOND
+from leakhunt._internal.model.axis import TICKS_PER_SECOND
 from leakhunt._internal.model.names import short_path
 from leakhunt._internal.model.recording import Frame, Kind, Recording
-from leakhunt._internal.model.result import Finding, Lead, RunResult, Watched
+from leakhunt._internal.model.result import Figure, Finding, Lead, RunResult, Watched
 from leakhunt._internal.model.units import format_duration, format_number, format_size
 from leakhunt._internal.model.watch import (
     ANONYMOUS_MAPPINGS,
@@ -228,57 +229,56 @@ def _leaking(track: Track, excused: tuple[str, ...] = ()) -> list[Rise]:
     return leaks or [whole] * _is_leak(whole, end_ticks)
 
 
-def _finding(kind: Kind, rise: Rise, track: Track, bytes_each: float = 1.0) -> Finding:
-    trend = rise.trend
-    rate, low, high = (each * bytes_each for each in (trend.rate, trend.low, trend.high))
-    names = [name for group in rise.groups for name in track.gained.get(group, [])][:3]
-    return Finding(
-        kind=kind,
-        per_iteration=rate,
-        interval=(low, high),
-        per_hour=rate * TICKS_PER_HOUR,
-        hourly_interval=(low * TICKS_PER_HOUR, high * TICKS_PER_HOUR),
-        counted_by="clock",
-        since_iteration=round(trend.since),
-        stage=None,
-        stack=[],
-        targets=[] if kind == "thread" else names,
-        threads=names if kind == "thread" else [],
-        advice=(
-            f"Their number rose steadily from {rise.first:,} to {rise.last:,}. {_REMEDIES[kind]} "
-            "A pool that is still filling, or rising traffic, looks the same until it levels off. "
-            f"To name the line, {_RUN_A_COPY}."
-        ),
+def _finding(
+    recording: Recording, kind: Kind, rise: Rise, track: Track, size: float = 1.0
+) -> Finding:
+    """Describe a rising count as a leak. `size` is the bytes of each, for mappings."""
+    gain = Figure("rise in their number", rise.gain, Attached.LEAST_LEAKED)
+    trend = rise.trend.because(
+        "count", "Their exact number rose steadily, by more than a burst.", gain
     )
+    finding = finding_of(recording, kind, trend.scaled(size))
+    finding.since_iteration = round(trend.since)
+    names = [name for group in rise.groups for name in track.gained.get(group, [])][:3]
+    finding.threads, finding.targets = (names, []) if kind == "thread" else ([], names)
+    finding.advice = (
+        f"Their number rose steadily from {rise.first:,} to {rise.last:,}. {_REMEDIES[kind]} "
+        "A pool that is still filling, or rising traffic, looks the same until it levels off. "
+        f"To name the line, {_RUN_A_COPY}."
+    )
+    return finding
 
 
-def _findings(watch: Watch) -> Iterator[Finding]:
-    yield from (_finding("thread", each, watch.threads) for each in _leaking(watch.threads))
+def _findings(recording: Recording, watch: Watch) -> Iterator[Finding]:
+    yield from (
+        _finding(recording, "thread", each, watch.threads) for each in _leaking(watch.threads)
+    )
     for rise in _leaking(watch.mappings, excused=(ANONYMOUS_MAPPINGS, LIBRARY_MAPPINGS)):
         sizes = total_of(watch.mapped_bytes, rise.groups)
         if len(sizes) and sizes[-1] > sizes[0] and rise.last > rise.first:
             bytes_each = float(sizes[-1] - sizes[0]) / (rise.last - rise.first)
-            yield _finding("mmap", rise, watch.mappings, bytes_each)
-    yield from (_finding("fd", each, watch.descriptors) for each in _leaking(watch.descriptors))
+            yield _finding(recording, "mmap", rise, watch.mappings, bytes_each)
+    yield from (
+        _finding(recording, "fd", each, watch.descriptors) for each in _leaking(watch.descriptors)
+    )
 
 
-def _summarise(recording: Recording, run: RunResult, of_memory: list[Lead]) -> tuple[str, str]:
+def summarise_watch(recording: Recording, run: RunResult) -> tuple[str, str]:
+    """Return the summary of a watch that found no leak, and the next step."""
+    assert recording.watch is not None
     assert run.watched is not None
-    looked = format_duration(run.seconds)
-    if run.findings:
-        return summarise(run)
+    looked, of_memory = format_duration(run.seconds), memory_leads(recording.watch)
     if run.seconds < Attached.LEAST_SECONDS:
         return f"A watch of {looked} is too short to judge.", "Watch for some minutes, under load."
     grown = format_size(sum(each.amount for each in of_memory))
     if any(each.per_hour for each in of_memory):
-        stacks = f" For stacks from this one, use `leakhunt attach {run.pid} --memray`."
-        return (
-            f"Memory grew by {grown} in {looked}: a lead, but no proof.",
+        advice = (
             "From outside, a cache or an allocator's slack looks the same. To tell them apart, and "
             f"name the line, {_RUN_A_COPY}."
-            + stacks
-            * bool(recording.python_version and not recording.sites),
         )
+        if recording.python_version and not recording.sites:
+            advice += f" For stacks from this one, use `leakhunt attach {run.pid} --memray`."
+        return f"Memory grew by {grown} in {looked}: a lead, but no proof.", advice
     if any(each.per_hour for each in run.watched.leads):
         return (
             f"Something rose in {looked}, but not steadily enough to call it a leak.",
@@ -304,8 +304,8 @@ def _sparse_notes(watch: Watch, seconds: float) -> list[str]:
     return [f"Its {' and '.join(sparse)} were read too seldom to show a leak. Watch for longer."]
 
 
-def judge_watched(recording: Recording, watch: Watch, run: RunResult) -> RunResult:
-    """Completes `run`. Its verdict is `leak` or `inconclusive`: nothing here can clear a heap."""
+def describe_watched(recording: Recording, watch: Watch, run: RunResult) -> None:
+    """Fill in the levels, leaks and leads of an attached process."""
     if seconds := watch.totals.seconds:
         rss = rss_of(watch.totals)
         run.seconds, run.rss = seconds[-1], int(rss[-1])
@@ -315,8 +315,7 @@ def judge_watched(recording: Recording, watch: Watch, run: RunResult) -> RunResu
         )
     run.peak_descriptors = int(total_of(watch.descriptors).max(initial=0))
     run.peak_threads = int(total_of(watch.threads).max(initial=0))
-    run.findings = list(_findings(watch))
-    run.verdict = "leak" if run.findings else "inconclusive"
+    run.findings = list(_findings(recording, watch))
     of_memory = memory_leads(watch)
     leads = [*of_memory, *count_leads(watch, run.findings)]
     leads += running_leads(recording, watch) if of_memory else []
@@ -325,6 +324,4 @@ def judge_watched(recording: Recording, watch: Watch, run: RunResult) -> RunResu
         resident={kind: levels[-1] for kind, levels in by_kind.levels.items()},
         leads=leads + memray_leads(recording, watch),
     )
-    run.summary, run.advice = _summarise(recording, run, of_memory)
     run.notes += _sparse_notes(watch, run.seconds)
-    return run

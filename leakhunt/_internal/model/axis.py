@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from leakhunt._internal.model.recording import CountedBy, Kind
+from leakhunt._internal.model.result import Figure
 from leakhunt._internal.model.units import format_amount, format_duration, format_number
 
 TICKS_PER_SECOND = 100
@@ -37,6 +38,12 @@ class Axis:
         if self.is_clock:
             return format_duration(iterations / TICKS_PER_SECOND)
         return f"{round(iterations):,} iteration{'s' * (round(iterations) != 1)}"
+
+    def figure(self, name: str, iterations: float, threshold: float | None = None) -> Figure:
+        if not self.is_clock:
+            return Figure(name, iterations, threshold, "iterations")
+        threshold = threshold and threshold / TICKS_PER_SECOND
+        return Figure(name, iterations / TICKS_PER_SECOND, threshold, "seconds")
 
     def moment(self, iteration: float) -> str:
         return (

@@ -53,6 +53,8 @@ class Frame(Struct, frozen=True):
 
 # The whole stack of all that a JVM allocates for itself.
 JVM_ITSELF = Frame("HotSpot", library="libjvm.so")
+# These allocate on a program's behalf, so their caller is the one to blame.
+PLUMBING_LIBRARIES = ("libc.so", "libstdc++", "ld-linux", "libjvm.so")
 
 
 class Levels(Struct, omit_defaults=True):

@@ -41,6 +41,31 @@ class Place(Struct, frozen=True):
     source: str | None
 
 
+class Figure(Struct):
+    """A number that a rule went by. Its name is for people, and may change in any release."""
+
+    name: str
+    value: float
+    threshold: float | None = None  # what the value was held against
+    unit: str = ""  # `bytes`, `iterations`, `seconds` or `share`; empty for a count or a factor
+
+    def __post_init__(self) -> None:
+        # The judge's array scalars cannot be encoded.
+        self.value = float(self.value)
+        self.threshold = None if self.threshold is None else float(self.threshold)
+
+
+class Opinion(Struct):
+    """What one rule concluded, and why. Rules and their names may change in any release."""
+
+    rule: str
+    about: str  # `growth`, `slack` or `coverage` of a process; `shape` of one thing that grew
+    conclusion: str  # a verdict, or a shape
+    text: str
+    advice: str = ""
+    figures: list[Figure] = []
+
+
 class Finding(Struct, kw_only=True):
     """One leak. Rates are bytes that the program asked for, or descriptors, or threads."""
 
@@ -64,6 +89,7 @@ class Finding(Struct, kw_only=True):
     advice: str = ""
     sites: list[int] = []  # in the recording
     parts: list["Finding"] = []  # where it joins several functions' leaks, or several holders'
+    opinions: list[Opinion] = []  # on its largest part; the first decided
 
 
 class Growth(Struct, kw_only=True):
@@ -78,6 +104,7 @@ class Growth(Struct, kw_only=True):
     place: Place | None = None
     reason: str = ""
     sites: list[int] = []
+    opinions: list[Opinion] = []  # on its largest part; the first decided
 
 
 class Memory(Struct, kw_only=True):
@@ -195,6 +222,7 @@ class RunResult(Struct, kw_only=True):
     replies: Replies | None = None  # of a DJL model
     finiteness: Finiteness | None = None  # with --check-finite
     notes: list[str] = []
+    opinions: list[Opinion] = []  # the first decided the verdict
 
 
 class CommandResult(Struct, kw_only=True):

@@ -113,21 +113,6 @@ def counted_noun(result: RunResult) -> str:
     return "requests" if "requests" in result.counted_by else "iterations"
 
 
-def jvm_text(result: RunResult) -> str | None:
-    if not (jvm := result.jvm):
-        return None
-    sizes = {
-        "Java heap": jvm.java_heap,
-        "live objects": jvm.live_objects,
-        "metaspace": jvm.metaspace,
-        "code cache": jvm.code_cache,
-        "direct buffers kept": jvm.direct_buffers_kept,
-    }
-    return ", ".join(
-        f"{name} {format_size(size)}" for name, size in sizes.items() if size is not None
-    )
-
-
 def search_text(result: RunResult) -> str | None:
     if not (search := result.holder_search) or not search.added_bytes:
         return None

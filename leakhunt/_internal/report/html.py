@@ -33,7 +33,7 @@ from leakhunt._internal.report.processes import (
 )
 from leakhunt._internal.report.profile import UNIT_OF, VIEW_TITLES, profile_of
 from leakhunt._internal.report.text import frame_position, interval_text, plain
-from leakhunt._internal.report.timeline import JVM_PART_NAMES, PART_NAMES
+from leakhunt._internal.report.timeline import PART_NAMES, RUNTIME_PART_NAMES
 from leakhunt._internal.report.tree import command_facts, process_table, tree_timeline_of
 from leakhunt._internal.report.watch import watch_facts
 
@@ -181,7 +181,7 @@ def render_html(
         "ticksPerSecond": TICKS_PER_SECOND,
         "first": first,
         "evidence": [[card.evidence for card in each] for each in cards],
-        "partNames": PART_NAMES | JVM_PART_NAMES,
+        "partNames": PART_NAMES | RUNTIME_PART_NAMES,
         "unitOfKind": UNIT_OF,
         "stacks": stacks.data(),
     }

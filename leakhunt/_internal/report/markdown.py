@@ -27,6 +27,7 @@ from leakhunt._internal.report.text import limit_text, plain, rate_text
 from leakhunt._internal.report.timeline import PART_NAMES
 from leakhunt._internal.report.tree import command_facts, process_table, tree_table, verdict_text
 from leakhunt._internal.report.watch import watch_facts
+from leakhunt._internal.runtimes.registry import runtime_facts
 
 # A tracker refuses a long report, and nobody reads one.
 _FINDINGS_SHOWN = 5
@@ -102,8 +103,7 @@ def _measurements(result: RunResult) -> Iterator[str]:
             for part, name in PART_NAMES.items()
         )
         pairs.append(("RSS at the end", f"{format_size(result.rss)} ({parts})"))
-    if jvm := facts.jvm_text(result):
-        pairs.append(("JVM", jvm))
+    pairs += runtime_facts(result)
     pairs.append(("Peak RSS", facts.peak_text(result)))
     for holder in result.peak.holders[:_OTHERS_SHOWN] if result.peak else []:
         place = holder.place and f" at {short_path(holder.place.file)}:{holder.place.line}"

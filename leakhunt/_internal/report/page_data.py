@@ -18,7 +18,7 @@ from leakhunt._internal.report.names import (
 )
 from leakhunt._internal.report.profile import Profile, Row
 from leakhunt._internal.report.text import plain
-from leakhunt._internal.report.timeline import jvm_bands, timeline_of
+from leakhunt._internal.report.timeline import runtime_bands, timeline_of
 from leakhunt._internal.report.watch import watch_charts
 
 _NO_PARENT = -1
@@ -127,7 +127,7 @@ def process_data(profile: Profile, label: str, stacks: StackTable) -> dict[str, 
         "gpu": gpu_timeline_of(recording),
         # As pairs, since JavaScript reorders the keys of an object that look like numbers.
         "stageSeries": [(plain(name), values) for name, values in stages.items()],
-        "jvmBands": jvm_bands(recording.history),
+        "runtimeBands": runtime_bands(recording),
         "watch": watch_charts(recording.watch) if recording.watch else None,
         "rows": _rows(profile, stacks),
     }

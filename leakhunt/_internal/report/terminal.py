@@ -25,7 +25,6 @@ from leakhunt._internal.report.facts import Table as TextTable
 from leakhunt._internal.report.facts import (
     extent_text,
     failure_text,
-    jvm_text,
     peak_stands_out,
     peak_text,
     search_text,
@@ -42,6 +41,7 @@ from leakhunt._internal.report.screen import (
 from leakhunt._internal.report.text import held_by_text, limit_text, rate_text
 from leakhunt._internal.report.tree import command_facts, process_table
 from leakhunt._internal.report.watch import watch_facts
+from leakhunt._internal.runtimes.registry import runtime_facts
 
 _FINDINGS_SHOWN = 3
 _GROWTHS_SHOWN = 3
@@ -120,7 +120,7 @@ def _measurements(run: RunResult) -> RenderableType:
             *watch_facts(run),
             ("Memory", memory),
             ("GPU", gpu_text(run.gpu)),
-            ("JVM", jvm_text(run)),
+            *runtime_facts(run),
             ("Peak", _peak(run)),
             *(("Saving", each) for each in run.suggestions if each not in run.advice),
             ("Latency", Group(*latency) if latency else None),

@@ -7,8 +7,8 @@ import numpy as np
 from leakhunt._internal.judge.memory import split_rss
 from leakhunt._internal.judge.shapes.series import Floats, exact_total, floats
 from leakhunt._internal.model.axis import axis_of
-from leakhunt._internal.model.recording import History, Recording
-from leakhunt._internal.runtimes.jvm import is_jvm, jvm_areas
+from leakhunt._internal.model.recording import Recording
+from leakhunt._internal.runtimes.registry import RUNTIMES, runtimes_in
 
 # From the bottom of the stack of RSS to its top.
 PART_NAMES = {
@@ -20,7 +20,7 @@ PART_NAMES = {
     "stacks": "Stacks",
     "unexplained": "Unexplained",
 }
-JVM_PART_NAMES = {"java_heap": "Java heap", "metaspace": "Metaspace", "code_cache": "Code cache"}
+RUNTIME_PART_NAMES = {name: title for each in RUNTIMES for name, title in each.band_titles.items()}
 
 
 @dataclass(frozen=True)
@@ -47,17 +47,13 @@ def _window_means(totals: list[float], over: Floats) -> list[float | None]:
     return [None, *(float(f"{rise / run:.4g}") if run > 0 else None for rise, run in steps)]
 
 
-def jvm_bands(history: History) -> dict[str, list[int]]:
-    """A JVM's mappings, taken apart. Empty for any other process."""
-    if not is_jvm(history):
-        return {}
-    areas, parts = jvm_areas(history), split_rss(history)
-    shared = floats(history.jvm_shared_resident)
-    rest = {
-        "mappings": parts.mappings + shared - sum(areas.values()),
-        "files": parts.files - shared,
+def runtime_bands(recording: Recording) -> dict[str, list[int]]:
+    """Return the bands of RSS that the process's runtimes tell apart."""
+    return {
+        name: whole(np.maximum(0, levels))
+        for runtime in runtimes_in(recording)
+        for name, levels in runtime.bands(recording.history).items()
     }
-    return {name: whole(np.maximum(0, each)) for name, each in (areas | rest).items()}
 
 
 def timeline_of(recording: Recording) -> Timeline | None:

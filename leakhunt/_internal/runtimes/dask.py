@@ -7,11 +7,12 @@ for as long as a client wants it. By their shape alone, all of them are leaks.
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import dropwhile
 
 from leakhunt._internal.judge.causes import holder_of, is_lost, rate_of
+from leakhunt._internal.judge.runtime import Runtime
 from leakhunt._internal.judge.shapes.series import Shape, Suspect, stack_of
+from leakhunt._internal.judge.thresholds import Causes
 from leakhunt._internal.model.recording import Frame, Recording, Site
 from leakhunt._internal.model.units import format_size
 
@@ -27,7 +28,6 @@ _WORKERS_OWN = (".data ", ".state ", ".threads ", ".profile_", ".digests_")
 # Like a worker's `data`, these hold objects of any type, and let go of them in time.
 _KEEPERS = ("distributed.worker_state_machine.TaskState", "distributed.utils.DequeHandler")
 _MEMORY = ("native", "python", "mmap")
-_MOST = 0.7  # free lists lend a few of any line's blocks to any other
 _UNASKED = (
     "What grew may be results that a client still wants. Only a worker that lives to the end of "
     "the run can be asked: give a --duration that it will reach."
@@ -53,7 +53,7 @@ def _is_dasks_stack(stack: list[Frame]) -> bool:
 def _is_by_dask(recording: Recording, sites: Sequence[Site]) -> bool:
     live = {site.id: site.levels.live[-1] for site in sites}
     dasks = sum(live[site.id] for site in sites if _is_dasks_stack(stack_of(recording, site)))
-    return dasks >= _MOST * max(1, sum(live.values()))
+    return dasks >= Causes.MOST * max(1, sum(live.values()))
 
 
 def _is_held_by_dask(holder: tuple[str, ...], is_by_dask: bool) -> bool:
@@ -85,8 +85,6 @@ def _is_dasks(recording: Recording, suspect: Suspect) -> bool:
 
 
 def _find_own(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
-    if not _is_server(recording):
-        return []
     memory = [each for each in suspects if each.kind in _MEMORY]
     own = [each for each in memory if each.sites and _is_dasks(recording, each)]
     # A task may keep its arguments, which Dask allocated.
@@ -106,12 +104,10 @@ def _without(suspects: list[Suspect], others: list[Suspect]) -> list[Suspect]:
     return [each for each in suspects if id(each) not in left_out]
 
 
-def worth_asking_about(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
-    """The gravest first. In a worker, unclear growth may be results, and Dask's own can wait."""
-    least = Shape.SLOWING if _is_server(recording) else Shape.GROWING
-    fastest_first = sorted(suspects, key=lambda each: -each.trend.rate)
-    own = _find_own(recording, fastest_first)
-    first = [each for each in _without(fastest_first, own) if each.trend.shape >= least]
+def _choose_to_inspect(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
+    """Include unclear growth, which may be results, and put Dask's own growth last."""
+    own = _find_own(recording, suspects)
+    first = [each for each in _without(suspects, own) if each.trend.shape >= Shape.SLOWING]
     return first + [each for each in own if each.trend.shape == Shape.GROWING]
 
 
@@ -120,28 +116,29 @@ def _may_be_results(suspect: Suspect) -> bool:
     return is_growing and suspect.kind in _MEMORY and not is_lost(suspect)
 
 
-def set_dask_aside(
-    recording: Recording, suspects: list[Suspect]
-) -> tuple[list[Suspect], list[str]]:
-    """The suspects that are left, and notes that say what was taken out."""
+def _review(recording: Recording, suspects: list[Suspect], notes: list[str]) -> list[Suspect]:
+    """Leave out Dask's own growth, and doubt what may be results that a client still wants."""
     own = _find_own(recording, suspects)
     rest = _without(suspects, own)
     if not (rate := sum(rate_of(each) for each in own if each.trend.shape == Shape.GROWING)):
-        return rest, []
+        return rest
     history = recording.history
     hourly = format_size(rate * history.iteration[-1] / max(history.seconds[-1], 1e-9) * 3600)
-    notes = [
+    notes.append(
         f"Dask's own logs and caches, and any results that it holds for clients, grew by {hourly} "
         "an hour. That is not counted as a leak."
-    ]
+    )
     # Dask's own growth has holders, if the search for them was made and got that far.
     was_asked = any(map(holder_of, own))
-    is_unasked = not was_asked and any(map(_may_be_results, rest))
+    if not was_asked and any(map(_may_be_results, rest)):
+        notes.append(_UNASKED)
     # What only the counters saw has no blocks to ask about.
-    doubted = [
-        replace(each, trend=replace(each.trend, shape=Shape.UNCLEAR))
+    return [
+        each.at_most(Shape.UNCLEAR, "dask", "It may be results that a client still wants.")
         if _may_be_results(each) and not (was_asked and each.sites)
         else each
         for each in rest
     ]
-    return doubted, notes + [_UNASKED] * is_unasked
+
+
+RUNTIME = Runtime(is_in=_is_server, choose_to_inspect=_choose_to_inspect, review=_review)

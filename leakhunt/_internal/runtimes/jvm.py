@@ -1,12 +1,13 @@
 """What leakhunt knows of a JVM: its own memory, its garbage, and what to change in Java."""
 
 import bisect
-import dataclasses
 
 import numpy as np
 from msgspec.structs import asdict, replace
 
 from leakhunt._internal.judge.causes import is_lost, lead_site
+from leakhunt._internal.judge.memory import split_rss
+from leakhunt._internal.judge.runtime import OwnMemory, Runtime
 from leakhunt._internal.judge.shapes.by_level import lasting
 from leakhunt._internal.judge.shapes.series import (
     Floats,
@@ -28,7 +29,7 @@ from leakhunt._internal.model.recording import (
     Site,
     Survivors,
 )
-from leakhunt._internal.model.result import Finding, Jvm, RunResult
+from leakhunt._internal.model.result import Figure, Finding, Jvm, RunResult
 from leakhunt._internal.model.units import MIB, format_size
 
 # If the last collection came earlier than this, too little of the run lies before it.
@@ -85,15 +86,7 @@ _NO_COUNTERS = (
 )
 
 
-def is_jvm(history: History) -> bool:
-    return bool(history.jvm_code_resident)
-
-
-def is_jvms_own(recording: Recording, site: Site) -> bool:
-    return len(site.stack) == 1 and recording.frames[site.stack[0]] == JVM_ITSELF
-
-
-def jvm_areas(history: History) -> dict[str, Floats]:
+def _areas(history: History) -> dict[str, Floats]:
     """What is resident at each checkpoint. Metaspace that is unknown counts as heap."""
     data = floats(history.jvm_data_resident)
     metaspace = np.clip(history.jvm_metaspace, 0, data)
@@ -104,23 +97,29 @@ def jvm_areas(history: History) -> dict[str, Floats]:
     }
 
 
-def jvms_own_heap(recording: Recording) -> Floats:
-    """What it has from malloc at each checkpoint, by estimate."""
-    count = len(recording.history.iteration)
-    own = [
-        site for site in recording.sites if site.kind == "native" and is_jvms_own(recording, site)
+def _own_sites(recording: Recording) -> list[Site]:
+    return [
+        site
+        for site in recording.sites
+        if [recording.frames[at] for at in site.stack] == [JVM_ITSELF]
     ]
+
+
+def _own_heap(recording: Recording) -> Floats:
+    """Estimate what the JVM itself has from malloc at each checkpoint."""
+    count = len(recording.history.iteration)
+    own = [site for site in _own_sites(recording) if site.kind == "native"]
     return Series(own, count).levels[0] if own else np.zeros(count)
 
 
-def collection_checkpoints(history: History) -> list[int]:
+def _collection_checkpoints(history: History) -> list[int]:
     """The first checkpoint after each forced collection."""
     indexes: list[int] = (1 + np.flatnonzero(np.diff(history.jvm_collections) > 0)).tolist()
     return indexes
 
 
-def was_collected_late(history: History) -> bool:
-    last = max(collection_checkpoints(history), default=0)
+def _was_collected_late(history: History) -> bool:
+    last = max(_collection_checkpoints(history), default=0)
     return (
         last + 1 >= _LEAST_CHECKPOINTS
         and history.iteration[last] >= _LEAST_COLLECTED_SHARE * history.iteration[-1]
@@ -137,12 +136,12 @@ def _site_until(site: Site, checkpoints: int, iterations: int) -> Site:
     )
 
 
-def as_of_last_collection(recording: Recording) -> Recording:
+def _as_of_last_collection(recording: Recording) -> Recording:
     """What came later may be garbage. Any other process's recording is returned as it is."""
     history = recording.history
-    if not was_collected_late(history):
+    if not _was_collected_late(history):
         return recording
-    count = collection_checkpoints(history)[-1] + 1
+    count = _collection_checkpoints(history)[-1] + 1
     columns = {
         name: {key: each[:count] for key, each in column.items()}
         if isinstance(column, dict)
@@ -156,45 +155,46 @@ def as_of_last_collection(recording: Recording) -> Recording:
 def _is_garbage(history: History, suspect: Suspect) -> bool:
     if suspect.trend.shape > Shape.LEVELLED or not suspect.sites or suspect.kind == "thread":
         return False
-    collected = collection_checkpoints(history)
+    collected = _collection_checkpoints(history)
     live, _, floor = Series(suspect.sites, len(history.iteration)).levels
     surviving = np.median(floor[collected[len(collected) // 2 :]])
     return bool(surviving < _MOST_SURVIVING_SHARE * live[len(live) // 2 :].max())
 
 
-def _may_be_innocent(recording: Recording, suspect: Suspect) -> bool:
+def _doubted(recording: Recording, suspect: Suspect) -> Suspect:
+    """Leave open what may be garbage, or a pool of threads that is filling."""
     if suspect.kind == "thread":
         stack = stack_of(recording, lead_site(suspect)) if suspect.sites else []
+        count = Figure("threads", suspect.live[-1], _LARGEST_USUAL_POOL_THREADS)
         is_pooled = any(frame.function.endswith(_POOL_METHODS) for frame in stack)
-        return is_pooled and suspect.live[-1] <= _LARGEST_USUAL_POOL_THREADS
+        if is_pooled and count.value <= _LARGEST_USUAL_POOL_THREADS:
+            return suspect.at_most(
+                Shape.UNCLEAR, "jvm", "A pool that may be filling started them.", count
+            )
     # With no collection, only what nothing points to is surely not waiting for a cleaner.
-    is_known = was_collected_late(recording.history) or suspect.kind == "python" or is_lost(suspect)
-    return not is_known
+    elif not (
+        _was_collected_late(recording.history) or suspect.kind == "python" or is_lost(suspect)
+    ):
+        return suspect.at_most(Shape.UNCLEAR, "jvm", "With no late collection, it may be garbage.")
+    return suspect
 
 
-def review_for_jvm(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
-    """Leaves garbage out, and leaves open what may be garbage or a pool that is filling."""
-    history = recording.history
-    if not is_jvm(history):
-        return suspects
-    return [
-        dataclasses.replace(each, trend=dataclasses.replace(each.trend, shape=Shape.UNCLEAR))
-        if each.trend.shape == Shape.GROWING and _may_be_innocent(recording, each)
-        else each
-        for each in suspects
-        if not (was_collected_late(history) and _is_garbage(history, each))
-    ]
+def _review(recording: Recording, suspects: list[Suspect], notes: list[str]) -> list[Suspect]:
+    if _was_collected_late(recording.history):
+        suspects = [each for each in suspects if not _is_garbage(recording.history, each)]
+    return [_doubted(recording, each) for each in suspects]
 
 
-def expected_slack_bytes(recording: Recording) -> float:
-    """Room that garbage fills again before each collection, and that the JIT has had."""
-    history = recording.history
-    if not is_jvm(history):
-        return 0.0
-    own = jvms_own_heap(recording)
+def _own_memory(recording: Recording) -> OwnMemory:
+    history, own = recording.history, _own_heap(recording)
     late = floats(history.iteration) >= history.iteration[-1] / 2
     programs = (exact_total(history, "native") - own)[late]
-    return float(np.ptp(programs) + own.max() - np.median(own[late]))
+    return OwnMemory(
+        sites=frozenset(site.id for site in _own_sites(recording)),
+        mapped=floats(history.jvm_data_resident) + floats(history.jvm_code_resident),
+        # Garbage fills the first again before each collection, and the JIT gave back the second.
+        slack_bytes=float(np.ptp(programs) + own.max() - np.median(own[late])),
+    )
 
 
 def _jni_entry(stack: list[Frame]) -> tuple[Frame | None, Frame | None]:
@@ -249,7 +249,7 @@ def _explain(finding: Finding) -> str:
 def _direct_buffers(recording: Recording) -> tuple[int | None, int]:
     """The bytes that outlived the last collection, and the most that any one freed."""
     history = recording.history
-    collected = np.array(collection_checkpoints(history), dtype=int)
+    collected = np.array(_collection_checkpoints(history), dtype=int)
     sites = [
         site
         for site in recording.sites
@@ -281,7 +281,7 @@ def _late_gain(history: History, levels: Floats) -> float:
 
 def _live_objects(history: History) -> Floats:
     """Drawn through the collections, at which alone it is known."""
-    at, collected = floats(history.iteration), collection_checkpoints(history)
+    at, collected = floats(history.iteration), _collection_checkpoints(history)
     if not collected:
         return 0 * at
     return np.interp(at, at[collected], floats(history.jvm_live)[collected])
@@ -302,7 +302,7 @@ def _growth_notes(recording: Recording) -> list[str]:
             "warm-up, look for classes that are generated, or class loaders that are kept.",
         ),
         (
-            jvms_own_heap(recording),
+            _own_heap(recording),
             "What the JVM allocates for itself still grows, by {} in the second half of the run. "
             "If that outlasts warm-up, break it down with -XX:NativeMemoryTracking=summary.",
         ),
@@ -313,7 +313,7 @@ def _growth_notes(recording: Recording) -> list[str]:
 
 def _measure(recording: Recording) -> Jvm:
     history = recording.history
-    areas = {name: int(each[-1]) for name, each in jvm_areas(history).items()}
+    areas = {name: int(each[-1]) for name, each in _areas(history).items()}
     live = history.jvm_live[-1]  # it counts whole regions, though they may be untouched
     kept, collected = _direct_buffers(recording)
     return Jvm(
@@ -327,27 +327,60 @@ def _measure(recording: Recording) -> Jvm:
     )
 
 
-def describe_jvm(recording: Recording, run: RunResult) -> None:
-    if not is_jvm(recording.history):
-        return
-    run.jvm = jvm = _measure(recording)
+def _describe(recording: Recording, run: RunResult) -> None:
+    run.jvm = _measure(recording)
     for finding in run.findings:
-        for part in finding.parts:
-            _explain(part)
-        sentence = _explain(finding)
-        if finding is run.findings[0]:
-            run.summary, run.advice = run.summary + sentence, finding.advice
+        for each in (*finding.parts, finding):
+            _explain(each)
+    run.notes += _growth_notes(recording)
+    run.notes += [_UNCOLLECTED] * (not _was_collected_late(recording.history))
+    run.notes += [_NO_COUNTERS] * (run.jvm.metaspace is None)
+
+
+def _amend(run: RunResult) -> None:
+    if run.findings:
+        run.summary += _explain(run.findings[0])
     if run.verdict == "inconclusive" and run.undecided and run.undecided[0].kind == "thread":
         run.advice += " A pool of threads looks like a leak until it is full."
-    if jvm.direct_buffers_collected >= _NOTABLE_GARBAGE_BYTES:
-        suggestion = (
-            f"Up to {format_size(jvm.direct_buffers_collected)} of direct buffers were not kept, "
+    if run.jvm and (garbage := run.jvm.direct_buffers_collected) >= _NOTABLE_GARBAGE_BYTES:
+        run.suggestions.append(
+            f"Up to {format_size(garbage)} of direct buffers were not kept, "
             "and only awaited a collection. leakhunt forces some; without them more can pile up. "
             "Reuse the buffers, or cap them with -XX:MaxDirectMemorySize."
         )
-        run.suggestions.append(suggestion)
         if run.verdict in ("clean", "bounded"):
-            run.advice = suggestion
-    run.notes += _growth_notes(recording)
-    run.notes += [_UNCOLLECTED] * (not was_collected_late(recording.history))
-    run.notes += [_NO_COUNTERS] * (jvm.metaspace is None)
+            run.advice = run.suggestions[-1]
+
+
+def _facts(run: RunResult) -> list[tuple[str, str]]:
+    if not (jvm := run.jvm):
+        return []
+    sizes = {
+        "Java heap": jvm.java_heap,
+        "live objects": jvm.live_objects,
+        "metaspace": jvm.metaspace,
+        "code cache": jvm.code_cache,
+        "direct buffers kept": jvm.direct_buffers_kept,
+    }
+    known = (f"{name} {format_size(size)}" for name, size in sizes.items() if size is not None)
+    return [("JVM", ", ".join(known))]
+
+
+def _bands(history: History) -> dict[str, Floats]:
+    """Take the JVM's areas out of the mappings and files in the chart of RSS."""
+    areas, parts, shared = _areas(history), split_rss(history), floats(history.jvm_shared_resident)
+    mappings = parts.mappings + shared - sum(areas.values())
+    return areas | {"mappings": mappings, "files": parts.files - shared}
+
+
+RUNTIME = Runtime(
+    is_in=lambda recording: bool(recording.history.jvm_code_resident),
+    trim=_as_of_last_collection,
+    own_memory=_own_memory,
+    review=_review,
+    describe=_describe,
+    amend=_amend,
+    facts=_facts,
+    bands=_bands,
+    band_titles={"java_heap": "Java heap", "metaspace": "Metaspace", "code_cache": "Code cache"},
+)

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from leakhunt._internal.judge.shapes.suspects import find_suspects
 from leakhunt._internal.model.names import function_in_library, printable, short_library
 from leakhunt._internal.model.recording import (
     Frame,
@@ -20,7 +19,6 @@ from leakhunt._internal.model.recording import (
     Site,
     TracedGrowth,
 )
-from leakhunt._internal.runtimes.dask import worth_asking_about
 from leakhunt._internal.session.limits import LEAST_ROOM_BYTES, find_room_bytes
 from leakhunt._internal.sources import procfs
 from leakhunt._internal.sources.probe.pointer_scan import (
@@ -30,7 +28,7 @@ from leakhunt._internal.sources.probe.pointer_scan import (
 )
 from leakhunt._internal.sources.probe.recorder import Recorder
 from leakhunt._internal.sources.symbols.elf import open_library
-from leakhunt._internal.verdict.process import judge
+from leakhunt._internal.verdict.process import judge, worth_inspecting
 
 _BLOCKS_PER_SITE = 600
 # The target needs up to about this much for each block that it is asked about, and the blocks of
@@ -304,7 +302,7 @@ class Inquiry:
 
 def open_inquiry(recorder: Recorder, snapshot: Recording, notes: list[str]) -> Inquiry:
     """Scans the process for pointers to the blocks of the sites that grew."""
-    growing = worth_asking_about(snapshot, find_suspects(snapshot))
+    growing = worth_inspecting(snapshot)
     suspects = {
         site.id: suspect.blocks_per_iteration / len(suspect.sites)
         for suspect in growing

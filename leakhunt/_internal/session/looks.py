@@ -3,8 +3,7 @@
 import collections
 from collections.abc import Callable
 
-from leakhunt._internal.judge.blind_spots import as_if_in_sight
-from leakhunt._internal.judge.stopping import Stopper
+from leakhunt._internal.judge.stopping import Stopper, as_if_in_sight
 from leakhunt._internal.judge.thresholds import Stopping
 from leakhunt._internal.judge.tree.commands import is_idle
 from leakhunt._internal.model.recording import Recording

@@ -1,9 +1,10 @@
 """Judges one process."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from leakhunt._internal.judge.advice import summarise
-from leakhunt._internal.judge.blind_spots import heed_blind_spots
+from leakhunt._internal.judge.advice import cures_for_slack
 from leakhunt._internal.judge.causes import find_causes
 from leakhunt._internal.judge.findings import describe_causes, iterations_per_second
 from leakhunt._internal.judge.gpu import add_gpu_growth, describe_gpu
@@ -14,25 +15,20 @@ from leakhunt._internal.judge.memory import (
     split_rss,
     unseen_growth,
 )
-from leakhunt._internal.judge.outputs import judge_outputs
+from leakhunt._internal.judge.outputs import describe_outputs
 from leakhunt._internal.judge.plateaus import find_plateaus
+from leakhunt._internal.judge.rules import Evidence, apply_rules, decide
+from leakhunt._internal.judge.runtime import Runtime, own_memory_of
 from leakhunt._internal.judge.shapes.checks import iterations_to_trust
-from leakhunt._internal.judge.shapes.series import exact_total, floats
+from leakhunt._internal.judge.shapes.series import Shape, Suspect, exact_total, floats
 from leakhunt._internal.judge.shapes.suspects import find_suspects
-from leakhunt._internal.judge.suggestions import suggest
 from leakhunt._internal.judge.thresholds import Rss, Sensitivity, Span
+from leakhunt._internal.judge.tree.commands import Tree
 from leakhunt._internal.judge.tree.roster import least_iterations
-from leakhunt._internal.judge.watched import judge_watched
+from leakhunt._internal.judge.watched import describe_watched
 from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.model.result import RunResult
-from leakhunt._internal.runtimes.dask import set_dask_aside
-from leakhunt._internal.runtimes.jvm import (
-    as_of_last_collection,
-    describe_jvm,
-    expected_slack_bytes,
-    review_for_jvm,
-)
-from leakhunt._internal.runtimes.pytest import is_harness_own
+from leakhunt._internal.model.result import Growth, RunResult
+from leakhunt._internal.runtimes.registry import runtimes_in
 
 
 def _detect_warmup(recording: Recording) -> int:
@@ -52,29 +48,47 @@ def _seconds_to_limit(recording: Recording, run: RunResult) -> float | None:
     return max(0, run.memory_limit - run.rss) / (leaked * iterations_per_second(recording))
 
 
-def _judge_growth(recording: Recording, run: RunResult) -> None:
-    suspects = [
-        each
-        for each in find_suspects(recording)
-        if not is_harness_own(recording, each) and not any(site.is_garbage for site in each.sites)
-    ]
-    suspects = review_for_jvm(recording, suspects)
-    suspects, notes = set_dask_aside(recording, suspects)
-    run.notes += notes
+def _is_explained(unseen: Growth, run: RunResult) -> bool:
+    """Say whether growth of RSS outside the probe's sight may follow from what was found."""
+    if not run.findings:
+        return bool(run.undecided)
+    most = Rss.UNSEEN_BESIDE_LEAK_FACTOR * sum(each.per_iteration for each in run.findings)
+    return unseen.per_iteration <= most or any(
+        each.kind in ("mmap", "thread") for each in run.findings
+    )
+
+
+def worth_inspecting(recording: Recording) -> list[Suspect]:
+    """Return the suspects whose holders are worth a search, the most urgent first."""
+    runtimes = runtimes_in(recording)
+    suspects = sorted(find_suspects(recording, runtimes), key=lambda each: -each.trend.rate)
+    if choose := next(
+        (each.choose_to_inspect for each in runtimes if each.choose_to_inspect), None
+    ):
+        return choose(recording, suspects)
+    return [each for each in suspects if each.trend.shape == Shape.GROWING]
+
+
+def _describe_growth(recording: Recording, runtimes: list[Runtime], run: RunResult) -> None:
+    """Sort all that grew into findings, levelled growth and undecided growth."""
+    for runtime in runtimes:
+        recording = runtime.trim(recording)
+    suspects = find_suspects(recording, runtimes)
+    suspects = [each for each in suspects if not any(site.is_garbage for site in each.sites)]
+    for runtime in runtimes:
+        suspects = runtime.review(recording, suspects, run.notes) if runtime.review else suspects
     causes = find_causes(recording, suspects)
     plateaus = find_plateaus(recording, suspects, causes)
     parts = split_rss(recording.history)
     run.findings = describe_causes(recording, causes)
     run.levelled, run.undecided = plateaus.levelled, plateaus.undecided
+    own = own_memory_of(recording, runtimes)
     run.fragmentation_bytes = fragmentation_bytes(
-        recording.history, parts, expected_slack_bytes(recording)
+        recording.history, parts, own.slack_bytes if own else 0
     )
-    unseen = None if run.findings or run.undecided else unseen_growth(recording.history, parts)
-    if run.findings and (beside := unseen_growth(recording.history, parts)):
-        leaked = sum(each.per_iteration for each in run.findings)
-        is_explained = any(each.kind in ("mmap", "thread") for each in run.findings)
-        if not is_explained and beside.per_iteration > Rss.UNSEEN_BESIDE_LEAK_FACTOR * leaked:
-            unseen = beside
+    unseen = unseen_growth(recording.history, parts, own.mapped if own else 0)
+    if unseen and _is_explained(unseen, run):
+        unseen = None
     if unseen and unseen.per_iteration:
         run.undecided.append(unseen)
     elif unseen and not any(each.kind == "mmap" for each in run.levelled):
@@ -89,27 +103,57 @@ def _judge_growth(recording: Recording, run: RunResult) -> None:
     run.smallest_visible_per_iteration = (
         Sensitivity.SMALLEST_BLOCK_BYTES * Sensitivity.SURELY_SEEN_BLOCKS / judged
     )
-    if run.findings:
-        run.verdict = "leak"
-    elif run.fragmentation_bytes:
-        run.verdict = "fragmentation"
-    elif run.undecided:
-        run.settle_iterations = max(
-            plateaus.settle_iterations or Sensitivity.LONGER_FACTOR * run.iterations,
-            iterations_to_trust(recording),
+    if run.undecided and not run.findings and not run.fragmentation_bytes:
+        longer = plateaus.settle_iterations or Sensitivity.LONGER_FACTOR * run.iterations
+        run.settle_iterations = max(longer, iterations_to_trust(recording))
+
+
+def _limit_notes(recording: Recording) -> Iterator[str]:
+    if recording.is_contended:
+        yield "Other soaks ran on this machine meanwhile, so it may have been slower than alone."
+    if recording.samples_dropped:
+        yield (
+            f"The probe's tables were full: {recording.samples_dropped:,} samples were dropped. "
+            "The counters are still exact, but a site's rate may be too low."
         )
+    if recording.stacks_dropped:
+        yield (
+            f"The probe met more new stacks than it had room for: {recording.stacks_dropped:,} "
+            "samples lost theirs. They are still counted, but a leak among them has no line."
+        )
+
+
+def _describe_probed(recording: Recording, runtimes: list[Runtime], run: RunResult) -> None:
+    if (history := recording.history).iteration:
+        run.seconds, run.rss = history.seconds[-1], history.rss[-1]
+        late = floats(history.iteration) >= Span.STEADY_FROM_SHARE * run.iterations
+        run.steady_rss = int(np.median(floats(history.rss)[late]))
+        run.peak_descriptors = int(exact_total(history, "fd").max())
+        run.peak_threads = int(exact_total(history, "thread").max())
+        run.memory = split_rss(history).at_end()
+        run.warmup_iterations = recording.warmup_iterations or _detect_warmup(recording)
+    warmup = recording.warmup_iterations or 0
+    if (
+        run.iterations - warmup < least_iterations(recording)
+        or len(history.iteration) < Span.LEAST_CHECKPOINTS
+    ):
+        run.settle_iterations = warmup + Sensitivity.ADVISED_ITERATIONS
     else:
-        run.verdict = "bounded" if run.levelled else "clean"
+        _describe_growth(recording, runtimes, run)
+    run.notes += _limit_notes(recording)
+    run.suggestions = list(cures_for_slack(recording)) if run.fragmentation_bytes else []
+    describe_outputs(recording, run)
 
 
-def judge(recording: Recording) -> RunResult:
+def judge(recording: Recording, tree: Tree | None = None) -> RunResult:
+    """Describe what was recorded, and then let the rules give the verdict."""
     history = recording.history
     run = RunResult(
         allocator=recording.allocator,
         pid=recording.pid,
         status=recording.status or "interrupted",
         iterations=history.iteration[-1] if history.iteration else 0,
-        verdict="inconclusive",
+        verdict=decide([]),
         peak_rss=recording.peak.rss,
         findings=[],
         counted_by=recording.counted_by,
@@ -131,31 +175,14 @@ def judge(recording: Recording) -> RunResult:
         failure=recording.failure,
         notes=list(recording.notes),
     )
+    runtimes = runtimes_in(recording)
     if recording.watch is not None:
-        return judge_watched(recording, recording.watch, run)
-    if history.iteration:
-        run.seconds, run.rss = history.seconds[-1], history.rss[-1]
-        late = floats(history.iteration) >= Span.STEADY_FROM_SHARE * run.iterations
-        run.steady_rss = int(np.median(floats(history.rss)[late]))
-        run.peak_descriptors = int(exact_total(history, "fd").max())
-        run.peak_threads = int(exact_total(history, "thread").max())
-        run.memory = split_rss(history).at_end()
-        run.warmup_iterations = recording.warmup_iterations or _detect_warmup(recording)
-    warmup = recording.warmup_iterations or 0
-    if (
-        run.iterations - warmup < least_iterations(recording)
-        or len(history.iteration) < Span.LEAST_CHECKPOINTS
-    ):
-        run.settle_iterations = warmup + Sensitivity.ADVISED_ITERATIONS
+        describe_watched(recording, recording.watch, run)
     else:
-        _judge_growth(as_of_last_collection(recording), run)
-    if recording.is_contended:
-        run.notes.append(
-            "Other soaks ran on this machine meanwhile, so it may have been slower than alone."
-        )
-    run.suggestions = suggest(recording, run)
-    run.summary, run.advice = summarise(run)
-    heed_blind_spots(recording, run)
-    describe_jvm(recording, run)
-    judge_outputs(recording, run)
+        _describe_probed(recording, runtimes, run)
+    for runtime in runtimes:
+        runtime.describe(recording, run)
+    apply_rules(Evidence(recording, run, tree))
+    for runtime in runtimes:
+        runtime.amend(run)
     return run

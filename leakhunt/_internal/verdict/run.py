@@ -1,17 +1,15 @@
 """Judges a whole run: each of its processes, each tree, and the choice of an allocator."""
 
 from leakhunt._internal.judge.allocator_choice import choose_allocator
-from leakhunt._internal.judge.tree.commands import describe_command, doubt_clearances
+from leakhunt._internal.judge.rules import decide
+from leakhunt._internal.judge.tree.commands import describe_command, tree_of
 from leakhunt._internal.model.recording import Run
-from leakhunt._internal.model.result import RESULT_FORMAT, Result, Verdict, verdict_rank
+from leakhunt._internal.model.result import RESULT_FORMAT, Result
 from leakhunt._internal.verdict.process import judge
 
 
 def judge_run(run: Run) -> Result:
-    runs = [judge(recording) for recording in run.recordings]
-    for launch in run.manifest.launches:
-        doubt_clearances(launch, run.recordings, runs)
-    verdict: Verdict = min((each.verdict for each in runs), key=verdict_rank)
+    runs = [judge(recording, tree_of(run, recording)) for recording in run.recordings]
     commands = [describe_command(launch, run.recordings) for launch in run.manifest.launches]
     choice = choose_allocator(run.recordings, runs, commands)
     for each in runs:
@@ -20,7 +18,7 @@ def judge_run(run: Run) -> Result:
             each.advice = choice.summary
     return Result(
         format=RESULT_FORMAT,
-        verdict=verdict,
+        verdict=decide(opinion for each in runs for opinion in each.opinions),
         scenario=run.manifest.scenario,
         runs=runs,
         allocators=choice,

@@ -13,7 +13,7 @@ import msgspec
 from leakhunt._internal.agent.channel import ORDERS, OUTPUTS, REQUEST
 from leakhunt._internal.allocators.catalogue import Allocator
 from leakhunt._internal.errors import ScenarioRefusedError
-from leakhunt._internal.judge.blind_spots import as_if_in_sight
+from leakhunt._internal.judge.stopping import as_if_in_sight
 from leakhunt._internal.judge.thresholds import Stopping
 from leakhunt._internal.launch.endings import Coroner, last_words
 from leakhunt._internal.launch.interpreter import Interpreter

@@ -5,7 +5,7 @@ import sys
 from dask_cluster import running, scheduler, worker_command
 from places import PROGRAMS
 
-from leakhunt._internal.judge.suggestions import _on_slack
+from leakhunt._internal.judge.advice import cures_for_slack
 from leakhunt._internal.model.recording import Recording
 
 CLIENT = PROGRAMS / "dask_client.py"
@@ -48,7 +48,7 @@ def test_the_cure_for_slack_allows_for_what_the_nanny_sets():
             released_bytes=100,
             released_large_bytes=90,
         )
-        return " ".join(_on_slack(recording))
+        return " ".join(cures_for_slack(recording))
 
     assert "MALLOC_MMAP_THRESHOLD_" in cures()
     assert cures(MALLOC_TRIM_THRESHOLD_="65536").startswith("Call malloc_trim(0)")

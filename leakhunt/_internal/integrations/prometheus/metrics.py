@@ -15,7 +15,7 @@ from prometheus_client.utils import floatToGoString
 from leakhunt._internal.judge.advice import culprit, short_place
 from leakhunt._internal.judge.shapes.series import exact_total
 from leakhunt._internal.judge.stopping import Stopper
-from leakhunt._internal.judge.tree.commands import doubt_clearances
+from leakhunt._internal.judge.tree.commands import tree_of
 from leakhunt._internal.model.launch import Launch
 from leakhunt._internal.model.names import default_name
 from leakhunt._internal.model.recording import Kind, Recording, Run
@@ -143,9 +143,7 @@ class Watch:
                 labels = self._free_labels(recording, snapshot.manifest.scenario)
                 self._followed[key] = _Followed(labels, time.monotonic())
         seen = sum(launch.processes_seen for launch in snapshot.manifest.launches)
-        runs = [judge(each) for each in present.values()]
-        for launch in snapshot.manifest.launches:
-            doubt_clearances(launch, snapshot.recordings, runs)
+        runs = [judge(each, tree_of(snapshot, each)) for each in present.values()]
         return [
             self._followed[key].standing(recording, run, seen)
             for (key, recording), run in zip(present.items(), runs, strict=True)

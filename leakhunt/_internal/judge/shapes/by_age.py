@@ -4,7 +4,7 @@ Those of start-up are all old, and those of a cache stop when it is full. A leak
 from every period, at a rate that does not fade.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,10 +17,14 @@ from leakhunt._internal.judge.shapes.series import (
     batch_edges,
     floats,
     margin_of_mean,
+    share_of,
 )
 from leakhunt._internal.judge.thresholds import Age, Span
 from leakhunt._internal.model.axis import counts_for_itself
 from leakhunt._internal.model.recording import Recording
+from leakhunt._internal.model.result import Figure
+
+_EVENTS = "times that it left live blocks"
 
 
 @dataclass(frozen=True)
@@ -56,10 +60,8 @@ def _bursts(at: Floats) -> Floats:
     if len(gaps) < 2:
         return at
     long = gaps > gaps.max() / Age.BURST_GAP_FACTOR
-    if (
-        gaps[~long].sum() > Age.MOST_BURST_TIME_SHARE * gaps.sum()
-        or long.mean() > Age.MOST_BURST_START_SHARE
-    ):
+    is_brief = gaps[~long].sum() <= Age.MOST_BURST_TIME_SHARE * gaps.sum()
+    if not is_brief or long.mean() > Age.MOST_BURST_START_SHARE:
         return at
     return np.concatenate([at[:1], at[1:][long]])
 
@@ -118,11 +120,9 @@ def _measure(events: _Events, shape: Shape, since: float, start: float, end: flo
     bursts = _bursts(events.between(since, end).at)
     if _is_clockwork(bursts) and len(bursts) < end - since:
         # Whole periods, so that the rate does not depend on where the run happened to end.
-        whole = events.between(bursts[0], bursts[-1]).amount
-        rate = float(whole.sum()) / float(bursts[-1] - bursts[0])
-        periods = np.add.reduceat(
-            whole, events.between(bursts[0], end).at.searchsorted(bursts[:-1])
-        )
+        whole = events.between(bursts[0], bursts[-1])
+        rate = float(whole.amount.sum()) / float(bursts[-1] - bursts[0])
+        periods = np.add.reduceat(whole.amount, whole.at.searchsorted(bursts[:-1]))
         margin = margin_of_mean(periods / np.diff(bursts))
     else:
         edges = batch_edges(start, end)
@@ -132,41 +132,104 @@ def _measure(events: _Events, shape: Shape, since: float, start: float, end: flo
     return Trend(shape, rate, max(0.0, rate - margin), rate + margin, since, end, start)
 
 
+def _stopped(events: _Events) -> Trend:
+    return Trend(Shape.LEVELLED, since=float(events.at[0]), until=float(events.at[-1]))
+
+
 def _judge_silence(events: _Events, end: float) -> Trend | None:
+    """Return a trend if the events have stopped, and otherwise None."""
     first, last = float(events.at[0]), float(events.at[-1])
-    recent = events.at[
-        max(
-            0,
-            min(
-                len(events.at) - Age.LEAST_RECENT_EVENTS,
-                events.at.searchsorted((first + last) / 2) - 1,
-            ),
-        ) :
-    ]
-    silence = end - last
-    if silence <= max(
-        Age.SILENCE_FACTOR * float(np.diff(recent).max()), Age.LEAST_SILENCE_SHARE * end
-    ):
+    middle = events.at.searchsorted((first + last) / 2) - 1
+    recent = events.at[max(0, min(len(events.at) - Age.LEAST_RECENT_EVENTS, middle)) :]
+    patience = max(Age.SILENCE_FACTOR * float(np.diff(recent).max()), Age.LEAST_SILENCE_SHARE * end)
+    if (silence := end - last) <= patience:
         return None
-    if silence >= Span.LEAST_QUIET_SHARE * end:
-        return Trend(Shape.LEVELLED, since=first, until=last)
-    if len(events.at) < Age.CONVINCING_EVENTS or last - first < Span.LEAST_GROWING_SHARE * end:
-        return Trend(Shape.LEVELLED, since=first, until=last)
-    return _measure(events, Shape.UNCLEAR, first, np.floor((first + last) / 2), last + 1)
+    quiet = "share of the run since it last left any"
+    is_slight = (
+        len(events.at) < Age.CONVINCING_EVENTS or last - first < Span.LEAST_GROWING_SHARE * end
+    )
+    if is_slight or silence >= Span.LEAST_QUIET_SHARE * end:
+        text = "It stopped leaving live blocks, for far longer than any recent gap."
+        return _stopped(events).because("age", text, share_of(quiet, silence / end, patience / end))
+    trend = _measure(events, Shape.UNCLEAR, first, np.floor((first + last) / 2), last + 1)
+    text = "It stopped leaving live blocks so late that this may be a pause."
+    return trend.because("age", text, share_of(quiet, silence / end, Span.LEAST_QUIET_SHARE))
 
 
-def _judge_few(events: _Events, end: float) -> Trend:
-    """A few one-offs are no trend, unless they are large, alike, and may not be over."""
-    first, last = float(events.at[0]), float(events.at[-1])
+def _judge_few(events: _Events, count: int, end: float) -> Trend:
+    """Clear a few one-off events, unless they are large, alike, and may not be over."""
+    first, total = float(events.at[0]), events.amount.sum()
     large = events.at[events.amount >= events.amount.max() / Age.ALIKE_SIZE_FACTOR]
     if (
         len(large) >= Age.LARGE_EVENTS
-        and events.amount.sum() >= Age.LARGE_TOTAL_BYTES
+        and total >= Age.LARGE_TOTAL_BYTES
         and large[-1] - large[0] >= Age.LEAST_STEADY_SHARE * end
         and end - large[-1] <= Age.LARGE_OVERDUE_FACTOR * np.diff(large).max()
     ):
-        return _measure(events, Shape.UNCLEAR, first, first, end)
-    return Trend(Shape.LEVELLED, since=first, until=last)
+        return _measure(events, Shape.UNCLEAR, first, first, end).because(
+            "age",
+            "It left large blocks a few times, and may not have finished.",
+            Figure(_EVENTS, len(large), Age.LARGE_EVENTS),
+            Figure("their total", total, Age.LARGE_TOTAL_BYTES, "bytes"),
+        )
+    text = "It left live blocks too seldom for a trend."
+    return _stopped(events).because("age", text, Figure(_EVENTS, count, Age.DOUBTFUL_EVENTS))
+
+
+def _judge_clockwork(events: _Events, end: float) -> Trend | None:
+    """Return a trend if a few events or bursts are evenly spaced, and otherwise None."""
+    bursts = _bursts(events.at)
+    # The first may be start-up's, and out of step with the rest.
+    even = bursts if _is_clockwork(bursts) else bursts[1:]
+    if not _is_clockwork(even) or len(bursts) >= Age.MOST_CLOCKWORK_FACTOR * Age.CONVINCING_EVENTS:
+        return None
+    wait, gap = end - bursts[-1], bursts[-1] - bursts[-2]
+    count = Figure(_EVENTS, len(even), Age.CLOCKWORK_EVENTS)
+    late = Figure("intervals since the last", wait / gap, Age.CLOCKWORK_OVERDUE_FACTOR)
+    text = "It left live blocks at even intervals"
+    if wait > Age.CLOCKWORK_OVERDUE_FACTOR * gap:
+        return _stopped(events).because("age", f"{text}, but the next is overdue.", count, late)
+    if end - events.at[0] < Age.LEAST_STEADY_SHARE * end:
+        return None
+    trend = _measure(events, Shape.GROWING, float(even[0]), float(even[0]), end)
+    return trend.because("age", f"{text}, up to the end.", count, late)
+
+
+def _judge_pace(events: _Events, start: float, end: float) -> Trend:
+    """Tell a steady pace from a fading one."""
+    first = float(events.at[0])
+    candidates = np.floor(np.linspace(first, end, Age.ONSETS_TRIED + 1)[:-1])
+    since = next((float(at) for at in candidates if _is_straight(events, at, end)), candidates[-1])
+    count = len(_bursts(events.between(since, end).at))
+    lean, error = _lean(events, max(start, first - (end - first) / len(events.at)), end)
+    is_many = count >= Age.MANY_EVENTS_FACTOR * Age.CONVINCING_EVENTS
+    least_lean = -max(
+        Age.MOST_STEADY_FALL, (Age.SIGMAS if is_many else Age.FEW_EVENTS_SIGMAS) * error
+    )
+    is_steady = lean > least_lean if since == first else _has_knee(events, first, since, end)
+    change = share_of("change of pace over the run", lean, least_lean if since == first else None)
+    if not (is_steady or _has_stopped_falling(events, first, end)):
+        quarter = float(np.floor(end - (end - first) / 4))
+        trend = _measure(events, Shape.SLOWING, first, max(quarter, first), end)
+        return trend.because("age", "It leaves live blocks at a falling pace.", change)
+    if since != first and end - since < Age.LEAST_STEADY_SHARE * (end - first):
+        count = len(_bursts(events.at))  # its rate wanders, so all of it counts
+    if count < Age.DOUBTFUL_EVENTS:
+        return _judge_few(events, count, end)
+    shape, text = (
+        Shape.GROWING,
+        "It kept leaving live blocks, at a pace that was not fading at the end.",
+    )
+    if count < Age.CONVINCING_EVENTS or end - first < Span.LEAST_GROWING_SHARE * end:
+        shape, text = Shape.UNCLEAR, "It left live blocks too seldom or too briefly to be sure."
+    measured_from = float(np.floor(end - Age.MEASURED_SHARE * (end - since)))
+    return _measure(events, shape, since, measured_from, end).because(
+        "age",
+        text,
+        Figure(_EVENTS, count, Age.CONVINCING_EVENTS),
+        share_of("share of the run in which it grew", 1 - first / end, Span.LEAST_GROWING_SHARE),
+        change,
+    )
 
 
 def judge_by_age(born: Floats, weight: Floats, amount: Floats, start: float, end: float) -> Trend:
@@ -175,47 +238,13 @@ def judge_by_age(born: Floats, weight: Floats, amount: Floats, start: float, end
     if not inside.any():
         return FLAT
     events = _gather(born[inside], weight[inside], amount[inside])
-    first, last = float(events.at[0]), float(events.at[-1])
     if len(events.at) < Age.CLOCKWORK_EVENTS:
-        return _judge_few(events, end)
-    if stopped := _judge_silence(events, end):
-        return stopped
-
-    bursts = _bursts(events.at)
-    # The first may be start-up's, and out of step with the rest.
-    regular = bursts if _is_clockwork(bursts) else bursts[1:]
-    if _is_clockwork(regular) and len(bursts) < Age.MOST_CLOCKWORK_FACTOR * Age.CONVINCING_EVENTS:
-        if end - bursts[-1] > Age.CLOCKWORK_OVERDUE_FACTOR * (bursts[-1] - bursts[-2]):
-            return Trend(Shape.LEVELLED, since=first, until=last)
-        if end - first >= Age.LEAST_STEADY_SHARE * end:
-            return _measure(events, Shape.GROWING, float(regular[0]), float(regular[0]), end)
-
-    candidates = np.floor(np.linspace(first, end, 49)[:-1])
-    since = next((float(at) for at in candidates if _is_straight(events, at, end)), candidates[-1])
-    measured_from = float(np.floor(end - Age.MEASURED_SHARE * (end - since)))
-    trend = _measure(events, Shape.GROWING, since, measured_from, end)
-    evidence = len(_bursts(events.between(since, end).at))
-    if since == first:
-        lean, error = _lean(events, max(start, first - (end - first) / len(events.at)), end)
-        # With few events a fade is hard to prove, so a hint of one withholds the verdict.
-        sigmas = (
-            Age.SIGMAS
-            if evidence >= Age.MANY_EVENTS_FACTOR * Age.CONVINCING_EVENTS
-            else Age.FEW_EVENTS_SIGMAS
-        )
-        is_steady = lean > -Age.MOST_STEADY_FALL or lean > -sigmas * error
-    else:
-        is_steady = _has_knee(events, first, since, end)
-    if not (is_steady or _has_stopped_falling(events, first, end)):
-        quarter = float(np.floor(end - (end - first) / 4))
-        return _measure(events, Shape.SLOWING, first, max(quarter, first), end)
-    if since != first and end - since < Age.LEAST_STEADY_SHARE * (end - first):
-        evidence = len(bursts)  # its rate wanders, so all of it counts
-    if evidence >= Age.CONVINCING_EVENTS and end - first >= Span.LEAST_GROWING_SHARE * end:
-        return trend
-    if evidence >= Age.DOUBTFUL_EVENTS:
-        return replace(trend, shape=Shape.UNCLEAR)
-    return _judge_few(events, end)
+        return _judge_few(events, len(events.at), end)
+    return (
+        _judge_silence(events, end)
+        or _judge_clockwork(events, end)
+        or _judge_pace(events, start, end)
+    )
 
 
 def judge_by_work(recording: Recording, series: Series, start: float, end: float) -> Trend | None:
@@ -240,6 +269,6 @@ def judge_by_work(recording: Recording, series: Series, start: float, end: float
     rate = float(amounts.sum() / max(1, np.ptp(edges)))
     margin = margin_of_mean(amounts / np.diff(edges))
     low, high = max(0.0, rate - margin), rate + margin
-    return replace(
-        trend, rate=rate, low=low, high=high, since=since, until=end, measured_from=measured_from
-    )
+    text = "It is steady when measured against the work that its process did, in place of time."
+    steady = Trend(Shape.GROWING, rate, low, high, since, end, measured_from)
+    return steady.because("work", text, *trend.opinions[0].figures)

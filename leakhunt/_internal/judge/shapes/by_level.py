@@ -9,8 +9,10 @@ from leakhunt._internal.judge.shapes.series import (
     Trend,
     batch_edges,
     margin_of_mean,
+    share_of,
 )
 from leakhunt._internal.judge.thresholds import Age, Level, Size, Span, Steps
+from leakhunt._internal.model.result import Figure
 
 
 def lasting(floor: Floats, live: Floats) -> Floats:
@@ -36,25 +38,24 @@ def _levelled(at: Floats, live: Floats, floor: Floats, sampling_error: float) ->
     if high[-1] <= early:
         return FLAT
     # Sampling noise makes a plateau set a new record now and then.
+    late = live[-len(live) // 4 :]
     plateau = min(
-        float(high[-1]),
-        max(float(np.median(live[-len(live) // 4 :])), Level.LEAST_PLATEAU_SHARE * high[-1]),
+        float(high[-1]), max(float(np.median(late)), Level.LEAST_PLATEAU_SHARE * high[-1])
     )
-    noise = min(
-        Level.PLATEAU_SIGMAS * float(np.std(live[-len(live) // 4 :])),
-        Level.MOST_NOISE_SHARE * (plateau - early),
-    )
-    # Samples that live long make that noise too slow to show in one quarter.
+    rise = plateau - early
     noise = max(
-        noise,
-        min(
-            Level.PLATEAU_SIGMAS * sampling_error,
-            Level.MOST_SAMPLING_NOISE_SHARE * (plateau - early),
-        ),
+        Level.LEAST_NOISE_SHARE * rise,
+        min(Level.PLATEAU_SIGMAS * float(np.std(late)), Level.MOST_NOISE_SHARE * rise),
+        # Samples that live long make that noise too slow to show in one quarter.
+        min(Level.PLATEAU_SIGMAS * sampling_error, Level.MOST_SAMPLING_NOISE_SHARE * rise),
     )
-    reached = plateau - max(Level.LEAST_NOISE_SHARE * (plateau - early), noise)
-    until = float(at[np.argmax(high >= reached)])
-    return Trend(Shape.LEVELLED, since=float(at[np.argmax(high > high[0])]), until=until)
+    since, until = (
+        float(at[np.argmax(high > high[0])]),
+        float(at[np.argmax(high >= plateau - noise)]),
+    )
+    quiet = share_of("share of the run spent on the plateau", 1 - until / at[-1])
+    text = "The level rose after start-up, but shows no sure rise at the end."
+    return Trend(Shape.LEVELLED, since=since, until=until).because("level", text, quiet)
 
 
 def _measure(at: Floats, live: Floats, shape: Shape, since: float, start: float) -> Trend:
@@ -90,13 +91,11 @@ def judge_by_level(at: Floats, live: Floats, floor: Floats, sampling_error: floa
     start = next((each for each in starts if _rises_since(at, live, floor, each)), None)
     if start is None:
         return _levelled(at, live, floor, sampling_error)
-    rate, _ = _rise(at, live, start, end)
+    rate, error = _rise(at, live, start, end)
     tail, tail_error = _rise(at, live, end - (end - start) / 4, end)
     tip, tip_error = _rise(at, live, end - Level.TIP_SHARE * end, end)
-    if (
-        tail < Level.STOPPED_SHARE * rate
-        or tip + Level.TIP_SIGMAS * tip_error < Level.STOPPED_SHARE * rate
-    ):
+    tip += Level.TIP_SIGMAS * tip_error
+    if min(tail, tip) < Level.STOPPED_SHARE * rate:
         return _levelled(at, live, floor, sampling_error)
     quarter = (end - at[0]) / 4
     last, last_error = _rise(at, live, end - quarter, end)
@@ -110,16 +109,22 @@ def judge_by_level(at: Floats, live: Floats, floor: Floats, sampling_error: floa
     is_precise = float(np.hypot(earlier[0][1], last_error)) < Level.PRECISE_SHARE * last
     since = float(at[np.argmax(lasting(floor, live) > live[0])])
     if falls[0] or (falls[1] and not is_precise):
-        return _measure(at, live, Shape.SLOWING, since, end - quarter)
-    if (
-        tail - tail_error < Level.TAIL_SHARE * rate
-        or tip + Level.TIP_SIGMAS * tip_error < Level.TAIL_SHARE * rate
-    ):
-        return _measure(at, live, Shape.UNCLEAR, since, start)
-    # After a late onset, only the part that rose gives the present rate.
-    return _measure(
-        at, live, Shape.GROWING, since, max(start, since + Level.ONSET_SHARE * (end - since))
+        before = max(rate, *(pace for pace, _ in earlier))
+        pace = share_of("last quarter's pace, of the fastest", last / before, Age.STEADY_PACE_SHARE)
+        trend = _measure(at, live, Shape.SLOWING, since, end - quarter)
+        return trend.because("level", "The level still rises, but ever more slowly.", pace)
+    final = min(tail - tail_error, tip)
+    figures = (
+        share_of("standard error, of the rate", error / rate, 1 / Level.RISE_SIGMAS),
+        share_of("pace at the end, of the rate", final / rate, Level.TAIL_SHARE),
     )
+    if final < Level.TAIL_SHARE * rate:
+        trend = _measure(at, live, Shape.UNCLEAR, since, start)
+        return trend.because("level", "The level rose, but may have slowed at the end.", *figures)
+    # After a late onset, only the part that rose gives the present rate.
+    start = max(start, since + Level.ONSET_SHARE * (end - since))
+    trend = _measure(at, live, Shape.GROWING, since, start)
+    return trend.because("level", "Its floor and its peaks both rose, up to the end.", *figures)
 
 
 def judge_by_steps(step_at: Floats, height: Floats, end: float) -> Trend:
@@ -140,22 +145,17 @@ def judge_by_steps(step_at: Floats, height: Floats, end: float) -> Trend:
     if factor < Steps.LEAST_GROWTH_FACTOR and count < 2 * Steps.SLOPES_NEEDED:
         return FLAT  # a few equal steps are too easily a coincidence
     rate = float(np.median(steady)) / factor
-    is_overdue = end - step_at[-1] > Steps.OVERDUE_FACTOR * max(
-        rises[-1] / rate, waits[-count:].max()
-    )
-    if is_overdue or end - since < Steps.LEAST_COVERED_SHARE * end:
+    wait, due = end - step_at[-1], max(rises[-1] / rate, waits[-count:].max())
+    if wait > Steps.OVERDUE_FACTOR * due or end - since < Steps.LEAST_COVERED_SHARE * end:
         return FLAT
-    low, high = float(steady.min()) / factor, float(steady.max())
+    low, high = Steps.LOW_RATE_SHARE * (float(steady.min()) / factor), float(steady.max())
     return Trend(
-        Shape.GROWING,
-        rate,
-        Steps.LOW_RATE_SHARE * low,
-        high,
-        since,
-        step_at[-1],
-        since,
-        in_steps=True,
-        step_factor=factor,
+        Shape.GROWING, rate, low, high, since, step_at[-1], since, in_steps=True, step_factor=factor
+    ).because(
+        "steps",
+        "It grows in steps, each after a wait in proportion to its height, like a filling buffer.",
+        Figure("steps that kept that pace", count, Steps.SLOPES_NEEDED),
+        share_of("wait since the last, of the expected", wait / due, Steps.OVERDUE_FACTOR),
     )
 
 
@@ -187,4 +187,10 @@ def judge_by_size(at: Floats, live: Floats, blocks: Floats) -> Trend:
     # Growable buffers keep up to an eighth in hand, which is not yet leaked.
     low, high = Size.USED_SHARE * min(rate, float(rates.min())), max(rate, float(rates.max()))
     shape = Shape.GROWING if min(rises) >= Size.LEAST_RISES else Shape.UNCLEAR
-    return Trend(shape, rate, low, high, at[0], at[-1], edges[0], in_steps=True)
+    return Trend(shape, rate, low, high, at[0], at[-1], edges[0], in_steps=True).because(
+        "size",
+        "The number of its blocks is level, but each keeps getting larger.",
+        Figure(
+            "new highs of their mean size in the second half", int(min(rises)), Size.LEAST_RISES
+        ),
+    )

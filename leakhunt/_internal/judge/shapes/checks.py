@@ -1,7 +1,5 @@
 """Checks growth that a shape rule found against other evidence, which can overrule it."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from leakhunt._internal.judge.shapes.series import (
@@ -20,6 +18,7 @@ from leakhunt._internal.judge.shapes.series import (
 from leakhunt._internal.judge.thresholds import Counters, Sites
 from leakhunt._internal.model.axis import counts_for_itself
 from leakhunt._internal.model.recording import History, Recording
+from leakhunt._internal.model.result import Figure
 
 
 def _thirds(at: Floats, counter: Floats, claimed_rate: float) -> tuple[Floats, Floats, float]:
@@ -53,7 +52,7 @@ def _stands_still_in_most_windows(at: Floats, counter: Floats, series: Series) -
 
 
 def check_by_counters(
-    history: History, series: Series, trend: Trend, blocks_per_iteration: float
+    history: History, series: Series, trend: Trend, blocks_per_iteration: float, is_shared: bool
 ) -> Trend:
     """A pool that is being refilled grows at one site as it shrinks at another."""
     every_at = floats(history.iteration)
@@ -71,14 +70,19 @@ def check_by_counters(
         or (is_recycled(series.sites) and not _floor_rose(at, blocks, blocks_per_iteration))
     ):
         # Where its own blocks come and go, it is a cache that has filled.
-        return Trend(Shape.LEVELLED, until=trend.measured_from) if series.oldest_death else FLAT
+        full = Trend(Shape.LEVELLED, until=trend.measured_from, opinions=trend.opinions)
+        least = Counters.LEAST_CONFIRMED_SHARE * blocks_per_iteration * float(np.ptp(at))
+        gain = Figure("blocks gained in its size classes", blocks[-1] - blocks[0], least)
+        text = "The exact counters do not show the growth that its samples claim."
+        return full.because("counters", text, gain) if series.oldest_death else FLAT
     # While the heap as a whole surely shrinks, this may be what is taking the other's place.
     first, _, last = np.array_split(total, 3)
-    is_shrinking = last.max() < first.min() - Counters.LEAST_CONFIRMED_SHARE * trend.rate * np.ptp(
-        at
-    )
-    is_shrinking &= not history.jvm_code_resident  # a JIT gives back what it compiled with
-    return replace(trend, shape=min(trend.shape, Shape.UNCLEAR)) if is_shrinking else trend
+    least_fall = Counters.LEAST_CONFIRMED_SHARE * trend.rate * np.ptp(at)
+    if is_shared or last.max() >= first.min() - least_fall:
+        return trend
+    fall = Figure("fall of the total", first.min() - last.max(), least_fall)
+    text = "The exact total is shrinking, so this may only be taking the place of something else."
+    return trend.at_most(Shape.UNCLEAR, "counters", text, fall)
 
 
 def _is_scattered(recording: Recording, suspect: Suspect) -> bool:
@@ -108,7 +112,12 @@ def check_by_repetition(recording: Recording, suspect: Suspect) -> Suspect:
         or suspect.kind not in ("native", "python")
     ):
         return suspect
+    if trend.low <= 0:
+        text = "Its process is not known to repeat its work, and its rate may be zero."
+        return suspect.at_most(Shape.UNCLEAR, "repetition", text)
     is_young = recording.history.iteration[-1] < iterations_to_trust(recording)
-    if trend.low <= 0 or (is_young and _is_scattered(recording, suspect)):
-        return replace(suspect, trend=replace(trend, shape=Shape.UNCLEAR))
-    return suspect
+    if not (is_young and _is_scattered(recording, suspect)):
+        return suspect
+    age = Figure("length", recording.history.seconds[-1], Sites.LEAST_SCATTERED_SECONDS, "seconds")
+    text = "It is scattered over many lines of a young process, which may still be starting."
+    return suspect.at_most(Shape.UNCLEAR, "repetition", text, age)

@@ -2,15 +2,23 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 import numpy as np
 from numpy.typing import NDArray
 
 from leakhunt._internal.judge.thresholds import Span
-from leakhunt._internal.model.recording import CLASSES_OF, Frame, History, Kind, Recording, Site
-from leakhunt._internal.model.result import Place
+from leakhunt._internal.model.recording import (
+    CLASSES_OF,
+    Frame,
+    History,
+    Inspection,
+    Kind,
+    Recording,
+    Site,
+)
+from leakhunt._internal.model.result import Figure, Opinion, Place
 
 Floats = NDArray[np.float64]
 
@@ -42,9 +50,37 @@ class Trend:
     measured_from: float = 0.0  # where the stretch that gives the rate begins
     in_steps: bool = False  # a few blocks that are replaced by larger ones
     step_factor: float = 1.0  # each step's height over the one before
+    opinions: tuple[Opinion, ...] = ()  # the first decided the shape
+
+    def because(self, rule: str, text: str, *figures: Figure) -> "Trend":
+        """Record which rule gave this trend its shape, and on which figures."""
+        opinion = Opinion(rule, "shape", self.shape.name.lower(), text, figures=list(figures))
+        return replace(self, opinions=(opinion, *self.opinions))
+
+    def at_most(self, shape: Shape, rule: str, text: str, *figures: Figure) -> "Trend":
+        """Overrule a graver shape with this one."""
+        if self.shape <= shape:
+            return self
+        return replace(self, shape=shape).because(rule, text, *figures)
+
+    def scaled(self, factor: float) -> "Trend":
+        return replace(
+            self, rate=self.rate * factor, low=self.low * factor, high=self.high * factor
+        )
 
 
 FLAT = Trend(Shape.FLAT)
+
+
+def gravest(trends: Sequence[Trend]) -> Trend:
+    """Return the first of the gravest trends, with the others' opinions after its own."""
+    chosen = max(trends, key=lambda each: each.shape)
+    others = (opinion for each in trends if each is not chosen for opinion in each.opinions)
+    return replace(chosen, opinions=(*chosen.opinions, *others))
+
+
+def share_of(name: str, share: float, threshold: float | None = None) -> Figure:
+    return Figure(name, share, threshold, "share")
 
 
 def batch_edges(start: float, end: float) -> Floats:
@@ -70,6 +106,14 @@ class Suspect:
     blocks_per_iteration: float
     classes: frozenset[int]
     is_fixed_table: bool = False  # it may still be filling, but it has an end
+    is_array: bool = False  # of a type that grows only when Python code replaces it
+
+    @property
+    def inspections(self) -> list[Inspection]:
+        return [site.inspection for site in self.sites if site.inspection]
+
+    def at_most(self, shape: Shape, rule: str, text: str, *figures: Figure) -> "Suspect":
+        return replace(self, trend=self.trend.at_most(shape, rule, text, *figures))
 
 
 def floats(values: Sequence[float]) -> Floats:

@@ -1,11 +1,12 @@
 """Finds all that grew: site by site, then in groups of sites, then in the exact counters."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from leakhunt._internal.judge.runtime import OwnMemory, Runtime, own_memory_of
 from leakhunt._internal.judge.shapes.by_age import judge_by_age, judge_by_work
 from leakhunt._internal.judge.shapes.by_level import (
     judge_by_level,
@@ -24,21 +25,25 @@ from leakhunt._internal.judge.shapes.series import (
     class_total,
     exact_total,
     floats,
+    gravest,
     route_of,
+    share_of,
 )
 from leakhunt._internal.judge.thresholds import Age, Counters, Level, Sites, Span, Steps
 from leakhunt._internal.model.recording import CLASSES_OF, DESCRIPTOR_CLASS, Kind, Recording, Site
-from leakhunt._internal.runtimes.jvm import is_jvm, is_jvms_own
+from leakhunt._internal.model.result import Figure
 
 
-class Judge:
-    def __init__(self, recording: Recording) -> None:
-        self.recording = recording
+class _SiteJudge:
+    """Judges one site, or several taken together."""
+
+    def __init__(self, recording: Recording, own: OwnMemory | None) -> None:
+        self.recording, self.own = recording, own
         self.at = floats(recording.history.iteration)
         self.start = float(recording.warmup_iterations or 0)
         self._judged = slice(min(int(self.at.searchsorted(self.start)), len(self.at) - 2), None)
 
-    def by_level(self, live: Floats, floor: Floats, sampling_error: float = 0.0) -> Trend:
+    def level_of(self, live: Floats, floor: Floats, sampling_error: float = 0.0) -> Trend:
         at, live, floor = (each[self._judged] for each in (self.at, live, floor))
         return judge_by_level(at, live, floor, sampling_error)
 
@@ -49,42 +54,55 @@ class Judge:
         full = next((index for index, count in enumerate(counts) if count >= limit), None)
         return float(self.at[full - 1 if full else -1])
 
+    def _by_age(self, series: Series, start: float, end: float) -> Trend:
+        unproven = np.ceil(Age.KEPT_AGE_FACTOR * series.oldest_death) + 1
+        if unproven >= Age.LONGEST_LIFE_SHARE * end:
+            return FLAT
+        trend = judge_by_age(series.born, series.weight, series.amount, start, end - unproven)
+        if trend.shape in (Shape.SLOWING, Shape.UNCLEAR):
+            return judge_by_work(self.recording, series, start, end - unproven) or trend
+        return trend
+
+    def _by_steps(self, series: Series, start: float, end: float) -> Trend:
+        """Judge a staircase. It need not release blocks: an arena only adds ever larger ones."""
+        live, blocks, _ = series.levels
+        if series.kind in ("fd", "thread") or blocks[-1] > Steps.MOST_STAIRCASE_BLOCKS:
+            return FLAT
+        step_at, height = series.steps(self.at)
+        if not len(height) or live[-1] != height[-1]:
+            return FLAT
+        trend = judge_by_steps(step_at[step_at >= start], height[step_at >= start], end)
+        # A brief block that is sampled ever more thinly weighs more each time it is caught.
+        is_glimpsed = series.weight.max(initial=0) > 1 and not all(live[self.at > trend.since])
+        return FLAT if is_glimpsed else trend
+
+    def _by_size(self, series: Series, start: float, end: float) -> Trend:
+        if series.kind in ("fd", "thread") or not series.oldest_death:
+            return FLAT
+        return judge_by_size(*(each[self._judged] for each in (self.at, *series.levels[:2])))
+
+    def _by_level(self, series: Series, start: float, end: float) -> Trend:
+        if not series.oldest_death:
+            return FLAT
+        live, _, floor = series.levels
+        variance = (series.weight * (series.weight - 1) * np.square(series.amount)).sum()
+        trend = self.level_of(live, floor, float(np.sqrt(variance)))
+        gain = trend.rate * (end - trend.measured_from)
+        if trend.shape != Shape.GROWING or gain >= Level.LEAST_GAINED_SHARE * live[-1]:
+            return trend
+        gained = share_of("gain, of the level", gain / max(1, live[-1]), Level.LEAST_GAINED_SHARE)
+        return trend.at_most(
+            Shape.LEVELLED, "drift", "It gained no more than a full cache drifts.", gained
+        )
+
+    # Asked unless the ages prove a leak. Among equal answers the first stands, and age's is last.
+    _SHAPE_RULES = (_by_steps, _by_size, _by_level)
+
     def _shape(self, series: Series, start: float) -> Trend:
         end = self._descriptors_ran_out_at() if series.kind == "fd" else float(self.at[-1])
-        unproven = np.ceil(Age.KEPT_AGE_FACTOR * series.oldest_death) + 1
-        by_age = FLAT
-        if unproven < Age.LONGEST_LIFE_SHARE * end:
-            by_age = judge_by_age(series.born, series.weight, series.amount, start, end - unproven)
-            if by_age.shape in (Shape.SLOWING, Shape.UNCLEAR):
-                by_age = judge_by_work(self.recording, series, start, end - unproven) or by_age
-        if by_age.shape == Shape.GROWING:
+        if (by_age := self._by_age(series, start, end)).shape == Shape.GROWING:
             return by_age
-        live, blocks, floor = series.levels
-        trends = []
-        if series.kind not in ("fd", "thread"):
-            # An arena adds ever larger blocks and releases none, so this is asked in any case.
-            step_at, height = series.steps(self.at)
-            if len(height) and live[-1] == height[-1] and blocks[-1] <= Steps.MOST_STAIRCASE_BLOCKS:
-                steps = judge_by_steps(step_at[step_at >= start], height[step_at >= start], end)
-                # A brief block that is sampled ever more thinly weighs more each time it is caught.
-                is_glimpsed = series.weight.max(initial=0) > 1 and not all(
-                    live[self.at > steps.since]
-                )
-                trends.append(FLAT if is_glimpsed else steps)
-            if series.oldest_death:
-                trends.append(
-                    judge_by_size(*(each[self._judged] for each in (self.at, live, blocks)))
-                )
-        if series.oldest_death:
-            variance = (series.weight * (series.weight - 1) * np.square(series.amount)).sum()
-            level = self.by_level(live, floor, float(np.sqrt(variance)))
-            is_drift = (
-                level.rate * (end - level.measured_from) < Level.LEAST_GAINED_SHARE * live[-1]
-            )
-            shape = min(level.shape, Shape.LEVELLED) if is_drift else level.shape
-            trends.append(replace(level, shape=shape) if level.shape == Shape.GROWING else level)
-        # Among equals the first stands: where blocks come and go, their ages say the least.
-        return max([*trends, by_age], key=lambda each: each.shape)
+        return gravest([*(rule(self, series, start, end) for rule in self._SHAPE_RULES), by_age])
 
     def suspect(self, sites: list[Site], start: float) -> Suspect:
         series = Series(sites, len(self.at))
@@ -100,12 +118,13 @@ class Judge:
             elif not trend.in_steps:
                 gained = blocks[-1] - np.interp(trend.measured_from, self.at, blocks)
                 blocks_per_iteration = max(0.0, float(gained / (self.at[-1] - trend.measured_from)))
-            trend = check_by_counters(self.recording.history, series, trend, blocks_per_iteration)
+            history, is_shared = self.recording.history, self.own is not None
+            trend = check_by_counters(history, series, trend, blocks_per_iteration, is_shared)
         classes = frozenset(series.classes_since(trend.measured_from))
         return Suspect(series.kind, trend, tuple(sites), live, blocks_per_iteration, classes)
 
 
-def _with_relatives(judge: Judge, suspect: Suspect, moving: list[Site]) -> Suspect:
+def _with_relatives(judge: _SiteJudge, suspect: Suspect, moving: list[Site]) -> Suspect:
     """A cache that two paths fill shifts between them, and only their sum shows its shape."""
     (site,) = suspect.sites
     least_age = Span.START_UP_SHARE * judge.at[-1]
@@ -125,13 +144,14 @@ def _with_relatives(judge: Judge, suspect: Suspect, moving: list[Site]) -> Suspe
     # The sum is noisier than its largest part, and must not hide that part's fading.
     largest = judge.suspect([max(family, key=lambda each: each.levels.live[-1])], judge.start)
     if largest.trend.shape == Shape.SLOWING and 2 * largest.trend.rate > together.trend.rate:
-        return replace(
-            together, trend=replace(together.trend, shape=min(together.trend.shape, Shape.SLOWING))
-        )
+        text = "The largest of the sites that share this line is slowing."
+        return together.at_most(Shape.SLOWING, "largest-part", text)
     return together
 
 
-def _pooled(judge: Judge, thin: list[Site], key: Callable[[Site], Hashable]) -> Iterator[Suspect]:
+def _pooled(
+    judge: _SiteJudge, thin: list[Site], key: Callable[[Site], Hashable]
+) -> Iterator[Suspect]:
     groups: dict[Hashable, list[Site]] = defaultdict(list)
     for site in thin:
         groups[site.kind, key(site)].append(site)
@@ -157,49 +177,52 @@ def _replacing(found: list[Suspect], groups: list[Suspect]) -> list[Suspect]:
 
 def _is_thin(suspect: Suspect) -> bool:
     events = len(set(suspect.sites[0].survivors.iteration))
-    is_open = (
-        0 < events < Sites.THIN_EVENTS_FACTOR * Age.CONVINCING_EVENTS
-        or suspect.trend.shape == Shape.UNCLEAR
-    )
+    is_rare = 0 < events < Sites.THIN_EVENTS_FACTOR * Age.CONVINCING_EVENTS
+    is_open = is_rare or suspect.trend.shape == Shape.UNCLEAR
     return len(suspect.sites) == 1 and suspect.trend.shape < Shape.GROWING and is_open
 
 
-def _fills_a_fixed_table(suspect: Suspect) -> bool:
-    """A library's own global array, such as numpy's cache of small buffers, has an end."""
-    found = [site.inspection for site in suspect.sites if site.inspection]
-    examined = sum(each.examined for each in found)
-    in_table = sum(each.pointed_from_globals - each.reachable for each in found)
-    is_many = examined >= Sites.LEAST_TABLE_BLOCKS and not suspect.trend.in_steps
-    return is_many and in_table >= Sites.TABLE_SHARE * examined
+def _cache_of(suspect: Suspect) -> str | None:
+    """Name the lru_cache or deque that holds the suspect, if it has a capacity."""
+    found = suspect.inspections
+    return found[0].holder[0] if found and all(each.room_factor for each in found) else None
 
 
-def _in_bounded_caches(suspects: list[Suspect]) -> set[int]:
-    """The ids of those that an lru_cache or a deque holds, whose capacity is an end in sight."""
+def _caches_when_full(suspects: list[Suspect]) -> dict[str, float]:
+    """Estimate the bytes that each cache with a capacity would hold when full."""
     when_full: dict[str, float] = defaultdict(float)
-    members: dict[str, set[int]] = defaultdict(set)
     for suspect in suspects:
-        found = [site.inspection for site in suspect.sites if site.inspection]
-        if found and all(each.room_factor for each in found):
-            cache = found[0].holder[0]
-            in_arenas = found[0].arena_bytes * suspect.blocks_per_iteration * suspect.trend.until
-            when_full[cache] += (suspect.live[-1] + in_arenas) * found[0].room_factor
-            members[cache].add(id(suspect))
-    return {
-        each
-        for cache, ids in members.items()
-        if when_full[cache] < Sites.MOST_CACHE_BYTES
-        for each in ids
-    }
+        if cache := _cache_of(suspect):
+            found = suspect.inspections[0]
+            in_arenas = found.arena_bytes * suspect.blocks_per_iteration * suspect.trend.until
+            when_full[cache] += (suspect.live[-1] + in_arenas) * found.room_factor
+    return when_full
 
 
-def _by_sites(judge: Judge) -> list[Suspect]:
+def _check_capacity(suspect: Suspect, when_full: dict[str, float]) -> Suspect:
+    """Clear growth that fills a bounded cache, or a library's global table of fixed size."""
+    examined = sum(each.examined for each in suspect.inspections)
+    in_table = sum(each.pointed_from_globals - each.reachable for each in suspect.inspections)
+    is_many = examined >= Sites.LEAST_TABLE_BLOCKS and not suspect.trend.in_steps
+    if is_many and in_table >= Sites.TABLE_SHARE * examined:
+        text = "A library's global variables point at its blocks, so they fill a fixed table."
+        figure = share_of("blocks so pointed at", in_table / examined, Sites.TABLE_SHARE)
+    elif (cache := _cache_of(suspect)) and when_full[cache] < Sites.MOST_CACHE_BYTES:
+        text = "It fills a cache that has a capacity."
+        figure = Figure("size when full", when_full[cache], Sites.MOST_CACHE_BYTES, "bytes")
+    else:
+        return suspect
+    return replace(suspect.at_most(Shape.LEVELLED, "capacity", text, figure), is_fixed_table=True)
+
+
+def _by_sites(judge: _SiteJudge) -> list[Suspect]:
     recording = judge.recording
     moving = [
         site
         for site in recording.sites
         if site.levels.checkpoint
         and judge.at[site.levels.checkpoint[-1]] > Span.START_UP_SHARE * judge.at[-1]
-        and not is_jvms_own(recording, site)
+        and not (judge.own and site.id in judge.own.sites)
     ]
     found = [judge.suspect([site], judge.start) for site in moving]
     growing = [each for each in found if each.trend.shape == Shape.GROWING]
@@ -215,17 +238,11 @@ def _by_sites(judge: Judge) -> list[Suspect]:
     for key in keys:
         thin = [each.sites[0] for each in found if _is_thin(each)]
         found = _replacing(found, list(_pooled(judge, thin, key)))
-    cached = _in_bounded_caches(found)
-    return [
-        replace(each, trend=replace(each.trend, shape=Shape.LEVELLED), is_fixed_table=True)
-        if _fills_a_fixed_table(each) or id(each) in cached
-        else each
-        for each in found
-        if each.trend.shape > Shape.FLAT
-    ]
+    when_full = _caches_when_full(found)
+    return [_check_capacity(each, when_full) for each in found if each.trend.shape > Shape.FLAT]
 
 
-def _by_classes(judge: Judge, kind: Kind, known: list[Suspect]) -> Iterator[Suspect]:
+def _by_classes(judge: _SiteJudge, kind: Kind, known: list[Suspect]) -> Iterator[Suspect]:
     """A size class that rises steadily, where no sampled site does."""
     history = judge.recording.history
     explained = {size_class for suspect in known for size_class in suspect.classes}
@@ -233,31 +250,25 @@ def _by_classes(judge: Judge, kind: Kind, known: list[Suspect]) -> Iterator[Susp
     margin = sum(each.trend.high - each.trend.low for each in known if not each.trend.in_steps)
     for size_class in (history.class_blocks.keys() & set(CLASSES_OF[kind])) - explained:
         blocks = floats(history.class_blocks[size_class])
-        trend = judge.by_level(blocks, blocks)
+        trend = judge.level_of(blocks, blocks)
         if trend.shape != Shape.GROWING or blocks[-1] <= 0:
             continue
         # glibc may round one request up by a class or two, so replaced blocks drift between them.
-        nearby = class_total(
-            history,
-            history.class_blocks,
-            range(size_class - Counters.DRIFT_CLASSES, size_class + Counters.DRIFT_CLASSES + 1),
+        classes = range(
+            size_class - Counters.DRIFT_CLASSES, size_class + Counters.DRIFT_CLASSES + 1
         )
+        nearby = class_total(history, history.class_blocks, classes)
         gained = nearby[-1] - np.interp(trend.measured_from, judge.at, nearby)
-        if (
-            kind in ("native", "python")
-            and gained < trend.rate * (judge.at[-1] - trend.measured_from) / 2
-        ):
+        claimed = trend.rate * (judge.at[-1] - trend.measured_from)
+        if kind in ("native", "python") and gained < claimed / 2:
             continue
         live = blocks if kind in ("fd", "thread") else floats(history.class_bytes[size_class])
-        each = float(live[-1] / blocks[-1])
-        scaled = replace(
-            trend, rate=trend.rate * each, low=trend.low * each, high=trend.high * each
-        )
+        scaled = trend.scaled(float(live[-1] / blocks[-1]))
         if scaled.rate > margin:
             yield Suspect(kind, scaled, (), live, trend.rate, frozenset([size_class]))
 
 
-def _by_total(judge: Judge, kind: Kind) -> Iterator[Suspect]:
+def _by_total(judge: _SiteJudge, kind: Kind) -> Iterator[Suspect]:
     """A heap that kept growing by far more than its samples did is never called clean."""
     total = exact_total(judge.recording.history, kind)
     sites = [site for site in judge.recording.sites if site.kind == kind]
@@ -267,21 +278,28 @@ def _by_total(judge: Judge, kind: Kind) -> Iterator[Suspect]:
     gains, seen = (
         np.diff(np.interp(edges, judge.at, lasting(each, each))) for each in (total, sampled)
     )
-    if gains.min() > 0 and gains.sum() > max(
-        Counters.LEAST_UNSAMPLED_BYTES, Counters.UNSAMPLED_FACTOR * seen.sum()
-    ):
-        rate = float(gains.sum() / (end - edges[0]))
-        yield Suspect(kind, Trend(Shape.UNCLEAR, rate, until=end), (), total, 0.0, frozenset())
+    least = float(max(Counters.LEAST_UNSAMPLED_BYTES, Counters.UNSAMPLED_FACTOR * seen.sum()))
+    if gains.min() > 0 and gains.sum() > least:
+        trend = Trend(Shape.UNCLEAR, float(gains.sum() / (end - edges[0])), until=end).because(
+            "total",
+            "The heap's exact total grew by far more than its samples did.",
+            Figure("gain in the second half", gains.sum(), least, "bytes"),
+        )
+        yield Suspect(kind, trend, (), total, 0.0, frozenset())
 
 
-def find_suspects(recording: Recording) -> list[Suspect]:
+def find_suspects(recording: Recording, runtimes: Sequence[Runtime]) -> list[Suspect]:
     if len(recording.history.iteration) < Span.LEAST_CHECKPOINTS:
         return []
-    judge = Judge(recording)
-    found = _by_sites(judge)
+    judge = _SiteJudge(recording, own_memory_of(recording, runtimes))
+    arrays = {name for runtime in runtimes for name in runtime.array_types}
+    found = [
+        replace(each, is_array=any(arrays & found.types.keys() for found in each.inspections))
+        for each in _by_sites(judge)
+    ]
     for kind in CLASSES_OF:
-        if kind == "native" and is_jvm(recording.history):
-            continue  # the counters cannot tell the JIT's blocks from the program's
+        if kind == "native" and judge.own:
+            continue  # the counters cannot tell the runtime's blocks from the program's
         known = [
             each
             for each in found

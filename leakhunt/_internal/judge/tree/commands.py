@@ -1,18 +1,18 @@
 """What is said of a command's tree as a whole."""
 
 import statistics
+from typing import NamedTuple
 
-from leakhunt._internal.judge.outputs import ONLY_ERRORS, withhold_clearance
 from leakhunt._internal.judge.thresholds import Idle, Span
 from leakhunt._internal.model.axis import counts_for_itself
 from leakhunt._internal.model.launch import Launch
-from leakhunt._internal.model.recording import Recording
+from leakhunt._internal.model.recording import Recording, Run
 from leakhunt._internal.model.result import CommandResult, RunResult, verdict_rank
 
-_IDLE = (
-    "It did next to nothing after it had started, so no leak could show.",
-    "Give it work, as with --url, or a --duration that reaches its work.",
-)
+
+class Tree(NamedTuple):
+    launch: Launch
+    recordings: list[Recording]
 
 
 def _notes(launch: Launch, recordings: list[Recording]) -> list[str]:
@@ -45,17 +45,13 @@ def is_idle(recordings: list[Recording]) -> bool:
     )
 
 
-def doubt_clearances(launch: Launch, recordings: list[Recording], runs: list[RunResult]) -> None:
-    own = [each for each in recordings if each.allocator == launch.allocator]
-    if launch.status and launch.requests and launch.requests.have_all_failed:
-        reason = ONLY_ERRORS
-    elif is_idle(own):
-        reason = _IDLE
-    else:
-        return
-    for run in runs:
-        if run.allocator == launch.allocator:
-            withhold_clearance(run, *reason)
+def tree_of(run: Run, recording: Recording) -> Tree | None:
+    """Return the tree that a process is part of, or None for a scenario that ran alone."""
+    own = [each for each in run.recordings if each.allocator == recording.allocator]
+    trees = (
+        Tree(each, own) for each in run.manifest.launches if each.allocator == recording.allocator
+    )
+    return next(trees, None)
 
 
 def describe_command(launch: Launch, recordings: list[Recording]) -> CommandResult:

@@ -138,7 +138,7 @@ class Timeline {
     };
     let heights = timeline.rss.map(() => 0);
     let fitEndsAt = null;
-    const bands = { ...timeline.parts, ...this.#process.jvmBands };
+    const bands = { ...timeline.parts, ...this.#process.runtimeBands };
     const shown = Object.entries(report.partNames).filter(([part]) => part in bands);
     const lines = shown.map(([part, label]) => {
       const values = measured(this.#process, bands[part]);

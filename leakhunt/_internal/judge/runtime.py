@@ -1,0 +1,62 @@
+"""Defines what the judge may be told about a framework. The files under `runtimes/` tell it."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from leakhunt._internal.judge.shapes.series import Floats, Suspect
+from leakhunt._internal.judge.thresholds import Rss
+from leakhunt._internal.model.recording import History, Recording, Site
+from leakhunt._internal.model.result import RunResult
+
+# The allocating call, and the frames of the C++ runtime that may lie between it and its caller.
+_INNERMOST_FRAMES = 3
+
+
+@dataclass(frozen=True)
+class OwnMemory:
+    """What a runtime that shares the program's heap uses for itself. None of it is blamed."""
+
+    sites: frozenset[int]
+    mapped: Floats  # its resident mappings, at each checkpoint
+    slack_bytes: float  # the allocator's slack that it explains
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime:
+    """What is known of one framework. All is optional, and it is used in this order."""
+
+    is_in: Callable[[Recording], bool] = lambda recording: True
+    # Cuts off the part of a recording that should not be judged.
+    trim: Callable[[Recording], Recording] = lambda recording: recording
+    own_memory: Callable[[Recording], OwnMemory] | None = None
+    # Python types whose memory grows only when Python code replaces the object.
+    array_types: tuple[str, ...] = ()
+    # Chooses, from the fastest first, whose holders to search for. By default, those that grow.
+    choose_to_inspect: Callable[[Recording, list[Suspect]], list[Suspect]] | None = None
+    # Drops or doubts suspects, and may add to the notes that it is given.
+    review: Callable[[Recording, list[Suspect], list[str]], list[Suspect]] | None = None
+    # Adds measurements, suggestions and advice, before the rules see the result.
+    describe: Callable[[Recording, RunResult], None] = lambda recording, run: None
+    # Adds to the summary and the advice, once there is a verdict. It must not change that.
+    amend: Callable[[RunResult], None] = lambda run: None
+    # For reports: labelled rows, and bands that are added to the chart of RSS or replace its own.
+    facts: Callable[[RunResult], list[tuple[str, str]]] = lambda run: []
+    bands: Callable[[History], dict[str, Floats]] = lambda history: {}
+    band_titles: Mapping[str, str] = field(default_factory=dict)
+
+
+def own_memory_of(recording: Recording, runtimes: Iterable[Runtime]) -> OwnMemory | None:
+    return next((each.own_memory(recording) for each in runtimes if each.own_memory), None)
+
+
+def sites_in(recording: Recording, library: str) -> list[Site]:
+    """Return the sites that allocate in a library whose name contains `library`."""
+    frames = {at for at, frame in enumerate(recording.frames) if library in (frame.library or "")}
+    return [
+        site for site in recording.sites if frames.intersection(site.stack[-_INNERMOST_FRAMES:])
+    ]
+
+
+def worthwhile_bytes(run: RunResult) -> float:
+    """Return the least saving that is worth a suggestion."""
+    return max(Rss.WORTHWHILE_BYTES, Rss.WORTHWHILE_SHARE * run.rss)

@@ -1,0 +1,30 @@
+"""Advises on Arrow's memory pool, which takes mappings that the probe cannot see into."""
+
+from leakhunt._internal.judge.memory import IN_OWN_MAPPINGS
+from leakhunt._internal.judge.runtime import Runtime, sites_in, worthwhile_bytes
+from leakhunt._internal.model.recording import Recording
+from leakhunt._internal.model.result import RunResult
+from leakhunt._internal.model.units import format_size
+
+
+def _describe(recording: Recording, run: RunResult) -> None:
+    for growth in (*run.levelled, *run.undecided):
+        if growth.reason.endswith(IN_OWN_MAPPINGS):
+            growth.reason += ", such as Arrow's pool"
+    has_pool = any(site.kind == "mmap" for site in sites_in(recording, "libarrow"))
+    if has_pool and run.memory and run.memory.mappings >= worthwhile_bytes(run):
+        run.suggestions.append(
+            f"Arrow's own pool and other mappings hold {format_size(run.memory.mappings)}. Set "
+            "ARROW_DEFAULT_MEMORY_POOL=system, or call release_unused() on the pool."
+        )
+
+
+def _amend(run: RunResult) -> None:
+    first = run.undecided[0] if run.opinions[0].rule == "undecided" else None
+    if first and first.kind == "mmap" and not first.sites:
+        run.advice += (
+            " If you use Arrow, ARROW_DEFAULT_MEMORY_POOL=system lets the probe see inside."
+        )
+
+
+RUNTIME = Runtime(describe=_describe, amend=_amend)
