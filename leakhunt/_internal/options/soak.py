@@ -157,8 +157,6 @@ def check_length(options: SharedOptions) -> None:
         raise UsageError("--warmup leaves nothing to judge: --iterations includes it. Raise that.")
 
 
-check_soak_options = check_length
-
 # Stored fingerprints cover these fields in this order, so the list never changes.
 _ALWAYS_FINGERPRINTED = (
     *("inputs", "allocators", "iterations", "duration_seconds", "warmup_iterations"),

@@ -10,10 +10,7 @@ from leakhunt._internal.launch.signals import Interruption
 from leakhunt._internal.launch.takeover import try_allocator
 from leakhunt._internal.model.recording import Run
 from leakhunt._internal.options.repeating import repeating_soak
-from leakhunt._internal.options.soak import (
-    SoakOptions,
-    check_soak_options,
-)
+from leakhunt._internal.options.soak import SoakOptions, check_length
 from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.store.folder import MEMRAY_CAPTURE
 from leakhunt._internal.store.saving import LastingFolder
@@ -91,7 +88,7 @@ def soak(
 def _soak(
     options: SoakOptions, model: PreparedModel | None, listener: Listener, harness: Harness
 ) -> Outcome:
-    check_soak_options(options)
+    check_length(options)
     if not (model or harness.command):
         scenario = _locate(options)
     elif options.parameters:

@@ -156,7 +156,7 @@ def test_levels(cli, write_scenario):
     ("flag", "value", "words"),
     [
         ("--max-leak", "64B/week", "--max-leak: '64B/week' is not a rate"),
-        ("--max-p99", "20ms", "needs its name, as in infer=20ms"),
+        ("--max-p99", "20ms", "NAME=VALUE, as in infer=20ms"),
         ("--max-p99", "inference=20ms", "Did you mean infer?"),
         ("--suppressions", "absent.supp", "Cannot read absent.supp"),
         ("--suppressions", "scenario.py", "scenario.py:1: "),

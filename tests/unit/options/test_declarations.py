@@ -12,7 +12,7 @@ import leakhunt
 from leakhunt._internal.api import Side
 from leakhunt._internal.cli.flags import flags_for, read_flags
 from leakhunt._internal.errors import UsageError
-from leakhunt._internal.judge.gate.budgets import Budgets
+from leakhunt._internal.judge.gate.budgets import Budgets, parse_rules
 from leakhunt._internal.options.attach import AttachOptions
 from leakhunt._internal.options.budgets import BUDGETS
 from leakhunt._internal.options.compare import CompareOptions, Settings
@@ -57,6 +57,11 @@ def test_stored_fingerprints_stay_valid():
         "warmup_iterations=None, memory_limit_bytes=None, environment={}, out=None, "
         "keeps_private=False, scenario='a.py', parameters=None, python=None, threads=2, "
         "stall_seconds=600.0, repeat=1, tracemalloc=False, memray=False, check_finite=False)"
+    )
+    assert repr(Budgets(suppressions=tuple(parse_rules("leak:a", "a.supp")))) == (
+        "Budgets(leak_bytes_per_iteration=None, peak_rss_bytes=None, leak_bytes_per_hour=None, "
+        "steady_rss_bytes=None, descriptors=None, threads=None, peak_gpu_bytes=None, "
+        "p99_seconds={}, suppressions=(Rule(pattern='a', file='a.supp', line=1),), baseline=())"
     )
 
 
