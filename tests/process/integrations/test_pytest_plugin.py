@@ -213,7 +213,8 @@ def test_unmarked_tests_run_here_and_load_nothing(run_pytest, tmp_path):
 
         def test_plain(shared):
             assert "libleakhunt-probe" not in open("/proc/self/maps").read()
-            assert sum(name.startswith("leakhunt") for name in sys.modules) == 3
+            # These are the plugin, and the four packages that it lies in.
+            assert sum(name.startswith("leakhunt") for name in sys.modules) == 5
 
         @soaked
         def test_last_of_its_module(shared):

@@ -7,9 +7,9 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
+from places import ROOT
 
 from leakhunt._internal.options.compare import CompareOptions, Settings
 from leakhunt._internal.report.comparison_views import render_comparison_fragment
@@ -306,7 +306,7 @@ def test_saved_runs(cli, write_scenario, tmp_path):
 
 
 def copy_stored_run(folder, repeats=3, **machine):
-    shutil.copytree(Path(__file__).parent / "stored/format-1", folder)
+    shutil.copytree(ROOT / "tests/stored/format-1", folder)
     manifest = json.loads((folder / "run.json").read_text())
     manifest["processes"] *= repeats
     manifest["machine"] |= machine
