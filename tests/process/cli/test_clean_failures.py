@@ -101,7 +101,7 @@ def test_a_signal_during_the_imports_exits_130_in_silence(entry, module, action)
 def run_with_command_replaced(body):
     source = f"""{ON_IMPORT.format(module="", action="pass")}
 import threading, time
-from leakhunt.cli import _main
+from leakhunt._internal.cli import main as _main
 from leakhunt.__main__ import main
 def command_line(**_):
     {body}
