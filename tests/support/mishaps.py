@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-ENDING = Path(__file__).parent / "programs/ending.py"
+ENDING = Path(__file__).parents[1] / "programs/ending.py"
 LEAKHUNT = (sys.executable, "-m", "leakhunt")
 PROGRAM = ("--", sys.executable, ENDING, "root")
 WORKER = ("--", sys.executable, ENDING, "worker")

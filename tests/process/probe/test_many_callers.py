@@ -7,7 +7,7 @@ from pathlib import Path
 from leakhunt._internal.allocators.catalogue import find_allocator
 from leakhunt._internal.launch.target import Target
 
-SOURCE = Path(__file__).parents[1] / "programs/many_callers.c"
+SOURCE = Path(__file__).parents[2] / "programs/many_callers.c"
 
 
 def test_thousands_of_small_callers_do_not_starve_a_large_leak_of_stacks(tmp_path):
