@@ -5,8 +5,9 @@ from typing import get_args
 
 import click
 
-from leakhunt._internal.cli.output import check_writable, print_outcome, say, write_file
+from leakhunt._internal.cli.output import check_writable, console, print_outcome, say, write_file
 from leakhunt._internal.errors import UsageError
+from leakhunt._internal.report.explanation import print_explanation
 from leakhunt._internal.report.formats import FORMATS, Option, OtherRun, Request, format_of_file
 from leakhunt._internal.report.html import render_plan_html
 from leakhunt._internal.report.json import render_json, render_schema
@@ -102,6 +103,11 @@ def _deliver(rendered: str | bytes, output: Path | None) -> None:
 )
 @click.option("--timeline", is_flag=True, help="In CSV, a row for each checkpoint, not each stack.")
 @click.option(
+    "--explain",
+    is_flag=True,
+    help="Print the rule behind each verdict and finding, with its figures.",
+)
+@click.option(
     "--schema",
     is_flag=True,
     is_eager=True,
@@ -119,9 +125,20 @@ def report(
     against: Path | None,
     against_process: str | None,
     timeline: bool,
+    explain: bool,
 ) -> None:
     """Draw a saved run or plan again, or export it."""
+    if explain and any(
+        (format_name, output, process, view, unit, against, against_process, timeline)
+    ):
+        raise UsageError(
+            "--explain prints text about the whole run, and takes no other option. For the same "
+            "reasons as data, use --format json alone, and read each `opinions`."
+        )
     outcome = open_plan(run) or open_run(run)
+    if explain:
+        print_explanation(console(), outcome.result)
+        return
     if output:
         check_writable(output)
         format_name = format_name or format_of_file(output)

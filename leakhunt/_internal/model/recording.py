@@ -5,7 +5,7 @@ remove or reinterpret one. Amounts are bytes unless a name says otherwise; for d
 threads they are counts.
 """
 
-from typing import Literal
+from typing import Annotated, Literal, TypeVar
 
 from msgspec import Struct, field
 
@@ -23,6 +23,12 @@ CountedBy = Literal["loop", "marks", "own-requests", "all-requests", "scenario",
 # How a process came to be measured: it ran a scenario, a scenario started it, it was part of a
 # command, or it was already running and was watched from outside.
 Mode = Literal["scenario", "child", "command", "attached"]
+
+# Marks a field that counts iterations, or is a rate by them. Where the clock counted, it holds
+# ticks, which mean nothing to a user, so it is published as null.
+_T = TypeVar("_T")
+BY_ITERATION = "by iteration"
+ByIteration = Annotated[_T, BY_ITERATION]
 
 # Size classes, as the probe numbers them.
 NATIVE_CLASSES = range(192)
@@ -168,7 +174,7 @@ class Peak(Struct):
 class Failure(Struct):
     message: str
     details: str = ""  # a traceback, or the end of the workload's output
-    iteration: int | None = None
+    iteration: ByIteration[int | None] = None
     stage: str | None = None
 
 
@@ -201,7 +207,7 @@ class TracedGrowth(Struct):
 
     file: str
     line: int
-    per_iteration: float
+    per_iteration: ByIteration[float]
 
 
 class Event(Struct):

@@ -7,6 +7,7 @@ from msgspec import Struct
 from leakhunt._internal.model.gpu import GpuUse
 from leakhunt._internal.model.launch import CgroupReading, Requests, Status
 from leakhunt._internal.model.recording import (
+    ByIteration,
     CountedBy,
     Failure,
     Finiteness,
@@ -70,14 +71,14 @@ class Finding(Struct, kw_only=True):
     """One leak. Rates are bytes that the program asked for, or descriptors, or threads."""
 
     kind: Kind
-    per_iteration: float
-    interval: tuple[float, float]
+    per_iteration: ByIteration[float]
+    interval: ByIteration[tuple[float, float]]
     per_hour: float
     stage: str | None
     stack: list[Frame]
     place: Place | None = None
     kept_at: Place | None = None  # where the holder grows, if that is another line
-    since_iteration: int = 0
+    since_iteration: ByIteration[int] = 0
     counted_by: CountedBy = "loop"
     hourly_interval: tuple[float, float] | None = None
     retention: Retention | None = None  # none where it was not examined, or is unclear
@@ -97,8 +98,8 @@ class Growth(Struct, kw_only=True):
 
     kind: Kind
     amount: int  # live at the end, or on the plateau
-    until_iteration: int
-    per_iteration: float  # at the end
+    until_iteration: ByIteration[int]
+    per_iteration: ByIteration[float]  # at the end
     stage: str | None
     stack: list[Frame]
     place: Place | None = None
@@ -154,7 +155,7 @@ class PeakHolder(Struct, kw_only=True):
 class PeakMoment(Struct, kw_only=True):
     rss: int
     stage: str | None
-    iteration: int | None  # none in setup
+    iteration: ByIteration[int | None]  # none in setup
     holders: list[PeakHolder]  # the largest first
 
 
@@ -177,7 +178,7 @@ class RunResult(Struct, kw_only=True):
     allocator: str
     pid: int
     status: Status
-    iterations: int
+    iterations: ByIteration[int]
     verdict: Verdict
     peak_rss: int
     findings: list[Finding]
@@ -195,13 +196,15 @@ class RunResult(Struct, kw_only=True):
     advice: str = ""
     seconds: float = 0.0
     stop_reason: str = ""
-    warmup_iterations: int = 0
+    warmup_iterations: ByIteration[int] = 0
     levelled: list[Growth] = []
     undecided: list[Growth] = []
-    settle_iterations: int | None = None  # for `inconclusive`: a length that would settle it
+    settle_iterations: ByIteration[int | None] = (
+        None  # for `inconclusive`: a length that would settle it
+    )
     # The rarest leak that the run could have seen, and its rate if its blocks are the smallest.
-    rarest_visible_every_iterations: float | None = None
-    smallest_visible_per_iteration: float | None = None
+    rarest_visible_every_iterations: ByIteration[float | None] = None
+    smallest_visible_per_iteration: ByIteration[float | None] = None
     fragmentation_bytes: int = 0
     rss: int = 0
     steady_rss: int = 0  # the median over the last quarter of the run

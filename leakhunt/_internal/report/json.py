@@ -6,31 +6,16 @@ from typing import Any
 import msgspec
 
 from leakhunt._internal.model.result import Result
-from leakhunt._internal.privacy.quotes import QUOTE_NOTICE
-from leakhunt._internal.store.published import needs_iterations, publish
-
-NOTICE_FIELD = "notice"
-_FAILURE_FIELDS = ("failure", "first_error")
-_NULL_BY_THE_CLOCK = ("RunResult", "Finding", "Growth")
-
-
-def _mark_failures(value: Any) -> None:
-    """Add the notice to each failure, whose message and details are the workload's own text."""
-    if isinstance(value, list):
-        for each in value:
-            _mark_failures(each)
-    elif isinstance(value, dict):
-        for name, each in value.items():
-            if name in _FAILURE_FIELDS and isinstance(each, dict):
-                each[NOTICE_FIELD] = QUOTE_NOTICE
-            else:
-                _mark_failures(each)
+from leakhunt._internal.store.published import (
+    NOTICE_FIELD,
+    iteration_fields,
+    nested_structs,
+    publish,
+)
 
 
 def render_json(result: msgspec.Struct) -> str:
-    published = publish(result)
-    _mark_failures(published)
-    return msgspec.json.format(msgspec.json.encode(published)).decode() + "\n"
+    return msgspec.json.format(msgspec.json.encode(publish(result))).decode() + "\n"
 
 
 def render_schema() -> str:
@@ -40,9 +25,11 @@ def render_schema() -> str:
         "description": "result.json, and the output of --json. Later releases may add fields.",
         **msgspec.json.schema(Result),
     }
-    for name in _NULL_BY_THE_CLOCK:
-        fields = schema["$defs"][name]["properties"]
-        for field in filter(needs_iterations, fields):
+    structs: list[type] = [Result]
+    for struct in structs:
+        structs += [each for each in nested_structs(struct).values() if each not in structs]
+        fields = schema["$defs"][struct.__name__]["properties"]
+        for field in iteration_fields(struct):
             if "anyOf" not in fields[field]:
                 fields[field] = {"anyOf": [fields[field], {"type": "null"}]}
     schema["$defs"]["Failure"]["properties"][NOTICE_FIELD] = {
