@@ -1,4 +1,4 @@
-"""The verdict in a sentence, and what to do next."""
+"""Names the place of a leak, and advises on leaks and on an allocator's slack."""
 
 import os
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ def short_place(place: Place) -> str:
 
 
 def culprit(stack: list[Frame]) -> str | None:
-    """The innermost native function that is not just a container or the C library."""
+    """Name the innermost native function that is not a container's or the C library's."""
     for frame in reversed(stack):
         if frame.library is None:
             return None
@@ -49,7 +49,7 @@ def culprit(stack: list[Frame]) -> str | None:
 
 
 def where(found: Finding | Growth | PeakHolder) -> str:
-    """Such as ` at app.py:12`, or nothing."""
+    """Return a phrase such as ` at app.py:12`, or an empty string."""
     if found.kind == "gpu":
         return " on the GPU"
     if found.place:
@@ -58,7 +58,7 @@ def where(found: Finding | Growth | PeakHolder) -> str:
 
 
 def holder_name(finding: Finding) -> str:
-    """The chain as an expression, as far as it is one: `app.CACHE.entries`."""
+    """Write the holder's chain as an expression, such as `app.CACHE.entries`, if it is one."""
     root, *links = (step.rpartition(" (")[0] for step in finding.holder)
     if all(link.startswith((".", "[")) for link in links):
         return root + "".join(links)
@@ -124,7 +124,7 @@ def cures_for_slack(recording: Recording) -> Iterator[str]:
     if not library.startswith(("libc.so", "libc-")):
         return
     is_large = 2 * recording.released_large_bytes > recording.released_bytes
-    # With this, which Dask sets, no arena keeps its peak, and each large block is mapped apart.
+    # With this setting, no arena keeps its peak, and each large block is mapped apart.
     is_trimmed = "MALLOC_TRIM_THRESHOLD_" in settings
     if is_trimmed and "MALLOC_MMAP_THRESHOLD_" not in settings:
         is_large = False

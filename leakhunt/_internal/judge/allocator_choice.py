@@ -38,7 +38,7 @@ def _row(name: str, repeats: list[tuple[Recording, RunResult]]) -> AllocatorRow:
 
 
 def _command_row(command: CommandResult, runs: list[RunResult]) -> AllocatorRow:
-    """Its memory is the whole tree's PSS. Its speed is known only if it was driven."""
+    """Make a row from a whole tree's PSS. Its speed is known only if requests were sent."""
     requests = command.requests or Requests(url="")
     return AllocatorRow(
         allocator=command.allocator,
@@ -73,7 +73,7 @@ def _speed_text(winner: AllocatorRow, baseline: AllocatorRow, can_repeat: bool) 
 
 
 def _why_speeds_differ(recordings: list[Recording]) -> str | None:
-    """What, other than the allocator, may have set them apart."""
+    """Name anything but the allocator that may have affected the runs' speeds."""
     if any(each.is_contended for each in recordings):
         return "while other soaks ran"
     return "on several machines" if len({each.host for each in recordings}) > 1 else None
@@ -101,7 +101,7 @@ def _leak_text(groups: dict[str, list[tuple[Recording, RunResult]]]) -> str:
 def choose_allocator(
     recordings: list[Recording], runs: list[RunResult], commands: list[CommandResult]
 ) -> AllocatorChoice | None:
-    """The baseline is `system` if it was soaked, and otherwise the first."""
+    """Compare each allocator with `system`, or with the first if that was not soaked."""
     groups: dict[str, list[tuple[Recording, RunResult]]] = defaultdict(list)
     for recording, run in zip(recordings, runs, strict=True):
         if run.status == "completed" and len(recording.history.iteration) > 1:

@@ -45,7 +45,7 @@ class Strand:
 
 
 def _leaked(site: Site, since: int) -> Iterator[tuple[int, float]]:
-    """When each of its samples was born, and how much it stands for."""
+    """Yield each sample's iteration of birth, and the amount that it stands for."""
     survivors = site.survivors
     for born, amount, weight in zip(
         survivors.iteration, survivors.amount, survivors.weight, strict=True
@@ -68,7 +68,7 @@ def _strand(recording: Recording, whole: Finding, sites: list[Site], share: floa
 
 
 def _strands_of(recording: Recording, finding: Finding) -> list[Strand]:
-    """The largest first."""
+    """Split a finding by allocating path, the largest first."""
     by_path: dict[tuple[object, ...], list[Site]] = defaultdict(list)
     amounts: dict[tuple[object, ...], float] = defaultdict(float)
     for site in recording.sites:
@@ -123,7 +123,7 @@ def _has_same_names(one: Finding, other: Finding) -> bool:
 
 
 def _may_be_renamed(finding: Finding, other: Finding, other_release: Soaked) -> bool:
-    """If the other release has the leaking function and leaks elsewhere, that is another leak."""
+    """Say whether the other release lacks the leaking function, so may have renamed it."""
     other_path = set(map(short_function, other.stack))
     return not any(
         other_release.defines(frame)
@@ -158,7 +158,7 @@ class Followed:
         )
 
     def split(self, release: Soaked) -> tuple[Finding | None, list[Finding]]:
-        """This leak as it is in a release, and the others there."""
+        """Return this leak as it is in a release, and the release's other leaks."""
         own, others = [], []
         for whole in release.run.findings:
             strands = [each for each in release.strands if each.whole is whole]
@@ -174,7 +174,7 @@ class Followed:
         return own[0] if own else None, others
 
     def clearing_length(self, release: Soaked) -> int | None:
-        """For a release that does not show the leak: the length to soak it for, if it might yet."""
+        """Return the length needed to clear a release of this leak, or None if it is clear."""
         own, run = self.strand.finding, release.run
         since, length = own.since_iteration, self.home.run.iterations
         # Besides being rare, a leak may start late, as when a cache overflows.
@@ -197,7 +197,7 @@ def _joined(strands: list[Strand]) -> Finding:
 
 
 def longer_length(run: RunResult) -> int:
-    """For a soak that could not decide."""
+    """Return the length at which to repeat a soak that could not decide."""
     wanted = max(run.settle_iterations or 0, Sameness.LEAST_LENGTHENING * run.iterations)
     is_too_short_to_judge = run.smallest_visible_per_iteration is None
     return (
@@ -206,7 +206,7 @@ def longer_length(run: RunResult) -> int:
 
 
 def choose_leak(bad: Soaked, good: Soaked | None = None) -> Followed:
-    """The gravest leak of the bad release that the good one lacks, or else its gravest."""
+    """Choose the bad release's gravest leak, preferring one that the good release lacks."""
     leaks = [
         Followed(strand, bad)
         for at, strand in enumerate(bad.strands)
@@ -226,7 +226,7 @@ def _closest_sides(versions: Sequence[str], trials: Mapping[str, Trial]) -> tupl
 def next_release(
     versions: Sequence[str], trials: Mapping[str, Trial], costly: Collection[str] = ()
 ) -> str | None:
-    """A `costly` release is tried only once nothing else can narrow the range."""
+    """Choose the next release to try. A `costly` one is tried only if no other would help."""
     older, newer = _closest_sides(versions, trials)
     between = [
         each
@@ -295,7 +295,7 @@ def _cautions(result: Bisection, boundary: Boundary) -> list[str]:
 
 
 def conclude(result: Bisection, versions: Sequence[str]) -> None:
-    """Fills in the answer, as far as the trials give it."""
+    """Fill in the answer, as far as the trials give it."""
     trials = {each.version: each for each in result.trials}
     result.boundary = boundary = find_boundary(result.package, versions, trials)
     open_versions = [

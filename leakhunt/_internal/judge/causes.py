@@ -16,7 +16,7 @@ class Cause:
 
 
 def share(suspect: Suspect, count: str) -> float:
-    """Of the examined blocks, the share that an inspection's counter covers."""
+    """Return the share of the examined blocks that the named counter of an inspection covers."""
     found = suspect.inspections
     examined = sum(each.examined for each in found)
     return sum(getattr(each, count) or 0 for each in found) / examined if examined else 0.0
@@ -50,7 +50,7 @@ def holder_of(suspect: Suspect) -> tuple[str, ...]:
 
 
 def rate_of(suspect: Suspect) -> float:
-    """With what its objects keep alive inside an arena."""
+    """Return a suspect's rate, including what its objects keep alive inside an arena."""
     found = suspect.inspections
     arena_bytes = sum(each.arena_bytes for each in found) / len(found) if found else 0.0
     return suspect.trend.rate + arena_bytes * suspect.blocks_per_iteration
@@ -61,7 +61,7 @@ def lead_site(suspect: Suspect) -> Site:
 
 
 def is_misplaced(suspect: Suspect) -> bool:
-    """Whether its stack may be a bystander's, with no better one known."""
+    """Say whether its blocks came from a free list, so that its stack may be the wrong one."""
     return is_recycled(suspect.sites) and not any(
         each.retraced_stack for each in suspect.inspections
     )
@@ -77,14 +77,14 @@ def _nested(one: tuple[object, ...], other: tuple[object, ...]) -> bool:
 
 
 def is_part_of(pair: tuple[Cause, Cause]) -> bool:
-    """Whether one cause's blocks hang from the other's: it then goes away when that is mended."""
+    """Say whether the second cause's blocks point at the first's, so that one fix mends both."""
     part, whole = pair
     if "thread" in (part.kind, whole.kind) or "fd" in (part.kind, whole.kind):
         return False
     if part.kind == "python" and (whole.kind != "python" or any(map(holder_of, part.members))):
         return False
     sites = {site.id for member in whole.members for site in member.sites}
-    # A structure's root may be any of its members, but not one of its crumbs.
+    # A structure's root may be any of its members, but not a very small one.
     least_rate = Causes.LEAST_ROOT_SHARE * sum(
         each.trend.rate for each in part.members if not each.trend.in_steps
     )
@@ -110,7 +110,7 @@ class _Grouping:
         return self._recording.frames[site.stack[-1]].library if site.stack else None
 
     def _indexes_a_cache(self, suspect: Suspect) -> bool:
-        """A table's next step may not be due yet, though what it indexes has stopped growing."""
+        """Say whether this is a table whose cache is full, though its next step is not due."""
         return suspect.trend.step_factor > Causes.LONG_STEP_FACTOR and any(
             other.trend.shape in (Shape.LEVELLED, Shape.SLOWING)
             and other.trend.until * Causes.TABLE_LAG_FACTOR > suspect.trend.until
@@ -126,7 +126,7 @@ class _Grouping:
         )
 
     def _comes_with(self, suspect: Suspect, resource: Suspect) -> bool:
-        """Whether this memory is just the trappings of leaked threads or descriptors."""
+        """Say whether this memory only accompanies leaked threads or descriptors."""
         if not suspect.sites or not resource.sites:
             return False
         if resource.kind == "thread":
@@ -174,7 +174,7 @@ class _Grouping:
         libraries = {self._library(site) for site in self._recording.sites if site.id in arenas}
         return suspect.trend.in_steps and self._library(lead_site(suspect)) in libraries - {None}
 
-    def _is_trappings_of(self, suspect: Suspect, cause: Cause) -> bool:
+    def _accompanies(self, suspect: Suspect, cause: Cause) -> bool:
         if any(self._comes_with(suspect, member) for member in cause.members):
             return True
         if holder := holder_of(suspect):
@@ -189,12 +189,12 @@ class _Grouping:
     def _explains(self, cause: Cause, suspect: Suspect) -> bool:
         if cause.kind in ("fd", "thread"):
             is_other = suspect.kind not in (cause.kind, "thread")
-            return is_other and self._is_trappings_of(suspect, cause)
+            return is_other and self._accompanies(suspect, cause)
         if cause.kind != "python" or not suspect.sites:
             return False
-        is_crumb = rate_of(suspect) < Causes.SIDE_EFFECT_SHARE * sum(map(rate_of, cause.members))
+        is_slight = rate_of(suspect) < Causes.SIDE_EFFECT_SHARE * sum(map(rate_of, cause.members))
         is_stray = suspect.kind == "python" and not holder_of(suspect) and not is_lost(suspect)
-        return (is_crumb and is_stray) or self._is_arena_of(suspect, cause)
+        return (is_slight and is_stray) or self._is_arena_of(suspect, cause)
 
     def _adds_to(self, cause: Cause, suspect: Suspect, kind: Kind) -> bool:
         if cause.kind == "python" and suspect.sites and suspect.kind not in ("fd", "thread"):
@@ -215,12 +215,12 @@ class _Grouping:
     def group(self) -> list[Cause]:
         order: list[Kind] = ["thread", "fd", "python", "native", "mmap"]
 
-        def turn(suspect: Suspect) -> tuple[int, bool, bool, float]:
-            """Holders first, and arenas last: each can then find what explains it."""
+        def placing_order(suspect: Suspect) -> tuple[int, bool, bool, float]:
+            """Order holders first and arenas last, so that each finds what explains it."""
             kind = order.index(suspect.kind)
             return kind, is_recycled(suspect.sites), suspect.trend.in_steps, -rate_of(suspect)
 
-        for suspect in sorted(self._suspects, key=turn):
+        for suspect in sorted(self._suspects, key=placing_order):
             if suspect.trend.shape == Shape.GROWING and not self._indexes_a_cache(suspect):
                 self._place(suspect)
         while pair := next(filter(is_part_of, permutations(self.causes, 2)), None):

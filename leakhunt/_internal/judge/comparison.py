@@ -51,7 +51,7 @@ _ENDINGS = {"over-limit": "ran out of memory"}
 
 @functools.cache
 def t_quantile(error_rate: float, degrees: float) -> float:
-    """Student's t, two-sided. In the angle atan(t / √degrees), its density is a power of cosine."""
+    """Return Student's two-sided t. Over atan(t / √degrees), its density is a power of cosine."""
     angles = np.linspace(math.pi / 2, 0, _QUANTILE_GRID)
     density = np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees - 1)
     beyond = np.concatenate([[0], np.cumsum(density)]) / density.sum()
@@ -68,7 +68,7 @@ class LogRatio:
     processes: int  # on each side
 
     def interval(self, error_rate: float, processes: int | None = None) -> tuple[float, float]:
-        """With `processes`, as it would be if that many showed the same spread."""
+        """Return the interval, or what it would be if `processes` showed the same spread."""
         more = (processes or self.processes) / self.processes
         reach = t_quantile(error_rate, self.degrees * more) * self.standard_error / math.sqrt(more)
         reach = min(reach, _WIDEST_LOG)
@@ -76,7 +76,7 @@ class LogRatio:
 
 
 def log_ratio(base: Sequence[float], new: Sequence[float], is_paired: bool) -> LogRatio:
-    """A paired t interval, or else Welch's."""
+    """Estimate the ratio with a paired t interval, or with Welch's if the sides are unpaired."""
     before, after = np.log(base), np.log(new)
     samples = [after - before] if is_paired else [before, after]
     variances = [float(each.var(ddof=1)) / len(each) for each in samples]
@@ -87,7 +87,7 @@ def log_ratio(base: Sequence[float], new: Sequence[float], is_paired: bool) -> L
 
 
 def read_change(estimate: float, interval: tuple[float, float], margin: float) -> Change:
-    """More is worse."""
+    """Classify a change against its margin, where an increase is worse."""
     low, high = interval
     if -margin <= low and high <= margin:
         return "same"
@@ -99,9 +99,11 @@ def read_change(estimate: float, interval: tuple[float, float], margin: float) -
 
 
 def processes_to_settle(ratio: LogRatio, error_rate: float, margin: float) -> int | None:
-    """None if no sensible number would."""
+    """Return how many processes would decide the change, or None if too many."""
     processes = ratio.processes
-    while (processes := math.ceil(1.5 * processes)) <= Comparing.MOST_ADVISED_PROCESSES:
+    while (
+        processes := math.ceil(Comparing.ADVICE_FACTOR * processes)
+    ) <= Comparing.MOST_ADVISED_PROCESSES:
         if read_change(ratio.estimate, ratio.interval(error_rate, processes), margin) != "noisy":
             return processes
     return None
@@ -204,7 +206,7 @@ def _judge(series: _Series, rules: Rules, error_rate: float) -> Metric:
 
 
 def compare_figures(base: list[Figures], new: list[Figures], rules: Rules) -> list[Metric]:
-    """The error rate is split evenly among the metrics and the looks (Bonferroni)."""
+    """Judge each metric. The error rate is split among metrics and looks (Bonferroni)."""
     if not base or not new:
         return []
     found = _all_series(base, new, rules)
@@ -220,7 +222,7 @@ def compare_figures(base: list[Figures], new: list[Figures], rules: Rules) -> li
 
 
 def is_settled(metrics: list[Metric]) -> bool:
-    """Whether more pairs would be wasted: the verdict is a regression, or nothing is in doubt."""
+    """Say whether more pairs would be wasted: there is a regression, or nothing is in doubt."""
     outcomes = {each.outcome for each in metrics}
     return "worse" in outcomes or "noisy" not in outcomes
 
@@ -232,7 +234,7 @@ class _Rate(NamedTuple):
 
 
 def _rate(runs: list[RunResult], kinds: tuple[Kind, ...]) -> _Rate:
-    """Growth that is undecided may be a leak at its present rate, or none."""
+    """Return the runs' leak rate. Undecided growth counts only towards its upper end."""
     rates = []
     for run in runs:
         leaks = [each for each in run.findings if each.kind in kinds]
@@ -244,7 +246,7 @@ def _rate(runs: list[RunResult], kinds: tuple[Kind, ...]) -> _Rate:
 
 
 def compare_leaks(base: list[RunResult], new: list[RunResult]) -> list[Metric]:
-    """Descriptors and threads are listed only where a side's are growing."""
+    """Compare leak rates. Descriptors and threads are listed only if a side's grow."""
     runs = [*base, *new]
     visible = [run.smallest_visible_per_iteration for run in runs]
     length = max(
@@ -273,7 +275,7 @@ def compare_leaks(base: list[RunResult], new: list[RunResult]) -> list[Metric]:
 
 
 def doubt_short_memory(metrics: list[Metric], base: RunResult, new: RunResult) -> None:
-    """Timed processes are short. If the soaks' RSS parted later, theirs was not yet the answer."""
+    """Doubt the RSS of the short timed processes if the longer soaks disagree with it."""
     if base.findings or new.findings:
         return  # under a leak, RSS says only how far a soak got
     share, least_bytes = Comparing.LEAST_UNREPEATED_GAP
@@ -316,7 +318,7 @@ def amount_text(metric: Metric, amount: float) -> str:
 
 
 def direction_of(metric: Metric) -> str:
-    """For a metric that is worse or better."""
+    """Return the word for a metric that is worse or better."""
     worse, better = ("slower", "faster") if is_timing(metric) else ("higher", "lower")
     return worse if metric.outcome == "worse" else better
 

@@ -36,7 +36,7 @@ _NAMES_SHOWN = 4
 
 
 def _origin(recording: Recording, cause: Cause, member: Suspect) -> Hashable:
-    """None where it cannot be told."""
+    """Return a key for the functions and the holder behind a member, or None if unknown."""
     if not member.sites:
         return None
     stack = stack_of(recording, lead_site(member))
@@ -57,22 +57,22 @@ def _origin(recording: Recording, cause: Cause, member: Suspect) -> Hashable:
     return holder or None
 
 
-def _beyond_trappings(cause: Cause) -> list[Cause]:
-    """Objects that leak in step with descriptors or threads, and are too large to be theirs."""
+def _large_companions(cause: Cause) -> list[Cause]:
+    """Return objects that leak with descriptors or threads but are too large to be theirs."""
     most_rate = Causes.MOST_COMPANION_BYTES * sum(map(rate_of, cause.members))
     large = [each for each in cause.absorbed if each.kind == "python" and rate_of(each) > most_rate]
     return [Cause("python", large)] if large and cause.kind in ("fd", "thread") else []
 
 
 def split_cause(recording: Recording, cause: Cause) -> list[Cause]:
-    """Each of the cause's members is in one of them. Empty if it is one fault."""
+    """Split a cause into its separate faults. Return an empty list if it is one fault."""
     least_rate = Findings.LEAST_PART_SHARE * sum(map(rate_of, cause.members))
     least_blocks_per_iteration = Findings.LEAST_PART_BLOCKS / recording.history.iteration[-1]
     groups: dict[Hashable, list[Suspect]] = defaultdict(list)
     for member in cause.members:
         groups[_origin(recording, cause, member)].append(member)
     parts: list[Cause] = []
-    crumbs = groups.pop(None, [])
+    remainder = groups.pop(None, [])
     for members in sorted(groups.values(), key=lambda each: -sum(map(rate_of, each))):
         is_sure = (
             sum(map(rate_of, members)) >= least_rate
@@ -81,19 +81,19 @@ def split_cause(recording: Recording, cause: Cause) -> list[Cause]:
         if is_sure and len(parts) < Findings.MOST_PARTS:
             parts.append(Cause(cause.kind, members))
         else:
-            crumbs += members
+            remainder += members
     while pair := next(filter(is_part_of, permutations(parts, 2)), None):
         part, whole = pair
         parts.remove(part)
         whole.members += part.members
     parts = parts or [Cause(cause.kind)]
-    parts[0].members += crumbs
-    parts += _beyond_trappings(cause)
+    parts[0].members += remainder
+    parts += _large_companions(cause)
     return parts if len(parts) > 1 else []
 
 
 def iterations_per_second(recording: Recording) -> float:
-    """Over the second half of the run."""
+    """Return the pace over the second half of the run."""
     if recording.counted_by == "clock":
         return TICKS_PER_SECOND
     at, seconds = recording.history.iteration, recording.history.seconds
@@ -102,7 +102,7 @@ def iterations_per_second(recording: Recording) -> float:
 
 
 def _lead(recording: Recording, cause: Cause) -> Site | None:
-    """The site to show: the largest among those that pass through the user's code."""
+    """Choose the site to show: the largest among those that pass through the user's code."""
     placed = [member for member in cause.members if member.sites]
     by_route: dict[Route, float] = defaultdict(float)
     for member in placed:
@@ -122,7 +122,7 @@ def _lead(recording: Recording, cause: Cause) -> Site | None:
 
 
 def _stage(recording: Recording, cause: Cause, lead: Site) -> str | None:
-    """A library's own thread runs through all stages alike, and then none is to blame."""
+    """Return the stage to blame, or None for a library's thread that runs through all alike."""
     if any(frame.own for frame in stack_of(recording, lead)):
         return stage_of(lead)
     sites = [site for member in cause.members for site in member.sites]
@@ -237,7 +237,7 @@ def gravity(finding: Finding) -> float:
 
 
 def describe_causes(recording: Recording, causes: list[Cause]) -> list[Finding]:
-    """The one to fix first comes first."""
+    """Return a finding for each cause, with the one to fix first at the front."""
     findings = [_describe(recording, cause) for cause in causes]
     for finding, cause in zip(findings, causes, strict=True):
         finding.parts = [_describe(recording, part) for part in split_cause(recording, cause)]

@@ -34,7 +34,7 @@ NOTHING_IN_STEP = "Nothing on the host grows in step with it."
 
 
 def _longest_loan(at: Floats, live: Floats, floor: Floats) -> float:
-    """The most iterations for which memory was held and then given back."""
+    """Return the most iterations for which memory was held and then given back."""
     falls_below = np.triu(floor[None, :] < live[:, None], 1)
     return float((at[falls_below.argmax(axis=1)] - at)[falls_below.any(axis=1)].max(initial=0))
 
@@ -51,7 +51,7 @@ def _doubtful(gain: float, since: float, end: float, text: str, *figures: Figure
 
 
 def _keeps_time(step_at: Floats, rises: Floats, end: float) -> bool:
-    """Whether the last three steps, too few to prove a leak, are at least what one would give."""
+    """Say whether the last three steps, too few for proof, are timed as a leak's would be."""
     if len(step_at) < 3 or step_at[-1] - step_at[-3] < Device.LEAST_COVERED_SHARE * end:
         return False
     waits = np.diff(step_at[-3:])
@@ -92,7 +92,7 @@ def _by_timing(step_at: Floats, rises: Floats, start: float, end: float) -> list
 
 
 def judge_gpu_shape(at: Floats, live: Floats, floor: Floats) -> Trend:
-    """`floor` is the least since the reading before."""
+    """Judge a series of readings. `floor` is the least since the reading before."""
     loan = _longest_loan(at, live, floor)
     start, end = at[0], at[-1] - Age.KEPT_AGE_FACTOR * loan + 1
     if len(at) < Device.LEAST_READINGS and np.ptp(live[len(at) // 2 :]):
@@ -127,7 +127,7 @@ def judge_gpu_shape(at: Floats, live: Floats, floor: Floats) -> Trend:
 
 
 def readings_at(history: GpuHistory, iterations: Sequence[int]) -> list[GpuReading | None]:
-    """The latest as of each of the iterations."""
+    """Return the latest reading as of each of the iterations."""
     latest = np.searchsorted([each.iteration for each in history.readings], iterations, "right")
     return [history.readings[index - 1] if index else None for index in latest]
 
@@ -162,7 +162,7 @@ def _advise(trend: Trend, run: RunResult) -> str:
 
 
 def add_gpu_growth(recording: Recording, run: RunResult) -> None:
-    """To the run's findings, or to what is undecided or has levelled off. The host's come first."""
+    """Add GPU growth to the run's findings, its undecided growth or its levelled growth."""
     history, warmup = recording.gpu or GpuHistory(), recording.warmup_iterations or 0
     rows = [
         (each.iteration, each.memory, each.floor)
@@ -194,7 +194,7 @@ def add_gpu_growth(recording: Recording, run: RunResult) -> None:
 
 
 def overlay_gpu(workers: Sequence[Recording], iterations: int) -> GpuHistory | None:
-    """The median life. In a mean, one step at any age in each life would add up to a slope."""
+    """Take the workers' median. In a mean, one step in each life would add up to a slope."""
     histories = [worker.gpu for worker in workers if worker.gpu]
     if not histories:
         return None

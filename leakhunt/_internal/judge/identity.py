@@ -42,7 +42,7 @@ def _plain_name(frame: Frame) -> str:
 
 
 def native_origin(stack: Sequence[Frame]) -> list[Frame]:
-    """The native frames under the last Python one, innermost first, without containers or libc."""
+    """Return the native frames under the last Python one, innermost first, but for libc's."""
     frames = []
     for frame in reversed(stack):
         if frame.library is None:
@@ -56,7 +56,7 @@ def native_origin(stack: Sequence[Frame]) -> list[Frame]:
 
 
 def is_same_origin(old: Sequence[Frame], new: Sequence[Frame]) -> bool:
-    """Whether the native ends of two stacks are one function's allocation."""
+    """Say whether the native ends of two stacks are one function's allocation."""
     if not all(any(frame.library and frame.file for frame in each) for each in (old, new)):
         # Inlined calls show only with debug information, which one of the builds lacks.
         old, new = ([frame for frame in each if not frame.inlined] for each in (old, new))
@@ -81,7 +81,7 @@ def is_same_origin(old: Sequence[Frame], new: Sequence[Frame]) -> bool:
 
 
 def _tokens(source: str) -> list[str]:
-    """Without what a formatter changes: spaces, comments, quotes, brackets and commas."""
+    """Split a line, ignoring what formatters change: spaces, comments, quotes, brackets, commas."""
     found = [each.replace("'", '"') for each in _TOKEN.findall(source) if each[0] != "#"]
     marked = [
         f"{token}()" if following == "(" and token.isidentifier() else token
@@ -95,7 +95,7 @@ def _is_variable(token: str) -> bool:
 
 
 def _is_one_edit(old: list[str], new: list[str]) -> bool:
-    """One variable was renamed, or one number changed. What is called must be the same."""
+    """Say whether only one variable was renamed or one number changed, and no call."""
     if len(old) != len(new):
         return False
     edits = {pair for pair in zip(old, new, strict=True) if pair[0] != pair[1]}
@@ -105,7 +105,7 @@ def _is_one_edit(old: list[str], new: list[str]) -> bool:
 
 
 def _is_wrapped(part: str, whole: str) -> bool:
-    """Whether `part` is one line of the statement `whole`, since broken over several."""
+    """Say whether `part` is one line of the statement `whole`, since broken over several."""
     tokens, all_tokens = _tokens(part), _tokens(whole)
     if part.count("(") + part.count("[") > part.count(")") + part.count("]"):
         return bool(tokens) and all_tokens[: len(tokens)] == tokens
@@ -114,7 +114,7 @@ def _is_wrapped(part: str, whole: str) -> bool:
 
 
 def _place_likeness(old: Place, new: Place, same_code: bool) -> float:
-    """Zero for different lines."""
+    """Score two places from 0, for different lines, to 1."""
     is_same_file = os.path.basename(old.file) == os.path.basename(new.file)
     is_same_function = old.function == new.function
     if same_code or not old.source or not new.source:
@@ -146,7 +146,7 @@ def _is_same_cause(old: Finding, new: Finding) -> bool:
 
 
 def _is_same_step(old: str, new: str) -> bool:
-    """A key is stored whole in one run and as its type in another, as with `--keep-private`."""
+    """Compare two links of a holder. A key may be stored whole in one, and as a type in one."""
     for masked, other in ((old, new), (new, old)):
         if match := _MASKED_KEY.search(masked):
             return other.startswith(masked[: match.start()]) and other.endswith(
@@ -160,7 +160,7 @@ def _is_same_holder(old: list[str], new: list[str]) -> bool:
 
 
 def _likeness(old: Finding, new: Finding, same_code: bool) -> tuple[float, ...] | None:
-    """None for different leaks. Otherwise, greater is more alike."""
+    """Return a key that is greater for more alike findings, or None for different leaks."""
     if not _is_same_cause(old, new):
         return None
     if old.place and new.place:
@@ -183,7 +183,7 @@ def _likeness(old: Finding, new: Finding, same_code: bool) -> tuple[float, ...] 
 
 
 def is_same_leak(old: Finding, new: Finding, *, same_code: bool = False) -> bool:
-    """`same_code` says that the user's files did not change, so another line is another leak."""
+    """Compare two findings. With `same_code`, another line is always another leak."""
     return _likeness(old, new, same_code) is not None
 
 
@@ -197,7 +197,7 @@ class Pairing:
 def pair_findings(
     old: Sequence[Finding], new: Sequence[Finding], *, same_code: bool = False
 ) -> Pairing:
-    """One to one, the most alike first, so that a leak cannot stand in for its neighbour."""
+    """Pair findings one to one, the most alike first, so none stands in for its neighbour."""
     candidates = [
         (likeness, old_index, new_index)
         for old_index, before in enumerate(old)

@@ -1,4 +1,4 @@
-"""Each stage's latency, from iterations without dense tracing where there are enough of them."""
+"""Gives each stage's latency, from iterations without dense tracing if there are enough."""
 
 import numpy as np
 

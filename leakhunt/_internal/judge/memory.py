@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from leakhunt._internal.judge.plateaus import growth_of
+from leakhunt._internal.judge.runtime import OwnMemory
 from leakhunt._internal.judge.shapes.by_level import judge_by_level
 from leakhunt._internal.judge.shapes.series import (
     Floats,
@@ -20,7 +21,14 @@ from leakhunt._internal.judge.shapes.series import (
 )
 from leakhunt._internal.judge.thresholds import Rss, Span
 from leakhunt._internal.model.recording import PYTHON_SMALL_CLASSES, History, Recording, Site
-from leakhunt._internal.model.result import Figure, Growth, Memory, PeakHolder, PeakMoment
+from leakhunt._internal.model.result import (
+    Figure,
+    Growth,
+    Memory,
+    PeakHolder,
+    PeakMoment,
+    RunResult,
+)
 
 IN_OWN_MAPPINGS = "inside a library's own mappings"
 _HOLDERS_KEPT = 5
@@ -47,7 +55,7 @@ def split_rss(history: History) -> MemoryParts:
     left = anonymous.copy()
 
     def claim(wanted: Floats) -> Floats:
-        """A block that was never touched is live but not resident, so no part may overdraw."""
+        """Grant a part no more than is left, since a live block may never have become resident."""
         granted: Floats = np.clip(wanted, 0, left)
         left[:] -= granted
         return granted
@@ -70,8 +78,8 @@ def split_rss(history: History) -> MemoryParts:
     return MemoryParts(python_heap, native_heap, slack, mappings, files, stacks, left)
 
 
-def fragmentation_bytes(history: History, parts: MemoryParts, expected_bytes: float = 0.0) -> int:
-    """What the allocator came to hold beyond live bytes, if that is far too much; otherwise 0."""
+def _fragmentation_bytes(history: History, parts: MemoryParts, expected_bytes: float) -> int:
+    """Return the slack that the allocator gained if it is far too much, or else 0."""
     late = floats(history.iteration) >= Span.STEADY_FROM_SHARE * history.iteration[-1]
     gained = (
         float(np.median(parts.allocator_slack[late]) - parts.allocator_slack[0]) - expected_bytes
@@ -83,8 +91,10 @@ def fragmentation_bytes(history: History, parts: MemoryParts, expected_bytes: fl
     return int(gained) if is_far_beyond else 0
 
 
-def unseen_growth(history: History, parts: MemoryParts, explained: Floats | float) -> Growth | None:
-    """RSS that rose where the probe sees no blocks. Its rate is 0 if it levelled off."""
+def _unseen_growth(
+    history: History, parts: MemoryParts, explained: Floats | float
+) -> Growth | None:
+    """Return RSS that rose where the probe sees no blocks, with a rate of 0 if it stopped."""
     at = floats(history.iteration)
 
     def gain(series: Floats) -> float:
@@ -110,6 +120,28 @@ def unseen_growth(history: History, parts: MemoryParts, explained: Floats | floa
     )
     course = "is still growing" if is_open else "levelled off"
     return growth_of("mmap", gain(unseen), trend, f"{course} {where}")
+
+
+def _is_explained(unseen: Growth, run: RunResult) -> bool:
+    """Say whether growth of RSS outside the probe's sight may follow from what was found."""
+    if not run.findings:
+        return bool(run.undecided)
+    most = Rss.UNSEEN_BESIDE_LEAK_FACTOR * sum(each.per_iteration for each in run.findings)
+    maps_memory = any(each.kind in ("mmap", "thread") for each in run.findings)
+    return maps_memory or unseen.per_iteration <= most
+
+
+def add_resident_growth(history: History, own: OwnMemory | None, run: RunResult) -> None:
+    """Add to the run the slack and the other growth of RSS that live blocks do not explain."""
+    parts = split_rss(history)
+    run.fragmentation_bytes = _fragmentation_bytes(history, parts, own.slack_bytes if own else 0)
+    unseen = _unseen_growth(history, parts, own.mapped if own else 0)
+    if not unseen or _is_explained(unseen, run):
+        return
+    if unseen.per_iteration:
+        run.undecided.append(unseen)
+    elif not any(each.kind == "mmap" for each in run.levelled):
+        run.levelled.append(unseen)
 
 
 def describe_peak(recording: Recording) -> PeakMoment:

@@ -83,7 +83,7 @@ def output_label(check: Check) -> str:
 
 
 def gravest_output_checks(runs: list[RunResult]) -> list[Check]:
-    """One of each name, so that a report on one run hides nothing that another found."""
+    """Return the gravest check of each name, from whichever run found it."""
     checks = [check for run in runs for check in output_checks(run)]
     gravest: dict[str, Check] = {}
     for check in sorted(checks, key=lambda each: _GRAVEST_FIRST.index(each.outcome)):

@@ -1,7 +1,7 @@
 """Describes what grew and is not called a leak: what levelled off, and what is still undecided."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from leakhunt._internal.judge.shapes.series import (
 from leakhunt._internal.judge.thresholds import Plateau, Sensitivity, Span
 from leakhunt._internal.model.axis import axis_of
 from leakhunt._internal.model.recording import Kind, Recording
-from leakhunt._internal.model.result import Figure, Growth
+from leakhunt._internal.model.result import Figure, Growth, RunResult
 from leakhunt._internal.model.units import format_amount
 
 OPEN_REASONS = {
@@ -29,25 +29,18 @@ OPEN_REASONS = {
 }
 
 
-@dataclass
-class Plateaus:
-    levelled: list[Growth]
-    undecided: list[Growth]
-    settle_iterations: int | None
-
-
 def _notable(kind: Kind) -> float:
     return Plateau.NOTABLE_RESOURCES if kind in ("fd", "thread") else Plateau.NOTABLE_BYTES
 
 
 def _plateau(suspect: Suspect) -> float:
-    """Its level at the end, or the top of its sawtooth."""
+    """Return the suspect's level at the end, or the top of its sawtooth."""
     late = suspect.live[-len(suspect.live) // 3 :]
     return max(float(late[-1]), float(np.quantile(late, Plateau.TOP_QUANTILE)))
 
 
 def _bend(rate: float, amount: float, iterations: int) -> float:
-    """The present rate over the mean rate so far: 1 for a leak, 0 for a cache that is full."""
+    """Return the present rate over the mean rate: 1 for a leak, 0 for a cache that is full."""
     return rate * iterations / amount if amount else 0.0
 
 
@@ -68,7 +61,7 @@ def judge_fade(suspect: Suspect, iterations: int) -> Trend:
 
 
 def _settling_length(suspect: Suspect, iterations: int) -> float:
-    """Takes a fade for a cache of random keys, whose pace falls as it fills."""
+    """Estimate the length that would settle it, taking a fade for a cache of random keys."""
     least, most = Plateau.SETTLE_FACTORS
     if suspect.trend.shape != Shape.SLOWING:
         return Sensitivity.LONGER_FACTOR * iterations
@@ -117,8 +110,8 @@ def _by_line(recording: Recording, suspects: list[Suspect]) -> list[list[Suspect
     return sorted(groups.values(), key=lambda group: -sum(map(_plateau, group)))
 
 
-def _may_be_crumbs(recording: Recording, suspect: Suspect, causes: list[Cause]) -> bool:
-    """A native leak stays on its line. Free lists scatter Python's objects over any."""
+def _may_be_part_of_leak(recording: Recording, suspect: Suspect, causes: list[Cause]) -> bool:
+    """Say whether it may belong to a leak. Free lists scatter Python's over any line."""
     route = route_of(recording, lead_site(suspect))
     return any(
         cause.kind not in ("native", "mmap")
@@ -129,7 +122,10 @@ def _may_be_crumbs(recording: Recording, suspect: Suspect, causes: list[Cause]) 
     )
 
 
-def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Cause]) -> Plateaus:
+def add_plateaus(
+    recording: Recording, suspects: list[Suspect], causes: list[Cause], run: RunResult
+) -> int:
+    """Add the growth that is no leak to the run. Return a length that would settle it, or 0."""
     at = floats(recording.history.iteration)
     iterations = recording.history.iteration[-1]
     # Among many processes, one may wait long for a core before its first checkpoint.
@@ -142,7 +138,6 @@ def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Ca
         for member in cause.members
         if any(each.arena_sites for each in member.inspections)
     }
-    unsampled: list[Growth] = []
     over: list[Suspect] = []
     open_questions: list[Suspect] = []
     for suspect in suspects:
@@ -151,21 +146,17 @@ def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Ca
         if not suspect.sites:
             reason = "is still growing on the heap, though no stack of it was caught"
             grown = suspect.live[-1] - suspect.live[0]
-            unsampled.append(growth_of(suspect.kind, grown, suspect.trend, reason))
+            run.undecided.append(growth_of(suspect.kind, grown, suspect.trend, reason))
             continue
         if route_of(recording, lead_site(suspect)) in arena_routes:
             continue
         if not suspect.live[-1]:
             continue  # garbage that waited for the last collection
-        trend = (
-            judge_fade(suspect, iterations)
-            if suspect.trend.shape == Shape.SLOWING
-            else suspect.trend
-        )
-        is_open = trend.shape in (Shape.UNCLEAR, Shape.SLOWING)
-        (open_questions if is_open else over).append(suspect)
+        trend = suspect.trend
+        if trend.shape == Shape.SLOWING:
+            trend = judge_fade(suspect, iterations)
+        (open_questions if trend.shape in OPEN_REASONS else over).append(suspect)
 
-    plateaus = Plateaus([], unsampled, None)
     for group in _by_line(recording, over):
         grown = sum(_plateau(each) - each.live[at <= start_up].max() for each in group)
         if grown >= _notable(group[0].kind):
@@ -179,21 +170,20 @@ def find_plateaus(recording: Recording, suspects: list[Suspect], causes: list[Ca
                 growth.reason = f"has all but stopped: twice the run would add under {most}"
             if any(each.is_fixed_table for each in group):
                 growth.reason = "is filling a cache or a table of fixed size"
-            plateaus.levelled.append(growth)
+            run.levelled.append(growth)
     for group in _by_line(recording, open_questions):
         growth = _describe(recording, group)
-        if growth.amount < _notable(growth.kind) and _may_be_crumbs(recording, group[0], causes):
-            continue  # beside a leak, such crumbs are mostly its own, thinly sampled
+        if growth.amount < _notable(growth.kind) and _may_be_part_of_leak(
+            recording, group[0], causes
+        ):
+            continue  # beside a leak, so little is mostly its own, thinly sampled
         is_slowing = max(group, key=lambda each: each.live[-1]).trend.shape == Shape.SLOWING
         growth.reason = OPEN_REASONS[Shape.SLOWING if is_slowing else Shape.UNCLEAR]
-        plateaus.undecided.append(growth)
-    if open_questions:
-        longest = max(_settling_length(each, iterations) for each in open_questions)
-        plateaus.settle_iterations = round_up(longest)
-    return plateaus
+        run.undecided.append(growth)
+    return round_up(max((_settling_length(each, iterations) for each in open_questions), default=0))
 
 
 def round_up(iterations: float) -> int:
-    """To two digits: it is advice, not a measurement."""
+    """Round up to two digits, since it is advice and not a measurement."""
     unit = 10 ** max(0, len(str(int(iterations))) - 2)
     return int(np.ceil(iterations / unit) * unit)

@@ -15,7 +15,7 @@ def as_if_in_sight(recording: Recording) -> Recording:
 
 
 def _signs(finding: Finding) -> frozenset[int | str]:
-    """A leak that only the counters or the GPU's driver see has no sites, and goes by its kind."""
+    """Identify a leak by its sites, or by its kind if it has none."""
     return frozenset(finding.sites) if finding.sites else frozenset([finding.kind])
 
 
@@ -30,14 +30,14 @@ class Stopper:
         return seconds >= Stopping.LEAST_SECONDS and iterations >= Stopping.LEAST_ITERATIONS
 
     def is_due(self, seconds: float, iterations: int, used_share: float = 0.0) -> bool:
-        """`used_share` is how much of the room under the memory limit the loop has taken."""
+        """Say whether to judge now. `used_share` is of the room under the memory limit."""
         if used_share >= self._next_look_used_share:
             self._next_look_used_share = used_share * Stopping.LOOK_FACTOR
             return True
         return seconds >= self.next_look_seconds and self._has_least_length(seconds, iterations)
 
     def has_confirmed(self, finding: Finding) -> bool:
-        """Whether it showed at both of the last two looks."""
+        """Say whether the finding showed at both of the last two looks."""
         return not self._confirmed.isdisjoint(_signs(finding))
 
     def reason_to_stop(self, run: RunResult, seconds: float) -> str | None:
@@ -55,7 +55,7 @@ class Stopper:
 
 @dataclass
 class SweepStopper(Stopper):
-    """Early glances can only clear a test. An alarm needs all that it needs in any other soak."""
+    """Clears a test early if it can. An alarm needs as much evidence as in any soak."""
 
     _next_glance_seconds: float = Stopping.FIRST_GLANCE_SECONDS
     _is_look: bool = False

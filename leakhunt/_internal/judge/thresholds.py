@@ -1,6 +1,7 @@
 """Names the judge's thresholds, by subject, each with its reason.
 
-Those that only one framework needs are in its file under `runtimes/`.
+Halves, thirds and quarters by which a rule divides a run are part of its method, and are not here.
+The thresholds that only one framework needs are in its file under `runtimes/`.
 """
 
 from leakhunt._internal.model.units import KIB, MIB
@@ -119,6 +120,7 @@ class Counters:
     LEAST_TELLING_WINDOWS = 8  # A majority of fewer windows could be chance.
     LEAST_UNSAMPLED_BYTES = MIB  # Sampling can miss less than this by chance.
     UNSAMPLED_FACTOR = 3  # A heap that gains this many times what its samples do is suspect.
+    STILL_SHARE = 0.5  # Samples are overruled if the counter stood still in most windows.
     DRIFT_CLASSES = 2  # glibc may round a request up by this many size classes.
     DESCRIPTOR_HEADROOM = 8  # This near its limit, a leak stops because opening fails.
 
@@ -281,6 +283,7 @@ class Comparing:
     ERROR_RATE = 0.05  # The chance that any interval, at any look, misses its true value.
     LEAST_PROCESSES = 3  # With fewer, the spread between processes is all but unknown.
     ADVISED_REPEATS = 5  # A little over the least, so that the next try can decide.
+    ADVICE_FACTOR = 1.5  # Advised counts are this far apart, which leaves some room.
     MOST_ADVISED_PROCESSES = 100  # Nobody would wait for more.
     SURE_SHARE = 0.5  # Of the margin. To demand all of it would never decide a change near it.
     DEFAULT_MARGIN = 0.05  # Smaller changes are within the drift of most machines.

@@ -63,7 +63,7 @@ def rss_of(track: Track) -> Floats:
 
 
 def _has_only_paused(at: Floats, live: Floats, gain: float) -> bool:
-    """By when it made its new highs, leaving out those that are a mere trickle."""
+    """Say whether the level made a new high recently, leaving out a mere trickle."""
     high = np.maximum.accumulate(live)
     steps = np.floor((high - high[0]) / max(1.0, gain / Attached.HIGHS))
     highs_at = at[1:][np.diff(steps) > 0]
@@ -94,7 +94,7 @@ def can_be_judged(track: Track) -> bool:
 
 
 def rises_of(track: Track, left_out: tuple[str, ...] = ()) -> tuple[Rise | None, list[Rise]]:
-    """Of all groups together, and of each, the greatest gain first. None in a short track."""
+    """Return the rise of all groups together, and of each, greatest first. None if too short."""
     if not can_be_judged(track):
         return None, []
     each = [rise_of(track, [name]) for name in track.levels if name not in left_out]
@@ -155,7 +155,7 @@ def count_leads(watch: Watch, findings: list[Finding]) -> list[Lead]:
 
 
 def _line_of(recording: Recording, stack: list[Frame]) -> str:
-    """The user's innermost line, or else the innermost of all."""
+    """Name the user's innermost line, or else the innermost of all."""
     if place := place_in(recording, stack):
         return f"{short_place(place)} in {place.function}"
     python = [frame for frame in stack if frame.file]
@@ -165,7 +165,7 @@ def _line_of(recording: Recording, stack: list[Frame]) -> str:
 
 
 def running_leads(recording: Recording, watch: Watch) -> list[Lead]:
-    """The lines that ran more while memory grew than while it did not."""
+    """Return the lines that ran more while memory grew than while it did not."""
     growing: collections.Counter[str] = collections.Counter()
     level: collections.Counter[str] = collections.Counter()
     stacks: dict[str, list[Frame]] = {}
@@ -219,7 +219,7 @@ def _is_leak(rise: Rise, end_ticks: float) -> bool:
 
 
 def _leaking(track: Track, excused: tuple[str, ...] = ()) -> list[Rise]:
-    """By group, where a leak stands out from the rest's noise; or else of all groups as one."""
+    """Return the groups that leak, or else all groups as one if only their sum does."""
     whole, groups = rises_of(track, excused)
     if whole is None:
         return []

@@ -28,7 +28,7 @@ class Axis:
         return "an hour" if self.is_clock else "an iteration"
 
     def amount(self, kind: Kind, per_iteration: float) -> str:
-        """In one period."""
+        """Format what a rate adds up to in one period."""
         return format_amount(kind, per_iteration * (TICKS_PER_HOUR if self.is_clock else 1))
 
     def rate(self, kind: Kind, per_iteration: float) -> str:
@@ -54,7 +54,7 @@ class Axis:
 
 
 def counts_for_itself(counted_by: CountedBy | None) -> bool:
-    """Whether an iteration is a piece of this process's own work."""
+    """Say whether an iteration is a piece of this process's own work."""
     return counted_by in ("loop", "marks", "own-requests")
 
 

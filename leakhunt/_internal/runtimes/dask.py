@@ -42,7 +42,7 @@ def _is_server(recording: Recording) -> bool:
 
 
 def _is_dasks_stack(stack: list[Frame]) -> bool:
-    """Dask's code, outside any task. The user's script may be what started the worker."""
+    """Say whether Dask's code allocated outside any task, whoever started the worker."""
     inner = list(dropwhile(lambda each: each.own or not _DASK_FILE.search(each.file or ""), stack))
     return bool(inner) and not any(
         frame.own or ((frame.file or "").endswith(_TASK_FILE) and "__call__" in frame.function)
@@ -57,7 +57,7 @@ def _is_by_dask(recording: Recording, sites: Sequence[Site]) -> bool:
 
 
 def _is_held_by_dask(holder: tuple[str, ...], is_by_dask: bool) -> bool:
-    """By the innermost holder that is more than a container, or else by the module."""
+    """Decide by the innermost holder that is more than a container, or else by module."""
     types = [step.rpartition(" (")[2].rstrip(")") for step in holder]
     if any(
         kind in _KEEPERS or (kind.startswith("distributed.") and step.startswith(".data "))

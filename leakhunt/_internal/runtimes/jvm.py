@@ -1,4 +1,4 @@
-"""What leakhunt knows of a JVM: its own memory, its garbage, and what to change in Java."""
+"""Describes a JVM: whose frames are whose, its own memory, its garbage, and advice for Java."""
 
 import bisect
 
@@ -41,12 +41,19 @@ _MOST_SURVIVING_SHARE = 0.5
 _LARGEST_USUAL_POOL_THREADS = 256
 _POOL_METHODS = ("ThreadPoolExecutor.addWorker", "ForkJoinPool.createWorker", "Pool.startThread")
 _DIRECT_BUFFER = "java.nio.DirectByteBuffer.<init>"
+_JDK_FRAMES = 12  # the JDK method that allocates is among the innermost
 _NOTABLE_GARBAGE_BYTES = MIB
 # An area still grows if it gained this much, and this share, over the second half of the run...
 _LEAST_LATE_GAIN_BYTES = 4 * MIB
 _LEAST_LATE_GAIN_SHARE = 0.1
 # ...and its last quarter added at least this share of that.
 _LEAST_LAST_QUARTER_SHARE = 0.25
+
+# A frame that was never named: its class was unloaded, or the process ended first.
+UNNAMED_FRAME = Frame("Java code")
+_JDKS_OWN = ("java/", "javax/", "jdk/", "sun/", "com/sun/")
+# These only carry a call, and their names differ from run to run.
+_CALL_MACHINERY = ("$$Lambda", "java/lang/invoke/", "jdk/internal/reflect/")
 
 # By the start of a Java method's name: the first that is on the stack applies.
 _JDK_ADVICE = {
@@ -86,8 +93,20 @@ _NO_COUNTERS = (
 )
 
 
+def java_frame(signature: str, method: str, file: str, line: int) -> tuple[Frame, ...]:
+    """Make a frame from a signature such as `Lcom/acme/Server;`. A native method has no line."""
+    path = signature[1:-1]
+    if any(part in path for part in _CALL_MACHINERY):
+        return ()
+    function, is_own = f"{path.replace('/', '.')}.{method}", not path.startswith(_JDKS_OWN)
+    if not (file and line):
+        return (Frame(function, own=is_own),)
+    package, slash, _ = path.rpartition("/")
+    return (Frame(function, package + slash + file, line, own=is_own),)
+
+
 def _areas(history: History) -> dict[str, Floats]:
-    """What is resident at each checkpoint. Metaspace that is unknown counts as heap."""
+    """Return each area's resident bytes by checkpoint. Unknown metaspace counts as heap."""
     data = floats(history.jvm_data_resident)
     metaspace = np.clip(history.jvm_metaspace, 0, data)
     return {
@@ -113,7 +132,7 @@ def _own_heap(recording: Recording) -> Floats:
 
 
 def _collection_checkpoints(history: History) -> list[int]:
-    """The first checkpoint after each forced collection."""
+    """Return the first checkpoint after each forced collection."""
     indexes: list[int] = (1 + np.flatnonzero(np.diff(history.jvm_collections) > 0)).tolist()
     return indexes
 
@@ -137,7 +156,7 @@ def _site_until(site: Site, checkpoints: int, iterations: int) -> Site:
 
 
 def _as_of_last_collection(recording: Recording) -> Recording:
-    """What came later may be garbage. Any other process's recording is returned as it is."""
+    """Cut the recording at the last collection, since later blocks may be garbage."""
     history = recording.history
     if not _was_collected_late(history):
         return recording
@@ -198,7 +217,7 @@ def _own_memory(recording: Recording) -> OwnMemory:
 
 
 def _jni_entry(stack: list[Frame]) -> tuple[Frame | None, Frame | None]:
-    """The Java method that is native, and the function that it is bound to."""
+    """Return the Java method that is native, and the function that it is bound to."""
     at = next((at for at, frame in enumerate(stack) if frame.library), len(stack))
     is_method = at > 0 and stack[at - 1].line is None
     is_function = at < len(stack) and stack[at].library != JVM_ITSELF.library
@@ -226,7 +245,7 @@ def _advise_on_jni(finding: Finding, source: str) -> str:
 
 
 def _explain(finding: Finding) -> str:
-    """Gives it advice in Java's terms. Returns a sentence for the summary, or nothing."""
+    """Set a finding's advice in Java's terms, and return any sentence to add to a summary."""
     method, function = _jni_entry(finding.stack)
     if not method and not function:
         return ""
@@ -234,7 +253,7 @@ def _explain(finding: Finding) -> str:
         finding.advice = _RESOURCE_ADVICE[finding.kind]
         return ""
     for start, advice in _JDK_ADVICE.items():
-        if any(frame.function.startswith(start) for frame in finding.stack[-12:]):
+        if any(frame.function.startswith(start) for frame in finding.stack[-_JDK_FRAMES:]):
             finding.advice = advice
             if start != _DIRECT_BUFFER:
                 return ""
@@ -247,7 +266,7 @@ def _explain(finding: Finding) -> str:
 
 
 def _direct_buffers(recording: Recording) -> tuple[int | None, int]:
-    """The bytes that outlived the last collection, and the most that any one freed."""
+    """Return the bytes that outlived the last collection, and the most that one freed."""
     history = recording.history
     collected = np.array(_collection_checkpoints(history), dtype=int)
     sites = [
@@ -266,7 +285,7 @@ def _direct_buffers(recording: Recording) -> tuple[int | None, int]:
 
 
 def _late_gain(history: History, levels: Floats) -> float:
-    """Over the second half of the run; 0 unless it is notable, and still going on."""
+    """Return the gain over the second half if it is notable and still going on, or else 0."""
     at = floats(history.iteration)
     half, three_quarters, last = np.interp(
         at[-1] * np.array([0.5, 0.75, 1]), at, lasting(levels, levels)
@@ -280,7 +299,7 @@ def _late_gain(history: History, levels: Floats) -> float:
 
 
 def _live_objects(history: History) -> Floats:
-    """Drawn through the collections, at which alone it is known."""
+    """Interpolate the Java heap's live bytes, which are known only at collections."""
     at, collected = floats(history.iteration), _collection_checkpoints(history)
     if not collected:
         return 0 * at

@@ -9,7 +9,7 @@ _CONTAINERS = ("collections.", "weakref.")
 
 
 def _is_harness_own(recording: Recording, suspect: Suspect) -> bool:
-    """By the innermost holder that is more than a container: all else is reachable from pytest."""
+    """Decide by the innermost holder that is not a container. Pytest reaches all else."""
     types = [step.rpartition(" (")[2] for step in holder_of(suspect)]
     owners = [name for name in types if "." in name and not name.startswith(_CONTAINERS)]
     return bool(owners) and owners[-1].startswith(tuple(recording.harness_modules))

@@ -1,1 +1,1 @@
-"""Verdicts, as pure functions of what was recorded. The rules meet the runtimes here."""
+"""Gives verdicts as pure functions of a recording, by handing the runtimes to the judge."""

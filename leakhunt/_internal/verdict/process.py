@@ -1,4 +1,4 @@
-"""Judges one process."""
+"""Judges one process, with the runtimes that are in it."""
 
 from collections.abc import Iterator
 
@@ -9,30 +9,25 @@ from leakhunt._internal.judge.causes import find_causes
 from leakhunt._internal.judge.findings import describe_causes, iterations_per_second
 from leakhunt._internal.judge.gpu import add_gpu_growth, describe_gpu
 from leakhunt._internal.judge.latency import stage_latencies
-from leakhunt._internal.judge.memory import (
-    describe_peak,
-    fragmentation_bytes,
-    split_rss,
-    unseen_growth,
-)
+from leakhunt._internal.judge.memory import add_resident_growth, describe_peak, split_rss
 from leakhunt._internal.judge.outputs import describe_outputs
-from leakhunt._internal.judge.plateaus import find_plateaus
+from leakhunt._internal.judge.plateaus import add_plateaus
 from leakhunt._internal.judge.rules import Evidence, apply_rules, decide
 from leakhunt._internal.judge.runtime import Runtime, own_memory_of
 from leakhunt._internal.judge.shapes.checks import iterations_to_trust
 from leakhunt._internal.judge.shapes.series import Shape, Suspect, exact_total, floats
 from leakhunt._internal.judge.shapes.suspects import find_suspects
-from leakhunt._internal.judge.thresholds import Rss, Sensitivity, Span
+from leakhunt._internal.judge.thresholds import Sensitivity, Span
 from leakhunt._internal.judge.tree.commands import Tree
 from leakhunt._internal.judge.tree.roster import least_iterations
 from leakhunt._internal.judge.watched import describe_watched
 from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.model.result import Growth, RunResult
+from leakhunt._internal.model.result import RunResult
 from leakhunt._internal.runtimes.registry import runtimes_in
 
 
 def _detect_warmup(recording: Recording) -> int:
-    """When the heaps had made nine tenths of their rise during start-up, steady growth aside."""
+    """Return when the heaps had made most of their start-up rise, steady growth aside."""
     history = recording.history
     at = floats(history.iteration)
     live = exact_total(history, "native") + exact_total(history, "python")
@@ -48,24 +43,13 @@ def _seconds_to_limit(recording: Recording, run: RunResult) -> float | None:
     return max(0, run.memory_limit - run.rss) / (leaked * iterations_per_second(recording))
 
 
-def _is_explained(unseen: Growth, run: RunResult) -> bool:
-    """Say whether growth of RSS outside the probe's sight may follow from what was found."""
-    if not run.findings:
-        return bool(run.undecided)
-    most = Rss.UNSEEN_BESIDE_LEAK_FACTOR * sum(each.per_iteration for each in run.findings)
-    return unseen.per_iteration <= most or any(
-        each.kind in ("mmap", "thread") for each in run.findings
-    )
-
-
 def worth_inspecting(recording: Recording) -> list[Suspect]:
     """Return the suspects whose holders are worth a search, the most urgent first."""
     runtimes = runtimes_in(recording)
     suspects = sorted(find_suspects(recording, runtimes), key=lambda each: -each.trend.rate)
-    if choose := next(
-        (each.choose_to_inspect for each in runtimes if each.choose_to_inspect), None
-    ):
-        return choose(recording, suspects)
+    for runtime in runtimes:
+        if runtime.choose_to_inspect:
+            return runtime.choose_to_inspect(recording, suspects)
     return [each for each in suspects if each.trend.shape == Shape.GROWING]
 
 
@@ -78,21 +62,9 @@ def _describe_growth(recording: Recording, runtimes: list[Runtime], run: RunResu
     for runtime in runtimes:
         suspects = runtime.review(recording, suspects, run.notes) if runtime.review else suspects
     causes = find_causes(recording, suspects)
-    plateaus = find_plateaus(recording, suspects, causes)
-    parts = split_rss(recording.history)
     run.findings = describe_causes(recording, causes)
-    run.levelled, run.undecided = plateaus.levelled, plateaus.undecided
-    own = own_memory_of(recording, runtimes)
-    run.fragmentation_bytes = fragmentation_bytes(
-        recording.history, parts, own.slack_bytes if own else 0
-    )
-    unseen = unseen_growth(recording.history, parts, own.mapped if own else 0)
-    if unseen and _is_explained(unseen, run):
-        unseen = None
-    if unseen and unseen.per_iteration:
-        run.undecided.append(unseen)
-    elif unseen and not any(each.kind == "mmap" for each in run.levelled):
-        run.levelled.append(unseen)
+    settle_iterations = add_plateaus(recording, suspects, causes, run)
+    add_resident_growth(recording.history, own_memory_of(recording, runtimes), run)
     for growth in run.levelled:
         if growth.kind == "mmap":  # a pool reserves far more than it touches
             growth.amount = min(growth.amount, run.rss)
@@ -104,7 +76,7 @@ def _describe_growth(recording: Recording, runtimes: list[Runtime], run: RunResu
         Sensitivity.SMALLEST_BLOCK_BYTES * Sensitivity.SURELY_SEEN_BLOCKS / judged
     )
     if run.undecided and not run.findings and not run.fragmentation_bytes:
-        longer = plateaus.settle_iterations or Sensitivity.LONGER_FACTOR * run.iterations
+        longer = settle_iterations or Sensitivity.LONGER_FACTOR * run.iterations
         run.settle_iterations = max(longer, iterations_to_trust(recording))
 
 
@@ -133,10 +105,8 @@ def _describe_probed(recording: Recording, runtimes: list[Runtime], run: RunResu
         run.memory = split_rss(history).at_end()
         run.warmup_iterations = recording.warmup_iterations or _detect_warmup(recording)
     warmup = recording.warmup_iterations or 0
-    if (
-        run.iterations - warmup < least_iterations(recording)
-        or len(history.iteration) < Span.LEAST_CHECKPOINTS
-    ):
+    has_shape = len(history.iteration) >= Span.LEAST_CHECKPOINTS
+    if run.iterations - warmup < least_iterations(recording) or not has_shape:
         run.settle_iterations = warmup + Sensitivity.ADVISED_ITERATIONS
     else:
         _describe_growth(recording, runtimes, run)

@@ -19,7 +19,7 @@ N = 4000
 SLACK = 200 << 20
 DOUBLINGS = 2 ** np.arange(12)
 FRAMEWORKS = (
-    r"torch|onnx|ortvalue|arrow\b(?<!narrow)|polars|jvm|java|jni|djl|dask|pytest|numpy|cuda|pandas"
+    r"\b(py)?(torch|onnx|ortvalue|arrow|polars|java|jni|djl|dask|pytest|numpy|cuda|pandas)|jvm"
 )
 
 

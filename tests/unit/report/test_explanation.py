@@ -9,7 +9,7 @@ from places import STORED
 from leakhunt._internal.cli.report import report
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.report.json import render_json
-from leakhunt._internal.workflows.gate import plan_gate
+from leakhunt._internal.workflows.gate.gate import open_plan
 from leakhunt._internal.workflows.outcome import open_run
 
 
@@ -38,7 +38,7 @@ def test_a_run_by_the_clock_shows_no_iterations(folder, words):
 def test_a_plan_is_explained_by_cell(tmp_path):
     assert "Use --explain on cells/leaky/system" in explained(STORED / "plan-1")
     folder = shutil.copytree(STORED / "plan-1", tmp_path / "plan")
-    result = plan_gate.open_plan(folder).result
+    result = open_plan(folder).result
     result.runs = [open_run(folder / cell.folder).result.runs[0] for cell in result.cells]
     (folder / "result.json").write_text(render_json(result))
     assert 'CLEAN clean, under system Decided clean, by the rule "no-growth"' in explained(folder)

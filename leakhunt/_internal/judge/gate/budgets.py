@@ -1,4 +1,4 @@
-"""What a gate allows: its budgets, and rules in LeakSanitizer's syntax that name known leaks."""
+"""Defines a gate's budgets, and its rules in LeakSanitizer's syntax that name known leaks."""
 
 import os
 import re
@@ -28,13 +28,13 @@ class Rule:
     def _names(self, frame: Frame) -> Iterator[str]:
         yield from (frame.function, short_function(frame), frame.library or "")
         if frame.file:
-            # Else `leak:onnxruntime` would excuse all of a checkout in `onnxruntime-demo/`.
+            # Else `leak:acme` would excuse all of a checkout in `acme-demo/`.
             is_whole = frame.library or "/" in self.pattern
             yield frame.file if is_whole else short_path(frame.file)
             yield os.path.basename(frame.file)
 
     def matches(self, stack: Sequence[Frame]) -> bool:
-        """Any part of a function, file or library will do, unless `^` or `$` anchors it."""
+        """Match any part of a function, file or library, unless `^` or `$` anchors the pattern."""
         body = self.pattern.removeprefix("^").removesuffix("$")
         wanted = re.compile(
             "^" * self.pattern.startswith("^")

@@ -113,7 +113,7 @@ def _check_latency(
 
 
 def check_levels(run: RunResult, budgets: Budgets) -> Iterator[Check]:
-    """A command's processes share their memory, and need not each have every stage."""
+    """Check one process's levels. A command's memory and stages are checked for its tree."""
     if not run.name:
         yield from _check_rss(run, budgets)
     yield from _check_resources(run, budgets)
@@ -130,16 +130,12 @@ def check_command(
     peak = max(
         command.peak_pss, *(run.peak_rss - (run.memory.files if run.memory else 0) for run in runs)
     )
-    for name, sentence, measured, allowed in (
-        ("peak", "Its processes together peaked at", peak, budgets.peak_rss_bytes),
-        (
-            "steady",
-            "Its processes together settled at",
-            command.steady_pss,
-            budgets.steady_rss_bytes,
-        ),
+    for name, verb, measured, allowed in (
+        ("peak", "peaked", peak, budgets.peak_rss_bytes),
+        ("steady", "settled", command.steady_pss, budgets.steady_rss_bytes),
     ):
         if allowed is not None:
+            sentence = f"Its processes together {verb} at"
             yield _check_ceiling(command, name, sentence, format_size, measured, allowed)
     remark = partial(Check, allocator=command.allocator)
     yield from (remark(name="command", outcome="warning", message=note) for note in command.notes)
@@ -168,7 +164,7 @@ def check_command(
             yield _check_latency(command, latencies, stage, allowed)
 
 
-def _check(
+def _check_device(
     subject: RunResult | CommandResult, runs: list[RunResult], allowed: float | None
 ) -> Iterator[Check]:
     uses = [run.gpu for run in runs if run.gpu]
@@ -197,12 +193,12 @@ def _check(
 
 
 def check_gpu(result: Result, allowed_bytes: float | None) -> Iterator[Check]:
-    """A command's processes share their devices, so they are held to the budget together."""
+    """Check GPU memory. A command's processes share their devices, so they share the budget."""
     for command in result.commands:
         runs = [run for run in result.runs if run.allocator == command.allocator]
-        yield from _check(command, runs, allowed_bytes)
+        yield from _check_device(command, runs, allowed_bytes)
     for run in result.runs if not result.commands else ():
-        yield from _check(run, [run], allowed_bytes)
+        yield from _check_device(run, [run], allowed_bytes)
 
 
 def gravest_status(statuses: Iterable[int]) -> ExitStatus:
@@ -233,7 +229,7 @@ def _check_run(run: RunResult, budgets: Budgets) -> Iterator[Check]:
 
 
 def unused_rules(rules: Iterable[Rule], checks: list[Check], runs: list[RunResult]) -> list[Check]:
-    """Only soaks that were judged to their end can say that a rule is no longer needed."""
+    """Warn of rules that suppressed nothing, if every soak was judged to its end."""
     if any(run.status != "completed" or run.smallest_visible_per_iteration is None for run in runs):
         return []
     used = {check.rule for check in checks}

@@ -38,7 +38,7 @@ def iterations_per_hour(run: RunResult) -> float:
 
 
 def _as_possible_leak(growth: Growth, run: RunResult) -> Finding:
-    """At its present rate, which is its highest."""
+    """Treat undecided growth as a leak of anything up to its present rate."""
     return Finding(
         kind=growth.kind,
         per_iteration=growth.per_iteration,
@@ -86,7 +86,7 @@ def _share_a_holder(one: Finding, other: Finding) -> bool:
 
 
 def _unsuppressed(findings: Iterable[Finding], rules: Sequence[Rule]) -> Iterator[Finding]:
-    """Rules go by each function that fills a container. To a baseline the rest is one leak."""
+    """Drop the suppressed parts of each finding, and rejoin those that share a holder."""
     for finding in findings:
         parts = [each for each in finding.parts or [finding] if not _rule_for(each, rules)]
         yield from _summed(parts, _share_a_holder)
@@ -97,7 +97,7 @@ def _rule_for(leak: Finding, rules: Sequence[Rule]) -> Rule | None:
 
 
 def _known_leaks(budgets: Budgets, judged: RunResult) -> list[Finding]:
-    """Rates are in bytes asked for, so another allocator's will do where this one has none."""
+    """Return the baseline's leaks, from another allocator if it lacks this one."""
     runs = [run for run in budgets.baseline if axis_of(run) == axis_of(judged)]
     runs = [run for run in runs if run.name == judged.name] or [
         run for run in runs if is_former_name(run.name, run.command, judged.name)
@@ -156,7 +156,7 @@ class _Allowance:
         return f"{format_amount(self.kinds[0], rate)} an {period}"
 
     def rates(self, leak: Finding, before: Finding | None = None) -> tuple[float, float, float]:
-        """The low end, the estimate and the high end. Of a known leak, only the rise counts."""
+        """Return the low end, the estimate and the high end. A known leak counts only its rise."""
         scale = leak.per_hour / leak.per_iteration if self.is_hourly and leak.per_hour else 1.0
         (low, high), rate = leak.interval, leak.per_iteration
         if before:
@@ -211,7 +211,7 @@ def _measured_text(
 
 
 def _too_short(run: RunResult, allowance: _Allowance) -> str | None:
-    """Why a leak of the budget's size might not have shown."""
+    """Say why a leak of the budget's size might not have shown, or return None."""
     if run.smallest_visible_per_iteration is None:
         return f"{run.summary} {run.advice}"
     pace = iterations_per_hour(run) if allowance.is_hourly else 1.0

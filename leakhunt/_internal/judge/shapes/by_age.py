@@ -40,7 +40,7 @@ class _Events:
         return _Events(self.at[part], self.blocks[part], self.amount[part])
 
     def pace(self, start: float, end: float) -> tuple[float, float]:
-        """Blocks per iteration, and its standard error if they came at random."""
+        """Return the blocks for each iteration, and the standard error if they came at random."""
         blocks, span = self.between(start, end).blocks, max(end - start, 1)
         return float(blocks.sum()) / span, float(np.sqrt(np.square(blocks).sum())) / span
 
@@ -55,7 +55,7 @@ def _gather(born: Floats, weight: Floats, amount: Floats) -> _Events:
 
 
 def _bursts(at: Floats) -> Floats:
-    """When each burst began, if the events come in bursts; otherwise the events themselves."""
+    """Return when each burst began if the events come in bursts, or else the events."""
     gaps = np.diff(at)
     if len(gaps) < 2:
         return at
@@ -83,7 +83,7 @@ def _is_straight(events: _Events, start: float, end: float) -> bool:
 
 
 def _lean(events: _Events, start: float, end: float) -> tuple[float, float]:
-    """The pace's change from start to end as a share of its mean, and the error of that."""
+    """Return the pace's change from start to end as a share of its mean, and its standard error."""
     part = events.between(start, end)
     total = float(part.blocks.sum())
     if not total:
@@ -94,7 +94,7 @@ def _lean(events: _Events, start: float, end: float) -> tuple[float, float]:
 
 
 def _has_stopped_falling(events: _Events, first: float, end: float) -> bool:
-    """Whether the last quarter's pace is surely as high as that of some earlier quarter."""
+    """Say whether the last quarter's pace is surely as high as some earlier quarter's."""
     edges = np.linspace(first, end, 5)
     *earlier, (last, last_error) = map(events.pace, edges[:-1], edges[1:])
     return any(
@@ -104,7 +104,7 @@ def _has_stopped_falling(events: _Events, first: float, end: float) -> bool:
 
 
 def _has_knee(events: _Events, first: float, start: float, end: float) -> bool:
-    """Whether a fast start gave way to a steady rate, as opposed to one long fade."""
+    """Say whether a fast start gave way to a steady rate, as opposed to one long fade."""
     before, _ = events.pace(max(first, 2 * start - end), start)
     steady, _ = events.pace(start, end)
     lean, error = _lean(events, start, end)
@@ -233,7 +233,7 @@ def _judge_pace(events: _Events, start: float, end: float) -> Trend:
 
 
 def judge_by_age(born: Floats, weight: Floats, amount: Floats, start: float, end: float) -> Trend:
-    """Only survivors born from `start` to `end` are judged; younger ones may yet be released."""
+    """Judge the survivors born from `start` to `end`. Younger ones may yet be released."""
     inside = (born >= start) & (born < end)
     if not inside.any():
         return FLAT
@@ -248,7 +248,11 @@ def judge_by_age(born: Floats, weight: Floats, amount: Floats, start: float, end
 
 
 def judge_by_work(recording: Recording, series: Series, start: float, end: float) -> Trend | None:
-    """The trend, if it is a steady one by that measure."""
+    """Return the trend against work done, if that is steady and iterations are unknown.
+
+    By the clock, or by requests that other processes may have served, a steady leak slows whenever
+    its process has less to do. A cache that is filling slows however the run is measured.
+    """
     history = recording.history
     if counts_for_itself(recording.counted_by) or not history.allocations:
         return None

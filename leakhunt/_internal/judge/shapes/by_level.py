@@ -16,14 +16,14 @@ from leakhunt._internal.model.result import Figure
 
 
 def lasting(floor: Floats, live: Floats) -> Floats:
-    """At each checkpoint, the least that stayed live from then to the end."""
+    """Return, for each checkpoint, the least that stayed live from then to the end."""
     later_floors = np.append(floor[1:], live[-1])
     least: Floats = np.minimum.accumulate(np.minimum(live, later_floors)[::-1])[::-1]
     return least
 
 
 def _rise(at: Floats, live: Floats, start: float, end: float) -> tuple[float, float]:
-    """The rate and its standard error, taking the level for a random walk."""
+    """Return the rate and its standard error, taking the level for a random walk."""
     first = max(0, int(at.searchsorted(start, "right")) - 1)
     last = min(len(at) - 1, max(first + 1, int(at.searchsorted(end))))
     steps, spans = np.diff(live[first : last + 1]), np.diff(at[first : last + 1])
@@ -67,7 +67,7 @@ def _measure(at: Floats, live: Floats, shape: Shape, since: float, start: float)
 
 
 def _rises_since(at: Floats, live: Floats, floor: Floats, start: float) -> bool:
-    """Really rises: one step is no trend, and nor is the last tooth of a saw."""
+    """Say whether the level rises by more than one step, or the last tooth of a saw."""
     if len(at) - at.searchsorted(start) < Level.LEAST_CHECKPOINTS:
         return False
     end = float(at[-1])
@@ -85,7 +85,7 @@ def _rises_since(at: Floats, live: Floats, floor: Floats, start: float) -> bool:
 
 
 def judge_by_level(at: Floats, live: Floats, floor: Floats, sampling_error: float = 0.0) -> Trend:
-    """`sampling_error` is the standard error of the last level."""
+    """Judge a level that goes up and down. `sampling_error` is that of its last value."""
     end = float(at[-1])
     starts = [end - share * (end - at[0]) for share in Level.LATE_SHARES]
     start = next((each for each in starts if _rises_since(at, live, floor, each)), None)
@@ -128,7 +128,11 @@ def judge_by_level(at: Floats, live: Floats, floor: Floats, sampling_error: floa
 
 
 def judge_by_steps(step_at: Floats, height: Floats, end: float) -> Trend:
-    """`height` is the level after each step to a new high, and `step_at` its exact iteration."""
+    """Judge a buffer that is replaced when full, from the time and height of each step.
+
+    If it fills at a steady rate, each step waits in proportion to its height. A buffer that follows
+    the largest request so far also climbs, but its steps keep no such time.
+    """
     if len(step_at) <= Steps.SLOPES_NEEDED:
         return FLAT
     rises, waits = np.diff(height), np.maximum(np.diff(step_at), 1)
@@ -160,6 +164,11 @@ def judge_by_steps(step_at: Floats, height: Floats, end: float) -> Trend:
 
 
 def judge_by_size(at: Floats, live: Floats, blocks: Floats) -> Trend:
+    """Judge a fixed number of blocks that each get larger, such as a list for every key.
+
+    Their total is noisy, since they step together and a sample may stand for several. Their mean
+    size is not. A buffer that follows the largest request also grows, but ever more slowly.
+    """
     seen = blocks > 0
     edges = at[0] + (at[-1] - at[0]) * np.array([0.25, 0.5, 0.75, 1])
     third, fourth = (blocks[(at > edges[n]) & (at <= edges[n + 1])] for n in (1, 2))

@@ -22,13 +22,13 @@ from leakhunt._internal.model.result import Figure
 
 
 def _thirds(at: Floats, counter: Floats, claimed_rate: float) -> tuple[Floats, Floats, float]:
-    """The first and the last third, and the gain that is claimed between them."""
+    """Return the counter's first and last thirds, and the gain that is claimed between them."""
     (first_at, _, last_at), (first, _, last) = np.array_split(at, 3), np.array_split(counter, 3)
     return first, last, claimed_rate * float(last_at.mean() - first_at.mean())
 
 
 def _is_surely_level(at: Floats, counter: Floats, claimed_rate: float) -> bool:
-    """Whether neither its floor nor its peaks moved, where the claim is large enough to show."""
+    """Say whether neither floor nor peaks moved, though the claimed gain would show."""
     first, last, claimed = _thirds(at, counter, claimed_rate)
     moved = max(abs(last.min() - first.min()), abs(last.max() - first.max()))
     return bool(
@@ -43,18 +43,22 @@ def _floor_rose(at: Floats, counter: Floats, claimed_rate: float) -> bool:
 
 
 def _stands_still_in_most_windows(at: Floats, counter: Floats, series: Series) -> bool:
-    """Window by window, so that a step from something else in the class does not confirm it."""
+    """Check each window apart, so that an unrelated step confirms nothing."""
     samples = np.histogram(series.born + 0.5, at)[0]
     claimed = np.histogram(series.born + 0.5, at, weights=series.weight)[0]
     telling = (samples >= Counters.LEAST_WINDOW_SAMPLES) & (not series.oldest_death)
     still = np.abs(np.diff(counter)) < Counters.LEAST_CONFIRMED_SHARE * claimed
-    return bool(telling.sum() >= Counters.LEAST_TELLING_WINDOWS and still[telling].mean() > 0.5)
+    is_enough = telling.sum() >= Counters.LEAST_TELLING_WINDOWS
+    return bool(is_enough and still[telling].mean() > Counters.STILL_SHARE)
 
 
 def check_by_counters(
     history: History, series: Series, trend: Trend, blocks_per_iteration: float, is_shared: bool
 ) -> Trend:
-    """A pool that is being refilled grows at one site as it shrinks at another."""
+    """Overrule growth that the exact counters deny, as when a pool moves between sites.
+
+    `is_shared` says that a runtime uses the heap too, so that a fall in its total means nothing.
+    """
     every_at = floats(history.iteration)
     stretch = (every_at >= trend.measured_from) & (every_at <= trend.until)
     if series.kind == "thread" or trend.in_steps or stretch.sum() < Counters.LEAST_CHECKPOINTS:
@@ -86,7 +90,7 @@ def check_by_counters(
 
 
 def _is_scattered(recording: Recording, suspect: Suspect) -> bool:
-    """Whether it is only a sum, which no one stack or line of the user's accounts for."""
+    """Say whether it is only a sum, which no one stack or line of the user's accounts for."""
     if len(suspect.sites) == 1:
         return False
     stacks = [stack_of(recording, site) for site in suspect.sites]
@@ -96,7 +100,7 @@ def _is_scattered(recording: Recording, suspect: Suspect) -> bool:
 
 
 def iterations_to_trust(recording: Recording) -> int:
-    """The length from which scattered growth counts. Workers that live alike do repeat it."""
+    """Return the length from which scattered growth counts: 0 if the work is repeated."""
     history = recording.history
     if counts_for_itself(recording.counted_by) or recording.workers > 1 or not history.seconds[-1]:
         return 0
@@ -104,6 +108,11 @@ def iterations_to_trust(recording: Recording) -> int:
 
 
 def check_by_repetition(recording: Recording, suspect: Suspect) -> Suspect:
+    """Doubt weak signs of growth in a process that is not known to repeat its work.
+
+    It may be importing, or moving from one job to another. Each thing that it does for the first
+    time leaves a little behind, and for a while that adds up to a steady rise.
+    """
     trend = suspect.trend
     if (
         counts_for_itself(recording.counted_by)

@@ -30,7 +30,7 @@ Route = tuple[tuple[str | None, int | None], ...]
 
 
 class Shape(IntEnum):
-    """Where two judges differ, the greater shape stands."""
+    """How a series grew. Where two rules differ, the greater shape stands."""
 
     FLAT = 0
     LEVELLED = 1
@@ -88,7 +88,7 @@ def batch_edges(start: float, end: float) -> Floats:
 
 
 def margin_of_mean(rates: Floats) -> float:
-    """Half the 95% interval, from batches. It holds for regular and random leaks alike."""
+    """Return half the 95% interval of batches' rates. It suits regular and random leaks."""
     if len(rates) < 2:
         return float(np.abs(rates).sum())
     quantile = _T_QUANTILES[min(len(rates) - 1, len(_T_QUANTILES)) - 1]
@@ -97,7 +97,7 @@ def margin_of_mean(rates: Floats) -> float:
 
 @dataclass(frozen=True)
 class Suspect:
-    """With no sites, only the exact counters saw it."""
+    """Something that grew. If it has no sites, only the exact counters saw it."""
 
     kind: Kind
     trend: Trend
@@ -129,7 +129,7 @@ def class_total(history: History, counts: dict[int, list[int]], classes: Iterabl
 
 
 def exact_total(history: History, kind: Kind) -> Floats:
-    """The exact counters' bytes, or their number of descriptors or threads."""
+    """Return the exact counters' bytes, or their number of descriptors or threads."""
     counts = history.class_blocks if kind in ("fd", "thread") else history.class_bytes
     return class_total(history, counts, CLASSES_OF[kind])
 
@@ -145,12 +145,12 @@ def stage_of(site: Site) -> str | None:
 
 
 def is_recycled(sites: Iterable[Site]) -> bool:
-    """A free list passes a block from object to object, so its age and its stack prove little."""
+    """Say whether the blocks come from a free list, so that age and stack prove little."""
     return any(site.inspection.is_recycled for site in sites if site.inspection)
 
 
 def route_of(recording: Recording, site: Site) -> Route:
-    """For a thread with none of the user's code, its Python or else its native functions."""
+    """Return the user's lines in a stack, or else its Python lines, or its outermost function."""
     stack = stack_of(recording, site)
     own = tuple((frame.file or frame.function, frame.line) for frame in stack if frame.own)
     python = tuple((frame.file, frame.line) for frame in stack if frame.library is None)
@@ -177,7 +177,7 @@ class Series:
 
     @functools.cached_property
     def levels(self) -> tuple[Floats, Floats, Floats]:
-        """At every checkpoint: what was live, in how many blocks, and its floor since the last."""
+        """Return, by checkpoint, the live amount, its blocks, and its floor since the last."""
         live, blocks, floor = np.zeros((3, self._checkpoints))
         for site in self.sites:
             levels = site.levels
@@ -190,7 +190,7 @@ class Series:
         return live, blocks, floor
 
     def steps(self, at: Floats) -> tuple[Floats, Floats]:
-        """When the level reached each new high, to the iteration, and that level."""
+        """Return the iteration at which the level reached each new high, and that level."""
         live = self.levels[0]
         exact = np.full(self._checkpoints, -1.0)
         for site in self.sites:

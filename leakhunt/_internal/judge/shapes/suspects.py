@@ -48,7 +48,7 @@ class _SiteJudge:
         return judge_by_level(at, live, floor, sampling_error)
 
     def _descriptors_ran_out_at(self) -> float:
-        """From then on their leak has stopped for the wrong reason."""
+        """Return when the limit of descriptors stopped their growth, or the end."""
         counts = self.recording.history.class_blocks.get(DESCRIPTOR_CLASS, [])
         limit = (self.recording.descriptor_limit or np.inf) - Counters.DESCRIPTOR_HEADROOM
         full = next((index for index, count in enumerate(counts) if count >= limit), None)
@@ -125,7 +125,7 @@ class _SiteJudge:
 
 
 def _with_relatives(judge: _SiteJudge, suspect: Suspect, moving: list[Site]) -> Suspect:
-    """A cache that two paths fill shifts between them, and only their sum shows its shape."""
+    """Judge as one the sites that fill a cache from one line, since it shifts among them."""
     (site,) = suspect.sites
     least_age = Span.START_UP_SHARE * judge.at[-1]
     if suspect.trend.in_steps or site.oldest_death_iterations < least_age:
@@ -165,7 +165,7 @@ def _pooled(
 
 
 def _replacing(found: list[Suspect], groups: list[Suspect]) -> list[Suspect]:
-    """Each site stays in one suspect only."""
+    """Put groups in place of their members, so that each site is in one suspect only."""
     kept: list[Suspect] = []
     taken: set[int] = set()
     for suspect in (*groups, *found):
@@ -243,7 +243,7 @@ def _by_sites(judge: _SiteJudge) -> list[Suspect]:
 
 
 def _by_classes(judge: _SiteJudge, kind: Kind, known: list[Suspect]) -> Iterator[Suspect]:
-    """A size class that rises steadily, where no sampled site does."""
+    """Yield each size class that rises steadily where no sampled site does."""
     history = judge.recording.history
     explained = {size_class for suspect in known for size_class in suspect.classes}
     # A leak of mixed sizes leaves some of its classes without a sample.
@@ -269,7 +269,7 @@ def _by_classes(judge: _SiteJudge, kind: Kind, known: list[Suspect]) -> Iterator
 
 
 def _by_total(judge: _SiteJudge, kind: Kind) -> Iterator[Suspect]:
-    """A heap that kept growing by far more than its samples did is never called clean."""
+    """Doubt a heap that kept growing by far more than its samples did."""
     total = exact_total(judge.recording.history, kind)
     sites = [site for site in judge.recording.sites if site.kind == kind]
     sampled = Series(sites, len(judge.at)).levels[0] if sites else 0 * total

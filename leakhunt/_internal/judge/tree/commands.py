@@ -1,4 +1,4 @@
-"""What is said of a command's tree as a whole."""
+"""Describes a command's tree of processes as a whole."""
 
 import statistics
 from typing import NamedTuple
@@ -35,7 +35,7 @@ def allocations_of(recording: Recording) -> int:
 
 
 def is_idle(recordings: list[Recording]) -> bool:
-    """Whether none of them did enough, after its start-up, for a leak to have shown."""
+    """Say whether no process did enough, after its start-up, for a leak to have shown."""
     return not any(
         counts_for_itself(each.counted_by)
         or allocations_of(each) >= Idle.LEAST_ALLOCATIONS
@@ -77,14 +77,14 @@ def describe_command(launch: Launch, recordings: list[Recording]) -> CommandResu
 
 
 def gravity(run: RunResult) -> tuple[int, float, bool, int]:
-    """The least is the gravest. Of processes that are alike in that, the one that does the work."""
+    """Return a key that sorts the gravest process first, and then the one that does the work."""
     rising = sum(lead.per_hour for lead in run.watched.leads) if run.watched else 0
     is_bystander = not counts_for_itself(run.counted_by)
     return verdict_rank(run.verdict), -rising, is_bystander, -run.rss if run.name else 0
 
 
 def process_label(run: RunResult) -> str:
-    """Such as `gunicorn worker 4711`. Empty for a scenario."""
+    """Return a label such as `gunicorn worker 4711`. It is empty for a scenario."""
     if not run.name:
         return ""
     return f"{run.name}, mean of {run.workers}" if run.workers > 1 else f"{run.name} {run.pid}"

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from leakhunt._internal.model.names import printable
 from leakhunt._internal.model.recording import JVM_ITSELF, Frame
 from leakhunt._internal.paths import AGENT_FOLDER, PACKAGE, PICKLED_CODE_FILE
+from leakhunt._internal.runtimes.jvm import UNNAMED_FRAME, java_frame
 from leakhunt._internal.sources import procfs
 from leakhunt._internal.sources.probe.layout import JVMS_OWN_FRAME, MODULE_SHIFT, PYTHON_FRAME_BIT
 from leakhunt._internal.sources.probe.process import ProbedProcess
 from leakhunt._internal.sources.symbols.elf import Library, demangle, open_library, read_lines
-from leakhunt._internal.sources.symbols.jvm_frames import UNNAMED_FRAME, java_frame
 
 _AGENT_FOLDER = printable(f"{AGENT_FOLDER}{os.sep}")
 # These only carry a call from Python to native code, or start a process or a thread.
