@@ -114,7 +114,7 @@ allocators: .venv/installed $(PROBE)
 	$(BIN)/pip install -q --group dev
 	@touch $@
 
-$(PROBE): $(wildcard allocators/probe/*) allocators/build_probe.py | .venv/installed
+$(PROBE): $(wildcard allocators/probe/* allocators/probe/*/*) allocators/build_probe.py | .venv/installed
 	$(BIN)/python allocators/build_probe.py
 
 .tools/pythons: tests/support/get_pythons.py | .venv/installed-dev

@@ -6,7 +6,10 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-BUNDLED = ("allocators/build/*.so", "allocators/*.toml", "scenarios/*.py", "scenarios/djl_*/*.*")
+BUNDLED = (
+    *("allocators/build/*.so", "allocators/*.toml", "allocators/probe/shared.h"),
+    *("scenarios/*.py", "scenarios/djl_*/*.*"),
+)
 
 
 class ProbeBuildHook(BuildHookInterface[Any]):

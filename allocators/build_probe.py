@@ -5,13 +5,16 @@ import shlex
 import shutil
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+SOURCES = ROOT / "allocators/probe"
 PROBE = ROOT / "allocators/build/libleakhunt-probe.so"
 FLAGS = [
     *("-std=gnu11", "-O2", "-g", "-shared", "-fPIC", "-pthread", "-D_GNU_SOURCE"),
     *("-Wall", "-Wextra", "-fvisibility=hidden", "-fno-plt"),
+    "-Iallocators/probe",
     "-fexceptions",  # std::bad_alloc and thread cancellation unwind through the hooks
     "-fno-builtin",  # or the compiler may turn code inside malloc into a call of malloc
     "-fno-tree-vectorize",  # two plain additions beat one through a vector register
@@ -38,10 +41,12 @@ def compile_probe(output: Path, extra_flags: list[str]) -> None:
             "Install one, for example with `apt-get install gcc libc6-dev`, or set CC."
         )
     output.parent.mkdir(exist_ok=True)
-    sources = sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("allocators/probe/*.c"))
+    sources = sorted(str(path.relative_to(ROOT)) for path in SOURCES.rglob("*.c"))
     # A running soak may have the old file mapped, so it is replaced and never overwritten.
     fresh = output.with_suffix(f".{os.getpid()}")
-    flags = [*FLAGS, f"-ffile-prefix-map={ROOT}=.", *extra_flags]
+    # The supervisor reads the layout from the same header, and compares this checksum.
+    checksum = zlib.crc32((SOURCES / "shared.h").read_bytes())
+    flags = [*FLAGS, f"-ffile-prefix-map={ROOT}=.", f"-DLAYOUT_CHECKSUM={checksum}", *extra_flags]
     subprocess.run([*compiler, *flags, *sources, "-o", fresh, "-ldl", "-lm"], cwd=ROOT, check=True)
     fresh.replace(output)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import itertools
+import mmap
 import os
 import platform
 import subprocess
@@ -58,6 +59,7 @@ def _without_address_randomness() -> list[str]:
 def check(folder: Path, allocator: str, seed: int, calls: int, fills_tables: bool) -> Tally:
     arguments = [allocator, str(seed), str(calls), *["full"] * fills_tables]
     with tempfile.TemporaryDirectory() as spool:
+        Path(spool, "board").write_bytes(bytes(mmap.PAGESIZE))  # a policy with every switch off
         done = subprocess.run(
             [*_without_address_randomness(), folder / "model", folder / "probe.so", *arguments],
             env=os.environ | _OPTIONS | {"LEAKHUNT_SPOOL": spool},

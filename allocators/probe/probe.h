@@ -63,7 +63,7 @@ struct method {
 
 #pragma GCC visibility push(hidden)
 
-// ---- startup.c
+// ---- startup.c, life_cycle.c
 
 struct span {
   uintptr_t start, end;
@@ -102,6 +102,13 @@ extern struct allocator real;
 extern bool recording;          // false until start-up ends, with no supervisor, and in a new child
 extern bool is_wiped_in_child;  // whether the kernel sees to the last of those
 
+extern struct policy policy;  // all off until the recording starts
+extern struct board *board;   // read-only in all but the root of the tree and its forks
+
+bool start_recording(const struct policy *chosen, const char *agent_path);
+void stop_recording(void);
+bool ask_for_wiping(void);
+void start_thread_slots(void);
 bool start_probe(void);  // false while the real allocator is still being looked up
 void *first_malloc(size_t bytes);
 bool are_next_functions_known(void);
@@ -267,15 +274,15 @@ bool is_stack_roomy(void);
 void unwind_native(struct stack *stack);
 uint64_t encode_native_frame(const struct native_frame *frame);
 void start_python_frames(void);
-EXPORT int leakhunt_read_python_frames(int minor_version);
-EXPORT void leakhunt_leave_python_frames(void);
+int read_python_frames(int minor_version);
+void leave_python_frames(void);
 void begin_python_walk(struct stack *stack);  // its frames stay readable until the walk is ended
 void end_python_walk(void);
 uintptr_t python_call_point(void);  // the running instruction; only with the GIL held
 uint64_t python_frame_id(const struct python_frame *frame);
 void journal_python_frame(const struct python_frame *frame);  // with the lock held
 
-// ---- java_frames.c, jvm.c: only where there is no agent
+// ---- java_frames.c, jvm.c: only where there is a watcher
 
 extern struct span libjvm;  // empty in any other process; its end is written last
 
@@ -319,6 +326,8 @@ void flush_journal(void);
 // ---- own_descriptors.c, with the lock held, so that no count of threads meets the brief one
 
 void with_own_descriptors(void (*work)(void *), void *argument);
+void begin_fork_without_brief_thread(void);  // these two need no lock
+void end_fork_without_brief_thread(void);
 int64_t programs_threads_in(const char *status);  // which this thread has just read
 
 // ---- proc.c
@@ -341,7 +350,7 @@ EXPORT void leakhunt_checkpoint(int final);
 void sum_slots(struct count *totals);
 void start_held_bytes(void);
 int64_t allocator_held_bytes(bool is_forced);
-EXPORT void leakhunt_hook_python(void);
+void hook_python(void);
 void check_python_heap(void);  // with the GIL held
 bool are_python_hooks_in_place(void);
 void start_python_heap(void);
@@ -355,12 +364,13 @@ int64_t resident_mapping_bytes(struct jvm_sizes *jvms_share);
 void forget_closed_descriptors(void);
 int64_t resident_stack_bytes(void);
 
-// ---- iterations.c, watcher.c, python_host.c, python_start_up.c: for a program with no agent
+// ---- iterations.c, watcher.c, python_host.c, python_start_up.c
 
-extern const struct board *board;  // null under an agent
+// A crash loses the window in progress, so none lasts longer than this.
+#define LONGEST_WINDOW_NS (2000 * MS)
 
-void open_board(const char *spool);
-void advance_iterations(void);  // with the lock held
+int64_t choose_window_end(int64_t loop_length);  // which is 0 if it is not known
+void advance_iterations(void);                   // with the lock held
 EXPORT int64_t leakhunt_iterations(void);
 void count_by(enum counter source);
 void close_window_if_due(bool is_overdue);
@@ -383,6 +393,7 @@ bool python_is_starting(void);
 extern bool is_collection_wanted;  // and to be asked for from the main thread itself
 void offer_to_collect(void);
 void collect_python_garbage(bool is_last);
+void collect_between_iterations(void);
 void inspect_python(bool is_exiting);
 
 // ---- loop.c
@@ -394,7 +405,8 @@ void switch_stage(unsigned stage);
 void collect_stage_times(int64_t *stage_ns);
 
 static inline int64_t current_iteration(void) {
-  return self.has_stage && !board ? self.iteration : LOAD(shared->header.started) - 1;
+  return self.has_stage && policy.counter == BY_LOOP ? self.iteration
+                                                     : LOAD(shared->header.started) - 1;
 }
 
 static inline uint8_t current_stage(void) {

@@ -1,10 +1,10 @@
 // The memory that the probe shares with the supervisor, and the records of its journal.
-// leakhunt/_internal/sources/probe/layout.py mirrors this file: change both, and raise LAYOUT_VERSION.
+//
+// This is the only definition of the layout. The supervisor's sources/probe/layout.py parses it,
+// so keep to enums, numeric macros, and structs of fixed-width integers and of each other.
 #pragma once
 
 #include <stdint.h>
-
-#define LAYOUT_VERSION 4
 
 // One index space covers all that is counted, so that sampling and analysis treat it alike.
 enum {
@@ -20,7 +20,8 @@ enum {
   CLASS_COUNT,
 };
 
-enum domain { DOMAIN_NATIVE, DOMAIN_PYTHON, DOMAIN_MAPPING, DOMAIN_DESCRIPTOR, DOMAIN_THREAD };
+// Each is named as its kind is in a recording.
+enum domain { DOMAIN_NATIVE, DOMAIN_PYTHON, DOMAIN_MMAP, DOMAIN_FD, DOMAIN_THREAD };
 
 enum {
   THREAD_SLOTS = 256,
@@ -69,25 +70,47 @@ struct site {
   uint8_t changed, domain, stage, halvings;
 };
 
-// Where there is no agent, what counts as an iteration. Later ones are better.
-enum counter { BY_NOTHING, BY_CLOCK, BY_ALL_REQUESTS, BY_OWN_REQUESTS, BY_MARKS };
+// What counts as an iteration. A later one replaces an earlier one as soon as it is seen.
+enum counter {
+  BY_NOTHING,
+  BY_CLOCK,
+  BY_SCENARIO,      // the board's count, which the process that runs the loop keeps
+  BY_ALL_REQUESTS,  // the board's count, which the sender of requests keeps
+  BY_OWN_REQUESTS,
+  BY_MARKS,
+  BY_LOOP,  // the agent runs the loop in this process
+};
 #define TICK_NS 10000000ll
 
 enum order { CARRY_ON, FINISH, INSPECT, RELEASE };
 enum phase { RUNNING, MEASURED, RELEASED };
 
-// What the supervisor tells every process of a tree.
+// What the probe does in one process. The switches are independent. With all of them off, it only
+// counts and samples, and takes a checkpoint when the program asks for one.
+struct policy {
+  int64_t has_watcher;           // a thread of the probe's own takes the checkpoints
+  int64_t counter;               // an enum counter, for use until the program gives a better one
+  int64_t counts_marks;          // leakhunt_mark begins iterations and stages
+  int64_t port;                  // a connection that is accepted on this port is an iteration
+  int64_t forces_collections;    // of Python's and Java's garbage
+  int64_t follows_children;      // whether they are forked or run another program
+  int64_t ends_with_supervisor;  // or else the probe stops, and the program goes on
+};
+
+// One for each tree of processes, which all of them map.
 struct board {
-  int64_t is_driven, requests, port;
-  int64_t allowed;  // how many requests the driver may send
+  struct policy for_root, for_others;
+  int64_t root_pid;  // claimed by the first process that starts the probe
   int64_t supervisor_pid;
+  int64_t begun;    // requests that have been sent, or iterations of the scenario
+  int64_t allowed;  // how far `begun` may go; for a scenario, once its measurement is over
 };
 
 struct header {
-  int64_t layout_version;  // written last: the rest is ready once this is set
-  int64_t probe_bytes;     // all that it has made resident
-  int64_t stop_requested;  // written by the supervisor
-  int64_t started;         // iterations begun
+  int64_t layout_checksum;  // written last: the rest is ready once this is set
+  int64_t probe_bytes;      // all that it has made resident
+  int64_t stop_requested;   // written by the supervisor
+  int64_t started;          // iterations begun
   int64_t stage;
   int64_t slots_used, samples_used, sites_used;
   int64_t samples_taken, samples_dropped;
@@ -96,6 +119,7 @@ struct header {
   int64_t released_bytes, released_large_bytes;  // to malloc, as the samples estimate them
   int64_t parent_pid, is_forked, hooks_python, lost_python_hooks, is_collector_off, has_own_malloc;
   int64_t counted_by, began_ns, phase, is_exiting;
+  int64_t counted_from;           // the board's count when this process began its own
   int64_t order, wants_farewell;  // written by the supervisor
   int64_t stacks_dropped;         // after start-up, for want of room among the sites
   int64_t late_samples_dropped;   // those of samples_dropped that came after start-up

@@ -1,8 +1,10 @@
 """Messages to and from the supervisor, as files: a scenario may close any descriptor."""
 
 import os
+import signal
 from typing import Any
 
+from .messages import Message
 from .unpatched import real
 
 ORDERS = "orders.json"
@@ -14,7 +16,9 @@ CALL_OFF = "call-off.json"
 TURNS, ANSWERS = "turns", "answers"
 STAGES = (None, "setup", "step", "preprocess", "infer", "postprocess", "teardown")
 
-_POLL_SECONDS = 0.005
+# At this signal, the agent's faulthandler prints each thread's stack.
+DUMP_SIGNAL = signal.SIGRTMIN + 9
+POLL_SECONDS = 0.005
 
 
 def message_name(number: int) -> str:
@@ -22,34 +26,34 @@ def message_name(number: int) -> str:
 
 
 class Channel:
-    def __init__(self, spool: str) -> None:
-        self._spool = spool
+    def __init__(self, mailbox: str) -> None:
+        self._mailbox = mailbox
         self._sent = 0
         self._pid = real.getpid()
 
     def end_if_forked(self) -> None:
-        """A child that returns from the scenario's function has no more to do."""
+        """End a forked child that has returned from the scenario's function."""
         if real.getpid() != self._pid:
             os._exit(0)
 
     def write(self, name: str, content: object) -> None:
-        path = f"{self._spool}/{name}"
+        path = f"{self._mailbox}/{name}"
         with real.open(path + ".partial", "wb") as file:
             # Not `json.dump`, which leaves reference cycles behind.
             file.write(real.dumps(content).encode())
         real.rename(path + ".partial", path)
 
-    def send(self, subject: str, **content: object) -> None:
+    def send(self, message: Message) -> None:
         self.end_if_forked()
-        self.write(message_name(self._sent), {"subject": subject, **content})
+        self.write(message_name(self._sent), (type(message).__name__, message))
         self._sent += 1
 
     def has(self, name: str) -> bool:
-        return bool(real.access(f"{self._spool}/{name}", os.F_OK))
+        return bool(real.access(f"{self._mailbox}/{name}", os.F_OK))
 
     def receive(self, name: str) -> Any:
-        """Waits without a deadline: the kernel ends this process if the supervisor dies."""
+        """Wait without a deadline, since this process is killed if the supervisor dies."""
         while not self.has(name):
-            real.sleep(_POLL_SECONDS)
-        with real.open(f"{self._spool}/{name}", "rb") as file:
+            real.sleep(POLL_SECONDS)
+        with real.open(f"{self._mailbox}/{name}", "rb") as file:
             return real.loads(file.read())

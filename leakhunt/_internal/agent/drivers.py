@@ -134,7 +134,7 @@ def _exit_status_for(error: BaseException | None) -> int:
     return code if isinstance(code, int) else int(code is not None)
 
 
-class Crew:
+class ThreadedDriver:
     """Threads that share the state, and rest together while a checkpoint is taken."""
 
     def __init__(self, probe: Pacer, new_driver: Callable[[], Driver], size: int) -> None:

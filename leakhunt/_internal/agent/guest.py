@@ -1,42 +1,61 @@
-"""Answers the supervisor's questions inside a program that was started with no agent.
+"""Answers the supervisor's questions about what holds the blocks that grew.
 
-The probe runs this once, when the measurement is over.
+In a program that was started with no agent, the probe runs `main` once the measurement is over.
 """
 
 import contextlib
-import ctypes
 import sys
 import threading
-import time
+from collections.abc import Callable, Mapping
+from types import ModuleType
+from typing import Any
 
-from .channel import CALL_OFF, REQUEST, Channel
-from .holders.budget import Budget
+from .channel import CALL_OFF, POLL_SECONDS, REQUEST, Channel
+from .messages import Answers, Inspected, More, Request
+from .probe import Probe
+from .unpatched import real
 
-_POLL_SECONDS = 0.02
+
+def thread_names() -> dict[int, str]:
+    return {each.native_id or 0: each.name for each in threading.enumerate()}
+
+
+def answer_request(
+    channel: Channel,
+    module: ModuleType,
+    roots: Mapping[str, object],
+    stages: Mapping[str, Callable[..., Any]],
+    run_more: Callable[[int, int], int] | None,
+) -> Inspected:
+    """Search for holders. `run_more` takes a number of iterations and a deadline."""
+    # These are imported only now, so that none of them is in the measurement.
+    from .holders.budget import Budget
+
+    names = thread_names()
+    request: Request = channel.receive(REQUEST)
+    # It comes first, so that it counts the next import.
+    budget = Budget(request["room_bytes"], lambda: channel.has(CALL_OFF))
+    answers, problem = Answers({}, {}, []), None
+    try:
+        from .holders.search import Subject, inspect_after_soak
+
+        answers = inspect_after_soak(request, Subject(module, roots, stages), budget, run_more)
+    except Exception as error:  # it reads arbitrary objects; the verdict stands without it
+        problem = type(error).__name__
+    return Inspected(answers, budget.cost(), names, problem)
 
 
 def main(stem: str, is_exiting: bool) -> None:
-    channel = Channel(f"{stem}.mail")
-    count_iterations = ctypes.PyDLL(None).leakhunt_iterations
-    count_iterations.restype = ctypes.c_int64
+    channel, count_iterations = Channel(f"{stem}.mail"), Probe().iterations_begun
 
     def wait_for_more(iterations: int, end_ns: int) -> int:
         begun = count_iterations()
-        channel.send("more")
-        while count_iterations() < begun + iterations and time.monotonic_ns() < end_ns:
-            time.sleep(_POLL_SECONDS)
-        return int(count_iterations() - begun)
+        channel.send(More(iterations))
+        while count_iterations() < begun + iterations and real.monotonic_ns() < end_ns:
+            real.sleep(4 * POLL_SECONDS)
+        return count_iterations() - begun
 
-    names = {str(each.native_id): each.name for each in threading.enumerate()}
-    request = channel.receive(REQUEST)
-    budget = Budget(request["room_bytes"], lambda: channel.has(CALL_OFF))
-    try:
-        # It is imported only now, so that the budget counts the import.
-        from .holders.search import Subject, inspect_after_soak
-
-        subject = Subject(sys.modules["__main__"], {}, {})
-        answer = inspect_after_soak(request, subject, budget, None if is_exiting else wait_for_more)
-    except Exception as error:  # it reads arbitrary objects; the verdict stands without it
-        answer = {"problem": type(error).__name__}
+    run_more = None if is_exiting else wait_for_more
+    answer = answer_request(channel, sys.modules["__main__"], {}, {}, run_more)
     with contextlib.suppress(OSError):
-        channel.send("inspected", thread_names=names, cost=budget.cost(), **answer)
+        channel.send(answer)

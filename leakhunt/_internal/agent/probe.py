@@ -1,32 +1,30 @@
-"""The probe's functions, as the agent calls them."""
+"""The probe's functions, as the agent calls them. The probe cuts the loop into windows."""
 
 import ctypes
-import sys
+import gc
 from collections.abc import Callable
 
 from .channel import STAGES
+from .unpatched import real
+
+_FOREVER_NS = 2**62
 
 
 class Probe:
     def __init__(self) -> None:
         # PyDLL keeps the GIL, so pymalloc's pools stand still while a checkpoint reads them.
         self._library = library = ctypes.PyDLL(None)
-        library.leakhunt_header.restype = ctypes.c_void_p
         library.leakhunt_builtin.restype = ctypes.py_object
-        library.leakhunt_open_window.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_int]
-        self._header = (ctypes.c_int64 * 4).from_address(library.leakhunt_header())
+        for function in (library.leakhunt_open_window, library.leakhunt_next_window):
+            function.argtypes = [ctypes.c_int64, ctypes.c_int64, ctypes.c_int]
+        for function in (library.leakhunt_iterations, library.leakhunt_iterations_wanted):
+            function.restype = ctypes.c_int64
         self.next_iteration: Callable[[], int] = library.leakhunt_builtin(0)
         self.enter_stage: Callable[[int], object] = library.leakhunt_builtin(1)
-        library.leakhunt_hook_python()
-        self.reads_frames = bool(library.leakhunt_read_python_frames(sys.version_info.minor))
-
-    @property
-    def stop_requested(self) -> bool:
-        return bool(self._header[2])
-
-    @property
-    def iterations_begun(self) -> int:
-        return int(self._header[3])
+        self.iterations_begun: Callable[[], int] = library.leakhunt_iterations
+        self.iterations_wanted: Callable[[], int] = library.leakhunt_iterations_wanted
+        # ctypes caches each function at its first use, which must not be in the measurement.
+        self._collect, self._checkpoint = library.leakhunt_collect, library.leakhunt_checkpoint
 
     def open_window(self, end_iteration: int, end_ns: int, first_stage: str) -> None:
         self._library.leakhunt_open_window(end_iteration, end_ns, STAGES.index(first_stage))
@@ -37,8 +35,26 @@ class Probe:
     def mark_stage(self, stage: str | None) -> None:
         self._library.leakhunt_mark_stage(STAGES.index(stage))
 
-    def checkpoint(self, final: bool) -> None:
-        self._library.leakhunt_checkpoint(final)
-
-    def leave_python_frames(self) -> None:
-        self._library.leakhunt_leave_python_frames()
+    def run_loop(
+        self,
+        run_window: Callable[[], None],
+        first_stage: str,
+        iterations: int | None,
+        seconds: float | None,
+    ) -> None:
+        """Run window after window. End with the final checkpoint, even if the scenario raises."""
+        self.mark_stage(None)
+        self._collect()
+        # What setup left is set aside, so that a collection looks only at what the loop made.
+        gc.freeze()
+        end_ns = real.monotonic_ns() + int(seconds * 1e9) if seconds else _FOREVER_NS
+        stage = STAGES.index(first_stage)
+        try:
+            while self._library.leakhunt_next_window(iterations or 0, end_ns, stage):
+                run_window()
+        finally:
+            self.mark_stage(None)
+            # Garbage that was frozen might be all that holds something newer.
+            gc.unfreeze()
+            self._collect()
+            self._checkpoint(True)

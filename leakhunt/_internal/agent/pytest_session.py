@@ -15,6 +15,7 @@ from typing import Any
 
 import pytest
 
+from .channel import DUMP_SIGNAL
 from .pytest_repeats import own_patchers, repeated_body
 from .scenario import Scenario
 from .session import Session, open_session
@@ -127,11 +128,11 @@ class _Soaker:
             self._coverage = None
 
 
-def main(spool: str) -> None:
-    with open_session(spool) as (session, orders):
+def main(mailbox: str) -> None:
+    with open_session(mailbox) as (session, orders):
         # pytest is about to point descriptor 2 at a file of its own.
-        faulthandler.register(orders["dump_signal"], os.dup(2), chain=False)
-        test = orders["harness"]
+        faulthandler.register(DUMP_SIGNAL, os.dup(2), chain=False)
+        test = orders.harness
         os.chdir(test["folder"])
         sys.path[:] = test["import_path"]
         pytest.main(test["arguments"], plugins=[_Soaker(session, test)])

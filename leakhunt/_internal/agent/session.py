@@ -3,60 +3,52 @@
 import contextlib
 import ctypes
 import faulthandler
-import gc
-import os
 import resource
 import signal
 import sys
-import threading
 import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from .channel import ORDERS, REQUEST, Channel
-from .drivers import Crew, Driver, ScenarioError
+from .channel import DUMP_SIGNAL, ORDERS, POLL_SECONDS, REQUEST, Channel
+from .drivers import Driver, ScenarioError, ThreadedDriver
+from .guest import answer_request, thread_names
+from .messages import Failed, Finished, Invalid, Loaded, Measured, Orders
 from .probe import Probe
 from .scenario import InvalidScenarioError, Scenario, load_scenario
 from .unpatched import real
-from .windows import Windows
 
 _PR_SET_PDEATHSIG = 1
 # Kept between the soft and the hard limit, for when the scenario has used up all the others.
 _SPARE_DESCRIPTORS = 16
+_EXTRA_WINDOW_NS = 100_000_000
 
 
-def prepare_process(orders: dict[str, Any]) -> None:
+def receive_orders(channel: Channel) -> Orders:
+    """Wait for the orders, and prepare this process to carry them out."""
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != orders["supervisor_pid"]:
-        os._exit(1)
-    # Programs that the scenario starts get the allocator, and not the probe.
-    del os.environ["LEAKHUNT_SPOOL"], os.environ["LD_PRELOAD"]
-    if orders["preload"]:
-        os.environ["LD_PRELOAD"] = orders["preload"]
+    orders = Orders(*channel.receive(ORDERS))
     faulthandler.enable()
-    faulthandler.register(orders["dump_signal"], chain=False)
+    faulthandler.register(DUMP_SIGNAL, chain=False)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, hard - _SPARE_DESCRIPTORS), hard))
-    sys.argv[:] = [orders["scenario"]]
+    sys.argv[:] = [orders.scenario]
+    return orders
 
 
 def describe_error(
     error: BaseException, stage: str, iteration: int | None, hidden_paths: list[str]
-) -> dict[str, object]:
+) -> Failed:
     summary = traceback.TracebackException.from_exception(error)
     summary.stack[:] = [
         frame for frame in summary.stack if not any(path in frame.filename for path in hidden_paths)
     ]
-    return {
-        "message": traceback.format_exception_only(error)[0].strip(),
-        "details": "".join(summary.format()),
-        "stage": stage,
-        "iteration": iteration,
-    }
+    message = traceback.format_exception_only(error)[0].strip()
+    return Failed(message, "".join(summary.format()), iteration, stage)
 
 
 class Session:
-    def __init__(self, channel: Channel, probe: Probe, orders: dict[str, Any]) -> None:
+    def __init__(self, channel: Channel, probe: Probe, orders: Orders) -> None:
         self._channel = channel
         self._probe = probe
         self._orders = orders
@@ -72,24 +64,21 @@ class Session:
         iteration = None
         if isinstance(error, ScenarioError) and error.__cause__:
             stage, iteration, error = error.stage, error.iteration, error.__cause__
-        hidden_paths = self._orders["hidden_paths"]
-        self._channel.send("failed", **describe_error(error, stage, iteration, hidden_paths))
+        self._channel.send(describe_error(error, stage, iteration, self._orders.hidden_paths))
 
     def announce(self, scenario_file: str | None) -> None:
-        self._channel.send("loaded", file=scenario_file)
+        self._channel.send(Loaded(scenario_file))
 
     def run(self) -> None:
         try:
             orders = self._orders
-            scenario = load_scenario(orders["scenario"], orders["path"], orders["parameters"])
+            scenario = load_scenario(orders.scenario, orders.path, orders.parameters)
             self.announce(getattr(scenario.module, "__file__", None))
-            scenario.watch_outputs(
-                self._channel, self._orders["check_finite"], self._orders["keeps_private"]
-            )
+            scenario.watch_outputs(self._channel, orders.check_finite, orders.keeps_private)
             driver = Driver(self._probe, scenario)
             state = scenario.set_up(driver.complete)
         except InvalidScenarioError as error:
-            self._channel.send("invalid", message=str(error))
+            self._channel.send(Invalid(str(error)))
             return
         except BaseException as error:
             self._report_failure(error, "setup")
@@ -109,54 +98,42 @@ class Session:
         driver: Driver | None = None,
         state_name: str = "state",
     ) -> None:
-        self._channel.end_if_forked()
-        orders, probe = self._orders, self._probe
+        orders, probe, channel = self._orders, self._probe, self._channel
+        channel.end_if_forked()
         self.is_soaking = True
-        runner: Driver | Crew = driver or Driver(probe, scenario)
-        if orders["threads"] > 1:
-            runner = Crew(probe, lambda: Driver(probe, scenario), orders["threads"])
-        first_stage = next(iter(scenario.stages))
-        windows = Windows(probe, first_stage)
-        probe.mark_stage(None)
-        failed = False
+        runner: Driver | ThreadedDriver = driver or Driver(probe, scenario)
+        if orders.threads > 1:
+            runner = ThreadedDriver(probe, lambda: Driver(probe, scenario), orders.threads)
+        first_stage, can_go_on = next(iter(scenario.stages)), True
 
         def run_window() -> None:
             runner.run_window(state)
-            self._channel.end_if_forked()
+            channel.end_if_forked()
+
+        def run_more(iterations: int, end_ns: int) -> int:
+            begun = probe.iterations_begun()
+            probe.open_window(begun + iterations, end_ns, first_stage)
+            run_window()
+            return probe.iterations_begun() - begun
 
         try:
-            windows.run(run_window, orders["iterations"], orders["seconds"])
+            probe.run_loop(run_window, first_stage, orders.iterations, orders.seconds)
         except ScenarioError as error:
-            failed = True
+            can_go_on = False
             self._report_failure(error, error.stage)
-        self._channel.send(
-            "measured",
-            descriptor_limit=_lift_descriptor_limit(),
-            collector_enabled=gc.isenabled() and gc.get_threshold()[0] > 0,
-            thread_names={str(each.native_id): each.name for each in threading.enumerate()},
-        )
-        request = self._channel.receive(REQUEST)
-        answer: dict[str, object] = {}
-        if request["sites"] or request["tracemalloc"]:
-            # Imported only now, so that none of it is in the measurement.
-            from .holders.budget import Budget
-
-            budget = Budget(request["room_bytes"])  # first, so that it counts the next import
-            from .holders.search import Subject, inspect_after_soak
-
-            def run_more(iterations: int, end_ns: int) -> int:
-                begun = probe.iterations_begun
-                probe.open_window(begun + iterations, end_ns, first_stage)
-                run_window()
-                return probe.iterations_begun - begun
-
+        channel.send(Measured(_lift_descriptor_limit(), thread_names()))
+        # The children are inspected first, and work only while the scenario gives them work.
+        while (wanted := probe.iterations_wanted()) >= 0:
             try:
-                subject = Subject(scenario.module, {state_name: state}, scenario.stages)
-                answer = inspect_after_soak(request, subject, budget, None if failed else run_more)
-            except Exception as error:  # it reads arbitrary objects; the verdict stands without it
-                answer = {"problem": type(error).__name__}
-            answer["cost"] = budget.cost()
-        self._channel.send("inspected", **answer)
+                end_ns = real.monotonic_ns() + _EXTRA_WINDOW_NS
+                if not (wanted and can_go_on and run_more(wanted, end_ns)):
+                    real.sleep(POLL_SECONDS)
+            except ScenarioError:  # it may not be written to go past its length
+                channel.end_if_forked()
+                can_go_on = False
+        if channel.has(REQUEST):
+            subject = scenario.module, {state_name: state}, scenario.stages
+            channel.send(answer_request(channel, *subject, run_more if can_go_on else None))
         self.is_soaking = False
 
 
@@ -167,20 +144,15 @@ def _lift_descriptor_limit() -> int:
 
 
 @contextlib.contextmanager
-def open_session(spool: str) -> Iterator[tuple[Session, dict[str, Any]]]:
-    channel = Channel(spool)
-    orders = channel.receive(ORDERS)
-    prepare_process(orders)
+def open_session(mailbox: str) -> Iterator[tuple[Session, Orders]]:
+    channel = Channel(mailbox)
+    orders = receive_orders(channel)
     probe = Probe()
-    channel.send("started", reads_frames=probe.reads_frames)
     probe.mark_stage("setup")
-    try:
-        yield Session(channel, probe, orders), orders
-    finally:
-        probe.leave_python_frames()
-    channel.send("finished")
+    yield Session(channel, probe, orders), orders
+    channel.send(Finished())
 
 
-def main(spool: str) -> None:
-    with open_session(spool) as (session, _):
+def main(mailbox: str) -> None:
+    with open_session(mailbox) as (session, _):
         session.run()

@@ -10,10 +10,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from .channel import ANSWERS, ORDERS, STAGES, TURNS, Channel
-from .drivers import Crew, Driver, ScenarioError
+from .channel import ANSWERS, STAGES, TURNS, Channel
+from .drivers import Driver, ScenarioError, ThreadedDriver
+from .messages import Invalid, Message, Timed, TurnTaken
 from .scenario import InvalidScenarioError, Scenario, load_scenario
-from .session import describe_error, prepare_process
+from .session import describe_error, receive_orders
 
 # Losing the core costs more than this, so a shorter stage need not pay to ask whether it did.
 _SHORTEST_WAIT_NS = 250_000
@@ -102,30 +103,30 @@ def _children_seconds() -> float:
 class _Pipes:
     """Opened for each message: a scenario may close any descriptor."""
 
-    def __init__(self, spool: str) -> None:
-        self._spool = spool
+    def __init__(self, mailbox: str) -> None:
+        self._mailbox = mailbox
         self._pid = os.getpid()
 
-    def answer(self, subject: str, **content: object) -> None:
+    def answer(self, message: Message) -> None:
         if os.getpid() != self._pid:
             os._exit(0)  # a forked child that has unwound into its parent's loop
-        with open(os.path.join(self._spool, ANSWERS), "w", encoding="ascii") as pipe:
-            pipe.write(json.dumps({"subject": subject, **content}) + "\n")
+        with open(os.path.join(self._mailbox, ANSWERS), "w", encoding="ascii") as pipe:
+            pipe.write(json.dumps((type(message).__name__, message)) + "\n")
 
     def await_turn(self) -> Any:
-        with open(os.path.join(self._spool, TURNS), "rb") as pipe:
+        with open(os.path.join(self._mailbox, TURNS), "rb") as pipe:
             return json.loads(pipe.readline())
 
 
 class _Turns:
-    def __init__(self, scenario: Scenario, orders: dict[str, Any]) -> None:
+    def __init__(self, scenario: Scenario, threads: int, leaves_waits_out: bool) -> None:
         self._scenario = scenario
-        self._waits = CoreWaits() if orders["leaves_waits_out"] else None
+        self._waits = CoreWaits() if leaves_waits_out else None
         self._stopwatches: list[Stopwatch] = []
         self.driver = self._new_driver()
-        self._runner: Driver | Crew = self.driver
-        if orders["threads"] > 1:
-            self._runner = Crew(self._stopwatches[0], self._new_driver, orders["threads"])
+        self._runner: Driver | ThreadedDriver = self.driver
+        if threads > 1:
+            self._runner = ThreadedDriver(self._stopwatches[0], self._new_driver, threads)
         self.tallies: dict[str, Counter[int]] = {stage: Counter() for stage in scenario.stages}
         self.stage_ns = dict.fromkeys(scenario.stages, 0)
 
@@ -133,7 +134,7 @@ class _Turns:
         self._stopwatches.append(Stopwatch(next(iter(self._scenario.stages))))
         return Driver(self._stopwatches[-1], self._scenario)
 
-    def take(self, state: Any, first: int, end: int, is_timed: bool) -> dict[str, object]:
+    def take(self, state: Any, first: int, end: int, is_timed: bool) -> TurnTaken:
         waits, iterations = self._waits, iter(range(first, end))
         children_seconds = _children_seconds()
         if waits:
@@ -149,33 +150,29 @@ class _Turns:
                 durations = stopwatch.nanoseconds[STAGES.index(stage)]
                 self.stage_ns[stage] += sum(durations)
                 tally.update(map(_rounded, durations))
-        return {
-            "seconds": max(1, taken_ns - waited_ns) / 1e9,
-            "waited_seconds": waited_ns / 1e9,
-            "ran_children": _children_seconds() > children_seconds,
-        }
+        ran_children = _children_seconds() > children_seconds
+        return TurnTaken(max(1, taken_ns - waited_ns) / 1e9, waited_ns / 1e9, ran_children)
 
 
-def main(spool: str) -> None:
-    orders = Channel(spool).receive(ORDERS)
-    prepare_process(orders)
-    os.sched_setaffinity(0, orders["cores"])
-    pipes, stage, hidden = _Pipes(spool), "setup", orders["hidden_paths"]
+def main(mailbox: str) -> None:
+    orders = receive_orders(Channel(mailbox))
+    cores, leaves_waits_out = orders.harness
+    os.sched_setaffinity(0, cores)
+    pipes, stage, hidden = _Pipes(mailbox), "setup", orders.hidden_paths
     try:
-        scenario = load_scenario(orders["scenario"], orders["path"], orders["parameters"])
-        turns = _Turns(scenario, orders)
+        scenario = load_scenario(orders.scenario, orders.path, orders.parameters)
+        turns = _Turns(scenario, orders.threads, leaves_waits_out)
         state = scenario.set_up(turns.driver.complete)
-        pipes.answer("ready")
+        pipes.answer(TurnTaken())
         while turn := pipes.await_turn():
-            pipes.answer("done", **turns.take(state, *turn))
+            pipes.answer(turns.take(state, *turn))
         stage = "teardown"
         if scenario.teardown:
             turns.driver.complete(scenario.teardown(state))
-        pipes.answer("finished", stage_ns=turns.stage_ns, tallies=turns.tallies)
+        pipes.answer(Timed(turns.stage_ns, {**turns.tallies}))
     except InvalidScenarioError as error:
-        pipes.answer("invalid", message=str(error))
+        pipes.answer(Invalid(str(error)))
     except ScenarioError as error:
-        cause = error.__cause__ or error
-        pipes.answer("failed", **describe_error(cause, error.stage, error.iteration, hidden))
+        pipes.answer(describe_error(error.__cause__ or error, error.stage, error.iteration, hidden))
     except BaseException as error:
-        pipes.answer("failed", **describe_error(error, stage, None, hidden))
+        pipes.answer(describe_error(error, stage, None, hidden))

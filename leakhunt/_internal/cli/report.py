@@ -161,7 +161,7 @@ def report(
     )
     rendered = FORMATS[format_name].render(request)
     is_of_stacks = "view" in FORMATS[format_name].options
-    if is_of_stacks and request.process.result.watched:
+    if is_of_stacks and request.process.result.mode == "attached":
         say("Of an attached process, this shows only what --memray saw allocated and not freed.")
     elif is_of_stacks and view is None and request.view != "growth":
         say("Nothing grew, so this shows what was live at the end.")

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from leakhunt._internal.judge.findings import iterations_per_second
 from leakhunt._internal.judge.thresholds import Allocators
+from leakhunt._internal.judge.tree.commands import tree_levels
 from leakhunt._internal.model.launch import Requests
 from leakhunt._internal.model.recording import Recording
 from leakhunt._internal.model.result import (
@@ -24,15 +25,31 @@ def _spread(values: Iterable[float]) -> Spread:
     return Spread(statistics.median(ordered), ordered[0], ordered[-1])
 
 
-def _row(name: str, repeats: list[tuple[Recording, RunResult]]) -> AllocatorRow:
-    runs = [run for _, run in repeats]
+def _row(
+    name: str,
+    processes: list[tuple[Recording, RunResult]],
+    commands: list[CommandResult],
+) -> AllocatorRow:
+    """Describe a scenario's repeats. The memory of one that had children is its whole tree's."""
+    roots = [each for each in processes if each[1].mode == "scenario"] or processes
+    runs = [run for _, run in roots]
+    whole = {each.tree: each for each in commands}
+    trees = [
+        [each for _, each in processes if each.tree == run.tree] if run.tree in whole else [run]
+        for run in runs
+    ]
+    levels = [
+        tree_levels(whole[run.tree], tree) if run.tree in whole else (run.peak_rss, run.steady_rss)
+        for run, tree in zip(runs, trees, strict=True)
+    ]
+    slack = (sum(it.memory.allocator_slack for it in tree if it.memory) for tree in trees)
     return AllocatorRow(
         allocator=name,
         repeats=len(runs),
-        steady_rss=_spread(run.steady_rss for run in runs),
-        peak_rss=_spread(run.peak_rss for run in runs),
-        slack=_spread(run.memory.allocator_slack if run.memory else 0 for run in runs),
-        iterations_per_second=_spread(iterations_per_second(each) for each, _ in repeats),
+        steady_rss=_spread(steady for _, steady in levels),
+        peak_rss=_spread(peak for peak, _ in levels),
+        slack=_spread(slack),
+        iterations_per_second=_spread(iterations_per_second(each) for each, _ in roots),
         p99_seconds=_spread(sum(stage.p99_seconds for stage in run.latency) for run in runs),
     )
 
@@ -108,8 +125,8 @@ def choose_allocator(
             groups[run.allocator].append((recording, run))
     if len(groups) < 2:
         return None
-    rows = [_row(name, repeats) for name, repeats in groups.items()]
-    if commands:
+    rows = [_row(name, repeats, commands) for name, repeats in groups.items()]
+    if is_command := runs[0].mode == "command":
         rows = [
             _command_row(command, [run for _, run in groups[command.allocator]])
             for command in commands
@@ -141,7 +158,7 @@ def choose_allocator(
         f"Deploy {winner.allocator}: steady {'PSS' if commands else 'RSS'} is "
         f"{format_size(winner.steady_rss.median)} against "
         f"{format_size(baseline.steady_rss.median)} under {baseline.allocator}"
-        + ("." if doubt else f", {_speed_text(winner, baseline, can_repeat=not commands)}.")
+        + ("." if doubt else f", {_speed_text(winner, baseline, can_repeat=not is_command)}.")
         + (f" As lean, within the noise: {others}." if others else "")
         + caveat
     )

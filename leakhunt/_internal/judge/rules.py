@@ -75,17 +75,21 @@ def _unseen_heap(evidence: Evidence) -> Opinion | None:
 
 def _seen_from_outside(evidence: Evidence) -> Opinion | None:
     """Never clear an attached process, since a leak fills freed memory before RSS moves."""
-    if not evidence.run.watched or evidence.run.findings:
+    if evidence.run.mode != "attached" or evidence.run.findings:
         return None
     return _doubt("seen-from-outside", *summarise_watch(evidence.recording, evidence.run))
 
 
 def _too_short(evidence: Evidence) -> Opinion | None:
     recording, run, axis = evidence.recording, evidence.run, axis_of(evidence.run)
-    if run.watched or run.smallest_visible_per_iteration is not None:
+    if run.mode == "attached" or run.smallest_visible_per_iteration is not None:
         return None
     judged = max(0, run.iterations - (recording.warmup_iterations or 0))
     length = axis.figure("length after warm-up", judged, least_iterations(recording))
+    if run.mode == "child":
+        text = f"This child was measured for only {axis.length(run.iterations)}, too few to judge."
+        advice = "A child is measured once it has started up, so soak for longer, or give no length."
+        return _doubt("too-short", text, advice, length)
     text = f"A run of {axis.length(run.iterations)} is too short to judge."
     return _doubt("too-short", text, _settling_advice(run), length)
 

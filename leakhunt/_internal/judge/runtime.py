@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from leakhunt._internal.judge.shapes.series import Floats, Suspect
 from leakhunt._internal.judge.thresholds import Rss
-from leakhunt._internal.model.recording import History, Recording, Site
+from leakhunt._internal.model.recording import Frame, History, Recording, Site
 from leakhunt._internal.model.result import RunResult
 
 # The allocating call, and the frames of the C++ runtime that may lie between it and its caller.
@@ -25,6 +25,8 @@ class OwnMemory:
 class Runtime:
     """What is known of one framework. All is optional, and it is used in this order."""
 
+    # Claims a frame that would otherwise be taken for the user's. It is asked of every recording.
+    owns: Callable[[Frame], bool] = lambda frame: False
     is_in: Callable[[Recording], bool] = lambda recording: True
     # Cuts off the part of a recording that should not be judged.
     trim: Callable[[Recording], Recording] = lambda recording: recording

@@ -232,6 +232,21 @@ class Attached:
     LEAST_KEPT_SHARE = 0.02  # A line that memray saw keep less is not the cause.
 
 
+class Workers:
+    """Which of a tree's processes are judged, alone or together."""
+
+    LEAST_ITERATIONS = 50  # In a shorter run, start-up cannot be told from a trend.
+    LEAST_ITERATIONS_TOGETHER = 20  # Many lives give more evidence, but start-up is no shorter.
+    LEAST_TOGETHER = 2  # One worker that ended shows no habit of recycling.
+    MOST_TOGETHER = 32  # More add little evidence, and take time to lay over each other.
+    LEAST_SHARE_OF_USUAL = 0.7  # The mean is as long as its shortest part.
+    ELDER_FACTOR = 4  # A sibling that lives this many times as long is something else.
+    LEAST_SHARE_OF_SIBLING = 0.1  # One that has only just been born is all warm-up.
+    LASTING_SHARE = 0.5  # Of the run. A process that lives so long is no brief helper.
+    LEAST_UNSEEN_SHARE = 0.1  # Brief unmeasured processes may do the work, one after another.
+    LEAST_EVENTS_PER_LIFE = 3  # Rarer ones, at no fixed age, would add up to a steady rise.
+
+
 class Idle:
     """A tree that did no work. The probe's own thread does a little."""
 

@@ -13,14 +13,14 @@ BY_OOM_KILLER = "by the OOM killer"
 _OUTPUT_LINES_SHOWN = 25
 
 
-class Coroner:
+class SignalExplainer:
     """Make it before the processes start, and ask it once about each."""
 
     def __init__(self) -> None:
         self._explained_kills = oom_kills()
 
     def cause_of(self, number: int) -> str:
-        """What follows "it was ended"."""
+        """Return the words that follow "it was ended"."""
         plainly = f"by a signal ({signal.strsignal(number) or number})"
         if number != signal.SIGKILL:
             return plainly
@@ -34,7 +34,7 @@ class Coroner:
 
 
 def last_words(output: bytes, hidden_paths: list[str]) -> str:
-    """The end of a workload's output, or all of a dump of its threads' stacks that ends it."""
+    """Return the end of a workload's output, or the whole dump of its stacks if that is last."""
     lines = [
         line
         for line in output.decode(errors="replace").splitlines()

@@ -51,11 +51,16 @@ class Keeper:
     """Starts the keeper. `on_signal` gets the pid and signal of each orphan that a signal ends."""
 
     def __init__(
-        self, spool: Spool, logs_output: bool, on_signal: Callable[[int, int], None]
+        self,
+        spool: Spool,
+        logs_output: bool,
+        is_isolated: bool,
+        on_signal: Callable[[int, int], None],
     ) -> None:
         self.command_pid = 0
         self.exit_code: int | None = None  # the command's own; negative for a signal
         self._spool = spool
+        self._is_isolated = is_isolated
         self._on_signal = on_signal
         self._command: psutil.Process | None = None
         self._refusal_errno: int | None = None
@@ -70,10 +75,12 @@ class Keeper:
             self.process = subprocess.Popen(
                 [sys.executable, "-I", "-S", keeper_main.__file__, str(its_end.fileno())],
                 env={**os.environ, **spool.keeper_mark},
+                stdin=subprocess.DEVNULL if is_isolated else None,
                 stdout=subprocess.PIPE if logs_output else None,
                 stderr=subprocess.STDOUT if logs_output else None,
                 # With close_fds=False, glibc's posix_spawn would leave its own signals ignored.
-                pass_fds=[its_end.fileno(), *_inheritable_descriptors()],
+                pass_fds=[its_end.fileno(), *([] if is_isolated else _inheritable_descriptors())],
+                start_new_session=is_isolated,
             )
         finally:
             its_end.close()
@@ -85,6 +92,7 @@ class Keeper:
             list(map(os.fsencode, command)),
             {os.fsencode(name): os.fsencode(value) for name, value in environment.items()},
             self._blocked_signals,
+            self._is_isolated,
         )
         with contextlib.suppress(ConnectionError):
             self._channel.sendall(marshal.dumps(orders))
@@ -120,7 +128,7 @@ class Keeper:
         elif code < 0:
             self._on_signal(pid, -code)
 
-    def _catch_up(self) -> None:
+    def catch_up(self) -> None:
         with contextlib.suppress(BlockingIOError):
             while not self._has_gone:
                 self._receive(socket.MSG_DONTWAIT)
@@ -144,7 +152,7 @@ class Keeper:
         """Return the processes that still run. Without the keeper, only marked ones are known."""
         deadline = time.monotonic() + _RESCAN_SECONDS
         while True:
-            self._catch_up()
+            self.catch_up()
             if self._has_finished:
                 return []
             running = list(filter(_is_running, self._candidates()))
@@ -165,6 +173,8 @@ class Keeper:
 
 
 class StrayReaper:
+    """Reaps the children that leakhunt inherited by exec, or adopts as a container's first process."""
+
     # Only the command line turns this on. Under the API, such children are the caller's, and so
     # are their exit statuses.
     is_enabled = False

@@ -4,17 +4,18 @@ This runs as a script, on the standard library alone. Its argument is the descri
 from which it reads its orders, and to which it writes lines of a word and two numbers.
 
 It is born with every signal blocked, and leaves them so. That lets it stay in leakhunt's process
-group, so that job control treats the command as if leakhunt were its parent.
+group, so that job control treats the command as if leakhunt were its parent. An isolated command
+has a session of its own instead, and is killed as soon as leakhunt is gone.
 """
 
 import contextlib
 import ctypes
-import functools
 import marshal
 import os
 import signal
 import subprocess
 import sys
+import threading
 
 STARTED = "started"  # with the command's pid
 REFUSED = "refused"  # with the errno of the exec
@@ -30,18 +31,34 @@ def _report(channel: int, event: str, pid: int = 0, code: int = 0) -> None:
         os.write(channel, f"{event} {pid} {code}\n".encode())
 
 
+def _kill_when_closed(channel: int, command: subprocess.Popen[bytes]) -> None:
+    with contextlib.suppress(OSError):
+        os.read(channel, 1)
+    command.kill()
+
+
 def _start_command(channel: int) -> subprocess.Popen[bytes]:
     with open(channel, "rb", closefd=False) as orders:
-        command, environment, blocked_signals = marshal.load(orders)
+        arguments, environment, blocked_signals, is_isolated = marshal.load(orders)
     if signal.getsignal(signal.SIGINT) == signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-    restore_mask = functools.partial(signal.pthread_sigmask, signal.SIG_SETMASK, blocked_signals)
-    return subprocess.Popen(
-        command,
+    # If it stayed ignored, the kernel would throw the command's exit status away.
+    inherited_handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+    def restore_signals() -> None:
+        signal.signal(signal.SIGCHLD, inherited_handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked_signals)
+
+    command = subprocess.Popen(
+        arguments,
         env=environment,
         close_fds=False,
-        preexec_fn=restore_mask,  # noqa: PLW1509 (this process has one thread)
+        start_new_session=is_isolated,
+        preexec_fn=restore_signals,  # noqa: PLW1509 (this process has one thread so far)
     )
+    if is_isolated:
+        threading.Thread(target=_kill_when_closed, args=(channel, command), daemon=True).start()
+    return command
 
 
 def _main(channel: int) -> None:

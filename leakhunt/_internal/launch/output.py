@@ -2,12 +2,13 @@
 
 import os
 import select
-import time
+import threading
 from collections.abc import Iterable
 from typing import IO
 
 # A workload that prints without end keeps its first and its last this many bytes.
 _KEPT_BYTES = 1 << 20
+_LONGEST_WAIT_SECONDS = 60
 
 
 def await_readable(descriptors: Iterable[int], seconds: float) -> list[int]:
@@ -23,25 +24,39 @@ class Output:
         self._head = bytearray()
         self._tail = bytearray()
         self._total_bytes = 0
-        self.is_open = True
+        self._pipe: int | None = None
+        self._lock = threading.Lock()
 
-    def drain(self, pipe: IO[bytes] | None, seconds: float) -> None:
-        """Takes that long, whether or not anything is printed."""
-        deadline = time.monotonic() + seconds
-        while (left := deadline - time.monotonic()) > 0:
-            for ready in await_readable([pipe.fileno()] if pipe and self.is_open else [], left):
-                self.read_from(ready)
+    def drain(self, pipe: IO[bytes]) -> None:
+        """Read on a thread, so that a workload never waits to print while it is being judged."""
+        self._pipe = os.dup(pipe.fileno())  # the thread closes it, once no writer is left
+        os.set_blocking(self._pipe, False)
+        threading.Thread(target=self._drain, daemon=True).start()
 
-    def read_from(self, descriptor: int) -> None:
-        data = os.read(descriptor, 1 << 16)
-        self.is_open = bool(data)
+    def _drain(self) -> None:
+        while (pipe := self._pipe) is not None:
+            await_readable([pipe], _LONGEST_WAIT_SECONDS)
+            with self._lock:
+                if self._read() == b"":
+                    os.close(pipe)
+                    self._pipe = None
+
+    def _read(self) -> bytes | None:
+        try:
+            data = b"" if self._pipe is None else os.read(self._pipe, _KEPT_BYTES)
+        except BlockingIOError:
+            return None
         room = _KEPT_BYTES - len(self._head)
         self._head += data[:room]
         self._tail += data[room:]
         del self._tail[:-_KEPT_BYTES]
         self._total_bytes += len(data)
+        return data
 
     def content(self) -> bytes:
-        left_out = self._total_bytes - len(self._head) - len(self._tail)
-        gap = f"\n[leakhunt left out {left_out:,} bytes here]\n".encode() if left_out else b""
-        return bytes(self._head + gap + self._tail)
+        """Return all that has been printed so far, with a note of any gap."""
+        with self._lock:
+            self._read()
+            left_out = self._total_bytes - len(self._head) - len(self._tail)
+            gap = f"\n[leakhunt left out {left_out:,} bytes here]\n".encode() if left_out else b""
+            return bytes(self._head + gap + self._tail)

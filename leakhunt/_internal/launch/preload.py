@@ -13,6 +13,7 @@ from pathlib import Path
 
 from leakhunt._internal.allocators.catalogue import Allocator
 from leakhunt._internal.errors import LeakhuntError, UsageError
+from leakhunt._internal.launch.interpreter import Interpreter
 from leakhunt._internal.paths import AGENT_FOLDER, bundled
 
 # musl's loader splits LD_PRELOAD at this, and passes over the halves, which name no library.
@@ -25,8 +26,8 @@ AGENT_BOOT = AGENT_FOLDER / "boot.py"
 _SPECIAL = re.compile(r"[\s:$]")
 
 
-def hide_from_musl(preload: str, own_count: int, spool: Path) -> str:
-    """LD_PRELOAD, with its first `own_count` libraries under names that only glibc can follow."""
+def _hide_from_musl(preload: str, own_count: int, spool: Path) -> str:
+    """Give the first `own_count` libraries of LD_PRELOAD names that only glibc can follow."""
     if not any(Path("/lib").glob("ld-musl-*")) or re.search(r"[\s:$]", str(spool)):
         return preload
     entries = preload.split(" ", own_count)
@@ -66,19 +67,23 @@ def _preloadable(library: Path, spool: Path) -> str:
     return str(link / name)
 
 
-def probe_environment(
-    allocator: Allocator, given: Mapping[str, str], spool: Path
-) -> tuple[dict[str, str], str]:
-    """The variables, and what LD_PRELOAD would be without the probe."""
+def preload_environment(
+    allocator: Allocator, given: Mapping[str, str], spool: Path, is_probed: bool = True
+) -> dict[str, str]:
     if not PROBE_LIBRARY.is_file():
         raise LeakhuntError(f"{PROBE_LIBRARY} is missing. Reinstall leakhunt to build it.")
     environment = {**os.environ, **given, **allocator.environment}
-    environment.pop("LEAKHUNT_GUEST_AGENT", None)
+    libraries = filter(None, (PROBE_LIBRARY if is_probed else None, allocator.library))
+    ours = [_preloadable(each, spool) for each in libraries]
     # The user's own preloads stay, behind the allocator.
-    preloads = [_preloadable(allocator.library, spool)] if allocator.library else []
-    preload = " ".join([*preloads, environment.get("LD_PRELOAD", "")]).strip()
-    environment["LD_PRELOAD"] = f"{_preloadable(PROBE_LIBRARY, spool)} {preload}"
-    environment["LEAKHUNT_SPOOL"] = str(spool)
+    preload = " ".join([*ours, environment.get("LD_PRELOAD", "")]).strip()
+    environment["LD_PRELOAD"] = _hide_from_musl(preload, len(ours), spool)
+    if is_probed:
+        environment |= {"LEAKHUNT_SPOOL": str(spool), "LEAKHUNT_GUEST_AGENT": str(AGENT_BOOT)}
     # onnxruntime's upload queue would be part of the measurement.
     environment.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    return environment, preload
+    return environment
+
+
+def agent_command(interpreter: Interpreter, module: str, argument: str) -> list[str]:
+    return [interpreter.executable, str(AGENT_BOOT), module, argument]

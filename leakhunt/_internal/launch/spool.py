@@ -16,6 +16,8 @@ from leakhunt._internal.launch import sweeper
 
 _PREFIX = "leakhunt-spool-"
 _NEEDED_BYTES = 32 << 20
+# Each process's tables take 19 MiB, and a container's /dev/shm has 64 unless it was told otherwise.
+_WANTED_BYTES = 1 << 30
 # A younger folder may be one whose owner has not yet locked it.
 _ABANDONED_SECONDS = 60
 
@@ -32,8 +34,8 @@ def _remove_abandoned(parent: Path) -> None:
                 shutil.rmtree(path)
 
 
-def _parent_folder(wanted_bytes: int) -> Path:
-    """Memory if there is room, so that the counters are never written back to a disk."""
+def _parent_folder() -> Path:
+    """Prefer memory if there is room, so that the counters are never written back to a disk."""
     if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < _NEEDED_BYTES:
         raise LeakhuntError(
             f"The limit on the size of a file is under the {_NEEDED_BYTES >> 20} MiB that the "
@@ -44,7 +46,7 @@ def _parent_folder(wanted_bytes: int) -> Path:
         parents.append(Path(tempfile.gettempdir()))
     for parent in parents:
         _remove_abandoned(parent)
-    for least_bytes in (wanted_bytes, _NEEDED_BYTES):
+    for least_bytes in (_WANTED_BYTES, _NEEDED_BYTES):
         for parent in parents:
             if shutil.disk_usage(parent).free >= least_bytes:
                 return parent
@@ -57,12 +59,11 @@ def _parent_folder(wanted_bytes: int) -> Path:
 class Spool:
     """If this process is killed, a sweeper ends the workload and removes the folder."""
 
-    def __init__(self, wanted_bytes: int = _NEEDED_BYTES, grace_seconds: float = 0) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=_parent_folder(wanted_bytes)))
+    def __init__(self, grace_seconds: float) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=_parent_folder()))
         self.mark = {sweeper.MARK: str(self.path)}  # for the workload's environment
         self.keeper_mark = {sweeper.KEEPER_MARK: str(self.path)}
         self._locks: list[int] = []
-        self._session: int | None = None
         self.lock(self.path)
         # In a session of its own, since a job's whole group is often killed at once.
         self._sweeper = subprocess.Popen(
@@ -77,19 +78,15 @@ class Spool:
         # No process of the workload is older than its sweeper.
         self._first_ticks = sweeper.start_ticks(self._sweeper.pid) or 0
 
-    def claim_session(self, leader_pid: int) -> None:
-        """All that are in it are the workload's, even if they have dropped the mark."""
-        self._session = leader_pid
-        assert self._sweeper.stdin is not None
-        with contextlib.suppress(BrokenPipeError):
-            self._sweeper.stdin.write(b"%d" % leader_pid)
-
     def leftover_pids(self) -> list[int]:
-        found = sweeper.find_leftovers(str(self.path), self._first_ticks, self._session)
-        return [each.pid for each in found]
+        return [each.pid for each in sweeper.find_leftovers(str(self.path), self._first_ticks)]
 
-    def kill_leftovers(self) -> None:
-        sweeper.kill_leftovers(str(self.path), self._first_ticks, self._session)
+    @property
+    def trouble(self) -> str:
+        return (
+            f"The probe could not write to {self.path}, which is full or gone. Free some space "
+            "there, and soak again."
+        )
 
     def lacks_room(self, is_for_tables: bool = False) -> bool:
         try:
@@ -98,7 +95,7 @@ class Spool:
             return True
 
     def lock(self, folder: Path) -> None:
-        """The lock tells others that this process still lives."""
+        """Hold a lock on a folder, which tells others that this process still lives."""
         self._locks.append(os.open(folder, os.O_DIRECTORY))
         fcntl.flock(self._locks[-1], fcntl.LOCK_EX)
 

@@ -17,7 +17,7 @@ KEEPER_MARK = "LEAKHUNT_KEEPER"
 _POLL_SECONDS = 0.05
 _KILLING_SECONDS = 5.0
 # In /proc/PID/stat, counted from the field after the name.
-_STATE, _PARENT, _SESSION, _THREADS, _START_TICKS = 0, 1, 3, 17, 19
+_STATE, _PARENT, _THREADS, _START_TICKS = 0, 1, 17, 19
 
 # The start time tells a process from a later one that has the same pid.
 Leftover = collections.namedtuple("Leftover", ["pid", "start_ticks", "is_probed"])
@@ -59,18 +59,18 @@ def _is_probed(pid: int, spool: str) -> bool:
     return any(os.path.basename(path).startswith(b"%d-" % pid) for path in paths if path)
 
 
-def find_leftovers(spool: str, first_ticks: int, session: int | None) -> list[Leftover]:
-    """Find the processes with the mark, the probe or the session, and all of their descendants.
+def find_leftovers(spool: str, first_ticks: int) -> list[Leftover]:
+    """Find the processes with the mark or the probe, and all descendants of those or the keeper.
 
     No one sign is enough: a server may write its title over its environment, a static program
-    has no probe, and a daemon leaves the session.
+    has no probe, and the keeper may have been killed.
     """
     running = _running_since(first_ticks)
     probed = {pid for pid in running if _is_probed(pid, spool)}
     found, keepers = set(probed), set()
-    for pid, fields in running.items():
+    for pid in running:
         environment = _read(pid, "environ").split(b"\0")
-        if os.fsencode(f"{MARK}={spool}") in environment or int(fields[_SESSION]) == session:
+        if os.fsencode(f"{MARK}={spool}") in environment:
             found.add(pid)
         elif os.fsencode(f"{KEEPER_MARK}={spool}") in environment:
             keepers.add(pid)
@@ -88,10 +88,10 @@ def signal_leftover(leftover: Leftover, number: int) -> None:
             os.kill(leftover.pid, number)
 
 
-def kill_leftovers(spool: str, first_ticks: int, session: int | None) -> None:
+def _kill_leftovers(spool: str, first_ticks: int) -> None:
     """Kill until none is found, since one of them may have been forking."""
     deadline = time.monotonic() + _KILLING_SECONDS
-    while (found := find_leftovers(spool, first_ticks, session)) and time.monotonic() < deadline:
+    while (found := find_leftovers(spool, first_ticks)) and time.monotonic() < deadline:
         for leftover in found:
             signal_leftover(leftover, signal.SIGKILL)
         time.sleep(_POLL_SECONDS / 10)
@@ -100,16 +100,16 @@ def kill_leftovers(spool: str, first_ticks: int, session: int | None) -> None:
 def _main(spool: str, grace_seconds: float) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    told = sys.stdin.read()
-    session, deadline = int(told) if told else None, time.monotonic() + grace_seconds
+    sys.stdin.read()
+    deadline = time.monotonic() + grace_seconds
     first_ticks = start_ticks(os.getpid()) or 0
-    for leftover in find_leftovers(spool, first_ticks, session):
+    for leftover in find_leftovers(spool, first_ticks):
         # The probe sends its own, and many servers take a second as an order to drop their work.
         if not leftover.is_probed:
             signal_leftover(leftover, signal.SIGTERM)
-    while find_leftovers(spool, first_ticks, session) and time.monotonic() < deadline:
+    while find_leftovers(spool, first_ticks) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
-    kill_leftovers(spool, first_ticks, session)
+    _kill_leftovers(spool, first_ticks)
     import shutil  # it would double the cost of a start, and most never come this far
 
     shutil.rmtree(spool, ignore_errors=True)

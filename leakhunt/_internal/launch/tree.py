@@ -1,4 +1,4 @@
-"""A command and all that it starts, with the probe in each process."""
+"""A process that leakhunt starts, and all that it starts in turn, with the probe in each."""
 
 import contextlib
 import os
@@ -6,90 +6,150 @@ import re
 import secrets
 import shutil
 import signal
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import IO
 
 import numpy as np
 import psutil
 
-from leakhunt._internal.allocators.catalogue import Allocator
-from leakhunt._internal.errors import LeakhuntError
+from leakhunt._internal.agent.channel import DUMP_SIGNAL
+from leakhunt._internal.allocators.catalogue import Allocator, verify_takeover
+from leakhunt._internal.errors import LeakhuntError, UsageError
+from leakhunt._internal.launch.interpreter import Interpreter
 from leakhunt._internal.launch.keeper import KEEPER_LOST, Keeper, StrayReaper
 from leakhunt._internal.launch.output import Output
-from leakhunt._internal.launch.preload import AGENT_BOOT, hide_from_musl, probe_environment
+from leakhunt._internal.launch.preload import preload_environment
 from leakhunt._internal.launch.spool import Spool
-from leakhunt._internal.sources.probe.layout import BOARD
+from leakhunt._internal.sources.probe.layout import STRUCTS
 from leakhunt._internal.sources.probe.process import ProbedProcess
 
-# Each process's tables take 19 MiB, and a container's /dev/shm has 64 unless it was told otherwise.
-_ROOM_WANTED_BYTES = 1 << 30
-_DRAIN_SECONDS = 0.1
 GRACE_SECONDS = 10.0  # between SIGTERM and SIGKILL
+_POLL_SECONDS = 0.02
+# The probe starts before the program does, so it has either done so by now or never will.
+_PROBE_SECONDS = 30.0
+# Stacks come at once, unless the machine is busy or the scenario has blocked the signal.
+_DUMP_SECONDS, _DUMP_POLL_SECONDS = 3.0, 0.2
 _ENDED = re.compile(r"(\d+)\.(\d+)\.ended")  # as the probe in its parent tells of a process
 _MOST_SIGNALS_KEPT = 256
 
 
 class Tree:
-    """Use it in a `with`, which ends every process of it."""
+    """Use it in a `with`, which ends every process of it.
 
-    def __init__(self, allocator: Allocator, environment: Mapping[str, str]) -> None:
+    An isolated tree has a session of its own, no input, and its output captured. Ctrl-C then
+    reaches only leakhunt, which stops the tree in order. Any other tree shares our terminal,
+    process group and descriptors, as if it had been run alone.
+    """
+
+    def __init__(
+        self,
+        allocator: Allocator,
+        environment: Mapping[str, str],
+        is_isolated: bool = True,
+        is_probed: bool = True,
+    ) -> None:
         self.output = Output()
         self.ending_signals: dict[int, int] = {}  # by pid, of the last that were ended by one
-        self._spool = Spool(_ROOM_WANTED_BYTES, GRACE_SECONDS)
+        self.spool = Spool(0 if is_isolated else GRACE_SECONDS)
         self.outsiders: set[int] = set()  # children of ours that other code will wait for
+        self._allocator = allocator
+        self._is_isolated = is_isolated
         self._strays = StrayReaper(self.outsiders)
         self._keeper: Keeper | None = None
-        self._drainer: threading.Thread | None = None
         self._early_signals: list[int] = []
         self._has_reported_loss = False
         self._known: set[str] = set()
-        self._is_over = False
-        self.folder = self._spool.path / secrets.token_hex(16)
-        self.folder.mkdir()
-        self._spool.lock(self.folder)
+        self.folder = self.spool.path / secrets.token_hex(16)
+        self.mailbox = self.folder / "agent"
+        self.mailbox.mkdir(parents=True)
+        self.spool.lock(self.folder)
         self.board_file = self.folder / "board"
-        self.board = np.memmap(self.board_file, BOARD, "w+", shape=(1,))
+        self.board = np.memmap(self.board_file, STRUCTS["board"], "w+", shape=(1,))
         self.board["supervisor_pid"] = os.getpid()
         if os.geteuid() == 0:
-            # Its workers may drop to another user. Only they know the inner folder's name.
-            for path, mode in (
-                (self._spool.path, 0o711),
-                (self.folder, 0o777),
-                (self.board_file, 0o644),
-            ):
-                path.chmod(mode)
-        self.environment, _ = probe_environment(allocator, environment, self.folder)
-        self.environment["LD_PRELOAD"] = hide_from_musl(
-            self.environment["LD_PRELOAD"], 1 + bool(allocator.library), self.folder
-        )
-        self.environment["LEAKHUNT_GUEST_AGENT"] = str(AGENT_BOOT)
-        self.environment |= self._spool.mark
+            # Its processes may drop to another user. Only they know the inner folder's name.
+            self.spool.path.chmod(0o711)
+            self.board_file.chmod(0o644)
+            for path in (self.folder, self.mailbox):
+                path.chmod(0o777)
+        self.environment = preload_environment(allocator, environment, self.folder, is_probed)
+        self.environment |= self.spool.mark
 
-    def start(self, command: Sequence[str], logs_output: bool) -> None:
-        """It shares our terminal, process group and descriptors, as if it had been run alone."""
-        self._keeper = keeper = Keeper(self._spool, logs_output, self._note_signal)
+    def set_policy(self, for_root: bool = True, for_others: bool = True, **switches: int) -> None:
+        """Set switches of the probe's `struct policy`, before the start. All are off at first."""
+        for side in ["for_root"] * for_root + ["for_others"] * for_others:
+            for name, value in switches.items():
+                self.board[side][name] = value
+
+    def start(self, command: Sequence[str], logs_output: bool = True) -> None:
+        keeper = Keeper(self.spool, logs_output, self._is_isolated, self._note_signal)
+        self._keeper = keeper
         self.outsiders.add(keeper.process.pid)
         keeper.start_command(command, self.environment)
         self.pid = keeper.command_pid
         for number in self._early_signals:
             keeper.signal_command(number)
         if pipe := keeper.process.stdout:
-            # On a thread, so that a command which prints a lot never waits while a run is judged.
-            drainer = threading.Thread(target=self._drain, args=(pipe,), daemon=True)
-            drainer.start()
-            self._drainer = drainer
+            self.output.drain(pipe)
 
-    def _drain(self, pipe: IO[bytes]) -> None:
-        while not self._is_over:
-            self.output.drain(pipe, _DRAIN_SECONDS)
-        self.output.drain(pipe, _DRAIN_SECONDS / 10)
+    def await_probe(self) -> ProbedProcess:
+        """Return the root, once its probe has loaded and the chosen allocator has taken over."""
+        deadline = time.monotonic() + _PROBE_SECONDS
+        root = ProbedProcess(self.folder / f"{self.pid}-0")
+        root.mailbox = self.mailbox
+        while root.tables is None:
+            is_last_try = self.has_exited or time.monotonic() > deadline
+            root.catch_up()
+            if is_last_try and root.tables is None:
+                raise self._why_no_probe()
+            time.sleep(_POLL_SECONDS / 10)
+        verify_takeover(self._allocator, root.journal.servers)
+        return root
+
+    def _why_no_probe(self) -> LeakhuntError:
+        said = self.output.content().decode(errors="replace").strip()[-300:]
+        if self.spool.lacks_room(is_for_tables=True):
+            return LeakhuntError(self.spool.trouble)
+        if library := self._allocator.library:
+            return UsageError(
+                f"Python did not start with {library} preloaded. "
+                f"Check that it is an allocator built for this machine. {said}".strip()
+            )
+        return LeakhuntError(
+            "The probe did not load. The interpreter must be dynamically linked and not setuid; "
+            f"choose another with --python. {said}".strip()
+        )
 
     @property
     def exit_code(self) -> int | None:
-        """The command's own, as of the last look at its processes. It is negative for a signal."""
-        return self._keeper.exit_code if self._keeper else None
+        """The root's own. It is negative for a signal."""
+        assert self._keeper is not None
+        self._keeper.catch_up()
+        return self._keeper.exit_code
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the keeper has been killed, which an agent's process does not outlive."""
+        return self._keeper is not None and self._keeper.is_lost
+
+    @property
+    def has_exited(self) -> bool:
+        return self.exit_code is not None or self.is_lost
+
+    @property
+    def has_newcomers(self) -> bool:
+        return any(each.name not in self._known for each in self.folder.glob("*.tables"))
+
+    def print_stacks(self) -> None:
+        """Have the agent print each thread's stack into the output."""
+        before = shown = self.output.content()
+        self.signal_command(DUMP_SIGNAL)
+        deadline = time.monotonic() + _DUMP_SECONDS
+        while not self.has_exited and time.monotonic() < deadline:
+            time.sleep(_DUMP_POLL_SECONDS)
+            earlier, shown = shown, self.output.content()
+            if before != shown == earlier:
+                return
 
     def __enter__(self) -> "Tree":
         return self
@@ -98,7 +158,7 @@ class Tree:
         if self._keeper:
             self.end(0)
             self._keeper.close()
-        self._spool.remove()
+        self.spool.remove()
 
     def _note_signal(self, pid: int, number: int) -> None:
         self.ending_signals[pid] = number
@@ -116,11 +176,10 @@ class Tree:
                 (self.folder / name).unlink(missing_ok=True)
         for name in sorted({each for each in names if each.endswith(".tables")} - self._known):
             self._known.add(name)
-            stem = self.folder / name.removesuffix(".tables")
-            yield ProbedProcess(stem, stem.with_suffix(".mail"))
+            yield ProbedProcess(self.folder / name.removesuffix(".tables"))
 
     def forget(self, process: ProbedProcess) -> None:
-        """The tables go last, since their name is what keeps the stem from being taken again."""
+        """Remove its files. The tables go last, since they keep their name from being reused."""
         shutil.rmtree(process.mailbox, ignore_errors=True)
         process.journal.remove_files()
         process.tables_file.unlink(missing_ok=True)
@@ -133,9 +192,8 @@ class Tree:
 
     def processes(self) -> list[psutil.Process]:
         """Return those that still run. If the keeper has been killed, raise that, once."""
-        assert self._keeper is not None
         running = self._running()
-        if self._keeper.is_lost and not self._has_reported_loss:
+        if self.is_lost and not self._has_reported_loss:
             self._has_reported_loss = True
             raise LeakhuntError(KEEPER_LOST)
         return running
@@ -149,7 +207,7 @@ class Tree:
     def wait(self, seconds: float, until: Callable[[], bool] = lambda: False) -> None:
         deadline = time.monotonic() + seconds
         while self._running() and time.monotonic() < deadline and not until():
-            time.sleep(_DRAIN_SECONDS / 2)
+            time.sleep(_POLL_SECONDS)
 
     def _signal_all(self, number: int) -> None:
         for process in self._running():
@@ -157,8 +215,6 @@ class Tree:
                 process.send_signal(number)
 
     def end(self, grace_seconds: float) -> None:
-        if self._is_over:
-            return
         if grace_seconds:
             self._signal_all(signal.SIGTERM)
             self.wait(grace_seconds)
@@ -166,6 +222,10 @@ class Tree:
         for patience_seconds in (0.1, 1, 5):
             self._signal_all(signal.SIGKILL)
             self.wait(patience_seconds)
-        self._is_over = True
-        if self._drainer:
-            self._drainer.join()
+
+
+def try_allocator(allocator: Allocator, interpreter: Interpreter) -> None:
+    """Raise now, before any soak has been spent, what a soak under this allocator would raise."""
+    with Tree(allocator, {}) as tree:
+        tree.start([interpreter.executable, "-I", "-S", "-c", "pass"])
+        tree.await_probe()

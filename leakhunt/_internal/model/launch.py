@@ -1,10 +1,13 @@
-"""What is stored of a whole command under one allocator. Part of format 1, like the recording."""
+"""What is stored of a whole tree of processes under one allocator, beside their recordings."""
 
 from typing import Literal
 
 from msgspec import Struct
 
 Status = Literal["completed", "interrupted", "failed", "crashed", "stalled", "over-limit"]
+# How a process came to be measured: it ran a scenario, a scenario started it, it was part of a
+# command, or it was already running and was watched from outside.
+Mode = Literal["scenario", "child", "command", "attached"]
 
 
 class CgroupReading(Struct):
@@ -40,9 +43,28 @@ class Requests(Struct):
         return sum(self.failures.values()) == self.sent
 
 
+class Family(Struct):
+    """Processes that run one command line but for its numbers, and count their iterations alike."""
+
+    name: str
+    is_of_workers: bool
+    ended_count: int = 0  # not all of these have a recording
+
+
+class Crash(Struct):
+    name: str  # of the processes
+    sentence: str
+    was_at_work: bool  # it was counting its own requests or marks
+
+
 class Launch(Struct):
     allocator: str
     pid: int
+    mode: Mode = "command"  # its root's
+    tree: int = 0
+    # Whether its recordings are already those to judge, with recycled workers averaged.
+    is_assembled: bool = False
+    seconds: float = 0.0  # since its work began
     status: Status | None = None  # none while it runs, or if leakhunt was killed
     stop_reason: str = ""
     exit_status: int | None = None  # the command's own; negative for a signal
@@ -53,3 +75,15 @@ class Launch(Struct):
     processes_seen: int = 0
     too_brief: dict[str, int] = {}  # how many processes of each name got no verdict
     notes: list[str] = []
+    families: dict[int, Family] = {}
+    crashes: list[Crash] = []
+    last_output: str = ""  # of a command that failed, with the stacks of one that stalled
+
+    def end(self, status: Status, reason: str) -> None:
+        """Keep the first cause, except that a later failure spoils a completed run."""
+        if self.status is None or self.status == "completed" != status:
+            self.status, self.stop_reason = status, reason
+
+    @property
+    def has_failed(self) -> bool:
+        return self.status not in (None, "completed", "interrupted")

@@ -1,4 +1,4 @@
-"""What is stored of a run. These types are format 1 of the run folder.
+"""What is stored of a run. These types are the format of the run folder.
 
 Stored folders must open in every later release: add fields with defaults, and never rename,
 remove or reinterpret one. Amounts are bytes unless a name says otherwise; for descriptors and
@@ -11,18 +11,19 @@ from msgspec import Struct, field
 
 from leakhunt._internal.model.gpu import GpuHistory
 from leakhunt._internal.model.launch import Launch, Status
+from leakhunt._internal.model.launch import Mode as Mode
 from leakhunt._internal.model.watch import Watch
 
-FORMAT = 1
+FORMAT = 2
 
 Kind = Literal["native", "python", "mmap", "fd", "thread", "gpu"]
 # What an iteration is: a turn of the agent's loop, a mark of the program's, a request that this
 # process accepted, any request to its tree, an iteration of the scenario whose child this process
 # is, or a tick of the clock.
 CountedBy = Literal["loop", "marks", "own-requests", "all-requests", "scenario", "clock"]
-# How a process came to be measured: it ran a scenario, a scenario started it, it was part of a
-# command, or it was already running and was watched from outside.
-Mode = Literal["scenario", "child", "command", "attached"]
+# What a recording is of: the process that leakhunt started, another of its tree, a program that
+# the probe was not in, a process as it was just before it wound down, or a root that left no tables.
+Role = Literal["root", "member", "unprobed", "before-exit", "placeholder"]
 
 # Marks a field that counts iterations, or is a rate by them. Where the clock counted, it holds
 # ticks, which mean nothing to a user, so it is published as null.
@@ -215,6 +216,14 @@ class Event(Struct):
     text: str
 
 
+class CodePlaces(Struct, omit_defaults=True):
+    """What it takes to tell the user's frames from others."""
+
+    scenario_file: str | None = None
+    foreign_folders: list[str] = []  # the standard library's, and leakhunt's
+    program: str | None = None  # the executable's name, if it has debug information
+
+
 class Recording(Struct, omit_defaults=True):
     """All that was recorded of one process, from one exec."""
 
@@ -225,14 +234,19 @@ class Recording(Struct, omit_defaults=True):
     stop_reason: str = ""
     counted_by: CountedBy = "loop"
     mode: Mode = "scenario"
-    root_pid: int = 0  # of the process that leakhunt started or attached to, whose tree this is in
+    tree: int = 0  # the number of its launch
+    role: Role = "root"
+    family: int = 0  # of a member, as its launch numbers them
+    has_ended: bool = False  # before the run did
     # Of all but a scenario's own process:
     name: str = ""
     command: list[str] = []
     parent_pid: int | None = None
     workers: int = 1  # more where this is the mean of short-lived workers, each from its birth
     pss: int | None = None
-    age_seconds: float = 0.0  # start-up included
+    age_seconds: float = (
+        0.0  # start-up included, but of a scenario's child only since the loop began
+    )
     is_unseen: bool = False  # the probe was not in it, or could not see all of its heap
     unseen_remedy: str = ""
     watch: Watch | None = None  # by `attach`, in place of a history
@@ -261,6 +275,7 @@ class Recording(Struct, omit_defaults=True):
     history: History = field(default_factory=History)
     gpu: GpuHistory | None = None  # none where it used no GPU
     frames: list[Frame] = []
+    code: CodePlaces | None = None  # none where the frames already say whose they are
     sites: list[Site] = []
     sources: dict[str, dict[int, str]] = {}  # the lines around the user's frames
     descriptors: dict[str, int] = {}  # open at the end, by target
@@ -286,7 +301,7 @@ class Manifest(Struct):
     command: list[str] = []
     machine: dict[str, str] = {}
     processes: list[str] = []
-    launches: list[Launch] = []  # of a command, one for each allocator
+    launches: list[Launch] = []  # one for each tree; format 1 has none for a scenario
 
 
 class Run(Struct):

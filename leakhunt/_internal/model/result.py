@@ -185,7 +185,7 @@ class RunResult(Struct, kw_only=True):
     summary: str = ""
     counted_by: CountedBy = "loop"
     mode: Mode = "scenario"
-    root_pid: int = 0  # of the process that leakhunt started or attached to, whose tree this is in
+    tree: int = 0  # the same for processes that ran together, under one allocator
     # Of all but a scenario's own process:
     name: str = ""
     command: list[str] = []
@@ -244,7 +244,7 @@ class CommandResult(Struct, kw_only=True):
     too_brief: dict[str, int]  # how many processes of each name got no verdict
     notes: list[str]
     peak_gpu: int | None = None  # of its processes together; none where unknown
-    root_pid: int = 0
+    tree: int = 0
 
 
 class Spread(Struct):
@@ -319,3 +319,14 @@ class Result(Struct, kw_only=True):
     gate: Gate | None = None
     cells: list[Cell] = []  # of a plan, whose path is then the scenario
     commands: list[CommandResult] = []
+
+    def runs_in(self, tree: int) -> list[RunResult]:
+        return [each for each in self.runs if each.tree == tree]
+
+    def is_alone(self, run: RunResult) -> bool:
+        """Tell whether it is a scenario that had no children."""
+        return all(each.tree != run.tree for each in self.commands)
+
+    @property
+    def is_of_scenario(self) -> bool:
+        return all(each.mode in ("scenario", "child") for each in self.runs)

@@ -20,6 +20,7 @@ from leakhunt._internal.store.folder import (
     load_run,
     stored_file,
 )
+from leakhunt._internal.store.migrations import upgrade_result
 from leakhunt._internal.store.published import read_published
 from leakhunt._internal.user_files import read_text
 from leakhunt._internal.verdict.run import judge_run
@@ -55,7 +56,7 @@ def read_result(path: Path) -> Result:
     text = read_text(file)
     try:
         check_format(file, msgspec.json.decode(text, type=Versioned).format)
-        result = read_published(text)
+        result = upgrade_result(read_published(text))
     except (msgspec.DecodeError, RecursionError) as error:
         raise UsageError(f"{file} is not a result of leakhunt ({error}). {remedy}") from error
     if flaw := find_result_flaw(result):

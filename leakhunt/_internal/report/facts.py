@@ -33,7 +33,7 @@ def _present(facts: list[tuple[str, str | None]]) -> Facts:
 
 def title_of(result: Result) -> str:
     """A scenario's name, or a command line on one short line and without its paths' folders."""
-    if not any(run.name for run in result.runs):
+    if result.is_of_scenario:
         return short_path(result.scenario)
     line = " ".join(re.sub(r"(?<!\S)/\S*/(?=\S)", "", result.scenario).split())
     return line if len(line) <= _LONGEST_TITLE else line[: _LONGEST_TITLE - 1] + "…"
@@ -75,8 +75,8 @@ def finding_facts(finding: Finding) -> Facts:
 
 def ending_of(result: Result, run: RunResult) -> RunResult:
     """The run that tells how this one ended: a command's failure is filed under one process."""
-    failed = (each for each in result.runs if each.failure and each.allocator == run.allocator)
-    return next(failed, run) if run.name else run
+    failed = (each for each in result.runs_in(run.tree) if each.failure)
+    return run if result.is_alone(run) else next(failed, run)
 
 
 def failure_text(result: RunResult) -> str | None:
@@ -178,8 +178,9 @@ def allocator_table(result: Result) -> Table:
             low, high = show(spread.low), show(spread.high)
             cells.append(show(spread.median) + (f" ({low} to {high})" if low != high else ""))
         rows.append(cells)
-    memory, counted = ("PSS", "Requests") if result.commands else ("RSS", "Iterations")
+    memory = "PSS" if result.commands else "RSS"
+    counted = "Iterations" if result.is_of_scenario else "Requests"
     headings = ["Allocator", "Runs", f"Steady {memory}", f"Peak {memory}", "Slack"]
-    if not result.commands or any(each.requests for each in result.commands):
+    if result.is_of_scenario or any(each.requests for each in result.commands):
         headings += [f"{counted}/s", "p99"]
     return Table(headings, [row[: len(headings)] for row in rows])

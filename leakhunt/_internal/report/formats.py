@@ -111,7 +111,7 @@ def _markdown(request: Request) -> str:
 
 
 def _pprof(request: Request) -> bytes:
-    comments = tree_lines(request.result, request.process.result.allocator)
+    comments = tree_lines(request.result, request.process.result.tree)
     return render_pprof(request.profiles[0], request.view, request.unit, comments)
 
 
@@ -125,8 +125,8 @@ def _speedscope(request: Request) -> str:
 
 def _csv(request: Request) -> str:
     if request.timeline:
-        allocators = {each.result.allocator for each in request.chosen_processes}
-        launches = [each for each in request.run.manifest.launches if each.allocator in allocators]
+        trees = {each.result.tree for each in request.chosen_processes}
+        launches = [each for each in request.run.manifest.launches if each.tree in trees]
         return render_timeline_csv(request.chosen_processes, launches)
     return render_stacks_csv([profile_of(each) for each in request.chosen_processes])
 

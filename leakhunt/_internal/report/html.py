@@ -83,7 +83,7 @@ def _cards(process: Process) -> list[_Card]:
     return [
         # Growth that was seen only in RSS has no blocks, and so no level or ages of its own.
         _Card(title, found, evidence_for(process.recording, found))
-        if found.sites or (isinstance(found, Finding) and not result.watched)
+        if found.sites or (isinstance(found, Finding) and result.mode != "attached")
         else _Card(title, found, None)
         for title, found in titled
     ]
@@ -190,9 +190,7 @@ def render_html(
     return page.render(
         title=facts.title_of(result),
         members={
-            command.allocator: [
-                at for at, each in enumerate(result.runs) if each.allocator == command.allocator
-            ]
+            command.tree: [at for at, each in enumerate(result.runs) if each.tree == command.tree]
             for command in result.commands
         },
         manifest=run.manifest,

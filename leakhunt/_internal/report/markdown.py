@@ -131,7 +131,7 @@ def _trees(result: Result, launches: list[Launch]) -> Iterator[str]:
     for command in result.commands:
         under = f" under {command.allocator}" if len(result.commands) > 1 else ""
         yield f"### {_prose(f'Processes{under}')}"
-        table = process_table(result, command.allocator)
+        table = process_table(result, command.tree)
         if (hidden := len(table.rows) - _PROCESSES_SHOWN) > 0:
             leaking_first = sorted(table.rows, key=lambda row: not row[-1])
             yield _table(facts.Table(table.headings, leaking_first[:_PROCESSES_SHOWN]))
@@ -141,7 +141,7 @@ def _trees(result: Result, launches: list[Launch]) -> Iterator[str]:
         if pairs := command_facts(command):
             yield _bullets(pairs)
         for launch in launches:
-            if launch.allocator == command.allocator and len(launch.readings) > 1:
+            if launch.tree == command.tree and len(launch.readings) > 1:
                 yield _table(tree_table(launch))
 
 
@@ -180,7 +180,7 @@ def _sections(
     failure = facts.failure_text(ending)
     was_measured = bool(judged.iterations) or not failure
     yield f"## {_prose(judged.summary if was_measured else failure or '')}"
-    if judged.name:
+    if judged.mode != "scenario":
         yield _prose(f"In {shown.label}, of {facts.title_of(result)}")
     if failure and was_measured:
         yield f"**{ending.status.capitalize()}:** {_prose(failure)}"
@@ -220,7 +220,7 @@ def render_markdown(
 
 
 def _summary_sections(result: Result) -> Iterator[str]:
-    title = facts.title_of(result) if result.commands else result.scenario
+    title = result.scenario if result.is_of_scenario else facts.title_of(result)
     done = f"gate {gate_word(result.gate)}" if result.gate else "soak"
     yield f"## leakhunt {done}: {_prose(title)}"
     if result.cells:

@@ -29,7 +29,7 @@ class Process:
 
     @property
     def phrase(self) -> str:
-        return f"{'in' if self.result.name else 'under'} {self.label}"
+        return f"{'under' if self.result.mode == 'scenario' else 'in'} {self.label}"
 
     @property
     def iterations_per_hour(self) -> float:
@@ -76,7 +76,9 @@ def find_processes(processes: list[Process], name: str) -> list[Process]:
         labels = separator.join(plain(each.label) for each in processes)
         raise UsageError(f"The run has no process {name!r}. Choose one of: {labels}.")
     # A repeated allocator's name stands for its first repeat.
-    return found if found[0].result.name else found[:1]
+    if (first := found[0].result).mode == "scenario":
+        return [each for each in found if each.result.tree == first.tree]
+    return found
 
 
 def counterpart(process: Process, others: list[Process]) -> Process:
@@ -87,7 +89,7 @@ def counterpart(process: Process, others: list[Process]) -> Process:
             each.result.name != process.result.name,
             each.result.allocator != process.result.allocator,
             each.label != process.label,
-            gravity(each.result) if each.result.name else (),
+            () if each.result.mode == "scenario" else gravity(each.result),
         ),
     )
 
@@ -104,7 +106,7 @@ def overlaid(process: Process, own: list[Process], other_run: list[Process]) -> 
     tree = [
         each
         for each in sorted(own, key=lambda each: gravity(each.result))
-        if each.result.name and each.result.allocator == allocator and each is not process
+        if each.result.tree == process.result.tree and each is not process
         if len(each.recording.history.iteration) > 1
     ]
     return chosen + tree[: max(0, _MOST_OVERLAID - len(chosen))]

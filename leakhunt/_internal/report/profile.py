@@ -61,7 +61,9 @@ class Profile:
         """That of the leak to fix first."""
         findings = self.process.result.findings
         return (
-            UNIT_OF[findings[0].kind] if findings and not self.process.result.watched else "bytes"
+            UNIT_OF[findings[0].kind]
+            if findings and self.process.result.mode != "attached"
+            else "bytes"
         )
 
     @property
@@ -135,7 +137,7 @@ def profile_of(process: Process) -> Profile:
         end = sum(map(mul, site.survivors.amount, site.survivors.weight))
         stack = stack_of(recording, site) or [NO_STACK]
         profile.rows.append(Row(site.kind, stage_of(site), stack, site, end, site.live_at_peak))
-    if result.watched:
+    if result.mode == "attached":
         return profile  # its sites are memray's, and its findings have no stacks
     growth = _Growth(profile)
     for number, finding in enumerate(result.findings, start=1):

@@ -266,12 +266,12 @@ def _soak(result: Result) -> Iterator[RenderableType]:
             yield fact_rows([("Next", lead.advice)])
         yield _measurements(lead)
     for command in result.commands:
-        if command.allocator == lead.allocator:
+        if command.tree == lead.tree:
             yield Text()
-            yield _verdict_table(process_table(result, lead.allocator))
+            yield _verdict_table(process_table(result, lead.tree))
             yield Text()
             yield fact_rows(list(command_facts(command)))
-    if (len(result.commands) or len(result.runs)) > 1:
+    if len({run.tree for run in result.runs}) > 1:
         yield Text()
         yield from _comparison(result)
 

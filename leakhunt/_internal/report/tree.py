@@ -50,7 +50,7 @@ def command_facts(command: CommandResult) -> Facts:
         ("Together", memory if command.peak_pss else None),
         ("GPU peak", f"{format_size(command.peak_gpu)} together" if command.peak_gpu else None),
         ("cgroup", command.cgroup and _cgroup(command.cgroup)),
-        ("Too brief", brief and f"{brief}: too short a life, or too few requests, to judge"),
+        ("Too brief", brief and f"{brief}: too short a life, or too little work, to judge"),
         ("Exit", None if command.exit_status is None else _exit(command.exit_status)),
         *(("Note", note) for note in command.notes),
     ]
@@ -61,32 +61,29 @@ def verdict_text(run: RunResult) -> str:
     return run.verdict + ("" if run.status == "completed" else f" ({run.status})")
 
 
-def process_table(result: Result, allocator: str) -> Table:
+def process_table(result: Result, tree: int) -> Table:
     rows = []
-    for run in result.runs:
-        if run.allocator == allocator:
-            top, axis = run.findings[0] if run.findings else None, axis_of(run)
-            leak = axis.rate(top.kind, top.per_iteration) + where(top) if top else ""
-            if not top and run.watched and any(lead.per_hour for lead in run.watched.leads):
-                leak = "a lead: still growing"
-            sizes = (format_size(each) if each else "" for each in (run.rss, run.pss))
-            rows.append(
-                [process_label(run), verdict_text(run), axis.length(run.iterations), *sizes, leak]
-            )
+    for run in result.runs_in(tree):
+        top, axis = run.findings[0] if run.findings else None, axis_of(run)
+        leak = axis.rate(top.kind, top.per_iteration) + where(top) if top else ""
+        if not top and run.watched and any(lead.per_hour for lead in run.watched.leads):
+            leak = "a lead: still growing"
+        sizes = (format_size(each) if each else "" for each in (run.rss, run.pss))
+        label = process_label(run) or f"the scenario {run.pid}"
+        rows.append([label, verdict_text(run), axis.length(run.iterations), *sizes, leak])
     return Table(["Process", "Verdict", "Length", "RSS", "PSS", "Leak"], rows)
 
 
-def tree_lines(result: Result, allocator: str) -> list[str]:
-    """None for a scenario."""
+def tree_lines(result: Result, tree: int) -> list[str]:
+    """Return the table and the facts as plain lines. A scenario with no children has none."""
     lines = []
-    for command in result.commands:
-        if command.allocator == allocator:
-            table = process_table(result, allocator)
-            lines.append(f"{result.scenario}, under {allocator}")
-            for name, *cells in table.rows:
-                pairs = zip(table.headings[1:], cells, strict=True)
-                lines.append(f"{name}: " + "; ".join(" ".join(each) for each in pairs if each[1]))
-            lines += [f"{name}: {text}" for name, text in command_facts(command)]
+    for command in (each for each in result.commands if each.tree == tree):
+        table = process_table(result, tree)
+        lines.append(f"{result.scenario}, under {command.allocator}")
+        for name, *cells in table.rows:
+            pairs = zip(table.headings[1:], cells, strict=True)
+            lines.append(f"{name}: " + "; ".join(" ".join(each) for each in pairs if each[1]))
+        lines += [f"{name}: {text}" for name, text in command_facts(command)]
     return lines
 
 

@@ -51,7 +51,7 @@ _LEAST_LAST_QUARTER_SHARE = 0.25
 
 # A frame that was never named: its class was unloaded, or the process ended first.
 UNNAMED_FRAME = Frame("Java code")
-_JDKS_OWN = ("java/", "javax/", "jdk/", "sun/", "com/sun/")
+_JDKS_OWN = ("java.", "javax.", "jdk.", "sun.", "com.sun.", UNNAMED_FRAME.function)
 # These only carry a call, and their names differ from run to run.
 _CALL_MACHINERY = ("$$Lambda", "java/lang/invoke/", "jdk/internal/reflect/")
 
@@ -98,11 +98,11 @@ def java_frame(signature: str, method: str, file: str, line: int) -> tuple[Frame
     path = signature[1:-1]
     if any(part in path for part in _CALL_MACHINERY):
         return ()
-    function, is_own = f"{path.replace('/', '.')}.{method}", not path.startswith(_JDKS_OWN)
+    function = f"{path.replace('/', '.')}.{method}"
     if not (file and line):
-        return (Frame(function, own=is_own),)
+        return (Frame(function),)
     package, slash, _ = path.rpartition("/")
-    return (Frame(function, package + slash + file, line, own=is_own),)
+    return (Frame(function, package + slash + file, line),)
 
 
 def _areas(history: History) -> dict[str, Floats]:
@@ -394,6 +394,7 @@ def _bands(history: History) -> dict[str, Floats]:
 
 RUNTIME = Runtime(
     is_in=lambda recording: bool(recording.history.jvm_code_resident),
+    owns=lambda frame: frame.function.startswith(_JDKS_OWN),
     trim=_as_of_last_collection,
     own_memory=_own_memory,
     review=_review,

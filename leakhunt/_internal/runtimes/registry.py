@@ -3,9 +3,9 @@
 from leakhunt._internal.judge.runtime import Runtime
 from leakhunt._internal.model.recording import Recording
 from leakhunt._internal.model.result import RunResult
-from leakhunt._internal.runtimes import arrow, dask, jvm, numpy, onnxruntime, pytest, torch
+from leakhunt._internal.runtimes import arrow, dask, djl, jvm, numpy, onnxruntime, pytest, torch
 
-RUNTIMES = tuple(each.RUNTIME for each in (pytest, jvm, dask, numpy, onnxruntime, arrow, torch))
+RUNTIMES = tuple(each.RUNTIME for each in (pytest, jvm, dask, numpy, onnxruntime, arrow, torch, djl))
 
 
 def runtimes_in(recording: Recording) -> list[Runtime]:

@@ -1,79 +1,73 @@
-"""Groups a tree's processes by what they run, and chooses the recordings that get a verdict."""
+"""Groups a tree's processes by what they run, and keeps a bounded sample of those that end."""
 
-import collections
+import itertools
 import re
+import statistics
+from collections import Counter
 
-from leakhunt._internal.judge.tree.roster import (
-    Family,
-    busiest_left_out,
-    choose_recordings,
-    unseen_left_out,
-)
+from leakhunt._internal.judge.thresholds import Workers
+from leakhunt._internal.judge.tree.overlay import length_of
 from leakhunt._internal.model.axis import counts_for_itself
+from leakhunt._internal.model.launch import Family, Launch
 from leakhunt._internal.model.recording import Recording
 from leakhunt._internal.session.process import Member
 
 _MOST_FAMILIES = 256
-_MOST_NAMES_LISTED = 12
-
-_FamilyKey = tuple[tuple[str, ...], bool, str | None]
+MOST_KEPT = 3 * Workers.MOST_TOGETHER
 
 
 class Families:
-    def __init__(self) -> None:
-        self._families: dict[_FamilyKey, Family] = {}
-        self._forgotten = 0
+    """Fills in the launch's families."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._numbers: dict[tuple[tuple[str, ...], bool, str | None], int] = {}
+        self._unused_numbers = itertools.count()
+        # For each process, its last recording and any from just before it wound down.
+        self._ended: list[list[Recording]] = []
 
     def of(self, member: Member) -> Family:
+        """Return its family, and put that one's number in its recording."""
         # Workers' command lines differ in their numbers, of descriptors or of their own.
-        words = tuple(re.sub(r"\d+", "", word) for word in member.recording.command)
+        words = tuple(re.sub(r"\d+", "", word) for word in member.process.journal.command)
         key = words, member.is_forked, member.counted_by
-        is_worker = member.is_forked or member.is_python or counts_for_itself(member.counted_by)
-        return self._families.setdefault(key, Family(is_worker))
+        if self._numbers.get(key) not in self._launch.families:
+            self._numbers[key] = next(self._unused_numbers)
+            is_worker = member.is_forked or member.is_python or counts_for_itself(member.counted_by)
+            self._launch.families[self._numbers[key]] = Family(member.recording.name, is_worker)
+        member.recording.family = self._numbers[key]
+        return self._launch.families[member.recording.family]
 
-    def forget_briefest(self) -> None:
+    def _lengths(self, family: int) -> list[int]:
+        return [length_of(each[0]) for each in self._ended if each[0].family == family]
+
+    def retire(self, member: Member) -> Recording:
+        """Keep what an ended process recorded, if it is worth reading. Return its recording."""
+        self.of(member).ended_count += 1
+        lengths = self._lengths(number := member.recording.family)
+        is_full = len(lengths) >= Workers.MOST_TOGETHER
+        if is_full and member.iterations <= Workers.ELDER_FACTOR * statistics.median(lengths):
+            return member.recording
+        self._ended.append(recordings := member.recordings_at_exit())
+        if is_full or len(self._ended) > MOST_KEPT:
+            sizes = Counter(each[0].family for each in self._ended)
+
+            def worth(at: int) -> tuple[bool, int, int]:
+                last = self._ended[at][0]
+                return is_full and last.family != number, -sizes[last.family], length_of(last)
+
+            del self._ended[min(range(len(self._ended)), key=worth)]
+        return recordings[0]
+
+    def forget_oldest(self) -> None:
         """A build or a script may run any number of commands. Those still alive join anew."""
-        while len(self._families) > _MOST_FAMILIES:
-            key, family = min(
-                self._families.items(),
-                key=lambda item: max((each.age_seconds for each in item[1].retired), default=0),
-            )
-            del self._families[key]
-            self._forgotten += family.retired_count
+        families, too_brief = self._launch.families, self._launch.too_brief
+        if (excess := len(families) - _MOST_FAMILIES) > 0:
+            kept = {each[0].family for each in self._ended}
+            for number in [each for each in families if each not in kept][:excess]:
+                too_brief["others"] = too_brief.get("others", 0) + families.pop(number).ended_count
+            self._numbers = {key: each for key, each in self._numbers.items() if each in families}
 
-    def choose(
-        self,
-        root: Recording | None,
-        living: list[tuple[Member, Recording]],
-        unprobed: list[Recording],
-        run_seconds: float,
-        has_failed: bool,
-    ) -> tuple[list[Recording], dict[str, int]]:
-        """Those to judge, the command's own first; and how many were too brief, by name."""
-        by_family: dict[int, list[Recording]] = collections.defaultdict(list)
-        for member, recording in living:
-            by_family[id(self.of(member))].append(recording)
-        chosen: list[Recording] = []
-        left_out: list[Recording] = []
-        brief = collections.Counter({"others": self._forgotten})
-        for family in self._families.values():
-            judged, too_brief = choose_recordings(family, by_family[id(family)], run_seconds)
-            chosen += judged
-            left_out += too_brief
-            if family.retired and not any(each.workers > 1 for each in judged):
-                brief[family.retired[0].name] += family.retired_count - len(family.retired)
-        chosen += unprobed
-        if root and (
-            has_failed or not chosen or choose_recordings(Family(False), [root], run_seconds)[0]
-        ):
-            chosen.insert(0, root)
-        elif root:
-            left_out.append(root)
-        busiest = busiest_left_out(chosen, left_out)
-        recalled = [busiest, *unseen_left_out(left_out, run_seconds)]
-        for recording in left_out:
-            if any(recording is each for each in recalled):
-                chosen.append(recording)
-            elif recording is not root:
-                brief[recording.name] += 1
-        return chosen, dict((+brief).most_common(_MOST_NAMES_LISTED))
+    @property
+    def ended(self) -> list[Recording]:
+        return [recording for each in self._ended for recording in each]

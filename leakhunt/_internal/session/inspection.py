@@ -3,13 +3,14 @@
 import bisect
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from leakhunt._internal.agent.messages import Answers, Cost, Request, SiteAnswer
 from leakhunt._internal.model.names import function_in_library, printable, short_library
 from leakhunt._internal.model.recording import (
     Frame,
@@ -19,7 +20,7 @@ from leakhunt._internal.model.recording import (
     Site,
     TracedGrowth,
 )
-from leakhunt._internal.session.limits import LEAST_ROOM_BYTES, find_room_bytes
+from leakhunt._internal.session.limits import LEAST_ROOM_BYTES
 from leakhunt._internal.sources import procfs
 from leakhunt._internal.sources.probe.pointer_scan import (
     Pointer,
@@ -28,7 +29,8 @@ from leakhunt._internal.sources.probe.pointer_scan import (
 )
 from leakhunt._internal.sources.probe.recorder import Recorder
 from leakhunt._internal.sources.symbols.elf import open_library
-from leakhunt._internal.verdict.process import judge, worth_inspecting
+from leakhunt._internal.verdict.own_code import is_own, with_own_code
+from leakhunt._internal.verdict.process import worth_inspecting
 
 _BLOCKS_PER_SITE = 600
 # The target needs up to about this much for each block that it is asked about, and the blocks of
@@ -57,7 +59,6 @@ _SHORTFALLS = {
     ),
 }
 _SITES_PER_SUSPECT = 8
-_SUSPECTS_WITH_LINES = 24
 
 
 class _Sampled(NamedTuple):
@@ -68,7 +69,7 @@ class _Sampled(NamedTuple):
 
 
 def _choose_blocks(samples: NDArray[np.void], site: Site, iterations: int) -> NDArray[np.void]:
-    """Spread over the run, and older than any that was released: those are the leaked ones."""
+    """Choose blocks from all over the run that are older than any which was released."""
     settled = samples["iteration"] < iterations - site.oldest_death_iterations
     samples = samples[settled] if settled.sum() > 8 else samples
     return samples[:: -(-len(samples) // _BLOCKS_PER_SITE)]
@@ -78,19 +79,21 @@ class Inquiry:
     """Scans for pointers, puts the questions to the agent, and files its answers."""
 
     def __init__(
-        self,
-        recorder: Recorder,
-        recording: Recording,
-        suspects: Mapping[int, float],
-        notes: list[str],
+        self, recorder: Recorder, snapshot: Recording, note: Callable[[str], None]
     ) -> None:
-        """`suspects` gives each growing site's blocks per iteration, the gravest first."""
-        pid = recording.pid
+        """Scan the process for pointers to the blocks of the sites that grew."""
         self.search: HolderSearch | None = None
-        self._notes = notes
+        self._note = note
         self._recorder = recorder
-        self._recording = recording
-        self._suspects = suspects
+        self._code = snapshot.code
+        self._recording = recording = with_own_code(snapshot)
+        pid = recording.pid
+        # Each growing site's blocks per iteration, the gravest first.
+        self._suspects = suspects = {
+            site.id: suspect.blocks_per_iteration / len(suspect.sites)
+            for suspect in worth_inspecting(recording)
+            for site in suspect.sites[:_SITES_PER_SUSPECT]
+        }
         self._sites = {site.id: site for site in recording.sites}
         self._blocks = {
             number: _choose_blocks(samples, self._sites[number], recording.history.iteration[-1])
@@ -117,10 +120,8 @@ class Inquiry:
         self._pointers = find_pointers(pid, self._regions, sizes) if sizes else {}
         for blocks in self._blocks.values() if self._pointers else ():
             drop_chance_pointers(self._pointers or {}, blocks["address"].tolist())
-
-    @property
-    def could_scan(self) -> bool:
-        return self._pointers is not None
+        if self._pointers is None:
+            note("The target's memory could not be scanned, so lost and held are not told apart.")
 
     @property
     def has_questions(self) -> bool:
@@ -128,14 +129,6 @@ class Inquiry:
 
     def _pointers_to(self, address: int) -> list[Pointer]:
         return (self._pointers or {}).get(address, [])
-
-    def _room_when_alone(self) -> int:
-        recording = self._recording
-
-        def measure(with_files: bool) -> int:
-            return procfs.resident_bytes(recording.pid, with_files) - recording.probe_bytes
-
-        return find_room_bytes(recording.pid, recording.memory_limit, measure)
 
     def _thin_blocks(self, room_bytes: int) -> None:
         """Cut the sites with the most blocks down, until the request fits in the target."""
@@ -158,22 +151,16 @@ class Inquiry:
         iterations = max(1, history.iteration[-1] - history.iteration[middle])
         return swing_bytes + max(0, history.rss[-1] - history.rss[middle]) // iterations
 
-    def request(self, with_tracemalloc: bool, room_bytes: int | None = None) -> dict[str, object]:
-        """Return the questions for the agent. With too little room to answer, there are none.
-
-        Give `room_bytes` for a process that shares its memory limit with others.
-        """
-        if room_bytes is None:
-            room_bytes = self._room_when_alone()
+    def request(self, with_tracemalloc: bool, room_bytes: int) -> Request | None:
+        """Return the questions for the agent. With too little room to answer, there are none."""
         if room_bytes < LEAST_ROOM_BYTES:
-            if self._blocks or with_tracemalloc:
-                self._stand_down()
-            return {"sites": {}, "tracemalloc": False}
+            self._file_cost(Cost(0, 0.0, "room"))
+            return None
         self._thin_blocks(room_bytes)
         arenas = [each[:3] for each in self._sampled if each.size_bytes >= _LEAST_ARENA_BYTES]
         return {
             "sites": {
-                number: {
+                str(number): {
                     "is_python": self._sites[number].kind == "python",
                     "live_bytes": self._sites[number].levels.live[-1],
                     "blocks_per_iteration": self._suspects[number],
@@ -198,14 +185,10 @@ class Inquiry:
             "most_extra_iterations": max(self._recording.history.iteration, default=0) // 4,
         }
 
-    def _stand_down(self) -> None:
-        self.file_scan_alone()
-        self._file_cost(HolderSearch(0, 0.0, "room"))
-
-    def _file_cost(self, search: HolderSearch) -> None:
-        self.search = search
-        if search.stopped_by:
-            self._notes.append(_SHORTFALLS[search.stopped_by])
+    def _file_cost(self, cost: Cost) -> None:
+        self.search = HolderSearch(*cost)
+        if cost.stopped_by:
+            self._note(_SHORTFALLS[cost.stopped_by])
 
     def _sample_around(self, location: int) -> _Sampled | None:
         after = bisect.bisect_right(self._sampled, location, key=lambda each: each.address)
@@ -226,104 +209,53 @@ class Inquiry:
         return "a block on the heap"
 
     def _marked_stage(self, stack: list[Frame]) -> str | None:
-        """tracemalloc knows nothing of marks, so other blocks from the same line are asked."""
-        own = [(frame.file, frame.line) for frame in stack if frame.own][-1:]
+        """Take the stage of other blocks from the same line, since tracemalloc knows of no marks."""
+        own = [(it.file, it.line) for it in stack if self._code and is_own(it, self._code)][-1:]
         frames = {
             at for at, each in enumerate(self._recording.frames) if (each.file, each.line) in own
         }
         stages = {site.stage for site in self._recording.sites if frames.intersection(site.stack)}
         return stages.pop() if len(stages) == 1 else None
 
-    def file_scan_alone(self) -> None:
-        """For a process with no Python to ask. Without that, objects cannot be told apart."""
-        no_objects = dict.fromkeys(("owners", "reachable", "in_garbage", "arena_bytes"), 0)
-        blank = no_objects | {"types": {}, "holder": [], "arena_sites": [], "recycled": False}
-        sites = {
-            number: blank | {"object_addresses": [None] * len(blocks)}
-            for number, blocks in self._blocks.items()
-            if self._sites[number].kind != "python"
-        }
-        self.file_answer({"sites": sites})
-
-    def file_answer(self, answer: dict[str, Any]) -> list[TracedGrowth]:
-        if cost := answer.get("cost"):
-            self._file_cost(HolderSearch(**cost))
-            if not answer.get("sites"):
-                self.file_scan_alone()
-        for key, found in answer.get("sites", {}).items():
-            number = int(key)
-            sources: Counter[str] = Counter()
-            owning_sites: Counter[int] = Counter()
-            pointed_at = 0
-            addresses = self._blocks[number]["address"].tolist()
-            for address, object_address in zip(addresses, found["object_addresses"], strict=True):
-                # The collector's own lists point at an object's header; they hold nothing.
-                pointers = [
-                    pointer
-                    for pointer in self._pointers_to(address)
-                    if object_address in (None, pointer.value)
-                ]
-                pointed_at += bool(pointers)
-                sources.update(
-                    {self._describe_location(each.location, number) for each in pointers}
-                )
-                owners = filter(None, (self._sample_around(each.location) for each in pointers))
-                owning_sites.update({each.site: each.weight for each in owners})
-            origin = answer.get("origins", {}).get(key)
-            self._recorder.inspections[number] = Inspection(
-                examined=len(addresses),
-                pointed_at=pointed_at if self.could_scan else None,
-                pointed_from_globals=max(
-                    (count for name, count in sources.items() if name.startswith(_GLOBAL)),
-                    default=0,
-                ),
-                pointers_from=dict(sources.most_common(4)),
-                owning_sites=dict(owning_sites.most_common(4)),
-                types=found["types"],
-                owners=found["owners"],
-                reachable=found["reachable"],
-                in_garbage=found["in_garbage"],
-                holder=found["holder"],
-                is_cut_short=found.get("is_cut_short", False),
-                room_factor=found.get("room_factor", 0.0),
-                arena_bytes=found["arena_bytes"],
-                arena_sites=found["arena_sites"],
-                is_recycled=found["recycled"],
-            )
-            if origin:
-                stacks = self._recorder.stacks
-                stack = [stacks.python_frame(*frame) for frame in origin["stack"]]
-                self._recorder.retraced_stacks[number] = stacks.without_harness(stack)
-                self._recorder.inspections[number].retraced_stage = origin[
-                    "stage"
-                ] or self._marked_stage(stack)
-        return [TracedGrowth(*line) for line in answer.get("traced_lines", [])]
-
-
-def open_inquiry(recorder: Recorder, snapshot: Recording, notes: list[str]) -> Inquiry:
-    """Scans the process for pointers to the blocks of the sites that grew."""
-    growing = worth_inspecting(snapshot)
-    suspects = {
-        site.id: suspect.blocks_per_iteration / len(suspect.sites)
-        for suspect in growing
-        for site in suspect.sites[:_SITES_PER_SUSPECT]
-    }
-    inquiry = Inquiry(recorder, snapshot, suspects, notes)
-    if not inquiry.could_scan:
-        notes.append(
-            "The target's memory could not be scanned, so lost and held are not told apart."
+    def _file_site(self, number: int, answer: SiteAnswer | None) -> Inspection:
+        found: dict[str, Any] = {**answer} if answer else {}
+        addresses = self._blocks[number]["address"].tolist()
+        object_addresses = found.pop("object_addresses", [None] * len(addresses))
+        sources: Counter[str] = Counter()
+        owning_sites: Counter[int] = Counter()
+        pointed_at = 0
+        for address, object_address in zip(addresses, object_addresses, strict=True):
+            # The collector's own lists point at an object's header; they hold nothing.
+            pointers = [
+                it for it in self._pointers_to(address) if object_address in (None, it.value)
+            ]
+            pointed_at += bool(pointers)
+            sources.update({self._describe_location(each.location, number) for each in pointers})
+            owners = filter(None, (self._sample_around(each.location) for each in pointers))
+            owning_sites.update({each.site: each.weight for each in owners})
+        from_globals = (count for name, count in sources.items() if name.startswith(_GLOBAL))
+        self._recorder.inspections[number] = inspection = Inspection(
+            examined=len(addresses),
+            pointed_at=None if self._pointers is None else pointed_at,
+            pointed_from_globals=max(from_globals, default=0),
+            pointers_from=dict(sources.most_common(4)),
+            owning_sites=dict(owning_sites.most_common(4)),
+            **found,
         )
-    return inquiry
+        return inspection
 
+    def file_scan_alone(self) -> None:
+        """File what the pointers say of native blocks. Python's objects need the agent's answer."""
+        for number in self._blocks:
+            if self._sites[number].kind != "python":
+                self._file_site(number, None)
 
-def fill_with_source_lines(recorder: Recorder, recording: Recording) -> Recording:
-    """Debug information is slow to read, so it is read for the sites that will be shown."""
-    snapshot = recorder.fill(recording)
-    run = judge(snapshot)
-    shown = [each.sites for each in run.findings]
-    shown += [each.sites for each in (*run.undecided, *run.levelled)]
-    sites = [site for each in shown[:_SUSPECTS_WITH_LINES] for site in each[:_SITES_PER_SUSPECT]]
-    if not sites:
-        return snapshot
-    recorder.stacks.add_source_lines(sites)
-    return recorder.fill(recording)
+    def file_answers(self, answers: Answers, cost: Cost) -> list[TracedGrowth]:
+        self._file_cost(cost)
+        for key, answer in answers.sites.items():
+            inspection = self._file_site(int(key), answer)
+            if origin := answers.origins.get(key):
+                stack = [Frame(*frame) for frame in origin.stack]
+                self._recorder.retraced_stacks[int(key)] = stack
+                inspection.retraced_stage = origin.stage or self._marked_stage(stack)
+        return [TracedGrowth(*line) for line in answers.traced_lines]

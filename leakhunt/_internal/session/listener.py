@@ -27,4 +27,4 @@ class Listener:
         pass
 
     def on_snapshot(self, snapshot: Run) -> None:
-        """What was just saved of the processes under one allocator. A slow listener gets fewer."""
+        """Take what was just saved of one tree, not yet assembled. A slow listener gets fewer."""

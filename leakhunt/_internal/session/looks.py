@@ -1,42 +1,63 @@
-"""Decides when a command that was given no length has run for long enough."""
+"""Decides when a workload that was given no length has run for long enough."""
 
 import collections
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from leakhunt._internal.judge.stopping import Stopper, as_if_in_sight
 from leakhunt._internal.judge.thresholds import Stopping
 from leakhunt._internal.judge.tree.commands import is_idle
+from leakhunt._internal.model.launch import Launch
 from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.model.units import format_duration
 from leakhunt._internal.verdict.process import judge
 
 
+@dataclass(frozen=True, kw_only=True)
+class Position:
+    """Where a workload stands."""
+
+    activity: str
+    seconds: float  # since its work began
+    pause_seconds: float  # until it is worth polling again
+    iterations: int = 0
+    memory_bytes: int = 0
+    native_bytes: int = 0
+    python_bytes: int = 0
+    used_share: float = 0.0  # of the room under its memory limit, since its work began
+    may_have_stalled: bool = False
+    is_at_end: bool = False  # it keeps its own length, and has come to it
+
+
 class Looks:
+    """Judges each process now and then, with a stopper of its own."""
+
     def __init__(self, new_stopper: Callable[[], Stopper]) -> None:
         self.due_seconds = Stopping.LEAST_SECONDS
-        self._stoppers: dict[int, Stopper] = collections.defaultdict(new_stopper)
+        self._stoppers: dict[int | str, Stopper] = collections.defaultdict(new_stopper)
 
-    def reason_to_stop(
-        self, recordings: list[Recording], seconds: float, may_have_stalled: bool
-    ) -> str | None:
-        """It stops for a leak that any process has shown twice, or when all are settled."""
-        self.due_seconds = min(Stopping.MOST_SECONDS, Stopping.LOOK_FACTOR * seconds)
+    def is_due(self, launch: Launch, at: Position) -> bool:
+        if launch.mode == "scenario":
+            return self._stoppers[launch.pid].is_due(at.seconds, at.iterations, at.used_share)
+        return at.seconds >= self.due_seconds  # a command's iterations may be unknown
+
+    def reason_to_stop(self, recordings: list[Recording], at: Position) -> str | None:
+        """Stop for a leak that any process has shown twice, or when all of them are settled."""
+        self.due_seconds = max(Stopping.LEAST_SECONDS, Stopping.LOOK_FACTOR * at.seconds)
         reasons: list[str | None] = []
-        for run in (
-            judge(as_if_in_sight(each))
-            for each in recordings
-            if not each.is_unseen or each.history.iteration
-        ):
+        for recording in recordings:
+            if recording.is_unseen and not recording.history.iteration:
+                continue
+            run = judge(as_if_in_sight(recording))
+            # The mean of recycled workers bears the pid of whichever of them comes first.
+            stopper = self._stoppers[run.name if run.workers > 1 else run.pid]
             run.iterations *= run.workers
+            if run.mode == "child":  # it is settled at the scenario's length, whenever it was born
+                run.iterations, run.seconds = at.iterations, at.seconds
+                stopper.is_due(at.seconds, at.iterations, at.used_share)
             # A slow server is still warming up. Each worker sees only its share of the requests.
-            has_enough = 2 * run.iterations >= Stopping.LEAST_ITERATIONS
-            reason = self._stoppers[run.pid].reason_to_stop(run, seconds) if has_enough else None
-            reasons.append(reason)
-            if reason and run.findings:
-                return reason
-        if all(reasons) and not (is_idle(recordings) or may_have_stalled):
-            return "nothing live was still growing"
-        is_capped = seconds >= Stopping.MOST_SECONDS
-        return (
-            f"it reached the cap of {format_duration(Stopping.MOST_SECONDS)}" if is_capped else None
-        )
+            is_warm = run.mode != "command" or 2 * run.iterations >= Stopping.LEAST_ITERATIONS
+            reasons.append(stopper.reason_to_stop(run, at.seconds) if is_warm else None)
+            if reasons[-1] and run.findings:
+                return reasons[-1]
+        is_settled = all(reasons) and not (is_idle(recordings) or at.may_have_stalled)
+        return "nothing live was still growing" if is_settled else None

@@ -1,33 +1,28 @@
-"""One process of a command's tree, from its exec or fork until it has been questioned."""
+"""One process under the probe, from its exec or fork until it has been inspected."""
 
 import collections
 import contextlib
 import os
 import re
 import time
-from collections.abc import Sequence
 
-import psutil
 from msgspec.structs import replace
 
 from leakhunt._internal.agent.channel import CALL_OFF, REQUEST
-from leakhunt._internal.judge.tree.overlay import length_of
+from leakhunt._internal.agent.messages import Inspected, Message
 from leakhunt._internal.launch.interpreter import NEWEST, OLDEST
-from leakhunt._internal.model.names import FORKED, printable
+from leakhunt._internal.model.names import printable
 from leakhunt._internal.model.recording import CountedBy, Recording
-from leakhunt._internal.privacy.commands import process_name
-from leakhunt._internal.privacy.stored import stored_settings
-from leakhunt._internal.session.inspection import Inquiry, fill_with_source_lines, open_inquiry
+from leakhunt._internal.session.inspection import Inquiry
 from leakhunt._internal.sources import procfs
 from leakhunt._internal.sources.probe.layout import COUNTERS, Order, Phase
-from leakhunt._internal.sources.probe.process import ProbedProcess
+from leakhunt._internal.sources.probe.process import ProbedProcess, send_file
 from leakhunt._internal.sources.probe.recorder import Reading, Recorder
-from leakhunt._internal.sources.probe.tables import Tables
-from leakhunt._internal.verdict.process import judge
 
 # A program frees what it held as it winds down, so a reading from just before that is kept.
 _LEAST_READING_SECONDS = 0.1
 _WIND_DOWN_SHARE = 0.03
+_LEAST_LET_GO_SAMPLES = 3
 _JOURNAL_BROKEN = (
     "The probe could no longer write its journal, after a chroot or for want of space, so the "
     "recording ends early."
@@ -49,57 +44,53 @@ _DEBUG_ALLOCATORS = (
 )
 
 
-def _own_tuning(pid: int, prefixes: tuple[str, ...], keeps_private: bool) -> dict[str, str]:
-    """Its parent may have set some, as Dask's nanny does."""
-    try:
-        return stored_settings(psutil.Process(pid).environ(), prefixes, keeps_private)
-    except psutil.Error:
-        return {}
-
-
 class Member:
-    def __init__(
-        self, process: ProbedProcess, tables: Tables, facts: Recording, prefixes: tuple[str, ...]
-    ) -> None:
-        """`facts` are the whole tree's. `prefixes` are those of the allocator's variables."""
-        journal = process.journal
+    def __init__(self, process: ProbedProcess, facts: Recording) -> None:
+        """`process` must have its tables. `facts` are what is known of it from outside."""
+        assert process.tables is not None
         self.process = process
-        self.tables = tables
+        self.tables = tables = process.tables
         self.is_forked = bool(tables.header("is_forked"))
         self.is_python = bool(tables.header("hooks_python"))
         self.recording = replace(
             facts,
             pid=process.pid,
-            parent_pid=tables.header("parent_pid"),
-            name=printable(
-                process_name(journal.command, journal.program) + FORKED * self.is_forked
-            ),
-            command=list(map(printable, journal.command)),
-            allocator_library=os.path.realpath(journal.servers["malloc"]),
-            python_version=journal.python_version,
+            allocator_library=os.path.realpath(process.journal.servers["malloc"]),
+            python_version=process.journal.python_version,
             descriptor_limit=procfs.descriptor_limit(process.pid),
-            allocator_settings=facts.allocator_settings
-            | _own_tuning(process.pid, prefixes, facts.keeps_private),
-            notes=[],
+            notes=list(facts.notes),
         )
         if tables.header("has_own_malloc"):
             self.recording.is_unseen = True
-            self.recording.notes.append(_OWN_MALLOC)
-        self._recorder = Recorder(process, tables)
-        self.gpu = self._recorder.gpu
-        self._born = self._read_at = time.monotonic()
+            self.note(_OWN_MALLOC)
+        self.recorder = Recorder(process, tables)
+        self.born = self._read_at = time.monotonic()
+        self.wants_tracemalloc = False
+        self._warmup_iterations = facts.warmup_iterations
         self._earlier: collections.deque[Reading] = collections.deque(maxlen=2)
         self._earlier_counted_by: CountedBy | None = None
         self._is_read_for_good = False
         self._inquiry: Inquiry | None = None
 
+    def note(self, text: str) -> None:
+        if text not in self.recording.notes:
+            self.recording.notes.append(text)
+
     @property
     def is_measured(self) -> bool:
-        return self.tables.header("phase") >= Phase.MEASURED
+        return bool(self.tables.header("phase") >= Phase.MEASURED)
 
     @property
     def is_exiting(self) -> bool:
         return self.is_measured and bool(self.tables.header("is_exiting"))
+
+    @property
+    def is_in_stage(self) -> bool:
+        return bool(self.tables.header("stage"))
+
+    @property
+    def is_unanswered(self) -> bool:
+        return _UNANSWERED in self.recording.notes
 
     @property
     def iterations(self) -> int:
@@ -109,11 +100,11 @@ class Member:
     def counted_by(self) -> CountedBy | None:
         return COUNTERS[self.tables.header("counted_by")]
 
-    def order(self, order: Order) -> None:
+    def order(self, order: int) -> None:
         self.tables.set_header("order", order)
 
     def _notice_unread_python(self) -> None:
-        """Its objects lie in large arenas, which can hide a leak for a long time."""
+        """Note a Python that the probe cannot read, whose large arenas can hide a leak."""
         if self.is_python or self.recording.is_unseen:
             return
         journal = self.process.journal
@@ -123,129 +114,139 @@ class Member:
         elif not (python := next(filter(_PYTHON_LIBRARY.match, names), "")):
             return
         self.recording.is_unseen, self.recording.unseen_remedy = True, _READABLE_PYTHON
-        self.recording.notes.append(
+        self.note(
             f"leakhunt cannot read {printable(python)}, so its objects show only as mappings and "
             "native blocks, with no Python lines."
         )
 
     def read(self) -> None:
+        recording, header = self.recording, self.tables.header
         if not self._is_read_for_good:
             self._is_read_for_good = self.is_measured
             self.process.catch_up()
-            self._recorder.read_target()
-            self.recording.age_seconds = time.monotonic() - self._born
+            self.recorder.read_target()
+            recording.age_seconds = time.monotonic() - self.born
         self._notice_unread_python()
-        self.recording.counted_by = self.counted_by or "clock"
-        self.recording.collector_enabled = not self.tables.header("is_collector_off")
+        recording.counted_by = self.counted_by or recording.counted_by
+        recording.collector_enabled = not header("is_collector_off")
+        if self._warmup_iterations and recording.mode == "child":  # it is the scenario's
+            recording.warmup_iterations = max(0, self._warmup_iterations - header("counted_from"))
+        if header("journal_broken"):
+            recording.is_unseen = True
+            self.note(_JOURNAL_BROKEN)
+        if header("lost_python_hooks"):
+            self.note(_DEBUG_ALLOCATORS)
+
+    def read_for_good(self) -> None:
+        """Keep this reading, whatever the process does from now on, and give it source lines."""
+        self.read()
+        self._is_read_for_good = True
+        self.recorder.read_source_lines()
 
     def follow(self) -> None:
         self.process.catch_up()
-        self.gpu.follow()
+        self.recorder.gpu.follow()
         now = time.monotonic()
         is_due = now - self._read_at > max(
-            _LEAST_READING_SECONDS, _WIND_DOWN_SHARE * (now - self._born)
+            _LEAST_READING_SECONDS, _WIND_DOWN_SHARE * (now - self.born)
         )
         has_moved = (
-            self.process.journal.history.iterations != self._recorder.reading.history.iterations
+            self.process.journal.history.iterations != self.recorder.reading.history.iterations
         )
         if is_due and has_moved and not self.is_measured:
             self._read_at = now
             self._forget_start_up()
             self.read()
-            self._earlier.append(self._recorder.reading)
+            self._earlier.append(self.recorder.reading)
 
     def _forget_start_up(self) -> None:
-        """Once a better count of iterations takes over, all that was read before is start-up."""
+        """Drop the earlier readings once a better count of iterations has taken over."""
         if self._earlier_counted_by != (counted_by := self.counted_by):
             self._earlier.clear()
             self._earlier_counted_by = counted_by
 
     def snapshot(self) -> Recording:
         self.read()
-        return self._recorder.fill(self.recording)
+        return self.recorder.fill(self.recording)
 
     def scan(self) -> Inquiry | None:
         """Scan its memory. Return the questions for its Python, or else let it go on."""
-        inquiry = open_inquiry(self._recorder, self.snapshot(), self.recording.notes)
+        inquiry = Inquiry(self.recorder, self.snapshot(), self.note)
         inquiry.file_scan_alone()
-        if self.is_python and inquiry.has_questions:
+        if self.is_python and (inquiry.has_questions or self.wants_tracemalloc):
             return inquiry
         self.order(Order.RELEASE)
         return None
 
     def ask(self, inquiry: Inquiry, room_bytes: int) -> None:
         """Start its search for holders, or let it go on if there is no room for one."""
-        request = inquiry.request(with_tracemalloc=False, room_bytes=room_bytes)
+        request, mailbox = inquiry.request(self.wants_tracemalloc, room_bytes), self.process.mailbox
         self.recording.holder_search = inquiry.search
-        if not request["sites"]:
-            self.order(Order.RELEASE)
-            return
         try:
-            self.process.mailbox.mkdir()
-            self.process.mailbox.chmod(0o777)  # it may have become another user
-            self.process.send(REQUEST, request)
+            if request:
+                if not mailbox.exists():
+                    mailbox.mkdir()
+                    mailbox.chmod(0o777)  # it may have become another user
+                send_file(mailbox, REQUEST, request)
+                self._inquiry = inquiry
         except OSError:  # the spool is full, or gone
-            self.recording.notes.append(_UNANSWERED)
-            self.order(Order.RELEASE)
-            return
-        self._inquiry = inquiry
-        self.order(Order.INSPECT)
+            self.note(_UNANSWERED)
+        self.order(Order.INSPECT if self._inquiry else Order.RELEASE)
 
     def call_off(self) -> None:
         """Tell its search to answer with what it has found so far."""
         with contextlib.suppress(OSError):
-            self.process.send(CALL_OFF, None)
+            send_file(self.process.mailbox, CALL_OFF, None)
 
-    def take_answers(self) -> Sequence[str]:
-        """The subjects of its new messages."""
-        messages = list(self.process.messages()) if self._inquiry else []
+    def take_messages(self) -> list[Message]:
+        """Return its agent's new messages, having filed any answer among them."""
+        messages = list(self.process.messages())
         for message in messages:
-            if message["subject"] == "inspected" and self._inquiry:
-                if problem := message.get("problem"):
-                    note = f"Inspecting it raised {problem}, so holders are not known."
-                    self.recording.notes.append(note)
-                self._inquiry.file_answer(message)
+            if isinstance(message, Inspected) and self._inquiry:
+                if message.problem:
+                    self.note(f"Inspecting it raised {message.problem}, so holders are not known.")
+                traced = self._inquiry.file_answers(message.answers, message.cost)
+                self.recording.tracemalloc = traced if self.wants_tracemalloc else None
                 self.recording.holder_search = self._inquiry.search
-                names = message["thread_names"].items()
-                self._recorder.python_thread_names = {int(key): name for key, name in names}
+                self.recorder.python_thread_names |= message.thread_names
                 self._inquiry = None
-        return [message["subject"] for message in messages]
+        return messages
 
     def end_inquiry(self) -> None:
-        """A process may answer and be gone between two looks at it."""
-        self.take_answers()
         if self._inquiry:
-            self.recording.notes.append(_UNANSWERED)
+            self.note(_UNANSWERED)
             self._inquiry = None
 
     @property
     def is_answering(self) -> bool:
         return self._inquiry is not None and self.tables.header("phase") < Phase.RELEASED
 
-    def last_recording(self, has_ended_by_itself: bool) -> Recording:
-        self.read()
-        if self.tables.header("journal_broken"):
-            self.recording.is_unseen = True
-            self.recording.notes.append(_JOURNAL_BROKEN)
-        if self.tables.header("lost_python_hooks"):
-            self.recording.notes.append(_DEBUG_ALLOCATORS)
-        last = fill_with_source_lines(self._recorder, self.recording)
+    def recordings_at_exit(self) -> list[Recording]:
+        """Return its last recording, and one from just before if it let go of old blocks."""
+        self.read_for_good()
         self._forget_start_up()
-        if not (has_ended_by_itself and self.is_measured and self._earlier) or judge(last).findings:
-            return last
-        earlier = self._as_it_was(self._earlier[0])
-        if length_of(earlier) > length_of(last) / 2 and any(
-            each.sites for each in judge(earlier).findings
-        ):
-            return earlier
-        return last
-
-    def _as_it_was(self, reading: Reading) -> Recording:
-        collected = self._recorder.reading.collected
-        self._recorder.reading, self._recorder.inspections = reading, {}
-        earlier = fill_with_source_lines(self._recorder, self.recording)
+        last, final = self.recorder.fill(self.recording), self.recorder.reading
+        if not (self.is_measured and self._earlier and _has_let_go(self._earlier[0], final)):
+            return [last]
+        self.recorder.reading, self.recorder.inspections = self._earlier[0], {}
+        self.recorder.read_source_lines()
+        earlier = self.recorder.fill(replace(self.recording, role="before-exit"))
         for site in earlier.sites:
-            released = collected.get(site.id, 0) - reading.collected.get(site.id, 0)
+            released = final.collected.get(site.id, 0) - self._earlier[0].collected.get(site.id, 0)
             site.is_garbage = 2 * released > sum(site.levels.live[-1:])
-        note = "It let go of what grew only as it ended, so it is judged as it was just before."
-        return replace(earlier, notes=[*earlier.notes, note])
+        return [last, earlier]
+
+
+def _has_let_go(earlier: Reading, final: Reading) -> bool:
+    """Tell whether some site has lost several of the samples that it took during the work."""
+
+    def count_old(reading: Reading, site: int) -> int:
+        if (samples := reading.samples_by_site.get(site)) is None:
+            return 0
+        born = samples["iteration"]
+        return int(((born >= 0) & (born < earlier.history.iterations)).sum())
+
+    return any(
+        count_old(earlier, site) - count_old(final, site) >= _LEAST_LET_GO_SAMPLES
+        for site in earlier.samples_by_site
+    )

@@ -1,80 +1,103 @@
 """Keeps track of a tree's processes as they come and go, and takes their last readings."""
 
 import collections
+import contextlib
 import time
 from collections.abc import Callable
 
 import psutil
 from msgspec.structs import replace
 
+from leakhunt._internal.agent.messages import Message
 from leakhunt._internal.allocators.catalogue import Allocator, verify_takeover
 from leakhunt._internal.errors import UsageError
+from leakhunt._internal.judge.thresholds import Workers
 from leakhunt._internal.launch.programs import obstacle_in_process
 from leakhunt._internal.launch.tree import Tree
+from leakhunt._internal.model.launch import Launch
+from leakhunt._internal.model.names import FORKED, printable
 from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.session.casualties import Casualties
+from leakhunt._internal.privacy.commands import process_name
+from leakhunt._internal.privacy.stored import stored_settings
+from leakhunt._internal.session.crashes import CrashLog
 from leakhunt._internal.session.families import Families
-from leakhunt._internal.session.limits import LEAST_ROOM_BYTES, MARGIN_BYTES, find_room_bytes
 from leakhunt._internal.session.process import Member
-from leakhunt._internal.session.tree_memory import share_bytes
+from leakhunt._internal.session.questioning import Questioner
 from leakhunt._internal.session.unprobed import Unprobed
 from leakhunt._internal.sources import procfs
 from leakhunt._internal.sources.probe.layout import Order
 from leakhunt._internal.sources.probe.process import ProbedProcess
 
-_POLL_SECONDS = 0.01
 # The last checkpoint needs the GIL, which a long native call may hold.
 _MEASURING_SECONDS = 30.0
 _STALLED_SECONDS = 2.0  # one that has stalled may hold it for ever
-_INSPECTION_SECONDS = 90.0
 # Questioning holds up a worker's exit, so only the first few of a kind are asked.
 _QUESTIONED_PER_FAMILY = 2
 _SETTLED_SECONDS = 5.0
 _EXIT_SECONDS = 5.0
-# While searches run, reading the tree's memory may take one part in this many of a core.
-_ROOM_COST_RATIO = 10
-_LEAST_ROOM_INTERVAL_SECONDS = 0.05
 
 
-class Census:
+class ProcessRegistry:
+    """Follows all of a command's processes, or all of a scenario's but its own."""
+
     def __init__(
-        self, tree: Tree, allocator: Allocator, facts: Recording, is_hurried: Callable[[], bool]
+        self,
+        tree: Tree,
+        launch: Launch,
+        allocator: Allocator,
+        facts: Recording,
+        questioner: Questioner,
     ) -> None:
-        self._is_hurried = is_hurried
+        """`facts` are those that every process's recording begins with."""
         self.members: list[Member] = []
         self.running: list[psutil.Process] = []
-        self.seen = 0
-        self.casualties = Casualties()
-        self._last_birth = time.monotonic()
+        # Those seen twice. Between its vfork and its exec, a child shows all its parent's memory.
+        self.established: list[psutil.Process] = []
+        self.root_recordings: list[Recording] = []  # of a command's root, once that has ended
         self._tree = tree
+        self._launch = launch
         self._allocator = allocator
         self._facts = facts
+        self._questioner = questioner
+        self._is_of_children = facts.mode == "child"
+        self._last_birth = time.monotonic()
         self._newborn: list[ProbedProcess] = []
-        self._families = Families()
-        self._retired_marks = 0
+        self._families = Families(launch)
+        self._crashes = CrashLog()
         self._unprobed = Unprobed(tree.folder, self._blank_recording)
-        self._root: Recording | None = None
-        self._folders: collections.Counter[int] = collections.Counter()
+        self._retired_marks = 0
+        self._recordings_by_pid: collections.Counter[int] = collections.Counter()
 
     def _blank_recording(self, pid: int) -> Recording:
-        self._folders[pid] += 1
-        return replace(self._facts, pid=pid, exec_number=self._folders[pid] - 1)
+        self._recordings_by_pid[pid] += 1  # a pid may come round again
+        return replace(self._facts, pid=pid, exec_number=self._recordings_by_pid[pid] - 1)
 
     def _admit(self, process: ProbedProcess) -> None:
-        assert process.tables is not None
-        member = Member(process, process.tables, self._facts, self._allocator.variable_prefixes)
-        member.recording.exec_number = self._folders[process.pid]  # a pid may come round again
-        self._folders[process.pid] += 1
+        member, journal = Member(process, self._blank_recording(process.pid)), process.journal
+        recording, is_root = member.recording, process.pid == self._tree.pid
+        recording.role = "root" if is_root else "member"
+        recording.parent_pid = member.tables.header("parent_pid")
+        if str(self._tree.mailbox) not in journal.command:  # a scenario's fork goes by its name
+            recording.name = printable(process_name(journal.command, journal.program))
+            recording.command = list(map(printable, journal.command))
+        recording.name += FORKED * member.is_forked
+        with contextlib.suppress(psutil.Error):  # its parent may have tuned its allocator
+            variables, prefixes = (
+                psutil.Process(process.pid).environ(),
+                self._allocator.variable_prefixes,
+            )
+            own_settings = stored_settings(variables, prefixes, recording.keeps_private)
+            recording.allocator_settings = recording.allocator_settings | own_settings
         try:
-            verify_takeover(self._allocator, process.journal.servers)
+            verify_takeover(self._allocator, journal.servers)
         except UsageError as error:
-            if process.pid == self._tree.pid:
+            if is_root:
                 raise
-            member.recording.notes.append(str(error))
+            member.note(str(error))
         self.members.append(member)
 
     def _has_ended(self, process: ProbedProcess, running: dict[int, psutil.Process]) -> bool:
-        """By exit or by exec."""
+        """Tell whether it has exited, or has run another program."""
         number = int(process.stem.name.partition("-")[2])
         successor = process.tables_file.with_stem(f"{process.pid}-{number + 1}")
         if process.pid not in running or successor.exists():
@@ -86,41 +109,52 @@ class Census:
         # The exec of a setuid program hides them.
         return obstacle_in_process(running[process.pid]) is not None
 
+    @property
+    def _is_before_loop(self) -> bool:
+        """Whether a scenario is still setting up. What its children do then is not judged."""
+        return self._is_of_children and not self._tree.board["begun"][0]
+
     def _retire(self, member: Member) -> None:
-        family = self._families.of(member)
+        recording = member.recording
         if member.is_exiting and member.tables.header("wants_farewell"):
-            self._question([member], lambda: None)
+            self._questioner.question([member])
         member.order(Order.RELEASE)
-        if (search := member.recording.holder_search) and search.added_bytes:
+        if recording.holder_search and recording.holder_search.added_bytes:
             # While it lives, the tree's peak would be charged with what the search added.
-            self._wait_for([member], lambda _: True, _EXIT_SECONDS)
-        is_root = member.process.pid == self._tree.pid
+            self._questioner.wait_for([member], lambda _: True, _EXIT_SECONDS)
         self._retired_marks += member.iterations if member.counted_by == "marks" else 0
-        recording = member.recording  # of one that is not worth reading, only these facts are kept
-        recording.counted_by = member.counted_by or "clock"
-        if is_root or family.wants(member.iterations):
-            recording = member.last_recording(has_ended_by_itself=True)
-            recording.status, recording.stop_reason = "completed", "it ended by itself"
-            if is_root:
-                self._root = recording
-            else:
-                family.retire(recording)
-        else:
-            family.retired_count += 1
-        if not (member.is_exiting or is_root):
-            self.casualties.add(recording, member.is_python)
+        recording.counted_by = member.counted_by or recording.counted_by
+        recording.status, recording.stop_reason = "completed", "it ended by itself"
+        recording.has_ended = True
+        if recording.role == "root":
+            self.root_recordings = member.recordings_at_exit()
+        elif not self._is_before_loop:
+            recording = self._families.retire(member)
+            if not member.is_exiting:
+                self._crashes.add(recording, member.is_python)
         self.members.remove(member)
         self._tree.forget(member.process)
 
+    def _follow_member(self, member: Member) -> None:
+        member.follow()
+        if self._is_before_loop:
+            member.born = time.monotonic()
+        is_asked = self._families.of(member).ended_count < _QUESTIONED_PER_FAMILY
+        # A scenario may be waiting for a helper, which must not be held up for nothing.
+        is_helper = self._is_of_children and member.iterations < Workers.LEAST_ITERATIONS_TOGETHER
+        member.tables.set_header("wants_farewell", is_asked and not is_helper)
+
     def follow(self) -> None:
+        own_pids = {self._tree.pid} if self._is_of_children else set()
         # In this order, since a process's files come after the process.
         newcomers = list(self._tree.newcomers())
-        self.running = self._tree.processes()
+        seen_before, self.running = set(self.running), self._tree.processes()
+        self.established = [each for each in self.running if each in seen_before]
         running = {process.pid: process for process in self.running}
-        self.seen += len(newcomers)
+        self._launch.processes_seen += len(newcomers)
         self._last_birth = time.monotonic() if newcomers else self._last_birth
         waiting, self._newborn = [*self._newborn, *newcomers], []
-        for process in waiting:
+        for process in (each for each in waiting if each.pid not in own_pids):
             has_ended = self._has_ended(process, running)
             process.catch_up()
             if process.tables:
@@ -133,107 +167,40 @@ class Census:
             if member.is_exiting or self._has_ended(member.process, running):
                 self._retire(member)
             else:
-                member.follow()
-                is_asked = self._families.of(member).retired_count < _QUESTIONED_PER_FAMILY
-                member.tables.set_header("wants_farewell", is_asked)
-        self.casualties.explain(self._tree.ending_signals)
-        self._families.forget_briefest()
-        probed = {member.process.pid for member in self.members}
-        self._unprobed.look([each for each in self.running if each.pid not in probed])
+                self._follow_member(member)
+        self._crashes.explain(self._tree.ending_signals)
+        self._families.forget_oldest()
+        probed = own_pids | {member.process.pid for member in self.members}
+        others = [] if self._is_before_loop else [it for it in self.running if it.pid not in probed]
+        self._unprobed.look(others, {each.pid for each in self._newborn})
 
-    def _wait_for(
-        self, members: list[Member], is_busy: Callable[[Member], bool], seconds: float
-    ) -> None:
-        deadline = time.monotonic() + seconds
-        while (members := list(filter(is_busy, members))) and time.monotonic() < deadline:
-            if self._is_hurried():
-                return
-            time.sleep(_POLL_SECONDS)
-            members = [
-                each for each in members if procfs.memory_status(each.process.pid).get("VmRSS")
-            ]
-
-    def _room_bytes(self, member: Member) -> int:
-        """Return how much the whole tree may still grow."""
-
-        def measure(with_files: bool) -> int:
-            return sum(
-                share_bytes(each.pid, with_files, self._tree.folder) for each in self.running
-            )
-
-        return find_room_bytes(member.process.pid, self._facts.memory_limit, measure)
-
-    def _start_searches(self, members: list[Member]) -> None:
-        """The searches run at once, so they share the room. If it is short, the first get it."""
-        scanned = [(member, member.scan()) for member in members]
-        asked = [(member, inquiry) for member, inquiry in scanned if inquiry]
-        # Each search may overshoot, and the room allows for only one doing so.
-        total_bytes = self._room_bytes(asked[0][0]) + MARGIN_BYTES if asked else 0
-        count = min(len(asked), total_bytes // (LEAST_ROOM_BYTES + MARGIN_BYTES))
-        for number, (member, inquiry) in enumerate(asked):
-            member.ask(inquiry, total_bytes // count - MARGIN_BYTES if number < count else 0)
-
-    def _question(self, members: list[Member], on_more: Callable[[], None]) -> None:
-        room_due = 0.0
-
-        def watch_room(member: Member) -> None:
-            """A search sees only its own process, and the others may be growing too."""
-            nonlocal room_due
-            if (began := time.monotonic()) < room_due:
-                return
-            if not self._room_bytes(member):
-                for each in members:
-                    each.call_off()
-            pause_seconds = _ROOM_COST_RATIO * (time.monotonic() - began)
-            room_due = began + max(_LEAST_ROOM_INTERVAL_SECONDS, pause_seconds)
-
-        def is_answering(member: Member) -> bool:
-            if member.is_answering:
-                watch_room(member)
-            was_answering = member.is_answering
-            if "more" in member.take_answers():
-                on_more()
-            return was_answering
-
-        for member in members:
-            member.read()  # each as of its last checkpoint, before any is scanned
-        self._start_searches(members)
-        self._wait_for(members, is_answering, _INSPECTION_SECONDS)
-        for member in members:
-            member.end_inquiry()
-
-    def finish(self, on_more: Callable[[], None], is_stalled: bool) -> None:
-        """Takes each process's last checkpoint, and asks what holds the blocks that grew."""
+    def measure(self, is_stalled: bool) -> None:
+        """Have each process take its last checkpoint."""
         self.follow()
         for member in self.members:
             member.order(Order.FINISH)
-        patience_seconds = _STALLED_SECONDS if is_stalled else _MEASURING_SECONDS
-        self._wait_for(self.members, lambda member: not member.is_measured, patience_seconds)
-        self._question([member for member in self.members if member.is_measured], on_more)
+        seconds = _STALLED_SECONDS if is_stalled else _MEASURING_SECONDS
+        self._questioner.wait_for(self.members, lambda member: not member.is_measured, seconds)
+
+    def inspect(self, on_message: Callable[[Message], None]) -> None:
+        """Ask what holds the blocks that grew, and let each process go on."""
+        self._questioner.question([each for each in self.members if each.is_measured], on_message)
         for member in self.members:
             member.order(Order.RELEASE)
+            member.read_for_good()
 
-    def recordings(
-        self, run_seconds: float, is_last: bool, has_failed: bool
-    ) -> tuple[list[Recording], dict[str, int]]:
-        """Those to judge, the command's own first; and how many were too brief, by name."""
-        root = self._root
-        living = []
-        for member in self.members:
-            recording = member.last_recording(False) if is_last else member.snapshot()
-            if member.process.pid == self._tree.pid:
-                root = recording
+    def recordings(self) -> list[Recording]:
+        """Return the root's first, and bring the launch's account of the others up to date."""
+        root, living = self.root_recordings, []
+        for member in [] if self._is_before_loop else self.members:
+            self._families.of(member)
+            if member.recording.role == "root":
+                root = [member.snapshot()]
             else:
-                living.append((member, recording))
-        unprobed = self._unprobed.recordings()
-        return self._families.choose(root, living, unprobed, run_seconds, has_failed)
-
-    def notes(self) -> list[str]:
-        return self.casualties.notes() + self._unprobed.notes()
-
-    @property
-    def is_root_python(self) -> bool:
-        return bool(self._root and self._root.python_version)
+                living.append(member.snapshot())
+        self._launch.crashes = self._crashes.crashes()
+        self._launch.notes = self._crashes.notes() + self._unprobed.notes()
+        return [*root, *self._families.ended, *living, *self._unprobed.recordings()]
 
     @property
     def is_settled(self) -> bool:

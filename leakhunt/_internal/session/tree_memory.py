@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from leakhunt._internal.model.launch import Launch, TreeReading
+from leakhunt._internal.pacing import Pace
 from leakhunt._internal.sources import procfs
 from leakhunt._internal.sources.cgroup import read_cgroup
 
@@ -31,22 +32,21 @@ class TreeMemory:
     def __init__(self, launch: Launch, spool: Path) -> None:
         self._launch = launch
         self._spool = str(spool)
-        self._began = self._due = time.monotonic()
+        self._began = time.monotonic()
+        self._pace = Pace(_LEAST_INTERVAL_SECONDS, _COST_RATIO)
 
     def read_if_due(self, pids: list[int]) -> dict[int, int]:
-        """Each process's PSS, or nothing if it is too soon to ask again."""
-        now, cpu_seconds = time.monotonic(), time.thread_time()
-        if now < self._due or not pids:
+        """Return each process's PSS, or nothing if it is too soon to ask again."""
+        if not (pids and self._pace.is_due):
             return {}
-        sizes = {pid: procfs.proportional_bytes(pid, self._spool) for pid in pids}
-        pss, rss = map(sum, zip(*sizes.values(), strict=True))
-        if not rss:
-            return {}  # they have all just ended
-        reading = TreeReading(round(now - self._began, 3), len(pids), pss, rss, read_cgroup())
-        add_tree_reading(self._launch, reading)
-        cost_seconds = time.thread_time() - cpu_seconds
-        self._due = now + max(_LEAST_INTERVAL_SECONDS, _COST_RATIO * cost_seconds)
-        return {pid: own_pss for pid, (own_pss, _) in sizes.items()}
+        with self._pace.working():
+            seconds = round(time.monotonic() - self._began, 3)
+            sizes = {pid: procfs.proportional_bytes(pid, self._spool) for pid in pids}
+            pss, rss = map(sum, zip(*sizes.values(), strict=True))
+            if rss:  # or else they have all just ended
+                reading = TreeReading(seconds, len(pids), pss, rss, read_cgroup())
+                add_tree_reading(self._launch, reading)
+        return {pid: own_pss for pid, (own_pss, _) in sizes.items() if own_pss}
 
 
 def share_bytes(pid: int, with_files: bool, spool: Path) -> int:
@@ -64,7 +64,7 @@ class TreeGauge:
         self._due = 0.0
 
     def measure(self, with_files: bool, limit_bytes: float) -> int:
-        """PSS is dear to read, so RSS stands in for it while that leaves no doubt."""
+        """Return the tree's PSS. That is slow to read, so RSS stands in while under the limit."""
         processes = self.processes
         resident = sum(procfs.resident_bytes(each.pid, with_files) for each in processes)
         if resident <= limit_bytes:
@@ -77,6 +77,7 @@ class TreeGauge:
         return sum(self._shares.values())
 
     def kill_largest(self) -> None:
-        """The others can still be measured, and wound down. psutil knows a pid that was reused."""
-        with contextlib.suppress(psutil.Error):
-            max(self._shares, key=self._shares.__getitem__).kill()
+        """Kill only one, so that the others can still be measured. psutil knows a reused pid."""
+        for process in sorted(self._shares, key=self._shares.__getitem__)[-1:]:
+            with contextlib.suppress(psutil.Error):
+                process.kill()

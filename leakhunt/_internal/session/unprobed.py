@@ -18,6 +18,8 @@ from leakhunt._internal.sources import procfs
 
 # A process that has no tables after this long will never have any.
 _UNSEEN_SECONDS = 2.0
+# The probe names its file before the program starts, so the lack of that is known sooner.
+_UNCLAIMED_SECONDS = 0.3
 # A helper of a few milliseconds, such as ldconfig, may be met by chance, even after a long pause.
 _LEAST_SIGHTINGS = 3
 _MOST_SECONDS_PER_SIGHTING = 0.5
@@ -39,7 +41,6 @@ class _Program:
     obstacle: Obstacle | None
     sightings: int = 0
     seconds: float = 0.0
-    has_lived_long: bool = False
 
 
 class Unprobed:
@@ -50,13 +51,16 @@ class Unprobed:
         self._since: dict[int, float] = {}
         self._programs: dict[str, _Program] = {}
 
-    def look(self, without_tables: list[psutil.Process]) -> None:
+    def look(self, without_tables: list[psutil.Process], starting: set[int]) -> None:
+        """`starting` are the pids of those in which the probe has claimed a file."""
         now = time.monotonic()
         seconds, self._looked_at = min(now - self._looked_at, _MOST_SECONDS_PER_SIGHTING), now
         self._since = {each.pid: self._since.get(each.pid, now) for each in without_tables}
         for process in without_tables:
-            # One that has said farewell may take long to shut down, and still maps its tables.
-            is_overdue = now - self._since[process.pid] > _UNSEEN_SECONDS and (
+            age_seconds = now - self._since[process.pid]
+            patience = _UNSEEN_SECONDS if process.pid in starting else _UNCLAIMED_SECONDS
+            # After its final checkpoint one may take long to shut down, and still maps its tables.
+            is_overdue = age_seconds > patience and (
                 str(self._spool / f"{process.pid}-")
                 not in procfs.read_text(f"/proc/{process.pid}/maps")
             )
@@ -66,7 +70,7 @@ class Unprobed:
                     program = self._program(process.pid, command, obstacle)
                     program.sightings += 1
                     program.seconds += seconds
-                    program.has_lived_long |= is_overdue
+                    program.recording.age_seconds = max(program.recording.age_seconds, age_seconds)
 
     def _program(self, pid: int, command: list[str], obstacle: Obstacle | None) -> _Program:
         name = printable(process_name(command, surroundings_of(pid).executable))
@@ -74,24 +78,24 @@ class Unprobed:
             name = "others"
         if name not in self._programs:
             recording = self._blank_recording(pid)
-            recording.name, recording.is_unseen = name, True
+            recording.name, recording.role, recording.is_unseen = name, "unprobed", True
             recording.notes = [f"It {obstacle.cause}." if obstacle else _UNKNOWN_CAUSE]
             recording.unseen_remedy = obstacle.remedy if obstacle else _UNKNOWN_REMEDY
             self._programs[name] = _Program(recording, obstacle)
         return self._programs[name]
 
     def _counts(self, program: _Program) -> bool:
-        return program.has_lived_long or (
+        return program.recording.age_seconds > _UNSEEN_SECONDS or (
             program.sightings >= _LEAST_SIGHTINGS
             and is_real_part_of_run(program.seconds, self._looked_at - self._began)
         )
 
     def recordings(self) -> list[Recording]:
-        """One for each program that ran for long enough to stand in the way of a clearance."""
+        """Return one for each program that ran for long enough to matter to the verdict."""
         return [each.recording for each in self._programs.values() if self._counts(each)]
 
     def notes(self) -> list[str]:
-        """Of the others."""
+        """Return notes on the unprobed programs that were too brief to judge."""
         return [
             f"{name} {each.obstacle.cause}. It ran too briefly for a verdict."
             for name, each in self._programs.items()

@@ -82,10 +82,14 @@ def _track_is_whole(track: Track) -> bool:
 
 
 def find_manifest_flaw(manifest: Manifest, recordings: list[Recording]) -> str | None:
-    if not {each.allocator for each in manifest.launches} <= {
-        each.allocator for each in recordings
-    }:
+    launches = {each.tree: each for each in manifest.launches}
+    described = {each.tree for each in recordings if each.role != "before-exit"}
+    if len(launches) < len(manifest.launches) or not launches.keys() <= described:
         return "a command was run under an allocator of which there is no recording"
+    for each in recordings:
+        launch = launches.get(each.tree)
+        if each.role == "member" and not (launch and each.family in launch.families):
+            return f"process {each.pid} is of a family that is not listed"
     return _out_of_range(manifest)
 
 
@@ -134,6 +138,8 @@ def find_inconsistency(recording: Recording) -> str | None:
             or min(histogram.count, default=0) < 0
         ):
             return "a latency histogram is not one"
+    if (recording.mode == "attached") != bool(recording.watch):
+        return "its readings are not those of its mode"
     if watch := recording.watch:
         stacks = [at for each in watch.running for at in each.stack]
         if recording.counted_by != "clock":

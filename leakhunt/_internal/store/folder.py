@@ -1,6 +1,7 @@
 """The run folder: `run.json`, and a folder under `processes/` for each process and exec."""
 
 import contextlib
+import itertools
 import os
 import re
 import shutil
@@ -15,6 +16,7 @@ import msgspec
 from leakhunt._internal.errors import LeakhuntError, UsageError
 from leakhunt._internal.model.recording import FORMAT, Manifest, Recording, Run
 from leakhunt._internal.store.consistency import find_inconsistency, find_manifest_flaw
+from leakhunt._internal.store.migrations import upgrade_run
 from leakhunt._internal.user_files import MOST_GENERATED_BYTES
 
 MANIFEST = "run.json"
@@ -52,23 +54,13 @@ def replace_file(path: Path, content: bytes) -> None:
         ) from error
 
 
-def _folder_name(recording: Recording) -> str:
-    return f"{recording.pid}-{recording.exec_number}"
-
-
-def _recording_files(recordings: list[Recording]) -> dict[str, bytes]:
-    return {
-        f"{PROCESSES}/{_folder_name(each)}/{RECORDING}": msgspec.json.encode(each)
-        for each in recordings
-    }
-
-
 class RunFolder:
     """A run folder that is being written."""
 
     def __init__(self, path: Path, manifest: Manifest) -> None:
         self.path = path
         self.manifest = manifest
+        self._trees: dict[int, dict[str, Recording]] = {}
         self._created = [folder for folder in (path, *path.parents) if not folder.exists()]
         taken = [
             name
@@ -90,31 +82,39 @@ class RunFolder:
     def manifest_file(self) -> dict[str, bytes]:
         return {MANIFEST: msgspec.json.format(msgspec.json.encode(self.manifest))}
 
-    def process_folder(self, recording: Recording) -> Path:
-        return self.path / PROCESSES / _folder_name(recording)
-
     def write(self, files: Mapping[str, bytes]) -> None:
-        """By their paths in the folder, and in their order."""
+        """Write files by their paths in the folder, in their order."""
         for name, content in files.items():
             replace_file(self.path / name, content)
 
     def remove(self, relative_folder: str) -> None:
         shutil.rmtree(self.path / relative_folder, ignore_errors=True)
 
-    def save(self, recording: Recording, output: bytes | None = None) -> None:
-        name = _folder_name(recording)
-        if name not in self.manifest.processes:
-            self.manifest.processes.append(name)
-        log = {} if output is None else {f"{PROCESSES}/{name}/{OUTPUT_LOG}": output}
-        self.write(_recording_files([recording]) | self.manifest_file() | log)
-
-    def save_all(self, recordings: list[Recording], keep: list[str]) -> None:
-        """These take the place of all that were saved before, but for the folders named."""
-        before = self.manifest.processes
-        self.manifest.processes = keep + list(map(_folder_name, recordings))
-        self.write(_recording_files(recordings) | self.manifest_file())
-        for name in set(before) - set(self.manifest.processes):
+    def save_tree(self, tree: int, recordings: list[Recording]) -> list[str]:
+        """Replace all that was saved of one tree. Return each recording's folder."""
+        before = set(self._trees.pop(tree, ()))
+        taken = {name for each in self._trees.values() for name in each}
+        named: dict[str, Recording] = {}
+        for recording in recordings:
+            recording.tree = tree
+            # A pid may come round again, or be given out by two machines.
+            stem = f"{recording.pid}-{recording.exec_number}"
+            names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+            named[next(each for each in names if each not in taken and each not in named)] = (
+                recording
+            )
+        self._trees[tree] = named
+        self.manifest.processes = [name for each in self._trees.values() for name in each]
+        files = {f"{PROCESSES}/{n}/{RECORDING}": msgspec.json.encode(it) for n, it in named.items()}
+        self.write(files | self.manifest_file())
+        for name in before - named.keys():
             self.remove(f"{PROCESSES}/{name}")
+        return [f"{PROCESSES}/{name}" for name in named]
+
+    @property
+    def run(self) -> Run:
+        """All that has been saved."""
+        return Run(self.manifest, [it for each in self._trees.values() for it in each.values()])
 
     def discard(self) -> None:
         """Removes what this run wrote, and nothing that was there before."""
@@ -141,7 +141,7 @@ def stored_file(folder: Path, relative_path: str) -> Path:
 
 
 def check_plain(folder: Path) -> None:
-    """For one that is to be worked in again, where a link would have others' files replaced."""
+    """Refuse links in a folder that is to be worked in again, which would replace others' files."""
     for parent, folders, files in os.walk(folder):
         for path in (Path(parent, name) for name in (*folders, *files)):
             found = path.lstat()
@@ -195,12 +195,12 @@ def load_run(folder: Path) -> Run:
     if not os.path.isdir(folder) and os.path.lexists(folder) and is_run_folder(folder.parent):
         folder = folder.parent
     manifest = _read_manifest(folder)
-    recordings = []
-    for name in manifest.processes:
-        relative_path = f"{PROCESSES}/{name}/{RECORDING}"
-        recordings.append(read_stored(folder, relative_path, Recording))
-        if flaw := find_inconsistency(recordings[-1]):
+    paths = [f"{PROCESSES}/{name}/{RECORDING}" for name in manifest.processes]
+    recordings = [read_stored(folder, each, Recording) for each in paths]
+    run = upgrade_run(Run(manifest, recordings))
+    for relative_path, recording in zip(paths, recordings, strict=True):
+        if flaw := find_inconsistency(recording):
             raise damaged(folder / relative_path, flaw)
     if flaw := find_manifest_flaw(manifest, recordings):
         raise damaged(folder / MANIFEST, flaw)
-    return Run(manifest, recordings)
+    return run

@@ -5,11 +5,12 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from leakhunt._internal.errors import LeakhuntError
 from leakhunt._internal.model.recording import Manifest
+from leakhunt._internal.pacing import Pace
 from leakhunt._internal.store.folder import MANIFEST, RunFolder, replace_file
 
 # Saving a large recording must not take the workload's cores.
@@ -24,26 +25,17 @@ def pause_between_saves(least_seconds: float, cost_seconds: float) -> float:
     return max(least_seconds, usual, _LEAST_COST_RATIO * cost_seconds)
 
 
-class SavePace:
-    def __init__(self, least_seconds: float = 3.0) -> None:
-        self._least_seconds = least_seconds
-        self._due = time.monotonic() + least_seconds
+class SavePace(Pace):
+    def __init__(self, least_seconds: float = 3.0, is_due: bool = False) -> None:
+        super().__init__(least_seconds, _USUAL_COST_RATIO)
+        self._due = 0.0 if is_due else time.monotonic() + least_seconds
         self._last_cost_seconds = 0.0
 
-    @property
-    def is_due(self) -> bool:
-        return time.monotonic() >= self._due
-
-    @contextlib.contextmanager
-    def saving(self) -> Iterator[None]:
-        """By CPU time, since a busy machine would stretch both the save and the pause after it."""
-        began = time.thread_time()
-        yield
-        spent_seconds = time.thread_time() - began
-        # One dear save, as of a library's symbols for the first time, says nothing of the next.
-        cost_seconds = min(self._last_cost_seconds, spent_seconds)
-        self._last_cost_seconds = spent_seconds
-        self._due = time.monotonic() + pause_between_saves(self._least_seconds, cost_seconds)
+    def _rest_seconds(self, cost_seconds: float) -> float:
+        # One slow save, as of a library's symbols for the first time, says nothing of the next.
+        usual_seconds = min(self._last_cost_seconds, cost_seconds)
+        self._last_cost_seconds = cost_seconds
+        return pause_between_saves(self._least_seconds, usual_seconds)
 
 
 def _write_all(folder: Path, files: Mapping[str, bytes]) -> None:
@@ -71,7 +63,7 @@ def _whereabouts(refuge: Path | None) -> str:
 
 
 def save_or_rescue(folder: Path, files: Mapping[str, bytes]) -> None:
-    """If they had to go elsewhere, it raises to say where."""
+    """Write the files. If they had to go elsewhere, raise an error that says where."""
     try:
         _write_all(folder, files)
     except LeakhuntError as error:
@@ -94,6 +86,8 @@ class LastingFolder(RunFolder):
         self._error = ""
 
     def write(self, files: Mapping[str, bytes]) -> None:
+        # The recordings of processes that have ended are the same in every save.
+        files = {name: each for name, each in files.items() if each != self._files.get(name)}
         self._files |= files
         has_vanished = not (self.trouble or os.path.exists(self.path / MANIFEST))
         try:

@@ -128,7 +128,7 @@ def judge(recording: Recording, tree: Tree | None = None) -> RunResult:
         findings=[],
         counted_by=recording.counted_by,
         mode=recording.mode,
-        root_pid=recording.root_pid,
+        tree=recording.tree,
         name=recording.name,
         command=recording.command,
         parent_pid=recording.parent_pid,
@@ -146,7 +146,8 @@ def judge(recording: Recording, tree: Tree | None = None) -> RunResult:
         notes=list(recording.notes),
     )
     runtimes = runtimes_in(recording)
-    if recording.watch is not None:
+    if recording.mode == "attached":
+        assert recording.watch is not None
         describe_watched(recording, recording.watch, run)
     else:
         _describe_probed(recording, runtimes, run)

@@ -5,10 +5,12 @@ from leakhunt._internal.judge.rules import decide
 from leakhunt._internal.judge.tree.commands import describe_command, tree_of
 from leakhunt._internal.model.recording import Run
 from leakhunt._internal.model.result import RESULT_FORMAT, Result
+from leakhunt._internal.verdict.assembly import assemble
 from leakhunt._internal.verdict.process import judge
 
 
-def judge_run(run: Run) -> Result:
+def judge_run(stored: Run) -> Result:
+    run = assemble(stored)
     runs = [judge(recording, tree_of(run, recording)) for recording in run.recordings]
     commands = [describe_command(launch, run.recordings) for launch in run.manifest.launches]
     choice = choose_allocator(run.recordings, runs, commands)

@@ -16,7 +16,7 @@ from leakhunt._internal.allocators.catalogue import (
 from leakhunt._internal.allocators.install import install
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.launch.interpreter import find_interpreter
-from leakhunt._internal.launch.takeover import try_allocator
+from leakhunt._internal.launch.tree import try_allocator
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.launch.interpreter import Interpreter
-from leakhunt._internal.launch.target import agent_command
+from leakhunt._internal.launch.preload import agent_command
 from leakhunt._internal.paths import user_cache
 
 _REQUIREMENT = "memray>=1.13"

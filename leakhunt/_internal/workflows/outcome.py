@@ -7,20 +7,23 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import leakhunt
-from leakhunt._internal.errors import LeakhuntError, ScenarioRefusedError
+from leakhunt._internal.errors import LeakhuntError, ScenarioRefusedError, UsageError
+from leakhunt._internal.judge.tree.commands import gravity
 from leakhunt._internal.launch.signals import Interruption
 from leakhunt._internal.model.names import printable
 from leakhunt._internal.model.recording import FORMAT, Manifest, Recording, Run
-from leakhunt._internal.model.result import Result
+from leakhunt._internal.model.result import Result, RunResult
 from leakhunt._internal.privacy.quotes import marked_as_quoting
 from leakhunt._internal.report.html import render_html
 from leakhunt._internal.report.json import render_json
 from leakhunt._internal.report.screen import printed_text
 from leakhunt._internal.report.terminal import print_result
 from leakhunt._internal.session.listener import Listener
+from leakhunt._internal.session.session import Session, StopPolicy, Workload
 from leakhunt._internal.sources.procfs import describe_machine
 from leakhunt._internal.store.folder import REPORT, RESULT, load_run
 from leakhunt._internal.store.saving import LastingFolder, save_or_rescue
+from leakhunt._internal.verdict.assembly import assemble
 from leakhunt._internal.verdict.run import judge_run
 
 DEFAULT_RUNS_FOLDER = Path("leakhunt-runs")
@@ -29,8 +32,14 @@ DEFAULT_RUNS_FOLDER = Path("leakhunt-runs")
 @dataclass(frozen=True)
 class Outcome:
     folder: Path
-    run: Run
+    run: Run  # assembled, so that it has one recording for each of the result's runs
     result: Result
+
+    @property
+    def lead(self) -> tuple[Recording, RunResult]:
+        """The process that failed, or else the one with the gravest verdict."""
+        both = zip(self.run.recordings, self.result.runs, strict=True)
+        return min(both, key=lambda each: (each[1].status == "completed", gravity(each[1])))
 
 
 def stored_error(error: LeakhuntError) -> str:
@@ -39,42 +48,79 @@ def stored_error(error: LeakhuntError) -> str:
     return marked_as_quoting(message) if isinstance(error, ScenarioRefusedError) else message
 
 
+def judged(folder: Path, stored: Run) -> Outcome:
+    run = assemble(stored)
+    return Outcome(folder, run, judge_run(run))
+
+
 def open_run(folder: Path) -> Outcome:
-    run = load_run(folder)
-    return Outcome(folder if folder.is_dir() else folder.parent, run, judge_run(run))
+    return judged(folder if folder.is_dir() else folder.parent, load_run(folder))
 
 
-def _reports(run: Run, result: Result) -> dict[str, bytes]:
-    return {RESULT: render_json(result).encode(), REPORT: render_html(run, result).encode()}
+def _reports(outcome: Outcome) -> dict[str, bytes]:
+    page = render_html(outcome.run, outcome.result)
+    return {RESULT: render_json(outcome.result).encode(), REPORT: page.encode()}
 
 
 def write_reports(outcome: Outcome) -> None:
     with Interruption():  # it is only a moment's work, and all would be lost
-        save_or_rescue(outcome.folder, _reports(outcome.run, outcome.result))
+        save_or_rescue(outcome.folder, _reports(outcome))
 
 
-def conclude_run(
-    folder: LastingFolder, run: Run, listener: Listener, trouble: str | None = None
+def _supervise_each(
+    workloads: Iterable[Workload],
+    policy: StopPolicy,
+    folder: LastingFolder,
+    listener: Listener,
+    interruption: Interruption,
+) -> str | None:
+    """Run them in turn. Return why leakhunt itself could not go on, if it could not."""
+    launches = folder.manifest.launches
+    for workload in workloads:
+        done_count = len(launches)
+        if interruption.count and done_count:
+            # This keeps a gate from passing with allocators skipped.
+            launches[-1].end("interrupted", "it was interrupted")
+            break
+        try:
+            if trouble := Session(workload, policy, folder, listener).supervise(interruption):
+                return trouble
+        except LeakhuntError as error:
+            if done_count and not isinstance(error, UsageError):
+                launches[-1].end("interrupted", "leakhunt could not go on")
+                return str(error)
+            if not done_count and (isinstance(error, UsageError) or not launches):
+                folder.discard()
+            raise
+        # An exception before a scenario's loop would only be raised again under each allocator.
+        launch = workload.launch
+        if launch.mode == "scenario" and launch.status == "failed" and not launch.seconds:
+            break
+    return None
+
+
+def record_run(
+    workloads: Iterable[Workload],
+    policy: StopPolicy,
+    path: Path,
+    manifest: Manifest,
+    listener: Listener,
 ) -> Outcome:
-    """Where leakhunt could not finish or could not save, it shows what it has, and then raises."""
-    if trouble and all(each.status == "completed" for each in run.recordings):
-        mark_cut_short(folder, run.recordings[-1], "leakhunt could not go on")
-    result = judge_run(run)
-    folder.write(_reports(run, result))
+    """Run each workload into one folder, and write its reports.
+
+    Where leakhunt could not finish or could not save, it shows what it has, and then raises.
+    """
+    with Interruption() as interruption:
+        folder = LastingFolder(path, manifest, listener.on_remark)
+        trouble = _supervise_each(workloads, policy, folder, listener, interruption)
+        folder.write(folder.manifest_file())
+        outcome = judged(path, folder.run)
+        folder.write(_reports(outcome))
     if trouble or folder.trouble:
-        listener.on_remark(printed_text(lambda console: print_result(console, result)))
-        kept = folder.trouble or f"What was measured is kept in {folder.path}."
+        listener.on_remark(printed_text(lambda console: print_result(console, outcome.result)))
+        kept = folder.trouble or f"What was measured is kept in {path}."
         raise LeakhuntError(f"{trouble} {kept}" if trouble else kept)
-    return Outcome(folder.path, run, result)
-
-
-def mark_cut_short(
-    folder: LastingFolder, recording: Recording, reason: str = "it was interrupted"
-) -> None:
-    """Of the last that was soaked, lest a gate pass though other allocators were never tried."""
-    if recording.status == "completed":
-        recording.status, recording.stop_reason = "interrupted", reason
-        folder.save(recording)
+    return outcome
 
 
 def fresh_folder(scenario: str) -> Path:

@@ -4,27 +4,19 @@ import os
 import shlex
 import shutil
 
-from leakhunt._internal.errors import LeakhuntError, UsageError
+from leakhunt._internal.errors import UsageError
 from leakhunt._internal.launch.interpreter import find_interpreter
 from leakhunt._internal.launch.programs import Obstacle, find_obstacle
-from leakhunt._internal.launch.signals import Interruption
-from leakhunt._internal.launch.takeover import try_allocator
-from leakhunt._internal.model.recording import Run
+from leakhunt._internal.launch.tree import try_allocator
 from leakhunt._internal.options.repeating import repeating_run
 from leakhunt._internal.options.soak import RunOptions, check_length
 from leakhunt._internal.privacy.commands import process_name
 from leakhunt._internal.privacy.stored import Privacy
 from leakhunt._internal.session.listener import Listener
-from leakhunt._internal.store.saving import LastingFolder
+from leakhunt._internal.session.session import StopPolicy
 from leakhunt._internal.workflows.allocators import choose_allocators
-from leakhunt._internal.workflows.outcome import (
-    Outcome,
-    conclude_run,
-    fresh_folder,
-    mark_cut_short,
-    new_manifest,
-)
-from leakhunt._internal.workloads.command import TreeSupervisor
+from leakhunt._internal.workflows.outcome import Outcome, fresh_folder, new_manifest, record_run
+from leakhunt._internal.workloads.command import CommandWorkload
 
 
 def _check_program(program: str, path: str, listener: Listener) -> None:
@@ -65,23 +57,10 @@ def run(options: RunOptions, listener: Listener | None = None) -> Outcome:
     command = privacy.command(options.command)
     manifest = new_manifest(shlex.join(command), repeating_run(options, allocators, privacy))
     path = options.out or fresh_folder(process_name(options.command, program_path))
-    whole, trouble = Run(manifest, []), None
-    with Interruption() as interruption:
-        folder = LastingFolder(path, manifest, listener.on_remark)
-        for allocator in allocators:
-            if interruption.count and whole.recordings:
-                mark_cut_short(folder, whole.recordings[-1])
-                break
-            supervisor = TreeSupervisor(options, allocator, privacy, folder, interruption, listener)
-            try:
-                whole.recordings += supervisor.run()
-            except LeakhuntError as error:
-                if whole.recordings and not isinstance(error, UsageError):
-                    trouble = str(error)
-                    break
-                if not manifest.processes:
-                    folder.discard()
-                raise
-            if trouble := supervisor.trouble:
-                break
-        return conclude_run(folder, whole, listener, trouble)
+    policy = StopPolicy(
+        iterations=options.iterations,
+        seconds=options.duration_seconds,
+        new_stopper=options.new_stopper,
+    )
+    workloads = (CommandWorkload(options, allocator, privacy) for allocator in allocators)
+    return record_run(workloads, policy, path, manifest, listener)

@@ -4,30 +4,22 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from leakhunt._internal.allocators.catalogue import Allocator
-from leakhunt._internal.errors import LeakhuntError, UsageError
+from leakhunt._internal.errors import UsageError
 from leakhunt._internal.launch.interpreter import Interpreter
-from leakhunt._internal.launch.signals import Interruption
-from leakhunt._internal.launch.takeover import try_allocator
-from leakhunt._internal.model.recording import Run
+from leakhunt._internal.launch.tree import try_allocator
 from leakhunt._internal.options.repeating import repeating_soak
 from leakhunt._internal.options.soak import SoakOptions, check_length
 from leakhunt._internal.session.listener import Listener
+from leakhunt._internal.session.session import StopPolicy
 from leakhunt._internal.store.folder import MEMRAY_CAPTURE
-from leakhunt._internal.store.saving import LastingFolder
 from leakhunt._internal.workflows.allocators import choose_allocators
 from leakhunt._internal.workflows.loading.djl import PreparedModel, prepared_model
 from leakhunt._internal.workflows.loading.scenario_python import interpreter_for
 from leakhunt._internal.workflows.loading.scenarios import Located, locate_scenario
 from leakhunt._internal.workflows.memray import capture_with_memray, provide_memray
-from leakhunt._internal.workflows.outcome import (
-    Outcome,
-    conclude_run,
-    fresh_folder,
-    mark_cut_short,
-    new_manifest,
-)
+from leakhunt._internal.workflows.outcome import Outcome, fresh_folder, new_manifest, record_run
 from leakhunt._internal.workloads.harness import Harness
-from leakhunt._internal.workloads.scenario import Supervisor
+from leakhunt._internal.workloads.scenario import ScenarioWorkload
 
 
 def _locate(options: SoakOptions) -> Located:
@@ -55,7 +47,8 @@ def _add_memray_capture(
     interpreter: Interpreter,
     listener: Listener,
 ) -> None:
-    completed = [run for run in outcome.result.runs if run.status == "completed"]
+    own = (run for run in outcome.result.runs if run.mode == "scenario")
+    completed = [run for run in own if run.status == "completed"]
     if not completed:
         listener.on_remark("No memray capture was made, since the soak did not complete.")
         return
@@ -109,28 +102,17 @@ def _soak(
     options = replace(options, parameters=scenario.parameters)
     options = replace(options, environment=model.environment) if model else options
     path = options.out or fresh_folder(options.scenario)
-    run, trouble = Run(manifest, []), None
-    with Interruption() as interruption:
-        folder = LastingFolder(path, manifest, listener.on_remark)
-        for allocator in _interleaved(allocators, options.repeat):
-            if interruption.count and run.recordings:
-                mark_cut_short(folder, run.recordings[-1])
-                break
-            supervisor = Supervisor(options, harness, allocator, interpreter, folder, interruption)
-            try:
-                run.recordings.append(supervisor.run(scenario.path, listener))
-            except LeakhuntError as error:
-                if run.recordings and not isinstance(error, UsageError):
-                    trouble = str(error)
-                    break
-                if not run.recordings and (isinstance(error, UsageError) or not manifest.processes):
-                    folder.discard()
-                raise
-            last, trouble = run.recordings[-1], supervisor.trouble
-            # An exception before the loop would only be raised again under each allocator.
-            if trouble or (last.status == "failed" and not last.history.iteration):
-                break
-        outcome = conclude_run(folder, run, listener, trouble)
-    if options.memray and not interruption.count:
+    policy = StopPolicy(
+        iterations=options.iterations,
+        seconds=options.duration_seconds,
+        new_stopper=harness.new_stopper,
+        most_seconds=harness.most_seconds,
+    )
+    workloads = (
+        ScenarioWorkload(options, harness, allocator, interpreter, scenario.path)
+        for allocator in _interleaved(allocators, options.repeat)
+    )
+    outcome = record_run(workloads, policy, path, manifest, listener)
+    if options.memray and not any(each.status == "interrupted" for each in outcome.result.runs):
         _add_memray_capture(outcome, options, scenario.path, interpreter, listener)
     return outcome

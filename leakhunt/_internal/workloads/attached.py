@@ -1,20 +1,38 @@
-"""Keeps a bounded set of a running process's descendants under watch, through exit and exec."""
+"""A process that was already running, and some of its descendants, as seen from outside."""
 
 import collections
 import contextlib
 import os
+import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from leakhunt._internal.errors import UsageError
 from leakhunt._internal.judge.thresholds import Attached
-from leakhunt._internal.model.launch import Launch
+from leakhunt._internal.judge.watched import rss_of
+from leakhunt._internal.launch.signals import Interruption
+from leakhunt._internal.model.launch import Launch, TreeReading
 from leakhunt._internal.model.recording import Recording
+from leakhunt._internal.model.units import format_duration, format_size
+from leakhunt._internal.options.attach import AttachOptions
+from leakhunt._internal.pacing import Pace
+from leakhunt._internal.session.looks import Position
+from leakhunt._internal.session.tree_memory import add_tree_reading
+from leakhunt._internal.sources.cgroup import memory_limit_bytes, read_cgroup
+from leakhunt._internal.sources.outside.memray import capture_with_memray, check_memray
 from leakhunt._internal.sources.outside.py_spy import Spy
 from leakhunt._internal.sources.outside.watched import WatchedProcess
+from leakhunt._internal.store.folder import MEMRAY_CAPTURE
+from leakhunt._internal.store.saving import SavePace
 
+_POLL_SECONDS = 0.05
+_TREE_READING_SECONDS = 0.5
+_SAVE_SECONDS = 2.0
+_REMARK_SECONDS = 30.0
 MOST_WATCHED = 16
 _MOST_ENDED = 16
 _MOST_SAMPLED_AT_ONCE = 4
@@ -42,16 +60,43 @@ def _pids(pids: list[int]) -> str:
     return ", ".join(map(str, pids[:_PIDS_SHOWN])) + more
 
 
-class WatchedTree:
-    def __init__(self, root: WatchedProcess, launch: Launch, scratch: Path) -> None:
+class AttachedWorkload:
+    """Follows a bounded number of processes through exit and exec, and never signals them."""
+
+    def __init__(
+        self, options: AttachOptions, root: WatchedProcess, folder: Path, say: Callable[[str], None]
+    ) -> None:
         self.root = root
-        self.ending: str | None = None  # why the root can no longer be watched
-        self._launch = launch
-        self._scratch = scratch
+        self.launch = Launch(root.recording.allocator, root.pid, "attached", is_assembled=True)
+        self.pace = SavePace(_SAVE_SECONDS, is_due=True)
+        self._options = options
+        self._folder = folder
+        self._say = say
         self._members: dict[int, _Member] = {}
         self._ended: list[Recording] = []
-        self._search_due = 0.0
-        self._admit(root)
+        self._is_sampling = True
+        self._memory_limit = memory_limit_bytes(root.pid)
+        self._search_pace = Pace(_LEAST_SEARCH_SECONDS, _SEARCH_COST_RATIO)
+        self._reading_due, self._remark_due = 0.0, _REMARK_SECONDS
+
+    def start(self, cleanup: contextlib.ExitStack, interruption: Interruption) -> None:
+        options, pid = self._options, self.root.pid
+        self._interruption, self._began = interruption, time.monotonic()
+        self._scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="leakhunt-")))
+        cleanup.callback(self.release)
+        self._admit(self.root)
+        if pid != options.pid:
+            self._say(f"{options.pid} is a thread of process {pid}.")
+        self._say(
+            f"Watching process {pid} and its children for "
+            f"{format_duration(options.duration_seconds)}. Ctrl-C ends the watch sooner, with a "
+            "report, and leaves the process running."
+        )
+        if options.memray:
+            self._say(
+                f"Then memray will track it for {options.memray_seconds} s. That pauses it "
+                "briefly, loads memray into it for good, and slows it while it is tracked."
+            )
 
     @property
     def living(self) -> list[WatchedProcess]:
@@ -65,7 +110,7 @@ class WatchedTree:
         if parent and parent.process.command == process.command:
             recording.name += " worker"
         self._members[process.pid] = _Member(process, Spy(process, self._scratch))
-        self._launch.processes_seen += 1
+        self.launch.processes_seen += 1
 
     def _retire(self, process: WatchedProcess) -> None:
         spy = self._members.pop(process.pid).spy
@@ -83,18 +128,18 @@ class WatchedTree:
             process is self.root and not successor
         ):
             self._ended = [*self._ended[1 - _MOST_ENDED :], recording]
-        elif recording.name in self._launch.too_brief or len(self._launch.too_brief) < _MOST_NAMES:
-            brief = collections.Counter(self._launch.too_brief)
-            self._launch.too_brief = dict(brief + collections.Counter([recording.name]))
+        elif recording.name in self.launch.too_brief or len(self.launch.too_brief) < _MOST_NAMES:
+            brief = collections.Counter(self.launch.too_brief)
+            self.launch.too_brief = dict(brief + collections.Counter([recording.name]))
         if successor:
             self._admit(successor)
         if process is self.root and successor:
-            self.root, self._launch.allocator = successor, successor.recording.allocator
+            self.root, self.launch.allocator = successor, successor.recording.allocator
         elif process is self.root:
-            self.ending = recording.stop_reason
+            self.launch.end("completed", recording.stop_reason)
 
     def _children(self) -> list[int]:
-        """The oldest first, and without leakhunt's own: it may be watching its own shell."""
+        """List them oldest first, without leakhunt's own, since it may be watching its shell."""
         ours = {os.getpid(), *(each.pid for each in psutil.Process().children(recursive=True))}
         if self.root.pid in ours:
             ours = set()
@@ -109,7 +154,7 @@ class WatchedTree:
         return sorted(grown, key=born.__getitem__)
 
     def _search(self) -> None:
-        cpu_seconds, refused, crowded_out = time.thread_time(), [], []
+        refused, crowded_out = [], []
         for pid in (each for each in self._children() if each not in self._members):
             if len(self._members) >= MOST_WATCHED:
                 crowded_out.append(pid)
@@ -120,7 +165,7 @@ class WatchedTree:
                 refused.append(pid)
             except OSError:
                 continue  # it has just ended
-        self._launch.notes = [
+        self.launch.notes = [
             f"These children are not watched, {reason}: {_pids(pids)}."
             for pids, reason in (
                 (refused, "since that needs their own user, or sudo and SYS_PTRACE"),
@@ -128,43 +173,88 @@ class WatchedTree:
             )
             if pids
         ]
-        cost_seconds = time.thread_time() - cpu_seconds
-        wait_seconds = max(_LEAST_SEARCH_SECONDS, _SEARCH_COST_RATIO * cost_seconds)
-        self._search_due = time.monotonic() + wait_seconds
 
-    def follow(self) -> None:
+    def _read_tree(self, seconds: float) -> None:
+        self._reading_due = seconds + _TREE_READING_SECONDS
+        read = [each for each in self.living if each.watch.totals.seconds]
+        sizes = [(int(rss_of(each.watch.totals)[-1]), each.recording.pss) for each in read]
+        rss, pss = sum(rss for rss, _ in sizes), sum(pss or rss for rss, pss in sizes)
+        if read:
+            cgroup = read_cgroup(pid=self.root.pid)
+            add_tree_reading(
+                self.launch, TreeReading(round(seconds, 3), len(read), pss, rss, cgroup)
+            )
+        if seconds >= self._remark_due:
+            self._remark_due += _REMARK_SECONDS
+            left = format_duration(max(1, round(self._options.duration_seconds - seconds)))
+            self._say(f"{left} left; PSS {format_size(pss)}, RSS {format_size(rss)}")
+
+    def poll(self) -> Position:
         for process in self.living:
             process.read_what_is_due(len(self._members))
             if not process.is_there:
                 self._retire(process)
-        if not self.ending and time.monotonic() >= self._search_due:
-            self._search()
+        seconds = time.monotonic() - self._began
+        if not self.launch.status and self._search_pace.is_due:
+            with self._search_pace.working():
+                self._search()
+        if not self.launch.status and seconds >= self._reading_due:
+            self._read_tree(seconds)
         spies = [member.spy for member in self._members.values()]
         for spy in spies:
             spy.collect()
         waiting = sorted((spy for spy in spies if not spy.is_sampling), key=lambda spy: spy.turns)
         for spy in waiting[: _MOST_SAMPLED_AT_ONCE - (len(spies) - len(waiting))]:
             spy.begin()
+        return Position(activity="watching", seconds=seconds, pause_seconds=_POLL_SECONDS)
 
-    def stop_sampling(self) -> None:
+    def stop(self) -> None:
         for member in self._members.values():
             member.spy.stop()
-
-    def store_samples(self) -> None:
-        for member in self._members.values():
             member.spy.store()
+        self._is_sampling = False
+
+    def inspect(self) -> None:
+        """Track it with memray, whose own memory and threads would have shown in the watch."""
+        root, interruption = self.root, self._interruption
+        if not self._options.memray:
+            return
+        complaint: str | None = "the watch ended early."
+        if root in self.living and not interruption.count:
+            capture, seconds = self._folder / MEMRAY_CAPTURE, self._options.memray_seconds
+            try:
+                check_memray(root)  # it may be another program by now
+                complaint = capture_with_memray(
+                    root, capture, seconds, lambda: interruption.count > 0
+                )
+            except UsageError as error:
+                complaint = " ".join(str(error).split())
+        if complaint:
+            root.recording.notes.append(f"memray gave no stacks: {root.scrubber.text(complaint)}")
+        if interruption.count:
+            self.launch.end("interrupted", "it was interrupted")
+
+    def release(self) -> None:
+        for member in self._members.values():
+            member.spy.stop()
+            member.process.close()
 
     def recordings(self) -> list[Recording]:
-        """The root's first. A child that has only just been found has nothing to show."""
-        root = self.root.recording
+        """Leave out a child that has only just been found, which has nothing to show."""
+        root, launch = self.root.recording, self.launch
+        for member in self._members.values() if self._is_sampling else ():
+            member.spy.store()
+        for each in (root, *(it.recording for it in self.living)):
+            each.status, each.stop_reason = launch.status, launch.stop_reason
         least_seconds = min(Attached.LEAST_SECONDS, _seconds_of(root) / 2)
         others = [*(each.recording for each in self.living), *self._ended]
-        return [
+        shown = [
             root,
-            *(each for each in others if each is not root and _seconds_of(each) >= least_seconds),
+            *(it for it in others if it is not root and _seconds_of(it) >= least_seconds),
         ]
+        for each in shown:
+            each.allocator, each.memory_limit = launch.allocator, self._memory_limit
+        return shown
 
-    def close(self) -> None:
-        self.stop_sampling()
-        for process in self.living:
-            process.close()
+    def logs(self, root_folder: str) -> dict[str, bytes]:
+        return {}

@@ -1,402 +1,345 @@
-"""A scenario, which the agent runs in a fresh interpreter."""
+"""A scenario, which the agent runs in a fresh interpreter, and the processes that it starts."""
 
+import contextlib
 import json
-import os
+import math
 import signal
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import msgspec
+import psutil
+from msgspec.structs import replace
 
-from leakhunt._internal.agent.channel import ORDERS, OUTPUTS, REQUEST
+from leakhunt._internal.agent import messages
+from leakhunt._internal.agent.channel import ORDERS, OUTPUTS
 from leakhunt._internal.allocators.catalogue import Allocator
-from leakhunt._internal.errors import ScenarioRefusedError
-from leakhunt._internal.judge.stopping import as_if_in_sight
-from leakhunt._internal.judge.thresholds import Stopping
-from leakhunt._internal.launch.endings import Coroner, last_words
+from leakhunt._internal.errors import LeakhuntError, ScenarioRefusedError
+from leakhunt._internal.launch.endings import last_words
 from leakhunt._internal.launch.interpreter import Interpreter
+from leakhunt._internal.launch.preload import agent_command
 from leakhunt._internal.launch.signals import Interruption
-from leakhunt._internal.launch.takeover import verify_target
-from leakhunt._internal.launch.target import DUMP_SIGNAL, Target, agent_command
-from leakhunt._internal.model.launch import Status
-from leakhunt._internal.model.names import printable
-from leakhunt._internal.model.recording import Event, Failure, Finiteness, Recording, Replies, Run
+from leakhunt._internal.model.names import default_name, printable
+from leakhunt._internal.model.recording import Event, Failure, Finiteness, Recording, Replies
 from leakhunt._internal.model.units import format_duration
 from leakhunt._internal.options.soak import SoakOptions
-from leakhunt._internal.privacy.stored import Privacy, secrets_in_parameters, stored_settings
-from leakhunt._internal.session.inspection import Inquiry, fill_with_source_lines, open_inquiry
-from leakhunt._internal.session.limits import MemoryGuard
-from leakhunt._internal.session.listener import Listener, Progress
-from leakhunt._internal.session.progress import seconds_left, share_of_length
+from leakhunt._internal.pacing import Pace
+from leakhunt._internal.privacy.stored import Privacy, secrets_in_parameters
+from leakhunt._internal.session.looks import Position
+from leakhunt._internal.session.process import Member
 from leakhunt._internal.sources import procfs
-from leakhunt._internal.sources.cgroup import memory_limit_bytes
-from leakhunt._internal.sources.probe.recorder import Recorder
-from leakhunt._internal.store.folder import RunFolder
-from leakhunt._internal.store.saving import SavePace
-from leakhunt._internal.verdict.process import judge
+from leakhunt._internal.sources.probe.layout import Counter, Order
+from leakhunt._internal.sources.probe.process import send_file
+from leakhunt._internal.store.folder import OUTPUT_LOG
 from leakhunt._internal.workloads.harness import Harness
+from leakhunt._internal.workloads.probed import ProbedWorkload
 
-# The probe starts before the interpreter does, so it has either done so by now or never will.
-_PROBE_SECONDS = 30.0
 _POLL_SECONDS = 0.025
-# How long a target gets to finish its iteration once told to stop, and to exit once finished.
+# Finding children reads the whole machine's list of processes.
+_LEAST_SEARCH_SECONDS, _SEARCH_COST_RATIO = 0.05, 100
+# How long it gets to finish its iteration once it must stop, and to exit once it has finished.
 _GRACE_SECONDS = 5.0
-_INSPECTION_SECONDS = 90.0
 
 
-def read_outputs(spool: Path, recording: Recording, scrub: Callable[[str], str]) -> None:
-    """The agent replaces the file after each window, so the counts outlive a crash."""
-
-    def storable(fields: dict[str, Any]) -> dict[str, Any]:
-        return {
-            name: scrub(printable(value)) if isinstance(value, str) else value
-            for name, value in fields.items()
-        }
-
-    if (spool / OUTPUTS).exists():
-        counts = json.loads((spool / OUTPUTS).read_bytes(), object_hook=storable)
-        recording.replies = msgspec.convert(counts["replies"], Replies | None)
-        recording.finiteness = msgspec.convert(counts["finiteness"], Finiteness | None)
-
-
-def start_agent(
-    target: Target,
-    options: SoakOptions,
-    harness: Harness,
-    allocator: Allocator,
-    interpreter: Interpreter,
-) -> Recording:
-    """What is known of the soak before it begins. The agent then waits for its orders."""
-    notes = []
-    # Debug hooks pad every object, and would be measured in its place.
-    for name in ("PYTHONDEVMODE", "PYTHONMALLOC"):
-        if target.environment.get(name, "") not in ("", "malloc", "pymalloc", "default"):
-            notes.append(f"{name}={target.environment.pop(name)} was left out of the soak.")
-    for name in harness.unset_variables:
-        target.environment.pop(name, None)
-    target.start(agent_command(interpreter, harness.agent_module, str(target.spool)))
-    deadline = time.monotonic() + _PROBE_SECONDS
-    while target.probed.tables is None and target.exit_code is None and time.monotonic() < deadline:
-        target.follow(0.003)
-    target.follow(0.001)
-    if target.probed.tables is None:
-        target.check_room()
-    verify_target(target, allocator)
-    return Recording(
-        allocator=allocator.name,
-        pid=target.pid,
-        allocator_library=os.path.realpath(target.probed.journal.servers["malloc"]),
-        allocator_preload=allocator.preload,
-        allocator_package=allocator.debian_package,
-        allocator_settings=stored_settings(target.environment, allocator.variable_prefixes),
-        python_version=interpreter.version_text,
-        packages=interpreter.packages,
-        warmup_iterations=options.warmup_iterations,
-        memory_limit=options.memory_limit_bytes or memory_limit_bytes(),
-        harness_modules=list(harness.modules),
-        notes=notes,
-    )
-
-
-def give_orders(
-    target: Target, options: SoakOptions, harness: Harness, scenario_path: str | None
-) -> None:
-    orders = {
-        "scenario": options.scenario,
-        "path": scenario_path,
-        "parameters": options.parameters,
-        "iterations": options.iterations,
-        "seconds": options.duration_seconds if options.has_length else harness.most_seconds,
-        "threads": options.threads,
-        "check_finite": options.check_finite,
-        "keeps_private": options.keeps_private,
-        "preload": target.preload,
-        "supervisor_pid": os.getpid(),
-        "dump_signal": DUMP_SIGNAL,
-        "hidden_paths": harness.hidden_paths,
-        "harness": harness.orders,
-    }
-    target.probed.send(ORDERS, orders)
-
-
-class Supervisor:
+class ScenarioWorkload(ProbedWorkload):
     def __init__(
         self,
         options: SoakOptions,
         harness: Harness,
         allocator: Allocator,
         interpreter: Interpreter,
-        folder: RunFolder,
-        interruption: Interruption,
+        scenario_path: str | None,
     ) -> None:
-        self.trouble: str | None = None  # why leakhunt could not see it through
+        withheld = secrets_in_parameters(options.parameters, scenario_path)
+        privacy = Privacy(options.keeps_private, options.environment, withheld)
+        super().__init__(options, allocator, privacy, "scenario")
         self._options = options
         self._harness = harness
-        self._allocator = allocator
         self._interpreter = interpreter
-        self._folder = folder
-        self._interruption = interruption
-        self._has_length = options.has_length
-        self._coroner = Coroner()
-        self._stopper = harness.new_stopper()
-        self._activity = "setting up"
-        self._is_measured = self._is_finished = False
-        self._inquiry: Inquiry | None = None
-        self._began = self._moved = time.monotonic()
+        self._scenario_path = scenario_path
+        self._search_pace = Pace(_LEAST_SEARCH_SECONDS, _SEARCH_COST_RATIO)
+        self._is_measured = self._is_finished = self._is_exit_explained = False
+        self._launched = self._moved = time.monotonic()
         self._loop_began: float | None = None
-        self._pace = SavePace()
-        self._kill_due = float("inf")
-        self._position = (0, 0)
+        self._kill_due = math.inf
+        self._bytes_before_loop = 0
+        self._place = (0, 0)  # the iterations begun, and the stage
 
-    def run(self, scenario_path: str | None, listener: Listener) -> Recording:
-        self._listener, options = listener, self._options
-        self._privacy = Privacy(
+    def start(self, cleanup: contextlib.ExitStack, interruption: Interruption) -> None:
+        options, harness, interpreter = self._options, self._harness, self._interpreter
+        tree, notes = self._open_tree(cleanup, interruption), []
+        tree.set_policy(for_others=False, counter=Counter.LOOP, has_watcher=0)
+        tree.set_policy(for_root=False, counter=Counter.SCENARIO)
+        # Debug hooks pad every object, and would be measured in its place.
+        for name in ("PYTHONDEVMODE", "PYTHONMALLOC"):
+            if tree.environment.get(name, "") not in ("", "malloc", "pymalloc", "default"):
+                notes.append(f"{name}={tree.environment.pop(name)} was left out of the soak.")
+        for name in harness.unset_variables:
+            tree.environment.pop(name, None)
+        tree.start(agent_command(interpreter, harness.agent_module, str(tree.mailbox)))
+        facts = replace(self._facts(), harness_modules=list(harness.modules))
+        assert facts.code is not None
+        self._code = facts.code  # every process's recording shares it
+        self._code.scenario_file = self._scenario_path and printable(self._scenario_path)
+        self._code.foreign_folders.append(printable(f"{interpreter.standard_library}/"))
+        own = replace(facts, packages=interpreter.packages, notes=notes, journal=[])
+        self._root = Member(tree.await_probe(), own)
+        self._root.wants_tracemalloc = options.tracemalloc
+        name = printable(default_name(options.scenario))
+        self._follow(cleanup, replace(facts, mode="child", counted_by="scenario", name=name), True)
+        orders = messages.Orders(
+            options.scenario,
+            self._scenario_path,
+            options.parameters,
+            options.threads,
+            harness.hidden_paths,
+            options.iterations,
+            options.duration_seconds if options.has_length else harness.most_seconds,
+            options.check_finite,
             options.keeps_private,
-            {**options.environment, **self._allocator.environment},
-            secrets_in_parameters(options.parameters, scenario_path),
+            harness.orders,
         )
-        self._scrubber = self._privacy.scrubber
-        with Target(self._allocator, self._options.environment) as self._target:
-            self._launch(scenario_path)
-            limit = self._options.memory_limit_bytes
-            with MemoryGuard(
-                limit, lambda files, _: self._rss_bytes(files), self._target.kill
-            ) as self._guard:
-                while self._target.exit_code is None:
-                    self._target.follow(_POLL_SECONDS)
-                    self._take_messages()
-                    self._watch(listener)
-            self._target.follow(_POLL_SECONDS)
-            self._take_messages()
-            self._explain_exit(self._target.exit_code)
-            return self._save(is_last=True)
-
-    def _launch(self, scenario_path: str | None) -> None:
-        target, options, harness = self._target, self._options, self._harness
-        self._recording = start_agent(target, options, harness, self._allocator, self._interpreter)
-        self._recording.keeps_private = options.keeps_private
-        self._recording.allocator_settings = stored_settings(
-            target.environment, self._allocator.variable_prefixes, options.keeps_private
-        )
-        assert target.probed.tables is not None
-        self._tables = target.probed.tables
-        self._recorder = Recorder(target.probed, self._tables, self._interpreter.standard_library)
-        self._recorder.stacks.scenario_file = scenario_path
-        self._recorder.stacks.has_harness = bool(harness.modules)
+        try:
+            send_file(tree.mailbox, ORDERS, orders)
+        except OSError as error:
+            raise LeakhuntError(tree.spool.trouble) from error
         self._moved = time.monotonic()
-        try:
-            give_orders(target, options, harness, scenario_path)
-        except OSError:
-            self._give_up()
 
-    def _give_up(self) -> None:
-        """The spool has failed. That spoils nothing once the soak has been measured."""
-        if not self._is_measured:
-            self.trouble = self._target.spool_trouble
-            self._end("interrupted", "the probe could no longer write its journal")
-        self._kill_due = 0.0
-
-    def _log(self, text: str) -> None:
-        self._recording.journal.append(Event(round(time.monotonic() - self._began, 3), text))
-
-    def _note(self, text: str) -> None:
-        if text not in self._recording.notes:
-            self._recording.notes.append(text)
-
-    def _end(self, status: Status, reason: str) -> None:
-        """The first cause stands, except that a failure in teardown spoils a completed soak."""
-        if self._recording.status in (None, "completed"):
-            self._recording.status, self._recording.stop_reason = status, reason
-            self._log(f"{status}: {reason}")
-
-    def _stop(self, status: Status, reason: str) -> None:
-        self._end(status, reason)
-        self._tables.request_stop()
-        if status != "completed":
-            self._kill_due = min(self._kill_due, time.monotonic() + _GRACE_SECONDS)
-
-    def _take_messages(self) -> None:
-        for message in self._target.probed.messages():
-            subject = message.pop("subject")
-            self._moved = time.monotonic()
-            self._log(subject)
-            if subject == "invalid":
-                raise ScenarioRefusedError(self._scrubber.text(message["message"]))
-            if subject == "loaded":
-                self._recorder.stacks.scenario_file = message["file"]
-            elif subject == "failed":
-                self._recording.failure = Failure(**message)
-                raised = self._scrubber.code(message["message"].partition(":")[0])
-                self._end("failed", f"the scenario raised {raised}")
-            elif subject == "measured":
-                self._question(message)
-            elif subject == "inspected" and self._inquiry:
-                if problem := message.get("problem"):
-                    self._note(f"Inspecting the target raised {problem}, so holders are not known.")
-                traced = self._inquiry.file_answer(message)
-                self._recording.holder_search = self._inquiry.search
-                self._recording.tracemalloc = traced if self._options.tracemalloc else None
-                self._activity, self._kill_due = "tearing down", float("inf")
-                self._inquiry = None
-            elif subject == "finished":
-                self._is_finished = True
-                if not self._is_measured:
-                    self._end("failed", "it never came to its loop")
-                self._kill_due = time.monotonic() + _GRACE_SECONDS
-
-    def _question(self, measured: dict[str, Any]) -> None:
-        recording, recorder = self._recording, self._recorder
-        self._target.probed.journal.catch_up()
-        if self._tables.header("journal_broken"):
-            self._give_up()
-        if recording.status is None:
-            cap = f"the cap of {format_duration(self._harness.most_seconds)} for an open soak"
-            self._end("completed", f"it reached {'its length' if self._has_length else cap}")
-        recording.descriptor_limit = measured["descriptor_limit"]
-        recording.collector_enabled = measured["collector_enabled"]
-        recorder.python_thread_names = {
-            int(key): name for key, name in measured["thread_names"].items()
-        }
-        self._note_children()
-        snapshot = self._save()
-        self._is_measured, self._activity = True, "inspecting"
-        self._guard.guard_machine_only()
-        self._inquiry = open_inquiry(recorder, snapshot, recording.notes)
-        # Only a soak that ended well is asked for the few iterations that tracemalloc needs.
-        self._tables.request_stop(recording.status != "completed")
-        self._kill_due = time.monotonic() + _INSPECTION_SECONDS
-        try:
-            self._target.probed.send(REQUEST, self._inquiry.request(self._options.tracemalloc))
-        except OSError:
-            self._give_up()
-
-    def _note_children(self) -> None:
-        if procfs.has_children(self._target.pid):
-            self._note("The scenario started other processes. Their memory is not in this verdict.")
-
-    def _read_position(self) -> tuple[int, int]:
-        return self._tables.header("started"), self._tables.header("stage")
+    # Its memory is its own RSS or, if that is more, the PSS of its whole tree.
 
     def _rss_bytes(self, with_files: bool = True) -> int:
-        rss_bytes = procfs.resident_bytes(self._target.pid, with_files)
-        return max(0, rss_bytes - self._tables.header("probe_bytes"))
+        rss_bytes = procfs.resident_bytes(self._tree.pid, with_files)
+        return max(0, rss_bytes - self._root.tables.header("probe_bytes"))
 
-    def _watch(self, listener: Listener) -> None:
-        now, position = time.monotonic(), self._read_position()
-        if position != self._position:
-            self._position, self._moved = position, now
-        if self._loop_began is None and position[0]:
-            self._loop_began, self._activity = now, "soaking"
-        rss_bytes = self._rss_bytes()
-        if not self._is_measured:
-            highest_rss = procfs.memory_status(self._target.pid).get("VmHWM", 0)
-            self._recorder.highest_rss = max(self._recorder.highest_rss, highest_rss)
-        self._recorder.gpu.follow()
-        listener.on_progress(self._progress(now, rss_bytes))
-        self._enforce_limits(now)
-        if self._is_measured or self._recording.status:
-            return
-        seconds = now - (self._loop_began or now)
-        if not self._has_length and self._stopper.is_due(
-            seconds, position[0], self._used_share(rss_bytes)
-        ):
-            run = judge(as_if_in_sight(self._save()))
-            self._log(f"looked after {run.iterations:,} iterations: {run.verdict}")
-            if reason := self._stopper.reason_to_stop(run, seconds):
-                self._stop("completed", reason)
-        elif self._pace.is_due:
-            self._note_children()
-            self._save()
+    @property
+    def _has_children(self) -> bool:
+        return len(self._registry.established) > 1
 
-    def _used_share(self, rss_bytes: int) -> float:
-        limit, checkpoints = (
-            self._recording.memory_limit,
-            self._target.probed.journal.history.checkpoints,
-        )
-        if not limit or not checkpoints:
+    def _measure(self, with_files: bool, limit_bytes: float) -> int:
+        tree_bytes = super()._measure(with_files, limit_bytes) if self._has_children else 0
+        return max(self._rss_bytes(with_files), tree_bytes)
+
+    def _size_bytes(self, with_files: bool) -> int:
+        tree_bytes = super()._size_bytes(with_files) if self._has_children else 0
+        return max(self._rss_bytes(with_files), tree_bytes)
+
+    def _kill(self) -> None:
+        self._tree.signal_command(signal.SIGKILL)
+        for process in self._registry.running:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+
+    def _used_share(self, used_bytes: int) -> float:
+        """Return how much of the room under the memory limit the loop has taken."""
+        if self._loop_began is None or not self._limit_bytes:
+            self._bytes_before_loop = used_bytes
             return 0.0
-        at_start = int(checkpoints[0]["rss_anonymous"] + checkpoints[0]["rss_files"])
-        return (rss_bytes - at_start) / max(1, limit - at_start)
+        room_bytes = max(1, self._limit_bytes - self._bytes_before_loop)
+        return (used_bytes - self._bytes_before_loop) / room_bytes
 
-    def _enforce_limits(self, now: float) -> None:
-        if self._tables.header("journal_broken") and not self._is_measured:
-            self._give_up()
-        if self._interruption.count:
-            self._stop("interrupted", "it was interrupted")
-        if self._guard.is_exceeded and not self._is_measured:
-            self._stop("over-limit", self._guard.reason("RSS"))
-        is_waited_for = not (self._inquiry or self._is_finished) and now < self._kill_due
-        if is_waited_for and now - self._moved > self._options.stall_seconds:
+    def _log(self, text: str) -> None:
+        self._root.recording.journal.append(
+            Event(round(time.monotonic() - self._launched, 3), text)
+        )
+
+    def _take(self, message: messages.Message) -> None:
+        root, scrubber = self._root, self._privacy.scrubber
+        self._moved = time.monotonic()
+        self._log(type(message).__name__.lower())
+        match message:
+            case messages.Invalid():
+                raise ScenarioRefusedError(scrubber.text(message.message))
+            case messages.Loaded():
+                self._code.scenario_file = message.file
+            case messages.Failed():
+                root.recording.failure = Failure(*message)
+                raised = scrubber.code(message.message.partition(":")[0])
+                self.launch.end("failed", f"the scenario raised {raised}")
+            case messages.Measured():
+                self._is_measured = True
+                root.recording.descriptor_limit = message.descriptor_limit
+                root.recorder.python_thread_names = message.thread_names
+                self._read_outputs()
+            case messages.Finished():
+                self._is_finished = True
+                self._kill_due = min(self._kill_due, time.monotonic() + _GRACE_SECONDS)
+                if not self._is_measured:
+                    self.launch.end("failed", "it never came to its loop")
+
+    def _take_from_child(self, message: messages.Message) -> None:
+        if isinstance(message, messages.More):
+            board = self._tree.board
+            board["allowed"] = max(board["allowed"][0], board["begun"][0] + message.iterations)
+
+    def _read_outputs(self) -> None:
+        """The agent replaces this file after each window, so the counts outlive a crash."""
+        scrub, recording = self._privacy.scrubber.text, self._root.recording
+
+        def storable(fields: dict[str, Any]) -> dict[str, Any]:
+            return {
+                name: scrub(printable(value)) if isinstance(value, str) else value
+                for name, value in fields.items()
+            }
+
+        with contextlib.suppress(FileNotFoundError):
+            counts = json.loads((self._tree.mailbox / OUTPUTS).read_bytes(), object_hook=storable)
+            recording.replies = msgspec.convert(counts["replies"], Replies | None)
+            recording.finiteness = msgspec.convert(counts["finiteness"], Finiteness | None)
+
+    def _watch_root(self) -> None:
+        """Take its messages, and notice an exit, a stall or too much memory."""
+        root, guard, now = self._root, self._guard, time.monotonic()
+        exit_code = self._tree.exit_code  # first, so that no last message is missed
+        root.process.catch_up()
+        for message in root.take_messages():
+            self._take(message)
+        if (place := (root.iterations, root.tables.header("stage"))) != self._place:
+            self._place, self._moved = place, now
+        if self._loop_began is None and root.iterations:
+            self._loop_began = now
+        assert guard is not None
+        if not self._is_measured:
+            highest_rss = procfs.memory_status(self._tree.pid).get("VmHWM", 0)
+            root.recorder.highest_rss = max(root.recorder.highest_rss, highest_rss)
+            root.recorder.gpu.follow()
+        if guard.has_killed or (guard.is_exceeded and not self._is_measured):
+            self._end_over_limit(guard.highest_bytes, guard.reason)
+        if exit_code is not None:
+            self._explain_exit(exit_code)
+        elif now - self._moved > self._options.stall_seconds and self._kill_due == math.inf:
             patience = format_duration(self._options.stall_seconds)
-            self._end("stalled", f"nothing happened for {patience}")
-            self._target.print_stacks()
-            self._file_failure(*self._position)  # the signal may have woken it, and it has moved on
+            self.launch.end("stalled", f"nothing happened for {patience}")
+            self._tree.print_stacks()
+            self._file_failure()  # now, since the signal may have woken it
             self._kill_due = 0.0
-        if now >= self._kill_due or self._interruption.count > 1:
-            if not self._is_measured:
-                self._recorder.read_target()  # while /proc still knows it
-            self._target.kill()
 
-    def _progress(self, now: float, rss_bytes: int) -> Progress:
-        options, iterations = self._options, self._position[0]
-        seconds = now - (self._loop_began or now)
-        share = share_of_length(options, iterations, seconds)
-        look_share = min(
-            1.0, seconds / max(self._stopper.next_look_seconds, Stopping.LEAST_SECONDS)
-        )
-        native_bytes, python_bytes = self._tables.heap_bytes()
-        return Progress(
-            allocator=self._allocator.name,
-            activity=self._activity,
-            iterations=min(iterations, options.iterations or iterations),
-            done_share=share,
-            seconds_left=seconds_left(seconds, look_share if share is None else share),
-            rss_bytes=rss_bytes,
-            native_bytes=native_bytes,
-            python_bytes=python_bytes,
-        )
+    def _end_over_limit(self, highest_bytes: int, reason: Callable[[str], str]) -> None:
+        launch, root = self.launch, self._root
+        launch.end("over-limit", reason("PSS" if launch.readings else "RSS"))
+        self._kill_due = min(self._kill_due, time.monotonic() + _GRACE_SECONDS)
+        if launch.readings:
+            launch.peak_pss = max(launch.peak_pss, highest_bytes)
+        elif not self._is_measured:
+            highest_rss = highest_bytes + root.tables.header("probe_bytes")
+            root.recorder.highest_rss = max(root.recorder.highest_rss, highest_rss)
 
-    def _explain_exit(self, exit_code: int) -> None:
-        self._log(f"exited with status {exit_code}")
+    def _explain_exit(self, code: int) -> None:
+        if self._is_exit_explained:
+            return
+        self._is_exit_explained = True
+        self._log(f"exited with status {code}")
         if self._is_finished:
-            if exit_code and exit_code != -signal.SIGKILL:
-                self._note(f"After the soak, the interpreter shut down with status {exit_code}.")
+            if code and code != -signal.SIGKILL:
+                self._root.note(f"After the soak, the interpreter shut down with status {code}.")
             return
-        if self._inquiry:
-            self._note("The target ended while it was being inspected, so holders are not known.")
-            return
-        if self._guard.has_killed:
-            self._end("over-limit", self._guard.reason("RSS"))
-            if not self._is_measured:
-                highest_rss = self._guard.highest_bytes + self._tables.header("probe_bytes")
-                self._recorder.highest_rss = max(self._recorder.highest_rss, highest_rss)
-        elif exit_code < 0:
-            self._end("crashed", f"the process was ended {self._coroner.cause_of(-exit_code)}")
-        elif self._target.is_spool_unwritable:  # the agent could not send its message
-            self._give_up()
-        else:
-            self._end("crashed", f"the process exited by itself with status {exit_code}")
-        self._file_failure(*self._read_position())
+        if code < 0:
+            self.launch.end("crashed", f"the process was ended {self._explainer.cause_of(-code)}")
+        elif not self._tree.spool.lacks_room():  # or else the agent could not send its message
+            self.launch.end("crashed", f"the process exited by itself with status {code}")
+        self._file_failure()
 
-    def _file_failure(self, begun: int, stage: int) -> None:
-        recording = self._recording
-        if recording.failure is None and recording.status not in ("interrupted", "completed"):
-            recording.failure = Failure(
-                message=recording.stop_reason,
-                details=last_words(self._target.output.content(), self._harness.hidden_paths),
+    def _file_failure(self) -> None:
+        root, (begun, stage) = self._root, self._place
+        if root.recording.failure is None and self.launch.has_failed:
+            root.recording.failure = Failure(
+                message=self.launch.stop_reason,
+                details=last_words(self._tree.output.content(), self._harness.hidden_paths),
                 iteration=begun - 1 if begun and not self._is_measured else None,
-                stage=self._target.probed.journal.stages.get(stage),
+                stage=root.process.journal.stages.get(stage),
             )
 
-    def _save(self, is_last: bool = False) -> Recording:
-        with self._pace.saving():
-            if not self._is_measured:
-                self._recorder.read_target()
-                read_outputs(self._target.spool, self._recording, self._scrubber.text)
-            fill = fill_with_source_lines if is_last else Recorder.fill
-            (snapshot,) = self._privacy.recordings([fill(self._recorder, self._recording)])
-            self._folder.save(snapshot, self._scrubber.output(self._target.output.content()))
-            self._listener.on_snapshot(Run(self._folder.manifest, [snapshot]))
-        return snapshot
+    def _follow_children(self) -> None:
+        began, registry = time.monotonic(), self._registry
+        if self._search_pace.is_due or registry.members or self._tree.has_newcomers:
+            with self._search_pace.working():
+                registry.follow()
+        # Reading PSS holds up the scenario's own calls to mmap, and alone it has its RSS.
+        reads_pss = self._has_children or bool(self.launch.readings)
+        self._read_tree([self._root, *registry.members], reads_pss)
+        self._moved += time.monotonic() - began  # it may have waited for a child that we held up
+
+    @property
+    def _seconds(self) -> float:
+        return time.monotonic() - self._loop_began if self._loop_began else 0.0
+
+    def poll(self) -> Position:
+        launch, root = self.launch, self._root
+        self._watch_root()
+        if root.tables.header("journal_broken") or (self._is_exit_explained and not launch.status):
+            self._kill_due = 0.0
+            launch.status = None
+            launch.end("interrupted", "the probe could no longer write its journal")
+            raise LeakhuntError(self._tree.spool.trouble)
+        self._follow_children()
+        native_bytes, python_bytes = self._heap_bytes([root, *self._registry.members])
+        memory_bytes = max([self._rss_bytes(), *(each.pss for each in launch.readings[-1:])])
+        return Position(
+            activity="soaking" if self._loop_began else "setting up",
+            seconds=self._seconds,
+            pause_seconds=_POLL_SECONDS,
+            iterations=root.iterations,
+            memory_bytes=memory_bytes,
+            native_bytes=native_bytes,
+            python_bytes=python_bytes,
+            used_share=self._used_share(memory_bytes),
+            is_at_end=self._is_measured,
+        )
+
+    def _is_hurried(self) -> bool:
+        if self._interruption.count:
+            self.launch.end("interrupted", "it was interrupted")
+            self._kill_due = min(self._kill_due, time.monotonic() + _GRACE_SECONDS)
+        return super()._is_hurried() or time.monotonic() >= self._kill_due
+
+    def _wait_until(self, is_done: Callable[[], bool]) -> None:
+        """Wait for that or for its exit. Kill it if it takes longer than it may."""
+        while not (is_done() or self._is_exit_explained or self._tree.is_lost):
+            if self._is_hurried():
+                self._root.read()  # while /proc still knows it
+                self._tree.signal_command(signal.SIGKILL)
+            time.sleep(_POLL_SECONDS / 5)
+            self._watch_root()
+
+    def stop(self) -> None:
+        launch = self.launch
+        self._root.tables.request_stop()
+        self._wait_until(lambda: self._is_measured or self._is_finished)
+        launch.seconds = self._seconds
+        self._root.read()
+        if self._guard and self._is_measured:
+            self._guard.guard_machine_only()
+        if launch.status == "over-limit" and self._is_measured:
+            self._kill_due = math.inf
+        self._registry.measure(launch.status == "stalled")
+
+    def inspect(self) -> None:
+        root = self._root
+        # Only a soak that ended well is asked for more iterations.
+        root.tables.request_stop(self.launch.status != "completed")
+        self._registry.inspect(self._take_from_child)
+        if self._is_measured:
+            self._tree.board["allowed"] = 0
+            self._questioner.wait_for([root], lambda _: root.is_in_stage, _GRACE_SECONDS)
+            self._questioner.question([root], self._take)
+        root.order(Order.RELEASE)
+        root.read_for_good()
+
+    def release(self) -> None:
+        """Let it tear down and exit, and then end whatever it has left running."""
+        self._moved = time.monotonic()
+        if self._root.is_unanswered:  # it has died, or hangs, and the verdict stands without it
+            self._is_finished, self._kill_due = True, 0.0
+        self._wait_until(lambda: False)
+        self._tree.end(0)
+
+    def recordings(self) -> list[Recording]:
+        root, launch = self._root, self.launch
+        if not self._is_measured:
+            self._read_outputs()
+        root.recording.status, root.recording.stop_reason = launch.status, launch.stop_reason
+        return self._privacy.recordings([root.snapshot(), *self._registry.recordings()])
+
+    def logs(self, root_folder: str) -> dict[str, bytes]:
+        output = self._privacy.scrubber.output(self._tree.output.content())
+        return {f"{root_folder}/{OUTPUT_LOG}": output}

@@ -17,7 +17,7 @@ _SUSPENDED_SECONDS = 30.0
 _MOST_DUMPS = 4
 
 
-class Pulse:
+class StallDetector:
     def __init__(self, stall_seconds: float, concurrency: int) -> None:
         self._concurrency = concurrency
         self._stall_seconds = stall_seconds
@@ -26,7 +26,7 @@ class Pulse:
         self._tally: Tally | None = None
 
     def take(self, tally: Tally | None, marks: int, members: list[Member]) -> None:
-        """With neither requests nor marks, a hang cannot be told from a rest."""
+        """Note any progress. With neither requests nor marks, a hang cannot be told from a rest."""
         now, self._tally = time.monotonic(), tally
         if now - self._taken_at > _SUSPENDED_SECONDS:
             self._beat_at += now - self._taken_at
@@ -46,7 +46,7 @@ class Pulse:
 
     @property
     def has_stopped_replying(self) -> bool:
-        """For the end of a run, which may come before the stall timeout does."""
+        """Ask this at the end of a run, which may come before the stall timeout does."""
         return self._tally is not None and (
             self._tally.unreplied_in_a_row >= _HOPELESS_SILENT_ROUNDS * max(4, self._concurrency)
             or self._silent_seconds > min(self._stall_seconds, REPLY_PATIENCE_SECONDS)
@@ -61,7 +61,7 @@ class Pulse:
 
 
 def stacks_of_stalled(members: list[Member]) -> str:
-    """Of the Python processes, those that do the work first."""
+    """Return the stacks of the Python processes, with those that do the work first."""
     pythons = [each for each in members if each.is_python]
     pythons.sort(key=lambda each: not counts_for_itself(each.counted_by))
     return "\n".join(

@@ -14,7 +14,7 @@ import pytest
 
 import leakhunt
 from leakhunt._internal.allocators.catalogue import Allocator, find_allocator
-from leakhunt._internal.launch.preload import probe_environment
+from leakhunt._internal.launch.preload import preload_environment
 from leakhunt._internal.paths import PACKAGE
 
 ODD = os.fsdecode("a b:é%20$LIB#".encode() + b"\xe9")
@@ -185,7 +185,7 @@ def test_a_spool_that_the_loader_would_split_too(tmp_path, monkeypatch):
     spool.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(spool))
     library = Path(shutil.copy(JEMALLOC, spool))
-    environment, _ = probe_environment(Allocator("own", library), {}, spool)
+    environment = preload_environment(Allocator("own", library), {}, spool)
     done = subprocess.run(
         ["cat", "/proc/self/maps"], env=environment, capture_output=True, check=True
     )
@@ -199,7 +199,7 @@ def test_an_allocator_still_finds_the_libraries_beside_it(tmp_path):
     subprocess.run([*compiler, folder / "libbeside.so"], input=b"int beside;", check=True)
     linked = [folder / "libown.so", "-L", folder, "-lbeside", "-Wl,-rpath,$ORIGIN"]
     subprocess.run([*compiler, *linked], input=b"extern int beside; int *p = &beside;", check=True)
-    environment, _ = probe_environment(Allocator("own", folder / "libown.so"), {}, tmp_path)
+    environment = preload_environment(Allocator("own", folder / "libown.so"), {}, tmp_path)
     maps = subprocess.check_output(["cat", "/proc/self/maps"], env=environment)
     assert b"libbeside.so" in maps
 

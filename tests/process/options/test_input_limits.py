@@ -19,7 +19,7 @@ from leakhunt._internal.agent import scenario as scenario_module
 from leakhunt._internal.cli.main import command_line
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.judge.gate import budgets
-from leakhunt._internal.judge.tree import roster
+from leakhunt._internal.judge.thresholds import Workers
 from leakhunt._internal.launch import interpreter, output, spool
 from leakhunt._internal.options import compare, requirements, traffic
 from leakhunt._internal.options.soak import MOST_REPEATS, MOST_THREADS, RunOptions
@@ -42,7 +42,7 @@ def ready_made(name):
 
 
 def in_probe(name):
-    sources = "".join(path.read_text() for path in ROOT.glob("allocators/probe/*.[ch]"))
+    sources = "".join(path.read_text() for path in ROOT.glob("allocators/probe/**/*.[ch]"))
     ((number, shift),) = re.findall(rf"\b{name} = (\d+)(?: << (\d+))?", sources)
     return int(number) << int(shift or 0)
 
@@ -98,9 +98,9 @@ def test_the_page_has_the_numbers_of_the_code():
         ],
         "Sites whose holders are looked for": [inspection._MOST_SITES],
         "A workload's output": [output._KEPT_BYTES],
-        "Processes that a scenario starts": [],
-        "Kinds of process under `run`": [families._MOST_FAMILIES],
-        "Recycled workers in one verdict": [roster.MOST_OVERLAID],
+        "Kinds of process in one tree": [families._MOST_FAMILIES],
+        "Ended processes that are stored": [families.MOST_KEPT],
+        "Recycled workers in one verdict": [Workers.MOST_TOGETHER],
         "Processes under `attach`": [attached.MOST_WATCHED],
         "A file or folder that is sent to a Dask worker": [
             files.MOST_SENT_BYTES,

@@ -2,18 +2,16 @@
 
 import subprocess
 import sys
-import time
 
 import numpy as np
 import pytest
 from get_pythons import VERSIONS, link_for
+from passive_probe import run_probed
 from places import PROGRAMS
 
-from leakhunt._internal.allocators.catalogue import find_allocator
 from leakhunt._internal.judge.shapes.series import class_total, exact_total
-from leakhunt._internal.launch.target import Target
 from leakhunt._internal.model.recording import NATIVE_CLASSES, PYTHON_SMALL_CLASSES
-from leakhunt._internal.sources.probe.layout import SHARED
+from leakhunt._internal.sources.probe.layout import STRUCTS
 from leakhunt._internal.sources.probe.tables import Tables
 
 
@@ -27,15 +25,10 @@ def known_totals(tmp_path_factory):
 
 
 def test_every_allocation_function_is_counted_exactly(known_totals, allocator):
-    with Target(find_allocator(allocator), {}) as target:
-        target.start([str(known_totals)])
-        deadline = time.monotonic() + 60
-        while target.exit_code is None and time.monotonic() < deadline:
-            target.follow(0.02)
-        target.follow(0.02)
+    with run_probed([known_totals], allocator) as (target, root):
         assert target.exit_code == 0
         own = np.array([line.split() for line in target.output.content().splitlines()], int)
-        history = target.probed.journal.history.to_record(0, {})
+        history = root.journal.history.to_record(0, {})
     blocks = class_total(history, history.class_blocks, NATIVE_CLASSES)
     assert len(own) == 6
     # The C and C++ runtimes keep a few blocks of their own, all made by the first checkpoint.
@@ -101,10 +94,11 @@ def test_an_allocator_says_what_it_holds_beyond_live_bytes(soak_outcome, name):
 
 def test_latency_can_be_read_while_the_target_writes_it(tmp_path):
     path = tmp_path / "1-0.tables"
-    np.zeros(1, SHARED).tofile(path)
+    np.zeros(1, STRUCTS["shared"]).tofile(path)
     writer = (
-        "import sys, numpy as np; from leakhunt._internal.sources.probe.layout import SHARED\n"
-        "counts = np.memmap(sys.argv[1], SHARED)['latency'][0, 0, 2]; print(flush=True)\n"
+        "import sys, numpy as np; from leakhunt._internal.sources.probe.layout import STRUCTS\n"
+        "counts = np.memmap(sys.argv[1], STRUCTS['shared'])['latency'][0, 0, 2]\n"
+        "print(flush=True)\n"
         "for turn in range(10**7): counts[1:] = turn % 2; counts[0] = 1"
     )
     with subprocess.Popen([sys.executable, "-c", writer, path], stdout=subprocess.PIPE) as process:

@@ -5,7 +5,6 @@ import os
 import platform
 import re
 import subprocess
-import time
 from pathlib import Path
 
 import psutil
@@ -13,10 +12,10 @@ import pytest
 import toolchains
 from build_probe import compile_probe
 from elftools.elf.elffile import ELFFile
+from passive_probe import run_probed
 
 from leakhunt._internal.allocators.catalogue import find_allocator
 from leakhunt._internal.launch import preload as preload_module
-from leakhunt._internal.launch.target import Target
 from leakhunt._internal.options.soak import RunOptions
 from leakhunt._internal.workflows.run import run
 
@@ -44,12 +43,8 @@ def start_bare(command, allocator, environment):
 
 
 def start_as_a_soak_does(command, allocator, environment):
-    with Target(find_allocator(allocator), environment) as target:
-        target.start(command)
-        deadline = time.monotonic() + 150
-        while target.exit_code is None and time.monotonic() < deadline:
-            target.follow(0.02)
-        assert target.probed.tables.header("samples_taken") > 300
+    with run_probed(command, allocator, environment) as (_, root):
+        assert root.tables.header("samples_taken") > 300
 
 
 def start_under_run(command, allocator, environment):

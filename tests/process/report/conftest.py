@@ -103,7 +103,7 @@ def moved(leaking, tmp_path_factory):
             f"/elsewhere{file}": {number + 1: text for number, text in lines.items()}
             for file, lines in recording.sources.items()
         }
-        folder.save(recording)
+    folder.save_tree(0, run.recordings)
     return folder.path
 
 

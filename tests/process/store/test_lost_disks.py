@@ -94,10 +94,10 @@ def test_a_folder_that_recovers_takes_everything_back(tmp_path, monkeypatch):
     shutil.rmtree(folder.path)
     folder.path.touch()
     for _ in range(2):
-        folder.save(stored.recordings[0])
+        folder.save_tree(0, stored.recordings[:1])
     assert len(load_run(kept_in(folder.trouble)).recordings) == 1
     folder.path.unlink()
-    folder.save(stored.recordings[1])
+    folder.save_tree(0, stored.recordings)
     assert (load_run(folder.path), folder.trouble, len(said)) == (stored, None, 2)
     assert list(tmp_path.iterdir()) == [folder.path]
 
@@ -146,10 +146,10 @@ def test_a_full_disk_keeps_the_processes_that_its_manifest_names(tmp_path, monke
         raise LeakhuntError(f"Cannot write {path}.")
 
     folder = saving.LastingFolder(tmp_path / "out", Manifest(1, "", "server", ""), print)
-    folder.save_all([Recording(allocator="system", pid=11)], keep=[])
+    folder.save_tree(0, [Recording(allocator="system", pid=11)])
     with monkeypatch.context() as full:
         full.setattr(saving, "replace_file", refuse)
-        folder.save_all([Recording(allocator="system", pid=12)], keep=[])
+        folder.save_tree(0, [Recording(allocator="system", pid=12)])
     assert [each.pid for each in load_run(folder.path).recordings] == [11]
-    folder.save_all([Recording(allocator="system", pid=12)], keep=[])
+    folder.save_tree(0, [Recording(allocator="system", pid=12)])
     assert [each.name for each in folder.path.glob("processes/*")] == ["12-0"]

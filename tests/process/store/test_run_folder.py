@@ -3,13 +3,13 @@
 import numpy as np
 
 from leakhunt._internal.sources.probe.history import MOST_CHECKPOINTS, Level, ThinnedHistory
-from leakhunt._internal.sources.probe.layout import CHECKPOINT
+from leakhunt._internal.sources.probe.layout import STRUCTS
 
 
 def test_a_long_history_is_thinned_evenly_and_keeps_its_floors():
     history = ThinnedHistory()
     for window in range(3000):
-        checkpoint = np.zeros(1, CHECKPOINT)
+        checkpoint = np.zeros(1, STRUCTS["checkpoint"])
         checkpoint["iteration"] = 10 * window
         floor = 0 if window == 1234 else window
         history.add(checkpoint[0], {7: Level(window, 1, floor, 0)})

@@ -5,12 +5,13 @@ import gc
 import resource
 from collections.abc import Callable, Iterator
 
+from ..messages import Cost, Shortfall
 from ..unpatched import real
 
 PAGE_BYTES = resource.getpagesize()
 # The search promises to add under 64 MiB. The rest is for its request, and for one last step.
 MOST_BYTES = 52 << 20
-# The supervisors wait for 90 seconds.
+# The supervisor waits for 90 seconds.
 MOST_SECONDS = 70
 # /proc is read again after this many page faults of the search's own, or after this long.
 _FAULTS_BETWEEN_READINGS = (512 << 10) // PAGE_BYTES
@@ -80,7 +81,7 @@ class Budget:
     def __init__(self, room_bytes: int, is_called_off: Callable[[], bool] = bool) -> None:
         self.most_bytes = min(MOST_BYTES, room_bytes)
         self._shared_bytes = _shared_bytes()
-        self.stopped_by: str | None = None  # the first cause
+        self.stopped_by: Shortfall | None = None  # the first cause
         self.other_threads_bytes = 0  # what the search has made other threads allocate
         self._room_bytes = room_bytes
         self._is_called_off = is_called_off
@@ -140,7 +141,7 @@ class Budget:
         ):
             self._read()
 
-    def note_shortfall(self, cause: str | None = None) -> None:
+    def note_shortfall(self, cause: Shortfall | None = None) -> None:
         """Record that something was left undone. The default cause is the tighter memory bound."""
         has_room = self._room_bytes - self._grown_bytes >= MOST_BYTES - self.used_bytes
         self.stopped_by = self.stopped_by or cause or ("memory" if has_room else "room")
@@ -163,10 +164,6 @@ class Budget:
             self.note_shortfall("room")
             raise OutOfBudgetError
 
-    def cost(self) -> dict[str, object]:
+    def cost(self) -> Cost:
         self._read()
-        return {
-            "added_bytes": self._peak_bytes,
-            "seconds": round(self.seconds, 3),
-            "stopped_by": self.stopped_by,
-        }
+        return Cost(self._peak_bytes, round(self.seconds, 3), self.stopped_by)

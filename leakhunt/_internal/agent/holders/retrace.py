@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from ..drivers import ScenarioError
+from ..messages import Answers, Origin, Request, SiteAnswer, SiteQuestion
 from ..unpatched import real
 from .budget import Budget, OutOfBudgetError, collector_paused
 from .own_memory import OwnMemory
@@ -50,7 +51,7 @@ _Stack = tuple[tuple[str, int], ...]
 _Census = Counter[tuple[tracemalloc.Traceback | None, int | str]]
 
 
-def is_recycled(kind: type, site: dict[str, Any]) -> bool:
+def is_recycled(kind: type, site: SiteQuestion) -> bool:
     largest_bytes = max(size_bytes for _, size_bytes, _ in site["blocks"])
     if site["is_python"]:
         return kind in _FREE_LISTED and largest_bytes <= _LARGEST_RECYCLED_BYTES
@@ -112,10 +113,10 @@ def _stage_of(stack: _Stack, stages: Mapping[str, Callable[..., Any]]) -> str | 
 
 
 def _origin(
-    site: dict[str, Any], grown: Counter[tuple[_Stack, int | str]], expected: float
+    site: SiteQuestion, type_name: str, grown: Counter[tuple[_Stack, int | str]], expected: float
 ) -> _Stack | None:
     """Of the lines that made such objects, the one whose count is nearest to what is expected."""
-    by_type: set[int | str] = {site["type"]}
+    by_type: set[int | str] = {type_name}
     by_size: set[int | str] = {size_bytes for _, size_bytes, _ in site["blocks"]}
     # Lost objects that the collector does not track can be known only by their size.
     for marks in (by_type, by_size):
@@ -259,28 +260,32 @@ class Retracer:
 
     def retrace(
         self,
-        recycled: dict[str, Any],
+        sites: dict[str, SiteAnswer],
         holders: list[Holder],
-        request: dict[str, Any],
+        request: Request,
         stages: Mapping[str, Callable[..., Any]],
-    ) -> dict[str, object]:
-        slowest = min((site["blocks_per_iteration"] for site in recycled.values()), default=1.0)
+    ) -> Answers:
+        """Add to the answers the true origin of each site whose objects come from a free list."""
+        recycled = {key: next(iter(it["types"])) for key, it in sites.items() if it["is_recycled"]}
+        asked = request["sites"]
+        slowest = min((asked[key]["blocks_per_iteration"] for key in recycled), default=1.0)
         iterations = min(request["most_extra_iterations"], int(_OBJECTS_WANTED / (slowest or 1)))
-        type_names = {site["type"] for site in recycled.values()}
+        type_names = set(recycled.values())
         try:
             self._budget.check(_LATEST_START_SHARE)
             self._budget.check_room_for(_TRACED_SWING_FACTOR * request["iteration_bytes"])
             grown, done = self._measure(max(_LEAST_ITERATIONS, iterations), holders, type_names)
         except (OutOfBudgetError, ScenarioError):  # it may not be written to go past its length
-            return {}
+            return Answers(sites, {}, [])
         origins = {}
-        for key, site in recycled.items():
-            if stack := _origin(site, grown, site["blocks_per_iteration"] * done):
+        for key, type_name in recycled.items():
+            expected = asked[key]["blocks_per_iteration"] * done
+            if stack := _origin(asked[key], type_name, grown, expected):
                 frames = [(_function_at(*frame, self._budget), *frame) for frame in stack]
-                origins[key] = {"stack": frames, "stage": _stage_of(stack, stages)}
+                origins[key] = Origin(frames, _stage_of(stack, stages))
         by_line: Counter[tuple[str, int]] = Counter()
         for (stack, mark), count in grown.items():
             if isinstance(mark, int):
                 by_line[stack[-1]] += mark * count
         lines = [(*line, total / max(1, done)) for line, total in by_line.most_common(_LINES_SHOWN)]
-        return {"origins": origins, "traced_lines": lines}
+        return Answers(sites, origins, lines)

@@ -11,6 +11,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from ..messages import Answers, Request, SiteAnswer
 from ..type_names import type_name
 from .blocks import Block, BlockReader
 from .budget import Budget, OutOfBudgetError
@@ -67,7 +68,7 @@ def _room_factor(holders: list[Any]) -> float:
     return capacity / size if capacity and _LEAST_ENTRIES <= size < capacity else 0.0
 
 
-def _may_collect(request: dict[str, Any], budget: Budget) -> bool:
+def _may_collect(request: Request, budget: Budget) -> bool:
     """A collection writes to every tracked object, and so copies those that a child shares.
 
     A child's inherited objects are frozen. If the collector is on, the last checkpoint has just
@@ -78,7 +79,7 @@ def _may_collect(request: dict[str, Any], budget: Budget) -> bool:
 
 class _Inspector:
     def __init__(
-        self, request: dict[str, Any], subject: Subject, memory: OwnMemory, budget: Budget
+        self, request: Request, subject: Subject, memory: OwnMemory, budget: Budget
     ) -> None:
         self.holders: dict[str, Holder] = {}  # by site
         self._request = request
@@ -147,7 +148,7 @@ class _Inspector:
             return [(id(queue), deque)] * len(blocks)
         return owners
 
-    def _inspect(self, key: str, owners: _Owners) -> dict[str, Any]:
+    def _inspect(self, key: str, owners: _Owners) -> SiteAnswer:
         site, graph = self._request["sites"][key], self._graph
         objects = list(map(self._object_of, self._blocks[key]))
         arena_bytes, arena_sites = 0, set()
@@ -184,12 +185,10 @@ class _Inspector:
             "arena_bytes": arena_bytes / max(1, len(objects)),
             "arena_sites": sorted(arena_sites),
             "object_addresses": [each[0] if each else None for each in objects],
-            "recycled": bool(kinds) and is_recycled(kinds.most_common(1)[0][0], site),
+            "is_recycled": bool(kinds) and is_recycled(kinds.most_common(1)[0][0], site),
         }
 
-    def _count_garbage(
-        self, answers: dict[str, dict[str, Any]], owners: dict[str, _Owners]
-    ) -> None:
+    def _count_garbage(self, answers: dict[str, SiteAnswer], owners: dict[str, _Owners]) -> None:
         """Collect, and see which objects have gone. Listing the garbage would take memory."""
         unreached = {
             key: [each for each in owners[key] if each[0] not in self._graph.objects]
@@ -207,7 +206,7 @@ class _Inspector:
             gone = sum(self._reader.type_at(address) is not kind for address, kind in each)
             answers[key]["in_garbage"] = gone
 
-    def answers(self) -> dict[str, dict[str, Any]]:
+    def answers(self) -> dict[str, SiteAnswer]:
         owners = {key: self._owners_of(key) for key in self._blocks}
         answers = {key: self._inspect(key, owners[key]) for key in self._blocks}
         if not self._request["collector_enabled"]:
@@ -220,8 +219,8 @@ class _Inspector:
 
 
 def _search(
-    request: dict[str, Any], subject: Subject, memory: OwnMemory, budget: Budget
-) -> tuple[dict[str, dict[str, Any]], dict[str, Holder]]:
+    request: Request, subject: Subject, memory: OwnMemory, budget: Budget
+) -> tuple[dict[str, SiteAnswer], dict[str, Holder]]:
     """Return the answer for each site, and the object that holds each site's blocks."""
     with budget.collecting_at_checks(), contextlib.suppress(OutOfBudgetError):
         inspector = _Inspector(request, subject, memory, budget)
@@ -230,24 +229,19 @@ def _search(
 
 
 def inspect_after_soak(
-    request: dict[str, Any],
+    request: Request,
     subject: Subject,
     budget: Budget,
     run_more: Callable[[int, int], int] | None,
-) -> dict[str, object]:
+) -> Answers:
     with contextlib.closing(OwnMemory()) as memory:
         sites, holders = _search(request, subject, memory, budget) if request["sites"] else ({}, {})
-        recycled = {
-            key: request["sites"][key] | {"type": next(iter(found["types"]))}
-            for key, found in sites.items()
-            if found["recycled"]
-        }
-        holders = {key: each for key, each in holders.items() if key in recycled}
+        recycled = [key for key, found in sites.items() if found["is_recycled"]]
+        if not (run_more and (recycled or request["tracemalloc"])):
+            return Answers(sites, {}, [])
         # Sites that share a holder need one search under it, as deep as the deepest of them.
+        holders = {key: each for key, each in holders.items() if key in recycled}
         by_depth = sorted(holders.values(), key=lambda each: each.depth)
         distinct = list({id(each.container): each for each in by_depth}.values())
-        answer: dict[str, object] = {"sites": sites}
-        if run_more and (recycled or request["tracemalloc"]):
-            retracer = Retracer(run_more, memory, budget, _may_collect(request, budget))
-            answer |= retracer.retrace(recycled, distinct, request, subject.stages)
-    return answer
+        retracer = Retracer(run_more, memory, budget, _may_collect(request, budget))
+        return retracer.retrace(sites, distinct, request, subject.stages)

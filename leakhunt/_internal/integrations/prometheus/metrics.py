@@ -21,6 +21,7 @@ from leakhunt._internal.model.names import default_name
 from leakhunt._internal.model.recording import Kind, Recording, Run
 from leakhunt._internal.model.result import Finding, RunResult, Verdict
 from leakhunt._internal.session.listener import Listener, Progress
+from leakhunt._internal.verdict.assembly import assemble
 from leakhunt._internal.verdict.process import judge
 
 # A command may start programs under ever new names, and each would be a new set of series.
@@ -122,7 +123,9 @@ class Watch:
         self._names: set[str] = set()
 
     def _free_labels(self, recording: Recording, scenario: str) -> Labels:
-        name = (recording.name or default_name(scenario)) + " (recycled)" * (recording.workers > 1)
+        name = (
+            default_name(scenario) if recording.mode == "scenario" else recording.name
+        ) + " (recycled)" * (recording.workers > 1)
         if len(self._names) < MOST_NAMES:
             self._names.add(name)
         name = name if name in self._names else _OTHER_NAME
@@ -135,7 +138,7 @@ class Watch:
         present = _by_identity(
             each
             for each in snapshot.recordings
-            if not (each.name and each.status) or each.workers > 1
+            if each.mode == "scenario" or not each.status or each.workers > 1
         )
         self._followed = {key: each for key, each in self._followed.items() if key in present}
         for key, recording in present.items():
@@ -268,6 +271,7 @@ class Exporter(Listener, Collector):
 
     def on_snapshot(self, snapshot: Run) -> None:
         self._listener.on_snapshot(snapshot)
+        snapshot = assemble(snapshot)
         metrics = _Metrics()
         metrics.add({}, snapshot_timestamp_seconds=time.time())
         for standing in self._watch.standings(snapshot):

@@ -185,11 +185,11 @@ class _SoakedTest:
         if is_strict_xpass or hasattr(report, "wasxfail"):
             reason = str(report.longrepr).removeprefix(_STRICT_XPASS)
             report.wasxfail = getattr(report, "wasxfail", reason)
-            report.outcome, report.longrepr = "skipped", outcome.result.runs[0].summary
+            report.outcome, report.longrepr = "skipped", outcome.lead[1].summary
         elif raised and not self._is_marked:
             self._leave_unjudged(report, f"it cannot be repeated: {raised.message}")
         elif status == ExitStatus.INCONCLUSIVE and not self._is_marked:
-            self._leave_unjudged(report, outcome.result.runs[0].summary)
+            self._leave_unjudged(report, outcome.lead[1].summary)
         else:
             report.outcome, report.longrepr = "failed", self._explain(outcome)
             if raised:
@@ -200,7 +200,7 @@ class _SoakedTest:
                 )
 
     def _explain_silence(self, outcome: Outcome) -> str:
-        if outcome.result.runs[-1].failure:
+        if any(each.failure for each in outcome.result.runs):
             return self._explain(outcome)
         log = max(outcome.folder.rglob(OUTPUT_LOG)).read_text(errors="replace").splitlines()
         return (

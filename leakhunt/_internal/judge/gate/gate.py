@@ -12,7 +12,7 @@ from leakhunt._internal.judge.gate.leak_checks import check_leaks
 from leakhunt._internal.judge.outputs import output_checks
 from leakhunt._internal.judge.stopping import Stopper
 from leakhunt._internal.judge.thresholds import Timing
-from leakhunt._internal.judge.tree.commands import process_label
+from leakhunt._internal.judge.tree.commands import process_label, tree_levels
 from leakhunt._internal.model.result import (
     Check,
     CommandResult,
@@ -112,27 +112,24 @@ def _check_latency(
     return check
 
 
-def check_levels(run: RunResult, budgets: Budgets) -> Iterator[Check]:
-    """Check one process's levels. A command's memory and stages are checked for its tree."""
-    if not run.name:
+def check_levels(run: RunResult, budgets: Budgets, is_alone: bool) -> Iterator[Check]:
+    """Leave memory to the tree's own checks. Only a scenario need have every stage."""
+    if is_alone:
         yield from _check_rss(run, budgets)
     yield from _check_resources(run, budgets)
     timed = {each.stage for each in run.latency}
     for stage, allowed in budgets.p99_seconds.items() if run.status == "completed" else ():
-        if stage in timed or not run.name:
+        if stage in timed or run.mode == "scenario":
             yield _check_latency(run, run.latency, stage, allowed)
 
 
 def check_command(
     command: CommandResult, runs: list[RunResult], budgets: Budgets
 ) -> Iterator[Check]:
-    # PSS is read now and then, and can miss a spike that one process's own peak has kept.
-    peak = max(
-        command.peak_pss, *(run.peak_rss - (run.memory.files if run.memory else 0) for run in runs)
-    )
+    peak, steady = tree_levels(command, runs)
     for name, verb, measured, allowed in (
         ("peak", "peaked", peak, budgets.peak_rss_bytes),
-        ("steady", "settled", command.steady_pss, budgets.steady_rss_bytes),
+        ("steady", "settled", steady, budgets.steady_rss_bytes),
     ):
         if allowed is not None:
             sentence = f"Its processes together {verb} at"
@@ -160,7 +157,7 @@ def check_command(
             message = f"{failed:,} of {requests.sent:,} requests failed."
             yield remark(name="requests", outcome="warning", message=message, measured=failed)
     for stage, allowed in budgets.p99_seconds.items() if command.status == "completed" else ():
-        if stage not in marked:
+        if stage not in marked and runs[0].mode != "scenario":
             yield _check_latency(command, latencies, stage, allowed)
 
 
@@ -195,10 +192,27 @@ def _check_device(
 def check_gpu(result: Result, allowed_bytes: float | None) -> Iterator[Check]:
     """Check GPU memory. A command's processes share their devices, so they share the budget."""
     for command in result.commands:
-        runs = [run for run in result.runs if run.allocator == command.allocator]
-        yield from _check_device(command, runs, allowed_bytes)
-    for run in result.runs if not result.commands else ():
+        yield from _check_device(command, result.runs_in(command.tree), allowed_bytes)
+    for run in filter(result.is_alone, result.runs):
         yield from _check_device(run, [run], allowed_bytes)
+
+
+def _check_summed_leaks(checks: list[Check]) -> Iterator[Check]:
+    """Hold a scenario's processes to each budget together, since they share its iterations."""
+    for name, period in (("leak", "iteration"), ("leak-per-hour", "hour")):
+        parts = [each for each in checks if each.name == name and each.findings]
+        total, allowed = sum(each.measured or 0 for each in parts), parts and parts[0].allowed
+        if allowed and total > allowed and all(each.outcome == "passed" for each in parts):
+            findings = [finding for each in parts for finding in each.findings]
+            sure = sum(it.interval[0] for it in findings) / sum(it.per_iteration for it in findings)
+            message = (
+                f"Its processes together leak {format_size(total)} an {period}; "
+                f"{format_size(allowed)} allowed."
+            )
+            check = replace(parts[0], message=message, measured=total, process=None)
+            check.outcome = "failed" if sure * total > allowed else "inconclusive"
+            check.findings = findings
+            yield check
 
 
 def gravest_status(statuses: Iterable[int]) -> ExitStatus:
@@ -212,13 +226,13 @@ def run_exit_status(runs: list[RunResult]) -> ExitStatus:
     return ExitStatus.DONE if statuses == {"completed"} else ExitStatus.WORKLOAD_FAILED
 
 
-def _check_run(run: RunResult, budgets: Budgets) -> Iterator[Check]:
+def _check_run(run: RunResult, budgets: Budgets, is_alone: bool) -> Iterator[Check]:
     allocator = run.allocator
     if run.status != "completed":
         message = f"The soak ended early ({run.status}): {run.stop_reason}."
         yield Check(allocator=allocator, name="workload", outcome="error", message=message)
     yield from check_leaks(run, budgets)
-    yield from check_levels(run, budgets)
+    yield from check_levels(run, budgets, is_alone)
     if run.fragmentation_bytes:
         message = f"The allocator holds {format_size(run.fragmentation_bytes)} that was freed."
         yield Check(allocator=allocator, name="fragmentation", outcome="warning", message=message)
@@ -248,14 +262,16 @@ def unused_rules(rules: Iterable[Rule], checks: list[Check], runs: list[RunResul
 
 
 def apply_gate(result: Result, budgets: Budgets) -> Gate:
-    checks = [
-        replace(check, process=process_label(run) or None)
-        for run in result.runs
-        for check in _check_run(run, budgets)
-    ]
+    by_tree: dict[int, list[Check]] = {}
+    checks = []
+    for run in result.runs:
+        own = _check_run(run, budgets, result.is_alone(run))
+        checks += (labelled := [replace(each, process=process_label(run) or None) for each in own])
+        if run.mode in ("scenario", "child"):
+            by_tree.setdefault(run.tree, []).extend(labelled)
     for command in result.commands:
-        runs = [run for run in result.runs if run.allocator == command.allocator]
-        checks += check_command(command, runs, budgets)
+        checks += _check_summed_leaks(by_tree.get(command.tree, []))
+        checks += check_command(command, result.runs_in(command.tree), budgets)
     checks += check_gpu(result, budgets.peak_gpu_bytes)
     statuses = [run_exit_status(result.runs)]
     statuses += [_STATUS_OF[check.outcome] for check in checks if check.outcome in _STATUS_OF]

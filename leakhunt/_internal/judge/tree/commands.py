@@ -47,11 +47,8 @@ def is_idle(recordings: list[Recording]) -> bool:
 
 def tree_of(run: Run, recording: Recording) -> Tree | None:
     """Return the tree that a process is part of, or None for a scenario that ran alone."""
-    own = [each for each in run.recordings if each.allocator == recording.allocator]
-    trees = (
-        Tree(each, own) for each in run.manifest.launches if each.allocator == recording.allocator
-    )
-    return next(trees, None)
+    own = [each for each in run.recordings if each.tree == recording.tree]
+    return next((Tree(it, own) for it in run.manifest.launches if it.tree == recording.tree), None)
 
 
 def describe_command(launch: Launch, recordings: list[Recording]) -> CommandResult:
@@ -72,19 +69,30 @@ def describe_command(launch: Launch, recordings: list[Recording]) -> CommandResu
         requests=launch.requests,
         processes_seen=launch.processes_seen,
         too_brief=launch.too_brief,
-        notes=_notes(launch, [each for each in recordings if each.allocator == launch.allocator]),
+        notes=_notes(launch, [each for each in recordings if each.tree == launch.tree]),
+        tree=launch.tree,
     )
+
+
+def tree_levels(command: CommandResult, runs: list[RunResult]) -> tuple[int, int]:
+    """Return a tree's peak and steady memory. A scenario's is never less than its own RSS."""
+    # PSS is read now and then, and can miss a spike that one process's own peak has kept.
+    spikes = (run.peak_rss - (run.memory.files if run.memory else 0) for run in runs)
+    own = [run for run in runs if run.mode == "scenario"]
+    peak = max(command.peak_pss, *spikes, *(run.peak_rss for run in own))
+    return peak, max([command.steady_pss, *(run.steady_rss for run in own)])
 
 
 def gravity(run: RunResult) -> tuple[int, float, bool, int]:
     """Return a key that sorts the gravest process first, and then the one that does the work."""
     rising = sum(lead.per_hour for lead in run.watched.leads) if run.watched else 0
     is_bystander = not counts_for_itself(run.counted_by)
-    return verdict_rank(run.verdict), -rising, is_bystander, -run.rss if run.name else 0
+    size = 0 if run.mode == "scenario" else run.rss
+    return verdict_rank(run.verdict), -rising, is_bystander, -size
 
 
 def process_label(run: RunResult) -> str:
     """Return a label such as `gunicorn worker 4711`. It is empty for a scenario."""
-    if not run.name:
+    if run.mode == "scenario":
         return ""
     return f"{run.name}, mean of {run.workers}" if run.workers > 1 else f"{run.name} {run.pid}"

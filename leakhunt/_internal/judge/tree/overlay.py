@@ -15,10 +15,8 @@ from msgspec.structs import asdict, replace
 
 from leakhunt._internal.judge.gpu import overlay_gpu
 from leakhunt._internal.judge.shapes.series import Floats, Series, floats
+from leakhunt._internal.judge.thresholds import Workers
 from leakhunt._internal.model.recording import Frame, History, Levels, Recording, Site, Survivors
-
-# Something that happens once or twice in a life, at no fixed age, would add up to a steady rise.
-_LEAST_EVENTS_PER_LIFE = 3
 
 _Key = tuple[str, str | None, tuple[Frame, ...]]
 
@@ -28,7 +26,7 @@ def length_of(recording: Recording) -> int:
 
 
 def _key(recording: Recording, site: Site) -> _Key:
-    """Without source lines of native frames, which only some of the workers may have had read."""
+    """Leave out the source lines of native frames, which not every worker has had read."""
     frames = (recording.frames[at] for at in site.stack)
     plain = (
         Frame(each.function, offset=each.offset) if each.library else each
@@ -39,12 +37,12 @@ def _key(recording: Recording, site: Site) -> _Key:
 
 
 def _site_id(key: _Key) -> int:
-    """The same whichever workers are included, so that two looks can find the same leak."""
+    """Give a site one id whichever workers are included, so that two looks find the same leak."""
     return zlib.crc32(repr(key).encode())
 
 
 def _outer_frames(worker: Recording) -> list[int]:
-    """Those that all of its main thread's work has in common."""
+    """Return the outer frames that all of its main thread's work has in common."""
     stacks = [
         site.stack
         for site in worker.sites
@@ -56,7 +54,7 @@ def _outer_frames(worker: Recording) -> list[int]:
 
 
 def _from_their_fork(workers: Sequence[Recording]) -> list[Recording]:
-    """A master starts its first workers from one line, and replaces them from another."""
+    """Cut the master's frames off, since it starts and replaces workers from different lines."""
     outers = [_outer_frames(worker) for worker in workers]
     frames = [
         [worker.frames[at] for at in outer] for worker, outer in zip(workers, outers, strict=True)
@@ -142,7 +140,9 @@ class _Overlay:
             )
             if born < end
         )
-        is_chance = sum(weight for born, _, weight, _ in rows if born >= 0) < _LEAST_EVENTS_PER_LIFE
+        is_chance = (
+            sum(weight for born, _, weight, _ in rows if born >= 0) < Workers.LEAST_EVENTS_PER_LIFE
+        )
         oldest_death = max(site.oldest_death_iterations for _, site in parts)
         is_chance = is_chance and not oldest_death
         if is_chance:
@@ -170,7 +170,7 @@ class _Overlay:
 
 
 def overlay(workers: Sequence[Recording]) -> Recording:
-    """It is as long as the shortest of them, and bears the first one's identity."""
+    """Return their mean, which is as long as the shortest and bears the first one's identity."""
     workers = _from_their_fork(workers)
     parts: dict[_Key, list[tuple[Recording, Site]]] = defaultdict(list)
     for worker in workers:

@@ -1,84 +1,73 @@
 """Decides which of a tree's processes get a verdict: alone, together, or not at all."""
 
 import statistics
-from collections import defaultdict
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
 
 from msgspec.structs import replace
 
-from leakhunt._internal.judge.thresholds import Stopping
-from leakhunt._internal.judge.tree.commands import allocations_of
+from leakhunt._internal.judge.thresholds import Span, Stopping, Workers
+from leakhunt._internal.judge.tree.commands import allocations_of, is_idle
 from leakhunt._internal.judge.tree.overlay import length_of, overlay
 from leakhunt._internal.model.axis import counts_for_itself
+from leakhunt._internal.model.launch import Family, Launch
 from leakhunt._internal.model.recording import Recording
 
-# In a shorter run, start-up cannot be told from a trend.
-LEAST_JUDGED_ITERATIONS = 50
-# Workers that are judged together have many lives' evidence, but start-up is no shorter.
-_LEAST_ITERATIONS_TOGETHER = 20
-# More workers than this add little evidence, and take time to lay over each other.
-MOST_OVERLAID = 32
-_LEAST_RETIRED = 2
-# A sibling that lives this many times as long as the recycled ones is something else.
-_ELDER_FACTOR = 4
-# One that has only just been born is all warm-up.
-_LEAST_SHARE_OF_SIBLING = 0.1
-# Brief processes that cannot be measured may still do the work, one after another.
-_LEAST_UNSEEN_SHARE = 0.1
+_MOST_NAMES_LISTED = 12
 
 
 def least_iterations(recording: Recording) -> int:
-    return _LEAST_ITERATIONS_TOGETHER if recording.workers > 1 else LEAST_JUDGED_ITERATIONS
+    return Workers.LEAST_ITERATIONS_TOGETHER if recording.workers > 1 else Workers.LEAST_ITERATIONS
 
 
-@dataclass
-class Family:
-    """Processes that run one command line but for its numbers, and count their iterations alike."""
-
-    is_of_workers: bool
-    retired: list[Recording] = field(default_factory=list)
-    retired_count: int = 0
-
-    def retire(self, recording: Recording) -> None:
-        self.retired_count += 1
-        self.retired.append(recording)
-        if len(self.retired) > MOST_OVERLAID:
-            self.retired.remove(min(self.retired, key=length_of))
-
-    def wants(self, length: int) -> bool:
-        """Whether a worker that ended at this length is worth the time to read."""
-        if len(self.retired) < MOST_OVERLAID:
-            return True
-        return length > _ELDER_FACTOR * statistics.median(map(length_of, self.retired))
+def is_real_part_of_run(unseen_seconds: float, run_seconds: float) -> bool:
+    return unseen_seconds >= Workers.LEAST_UNSEEN_SHARE * run_seconds
 
 
-def _stands_alone(recording: Recording, longest: int, run_seconds: float) -> bool:
+def _child_stands_alone(child: Recording, run_seconds: float, has_recycled_siblings: bool) -> bool:
+    """Tell a scenario's lasting child from a helper, which may be slow but spans few iterations."""
+    if length_of(child) < least_iterations(child):
+        # It cannot be judged, which matters unless it is brief or is seen to do nothing.
+        is_seen_idle = len(child.history.iteration) > 1 and is_idle([child])
+        return child.age_seconds >= Workers.LASTING_SHARE * run_seconds and not is_seen_idle
+    is_here_to_stay = not (child.has_ended or has_recycled_siblings)
+    return is_here_to_stay or _has_lasted(child, run_seconds)
+
+
+def _has_lasted(recording: Recording, run_seconds: float) -> bool:
+    return recording.age_seconds >= min(Stopping.LEAST_SECONDS, Workers.LASTING_SHARE * run_seconds)
+
+
+def _stands_alone(recording: Recording, longest: int, run_seconds: float, ended: int = 0) -> bool:
+    if recording.mode == "child":
+        return _child_stands_alone(recording, run_seconds, ended > 0)
     if not counts_for_itself(recording.counted_by):
-        return recording.age_seconds >= min(Stopping.LEAST_SECONDS, run_seconds / 2)
-    enough = min(Stopping.LEAST_ITERATIONS, _LEAST_SHARE_OF_SIBLING * longest)
+        return _has_lasted(recording, run_seconds)
+    enough = min(Stopping.LEAST_ITERATIONS, Workers.LEAST_SHARE_OF_SIBLING * longest)
     return length_of(recording) >= max(enough, least_iterations(recording))
 
 
 def _together(
     family: Family, siblings: list[Recording], run_seconds: float
 ) -> tuple[Recording | None, list[Recording]]:
-    """The recycled workers as one, and those of the siblings that it does not stand for."""
-    if not family.is_of_workers or len(family.retired) < _LEAST_RETIRED:
+    """Return the mean of the recycled workers, and the siblings that it does not stand for."""
+    ended = [each for each in siblings if each.has_ended]
+    if not family.is_of_workers or len(ended) < Workers.LEAST_TOGETHER:
         return None, siblings
     # Workers that end along with their pool were not recycled.
-    if all(2 * each.age_seconds > run_seconds for each in family.retired):
+    if all(each.age_seconds > Workers.LASTING_SHARE * run_seconds for each in ended):
         return None, siblings
-    usual = statistics.median(map(length_of, family.retired))
-    elders = [each for each in siblings if length_of(each) > _ELDER_FACTOR * usual]
-    # The mean is as long as its shortest part.
-    alike = [each for each in siblings if 0.7 * usual <= length_of(each) <= _ELDER_FACTOR * usual]
-    if len(alike) < _LEAST_RETIRED or min(len(each.history.iteration) for each in alike) < 3:
+    usual = statistics.median(map(length_of, ended))
+    shortest, longest = Workers.LEAST_SHARE_OF_USUAL * usual, Workers.ELDER_FACTOR * usual
+    alike = [each for each in siblings if shortest <= length_of(each) <= longest]
+    if len(alike) < Workers.LEAST_TOGETHER or any(
+        len(each.history.iteration) < Span.LEAST_CHECKPOINTS for each in alike
+    ):
         return None, siblings
-    merged = overlay(alike[:MOST_OVERLAID])
+    merged = overlay(alike[: Workers.MOST_TOGETHER])
     if length_of(merged) < least_iterations(merged):
         return None, siblings
     note = (
-        f"{family.retired_count:,} of these workers ended early. The figures are of one life: "
+        f"{family.ended_count:,} of these workers ended early. The figures are of one life: "
         f"the mean of {merged.workers}, each counted from its birth."
     )
     unseen = next((each for each in alike if each.is_unseen), None)
@@ -90,43 +79,74 @@ def _together(
         samples_dropped=sum(each.samples_dropped for each in alike),
         late_samples_dropped=sum(each.late_samples_dropped for each in alike),
         stacks_dropped=sum(each.stacks_dropped for each in alike),
-    ), elders
+    ), [each for each in siblings if length_of(each) > longest]
 
 
-def busiest_left_out(chosen: list[Recording], left_out: list[Recording]) -> Recording | None:
-    """One that did more than all the judged together must not be passed over, however brief."""
-    busiest = max(left_out, key=allocations_of, default=None)
-    return (
-        busiest if busiest and allocations_of(busiest) > sum(map(allocations_of, chosen)) else None
-    )
-
-
-def is_real_part_of_run(unseen_seconds: float, run_seconds: float) -> bool:
-    return unseen_seconds >= _LEAST_UNSEEN_SHARE * run_seconds
-
-
-def unseen_left_out(left_out: list[Recording], run_seconds: float) -> list[Recording]:
-    """One for each program that could not be measured, and that ran for a real part of the time."""
-    by_name: dict[str, list[Recording]] = defaultdict(list)
-    for recording in left_out:
-        if recording.is_unseen:
-            by_name[recording.name].append(recording)
-    return [
-        max(alike, key=length_of)
-        for alike in by_name.values()
-        if is_real_part_of_run(sum(each.age_seconds for each in alike), run_seconds)
-    ]
-
-
-def choose_recordings(
-    family: Family, living: list[Recording], run_seconds: float
+def _choose_in_family(
+    family: Family, siblings: list[Recording], run_seconds: float
 ) -> tuple[list[Recording], list[Recording]]:
-    """Those to judge, and those that were too brief for that."""
-    merged, others = _together(family, [*family.retired, *living], run_seconds)
+    """Return the recordings to judge, and those that are too brief for that."""
+    merged, others = _together(family, siblings, run_seconds)
     longest = max(map(length_of, others), default=0)
-    alone = [each for each in others if _stands_alone(each, longest, run_seconds)]
+    alone = [it for it in others if _stands_alone(it, longest, run_seconds, family.ended_count)]
     if not merged and not alone and any(counts_for_itself(each.counted_by) for each in others):
         # They do the work, so an idle master must not be left to pass the run alone.
         alone = [max(others, key=length_of)]
     brief = [each for each in others if not any(each is judged for judged in alone)]
     return [merged, *alone] if merged else alone, brief
+
+
+def _recalled(chosen: list[Recording], brief: list[Recording], seconds: float) -> list[Recording]:
+    """Return the brief processes that may be doing a command's real work.
+
+    One is any that did more than all of the judged together. The others stand for programs that
+    could not be measured, and that ran for a real part of the time.
+    """
+    unseen: dict[str, list[Recording]] = defaultdict(list)
+    for recording in brief:
+        if recording.is_unseen:
+            unseen[recording.name].append(recording)
+    recalled = [
+        max(alike, key=length_of)
+        for alike in unseen.values()
+        if is_real_part_of_run(sum(each.age_seconds for each in alike), seconds)
+    ]
+    busiest = max(brief, key=allocations_of, default=None)
+    if busiest and allocations_of(busiest) > sum(map(allocations_of, chosen)):
+        recalled.append(busiest)
+    return recalled
+
+
+def choose_recordings(
+    launch: Launch, recordings: list[Recording]
+) -> tuple[list[Recording], dict[str, int]]:
+    """Return the recordings to judge, the root's first, and how many were too brief, by name."""
+    seconds, is_scenario = launch.seconds, launch.mode == "scenario"
+    chosen: list[Recording] = []
+    brief: list[Recording] = []
+    counts = Counter(launch.too_brief)
+    for number, family in launch.families.items():
+        siblings = [it for it in recordings if it.role == "member" and it.family == number]
+        judged, too_brief = _choose_in_family(family, siblings, seconds)
+        chosen += judged
+        brief += too_brief
+        if not any(each.workers > 1 for each in judged):
+            counts[family.name] += family.ended_count - sum(it.has_ended for it in siblings)
+    for each in recordings:
+        if each.role == "unprobed":
+            (brief if is_scenario and not _stands_alone(each, 0, seconds) else chosen).append(each)
+    for root in (each for each in recordings if each.role == "root"):
+        is_judged = is_scenario or launch.has_failed or not chosen
+        if is_judged or _choose_in_family(Family(root.name, False), [root], seconds)[0]:
+            chosen.insert(0, root)
+        else:
+            brief.append(root)
+    # A scenario's work is its own process's, so its brief helpers stay out.
+    recalled = [] if is_scenario else _recalled(chosen, brief, seconds)
+    for recording in brief:
+        if any(recording is each for each in recalled):
+            chosen.append(recording)
+        elif recording.role != "root":
+            counts[recording.name] += 1
+    chosen = chosen or [each for each in recordings if each.role == "placeholder"] or recordings[:1]
+    return chosen, dict((+counts).most_common(_MOST_NAMES_LISTED))

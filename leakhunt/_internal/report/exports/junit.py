@@ -26,12 +26,11 @@ def _case_name(check: Check, runs: list[RunResult]) -> str:
 
 
 def _seconds(runs: list[RunResult]) -> float:
-    """A command's processes run side by side."""
-    trees: dict[str, float] = {}
+    """Add up the trees, each of whose processes ran side by side."""
+    trees: dict[tuple[str, int], float] = {}
     for run in runs:
-        if run.name:
-            trees[run.allocator] = max(run.seconds, trees.get(run.allocator, 0))
-    return sum(trees.values()) + sum(run.seconds for run in runs if not run.name)
+        trees[run.allocator, run.tree] = max(run.seconds, trees.get((run.allocator, run.tree), 0))
+    return sum(trees.values())
 
 
 def _evidence(check: Check, runs: list[RunResult]) -> str:
@@ -75,9 +74,9 @@ def render_junit(result: Result) -> str:
     for name in dict.fromkeys(check.scenario for check in result.gate.checks):
         checks = [check for check in result.gate.checks if check.scenario == name]
         own = [result.runs[at] for cell in result.cells if cell.name == name for at in cell.runs]
-        title = name or (title_of(result) if result.commands else result.scenario)
+        title = name or (result.scenario if result.is_of_scenario else title_of(result))
         suites.append(_suite(title, checks, own if result.cells else result.runs))
-    if lines := [line for each in result.commands for line in tree_lines(result, each.allocator)]:
+    if lines := [line for each in result.commands for line in tree_lines(result, each.tree)]:
         for suite in suites:
             ElementTree.SubElement(suite, "system-out").text = "\n".join(map(plain, lines))
     ElementTree.indent(suites)

@@ -88,6 +88,7 @@ class WatchedProcess:
             allocator_library=printable(allocator.string) if allocator else "",
             pid=self.pid,
             counted_by="clock",
+            mode="attached",
             name=printable(process_name(self.command, surroundings_of(self.thread).executable)),
             command=self.privacy.command(self.command, self.thread),
             keeps_private=self.privacy.keeps_private,
@@ -183,4 +184,6 @@ class WatchedProcess:
             cut_after(track, last)
 
     def close(self) -> None:
-        os.close(self._maps)
+        if self._maps >= 0:
+            os.close(self._maps)
+        self._maps = -1

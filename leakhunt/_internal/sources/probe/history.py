@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from leakhunt._internal.model.recording import History, Levels
-from leakhunt._internal.sources.probe.layout import CHECKPOINT
+from leakhunt._internal.sources.probe.layout import STRUCTS
 
 MOST_CHECKPOINTS = 160
 
@@ -67,11 +67,11 @@ class ThinnedHistory:
     def to_record(self, probe_bytes: int, stages: Mapping[int, str]) -> History:
         if not self.checkpoints:
             return History()
-        rows = np.array(self.checkpoints, dtype=CHECKPOINT)
+        rows = np.array(self.checkpoints, dtype=STRUCTS["checkpoint"])
         blocks, live_bytes = rows["totals"]["blocks"].T, rows["totals"]["bytes"].T
         used = np.flatnonzero(blocks.any(axis=1)).tolist()
         rss = rows["rss_anonymous"] + rows["rss_files"] + rows["rss_shared"] - probe_bytes
-        jvm = rows["jvm"] if rows["jvm"]["code"].any() else rows["jvm"][:0]
+        jvm = rows["jvm"] if rows["jvm"]["code_resident"].any() else rows["jvm"][:0]
         return History(
             iteration=rows["iteration"].tolist(),
             seconds=((rows["time_ns"] - rows["time_ns"][0]) / 1e9).tolist(),
@@ -84,11 +84,11 @@ class ThinnedHistory:
             allocator_held=rows["allocator_held"].tolist(),
             dense=(rows["dense"] != 0).tolist(),
             allocations=rows["allocations"].tolist(),
-            jvm_data_resident=jvm["data"].tolist(),
-            jvm_code_resident=jvm["code"].tolist(),
-            jvm_shared_resident=jvm["shared"].tolist(),
-            jvm_metaspace=jvm["metaspace"].tolist(),
-            jvm_live=jvm["live"].tolist(),
+            jvm_data_resident=jvm["data_resident"].tolist(),
+            jvm_code_resident=jvm["code_resident"].tolist(),
+            jvm_shared_resident=jvm["shared_resident"].tolist(),
+            jvm_metaspace=jvm["metaspace_bytes"].tolist(),
+            jvm_live=jvm["live_bytes"].tolist(),
             jvm_collections=jvm["collections"].tolist(),
             stage_seconds={
                 stage: (rows["stage_ns"][:, number] / 1e9).tolist()

@@ -11,7 +11,7 @@ from leakhunt._internal.agent.channel import STAGES
 from leakhunt._internal.model.names import printable
 from leakhunt._internal.model.recording import Kind
 from leakhunt._internal.sources.probe.history import Level, ThinnedHistory
-from leakhunt._internal.sources.probe.layout import CHECKPOINT, KINDS, Record
+from leakhunt._internal.sources.probe.layout import KINDS, STRUCTS, Record
 
 _HEAD = struct.Struct("II")
 # A target that writes faster than this reads must not keep the supervisor from its other duties.
@@ -87,7 +87,7 @@ class Journal:
 
     def _take(self, record: int, payload: bytes) -> None:
         if record == Record.SITE_LEVEL:
-            site, *level = struct.unpack("5q", payload)
+            site, *level = np.frombuffer(payload, STRUCTS["site_level"])[0].item()
             self._levels[site] = Level(*level)
         elif record == Record.SITE:
             site, domain, stage = struct.unpack_from("3Q", payload)
@@ -104,7 +104,7 @@ class Journal:
             frame, distance = struct.unpack_from("Qq", payload)
             self.symbols[frame] = payload[16:-1].decode(errors="replace"), distance
         elif record == Record.CHECKPOINT:
-            self.history.add(np.frombuffer(payload, CHECKPOINT)[0], self._levels)
+            self.history.add(np.frombuffer(payload, STRUCTS["checkpoint"])[0], self._levels)
             self._levels = {}
         elif record == Record.MODULE:
             self.modules[struct.unpack_from("Q", payload)[0]] = os.fsdecode(payload[8:])

@@ -1,100 +1,62 @@
-"""The probe's shared memory and journal records. This mirrors allocators/probe/shared.h."""
+"""The probe's shared memory and journal records, as parsed from its own header."""
 
+import re
+import zlib
 from enum import IntEnum
+from typing import Any, cast
 
 import numpy as np
 
-from leakhunt._internal.model.recording import THREAD_CLASS, CountedBy, Kind
+from leakhunt._internal.model.recording import CountedBy, Kind
+from leakhunt._internal.paths import bundled
 
-LAYOUT_VERSION = 4
+_HEADER = bundled("allocators/probe/shared.h").read_bytes()
+_CODE = re.sub(r"//.*", "", _HEADER.decode())
+# The probe is compiled with this, and writes it into its tables.
+LAYOUT_CHECKSUM = zlib.crc32(_HEADER)
 
-KINDS: tuple[Kind, ...] = ("native", "python", "mmap", "fd", "thread")
-COUNTERS: tuple[CountedBy | None, ...] = (None, "clock", "all-requests", "own-requests", "marks")
-CLASS_COUNT = THREAD_CLASS + 1
-LATENCY_STEPS_PER_OCTAVE = 32
-PYTHON_FRAME_BIT = 1 << 63
-MODULE_SHIFT = 48
-JVMS_OWN_FRAME = PYTHON_FRAME_BIT
-
-_STAGE_CAPACITY = 64
+CONSTANTS: dict[str, int] = {}
+_ENUMS: dict[str, list[str]] = {}
+STRUCTS: dict[str, np.dtype[np.void]] = {}
 
 
-class Record(IntEnum):
-    SERVER = 1
-    MODULE = 2
-    PYTHON_FRAME = 3
-    SITE = 4
-    SITE_LEVEL = 5
-    CHECKPOINT = 6
-    COMMAND = 7
-    PYTHON_VERSION = 8
-    STAGE = 9
-    JAVA_FRAME = 10
-    SYMBOL = 11
+def _evaluate(expression: str) -> int:
+    """Integer arithmetic reads the same in C and in Python, but for the suffixes of numbers."""
+    return int(eval(re.sub(r"(?<=\d)u?ll\b", "", expression), {}, CONSTANTS))
 
 
-class Order(IntEnum):
-    CARRY_ON = 0
-    FINISH = 1
-    INSPECT = 2
-    RELEASE = 3
+def _parse_enum(name: str, body: str) -> None:
+    value = -1
+    for member, expression in re.findall(r"(\w+)(?: = ([^,]+))?", body):
+        CONSTANTS[member] = value = _evaluate(expression) if expression else value + 1
+        _ENUMS.setdefault(name, []).append(member)
 
 
-class Phase(IntEnum):
-    RUNNING = 0
-    MEASURED = 1
-    RELEASED = 2
+def _parse_struct(name: str, body: str) -> None:
+    fields: list[Any] = []
+    for inner, integer, declarators in re.findall(r"(?:struct (\w+)|(u?int\d+)_t) ([^;]+);", body):
+        for declarator in declarators.split(","):
+            field, *lengths = declarator.strip().replace("]", "").split("[")
+            # numpy turns a sum of signed and unsigned 64-bit integers into a float.
+            kind = STRUCTS[inner] if inner else integer.replace("uint64", "int64")
+            fields.append((field, kind, tuple(map(_evaluate, lengths))))
+    STRUCTS[name] = np.dtype(fields, align=True)
 
 
-def _fields(type_code: str, names: str) -> list[tuple[str, str]]:
-    return [(name, type_code) for name in names.split()]
+for _kind, _name, _body in re.findall(r"(?m)^(enum|struct) (\w*) ?\{([^}]*)\}", _CODE):
+    (_parse_enum if _kind == "enum" else _parse_struct)(_name, _body)
+for _name, _body in re.findall(r"#define (\w+) (.+)", _CODE):
+    CONSTANTS[_name] = _evaluate(_body)
 
 
-_COUNT = np.dtype(_fields("i8", "blocks bytes"))
-_HEADER = np.dtype(
-    _fields(
-        "i8",
-        "layout_version probe_bytes stop_requested started stage slots_used samples_used "
-        "sites_used samples_taken samples_dropped peak_rss peak_iteration peak_stage peak_serial "
-        "journal_broken released_bytes released_large_bytes parent_pid is_forked hooks_python "
-        "lost_python_hooks is_collector_off has_own_malloc counted_by began_ns phase is_exiting "
-        "order wants_farewell stacks_dropped late_samples_dropped has_unread_python_heap",
-    )
-)
-SAMPLE = np.dtype(
-    _fields("i8", "address bytes iteration")
-    + _fields("u4", "site weight next thread_id")
-    + _fields("u2", "size_class flags window caller")
-)
-_SITE = np.dtype(
-    _fields(
-        "i8",
-        "hash live live_blocks floor high high_iteration touched_iteration oldest_death "
-        "reported_live collected live_at_peak",
-    )
-    + _fields("u4", "peak_serial samples next_changed run_left run_pick")
-    + _fields("u1", "changed domain stage halvings")
-)
-BOARD = np.dtype(_fields("i8", "is_driven requests port allowed supervisor_pid"))
-SHARED = np.dtype(
-    [
-        ("header", _HEADER),
-        ("totals", _COUNT, (CLASS_COUNT,)),
-        ("slots", _COUNT, (256, 384)),
-        ("latency", "i8", (2, _STAGE_CAPACITY, 40 * LATENCY_STEPS_PER_OCTAVE)),
-        ("sites", _SITE, (48 << 10,)),
-        ("samples", SAMPLE, (1 << 17,)),
-    ]
-)
-CHECKPOINT = np.dtype(
-    [
-        *_fields(
-            "i8",
-            "iteration time_ns cpu_ns rss_anonymous rss_files rss_shared rss_high pymalloc_bytes "
-            "mappings_resident stacks_resident allocator_held dense allocations",
-        ),
-        ("jvm", _fields("i8", "data code shared metaspace live collections")),
-        ("stage_ns", "i8", (_STAGE_CAPACITY,)),
-        ("totals", _COUNT, (CLASS_COUNT,)),
-    ]
+def _enum(name: str, prefix: str = "") -> Any:
+    return IntEnum(name, {each.removeprefix(prefix): CONSTANTS[each] for each in _ENUMS[name]})
+
+
+Record = _enum("record_type", "RECORD_")
+Order, Phase, Counter = _enum("order"), _enum("phase"), _enum("counter", "BY_")
+KINDS = cast("list[Kind]", [each.name.lower() for each in _enum("domain", "DOMAIN_")])
+COUNTERS = cast(
+    "list[CountedBy | None]",
+    [each.name.lower().replace("_", "-") if each else None for each in Counter],
 )

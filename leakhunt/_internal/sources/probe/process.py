@@ -3,12 +3,17 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
+
+import msgspec
 
 from leakhunt._internal.agent.channel import message_name
+from leakhunt._internal.agent.messages import Message
 from leakhunt._internal.model.names import printable
 from leakhunt._internal.sources.probe.journal import Journal
 from leakhunt._internal.sources.probe.tables import Tables
+
+_MESSAGE_TYPES = {each.__name__: each for each in get_args(Message)}
 
 
 def _without_surrogates(value: Any) -> Any:
@@ -19,15 +24,28 @@ def _without_surrogates(value: Any) -> Any:
     return printable(value) if isinstance(value, str) else value
 
 
+def decode_message(text: bytes) -> Message:
+    name, fields = _without_surrogates(json.loads(text))
+    message: Message = msgspec.convert(fields, _MESSAGE_TYPES[name], str_keys=True)
+    return message
+
+
+def send_file(mailbox: Path, name: str, content: object) -> None:
+    partial = mailbox / f"{name}.partial"
+    with partial.open("x") as file:
+        json.dump(content, file)
+    partial.rename(mailbox / name)
+
+
 class ProbedProcess:
-    def __init__(self, stem: Path, mailbox: Path) -> None:
+    def __init__(self, stem: Path) -> None:
         """The probe's files all begin with `stem`, whose name is the pid and the exec."""
         self.stem = stem
         self.pid = int(stem.name.partition("-")[0])
         self.journal = Journal(stem)
         self.tables: Tables | None = None
         self.tables_file = stem.with_suffix(".tables")
-        self.mailbox = mailbox
+        self.mailbox = stem.with_suffix(".mail")
         self._received = 0
 
     def catch_up(self) -> None:
@@ -35,13 +53,7 @@ class ProbedProcess:
             self.tables = Tables.open_if_ready(self.tables_file)
         self.journal.catch_up()
 
-    def messages(self) -> Iterator[dict[str, Any]]:
+    def messages(self) -> Iterator[Message]:
         while (path := self.mailbox / message_name(self._received)).exists():
             self._received += 1
-            yield _without_surrogates(json.loads(path.read_bytes()))
-
-    def send(self, name: str, content: object) -> None:
-        partial = self.mailbox / f"{name}.partial"
-        with partial.open("x") as file:
-            json.dump(content, file)
-        partial.rename(self.mailbox / name)
+            yield decode_message(path.read_bytes())

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from leakhunt._internal.model.names import as_on_disk, printable
 from leakhunt._internal.model.recording import (
     FILE_MAPPING_CLASS,
+    CodePlaces,
     Frame,
     Inspection,
     Levels,
@@ -25,13 +26,15 @@ from leakhunt._internal.model.recording import (
 from leakhunt._internal.sources import procfs
 from leakhunt._internal.sources.gpu.trail import GpuTrail
 from leakhunt._internal.sources.probe.history import ThinnedHistory
-from leakhunt._internal.sources.probe.layout import SAMPLE
+from leakhunt._internal.sources.probe.layout import STRUCTS
 from leakhunt._internal.sources.probe.process import ProbedProcess
 from leakhunt._internal.sources.probe.tables import Tables
 from leakhunt._internal.sources.symbols.stacks import StackReader
+from leakhunt._internal.verdict.own_code import is_own
 
 _CONTEXT_LINES = 3
 _NAMES_KEPT = 8
+_MOST_SITES_WITH_LINES = 192
 _UNREAD_PYTHON_HEAP = (
     "Python's objects were not counted, since they come from an allocator that leakhunt cannot "
     "read, as they do under PYTHONMALLOC=mimalloc or in a build with huge-page arenas."
@@ -40,7 +43,7 @@ _READABLE_PYTHON_HEAP = (
     "Run it with PYTHONMALLOC unset, or with --env PYTHONMALLOC=malloc. Objects that leak under "
     "one allocator leak under all."
 )
-_NO_SAMPLES: NDArray[np.void] = np.zeros(0, SAMPLE)
+_NO_SAMPLES: NDArray[np.void] = np.zeros(0, STRUCTS["sample"])
 
 
 def _tally(names: Iterable[str]) -> dict[str, int]:
@@ -64,8 +67,8 @@ class Reading:
 
 
 class Recorder:
-    def __init__(self, process: ProbedProcess, tables: Tables, standard_library: str = "") -> None:
-        self.stacks = StackReader(process, bool(tables.header("hooks_python")), standard_library)
+    def __init__(self, process: ProbedProcess, tables: Tables) -> None:
+        self.stacks = StackReader(process, bool(tables.header("hooks_python")))
         self.reading = Reading()
         self.inspections: dict[int, Inspection] = {}
         self.retraced_stacks: dict[int, list[Frame]] = {}
@@ -100,6 +103,16 @@ class Recorder:
             self._regions = regions
             self._thread_names = procfs.thread_names(pid)
             self._descriptors = procfs.descriptor_targets(pid)
+
+    def read_source_lines(self) -> None:
+        """Debug information is slow to read, so read it only where most of the loop's blocks are."""
+        survivors = {
+            site: (len(born), born["bytes"].sum())
+            for site, samples in self.reading.samples_by_site.items()
+            if site in self._journal.sites and len(born := samples[samples["iteration"] >= 0])
+        }
+        most = sorted(survivors, key=survivors.__getitem__, reverse=True)[:_MOST_SITES_WITH_LINES]
+        self.stacks.add_source_lines(most)
 
     def _thread_name(self, thread_id: int) -> str:
         if not thread_id:
@@ -142,7 +155,7 @@ class Recorder:
         return site
 
     def fill(self, recording: Recording) -> Recording:
-        """The recording's own facts, with all that was measured as of the last `read_target`."""
+        """Return the recording with all that was measured as of the last `read_target`."""
         journal, tables, reading = self._journal, self._tables, self.reading
         levels = reading.history.site_levels()
         indexes: dict[Frame, int] = {}
@@ -164,6 +177,7 @@ class Recorder:
                 unseen_remedy=_READABLE_PYTHON_HEAP,
                 notes=[*recording.notes, _UNREAD_PYTHON_HEAP],
             )
+        code = replace(recording.code or CodePlaces(), program=self.stacks.program)
         probe_bytes = tables.header("probe_bytes")
         highs = [int(each["rss_high"]) for each in reading.history.checkpoints]
         peak_rss = max(reading.peak.rss, self.highest_rss, *highs) - probe_bytes
@@ -180,8 +194,9 @@ class Recorder:
             history=reading.history.to_record(probe_bytes, journal.stages),
             gpu=self.gpu.history(reading.history.iterations, self._regions),
             frames=list(indexes),
+            code=code,
             sites=sites,
-            sources=_read_sources(indexes),
+            sources=_read_sources(each for each in indexes if is_own(each, code)),
             descriptors=_tally(self._descriptors.values()),
             threads=_tally(map(self._thread_name, self._thread_names)),
             latency_thin=tables.latency(journal.stages, dense=False),
@@ -192,7 +207,7 @@ class Recorder:
 def _read_sources(frames: Iterable[Frame]) -> dict[str, dict[int, str]]:
     sources: dict[str, dict[int, str]] = {}
     for frame in frames:
-        if frame.own and frame.file and frame.line:
+        if frame.file and frame.line:
             for line in range(frame.line - _CONTEXT_LINES, frame.line + _CONTEXT_LINES + 1):
                 if text := linecache.getline(as_on_disk(frame.file), line):
                     sources.setdefault(frame.file, {})[line] = text.rstrip()

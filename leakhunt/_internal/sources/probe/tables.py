@@ -14,26 +14,27 @@ from leakhunt._internal.model.recording import (
     PYTHON_SMALL_CLASSES,
     Histogram,
 )
-from leakhunt._internal.sources.probe.layout import LATENCY_STEPS_PER_OCTAVE, LAYOUT_VERSION, SHARED
+from leakhunt._internal.sources.probe.layout import CONSTANTS, LAYOUT_CHECKSUM, STRUCTS
 
 
 def _bucket_middle_ns(bucket: int) -> int:
-    shift = max(0, bucket // LATENCY_STEPS_PER_OCTAVE - 1)
-    return ((bucket - shift * LATENCY_STEPS_PER_OCTAVE) << shift) + (1 << shift) // 2
+    steps = CONSTANTS["LATENCY_STEPS_PER_OCTAVE"]
+    shift = max(0, bucket // steps - 1)
+    return ((bucket - shift * steps) << shift) + (1 << shift) // 2
 
 
 class Tables:
     def __init__(self, path: Path) -> None:
-        self._shared = np.memmap(path, dtype=SHARED, mode="r+", shape=(1,))
+        self._shared = np.memmap(path, dtype=STRUCTS["shared"], mode="r+", shape=(1,))
 
     @classmethod
     def open_if_ready(cls, path: Path) -> "Tables | None":
         # Not through a mapping: a probe that runs out of room empties the file, which is a SIGBUS.
         with path.open("rb") as file:
-            version = int.from_bytes(file.read(8), sys.byteorder)
-        if version not in (0, LAYOUT_VERSION):
+            checksum = int.from_bytes(file.read(8), sys.byteorder)
+        if checksum not in (0, LAYOUT_CHECKSUM):
             raise LeakhuntError("The probe was built from other sources. Reinstall leakhunt.")
-        return cls(path) if version else None
+        return cls(path) if checksum else None
 
     def header(self, name: str) -> int:
         return int(self._shared["header"][name][0])

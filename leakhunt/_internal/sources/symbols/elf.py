@@ -52,6 +52,7 @@ class Library:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._lines: dict[int, list[SourceLine]] = {}
         self.build_id: str | None = None
         self.debug_file: Path | None = None
         self.memory_bytes = 0
@@ -131,6 +132,14 @@ class Library:
                 )
         after = int(self._function_starts.searchsorted(offset, "right"))
         return None, int(self._function_starts[after - 1]) if after else offset
+
+    def lines_at(self, offsets: set[int]) -> "dict[int, list[SourceLine]]":
+        """Remember each offset's lines, since many workers may run the same code."""
+        if self.debug_file and (unread := offsets - self._lines.keys()):
+            self._lines |= {each: [] for each in unread} | read_lines(
+                self.debug_file, sorted(unread)
+            )
+        return {each: self._lines[each] for each in offsets if self._lines.get(each)}
 
 
 @functools.lru_cache(maxsize=256)

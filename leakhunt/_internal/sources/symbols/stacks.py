@@ -1,7 +1,6 @@
 """Turns the probe's addresses into stacks that people can read."""
 
 import os
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,47 +9,30 @@ from msgspec.structs import replace
 
 from leakhunt._internal.model.names import printable
 from leakhunt._internal.model.recording import JVM_ITSELF, Frame
-from leakhunt._internal.paths import AGENT_FOLDER, PACKAGE, PICKLED_CODE_FILE
+from leakhunt._internal.paths import AGENT_FOLDER
 from leakhunt._internal.runtimes.jvm import UNNAMED_FRAME, java_frame
 from leakhunt._internal.sources import procfs
-from leakhunt._internal.sources.probe.layout import JVMS_OWN_FRAME, MODULE_SHIFT, PYTHON_FRAME_BIT
+from leakhunt._internal.sources.probe.layout import CONSTANTS
 from leakhunt._internal.sources.probe.process import ProbedProcess
-from leakhunt._internal.sources.symbols.elf import Library, demangle, open_library, read_lines
+from leakhunt._internal.sources.symbols.elf import Library, demangle, open_library
 
+MODULE_SHIFT, PYTHON_FRAME_BIT = CONSTANTS["MODULE_SHIFT"], CONSTANTS["PYTHON_FRAME_BIT"]
 _AGENT_FOLDER = printable(f"{AGENT_FOLDER}{os.sep}")
 # These only carry a call from Python to native code, or start a process or a thread.
 _CALL_MACHINERY = ("_ctypes.", "libffi.", "libffi-", "_cffi_backend.", "_asyncio.", "libpython3")
 _STARTERS = ("libc.so", "libpthread.so", "libstdc++.so", "ld-linux")
-# Packages, the standard library, a zipped one such as PySpark, and a package's launching script.
-# djl_python is on no index, so it is mostly run from a checkout.
-_INSTALLED = re.compile(
-    r"/(site-packages|dist-packages|djl_python)/|/lib(64)?/python3\.\d+/|\.zip/|/bin/[^/.]+$"
-)
-# The headers and runtimes that a compiler inlines into a program.
-_COMPILERS_OWN = ("/usr/include/", "/usr/lib/", "/rustc/")
 
 
 class StackReader:
-    def __init__(self, process: ProbedProcess, is_python: bool, standard_library: str) -> None:
-        self.scenario_file: str | None = None
-        self.has_harness = False
+    def __init__(self, process: ProbedProcess, is_python: bool) -> None:
+        self.program: str | None = None  # the executable's name, if it has debug information
         self._journal = process.journal
         self._pid = process.pid
         self._is_python = is_python
-        foreign = (printable(f"{each}/") for each in (standard_library, PACKAGE) if each)
-        self._foreign_starts = ("<", *foreign)
         self._libraries: dict[int, Library] = {}
         self._frames: dict[int, tuple[Frame, ...]] = {}
         self._stacks: dict[int, list[Frame]] = {}
         self._named_late: set[int] = set()
-
-    def _is_own(self, file: str) -> bool:
-        if file in (self.scenario_file, PICKLED_CODE_FILE):
-            return True
-        return not file.startswith(self._foreign_starts) and not _INSTALLED.search(file)
-
-    def python_frame(self, function: str, file: str, line: int) -> Frame:
-        return Frame(function, file, line, own=self._is_own(file))
 
     def _library(self, module: int) -> Library:
         if module not in self._libraries:
@@ -64,13 +46,13 @@ class StackReader:
         return self._libraries[module]
 
     def _resolve(self, word: int) -> tuple[Frame, ...]:
-        if word == JVMS_OWN_FRAME:
+        if word == CONSTANTS["JVMS_OWN_FRAME"]:
             return (JVM_ITSELF,)
         if word in self._journal.java_frames:
             return java_frame(*self._journal.java_frames[word])
         if word & PYTHON_FRAME_BIT:
             known = self._journal.python_frames.get(word)
-            return (self.python_frame(*known) if known else UNNAMED_FRAME,)
+            return (Frame(*known) if known else UNNAMED_FRAME,)
         module, offset = divmod(word, 1 << MODULE_SHIFT)
         is_program = not self._journal.modules[module]
         if is_program and self._is_python:
@@ -80,12 +62,13 @@ class StackReader:
         if name.startswith(_CALL_MACHINERY):
             return ()
         function, start = library.function_at(offset)
-        is_own = is_program and library.debug_file is not None
+        if is_program and library.debug_file:
+            self.program = name
         if not function and word in self._journal.symbols:
             symbol, distance = self._journal.symbols[word]
             function, start = demangle(symbol), offset - distance
         label = function or f"{name}+{start:#x}"
-        return (Frame(label, library=name, offset=start, build_id=library.build_id, own=is_own),)
+        return (Frame(label, library=name, offset=start, build_id=library.build_id),)
 
     def _forget_if_named_since(self) -> None:
         """In a JVM, a frame's name comes some time after its site."""
@@ -97,7 +80,7 @@ class StackReader:
             self._stacks.clear()
 
     def stack_of(self, site: int) -> list[Frame]:
-        """Outermost first, without the interpreter's frames or leakhunt's."""
+        """Return its frames, outermost first, without the interpreter's or leakhunt's."""
         self._forget_if_named_since()
         if site not in self._stacks:
             stack: list[Frame] = []
@@ -109,16 +92,11 @@ class StackReader:
                         stack.clear()
                     elif not _is_plumbing(frame, is_outermost=not stack):
                         stack.append(frame)
-            self._stacks[site] = self.without_harness(stack)
+            self._stacks[site] = stack
         return self._stacks[site]
 
-    def without_harness(self, stack: list[Frame]) -> list[Frame]:
-        """A test runner's frames all lie outside the test's own."""
-        first_own = next((at for at, frame in enumerate(stack) if frame.own), 0)
-        return stack[first_own:] if self.has_harness else stack
-
     def add_source_lines(self, sites: Iterable[int]) -> None:
-        """Reads debug information, which is slow, for the few sites that will be shown."""
+        """Read debug information, which is slow, for the native frames of these sites."""
         offsets: dict[int, set[int]] = defaultdict(set)
         for site in sites:
             shown = set(self.stack_of(site))
@@ -127,10 +105,7 @@ class StackReader:
                     module, offset = divmod(word, 1 << MODULE_SHIFT)
                     offsets[module].add(offset)
         for module, wanted in offsets.items():
-            debug_file = self._library(module).debug_file
-            for offset, calls in (
-                read_lines(debug_file, sorted(wanted)) if debug_file else {}
-            ).items():
+            for offset, calls in self._library(module).lines_at(wanted).items():
                 word = module << MODULE_SHIFT | offset
                 plain = self._frames[word][0]
                 self._frames[word] = tuple(
@@ -140,7 +115,6 @@ class StackReader:
                         file=call.file,
                         line=call.line,
                         inlined=depth > 0,
-                        own=plain.own and not (call.file or "").startswith(_COMPILERS_OWN),
                     )
                     for depth, call in enumerate(calls)
                 ) or (plain,)

@@ -125,7 +125,7 @@ class ReleaseTester:
         outcome = reopen_or_clear(out) or soak(options, self.listener)
         if self.interruption.count:
             raise KeyboardInterrupt
-        soaked = Soaked(outcome.run.recordings[0], outcome.result.runs[0], installed.defines)
+        soaked = Soaked(*outcome.lead, installed.defines)
         return Measured(installed, soaked, out)
 
     def _missing_length(self, soaked: Soaked, leak: Followed | None) -> int | None:

@@ -37,7 +37,6 @@ from leakhunt._internal.store.folder import (
     replace_file,
     stored_file,
 )
-from leakhunt._internal.verdict.run import judge_run
 from leakhunt._internal.workflows.cells.files import CellFiles
 from leakhunt._internal.workflows.cells.runners import (
     CellEnding,
@@ -49,6 +48,7 @@ from leakhunt._internal.workflows.cells.runners import (
 from leakhunt._internal.workflows.outcome import (
     Outcome,
     fresh_folder,
+    judged,
     new_manifest,
     open_run,
     stored_error,
@@ -150,7 +150,7 @@ def _settle(ending: CellEnding, folder: Path, fingerprint: str | None) -> CellOu
         for name, recording in zip(run.manifest.processes, run.recordings, strict=True):
             recording.is_contended, recording.host = ending.is_contended, ending.host
             replace_file(folder / PROCESSES / name / RECORDING, msgspec.json.encode(recording))
-    outcome = conclude(Outcome(folder, run, judge_run(run)), ending.cell.budgets)
+    outcome = conclude(judged(folder, run), ending.cell.budgets)
     if fingerprint and run_exit_status(outcome.result.runs) == ExitStatus.DONE:
         replace_file(folder / FINGERPRINT, fingerprint.encode())
     return outcome
@@ -203,12 +203,10 @@ def _manifest(options: SoakOptions, allocators: list[str], outcomes: list[Outcom
     command, at = first.command.copy(), first.command.index("--allocator")
     command[at : at + 2] = [word for name in allocators for word in ("--allocator", name)]
     command += ["--repeat", str(options.repeat)] * (options.repeat > 1)
-    return replace_fields(first, command=list(map(printable, command)), processes=[])
+    return replace_fields(first, command=list(map(printable, command)), processes=[], launches=[])
 
 
-def _recording_of(cell: PlannedCell, outcome: CellOutcome | None) -> Recording:
-    if isinstance(outcome, Outcome):
-        return outcome.run.recordings[0]
+def _placeholder(cell: PlannedCell, outcome: LeakhuntError | None) -> Recording:
     recording = Recording(allocator=printable(cell.allocator), pid=0)
     if outcome is None:
         return replace_fields(recording, status="interrupted", stop_reason="it was interrupted")
@@ -218,18 +216,19 @@ def _recording_of(cell: PlannedCell, outcome: CellOutcome | None) -> Recording:
 
 
 def _join(folder: RunFolder, cells: list[PlannedCell], ended: dict[str, CellOutcome]) -> Run:
-    run = Run(folder.manifest, [])
-    for cell in cells:
-        recording = _recording_of(cell, outcome := ended.get(cell.folder))
-        # Two machines may have given out one pid.
-        recording.exec_number = sum(each.pid == recording.pid for each in run.recordings)
-        folder.save(recording)
-        run.recordings.append(recording)
+    for tree, cell in enumerate(cells):
+        outcome, log = ended.get(cell.folder), None
         if isinstance(outcome, Outcome):
-            log = outcome.folder / PROCESSES / outcome.run.manifest.processes[0] / OUTPUT_LOG
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copyfile(log, folder.process_folder(recording) / OUTPUT_LOG)
-    return run
+            stored = load_run(outcome.folder)
+            recordings, launches = stored.recordings, stored.manifest.launches
+            log = outcome.folder / PROCESSES / stored.manifest.processes[0] / OUTPUT_LOG
+        else:
+            recordings, launches = [_placeholder(cell, outcome)], []
+        folder.manifest.launches += [replace_fields(each, tree=tree) for each in launches]
+        root_folder, *_ = folder.save_tree(tree, recordings)
+        if log and log.exists():
+            shutil.copyfile(log, folder.path / root_folder / OUTPUT_LOG)
+    return folder.run
 
 
 def _remove_if_empty(folder: Path) -> None:
@@ -265,7 +264,7 @@ def soak_as_cells(
         _remove_if_empty(path)
         raise next((each for each in errors if isinstance(each, UsageError)), errors[0])
     run = _join(RunFolder(path, _manifest(options, allocators, outcomes)), cells, ended)
-    outcome = Outcome(path, run, judge_run(run))
+    outcome = judged(path, run)
     if budgets:
         outcome.result.gate = gate = apply_gate(outcome.result, budgets)
         gate.exit_status = int(

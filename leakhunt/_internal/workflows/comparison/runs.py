@@ -15,6 +15,7 @@ from leakhunt._internal.judge.comparison import (
 )
 from leakhunt._internal.judge.findings import iterations_per_second
 from leakhunt._internal.judge.thresholds import Comparing
+from leakhunt._internal.judge.tree.commands import gravity
 from leakhunt._internal.model.comparison import Comparison, Figures, Side
 from leakhunt._internal.model.names import printable
 from leakhunt._internal.model.recording import Failure, Manifest
@@ -60,7 +61,7 @@ def _choose_allocator(name: str, source: str, asked: str | None, held: list[str]
 
 def _open(name: str, source: str, settings: Settings) -> _Saved:
     outcome = open_run(Path(source))
-    if any(run.name for run in outcome.result.runs):
+    if not outcome.result.is_of_scenario:
         # A master and its workers are no samples of one thing, and a tick is no iteration.
         raise UsageError(
             f"{source} is a run of a command, and only soaks of scenarios can be compared. For "
@@ -69,8 +70,13 @@ def _open(name: str, source: str, settings: Settings) -> _Saved:
     held = list(dict.fromkeys(run.allocator for run in outcome.result.runs))
     allocator = _choose_allocator(name, source, settings.allocator, held)
     both = zip(outcome.run.recordings, outcome.result.runs, strict=True)
-    chosen = [(recording, run) for recording, run in both if run.allocator == allocator]
-    first, first_run = chosen[0]
+    under = [(recording, run) for recording, run in both if run.allocator == allocator]
+    chosen = [(recording, run) for recording, run in under if run.mode == "scenario"]
+    # A repeat's leaks are those of its gravest process, which may be a child.
+    leaking = [
+        min((each for _, each in under if each.tree == run.tree), key=gravity) for _, run in chosen
+    ]
+    first, first_run = chosen[0][0], leaking[0]
     side = Side(
         source=printable(source),
         allocator=allocator,
@@ -92,7 +98,7 @@ def _open(name: str, source: str, settings: Settings) -> _Saved:
                     peak_rss=run.peak_rss,
                 )
             )
-    return _Saved(side, outcome.run.manifest, [run for _, run in chosen])
+    return _Saved(side, outcome.run.manifest, leaking)
 
 
 def _why_timings_differ(base: _Saved, new: _Saved) -> str | None:

@@ -20,7 +20,7 @@ from leakhunt._internal.judge.thresholds import Comparing
 from leakhunt._internal.launch.cores import THREAD_VARIABLES, cores_by_idleness
 from leakhunt._internal.launch.interpreter import Interpreter
 from leakhunt._internal.launch.signals import Interruption
-from leakhunt._internal.launch.takeover import try_allocator
+from leakhunt._internal.launch.tree import try_allocator
 from leakhunt._internal.model.comparison import Comparison, Metric, Side, Timing
 from leakhunt._internal.model.names import printable
 from leakhunt._internal.model.recording import Failure
@@ -206,7 +206,7 @@ class ScenarioComparison:
             out=out,
             keeps_private=self._options.keeps_private,
         )
-        (run,) = soak(options, self._listener).result.runs
+        _, run = soak(options, self._listener).lead
         side = self._sides[subject.name]
         side.run, side.findings = printable(str(out)), run.findings
         if run.status == "interrupted":

@@ -19,8 +19,6 @@ from urllib.parse import urlsplit
 
 from leakhunt._internal.model.traffic import Traffic
 
-# Words of the board, as capture/_probe_layout.py lays them out.
-_REQUESTS, _ALLOWED = 1, 3
 REPLY_PATIENCE_SECONDS = 60
 _RETRY_SECONDS = 0.1
 _IDLE_SECONDS = 0.01
@@ -77,7 +75,9 @@ class _Client:
 
 
 class _Sender:
-    def __init__(self, traffic: Traffic, board_file: Path) -> None:
+    def __init__(self, traffic: Traffic, board_file: Path, words: dict[str, int]) -> None:
+        """`words` says which 64-bit word of the board each of its fields is."""
+        self._words = words
         self.tally = Tally()
         self.lock = threading.Lock()
         self._traffic = traffic
@@ -95,9 +95,9 @@ class _Sender:
 
     def _take_number(self) -> int | None:
         with self.lock:
-            if (number := self._board[_REQUESTS]) >= self._board[_ALLOWED]:
+            if (number := self._board[self._words["begun"]]) >= self._board[self._words["allowed"]]:
                 return None
-            self._board[_REQUESTS] = number + 1
+            self._board[self._words["begun"]] = number + 1
             return number
 
     def _keep_sending(self) -> None:
@@ -128,8 +128,8 @@ def main() -> None:
     """Its orders come on standard input, and it lives for as long as its parent does."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    traffic, board_file, tally_file, parent_pid = pickle.load(sys.stdin.buffer)
-    sender = _Sender(traffic, board_file)
+    traffic, board_file, words, tally_file, parent_pid = pickle.load(sys.stdin.buffer)
+    sender = _Sender(traffic, board_file, words)
     threading.Thread(target=sender.run, daemon=True).start()
     while os.getppid() == parent_pid:
         with sender.lock:

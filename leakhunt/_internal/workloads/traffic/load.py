@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from leakhunt._internal.errors import LeakhuntError
@@ -13,6 +14,7 @@ from leakhunt._internal.launch.tree import Tree
 from leakhunt._internal.model.launch import Requests
 from leakhunt._internal.model.traffic import Traffic
 from leakhunt._internal.paths import PACKAGE
+from leakhunt._internal.sources.probe.layout import STRUCTS, Counter
 from leakhunt._internal.workloads.traffic.client import Tally
 
 WITHOUT_END = 1 << 62
@@ -31,11 +33,11 @@ class HttpLoad:
     def __init__(self, traffic: Traffic, tree: Tree, most_requests: int, stored_url: str) -> None:
         self._stored_url = stored_url
         self._traffic = traffic
-        self._board = board = tree.board
+        self._board = tree.board
         url = urlsplit(traffic.url)
         port = url.port or {"http": 80, "https": 443}[url.scheme]
         # With connections kept alive, those that a process accepts are not its requests.
-        board["is_driven"], board["port"] = True, 0 if traffic.keeps_alive else port
+        tree.set_policy(counter=Counter.ALL_REQUESTS, port=0 if traffic.keeps_alive else port)
         self.allow(most_requests)
         # Not in the spool, which a server's workers can write to.
         self._scratch = tempfile.TemporaryDirectory(prefix="leakhunt-")
@@ -48,8 +50,10 @@ class HttpLoad:
         )
         tree.outsiders.add(self._process.pid)
         assert self._process.stdin is not None
+        fields: Any = STRUCTS["board"].fields
+        words = {name: fields[name][1] // 8 for name in ("begun", "allowed")}
         with self._process.stdin as orders:
-            pickle.dump((traffic, tree.board_file, self._tally_file, os.getpid()), orders)
+            pickle.dump((traffic, tree.board_file, words, self._tally_file, os.getpid()), orders)
 
     def __enter__(self) -> "HttpLoad":
         return self
@@ -61,10 +65,10 @@ class HttpLoad:
 
     @property
     def sent(self) -> int:
-        return int(self._board["requests"][0])
+        return int(self._board["begun"][0])
 
     def allow(self, requests: int) -> None:
-        """In all, since the start."""
+        """Let this many be sent in all, since the start."""
         self._board["allowed"] = requests
 
     def tally(self) -> Tally:

@@ -16,7 +16,6 @@
 // A process that ends sooner than this leaves nothing to read, and costs next to nothing.
 #define SHARED_FROM_NS (100 * MS)
 #define LEAST_START_UP_NS (20 * MS)
-#define LONGEST_WINDOW_NS (2000 * MS)
 #define LIFE_CHECK_NS (1000 * MS)
 // How long an exiting process waits for the supervisor to scan its memory.
 #define FAREWELL_PATIENCE_NS (45000 * MS)
@@ -48,10 +47,10 @@ static bool settle_stop_request(enum stop_request outcome) {
 static void keep_windows(int64_t now_ns) {
   struct header *header = &shared->header;
   if (LOAD(header->counted_by) == BY_NOTHING) {
-    bool has_begun = board->is_driven ? LOAD(board->requests) : true;
-    if (has_begun && now_ns - life.born_ns > LEAST_START_UP_NS && !python_is_starting() &&
+    bool has_begun = policy.counter == BY_CLOCK || LOAD(board->begun);
+    if (now_ns - life.born_ns > LEAST_START_UP_NS && !python_is_starting() && has_begun &&
         !jvm_is_starting())
-      count_by(board->is_driven ? BY_ALL_REQUESTS : BY_CLOCK);
+      count_by(policy.counter);
     return;
   }
   int64_t iteration = leakhunt_iterations();
@@ -91,7 +90,7 @@ void say_farewell(void) {
   if (!is_watched()) return;
   STORE(header->is_exiting, true);
   bool is_first = finish();
-  STORE(recording, false);
+  stop_recording();
   if (!is_first || !LOAD(header->wants_farewell)) return;
   int64_t order = CARRY_ON;
   __atomic_compare_exchange_n(&header->order, &order, FINISH, false, __ATOMIC_RELAXED,
@@ -161,7 +160,10 @@ static void *watch(void *unused) {
     if (is_last_thread()) return NULL;
     if (now_ns - checked_ns > LIFE_CHECK_NS) {
       checked_ns = now_ns;
-      if (!has_supervisor()) return kill(life.pid, SIGTERM), NULL;
+      if (!has_supervisor()) {
+        policy.ends_with_supervisor ? (void)kill(life.pid, SIGTERM) : stop_recording();
+        return NULL;
+      }
     }
     if (observing() && !LOAD(life.is_finishing) && (age_ns < SHARED_FROM_NS || share_tables())) {
       if (LOAD(shared->header.order) == CARRY_ON) {
@@ -213,7 +215,7 @@ static bool join_watcher(void) {
 
 // Returns whether it did. A JVM has many threads anyway, and must not lose one that has joined it.
 bool stop_watcher(void) {
-  if (!board || getpid() != life.pid || self.busy || has_jvm() || LOAD(life.is_finishing) ||
+  if (getpid() != life.pid || self.busy || has_jvm() || LOAD(life.is_finishing) ||
       pthread_equal(pthread_self(), life.thread) ||
       !__atomic_exchange_n(&life.is_running, false, __ATOMIC_ACQUIRE))
     return false;

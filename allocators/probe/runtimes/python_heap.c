@@ -268,7 +268,7 @@ static void install_hooks(void) {
 }
 
 // With PYTHONMALLOC set, CPython replaces the hooks as it starts, so this is called afterwards.
-EXPORT void leakhunt_hook_python(void) {
+void hook_python(void) {
   check_python_heap();
   if (!has_unread_python_heap) install_hooks();
 }

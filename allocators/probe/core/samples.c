@@ -54,7 +54,7 @@ void lock_tables(void) {
   while (__atomic_exchange_n(&pool.held, true, __ATOMIC_ACQUIRE))
     for (unsigned spins = 0; LOAD(pool.held); spins++)
       if (spins > SPINS_BEFORE_YIELD) let_others_run(spins - SPINS_BEFORE_YIELD);
-  if (board) advance_iterations();
+  if (policy.has_watcher) advance_iterations();
 }
 
 void unlock_tables(void) { STORE_RELEASE(pool.held, false); }
@@ -206,7 +206,7 @@ static uint32_t thin_out_burst(uint32_t weight, size_t bytes) {
 static enum domain domain_of(unsigned size_class) {
   if (size_class < CLASS_PYTHON_LARGE) return DOMAIN_NATIVE;
   if (size_class < CLASS_ANONYMOUS_MAPPING) return DOMAIN_PYTHON;
-  return size_class == CLASS_DESCRIPTOR ? DOMAIN_DESCRIPTOR : DOMAIN_THREAD;
+  return size_class == CLASS_DESCRIPTOR ? DOMAIN_FD : DOMAIN_THREAD;
 }
 
 void take_sample(uintptr_t address, size_t bytes, unsigned size_class, uint32_t weight,

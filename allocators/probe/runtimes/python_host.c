@@ -1,4 +1,4 @@
-// Calls into a CPython that has no agent. Until the measurement is over it imports no file, and
+// Calls into the program's CPython. Until the measurement is over it imports no file, and
 // runs no code but the collector's.
 //
 // A thread that so much as waits for the GIL shows in a dump of all threads, so the watcher has
@@ -19,6 +19,8 @@
 // Collections rest for this many times their cost, and the lesser while the process is young: it
 // may be killed at any time, and garbage that was never collected looks like a leak.
 enum { YOUNG_COST_RATIO = 30, COST_RATIO = 100 };
+// Under the agent, setup's objects are frozen, so collections are cheap and can rest for longer.
+enum { LOOP_COST_RATIO = 167 };
 enum { FILE_INPUT = 257, OLDEST_MINOR = 10, NEWEST_MINOR = 15 };
 // Before this version, a busy main thread overlooks a call that another thread leaves for it.
 enum { FIRST_ATTENTIVE_MINOR = 13 };
@@ -41,6 +43,7 @@ enum { FIRST_ATTENTIVE_MINOR = 13 };
   X(void *, PyObject_GetAttrString, void *, const char *)                 \
   X(void *, PyObject_Call, void *, void *, void *)                        \
   X(void *, PyList_GetItem, void *, ssize_t)                              \
+  X(void *, PyTuple_GetItem, void *, ssize_t)                             \
   X(void *, PyDict_GetItemString, void *, const char *)                   \
   X(ssize_t, PyLong_AsSsize_t, void *)                                    \
   X(ssize_t, PyDict_Size, void *)                                         \
@@ -62,7 +65,7 @@ static int minor_version;
 static bool awaits_python, is_adopted, hooks_small_objects;
 static struct span interpreter_code;
 static void *import_locks;  // a dict that is empty when no import is under way
-static void *modules, *read_collector_statistics;
+static void *modules, *read_collector_statistics, *read_collector_thresholds;
 static char agent_path[4096];
 
 PER_PROCESS static struct {
@@ -143,7 +146,7 @@ static void *on_exit_python(void *module, void *unused) {
   is_exiting_python = true;
   say_farewell();
   is_exiting_python = false;
-  leakhunt_leave_python_frames();
+  leave_python_frames();
   return Py_BuildValue("");
 }
 
@@ -166,7 +169,7 @@ static void begin_use(void) {
 static void *on_fork(void *module, void *unused) {
   (void)module, (void)unused;
   // Garbage from before the fork is the parent's: its finalizers must not run in every child.
-  if (recording) call("gc", "freeze", Py_BuildValue("()"), NULL);
+  if (recording && policy.forces_collections) call("gc", "freeze", Py_BuildValue("()"), NULL);
   begin_use();
   return Py_BuildValue("");
 }
@@ -182,18 +185,19 @@ static int adopt(void *unused) {
        Py_BuildValue("{sN}", "after_in_child", PyCFunction_NewEx(&fork_method, NULL, NULL)));
   // Now, since importing just after a fork is not safe.
   read_collector_statistics = attribute_of("gc", "get_stats");
+  read_collector_thresholds = attribute_of("gc", "get_threshold");
   PyErr_Clear();
   import_locks = dict_of("_frozen_importlib", "_module_locks");
   modules = dict_of("sys", "modules");
   const char *allocator = getenv("PYTHONMALLOC");
   if (allocator && *allocator && !strstr(allocator, "debug"))
-    leakhunt_hook_python();
+    hook_python();
   else
     check_python_heap();
   bool is_hooked = are_python_hooks_in_place();
   shared->header.lost_python_hooks = has_lost_python_hooks = !is_hooked && !has_unread_python_heap;
   hooks_small_objects = is_hooked && !(allocator && !strcmp(allocator, "malloc"));
-  leakhunt_read_python_frames(minor_version);
+  read_python_frames(minor_version);
   STORE(is_adopted, true);
   begin_use();
   return 0;
@@ -246,32 +250,66 @@ bool has_been_importing(void) {
 
 bool is_python_adopted(void) { return LOAD(is_adopted); }
 
-// Returns whether there has been one since it was last asked.
+static void *result_of(void *function) {
+  void *no_arguments = function ? Py_BuildValue("()") : NULL;
+  void *result = no_arguments ? PyObject_Call(function, no_arguments, NULL) : NULL;
+  Py_DecRef(no_arguments);
+  return result;
+}
+
+// Returns whether there has been a full collection since the last call.
 static bool note_full_collections(void) {
   enum { OLDEST_GENERATION = 2 };
   ssize_t before = host.full_collections;
-  void *none = read_collector_statistics ? Py_BuildValue("()") : NULL,
-       *generations = none ? PyObject_Call(read_collector_statistics, none, NULL) : NULL,
+  void *generations = result_of(read_collector_statistics),
        *oldest = generations ? PyList_GetItem(generations, OLDEST_GENERATION) : NULL,
        *count = oldest ? PyDict_GetItemString(oldest, "collections") : NULL;
   if (count) host.full_collections = PyLong_AsSsize_t(count);
-  Py_DecRef(generations), Py_DecRef(none);
+  Py_DecRef(generations);
   PyErr_Clear();
   return host.full_collections != before;
 }
 
-// A program that collects for itself leaves no old garbage, and may count on its generations.
-static void collect(bool is_last) {
+static bool is_collector_off(void) {
+  void *thresholds = result_of(read_collector_thresholds),
+       *first = thresholds ? PyTuple_GetItem(thresholds, 0) : NULL;
+  bool is_off = !PyGC_IsEnabled() || (first && !PyLong_AsSsize_t(first));
+  Py_DecRef(thresholds);
+  PyErr_Clear();
+  return is_off;
+}
+
+// A program that collects for itself leaves no old garbage, and may count on its generations. One
+// that has turned the collector off really does keep its cycles, so they stay.
+static void collect(bool is_forced) {
   int64_t began_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID);
   self.is_collecting = true;
-  PyType_ClearCache();
-  if (!note_full_collections() || is_last) {
-    PyGC_Collect();  // which does nothing if the program has turned the collector off
+  PyType_ClearCache();  // it keeps attribute names alive, and takes very long to fill
+  STORE(shared->header.is_collector_off, is_collector_off());
+  if (!note_full_collections() || is_forced) {
+    if (!LOAD(shared->header.is_collector_off)) PyGC_Collect();
     note_full_collections();
     host.collection_cost_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID) - began_ns;
   }
   self.is_collecting = false;
-  STORE(shared->header.is_collector_off, !PyGC_IsEnabled());
+}
+
+// The agent calls this and the next, with the GIL held.
+EXPORT void leakhunt_collect(void) {
+  if (policy.forces_collections && is_python_adopted()) collect(true);
+}
+
+// Skipping a collection is safe, since the analysis follows each site's floor.
+void collect_between_iterations(void) {
+  static int64_t due_ns;
+  int64_t now_ns = clock_ns(CLOCK_PROCESS_CPUTIME_ID);
+  if (now_ns < due_ns) return;
+  leakhunt_collect();
+  due_ns = now_ns + host.collection_cost_ns * LOOP_COST_RATIO;
+}
+
+static void collect_and_rest(bool is_last) {
+  collect(is_last);
   int64_t cost_ns = host.collection_cost_ns ?: USUAL_COLLECTION_NS,
           now_ns = clock_ns(CLOCK_MONOTONIC);
   int64_t rest_ns = (now_ns - LOAD(shared->header.began_ns)) / 4;
@@ -283,7 +321,7 @@ static void collect(bool is_last) {
 
 static int collect_on_main_thread(void *unused) {
   (void)unused;
-  if (LOAD(host.wanted_since_ns)) collect(false);
+  if (LOAD(host.wanted_since_ns)) collect_and_rest(false);
   STORE(host.is_main_thread_away, false);
   STORE(host.is_collection_pending, false);
   return 0;
@@ -310,7 +348,7 @@ static void collect_on_a_fit_thread(bool is_last) {
        thread = PyThreadState_Next(thread))
     threads++;
   STORE(host.is_main_thread_away, true);
-  is_last || threads > 2 ? collect(is_last) : leave_call_for_main_thread();
+  is_last || threads > 2 ? collect_and_rest(is_last) : leave_call_for_main_thread();
 }
 
 // Returns false if the main thread cannot be counted on.
@@ -336,7 +374,7 @@ static bool ask_main_thread(int64_t now_ns) {
 void collect_python_garbage(bool is_last) {
   int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
   // A thread that calls exit from C may hold the GIL, for which the watcher may be waiting.
-  if (!is_exiting_python && LOAD(shared->header.is_exiting)) return;
+  if (!policy.forces_collections || (!is_exiting_python && LOAD(shared->header.is_exiting))) return;
   if (is_last || (now_ns > LOAD(host.collection_due_ns) && !ask_main_thread(now_ns)))
     with_python(collect_on_a_fit_thread, is_last);
 }

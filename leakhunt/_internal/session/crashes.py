@@ -1,10 +1,11 @@
-"""The processes of a tree that ended with no farewell, and what ended them."""
+"""Keeps track of the processes that ended with no final checkpoint, and of what ended them."""
 
 import collections
 from dataclasses import dataclass
 
-from leakhunt._internal.launch.endings import BY_OOM_KILLER, FAULT_SIGNALS, Coroner
+from leakhunt._internal.launch.endings import BY_OOM_KILLER, FAULT_SIGNALS, SignalExplainer
 from leakhunt._internal.model.axis import counts_for_itself
+from leakhunt._internal.model.launch import Crash
 from leakhunt._internal.model.recording import Recording
 
 # A parent may be slow to wait for its child, and only then is the signal known.
@@ -17,16 +18,16 @@ class _Gone:
     was_serving: bool
 
 
-class Casualties:
+class CrashLog:
     def __init__(self) -> None:
-        self._coroner = Coroner()
+        self._explainer = SignalExplainer()
         self._awaited: dict[int, _Gone] = {}
         self._vanished: collections.Counter[str] = collections.Counter()
         self._crashes: collections.Counter[tuple[str, str]] = collections.Counter()
-        self._crashes_at_work: dict[tuple[str, str], None] = {}
+        self._crashes_at_work: set[tuple[str, str]] = set()
 
     def add(self, recording: Recording, is_python: bool) -> None:
-        # Only Python says farewell on every way out that is not a signal's.
+        # Python always takes a final checkpoint unless a signal kills it.
         was_serving = is_python and recording.counted_by == "own-requests"
         self._vanished[recording.name] += was_serving
         self._awaited[recording.pid] = _Gone(recording, was_serving)
@@ -34,27 +35,25 @@ class Casualties:
             del self._awaited[next(iter(self._awaited))]
 
     def explain(self, signals: dict[int, int]) -> None:
-        """Takes those that it can place out of `signals`, which is by pid."""
+        """Match `signals`, which is by pid, to the processes that are gone, and remove those."""
         for pid in signals.keys() & self._awaited.keys():
             gone, number = self._awaited.pop(pid), signals.pop(pid)
-            recording, cause = gone.recording, self._coroner.cause_of(number)
+            recording, cause = gone.recording, self._explainer.cause_of(number)
             recording.stop_reason = f"it was ended {cause}"
             if number in FAULT_SIGNALS or cause == BY_OOM_KILLER:
                 recording.status = "crashed"
                 self._vanished[recording.name] -= gone.was_serving
                 self._crashes[recording.name, cause] += 1
                 if counts_for_itself(recording.counted_by):
-                    self._crashes_at_work[recording.name, cause] = None
+                    self._crashes_at_work.add((recording.name, cause))
 
     def _sentence(self, name: str, cause: str) -> str:
         count = self._crashes[name, cause]
         return f"{count:,} of {name} {'was' if count == 1 else 'were'} ended {cause}"
 
-    def failure(self, judged: list[Recording]) -> str | None:
-        """A brief helper that crashed may have been meant to, as in a suite of tests."""
-        names = {each.name for each in judged if each.status == "crashed"}
-        grave = (key for key in self._crashes if key in self._crashes_at_work or key[0] in names)
-        return next((self._sentence(*key) for key in grave), None)
+    def crashes(self) -> list[Crash]:
+        at_work = self._crashes_at_work
+        return [Crash(key[0], self._sentence(*key), key in at_work) for key in self._crashes]
 
     def notes(self) -> list[str]:
         return [f"{self._sentence(*key)}." for key in self._crashes] + [

@@ -28,7 +28,7 @@ static long open_with_spare(const char *path, int flags) {
 // A worker may later change its user. What keeps others out is the spool's secret name.
 long open_privately(const char *path, int flags) {
   long file = open_with_spare(path, flags);
-  if (file >= 0 && board && flags & O_CREAT) syscall(SYS_fchmod, file, 0666);
+  if (file >= 0 && flags & O_CREAT) syscall(SYS_fchmod, file, 0666);
   return file;
 }
 

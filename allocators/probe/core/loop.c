@@ -1,14 +1,14 @@
-// Hands out iterations, marks stages and times them.
+// Hands the agent its windows and iterations, marks stages and times them.
 //
-// The agent calls these as Python built-ins. Through ctypes a call would cost ten times as
-// much, and would allocate in the very heap that is being measured.
+// Those that run in each iteration are Python built-ins. Through ctypes a call would cost ten times
+// as much, and would allocate in the very heap that is being measured.
 #include <dlfcn.h>
 
 #include "probe.h"
 
 static void *(*from_long_long)(long long);
 static long (*as_long)(void *);
-static int64_t window_end, deadline_ns;
+PER_PROCESS static int64_t window_end, deadline_ns;  // a forked child gets no iterations
 PER_PROCESS static int64_t stage_totals_ns[STAGE_CAPACITY];
 static uint8_t first_stage;
 
@@ -25,7 +25,7 @@ static int64_t end_stage(void) {
     int64_t spent_ns = now_ns - self.stage_began_ns;
     int64_t *bucket =
         &shared->latency[tracing_densely][self.stage][latency_bucket((uint64_t)spent_ns)];
-    if (board) {
+    if (policy.counter != BY_LOOP) {
       ADD(*bucket, 1);
       ADD(stage_totals_ns[self.stage], spent_ns);
     } else {  // under the agent, the GIL orders these
@@ -60,6 +60,7 @@ static void *next_iteration(void *module, void *unused) {
   }
   self.iteration = header->started;
   STORE(header->started, self.iteration + 1);
+  STORE(board->begun, self.iteration + 1);
   begin_stage(first_stage, now_ns);
   return from_long_long(self.iteration);
 }
@@ -83,6 +84,29 @@ EXPORT void leakhunt_open_window(int64_t end_iteration, int64_t end_ns, int stag
   STORE(window_end, end_iteration);
   deadline_ns = end_ns;
   first_stage = (uint8_t)stage;
+}
+
+// Takes a checkpoint and opens the next window, or returns 0 if the loop is over.
+EXPORT int leakhunt_next_window(int64_t loop_length, int64_t end_ns, int stage) {
+  struct header *header = &shared->header;
+  if (!recording || LOAD(header->stop_requested) || clock_ns(CLOCK_MONOTONIC) >= end_ns ||
+      (loop_length && header->started >= loop_length))
+    return 0;
+  collect_between_iterations();
+  leakhunt_checkpoint(false);
+  int64_t end = choose_window_end(loop_length),
+          due_ns = clock_ns(CLOCK_MONOTONIC) + LONGEST_WINDOW_NS;
+  leakhunt_open_window(loop_length && loop_length < end ? loop_length : end,
+                       due_ns < end_ns ? due_ns : end_ns, stage);
+  return 1;
+}
+
+// After the loop: how many more iterations the inspection of a child needs, or -1 once it is this
+// process's own turn.
+EXPORT int64_t leakhunt_iterations_wanted(void) {
+  if (LOAD_ACQUIRE(shared->header.order) >= INSPECT) return -1;
+  int64_t wanted = LOAD(board->allowed) - LOAD(board->begun);
+  return wanted > 0 ? wanted : 0;
 }
 
 // For what lies outside the loop, such as setup: it is blamed, and not timed.

@@ -88,7 +88,7 @@ static void make_room(size_t newest) {
     if (!lower || !can_join(mapping_at(lower), mapping_at(lower - 1))) continue;
     struct sample joined = remove_at(lower);
     joined.bytes += remove_at(lower - 1).bytes;
-    joined.site = site_without_stack(DOMAIN_MAPPING);
+    joined.site = site_without_stack(DOMAIN_MMAP);
     return insert_at(lower - 1, &joined);
   }
   remove_at(newest);
@@ -149,7 +149,7 @@ static void record_mapping(void *start, size_t bytes, unsigned size_class, uint1
   enter_probe();
   uint32_t site = 0;
   if (size_class)
-    site = lock_and_find_site(DOMAIN_MAPPING);
+    site = lock_and_find_site(DOMAIN_MMAP);
   else
     lock_tables();
   remove_range((uintptr_t)start, whole_pages(bytes));  // MAP_FIXED replaces what was there
@@ -234,7 +234,7 @@ EXPORT void *mremap(void *start, size_t old_bytes, size_t new_bytes, int flags, 
   // This can fail in many ways, so the lock is held across it and the table changes afterwards.
   int saved_errno = errno;
   enter_probe();
-  uint32_t site = lock_and_find_site(DOMAIN_MAPPING);
+  uint32_t site = lock_and_find_site(DOMAIN_MMAP);
   void *moved = PASS_ON(mremap, SYS_mremap, start, old_bytes, new_bytes, flags, target);
   if (moved == MAP_FAILED)
     saved_errno = errno;

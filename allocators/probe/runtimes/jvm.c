@@ -186,7 +186,8 @@ static bool collect(void) {
 
 // An object with a finalizer lets go of what it refers to only at a second collection.
 void collect_java_garbage(bool is_last) {
-  if (LOAD(host.state) != JOINED || LOAD(shared->header.is_exiting)) return;
+  if (!policy.forces_collections || LOAD(host.state) != JOINED || LOAD(shared->header.is_exiting))
+    return;
   if (is_last) collect();
   if (!collect()) return;
   // All that survives a full collection is in the old generation.

@@ -55,7 +55,7 @@ void note_module_owner(unsigned module, const char *path, struct span span) {
   for (size_t i = 0; i < sizeof runtimes / sizeof *runtimes; i++)
     if (!strncmp(name, runtimes[i], strlen(runtimes[i]))) owners[module] = RUNTIMES;
   if (!strncmp(name, "ld-", strlen("ld-"))) owners[module] = LOADERS;
-  if (!board || strcmp(name, "libjvm.so")) return;
+  if (!policy.has_watcher || strcmp(name, "libjvm.so")) return;
   owners[module] = JVMS;
   STORE(libjvm.start, span.start);
   STORE_RELEASE(libjvm.end, span.end);

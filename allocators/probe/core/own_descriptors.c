@@ -31,6 +31,31 @@ struct task {
 
 static bool lacks_close_range, was_last_on_own_thread;
 
+// qemu holds a lock of its own while a thread starts or ends. A child that is forked just then
+// inherits it, and hangs when it starts its watcher. So forks and brief threads take turns.
+#define FORK_PATIENCE_NS (100 * MS)  // the fork may be waiting for the lock that the watcher holds
+PER_PROCESS static int forks_under_way;
+PER_PROCESS static bool has_brief_thread;
+
+void begin_fork_without_brief_thread(void) {
+  __atomic_add_fetch(&forks_under_way, 1, __ATOMIC_SEQ_CST);
+  for (unsigned turn = 0; __atomic_load_n(&has_brief_thread, __ATOMIC_SEQ_CST);)
+    let_others_run(turn++);
+}
+
+void end_fork_without_brief_thread(void) { ADD(forks_under_way, -1); }
+
+static void await_turn(void) {
+  int64_t deadline_ns = clock_ns(CLOCK_MONOTONIC) + FORK_PATIENCE_NS;
+  for (unsigned turn = 0;; let_others_run(turn++)) {
+    __atomic_store_n(&has_brief_thread, true, __ATOMIC_SEQ_CST);
+    if (!__atomic_load_n(&forks_under_way, __ATOMIC_SEQ_CST) ||
+        clock_ns(CLOCK_MONOTONIC) > deadline_ns)
+      return;
+    STORE(has_brief_thread, false);
+  }
+}
+
 // It shares the watcher's thread-local data, errno included, while the watcher waits.
 static int run_task(void *argument) {
   struct task *task = argument;
@@ -59,15 +84,17 @@ static bool run_on_new_thread(struct task *task) {
 
 void with_own_descriptors(void (*work)(void *), void *argument) {
   if (!self.is_watcher || self.has_own_descriptors) return work(argument);
+  await_turn();
   // Before Linux 5.9 the thread starts with a copy of the table, which costs more.
   bool is_done =
       (!lacks_close_range && run_on_new_thread(&(struct task){work, argument, false, false})) ||
       run_on_new_thread(&(struct task){work, argument, true, false});
+  STORE_RELEASE(has_brief_thread, false);
   was_last_on_own_thread = is_done;
   if (!is_done) work(argument);  // the process may start no more threads
 }
 
 int64_t programs_threads_in(const char *status) {
-  int own_threads = (board != NULL) + (self.is_watcher && was_last_on_own_thread);
+  int own_threads = (policy.has_watcher != 0) + (self.is_watcher && was_last_on_own_thread);
   return status_field(status, "\nThreads:") - own_threads;
 }

@@ -20,7 +20,9 @@ static char *append_number(char *end, unsigned number) {
 // The name says it all, so this needs neither a descriptor nor room for content.
 static void note_signal(pid_t child, int number) {
   char path[256];  // a handler's stack may be small
-  if (!board || strlen(spool_folder) + sizeof "/4294967295.127.ended" > sizeof path) return;
+  if (!policy.follows_children ||
+      strlen(spool_folder) + sizeof "/4294967295.127.ended" > sizeof path)
+    return;
   int saved_errno = errno;
   char *end = append_number(stpcpy(stpcpy(path, spool_folder), "/"), (unsigned)child);
   strcpy(append_number(stpcpy(end, "."), (unsigned)number), ".ended");

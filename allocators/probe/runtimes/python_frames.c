@@ -53,7 +53,7 @@ void start_python_frames(void) {
 }
 
 // Returns whether this version's frames can be read.
-EXPORT int leakhunt_read_python_frames(int minor_version) {
+int read_python_frames(int minor_version) {
   this_thread_state = dlsym(RTLD_DEFAULT, "PyGILState_GetThisThreadState");
   line_at = dlsym(RTLD_DEFAULT, "PyCode_Addr2Line");
   for (size_t i = 0; i < sizeof layouts / sizeof *layouts; i++)
@@ -62,7 +62,7 @@ EXPORT int leakhunt_read_python_frames(int minor_version) {
   return enabled;
 }
 
-EXPORT void leakhunt_leave_python_frames(void) {
+void leave_python_frames(void) {
   __atomic_store_n(&enabled, false, __ATOMIC_SEQ_CST);
   // A forked child with blank tables may have inherited a count that nothing will lower.
   for (unsigned turn = 0;

@@ -95,7 +95,7 @@ bool share_tables(void) {
     flush_journal();
     // Tables mean nothing without the facts that the journal begins with.
     if ((recording = !shared->header.journal_broken))
-      STORE_RELEASE(shared->header.layout_version, LAYOUT_VERSION);
+      STORE_RELEASE(shared->header.layout_checksum, LAYOUT_CHECKSUM);
   }
   unlock_tables();
   leave_probe();

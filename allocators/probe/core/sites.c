@@ -145,7 +145,7 @@ static void mark_changed(uint32_t index) {
 void change_site(uint32_t index, int64_t amount, int64_t blocks) {
   struct site *site = &shared->sites[index];
   int64_t iteration = LOAD(shared->header.started) - 1;
-  if (site->domain < DOMAIN_DESCRIPTOR) note_sampled_bytes(amount);
+  if (site->domain < DOMAIN_FD) note_sampled_bytes(amount);
   if (site->peak_serial != shared->header.peak_serial) {
     site->peak_serial = (uint32_t)shared->header.peak_serial;
     site->live_at_peak = site->live;

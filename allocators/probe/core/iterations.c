@@ -1,50 +1,34 @@
-// Counts iterations in a program that has no agent to run its loop.
+// Cuts a run into windows, and counts iterations in a program whose loop no agent runs.
 //
-// The best evidence wins: the program's own marks; then the driver's connections that this very
-// process accepted; then all of the driver's requests; then the clock.
-#include <fcntl.h>
+// The best evidence wins: the program's own marks; then the connections that this very process
+// accepted; then the count on the board; then the clock.
 #include <math.h>
 #include <netinet/in.h>
-#include <stdio.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/socket.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 #include "probe.h"
 
 enum {
-  // As in the agent's windows, which says why.
-  OPEN_ENDED_DIVISOR = 40,
+  WINDOWS = 96,             // in a loop of known length: enough to judge a shape
+  OPEN_ENDED_DIVISOR = 40,  // with no known length, a window is this part of the run so far
+  // Windows of one length could beat against a cycle in the program, and look like a slow trend.
   JITTER_PERCENT = 30,
   STAGE_NAME_BYTES = 64,
 };
 
-const struct board *board;
-
 PER_PROCESS static struct {
-  int64_t began_ns, first_request, due_iteration;
+  int64_t began_ns, due_iteration;
   unsigned stage_count;
   char stage_names[STAGE_CAPACITY][STAGE_NAME_BYTES];
 } course;
-
-void open_board(const char *spool) {
-  char path[4200];
-  snprintf(path, sizeof path, "%s/board", spool);
-  long file = open_privately(path, O_RDONLY);
-  if (file < 0) return;
-  long address = syscall(SYS_mmap, NULL, sizeof *board, PROT_READ, MAP_SHARED, file, 0);
-  syscall(SYS_close, file);
-  if (address != -1) board = (const struct board *)address;
-}
 
 void advance_iterations(void) {
   struct header *header = &shared->header;
   if (header->counted_by == BY_CLOCK)
     STORE(header->started, (clock_ns(CLOCK_MONOTONIC) - course.began_ns + TICK_NS / 2) / TICK_NS);
-  else if (header->counted_by == BY_ALL_REQUESTS)
-    STORE(header->started, LOAD(board->requests) - course.first_request);
+  else if (header->counted_by == BY_SCENARIO || header->counted_by == BY_ALL_REQUESTS)
+    STORE(header->started, LOAD(board->begun) - header->counted_from);
 }
 
 EXPORT int64_t leakhunt_iterations(void) {
@@ -55,11 +39,19 @@ EXPORT int64_t leakhunt_iterations(void) {
   return LOAD(shared->header.started);
 }
 
-static void close_window(void) {
+int64_t choose_window_end(int64_t loop_length) {
   double done = (double)LOAD(shared->header.started);
-  double length = fmin(fmax(done / OPEN_ENDED_DIVISOR, sqrt(done)), done / 2);
+  double usual =
+      loop_length ? (double)loop_length / WINDOWS : fmax(done / OPEN_ENDED_DIVISOR, sqrt(done));
+  // The first windows are short: sampling learns its rates from them, and a doubling buffer takes
+  // most of its steps there.
+  double length = fmin(usual, done / 2);
   length *= 1 + (next_random(&self.random) / (double)UINT32_MAX * 2 - 1) * JITTER_PERCENT / 100;
-  STORE(course.due_iteration, (int64_t)(done + fmax(1, round(length))));
+  return (int64_t)(done + fmax(1, round(length)));
+}
+
+static void close_window(void) {
+  STORE(course.due_iteration, choose_window_end(0));
   leakhunt_checkpoint(false);
 }
 
@@ -86,7 +78,7 @@ void count_by(enum counter source) {
       shared->sites[index].oldest_death = 0;
     header->peak_iteration = -1;
     header->began_ns = course.began_ns = clock_ns(CLOCK_MONOTONIC);
-    course.first_request = LOAD(board->requests);
+    header->counted_from = LOAD(board->begun);
     STORE(course.due_iteration, INT64_MAX);
     STORE(header->started, 0);
     STORE(header->counted_by, source);
@@ -105,14 +97,14 @@ static void begin_iteration(enum counter source) {
   ADD(shared->header.started, 1);
 }
 
-// The driver opens a connection for each request.
+// The sender opens a connection for each request.
 void note_accepted(int descriptor) {
-  if (!board || !board->port || !observing()) return;
+  if (!policy.port || !observing()) return;
   struct sockaddr_in6 address;  // its port lies where IPv4's does
   socklen_t bytes = sizeof address;
   if (getsockname(descriptor, (struct sockaddr *)&address, &bytes)) return;
   bool is_internet = address.sin6_family == AF_INET || address.sin6_family == AF_INET6;
-  if (is_internet && ntohs(address.sin6_port) == board->port) begin_iteration(BY_OWN_REQUESTS);
+  if (is_internet && ntohs(address.sin6_port) == policy.port) begin_iteration(BY_OWN_REQUESTS);
 }
 
 static unsigned find_stage(const char *name) {
@@ -144,7 +136,7 @@ static unsigned number_stage(const char *name) {
 
 // Public. Null begins an iteration, a name begins a stage, and "" ends the stage.
 EXPORT void leakhunt_mark(const char *stage) {
-  if (!board || !observing()) return;
+  if (!policy.counts_marks || !observing()) return;
   switch_stage(0);  // so that a checkpoint is not timed as the program's
   if (!stage) begin_iteration(BY_MARKS);
   switch_stage(stage ? number_stage(stage) : STEP_STAGE);

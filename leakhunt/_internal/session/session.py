@@ -1,0 +1,148 @@
+"""The one loop that follows a workload, saves it, and decides when it has run for long enough."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from leakhunt._internal.errors import LeakhuntError, UsageError
+from leakhunt._internal.judge.stopping import Stopper
+from leakhunt._internal.judge.thresholds import Stopping
+from leakhunt._internal.launch.signals import Interruption
+from leakhunt._internal.model.launch import Launch
+from leakhunt._internal.model.recording import Recording, Run
+from leakhunt._internal.model.units import format_duration
+from leakhunt._internal.session.listener import Listener, Progress
+from leakhunt._internal.session.looks import Looks, Position
+from leakhunt._internal.store.folder import RunFolder
+from leakhunt._internal.store.saving import SavePace
+from leakhunt._internal.verdict.assembly import assemble
+
+
+class Workload(Protocol):
+    """A tree of processes. The kinds differ in how they are started and how they are let go.
+
+    The session calls `start`, `poll` until the launch has a status, `stop`, `inspect` and `release`.
+    """
+
+    launch: Launch
+    pace: SavePace
+
+    def start(self, cleanup: contextlib.ExitStack, interruption: Interruption) -> None:
+        """Start it, or take hold of it. `cleanup` is unwound however the session ends."""
+
+    def poll(self) -> Position:
+        """Read its sources. If it has ended, failed or stalled, end the launch."""
+
+    def stop(self) -> None:
+        """Take the last readings."""
+
+    def inspect(self) -> None:
+        """Learn what only the living processes can tell, such as what holds their blocks."""
+
+    def release(self) -> None:
+        """End what leakhunt started, and let go of what it did not."""
+
+    def recordings(self) -> list[Recording]:
+        """Return one or more, as they may be stored, with the root's first."""
+
+    def logs(self, root_folder: str) -> dict[str, bytes]:
+        """Return its output, by paths in the run folder."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StopPolicy:
+    """With no length and no stopper, a workload runs until it ends or is interrupted."""
+
+    iterations: int | None = None
+    seconds: float | None = None
+    new_stopper: Callable[[], Stopper] | None = None  # for use where there is no length
+    most_seconds: float = Stopping.MOST_SECONDS  # with a stopper
+
+    def done_share(self, at: Position) -> float | None:
+        if self.iterations:
+            return min(1.0, at.iterations / self.iterations)
+        return min(1.0, at.seconds / self.seconds) if self.seconds else None
+
+
+class Session:
+    """Sees one workload through, under one allocator."""
+
+    def __init__(
+        self, workload: Workload, policy: StopPolicy, folder: RunFolder, listener: Listener
+    ) -> None:
+        self._workload = workload
+        self._policy = policy
+        self._folder = folder
+        self._listener = listener
+        has_length = policy.iterations or policy.seconds
+        self._looks = Looks(policy.new_stopper) if policy.new_stopper and not has_length else None
+
+    def supervise(self, interruption: Interruption) -> str | None:
+        """Return why leakhunt itself could not go on, if it could not."""
+        workload, trouble = self._workload, None
+        with contextlib.ExitStack() as cleanup:
+            workload.start(cleanup, interruption)
+            launch = workload.launch
+            launch.tree = len(self._folder.manifest.launches)
+            try:
+                while launch.status is None:
+                    self._step(workload.poll(), interruption)
+            except UsageError:
+                raise
+            except LeakhuntError as error:
+                trouble = str(error)
+                launch.end("interrupted", "leakhunt could not go on")
+            workload.stop()
+            self._save()  # the inspection may take long, and must not put the readings at risk
+            workload.inspect()
+            workload.release()
+            self._save()
+        return trouble
+
+    def _step(self, at: Position, interruption: Interruption) -> None:
+        launch, policy, looks = self._workload.launch, self._policy, self._looks
+        launch.seconds = at.seconds
+        if interruption.count:
+            launch.end("interrupted", "it was interrupted")
+        if looks and (at.is_at_end or at.seconds >= policy.most_seconds):
+            launch.end("completed", f"it reached the cap of {format_duration(policy.most_seconds)}")
+        elif at.is_at_end or policy.done_share(at) == 1:
+            launch.end("completed", "it reached its length")
+        self._report_progress(at)
+        if launch.status:
+            return
+        if looks and looks.is_due(launch, at):
+            if reason := looks.reason_to_stop(assemble(self._save()).recordings, at):
+                launch.end("completed", reason)
+        elif self._workload.pace.is_due:
+            self._save()
+        else:
+            time.sleep(at.pause_seconds)
+
+    def _report_progress(self, at: Position) -> None:
+        share = goal_share = self._policy.done_share(at)
+        if self._looks:
+            goal_share = min(1.0, at.seconds / self._looks.due_seconds)
+        progress = Progress(
+            allocator=self._workload.launch.allocator,
+            activity=at.activity,
+            iterations=at.iterations,
+            done_share=share,
+            seconds_left=at.seconds * (1 - goal_share) / goal_share if goal_share else None,
+            rss_bytes=at.memory_bytes,
+            native_bytes=at.native_bytes,
+            python_bytes=at.python_bytes,
+        )
+        self._listener.on_progress(progress)
+
+    def _save(self) -> Run:
+        workload, folder = self._workload, self._folder
+        with workload.pace.working():
+            recordings, tree = workload.recordings(), workload.launch.tree
+            folder.manifest.launches[tree:] = [workload.launch]
+            folder.write(workload.logs(folder.save_tree(tree, recordings)[0]))
+            snapshot = Run(folder.manifest, recordings)
+            self._listener.on_snapshot(snapshot)
+        return snapshot

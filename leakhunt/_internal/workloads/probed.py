@@ -1,0 +1,107 @@
+"""What a scenario and a command share: a tree that leakhunt starts, with the probe in it."""
+
+import contextlib
+
+from leakhunt._internal.allocators.catalogue import Allocator
+from leakhunt._internal.launch.endings import SignalExplainer
+from leakhunt._internal.launch.signals import Interruption
+from leakhunt._internal.launch.tree import Tree
+from leakhunt._internal.model.launch import Launch, Mode
+from leakhunt._internal.model.names import printable
+from leakhunt._internal.model.recording import CodePlaces, Recording
+from leakhunt._internal.options.soak import SharedOptions
+from leakhunt._internal.paths import PACKAGE
+from leakhunt._internal.privacy.stored import Privacy, stored_settings
+from leakhunt._internal.session.limits import MemoryGuard, find_room_bytes
+from leakhunt._internal.session.process import Member
+from leakhunt._internal.session.questioning import Questioner
+from leakhunt._internal.session.registry import ProcessRegistry
+from leakhunt._internal.session.tree_memory import TreeGauge, TreeMemory, share_bytes
+from leakhunt._internal.sources.cgroup import memory_limit_bytes
+from leakhunt._internal.sources.gpu.trail import note_peak_together
+from leakhunt._internal.store.saving import SavePace
+
+
+class ProbedWorkload:
+    def __init__(
+        self, options: SharedOptions, allocator: Allocator, privacy: Privacy, mode: Mode
+    ) -> None:
+        privacy.notice_variables(allocator.environment)
+        self.launch = Launch(allocator=printable(allocator.name), pid=0, mode=mode)
+        self.pace = SavePace()
+        self._shared_options = options
+        self._allocator = allocator
+        self._privacy = privacy
+        self._explainer = SignalExplainer()
+        self._limit_bytes = options.memory_limit_bytes or memory_limit_bytes()
+        self._questioner = Questioner(self._room_bytes, self._is_hurried)
+        self._guard: MemoryGuard | None = None
+
+    def _open_tree(self, cleanup: contextlib.ExitStack, interruption: Interruption) -> Tree:
+        self._interruption, is_isolated = interruption, self.launch.mode == "scenario"
+        tree = Tree(self._allocator, self._shared_options.environment, is_isolated)
+        self._tree = cleanup.enter_context(tree)
+        tree.set_policy(
+            has_watcher=1, forces_collections=1, follows_children=1, ends_with_supervisor=1
+        )
+        return tree
+
+    def _facts(self) -> Recording:
+        """Return what is known of every process of the tree."""
+        allocator, options = self._allocator, self._shared_options
+        return Recording(
+            allocator=allocator.name,
+            pid=self._tree.pid,
+            mode=self.launch.mode,
+            allocator_preload=allocator.preload,
+            allocator_package=allocator.debian_package,
+            allocator_settings=stored_settings(
+                self._tree.environment, allocator.variable_prefixes, options.keeps_private
+            ),
+            keeps_private=options.keeps_private,
+            warmup_iterations=options.warmup_iterations,
+            memory_limit=self._limit_bytes,
+            code=CodePlaces(foreign_folders=[printable(f"{PACKAGE}/")]),
+        )
+
+    def _follow(self, cleanup: contextlib.ExitStack, facts: Recording, is_guarded: bool) -> None:
+        """Begin to follow the tree, which has just been started."""
+        tree, launch = self._tree, self.launch
+        launch.pid = tree.pid
+        self._registry = ProcessRegistry(tree, launch, self._allocator, facts, self._questioner)
+        self._memory, self._gauge = TreeMemory(launch, tree.folder), TreeGauge(tree.folder)
+        if is_guarded:
+            guard = MemoryGuard(self._shared_options.memory_limit_bytes, self._measure, self._kill)
+            self._guard = cleanup.enter_context(guard)
+
+    def _measure(self, with_files: bool, limit_bytes: float) -> int:
+        return self._gauge.measure(with_files, limit_bytes)
+
+    def _kill(self) -> None:
+        self._gauge.kill_largest()
+
+    def _size_bytes(self, with_files: bool) -> int:
+        """Return the tree's memory exactly, as its limit counts it."""
+        folder = self._tree.folder
+        return sum(share_bytes(each.pid, with_files, folder) for each in self._registry.running)
+
+    def _room_bytes(self, pid: int) -> int:
+        return find_room_bytes(pid, self._limit_bytes, self._size_bytes)
+
+    def _is_hurried(self) -> bool:
+        """Tell whether there has been a second Ctrl-C."""
+        return self._interruption.count > 1
+
+    def _read_tree(self, members: list[Member], reads_pss: bool = True) -> None:
+        registry = self._registry
+        self._gauge.processes = registry.running
+        pss_of = self._memory.read_if_due([it.pid for it in registry.established if reads_pss])
+        for member in members:
+            self._privacy.notice_command(member.recording.command, member.process.pid)
+            member.recording.pss = pss_of.get(member.process.pid, member.recording.pss)
+        note_peak_together(self.launch, [member.recorder.gpu for member in members])
+
+    @staticmethod
+    def _heap_bytes(members: list[Member]) -> tuple[int, int]:
+        heaps = [member.tables.heap_bytes() for member in members]
+        return sum(native for native, _ in heaps), sum(python for _, python in heaps)
