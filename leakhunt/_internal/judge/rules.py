@@ -88,7 +88,9 @@ def _too_short(evidence: Evidence) -> Opinion | None:
     length = axis.figure("length after warm-up", judged, least_iterations(recording))
     if run.mode == "child":
         text = f"This child was measured for only {axis.length(run.iterations)}, too few to judge."
-        advice = "A child is measured once it has started up, so soak for longer, or give no length."
+        advice = (
+            "A child is measured once it has started up, so soak for longer, or give no length."
+        )
         return _doubt("too-short", text, advice, length)
     text = f"A run of {axis.length(run.iterations)} is too short to judge."
     return _doubt("too-short", text, _settling_advice(run), length)
