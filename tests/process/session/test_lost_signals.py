@@ -25,6 +25,7 @@ from places import STORED
 import leakhunt
 from leakhunt._internal.judge.gate.budgets import Budgets
 from leakhunt._internal.options.soak import RunOptions, SoakOptions
+from leakhunt._internal.session.session import Session
 from leakhunt._internal.store.saving import pause_between_saves
 from leakhunt._internal.workflows import outcome, run, soak
 from leakhunt._internal.workflows.gate.gate import gate
@@ -110,9 +111,10 @@ def test_signals_while_it_judges_and_writes_lose_nothing(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("is_command", [False, True])
 def test_a_signal_between_two_allocators_is_no_pass(tmp_path, monkeypatch, is_command):
-    supervisor = run.TreeSupervisor if is_command else soak.Supervisor
-    supervise = supervisor.run
-    monkeypatch.setattr(supervisor, "run", lambda *it: signalling_twice(list)([supervise(*it)])[0])
+    supervise = Session.supervise
+    monkeypatch.setattr(
+        Session, "supervise", lambda *it: signalling_twice(list)([supervise(*it)])[0]
+    )
     shared = {"allocators": ("system", "jemalloc"), "out": tmp_path}
     if is_command:
         run.run(RunOptions(command=("true",), **shared))
