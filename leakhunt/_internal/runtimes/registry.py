@@ -5,7 +5,9 @@ from leakhunt._internal.model.recording import Recording
 from leakhunt._internal.model.result import RunResult
 from leakhunt._internal.runtimes import arrow, dask, djl, jvm, numpy, onnxruntime, pytest, torch
 
-RUNTIMES = tuple(each.RUNTIME for each in (pytest, jvm, dask, numpy, onnxruntime, arrow, torch, djl))
+RUNTIMES = tuple(
+    each.RUNTIME for each in (pytest, jvm, dask, numpy, onnxruntime, arrow, torch, djl)
+)
 
 
 def runtimes_in(recording: Recording) -> list[Runtime]:
