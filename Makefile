@@ -16,7 +16,7 @@ export ORT_DISABLE_TELEMETRY := 1
 # The tests start hundreds of interpreters, which would each compile all that they import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: soak soak-nightly demo test lint format bench allocators test-tools clean dist
+.PHONY: soak soak-nightly demo test test-unit lint format bench allocators test-tools clean dist
 .PHONY: check-suites check-endurance check-manual check-tables check-hazards check-reader
 .PHONY: check-platforms
 
@@ -27,6 +27,9 @@ demo: .venv/installed $(PROBE)
 test: lint allocators test-tools .tools/pythons .tools/actionlint .tools/prometheus \
 	.tools/manylinux-$(MACHINE)
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+test-unit: .venv/installed-dev
+	$(BIN)/pytest tests/unit $(ARGS)
 
 soak: .venv/installed $(PROBE) allocators
 	$(BIN)/leakhunt gate soak/pull-request.toml $(ARGS)

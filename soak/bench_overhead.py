@@ -20,13 +20,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import click
+import numpy as np
 from fault_library import build_faults
 
-from leakhunt._internal.agent.channel import ORDERS, REQUEST
+from leakhunt._internal.agent.channel import ORDERS
+from leakhunt._internal.agent.messages import Orders
 from leakhunt._internal.allocators.catalogue import find_allocator
-from leakhunt._internal.launch.preload import PROBE_LIBRARY
+from leakhunt._internal.launch.preload import preload_environment
 from leakhunt._internal.options.soak import SoakOptions
 from leakhunt._internal.paths import AGENT_FOLDER
+from leakhunt._internal.sources.probe.layout import STRUCTS, Counter
 from leakhunt._internal.workflows.soak import soak
 from leakhunt._internal.workflows.starting.demo import find_model
 from leakhunt._internal.workflows.starting.small_model import write_small_model
@@ -152,20 +155,13 @@ class Bench:
         spool = Path(tempfile.mkdtemp(dir=self._scratch))
         program = [WORKLOADS_FILE, tool]
         if tool != "bare":
-            orders = {
-                "scenario": WORKLOADS_FILE,
-                "path": WORKLOADS_FILE,
-                "iterations": iterations,
-                "seconds": None,
-                "threads": 1,
-                "is_glibc": True,
-                "preload": "",
-                "supervisor_pid": os.getpid(),
-                "dump_signal": 10,
-            }
+            orders = Orders(WORKLOADS_FILE, WORKLOADS_FILE, None, 1, [], iterations)
             (spool / ORDERS).write_text(json.dumps(orders))
-            (spool / REQUEST).write_text(json.dumps({"sites": {}, "tracemalloc": False}))
-            settings |= {"LD_PRELOAD": str(PROBE_LIBRARY), "LEAKHUNT_SPOOL": str(spool)}
+            board = np.zeros(1, STRUCTS["board"])
+            board["for_root"]["counter"] = Counter.LOOP
+            board["for_root"]["forces_collections"] = True
+            board.tofile(spool / "board")
+            settings |= preload_environment(find_allocator("system"), settings, spool)
             program = [str(AGENT_FOLDER / "boot.py"), "session", str(spool)]
         counter = [
             "valgrind",

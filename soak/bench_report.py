@@ -113,7 +113,7 @@ def large_run(stack_count: int) -> tuple[Run, Result]:
     )
     recording = Recording("system", 1, history=history, frames=frames, sites=sites)
     run = Run(Manifest(FORMAT, "", "benchmark", ""), [recording])
-    return run, Result(format=FORMAT, verdict="leak", scenario="benchmark", runs=[judged])
+    return run, Result(format=1, verdict="leak", scenario="benchmark", runs=[judged])
 
 
 def time_page(browser: Browser, path: Path) -> dict[str, float]:

@@ -102,9 +102,9 @@ EXPORT int leakhunt_next_window(int64_t loop_length, int64_t end_ns, int stage) 
 }
 
 // After the loop: how many more iterations the inspection of a child needs, or -1 once it is this
-// process's own turn.
+// process's own turn. With no supervisor, as when instructions are counted, there is no wait.
 EXPORT int64_t leakhunt_iterations_wanted(void) {
-  if (LOAD_ACQUIRE(shared->header.order) >= INSPECT) return -1;
+  if (!board->supervisor_pid || LOAD_ACQUIRE(shared->header.order) >= INSPECT) return -1;
   int64_t wanted = LOAD(board->allowed) - LOAD(board->begun);
   return wanted > 0 ? wanted : 0;
 }

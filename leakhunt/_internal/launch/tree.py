@@ -20,6 +20,7 @@ from leakhunt._internal.launch.keeper import KEEPER_LOST, Keeper, StrayReaper
 from leakhunt._internal.launch.output import Output
 from leakhunt._internal.launch.preload import preload_environment
 from leakhunt._internal.launch.spool import Spool
+from leakhunt._internal.sources import procfs
 from leakhunt._internal.sources.probe.layout import STRUCTS
 from leakhunt._internal.sources.probe.process import ProbedProcess
 
@@ -204,13 +205,25 @@ class Tree:
         else:
             self._early_signals.append(number)
 
+    def _has_left(self, process: psutil.Process) -> bool:
+        """Tell whether it is a scenario's daemon that has shed all signs of the tree, to stay."""
+        try:
+            is_apart = self._is_isolated and os.getsid(process.pid) != self.pid
+            is_unmarked = is_apart and self.spool.mark.keys().isdisjoint(process.environ())
+        except (OSError, psutil.Error):
+            return False
+        return is_unmarked and str(self.folder) not in procfs.read_text(f"/proc/{process.pid}/maps")
+
+    def _to_end(self) -> list[psutil.Process]:
+        return [each for each in self._running() if not self._has_left(each)]
+
     def wait(self, seconds: float, until: Callable[[], bool] = lambda: False) -> None:
         deadline = time.monotonic() + seconds
-        while self._running() and time.monotonic() < deadline and not until():
+        while self._to_end() and time.monotonic() < deadline and not until():
             time.sleep(_POLL_SECONDS)
 
     def _signal_all(self, number: int) -> None:
-        for process in self._running():
+        for process in self._to_end():
             with contextlib.suppress(psutil.Error):
                 process.send_signal(number)
 

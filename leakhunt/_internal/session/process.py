@@ -46,7 +46,7 @@ _DEBUG_ALLOCATORS = (
 
 class Member:
     def __init__(self, process: ProbedProcess, facts: Recording) -> None:
-        """`process` must have its tables. `facts` are what is known of it from outside."""
+        """Follow a process that has its tables. `facts` are what is known of it from outside."""
         assert process.tables is not None
         self.process = process
         self.tables = tables = process.tables

@@ -18,7 +18,7 @@ _LEAST_ROOM_INTERVAL_SECONDS = 0.05
 
 class Questioner:
     def __init__(self, room_bytes: Callable[[int], int], is_hurried: Callable[[], bool]) -> None:
-        """`room_bytes` says how much the tree of a given pid may still grow."""
+        """Take a function that says how much the tree of a given pid may still grow."""
         self._room_bytes = room_bytes
         self._is_hurried = is_hurried
 

@@ -48,7 +48,7 @@ class ProcessRegistry:
         facts: Recording,
         questioner: Questioner,
     ) -> None:
-        """`facts` are those that every process's recording begins with."""
+        """Begin every process's recording with `facts`."""
         self.members: list[Member] = []
         self.running: list[psutil.Process] = []
         # Those seen twice. Between its vfork and its exec, a child shows all its parent's memory.

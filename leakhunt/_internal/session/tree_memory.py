@@ -33,13 +33,13 @@ class TreeMemory:
         self._launch = launch
         self._spool = str(spool)
         self._began = time.monotonic()
-        self._pace = Pace(_LEAST_INTERVAL_SECONDS, _COST_RATIO)
+        self.pace = Pace(_LEAST_INTERVAL_SECONDS, _COST_RATIO)
 
-    def read_if_due(self, pids: list[int]) -> dict[int, int]:
-        """Return each process's PSS, or nothing if it is too soon to ask again."""
-        if not (pids and self._pace.is_due):
+    def read(self, pids: list[int]) -> dict[int, int]:
+        """Add a reading to the launch, and return each process's PSS."""
+        if not pids:
             return {}
-        with self._pace.working():
+        with self.pace.working():
             seconds = round(time.monotonic() - self._began, 3)
             sizes = {pid: procfs.proportional_bytes(pid, self._spool) for pid in pids}
             pss, rss = map(sum, zip(*sizes.values(), strict=True))

@@ -52,7 +52,7 @@ class Unprobed:
         self._programs: dict[str, _Program] = {}
 
     def look(self, without_tables: list[psutil.Process], starting: set[int]) -> None:
-        """`starting` are the pids of those in which the probe has claimed a file."""
+        """Note these processes. In those whose pids are `starting`, the probe has begun to load."""
         now = time.monotonic()
         seconds, self._looked_at = min(now - self._looked_at, _MOST_SECONDS_PER_SIGHTING), now
         self._since = {each.pid: self._since.get(each.pid, now) for each in without_tables}

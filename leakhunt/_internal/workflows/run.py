@@ -46,7 +46,7 @@ def _check_command(options: RunOptions, listener: Listener) -> str:
 
 
 def run(options: RunOptions, listener: Listener | None = None) -> Outcome:
-    """Wrong input raises before anything is written. A command that fails is an outcome."""
+    """Raise for wrong input before anything is written. A command that fails is an outcome."""
     listener = listener or Listener()
     check_length(options)
     program_path = _check_command(options, listener)

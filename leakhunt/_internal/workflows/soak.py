@@ -29,13 +29,13 @@ def _locate(options: SoakOptions) -> Located:
 
 
 def check_scenario(options: SoakOptions) -> Located | None:
-    """Raises now what a soak would raise about it. None for a DJL model."""
+    """Raise now what a soak would raise about the scenario. Return None for a DJL model."""
     with prepared_model(options) as model:
         return None if model else _locate(options)
 
 
 def _interleaved(allocators: list[Allocator], repeat: int) -> Iterator[Allocator]:
-    """Every other round runs backwards, so that a drift in the machine favours none."""
+    """Run every other round backwards, so that a drift in the machine favours no allocator."""
     for round_number in range(repeat):
         yield from allocators[:: -1 if round_number % 2 else 1]
 
@@ -73,7 +73,7 @@ def _add_memray_capture(
 def soak(
     options: SoakOptions, listener: Listener | None = None, harness: Harness | None = None
 ) -> Outcome:
-    """Wrong input raises before anything is written. A workload that fails is an outcome."""
+    """Raise for wrong input before anything is written. A workload that fails is an outcome."""
     with prepared_model(options) as model:
         return _soak(options, model, listener or Listener(), harness or Harness())
 
@@ -92,7 +92,7 @@ def _soak(
     interpreter = interpreter_for(
         model.handler if model else scenario, options.python, listener.on_remark
     )
-    # The first is proved as it starts, and a tuning along with its allocator.
+    # The first allocator is checked as it starts, and a tuning along with its allocator.
     for allocator in {each.library: each for each in allocators[1:]}.values():
         try_allocator(allocator, interpreter)
     if options.memray:

@@ -100,7 +100,7 @@ class CommandWorkload(ProbedWorkload):
         return time.monotonic() - self._began if self._began else 0.0
 
     def _watch_exit(self) -> None:
-        """A command may succeed and leave a daemon, which is then followed in its place."""
+        """End the launch with the command, unless that succeeded and left a daemon to follow."""
         code, end, registry = self._tree.exit_code, self.launch.end, self._registry
         if code == -signal.SIGHUP and self._relay.has_hung_up:
             end("interrupted", "it was interrupted")
@@ -156,7 +156,7 @@ class CommandWorkload(ProbedWorkload):
             self._notes.append(f"At the end, {self._stalls.describe()}. It may have stalled.")
         if self._guard and launch.status != "over-limit":
             self._guard.guard_machine_only()
-        self._registry.measure(launch.status == "stalled")
+        self._measure_tree()
         launch.seconds = self._seconds
         is_python = any(each.python_version for each in self._registry.root_recordings)
         has_faulted = launch.status == "crashed" and -(self._tree.exit_code or 0) in FAULT_SIGNALS

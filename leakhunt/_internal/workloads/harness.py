@@ -23,6 +23,6 @@ class Harness:
 
     @property
     def hidden_paths(self) -> list[str]:
-        """Frames with one of these in their path are left out of a failure's stack."""
+        """The parts of paths whose frames are left out of a failure's stack."""
         runner = [f"/{name[:-1]}/" for name in self.modules if name.endswith(".")]
         return [str(AGENT_FOLDER), "<frozen importlib", *runner]

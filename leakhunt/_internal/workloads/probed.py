@@ -95,11 +95,17 @@ class ProbedWorkload:
     def _read_tree(self, members: list[Member], reads_pss: bool = True) -> None:
         registry = self._registry
         self._gauge.processes = registry.running
-        pss_of = self._memory.read_if_due([it.pid for it in registry.established if reads_pss])
+        is_due = reads_pss and self._memory.pace.is_due
+        pss_of = self._memory.read([each.pid for each in registry.established if is_due])
         for member in members:
             self._privacy.notice_command(member.recording.command, member.process.pid)
             member.recording.pss = pss_of.get(member.process.pid, member.recording.pss)
         note_peak_together(self.launch, [member.recorder.gpu for member in members])
+
+    def _measure_tree(self, reads_pss: bool = True) -> None:
+        """Take the last checkpoints, and a last reading of PSS, since a leak peaks at the end."""
+        self._registry.measure(is_stalled=self.launch.status == "stalled")
+        self._memory.read([each.pid for each in self._registry.established if reads_pss])
 
     @staticmethod
     def _heap_bytes(members: list[Member]) -> tuple[int, int]:

@@ -36,8 +36,9 @@ from leakhunt._internal.workloads.harness import Harness
 from leakhunt._internal.workloads.probed import ProbedWorkload
 
 _POLL_SECONDS = 0.025
-# Finding children reads the whole machine's list of processes.
-_LEAST_SEARCH_SECONDS, _SEARCH_COST_RATIO = 0.05, 100
+# Following children reads the whole machine's list of processes, so it slows down once none has
+# been born for a while. Each is the least pause in seconds, and a multiple of the cost.
+_BUSY_PACE, _SETTLED_PACE = (0.05, 10), (0.3, 100)
 # How long it gets to finish its iteration once it must stop, and to exit once it has finished.
 _GRACE_SECONDS = 5.0
 
@@ -58,7 +59,7 @@ class ScenarioWorkload(ProbedWorkload):
         self._harness = harness
         self._interpreter = interpreter
         self._scenario_path = scenario_path
-        self._search_pace = Pace(_LEAST_SEARCH_SECONDS, _SEARCH_COST_RATIO)
+        self._busy_pace, self._settled_pace = Pace(*_BUSY_PACE), Pace(*_SETTLED_PACE)
         self._is_measured = self._is_finished = self._is_exit_explained = False
         self._launched = self._moved = time.monotonic()
         self._loop_began: float | None = None
@@ -106,8 +107,6 @@ class ScenarioWorkload(ProbedWorkload):
             raise LeakhuntError(tree.spool.trouble) from error
         self._moved = time.monotonic()
 
-    # Its memory is its own RSS or, if that is more, the PSS of its whole tree.
-
     def _rss_bytes(self, with_files: bool = True) -> int:
         rss_bytes = procfs.resident_bytes(self._tree.pid, with_files)
         return max(0, rss_bytes - self._root.tables.header("probe_bytes"))
@@ -117,6 +116,7 @@ class ScenarioWorkload(ProbedWorkload):
         return len(self._registry.established) > 1
 
     def _measure(self, with_files: bool, limit_bytes: float) -> int:
+        """Return its own RSS or, if that is more, the PSS of its whole tree."""
         tree_bytes = super()._measure(with_files, limit_bytes) if self._has_children else 0
         return max(self._rss_bytes(with_files), tree_bytes)
 
@@ -173,7 +173,7 @@ class ScenarioWorkload(ProbedWorkload):
             board["allowed"] = max(board["allowed"][0], board["begun"][0] + message.iterations)
 
     def _read_outputs(self) -> None:
-        """The agent replaces this file after each window, so the counts outlive a crash."""
+        """Read the counts that the agent saves after each window, so that they outlive a crash."""
         scrub, recording = self._privacy.scrubber.text, self._root.recording
 
         def storable(fields: dict[str, Any]) -> dict[str, Any]:
@@ -251,8 +251,9 @@ class ScenarioWorkload(ProbedWorkload):
 
     def _follow_children(self) -> None:
         began, registry = time.monotonic(), self._registry
-        if self._search_pace.is_due or registry.members or self._tree.has_newcomers:
-            with self._search_pace.working():
+        is_settled = registry.is_settled and not self._tree.has_newcomers
+        if (pace := self._settled_pace if is_settled else self._busy_pace).is_due:
+            with pace.working():
                 registry.follow()
         # Reading PSS holds up the scenario's own calls to mmap, and alone it has its RSS.
         reads_pss = self._has_children or bool(self.launch.readings)
@@ -268,7 +269,6 @@ class ScenarioWorkload(ProbedWorkload):
         self._watch_root()
         if root.tables.header("journal_broken") or (self._is_exit_explained and not launch.status):
             self._kill_due = 0.0
-            launch.status = None
             launch.end("interrupted", "the probe could no longer write its journal")
             raise LeakhuntError(self._tree.spool.trouble)
         self._follow_children()
@@ -311,7 +311,7 @@ class ScenarioWorkload(ProbedWorkload):
             self._guard.guard_machine_only()
         if launch.status == "over-limit" and self._is_measured:
             self._kill_due = math.inf
-        self._registry.measure(launch.status == "stalled")
+        self._measure_tree(reads_pss=bool(launch.readings))
 
     def inspect(self) -> None:
         root = self._root

@@ -1,13 +1,14 @@
 """A scenario's children are measured, judged by its iterations, and held to its budgets."""
 
 import json
-import shutil
+import os
+import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
-from passive_probe import run_probed
 
 from leakhunt._internal.store.folder import load_run
 from leakhunt._internal.workflows.outcome import open_run
@@ -131,6 +132,26 @@ def test_a_lasting_child_that_cannot_be_measured_makes_it_inconclusive(soak_outc
     assert "LD_PRELOAD" in outcome.result.runs[1].advice
 
 
+def test_a_daemon_stays_only_if_it_leaves_both_the_session_and_the_environment(soak, tmp_path):
+    soak(
+        f"""
+        import subprocess
+        def step(state, i): ...
+        def teardown(state):
+            ways = [({{}}, True), (None, True), ({{}}, False)]
+            pids = [subprocess.Popen(["/bin/sleep", "30"], env=env, start_new_session=is_apart).pid
+                    for env, is_apart in ways]
+            open({str(tmp_path / "pids")!r}, "w").write(repr(pids))
+        """,
+        iterations=100,
+    )
+    pids = json.loads((tmp_path / "pids").read_text())
+    alive = [each for each in pids if Path(f"/proc/{each}/exe").exists()]
+    for pid in alive:
+        os.kill(pid, signal.SIGKILL)
+    assert alive == pids[:1]
+
+
 def test_what_a_child_does_in_setup_is_not_judged(soak_outcome):
     outcome = soak_outcome(
         """
@@ -185,8 +206,3 @@ def test_a_tests_children_are_judged(tmp_path):
         [sys.executable, "-m", "pytest"], cwd=tmp_path, capture_output=True, text=True, check=False
     )
     assert (done.returncode, "test_pool.KEPT" in done.stdout) == (1, True), done.stdout
-
-
-def test_children_are_left_alone_unless_the_policy_follows_them():
-    with run_probed([shutil.which("bash"), "-c", "sleep 0.3; (sleep 0.3; :); :"]) as (tree, root):
-        assert [each.pid for each in tree.newcomers()] == [root.pid]

@@ -1,4 +1,4 @@
-"""The process that sends requests. Apart from the supervisor, whose work would stall it.
+"""Sends requests from a process of its own, since the supervisor's work would stall them.
 
 It sends to one URL, through no proxy, and follows no redirect.
 """
@@ -56,7 +56,7 @@ class _Client:
         self._target = (url.path or "/") + f"?{url.query}" * bool(url.query)
 
     def send(self, number: int) -> tuple[int | None, str]:
-        """The reply's status, and the words for it or for what went wrong."""
+        """Return the reply's status, and the words for it or for what went wrong."""
         traffic, body = self._traffic, None
         headers = {"Connection": "close", "User-Agent": "leakhunt"}
         if traffic.bodies:
@@ -125,7 +125,7 @@ class _Sender:
 
 
 def main() -> None:
-    """Its orders come on standard input, and it lives for as long as its parent does."""
+    """Read the orders from standard input, and send for as long as the parent lives."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     traffic, board_file, words, tally_file, parent_pid = pickle.load(sys.stdin.buffer)
