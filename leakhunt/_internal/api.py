@@ -15,7 +15,7 @@ from leakhunt._internal.options.budgets import read_gate_settings
 from leakhunt._internal.options.compare import CompareOptions, Settings
 from leakhunt._internal.options.settings import options_of, read_settings
 from leakhunt._internal.options.soak import SoakOptions
-from leakhunt._internal.report.comparison_views import print_comparison, render_comparison_fragment
+from leakhunt._internal.report.comparison import print_comparison, render_comparison_fragment
 from leakhunt._internal.report.json import render_json
 from leakhunt._internal.report.screen import printed_html, printed_text
 from leakhunt._internal.report.terminal import print_result

@@ -1,21 +1,31 @@
-"""Serves a DJL Python model as DJL's worker does, with the real `djl_python` and no socket."""
+"""Serves a DJL Python model as DJL's worker does, with the real `djl_python` and no socket.
 
+The supervisor hands over the model's settings and requests in one file: a line of JSON, a table of
+offsets, and then each request's type and body. Requests are read as they are needed, so that they
+are no part of the memory that is measured.
+"""
+
+import contextlib
 import importlib
 import inspect
 import io
+import json
 import logging
 import os
 import re
 import shlex
 import struct
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from types import AsyncGeneratorType, ModuleType
-from typing import Any
+from typing import IO, Any, NamedTuple
 
-from .djl_file import ModelFile, ModelSettings
-from .djl_replies import Replies
+from .outputs import Replies
 from .scenario import InvalidScenarioError, Scenario, load_file, load_module
+
+_OFFSET = struct.Struct("q")
+_SPAN = struct.Struct("2q")
 
 _COUNT = struct.Struct(">h")
 _LENGTH = struct.Struct(">i")
@@ -25,6 +35,54 @@ _FIRST_ERROR_CODE = 300
 _BATCH_KEY = re.compile(r"batch_\d+\.")
 # When traffic is light DJL sends a request unbatched, which takes another path through a model.
 _LONE_REQUEST_EVERY = 10
+
+
+class ModelSettings(NamedTuple):
+    folder: str
+    entry_points: list[str]  # files or modules: the first that has the handler is served
+    handler: str
+    is_async: bool
+    batch_size: int
+    properties: dict[str, str]  # of the first call
+
+
+def write_model_file(
+    file: IO[bytes], settings: ModelSettings, requests: Sequence[tuple[bytes, str]]
+) -> None:
+    file.write(json.dumps([settings, len(requests)]).encode() + b"\n")
+    first = file.tell() + _OFFSET.size * (len(requests) + 1)
+    lengths = (len(content_type) + 1 + len(body) for body, content_type in requests)
+    file.writelines(map(_OFFSET.pack, accumulate(lengths, initial=first)))
+    for body, content_type in requests:
+        file.writelines((content_type.encode("ascii"), b"\n", body))
+    file.flush()
+
+
+class ModelFile:
+    def __init__(self, path: str) -> None:
+        with open(path, "rb") as file:
+            line = file.readline()
+        fields, self._count = json.loads(line)
+        self.settings = ModelSettings(*fields)
+        self._table_offset = len(line)
+        self._path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
+        self._identity = os.fstat(self._descriptor)
+
+    def _reopen_if_closed(self) -> None:
+        """A handler may close any descriptor, and its number may then be another file's."""
+        with contextlib.suppress(OSError):
+            if os.path.samestat(os.fstat(self._descriptor), self._identity):
+                return
+        self._descriptor = os.open(self._path, os.O_RDONLY)
+
+    def request(self, number: int) -> tuple[bytes, str]:
+        """After the last comes the first again."""
+        self._reopen_if_closed()
+        entry = self._table_offset + _OFFSET.size * (number % self._count)
+        start, end = _SPAN.unpack(os.pread(self._descriptor, _SPAN.size, entry))
+        content_type, _, body = os.pread(self._descriptor, end - start, start).partition(b"\n")
+        return body, content_type.decode()
 
 
 class Request:

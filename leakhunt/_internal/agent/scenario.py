@@ -13,8 +13,7 @@ from .channel import Channel
 from .renamed import other_name
 
 if TYPE_CHECKING:
-    from .djl_replies import Replies
-    from .outputs import OutputWatch
+    from .outputs import OutputWatch, Replies
 
 MODEL_SUFFIX = ".djl-model"
 # Compiling takes up to a few hundred times as much memory.

@@ -1,4 +1,4 @@
-"""The known allocators and their tunings, and the check that one has taken over in a process."""
+"""Lists the known allocators and tunings, and checks that one has taken over in a process."""
 
 import difflib
 import functools

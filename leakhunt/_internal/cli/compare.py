@@ -13,7 +13,7 @@ from leakhunt._internal.options.compare import CompareOptions, Settings
 from leakhunt._internal.options.settings import Option, options_of
 from leakhunt._internal.options.soak import SoakOptions
 from leakhunt._internal.report.bisection import print_bisection
-from leakhunt._internal.report.comparison_views import print_comparison
+from leakhunt._internal.report.comparison import print_comparison
 from leakhunt._internal.report.json import render_json
 from leakhunt._internal.store.folder import REPORT
 from leakhunt._internal.workflows.bisection import bisect as bisect_module

@@ -22,7 +22,7 @@ from rich.text import Text
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.model.result import Result
 from leakhunt._internal.model.units import format_duration, format_size
-from leakhunt._internal.report.exports.annotations import render_annotations
+from leakhunt._internal.report.exports.ci import render_annotations
 from leakhunt._internal.report.json import render_json
 from leakhunt._internal.report.markdown import render_gate_summary
 from leakhunt._internal.report.terminal import print_result

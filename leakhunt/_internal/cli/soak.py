@@ -27,7 +27,7 @@ from leakhunt._internal.options.budgets import BUDGETS, COMMAND_BUDGETS, budgets
 from leakhunt._internal.options.settings import Fields, Options, option, options_of
 from leakhunt._internal.options.soak import RunOptions, SoakOptions
 from leakhunt._internal.options.traffic import TrafficOptions, plan_traffic
-from leakhunt._internal.report.exports.junit import render_junit
+from leakhunt._internal.report.exports.ci import render_junit
 from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.store.folder import is_run_folder
 from leakhunt._internal.workflows import run as run_module

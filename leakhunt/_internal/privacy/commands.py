@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from leakhunt._internal.model.names import FORKED
-from leakhunt._internal.privacy.safe_words import SAFE_WORDS
 from leakhunt._internal.privacy.values import (
     HERE,
     REDACTED,
+    SAFE_WORDS,
     Surroundings,
     Withheld,
     code_mentions,

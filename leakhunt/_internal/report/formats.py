@@ -10,10 +10,12 @@ from leakhunt._internal.errors import UsageError
 from leakhunt._internal.model.recording import Run
 from leakhunt._internal.model.result import Result
 from leakhunt._internal.report.exports.csv import render_stacks_csv, render_timeline_csv
-from leakhunt._internal.report.exports.folded import render_folded
+from leakhunt._internal.report.exports.flamegraphs import (
+    render_folded,
+    render_speedscope,
+    render_svg,
+)
 from leakhunt._internal.report.exports.pprof import render_pprof
-from leakhunt._internal.report.exports.speedscope import render_speedscope
-from leakhunt._internal.report.exports.svg import render_svg
 from leakhunt._internal.report.facts import title_of
 from leakhunt._internal.report.html import Baseline, render_html
 from leakhunt._internal.report.json import render_json
@@ -25,8 +27,16 @@ from leakhunt._internal.report.processes import (
     lead_process,
     processes_of,
 )
-from leakhunt._internal.report.profile import VIEW_TITLES, Profile, Unit, View, profile_of
-from leakhunt._internal.report.samples import Samples, difference_of, samples_of
+from leakhunt._internal.report.profile import (
+    VIEW_TITLES,
+    Profile,
+    Samples,
+    Unit,
+    View,
+    difference_of,
+    profile_of,
+    samples_of,
+)
 from leakhunt._internal.report.tree import tree_lines
 
 Option = Literal["process", "view", "unit", "against", "timeline"]

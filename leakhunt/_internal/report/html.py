@@ -18,11 +18,10 @@ from leakhunt._internal.model.recording import Run
 from leakhunt._internal.model.result import Finding, Growth, Result
 from leakhunt._internal.model.units import format_amount, format_duration, format_size
 from leakhunt._internal.privacy.quotes import quoted_lines
-from leakhunt._internal.report import facts, gate_text
+from leakhunt._internal.report import facts
 from leakhunt._internal.report.evidence import Evidence, evidence_for
 from leakhunt._internal.report.gpu import gpu_text
 from leakhunt._internal.report.markdown import render_markdown
-from leakhunt._internal.report.names import frame_kind
 from leakhunt._internal.report.page_data import StackTable, process_data
 from leakhunt._internal.report.processes import (
     Process,
@@ -32,7 +31,7 @@ from leakhunt._internal.report.processes import (
     processes_of,
 )
 from leakhunt._internal.report.profile import UNIT_OF, VIEW_TITLES, profile_of
-from leakhunt._internal.report.text import frame_position, interval_text, plain
+from leakhunt._internal.report.text import frame_kind, frame_position, interval_text, plain
 from leakhunt._internal.report.timeline import PART_NAMES, RUNTIME_PART_NAMES
 from leakhunt._internal.report.tree import command_facts, process_table, tree_timeline_of
 from leakhunt._internal.report.watch import watch_facts
@@ -111,7 +110,6 @@ def templates() -> jinja2.Environment:
     )
     environment.globals.update(
         facts=facts,
-        gate_text=gate_text,
         gpu_text=gpu_text,
         command_facts=command_facts,
         process_table=process_table,

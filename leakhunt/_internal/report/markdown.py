@@ -12,7 +12,7 @@ from leakhunt._internal.model.result import Finding, Gate, Result, RunResult
 from leakhunt._internal.model.units import format_amount, format_size
 from leakhunt._internal.privacy.quotes import quoted_lines
 from leakhunt._internal.report import facts
-from leakhunt._internal.report.gate_text import (
+from leakhunt._internal.report.facts import (
     check_text,
     gate_word,
     grid_table,
@@ -21,9 +21,8 @@ from leakhunt._internal.report.gate_text import (
     plan_remarks,
 )
 from leakhunt._internal.report.gpu import gpu_text
-from leakhunt._internal.report.names import full_label
 from leakhunt._internal.report.processes import Process
-from leakhunt._internal.report.text import limit_text, plain, rate_text
+from leakhunt._internal.report.text import full_label, limit_text, plain, rate_text
 from leakhunt._internal.report.timeline import PART_NAMES
 from leakhunt._internal.report.tree import command_facts, process_table, tree_table, verdict_text
 from leakhunt._internal.report.watch import watch_facts

@@ -8,16 +8,16 @@ from typing import Any
 
 from leakhunt._internal.model.recording import Frame, Recording
 from leakhunt._internal.report.gpu import gpu_timeline_of
-from leakhunt._internal.report.names import (
+from leakhunt._internal.report.profile import Profile, Row
+from leakhunt._internal.report.text import (
     frame_kind,
     full_label,
     library_of,
     matching_key,
+    plain,
     short_label,
     source_of,
 )
-from leakhunt._internal.report.profile import Profile, Row
-from leakhunt._internal.report.text import plain
 from leakhunt._internal.report.timeline import runtime_bands, timeline_of
 from leakhunt._internal.report.watch import watch_charts
 

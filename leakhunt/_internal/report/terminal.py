@@ -1,4 +1,4 @@
-"""The one screen that a soak ends on."""
+"""Prints the summary that a soak ends on, and the reasons that `report --explain` gives."""
 
 from collections.abc import Callable, Iterator
 
@@ -12,7 +12,16 @@ from leakhunt._internal.judge.outputs import gravest_output_checks, output_label
 from leakhunt._internal.judge.tree.commands import gravity, process_label
 from leakhunt._internal.model.axis import axis_of
 from leakhunt._internal.model.recording import Failure
-from leakhunt._internal.model.result import Finding, Growth, Result, RunResult, Spread
+from leakhunt._internal.model.result import (
+    Figure,
+    Finding,
+    Growth,
+    Opinion,
+    Result,
+    RunResult,
+    Spread,
+    Verdict,
+)
 from leakhunt._internal.model.units import (
     format_amount,
     format_duration,
@@ -20,7 +29,7 @@ from leakhunt._internal.model.units import (
     format_size,
 )
 from leakhunt._internal.privacy.quotes import quoted_lines
-from leakhunt._internal.report import gate_text
+from leakhunt._internal.report import facts
 from leakhunt._internal.report.facts import Table as TextTable
 from leakhunt._internal.report.facts import (
     extent_text,
@@ -45,6 +54,14 @@ from leakhunt._internal.runtimes.registry import runtime_facts
 
 _FINDINGS_SHOWN = 3
 _GROWTHS_SHOWN = 3
+
+_FORMATS: dict[str, Callable[[float], str]] = {
+    "bytes": format_size,
+    "seconds": format_duration,
+    "iterations": lambda count: f"{count:,.0f} iterations",
+    "share": lambda share: f"{format_number(round(100 * share, 1) + 0)}%",
+}
+_PRECEDENCE = "The gravest opinion decides: leak, fragmentation, inconclusive, bounded, then clean."
 
 
 def _finding(finding: Finding, run: RunResult, is_first: bool) -> RenderableType:
@@ -202,22 +219,22 @@ def _gravest(runs: list[RunResult]) -> RunResult:
 
 def _gate(result: Result) -> Iterator[RenderableType]:
     assert result.gate is not None
-    for check in gate_text.notable_checks(result):
+    for check in facts.notable_checks(result):
         outcome = Text(f"  {check.outcome:<13}", COLOURS[check.outcome])
-        yield outcome + literal(gate_text.check_text(check))
-    word = gate_text.gate_word(result.gate)
-    yield badge(word, f"gate {word}") + Text(f" {gate_text.tally(result)}" if result.cells else "")
+        yield outcome + literal(facts.check_text(check))
+    word = facts.gate_word(result.gate)
+    yield badge(word, f"gate {word}") + Text(f" {facts.tally(result)}" if result.cells else "")
 
 
 def _plan(result: Result) -> Iterator[RenderableType]:
-    for leak in gate_text.leaks_to_fix(result)[:_FINDINGS_SHOWN]:
+    for leak in facts.leaks_to_fix(result)[:_FINDINGS_SHOWN]:
         yield badge("leak") + literal(f" {rate_text(leak)}", "bold")
         yield fact_rows(
             [("Where", stack_lines(leak)), ("Held by", held_by_text(leak)), ("Next", leak.advice)]
         )
         yield Text()
-    yield _verdict_table(gate_text.grid_table(result))
-    if remarks := gate_text.plan_remarks(result):
+    yield _verdict_table(facts.grid_table(result))
+    if remarks := facts.plan_remarks(result):
         yield Text()
         yield fact_rows(list(remarks))
 
@@ -278,3 +295,61 @@ def _soak(result: Result) -> Iterator[RenderableType]:
 
 def print_result(console: Console, result: Result) -> None:
     print_tidily(console, _screen(result))
+
+
+def _figure_line(figure: Figure) -> Text:
+    show = _FORMATS.get(figure.unit, format_number)
+    threshold = "" if figure.threshold is None else f" (threshold {show(figure.threshold)})"
+    return literal(f"  {figure.name}: {show(figure.value)}") + literal(threshold, "dim")
+
+
+def _opinion_rows(opinions: list[Opinion]) -> RenderableType:
+    rows: list[tuple[str, RenderableType | None]] = []
+    for each in opinions:
+        heading = literal(f'{each.conclusion}, by the rule "{each.rule}". ', "bold") + literal(
+            each.text
+        )
+        rows.append(
+            ("Also" if rows else "Decided", Group(heading, *map(_figure_line, each.figures)))
+        )
+    return fact_rows(rows)
+
+
+def _explain_growth(title: str, found: Finding | Growth) -> Iterator[RenderableType]:
+    heading = literal(f"  {title}{where(found)} ({KIND_NAMES[found.kind]})", "bold")
+    yield from ("", heading, _opinion_rows(found.opinions))
+
+
+def _explain_process(run: RunResult) -> Iterator[RenderableType]:
+    yield _opinion_rows(run.opinions)
+    for leak in run.findings:
+        yield from _explain_growth(
+            f"Leak: {axis_of(run).rate(leak.kind, leak.per_iteration)}", leak
+        )
+    for label, growths in (("Undecided", run.undecided), ("Levelled", run.levelled)):
+        for each in growths:
+            yield from _explain_growth(f"{label}: {format_amount(each.kind, each.amount)}", each)
+
+
+def _heading(verdict: Verdict, title: str) -> RenderableType:
+    return Group("", badge(verdict) + literal(f" {title}", "bold"))
+
+
+def _explain(result: Result) -> Iterator[RenderableType]:
+    yield literal(f"The verdict is {result.verdict}. {_PRECEDENCE}")
+    cells = {at: cell for cell in result.cells for at in cell.runs}
+    for at, run in enumerate(result.runs):
+        cell = cells.get(at)
+        name = cell.name if cell else process_label(run) or result.scenario
+        yield _heading(run.verdict, name if run.watched else f"{name}, under {run.allocator}")
+        if cell and not run.opinions:
+            yield literal(f"  An older release kept no reasons. Use --explain on {cell.folder}.")
+        else:
+            yield from _explain_process(run)
+    for cell in (each for each in result.cells if not each.runs):
+        yield _heading("inconclusive", f"{cell.name}, under {cell.allocator}")
+        yield literal("  It was not soaked.")
+
+
+def print_explanation(console: Console, result: Result) -> None:
+    print_tidily(console, _explain(result))

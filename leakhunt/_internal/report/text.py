@@ -1,11 +1,11 @@
-"""Wording that every kind of report shares."""
+"""Names frames, and words the rates and holders that every kind of report shows."""
 
 import os
 import unicodedata
 
 from leakhunt._internal.model.axis import axis_of
-from leakhunt._internal.model.names import short_library
-from leakhunt._internal.model.recording import Frame
+from leakhunt._internal.model.names import short_function, short_library, short_path
+from leakhunt._internal.model.recording import Frame, Recording
 from leakhunt._internal.model.result import Finding, RunResult
 from leakhunt._internal.model.units import format_amount, format_duration, format_size
 
@@ -15,6 +15,8 @@ RETENTION_TEXT = {
     "lost": "Nothing points to it any more: it is lost",
     "garbage": "Only reference cycles, which the disabled collector never frees",
 }
+
+FrameKey = tuple[str, str, str | None, str]
 
 
 def plain(text: str) -> str:
@@ -74,3 +76,36 @@ def limit_text(run: RunResult) -> str | None:
         f"{format_size(run.memory_limit)} would be reached in "
         f"{format_duration(run.seconds_to_limit)} at this pace"
     )
+
+
+def full_label(frame: Frame) -> str:
+    """With a Python file's package, since every package has an `__init__.py`."""
+    if frame.library or not frame.file:
+        return plain(frame_label(frame))
+    return plain(f"{frame.function} ({short_path(frame.file)}:{frame.line})")
+
+
+def short_label(frame: Frame) -> str:
+    """For a box of a flamegraph, which a C++ signature would fill before it came to the name."""
+    return plain(short_function(frame)) + full_label(frame).removeprefix(plain(frame.function))
+
+
+def library_of(frame: Frame) -> str | None:
+    """A native frame's shared object, or a Python frame's installed package."""
+    if frame.library or not frame.file or "-packages/" not in frame.file:
+        return frame.library
+    return short_path(frame.file).partition("/")[0].removesuffix(".py")
+
+
+def source_of(recording: Recording, frame: Frame) -> str:
+    return recording.sources.get(frame.file or "", {}).get(frame.line or 0, "").strip()
+
+
+def matching_key(recording: Recording, frame: Frame) -> FrameKey:
+    """Between two runs a checkout moves and its lines shift, so neither may part two frames."""
+    return frame.function, short_path(frame.file or ""), frame.library, source_of(recording, frame)
+
+
+def frame_kind(frame: Frame) -> str:
+    """What decides its colour."""
+    return "native" if frame.library else "own" if frame.own else "python"

@@ -15,8 +15,7 @@ from leakhunt._internal.model.recording import Recording, Run
 from leakhunt._internal.model.units import format_duration
 from leakhunt._internal.session.listener import Listener, Progress
 from leakhunt._internal.session.looks import Looks, Position
-from leakhunt._internal.store.folder import RunFolder
-from leakhunt._internal.store.saving import SavePace
+from leakhunt._internal.store.folder import RunFolder, SavePace
 from leakhunt._internal.verdict.assembly import assemble
 
 

@@ -1,22 +1,126 @@
-"""Which allocators can be used here, and getting the rest."""
+"""Finds which allocators can be used here, and installs the others without root.
+
+An allocator comes from the distribution's own archive, and is unpacked into the user's cache.
+"""
 
 import contextlib
+import platform
+import shutil
+import subprocess
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from leakhunt._internal.allocators.catalogue import (
     SYSTEM,
     Allocator,
     NotInstalledError,
+    cache_folder,
     find_allocator,
     profiles,
     tunings,
 )
-from leakhunt._internal.allocators.install import install
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.launch.interpreter import find_interpreter
 from leakhunt._internal.launch.tree import try_allocator
+
+_STEP_SECONDS = 600
+_MANAGERS = {
+    "debian": "apt",
+    "ubuntu": "apt",
+    "fedora": "dnf",
+    "rhel": "dnf",
+    "centos": "dnf",
+    "amzn": "dnf",
+    "arch": "pacman",
+    "suse": "zypper",
+    "opensuse": "zypper",
+}
+_INSTALL_COMMANDS = {"dnf": "dnf install", "pacman": "pacman -S", "zypper": "zypper install"}
+
+
+def _package_manager() -> str | None:
+    try:
+        release = platform.freedesktop_os_release()
+    except OSError:
+        return None
+    family = [release.get("ID", ""), *release.get("ID_LIKE", "").split()]
+    return next((_MANAGERS[name] for name in family if name in _MANAGERS), None)
+
+
+def _run(command: list[str], folder: Path) -> str | None:
+    """The command's complaint, or None if it worked."""
+    try:
+        done = subprocess.run(
+            command, cwd=folder, capture_output=True, text=True, timeout=_STEP_SECONDS, check=False
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return str(error)
+    return (done.stderr.strip().splitlines() or ["it failed"])[-1] if done.returncode else None
+
+
+def _download(name: str, apt: list[str], scratch: Path) -> str | None:
+    complaint = None
+    for package in profiles()[name].packages["apt"]:
+        complaint = _run([*apt, "download", package], scratch)
+        if complaint is None and any(scratch.glob("*.deb")):
+            return None
+    return complaint or "apt downloaded nothing"
+
+
+def _unpack(name: str, scratch: Path) -> str | None:
+    archive = next(scratch.glob("*.deb"))
+    complaint = _run(["dpkg-deb", "-x", archive.name, name], scratch)
+    archive.unlink()
+    for library in profiles()[name].libraries:
+        for found in (scratch / name).rglob(library):
+            partial = cache_folder() / f".{library}.{scratch.name}"
+            shutil.copy(found, partial)
+            partial.replace(cache_folder() / library)
+            return None
+    return complaint or "the package does not hold the library"
+
+
+def install(names: list[str]) -> None:
+    manager = _package_manager()
+    if manager != "apt":
+        if manager is None:
+            remedy = f"Install {', '.join(names)} with your package manager."
+        else:
+            packages = " ".join(profiles()[name].packages[manager][0] for name in names)
+            remedy = f"Run: sudo {_INSTALL_COMMANDS[manager]} {packages}"
+        raise UsageError(f"leakhunt can fetch allocators only on Debian and Ubuntu. {remedy}")
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot create {cache_folder()}: {error.strerror}. Set LEAKHUNT_CACHE to a folder "
+            "that you can write."
+        ) from error
+    problems = []
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        apt = system_apt = ["apt-get", "-q"]
+        for name in names:
+            complaint = _download(name, apt, scratch)
+            if complaint and apt is system_apt:
+                # Container images come with no package lists, and only root may refresh those.
+                (scratch / "lists" / "partial").mkdir(parents=True)
+                apt = [
+                    *apt,
+                    "-o",
+                    f"Dir::State::lists={scratch}/lists",
+                    "-o",
+                    f"Dir::Cache={scratch}",
+                ]
+                complaint = _run([*apt, "update"], scratch) or _download(name, apt, scratch)
+            if complaint := complaint or _unpack(name, scratch):
+                problems.append(f"Could not get {name}: {complaint}.")
+    if problems:
+        remedy = "Check that apt can reach its archive, or give a library's path to --allocator."
+        raise UsageError(" ".join([*problems, remedy]))
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,7 @@ from leakhunt._internal.report.terminal import print_result
 from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.session.session import Session, StopPolicy, Workload
 from leakhunt._internal.sources.procfs import describe_machine
-from leakhunt._internal.store.folder import REPORT, RESULT, load_run
-from leakhunt._internal.store.saving import LastingFolder, save_or_rescue
+from leakhunt._internal.store.folder import REPORT, RESULT, LastingFolder, load_run, save_or_rescue
 from leakhunt._internal.verdict.assembly import assemble
 from leakhunt._internal.verdict.run import judge_run
 

@@ -26,8 +26,7 @@ from leakhunt._internal.sources.cgroup import memory_limit_bytes, read_cgroup
 from leakhunt._internal.sources.outside.memray import capture_with_memray, check_memray
 from leakhunt._internal.sources.outside.py_spy import Spy
 from leakhunt._internal.sources.outside.watched import WatchedProcess
-from leakhunt._internal.store.folder import MEMRAY_CAPTURE
-from leakhunt._internal.store.saving import SavePace
+from leakhunt._internal.store.folder import MEMRAY_CAPTURE, SavePace
 
 _POLL_SECONDS = 0.05
 _TREE_READING_SECONDS = 0.5

@@ -19,7 +19,7 @@ from leakhunt._internal.session.registry import ProcessRegistry
 from leakhunt._internal.session.tree_memory import TreeGauge, TreeMemory, share_bytes
 from leakhunt._internal.sources.cgroup import memory_limit_bytes
 from leakhunt._internal.sources.gpu.trail import note_peak_together
-from leakhunt._internal.store.saving import SavePace
+from leakhunt._internal.store.folder import SavePace
 
 
 class ProbedWorkload:

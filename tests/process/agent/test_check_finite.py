@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from leakhunt._internal.agent.finiteness import Search
+from leakhunt._internal.agent.outputs import Search
 from leakhunt._internal.judge.gate.gate import Budgets, apply_gate
 
 NAN, INF = float("nan"), float("inf")

@@ -11,10 +11,10 @@ import pytest
 from scripted import leak, record
 
 from leakhunt._internal.allocators.catalogue import find_allocator, profiles, tunings
-from leakhunt._internal.allocators.install import install
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.model.recording import Manifest, Run
 from leakhunt._internal.verdict.run import judge_run
+from leakhunt._internal.workflows.allocators import install
 
 # Freeing one huge block raises glibc's mmap threshold. Later blocks then come from its heap,
 # which the small survivors between them keep it from giving back.

@@ -13,8 +13,7 @@ import leakhunt
 from leakhunt._internal.judge.gate.gate import Budgets, apply_gate
 from leakhunt._internal.options.attach import AttachOptions
 from leakhunt._internal.privacy.quotes import QUOTE_NOTICE
-from leakhunt._internal.report.exports.annotations import render_annotations
-from leakhunt._internal.report.exports.junit import render_junit
+from leakhunt._internal.report.exports.ci import render_annotations, render_junit
 from leakhunt._internal.report.formats import FORMATS, Request
 from leakhunt._internal.report.markdown import render_gate_summary
 from leakhunt._internal.workflows.attach import attach

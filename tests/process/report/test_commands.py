@@ -21,8 +21,7 @@ from leakhunt._internal.model.axis import TICKS_PER_SECOND
 from leakhunt._internal.model.launch import CgroupReading, TreeReading
 from leakhunt._internal.model.recording import Failure, Recording
 from leakhunt._internal.model.units import MIB, format_size
-from leakhunt._internal.report.exports.annotations import render_annotations
-from leakhunt._internal.report.exports.junit import render_junit
+from leakhunt._internal.report.exports.ci import render_annotations, render_junit
 from leakhunt._internal.report.facts import title_of
 from leakhunt._internal.report.formats import FORMATS, OtherRun, Request
 from leakhunt._internal.report.markdown import render_gate_summary

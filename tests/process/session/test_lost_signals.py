@@ -26,7 +26,7 @@ import leakhunt
 from leakhunt._internal.judge.gate.budgets import Budgets
 from leakhunt._internal.options.soak import RunOptions, SoakOptions
 from leakhunt._internal.session.session import Session
-from leakhunt._internal.store.saving import pause_between_saves
+from leakhunt._internal.store.folder import pause_between_saves
 from leakhunt._internal.workflows import outcome, run, soak
 from leakhunt._internal.workflows.gate.gate import gate
 

@@ -13,9 +13,7 @@ from places import STORED
 import leakhunt
 from leakhunt._internal.errors import LeakhuntError
 from leakhunt._internal.model.recording import Manifest, Recording
-from leakhunt._internal.store import saving
-from leakhunt._internal.store.folder import load_run
-from leakhunt._internal.store.saving import LastingFolder
+from leakhunt._internal.store.folder import LastingFolder, load_run
 
 SMALL_DISK = "mkdir disk spare; mount -t tmpfs -o size=8m small disk; export TMPDIR=$PWD/spare"
 SMALL_SPOOL = "mount -t tmpfs -o size=64m small /dev/shm; export TMPDIR=/dev/shm"
@@ -145,10 +143,10 @@ def test_a_full_disk_keeps_the_processes_that_its_manifest_names(tmp_path, monke
     def refuse(path, _):
         raise LeakhuntError(f"Cannot write {path}.")
 
-    folder = saving.LastingFolder(tmp_path / "out", Manifest(1, "", "server", ""), print)
+    folder = LastingFolder(tmp_path / "out", Manifest(1, "", "server", ""), print)
     folder.save_tree(0, [Recording(allocator="system", pid=11)])
     with monkeypatch.context() as full:
-        full.setattr(saving, "replace_file", refuse)
+        full.setattr("leakhunt._internal.store.folder.replace_file", refuse)
         folder.save_tree(0, [Recording(allocator="system", pid=12)])
     assert [each.pid for each in load_run(folder.path).recordings] == [11]
     folder.save_tree(0, [Recording(allocator="system", pid=12)])

@@ -21,8 +21,8 @@ from leakhunt._internal.judge.gate.gate import Budgets, apply_gate
 from leakhunt._internal.model.bisection import Bisection
 from leakhunt._internal.model.comparison import Comparison
 from leakhunt._internal.report.bisection import render_bisection_html
-from leakhunt._internal.report.comparison_views import render_comparison_page
-from leakhunt._internal.report.exports.annotations import render_annotations
+from leakhunt._internal.report.comparison import render_comparison_page
+from leakhunt._internal.report.exports.ci import render_annotations
 from leakhunt._internal.user_files import MOST_GENERATED_BYTES
 from leakhunt._internal.workflows.bisection.folder import BisectFolder, reopen_or_clear
 from leakhunt._internal.workflows.gate.gate import open_plan

@@ -12,7 +12,7 @@ import pytest
 from places import ROOT
 
 from leakhunt._internal.options.compare import CompareOptions, Settings
-from leakhunt._internal.report.comparison_views import render_comparison_fragment
+from leakhunt._internal.report.comparison import render_comparison_fragment
 from leakhunt._internal.sources import procfs
 from leakhunt._internal.sources.cgroup import memory_limit_bytes
 from leakhunt._internal.workflows.comparison.compare import compare

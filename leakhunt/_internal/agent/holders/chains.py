@@ -1,15 +1,164 @@
-"""Puts a chain of references into words, without CPython's plumbing and without private keys."""
+"""Puts a chain of references into words, without CPython's plumbing and without private keys.
+
+Only names and keys that a programmer wrote may be stored, since a key from the program's data may
+be an e-mail address or a token. Being equal to a literal is not enough: that would tell the reader
+that the data held such a value.
+"""
 
 import contextlib
+import gc
+import re
 import reprlib
+import sys
+import tokenize
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import Any
 
 from ..type_names import type_name
-from .budget import OutOfBudgetError
-from .object_graph import Chain
-from .referents import CONTAINERS, Referents
+from ..unpatched import real
+from .budget import Budget, OutOfBudgetError
+from .object_graph import Chain, Namespace, file_of, globals_of, loaded_modules, running_frames
+from .referents import CONTAINERS, HAS_GC, Referents
+
+# CPython has one object for each small integer, so data cannot be told from a constant.
+_LARGEST_CACHED_INTEGER = 1024
+_MOST_VARIABLES = 20_000
+_MOST_WRAPPINGS = 6
+# Code that is made at run time, as by `namedtuple` and `make_dataclass`, may be made from data.
+_GENERATED_FILES = ("<string>",)
+
+
+def _is_interned(text: str) -> bool:
+    """CPython interns the names in code, and literals that look like names. It does not data."""
+    copy = text.encode("utf-8", "surrogatepass").decode("utf-8", "surrogatepass")
+    return sys.intern(copy) is text
+
+
+def _source_has(path: str, word: str) -> bool:
+    """Say whether the word is a whole name or string literal in the file. Comments do not count."""
+    with (
+        contextlib.suppress(OSError, ValueError, SyntaxError, tokenize.TokenError),
+        real.open(path, "rb") as file,
+    ):
+        if not any(word.encode() in line for line in file):
+            return False
+        file.seek(0)
+        spellings = (word, f"'{word}'", f'"{word}"')
+        return any(token.string in spellings for token in tokenize.tokenize(file.readline))
+    return False
+
+
+def _command_has(word: str) -> bool:
+    """Say whether the word is in the code that was given to `python -c`, if any was."""
+    arguments = sys.orig_argv
+    code_at = len(arguments) - len(sys.argv)
+    is_command = sys.argv[:1] == ["-c"] and 0 <= code_at < len(arguments)
+    return is_command and word in re.findall(r"\w+", arguments[code_at])
+
+
+class _ModuleCode:
+    """The constants and names in one module's code."""
+
+    def __init__(self, variables: dict[Any, Any], referents: Referents, budget: Budget) -> None:
+        path = file_of(variables)
+        self.path = None if not path or path.endswith((".so", ".pyc")) else path
+        self.constants: dict[int, object] = {}
+        self._variables = variables
+        self._referents = referents
+        self._budget = budget
+        self._seen: dict[int, object] = {}
+        for frame in running_frames():
+            if frame.f_globals is variables:
+                self._add_constant(frame.f_code)
+        self._search(list(islice(variables.values(), _MOST_VARIABLES)), 0)
+
+    def _add_constant(self, value: Any) -> None:
+        if id(value) in self.constants:
+            return
+        self.constants[id(value)] = value
+        if type(value) is types.CodeType:
+            self._budget.check()
+            if self.path and value.co_filename in _GENERATED_FILES:
+                return
+            value = (*value.co_consts, *value.co_names, *value.co_varnames)
+        if type(value) is tuple or type(value) is frozenset:
+            for each in value:
+                self._add_constant(each)
+
+    def _search(self, values: list[Any], wrappings: int) -> None:
+        """Find the module's functions: also in classes, and behind decorators."""
+        for value in values:
+            kind = type(value)
+            if id(value) in self._seen or wrappings > _MOST_WRAPPINGS:
+                continue
+            inner: list[Any] = []
+            if kind is types.FunctionType:
+                if value.__globals__ is self._variables:
+                    self._add_constant(value.__code__)
+                inner = gc.get_referents(*value.__closure__ or ())
+            elif issubclass(kind, type):
+                attributes = type.__getattribute__(value, "__dict__")
+                if attributes.get("__module__") is self._variables.get("__name__"):
+                    inner = list(islice(attributes.values(), _MOST_VARIABLES))
+            elif kind is property or kind is classmethod or callable(value):
+                if kind.__flags__ & HAS_GC and not issubclass(kind, CONTAINERS):
+                    inner = self._referents.first_few(value)
+            else:
+                continue
+            self._seen[id(value)] = value
+            self._budget.check()
+            self._search(inner, wrappings + 1)
+
+
+class WrittenNames:
+    """Looks in the user's own modules, and in those that define a chain's root and its types."""
+
+    def __init__(self, own: list[Namespace], referents: Referents, budget: Budget) -> None:
+        self._own = [each.variables for each in own]
+        self._referents = referents
+        self._budget = budget
+        self._modules = loaded_modules()
+        self._code: dict[int, _ModuleCode] = {}
+        self._in_source: dict[tuple[str, str], bool] = {}
+
+    def _scope(self, chain: Chain) -> list[dict[Any, Any]]:
+        names = [chain.namespace.module_name]
+        for each in reversed(chain.objects):
+            kind = each if issubclass(type(each), type) else type(each)
+            names += [getattr(base, "__module__", None) for base in kind.__mro__]
+        modules = (self._modules.get(name) for name in names if type(name) is str)
+        scope = [globals_of(each) for each in modules if each is not None] + self._own
+        return list({id(each): each for each in scope}.values())
+
+    def _code_of(self, scope: list[dict[Any, Any]]) -> Iterable[_ModuleCode]:
+        for variables in scope:
+            if id(variables) not in self._code:
+                self._code[id(variables)] = _ModuleCode(variables, self._referents, self._budget)
+            yield self._code[id(variables)]
+
+    def _is_in_source(self, path: str, word: str) -> bool:
+        if (path, word) not in self._in_source:
+            self._budget.check()
+            self._in_source[path, word] = _source_has(path, word)
+        return self._in_source[path, word]
+
+    def has(self, key: object, chain: Chain) -> bool:
+        """Say whether a key or name on the chain is a constant of the code. In doubt, it is not."""
+        if type(key) is not str and not (type(key) is int and abs(key) > _LARGEST_CACHED_INTEGER):
+            return False
+        scope = self._scope(chain)
+        with contextlib.suppress(OutOfBudgetError):
+            if any(id(key) in code.constants for code in self._code_of(scope)):
+                return True
+            # The code at the top of a module or a class is freed once it has run.
+            if type(key) is str and key.isidentifier() and _is_interned(key):
+                paths = (code.path for code in self._code_of(scope))
+                return _command_has(key) or any(
+                    self._is_in_source(path, key) for path in paths if path
+                )
+        return False
 
 
 def _placeholder(key: object) -> str:

@@ -14,9 +14,8 @@ from itertools import chain, compress, islice, repeat
 from operator import and_, is_
 from typing import Any
 
-from .borrowed import TableCursor, Traverser, traverse_function
+from .borrowed import WORD_BYTES, OwnMemory, TableCursor, Traverser, traverse_function
 from .budget import PAGE_BYTES, Budget, page_faults
-from .own_memory import WORD_BYTES, OwnMemory
 
 # Each object of a chunk may cost a copy of its page, so this bounds what one step can add.
 CHUNK_OBJECTS = 256

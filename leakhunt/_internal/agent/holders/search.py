@@ -13,16 +13,13 @@ from typing import Any, NamedTuple
 
 from ..messages import Answers, Request, SiteAnswer
 from ..type_names import type_name
-from .blocks import Block, BlockReader
+from .blocks import Block, BlockReader, foreign_buffers, may_lend
+from .borrowed import OwnMemory
 from .budget import Budget, OutOfBudgetError
-from .chains import ChainWriter
-from .foreign_buffers import foreign_buffers, may_lend
+from .chains import ChainWriter, WrittenNames
 from .object_graph import Chain, ObjectGraph, split_modules
-from .own_memory import OwnMemory
 from .referents import Referents
-from .retrace import Retracer, is_recycled
-from .traced_objects import Holder
-from .written_names import WrittenNames
+from .retrace import Holder, Retracer, is_recycled
 
 # The newest object or two may still be held by something else as well.
 _HOLDER_SHARE = 0.7

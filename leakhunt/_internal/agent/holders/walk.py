@@ -14,8 +14,8 @@ from itertools import compress, repeat
 from operator import is_
 from typing import Any, NamedTuple
 
+from .borrowed import WORD_BYTES
 from .budget import Budget
-from .own_memory import WORD_BYTES
 from .referents import CHUNK_OBJECTS, Referents
 
 # Chains are cut here, since a linked list makes them as long as itself.

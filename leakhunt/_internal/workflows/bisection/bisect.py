@@ -25,8 +25,7 @@ from leakhunt._internal.options.soak import SoakOptions, check_length
 from leakhunt._internal.report.bisection import render_bisection_html
 from leakhunt._internal.report.json import render_json
 from leakhunt._internal.session.listener import Listener
-from leakhunt._internal.store.folder import REPORT, RESULT
-from leakhunt._internal.store.saving import save_or_rescue
+from leakhunt._internal.store.folder import REPORT, RESULT, save_or_rescue
 from leakhunt._internal.workflows.allocators import choose_allocators
 from leakhunt._internal.workflows.bisection.folder import BisectFolder, scenario_digest
 from leakhunt._internal.workflows.bisection.releases import list_releases

@@ -21,7 +21,7 @@ from leakhunt._internal.model.recording import Failure, Manifest, Recording, Run
 from leakhunt._internal.model.result import Result
 from leakhunt._internal.options.baselines import read_result
 from leakhunt._internal.options.soak import SoakOptions, check_length
-from leakhunt._internal.report.gate_text import STATUS_WORDS
+from leakhunt._internal.report.facts import STATUS_WORDS
 from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.store.folder import (
     CELLS,

@@ -1,24 +1,154 @@
-"""A comparison of two scenarios, of one under two settings, or of two saved runs."""
+"""Compares two saved runs, or has two scenarios timed and soaked, and saves the comparison."""
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from leakhunt._internal.allocators.catalogue import SYSTEM
 from leakhunt._internal.errors import UsageError
+from leakhunt._internal.judge.comparison import (
+    Rules,
+    compare_figures,
+    compare_leaks,
+    conclude,
+    is_timing,
+    keep_differing_packages,
+)
+from leakhunt._internal.judge.findings import iterations_per_second
+from leakhunt._internal.judge.thresholds import Comparing
+from leakhunt._internal.judge.tree.commands import gravity
 from leakhunt._internal.launch.signals import Interruption
-from leakhunt._internal.model.comparison import Comparison
+from leakhunt._internal.model.comparison import Comparison, Figures, Side
 from leakhunt._internal.model.names import printable
-from leakhunt._internal.options.compare import CompareOptions
-from leakhunt._internal.report.comparison_views import render_comparison_page
+from leakhunt._internal.model.recording import Failure, Manifest
+from leakhunt._internal.model.result import RunResult
+from leakhunt._internal.options.compare import CompareOptions, Settings
+from leakhunt._internal.report.comparison import render_comparison_page
 from leakhunt._internal.report.json import render_json
 from leakhunt._internal.session.listener import Listener
-from leakhunt._internal.store.folder import MANIFEST, REPORT, RESULT, is_run_folder
-from leakhunt._internal.store.saving import save_or_rescue
-from leakhunt._internal.workflows.comparison.runs import compare_runs
+from leakhunt._internal.store.folder import MANIFEST, REPORT, RESULT, is_run_folder, save_or_rescue
 from leakhunt._internal.workflows.comparison.scenarios import ScenarioComparison
-from leakhunt._internal.workflows.outcome import fresh_folder
+from leakhunt._internal.workflows.outcome import fresh_folder, open_run
+
+# Beyond this ratio of lengths, memory that grows has had a different time to do so.
+_UNLIKE_LENGTHS = 1.5
 
 _LOGS = ("base.log", "new.log")
+
+
+@dataclass(frozen=True)
+class _SavedSide:
+    side: Side
+    manifest: Manifest
+    runs: list[RunResult]
+
+
+def _refuse_unused(options: CompareOptions) -> None:
+    usable = CompareOptions(
+        base=options.base,
+        new=options.new,
+        settings=Settings(allocator=options.settings.allocator),
+        base_settings=Settings(allocator=options.base_settings.allocator),
+        new_settings=Settings(allocator=options.new_settings.allocator),
+    )
+    if replace(options, margin=None, out=None) != usable:
+        raise UsageError(
+            "Saved runs are only read, so of the options only --margin, --out and those that "
+            "choose an allocator apply. Leave the others out, or give the scenarios."
+        )
+
+
+def _choose_allocator(name: str, source: str, asked: str | None, held: list[str]) -> str:
+    if asked is None and len(held) == 1:
+        return held[0]
+    for spelling in (asked, (asked or "").lower().replace("glibc", SYSTEM)):
+        if spelling in held:
+            return spelling
+    problem = f"has no soak under {asked}" if asked else "has several allocators"
+    raise UsageError(f"{source} {problem}. Give --{name}-allocator one of: {', '.join(held)}.")
+
+
+def _open_side(name: str, source: str, settings: Settings) -> _SavedSide:
+    outcome = open_run(Path(source))
+    if not outcome.result.is_of_scenario:
+        # A master and its workers are no samples of one thing, and a tick is no iteration.
+        raise UsageError(
+            f"{source} is a run of a command, and only soaks of scenarios can be compared. For "
+            "its leaks, use `leakhunt gate NEW --baseline BASE` or `leakhunt report --against`."
+        )
+    held = list(dict.fromkeys(run.allocator for run in outcome.result.runs))
+    allocator = _choose_allocator(name, source, settings.allocator, held)
+    both = zip(outcome.run.recordings, outcome.result.runs, strict=True)
+    under = [(recording, run) for recording, run in both if run.allocator == allocator]
+    chosen = [(recording, run) for recording, run in under if run.mode == "scenario"]
+    # A repeat's leaks are those of its gravest process, which may be a child.
+    leaking = [
+        min((each for _, each in under if each.tree == run.tree), key=gravity) for _, run in chosen
+    ]
+    first, first_run = chosen[0][0], leaking[0]
+    side = Side(
+        source=printable(source),
+        allocator=allocator,
+        python_version=first.python_version,
+        packages=first.packages,
+        run=printable(str(outcome.folder)),
+        findings=first_run.findings,
+    )
+    for recording, run in chosen:
+        if run.status not in ("completed", "interrupted"):
+            side.status, side.failure = run.status, run.failure or Failure(run.stop_reason)
+        elif len(recording.history.iteration) > 1 and iterations_per_second(recording) > 0:
+            side.processes.append(
+                Figures(
+                    iterations=run.iterations,
+                    iterations_per_second=iterations_per_second(recording),
+                    latency=run.latency,
+                    steady_rss=run.steady_rss,
+                    peak_rss=run.peak_rss,
+                )
+            )
+    return _SavedSide(side, outcome.run.manifest, leaking)
+
+
+def _why_timings_differ(base: _SavedSide, new: _SavedSide) -> str | None:
+    """For a reason that has nothing to do with the code."""
+    machines = base.manifest.machine, new.manifest.machine
+    if any(machines[0].get(key) != machines[1].get(key) for key in ("processor", "cores")):
+        return "The runs are from different machines. Soak both on one."
+    if any(run.contended for run in (*base.runs, *new.runs)):
+        return "A run was timed beside other soaks. Soak it again with --jobs 1."
+    return None
+
+
+def compare_runs(options: CompareOptions) -> Comparison:
+    _refuse_unused(options)
+    base, new = (_open_side(name, *each) for name, each in options.sides().items())
+    rules = Rules(
+        is_paired=False,
+        timing_margin=options.margin or Comparing.SAVED_TIMING_MARGIN,
+        memory_margin=options.margin or Comparing.DEFAULT_MARGIN,
+    )
+    metrics = compare_figures(base.side.processes, new.side.processes, rules)
+    notes = [
+        "These timings were taken under the probe, unpinned and not side by side: "
+        f"BASE's at {base.manifest.started_at} and NEW's at {new.manifest.started_at}. "
+        "For a finer answer, compare the scenarios."
+    ]
+    if remedy := _why_timings_differ(base, new):
+        for metric in filter(is_timing, metrics):
+            if metric.outcome != "unmatched":
+                metric.outcome, metric.interval, metric.may_be_worse = "noisy", None, True
+                metric.remedy = remedy
+    lengths = [max(run.iterations for run in each.runs) for each in (base, new)]
+    if max(lengths) > _UNLIKE_LENGTHS * min(lengths):
+        notes.append(
+            f"BASE ran {lengths[0]:,} iterations and NEW {lengths[1]:,}, so memory that grows "
+            "had longer to do so in one."
+        )
+    metrics += compare_leaks(base.runs, new.runs)
+    keep_differing_packages(base.side, new.side)
+    return conclude(base.side, new.side, metrics, None, notes)
 
 
 def _is_saved(source: str) -> bool:

@@ -31,8 +31,7 @@ from leakhunt._internal.options.soak import RunOptions, SoakOptions
 from leakhunt._internal.report.html import render_plan_html
 from leakhunt._internal.report.json import render_json
 from leakhunt._internal.session.listener import Listener
-from leakhunt._internal.store.folder import CELLS, REPORT, RESULT, is_run_folder
-from leakhunt._internal.store.saving import save_or_rescue
+from leakhunt._internal.store.folder import CELLS, REPORT, RESULT, is_run_folder, save_or_rescue
 from leakhunt._internal.workflows.cells.runners import PlannedCell, Scheduling
 from leakhunt._internal.workflows.cells.work import (
     CellOutcome,

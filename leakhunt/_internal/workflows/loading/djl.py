@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import javaproperties
 
-from leakhunt._internal.agent.djl_file import ModelSettings, write_model_file
+from leakhunt._internal.agent.djl import ModelSettings, write_model_file
 from leakhunt._internal.agent.scenario import MODEL_SUFFIX
 from leakhunt._internal.errors import LeakhuntError, UsageError
 from leakhunt._internal.options.soak import SoakOptions

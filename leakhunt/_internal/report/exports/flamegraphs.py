@@ -1,13 +1,17 @@
-"""A flamegraph as a picture with no script, so that trackers and wikis will show it."""
+"""Exports weighted stacks as folded text, as a speedscope file, or as an SVG picture."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+import msgspec
+
+import leakhunt
 from leakhunt._internal.model.recording import Frame
-from leakhunt._internal.report.names import frame_kind, full_label, short_label
-from leakhunt._internal.report.samples import Samples, format_in
-from leakhunt._internal.report.text import plain
+from leakhunt._internal.report.profile import Samples, format_in
+from leakhunt._internal.report.text import frame_kind, full_label, plain, short_label
+
+_SPEEDSCOPE_SCHEMA = "https://www.speedscope.app/file-format-schema.json"
 
 # In pixels.
 _WIDTH = 1200
@@ -30,6 +34,55 @@ _CHANGES = {
     "same": ("#d3d8df", "Gains and losses cancel"),
 }
 _LEAST_NET_CHANGE_SHARE = 0.2
+
+
+def render_folded(drawn: Samples) -> str:
+    lines = []
+    for sample in drawn.samples:
+        # The format has no escapes, and Rust's `[u8; 4]` would be read as two frames.
+        stack = ";".join(full_label(frame).replace(";", ",") for frame in sample.stack)
+        base = f" {sample.base_amount}" if drawn.is_difference else ""
+        lines.append(f"{stack}{base} {sample.amount}\n")
+    return "".join(sorted(lines))
+
+
+def _speedscope_frame(frame: Frame) -> dict[str, str | int]:
+    """The schema allows no nulls."""
+    described: dict[str, str | int] = {"name": full_label(frame)}
+    if file := frame.file or frame.library:
+        described["file"] = plain(file)
+    if frame.line is not None:
+        described["line"] = frame.line
+    return described
+
+
+def render_speedscope(views: list[Samples], scenario: str) -> str:
+    """It opens on the first of `views`."""
+    numbers: dict[Frame, int] = {}
+    profiles = [
+        {
+            "type": "sampled",
+            "name": plain(view.title),
+            "unit": "bytes" if view.unit == "bytes" else "none",
+            "startValue": 0,
+            "endValue": sum(sample.amount for sample in view.samples),
+            "samples": [
+                [numbers.setdefault(frame, len(numbers)) for frame in sample.stack]
+                for sample in view.samples
+            ],
+            "weights": [sample.amount for sample in view.samples],
+        }
+        for view in views
+    ]
+    document = {
+        "$schema": _SPEEDSCOPE_SCHEMA,
+        "name": plain(scenario),
+        "exporter": f"leakhunt@{leakhunt.__version__}",
+        "activeProfileIndex": 0,
+        "shared": {"frames": [_speedscope_frame(frame) for frame in numbers]},
+        "profiles": profiles,
+    }
+    return msgspec.json.encode(document).decode() + "\n"
 
 
 @dataclass(slots=True)
