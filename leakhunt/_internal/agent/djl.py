@@ -21,7 +21,7 @@ from itertools import accumulate
 from types import AsyncGeneratorType, ModuleType
 from typing import IO, Any, NamedTuple
 
-from .outputs import Replies
+from .outputs import ReplyCounter
 from .scenario import InvalidScenarioError, Scenario, load_file, load_module
 
 _OFFSET = struct.Struct("q")
@@ -179,7 +179,7 @@ class _Worker:
     """All but the call of the handler, which is where DJL's two engines differ."""
 
     def __init__(self, file: ModelFile, module: ModuleType, loader: Any) -> None:
-        self.replies = Replies()
+        self.replies = ReplyCounter()
         self._file = file
         self._settings = settings = file.settings
         self._djl: Any = sys.modules["djl_python"]

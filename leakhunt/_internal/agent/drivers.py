@@ -14,7 +14,7 @@ from .scenario import Scenario
 _NO_STAGE = STAGES.index(None)
 
 
-class Pacer(Protocol):
+class IterationSource(Protocol):
     """Hands out iterations and hears of stages: the probe, or a stopwatch in its place."""
 
     def next_iteration(self) -> int: ...
@@ -34,7 +34,7 @@ class ScenarioError(Exception):
 class Driver:
     """Runs iterations on the calling thread, which has one event loop if it needs any."""
 
-    def __init__(self, probe: Pacer, scenario: Scenario) -> None:
+    def __init__(self, probe: IterationSource, scenario: Scenario) -> None:
         self._probe = probe
         self._stages = [(STAGES.index(name), call) for name, call in scenario.stages.items()]
         self._is_async = any(map(inspect.iscoroutinefunction, scenario.stages.values()))
@@ -137,16 +137,14 @@ def _exit_status_for(error: BaseException | None) -> int:
 class ThreadedDriver:
     """Threads that share the state, and rest together while a checkpoint is taken."""
 
-    def __init__(self, probe: Pacer, new_driver: Callable[[], Driver], size: int) -> None:
+    def __init__(self, probe: IterationSource, new_driver: Callable[[], Driver], size: int) -> None:
         self._probe = probe
         self._barrier = threading.Barrier(size + 1)
         self._state: Any = None
         self._errors: list[ScenarioError] = []
         for number in range(size):
-            name = f"soak-{number + 1}"
-            threading.Thread(
-                target=self._work, args=(new_driver(),), name=name, daemon=True
-            ).start()
+            name, work = f"soak-{number + 1}", partial(self._work, new_driver())
+            threading.Thread(target=work, name=name, daemon=True).start()
 
     def _work(self, driver: Driver) -> None:
         pid = os.getpid()

@@ -19,7 +19,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from .channel import OUTPUTS, Channel
-from .type_names import type_name
+from .type_names import hidden_key, type_name
 
 # Arrays are tested a piece at a time, so that the test's own result cannot set the peak.
 _PIECE_ELEMENTS = 32_768
@@ -47,10 +47,6 @@ def _at_position(position: int, shape: Iterable[int], number: object) -> BadNumb
     return BadNumber(str(indexes) if indexes else "", str(number))
 
 
-def hidden_key(key: object) -> str:
-    return f"<{type_name(type(key))}>"
-
-
 def key_if_in_code(key: object) -> str:
     """Show a key only if some code has it as a name or a literal, which CPython interns."""
     if type(key) is not str:
@@ -60,7 +56,7 @@ def key_if_in_code(key: object) -> str:
     return reprlib.repr(key) if is_in_code else hidden_key(key)
 
 
-class Search:
+class BadNumberSearch:
     """One look through one value. It runs no generator, and changes nothing."""
 
     def __init__(self, show_key: Callable[[object], str] = reprlib.repr) -> None:
@@ -195,7 +191,7 @@ def _traceback_text(error: BaseException) -> str:
     return "".join(traceback.format_exception(type(error), error, entry))
 
 
-class Replies:
+class ReplyCounter:
     """One reply is open at a time, between `begin` and `end`."""
 
     def __init__(self) -> None:
@@ -228,7 +224,7 @@ class Replies:
         self.tally["count"] += 1
         self.tally["errors"] += self._is_error
 
-    def find_bad_number(self, search: Search) -> BadNumber | None:
+    def find_bad_number(self, search: BadNumberSearch) -> BadNumber | None:
         """In the last reply, which is then let go. One of several parts or chunks is a list."""
         parts, refused, self._parts, self._refused = self._parts, self._refused, [], None
         if self._was_refused:
@@ -248,7 +244,11 @@ class OutputWatch:
     """Its counts are the fields of `Replies` and `Finiteness` in the recording."""
 
     def __init__(
-        self, channel: Channel, replies: Replies | None, checks_finite: bool, keeps_private: bool
+        self,
+        channel: Channel,
+        replies: ReplyCounter | None,
+        checks_finite: bool,
+        keeps_private: bool,
     ) -> None:
         self.checks_finite = checks_finite
         self._show_key = reprlib.repr if keeps_private else key_if_in_code
@@ -263,7 +263,9 @@ class OutputWatch:
     def check(self, result: object, stage: str, iteration: int) -> None:
         first = self._finiteness["first"]
         # Only the first place is kept, and looking at a key may keep a copy of it for ever.
-        search = Search(hidden_key if first and first["iteration"] <= iteration else self._show_key)
+        search = BadNumberSearch(
+            hidden_key if first and first["iteration"] <= iteration else self._show_key
+        )
         if self._replies:
             name, found = "reply", self._replies.find_bad_number(search)
         else:

@@ -73,11 +73,10 @@ def _forget_warnings(fixtures: dict[str, Any], undo: contextlib.ExitStack) -> li
     patch.setattr(sys, "unraisablehook", lambda _: None)
     patch.setattr(threading, "excepthook", lambda _: None)
     is_recorded = "recwarn" in fixtures
-    log = (
-        fixtures["recwarn"]
-        if is_recorded
-        else undo.enter_context(warnings.catch_warnings(record=True))
-    )
+    if is_recorded:
+        log = fixtures["recwarn"]
+    else:
+        log = undo.enter_context(warnings.catch_warnings(record=True))
     # Otherwise each distinct text is remembered, so as to be shown only once.
     warnings.simplefilter("always", append=not is_recorded)
     return [log.clear]
@@ -236,9 +235,8 @@ class _Soaker:
         with _own_patchers(item) as patch_undos:
             yield
             # unittest's outcomes are not raised, but left on the item for its report.
-            if not getattr(item, "_excinfo", None) and not any(
-                each.failed for each in self._reports
-            ):
+            has_failed = any(each.failed for each in self._reports)
+            if not (has_failed or getattr(item, "_excinfo", None)):
                 self._soak(item, patch_undos)
 
     def _soak(self, item: pytest.Function, patch_undos: list[Callable[[], object]]) -> None:

@@ -13,7 +13,7 @@ from .channel import Channel
 from .renamed import other_name
 
 if TYPE_CHECKING:
-    from .outputs import OutputWatch, Replies
+    from .outputs import OutputWatch, ReplyCounter
 
 MODEL_SUFFIX = ".djl-model"
 # Compiling takes up to a few hundred times as much memory.
@@ -37,7 +37,7 @@ class Scenario:
     def __init__(self, module: ModuleType, label: str, functions: object = None) -> None:
         """`functions` has `step` and the rest, where the user's module does not."""
         self.module = module
-        self.replies: Replies | None = None
+        self.replies: ReplyCounter | None = None
         self.watch: OutputWatch | None = None
         self.may_refuse = False
         self._pid = os.getpid()

@@ -62,18 +62,18 @@ def _read_tuning(where: str, table: object, allocators: Collection[str]) -> Tuni
     return tuning
 
 
-def read_tunings(allocators: Collection[str]) -> dict[str, Tuning]:
-    """The user's file may replace a tuning of leakhunt's, but not an allocator."""
-    tunings = {}
+def tunings() -> dict[str, Tuning]:
+    """Read leakhunt's tunings, and then the user's. These may replace leakhunt's own."""
+    allocators, found = [*profiles(), *_ALIASES], {}
     for path in (bundled("allocators/tunings.toml"), user_tunings_file()):
         for name, table in read_toml(path).items() if path.is_file() else ():
             try:
                 if name.lower() in (*allocators, "all"):
                     raise UsageError(f"[{name}] bears a name that is taken. Choose another.")
-                tunings[name.lower()] = _read_tuning(f"[{name}]", table, allocators)
+                found[name.lower()] = _read_tuning(f"[{name}]", table, allocators)
             except UsageError as error:
                 raise UsageError(f"{path}:{line_of(path, [name])}: {error}") from None
-    return tunings
+    return found
 
 
 class Profile(msgspec.Struct, forbid_unknown_fields=True):
@@ -109,23 +109,13 @@ def cache_folder() -> Path:
 def _library_folders() -> list[Path]:
     multiarch = sysconfig.get_config_var("MULTIARCH") or f"{os.uname().machine}-linux-gnu"
     chosen = [folder for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
-    usual = [
-        f"/usr/lib/{multiarch}",
-        "/usr/lib64",
-        "/usr/lib",
-        "/usr/local/lib",
-        "/usr/local/lib64",
-    ]
+    usual = f"/usr/lib/{multiarch}", "/usr/lib64", "/usr/lib", "/usr/local/lib", "/usr/local/lib64"
     return [*map(Path, chosen), cache_folder(), *map(Path, usual)]
 
 
 def find_library(profile: Profile) -> Path | None:
     candidates = (folder / name for folder in _library_folders() for name in profile.libraries)
     return next((path.absolute() for path in candidates if path.is_file()), None)
-
-
-def tunings() -> dict[str, Tuning]:
-    return read_tunings([*profiles(), *_ALIASES])
 
 
 def _known_allocator(name: str) -> Allocator:
@@ -137,13 +127,8 @@ def _known_allocator(name: str) -> Allocator:
         raise NotInstalledError(f"{name} is not installed. Run `leakhunt allocators install`.")
     major_version = library.name.rpartition(".")[2]
     packages = [package for package in profile.packages["apt"] if major_version in package]
-    return Allocator(
-        name,
-        library,
-        tuple(profile.variables),
-        preload=library.name,
-        debian_package=packages[-1] if packages else "",
-    )
+    package, prefixes = packages[-1] if packages else "", tuple(profile.variables)
+    return Allocator(name, library, prefixes, preload=library.name, debian_package=package)
 
 
 def is_library_path(name: str) -> bool:

@@ -45,6 +45,8 @@ class Runtime:
     facts: Callable[[RunResult], list[tuple[str, str]]] = lambda run: []
     bands: Callable[[History], dict[str, Floats]] = lambda history: {}
     band_titles: Mapping[str, str] = field(default_factory=dict)
+    # For the head of the page: a label, a figure and a remark for each.
+    figures: Callable[[RunResult], list[tuple[str, str, str]]] = lambda run: []
 
 
 def own_memory_of(recording: Recording, runtimes: Iterable[Runtime]) -> OwnMemory | None:

@@ -28,7 +28,7 @@ _SPECIAL = re.compile(r"[\s:$]")
 
 def _hide_from_musl(preload: str, own_count: int, spool: Path) -> str:
     """Give the first `own_count` libraries of LD_PRELOAD names that only glibc can follow."""
-    if not any(Path("/lib").glob("ld-musl-*")) or re.search(r"[\s:$]", str(spool)):
+    if not any(Path("/lib").glob("ld-musl-*")) or _SPECIAL.search(str(spool)):
         return preload
     entries = preload.split(" ", own_count)
     for at, library in enumerate(map(Path, entries[:own_count])):

@@ -15,7 +15,7 @@ _PASSED_ON = (
 _FROM_TERMINAL = (signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH, signal.SIGTTIN, signal.SIGTTOU)
 
 
-def is_signal_ours(number: int) -> bool:
+def _is_signal_ours(number: int) -> bool:
     """Tell whether it is neither ignored, as under nohup, nor handled by our caller."""
     handler = signal.getsignal(number)
     is_outer = isinstance(getattr(handler, "__self__", None), Interruption)
@@ -39,7 +39,7 @@ class Interruption:
     def __enter__(self) -> "Interruption":
         if threading.current_thread() is threading.main_thread():
             owner = getattr(signal.getsignal(signal.SIGINT), "__self__", None)
-            hang_up = [signal.SIGHUP] if is_signal_ours(signal.SIGHUP) else []
+            hang_up = [signal.SIGHUP] if _is_signal_ours(signal.SIGHUP) else []
             for number in (signal.SIGINT, signal.SIGTERM, *hang_up):
                 self._previous[number] = signal.signal(number, self._note)
             if isinstance(owner, Interruption):
@@ -100,7 +100,7 @@ class SignalRelay:
             for number in _PASSED_ON:
                 # One that is ignored, as under nohup, must stay so for the command to inherit.
                 # One that our caller handles, as for a deadline by SIGALRM, is meant for it.
-                if number not in job_control and is_signal_ours(number):
+                if number not in job_control and _is_signal_ours(number):
                     self._previous[number] = signal.signal(number, self._pass_on)
         return self
 

@@ -245,8 +245,14 @@ def safe_command(command: Sequence[str], surroundings: Surroundings = HERE) -> S
     return SafeCommand(words, reducer.withheld)
 
 
-def safe_process_name(command: Sequence[str], surroundings: Surroundings) -> str:
-    """Name a process by its program, or for an interpreter by what that runs."""
+def process_name(command: Sequence[str], executable: str = "") -> str:
+    """Name the program, or for an interpreter what it runs: `gunicorn`, `app.py`, `Server`.
+
+    The name holds nothing private. It is the same under `--keep-private`, so baselines match.
+    """
+    if not any(command):
+        return "?"
+    surroundings = Surroundings(executable=executable)
     if not _is_program(command[0], surroundings):
         first, *rest = command[0].split() or [""]
         if not _is_program(first.removesuffix(":"), surroundings):
@@ -261,16 +267,6 @@ def safe_process_name(command: Sequence[str], surroundings: Surroundings) -> str
         return os.path.basename(word.rstrip("/"))
     module = _MULTIPROCESSING.match(word)
     return module[1] if module else f"{name} {'-e' if name == 'node' else '-c'}"
-
-
-def process_name(command: Sequence[str], executable: str = "") -> str:
-    """Name the program, or for an interpreter what it runs: `gunicorn`, `app.py`, `Server`.
-
-    The name holds nothing private. It is the same under `--keep-private`, so baselines match.
-    """
-    if not any(command):
-        return "?"
-    return safe_process_name(command, Surroundings(executable=executable))
 
 
 def is_former_name(stored_name: str, stored_command: Sequence[str], name: str) -> bool:

@@ -1,28 +1,190 @@
-"""The one way by which a run's command lines, settings, URL and quoted text come to be stored."""
+"""Gives the stored form of a run's command lines, settings, URL and quoted text.
+
+An allow-list decides what is kept of a command line or a setting. The workload's own text cannot be
+treated that way, and may repeat a withheld value, so those values are searched for and removed.
+"""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from urllib.parse import unquote_plus
 
 from msgspec.structs import replace
 
 from leakhunt._internal.model.names import as_on_disk, printable
 from leakhunt._internal.model.recording import Recording
 from leakhunt._internal.privacy.commands import SafeCommand, safe_command
-from leakhunt._internal.privacy.scrubber import Scrubber as Scrubber
 from leakhunt._internal.privacy.values import (
     REDACTED,
     Surroundings,
     Withheld,
+    is_plain_name,
+    is_safe_number,
     is_safe_parameter,
+    is_safe_value,
     is_safe_variable,
+    is_secret_name,
     safe_url,
     withheld_from_url,
     withheld_variables,
 )
 
+# A shorter value would match by chance, and could not be much of a secret.
+_SHORTEST_VALUE = 6
+_THREAD_NAME_LETTERS = 15  # the kernel cuts a longer name short
+_SHORTEST_CUT_VALUE = 4
+_ORDINARY_WORD = re.compile(r"[A-Za-z]{1,15}")
+# A user's name with no password after it is most often a token.
+_URL_PASSWORD = re.compile(r"://[^/\s:@]*:([^/\s]+|[^@\s]{1,256})@|://([^/\s:@]{16,})@")
+# `name=value`, `"name": "value"`, `Name: Bearer value` or `--name value`, even inside another.
+_INNER_SETTING = re.compile(
+    r"""(?<![\w.-])(?=(-[\w.-]+(?= [^-])|[\w.-]+(?=["']?\s?[=:]))["']?\s?[=: ]\s*"""
+    r"""(?:"([^"]*)"|'([^']*)'|(?:(?:Bearer|Basic) +)?([^\s&;'"]{1,4096})))""",
+    re.I,
+)
+
 # A build or a script may run any number of commands.
 _MOST_REMEMBERED_COMMANDS = 1024
+
+
+def _inner_settings(text: str) -> Iterator[Withheld]:
+    for groups in _URL_PASSWORD.findall(text):
+        yield Withheld("password", "".join(groups))
+    for name, *values in _INNER_SETTING.findall(text):
+        yield Withheld("password" if name.lower() == "pwd" else name, "".join(values))
+
+
+def _random_pieces(text: str) -> Iterator[str]:
+    """Find the parts of a script or a document that are neither words nor ordinary numbers."""
+    for piece in re.findall(r"[\w+-]+", text):
+        runs = re.findall(r"[A-Za-z\d]{8,}", piece)
+        if not all(is_plain_name(each) or is_safe_number(each) or each.istitle() for each in runs):
+            yield piece
+
+
+def _forms(value: str) -> set[str]:
+    """List a value as it may be repeated: decoded, line by line, or without a scheme or a user."""
+    forms = {value, unquote_plus(value), *map(str.strip, value.splitlines())}
+    if last := re.fullmatch(r"(?:\w+ |[\w.@-]+:)([^\s/]\S*)", value):
+        forms.add(last[1])
+    return forms
+
+
+def _longest_first(values: Iterable[str]) -> list[str]:
+    long_enough = (each for each in values if len(each) >= _SHORTEST_VALUE)
+    return sorted(long_enough, key=lambda each: (-len(each), each))
+
+
+def _scrubbed_keys(tally: Mapping[str, int], scrub: Callable[[str], str]) -> dict[str, int]:
+    scrubbed: Counter[str] = Counter()
+    for name, count in tally.items():
+        scrubbed[scrub(name)] += count
+    return dict(scrubbed)
+
+
+class Scrubber:
+    """Knows two grades of value.
+
+    A secret has a secret's name or a random look, and is removed wherever it appears. Any other
+    withheld value may be an ordinary word, so it is removed from logs and paths, but not from code.
+    """
+
+    def __init__(
+        self,
+        inherited: Mapping[str, str],
+        given: Mapping[str, str],
+        withheld: Iterable[Withheld] = (),
+    ) -> None:
+        """Take the variables that the workload inherits, and those that the user gave it."""
+        self._seen: set[Withheld] = set()
+        self._secrets: list[str] = []
+        self._values: list[str] = []  # with the secrets, and without the ordinary words
+        self._words: list[str] = []
+        self.learn_inherited(inherited)
+        self.learn(withheld_variables(given))
+        self.learn(withheld)
+
+    def _add_secrets(self, settings: Iterable[Withheld], more: Iterable[str] = ()) -> None:
+        named = {
+            form
+            for name, value in settings
+            if is_secret_name(name) and not is_safe_value(name, value)
+            for form in _forms(value)
+        }
+        self._secrets = _longest_first({*self._secrets, *named, *more})
+        self._values = _longest_first({*self._values, *self._secrets})
+
+    def learn_inherited(self, environment: Mapping[str, str]) -> None:
+        """Take only the secrets, since most of an environment is ordinary text."""
+        inner = [each for value in environment.values() for each in _inner_settings(value)]
+        self._add_secrets([*map(Withheld._make, environment.items()), *inner])
+
+    def learn(self, withheld: Iterable[Withheld], spares_words: bool = False) -> None:
+        """With `spares_words`, a value of letters alone is removed only where it stands alone."""
+        if not (new := set(withheld) - self._seen):
+            return
+        self._seen |= new
+        inner = [each for _, value in new for each in _inner_settings(value)]
+        pieces = [each for _, value in new for each in _random_pieces(value)]
+        self._add_secrets([*new, *inner], (each for each in pieces if not os.path.exists(each)))
+        # A script's `export NAME=value` is treated as `--env` is.
+        exported = [each for each in inner if each.name.isupper() and not is_safe_variable(*each)]
+        forms = {form for _, value in (*new, *exported) for form in _forms(value)}
+        forms = {each for each in forms if not is_safe_value("", each)}
+        words = {each for each in forms if spares_words and _ORDINARY_WORD.fullmatch(each)}
+        self._words = _longest_first({*self._words, *words})
+        self._values = _longest_first({*self._values, *(forms - words)})
+
+    def code(self, text: str) -> str:
+        """Scrub source lines and names from code. Baselines match on them, so words stay."""
+        for secret in self._secrets:
+            text = text.replace(secret, REDACTED)
+        return text
+
+    def text(self, text: str) -> str:
+        """Scrub a log, an exception's message or a path."""
+        for value in self._values:
+            text = text.replace(value, REDACTED)
+        if words := [each for each in self._words if each in text]:
+            # In `model.predict(x)` or `src/predict.py`, the word is part of something else.
+            alone = rf"(?<![\w./])(?:{'|'.join(words)})(?![\w(/]|\.\w)"
+            text = re.sub(alone, REDACTED, text)
+        return text
+
+    def output(self, content: bytes) -> bytes:
+        return os.fsencode(self.text(os.fsdecode(content)))
+
+    def thread_name(self, name: str) -> str:
+        """Also remove the beginning of a value that the kernel has cut short."""
+        scrubbed = self.text(name)
+        if len(name) == _THREAD_NAME_LETTERS:
+            for at in range(len(scrubbed) - _SHORTEST_CUT_VALUE + 1):
+                if any(each.startswith(scrubbed[at:]) for each in (*self._values, *self._words)):
+                    return scrubbed[:at] + REDACTED
+        return scrubbed
+
+    def recording(self, recording: Recording) -> Recording:
+        for site in recording.sites:
+            site.targets = _scrubbed_keys(site.targets, self.text)
+            site.threads = _scrubbed_keys(site.threads, self.thread_name)
+            if site.inspection:
+                site.inspection.holder = list(map(self.code, site.inspection.holder))
+        if failure := recording.failure:
+            is_ours = failure.message == recording.stop_reason
+            message = failure.message if is_ours else self.text(failure.message)
+            failure = replace(failure, message=message, details=self.text(failure.details))
+        return replace(
+            recording,
+            failure=failure,
+            descriptors=_scrubbed_keys(recording.descriptors, self.text),
+            threads=_scrubbed_keys(recording.threads, self.thread_name),
+            sources={
+                file: {number: self.code(line) for number, line in lines.items()}
+                for file, lines in recording.sources.items()
+            },
+        )
 
 
 def stored_variables(variables: Mapping[str, str], keeps_private: bool) -> dict[str, str]:

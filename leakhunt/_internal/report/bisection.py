@@ -7,7 +7,6 @@ from urllib.parse import quote
 
 from markupsafe import Markup
 from rich.console import Console, Group, RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from leakhunt._internal.judge.advice import where
@@ -16,9 +15,17 @@ from leakhunt._internal.model.bisection import NEVER_CHOSEN, Bisection, Boundary
 from leakhunt._internal.model.names import short_function
 from leakhunt._internal.model.result import Finding
 from leakhunt._internal.model.units import format_amount, format_size
+from leakhunt._internal.report.facts import Facts, present
 from leakhunt._internal.report.html import page_files, templates
-from leakhunt._internal.report.screen import badge, fact_rows, literal, print_tidily, stack_lines
-from leakhunt._internal.report.text import held_by_text, rate_text
+from leakhunt._internal.report.screen import (
+    badge,
+    borderless_table,
+    fact_rows,
+    literal,
+    print_tidily,
+    stack_lines,
+)
+from leakhunt._internal.report.text import held_by_text, rate_text, shortened
 from leakhunt._internal.store.folder import REPORT
 
 # The colour that each has is that of a gate's outcome.
@@ -56,8 +63,7 @@ def _leak_text(finding: Finding) -> str:
 def trial_text(trial: Trial, max_peak: float | None) -> str:
     """What was seen, or why the release was skipped, in a line."""
     if trial.outcome not in ("good", "bad"):
-        reason = " ".join(trial.reason.split())
-        return reason if len(reason) <= _LONGEST_REASON else reason[: _LONGEST_REASON - 1] + "…"
+        return shortened(" ".join(trial.reason.split()), _LONGEST_REASON)
     if max_peak is not None:
         return f"Peak {format_size(trial.peak_rss or 0)}"
     if trial.finding:
@@ -111,7 +117,7 @@ def _moved_text(boundary: Boundary) -> str | None:
     return f"{moves}. The cause may be there: bisect that package next." if moves else None
 
 
-def _answer_facts(result: Bisection) -> list[tuple[str, str]]:
+def _answer_facts(result: Bisection) -> Facts:
     early = [each.version for each in result.trials if each.outcome == "pre-release"]
     facts: list[tuple[str, str | None]] = []
     if boundary := result.boundary:
@@ -129,7 +135,7 @@ def _answer_facts(result: Bisection) -> list[tuple[str, str]]:
         ]
     facts += [("Note", note) for note in result.notes]
     facts += [("Pin", result.boundary.pin)] if result.boundary else []
-    return [(label, text) for label, text in facts if text]
+    return present(*facts)
 
 
 def _finding(result: Bisection) -> Finding | None:
@@ -147,14 +153,12 @@ def _screen(result: Bisection) -> Iterator[RenderableType]:
     yield Text()
     if finding := _finding(result):
         yield fact_rows(
-            [
-                ("Rate", rate_text(finding)),
-                ("Where", stack_lines(finding)),
-                ("Held by", held_by_text(finding)),
-            ]
+            ("Rate", rate_text(finding)),
+            ("Where", stack_lines(finding)),
+            ("Held by", held_by_text(finding)),
         )
         yield Text()
-    table = Table("Release", "Outcome", box=None, padding=(0, 0, 0, 2), header_style="dim")
+    table = borderless_table("Release", "Outcome")
     table.add_column(overflow="fold")
     for row in _rows(result):
         table.add_row(
@@ -169,7 +173,7 @@ def _screen(result: Bisection) -> Iterator[RenderableType]:
         yield Group(*(literal(f"  {line}") for line in reason.splitlines()[-_REASON_LINES_SHOWN:]))
     if facts := _answer_facts(result):
         yield Text()
-        yield fact_rows([*facts])
+        yield fact_rows(*facts)
 
 
 def print_bisection(console: Console, result: Bisection) -> None:
@@ -177,16 +181,13 @@ def print_bisection(console: Console, result: Bisection) -> None:
 
 
 def render_bisection_html(result: Bisection) -> str:
-    return (
-        templates()
-        .get_template("bisection.html")
-        .render(
-            result=result,
-            tones=_TONES,
-            rows=list(_rows(result)),
-            answer_facts=_answer_facts(result),
-            finding=_finding(result),
-            failed_end=_failed_end(result),
-            style=Markup(page_files(("page/verdict.css", "page/page.css", "page/charts.css"))),
-        )
+    template = templates().get_template("bisection.html")
+    return template.render(
+        result=result,
+        tones=_TONES,
+        rows=list(_rows(result)),
+        answer_facts=_answer_facts(result),
+        finding=_finding(result),
+        failed_end=_failed_end(result),
+        style=Markup(page_files(("page/verdict.css", "page/page.css", "page/charts.css"))),
     )

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from rich.console import Console, RenderableType
-from rich.table import Table
 from rich.text import Text
 
 from leakhunt._internal.judge.advice import where
@@ -18,8 +17,9 @@ from leakhunt._internal.judge.comparison import (
 from leakhunt._internal.model.comparison import Comparison, Metric, Side
 from leakhunt._internal.model.units import format_amount, format_number
 from leakhunt._internal.privacy.quotes import quoted_lines
+from leakhunt._internal.report.facts import Facts, present
 from leakhunt._internal.report.html import templates
-from leakhunt._internal.report.screen import badge, fact_rows, print_tidily
+from leakhunt._internal.report.screen import badge, borderless_table, fact_rows, print_tidily
 from leakhunt._internal.report.text import plain
 
 HEADINGS = ("", "BASE", "NEW", "Change", "Interval", "Reading")
@@ -81,8 +81,7 @@ def named_sides(result: Comparison) -> list[tuple[str, Side]]:
 def side_text(side: Side) -> str:
     parts = [side.source, f"Python {side.python_version}", side.allocator]
     parts += [f"{side.threads} threads"] if (side.threads or 1) > 1 else []
-    parts += [f"{name}={value}" for name, value in side.environment.items()]
-    parts += [f"{name}={value}" for name, value in side.parameters.items()]
+    parts += map("=".join, (*side.environment.items(), *side.parameters.items()))
     return ", ".join(parts)
 
 
@@ -109,7 +108,7 @@ def _method_text(result: Comparison) -> str:
     )
 
 
-def facts_of(result: Comparison) -> list[tuple[str, str]]:
+def facts_of(result: Comparison) -> Facts:
     """What stands under the table: remedies first."""
     remedies: dict[str, list[str]] = {}
     for metric in result.metrics:
@@ -123,7 +122,7 @@ def facts_of(result: Comparison) -> list[tuple[str, str]]:
     facts += [(name, side_text(side)) for name, side in named_sides(result)]
     facts += [("Packages", _packages_text(result)), ("Method", _method_text(result))]
     facts += [("Note", note) for note in result.notes]
-    return [fact for fact in facts if fact[1]]
+    return present(*facts)
 
 
 def headline(result: Comparison) -> tuple[str, str]:
@@ -140,7 +139,7 @@ def _screen(result: Comparison) -> Iterator[RenderableType]:
         for line in quoted_lines(side.failure) if side.failure else ():
             yield Text(f"  {plain(line)}")
     if result.metrics:
-        table = Table(box=None, padding=(0, 0, 0, 2), header_style="dim")
+        table = borderless_table()
         for heading in HEADINGS:
             is_figure = heading not in (HEADINGS[0], HEADINGS[-1])
             table.add_column(heading, justify="right" if is_figure else "left", overflow="fold")
@@ -148,7 +147,7 @@ def _screen(result: Comparison) -> Iterator[RenderableType]:
             *figures, reading = row.cells
             table.add_row(*map(Text, figures), Text(reading, _STYLES.get(row.outcome, "")))
         yield from (Text(), table)
-    yield from (Text(), fact_rows([*facts_of(result)]))
+    yield from (Text(), fact_rows(*facts_of(result)))
 
 
 def print_comparison(console: Console, result: Comparison) -> None:

@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from leakhunt._internal.errors import ExitStatus
+from leakhunt._internal.judge.advice import where
 from leakhunt._internal.judge.identity import is_same_leak
 from leakhunt._internal.model.axis import axis_of
 from leakhunt._internal.model.names import short_path
@@ -17,6 +18,7 @@ from leakhunt._internal.model.result import (
     Check,
     Finding,
     Gate,
+    Growth,
     Place,
     Result,
     RunResult,
@@ -24,8 +26,14 @@ from leakhunt._internal.model.result import (
     Verdict,
     verdict_rank,
 )
-from leakhunt._internal.model.units import MIB, format_duration, format_number, format_size
-from leakhunt._internal.report.text import held_by_text, plain
+from leakhunt._internal.model.units import (
+    MIB,
+    format_amount,
+    format_duration,
+    format_number,
+    format_size,
+)
+from leakhunt._internal.report.text import held_by_text, plain, shortened
 
 Facts = list[tuple[str, str]]
 
@@ -49,7 +57,8 @@ class Table:
     rows: list[list[str]]
 
 
-def _present(facts: list[tuple[str, str | None]]) -> Facts:
+def present(*facts: tuple[str, str | None]) -> Facts:
+    """Return the facts that have a value."""
     return [(name, value) for name, value in facts if value]
 
 
@@ -58,7 +67,7 @@ def title_of(result: Result) -> str:
     if result.is_of_scenario:
         return short_path(result.scenario)
     line = " ".join(re.sub(r"(?<!\S)/\S*/(?=\S)", "", result.scenario).split())
-    return line if len(line) <= _LONGEST_TITLE else line[: _LONGEST_TITLE - 1] + "…"
+    return shortened(line, _LONGEST_TITLE)
 
 
 def source_context(recording: Recording, place: Place) -> list[tuple[int, str]]:
@@ -82,16 +91,22 @@ def callees(stack: list[Frame]) -> list[Frame]:
     return stack[1 + max((at for at, frame in enumerate(stack) if frame.own), default=-1) :]
 
 
-def finding_facts(finding: Finding) -> Facts:
+def types_text(finding: Finding) -> str:
     types = list(finding.types.items())[:_TYPES_SHOWN]
-    return _present(
-        [
-            ("Stage", finding.stage),
-            ("Thread", ", ".join(finding.threads)),
-            ("Types", ", ".join(f"{name} ({part:.0%})" for name, part in types)),
-            ("Target", ", ".join(finding.targets)),
-            ("Held by", held_by_text(finding)),
-        ]
+    return ", ".join(f"{name} ({part:.0%})" for name, part in types)
+
+
+def growth_text(growth: Growth) -> str:
+    return f"{format_amount(growth.kind, growth.amount)}{where(growth)} {growth.reason}"
+
+
+def finding_facts(finding: Finding) -> Facts:
+    return present(
+        ("Stage", finding.stage),
+        ("Thread", ", ".join(finding.threads)),
+        ("Types", types_text(finding)),
+        ("Target", ", ".join(finding.targets)),
+        ("Held by", held_by_text(finding)),
     )
 
 
@@ -101,26 +116,24 @@ def ending_of(result: Result, run: RunResult) -> RunResult:
     return run if result.is_alone(run) else next(failed, run)
 
 
+def _moment_text(result: RunResult, stage: str | None, iteration: int | None) -> str:
+    moment = "" if iteration is None else f", at {axis_of(result).moment(iteration)}"
+    return f" in {stage}{moment}" if stage else moment
+
+
 def failure_text(result: RunResult) -> str | None:
-    """One sentence, for a run that did not complete."""
+    """Say in one sentence why a run did not complete."""
     if result.status == "completed":
         return None
     text = result.stop_reason or result.status
     if failure := result.failure:
-        text += f" in {failure.stage}" if failure.stage else ""
-        if failure.iteration is not None:
-            text += f", at {axis_of(result).moment(failure.iteration)}"
+        text += _moment_text(result, failure.stage, failure.iteration)
     return f"{text[:1].upper()}{text[1:]}."
 
 
 def peak_text(result: RunResult) -> str:
-    text = format_size(result.peak_rss)
-    if peak := result.peak:
-        text += f" in {peak.stage}" if peak.stage else ""
-        text += (
-            f", at {axis_of(result).moment(peak.iteration)}" if peak.iteration is not None else ""
-        )
-    return text
+    moment = _moment_text(result, peak.stage, peak.iteration) if (peak := result.peak) else ""
+    return format_size(result.peak_rss) + moment
 
 
 def peak_stands_out(result: RunResult) -> bool:
@@ -149,41 +162,30 @@ def extent_text(result: RunResult) -> str:
     return f"{result.iterations:,} {counted_noun(result)} in {seconds}"
 
 
-def repeating_command(manifest: Manifest) -> str:
-    return shlex.join(manifest.command)
-
-
 def environment_facts(manifest: Manifest, recording: Recording) -> Facts:
     library = f" ({recording.allocator_library})" if recording.allocator_library else ""
     settings = " ".join(f"{name}={value}" for name, value in recording.allocator_settings.items())
     packages = sorted(recording.packages.items(), key=lambda each: each[0].lower())
-    return _present(
-        [
-            ("Command", shlex.join(recording.command)),
-            ("Python", recording.python_version),
-            ("Packages", ", ".join(f"{name} {version}" for name, version in packages)),
-            ("Allocator", recording.allocator + library),
-            ("Settings", settings),
-            ("Memory limit", format_size(limit) if (limit := recording.memory_limit) else None),
-            *((name.capitalize(), value) for name, value in manifest.machine.items()),
-            ("Recorded", f"{manifest.started_at}, by leakhunt {manifest.version}"),
-        ]
+    return present(
+        ("Command", shlex.join(recording.command)),
+        ("Python", recording.python_version),
+        ("Packages", ", ".join(f"{name} {version}" for name, version in packages)),
+        ("Allocator", recording.allocator + library),
+        ("Settings", settings),
+        ("Memory limit", format_size(limit) if (limit := recording.memory_limit) else None),
+        *((name.capitalize(), value) for name, value in manifest.machine.items()),
+        ("Recorded", f"{manifest.started_at}, by leakhunt {manifest.version}"),
     )
 
 
 def latency_table(result: RunResult) -> Table:
-    return Table(
-        ["Stage", "Mean", "p50", "p99"],
-        [
-            [
-                each.stage
-                + " (with dense tracing)" * each.traced_densely
-                + " (under contention)" * each.contended,
-                *map(format_duration, (each.mean_seconds, each.p50_seconds, each.p99_seconds)),
-            ]
-            for each in result.latency
-        ],
-    )
+    rows = []
+    for each in result.latency:
+        caveats = " (with dense tracing)" * each.traced_densely
+        caveats += " (under contention)" * each.contended
+        durations = each.mean_seconds, each.p50_seconds, each.p99_seconds
+        rows.append([each.stage + caveats, *map(format_duration, durations)])
+    return Table(["Stage", "Mean", "p50", "p99"], rows)
 
 
 def allocator_table(result: Result) -> Table:

@@ -26,6 +26,7 @@ from leakhunt._internal.report.processes import (
     find_processes,
     lead_process,
     processes_of,
+    tree_lines,
 )
 from leakhunt._internal.report.profile import (
     VIEW_TITLES,
@@ -37,7 +38,6 @@ from leakhunt._internal.report.profile import (
     profile_of,
     samples_of,
 )
-from leakhunt._internal.report.tree import tree_lines
 
 Option = Literal["process", "view", "unit", "against", "timeline"]
 
@@ -141,6 +141,10 @@ def _csv(request: Request) -> str:
     return render_stacks_csv([profile_of(each) for each in request.chosen_processes])
 
 
+def _folded(request: Request) -> str:
+    return render_folded(request.samples())
+
+
 def _svg(request: Request) -> str:
     return render_svg(request.samples(), title_of(request.result))
 
@@ -159,11 +163,7 @@ FORMATS = {
     "markdown": Format(_markdown, (".md", ".markdown"), ("process",)),
     "pprof": Format(_pprof, (".pb.gz", ".pprof"), _OF_STACKS),
     "speedscope": Format(_speedscope, (".speedscope.json", ".speedscope"), _OF_STACKS),
-    "folded": Format(
-        lambda request: render_folded(request.samples()),
-        (".folded", ".collapsed"),
-        (*_OF_STACKS, "against"),
-    ),
+    "folded": Format(_folded, (".folded", ".collapsed"), (*_OF_STACKS, "against")),
     "csv": Format(_csv, (".csv",), ("process", "timeline")),
     "svg": Format(_svg, (".svg",), (*_OF_STACKS, "against")),
 }

@@ -3,6 +3,7 @@
 import base64
 import functools
 import hashlib
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,16 +26,19 @@ from leakhunt._internal.report.markdown import render_markdown
 from leakhunt._internal.report.page_data import StackTable, process_data
 from leakhunt._internal.report.processes import (
     Process,
+    command_facts,
     counterpart,
     lead_process,
     overlaid,
+    process_table,
     processes_of,
+    tree_timeline_of,
 )
 from leakhunt._internal.report.profile import UNIT_OF, VIEW_TITLES, profile_of
 from leakhunt._internal.report.text import frame_kind, frame_position, interval_text, plain
 from leakhunt._internal.report.timeline import PART_NAMES, RUNTIME_PART_NAMES
-from leakhunt._internal.report.tree import command_facts, process_table, tree_timeline_of
 from leakhunt._internal.report.watch import watch_facts
+from leakhunt._internal.runtimes.registry import runtime_figures
 
 _HERE = Path(__file__).parent
 # Later rules win, and page.css ends with those for narrow screens.
@@ -90,9 +94,7 @@ def _cards(process: Process) -> list[_Card]:
 
 def _as_text(value: object) -> object:
     """Applied to all that a template prints, before it is escaped."""
-    if isinstance(value, str) and not isinstance(value, Markup):
-        return plain(value)
-    return value
+    return plain(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 @functools.cache
@@ -105,12 +107,12 @@ def templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(
-        size=format_size, duration=format_duration, short_path=short_path, count="{:,}".format
-    )
+    environment.filters.update(size=format_size, duration=format_duration, count="{:,}".format)
+    environment.filters.update(short_path=short_path, shell_line=shlex.join)
     environment.globals.update(
         facts=facts,
         gpu_text=gpu_text,
+        runtime_figures=runtime_figures,
         command_facts=command_facts,
         process_table=process_table,
         watch_facts=watch_facts,

@@ -1,6 +1,7 @@
 """A bug report in Markdown, ready to paste into an upstream project's tracker."""
 
 import re
+import shlex
 from collections.abc import Iterable, Iterator
 
 from leakhunt._internal.judge.advice import KIND_NAMES, where
@@ -8,23 +9,20 @@ from leakhunt._internal.judge.outputs import gravest_output_checks, output_label
 from leakhunt._internal.model.launch import Launch
 from leakhunt._internal.model.names import short_path
 from leakhunt._internal.model.recording import Manifest, Recording
-from leakhunt._internal.model.result import Finding, Gate, Result, RunResult
+from leakhunt._internal.model.result import Finding, Place, Result, RunResult
 from leakhunt._internal.model.units import format_amount, format_size
 from leakhunt._internal.privacy.quotes import quoted_lines
 from leakhunt._internal.report import facts
-from leakhunt._internal.report.facts import (
-    check_text,
-    gate_word,
-    grid_table,
-    leaks_to_fix,
-    notable_checks,
-    plan_remarks,
-)
 from leakhunt._internal.report.gpu import gpu_text
-from leakhunt._internal.report.processes import Process
+from leakhunt._internal.report.processes import (
+    Process,
+    command_facts,
+    process_table,
+    tree_table,
+    verdict_text,
+)
 from leakhunt._internal.report.text import full_label, limit_text, plain, rate_text
 from leakhunt._internal.report.timeline import PART_NAMES
-from leakhunt._internal.report.tree import command_facts, process_table, tree_table, verdict_text
 from leakhunt._internal.report.watch import watch_facts
 from leakhunt._internal.runtimes.registry import runtime_facts
 
@@ -72,18 +70,20 @@ def _table(table: facts.Table) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def _finding(recording: Recording, finding: Finding) -> Iterator[str]:
-    yield _bullets([("Rate", rate_text(finding)), *facts.finding_facts(finding)])
-    if (place := finding.place) and (context := facts.source_context(recording, place)):
+def _source_in_context(recording: Recording, place: Place | None) -> Iterator[str]:
+    if place and (context := facts.source_context(recording, place)):
         yield _prose(f"{short_path(place.file)}, in {place.function}:")
         yield _block(
             f"{'>' if number == place.line else ' '} {number:>4}  {line}".rstrip()
             for number, line in context
         )
-    yield from _stack_and_advice(finding)
 
 
-def _stack_and_advice(finding: Finding) -> Iterator[str]:
+def _finding(finding: Finding, source: Iterable[str], has_heading: bool) -> Iterator[str]:
+    if has_heading:
+        yield "### " + _prose(f"Leak of {KIND_NAMES[finding.kind]}{where(finding)}")
+    yield _bullets([("Rate", rate_text(finding)), *facts.finding_facts(finding)])
+    yield from source
     if finding.stack:
         hidden = len(finding.stack) - _FRAMES_SHOWN
         yield "Allocated at (innermost last):"
@@ -107,17 +107,13 @@ def _measurements(result: RunResult) -> Iterator[str]:
     for holder in result.peak.holders[:_OTHERS_SHOWN] if result.peak else []:
         place = holder.place and f" at {short_path(holder.place.file)}:{holder.place.line}"
         pairs.append(("At the peak", format_amount(holder.kind, holder.amount) + (place or "")))
-    if search := facts.search_text(result):
-        pairs.append(("Search", search))
-    if gpu := gpu_text(result.gpu):
-        pairs.append(("GPU", gpu))
-    if limit := limit_text(result):
-        pairs.append(("Limit", limit))
+    pairs += facts.present(
+        ("Search", facts.search_text(result)),
+        ("GPU", gpu_text(result.gpu)),
+        ("Limit", limit_text(result)),
+    )
     for name, growths in (("Undecided", result.undecided), ("Levelled off", result.levelled)):
-        pairs += [
-            (name, f"{format_amount(each.kind, each.amount)}{where(each)} {each.reason}")
-            for each in growths[:_OTHERS_SHOWN]
-        ]
+        pairs += [(name, facts.growth_text(each)) for each in growths[:_OTHERS_SHOWN]]
     pairs += [("Suggestion", text) for text in result.suggestions]
     pairs += [("Note", text) for text in result.notes]
     yield "### Measurements"
@@ -166,11 +162,6 @@ def _allocators(processes: list[Process], result: Result) -> Iterator[str]:
             yield _block(choice.systemd, "ini")
 
 
-def _gate(gate: Gate) -> Iterator[str]:
-    yield f"### Gate: {'passed' if gate.passed else 'not passed'}"
-    yield _bullets([(each.outcome, check_text(each)) for each in gate.checks])
-
-
 def _sections(
     manifest: Manifest, result: Result, processes: list[Process], shown: Process
 ) -> Iterator[str]:
@@ -188,9 +179,8 @@ def _sections(
     if ending.failure:
         yield _block(quoted_lines(ending.failure))
     for finding in judged.findings[:_FINDINGS_SHOWN]:
-        if len(judged.findings) > 1:
-            yield "### " + _prose(f"Leak of {KIND_NAMES[finding.kind]}{where(finding)}")
-        yield from _finding(recording, finding)
+        source = _source_in_context(recording, finding.place)
+        yield from _finding(finding, source, has_heading=len(judged.findings) > 1)
     if (hidden := len(judged.findings) - _FINDINGS_SHOWN) > 0:
         yield f"{hidden} smaller leaks are left out."
     if was_measured:
@@ -204,10 +194,11 @@ def _sections(
     if result.allocators or (len(processes) > 1 and not result.commands):
         yield from _allocators(processes, result)
     if result.gate:
-        yield from _gate(result.gate)
+        yield f"### Gate: {'passed' if result.gate.passed else 'not passed'}"
+        yield _bullets([(each.outcome, facts.check_text(each)) for each in result.gate.checks])
     if manifest.command:
         yield "### To reproduce"
-        yield _block([facts.repeating_command(manifest)], "sh")
+        yield _block([shlex.join(manifest.command)], "sh")
     yield "### Environment"
     yield _bullets(facts.environment_facts(manifest, recording))
 
@@ -220,20 +211,17 @@ def render_markdown(
 
 def _summary_sections(result: Result) -> Iterator[str]:
     title = result.scenario if result.is_of_scenario else facts.title_of(result)
-    done = f"gate {gate_word(result.gate)}" if result.gate else "soak"
+    done = f"gate {facts.gate_word(result.gate)}" if result.gate else "soak"
     yield f"## leakhunt {done}: {_prose(title)}"
     if result.cells:
-        yield _table(grid_table(result))
-    if remarks := plan_remarks(result):
+        yield _table(facts.grid_table(result))
+    if remarks := facts.plan_remarks(result):
         yield _bullets(remarks)
-    if result.gate and (checks := notable_checks(result)):
-        yield _bullets([(each.outcome, check_text(each)) for each in checks])
-    for finding in leaks_to_fix(result)[:_FINDINGS_SHOWN]:
-        yield "### " + _prose(f"Leak of {KIND_NAMES[finding.kind]}{where(finding)}")
-        yield _bullets([("Rate", rate_text(finding)), *facts.finding_facts(finding)])
-        if finding.place and finding.place.source:
-            yield _block([finding.place.source], "python")
-        yield from _stack_and_advice(finding)
+    if result.gate and (checks := facts.notable_checks(result)):
+        yield _bullets([(each.outcome, facts.check_text(each)) for each in checks])
+    for finding in facts.leaks_to_fix(result)[:_FINDINGS_SHOWN]:
+        line = finding.place and finding.place.source
+        yield from _finding(finding, [_block([line], "python")] if line else [], has_heading=True)
     yield from _trees(result, launches=[])
 
 

@@ -1,18 +1,28 @@
-"""A run's recordings, each with its result and a label that tells it from the others."""
+"""Labels and finds a run's processes, and words what the reports say of a whole tree of them."""
 
+import signal
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from leakhunt._internal.errors import UsageError
+from leakhunt._internal.judge.advice import where
 from leakhunt._internal.judge.findings import iterations_per_second
 from leakhunt._internal.judge.tree.commands import gravity, process_label
 from leakhunt._internal.model.axis import TICKS_PER_HOUR, Axis, axis_of
+from leakhunt._internal.model.launch import CgroupReading, Launch, Requests
 from leakhunt._internal.model.recording import Recording, Run
-from leakhunt._internal.model.result import Result, RunResult
+from leakhunt._internal.model.result import CommandResult, Result, RunResult
+from leakhunt._internal.model.units import format_duration, format_number, format_size
+from leakhunt._internal.report.facts import Facts, Table, present
 from leakhunt._internal.report.text import plain
 
 # More lines than this cannot be told apart on one chart.
 _MOST_OVERLAID = 8
+
+_MOMENTS_IN_A_TABLE = 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,3 +120,127 @@ def overlaid(process: Process, own: list[Process], other_run: list[Process]) -> 
         if len(each.recording.history.iteration) > 1
     ]
     return chosen + tree[: max(0, _MOST_OVERLAID - len(chosen))]
+
+
+def _requests(requests: Requests) -> str:
+    failed = sum(requests.failures.values())
+    kinds = ", ".join(f"{count:,} {words}" for words, count in requests.failures.items())
+    return (
+        f"{requests.sent:,} sent, {f'{failed:,} failed ({kinds})' if failed else 'none failed'}; "
+        f"{format_number(requests.per_second)} a second, "
+        f"p50 {format_duration(requests.p50_seconds)}, p99 {format_duration(requests.p99_seconds)}"
+    )
+
+
+def _cgroup(cgroup: CgroupReading) -> str:
+    limit = f"of {format_size(cgroup.limit)}" if cgroup.limit else "with no limit"
+    return (
+        f"{format_size(cgroup.charge)} charged {limit}, including page cache "
+        f"{format_size(cgroup.page_cache)} and shared memory {format_size(cgroup.shared_memory)}"
+    )
+
+
+def _exit(status: int) -> str:
+    return f"status {status}" if status >= 0 else f"by a signal ({signal.strsignal(-status)})"
+
+
+def command_facts(command: CommandResult) -> Facts:
+    brief = ", ".join(f"{count:,} {name}" for name, count in command.too_brief.items())
+    memory = (
+        f"PSS {format_size(command.steady_pss)} (peak {format_size(command.peak_pss)}); "
+        f"RSS adds up to {format_size(command.rss)}"
+    )
+    return present(
+        ("Requests", _requests(command.requests) if command.requests else None),
+        ("Together", memory if command.peak_pss else None),
+        ("GPU peak", f"{format_size(command.peak_gpu)} together" if command.peak_gpu else None),
+        ("cgroup", _cgroup(command.cgroup) if command.cgroup else None),
+        ("Too brief", brief and f"{brief}: too short a life, or too little work, to judge"),
+        ("Exit", None if command.exit_status is None else _exit(command.exit_status)),
+        *(("Note", note) for note in command.notes),
+    )
+
+
+def verdict_text(run: RunResult) -> str:
+    return run.verdict + ("" if run.status == "completed" else f" ({run.status})")
+
+
+def process_table(result: Result, tree: int) -> Table:
+    rows = []
+    for run in result.runs_in(tree):
+        top, axis = run.findings[0] if run.findings else None, axis_of(run)
+        leak = axis.rate(top.kind, top.per_iteration) + where(top) if top else ""
+        if not top and run.watched and any(lead.per_hour for lead in run.watched.leads):
+            leak = "a lead: still growing"
+        sizes = (format_size(each) if each else "" for each in (run.rss, run.pss))
+        label = process_label(run) or f"the scenario {run.pid}"
+        rows.append([label, verdict_text(run), axis.length(run.iterations), *sizes, leak])
+    return Table(["Process", "Verdict", "Length", "RSS", "PSS", "Leak"], rows)
+
+
+def tree_lines(result: Result, tree: int) -> list[str]:
+    """Return the table and the facts as plain lines. A scenario with no children has none."""
+    lines = []
+    for command in (each for each in result.commands if each.tree == tree):
+        table = process_table(result, tree)
+        lines.append(f"{result.scenario}, under {command.allocator}")
+        for name, *cells in table.rows:
+            pairs = zip(table.headings[1:], cells, strict=True)
+            lines.append(f"{name}: " + "; ".join(" ".join(each) for each in pairs if each[1]))
+        lines += [f"{name}: {text}" for name, text in command_facts(command)]
+    return lines
+
+
+@dataclass(frozen=True)
+class TreeTimeline:
+    """The cgroup's values are none where there was no cgroup, or no limit."""
+
+    seconds: list[float]
+    processes: list[int]
+    pss: list[int]
+    rss: list[int]
+    cgroup_charge: list[int | None]
+    cgroup_limit: list[int | None]
+    cgroup_page_cache: list[int | None]
+    cgroup_shared_memory: list[int | None]
+
+
+def tree_timeline_of(launch: Launch) -> TreeTimeline:
+    readings = launch.readings
+    cgroups = [each.cgroup for each in readings]
+    return TreeTimeline(
+        seconds=[each.seconds for each in readings],
+        processes=[each.processes for each in readings],
+        pss=[each.pss for each in readings],
+        rss=[each.rss for each in readings],
+        cgroup_charge=[each.charge if each else None for each in cgroups],
+        cgroup_limit=[each.limit if each else None for each in cgroups],
+        cgroup_page_cache=[each.page_cache if each else None for each in cgroups],
+        cgroup_shared_memory=[each.shared_memory if each else None for each in cgroups],
+    )
+
+
+def spread_moments(seconds: list[float]) -> list[int]:
+    """The positions of a few readings, evenly from the first to the last."""
+    wanted = np.linspace(seconds[0], seconds[-1], _MOMENTS_IN_A_TABLE)
+    return sorted({int(np.abs(np.array(seconds) - each).argmin()) for each in wanted})
+
+
+def tree_table(launch: Launch) -> Table:
+    """For a report with no charts."""
+    tree = tree_timeline_of(launch)
+    sizes: dict[str, Sequence[int | None]] = {
+        "PSS": tree.pss,
+        "RSS, summed": tree.rss,
+        "cgroup charge": tree.cgroup_charge,
+        "cgroup limit": tree.cgroup_limit,
+        "Page cache": tree.cgroup_page_cache,
+        "Shared memory": tree.cgroup_shared_memory,
+    }
+    known = {name: each for name, each in sizes.items() if set(each) != {None}}
+    rows = [
+        [format_duration(tree.seconds[at]), f"{tree.processes[at]:,}"]
+        + ["" if (size := each[at]) is None else format_size(size) for each in known.values()]
+        for at in spread_moments(tree.seconds)
+    ]
+    return Table(["After", "Processes", *known], rows)

@@ -62,11 +62,8 @@ class Profile:
     def unit(self) -> Unit:
         """That of the leak to fix first."""
         findings = self.process.result.findings
-        return (
-            UNIT_OF[findings[0].kind]
-            if findings and self.process.result.mode != "attached"
-            else "bytes"
-        )
+        has_stacks = findings and self.process.result.mode != "attached"
+        return UNIT_OF[findings[0].kind] if has_stacks else "bytes"
 
     @property
     def first_view(self) -> View:
@@ -92,7 +89,7 @@ def _shares(weights: list[int]) -> list[float]:
     return [weight / total if total else 1 / len(weights) for weight in weights]
 
 
-class _Growth:
+class _GrowthAllotter:
     """Hands what the verdict found to its sites, so that a flamegraph cannot contradict it."""
 
     def __init__(self, profile: Profile) -> None:
@@ -141,7 +138,7 @@ def profile_of(process: Process) -> Profile:
         profile.rows.append(Row(site.kind, stage_of(site), stack, site, end, site.live_at_peak))
     if result.mode == "attached":
         return profile  # its sites are memray's, and its findings have no stacks
-    growth = _Growth(profile)
+    growth = _GrowthAllotter(profile)
     for number, finding in enumerate(result.findings, start=1):
         growth.add_leak(finding, number)
     if not result.findings:
@@ -172,9 +169,7 @@ class Samples:
 
 
 def format_in(unit: Unit, amount: float) -> str:
-    return format_amount(
-        "fd" if unit == "descriptors" else "thread" if unit == "threads" else "native", amount
-    )
+    return format_amount(next(kind for kind in UNIT_OF if UNIT_OF[kind] == unit), amount)
 
 
 def samples_of(profile: Profile, view: View, unit: Unit) -> Samples:

@@ -12,7 +12,7 @@ from rich.text import Text
 from leakhunt._internal.model.names import short_function
 from leakhunt._internal.model.recording import Frame
 from leakhunt._internal.model.result import Finding
-from leakhunt._internal.report.text import frame_position, plain
+from leakhunt._internal.report.text import frame_position, plain, shortened
 
 COLOURS = {
     "leak": "red",
@@ -42,7 +42,11 @@ def badge(word: str, label: str | None = None) -> Text:
     return Text.assemble((f" {(label or word).upper()} ", f"bold reverse {COLOURS[word]}"))
 
 
-def fact_rows(rows: list[tuple[str, RenderableType | None]]) -> RenderableType:
+def borderless_table(*headings: str) -> Table:
+    return Table(*headings, box=None, padding=(0, 0, 0, 2), header_style="dim")
+
+
+def fact_rows(*rows: tuple[str, RenderableType | None]) -> RenderableType:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="dim", no_wrap=True, min_width=10)
     table.add_column(overflow="fold")
@@ -53,12 +57,9 @@ def fact_rows(rows: list[tuple[str, RenderableType | None]]) -> RenderableType:
 
 
 def _frame_line(frame: Frame) -> Text:
-    name = short_function(frame)
-    if len(name) > _LONGEST_FUNCTION:
-        name = name[: _LONGEST_FUNCTION - 1] + "…"
-    return literal(name, "cyan" if frame.library else "") + literal(
-        f"  {frame_position(frame)}", "dim"
-    )
+    name = shortened(short_function(frame), _LONGEST_FUNCTION)
+    position = literal(f"  {frame_position(frame)}", "dim")
+    return literal(name, "cyan" if frame.library else "") + position
 
 
 def stack_lines(finding: Finding) -> RenderableType | None:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
-from rich.table import Table
 from rich.text import Text
 
 from leakhunt._internal.judge.advice import KIND_NAMES, where
@@ -30,25 +29,18 @@ from leakhunt._internal.model.units import (
 )
 from leakhunt._internal.privacy.quotes import quoted_lines
 from leakhunt._internal.report import facts
-from leakhunt._internal.report.facts import Table as TextTable
-from leakhunt._internal.report.facts import (
-    extent_text,
-    failure_text,
-    peak_stands_out,
-    peak_text,
-    search_text,
-)
 from leakhunt._internal.report.gpu import gpu_text
+from leakhunt._internal.report.processes import command_facts, process_table, verdict_text
 from leakhunt._internal.report.screen import (
     COLOURS,
     badge,
+    borderless_table,
     fact_rows,
     literal,
     print_tidily,
     stack_lines,
 )
 from leakhunt._internal.report.text import held_by_text, limit_text, rate_text
-from leakhunt._internal.report.tree import command_facts, process_table
 from leakhunt._internal.report.watch import watch_facts
 from leakhunt._internal.runtimes.registry import runtime_facts
 
@@ -65,45 +57,37 @@ _PRECEDENCE = "The gravest opinion decides: leak, fragmentation, inconclusive, b
 
 
 def _finding(finding: Finding, run: RunResult, is_first: bool) -> RenderableType:
-    types = ", ".join(f"{name} ({part:.0%})" for name, part in list(finding.types.items())[:4])
     late = finding.since_iteration > 0.1 * run.iterations
     since = f", steadily since {axis_of(run).moment(finding.since_iteration)}" if late else ""
     is_off_loop = finding.kind == "thread" or not finding.place
     return fact_rows(
-        [
-            ("Leak", None if len(run.findings) == 1 else KIND_NAMES[finding.kind]),
-            ("Rate", rate_text(finding) + since),
-            ("Limit", limit_text(run) if is_first else None),
-            ("Stage", finding.stage),
-            ("Thread", ", ".join(finding.threads) if is_off_loop else None),
-            ("Where", stack_lines(finding)),
-            ("Types", types),
-            ("Target", ", ".join(finding.targets)),
-            ("Held by", held_by_text(finding)),
-            ("Next", finding.advice),
-        ]
+        ("Leak", None if len(run.findings) == 1 else KIND_NAMES[finding.kind]),
+        ("Rate", rate_text(finding) + since),
+        ("Limit", limit_text(run) if is_first else None),
+        ("Stage", finding.stage),
+        ("Thread", ", ".join(finding.threads) if is_off_loop else None),
+        ("Where", stack_lines(finding)),
+        ("Types", facts.types_text(finding)),
+        ("Target", ", ".join(finding.targets)),
+        ("Held by", held_by_text(finding)),
+        ("Next", finding.advice),
     )
 
 
 def _growths(growths: list[Growth]) -> RenderableType | None:
-    lines = [
-        literal(f"{format_amount(each.kind, each.amount)}{where(each)} {each.reason}")
-        for each in growths[:_GROWTHS_SHOWN]
-    ]
+    lines = [literal(facts.growth_text(each)) for each in growths[:_GROWTHS_SHOWN]]
     return Group(*lines) if lines else None
 
 
 def _peak(run: RunResult) -> RenderableType | None:
     peak = run.peak
-    if peak is None or not peak_stands_out(run):
+    if peak is None or not facts.peak_stands_out(run):
         return None
-    lines = [literal(peak_text(run))]
+    lines = [literal(facts.peak_text(run))]
     for holder in peak.holders[:2]:
         source = holder.place.source if holder.place else None
-        lines.append(
-            literal(f"{format_size(holder.amount)}{where(holder)}  ")
-            + literal(source or "", "yellow")
-        )
+        amount = literal(f"{format_size(holder.amount)}{where(holder)}  ")
+        lines.append(amount + literal(source or "", "yellow"))
     return Group(*lines)
 
 
@@ -130,30 +114,25 @@ def _measurements(run: RunResult) -> RenderableType:
     ]
     # The summary has already said what the first of these is.
     return fact_rows(
-        [
-            ("Undecided", _growths(run.undecided[run.verdict == "inconclusive" :])),
-            ("Levelled", _growths(run.levelled[run.verdict == "bounded" :])),
-            ("Traced", None if run.tracemalloc is None else Group(*traced or [Text("no growth")])),
-            *watch_facts(run),
-            ("Memory", memory),
-            ("GPU", gpu_text(run.gpu)),
-            *runtime_facts(run),
-            ("Peak", _peak(run)),
-            *(("Saving", each) for each in run.suggestions if each not in run.advice),
-            ("Latency", Group(*latency) if latency else None),
-            ("Search", search_text(run)),
-            ("Looked at", f"{extent_text(run)}; {run.stop_reason}" if run.iterations else None),
-            *(("Note", note) for note in run.notes),
-        ]
+        ("Undecided", _growths(run.undecided[run.verdict == "inconclusive" :])),
+        ("Levelled", _growths(run.levelled[run.verdict == "bounded" :])),
+        ("Traced", None if run.tracemalloc is None else Group(*traced or [Text("no growth")])),
+        *watch_facts(run),
+        ("Memory", memory),
+        ("GPU", gpu_text(run.gpu)),
+        *runtime_facts(run),
+        ("Peak", _peak(run)),
+        *(("Saving", each) for each in run.suggestions if each not in run.advice),
+        ("Latency", Group(*latency) if latency else None),
+        ("Search", facts.search_text(run)),
+        ("Looked at", f"{facts.extent_text(run)}; {run.stop_reason}" if run.iterations else None),
+        *(("Note", note) for note in run.notes),
     )
 
 
 def _failure(run: RunResult, failure: Failure) -> Iterator[RenderableType]:
-    yield (
-        badge("error", run.status)
-        + literal(f" {failure_text(run)}")
-        + literal(f" ({run.allocator})", "dim")
-    )
+    reason = literal(f" {facts.failure_text(run)}") + literal(f" ({run.allocator})", "dim")
+    yield badge("error", run.status) + reason
     for line in quoted_lines(failure) if failure.details else ():
         yield literal(f"  {line}")
     if failure.message.startswith("ModuleNotFoundError"):
@@ -166,41 +145,27 @@ def _with_spread(spread: Spread, show: Callable[[float], str]) -> Text:
     return Text(show(spread.median)) + Text(f" ±{reach:.0%}" if reach else "", "dim")
 
 
-def _comparison(result: Result) -> Iterator[RenderableType]:
+def _allocator_table(result: Result) -> Iterator[RenderableType]:
     choice = result.allocators
     rows = {row.allocator: row for row in choice.rows} if choice else {}
     has_leaks = result.verdict == "leak"
-    headings = [
-        "Allocator",
-        "Verdict",
-        *["Leak", "Where"] * has_leaks,
-        f"Steady {'PSS' if result.commands else 'RSS'}",
-        "Peak",
-    ]
+    memory = f"Steady {'PSS' if result.commands else 'RSS'}"
+    headings = ["Allocator", "Verdict", *["Leak", "Where"] * has_leaks, memory, "Peak"]
     headings += ["Per second"] if has_leaks else ["Slack", "Per second", "p99"]
-    table = Table(*headings, box=None, padding=(0, 0, 0, 2), header_style="dim")
+    table = borderless_table(*headings)
     for name in dict.fromkeys(run.allocator for run in result.runs):
-        run = _gravest([run for run in result.runs if run.allocator == name])
-        status = "" if run.status == "completed" else f" ({run.status})"
-        is_winner = choice and choice.winner == name
-        cells = [
-            literal(name, "bold" if is_winner else ""),
-            Text(run.verdict + status, COLOURS[run.verdict]),
-        ]
+        run = min((run for run in result.runs if run.allocator == name), key=gravity)
+        cells = [literal(name, "bold" if choice and choice.winner == name else "")]
+        cells.append(Text(verdict_text(run), COLOURS[run.verdict]))
         if has_leaks:
             top = run.findings[0] if run.findings else None
             cells.append(Text(axis_of(top).amount(top.kind, top.per_iteration) if top else ""))
             cells.append(literal(where(top)[4:] if top else ""))
         if row := rows.get(name):
+            cells += [_with_spread(each, format_size) for each in (row.steady_rss, row.peak_rss)]
+            slack = _with_spread(row.slack, format_size)
             speed = _with_spread(row.iterations_per_second, format_number)
-            cells += [
-                _with_spread(row.steady_rss, format_size),
-                _with_spread(row.peak_rss, format_size),
-            ]
-            slack, p99 = (
-                _with_spread(row.slack, format_size),
-                _with_spread(row.p99_seconds, format_duration),
-            )
+            p99 = _with_spread(row.p99_seconds, format_duration)
             cells += [speed] if has_leaks else [slack, speed, p99]
         else:
             cells += [Text(format_size(run.steady_rss)), Text(format_size(run.peak_rss))]
@@ -210,11 +175,7 @@ def _comparison(result: Result) -> Iterator[RenderableType]:
         yield Text()
         yield Padding(literal(choice.summary, "bold"), (0, 0, 0, 2))
         lines = (("Dockerfile", choice.dockerfile), ("systemd", choice.systemd))
-        yield fact_rows([(label, Group(*map(literal, each))) for label, each in lines if each])
-
-
-def _gravest(runs: list[RunResult]) -> RunResult:
-    return min(runs, key=gravity)
+        yield fact_rows(*((label, Group(*map(literal, each))) for label, each in lines if each))
 
 
 def _gate(result: Result) -> Iterator[RenderableType]:
@@ -230,18 +191,18 @@ def _plan(result: Result) -> Iterator[RenderableType]:
     for leak in facts.leaks_to_fix(result)[:_FINDINGS_SHOWN]:
         yield badge("leak") + literal(f" {rate_text(leak)}", "bold")
         yield fact_rows(
-            [("Where", stack_lines(leak)), ("Held by", held_by_text(leak)), ("Next", leak.advice)]
+            ("Where", stack_lines(leak)), ("Held by", held_by_text(leak)), ("Next", leak.advice)
         )
         yield Text()
     yield _verdict_table(facts.grid_table(result))
     if remarks := facts.plan_remarks(result):
         yield Text()
-        yield fact_rows(list(remarks))
+        yield fact_rows(*remarks)
 
 
-def _verdict_table(grid: TextTable) -> RenderableType:
+def _verdict_table(grid: facts.Table) -> RenderableType:
     """A cell that begins with a verdict or an outcome takes its colour."""
-    table = Table(box=None, padding=(0, 0, 0, 2), header_style="dim")
+    table = borderless_table()
     for heading in grid.headings:
         table.add_column(literal(heading), overflow="fold")
     for name, *cells in grid.rows:
@@ -263,7 +224,7 @@ def _screen(result: Result) -> Iterator[RenderableType]:
 
 def _soak(result: Result) -> Iterator[RenderableType]:
     # One run is told in full: the first with the overall verdict.
-    lead = _gravest(result.runs)
+    lead = min(result.runs, key=gravity)
     allocator_count = len({run.allocator for run in result.runs})
     if lead.iterations or not lead.failure:
         is_notable = lead.allocator != "system" or allocator_count > 1
@@ -280,17 +241,17 @@ def _soak(result: Result) -> Iterator[RenderableType]:
             yield Text(f"  {hidden} smaller leaks are in the report.\n")
         is_said_below = result.allocators and result.allocators.summary == lead.advice
         if not (lead.findings or lead.failure or is_said_below):
-            yield fact_rows([("Next", lead.advice)])
+            yield fact_rows(("Next", lead.advice))
         yield _measurements(lead)
     for command in result.commands:
         if command.tree == lead.tree:
             yield Text()
             yield _verdict_table(process_table(result, lead.tree))
             yield Text()
-            yield fact_rows(list(command_facts(command)))
+            yield fact_rows(*command_facts(command))
     if len({run.tree for run in result.runs}) > 1:
         yield Text()
-        yield from _comparison(result)
+        yield from _allocator_table(result)
 
 
 def print_result(console: Console, result: Result) -> None:
@@ -306,13 +267,10 @@ def _figure_line(figure: Figure) -> Text:
 def _opinion_rows(opinions: list[Opinion]) -> RenderableType:
     rows: list[tuple[str, RenderableType | None]] = []
     for each in opinions:
-        heading = literal(f'{each.conclusion}, by the rule "{each.rule}". ', "bold") + literal(
-            each.text
-        )
-        rows.append(
-            ("Also" if rows else "Decided", Group(heading, *map(_figure_line, each.figures)))
-        )
-    return fact_rows(rows)
+        rule = literal(f'{each.conclusion}, by the rule "{each.rule}". ', "bold")
+        lines = Group(rule + literal(each.text), *map(_figure_line, each.figures))
+        rows.append(("Also" if rows else "Decided", lines))
+    return fact_rows(*rows)
 
 
 def _explain_growth(title: str, found: Finding | Growth) -> Iterator[RenderableType]:
@@ -323,9 +281,8 @@ def _explain_growth(title: str, found: Finding | Growth) -> Iterator[RenderableT
 def _explain_process(run: RunResult) -> Iterator[RenderableType]:
     yield _opinion_rows(run.opinions)
     for leak in run.findings:
-        yield from _explain_growth(
-            f"Leak: {axis_of(run).rate(leak.kind, leak.per_iteration)}", leak
-        )
+        rate = axis_of(run).rate(leak.kind, leak.per_iteration)
+        yield from _explain_growth(f"Leak: {rate}", leak)
     for label, growths in (("Undecided", run.undecided), ("Levelled", run.levelled)):
         for each in growths:
             yield from _explain_growth(f"{label}: {format_amount(each.kind, each.amount)}", each)

@@ -29,6 +29,10 @@ def plain(text: str) -> str:
     )
 
 
+def shortened(text: str, longest: int) -> str:
+    return text if len(text) <= longest else text[: longest - 1] + "…"
+
+
 def frame_position(frame: Frame) -> str:
     """Such as `cache.cc:41, libcache.so`."""
     parts = [f"{os.path.basename(frame.file)}:{frame.line}"] if frame.file else []
@@ -54,11 +58,8 @@ def interval_text(finding: Finding) -> str:
 def rate_text(finding: Finding) -> str:
     axis = axis_of(finding)
     text = f"{axis.rate(finding.kind, finding.per_iteration)} ({interval_text(finding)})"
-    return (
-        text
-        if axis.is_clock
-        else f"{text}, {format_amount(finding.kind, finding.per_hour)} an hour"
-    )
+    hourly = "" if axis.is_clock else f", {format_amount(finding.kind, finding.per_hour)} an hour"
+    return text + hourly
 
 
 def held_by_text(finding: Finding) -> str | None:
@@ -72,10 +73,8 @@ def held_by_text(finding: Finding) -> str | None:
 def limit_text(run: RunResult) -> str | None:
     if run.seconds_to_limit is None or run.memory_limit is None:
         return None
-    return (
-        f"{format_size(run.memory_limit)} would be reached in "
-        f"{format_duration(run.seconds_to_limit)} at this pace"
-    )
+    limit, time_left = format_size(run.memory_limit), format_duration(run.seconds_to_limit)
+    return f"{limit} would be reached in {time_left} at this pace"
 
 
 def full_label(frame: Frame) -> str:

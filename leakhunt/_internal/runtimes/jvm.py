@@ -371,6 +371,11 @@ def _amend(run: RunResult) -> None:
             run.advice = run.suggestions[-1]
 
 
+def _figures(run: RunResult) -> list[tuple[str, str, str]]:
+    remark = "resident, garbage included"
+    return [("Java heap", format_size(run.jvm.java_heap), remark)] if run.jvm else []
+
+
 def _facts(run: RunResult) -> list[tuple[str, str]]:
     if not (jvm := run.jvm):
         return []
@@ -401,6 +406,7 @@ RUNTIME = Runtime(
     describe=_describe,
     amend=_amend,
     facts=_facts,
+    figures=_figures,
     bands=_bands,
     band_titles={"java_heap": "Java heap", "metaspace": "Metaspace", "code_cache": "Code cache"},
 )

@@ -16,3 +16,7 @@ def runtimes_in(recording: Recording) -> list[Runtime]:
 
 def runtime_facts(run: RunResult) -> list[tuple[str, str]]:
     return [fact for each in RUNTIMES for fact in each.facts(run)]
+
+
+def runtime_figures(run: RunResult) -> list[tuple[str, str, str]]:
+    return [figure for each in RUNTIMES for figure in each.figures(run)]

@@ -36,12 +36,6 @@ def _default_bytes() -> float:
     return min(_DEFAULT_SHARE * whole, max(whole / 2, room))
 
 
-def default_ceiling_bytes(used_bytes: int) -> float:
-    """Return the size at which a workload with no given limit is stopped, or if past it, killed."""
-    default_bytes = _default_bytes()
-    return default_bytes if used_bytes <= default_bytes else (1 + _OVERRUN_SHARE) * default_bytes
-
-
 class MemoryGuard:
     """Use it in a `with`. `measure` and `kill` are called on its thread.
 
@@ -117,8 +111,10 @@ def find_room_bytes(pid: int, limit_bytes: int | None, measure: Callable[[bool],
     if limit_bytes and limit_bytes != memory_limit_bytes():
         rooms: list[float] = [limit_bytes - measure(True)]
     else:
-        used_bytes = measure(False)
-        rooms = [default_ceiling_bytes(used_bytes) - used_bytes]
+        used_bytes, ceiling_bytes = measure(False), _default_bytes()
+        if used_bytes > ceiling_bytes:  # it is being stopped already, and is killed at this size
+            ceiling_bytes *= 1 + _OVERRUN_SHARE
+        rooms = [ceiling_bytes - used_bytes]
     # The kernel takes the page cache back before it kills anything.
     if (cgroup := read_cgroup(pid=pid)) and cgroup.limit:
         rooms.append(_COMMON_SHARE * (cgroup.limit - cgroup.charge + cgroup.page_cache))

@@ -74,12 +74,8 @@ class RunFolder:
         self.manifest = manifest
         self._trees: dict[int, dict[str, Recording]] = {}
         self._created = [folder for folder in (path, *path.parents) if not folder.exists()]
-        taken = [
-            name
-            for name in (MANIFEST, RESULT, REPORT, MEMRAY_CAPTURE, PROCESSES)
-            if (path / name).exists()
-        ]
-        if taken:
+        own_names = MANIFEST, RESULT, REPORT, MEMRAY_CAPTURE, PROCESSES
+        if taken := [name for name in own_names if (path / name).exists()]:
             held = "a run" if MANIFEST in taken else taken[0]
             raise UsageError(f"{path} already holds {held}. Choose another --out, or remove it.")
         try:
@@ -112,9 +108,8 @@ class RunFolder:
             # A pid may come round again, or be given out by two machines.
             stem = f"{recording.pid}-{recording.exec_number}"
             names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
-            named[next(each for each in names if each not in taken and each not in named)] = (
-                recording
-            )
+            free_name = next(each for each in names if each not in taken and each not in named)
+            named[free_name] = recording
         self._trees[tree] = named
         self.manifest.processes = [name for each in self._trees.values() for name in each]
         files = {f"{PROCESSES}/{n}/{RECORDING}": msgspec.json.encode(it) for n, it in named.items()}
@@ -245,19 +240,19 @@ def _write_all(folder: Path, files: Mapping[str, bytes]) -> None:
 def _rescue(files: Mapping[str, bytes]) -> Path | None:
     for parent in (None, "/dev/shm"):
         with contextlib.suppress(OSError):
-            refuge = Path(tempfile.mkdtemp(prefix="leakhunt-rescued-", dir=parent))
+            fallback = Path(tempfile.mkdtemp(prefix="leakhunt-rescued-", dir=parent))
             try:
-                _write_all(refuge, files)
-                return refuge
+                _write_all(fallback, files)
+                return fallback
             except LeakhuntError:
-                shutil.rmtree(refuge, ignore_errors=True)
+                shutil.rmtree(fallback, ignore_errors=True)
     return None
 
 
-def _whereabouts(refuge: Path | None) -> str:
-    if refuge is None:
+def _whereabouts(fallback: Path | None) -> str:
+    if fallback is None:
         return "No temporary folder has room for what was measured, either."
-    return f"What was measured is kept in {refuge}."
+    return f"What was measured is kept in {fallback}."
 
 
 def save_or_rescue(folder: Path, files: Mapping[str, bytes]) -> None:
@@ -279,7 +274,7 @@ class LastingFolder(RunFolder):
         self.trouble: str | None = None  # why the last save is not in the folder, and where it is
         self._say = say
         self._files: dict[str, bytes] = {}
-        self._refuge: Path | None = None
+        self._fallback: Path | None = None
         self._unwanted: list[str] = []
         self._error = ""
 
@@ -295,13 +290,13 @@ class LastingFolder(RunFolder):
             else:
                 _write_all(self.path, files)
         except LeakhuntError as error:
-            self._take_refuge(error)
+            self._use_fallback(error)
             return
         if has_vanished:
             self._say(f"{self.path} had vanished, and has been written again.")
         elif self.trouble:
             self._say(f"{self.path} can be written again, and holds all that was measured.")
-        self._leave_refuge()
+        self._drop_fallback()
         while self._unwanted:
             if not any(name.startswith(f"{self._unwanted[-1]}/") for name in self._files):
                 super().remove(self._unwanted[-1])
@@ -315,23 +310,23 @@ class LastingFolder(RunFolder):
         for name in [each for each in self._files if each.startswith(f"{relative_folder}/")]:
             del self._files[name]
 
-    def _leave_refuge(self) -> None:
-        if self._refuge:
-            shutil.rmtree(self._refuge, ignore_errors=True)
-        self._refuge = self.trouble = None
+    def _drop_fallback(self) -> None:
+        if self._fallback:
+            shutil.rmtree(self._fallback, ignore_errors=True)
+        self._fallback = self.trouble = None
 
-    def _take_refuge(self, error: LeakhuntError) -> None:
+    def _use_fallback(self, error: LeakhuntError) -> None:
         self._files |= self.manifest_file()
         self._error = self._error if self.trouble else str(error)
-        if self._refuge:
+        if self._fallback:
             with contextlib.suppress(LeakhuntError):
-                _write_all(self._refuge, self._files)
+                _write_all(self._fallback, self._files)
                 return
         # One that has filled up still holds an earlier save, so only a better one replaces it.
-        if refuge := _rescue(self._files):
-            self._leave_refuge()
-            self._refuge = refuge
-        trouble = f"{self._error} {_whereabouts(refuge)}"
+        if fallback := _rescue(self._files):
+            self._drop_fallback()
+            self._fallback = fallback
+        trouble = f"{self._error} {_whereabouts(fallback)}"
         if trouble != self.trouble:
             self._say(trouble)
         self.trouble = trouble

@@ -108,13 +108,8 @@ def install(names: list[str]) -> None:
             if complaint and apt is system_apt:
                 # Container images come with no package lists, and only root may refresh those.
                 (scratch / "lists" / "partial").mkdir(parents=True)
-                apt = [
-                    *apt,
-                    "-o",
-                    f"Dir::State::lists={scratch}/lists",
-                    "-o",
-                    f"Dir::Cache={scratch}",
-                ]
+                own_lists = f"Dir::State::lists={scratch}/lists"
+                apt = [*apt, "-o", own_lists, "-o", f"Dir::Cache={scratch}"]
                 complaint = _run([*apt, "update"], scratch) or _download(name, apt, scratch)
             if complaint := complaint or _unpack(name, scratch):
                 problems.append(f"Could not get {name}: {complaint}.")

@@ -11,7 +11,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from leakhunt._internal.agent.outputs import Search
+from leakhunt._internal.agent.outputs import BadNumberSearch
 from leakhunt._internal.judge.gate.gate import Budgets, apply_gate
 
 NAN, INF = float("nan"), float("inf")
@@ -65,8 +65,8 @@ def spoilt(dtype, shape=(2, 3), at=(1, 2)):
     "dtype", [*np.typecodes["AllFloat"], ">f4", ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, object]
 )
 def test_arrays_of_every_type(dtype):
-    assert Search().find(spoilt(dtype)).path == "[1, 2]"
-    assert Search().find(np.ones(3, dtype)) is None
+    assert BadNumberSearch().find(spoilt(dtype)).path == "[1, 2]"
+    assert BadNumberSearch().find(np.ones(3, dtype)) is None
 
 
 @pytest.mark.parametrize(
@@ -86,14 +86,14 @@ def test_arrays_of_every_type(dtype):
     ],
 )
 def test_the_number_is_located(value, path, number):
-    assert Search().find(value) == (path, number)
+    assert BadNumberSearch().find(value) == (path, number)
 
 
 def test_what_holds_no_floats_is_left_alone():
     numbers = (each for each in [NAN])
     value = ["nan", 3, None, np.arange(3), np.empty(0), Tensor([1]), numbers, np.ndarray]
     value.append(value)
-    search = Search()
+    search = BadNumberSearch()
     assert (search.find(value), search.saw_floats, search.unreadable) == (None, False, None)
     assert len(list(numbers)) == 1
 
@@ -103,7 +103,7 @@ def test_what_cannot_be_read_is_named_and_passed_over():
         def numpy(self):
             raise RuntimeError
 
-    search = Search()
+    search = BadNumberSearch()
     assert search.find([OnDevice(), NAN]).path == "[1]"
     assert search.unreadable.endswith("OnDevice")
 
@@ -112,7 +112,7 @@ def test_a_large_array_is_not_copied():
     values = np.ones((2000, 2000), "f4").T
     tracemalloc.start()
     try:
-        Search().find(values)
+        BadNumberSearch().find(values)
         _, peak_bytes = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
-from ..type_names import type_name
+from ..type_names import hidden_key, type_name
 from ..unpatched import real
 from .budget import Budget, OutOfBudgetError
 from .object_graph import Chain, Namespace, file_of, globals_of, loaded_modules, running_frames
@@ -161,10 +161,6 @@ class WrittenNames:
         return False
 
 
-def _placeholder(key: object) -> str:
-    return f"<{type_name(type(key))}>"
-
-
 class ChainWriter:
     """`is_written` says whether a key is a constant of the code. With None, all keys are kept."""
 
@@ -187,11 +183,11 @@ class ChainWriter:
     def _name(self, key: object, chain: Chain) -> str:
         if type(key) is str and (not self._is_written or self._is_written(key, chain)):
             return key
-        return _placeholder(key)
+        return hidden_key(key)
 
     def _subscript(self, key: object, chain: Chain) -> str:
         if self._is_written and not self._is_written(key, chain):
-            return f"[{_placeholder(key)}]"
+            return f"[{hidden_key(key)}]"
         return f"[{reprlib.repr(key)}]" if type(key) is str or type(key) is int else "[...]"
 
     def _root(self, chain: Chain) -> str:

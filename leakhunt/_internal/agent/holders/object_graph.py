@@ -1,5 +1,6 @@
 """Finds the shortest chains from modules, the state and running frames to chosen objects."""
 
+import functools
 import os
 import sys
 import types
@@ -12,7 +13,7 @@ from .budget import Budget, OutOfBudgetError
 from .referents import Referents
 from .walk import LONGEST_CHAIN, Trail, Walk, chain_to
 
-_AGENT_FOLDER = os.path.dirname(os.path.dirname(__file__))
+AGENT_FOLDER = os.path.dirname(os.path.dirname(__file__))
 # The walk leaves the rest of the budget for describing what it found.
 _WALK_SHARE = 0.8
 # After a fork, each of the three groups of roots may copy shared pages up to a further such share.
@@ -63,7 +64,7 @@ def split_modules(scenario: types.ModuleType) -> tuple[list[Namespace], list[Nam
     for name, module in loaded_modules().items():
         namespace = Namespace(globals_of(module), name)
         path = file_of(namespace.variables) or ""
-        if module is scenario or path.startswith(_AGENT_FOLDER):
+        if module is scenario or path.startswith(AGENT_FOLDER):
             continue
         is_own = path.startswith(folder) and "-packages" not in path[len(folder) :]
         (own if is_own else installed).append(namespace)
@@ -74,7 +75,7 @@ def running_frames() -> Iterator[types.FrameType]:
     for innermost in sys._current_frames().values():
         frame: types.FrameType | None = innermost
         while frame:
-            if not frame.f_code.co_filename.startswith(_AGENT_FOLDER):
+            if not frame.f_code.co_filename.startswith(AGENT_FOLDER):
                 yield frame
             frame = frame.f_back
 
@@ -84,16 +85,9 @@ def _frame_namespaces() -> list[Namespace]:
     for frame in running_frames():
         # A function's locals are a view that must be copied. A module's may be very many.
         variables = frame.f_locals
-        found.append(
-            Namespace(variables if type(variables) is dict else dict(variables), code=frame.f_code)
-        )
+        copied = variables if type(variables) is dict else dict(variables)
+        found.append(Namespace(copied, code=frame.f_code))
     return found
-
-
-def _fence_off_modules(walk: Walk) -> None:
-    """A module is entered only as a root, so that no chain runs through an import."""
-    modules = loaded_modules().values()
-    walk.fence_off(each for module in modules for each in (module, globals_of(module)))
 
 
 class ObjectGraph:
@@ -131,14 +125,10 @@ class ObjectGraph:
         if self._is_satisfied and not self._goals_by_address:
             self.is_complete = True
             return
-        walk = Walk(
-            referents,
-            budget,
-            lambda: budget.check(_WALK_SHARE),
-            self._goals_by_address.keys(),
-            self._note,
-        )
-        _fence_off_modules(walk)
+        check = functools.partial(budget.check, _WALK_SHARE)
+        walk = Walk(referents, budget, check, self._goals_by_address.keys(), self._note)
+        # A module is entered only as a root, so that no chain runs through an import.
+        walk.fence_off(each for it in loaded_modules().values() for each in (it, globals_of(it)))
         own, installed = split_modules(scenario)
         groups: list[Callable[[], list[Namespace]]] = [
             lambda: [*own, Namespace(dict(roots))],
@@ -179,11 +169,8 @@ class ObjectGraph:
         is_wanted = address in self._goals_by_address
         if type(found) is deque:
             for size_bytes in list(self._open_sizes):
-                if (
-                    _LEAST_QUEUE_RATIO
-                    < sys.getsizeof(found) / (size_bytes or 1)
-                    < _MOST_QUEUE_RATIO
-                ):
+                ratio = sys.getsizeof(found) / (size_bytes or 1)
+                if _LEAST_QUEUE_RATIO < ratio < _MOST_QUEUE_RATIO:
                     del self._open_sizes[size_bytes]
                     self.queues[size_bytes], is_wanted = found, True
         rank = (self._group, owner.depth)

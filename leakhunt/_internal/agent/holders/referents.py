@@ -94,10 +94,10 @@ class Referents:
             yield from self._of_deque(owner, spares_shared)
         elif base is list or base is tuple:
             yield from self._of_sequence(owner, base, spares_shared)
+        elif spares_shared:
+            yield from self._of_shared_table(owner)
         else:
-            yield from (
-                self._of_shared_table(owner) if spares_shared else self._of_table(owner, base)
-            )
+            yield from self._of_table(owner, base)
 
     def first_few(self, owner: object) -> list[object]:
         return self._first(owner, _FEW_REFERENTS, spares_shared=False)[0]

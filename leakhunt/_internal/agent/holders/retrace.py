@@ -24,6 +24,7 @@ from ..messages import Answers, Origin, Request, SiteAnswer, SiteQuestion
 from ..unpatched import real
 from .borrowed import OwnMemory
 from .budget import Budget, OutOfBudgetError, collector_paused
+from .object_graph import AGENT_FOLDER
 from .referents import CHUNK_OBJECTS, CONTAINERS, Referents
 
 # An instance's length says nothing of its attributes, so it is taken to have this many.
@@ -40,7 +41,7 @@ _FRAMES = 32
 _LEAST_ITERATIONS = 200
 _OBJECTS_WANTED = 20
 _LONGEST_NS = 3_000_000_000
-_CENSUS_NS = 5_000_000_000
+_LONGEST_COUNT_NS = 5_000_000_000
 # A snapshot of the traces, and the counts made from it, take about twice what the traces do.
 _SNAPSHOT_FACTOR = 2
 # The trace of a small object is about twice its size, so an iteration under tracemalloc may need
@@ -52,10 +53,9 @@ _WATCH_SECONDS = 0.005
 # Parsing a file takes up to about this many times its size.
 _PARSING_FACTOR = 150
 _LINES_SHOWN = 10
-_AGENT_FOLDER = os.path.dirname(os.path.dirname(__file__))
 
 _Stack = tuple[tuple[str, int], ...]
-_Census = Counter[tuple[tracemalloc.Traceback | None, int | str]]
+_Counts = Counter[tuple[tracemalloc.Traceback | None, int | str]]
 
 
 class Holder(NamedTuple):
@@ -105,11 +105,8 @@ class TracedObjects:
             if not (sizer := self._sizers[kind]):
                 continue
             length = sizer(each)
-            if (
-                length > _LONGEST_ENTERED
-                and issubclass(kind, CONTAINERS)
-                and not self._spares_shared
-            ):
+            is_long_container = length > _LONGEST_ENTERED and issubclass(kind, CONTAINERS)
+            if is_long_container and not self._spares_shared:
                 self.search(_traced_items(each), depth - 1)
                 continue
             if length > CHUNK_OBJECTS:
@@ -135,17 +132,17 @@ def is_recycled(kind: type, site: SiteQuestion) -> bool:
 def _stack(traceback: tracemalloc.Traceback | None) -> _Stack:
     """Empty for what the agent, or tracemalloc itself, allocated."""
     frames = [(frame.filename, frame.lineno) for frame in traceback or ()]
-    if not frames or frames[-1][0].startswith((_AGENT_FOLDER, tracemalloc.__file__)):
+    if not frames or frames[-1][0].startswith((AGENT_FOLDER, tracemalloc.__file__)):
         return ()
-    if all(path.startswith((_AGENT_FOLDER, threading.__file__)) for path, _ in frames):
+    if all(path.startswith((AGENT_FOLDER, threading.__file__)) for path, _ in frames):
         return ()
-    return tuple(frame for frame in frames if not frame[0].startswith(_AGENT_FOLDER))
+    return tuple(frame for frame in frames if not frame[0].startswith(AGENT_FOLDER))
 
 
-def _by_stack(census: _Census) -> Counter[tuple[_Stack, int | str]]:
+def _by_stack(counts: _Counts) -> Counter[tuple[_Stack, int | str]]:
     """Only once tracing has stopped: under it, reading each frame would itself be traced."""
     found: Counter[tuple[_Stack, int | str]] = Counter()
-    for (traceback, mark), count in census.items():
+    for (traceback, mark), count in counts.items():
         if stack := _stack(traceback):
             found[stack, mark] += count
     return found
@@ -270,7 +267,7 @@ class Retracer:
 
     def _traced_objects(self, holders: list[Holder], type_names: set[str]) -> list[object]:
         """Return the traced objects of the named types that the holders lead to."""
-        budget, end_ns = self._budget, real.monotonic_ns() + _CENSUS_NS
+        budget, end_ns = self._budget, real.monotonic_ns() + _LONGEST_COUNT_NS
 
         def check() -> None:
             budget.check()
@@ -292,7 +289,7 @@ class Retracer:
         if self._may_collect:
             gc.collect(2 if gc.isenabled() else 0)  # a full collection also empties the free lists
 
-    def _census(self, holders: list[Holder], type_names: set[str]) -> _Census:
+    def _count_live(self, holders: list[Holder], type_names: set[str]) -> _Counts:
         """Count live blocks by origin and size, and held objects by origin and type."""
         self._collect()
         self._check_room()
@@ -301,7 +298,7 @@ class Retracer:
         except RuntimeError:  # tracing has just been stopped
             self._budget.note_shortfall()
             raise OutOfBudgetError from None
-        found: _Census = Counter((trace.traceback, trace.size) for trace in traces)
+        found: _Counts = Counter((trace.traceback, trace.size) for trace in traces)
         self._budget.refresh()
         del traces
         found.update(
@@ -324,9 +321,9 @@ class Retracer:
             self._check_room()
             # The first part lets caches and last results be replaced by traced ones.
             self._run(_LEAST_ITERATIONS // 2, _LONGEST_NS // 2, share=0.25)
-            before = self._census(holders, type_names)
+            before = self._count_live(holders, type_names)
             done = self._run(iterations, _LONGEST_NS, share=0.6)
-            after = self._census(holders, type_names)
+            after = self._count_live(holders, type_names)
         grown = _by_stack(after) - _by_stack(before)
         if not self._has_counted_objects:  # a part of the objects would mislead, so sizes must do
             grown = Counter({key: n for key, n in grown.items() if isinstance(key[1], int)})

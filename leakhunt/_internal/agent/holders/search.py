@@ -166,9 +166,8 @@ class _Inspector:
             depth = max(len(each.objects) for each in chains) - len(chain.objects)
             self.holders[key] = Holder(chain.objects[-1], depth)
         blocks = self._blocks[key]
-        may_have_holder = site["is_python"] or 2 * sum(bool(it.owners) for it in blocks) > len(
-            blocks
-        )
+        owned_count = sum(bool(block.owners) for block in blocks)
+        may_have_holder = site["is_python"] or 2 * owned_count > len(blocks)
         is_cut_short = may_have_holder and not (holder or graph.is_complete)
         kinds = Counter(kind for _, kind in owners)
         return {

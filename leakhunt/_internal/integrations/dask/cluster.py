@@ -21,7 +21,7 @@ from leakhunt._internal.allocators.catalogue import (
     user_tunings_file,
 )
 from leakhunt._internal.errors import LeakhuntError, UsageError
-from leakhunt._internal.integrations.dask.remote import Errand, Need, Reply
+from leakhunt._internal.integrations.dask.remote import CellJob, Need, Reply
 from leakhunt._internal.integrations.dask.workers import SOAK, Workers
 from leakhunt._internal.model.units import format_duration, format_size
 from leakhunt._internal.options.soak import SoakOptions
@@ -51,7 +51,7 @@ _RUN_FILE = re.compile(
 )
 
 
-class _Flight(NamedTuple):
+class _SentCell(NamedTuple):
     cell: PlannedCell
     future: Any
     workers: set[str]  # those that may run it
@@ -85,7 +85,7 @@ class Cluster(CellRunner):
         self._files = CellFiles()
         self._needs: dict[str, list[Need]] = {}
         self._waiting: list[PlannedCell] = []
-        self._flights: list[_Flight] = []
+        self._running: list[_SentCell] = []
         self._sendings: Counter[str] = Counter()
         self._is_side_by_side = False
 
@@ -94,7 +94,7 @@ class Cluster(CellRunner):
         for name in options.allocators or [SYSTEM]:
             if name.lower() == "all":
                 known = (*profiles(), *tunings())
-                names += [each for each in known if self._workers.having(_allocator_needs(each))]
+                names += [each for each in known if self._workers.fit_for(_allocator_needs(each))]
             else:
                 names.append(canonical_name(name))
         return list(dict.fromkeys(names))
@@ -109,20 +109,20 @@ class Cluster(CellRunner):
                 *([Need("python", python)] if python else []),
                 *large,
             ]
-            if not self._workers.having(needs):
+            if not self._workers.fit_for(needs):
                 remedy = "Give a worker what it lacks, or leave that cell out."
-                if not self._workers.having(large):
+                if not self._workers.fit_for(large):
                     remedy = (
                         f"A file or folder of over {format_size(MOST_SENT_BYTES)} or "
                         f"{MOST_SENT_FILES:,} files must be on the workers, at the same path."
                     )
                 raise UsageError(f"No worker can run {cell.label}. {remedy}")
 
-    def _errand(self, cell: PlannedCell) -> Errand:
+    def _job_for(self, cell: PlannedCell) -> CellJob:
         groups, tunings_file = self._files.groups(cell), user_tunings_file()
         allocator = os.path.expanduser(cell.allocator)
         options = replace(cell.options, python=_python_of(cell.options), allocators=(allocator,))
-        return Errand(
+        return CellJob(
             replace(cell, options=options),
             Path.cwd(),
             named=[path for each in groups if not each.stays for path in each.paths],
@@ -137,27 +137,27 @@ class Cluster(CellRunner):
         )
 
     def _send(self, cell: PlannedCell, fit: set[str], context: RunContext) -> None:
-        errand = self._errand(cell)
-        files = {digest: file for file, (digest, _) in errand.files.items()}
+        job = self._job_for(cell)
+        files = {digest: file for file, (digest, _) in job.files.items()}
         if fit := self._workers.supply(fit, files, lambda: not context.interruption.count):
             run_name, sendings = self._workers.run_name, self._sendings
             sendings[cell.folder] += 1
             key = f"{run_name}-{sendings.total()}"
             future = self._client.submit(
-                SOAK, run_name, pickle.dumps(errand), key=key, workers=sorted(fit)
+                SOAK, run_name, pickle.dumps(job), key=key, workers=sorted(fit)
             )
             self._waiting.remove(cell)
-            self._flights.append(_Flight(cell, future, fit))
+            self._running.append(_SentCell(cell, future, fit))
             context.announce(cell)
 
-    def _launch(self, context: RunContext) -> Iterator[CellEnding]:
+    def _send_waiting(self, context: RunContext) -> Iterator[CellEnding]:
         """No more than there are workers: Dask would give several to one that has many threads."""
-        most = min(len(self._workers.having([])), self._jobs or len(self._workers.present))
+        most = min(len(self._workers.fit_for([])), self._jobs or len(self._workers.present))
         for cell in self._waiting.copy():
-            if len(self._flights) >= most or context.interruption.count:
+            if len(self._running) >= most or context.interruption.count:
                 return
-            fit = self._workers.having(self._needs[cell.folder])
-            rivals = sum(each.workers & self._workers.present <= fit for each in self._flights)
+            fit = self._workers.fit_for(self._needs[cell.folder])
+            rivals = sum(each.workers & self._workers.present <= fit for each in self._running)
             try:
                 if rivals < len(fit):
                     self._send(cell, fit, context)
@@ -167,8 +167,8 @@ class Cluster(CellRunner):
                     cell, UsageError(f"Cannot send {error.filename}: {error.strerror}.")
                 )
 
-    def _land(self, flight: _Flight, context: RunContext) -> Iterator[CellEnding]:
-        cell, future = flight.cell, flight.future
+    def _collect(self, sent: _SentCell, context: RunContext) -> Iterator[CellEnding]:
+        cell, future = sent.cell, sent.future
         if future.status == "error":
             yield CellEnding(cell, LeakhuntError(f"Dask could not run it: {future.exception()}"))
             return
@@ -193,19 +193,19 @@ class Cluster(CellRunner):
             self._workers.forget(reply.worker if reply else "")
             self._waiting.insert(0, cell)
 
-    def _fly(self, context: RunContext) -> Iterator[CellEnding]:
+    def _run_all(self, context: RunContext) -> Iterator[CellEnding]:
         last_busy = time.monotonic()
-        while self._waiting or self._flights:
+        while self._waiting or self._running:
             is_interrupted = context.interruption.count
-            self._workers.look()
-            for flight in self._flights.copy():
-                if flight.future.done() or not flight.workers & self._workers.present:
-                    yield from self._land(flight, context)
-                    self._flights.remove(flight)
+            self._workers.refresh()
+            for sent in self._running.copy():
+                if sent.future.done() or not sent.workers & self._workers.present:
+                    yield from self._collect(sent, context)
+                    self._running.remove(sent)
             if is_interrupted:
                 return
-            yield from self._launch(context)
-            if self._flights or not self._waiting:
+            yield from self._send_waiting(context)
+            if self._running or not self._waiting:
                 last_busy = time.monotonic()
             elif time.monotonic() - last_busy > self._patience_seconds:
                 waited = format_duration(self._patience_seconds)
@@ -216,10 +216,10 @@ class Cluster(CellRunner):
         self._waiting = cells.copy()
         self._is_side_by_side = len(cells) > 1 and self._jobs != 1
         try:
-            yield from self._fly(context)
+            yield from self._run_all(context)
         except (OSError, CancelledError) as error:
             problem = f"The cluster was lost: {str(error) or 'it did not answer'}."
-            for cell in (*(each.cell for each in self._flights), *self._waiting):
+            for cell in (*(each.cell for each in self._running), *self._waiting):
                 yield CellEnding(cell, LeakhuntError(f"{problem} Run it again with --resume."))
 
 
@@ -254,8 +254,8 @@ def connect(address: str, jobs: int | None, say: Say) -> Iterator[Cluster]:
                 f"The scheduler at {address} had no workers for {format_duration(patience)}. "
                 f"Start one with `dask worker {address}`."
             ) from None
-        workers.look()
-        if not workers.having([]):
+        workers.refresh()
+        if not workers.fit_for([]):
             raise UsageError("No worker can be used. Install this version of leakhunt on each.")
         try:
             yield Cluster(client, workers, jobs, patience)

@@ -31,7 +31,7 @@ _POLL_SECONDS = 0.05
 # Dask's nanny sets these, for the worker's sake.
 _NANNY_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PYTHONHASHSEED")
 # However many threads the worker has, a cell has all of its cores.
-_CORES = threading.Lock()
+_ONE_CELL_AT_A_TIME = threading.Lock()
 
 
 class Need(NamedTuple):
@@ -40,7 +40,7 @@ class Need(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Errand:
+class CellJob:
     cell: PlannedCell
     working_folder: Path
     named: list[Path]  # what the user's paths name, of all that was sent
@@ -64,7 +64,7 @@ def _store_of(worker: Any, run_name: str) -> Path:
     return Path(os.path.realpath(worker.local_directory), run_name)
 
 
-def find_lack(_worker: Any, kind: str, name: str) -> str | None:
+def find_missing(_worker: Any, kind: str, name: str) -> str | None:
     try:
         if kind == "allocator":
             find_allocator(name)
@@ -95,38 +95,38 @@ def _under(root: Path, path: Path) -> Path:
     return root / path.relative_to(path.anchor)
 
 
-def _lay_out(errand: Errand, stored: Path, root: Path) -> None:
+def _lay_out(job: CellJob, stored: Path, root: Path) -> None:
     def is_linked(path: Path) -> bool:
         """Nothing may be written there: it is the user's own storage."""
         return any(path.is_relative_to(each) for each in links)
 
     links: list[Path] = []
-    for path in sorted(errand.staying):
-        if not is_linked(path) and not errand.working_folder.is_relative_to(path):
+    for path in sorted(job.staying):
+        if not is_linked(path) and not job.working_folder.is_relative_to(path):
             _under(root, path).parent.mkdir(parents=True, exist_ok=True)
             _under(root, path).symlink_to(path)
             links.append(path)
-    _under(root, errand.working_folder).mkdir(parents=True, exist_ok=True)
-    for path, (digest, mode) in errand.files.items():
+    _under(root, job.working_folder).mkdir(parents=True, exist_ok=True)
+    for path, (digest, mode) in job.files.items():
         if not is_linked(path):
             _under(root, path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(stored / digest, _under(root, path))
             _under(root, path).chmod(mode)
-    for path in errand.named:
-        if not is_linked(path) and path not in errand.files:
+    for path in job.named:
+        if not is_linked(path) and path not in job.files:
             _under(root, path).mkdir(parents=True, exist_ok=True)
 
 
-def _moved_cell(errand: Errand, root: Path) -> PlannedCell:
+def _moved_cell(job: CellJob, root: Path) -> PlannedCell:
     def moved(text: str) -> str:
         path = Path(os.path.normpath(text))
-        return f"{root}{text}" if any(map(path.is_relative_to, errand.named)) else text
+        return f"{root}{text}" if any(map(path.is_relative_to, job.named)) else text
 
     def each_moved(text: str, separator: str) -> str:
-        is_whole = Path(text) in errand.named
+        is_whole = Path(text) in job.named
         return moved(text) if is_whole else separator.join(map(moved, text.split(separator)))
 
-    options = errand.cell.options
+    options = job.cell.options
     parameters = options.parameters
     options = replace(
         options,
@@ -136,7 +136,7 @@ def _moved_cell(errand: Errand, root: Path) -> PlannedCell:
         parameters=parameters and {key: each_moved(each, ",") for key, each in parameters.items()},
         environment={key: each_moved(each, ":") for key, each in options.environment.items()},
     )
-    return replace(errand.cell, options=options)
+    return replace(job.cell, options=options)
 
 
 def _environment(tunings: Path) -> dict[str, str]:
@@ -163,17 +163,17 @@ def _run_folder(out: Path, root: Path) -> dict[str, bytes]:
     return files
 
 
-def _soak(errand: Errand, worker: Any, stored: Path, is_wanted: Callable[[], bool]) -> Reply:
+def _soak(job: CellJob, worker: Any, stored: Path, is_wanted: Callable[[], bool]) -> Reply:
     reply = Reply(worker.address, socket.gethostname())
     with tempfile.TemporaryDirectory(dir=stored.parent, ignore_cleanup_errors=True) as scratch:
         root, out, tunings = (Path(scratch, name) for name in ("root", "out", "tunings.toml"))
-        _lay_out(errand, stored, root)
-        tunings.write_bytes(errand.tunings)
+        _lay_out(job, stored, root)
+        tunings.write_bytes(job.tunings)
         process = CellProcess(
-            _moved_cell(errand, root),
+            _moved_cell(job, root),
             out,
             sorted(os.sched_getaffinity(0)),
-            _under(root, errand.working_folder),
+            _under(root, job.working_folder),
             _environment(tunings),
         )
         while not process.has_ended and is_wanted():
@@ -186,10 +186,10 @@ def _soak(errand: Errand, worker: Any, stored: Path, is_wanted: Callable[[], boo
         return replace(reply, files=_run_folder(out, root))
 
 
-def run_errand(run_name: str, pickled: bytes) -> bytes:
+def run_job(run_name: str, pickled: bytes) -> bytes:
     from distributed import get_worker
 
-    worker, errand = get_worker(), pickle.loads(pickled)
+    worker, job = get_worker(), pickle.loads(pickled)
     task, stored = worker.state.tasks[worker.get_current_task()], _store_of(worker, run_name)
 
     def is_wanted() -> bool:
@@ -197,11 +197,11 @@ def run_errand(run_name: str, pickled: bytes) -> bytes:
         return task.state != "cancelled" and worker.status.name not in ("closing", "closed")
 
     # A worker may have been replaced by another at the same address.
-    has_files = all((stored / digest).exists() for digest, _ in errand.files.values())
+    has_files = all((stored / digest).exists() for digest, _ in job.files.values())
     while has_files and is_wanted():
-        if _CORES.acquire(timeout=_POLL_SECONDS):
+        if _ONE_CELL_AT_A_TIME.acquire(timeout=_POLL_SECONDS):
             try:
-                return pickle.dumps(_soak(errand, worker, stored, is_wanted))
+                return pickle.dumps(_soak(job, worker, stored, is_wanted))
             finally:
-                _CORES.release()
+                _ONE_CELL_AT_A_TIME.release()
     return pickle.dumps(Reply(worker.address))

@@ -33,7 +33,7 @@ def _callers() -> tuple[Callable[..., Any], Callable[..., Any]]:
         )
 
     def soak(*arguments: object) -> object:
-        return resolve_name(f"{module}:run_errand")(*arguments)
+        return resolve_name(f"{module}:run_job")(*arguments)
 
     return ask, soak
 
@@ -70,7 +70,7 @@ class Workers:
         self._lacks: dict[str, dict[Need, str | None]] = defaultdict(dict)
         self._stored: dict[str, set[str]] = defaultdict(set)
 
-    def look(self) -> None:
+    def refresh(self) -> None:
         before = self.present
         self.present = set(self._client.nthreads(callback_timeout=_ANSWER_SECONDS))
         hosts = Counter(map(_host, self.present))
@@ -108,10 +108,10 @@ class Workers:
     def _ask(self, addresses: set[str], need: Need) -> dict[str, str | None]:
         return {
             address: f"It could not answer: {found!r}." if isinstance(found, Exception) else found
-            for address, found in self._run(addresses, _ASK, "find_lack", *need).items()
+            for address, found in self._run(addresses, _ASK, "find_missing", *need).items()
         }
 
-    def having(self, needs: Collection[Need]) -> set[str]:
+    def fit_for(self, needs: Collection[Need]) -> set[str]:
         """Any other is named, the first time that it is found wanting."""
         fit = self.present
         for need in (_LEAKHUNT, *needs):

@@ -70,7 +70,7 @@ class Labels(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Standing:
+class ProcessStatus:
     """What may be said of one process now."""
 
     labels: Labels
@@ -88,7 +88,7 @@ class _Followed:
     has_been_looked_at: bool = False
     evidence_at_last_look: int = -1
 
-    def standing(self, recording: Recording, run: RunResult, processes_seen: int) -> Standing:
+    def status(self, recording: Recording, run: RunResult, processes_seen: int) -> ProcessStatus:
         """Any snapshot can withdraw an alarm, but only the looks of an open soak raise one."""
         seconds, evidence = run.seconds, run.iterations
         if run.workers > 1:  # their figures are of one short life, however many have been lived
@@ -100,7 +100,7 @@ class _Followed:
         leaks = list(filter(self.stopper.has_confirmed, run.findings))
         is_proven = bool(leaks) or (self.has_been_looked_at and not run.findings)
         verdict = run.verdict if is_proven else "inconclusive"
-        return Standing(self.labels, recording, run, verdict, leaks)
+        return ProcessStatus(self.labels, recording, run, verdict, leaks)
 
 
 def _by_identity(recordings: Iterable[Recording]) -> dict[Hashable, Recording]:
@@ -117,7 +117,7 @@ def _by_identity(recordings: Iterable[Recording]) -> dict[Hashable, Recording]:
     return keyed
 
 
-class Watch:
+class ProcessTracker:
     def __init__(self) -> None:
         self._followed: dict[Hashable, _Followed] = {}
         self._names: set[str] = set()
@@ -133,7 +133,7 @@ class Watch:
         numbered = (Labels(recording.allocator, name, str(number)) for number in itertools.count())
         return next(each for each in numbered if each not in taken)
 
-    def standings(self, snapshot: Run) -> list[Standing]:
+    def statuses(self, snapshot: Run) -> list[ProcessStatus]:
         """A command's process that has ended is left out, unless it counts among the recycled."""
         present = _by_identity(
             each
@@ -148,7 +148,7 @@ class Watch:
         seen = sum(launch.processes_seen for launch in snapshot.manifest.launches)
         runs = [judge(each, tree_of(snapshot, each)) for each in present.values()]
         return [
-            self._followed[key].standing(recording, run, seen)
+            self._followed[key].status(recording, run, seen)
             for (key, recording), run in zip(present.items(), runs, strict=True)
         ]
 
@@ -180,18 +180,18 @@ class _Metrics:
         family.add_sample(f"{family.name}_sum", labels, sum(each * count for each, count in tally))
 
 
-def _add_leaks(metrics: _Metrics, labels: _Labels, standing: Standing) -> None:
-    run = standing.run
+def _add_leaks(metrics: _Metrics, labels: _Labels, status: ProcessStatus) -> None:
+    run = status.run
     for verdict in get_args(Verdict):
-        metrics.add(labels | {"verdict": verdict}, verdict=verdict == standing.verdict)
+        metrics.add(labels | {"verdict": verdict}, verdict=verdict == status.verdict)
     places = [
         (leak.kind, short_place(leak.place) if leak.place else culprit(leak.stack) or "")
-        for leak in standing.leaks
+        for leak in status.leaks
     ]
     for kind, place in list(dict.fromkeys(places))[:_PLACES_NAMED]:
         metrics.add(labels | {"kind": kind, "place": place}, leak_info=1)
     for kind in get_args(Kind) if run.memory else ():
-        leaks = [each for each in standing.leaks if each.kind == kind]
+        leaks = [each for each in status.leaks if each.kind == kind]
         per_second = sum(each.per_hour for each in leaks) / 3600
         if kind == "fd":
             metrics.add(labels, leak_descriptors_per_second=per_second)
@@ -206,8 +206,8 @@ def _add_leaks(metrics: _Metrics, labels: _Labels, standing: Standing) -> None:
             )
 
 
-def _add_levels(metrics: _Metrics, labels: _Labels, standing: Standing) -> None:
-    run, recording = standing.run, standing.recording
+def _add_levels(metrics: _Metrics, labels: _Labels, status: ProcessStatus) -> None:
+    run, recording = status.run, status.recording
     if run.memory:
         for part, amount in asdict(run.memory).items():
             metrics.add(labels | {"part": part}, memory_bytes=amount)
@@ -222,10 +222,10 @@ def _add_levels(metrics: _Metrics, labels: _Labels, standing: Standing) -> None:
         metrics.add(labels, gpu_memory_bytes=last.memory, gpu_utilisation_ratio=last.utilisation)
 
 
-def _add_work(metrics: _Metrics, labels: _Labels, standing: Standing) -> None:
-    recording = standing.recording
+def _add_work(metrics: _Metrics, labels: _Labels, status: ProcessStatus) -> None:
+    recording = status.recording
     if recording.counted_by != "clock":
-        metrics.add(labels, iterations_total=standing.run.iterations)
+        metrics.add(labels, iterations_total=status.run.iterations)
     tallies: dict[str, list[tuple[float, int]]] = {}
     for stage, histogram in (*recording.latency_thin.items(), *recording.latency_dense.items()):
         seconds = (nanoseconds / 1e9 for nanoseconds in histogram.nanoseconds)
@@ -260,7 +260,7 @@ def _add_command(metrics: _Metrics, launch: Launch) -> None:
 class Exporter(Listener, Collector):
     def __init__(self, listener: Listener) -> None:
         self._listener = listener
-        self._watch = Watch()
+        self._tracker = ProcessTracker()
         self._latest: list[Metric] = []  # replaced whole, since scrapes come on other threads
 
     def on_progress(self, progress: Progress) -> None:
@@ -274,13 +274,13 @@ class Exporter(Listener, Collector):
         snapshot = assemble(snapshot)
         metrics = _Metrics()
         metrics.add({}, snapshot_timestamp_seconds=time.time())
-        for standing in self._watch.standings(snapshot):
-            labels = standing.labels._asdict()
-            _add_leaks(metrics, labels, standing)
-            _add_levels(metrics, labels, standing)
+        for status in self._tracker.statuses(snapshot):
+            labels = status.labels._asdict()
+            _add_leaks(metrics, labels, status)
+            _add_levels(metrics, labels, status)
             # The counts of one typical life go down as well as up, which a counter may not.
-            if standing.run.workers == 1:
-                _add_work(metrics, labels, standing)
+            if status.run.workers == 1:
+                _add_work(metrics, labels, status)
         for launch in snapshot.manifest.launches[-1:]:
             _add_command(metrics, launch)
         self._latest = list(metrics.families.values())

@@ -9,8 +9,8 @@ from leakhunt._internal.judge.tree.commands import process_label
 from leakhunt._internal.model.result import Check, Finding, Gate, Result, RunResult
 from leakhunt._internal.privacy.quotes import quoted_lines
 from leakhunt._internal.report.facts import check_text, title_of
+from leakhunt._internal.report.processes import tree_lines
 from leakhunt._internal.report.text import frame_label, plain
-from leakhunt._internal.report.tree import tree_lines
 
 _ANNOTATION_LEVELS = {
     "failed": "error",

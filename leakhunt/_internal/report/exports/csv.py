@@ -8,11 +8,10 @@ from dataclasses import asdict
 from leakhunt._internal.judge.shapes.series import place_in
 from leakhunt._internal.model.launch import Launch
 from leakhunt._internal.report.gpu import gpu_timeline_of
-from leakhunt._internal.report.processes import Process
+from leakhunt._internal.report.processes import Process, tree_timeline_of
 from leakhunt._internal.report.profile import Profile
 from leakhunt._internal.report.text import full_label, plain
 from leakhunt._internal.report.timeline import PART_NAMES, timeline_of
-from leakhunt._internal.report.tree import tree_timeline_of
 from leakhunt._internal.report.watch import watch_columns
 
 Cell = str | float | None

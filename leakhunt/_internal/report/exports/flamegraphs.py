@@ -9,7 +9,7 @@ import msgspec
 import leakhunt
 from leakhunt._internal.model.recording import Frame
 from leakhunt._internal.report.profile import Samples, format_in
-from leakhunt._internal.report.text import frame_kind, full_label, plain, short_label
+from leakhunt._internal.report.text import frame_kind, full_label, plain, short_label, shortened
 
 _SPEEDSCOPE_SCHEMA = "https://www.speedscope.app/file-format-schema.json"
 
@@ -169,6 +169,5 @@ def render_svg(drawn: Samples, scenario: str) -> str:
             group, "rect", x=left, y=top, width=width, height=_ROW_HEIGHT, fill=fill, stroke="#fff"
         )
         if (letters := int((width - 8) / _LETTER_WIDTH)) >= 3:
-            fitted = label if len(label) <= letters else label[: letters - 1] + "…"
-            _add(group, "text", fitted, x=left + 4, y=top + 14)
+            _add(group, "text", shortened(label, letters), x=left + 4, y=top + 14)
     return tostring(svg, encoding="unicode") + "\n"

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from leakhunt._internal.allocators.catalogue import SYSTEM, Allocator, find_allocator
+from leakhunt._internal.allocators.catalogue import SYSTEM, find_allocator
 from leakhunt._internal.errors import LeakhuntError, UsageError
 from leakhunt._internal.judge.comparison import (
     Rules,
@@ -71,6 +71,15 @@ def _locate(scenario: str, settings: Settings) -> Located:
     return locate_scenario(scenario, settings.parameters, settings.python, settings.environment)
 
 
+def _environment(settings: Settings, cores: int) -> dict[str, str]:
+    """Return a side's variables, with every thread pool that it does not size set to `cores`."""
+    pools = dict.fromkeys(THREAD_VARIABLES, str(cores))
+    # The BLAS libraries follow OMP_NUM_THREADS only while their own variables are not set.
+    if chosen := settings.environment.get("OMP_NUM_THREADS"):
+        pools |= {each: chosen for each in pools if each.startswith(("MKL", "OPENBLAS", "BLIS"))}
+    return {**pools, **settings.environment}
+
+
 def _subjects(options: CompareOptions, say: Callable[[str], None]) -> list[Subject]:
     sides = options.sides()
     # Both sides are checked before an environment is built for either.
@@ -87,39 +96,26 @@ def _subjects(options: CompareOptions, say: Callable[[str], None]) -> list[Subje
             if settings.requirements
             else interpreter_for(located[name], settings.python, say)
         )
-    return [
-        _subject(name, located[name], interpreters[name], allocators[name], options)
-        for name in sides
-    ]
-
-
-def _subject(
-    name: str,
-    located: Located,
-    interpreter: Interpreter,
-    allocator: Allocator,
-    options: CompareOptions,
-) -> Subject:
-    scenario, settings = options.sides()[name]
-    pools = dict.fromkeys(THREAD_VARIABLES, str(options.cores or 1))
-    # The BLAS libraries follow OMP_NUM_THREADS only while their own variables are not set.
-    if chosen := settings.environment.get("OMP_NUM_THREADS"):
-        pools |= {each: chosen for each in pools if each.startswith(("MKL", "OPENBLAS", "BLIS"))}
-    environment = {**pools, **settings.environment}
-    # A preload that the user set could displace the allocator, so it is part of the proof.
-    try_allocator(replace(allocator, environment=environment | allocator.environment), interpreter)
-    return Subject(
-        name=name,
-        scenario=scenario,
-        path=located.path,
-        parameters=located.parameters,
-        interpreter=interpreter,
-        allocator=allocator,
-        environment=environment,
-        threads=settings.threads or 1,
-        stall_seconds=options.stall_seconds,
-        hidden_paths=Harness().hidden_paths,
-    )
+    subjects = []
+    for name, (scenario, settings) in sides.items():
+        allocator, environment = allocators[name], _environment(settings, options.cores or 1)
+        # A preload that the user set could displace the allocator, so it is part of the proof.
+        tuned = replace(allocator, environment=environment | allocator.environment)
+        try_allocator(tuned, interpreters[name])
+        subject = Subject(
+            name=name,
+            scenario=scenario,
+            path=located[name].path,
+            parameters=located[name].parameters,
+            interpreter=interpreters[name],
+            allocator=allocator,
+            environment=environment,
+            threads=settings.threads or 1,
+            stall_seconds=options.stall_seconds,
+            hidden_paths=Harness().hidden_paths,
+        )
+        subjects.append(subject)
+    return subjects
 
 
 def _side(subject: Subject, settings: Settings, keeps_private: bool) -> Side:

@@ -21,7 +21,7 @@ from pathlib import Path
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.launch.interpreter import Interpreter
 from leakhunt._internal.paths import user_cache
-from leakhunt._internal.privacy.scrubber import Scrubber
+from leakhunt._internal.privacy.stored import Scrubber
 from leakhunt._internal.privacy.values import safe_url
 
 # This is long enough to compile a large package from its source.
