@@ -34,7 +34,7 @@ _STAGE_END = _StageEnd()
 
 
 def mark(stage: str | None = None) -> AbstractContextManager[None]:
-    """Begins an iteration, or with a name, a stage. Outside `leakhunt run` it does nothing.
+    """Begin an iteration, or with a name, a stage. Outside `leakhunt run` this does nothing.
 
     A stage lasts until this thread's next mark or, in a `with`, until the block ends.
     """

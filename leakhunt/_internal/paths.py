@@ -1,4 +1,4 @@
-"""Where leakhunt's own files are."""
+"""Locates leakhunt's own files."""
 
 import os
 from pathlib import Path
@@ -10,7 +10,7 @@ PICKLED_CODE_FILE = "<dynamic-code>"
 
 
 def bundled(relative_path: str) -> Path:
-    """A file from the project's root, which a wheel carries inside the package."""
+    """Locate a file of the project's root, which a wheel carries inside the package."""
     in_wheel = PACKAGE / "_bundled"
     return (in_wheel if in_wheel.is_dir() else PACKAGE.parent) / relative_path
 

@@ -70,14 +70,14 @@ class ModelFile:
         self._identity = os.fstat(self._descriptor)
 
     def _reopen_if_closed(self) -> None:
-        """A handler may close any descriptor, and its number may then be another file's."""
+        """Reopen the file if a handler has closed it. Its descriptor may now be another file's."""
         with contextlib.suppress(OSError):
             if os.path.samestat(os.fstat(self._descriptor), self._identity):
                 return
         self._descriptor = os.open(self._path, os.O_RDONLY)
 
     def request(self, number: int) -> tuple[bytes, str]:
-        """After the last comes the first again."""
+        """Return a request's body and content type. After the last request comes the first again."""
         self._reopen_if_closed()
         entry = self._table_offset + _OFFSET.size * (number % self._count)
         start, end = _SPAN.unpack(os.pread(self._descriptor, _SPAN.size, entry))
@@ -86,7 +86,7 @@ class ModelFile:
 
 
 class Request:
-    """The socket from which `Input.read` takes one request."""
+    """Stands in for the socket from which `Input.read` takes one request."""
 
     def __init__(self, properties: Mapping[str, str], content: Mapping[str, bytes]) -> None:
         message = io.BytesIO()
@@ -100,7 +100,7 @@ class Request:
 
 
 class ReplySink:
-    """The socket to which `Output.send` writes: first the head, then a stream's chunks."""
+    """Stands in for the socket that `Output.send` writes a head and a stream's chunks to."""
 
     def __init__(self, keeps_chunks: bool) -> None:
         self.chunks: list[bytes] = []
@@ -118,7 +118,7 @@ class ReplySink:
 
 
 def read_envelope(content: bytes) -> dict[str, bytes]:
-    """The `data`, `last`, `code` and `error` of an async reply. Empty if it is something else."""
+    """Return an async reply's `data`, `last`, `code` and `error`, or {} for any other content."""
     message, fields = io.BytesIO(content), []
     try:
         for _ in range(2 * _COUNT.unpack(message.read(_COUNT.size))[0]):
@@ -130,7 +130,7 @@ def read_envelope(content: bytes) -> dict[str, bytes]:
 
 
 class ErrorReplyError(Exception):
-    """DJL does not serve a model whose first call gets one."""
+    """The model answered its first call with an error, so DJL would not serve it."""
 
 
 def _import_service_loader() -> Any:
@@ -154,7 +154,7 @@ def _import_service_loader() -> Any:
 
 
 def _load_entry_point(label: str, settings: ModelSettings) -> ModuleType:
-    """DJL would name a file's module by a hash of its path, which no reader of a report knows."""
+    """Load the handler's module under its own name. DJL would use an unreadable hash instead."""
     for name in settings.entry_points:
         if name.endswith(".py"):
             module = load_file(os.path.join(settings.folder, name), os.path.join(label, name))
@@ -176,7 +176,7 @@ def _error_in(output: Any) -> str | None:
 
 
 class _Worker:
-    """All but the call of the handler, which is where DJL's two engines differ."""
+    """Builds requests and sends replies. Subclasses call the handler, as DJL's two engines do."""
 
     def __init__(self, file: ModelFile, module: ModuleType, loader: Any) -> None:
         self.replies = ReplyCounter()
@@ -216,7 +216,7 @@ class _Worker:
             raise ErrorReplyError(f"the empty first call was answered with {complaint}")
 
     def _send(self, outcome: Any) -> Any:
-        """This is what drains a stream."""
+        """Send a reply, which drains it if it is a stream, and count any error in it."""
         output, sink = self._as_output(outcome), ReplySink(self.replies.keeps_content)
         output.send(sink)
         if complaint := _error_in(output):
@@ -277,7 +277,7 @@ class _SyncWorker(_Worker):
 
 
 class _AsyncWorker(_Worker):
-    """DJL's async engine never calls a reply's finalize function, so nor does this."""
+    """Serves as DJL's async engine does, which never calls a reply's finalize function."""
 
     def _invoke(self, inputs: Any) -> Any:
         return self._service.invoke_handler_async(self._settings.handler, inputs)

@@ -15,7 +15,7 @@ _NO_STAGE = STAGES.index(None)
 
 
 class IterationSource(Protocol):
-    """Hands out iterations and hears of stages: the probe, or a stopwatch in its place."""
+    """Hands out iterations and is told of stages. It is the probe, or a stopwatch in its place."""
 
     def next_iteration(self) -> int: ...
     def enter_stage(self, stage: int, /) -> object: ...
@@ -45,7 +45,7 @@ class Driver:
             self._add_checks(watch.check)
 
     def _add_checks(self, check: Callable[[object, str, int], None]) -> None:
-        """Each is a stage of its own, with no name, so that it is neither timed nor blamed."""
+        """Follow each stage with a check, as an unnamed stage that is neither timed nor blamed."""
         next_iteration, iteration = self._next_iteration, -1
 
         def note_iteration() -> int:
@@ -135,7 +135,7 @@ def _exit_status_for(error: BaseException | None) -> int:
 
 
 class ThreadedDriver:
-    """Threads that share the state, and rest together while a checkpoint is taken."""
+    """Runs iterations on threads that share the state, and pause together for a checkpoint."""
 
     def __init__(self, probe: IterationSource, new_driver: Callable[[], Driver], size: int) -> None:
         self._probe = probe

@@ -26,7 +26,7 @@ _PIECE_ELEMENTS = 32_768
 # Larger, because each piece of a tensor on a GPU costs a wait for the device.
 _TENSOR_PIECE_ELEMENTS = 262_144
 _NEVER_FLOATS = frozenset({str, bytes, bytearray, int, bool, type(None)})
-# Those of OrtValue and TensorFlow, and of MXNet.
+# The methods by which OrtValue and TensorFlow, and MXNet, give a numpy array.
 _TO_NUMPY = ("numpy", "asnumpy")
 
 _LONGEST_MESSAGE = 2000
@@ -57,7 +57,7 @@ def key_if_in_code(key: object) -> str:
 
 
 class BadNumberSearch:
-    """One look through one value. It runs no generator, and changes nothing."""
+    """Searches one value for a NaN or an infinity. It runs no generator, and changes nothing."""
 
     def __init__(self, show_key: Callable[[object], str] = reprlib.repr) -> None:
         self._show_key = show_key
@@ -149,7 +149,7 @@ class BadNumberSearch:
         return None
 
     def _in_tensor(self, tensor: Any) -> BadNumber | None:
-        """By its own methods, which work on any device and for types that numpy lacks."""
+        """Test a tensor by its own methods, which work on any device and for types numpy lacks."""
         if not (tensor.is_floating_point() or tensor.is_complex()):
             return None
         flat = tensor.reshape(-1)
@@ -165,7 +165,7 @@ class BadNumberSearch:
 
 
 def _decoded(content: bytes) -> object:
-    """By what it is, since handlers often give no content type. None if it holds no numbers."""
+    """Decode a reply by its bytes, since handlers often give no type. Return None if unknown."""
     if content.startswith(b"\x93NUMPY"):
         return sys.modules["numpy"].load(io.BytesIO(content))
     if content.startswith(b"PK\3\4") or content[4:10] == b"\0\4NDAR":
@@ -192,7 +192,7 @@ def _traceback_text(error: BaseException) -> str:
 
 
 class ReplyCounter:
-    """One reply is open at a time, between `begin` and `end`."""
+    """Counts a DJL model's replies and errors. One reply is open between `begin` and `end`."""
 
     def __init__(self) -> None:
         self.tally: dict[str, Any] = {"count": 0, "errors": 0, "first_error": None}
@@ -225,7 +225,7 @@ class ReplyCounter:
         self.tally["errors"] += self._is_error
 
     def find_bad_number(self, search: BadNumberSearch) -> BadNumber | None:
-        """In the last reply, which is then let go. One of several parts or chunks is a list."""
+        """Search the last reply, and release it. Its parts or chunks are indexed like a list."""
         parts, refused, self._parts, self._refused = self._parts, self._refused, [], None
         if self._was_refused:
             return search.find(refused) or BadNumber("", "nan or inf")
@@ -241,7 +241,7 @@ class ReplyCounter:
 
 
 class OutputWatch:
-    """Its counts are the fields of `Replies` and `Finiteness` in the recording."""
+    """Checks results, and publishes the fields of a recording's `Replies` and `Finiteness`."""
 
     def __init__(
         self,

@@ -14,7 +14,7 @@ _SWITCHES = {
 
 
 class ParameterError(Exception):
-    """The value is never quoted, since it may be a secret."""
+    """A parameter is unknown or wrong. Its value is never quoted, since it may be a secret."""
 
 
 def _converted(text: str, default: object) -> object:

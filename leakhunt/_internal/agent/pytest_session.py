@@ -42,7 +42,7 @@ _OVERRIDDEN_OPTIONS: dict[str, object] = {
 
 
 def _silence_output(fixtures: dict[str, Any], undo: contextlib.ExitStack) -> list[_Reset]:
-    """The report shows what the first call printed, and nothing of the repeats."""
+    """Discard the repeats' output, so that the report shows only what the first call printed."""
     if readers := [fixtures[name].readouterr for name in _CAPTURING_FIXTURES if name in fixtures]:
         return readers
     for stream in (sys.stdout, sys.stderr):
@@ -84,7 +84,7 @@ def _forget_warnings(fixtures: dict[str, Any], undo: contextlib.ExitStack) -> li
 
 @contextlib.contextmanager
 def _own_patchers(item: pytest.Function) -> Iterator[list[_Reset]]:
-    """The body gets patchers of its own, so that what its fixtures patched stays patched."""
+    """Give the body patchers of its own, so that undoing them spares its fixtures' patches."""
     fixtures: dict[str, Any] = item.funcargs
     undos: list[_Reset] = []
     if isinstance(fixtures.get("monkeypatch"), pytest.MonkeyPatch):
@@ -110,7 +110,7 @@ def _reset_mocks(fixtures: dict[str, Any]) -> list[_Reset]:
 
 
 def _run_finalizers(item: pytest.Item, undo: contextlib.ExitStack) -> list[_Reset]:
-    """Those that a repeat adds through `request`."""
+    """Have the finalizers that a repeat adds through `request` run after that repeat."""
     finalizers = contextlib.ExitStack()
     undo.enter_context(pytest.MonkeyPatch.context()).setattr(
         item, "addfinalizer", finalizers.callback
@@ -119,7 +119,7 @@ def _run_finalizers(item: pytest.Item, undo: contextlib.ExitStack) -> list[_Rese
 
 
 def _forget_reports(item: pytest.Item, undo: contextlib.ExitStack) -> list[_Reset]:
-    """Recorded properties, and the report of each subtest."""
+    """Have recorded properties and subtests' reports cleared after each repeat."""
     undo.callback(item.user_properties.__setitem__, slice(None), list(item.user_properties))
     terminal = item.config.pluginmanager.get_plugin("terminalreporter")
     return [item.user_properties.clear, *([terminal.stats.clear] if terminal else [])]
@@ -129,7 +129,7 @@ def _forget_reports(item: pytest.Item, undo: contextlib.ExitStack) -> list[_Rese
 def _repeated_body(
     item: pytest.Function, patch_undos: list[_Reset]
 ) -> Iterator[tuple[Callable[[], None], dict[str, Any]]]:
-    """Yields one call of the body, and the fixtures that may hold what it leaks."""
+    """Yield a function that calls the body once, and the fixtures that may hold what it leaks."""
     with contextlib.ExitStack() as undo:
         for undo_patches in patch_undos:
             undo_patches()
@@ -168,12 +168,12 @@ def _repeated_body(
 
 
 def names_of(item: pytest.Item) -> list[str]:
-    """Its id within its file. The file's own part of the id depends on how pytest was started."""
+    """Return a test's id within its file. The file's part depends on how pytest was started."""
     return [node.name for node in item.listchain() if isinstance(node, pytest.Class | pytest.Item)]
 
 
 class _Soaker:
-    __name__ = "leakhunt-soaker"  # tells leakhunt's plugin, which is loaded here too, to rest
+    __name__ = "leakhunt-soaker"  # leakhunt's plugin is loaded here too, and this disables it
 
     def __init__(self, session: Session, orders: dict[str, Any]) -> None:
         self._session = session
@@ -219,7 +219,7 @@ class _Soaker:
             self._reports.append(report)
 
     def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> bool | None:
-        """Runs an async test that no plugin has taken."""
+        """Run an async test that no plugin has taken."""
         if not inspect.iscoroutinefunction(pyfuncitem.obj) or not self._orders["is_marked"]:
             return None
         self._loop = self._loop or asyncio.new_event_loop()
@@ -248,7 +248,7 @@ class _Soaker:
             self._session.soak(scenario, fixtures, state_name="fixtures")
 
     def _start_coverage(self) -> None:
-        """It covers setup and the first call. Its tracer must not be part of the soak."""
+        """Measure coverage of setup and the first call. Its tracer must not be part of the soak."""
         if settings := self._orders["coverage"]:
             import coverage
 

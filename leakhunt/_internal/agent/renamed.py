@@ -15,7 +15,7 @@ def other_name(path: str) -> str:
 
 class _Finder:
     def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        """It has its parent's arguments and import path, and they lead to the scenario."""
+        """Find the scenario's file, from the arguments and import path that a child inherits."""
         if name != other_name(sys.argv[0]):
             return None
         files = (os.path.join(folder, os.path.basename(sys.argv[0])) for folder in sys.path)

@@ -35,7 +35,7 @@ class InvalidScenarioError(Exception):
 
 class Scenario:
     def __init__(self, module: ModuleType, label: str, functions: object = None) -> None:
-        """`functions` has `step` and the rest, where the user's module does not."""
+        """Take the stages from the module, or from `functions` if that is given."""
         self.module = module
         self.replies: ReplyCounter | None = None
         self.watch: OutputWatch | None = None
@@ -63,7 +63,7 @@ class Scenario:
         self.stages: dict[str, Callable[[Any, Any], Any]] = {name: found[name] for name in names}
 
     def set_up(self, complete: Callable[[Any], Any]) -> Any:
-        """A scenario that is given parameters refuses them with `sys.exit("why")`."""
+        """Run `setup`. A scenario that is given parameters may refuse them by `sys.exit("why")`."""
         try:
             return complete(self.setup()) if self.setup else None
         except SystemExit as error:
@@ -72,7 +72,7 @@ class Scenario:
             raise
 
     def watch_outputs(self, channel: Channel, checks_finite: bool, keeps_private: bool) -> None:
-        """Call it before a driver is made."""
+        """Start to check results and replies, if there is need. Call it before a driver is made."""
         if checks_finite or self.replies:
             from .outputs import OutputWatch  # other soaks do not pay for it
 
@@ -161,7 +161,7 @@ def _set_parameters(module: ModuleType, label: str, given: Mapping[str, str]) ->
 
 
 def load_scenario(label: str, path: str | None, parameters: Mapping[str, str] | None) -> Scenario:
-    """`label` is what the user typed: the file at `path`, or else a module's name.
+    """Load the file at `path`, or else the module named `label`, which is what the user typed.
 
     For a DJL model it is the folder, and `path` is the file that was prepared from it.
     """

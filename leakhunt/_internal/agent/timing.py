@@ -23,7 +23,7 @@ _KEPT_BITS = 7
 
 
 class CoreWaits:
-    """Time for which this thread was ready to run while another program had its one core."""
+    """Measures how long this thread was ready to run while another program had its one core."""
 
     def __init__(self) -> None:
         self._file = -1
@@ -38,7 +38,7 @@ class CoreWaits:
             return self._last[0], idle_ns
 
     def _since(self, before: tuple[int, int]) -> int:
-        """Waiting for the process's own threads is its own cost, so only idle time can count."""
+        """Return the wait since `before`. Waiting for the process's own threads does not count."""
         self._last = self._read()
         return max(0, min(self._last[0] - before[0], self._last[1] - before[1]))
 
@@ -51,7 +51,7 @@ class CoreWaits:
         return self._since(self._last)
 
     def stop(self) -> int:
-        """All the nanoseconds since the start."""
+        """Stop measuring, and return the whole wait in nanoseconds."""
         waited_ns = self._since(self._first)
         with contextlib.suppress(OSError):
             os.close(self._file)
@@ -60,7 +60,7 @@ class CoreWaits:
 
 
 class Stopwatch:
-    """One thread's. All of them draw from one iterator, so that each `i` goes to one thread."""
+    """Times one thread's stages. All threads share one iterator, so each `i` is run once."""
 
     def __init__(self, first_stage: str) -> None:
         self._first_stage = STAGES.index(first_stage)
@@ -101,7 +101,7 @@ def _children_seconds() -> float:
 
 
 class _Pipes:
-    """Opened for each message: a scenario may close any descriptor."""
+    """Talks to the supervisor. A scenario may close any descriptor, so none is kept open."""
 
     def __init__(self, mailbox: str) -> None:
         self._mailbox = mailbox

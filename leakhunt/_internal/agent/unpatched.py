@@ -1,11 +1,11 @@
-"""The functions that the agent needs while a test's fixtures may have patched them."""
+"""Keeps the functions that the agent needs while a test's fixtures may have patched them."""
 
 import json
 import os
 import time
 from types import SimpleNamespace
 
-# Not as names of a module, which freezegun and pyfakefs search for what they replace.
+# They are kept in an object, since freezegun and pyfakefs replace them in any module's globals.
 real = SimpleNamespace(
     access=os.access,
     dumps=json.dumps,

@@ -136,7 +136,7 @@ def is_library_path(name: str) -> bool:
 
 
 def canonical_name(name: str) -> str:
-    """What results call it. It need not be installed here, but it has to be known."""
+    """Return the name that results use for a known allocator. It need not be installed here."""
     key = name.strip().lower()
     if key in (*profiles(), *_ALIASES):
         return _ALIASES.get(key, key)
@@ -156,7 +156,7 @@ def canonical_name(name: str) -> str:
 
 
 def find_allocator(name: str) -> Allocator:
-    """By its name, a tuning's name, or a library's path."""
+    """Find an allocator by its name, a tuning's name, or a library's path."""
     name = canonical_name(name)
     if name in profiles():
         return _known_allocator(name)
@@ -177,7 +177,7 @@ def _serves(allocator: Allocator, library: str) -> bool:
 
 
 def verify_takeover(allocator: Allocator, servers: Mapping[str, str]) -> None:
-    """`servers` maps each function of the malloc family to the library that defines it."""
+    """Raise unless the allocator is the library that `servers` gives for each malloc function."""
     strays = sorted(name for name, library in servers.items() if not _serves(allocator, library))
     if not strays:
         return

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from leakhunt._internal.sources.procfs import thread_names
 
-# What sizes the pools of OpenMP, the BLAS libraries, Rust's rayon and the usual frameworks.
+# These size the thread pools of OpenMP, the BLAS libraries, Rust's rayon and the usual frameworks.
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -37,7 +37,7 @@ def _idle_ticks() -> dict[str, int]:
 
 
 def cores_by_idleness() -> list[int]:
-    """Those that this process may use. Among equals the first is last: it takes most interrupts."""
+    """List the usable cores, idlest first. Ties put core 0 last, as it takes most interrupts."""
     before = _idle_ticks()
     time.sleep(_SURVEY_SECONDS)
     idle = {name: ticks - before.get(name, 0) for name, ticks in _idle_ticks().items()}
@@ -45,7 +45,7 @@ def cores_by_idleness() -> list[int]:
 
 
 def confine_threads(pid: int, cores: list[int]) -> None:
-    """onnxruntime pins the threads of its default pool itself, to any core of the machine."""
+    """Move stray threads back. onnxruntime pins its default pool to any core of the machine."""
     for thread in thread_names(pid):
         with contextlib.suppress(OSError):  # it has ended
             if not os.sched_getaffinity(thread) <= set(cores):

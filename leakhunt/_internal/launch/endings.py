@@ -14,7 +14,7 @@ _OUTPUT_LINES_SHOWN = 25
 
 
 class SignalExplainer:
-    """Make it before the processes start, and ask it once about each."""
+    """Explains fatal signals. Make it before the processes start, and ask it once about each."""
 
     def __init__(self) -> None:
         self._explained_kills = oom_kills()

@@ -40,7 +40,7 @@ def _hide_from_musl(preload: str, own_count: int, spool: Path) -> str:
 
 @functools.cache
 def _plain_folder() -> Path:
-    """For links, where TMPDIR has put the spool itself out of the loader's reach."""
+    """Make a folder for links, since TMPDIR has put the spool where LD_PRELOAD cannot name it."""
     for parent in ("/dev/shm", "/tmp", "/var/tmp"):
         with contextlib.suppress(OSError):
             folder = Path(tempfile.mkdtemp(prefix="leakhunt-links-", dir=parent))

@@ -16,7 +16,7 @@ from elftools.elf.segments import InterpSegment
 
 from leakhunt._internal.sources import procfs
 
-# As the kernel has them.
+# These are the kernel's own limits on `#!` lines.
 _SCRIPT_LINE_BYTES = 256
 _MOST_NESTED_SCRIPTS = 4
 _FROM_OUTSIDE = "or watch it from outside with `leakhunt attach`."
@@ -50,7 +50,7 @@ class Obstacle(Enum):
 
 
 def _in_privileges(path: str, process: psutil.Process) -> Obstacle | None:
-    """Only a change of privileges counts, so root may run what is setuid root."""
+    """Find whether running it would gain privileges. Root gains none from what is setuid root."""
     status, user, group = os.stat(path), process.uids().real, process.gids().real
     if os.statvfs(path).f_flag & os.ST_NOSUID:
         return None
@@ -96,7 +96,7 @@ def _interpreter_of(path: str) -> str | None:
 
 
 def find_obstacle(path: str, process: psutil.Process | None = None) -> Obstacle | None:
-    """As `process` would run it, or else this one. None also where there is no telling."""
+    """Return what keeps the probe out of a program that `process` or leakhunt runs, if known."""
     with contextlib.suppress(OSError, ValueError, psutil.Error):
         for _ in range(_MOST_NESTED_SCRIPTS):
             path = _interpreter_of(path) or path

@@ -16,14 +16,14 @@ _FROM_TERMINAL = (signal.SIGINT, signal.SIGQUIT, signal.SIGWINCH, signal.SIGTTIN
 
 
 def _is_signal_ours(number: int) -> bool:
-    """Tell whether it is neither ignored, as under nohup, nor handled by our caller."""
+    """Say whether a signal is neither ignored, as under nohup, nor handled by our caller."""
     handler = signal.getsignal(number)
     is_outer = isinstance(getattr(handler, "__self__", None), Interruption)
     return is_outer or handler in (signal.SIG_DFL, signal.default_int_handler)
 
 
 class Interruption:
-    """One inside another takes over its count, and hands it back."""
+    """Counts requests to stop. A nested one takes over the outer's count, and hands it back."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -49,7 +49,7 @@ class Interruption:
 
     @contextlib.contextmanager
     def ignoring_as_before(self) -> Iterator[None]:
-        """A shell starts a background job with SIGINT ignored, and a command must inherit that."""
+        """Ignore again the signals that were, so that a background job's command inherits that."""
         outermost = self
         while outermost._outer:
             outermost = outermost._outer
@@ -81,7 +81,7 @@ def has_reached_command(number: int) -> bool:
 
 
 class SignalRelay:
-    """SIGINT and SIGTERM are not among them: they wait until the last measurement is taken."""
+    """Passes signals on to a command, but for SIGINT and SIGTERM, which await the measurement."""
 
     def __init__(self, send: Callable[[int], None]) -> None:
         self.has_hung_up = False

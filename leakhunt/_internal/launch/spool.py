@@ -1,4 +1,4 @@
-"""The scratch folder through which the probe, the agent and the supervisor talk."""
+"""Makes the spool: the scratch folder through which probe, agent and supervisor talk."""
 
 import contextlib
 import fcntl
@@ -23,7 +23,7 @@ _ABANDONED_SECONDS = 60
 
 
 def _remove_abandoned(parent: Path) -> None:
-    """A supervisor that was killed with its sweeper leaves a spool, which in /dev/shm is memory."""
+    """Remove spools that killed supervisors and sweepers left. In /dev/shm they take up memory."""
     for path in parent.glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             folder = os.open(path, os.O_DIRECTORY | os.O_NOFOLLOW)
@@ -35,7 +35,7 @@ def _remove_abandoned(parent: Path) -> None:
 
 
 def _parent_folder() -> Path:
-    """Prefer memory if there is room, so that the counters are never written back to a disk."""
+    """Choose where the spool goes: in memory if possible, so that counters never go to a disk."""
     if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < _NEEDED_BYTES:
         raise LeakhuntError(
             f"The limit on the size of a file is under the {_NEEDED_BYTES >> 20} MiB that the "
@@ -57,7 +57,7 @@ def _parent_folder() -> Path:
 
 
 class Spool:
-    """If this process is killed, a sweeper ends the workload and removes the folder."""
+    """Owns a spool. If this process is killed, a sweeper ends the workload and removes it."""
 
     def __init__(self, grace_seconds: float) -> None:
         self.path = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=_parent_folder()))

@@ -36,7 +36,7 @@ _MULTIPROCESSING = re.compile(r"from (multiprocessing\.[a-z_]+) import")
 
 
 class _Grammar(NamedTuple):
-    """Each field but the last is a pattern for a whole word."""
+    """How an interpreter's command line is read. Each string is a pattern for a whole word."""
 
     program: str
     switch: str  # an option that is followed by no value
@@ -95,7 +95,8 @@ def is_interpreter(program: str) -> bool:
 
 
 def find_target(command: Sequence[str]) -> Target | None:
-    """Give up at an unknown option, since the word after it may be a value and not a script."""
+    """Find the script, module or code that an interpreter runs."""
+    # The search ends at an unknown option, since the next word may be its value and no script.
     if not (grammar := _grammar_of(command[0])):
         return None
     at = 1
@@ -147,7 +148,7 @@ class _Reducer:
 
     @functools.cached_property
     def _import_folders(self) -> list[str]:
-        """Include any folder on the command line, as after `--chdir` or `--app-dir`."""
+        """List where modules may be, including folders after flags such as `--chdir`."""
         around = self._surroundings
         named = [word.rpartition("=")[2] for word in self._command]
         paths = [".", *around.environment.get("PYTHONPATH", "").split(os.pathsep), *named]

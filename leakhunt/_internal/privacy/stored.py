@@ -85,7 +85,7 @@ def _scrubbed_keys(tally: Mapping[str, int], scrub: Callable[[str], str]) -> dic
 
 
 class Scrubber:
-    """Knows two grades of value.
+    """Removes withheld values from text, in two grades.
 
     A secret has a secret's name or a random look, and is removed wherever it appears. Any other
     withheld value may be an ordinary word, so it is removed from logs and paths, but not from code.
@@ -117,12 +117,12 @@ class Scrubber:
         self._values = _longest_first({*self._values, *self._secrets})
 
     def learn_inherited(self, environment: Mapping[str, str]) -> None:
-        """Take only the secrets, since most of an environment is ordinary text."""
+        """Learn only the secrets of an environment, since most of it is ordinary text."""
         inner = [each for value in environment.values() for each in _inner_settings(value)]
         self._add_secrets([*map(Withheld._make, environment.items()), *inner])
 
     def learn(self, withheld: Iterable[Withheld], spares_words: bool = False) -> None:
-        """With `spares_words`, a value of letters alone is removed only where it stands alone."""
+        """Learn values. With `spares_words`, a plain word is removed only where it stands alone."""
         if not (new := set(withheld) - self._seen):
             return
         self._seen |= new
@@ -157,7 +157,7 @@ class Scrubber:
         return os.fsencode(self.text(os.fsdecode(content)))
 
     def thread_name(self, name: str) -> str:
-        """Also remove the beginning of a value that the kernel has cut short."""
+        """Scrub a thread's name, which may end in a value that the kernel has cut short."""
         scrubbed = self.text(name)
         if len(name) == _THREAD_NAME_LETTERS:
             for at in range(len(scrubbed) - _SHORTEST_CUT_VALUE + 1):
@@ -223,7 +223,7 @@ def stored_parameters(
 
 
 def surroundings_of(pid: int) -> Surroundings:
-    """Read them from /proc. They can be used for as long as the process lives."""
+    """Read a process's surroundings from /proc. They are valid for as long as it lives."""
     try:
         variables = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
         executable = os.readlink(f"/proc/{pid}/exe").removesuffix(" (deleted)")
@@ -298,7 +298,7 @@ class Privacy:
         return dict.fromkeys(headers, REDACTED)
 
     def recordings(self, recordings: Sequence[Recording]) -> list[Recording]:
-        """Reduce every command line first, since one process may quote another's."""
+        """Return the stored forms. All commands are reduced first, since one may quote another."""
         commands = [self.command(each.command) for each in recordings]
         return [
             replace(

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 REDACTED = "[redacted]"
 
-# This never makes a value safe. It withholds even a small number, as in `--pin 1234`.
+# A name like these withholds even a value that is otherwise safe, as in `--pin 1234`.
 _SECRET_NAME = re.compile(
     r"TOKEN(?!IZ)|SECRET|PASSW|PASSPHRASE|CREDENTIAL|KEY|AUTH|COOKIE|DSN"
     r"|(?<![A-Z])(PASS|PIN|OTP|SIG|SIGNATURE)$",
@@ -38,6 +38,7 @@ _LONGEST_NAME = 64
 _MOST_LIST_ITEMS = 1024
 _MOST_MODULE_BYTES = 1 << 20
 
+# SAFE_WORDS are ordinary words of commands and URLs. They are public, so storing one is harmless.
 _SWITCHES = "true false on off yes no none null auto all default base new old"
 _SUBCOMMANDS = """
     api app bench benchmark build check daemon dev eval exec gateway install launch main master
@@ -85,7 +86,7 @@ class Surroundings:
         return self.root + path if os.path.isabs(path) else os.path.join(self.folder, path)
 
     def has_path(self, path: str) -> bool:
-        """Accept Java's `lib/*` as its folder."""
+        """Say whether a path exists. Java's `lib/*` stands for its folder."""
         return bool(path) and os.path.exists(self.locate(re.sub(r"/\*$", "/", path)))
 
     def find_program(self, name: str) -> str | None:
@@ -163,7 +164,7 @@ def code_mentions(file: str | Path, word: str) -> bool:
 
 
 def is_safe_parameter(name: str, value: str, scenario_file: str | None) -> bool:
-    """Also accept a choice that the scenario's own source spells out, such as `relu`."""
+    """Accept a safe value, or a choice that the scenario's source spells out, such as `relu`."""
     if is_safe_value(name, value):
         return True
     return not is_secret_name(name) and bool(scenario_file and code_mentions(scenario_file, value))

@@ -1,4 +1,4 @@
-"""A bisect's answer, for the terminal and as a page."""
+"""Draws a bisect's answer on a terminal, or as a page."""
 
 import itertools
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ from leakhunt._internal.report.screen import (
 from leakhunt._internal.report.text import held_by_text, rate_text, shortened
 from leakhunt._internal.store.folder import REPORT
 
-# The colour that each has is that of a gate's outcome.
+# Each status and outcome is coloured like this outcome of a gate.
 _TONES = {
     "found": "passed",
     "range": "warning",
@@ -61,7 +61,7 @@ def _leak_text(finding: Finding) -> str:
 
 
 def trial_text(trial: Trial, max_peak: float | None) -> str:
-    """What was seen, or why the release was skipped, in a line."""
+    """Say in one line what a release's soak showed, or why the release was skipped."""
     if trial.outcome not in ("good", "bad"):
         return shortened(" ".join(trial.reason.split()), _LONGEST_REASON)
     if max_peak is not None:
@@ -80,7 +80,7 @@ def _listed(versions: list[str], most_named: int = 4) -> str:
 
 
 def _rows(result: Bisection) -> Iterator[_Row]:
-    """Neighbours that were passed over for one reason share a row."""
+    """Yield a row for each release. Neighbours that were skipped for one reason share a row."""
     sides = (result.boundary.good, result.boundary.bad) if result.boundary else ()
     listed = [each for each in result.trials if each.outcome != "pre-release"]
     for _, group in itertools.groupby(listed, lambda it: (it.outcome, it.reason, it.run)):
@@ -143,7 +143,7 @@ def _finding(result: Bisection) -> Finding | None:
 
 
 def _failed_end(result: Bisection) -> str | None:
-    """The whole reason, which the table cuts short."""
+    """Return in full why the good or the bad release failed, if the table cuts that short."""
     ends = [each for each in result.trials if each.version in (result.good, result.bad)]
     return next((each.reason for each in ends if len(each.reason) > _LONGEST_REASON), None)
 

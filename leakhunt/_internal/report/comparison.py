@@ -86,7 +86,7 @@ def side_text(side: Side) -> str:
 
 
 def _packages_text(result: Comparison) -> str:
-    """Those that both have come first: a changed version is the likelier cause."""
+    """List the packages that differ. Changed versions come first, as the likelier cause."""
     base, new = result.base.packages, result.new.packages
     names = sorted(base | new, key=lambda name: (name not in base or name not in new, name))
     shown = [f"{name} {base.get(name, 'none')} → {new.get(name, 'none')}" for name in names]
@@ -109,7 +109,7 @@ def _method_text(result: Comparison) -> str:
 
 
 def facts_of(result: Comparison) -> Facts:
-    """What stands under the table: remedies first."""
+    """Return the facts that are shown under the table, with remedies first."""
     remedies: dict[str, list[str]] = {}
     for metric in result.metrics:
         if metric.remedy:
@@ -126,7 +126,7 @@ def facts_of(result: Comparison) -> Facts:
 
 
 def headline(result: Comparison) -> tuple[str, str]:
-    """The word on the badge, and its tone as the gate's outcomes name it."""
+    """Return the badge's word, and the outcome of a gate whose colour it takes."""
     if result.base.failure or result.new.failure:
         return "error", "error"
     return result.verdict, "failed" if result.verdict == "regression" else result.verdict
@@ -161,7 +161,7 @@ def _render(name: str, result: Comparison) -> str:
 
 
 def render_comparison_fragment(result: Comparison) -> str:
-    """Its styles reach nothing outside it, and it takes its colours from what surrounds it."""
+    """Return HTML for a notebook. Its styles are scoped, and it inherits the notebook's colours."""
     return _render("comparison.html", result)
 
 

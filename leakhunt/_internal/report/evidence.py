@@ -1,4 +1,4 @@
-"""Why something is, or is not, called a leak: its level over the run, and its survivors' ages."""
+"""Gathers the evidence for or against a leak: its level over time, and its survivors' ages."""
 
 from dataclasses import dataclass
 
@@ -21,7 +21,7 @@ _MOST_PERIODS_SHARE = 0.7
 
 @dataclass(frozen=True)
 class Fit:
-    """A line with the finding's slope, through what was measured."""
+    """A straight line with the finding's slope, placed through the measured levels."""
 
     since_iteration: int
     per_iteration: float

@@ -63,7 +63,7 @@ def present(*facts: tuple[str, str | None]) -> Facts:
 
 
 def title_of(result: Result) -> str:
-    """A scenario's name, or a command line on one short line and without its paths' folders."""
+    """Return a scenario's name, or a command shortened to one line and without folders."""
     if result.is_of_scenario:
         return short_path(result.scenario)
     line = " ".join(re.sub(r"(?<!\S)/\S*/(?=\S)", "", result.scenario).split())
@@ -71,7 +71,7 @@ def title_of(result: Result) -> str:
 
 
 def source_context(recording: Recording, place: Place) -> list[tuple[int, str]]:
-    """The numbered lines around a place, without their common indentation or blank ends."""
+    """Return the numbered lines around a place, without common indentation or blank ends."""
     known = recording.sources.get(place.file, {})
     if place.line not in known:
         return [(place.line, place.source)] if place.source else []
@@ -87,7 +87,7 @@ def source_context(recording: Recording, place: Place) -> list[tuple[int, str]]:
 
 
 def callees(stack: list[Frame]) -> list[Frame]:
-    """What follows the user's innermost line."""
+    """Return the frames that the user's innermost line called."""
     return stack[1 + max((at for at, frame in enumerate(stack) if frame.own), default=-1) :]
 
 
@@ -111,7 +111,7 @@ def finding_facts(finding: Finding) -> Facts:
 
 
 def ending_of(result: Result, run: RunResult) -> RunResult:
-    """The run that tells how this one ended: a command's failure is filed under one process."""
+    """Return the process that holds this run's failure, if any. Only one of a tree's does."""
     failed = (each for each in result.runs_in(run.tree) if each.failure)
     return run if result.is_alone(run) else next(failed, run)
 
@@ -137,7 +137,7 @@ def peak_text(result: RunResult) -> str:
 
 
 def peak_stands_out(result: RunResult) -> bool:
-    """Whether it is news, and not just where a steady or a leaking run happened to end."""
+    """Say whether the peak is well above the final RSS, and so deserves its own section."""
     has_holders = bool(result.peak and result.peak.holders)
     return has_holders and result.peak_rss > max(
         _NOTABLE_PEAK_FACTOR * result.rss, result.rss + _NOTABLE_PEAK_BYTES
@@ -189,7 +189,7 @@ def latency_table(result: RunResult) -> Table:
 
 
 def allocator_table(result: Result) -> Table:
-    """A command's figures are of its whole tree, and its speed is known only if it was driven."""
+    """Compare allocators. A command's figures cover its tree, with speed only under traffic."""
     choice = result.allocators
     assert choice is not None
     formats = (format_size, format_size, format_size, format_number, format_duration)
@@ -217,7 +217,7 @@ def gate_word(gate: Gate) -> str:
 
 
 def cell_word(result: Result, cell: Cell) -> str:
-    """Where a plan was soaked and not gated, it is the verdict."""
+    """Return a cell's outcome under the gate, or its verdict if the plan was only soaked."""
     if result.gate or cell.exit_status != ExitStatus.DONE:
         return STATUS_WORDS[cell.exit_status]
     verdicts: list[Verdict] = [result.runs[at].verdict for at in cell.runs]
@@ -238,7 +238,7 @@ def check_text(check: Check) -> str:
 
 
 def notable_checks(result: Result) -> list[Check]:
-    """A plan's grid speaks for the checks that simply passed."""
+    """Return the checks to list. Under a plan, those that simply passed are left to the grid."""
     assert result.gate is not None
     return [
         check
@@ -248,7 +248,7 @@ def notable_checks(result: Result) -> list[Check]:
 
 
 def leaks_to_fix(result: Result) -> list[Finding]:
-    """Those that fail its gate, if it has one. Each once, though several runs found it."""
+    """Return each distinct leak once. Under a gate, return only those that fail it."""
     if result.gate:
         lists = [check.findings for check in result.gate.checks if check.outcome == "failed"]
     else:
@@ -261,7 +261,7 @@ def leaks_to_fix(result: Result) -> list[Finding]:
 
 
 def plan_remarks(result: Result) -> list[tuple[str, str]]:
-    """What the grid cannot show, and no gate's check has said."""
+    """Return the errors and notes that neither the grid nor a gate's checks show."""
     remarks = [
         ("Error", f"{cell.name}, {cell.allocator}: {cell.error}")
         for cell in result.cells
@@ -274,7 +274,7 @@ def plan_remarks(result: Result) -> list[tuple[str, str]]:
 
 
 def grid(result: Result) -> tuple[list[str], dict[str, list[Cell | None]]]:
-    """A plan's allocators, and each scenario's cell under each of them."""
+    """Return a plan's allocators, and each scenario's cell under each of them."""
     cells = {(cell.name, cell.allocator): cell for cell in result.cells}
     allocators = list(dict.fromkeys(cell.allocator for cell in result.cells))
     return allocators, {

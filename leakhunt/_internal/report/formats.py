@@ -1,4 +1,4 @@
-"""The formats of `leakhunt report`, and which choices each of them can honour."""
+"""Lists the formats of `leakhunt report`, and the options that each of them takes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -51,7 +51,7 @@ class OtherRun:
 
 @dataclass(frozen=True)
 class Request:
-    """A run, and what the user chose to see of it. What was not chosen follows from the verdict."""
+    """A run, and the user's choices of what to draw. The verdict supplies the defaults."""
 
     run: Run
     result: Result
@@ -72,7 +72,7 @@ class Request:
 
     @property
     def chosen_processes(self) -> list[Process]:
-        """For a format that can hold them all."""
+        """Return the processes that --process names, or else all of them."""
         name = self.process_name
         return self.processes if name is None else find_processes(self.processes, name)
 
@@ -92,7 +92,7 @@ class Request:
 
     @cached_property
     def profiles(self) -> list[Profile]:
-        """The process's, and then the one that it is compared with, if any."""
+        """Return the shown process's profile, followed by its baseline's if it has one."""
         compared = [self.baseline.process] if self.baseline else []
         return [profile_of(each) for each in (self.process, *compared)]
 

@@ -1,4 +1,4 @@
-"""The report as one HTML file that needs no network. Its words are there without its scripts."""
+"""Draws the report as one HTML file that needs no network. Its text needs no scripts either."""
 
 import base64
 import functools
@@ -43,7 +43,7 @@ from leakhunt._internal.runtimes.registry import runtime_figures
 _HERE = Path(__file__).parent
 # Later rules win, and page.css ends with those for narrow screens.
 _STYLES = ("vendor/charts.min.css", "page/verdict.css", "page/page.css", "page/charts.css")
-# They share one scope, in this order.
+# The scripts are joined in this order, and share one scope.
 _SCRIPTS = (
     "vendor/charts.min.js",
     "page/format.js",
@@ -63,7 +63,7 @@ _OTHER_GROWTHS_SHOWN = 10
 
 @dataclass(frozen=True)
 class Baseline:
-    """What the flamegraph of the difference opens against."""
+    """The process that the differential flamegraph is compared with when the page opens."""
 
     process: Process
     other_run_name: str
@@ -78,7 +78,7 @@ class _Card:
 
 
 def _cards(process: Process) -> list[_Card]:
-    """The one that the verdict speaks of is first."""
+    """Return a card for each leak and other growth, beginning with the one behind the verdict."""
     result = process.result
     titled: list[tuple[str, Finding | Growth]] = [("Leak", each) for each in result.findings]
     titled += [("Undecided", each) for each in result.undecided[:_OTHER_GROWTHS_SHOWN]]
@@ -93,7 +93,7 @@ def _cards(process: Process) -> list[_Card]:
 
 
 def _as_text(value: object) -> object:
-    """Applied to all that a template prints, before it is escaped."""
+    """Make control characters visible in any text that a template prints, before it is escaped."""
     return plain(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
@@ -137,7 +137,7 @@ def page_files(names: tuple[str, ...]) -> str:
 
 
 def _embedded_json(data: object) -> Markup:
-    """With no `<` in it, no name can end the script element or open a comment."""
+    """Encode data with `<` escaped, so that no name can end the script or open a comment."""
     return Markup(msgspec.json.encode(data).decode().replace("<", "\\u003c"))
 
 
@@ -146,7 +146,7 @@ def _position(process: Process, processes: list[Process]) -> int:
 
 
 def _compared_with(process: Process, shown: Process, baseline: Baseline) -> Process:
-    """The baseline was chosen for the process that the page opens on."""
+    """Return the baseline for any process. `baseline` itself was chosen for `shown`."""
     if process.recording is shown.recording:
         return baseline.process
     if baseline.other_run:
@@ -209,7 +209,7 @@ def render_html(
 
 
 def render_plan_html(result: Result, folder: str = ".") -> str:
-    """A grid of scenarios by allocators, whose cells lead to their own pages.
+    """Draw a grid of scenarios by allocators, whose cells link to their own pages.
 
     `folder` is the plan's, as seen from where the page will be.
     """

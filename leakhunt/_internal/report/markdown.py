@@ -1,4 +1,4 @@
-"""A bug report in Markdown, ready to paste into an upstream project's tracker."""
+"""Writes a bug report in Markdown, ready to paste into an upstream project's tracker."""
 
 import re
 import shlex
@@ -226,5 +226,5 @@ def _summary_sections(result: Result) -> Iterator[str]:
 
 
 def render_gate_summary(result: Result) -> str:
-    """For the page of a CI job, and for a plan."""
+    """Summarise a gate or a plan, as for the summary page of a CI job."""
     return "\n\n".join(_summary_sections(result)) + "\n\n"

@@ -43,7 +43,7 @@ class Process:
 
     @property
     def iterations_per_hour(self) -> float:
-        """Ticks, for one that was counted by the clock."""
+        """Return the loop's pace, which is in ticks for a process measured by the clock."""
         if self.axis.is_clock:
             return TICKS_PER_HOUR
         return 3600 * iterations_per_second(self.recording) if self.result.iterations else 0.0
@@ -67,7 +67,7 @@ def processes_of(run: Run, result: Result) -> list[Process]:
 
 
 def lead_process(processes: list[Process]) -> Process:
-    """The one that a report opens on."""
+    """Return the process with the gravest verdict, which a report opens on."""
     return min(processes, key=lambda each: gravity(each.result))
 
 
@@ -78,7 +78,7 @@ def _answers_to(process: Process, name: str) -> bool:
 
 
 def find_processes(processes: list[Process], name: str) -> list[Process]:
-    """By label, pid, name or allocator, or by several of those with commas between."""
+    """Find processes by label, pid, name or allocator, or by several of those with commas."""
     found = [each for each in processes if each.label == name]
     found = found or [each for each in processes if _answers_to(each, name)]
     if not found:
@@ -92,7 +92,7 @@ def find_processes(processes: list[Process], name: str) -> list[Process]:
 
 
 def counterpart(process: Process, others: list[Process]) -> Process:
-    """In another run, the fairest one to compare with: the same name, then the same allocator."""
+    """Choose the fairest of `others` to compare with: by name, and then by allocator."""
     return min(
         others,
         key=lambda each: (
@@ -105,7 +105,7 @@ def counterpart(process: Process, others: list[Process]) -> Process:
 
 
 def overlaid(process: Process, own: list[Process], other_run: list[Process]) -> list[Process]:
-    """Its counterparts under other allocators and in the other run, then the rest of its tree."""
+    """Choose what to chart beside a process: its counterparts, then the rest of its tree."""
     allocator, chosen = process.result.allocator, []
     for run in (own, other_run):
         drawable = [each for each in run if len(each.recording.history.iteration) > 1]
@@ -193,7 +193,7 @@ def tree_lines(result: Result, tree: int) -> list[str]:
 
 @dataclass(frozen=True)
 class TreeTimeline:
-    """The cgroup's values are none where there was no cgroup, or no limit."""
+    """A tree's readings as columns. A cgroup's value is None with no cgroup, or no limit."""
 
     seconds: list[float]
     processes: list[int]
@@ -221,13 +221,13 @@ def tree_timeline_of(launch: Launch) -> TreeTimeline:
 
 
 def spread_moments(seconds: list[float]) -> list[int]:
-    """The positions of a few readings, evenly from the first to the last."""
+    """Return the indexes of a few readings, spread evenly from the first to the last."""
     wanted = np.linspace(seconds[0], seconds[-1], _MOMENTS_IN_A_TABLE)
     return sorted({int(np.abs(np.array(seconds) - each).argmin()) for each in wanted})
 
 
 def tree_table(launch: Launch) -> Table:
-    """For a report with no charts."""
+    """Tabulate a few of a tree's readings, for a report that has no charts."""
     tree = tree_timeline_of(launch)
     sizes: dict[str, Sequence[int | None]] = {
         "PSS": tree.pss,

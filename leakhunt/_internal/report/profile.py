@@ -60,14 +60,14 @@ class Profile:
 
     @property
     def unit(self) -> Unit:
-        """That of the leak to fix first."""
+        """Return the unit of the leak to fix first, or else bytes."""
         findings = self.process.result.findings
         has_stacks = findings and self.process.result.mode != "attached"
         return UNIT_OF[findings[0].kind] if has_stacks else "bytes"
 
     @property
     def first_view(self) -> View:
-        """Growth, unless there is none to draw."""
+        """Return the view to open on: growth, unless nothing grew."""
         return "growth" if self.weighed("growth") else "end"
 
     def weighed(self, view: View, unit: Unit | None = None) -> list[tuple[Row, int]]:
@@ -90,7 +90,7 @@ def _shares(weights: list[int]) -> list[float]:
 
 
 class _GrowthAllotter:
-    """Hands what the verdict found to its sites, so that a flamegraph cannot contradict it."""
+    """Shares the judged growth among its sites, so that a flamegraph agrees with the verdict."""
 
     def __init__(self, profile: Profile) -> None:
         self._profile = profile
@@ -121,7 +121,7 @@ class _GrowthAllotter:
 
     def add_other(self, growth: Growth, is_growing: bool) -> None:
         rows = [row for row in self._rows(growth) if row.unit == UNIT_OF[growth.kind]]
-        # By each site's highest level: a sawtooth may be empty just as the run ends.
+        # Sites share it by their highest levels, since a sawtooth may be empty as the run ends.
         highest = [max(row.site.levels.live, default=0) if row.site else 0 for row in rows]
         for row, share in zip(rows, _shares(highest), strict=True):
             row.growth += share * growth.amount
@@ -129,7 +129,7 @@ class _GrowthAllotter:
 
 
 def profile_of(process: Process) -> Profile:
-    """Growth is the leaks alone; with no leak, it is what is undecided or has levelled off."""
+    """Weigh each stack. Growth counts the leaks, or with none, what is undecided or levelled."""
     recording, result = process.recording, process.result
     profile = Profile(process)
     for site in recording.sites:
@@ -182,7 +182,7 @@ def samples_of(profile: Profile, view: View, unit: Unit) -> Samples:
 
 
 def difference_of(profile: Profile, base: Profile, view: View, unit: Unit) -> Samples:
-    """Two runs differ in length, so leaks are compared by their rates, over this run's length."""
+    """Compare two profiles. Runs differ in length, so leaks' rates are scaled to this run's."""
     result = profile.process.result
     # An iteration of one side means nothing to a side that was counted by the clock.
     by_time = profile.process.axis.is_clock or base.process.axis.is_clock

@@ -1,4 +1,4 @@
-"""The pieces of every summary on a terminal, and that summary as plain text or for a notebook."""
+"""Builds the parts that terminal summaries share, and captures a summary as text or HTML."""
 
 import io
 import os
@@ -33,12 +33,12 @@ _FRAGMENT = '<pre style="line-height: 1.3; white-space: pre-wrap">{code}</pre>'
 
 
 def literal(content: str, style: str = "") -> Text:
-    """As `Text`, never as a string, so that `[red]` in a name is not taken for markup."""
+    """Wrap text so that rich does not take `[red]` in a name for markup."""
     return Text(plain(content), style)
 
 
 def badge(word: str, label: str | None = None) -> Text:
-    """Its style is a span's, so that what is added to it does not take it on."""
+    """Return a coloured word. Only that span is styled, so text that is appended stays plain."""
     return Text.assemble((f" {(label or word).upper()} ", f"bold reverse {COLOURS[word]}"))
 
 
@@ -79,7 +79,7 @@ def stack_lines(finding: Finding) -> RenderableType | None:
 
 
 def print_tidily(console: Console, parts: Iterable[RenderableType]) -> None:
-    """Without the spaces that pad a table's lines, which wrap badly in a narrower window."""
+    """Print without the spaces that pad a table's lines, which wrap badly in a narrow window."""
     for line in console.render_lines(Group(*parts), pad=False):
         text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
         text.rstrip()
@@ -99,5 +99,5 @@ def printed_text(print_to: Callable[[Console], None]) -> str:
 
 
 def printed_html(print_to: Callable[[Console], None]) -> str:
-    """It has no script, which a notebook that is not trusted would drop."""
+    """Capture a summary as HTML with no script, since an untrusted notebook would drop one."""
     return _recorded(print_to).export_html(code_format=_FRAGMENT, inline_styles=True)

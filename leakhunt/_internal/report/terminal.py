@@ -112,7 +112,7 @@ def _measurements(run: RunResult) -> RenderableType:
         literal(f"{format_size(each.per_iteration)} an iteration at {each.file}:{each.line}")
         for each in (run.tracemalloc or [])[:_GROWTHS_SHOWN]
     ]
-    # The summary has already said what the first of these is.
+    # The summary has already described the first growth of the kind that decided the verdict.
     return fact_rows(
         ("Undecided", _growths(run.undecided[run.verdict == "inconclusive" :])),
         ("Levelled", _growths(run.levelled[run.verdict == "bounded" :])),
@@ -201,7 +201,7 @@ def _plan(result: Result) -> Iterator[RenderableType]:
 
 
 def _verdict_table(grid: facts.Table) -> RenderableType:
-    """A cell that begins with a verdict or an outcome takes its colour."""
+    """Draw a table in which a cell that begins with a verdict or an outcome takes its colour."""
     table = borderless_table()
     for heading in grid.headings:
         table.add_column(literal(heading), overflow="fold")
@@ -223,7 +223,7 @@ def _screen(result: Result) -> Iterator[RenderableType]:
 
 
 def _soak(result: Result) -> Iterator[RenderableType]:
-    # One run is told in full: the first with the overall verdict.
+    # Only the first process with the gravest verdict is shown in full.
     lead = min(result.runs, key=gravity)
     allocator_count = len({run.allocator for run in result.runs})
     if lead.iterations or not lead.failure:

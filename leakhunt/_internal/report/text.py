@@ -20,7 +20,7 @@ FrameKey = tuple[str, str, str | None, str]
 
 
 def plain(text: str) -> str:
-    """Names come from the program under test, and must not steer a terminal or break XML."""
+    """Escape control characters, so that a program's names cannot steer a terminal or break XML."""
     if text.isprintable():
         return text
     return "".join(
@@ -34,7 +34,7 @@ def shortened(text: str, longest: int) -> str:
 
 
 def frame_position(frame: Frame) -> str:
-    """Such as `cache.cc:41, libcache.so`."""
+    """Say where a frame is, as in `cache.cc:41, libcache.so`."""
     parts = [f"{os.path.basename(frame.file)}:{frame.line}"] if frame.file else []
     if frame.inlined:
         parts.append("inlined")
@@ -78,19 +78,19 @@ def limit_text(run: RunResult) -> str | None:
 
 
 def full_label(frame: Frame) -> str:
-    """With a Python file's package, since every package has an `__init__.py`."""
+    """Label a frame. A Python file gets its package, since every package has an `__init__.py`."""
     if frame.library or not frame.file:
         return plain(frame_label(frame))
     return plain(f"{frame.function} ({short_path(frame.file)}:{frame.line})")
 
 
 def short_label(frame: Frame) -> str:
-    """For a box of a flamegraph, which a C++ signature would fill before it came to the name."""
+    """Label a flamegraph's box, without the C++ signature that would crowd out the name."""
     return plain(short_function(frame)) + full_label(frame).removeprefix(plain(frame.function))
 
 
 def library_of(frame: Frame) -> str | None:
-    """A native frame's shared object, or a Python frame's installed package."""
+    """Return a native frame's shared object, or a Python frame's installed package."""
     if frame.library or not frame.file or "-packages/" not in frame.file:
         return frame.library
     return short_path(frame.file).partition("/")[0].removesuffix(".py")
@@ -101,10 +101,10 @@ def source_of(recording: Recording, frame: Frame) -> str:
 
 
 def matching_key(recording: Recording, frame: Frame) -> FrameKey:
-    """Between two runs a checkout moves and its lines shift, so neither may part two frames."""
+    """Identify a frame across two runs, even if its checkout has moved or its lines shifted."""
     return frame.function, short_path(frame.file or ""), frame.library, source_of(recording, frame)
 
 
 def frame_kind(frame: Frame) -> str:
-    """What decides its colour."""
+    """Classify a frame for colouring."""
     return "native" if frame.library else "own" if frame.own else "python"

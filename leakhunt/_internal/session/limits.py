@@ -37,7 +37,7 @@ def _default_bytes() -> float:
 
 
 class MemoryGuard:
-    """Use it in a `with`. `measure` and `kill` are called on its thread.
+    """Kills a workload that overruns its limit. It calls `measure` and `kill` on its own thread.
 
     `measure` is told whether the pages of files count, and above what it must be exact. The kernel
     can take those pages back, so they do not count against the default limit.
@@ -78,7 +78,7 @@ class MemoryGuard:
         return f"{measure}{reached} memory limit of {format_size(self.limit_bytes)}"
 
     def guard_machine_only(self) -> None:
-        """What it takes to question a process is not the workload's doing."""
+        """Kill only to save the machine from now on: a search for holders is not the workload's."""
         self._kill_bytes = self._last_resort_bytes
 
     def _watch(self) -> None:

@@ -51,7 +51,7 @@ class Versioned(msgspec.Struct):
 
 
 def replace_file(path: Path, content: bytes) -> None:
-    """A reader, or a crash, sees the old content or the new, never a part."""
+    """Write a file atomically, so that a reader or a crash never sees a part of it."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)  # it may have vanished
@@ -120,11 +120,11 @@ class RunFolder:
 
     @property
     def run(self) -> Run:
-        """All that has been saved."""
+        """Return all that has been saved so far."""
         return Run(self.manifest, [it for each in self._trees.values() for it in each.values()])
 
     def discard(self) -> None:
-        """Removes what this run wrote, and nothing that was there before."""
+        """Remove what this run wrote, and nothing that was there before."""
         shutil.rmtree(self.path / PROCESSES, ignore_errors=True)
         with contextlib.suppress(OSError):  # something else has been put there
             (self.path / MANIFEST).unlink(missing_ok=True)
@@ -137,7 +137,7 @@ def is_run_folder(path: Path) -> bool:
 
 
 def stored_file(folder: Path, relative_path: str) -> Path:
-    """The folder may be someone else's: its links must not lead out of it, nor to a pipe."""
+    """Return the path of a stored file, refusing pipes and links that lead out of the folder."""
     path = folder / relative_path
     is_inside = Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
     if not (is_inside and os.path.isfile(path)):
@@ -148,7 +148,7 @@ def stored_file(folder: Path, relative_path: str) -> Path:
 
 
 def check_plain(folder: Path) -> None:
-    """Refuse links in a folder that is to be worked in again, which would replace others' files."""
+    """Refuse a folder with links before work resumes in it, since writes would follow them."""
     for parent, folders, files in os.walk(folder):
         for path in (Path(parent, name) for name in (*folders, *files)):
             found = path.lstat()
@@ -264,7 +264,7 @@ def save_or_rescue(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 class LastingFolder(RunFolder):
-    """A full disk must end neither a night's soak nor a service, so saving never raises.
+    """A run folder whose saving never raises, so that a full disk ends no soak or service.
 
     While the folder cannot be written, a temporary one stands in. If it vanishes, it is made again.
     """

@@ -51,7 +51,7 @@ def _package_manager() -> str | None:
 
 
 def _run(command: list[str], folder: Path) -> str | None:
-    """The command's complaint, or None if it worked."""
+    """Run a command. Return the last line of its errors if it failed, or else None."""
     try:
         done = subprocess.run(
             command, cwd=folder, capture_output=True, text=True, timeout=_STEP_SECONDS, check=False
@@ -142,7 +142,7 @@ def survey_allocators(python: str | None = None) -> list[AllocatorState]:
 
 
 def choose_allocators(names: Sequence[str], say: Callable[[str], None]) -> list[Allocator]:
-    """`all` stands for each allocator and tuning that is installed."""
+    """Look up allocators by name. `all` stands for each allocator and tuning that is installed."""
     chosen: dict[str, Allocator] = {}
     for name in names or [SYSTEM]:
         for each in [*profiles(), *tunings()] if name.lower() == "all" else [name]:
@@ -159,7 +159,7 @@ def choose_allocators(names: Sequence[str], say: Callable[[str], None]) -> list[
 
 
 def install_missing(names: Sequence[str], say: Callable[[str], None]) -> None:
-    """With no names, all that are not usable."""
+    """Install those of the named allocators that are not usable, or with no names, of all."""
     for name in names:
         with contextlib.suppress(NotInstalledError):
             find_allocator(name)  # explains a misspelt name

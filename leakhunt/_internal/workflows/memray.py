@@ -1,4 +1,4 @@
-"""A memray capture of a scenario, for those who want memray's own reporters."""
+"""Captures a scenario with memray, for those who want memray's own reporters."""
 
 import json
 import os
@@ -20,7 +20,7 @@ _TRACKED_SECONDS = 20
 
 
 def provide_memray(interpreter: Interpreter) -> Path:
-    """The folder to import it from. The target's own environment is never changed."""
+    """Return a folder to import memray from. The target's own environment is never changed."""
     major, minor, _ = interpreter.version
     folder = user_cache() / "memray" / f"{major}.{minor}-{os.uname().machine}"
     if "memray" in interpreter.packages or folder.is_dir():
@@ -57,7 +57,8 @@ def capture_with_memray(
     capture: Path,
     patience_seconds: float,
 ) -> str | None:
-    """Under glibc: elsewhere memray misses C++ allocations. Returns a complaint, if any."""
+    """Write a memray capture of the iterations, and return what went wrong, if anything."""
+    # It runs under glibc, since memray misses C++ allocations under other allocators.
     orders = {
         "scenario": scenario[0],
         "path": scenario[1],

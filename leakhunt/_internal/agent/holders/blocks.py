@@ -89,7 +89,7 @@ class BlockReader:
         return around
 
     def read(self, is_python: bool, address: int, size_bytes: int, locations: list[int]) -> Block:
-        """`locations` are where the supervisor saw pointers to the block. Some may be stale."""
+        """Read a block. `locations` held pointers to it when the supervisor looked, if not now."""
         self._budget.check()
         offsets = _HEADER_BYTES if is_python else ()
         starts = [address + each for each in offsets if each + _OBJECT_HEAD.size <= size_bytes]
@@ -157,6 +157,7 @@ def may_lend(kind: type) -> bool:
 
 
 def foreign_buffers(lender: object) -> list[Buffer]:
+    """Return the memory that an object keeps alive in an arena or a pool, hidden from malloc."""
     try:
         return list(_reader_for(type(lender))(lender))
     except Exception:  # these interfaces differ by release, and the finding stands without them

@@ -42,7 +42,7 @@ def _read_file(descriptor: int, offset: int, size_bytes: int) -> bytes:
 
 
 class OwnMemory:
-    """Another thread may free memory at any time. Through /proc, that is only a short read."""
+    """Reads memory through /proc, where an address that was just freed gives only a short read."""
 
     def __init__(self) -> None:
         self._open()
@@ -74,7 +74,7 @@ class OwnMemory:
         return _read_file(self._memory, address, size_bytes)
 
     def words(self, address: int, count: int) -> list[int]:
-        """Return fewer than `count` where the memory is not mapped."""
+        """Read `count` words, or fewer where the memory is not mapped."""
         content = self.read(address, count * WORD_BYTES)
         return memoryview(content)[: len(content) // WORD_BYTES * WORD_BYTES].cast("Q").tolist()
 

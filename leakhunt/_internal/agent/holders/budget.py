@@ -22,7 +22,7 @@ _NOTABLE_SHARED_BYTES = 2 << 20
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[bool]:
-    """Yield whether the collector was on."""
+    """Pause the garbage collector, and yield whether it was on."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -93,7 +93,7 @@ class Budget:
 
     @contextlib.contextmanager
     def collecting_at_checks(self) -> Iterator[None]:
-        """Surround a walk with this. It pauses the collector, and `check` stands in for it.
+        """Pause the collector during a walk, and have `check` collect young objects instead.
 
         The program's other threads go on making garbage, which would otherwise pile up.
         """

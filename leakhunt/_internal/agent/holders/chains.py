@@ -31,7 +31,7 @@ _GENERATED_FILES = ("<string>",)
 
 
 def _is_interned(text: str) -> bool:
-    """CPython interns the names in code, and literals that look like names. It does not data."""
+    """Say whether CPython interned this string, as it does names and literals, and not data."""
     copy = text.encode("utf-8", "surrogatepass").decode("utf-8", "surrogatepass")
     return sys.intern(copy) is text
 
@@ -113,7 +113,7 @@ class _ModuleCode:
 
 
 class WrittenNames:
-    """Looks in the user's own modules, and in those that define a chain's root and its types."""
+    """Tells keys that a programmer wrote from data, by the code of the modules around a chain."""
 
     def __init__(self, own: list[Namespace], referents: Referents, budget: Budget) -> None:
         self._own = [each.variables for each in own]
@@ -162,7 +162,7 @@ class WrittenNames:
 
 
 class ChainWriter:
-    """`is_written` says whether a key is a constant of the code. With None, all keys are kept."""
+    """Describes chains. `is_written` says which keys may be shown, and None allows them all."""
 
     def __init__(
         self, referents: Referents, is_written: Callable[[object, Chain], bool] | None
@@ -172,7 +172,7 @@ class ChainWriter:
         self._keys: dict[tuple[int, int], list[object]] = {}
 
     def _key_of(self, mapping: Any, target: object) -> list[object]:
-        """Many sites share a holder, and a large dict is slow to search."""
+        """Find a target's key once, since many sites share a holder and a large dict is slow."""
         pair = id(mapping), id(target)
         if pair not in self._keys:
             self._keys[pair] = []
@@ -208,7 +208,7 @@ class ChainWriter:
         return key if type(key) is str and key in names else self._name(key, chain)
 
     def _attribute(self, owner: Any, target: object, chain: Chain) -> str | None:
-        """Read storage directly: a property or `__getattr__` could run any code."""
+        """Name the attribute that holds the target, running no property or `__getattr__`."""
         for kind in type(owner).__mro__:
             for name, member in list(vars(kind).items()):
                 if type(member) is types.MemberDescriptorType:

@@ -43,7 +43,7 @@ def loaded_modules() -> dict[str, types.ModuleType]:
 
 
 def globals_of(module: types.ModuleType) -> dict[str, Any]:
-    """Unlike `vars`, this does not make a lazy module load itself."""
+    """Return a module's globals. Unlike `vars`, this does not make a lazy module load itself."""
     variables: dict[str, Any] = object.__getattribute__(module, "__dict__")
     return variables
 
@@ -91,7 +91,7 @@ def _frame_namespaces() -> list[Namespace]:
 
 
 class ObjectGraph:
-    """The user's own roots go first, so their names win.
+    """Searches for chains to given addresses. The user's roots go first, so their names win.
 
     Each goal is a list of addresses, and the search ends once it has reached one of each. It also
     reports whichever of `also_wanted` it meets, and a deque of about each of `queue_sizes` bytes.

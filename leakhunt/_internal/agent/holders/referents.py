@@ -109,7 +109,7 @@ class Referents:
         return True
 
     def _has_private(self, addresses: Iterable[int]) -> bool:
-        """Ask once for each page, which is far quicker where neighbours were made together."""
+        """Say whether any address is unshared. Asking once a page is far quicker for neighbours."""
         pages = set(map(and_, addresses, repeat(-PAGE_BYTES)))
         return any(map(self._is_private, pages))
 

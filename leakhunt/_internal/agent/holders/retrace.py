@@ -72,6 +72,12 @@ def _traced_items(container: Any) -> list[Any]:
 
 
 class TracedObjects:
+    """Finds the objects under a holder that tracemalloc has seen being made.
+
+    Under tracemalloc every allocation takes microseconds, and even `id` allocates. So unlike the
+    ordinary walk, this remembers nothing of where it has been, and stops at a given depth.
+    """
+
     def __init__(
         self,
         kinds: Collection[type],
@@ -130,7 +136,7 @@ def is_recycled(kind: type, site: SiteQuestion) -> bool:
 
 
 def _stack(traceback: tracemalloc.Traceback | None) -> _Stack:
-    """Empty for what the agent, or tracemalloc itself, allocated."""
+    """Return a trace's frames, or none if the agent or tracemalloc itself made the allocation."""
     frames = [(frame.filename, frame.lineno) for frame in traceback or ()]
     if not frames or frames[-1][0].startswith((AGENT_FOLDER, tracemalloc.__file__)):
         return ()
@@ -140,7 +146,7 @@ def _stack(traceback: tracemalloc.Traceback | None) -> _Stack:
 
 
 def _by_stack(counts: _Counts) -> Counter[tuple[_Stack, int | str]]:
-    """Only once tracing has stopped: under it, reading each frame would itself be traced."""
+    """Regroup counts by stack. Call it after tracing has stopped, or it would itself be traced."""
     found: Counter[tuple[_Stack, int | str]] = Counter()
     for (traceback, mark), count in counts.items():
         if stack := _stack(traceback):
@@ -164,7 +170,7 @@ def _functions_in(path: str) -> list[tuple[str, range]]:
 
 
 def _function_at(path: str, line: int, budget: Budget) -> str:
-    """tracemalloc keeps no function names, so the source is asked."""
+    """Name the function around a line from its source, since tracemalloc keeps no names."""
     budget.refresh()
     with contextlib.suppress(OSError):
         if _PARSING_FACTOR * os.path.getsize(path) > budget.left_bytes:
@@ -186,7 +192,7 @@ def _stage_of(stack: _Stack, stages: Mapping[str, Callable[..., Any]]) -> str | 
 def _origin(
     site: SiteQuestion, type_name: str, grown: Counter[tuple[_Stack, int | str]], expected: float
 ) -> _Stack | None:
-    """Of the lines that made such objects, the one whose count is nearest to what is expected."""
+    """Return the stack that made such objects in a number nearest to `expected`."""
     by_type: set[int | str] = {type_name}
     by_size: set[int | str] = {size_bytes for _, size_bytes, _ in site["blocks"]}
     # Lost objects that the collector does not track can be known only by their size.

@@ -1,4 +1,4 @@
-"""After the measurement: says which Python objects the growing blocks are, and what holds them."""
+"""Says which Python objects the growing blocks are, and what holds them, after the measurement."""
 
 import bisect
 import contextlib
@@ -24,7 +24,7 @@ from .retrace import Holder, Retracer, is_recycled
 # The newest object or two may still be held by something else as well.
 _HOLDER_SHARE = 0.7
 _LRU_CACHE: Any = type(functools.lru_cache(id))
-# With fewer, it is not the number of entries that a whole soak made grow.
+# A holder with fewer entries than this did not grow for a whole soak by gaining entries.
 _LEAST_ENTRIES = 16
 
 _Owners = list[tuple[int, type]]
@@ -53,7 +53,7 @@ def _common_chain(chains: list[Chain]) -> Chain:
 
 
 def _room_factor(holders: list[Any]) -> float:
-    """How many times its present size the innermost holder can reach; 0 if it has no such end."""
+    """Return how many times its size the innermost holder can grow to, or 0 if it is unbounded."""
     if len(holders) > 1 and type(holders[-1]) is dict:
         holders = holders[:-1]  # an lru_cache's own index
     holder, size, capacity = holders[-1], 0, None
@@ -61,12 +61,12 @@ def _room_factor(holders: list[Any]) -> float:
         size, capacity = len(holder), holder.maxlen
     elif type(holder) is _LRU_CACHE:
         *_, capacity, size = holder.cache_info()
-    # What grows in one that is full is something inside its entries.
+    # If the holder is full, then what grows is something inside its entries.
     return capacity / size if capacity and _LEAST_ENTRIES <= size < capacity else 0.0
 
 
 def _may_collect(request: Request, budget: Budget) -> bool:
-    """A collection writes to every tracked object, and so copies those that a child shares.
+    """Say whether to collect, which writes to every tracked object and so copies shared pages.
 
     A child's inherited objects are frozen. If the collector is on, the last checkpoint has just
     made those copies.
@@ -120,7 +120,8 @@ class _Inspector:
         return ctypes.cast(address, ctypes.py_object).value if is_safe else None
 
     def _arena_share(self, lender: object) -> tuple[int, set[int]]:
-        """Bytes inside much larger blocks. A block of its own is counted where malloc gave it."""
+        """Return the bytes that an object holds in much larger blocks, and those blocks' sites."""
+        # A buffer that is a block of its own is already counted where malloc gave it.
         total_bytes, sites = 0, set()
         for address, size_bytes in foreign_buffers(lender):
             after = bisect.bisect_right(self._arena_starts, address)

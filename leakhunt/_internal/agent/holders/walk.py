@@ -114,7 +114,7 @@ def _flip(bitmap: defaultdict[int, bytearray], found: Iterable[Any], to: bool) -
 
 
 class Walk:
-    """Calls `on_found` with an object and its owner's trail, whenever it meets a wanted one.
+    """Walks the heap, and calls `on_found` with each wanted object and its owner's trail.
 
     Every deque is passed to it too, once. It returns True when nothing more is wanted.
     """
@@ -134,7 +134,7 @@ class Walk:
         self._on_found = on_found
         self._seen = _new_bitmap()
         self._reserved = _new_bitmap()  # seen in a container that is put off, and not yet entered
-        self._put_off: list[tuple[int, int, Trail]] = []  # after its length and its claims
+        self._put_off: list[tuple[int, int, Trail]] = []  # each after its length and claimed count
         # By the type's address, since a metaclass may define hashing. The list keeps it alive.
         self._sizers: dict[int, Callable[[Any], int] | None] = {}
         self._types: list[type] = []
@@ -148,7 +148,7 @@ class Walk:
         _flip(self._seen, found, True)
 
     def run(self, roots: Iterable[Trail], copying_share: float) -> bool:
-        """Return whether all that is wanted has been found.
+        """Walk from the roots, and return whether all that is wanted has been found.
 
         Shared pages are copied only while less than `copying_share` of the budget is used.
         """

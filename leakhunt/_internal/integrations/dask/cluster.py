@@ -58,7 +58,7 @@ class _SentCell(NamedTuple):
 
 
 def _python_of(options: SoakOptions) -> str | None:
-    """An interpreter does not travel. Its path is the user's, and its bare name the worker's."""
+    """Return the interpreter for a worker: an absolute path, or a name for it to look up."""
     python = options.python
     is_path = python and ("/" in python or os.path.isdir(python))
     return os.path.abspath(os.path.expanduser(python)) if python and is_path else python
@@ -151,7 +151,7 @@ class Cluster(CellRunner):
             context.announce(cell)
 
     def _send_waiting(self, context: RunContext) -> Iterator[CellEnding]:
-        """No more than there are workers: Dask would give several to one that has many threads."""
+        """Send at most one cell a worker. Dask would give several to one with many threads."""
         most = min(len(self._workers.fit_for([])), self._jobs or len(self._workers.present))
         for cell in self._waiting.copy():
             if len(self._running) >= most or context.interruption.count:
@@ -225,7 +225,7 @@ class Cluster(CellRunner):
 
 @contextlib.contextmanager
 def connect(address: str, jobs: int | None, say: Say) -> Iterator[Cluster]:
-    """Leaving cancels what still runs."""
+    """Connect to a scheduler. Leaving the `with` cancels the cells that are still running."""
     try:
         import dask
         import distributed

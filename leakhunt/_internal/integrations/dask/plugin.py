@@ -34,13 +34,13 @@ class _MarkingThreads(dict[int, Hashable]):
 
 @functools.lru_cache(maxsize=_MOST_FUNCTIONS)
 def _from_file(code: CodeType, file: str) -> CodeType:
-    """Each task brings its own copy of its code, and to the probe each copy is another site."""
+    """Return one shared copy of a task's code, since to the probe each copy is another site."""
     inner = (_from_file(each, file) if type(each) is CodeType else each for each in code.co_consts)
     return code.replace(co_filename=file, co_consts=tuple(inner))
 
 
 def _restore_file_names() -> None:
-    """cloudpickle blanks the file of a function from the client's script, but sends `__file__`."""
+    """Restore the file that cloudpickle blanks in a client's function, from its `__file__`."""
     from cloudpickle import cloudpickle
 
     def make_function(code: CodeType, names: dict[str, object], *rest: object) -> object:
@@ -55,7 +55,7 @@ def _restore_file_names() -> None:
 
 
 def dask_setup(worker: Any) -> None:
-    """Dask calls this for `dask worker --preload leakhunt`. It marks each task as an iteration.
+    """Mark each task as an iteration. Dask calls this for `dask worker --preload leakhunt`.
 
     In a nanny or a scheduler, and outside `leakhunt run`, it does nothing.
     """

@@ -1,4 +1,4 @@
-"""What runs on a Dask worker: it keeps the files that it is sent, and runs cells among them.
+"""Runs on a Dask worker, where it stores the files that it is sent and soaks cells among them.
 
 Each cell gets a copy of its files under a root of its own, at the paths that they have for the
 user. Relative paths then hold as they are, and taking the root out of a result gives the user's.
@@ -51,7 +51,7 @@ class CellJob:
 
 @dataclass(frozen=True)
 class Reply:
-    """With neither files nor an error, the cell has to be sent again."""
+    """A worker's answer. With neither files nor an error, the cell has to be sent again."""
 
     worker: str
     host: str = ""
@@ -60,7 +60,7 @@ class Reply:
 
 
 def _store_of(worker: Any, run_name: str) -> Path:
-    """Dask clears this folder, even after a worker that was killed."""
+    """Return the folder for received files. Dask clears it, even after a worker was killed."""
     return Path(os.path.realpath(worker.local_directory), run_name)
 
 
@@ -78,7 +78,7 @@ def find_missing(_worker: Any, kind: str, name: str) -> str | None:
 
 
 def store(worker: Any, run_name: str, pieces: list[tuple[str, int, bytes]]) -> None:
-    """Each is a file's digest, an offset in it, and what lies there."""
+    """Store pieces of files. Each has its file's digest, an offset, and the bytes that go there."""
     folder = _store_of(worker, run_name)
     folder.mkdir(mode=0o700, exist_ok=True)
     for digest, offset, content in pieces:
@@ -97,7 +97,7 @@ def _under(root: Path, path: Path) -> Path:
 
 def _lay_out(job: CellJob, stored: Path, root: Path) -> None:
     def is_linked(path: Path) -> bool:
-        """Nothing may be written there: it is the user's own storage."""
+        """Say whether the path leads into the user's own storage, where nothing may be written."""
         return any(path.is_relative_to(each) for each in links)
 
     links: list[Path] = []
@@ -140,7 +140,7 @@ def _moved_cell(job: CellJob, root: Path) -> PlannedCell:
 
 
 def _environment(tunings: Path) -> dict[str, str]:
-    """Without how the worker's own allocator and thread pools are set."""
+    """Return the worker's environment, less the settings of its own allocator and thread pools."""
     prefixes = tuple(prefix for profile in profiles().values() for prefix in profile.variables)
     inherited = {
         name: value
@@ -151,7 +151,7 @@ def _environment(tunings: Path) -> dict[str, str]:
 
 
 def _run_folder(out: Path, root: Path) -> dict[str, bytes]:
-    """Without its reports, which whoever receives it draws anew."""
+    """Read a run folder, with `root` taken out of its paths. The client draws the reports anew."""
     files = {}
     for path in (out / MANIFEST, *out.glob(f"{PROCESSES}/*/[!.]*")):
         is_json = path.suffix == ".json"
@@ -193,7 +193,7 @@ def run_job(run_name: str, pickled: bytes) -> bytes:
     task, stored = worker.state.tasks[worker.get_current_task()], _store_of(worker, run_name)
 
     def is_wanted() -> bool:
-        """Dask cannot stop a task's thread, so the task looks for itself."""
+        """Say whether to go on. Dask cannot stop a task's thread, so the task has to ask."""
         return task.state != "cancelled" and worker.status.name not in ("closing", "closed")
 
     # A worker may have been replaced by another at the same address.

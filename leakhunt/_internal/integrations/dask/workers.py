@@ -1,4 +1,4 @@
-"""A Dask cluster's workers, as the client knows them: what each has, and what it was sent."""
+"""Tracks a Dask cluster's workers from the client: what each has, and what it was sent."""
 
 import platform
 import secrets
@@ -22,7 +22,7 @@ _LEAKHUNT = Need("leakhunt", leakhunt.__version__)
 
 
 def _callers() -> tuple[Callable[..., Any], Callable[..., Any]]:
-    """Local functions are pickled whole, so that the scheduler needs no leakhunt to read them."""
+    """Define the remote calls as local functions, which unpickle where there is no leakhunt."""
     module = remote.__name__
 
     async def ask(name: str, *arguments: object, dask_worker: object = None) -> object:
@@ -84,14 +84,14 @@ class Workers:
         self._stored.pop(address, None)
 
     def _run(self, addresses: Collection[str], *call: object) -> dict[str, Any]:
-        """Each one's answer, or the exception that stands in its place."""
+        """Call a function on workers, and return each one's answer or exception."""
         if not addresses:
             return {}
         options = {"on_error": "return", "callback_timeout": _ANSWER_SECONDS}
         return dict(self._client.run(*call, workers=list(addresses), **options))
 
     def _ask_for_leakhunt(self, addresses: set[str]) -> dict[str, str | None]:
-        """With the standard library alone, which is all that a worker is sure to have."""
+        """Find why workers cannot run this leakhunt, using only the standard library at first."""
         lacks: dict[str, str | None] = {}
         ours = platform.python_version().rpartition(".")[0]
         for address, found in self._run(addresses, platform.python_version).items():
@@ -112,7 +112,7 @@ class Workers:
         }
 
     def fit_for(self, needs: Collection[Need]) -> set[str]:
-        """Any other is named, the first time that it is found wanting."""
+        """Return the workers that meet the needs. Tell the user once of each that does not."""
         fit = self.present
         for need in (_LEAKHUNT, *needs):
             new = {address for address in fit if need not in self._lacks[address]}
@@ -128,7 +128,7 @@ class Workers:
     def supply(
         self, addresses: set[str], files: Mapping[str, Path], is_wanted: Callable[[], bool]
     ) -> set[str]:
-        """Sends each the files, by digest, that it has not had. Gives those that have them all."""
+        """Send each worker the files that it lacks, and return the workers that have them all."""
         groups: dict[frozenset[str], set[str]] = defaultdict(set)
         for address in addresses:
             groups[frozenset(files.keys() - self._stored[address])].add(address)

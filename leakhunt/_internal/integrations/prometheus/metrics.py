@@ -71,7 +71,7 @@ class Labels(NamedTuple):
 
 @dataclass(frozen=True)
 class ProcessStatus:
-    """What may be said of one process now."""
+    """A process's latest figures, with only the verdict and leaks that have been confirmed."""
 
     labels: Labels
     recording: Recording
@@ -89,7 +89,7 @@ class _Followed:
     evidence_at_last_look: int = -1
 
     def status(self, recording: Recording, run: RunResult, processes_seen: int) -> ProcessStatus:
-        """Any snapshot can withdraw an alarm, but only the looks of an open soak raise one."""
+        """Confirm leaks only when an open-ended soak would look. Any snapshot may withdraw one."""
         seconds, evidence = run.seconds, run.iterations
         if run.workers > 1:  # their figures are of one short life, however many have been lived
             seconds, evidence = time.monotonic() - self.first_seen, processes_seen
@@ -104,7 +104,7 @@ class _Followed:
 
 
 def _by_identity(recordings: Iterable[Recording]) -> dict[Hashable, Recording]:
-    """Key each by what stays the same from one snapshot to the next."""
+    """Key each recording by what stays the same from one snapshot to the next."""
     keyed: dict[Hashable, Recording] = {}
     alike: Counter[Hashable] = Counter()
     for each in recordings:
@@ -134,7 +134,7 @@ class ProcessTracker:
         return next(each for each in numbered if each not in taken)
 
     def statuses(self, snapshot: Run) -> list[ProcessStatus]:
-        """A command's process that has ended is left out, unless it counts among the recycled."""
+        """Judge the live processes. One that has ended counts only among the recycled workers."""
         present = _by_identity(
             each
             for each in snapshot.recordings
@@ -164,7 +164,7 @@ class _Metrics:
         return self.families[name]
 
     def add(self, labels: _Labels, **values: float | None) -> None:
-        """What is unknown is left out, since zero would be a claim."""
+        """Add a sample for each value. An unknown one is left out, since zero would be a claim."""
         for name, value in values.items():
             if value is not None:
                 family = self._family(name, "counter" if name.endswith("_total") else "gauge")

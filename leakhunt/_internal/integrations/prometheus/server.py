@@ -35,7 +35,7 @@ def parse_address(text: str) -> Address:
 
 @contextlib.contextmanager
 def serve_metrics(address: Address, listener: Listener) -> Iterator[Listener]:
-    """Yields the listener to soak with, which passes on all that it hears."""
+    """Serve metrics, and yield the listener to soak with. It passes each event on to `listener`."""
     try:
         from prometheus_client import CollectorRegistry, start_http_server
     except ImportError:

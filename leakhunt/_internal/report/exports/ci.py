@@ -26,7 +26,7 @@ _JUNIT_ELEMENTS = {"failed": "failure", "inconclusive": "error", "error": "error
 
 
 def _position(lines: list[tuple[str, int]], workspace: Path) -> dict[str, str]:
-    """The first of the lines that is in the repository."""
+    """Return the first of the lines that is in the repository, as an annotation's properties."""
     for file, line in lines:
         # The name may come from someone else's run, and be none that a file can have.
         if "\0" not in file and (path := Path(file).resolve()).is_relative_to(workspace):
@@ -72,14 +72,14 @@ def _message(check: Check) -> str:
 
 
 def _case_name(check: Check, runs: list[RunResult]) -> str:
-    """Without a pid, which would make it a new test in each run."""
+    """Name a test case. A pid is left out, since it would make a new test of each run."""
     process = next((run.name for run in runs if process_label(run) == check.process), "")
     subject = ", ".join(filter(None, (check.allocator, process)))
     return f"{check.name} [{subject}]" if subject else check.name
 
 
 def _seconds(runs: list[RunResult]) -> float:
-    """Add up the trees, each of whose processes ran side by side."""
+    """Add up the trees' durations. The processes within one tree ran side by side."""
     trees: dict[tuple[str, int], float] = {}
     for run in runs:
         trees[run.allocator, run.tree] = max(run.seconds, trees.get((run.allocator, run.tree), 0))
@@ -121,7 +121,7 @@ def _suite(scenario: str, checks: list[Check], runs: list[RunResult]) -> Element
 
 
 def render_junit(result: Result) -> str:
-    """A suite for each scenario."""
+    """Write a test suite for each scenario, with a case for each check."""
     assert result.gate is not None
     suites = ElementTree.Element("testsuites")
     for name in dict.fromkeys(check.scenario for check in result.gate.checks):

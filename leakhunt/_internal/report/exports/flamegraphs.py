@@ -37,6 +37,7 @@ _LEAST_NET_CHANGE_SHARE = 0.2
 
 
 def render_folded(drawn: Samples) -> str:
+    """Write stacks as flamegraph.pl reads them. A difference has the base's count first."""
     lines = []
     for sample in drawn.samples:
         # The format has no escapes, and Rust's `[u8; 4]` would be read as two frames.
@@ -47,7 +48,7 @@ def render_folded(drawn: Samples) -> str:
 
 
 def _speedscope_frame(frame: Frame) -> dict[str, str | int]:
-    """The schema allows no nulls."""
+    """Describe a frame, leaving out what is unknown, since the schema allows no nulls."""
     described: dict[str, str | int] = {"name": full_label(frame)}
     if file := frame.file or frame.library:
         described["file"] = plain(file)
@@ -57,7 +58,7 @@ def _speedscope_frame(frame: Frame) -> dict[str, str | int]:
 
 
 def render_speedscope(views: list[Samples], scenario: str) -> str:
-    """It opens on the first of `views`."""
+    """Write a profile for each view. speedscope opens on the first."""
     numbers: dict[Frame, int] = {}
     profiles = [
         {
@@ -108,7 +109,8 @@ def _fold(drawn: Samples) -> _Box:
 
 
 def _lay_out(root: _Box) -> Iterator[tuple[_Box, float, float, int]]:
-    """Each visible box with its left edge, width and depth. A stack may be too deep to recurse."""
+    """Yield each visible box with its left edge, width and depth."""
+    # A stack may be too deep for recursion.
     scale = (_WIDTH - 2 * _MARGIN) / root.weight
     pending = [(root, float(_MARGIN), 0)]
     while pending:
@@ -139,6 +141,7 @@ def _add(parent: Element, tag: str, text: str | None = None, **attributes: float
 
 
 def render_svg(drawn: Samples, scenario: str) -> str:
+    """Draw a flamegraph with no script, so that trackers and wikis will show it."""
     root = _fold(drawn)
     boxes = list(_lay_out(root)) if root.weight else []
     height = _TOP + _MARGIN + _ROW_HEIGHT * (1 + max((each[3] for each in boxes), default=0))

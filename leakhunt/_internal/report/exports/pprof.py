@@ -1,4 +1,4 @@
-"""pprof's profile.proto, gzipped.
+"""Exports a profile as pprof's profile.proto, gzipped.
 
 It takes two of protobuf's wire types, which is too little to make users install protobuf for: its
 version is often pinned by the very packages that they soak. Numbers below are the proto's fields.
@@ -75,7 +75,7 @@ class _Encoder:
         )
 
     def tables(self) -> bytes:
-        """Call it last."""
+        """Encode the tables. Call this last, once every sample and string has been added."""
         fields = [(4, self._location(frame, number)) for frame, number in self._locations.items()]
         for (library, build_id), number in self._mappings.items():
             # Field 7, has_functions, keeps pprof from searching for the library to symbolise it.
@@ -89,7 +89,7 @@ class _Encoder:
 
 
 def render_pprof(profile: Profile, view: View, unit: Unit, comments: list[str]) -> bytes:
-    """Holds every view; `view` is the one that pprof opens on."""
+    """Write one sample type for each view. pprof opens on `view`."""
     encoder = _Encoder()
     suffix, pprof_unit = ("space", "bytes") if unit == "bytes" else (unit, "count")
     names = {each: encoder.string(f"{name}_{suffix}") for each, name in _SAMPLE_TYPES.items()}

@@ -72,7 +72,7 @@ def _choose_allocator(name: str, source: str, asked: str | None, held: list[str]
 def _open_side(name: str, source: str, settings: Settings) -> _SavedSide:
     outcome = open_run(Path(source))
     if not outcome.result.is_of_scenario:
-        # A master and its workers are no samples of one thing, and a tick is no iteration.
+        # A master and its workers are not repeats of one thing, and a clock tick is no iteration.
         raise UsageError(
             f"{source} is a run of a command, and only soaks of scenarios can be compared. For "
             "its leaks, use `leakhunt gate NEW --baseline BASE` or `leakhunt report --against`."
@@ -112,7 +112,7 @@ def _open_side(name: str, source: str, settings: Settings) -> _SavedSide:
 
 
 def _why_timings_differ(base: _SavedSide, new: _SavedSide) -> str | None:
-    """For a reason that has nothing to do with the code."""
+    """Return why the runs' timings cannot be compared, whatever their code, with the remedy."""
     machines = base.manifest.machine, new.manifest.machine
     if any(machines[0].get(key) != machines[1].get(key) for key in ("processor", "cores")):
         return "The runs are from different machines. Soak both on one."
@@ -158,7 +158,7 @@ def _is_saved(source: str) -> bool:
 
 @contextlib.contextmanager
 def _claimed(folder: Path) -> Iterator[None]:
-    """A scenario that proves to be wrong as written leaves nothing behind."""
+    """Create the comparison's folder, and remove it again if the input proves to be wrong."""
     for name in (MANIFEST, RESULT, REPORT, "soaks", *_LOGS):
         if (folder / name).exists():
             raise UsageError(f"{folder} already holds {name}. Choose another --out, or remove it.")
@@ -189,7 +189,7 @@ def _save(result: Comparison, folder: Path) -> None:
 
 
 def compare(options: CompareOptions, listener: Listener | None = None) -> Comparison:
-    """Wrong input raises. A workload that fails is a result. Saved runs need no folder."""
+    """Compare two sides. Wrong input raises an error, but a workload that fails is a result."""
     options.check()
     sources = [source for source, _ in options.sides().values()]
     saved = [source for source in sources if _is_saved(source)]

@@ -50,7 +50,7 @@ _MOST_SCREENING_ITERATIONS = 200_000
 
 
 def _core_count(options: CompareOptions) -> int:
-    """By default, as many as the most threads that either side asks for."""
+    """Return --cores, or by default the most threads that either side asks for."""
     available = len(os.sched_getaffinity(0))
     if options.cores is not None and not 1 <= options.cores <= available:
         raise UsageError(f"--cores is {options.cores}. Give 1 to {available}, the cores at hand.")
@@ -131,10 +131,10 @@ def _side(subject: Subject, settings: Settings, keeps_private: bool) -> Side:
 
 
 class ScenarioComparison:
-    """Wrong input raises as it is made, before anything is written."""
+    """Times and soaks both sides. Its constructor refuses wrong input, and writes nothing."""
 
     def __init__(self, options: CompareOptions, listener: Listener) -> None:
-        self.trouble: LeakhuntError | None = None  # what kept leakhunt from seeing it through
+        self.trouble: LeakhuntError | None = None  # leakhunt's own error, if one cut it short
         self._options = options
         self._listener = listener
         self._core_count = _core_count(options)

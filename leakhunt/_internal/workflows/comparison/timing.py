@@ -38,7 +38,7 @@ _MEMORY_SHARE_FOR_BOTH = 0.7
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    """What one process of a side showed, alone."""
+    """The figures of one side's trial process, which ran alone."""
 
     setup_seconds: float
     iteration_seconds: float
@@ -96,13 +96,13 @@ class Timer:
                 replace_file(self._folder / f"{subject.name}.log", output)
 
     def try_out(self, subject: Subject, cores: list[int]) -> Trial:
-        """This also fills the file cache and compiles the imports, at no pair's cost."""
+        """Run a side alone to learn its pace. This also warms the file and bytecode caches."""
         began, most_iterations = time.monotonic(), self._options.iterations or 2**53
         with self._process(subject, cores, len(cores) == subject.threads == 1) as target:
             target.await_setup()
             waited_seconds = thread_times(target.pid).get(target.pid, ThreadTime()).waiting_seconds
             setup_seconds = time.monotonic() - began - waited_seconds
-            # The first may load a model, and says nothing of the rest.
+            # The first iteration may load a model, and says nothing of the rest.
             firsts, paces, done = [0], [target.take_turn(1, is_timed=False)], 1
             times_before, began = thread_times(target.pid), time.monotonic()
             seconds, count = 0.0, subject.threads
