@@ -39,9 +39,7 @@ class Strand:
     whole: Finding
     share: float
     strikes: int  # the iterations in which it is known to have leaked
-    is_misplaced: bool = (
-        False  # its blocks come from a free list, so its stack may be a bystander's
-    )
+    is_misplaced: bool = False  # its blocks come from a free list, so its stack may be wrong
 
 
 def _leaked(site: Site, since: int) -> Iterator[tuple[int, float]]:

@@ -216,10 +216,7 @@ def _judge_pace(events: _Events, start: float, end: float) -> Trend:
         count = len(_bursts(events.at))  # its rate wanders, so all of it counts
     if count < Age.DOUBTFUL_EVENTS:
         return _judge_few(events, count, end)
-    shape, text = (
-        Shape.GROWING,
-        "It kept leaving live blocks, at a pace that was not fading at the end.",
-    )
+    shape, text = Shape.GROWING, "It kept leaving live blocks, at a pace that did not fade."
     if count < Age.CONVINCING_EVENTS or end - first < Span.LEAST_GROWING_SHARE * end:
         shape, text = Shape.UNCLEAR, "It left live blocks too seldom or too briefly to be sure."
     measured_from = float(np.floor(end - Age.MEASURED_SHARE * (end - since)))

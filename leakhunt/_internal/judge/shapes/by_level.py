@@ -49,10 +49,8 @@ def _levelled(at: Floats, live: Floats, floor: Floats, sampling_error: float) ->
         # Samples that live long make that noise too slow to show in one quarter.
         min(Level.PLATEAU_SIGMAS * sampling_error, Level.MOST_SAMPLING_NOISE_SHARE * rise),
     )
-    since, until = (
-        float(at[np.argmax(high > high[0])]),
-        float(at[np.argmax(high >= plateau - noise)]),
-    )
+    since = float(at[np.argmax(high > high[0])])
+    until = float(at[np.argmax(high >= plateau - noise)])
     quiet = share_of("share of the run spent on the plateau", 1 - until / at[-1])
     text = "The level rose after start-up, but shows no sure rise at the end."
     return Trend(Shape.LEVELLED, since=since, until=until).because("level", text, quiet)
