@@ -242,8 +242,8 @@ def test_a_rare_leak_shows_in_a_class_that_a_sawtooth_swings(soak):
 def test_a_search_that_is_cut_short_says_so_and_blames_no_extension(soak):
     run = soak(
         """
-        from _leakhunt_agent import _object_graph
-        _object_graph._WALK_SHARE = 0
+        from _leakhunt_agent.holders import object_graph
+        object_graph._WALK_SHARE = 0
         KEPT = []
         def step(state, i):
             KEPT.append(bytes(300))
