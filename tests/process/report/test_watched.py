@@ -23,7 +23,7 @@ def watched():
         add_reading(watch.descriptors, second, {"<b>/tmp/*": second, "pipe": 3})
     recording = Recording("system", 7, status="completed", counted_by="clock", name="app.py")
     recording.frames = [Frame(name, "app.py", 3, own=True) for name in ("grow", "rest")]
-    recording.watch = watch
+    recording.mode, recording.watch = "attached", watch
     run = Run(Manifest(1, "0", "python app.py", ""), [recording])
     return Request(run, judge_run(run))
 
