@@ -7,11 +7,12 @@ import click
 
 from leakhunt._internal.cli.output import check_writable, console, print_outcome, say, write_file
 from leakhunt._internal.errors import UsageError
+from leakhunt._internal.model.domains import Unit
 from leakhunt._internal.report.formats import FORMATS, Option, OtherRun, Request, format_of_file
 from leakhunt._internal.report.html import render_plan_html
 from leakhunt._internal.report.json import render_json, render_schema
 from leakhunt._internal.report.markdown import render_gate_summary
-from leakhunt._internal.report.profile import Unit, View
+from leakhunt._internal.report.profile import View
 from leakhunt._internal.report.terminal import print_explanation
 from leakhunt._internal.store.folder import CELLS
 from leakhunt._internal.workflows.gate.gate import PlanOutcome, open_plan

@@ -4,24 +4,15 @@ import os
 from collections.abc import Iterator
 
 from leakhunt._internal.judge.thresholds import Rss
+from leakhunt._internal.model.domains import DOMAINS
 from leakhunt._internal.model.names import (
     NAMELESS,
     function_in_library,
     short_function,
     short_library,
 )
-from leakhunt._internal.model.recording import PLUMBING_LIBRARIES, Frame, Kind, Recording
+from leakhunt._internal.model.recording import PLUMBING_LIBRARIES, Frame, Recording
 from leakhunt._internal.model.result import Finding, Growth, PeakHolder, Place
-
-KIND_NAMES: dict[Kind, str] = {
-    "native": "native memory",
-    "python": "Python objects",
-    "mmap": "memory mappings",
-    "fd": "file descriptors",
-    "thread": "threads",
-    "gpu": "device memory",
-}
-
 
 # The setting with which each allocator gives pages back sooner.
 _SOONER = {
@@ -50,8 +41,8 @@ def culprit(stack: list[Frame]) -> str | None:
 
 def where(found: Finding | Growth | PeakHolder) -> str:
     """Return a phrase such as ` at app.py:12`, or an empty string."""
-    if found.kind == "gpu":
-        return " on the GPU"
+    if place := DOMAINS[found.kind].place:
+        return f" {place}"
     if found.place:
         return f" at {short_place(found.place)}"
     return f" in {culprit(found.stack)}" if culprit(found.stack) else ""

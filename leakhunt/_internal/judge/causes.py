@@ -5,7 +5,8 @@ from itertools import permutations
 
 from leakhunt._internal.judge.shapes.series import Route, Shape, Suspect, is_recycled, route_of
 from leakhunt._internal.judge.thresholds import Causes
-from leakhunt._internal.model.recording import Kind, Recording, Site
+from leakhunt._internal.model.domains import CLASSES_OF, Kind, is_bytes
+from leakhunt._internal.model.recording import Recording, Site
 
 
 @dataclass(eq=False)
@@ -187,7 +188,7 @@ class _Grouping:
         )
 
     def _explains(self, cause: Cause, suspect: Suspect) -> bool:
-        if cause.kind in ("fd", "thread"):
+        if not is_bytes(cause.kind):
             is_other = suspect.kind not in (cause.kind, "thread")
             return is_other and self._accompanies(suspect, cause)
         if cause.kind != "python" or not suspect.sites:
@@ -197,7 +198,7 @@ class _Grouping:
         return (is_slight and is_stray) or self._is_arena_of(suspect, cause)
 
     def _adds_to(self, cause: Cause, suspect: Suspect, kind: Kind) -> bool:
-        if cause.kind == "python" and suspect.sites and suspect.kind not in ("fd", "thread"):
+        if cause.kind == "python" and suspect.sites and is_bytes(suspect.kind):
             return self._belongs_to_python(suspect, cause)
         return cause.kind == kind and self._route(cause.members[0]) == self._route(suspect)
 
@@ -213,7 +214,7 @@ class _Grouping:
             self.causes.append(Cause(kind, [suspect]))
 
     def group(self) -> list[Cause]:
-        order: list[Kind] = ["thread", "fd", "python", "native", "mmap"]
+        order = ["thread", "fd", "python", *CLASSES_OF]
 
         def placing_order(suspect: Suspect) -> tuple[int, bool, bool, float]:
             """Order holders first and arenas last, so that each finds what explains it."""

@@ -20,11 +20,11 @@ from leakhunt._internal.model.comparison import (
     Side,
     Timing,
 )
-from leakhunt._internal.model.recording import Kind
+from leakhunt._internal.model.domains import Kind, Unit, kinds_in
 from leakhunt._internal.model.result import RESULT_FORMAT, RunResult
 from leakhunt._internal.model.units import (
-    format_amount,
     format_duration,
+    format_in,
     format_number,
     format_size,
 )
@@ -33,10 +33,10 @@ _QUANTILE_GRID = 20_001
 # Keeps a hopeless interval finite: a factor of a million either way.
 _WIDEST_LOG = math.log(1e6)
 _SHORTEST_SECONDS = 1e-9
-_KINDS: dict[MetricName, tuple[Kind, ...]] = {
-    "leak": ("native", "python", "mmap", "gpu"),
-    "fd_leak": ("fd",),
-    "thread_leak": ("thread",),
+_UNITS: dict[MetricName, Unit] = {
+    "leak": "bytes",
+    "fd_leak": "descriptors",
+    "thread_leak": "threads",
 }
 _TITLES: dict[MetricName, str] = {
     "throughput": "throughput",
@@ -254,8 +254,8 @@ def compare_leaks(base: list[RunResult], new: list[RunResult]) -> list[Metric]:
     )
     remedy = f"Soak for longer: use --iterations {length}."
     metrics = []
-    for name, kinds in _KINDS.items():
-        before, after = _rate(base, kinds), _rate(new, kinds)
+    for name, unit in _UNITS.items():
+        before, after = _rate(base, kinds_in(unit)), _rate(new, kinds_in(unit))
         if name != "leak" and not before.high and not after.high:
             continue
         metric = Metric(name=name, base=before.estimate, new=after.estimate, outcome="noisy")
@@ -310,11 +310,7 @@ def amount_text(metric: Metric, amount: float) -> str:
             return format_duration(amount)
         case "throughput":
             return f"{format_number(amount)}/s"
-        case "fd_leak":
-            return format_amount("fd", amount)
-        case "thread_leak":
-            return format_amount("thread", amount)
-    return format_size(amount)
+    return format_in(_UNITS.get(metric.name, "bytes"), amount)
 
 
 def direction_of(metric: Metric) -> str:

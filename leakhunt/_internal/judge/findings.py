@@ -29,7 +29,8 @@ from leakhunt._internal.judge.shapes.series import (
 )
 from leakhunt._internal.judge.thresholds import Causes, Findings
 from leakhunt._internal.model.axis import TICKS_PER_SECOND
-from leakhunt._internal.model.recording import Kind, Recording, Site
+from leakhunt._internal.model.domains import Kind, is_bytes
+from leakhunt._internal.model.recording import Recording, Site
 from leakhunt._internal.model.result import Finding, Retention
 
 _NAMES_SHOWN = 4
@@ -61,7 +62,7 @@ def _large_companions(cause: Cause) -> list[Cause]:
     """Return objects that leak with descriptors or threads but are too large to be theirs."""
     most_rate = Causes.MOST_COMPANION_BYTES * sum(map(rate_of, cause.members))
     large = [each for each in cause.absorbed if each.kind == "python" and rate_of(each) > most_rate]
-    return [Cause("python", large)] if large and cause.kind in ("fd", "thread") else []
+    return [Cause("python", large)] if large and not is_bytes(cause.kind) else []
 
 
 def split_cause(recording: Recording, cause: Cause) -> list[Cause]:
@@ -231,9 +232,7 @@ def _describe(recording: Recording, cause: Cause) -> Finding:
 
 
 def gravity(finding: Finding) -> float:
-    return finding.per_iteration * (
-        Findings.BYTES_PER_RESOURCE if finding.kind in ("fd", "thread") else 1
-    )
+    return finding.per_iteration * (1 if is_bytes(finding.kind) else Findings.BYTES_PER_RESOURCE)
 
 
 def describe_causes(recording: Recording, causes: list[Cause]) -> list[Finding]:

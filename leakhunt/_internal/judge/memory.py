@@ -20,7 +20,8 @@ from leakhunt._internal.judge.shapes.series import (
     stack_of,
 )
 from leakhunt._internal.judge.thresholds import Rss, Span
-from leakhunt._internal.model.recording import PYTHON_SMALL_CLASSES, History, Recording, Site
+from leakhunt._internal.model.domains import PYTHON_SMALL_CLASSES
+from leakhunt._internal.model.recording import History, Recording, Site
 from leakhunt._internal.model.result import (
     Figure,
     Growth,

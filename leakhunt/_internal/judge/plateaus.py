@@ -19,7 +19,8 @@ from leakhunt._internal.judge.shapes.series import (
 )
 from leakhunt._internal.judge.thresholds import Plateau, Sensitivity, Span
 from leakhunt._internal.model.axis import axis_of
-from leakhunt._internal.model.recording import Kind, Recording
+from leakhunt._internal.model.domains import DOMAINS, Kind, is_bytes
+from leakhunt._internal.model.recording import Recording
 from leakhunt._internal.model.result import Figure, Growth, RunResult
 from leakhunt._internal.model.units import format_amount
 
@@ -30,7 +31,7 @@ OPEN_REASONS = {
 
 
 def _notable(kind: Kind) -> float:
-    return Plateau.NOTABLE_RESOURCES if kind in ("fd", "thread") else Plateau.NOTABLE_BYTES
+    return Plateau.NOTABLE_BYTES if is_bytes(kind) else Plateau.NOTABLE_RESOURCES
 
 
 def _plateau(suspect: Suspect) -> float:
@@ -48,7 +49,7 @@ def judge_fade(suspect: Suspect, iterations: int) -> Trend:
     """Call slowing growth levelled if twice the run would add little to it."""
     rate, grown = suspect.trend.rate, float(suspect.live[-1] - suspect.live[0])
     bend, added = _bend(rate, grown, iterations), rate * iterations
-    is_count = suspect.kind in ("fd", "thread")
+    is_count = not is_bytes(suspect.kind)
     negligible = Plateau.NOTABLE_RESOURCES if is_count else Plateau.NEGLIGIBLE_BYTES
     most_bend = Plateau.BENT_SHARE if added < negligible else Plateau.SETTLED_SHARE
     figures = (
@@ -105,8 +106,7 @@ def _describe(recording: Recording, suspects: list[Suspect]) -> Growth:
 def _by_line(recording: Recording, suspects: list[Suspect]) -> list[list[Suspect]]:
     groups: dict[tuple[str, Route], list[Suspect]] = defaultdict(list)
     for suspect in suspects:
-        unit = suspect.kind if suspect.kind in ("fd", "thread") else "bytes"
-        groups[unit, route_of(recording, lead_site(suspect))].append(suspect)
+        groups[DOMAINS[suspect.kind].unit, route_of(recording, lead_site(suspect))].append(suspect)
     return sorted(groups.values(), key=lambda group: -sum(map(_plateau, group)))
 
 

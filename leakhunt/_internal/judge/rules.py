@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import get_args
 
-from leakhunt._internal.judge.advice import KIND_NAMES, where
+from leakhunt._internal.judge.advice import where
 from leakhunt._internal.judge.thresholds import Idle, Rss, Sensitivity
 from leakhunt._internal.judge.tree.commands import Tree, allocations_of, is_idle
 from leakhunt._internal.judge.tree.roster import least_iterations
 from leakhunt._internal.judge.watched import summarise_watch
 from leakhunt._internal.model.axis import axis_of
+from leakhunt._internal.model.domains import DOMAINS, is_bytes
 from leakhunt._internal.model.recording import Recording
 from leakhunt._internal.model.result import Figure, Growth, Opinion, RunResult, Verdict
 from leakhunt._internal.model.units import format_amount, format_size
@@ -41,7 +42,7 @@ def _leak(evidence: Evidence) -> Opinion | None:
     if not (findings := evidence.run.findings):
         return None
     top, axis = findings[0], axis_of(evidence.run)
-    noun = "" if top.kind in ("fd", "thread") else f" of {KIND_NAMES[top.kind]}"
+    noun = f" of {DOMAINS[top.kind].name}" if is_bytes(top.kind) else ""
     more = f", and {len(findings) - 1} more" if len(findings) > 1 else ""
     text = (
         f"Leaks {axis.amount(top.kind, top.per_iteration)}{noun} {axis.period}{where(top)}{more}."

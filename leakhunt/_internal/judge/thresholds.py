@@ -1,7 +1,8 @@
 """Names the judge's thresholds, by subject, each with its reason.
 
 Halves, thirds and quarters by which a rule divides a run are part of its method, and are not here.
-The thresholds that only one framework needs are in its file under `runtimes/`.
+The thresholds that only one framework needs are in its file under `runtimes/`, and those
+of one kind of memory are in `model/domains.py`.
 """
 
 from leakhunt._internal.model.units import KIB, MIB
@@ -193,11 +194,11 @@ class Rss:
     MANY_THREADS = 6  # With fewer, glibc's arena for each thread costs little.
 
 
-class Device:
-    """GPU memory, of which only a total is known."""
+class Staircase:
+    """Bytes of which only a total is known, such as a GPU's."""
 
     LEAST_READINGS = 24  # Fewer cannot tell a cache from a leak.
-    LEAST_COVERED_SHARE = 0.25  # Of the run. A process that came to the GPU later is warming up.
+    LEAST_COVERED_SHARE = 0.25  # Of the run. A series that began later is still warming up.
     WINDOWS = 32  # The level is the least of each, which leaves out what a request borrows.
     MOST_STEPPING_SHARE = 0.4  # If more readings are steps, their timing is only the readings'.
     MOST_STEP_WEIGHT = 10  # Caps a step at this many medians, or it would hide any fade.
@@ -218,7 +219,6 @@ class Attached:
 
     LEAST_SECONDS = 2.0  # A shorter watch has too few readings to show anything.
     LEAST_READINGS = 4  # One for each quarter.
-    LEAST_LEAKED = 20  # A pool or a burst of connections easily adds fewer.
     LATEST_ONSET_SHARE = 0.6  # A rise that is steady only at the end may be a burst.
     OVERDUE_FACTOR = 1.5  # Bursts are over only after a pause this much longer than any before.
     RECENT_SHARE = 0.2  # Of the watch. A shorter pause is never an end.

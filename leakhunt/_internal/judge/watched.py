@@ -1,29 +1,29 @@
-"""Judges a process that was seen only from outside. Exact counts can show a leak; RSS cannot."""
+"""Gives the leads on an attached process. Only its exact counts can prove a leak, never its RSS."""
 
 import collections
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from operator import mul
 
 import numpy as np
 
 from leakhunt._internal.judge.advice import culprit, short_place
-from leakhunt._internal.judge.findings import finding_of
-from leakhunt._internal.judge.shapes.by_level import judge_by_level
-from leakhunt._internal.judge.shapes.series import Floats, Shape, Trend, floats, place_in
+from leakhunt._internal.judge.shapes.series import Floats, Shape, floats, place_in
 from leakhunt._internal.judge.thresholds import Attached, Level, Span
-from leakhunt._internal.model.axis import TICKS_PER_SECOND
-from leakhunt._internal.model.names import short_path
-from leakhunt._internal.model.recording import Frame, Kind, Recording
-from leakhunt._internal.model.result import Figure, Finding, Lead, RunResult, Watched
-from leakhunt._internal.model.units import format_duration, format_number, format_size
-from leakhunt._internal.model.watch import (
-    ANONYMOUS_MAPPINGS,
-    LIBRARY_MAPPINGS,
-    Track,
-    Watch,
-    counts_of,
+from leakhunt._internal.judge.totals import (
+    RUN_A_COPY,
+    Rise,
+    add_series_growth,
+    can_be_judged,
+    rises_of,
+    total_of,
 )
+from leakhunt._internal.model.axis import TICKS_PER_SECOND
+from leakhunt._internal.model.domains import LIBRARY_MAPPINGS
+from leakhunt._internal.model.names import short_path
+from leakhunt._internal.model.recording import Frame, Recording, Watch
+from leakhunt._internal.model.result import Finding, Lead, RunResult, Watched
+from leakhunt._internal.model.series import WATCHED_COUNTS, Series
+from leakhunt._internal.model.units import format_duration, format_number, format_size
 
 RESIDENT_NAMES = {
     "heap": "Heap",
@@ -34,123 +34,68 @@ RESIDENT_NAMES = {
     "swap": "Swapped out",
 }
 _STACKS_SHOWN = 3
-_RUN_A_COPY = "run a copy under `leakhunt run -- COMMAND`"
-_REMEDIES: dict[Kind, str] = {
-    "fd": "Close them on every path, errors included.",
-    "thread": "Let them end and join them, or reuse a pool of fixed size.",
-    "mmap": "Unmap them when they are done with.",
-}
 
 
-@dataclass(frozen=True)
-class Rise:
-    groups: list[str]
-    trend: Trend  # by the tick
-    first: int
-    last: int
-    gain: int  # of its floor, from the first quarter of the watch to the end
-    per_hour: float  # over the second half; 0 if it has stopped
+def rss_of(series: Series) -> Floats:
+    return total_of(series, set(series.levels) - {"swap"})
 
 
-def total_of(track: Track, groups: Iterable[str] | None = None, of_floors: bool = False) -> Floats:
-    columns = track.floors if of_floors else track.levels
-    chosen = [columns[name] for name in (columns if groups is None else groups) if name in columns]
-    return sum(map(floats, chosen), np.zeros(len(track.seconds)))
+def memory_series(recording: Recording) -> Series:
+    """Return the bytes by kind of mapping or, if seldom read, the kernel's totals."""
+    resident = recording.series["resident"]
+    return resident if can_be_judged(resident) else recording.series["totals"]
 
 
-def rss_of(track: Track) -> Floats:
-    return total_of(track, set(track.levels) - {"swap"})
-
-
-def _has_only_paused(at: Floats, live: Floats, gain: float) -> bool:
+def _has_only_paused(rise: Rise) -> bool:
     """Say whether the level made a new high recently, leaving out a mere trickle."""
-    high = np.maximum.accumulate(live)
-    steps = np.floor((high - high[0]) / max(1.0, gain / Attached.HIGHS))
+    at, high = rise.at, np.maximum.accumulate(rise.live)
+    steps = np.floor((high - high[0]) / max(1.0, rise.gain / Attached.HIGHS))
     highs_at = at[1:][np.diff(steps) > 0]
     longest_pause = np.diff(highs_at).max(initial=0)
     patience = max(Attached.RECENT_SHARE * at[-1], Attached.OVERDUE_FACTOR * longest_pause)
     return bool(len(highs_at) and at[-1] - highs_at[-1] <= patience)
 
 
-def rise_of(track: Track, groups: list[str]) -> Rise:
-    at = floats(track.seconds) * TICKS_PER_SECOND
-    live, floor = total_of(track, groups), total_of(track, groups, of_floors=True)
-    trend = judge_by_level(at, live, floor)
-    # Floors, so that the last tooth of a saw is no gain. A steady rise has earned its last level.
-    is_rising = trend.shape > Shape.LEVELLED
-    late = live[-1] if is_rising else floor[at >= Attached.LATE_FROM_SHARE * at[-1]].min()
-    gain = late - floor[at <= max(at[0], at[-1] / 4)].min()
-    late_gain = live[-1] - np.interp(at[-1] / 2, at, live)
-    is_open = is_rising or _has_only_paused(at, live, gain)
-    per_hour = max(0.0, float(late_gain)) * 3600 / (track.seconds[-1] / 2) * is_open
-    return Rise(groups, trend, int(live[0]), int(live[-1]), int(gain), float(per_hour))
-
-
-def can_be_judged(track: Track) -> bool:
-    return (
-        len(track.seconds) >= Attached.LEAST_READINGS
-        and track.seconds[-1] >= Attached.LEAST_SECONDS
+def _lead(source: str, text: str, series: Series, rise: Rise, show: Callable[[float], str]) -> Lead:
+    """Make a lead, with the rate over the second half of the watch unless the rise has stopped."""
+    late_gain = rise.live[-1] - np.interp(rise.at[-1] / 2, rise.at, rise.live)
+    is_open = rise.trend.shape > Shape.LEVELLED or _has_only_paused(rise)
+    per_hour = max(0.0, float(late_gain)) * 3600 / (series.at[-1] / 2) * is_open
+    course = f"still rising, at {show(per_hour)} an hour" if per_hour else "level at the end"
+    return Lead(
+        source=source, text=f"{text}, and was {course}", amount=rise.gain, per_hour=per_hour
     )
 
 
-def rises_of(track: Track, left_out: tuple[str, ...] = ()) -> tuple[Rise | None, list[Rise]]:
-    """Return the rise of all groups together, and of each, greatest first. None if too short."""
-    if not can_be_judged(track):
-        return None, []
-    each = [rise_of(track, [name]) for name in track.levels if name not in left_out]
-    each.sort(key=lambda rise: -rise.gain)
-    return rise_of(track, [rise.groups[0] for rise in each]), each
-
-
-def _course(rise: Rise, hourly: str) -> str:
-    return (
-        f"and was still rising, at {hourly} an hour"
-        if rise.per_hour
-        else "and was level at the end"
-    )
-
-
-def memory_leads(watch: Watch) -> list[Lead]:
-    track = watch.resident if can_be_judged(watch.resident) else watch.totals
-    whole, kinds = rises_of(track)
-    # Pages that are swapped out or in only move from one kind to another.
-    least_bytes = max(
-        Attached.LEAST_LEAD_BYTES, Attached.LEAST_LEAD_SHARE * (whole.last if whole else 0)
-    )
-    if whole is None or whole.gain < least_bytes:
+def memory_leads(recording: Recording) -> list[Lead]:
+    series = memory_series(recording)
+    whole, kinds = rises_of(series)
+    if whole is None:
         return []
+    least_bytes = max(Attached.LEAST_LEAD_BYTES, Attached.LEAST_LEAD_SHARE * whole.live[-1])
     leads = []
     for rise in kinds:
-        if rise.gain >= least_bytes:
+        # Pages that are swapped out or in only move from one kind to another.
+        if min(whole.gain, rise.gain) >= least_bytes:
             (kind,) = rise.groups
-            text = (
-                f"{RESIDENT_NAMES.get(kind, kind)}: grew by {format_size(rise.gain)}, "
-                f"{_course(rise, format_size(rise.per_hour))}"
-            )
-            leads.append(Lead(source=kind, text=text, amount=rise.gain, per_hour=rise.per_hour))
+            text = f"{RESIDENT_NAMES.get(kind, kind)}: grew by {format_size(rise.gain)}"
+            leads.append(_lead(kind, text, series, rise, format_size))
     return leads
 
 
-def count_leads(watch: Watch, findings: list[Finding]) -> list[Lead]:
+def count_leads(recording: Recording, findings: list[Finding]) -> list[Lead]:
     leads = []
-    for kind, source, track in (
-        ("fd", "descriptors", watch.descriptors),
-        ("thread", "threads", watch.threads),
-        ("mmap", "mappings", watch.mappings),
-    ):
-        whole, _ = rises_of(track, left_out=(LIBRARY_MAPPINGS,) * (kind == "mmap"))
+    for kind, source in WATCHED_COUNTS.items():
+        series = recording.series[kind]
+        whole, _ = rises_of(series, left_out=(LIBRARY_MAPPINGS,) * (kind == "mmap"))
         # Each leaked thread brings mappings for its stack.
         explaining = ("mmap", "thread") if kind == "mmap" else (kind,)
-        if (
-            whole
-            and whole.gain >= Attached.LEAST_LEAD_COUNT
-            and all(each.kind not in explaining for each in findings)
-        ):
-            text = (
-                f"{source.capitalize()}: their number rose by {whole.gain:,}, mostly "
-                f"{whole.groups[0]}, {_course(whole, format_number(whole.per_hour))}"
+        is_explained = any(each.kind in explaining for each in findings)
+        if whole and whole.gain >= Attached.LEAST_LEAD_COUNT and not is_explained:
+            text = f"their number rose by {whole.gain:,}, mostly {whole.groups[0]}"
+            leads.append(
+                _lead(source, f"{source.capitalize()}: {text}", series, whole, format_number)
             )
-            leads.append(Lead(source=source, text=text, amount=whole.gain, per_hour=whole.per_hour))
     return leads
 
 
@@ -211,70 +156,17 @@ def memray_leads(recording: Recording, watch: Watch) -> list[Lead]:
     ]
 
 
-def _is_leak(rise: Rise, end_ticks: float) -> bool:
-    trend = rise.trend
-    is_steady = trend.shape == Shape.GROWING and trend.low > 0
-    is_long = trend.measured_from <= Attached.LATEST_ONSET_SHARE * end_ticks
-    return is_steady and is_long and rise.gain >= Attached.LEAST_LEAKED
-
-
-def _leaking(track: Track, excused: tuple[str, ...] = ()) -> list[Rise]:
-    """Return the groups that leak, or else all groups as one if only their sum does."""
-    whole, groups = rises_of(track, excused)
-    if whole is None:
-        return []
-    end_ticks = track.seconds[-1] * TICKS_PER_SECOND
-    # One group may rise only because another falls, as when threads are renamed.
-    leaks = [each for each in groups if _is_leak(each, end_ticks) and whole.gain > each.gain / 2]
-    return leaks or [whole] * _is_leak(whole, end_ticks)
-
-
-def _finding(
-    recording: Recording, kind: Kind, rise: Rise, track: Track, size: float = 1.0
-) -> Finding:
-    """Describe a rising count as a leak. `size` is the bytes of each, for mappings."""
-    gain = Figure("rise in their number", rise.gain, Attached.LEAST_LEAKED)
-    trend = rise.trend.because(
-        "count", "Their exact number rose steadily, by more than a burst.", gain
-    )
-    finding = finding_of(recording, kind, trend.scaled(size))
-    finding.since_iteration = round(trend.since)
-    names = [name for group in rise.groups for name in track.gained.get(group, [])][:3]
-    finding.threads, finding.targets = (names, []) if kind == "thread" else ([], names)
-    finding.advice = (
-        f"Their number rose steadily from {rise.first:,} to {rise.last:,}. {_REMEDIES[kind]} "
-        "A pool that is still filling, or rising traffic, looks the same until it levels off. "
-        f"To name the line, {_RUN_A_COPY}."
-    )
-    return finding
-
-
-def _findings(recording: Recording, watch: Watch) -> Iterator[Finding]:
-    yield from (
-        _finding(recording, "thread", each, watch.threads) for each in _leaking(watch.threads)
-    )
-    for rise in _leaking(watch.mappings, excused=(ANONYMOUS_MAPPINGS, LIBRARY_MAPPINGS)):
-        sizes = total_of(watch.mapped_bytes, rise.groups)
-        if len(sizes) and sizes[-1] > sizes[0] and rise.last > rise.first:
-            bytes_each = float(sizes[-1] - sizes[0]) / (rise.last - rise.first)
-            yield _finding(recording, "mmap", rise, watch.mappings, bytes_each)
-    yield from (
-        _finding(recording, "fd", each, watch.descriptors) for each in _leaking(watch.descriptors)
-    )
-
-
 def summarise_watch(recording: Recording, run: RunResult) -> tuple[str, str]:
     """Return the summary of a watch that found no leak, and the next step."""
-    assert recording.watch is not None
     assert run.watched is not None
-    looked, of_memory = format_duration(run.seconds), memory_leads(recording.watch)
+    looked, of_memory = format_duration(run.seconds), memory_leads(recording)
     if run.seconds < Attached.LEAST_SECONDS:
         return f"A watch of {looked} is too short to judge.", "Watch for some minutes, under load."
     grown = format_size(sum(each.amount for each in of_memory))
     if any(each.per_hour for each in of_memory):
         advice = (
             "From outside, a cache or an allocator's slack looks the same. To tell them apart, and "
-            f"name the line, {_RUN_A_COPY}."
+            f"name the line, {RUN_A_COPY}."
         )
         if recording.python_version and not recording.sites:
             advice += f" For stacks from this one, use `leakhunt attach {run.pid} --memray`."
@@ -282,22 +174,22 @@ def summarise_watch(recording: Recording, run: RunResult) -> tuple[str, str]:
     if any(each.per_hour for each in run.watched.leads):
         return (
             f"Something rose in {looked}, but not steadily enough to call it a leak.",
-            f"Watch for longer, or {_RUN_A_COPY}.",
+            f"Watch for longer, or {RUN_A_COPY}.",
         )
     course = f"Memory grew by {grown} and stopped" if of_memory else "Nothing kept growing"
     return (
         f"{course} in {looked}, but level RSS does not rule out a leak.",
         "A leak fills freed memory before RSS moves. Watch for longer, under load, or "
-        f"{_RUN_A_COPY}, which counts live blocks.",
+        f"{RUN_A_COPY}, which counts live blocks.",
     )
 
 
-def _sparse_notes(watch: Watch, seconds: float) -> list[str]:
+def _sparse_notes(recording: Recording, seconds: float) -> list[str]:
     sparse = [
         name
-        for name, track in counts_of(watch).items()
-        if track.seconds
-        and sum(at >= seconds / 2 for at in track.seconds) < Level.LEAST_CHECKPOINTS
+        for kind, name in WATCHED_COUNTS.items()
+        if (times := recording.series[kind].at)
+        and sum(at >= seconds / 2 for at in times) < Level.LEAST_CHECKPOINTS
     ]
     if not sparse or seconds < Attached.LEAST_SECONDS:
         return []
@@ -306,22 +198,23 @@ def _sparse_notes(watch: Watch, seconds: float) -> list[str]:
 
 def describe_watched(recording: Recording, watch: Watch, run: RunResult) -> None:
     """Fill in the levels, leaks and leads of an attached process."""
-    if seconds := watch.totals.seconds:
-        rss = rss_of(watch.totals)
+    totals, resident = recording.series["totals"], recording.series["resident"]
+    if seconds := totals.at:
+        rss = rss_of(totals)
         run.seconds, run.rss = seconds[-1], int(rss[-1])
         run.iterations = round(run.seconds * TICKS_PER_SECOND)
         run.steady_rss = int(
             np.median(rss[floats(seconds) >= Span.STEADY_FROM_SHARE * run.seconds])
         )
-    run.peak_descriptors = int(total_of(watch.descriptors).max(initial=0))
-    run.peak_threads = int(total_of(watch.threads).max(initial=0))
-    run.findings = list(_findings(recording, watch))
-    of_memory = memory_leads(watch)
-    leads = [*of_memory, *count_leads(watch, run.findings)]
+    run.peak_descriptors = int(total_of(recording.series["fd"]).max(initial=0))
+    run.peak_threads = int(total_of(recording.series["thread"]).max(initial=0))
+    add_series_growth(recording, run)
+    of_memory = memory_leads(recording)
+    leads = [*of_memory, *count_leads(recording, run.findings)]
     leads += running_leads(recording, watch) if of_memory else []
-    by_kind = watch.resident if watch.resident.seconds else watch.totals
+    by_kind = resident if resident.at else totals
     run.watched = Watched(
-        resident={kind: levels[-1] for kind, levels in by_kind.levels.items()},
+        resident={kind: levels[-1] or 0 for kind, levels in by_kind.levels.items()},
         leads=leads + memray_leads(recording, watch),
     )
-    run.notes += _sparse_notes(watch, run.seconds)
+    run.notes += _sparse_notes(recording, run.seconds)

@@ -7,7 +7,8 @@ is never shown: these turn it into time, and the published result leaves it out.
 from dataclasses import dataclass
 from typing import Protocol
 
-from leakhunt._internal.model.recording import CountedBy, Kind
+from leakhunt._internal.model.domains import Kind
+from leakhunt._internal.model.recording import CountedBy
 from leakhunt._internal.model.result import Figure
 from leakhunt._internal.model.units import format_amount, format_duration, format_number
 

@@ -9,20 +9,19 @@ from typing import Annotated, Literal, TypeVar
 
 from msgspec import Struct, field
 
-from leakhunt._internal.model.gpu import GpuHistory
+from leakhunt._internal.model.domains import Kind
 from leakhunt._internal.model.launch import Launch, Status
 from leakhunt._internal.model.launch import Mode as Mode
-from leakhunt._internal.model.watch import Watch
+from leakhunt._internal.model.series import Series
 
 FORMAT = 2
 
-Kind = Literal["native", "python", "mmap", "fd", "thread", "gpu"]
 # What an iteration is: a turn of the agent's loop, a mark of the program's, a request that this
 # process accepted, any request to its tree, an iteration of the scenario whose child this process
 # is, or a tick of the clock.
 CountedBy = Literal["loop", "marks", "own-requests", "all-requests", "scenario", "clock"]
 # What a recording is of: the process that leakhunt started, another of its tree, a program that
-# the probe was not in, a process as it was just before it wound down, or a root that left no tables.
+# the probe was not in, a process as it was just before it wound down, or a root with no tables.
 Role = Literal["root", "member", "unprobed", "before-exit", "placeholder"]
 
 # Marks a field that counts iterations, or is a rate by them. Where the clock counted, it holds
@@ -30,19 +29,6 @@ Role = Literal["root", "member", "unprobed", "before-exit", "placeholder"]
 _T = TypeVar("_T")
 BY_ITERATION = "by iteration"
 ByIteration = Annotated[_T, BY_ITERATION]
-
-# Size classes, as the probe numbers them.
-NATIVE_CLASSES = range(192)
-PYTHON_LARGE_CLASSES = range(192, 384)
-PYTHON_SMALL_CLASSES = range(384, 416)
-ANONYMOUS_MAPPING_CLASS, FILE_MAPPING_CLASS, DESCRIPTOR_CLASS, THREAD_CLASS = range(416, 420)
-CLASSES_OF: dict[Kind, range] = {
-    "native": NATIVE_CLASSES,
-    "python": range(PYTHON_LARGE_CLASSES.start, PYTHON_SMALL_CLASSES.stop),
-    "mmap": range(ANONYMOUS_MAPPING_CLASS, FILE_MAPPING_CLASS + 1),
-    "fd": range(DESCRIPTOR_CLASS, DESCRIPTOR_CLASS + 1),
-    "thread": range(THREAD_CLASS, THREAD_CLASS + 1),
-}
 
 
 class Frame(Struct, frozen=True):
@@ -216,6 +202,23 @@ class Event(Struct):
     text: str
 
 
+class Running(Struct):
+    """How often py-spy found one stack running."""
+
+    stack: list[int]  # indexes of the recording's frames, outermost first
+    while_growing: int = 0
+    while_level: int = 0
+
+
+class Watch(Struct, omit_defaults=True):
+    """What py-spy and memray saw of an attached process."""
+
+    running: list[Running] = []
+    growing_seconds: int = 0  # of those that py-spy sampled
+    level_seconds: int = 0
+    memray_seconds: int = 0  # what it found is in the recording's sites
+
+
 class CodePlaces(Struct, omit_defaults=True):
     """What it takes to tell the user's frames from others."""
 
@@ -244,12 +247,10 @@ class Recording(Struct, omit_defaults=True):
     parent_pid: int | None = None
     workers: int = 1  # more where this is the mean of short-lived workers, each from its birth
     pss: int | None = None
-    age_seconds: float = (
-        0.0  # start-up included, but of a scenario's child only since the loop began
-    )
+    age_seconds: float = 0.0  # since its start or, for a scenario's child, since the loop's
     is_unseen: bool = False  # the probe was not in it, or could not see all of its heap
     unseen_remedy: str = ""
-    watch: Watch | None = None  # by `attach`, in place of a history
+    watch: Watch | None = None  # by `attach`, which has series in place of a history
     failure: Failure | None = None
     replies: Replies | None = None
     finiteness: Finiteness | None = None
@@ -273,7 +274,7 @@ class Recording(Struct, omit_defaults=True):
     released_large_bytes: int = 0  # of those, in blocks of 128 KiB or more
     peak: Peak = field(default_factory=Peak)
     history: History = field(default_factory=History)
-    gpu: GpuHistory | None = None  # none where it used no GPU
+    series: dict[str, Series] = {}  # by kind; a source that it did not use has none
     frames: list[Frame] = []
     code: CodePlaces | None = None  # none where the frames already say whose they are
     sites: list[Site] = []

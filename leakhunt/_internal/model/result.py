@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
-from leakhunt._internal.model.gpu import GpuUse
+from leakhunt._internal.model.domains import Kind
 from leakhunt._internal.model.launch import CgroupReading, Requests, Status
 from leakhunt._internal.model.recording import (
     ByIteration,
@@ -13,7 +13,6 @@ from leakhunt._internal.model.recording import (
     Finiteness,
     Frame,
     HolderSearch,
-    Kind,
     Mode,
     Replies,
     TracedGrowth,
@@ -120,6 +119,16 @@ class Memory(Struct, kw_only=True):
     unexplained: int
 
 
+class GpuUse(Struct, kw_only=True):
+    """None means unknown, and never zero."""
+
+    memory: int | None  # at the end
+    peak: int | None
+    utilisation: float | None  # the mean over the run
+    devices: list[str]
+    unknown: str | None
+
+
 class Jvm(Struct, kw_only=True):
     """The first three are resident. They are in `Memory.mappings`, or for ZGC's heap in `files`."""
 
@@ -199,9 +208,7 @@ class RunResult(Struct, kw_only=True):
     warmup_iterations: ByIteration[int] = 0
     levelled: list[Growth] = []
     undecided: list[Growth] = []
-    settle_iterations: ByIteration[int | None] = (
-        None  # for `inconclusive`: a length that would settle it
-    )
+    settle_iterations: ByIteration[int | None] = None  # a length that would settle a doubt
     # The rarest leak that the run could have seen, and its rate if its blocks are the smallest.
     rarest_visible_every_iterations: ByIteration[float | None] = None
     smallest_visible_per_iteration: ByIteration[float | None] = None

@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 
 from leakhunt._internal.errors import UsageError
-from leakhunt._internal.model.recording import Kind
+from leakhunt._internal.model.domains import DOMAINS, Kind, Unit
 
 KIB, MIB = 1 << 10, 1 << 20
 
@@ -123,12 +123,15 @@ def format_size(size_bytes: float) -> str:
     return f"{format_number(size_bytes)} TiB"
 
 
-def format_amount(kind: Kind, amount: float) -> str:
-    noun = {"fd": "descriptor", "thread": "thread"}.get(kind)
-    if noun is None:
+def format_in(unit: Unit, amount: float) -> str:
+    if unit == "bytes":
         return format_size(amount)
     number = format_number(amount)
-    return f"{number} {noun}{'' if number == '1' else 's'}"
+    return f"{number} {unit.removesuffix('s') if number == '1' else unit}"
+
+
+def format_amount(kind: Kind, amount: float) -> str:
+    return format_in(DOMAINS[kind].unit, amount)
 
 
 def format_duration(seconds: float) -> str:

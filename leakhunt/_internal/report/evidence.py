@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from leakhunt._internal.judge.shapes.series import Series, exact_total, floats
+from leakhunt._internal.judge.shapes.series import SiteSeries, exact_total, floats
+from leakhunt._internal.judge.totals import total_of, values_at
 from leakhunt._internal.model.axis import TICKS_PER_SECOND, Axis, axis_of
+from leakhunt._internal.model.domains import DOMAINS, Unit
 from leakhunt._internal.model.recording import Recording
 from leakhunt._internal.model.result import Finding, Growth
 from leakhunt._internal.model.units import format_number
-from leakhunt._internal.report.gpu import gpu_timeline_of
-from leakhunt._internal.report.profile import UNIT_OF, Unit
 from leakhunt._internal.report.timeline import whole
 
 _PERIODS = 20
@@ -69,18 +69,21 @@ def _read_ages(survivors: list[int], edges: list[int], found: Finding | Growth, 
 
 
 def evidence_for(recording: Recording, found: Finding | Growth) -> Evidence:
-    history, unit = recording.history, UNIT_OF[found.kind]
+    history, unit = recording.history, DOMAINS[found.kind].unit
     at, end = floats(history.iteration), history.iteration[-1]
     numbers = set(found.sites)
-    sites = [site for site in recording.sites if site.id in numbers and UNIT_OF[site.kind] == unit]
+    sites = [
+        site for site in recording.sites if site.id in numbers and DOMAINS[site.kind].unit == unit
+    ]
     edges = np.unique(np.linspace(0, end, _PERIODS + 1).round())
     if sites:
-        series = Series(sites, len(at))
+        series = SiteSeries(sites, len(at))
         live = series.levels[0]
         counts = np.histogram(np.minimum(series.born, end), edges, weights=series.weight)[0]
-    elif found.kind == "gpu" and (gpu := gpu_timeline_of(recording)):
-        known = [index for index, memory in enumerate(gpu.memory) if memory]
-        live = np.interp(at, at[known], list(filter(None, gpu.memory)))
+    elif source := recording.series.get(found.kind):
+        levels = np.array(values_at(source, total_of(source).tolist(), history.iteration), float)
+        is_known = ~np.isnan(levels)
+        live = np.interp(at, at[is_known], levels[is_known])
         counts = np.zeros(len(edges) - 1)
     else:
         live, counts = exact_total(history, found.kind), np.zeros(len(edges) - 1)

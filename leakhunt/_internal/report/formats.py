@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from leakhunt._internal.errors import UsageError
+from leakhunt._internal.model.domains import Unit
 from leakhunt._internal.model.recording import Run
 from leakhunt._internal.model.result import Result
 from leakhunt._internal.report.exports.csv import render_stacks_csv, render_timeline_csv
@@ -32,7 +33,6 @@ from leakhunt._internal.report.profile import (
     VIEW_TITLES,
     Profile,
     Samples,
-    Unit,
     View,
     difference_of,
     profile_of,

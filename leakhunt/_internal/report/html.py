@@ -11,9 +11,10 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 
-from leakhunt._internal.judge.advice import KIND_NAMES, where
+from leakhunt._internal.judge.advice import where
 from leakhunt._internal.judge.outputs import gravest_output_checks, output_label
 from leakhunt._internal.model.axis import TICKS_PER_SECOND
+from leakhunt._internal.model.domains import DOMAINS
 from leakhunt._internal.model.names import short_function, short_path
 from leakhunt._internal.model.recording import Run
 from leakhunt._internal.model.result import Finding, Growth, Result
@@ -21,7 +22,6 @@ from leakhunt._internal.model.units import format_amount, format_duration, forma
 from leakhunt._internal.privacy.quotes import quoted_lines
 from leakhunt._internal.report import facts
 from leakhunt._internal.report.evidence import Evidence, evidence_for
-from leakhunt._internal.report.gpu import gpu_text
 from leakhunt._internal.report.markdown import render_markdown
 from leakhunt._internal.report.page_data import StackTable, process_data
 from leakhunt._internal.report.processes import (
@@ -34,10 +34,10 @@ from leakhunt._internal.report.processes import (
     processes_of,
     tree_timeline_of,
 )
-from leakhunt._internal.report.profile import UNIT_OF, VIEW_TITLES, profile_of
+from leakhunt._internal.report.profile import VIEW_TITLES, profile_of
+from leakhunt._internal.report.series import gpu_text, watch_facts
 from leakhunt._internal.report.text import frame_kind, frame_position, interval_text, plain
 from leakhunt._internal.report.timeline import PART_NAMES, RUNTIME_PART_NAMES
-from leakhunt._internal.report.watch import watch_facts
 from leakhunt._internal.runtimes.registry import runtime_figures
 
 _HERE = Path(__file__).parent
@@ -50,7 +50,6 @@ _SCRIPTS = (
     "page/plot.js",
     "page/evidence.js",
     "page/timeline.js",
-    "page/gpu.js",
     "page/tree.js",
     "page/watch.js",
     "page/stacks.js",
@@ -124,7 +123,7 @@ def templates() -> jinja2.Environment:
         frame_kind=frame_kind,
         short_function=short_function,
         frame_position=frame_position,
-        KIND_NAMES=KIND_NAMES,
+        DOMAINS=DOMAINS,
         interval_text=interval_text,
         PART_NAMES=PART_NAMES,
         VIEW_TITLES=VIEW_TITLES,
@@ -182,13 +181,14 @@ def render_html(
         "first": first,
         "evidence": [[card.evidence for card in each] for each in cards],
         "partNames": PART_NAMES | RUNTIME_PART_NAMES,
-        "unitOfKind": UNIT_OF,
+        "unitOfKind": {kind: domain.unit for kind, domain in DOMAINS.items()},
         "stacks": stacks.data(),
     }
     script = page_files(_SCRIPTS)
     page = templates().get_template("report.html")
     return page.render(
         title=facts.title_of(result),
+        source_chart_ids={chart["id"]: None for each in drawn for chart in each["sourceCharts"]},
         members={
             command.tree: [at for at, each in enumerate(result.runs) if each.tree == command.tree]
             for command in result.commands

@@ -4,8 +4,9 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator
 
-from leakhunt._internal.judge.advice import KIND_NAMES, where
+from leakhunt._internal.judge.advice import where
 from leakhunt._internal.judge.outputs import gravest_output_checks, output_label
+from leakhunt._internal.model.domains import DOMAINS
 from leakhunt._internal.model.launch import Launch
 from leakhunt._internal.model.names import short_path
 from leakhunt._internal.model.recording import Manifest, Recording
@@ -13,7 +14,6 @@ from leakhunt._internal.model.result import Finding, Place, Result, RunResult
 from leakhunt._internal.model.units import format_amount, format_size
 from leakhunt._internal.privacy.quotes import quoted_lines
 from leakhunt._internal.report import facts
-from leakhunt._internal.report.gpu import gpu_text
 from leakhunt._internal.report.processes import (
     Process,
     command_facts,
@@ -21,9 +21,9 @@ from leakhunt._internal.report.processes import (
     tree_table,
     verdict_text,
 )
+from leakhunt._internal.report.series import gpu_text, watch_facts
 from leakhunt._internal.report.text import full_label, limit_text, plain, rate_text
 from leakhunt._internal.report.timeline import PART_NAMES
-from leakhunt._internal.report.watch import watch_facts
 from leakhunt._internal.runtimes.registry import runtime_facts
 
 # A tracker refuses a long report, and nobody reads one.
@@ -81,7 +81,7 @@ def _source_in_context(recording: Recording, place: Place | None) -> Iterator[st
 
 def _finding(finding: Finding, source: Iterable[str], has_heading: bool) -> Iterator[str]:
     if has_heading:
-        yield "### " + _prose(f"Leak of {KIND_NAMES[finding.kind]}{where(finding)}")
+        yield "### " + _prose(f"Leak of {DOMAINS[finding.kind].name}{where(finding)}")
     yield _bullets([("Rate", rate_text(finding)), *facts.finding_facts(finding)])
     yield from source
     if finding.stack:

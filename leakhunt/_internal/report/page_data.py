@@ -1,4 +1,4 @@
-"""The numbers that the page's scripts draw. Frames and stacks are shared by all its processes."""
+"""Gathers the numbers that the page's scripts draw. All processes share one table of stacks."""
 
 from bisect import bisect_right
 from collections import defaultdict
@@ -6,9 +6,10 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
+from leakhunt._internal.model.domains import DOMAINS
 from leakhunt._internal.model.recording import Frame, Recording
-from leakhunt._internal.report.gpu import gpu_timeline_of
 from leakhunt._internal.report.profile import Profile, Row
+from leakhunt._internal.report.series import source_charts, watch_charts
 from leakhunt._internal.report.text import (
     frame_kind,
     full_label,
@@ -19,7 +20,6 @@ from leakhunt._internal.report.text import (
     source_of,
 )
 from leakhunt._internal.report.timeline import runtime_bands, timeline_of
-from leakhunt._internal.report.watch import watch_charts
 
 _NO_PARENT = -1
 
@@ -70,7 +70,7 @@ class StackTable:
 
 
 def _survivors_by_window(row: Row, iterations: list[int]) -> list[int]:
-    """Pairs, flattened: the checkpoint that ends a window, and what is left of its allocations."""
+    """Return flattened pairs: the checkpoint that ends a window, and its surviving amount."""
     if row.site is None:
         return []
     amounts: dict[int, int] = defaultdict(int)
@@ -107,7 +107,7 @@ def process_data(profile: Profile, label: str, stacks: StackTable) -> dict[str, 
     recording, result = profile.process.recording, profile.process.result
     timeline = timeline_of(recording)
     stages = timeline.stage_mean_seconds | timeline.stage_shares if timeline else {}
-    leaks = [each for each in result.findings if each.kind in ("native", "python", "mmap")]
+    leaks = [each for each in result.findings if DOMAINS[each.kind].is_resident]
     # Python objects have native buffers, and the top of the native band is that of both heaps.
     leaked_part = "mappings" if any(each.kind == "mmap" for each in leaks) else "native_heap"
     return {
@@ -124,10 +124,10 @@ def process_data(profile: Profile, label: str, stacks: StackTable) -> dict[str, 
         "leakedPart": leaked_part if leaks else None,
         "leaks": [(each.since_iteration, each.per_iteration) for each in leaks],
         "timeline": timeline and replace(timeline, stage_mean_seconds={}, stage_shares={}),
-        "gpu": gpu_timeline_of(recording),
+        "sourceCharts": [] if recording.watch else list(source_charts(recording)),
         # As pairs, since JavaScript reorders the keys of an object that look like numbers.
         "stageSeries": [(plain(name), values) for name, values in stages.items()],
         "runtimeBands": runtime_bands(recording),
-        "watch": watch_charts(recording.watch) if recording.watch else None,
+        "watch": watch_charts(recording) if recording.watch else None,
         "rows": _rows(profile, stacks),
     }

@@ -6,23 +6,15 @@ from operator import mul
 from typing import Literal
 
 from leakhunt._internal.judge.shapes.series import stack_of, stage_of
-from leakhunt._internal.model.recording import Frame, Kind, Recording, Site
+from leakhunt._internal.model.domains import CLASSES_OF, DOMAINS, Kind, Unit
+from leakhunt._internal.model.recording import Frame, Recording, Site
 from leakhunt._internal.model.result import Finding, Growth
-from leakhunt._internal.model.units import format_amount, format_duration
+from leakhunt._internal.model.units import format_duration
 from leakhunt._internal.report.processes import Process
 from leakhunt._internal.report.text import FrameKey, matching_key
 
-Unit = Literal["bytes", "descriptors", "threads"]
 View = Literal["growth", "end", "peak"]
 
-UNIT_OF: dict[Kind, Unit] = {
-    "native": "bytes",
-    "python": "bytes",
-    "mmap": "bytes",
-    "fd": "descriptors",
-    "thread": "threads",
-    "gpu": "bytes",
-}
 VIEW_TITLES: dict[View, str] = {
     "growth": "Growth",
     "end": "Live at the end",
@@ -47,7 +39,7 @@ class Row:
 
     @property
     def unit(self) -> Unit:
-        return UNIT_OF[self.kind]
+        return DOMAINS[self.kind].unit
 
     def amount(self, view: View) -> int:
         return round(self.growth) if view == "growth" else self.end if view == "end" else self.peak
@@ -63,7 +55,7 @@ class Profile:
         """Return the unit of the leak to fix first, or else bytes."""
         findings = self.process.result.findings
         has_stacks = findings and self.process.result.mode != "attached"
-        return UNIT_OF[findings[0].kind] if has_stacks else "bytes"
+        return DOMAINS[findings[0].kind].unit if has_stacks else "bytes"
 
     @property
     def first_view(self) -> View:
@@ -99,7 +91,7 @@ class _GrowthAllotter:
 
     def _rows(self, found: Finding | Growth) -> list[Row]:
         rows = [self._by_site[number] for number in found.sites if number in self._by_site]
-        if not any(row.unit == UNIT_OF[found.kind] for row in rows):
+        if not any(row.unit == DOMAINS[found.kind].unit for row in rows):
             rows.append(Row(found.kind, found.stage, found.stack or [NO_STACK], None))
             self._profile.rows.append(rows[-1])
         return rows
@@ -108,19 +100,19 @@ class _GrowthAllotter:
         rows = self._rows(finding)
         span = max(1, self._result.iterations - finding.since_iteration)
         since = max(finding.since_iteration, self._result.warmup_iterations)
-        counted = [row for row in rows if row.unit == UNIT_OF[finding.kind]]
+        counted = [row for row in rows if row.unit == DOMAINS[finding.kind].unit]
         gains = [_gained_since(self._recording, row.site, since) for row in counted]
         for row, share in zip(counted, _shares(gains), strict=True):
             row.per_iteration += share * finding.per_iteration
         for row in rows:
             # The memory that comes with a leaked thread or descriptor is not in its rate.
-            if row.unit != UNIT_OF[finding.kind]:
+            if row.unit != DOMAINS[finding.kind].unit:
                 gained = _gained_since(self._recording, row.site, since)
                 row.per_iteration = gained / max(1, self._result.iterations - since)
             row.growth, row.finding = row.per_iteration * span, number
 
     def add_other(self, growth: Growth, is_growing: bool) -> None:
-        rows = [row for row in self._rows(growth) if row.unit == UNIT_OF[growth.kind]]
+        rows = [row for row in self._rows(growth) if row.unit == DOMAINS[growth.kind].unit]
         # Sites share it by their highest levels, since a sawtooth may be empty as the run ends.
         highest = [max(row.site.levels.live, default=0) if row.site else 0 for row in rows]
         for row, share in zip(rows, _shares(highest), strict=True):
@@ -146,9 +138,11 @@ def profile_of(process: Process) -> Profile:
             growth.add_other(undecided, is_growing=True)
         for levelled in result.levelled:
             growth.add_other(levelled, is_growing=False)
-    # GPU memory has no stacks, and would dwarf those that may lead to it.
+    # A source's memory has no stacks, and would dwarf those that may lead to it.
     profile.rows = [
-        row for row in profile.rows if (row.end or row.peak or row.growth) and row.kind != "gpu"
+        row
+        for row in profile.rows
+        if (row.end or row.peak or row.growth) and row.kind in CLASSES_OF
     ]
     return profile
 
@@ -166,10 +160,6 @@ class Samples:
     unit: Unit
     is_difference: bool
     samples: list[Sample]
-
-
-def format_in(unit: Unit, amount: float) -> str:
-    return format_amount(next(kind for kind in UNIT_OF if UNIT_OF[kind] == unit), amount)
 
 
 def samples_of(profile: Profile, view: View, unit: Unit) -> Samples:

@@ -6,10 +6,11 @@ from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from leakhunt._internal.judge.advice import KIND_NAMES, where
+from leakhunt._internal.judge.advice import where
 from leakhunt._internal.judge.outputs import gravest_output_checks, output_label
 from leakhunt._internal.judge.tree.commands import gravity, process_label
 from leakhunt._internal.model.axis import axis_of
+from leakhunt._internal.model.domains import DOMAINS
 from leakhunt._internal.model.recording import Failure
 from leakhunt._internal.model.result import (
     Figure,
@@ -29,7 +30,6 @@ from leakhunt._internal.model.units import (
 )
 from leakhunt._internal.privacy.quotes import quoted_lines
 from leakhunt._internal.report import facts
-from leakhunt._internal.report.gpu import gpu_text
 from leakhunt._internal.report.processes import command_facts, process_table, verdict_text
 from leakhunt._internal.report.screen import (
     COLOURS,
@@ -40,8 +40,8 @@ from leakhunt._internal.report.screen import (
     print_tidily,
     stack_lines,
 )
+from leakhunt._internal.report.series import gpu_text, watch_facts
 from leakhunt._internal.report.text import held_by_text, limit_text, rate_text
-from leakhunt._internal.report.watch import watch_facts
 from leakhunt._internal.runtimes.registry import runtime_facts
 
 _FINDINGS_SHOWN = 3
@@ -61,7 +61,7 @@ def _finding(finding: Finding, run: RunResult, is_first: bool) -> RenderableType
     since = f", steadily since {axis_of(run).moment(finding.since_iteration)}" if late else ""
     is_off_loop = finding.kind == "thread" or not finding.place
     return fact_rows(
-        ("Leak", None if len(run.findings) == 1 else KIND_NAMES[finding.kind]),
+        ("Leak", None if len(run.findings) == 1 else DOMAINS[finding.kind].name),
         ("Rate", rate_text(finding) + since),
         ("Limit", limit_text(run) if is_first else None),
         ("Stage", finding.stage),
@@ -274,7 +274,7 @@ def _opinion_rows(opinions: list[Opinion]) -> RenderableType:
 
 
 def _explain_growth(title: str, found: Finding | Growth) -> Iterator[RenderableType]:
-    heading = literal(f"  {title}{where(found)} ({KIND_NAMES[found.kind]})", "bold")
+    heading = literal(f"  {title}{where(found)} ({DOMAINS[found.kind].name})", "bold")
     yield from ("", heading, _opinion_rows(found.opinions))
 
 

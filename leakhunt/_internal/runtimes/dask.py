@@ -13,6 +13,7 @@ from leakhunt._internal.judge.causes import holder_of, is_lost, rate_of
 from leakhunt._internal.judge.runtime import Runtime
 from leakhunt._internal.judge.shapes.series import Shape, Suspect, stack_of
 from leakhunt._internal.judge.thresholds import Causes
+from leakhunt._internal.model.domains import is_bytes
 from leakhunt._internal.model.recording import Frame, Recording, Site
 from leakhunt._internal.model.units import format_size
 
@@ -27,7 +28,6 @@ _WORKER, _CLIENT = "distributed.worker.Worker", "distributed.client."
 _WORKERS_OWN = (".data ", ".state ", ".threads ", ".profile_", ".digests_")
 # Like a worker's `data`, these hold objects of any type, and let go of them in time.
 _KEEPERS = ("distributed.worker_state_machine.TaskState", "distributed.utils.DequeHandler")
-_MEMORY = ("native", "python", "mmap")
 _UNASKED = (
     "What grew may be results that a client still wants. Only a worker that lives to the end of "
     "the run can be asked: give a --duration that it will reach."
@@ -85,7 +85,7 @@ def _is_dasks(recording: Recording, suspect: Suspect) -> bool:
 
 
 def _find_own(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
-    memory = [each for each in suspects if each.kind in _MEMORY]
+    memory = [each for each in suspects if is_bytes(each.kind)]
     own = [each for each in memory if each.sites and _is_dasks(recording, each)]
     # A task may keep its arguments, which Dask allocated.
     leaking = set(map(holder_of, _without(memory, own))) - {()}
@@ -113,7 +113,7 @@ def _choose_to_inspect(recording: Recording, suspects: list[Suspect]) -> list[Su
 
 def _may_be_results(suspect: Suspect) -> bool:
     is_growing = suspect.trend.shape == Shape.GROWING
-    return is_growing and suspect.kind in _MEMORY and not is_lost(suspect)
+    return is_growing and is_bytes(suspect.kind) and not is_lost(suspect)
 
 
 def _review(recording: Recording, suspects: list[Suspect], notes: list[str]) -> list[Suspect]:

@@ -11,19 +11,19 @@ from leakhunt._internal.judge.runtime import OwnMemory, Runtime
 from leakhunt._internal.judge.shapes.by_level import lasting
 from leakhunt._internal.judge.shapes.series import (
     Floats,
-    Series,
     Shape,
+    SiteSeries,
     Suspect,
     exact_total,
     floats,
     stack_of,
 )
+from leakhunt._internal.model.domains import Kind
 from leakhunt._internal.model.names import function_in_library
 from leakhunt._internal.model.recording import (
     JVM_ITSELF,
     Frame,
     History,
-    Kind,
     Levels,
     Recording,
     Site,
@@ -128,7 +128,7 @@ def _own_heap(recording: Recording) -> Floats:
     """Estimate what the JVM itself has from malloc at each checkpoint."""
     count = len(recording.history.iteration)
     own = [site for site in _own_sites(recording) if site.kind == "native"]
-    return Series(own, count).levels[0] if own else np.zeros(count)
+    return SiteSeries(own, count).levels[0] if own else np.zeros(count)
 
 
 def _collection_checkpoints(history: History) -> list[int]:
@@ -175,7 +175,7 @@ def _is_garbage(history: History, suspect: Suspect) -> bool:
     if suspect.trend.shape > Shape.LEVELLED or not suspect.sites or suspect.kind == "thread":
         return False
     collected = _collection_checkpoints(history)
-    live, _, floor = Series(suspect.sites, len(history.iteration)).levels
+    live, _, floor = SiteSeries(suspect.sites, len(history.iteration)).levels
     surviving = np.median(floor[collected[len(collected) // 2 :]])
     return bool(surviving < _MOST_SURVIVING_SHARE * live[len(live) // 2 :].max())
 
@@ -277,7 +277,7 @@ def _direct_buffers(recording: Recording) -> tuple[int | None, int]:
     ]
     if not len(collected) or not sites:
         return 0 if len(collected) else None, 0
-    series = Series(sites, len(history.iteration))
+    series = SiteSeries(sites, len(history.iteration))
     is_older = series.born < history.iteration[collected[-1] - 1]
     live, _, floor = series.levels
     kept = (series.amount * series.weight)[is_older].sum()

@@ -1,14 +1,14 @@
 """Advises on a leak of GPU memory, in the terms of PyTorch and the other CUDA frameworks."""
 
-from leakhunt._internal.judge.gpu import NOTHING_IN_STEP
 from leakhunt._internal.judge.runtime import Runtime
+from leakhunt._internal.judge.totals import NOTHING_IN_STEP
 from leakhunt._internal.model.recording import Recording
 from leakhunt._internal.model.result import RunResult
 
 
 def _describe(recording: Recording, run: RunResult) -> None:
     for finding in run.findings:
-        if finding.advice.endswith(NOTHING_IN_STEP):
+        if finding.kind == "gpu" and finding.advice.endswith(NOTHING_IN_STEP):
             finding.advice += (
                 " Look for tensors, OrtValues or IOBindings that are kept, results stored without "
                 ".detach() or .cpu(), and a cudaMalloc with no cudaFree. For PyTorch, "

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leakhunt._internal.agent.messages import Answers, Cost, Request, SiteAnswer
+from leakhunt._internal.model.domains import is_bytes
 from leakhunt._internal.model.names import function_in_library, printable, short_library
 from leakhunt._internal.model.recording import (
     Frame,
@@ -99,7 +100,7 @@ class Inquiry:
             number: _choose_blocks(samples, self._sites[number], recording.history.iteration[-1])
             for number in list(suspects)[:_MOST_SITES]
             if (samples := recorder.reading.samples_by_site.get(number)) is not None
-            and self._sites[number].kind in ("native", "python", "mmap")
+            and is_bytes(self._sites[number].kind)
         }
         self._regions = procfs.regions(pid)
         code = {region.path for region in self._regions if "x" in region.permissions}
@@ -109,7 +110,7 @@ class Inquiry:
             _Sampled(address, size_bytes, number, weight)
             for number, samples in recorder.reading.samples_by_site.items()
             if self._blocks and number in self._sites
-            if self._sites[number].kind in ("native", "python", "mmap")
+            if is_bytes(self._sites[number].kind)
             for address, size_bytes, weight in samples[["address", "bytes", "weight"]].tolist()
         )
         sizes = {

@@ -145,7 +145,7 @@ class Member:
 
     def follow(self) -> None:
         self.process.catch_up()
-        self.recorder.gpu.follow()
+        self.recorder.follow_sources()
         now = time.monotonic()
         is_due = now - self._read_at > max(
             _LEAST_READING_SECONDS, _WIND_DOWN_SHARE * (now - self.born)

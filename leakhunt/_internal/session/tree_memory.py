@@ -10,6 +10,7 @@ from leakhunt._internal.model.launch import Launch, TreeReading
 from leakhunt._internal.pacing import Pace
 from leakhunt._internal.sources import procfs
 from leakhunt._internal.sources.cgroup import read_cgroup
+from leakhunt._internal.sources.thinning import surplus
 
 _MOST_READINGS = 200
 _LEAST_INTERVAL_SECONDS = 0.25
@@ -23,9 +24,8 @@ def add_tree_reading(launch: Launch, reading: TreeReading) -> None:
     readings = launch.readings
     readings.append(reading)
     launch.peak_pss = max(launch.peak_pss, reading.pss)
-    if len(readings) > _MOST_READINGS:
-        inner = range(1, len(readings) - 1)
-        del readings[min(inner, key=lambda at: readings[at + 1].seconds - readings[at - 1].seconds)]
+    for index in surplus((each.seconds for each in readings), _MOST_READINGS):
+        del readings[index]
 
 
 class TreeMemory:

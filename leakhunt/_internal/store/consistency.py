@@ -9,9 +9,10 @@ from msgspec import Struct
 from msgspec.structs import asdict, astuple
 
 from leakhunt._internal.errors import ExitStatus
-from leakhunt._internal.model.recording import CLASSES_OF, Manifest, Recording, Site
+from leakhunt._internal.model.domains import CLASSES_OF, DOMAINS
+from leakhunt._internal.model.recording import Manifest, Recording, Site
 from leakhunt._internal.model.result import Result
-from leakhunt._internal.model.watch import Track, tracks_of
+from leakhunt._internal.model.series import WATCHED_SERIES, Series
 
 # No count, size or time that was measured lies outside these, and arithmetic within them is safe.
 _LARGEST, _SMALLEST = 2**60, 1e-100
@@ -25,7 +26,7 @@ _CLASSES = range(max(each.stop for each in CLASSES_OF.values()))
 
 
 def _numbers(value: Any, name: str = "") -> Iterator[tuple[str, list[float]]]:
-    """By the name of the field that holds them."""
+    """Yield every number, by the name of the field that holds it."""
     if isinstance(value, Struct):
         for field, each in asdict(value).items():
             if not isinstance(each, str | None):
@@ -72,12 +73,15 @@ def _site_is_whole(site: Site, checkpoints: int, frames: int) -> bool:
     )
 
 
-def _track_is_whole(track: Track) -> bool:
-    columns = [*track.levels.values(), *track.floors.values()]
+def _series_is_whole(series: Series, is_attached: bool) -> bool:
+    columns = series.columns()
     return (
-        track.levels.keys() == track.floors.keys()
-        and all(len(column) == len(track.seconds) > 0 for column in columns)
-        and all(earlier < later for earlier, later in pairwise([-1, *track.seconds]))
+        series.levels.keys() == series.floors.keys()
+        and all(len(column) == len(series.at) for column in columns)
+        and all(earlier < later for earlier, later in pairwise([-1, *series.at]))
+        and (series.axis == "seconds") == is_attached
+        # `attach` stores no reading that failed, and no group without readings.
+        and not (is_attached and any(None in each or not each for each in columns[1:]))
     )
 
 
@@ -123,11 +127,7 @@ def find_inconsistency(recording: Recording) -> str | None:
         return "the history's size classes are not the probe's"
     if any(later <= earlier for earlier, later in pairwise([-1, *history.iteration])):
         return "the checkpoints are out of order"
-    gpu_readings = recording.gpu.readings if recording.gpu else []
-    if any(later.iteration <= earlier.iteration for earlier, later in pairwise(gpu_readings)):
-        return "the GPU's readings are out of order"
-    tracks = tracks_of(recording.watch) if recording.watch else []
-    if max(checkpoints, len(gpu_readings), *(len(it.seconds) for it in tracks)) > _MOST_READINGS:
+    if max([checkpoints, *(len(each.at) for each in recording.series.values())]) > _MOST_READINGS:
         return f"it has over {_MOST_READINGS:,} readings"
     for site in recording.sites:
         if not _site_is_whole(site, checkpoints, len(recording.frames)):
@@ -138,14 +138,16 @@ def find_inconsistency(recording: Recording) -> str | None:
             or min(histogram.count, default=0) < 0
         ):
             return "a latency histogram is not one"
-    if (recording.mode == "attached") != bool(recording.watch):
+    is_attached, names = recording.mode == "attached", set(recording.series)
+    is_known = names == set(WATCHED_SERIES) if is_attached else names <= DOMAINS.keys() - CLASSES_OF
+    if is_attached != bool(recording.watch) or not is_known:
         return "its readings are not those of its mode"
+    if not all(_series_is_whole(each, is_attached) for each in recording.series.values()):
+        return "the readings differ in length, or are out of order"
     if watch := recording.watch:
         stacks = [at for each in watch.running for at in each.stack]
         if recording.counted_by != "clock":
             return "a watch knows of no iterations"
-        if not all(map(_track_is_whole, tracks)):
-            return "the readings differ in length, or are out of order"
         if not _within(stacks, len(recording.frames)):
             return "a sample refers to what is not there"
     return None

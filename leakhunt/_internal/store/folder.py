@@ -22,7 +22,7 @@ from leakhunt._internal.errors import LeakhuntError, UsageError
 from leakhunt._internal.model.recording import FORMAT, Manifest, Recording, Run
 from leakhunt._internal.pacing import Pace
 from leakhunt._internal.store.consistency import find_inconsistency, find_manifest_flaw
-from leakhunt._internal.store.migrations import upgrade_run
+from leakhunt._internal.store.migrations import RecordingOfFormat1, upgrade_run
 from leakhunt._internal.user_files import MOST_GENERATED_BYTES
 
 MANIFEST = "run.json"
@@ -203,12 +203,12 @@ def load_run(folder: Path) -> Run:
         folder = folder.parent
     manifest = _read_manifest(folder)
     paths = [f"{PROCESSES}/{name}/{RECORDING}" for name in manifest.processes]
-    recordings = [read_stored(folder, each, Recording) for each in paths]
-    run = upgrade_run(Run(manifest, recordings))
-    for relative_path, recording in zip(paths, recordings, strict=True):
+    stored_type = RecordingOfFormat1 if manifest.format == 1 else Recording
+    run = upgrade_run(Run(manifest, [read_stored(folder, each, stored_type) for each in paths]))
+    for relative_path, recording in zip(paths, run.recordings, strict=True):
         if flaw := find_inconsistency(recording):
             raise damaged(folder / relative_path, flaw)
-    if flaw := find_manifest_flaw(manifest, recordings):
+    if flaw := find_manifest_flaw(manifest, run.recordings):
         raise damaged(folder / MANIFEST, flaw)
     return run
 

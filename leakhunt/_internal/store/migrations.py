@@ -1,10 +1,67 @@
 """Brings what earlier releases stored up to today's format, in memory."""
 
 from collections.abc import Sequence
+from typing import Final, TypeVar
+
+from msgspec import Struct, field
+from msgspec.structs import astuple
 
 from leakhunt._internal.model.launch import Launch, Mode
-from leakhunt._internal.model.recording import FORMAT, Recording, Run
+from leakhunt._internal.model.recording import FORMAT, Recording, Run, Watch
 from leakhunt._internal.model.result import CommandResult, Result, RunResult
+from leakhunt._internal.model.series import MEMORY, WATCHED_SERIES, Series
+
+_Stored = TypeVar("_Stored", bound=Struct)
+
+
+class _Track(Struct):
+    seconds: list[int | float] = []
+    levels: dict[str, list[int | None]] = {}
+    floors: dict[str, list[int | None]] = {}
+    gained: dict[str, list[str]] = {}
+
+
+class _Watch(Watch):
+    thread: _Track = field(default_factory=_Track, name="threads")
+    mmap: _Track = field(default_factory=_Track, name="mappings")
+    fd: _Track = field(default_factory=_Track, name="descriptors")
+    totals: _Track = field(default_factory=_Track)
+    resident: _Track = field(default_factory=_Track)
+    mapped_bytes: _Track = field(default_factory=_Track)
+
+
+class _GpuHistory(Struct):
+    # Each has its iteration, memory, floor and utilisation.
+    readings: list[tuple[int, int | None, int | None, float | None]] = []
+    peak: int | None = None
+    devices: list[str] = []
+    unknown: str | None = None
+
+
+class RecordingOfFormat1(Recording):
+    """Format 1 had one type of series for `attach`, and another for the GPU."""
+
+    watch: _Watch | None = None
+    gpu: _GpuHistory | None = None
+
+
+def _narrowed(old: Struct, to: type[_Stored]) -> _Stored:
+    return to(**{name: getattr(old, name) for name in to.__struct_fields__})
+
+
+def _with_series(old: RecordingOfFormat1) -> Recording:
+    recording = _narrowed(old, Recording)
+    if old.watch:
+        recording.watch = _narrowed(old.watch, Watch)
+        for name in WATCHED_SERIES:
+            at, levels, floors, names = astuple(getattr(old.watch, name))
+            recording.series[name] = Series("seconds", at, levels, floors, names=names)
+    if gpu := old.gpu:
+        at, memory, floor, busy = list(map(list, zip(*gpu.readings, strict=True))) or [[]] * 4
+        axis: Final = "ticks" if old.counted_by == "clock" else "iterations"
+        columns = {MEMORY: memory}, {MEMORY: floor}, {"utilisation": busy}, {MEMORY: gpu.devices}
+        recording.series["gpu"] = Series(axis, at, *columns, gpu.peak, gpu.unknown)
+    return recording
 
 
 def _state_modes(
@@ -22,6 +79,10 @@ def _state_modes(
 
 def upgrade_run(run: Run) -> Run:
     if run.manifest.format == 1:
+        run.recordings = [
+            _with_series(each) if isinstance(each, RecordingOfFormat1) else each
+            for each in run.recordings
+        ]
         _state_modes(run.recordings, run.manifest.launches)
         for launch in run.manifest.launches:
             launch.is_assembled = True  # its workers were averaged before they were stored

@@ -7,7 +7,6 @@ import numpy as np
 from leakhunt._internal.judge.advice import cures_for_slack
 from leakhunt._internal.judge.causes import find_causes
 from leakhunt._internal.judge.findings import describe_causes, iterations_per_second
-from leakhunt._internal.judge.gpu import add_gpu_growth, describe_gpu
 from leakhunt._internal.judge.latency import stage_latencies
 from leakhunt._internal.judge.memory import add_resident_growth, describe_peak, split_rss
 from leakhunt._internal.judge.outputs import describe_outputs
@@ -18,9 +17,11 @@ from leakhunt._internal.judge.shapes.checks import iterations_to_trust
 from leakhunt._internal.judge.shapes.series import Shape, Suspect, exact_total, floats
 from leakhunt._internal.judge.shapes.suspects import find_suspects
 from leakhunt._internal.judge.thresholds import Sensitivity, Span
+from leakhunt._internal.judge.totals import add_series_growth, describe_gpu
 from leakhunt._internal.judge.tree.commands import Tree
 from leakhunt._internal.judge.tree.roster import least_iterations
 from leakhunt._internal.judge.watched import describe_watched
+from leakhunt._internal.model.domains import DOMAINS, is_bytes
 from leakhunt._internal.model.recording import Recording
 from leakhunt._internal.model.result import RunResult
 from leakhunt._internal.runtimes.registry import runtimes_in
@@ -37,9 +38,16 @@ def _detect_warmup(recording: Recording) -> int:
 
 
 def _seconds_to_limit(recording: Recording, run: RunResult) -> float | None:
-    leaked = sum(each.per_iteration for each in run.findings if each.kind not in ("fd", "thread"))
+    leaking = {each.kind for each in run.findings}
+    # A pool's bytes are already counted if the memory that it lies in leaks too.
+    counted = [
+        it for it in leaking if DOMAINS[it].is_resident and DOMAINS[it].lies_in not in leaking
+    ]
+    leaked = sum(each.per_iteration for each in run.findings if each.kind in counted)
     if not leaked or not run.memory_limit:
         return None
+    if is_bytes(first := run.findings[0].kind) and not DOMAINS[first].is_resident:
+        return None  # the limit is the host's, and would be read as that of the first leak
     return max(0, run.memory_limit - run.rss) / (leaked * iterations_per_second(recording))
 
 
@@ -68,8 +76,8 @@ def _describe_growth(recording: Recording, runtimes: list[Runtime], run: RunResu
     for growth in run.levelled:
         if growth.kind == "mmap":  # a pool reserves far more than it touches
             growth.amount = min(growth.amount, run.rss)
+    add_series_growth(recording, run)  # last, since its advice names the leaks that have stacks
     run.seconds_to_limit = _seconds_to_limit(recording, run)
-    add_gpu_growth(recording, run)  # after all that speaks of the host's memory alone
     judged = run.iterations - (recording.warmup_iterations or 0)
     run.rarest_visible_every_iterations = judged / Sensitivity.SURELY_SEEN_BLOCKS
     run.smallest_visible_per_iteration = (
@@ -83,6 +91,9 @@ def _describe_growth(recording: Recording, runtimes: list[Runtime], run: RunResu
 def _limit_notes(recording: Recording) -> Iterator[str]:
     if recording.is_contended:
         yield "Other soaks ran on this machine meanwhile, so it may have been slower than alone."
+    for kind, series in recording.series.items():
+        if series.unknown and kind != "gpu":  # the result has a field for the GPU's
+            yield f"A leak of {DOMAINS[kind].name} might not show. {series.unknown}"
     if recording.samples_dropped:
         yield (
             f"The probe's tables were full: {recording.samples_dropped:,} samples were dropped. "
@@ -135,7 +146,7 @@ def judge(recording: Recording, tree: Tree | None = None) -> RunResult:
         workers=recording.workers,
         pss=recording.pss,
         peak=describe_peak(recording),
-        gpu=describe_gpu(recording.gpu),
+        gpu=describe_gpu(recording.series.get("gpu")),
         stop_reason=recording.stop_reason or "it is still running, or leakhunt was killed",
         memory_limit=recording.memory_limit,
         latency=stage_latencies(recording),

@@ -51,7 +51,7 @@ class _Member:
 
 
 def _seconds_of(recording: Recording) -> float:
-    return max(recording.watch.totals.seconds, default=0.0) if recording.watch else 0.0
+    return max(recording.series["totals"].at, default=0.0)
 
 
 def _pids(pids: list[int]) -> str:
@@ -175,8 +175,8 @@ class AttachedWorkload:
 
     def _read_tree(self, seconds: float) -> None:
         self._reading_due = seconds + _TREE_READING_SECONDS
-        read = [each for each in self.living if each.watch.totals.seconds]
-        sizes = [(int(rss_of(each.watch.totals)[-1]), each.recording.pss) for each in read]
+        read = [each for each in self.living if each.series["totals"].at]
+        sizes = [(int(rss_of(each.series["totals"])[-1]), each.recording.pss) for each in read]
         rss, pss = sum(rss for rss, _ in sizes), sum(pss or rss for rss, pss in sizes)
         if read:
             cgroup = read_cgroup(pid=self.root.pid)

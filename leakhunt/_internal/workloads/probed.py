@@ -18,7 +18,6 @@ from leakhunt._internal.session.questioning import Questioner
 from leakhunt._internal.session.registry import ProcessRegistry
 from leakhunt._internal.session.tree_memory import TreeGauge, TreeMemory, share_bytes
 from leakhunt._internal.sources.cgroup import memory_limit_bytes
-from leakhunt._internal.sources.gpu.trail import note_peak_together
 from leakhunt._internal.store.folder import SavePace
 
 
@@ -100,7 +99,8 @@ class ProbedWorkload:
         for member in members:
             self._privacy.notice_command(member.recording.command, member.process.pid)
             member.recording.pss = pss_of.get(member.process.pid, member.recording.pss)
-        note_peak_together(self.launch, [member.recorder.gpu for member in members])
+        if gpu_bytes := sum(member.recorder.trails["gpu"].amount or 0 for member in members):
+            self.launch.peak_gpu = max(self.launch.peak_gpu or 0, gpu_bytes)
 
     def _measure_tree(self, reads_pss: bool = True) -> None:
         """Take the last checkpoints, and a last reading of PSS, since a leak peaks at the end."""

@@ -202,7 +202,7 @@ class ScenarioWorkload(ProbedWorkload):
         if not self._is_measured:
             highest_rss = procfs.memory_status(self._tree.pid).get("VmHWM", 0)
             root.recorder.highest_rss = max(root.recorder.highest_rss, highest_rss)
-            root.recorder.gpu.follow()
+            root.recorder.follow_sources()
         if guard.has_killed or (guard.is_exceeded and not self._is_measured):
             self._end_over_limit(guard.highest_bytes, guard.reason)
         if exit_code is not None:

@@ -22,9 +22,9 @@ from stand_in_gpu import LOAD_CUDA, install_driver
 
 from leakhunt._internal.integrations.prometheus.metrics import HELP, MOST_NAMES, Exporter
 from leakhunt._internal.integrations.prometheus.server import parse_address
-from leakhunt._internal.model.gpu import GpuHistory
 from leakhunt._internal.model.launch import CgroupReading, Launch, TreeReading
 from leakhunt._internal.model.recording import Manifest, Run
+from leakhunt._internal.model.series import Series
 from leakhunt._internal.session.listener import Listener
 
 MONITORING = ROOT / "monitoring"
@@ -282,7 +282,7 @@ def test_pools_whose_commands_differ_only_in_what_was_withheld_are_told_apart():
 def test_what_is_unknown_is_absent_and_not_zero():
     cgroup = CgroupReading(charge=900, limit=None, page_cache=100, shared_memory=0, oom_kills=0)
     launch = Launch("system", 1, readings=[TreeReading(1.0, 2, 500, 700, cgroup)])
-    by_clock = after(1, counted_by="clock", gpu=GpuHistory(unknown="The device was lost."))
+    by_clock = after(1, counted_by="clock", series={"gpu": Series("ticks", unknown="It was lost.")})
     scraper = Scraper().hear(by_clock, launches=[launch])
     for name in ("gpu_memory_bytes", "cgroup_limit_bytes", "iterations_total", "requests_total"):
         assert not scraper.samples(name)

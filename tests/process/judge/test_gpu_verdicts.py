@@ -8,8 +8,8 @@ from leakhunt._internal.judge.gate.budgets import Budgets
 from leakhunt._internal.judge.gate.gate import apply_gate
 from leakhunt._internal.judge.stopping import Stopper
 from leakhunt._internal.judge.tree.overlay import overlay
-from leakhunt._internal.model.gpu import GpuHistory, GpuReading
 from leakhunt._internal.model.result import Result
+from leakhunt._internal.model.series import MEMORY, Series
 from leakhunt._internal.model.units import MIB
 from leakhunt._internal.verdict.process import judge
 
@@ -53,13 +53,12 @@ def recorded(shape, seed=0, readings=400, host=(), unknown=None):
     generator = np.random.default_rng(seed)
     memory = (500 + 2 * np.ceil(shape(generator) / (2 * MIB)).astype(int)) * MIB
     at = np.unique((np.cumsum(generator.uniform(0.7, 1.3, readings)) / readings * LENGTH).round())
-    rows = [(int(each), int(memory[int(each)])) for each in at[at < LENGTH]]
-    history = GpuHistory(
-        readings=[GpuReading(each, amount, amount, None) for each, amount in rows],
-        peak=max(amount for _, amount in rows),
-        unknown=unknown,
+    at = at[at < LENGTH].astype(int)
+    levels = {MEMORY: memory[at].tolist()}
+    series = Series(
+        "iterations", at.tolist(), levels, levels, peak=max(levels[MEMORY]), unknown=unknown
     )
-    return record(LENGTH, *host, gpu=history, memory_limit=1000 * MIB)
+    return record(LENGTH, *host, series={"gpu": series}, memory_limit=1000 * MIB)
 
 
 def gated(run, **budgets):

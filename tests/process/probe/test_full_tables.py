@@ -8,7 +8,7 @@ import pytest
 
 from leakhunt._internal.judge.gate.gate import Budgets, apply_gate
 from leakhunt._internal.judge.shapes.series import class_total, exact_total
-from leakhunt._internal.model.recording import NATIVE_CLASSES
+from leakhunt._internal.model.domains import NATIVE_CLASSES
 
 EVERY_STACK = {"_LEAKHUNT_STACK_EVERY": "1"}
 # Untouched pages, from two lines in turn: the kernel joins them, and the probe keeps them apart.

@@ -6,24 +6,25 @@ import io
 import pytest
 from playwright.sync_api import expect
 
-from leakhunt._internal.model.recording import Frame, Manifest, Recording, Run
+from leakhunt._internal.model.recording import Frame, Manifest, Recording, Run, Running, Watch
+from leakhunt._internal.model.series import WATCHED_SERIES, Series
 from leakhunt._internal.model.units import MIB
-from leakhunt._internal.model.watch import Running, Watch
 from leakhunt._internal.report.formats import FORMATS, Request
-from leakhunt._internal.sources.outside.track import add_reading
+from leakhunt._internal.sources.outside.watched import add_reading
 from leakhunt._internal.verdict.run import judge_run
 
 
 @pytest.fixture(scope="module")
 def watched():
     watch = Watch(running=[Running([0], 40, 0), Running([1], 10, 50)], level_seconds=1)
+    series = {name: Series("seconds") for name in WATCHED_SERIES}
     for second in range(101):
-        add_reading(watch.totals, second, {"anonymous": (10 + second) * MIB, "files": 5 * MIB})
-        add_reading(watch.resident, second, {"heap": (10 + second) * MIB, "files": 5 * MIB})
-        add_reading(watch.descriptors, second, {"<b>/tmp/*": second, "pipe": 3})
+        add_reading(series["totals"], second, {"anonymous": (10 + second) * MIB, "files": 5 * MIB})
+        add_reading(series["resident"], second, {"heap": (10 + second) * MIB, "files": 5 * MIB})
+        add_reading(series["fd"], second, {"<b>/tmp/*": second, "pipe": 3})
     recording = Recording("system", 7, status="completed", counted_by="clock", name="app.py")
     recording.frames = [Frame(name, "app.py", 3, own=True) for name in ("grow", "rest")]
-    recording.mode, recording.watch = "attached", watch
+    recording.mode, recording.watch, recording.series = "attached", watch, series
     run = Run(Manifest(1, "0", "python app.py", ""), [recording])
     return Request(run, judge_run(run))
 

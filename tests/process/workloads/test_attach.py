@@ -18,16 +18,15 @@ import pytest
 
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.judge.gate.gate import Budgets, apply_gate
-from leakhunt._internal.model.recording import Recording
+from leakhunt._internal.model.recording import Recording, Watch
+from leakhunt._internal.model.series import WATCHED_SERIES, Series
 from leakhunt._internal.model.units import MIB
-from leakhunt._internal.model.watch import Track, Watch
 from leakhunt._internal.options.attach import AttachOptions
 from leakhunt._internal.report.formats import FORMATS, Request
 from leakhunt._internal.report.json import render_schema
 from leakhunt._internal.sources.outside import memray, smaps
 from leakhunt._internal.sources.outside.access import tracing_refusal
-from leakhunt._internal.sources.outside.track import add_reading
-from leakhunt._internal.sources.outside.watched import WatchedProcess
+from leakhunt._internal.sources.outside.watched import WatchedProcess, add_reading
 from leakhunt._internal.store.consistency import find_inconsistency
 from leakhunt._internal.verdict.process import judge
 from leakhunt._internal.workflows.attach import attach
@@ -228,7 +227,7 @@ def test_another_process_with_the_same_pid_is_not_taken_for_it(start):
         watched.read_what_is_due(1)
         assert not watched.is_there
         assert not watched.has_run_another_program
-        assert watched.watch == Watch()
+        assert not any(each.at for each in watched.series.values())
 
 
 def test_a_threads_id_leads_to_its_process_even_after_the_first_thread_has_ended(start, cli):
@@ -342,13 +341,18 @@ def test_a_map_that_takes_too_long_is_left_for_the_kernels_totals(start, monkeyp
     assert run.watched.resident["anonymous"] > MIB
 
 
-def scripted(track_name, levels_at, seconds=600):
-    watch = Watch()
+def attached():
+    series = {name: Series("seconds") for name in WATCHED_SERIES}
+    return Recording("system", 1, counted_by="clock", mode="attached", watch=Watch(), series=series)
+
+
+def scripted(name, levels_at, seconds=600):
+    recording = attached()
     for second in range(seconds + 1):
-        add_reading(getattr(watch, track_name), second, levels_at(second))
-        if track_name != "totals":
-            add_reading(watch.totals, second, {"anonymous": 100 * MIB})
-    return judge(Recording("system", 1, counted_by="clock", name="service", watch=watch))
+        add_reading(recording.series[name], second, levels_at(second))
+        if name != "totals":
+            add_reading(recording.series["totals"], second, {"anonymous": 100 * MIB})
+    return judge(recording)
 
 
 @pytest.mark.parametrize(
@@ -367,14 +371,12 @@ def scripted(track_name, levels_at, seconds=600):
 )
 def test_only_a_steady_count_is_a_leak_even_beside_busy_sockets(level_at, verdict):
     noise = random.Random(1)
-    run = scripted(
-        "descriptors", lambda at: {"/tmp/*": level_at(at, noise), "socket": noise.randrange(50)}
-    )
+    run = scripted("fd", lambda at: {"/tmp/*": level_at(at, noise), "socket": noise.randrange(50)})
     assert run.verdict == verdict
 
 
 def test_threads_that_only_change_their_name_are_no_leak():
-    assert not scripted("threads", lambda at: {"busy": at, "idle": 600 - at}).findings
+    assert not scripted("thread", lambda at: {"busy": at, "idle": 600 - at}).findings
 
 
 @pytest.mark.parametrize(
@@ -394,12 +396,12 @@ def test_rss_alone_neither_convicts_nor_clears(mebibytes_at, words):
 
 
 def test_a_long_watch_stays_small_and_keeps_its_floors():
-    track = Track()
+    recording = attached()
+    track = recording.series["fd"]
     for second in range(2000):
         add_reading(track, second, {"steady": 9 * (second != 777), f"/tmp/{second}/*": 1})
-    assert (len(track.seconds), len(track.levels)) == (160, 25)
+    assert (len(track.at), len(track.levels)) == (160, 25)
     assert (track.levels["others"][-1], min(track.floors["steady"])) == (1, 0)
-    recording = Recording("system", 1, counted_by="clock", watch=Watch(descriptors=track))
     assert find_inconsistency(recording) is None
     track.floors["steady"].pop()
     assert find_inconsistency(recording)

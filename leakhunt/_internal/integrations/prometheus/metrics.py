@@ -16,9 +16,10 @@ from leakhunt._internal.judge.advice import culprit, short_place
 from leakhunt._internal.judge.shapes.series import exact_total
 from leakhunt._internal.judge.stopping import Stopper
 from leakhunt._internal.judge.tree.commands import tree_of
+from leakhunt._internal.model.domains import DOMAINS
 from leakhunt._internal.model.launch import Launch
 from leakhunt._internal.model.names import default_name
-from leakhunt._internal.model.recording import Kind, Recording, Run
+from leakhunt._internal.model.recording import Recording, Run
 from leakhunt._internal.model.result import Finding, RunResult, Verdict
 from leakhunt._internal.session.listener import Listener, Progress
 from leakhunt._internal.verdict.assembly import assemble
@@ -190,14 +191,15 @@ def _add_leaks(metrics: _Metrics, labels: _Labels, status: ProcessStatus) -> Non
     ]
     for kind, place in list(dict.fromkeys(places))[:_PLACES_NAMED]:
         metrics.add(labels | {"kind": kind, "place": place}, leak_info=1)
-    for kind in get_args(Kind) if run.memory else ():
+    for domain in DOMAINS.values() if run.memory else ():
+        kind, series = domain.kind, status.recording.series.get(domain.kind)
         leaks = [each for each in status.leaks if each.kind == kind]
         per_second = sum(each.per_hour for each in leaks) / 3600
         if kind == "fd":
             metrics.add(labels, leak_descriptors_per_second=per_second)
         elif kind == "thread":
             metrics.add(labels, leak_threads_per_second=per_second)
-        elif kind != "gpu" or leaks or (run.gpu and not run.gpu.unknown):
+        elif domain.classes or leaks or (series and not series.unknown):
             per_iteration = sum(each.per_iteration for each in leaks)
             metrics.add(
                 labels | {"kind": kind},
@@ -217,9 +219,8 @@ def _add_levels(metrics: _Metrics, labels: _Labels, status: ProcessStatus) -> No
             open_descriptors=exact_total(recording.history, "fd")[-1],
             threads=exact_total(recording.history, "thread")[-1],
         )
-    if recording.gpu and recording.gpu.readings:
-        last = recording.gpu.readings[-1]
-        metrics.add(labels, gpu_memory_bytes=last.memory, gpu_utilisation_ratio=last.utilisation)
+    if run.gpu and (busy := recording.series["gpu"].shares.get("utilisation")):
+        metrics.add(labels, gpu_memory_bytes=run.gpu.memory, gpu_utilisation_ratio=busy[-1])
 
 
 def _add_work(metrics: _Metrics, labels: _Labels, status: ProcessStatus) -> None:

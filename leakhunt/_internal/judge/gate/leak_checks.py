@@ -12,14 +12,13 @@ from leakhunt._internal.judge.identity import is_same_leak, pair_findings
 from leakhunt._internal.judge.plateaus import round_up
 from leakhunt._internal.judge.thresholds import Findings, Sameness, Sensitivity
 from leakhunt._internal.model.axis import axis_of
-from leakhunt._internal.model.recording import Kind
+from leakhunt._internal.model.domains import Unit, kinds_in
 from leakhunt._internal.model.result import Check, Finding, Growth, RunResult
-from leakhunt._internal.model.units import format_amount, format_duration
+from leakhunt._internal.model.units import format_duration, format_in
 from leakhunt._internal.privacy.commands import is_former_name
 
 # One function's leak on one line is one, by however many paths it is reached.
 _ONE_FUNCTION = partial(is_same_leak, same_code=True)
-_BYTE_KINDS: tuple[Kind, ...] = ("native", "python", "mmap", "gpu")
 _SITES_NAMED = 3
 
 
@@ -144,16 +143,16 @@ def sort_leaks(run: RunResult, budgets: Budgets) -> Sorted:
 
 @dataclass(frozen=True)
 class _Allowance:
-    """How fast the leaks of some kinds may grow, all together."""
+    """How fast the leaks in one unit may grow, all together."""
 
     name: str
-    kinds: tuple[Kind, ...]
+    unit: Unit
     amount: float = 0.0
     is_hourly: bool = False
 
     def text(self, rate: float) -> str:
         period = "hour" if self.is_hourly else "iteration"
-        return f"{format_amount(self.kinds[0], rate)} an {period}"
+        return f"{format_in(self.unit, rate)} an {period}"
 
     def rates(self, leak: Finding, before: Finding | None = None) -> tuple[float, float, float]:
         """Return the low end, the estimate and the high end. A known leak counts only its rise."""
@@ -167,13 +166,13 @@ class _Allowance:
 
 def _allowances(budgets: Budgets, is_clock: bool) -> Iterator[_Allowance]:
     if budgets.leak_bytes_per_hour is not None:
-        yield _Allowance("leak-per-hour", _BYTE_KINDS, budgets.leak_bytes_per_hour, is_hourly=True)
+        yield _Allowance("leak-per-hour", "bytes", budgets.leak_bytes_per_hour, is_hourly=True)
     if budgets.leak_bytes_per_iteration is not None and not is_clock:
-        yield _Allowance("leak", _BYTE_KINDS, budgets.leak_bytes_per_iteration)
+        yield _Allowance("leak", "bytes", budgets.leak_bytes_per_iteration)
     elif budgets.leak_bytes_per_hour is None:
-        yield _Allowance("leak", _BYTE_KINDS, is_hourly=is_clock)
-    yield _Allowance("fd", ("fd",), is_hourly=is_clock)
-    yield _Allowance("thread", ("thread",), is_hourly=is_clock)
+        yield _Allowance("leak", "bytes", is_hourly=is_clock)
+    yield _Allowance("fd", "descriptors", is_hourly=is_clock)
+    yield _Allowance("thread", "threads", is_hourly=is_clock)
 
 
 def _site(leak: Finding) -> str:
@@ -203,7 +202,7 @@ def _measured_text(
     if len(counted) == 1:
         return f"Leaks {total}{site(*counted[0])}"
     sites = [
-        format_amount(allowance.kinds[0], rate) + site(*each)
+        format_in(allowance.unit, rate) + site(*each)
         for rate, each in zip(rates, counted[:_SITES_NAMED], strict=False)
     ]
     more = [f"and {len(counted) - len(sites)} more"] * (len(counted) > len(sites))
@@ -229,11 +228,13 @@ def _too_short(run: RunResult, allowance: _Allowance) -> str | None:
 
 def _check_rate(run: RunResult, leaks: Sorted, allowance: _Allowance, budgets: Budgets) -> Check:
     everything: list[tuple[Finding | None, Finding]] = [(None, each) for each in leaks.new]
-    counted = [each for each in (*everything, *leaks.worse) if each[1].kind in allowance.kinds]
+    counted = [
+        each for each in (*everything, *leaks.worse) if each[1].kind in kinds_in(allowance.unit)
+    ]
     counted.sort(key=lambda each: -allowance.rates(each[1], each[0])[1])
     rates = [allowance.rates(leak, before) for before, leak in counted]
     low, measured, high = (sum(each[at] for each in rates) for at in range(3))
-    undecided = [each for each in leaks.undecided if each.kind in allowance.kinds]
+    undecided = [each for each in leaks.undecided if each.kind in kinds_in(allowance.unit)]
     open_rate = sum(allowance.rates(each)[2] for each in undecided)
     allowed = allowance.amount
     check = Check(
@@ -246,7 +247,7 @@ def _check_rate(run: RunResult, leaks: Sorted, allowance: _Allowance, budgets: B
         findings=[leak for _, leak in counted],
     )
     if counted:
-        limit = format_amount(allowance.kinds[0], allowed) if allowed else "none"
+        limit = format_in(allowance.unit, allowed) if allowed else "none"
         text = _measured_text(counted, allowance, bool(budgets.baseline))
         check.message = f"{text}; {limit} allowed."
     if counted and (low > allowed or not allowed):
@@ -279,7 +280,7 @@ def check_leaks(run: RunResult, budgets: Budgets) -> Iterator[Check]:
     growing = {each.kind for each in (*leaks.new, *leaks.undecided)}
     growing |= {now.kind for _, now in leaks.worse}
     for allowance in _allowances(budgets, axis_of(run).is_clock):
-        if allowance.kinds == _BYTE_KINDS or growing.intersection(allowance.kinds):
+        if allowance.unit == "bytes" or growing.intersection(kinds_in(allowance.unit)):
             yield _check_rate(run, leaks, allowance, budgets)
     remark = partial(Check, allocator=run.allocator, outcome="warning")
     for rule, leak in leaks.suppressed:

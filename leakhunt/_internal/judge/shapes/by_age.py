@@ -11,8 +11,8 @@ import numpy as np
 from leakhunt._internal.judge.shapes.series import (
     FLAT,
     Floats,
-    Series,
     Shape,
+    SiteSeries,
     Trend,
     batch_edges,
     floats,
@@ -244,7 +244,9 @@ def judge_by_age(born: Floats, weight: Floats, amount: Floats, start: float, end
     )
 
 
-def judge_by_work(recording: Recording, series: Series, start: float, end: float) -> Trend | None:
+def judge_by_work(
+    recording: Recording, series: SiteSeries, start: float, end: float
+) -> Trend | None:
     """Return the trend against work done, if that is steady and iterations are unknown.
 
     By the clock, or by requests that other processes may have served, a steady leak slows whenever

@@ -5,8 +5,8 @@ import numpy as np
 from leakhunt._internal.judge.shapes.series import (
     FLAT,
     Floats,
-    Series,
     Shape,
+    SiteSeries,
     Suspect,
     Trend,
     class_total,
@@ -42,7 +42,7 @@ def _floor_rose(at: Floats, counter: Floats, claimed_rate: float) -> bool:
     return bool(last.min() - first.min() >= Counters.LEAST_CONFIRMED_SHARE * claimed)
 
 
-def _stands_still_in_most_windows(at: Floats, counter: Floats, series: Series) -> bool:
+def _stands_still_in_most_windows(at: Floats, counter: Floats, series: SiteSeries) -> bool:
     """Check each window apart, so that an unrelated step confirms nothing."""
     samples = np.histogram(series.born + 0.5, at)[0]
     claimed = np.histogram(series.born + 0.5, at, weights=series.weight)[0]
@@ -53,7 +53,7 @@ def _stands_still_in_most_windows(at: Floats, counter: Floats, series: Series) -
 
 
 def check_by_counters(
-    history: History, series: Series, trend: Trend, blocks_per_iteration: float, is_shared: bool
+    history: History, series: SiteSeries, trend: Trend, blocks_per_iteration: float, is_shared: bool
 ) -> Trend:
     """Overrule growth that the exact counters deny, as when a pool moves between sites.
 

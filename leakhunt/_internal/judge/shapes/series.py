@@ -9,15 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leakhunt._internal.judge.thresholds import Span
-from leakhunt._internal.model.recording import (
-    CLASSES_OF,
-    Frame,
-    History,
-    Inspection,
-    Kind,
-    Recording,
-    Site,
-)
+from leakhunt._internal.model.domains import CLASSES_OF, Kind, is_bytes
+from leakhunt._internal.model.recording import Frame, History, Inspection, Recording, Site
 from leakhunt._internal.model.result import Figure, Opinion, Place
 
 Floats = NDArray[np.float64]
@@ -130,7 +123,7 @@ def class_total(history: History, counts: dict[int, list[int]], classes: Iterabl
 
 def exact_total(history: History, kind: Kind) -> Floats:
     """Return the exact counters' bytes, or their number of descriptors or threads."""
-    counts = history.class_blocks if kind in ("fd", "thread") else history.class_bytes
+    counts = history.class_bytes if is_bytes(kind) else history.class_blocks
     return class_total(history, counts, CLASSES_OF[kind])
 
 
@@ -165,7 +158,7 @@ def place_in(recording: Recording, stack: list[Frame]) -> Place | None:
     return None
 
 
-class Series:
+class SiteSeries:
     def __init__(self, sites: Sequence[Site], checkpoints: int) -> None:
         self.sites = sites
         self.kind = sites[0].kind

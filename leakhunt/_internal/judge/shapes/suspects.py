@@ -18,8 +18,8 @@ from leakhunt._internal.judge.shapes.checks import check_by_counters, check_by_r
 from leakhunt._internal.judge.shapes.series import (
     FLAT,
     Floats,
-    Series,
     Shape,
+    SiteSeries,
     Suspect,
     Trend,
     class_total,
@@ -30,7 +30,8 @@ from leakhunt._internal.judge.shapes.series import (
     share_of,
 )
 from leakhunt._internal.judge.thresholds import Age, Counters, Level, Sites, Span, Steps
-from leakhunt._internal.model.recording import CLASSES_OF, DESCRIPTOR_CLASS, Kind, Recording, Site
+from leakhunt._internal.model.domains import CLASSES_OF, DESCRIPTOR_CLASS, Kind, is_bytes
+from leakhunt._internal.model.recording import Recording, Site
 from leakhunt._internal.model.result import Figure
 
 
@@ -54,7 +55,7 @@ class _SiteJudge:
         full = next((index for index, count in enumerate(counts) if count >= limit), None)
         return float(self.at[full - 1 if full else -1])
 
-    def _by_age(self, series: Series, start: float, end: float) -> Trend:
+    def _by_age(self, series: SiteSeries, start: float, end: float) -> Trend:
         unproven = np.ceil(Age.KEPT_AGE_FACTOR * series.oldest_death) + 1
         if unproven >= Age.LONGEST_LIFE_SHARE * end:
             return FLAT
@@ -63,10 +64,10 @@ class _SiteJudge:
             return judge_by_work(self.recording, series, start, end - unproven) or trend
         return trend
 
-    def _by_steps(self, series: Series, start: float, end: float) -> Trend:
+    def _by_steps(self, series: SiteSeries, start: float, end: float) -> Trend:
         """Judge a staircase. It need not release blocks: an arena only adds ever larger ones."""
         live, blocks, _ = series.levels
-        if series.kind in ("fd", "thread") or blocks[-1] > Steps.MOST_STAIRCASE_BLOCKS:
+        if not is_bytes(series.kind) or blocks[-1] > Steps.MOST_STAIRCASE_BLOCKS:
             return FLAT
         step_at, height = series.steps(self.at)
         if not len(height) or live[-1] != height[-1]:
@@ -76,12 +77,12 @@ class _SiteJudge:
         is_glimpsed = series.weight.max(initial=0) > 1 and not all(live[self.at > trend.since])
         return FLAT if is_glimpsed else trend
 
-    def _by_size(self, series: Series, start: float, end: float) -> Trend:
-        if series.kind in ("fd", "thread") or not series.oldest_death:
+    def _by_size(self, series: SiteSeries, start: float, end: float) -> Trend:
+        if not is_bytes(series.kind) or not series.oldest_death:
             return FLAT
         return judge_by_size(*(each[self._judged] for each in (self.at, *series.levels[:2])))
 
-    def _by_level(self, series: Series, start: float, end: float) -> Trend:
+    def _by_level(self, series: SiteSeries, start: float, end: float) -> Trend:
         if not series.oldest_death:
             return FLAT
         live, _, floor = series.levels
@@ -98,14 +99,14 @@ class _SiteJudge:
     # Asked unless the ages prove a leak. Among equal answers the first stands, and age's is last.
     _SHAPE_RULES = (_by_steps, _by_size, _by_level)
 
-    def _shape(self, series: Series, start: float) -> Trend:
+    def _shape(self, series: SiteSeries, start: float) -> Trend:
         end = self._descriptors_ran_out_at() if series.kind == "fd" else float(self.at[-1])
         if (by_age := self._by_age(series, start, end)).shape == Shape.GROWING:
             return by_age
         return gravest([*(rule(self, series, start, end) for rule in self._SHAPE_RULES), by_age])
 
     def suspect(self, sites: list[Site], start: float) -> Suspect:
-        series = Series(sites, len(self.at))
+        series = SiteSeries(sites, len(self.at))
         trend = self._shape(series, start)
         live, blocks, _ = series.levels
         blocks_per_iteration = 0.0
@@ -262,7 +263,7 @@ def _by_classes(judge: _SiteJudge, kind: Kind, known: list[Suspect]) -> Iterator
         claimed = trend.rate * (judge.at[-1] - trend.measured_from)
         if kind in ("native", "python") and gained < claimed / 2:
             continue
-        live = blocks if kind in ("fd", "thread") else floats(history.class_bytes[size_class])
+        live = floats(history.class_bytes[size_class]) if is_bytes(kind) else blocks
         scaled = trend.scaled(float(live[-1] / blocks[-1]))
         if scaled.rate > margin:
             yield Suspect(kind, scaled, (), live, trend.rate, frozenset([size_class]))
@@ -272,7 +273,7 @@ def _by_total(judge: _SiteJudge, kind: Kind) -> Iterator[Suspect]:
     """Doubt a heap that kept growing by far more than its samples did."""
     total = exact_total(judge.recording.history, kind)
     sites = [site for site in judge.recording.sites if site.kind == kind]
-    sampled = Series(sites, len(judge.at)).levels[0] if sites else 0 * total
+    sampled = SiteSeries(sites, len(judge.at)).levels[0] if sites else 0 * total
     end = float(judge.at[-1])
     edges = judge.start + (end - judge.start) * np.array([0.5, 0.75, 1])
     gains, seen = (

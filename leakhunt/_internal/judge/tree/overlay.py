@@ -4,6 +4,7 @@ Laid end to end, every worker's start-up would look like a steady leak. Laid ove
 start-ups coincide, and a leak too slow to show in one life has all their evidence.
 """
 
+import statistics
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -13,10 +14,11 @@ from typing import Any
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from leakhunt._internal.judge.gpu import overlay_gpu
-from leakhunt._internal.judge.shapes.series import Floats, Series, floats
-from leakhunt._internal.judge.thresholds import Workers
+from leakhunt._internal.judge.shapes.series import Floats, SiteSeries, floats
+from leakhunt._internal.judge.thresholds import Staircase, Workers
+from leakhunt._internal.judge.totals import values_at
 from leakhunt._internal.model.recording import Frame, History, Levels, Recording, Site, Survivors
+from leakhunt._internal.model.series import MEMORY, Series
 
 _Key = tuple[str, str | None, tuple[Frame, ...]]
 
@@ -118,7 +120,7 @@ class _Overlay:
     def _levels(self, parts: list[tuple[Recording, Site]], is_chance: bool) -> Levels:
         total = np.zeros((3, len(self._at)))
         for worker, site in parts:
-            levels = Series([site], len(worker.history.iteration)).levels
+            levels = SiteSeries([site], len(worker.history.iteration)).levels
             total += [self._aligned(worker, each) for each in levels]
         live, blocks, floor = np.round(total / len(self._workers)).astype(int)
         if is_chance:
@@ -169,6 +171,29 @@ class _Overlay:
         )
 
 
+def _median(values: Sequence[Any]) -> Any:
+    known = [each for each in values if each is not None]
+    return statistics.median_low(known) if known else None
+
+
+def _median_series(lives: list[Series], length: int) -> Series:
+    """Take the workers' median. In a mean, one step in each life would add up to a slope."""
+    longest = max(lives, key=lambda each: len(each.at))
+    pooled = lives if len(lives) >= Staircase.LEAST_POOLED_LIVES else [longest]
+    at = sorted({age for each in pooled for age in each.at if age < length})
+    at = at[:: 1 + len(at) // Staircase.MOST_OVERLAID_READINGS]
+    peak = max((each.peak for each in lives if each.peak), default=None)
+    unknown = next((each.unknown for each in lives if each.unknown), None)
+    merged = Series(longest.axis, at, peak=peak, unknown=unknown)
+    for table in ("levels", "floors", "shares"):
+        for name in getattr(longest, table):
+            owners = [each for each in lives if name in getattr(each, table)]
+            aligned = (values_at(each, getattr(each, table)[name], at) for each in owners)
+            getattr(merged, table)[name] = list(map(_median, zip(*aligned, strict=True)))
+    names = dict.fromkeys(name for each in lives for name in each.names.get(MEMORY, ()))
+    return replace(merged, names={MEMORY: list(names)})
+
+
 def overlay(workers: Sequence[Recording]) -> Recording:
     """Return their mean, which is as long as the shortest and bears the first one's identity."""
     workers = _from_their_fork(workers)
@@ -179,14 +204,18 @@ def overlay(workers: Sequence[Recording]) -> Recording:
     merged = _Overlay(workers)
     sites = [merged.site(*each) for each in parts.items()]
     sources: dict[str, dict[int, str]] = defaultdict(dict)
+    lives: dict[str, list[Series]] = defaultdict(list)
+    length = min(map(length_of, workers))
     for worker in workers:
+        for kind, series in worker.series.items():
+            lives[kind].append(series)
         for file, lines in worker.sources.items():
             sources[file] |= lines
     return replace(
         workers[0],
         workers=len(workers),
         history=merged.history(),
-        gpu=overlay_gpu(workers, min(map(length_of, workers))),
+        series={kind: _median_series(each, length) for kind, each in lives.items()},
         sites=[site for site in sites if site.levels.checkpoint or site.live_at_peak],
         frames=list(merged.frames),
         sources=dict(sources),

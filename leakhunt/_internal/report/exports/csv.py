@@ -7,12 +7,11 @@ from dataclasses import asdict
 
 from leakhunt._internal.judge.shapes.series import place_in
 from leakhunt._internal.model.launch import Launch
-from leakhunt._internal.report.gpu import gpu_timeline_of
 from leakhunt._internal.report.processes import Process, tree_timeline_of
 from leakhunt._internal.report.profile import Profile
+from leakhunt._internal.report.series import source_columns, watch_columns
 from leakhunt._internal.report.text import full_label, plain
 from leakhunt._internal.report.timeline import PART_NAMES, timeline_of
-from leakhunt._internal.report.watch import watch_columns
 
 Cell = str | float | None
 Columns = dict[str, Sequence[Cell]]
@@ -30,7 +29,7 @@ _TIMELINE_COLUMNS = (
 
 
 def _inert(cell: Cell) -> Cell:
-    """A spreadsheet would run a name such as `=1+1`; after an apostrophe it is text."""
+    """Put an apostrophe before a name such as `=1+1`, which a spreadsheet would otherwise run."""
     if not isinstance(cell, str):
         return cell
     text = plain(cell)
@@ -72,12 +71,11 @@ def render_stacks_csv(profiles: list[Profile]) -> str:
 
 
 def _process_columns(process: Process) -> Columns:
-    if watch := process.recording.watch:
-        return {**watch_columns(watch)}
+    if process.recording.watch:
+        return watch_columns(process.recording)
     timeline = timeline_of(process.recording)
     if timeline is None:
         return {"seconds": []}
-    gpu = gpu_timeline_of(process.recording)
     return {
         **({} if process.axis.is_clock else {"iteration": timeline.iteration}),
         "seconds": timeline.seconds,
@@ -88,7 +86,7 @@ def _process_columns(process: Process) -> Columns:
         "cpu_cores": timeline.cpu_cores,
         **{f"{name}_mean_seconds": each for name, each in timeline.stage_mean_seconds.items()},
         **{f"{name}_share_of_time": each for name, each in timeline.stage_shares.items()},
-        **({"gpu_memory": gpu.memory, "gpu_utilisation": gpu.utilisation} if gpu else {}),
+        **{f"{kind}_{name}": each for kind, name, each in source_columns(process.recording)},
     }
 
 

@@ -8,7 +8,8 @@ import msgspec
 
 import leakhunt
 from leakhunt._internal.model.recording import Frame
-from leakhunt._internal.report.profile import Samples, format_in
+from leakhunt._internal.model.units import format_in
+from leakhunt._internal.report.profile import Samples
 from leakhunt._internal.report.text import frame_kind, full_label, plain, short_label, shortened
 
 _SPEEDSCOPE_SCHEMA = "https://www.speedscope.app/file-format-schema.json"

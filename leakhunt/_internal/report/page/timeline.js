@@ -209,6 +209,9 @@ class Timeline {
       { label: "Threads", values: timeline.threads, ...lineStyle(1) },
     ];
     const nearsDescriptorLimit = process.descriptorLimit < 3 * Math.max(...timeline.descriptors);
+    for (const host of byId("source-charts").children) {
+      host.hidden = !process.sourceCharts.some(({ id }) => id === host.id);
+    }
     const stages = stageLines(process);
     byId("latency-chart").hidden = !stages.length;
     // The first iterations can take a thousand times as long, and would flatten all the others.
@@ -224,7 +227,11 @@ class Timeline {
         height: 250,
         hidesXAxis: false,
       }),
-      ...drawGpuCharts(process, draw),
+      ...process.sourceCharts.map(({ id, label, scale, values }) => {
+        const size = scale === "share" ? { yMost: 1 } : { height: 90 };
+        const lines = [{ label, values, ...lineStyle(0) }];
+        return draw(id, lines, { title: label, yScale: SCALES[scale], ...size });
+      }),
       draw("resource-chart", resources, {
         title: "Descriptors and threads",
         yScale: SCALES.count,

@@ -7,8 +7,7 @@ import sysconfig
 from pathlib import Path
 
 from leakhunt._internal.model.names import foreign_python_frame
-from leakhunt._internal.model.recording import Frame
-from leakhunt._internal.model.watch import Running
+from leakhunt._internal.model.recording import Frame, Running
 from leakhunt._internal.sources.outside.access import tracing_refusal
 from leakhunt._internal.sources.outside.watched import WatchedProcess
 

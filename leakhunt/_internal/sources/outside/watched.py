@@ -1,22 +1,27 @@
-"""One process, from one exec, followed through /proc alone."""
+"""Follows one process, from one exec, through /proc alone."""
 
+import bisect
 import collections
 import contextlib
 import os
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 
 from leakhunt._internal.model.names import printable
-from leakhunt._internal.model.recording import Peak, Recording
-from leakhunt._internal.model.watch import Watch, tracks_of
+from leakhunt._internal.model.recording import Peak, Recording, Watch
+from leakhunt._internal.model.series import WATCHED_SERIES, Series
 from leakhunt._internal.privacy.commands import process_name
 from leakhunt._internal.privacy.stored import Privacy, surroundings_of
 from leakhunt._internal.sources import procfs
 from leakhunt._internal.sources.outside.access import live_thread, status_of
 from leakhunt._internal.sources.outside.smaps import MOST_READING_SECONDS, mapping_group, read_smaps
-from leakhunt._internal.sources.outside.track import NamedTally, add_reading, cut_after
+from leakhunt._internal.sources.thinning import thin
 
+_MOST_READINGS = 160
+_MOST_GROUPS = 24
+_OTHERS = "others"
+_NAMES_KEPT = 3
 # Each of the four kinds of reading may take one part in this many of a core, over all processes.
 _COST_RATIO = 50
 # And this much besides, so that a short watch has enough readings.
@@ -42,13 +47,54 @@ def _words(path: str) -> list[str]:
     return procfs.read_text(path).rstrip("\0").split("\0")
 
 
+def _summed_by(key: Callable[[str], str], amounts: Mapping[str, int]) -> collections.Counter[str]:
+    sums: collections.Counter[str] = collections.Counter()
+    for name, amount in amounts.items():
+        sums[key(name)] += amount
+    return sums
+
+
 def _descriptor_group(target: str) -> str:
-    """Files by folder, and sockets by protocol: each may have a name or a port of its own."""
+    """Group files by folder, and sockets by protocol, since each has its own name or port."""
     return mapping_group(target).partition(" to port ")[0]
 
 
 def _thread_group(name: str) -> str:
     return re.sub(r"\d+", "*", name)
+
+
+def add_reading(series: Series, seconds: float, levels: Mapping[str, int]) -> None:
+    """Add each group's level. A group that comes when there is no room counts among the others."""
+    sums: collections.Counter[str] = collections.Counter()
+    for name in sorted(levels, key=lambda name: -levels[name]):
+        group = name if name in series.levels or len(series.levels) < _MOST_GROUPS else _OTHERS
+        sums[group] += levels[name]
+        for table in (series.levels, series.floors):
+            table.setdefault(group, [0] * len(series.at))
+    series.at.append(round(seconds, 3))
+    for group, column in (*series.levels.items(), *series.floors.items()):
+        column.append(sums[group])
+    thin(series, _MOST_READINGS)
+
+
+class _NamedTally:
+    """Counts things by group into a series, and remembers which names multiplied."""
+
+    def __init__(self, series: Series, group_of: Callable[[str], str]) -> None:
+        self._series = series
+        self._group_of = group_of
+        self._first: collections.Counter[str] | None = None
+
+    def add(self, seconds: float, names: collections.Counter[str]) -> None:
+        add_reading(self._series, seconds, _summed_by(self._group_of, names))
+        self._first = names if self._first is None else self._first
+        gained: dict[str, list[str]] = {}
+        for name, _ in (names - self._first).most_common():
+            group = self._group_of(name)
+            kept = gained.setdefault(group if group in self._series.levels else _OTHERS, [])
+            kept += [name] * (len(kept) < _NAMES_KEPT)
+        # A process that is winding down has let go of them, and must not erase their names.
+        self._series.names |= gained
 
 
 class WatchedProcess:
@@ -71,10 +117,11 @@ class WatchedProcess:
         self.privacy.notice_inherited(self.environment)
         self.scrubber = self.privacy.scrubber
         self.watch = Watch()
+        self.series = {name: Series("seconds") for name in WATCHED_SERIES}
         self.recording = self._describe()
-        self._descriptors = NamedTally(self.watch.descriptors, _descriptor_group)
-        self._threads = NamedTally(self.watch.threads, _thread_group)
-        self._mappings = NamedTally(self.watch.mappings, mapping_group)
+        self._descriptors = _NamedTally(self.series["fd"], _descriptor_group)
+        self._threads = _NamedTally(self.series["thread"], _thread_group)
+        self._mappings = _NamedTally(self.series["mmap"], mapping_group)
         self._began = time.monotonic()
         readers = self._read_totals, self._read_smaps, self._read_descriptors, self._read_threads
         self._due: dict[Callable[[], None], float] = dict.fromkeys(readers, 0.0)
@@ -96,6 +143,7 @@ class WatchedProcess:
             python_version=python[1] if python else "",
             descriptor_limit=procfs.descriptor_limit(self.thread),
             watch=self.watch,
+            series=self.series,
         )
 
     @property
@@ -104,7 +152,7 @@ class WatchedProcess:
 
     @property
     def is_there(self) -> bool:
-        """False once it has exited, or has run another program."""
+        """Tell whether it has neither exited nor run another program."""
         try:
             return bool(os.pread(self._maps, 1, 0))
         except ProcessLookupError:
@@ -119,20 +167,11 @@ class WatchedProcess:
         status = procfs.memory_status(self.thread)
         return sum(status.get(name, 0) for name in ("RssAnon", "RssShmem", "VmSwap"))
 
-    def _scrubbed(self, amounts: collections.Counter[str]) -> collections.Counter[str]:
-        scrubbed: collections.Counter[str] = collections.Counter()
-        for name, amount in amounts.items():
-            scrubbed[self.scrubber.text(name)] += amount
-        return scrubbed
-
-    def _tally(self, names: Iterable[str]) -> collections.Counter[str]:
-        return self._scrubbed(collections.Counter(names))
-
     def _read_totals(self) -> None:
         status = procfs.memory_status(self.thread)
         if status and self.is_there:
             totals = {kind: status.get(name, 0) for kind, name in _TOTALS.items()}
-            add_reading(self.watch.totals, self.seconds, totals)
+            add_reading(self.series["totals"], self.seconds, totals)
             self.recording.peak = Peak(max(self.recording.peak.rss, status["VmRSS"]))
 
     def _read_smaps(self) -> None:
@@ -147,16 +186,16 @@ class WatchedProcess:
             return
         if smaps.mappings and self.is_there:
             seconds, self.recording.pss = self.seconds, smaps.pss
-            counts, sizes = map(self._scrubbed, (smaps.mappings, smaps.mapped_bytes))
-            add_reading(self.watch.resident, seconds, smaps.resident)
-            self._mappings.add(seconds, counts)
-            add_reading(self.watch.mapped_bytes, seconds, self._mappings.grouped(sizes))
+            sizes = _summed_by(self.scrubber.text, smaps.mapped_bytes)
+            add_reading(self.series["resident"], seconds, smaps.resident)
+            self._mappings.add(seconds, _summed_by(self.scrubber.text, smaps.mappings))
+            add_reading(self.series["mapped_bytes"], seconds, _summed_by(mapping_group, sizes))
 
     def _read_descriptors(self) -> None:
         os.scandir(f"/proc/{self.thread}/fd").close()  # a refusal must not read as none
-        targets = self._tally(procfs.descriptor_targets(self.thread).values())
+        targets = collections.Counter(procfs.descriptor_targets(self.thread).values())
         if self.is_there:
-            self._descriptors.add(self.seconds, targets)
+            self._descriptors.add(self.seconds, _summed_by(self.scrubber.text, targets))
 
     def _read_threads(self) -> None:
         found = filter(None, procfs.thread_names(self.pid).values())
@@ -180,8 +219,10 @@ class WatchedProcess:
 
     def forget_wind_down(self) -> None:
         last = self.seconds - max(_WIND_DOWN_SECONDS, _WIND_DOWN_SHARE * self.seconds)
-        for track in tracks_of(self.watch):
-            cut_after(track, last)
+        for series in self.series.values():
+            kept = max(1, bisect.bisect_right(series.at, last))
+            for column in series.columns():
+                del column[kept:]
 
     def close(self) -> None:
         if self._maps >= 0:

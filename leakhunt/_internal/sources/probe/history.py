@@ -7,6 +7,7 @@ import numpy as np
 
 from leakhunt._internal.model.recording import History, Levels
 from leakhunt._internal.sources.probe.layout import STRUCTS
+from leakhunt._internal.sources.thinning import surplus
 
 MOST_CHECKPOINTS = 160
 
@@ -35,14 +36,10 @@ class ThinnedHistory:
     def add(self, checkpoint: np.void, changes: dict[int, Level]) -> None:
         self.checkpoints.append(checkpoint)
         self._changes.append(changes)
-        # The count may have stood still, or have begun again by a better measure.
-        while len(self.checkpoints) > 1 and self.checkpoints[-2]["iteration"] >= self.iterations:
-            self._fold_into_next(len(self.checkpoints) - 2)
-        if len(self.checkpoints) > MOST_CHECKPOINTS:
-            at = np.array([each["iteration"] for each in self.checkpoints], dtype=float)
-            # Even spacing, except near the start, where a doubling buffer takes its steps.
-            gaps = (at[2:] - at[:-2]) / np.minimum(1, 16 * at[2:] / at[-1])
-            self._fold_into_next(1 + int(np.argmin(gaps)))
+        at = (int(each["iteration"]) for each in self.checkpoints)
+        # A doubling buffer takes most of its steps near the start.
+        for index in surplus(at, MOST_CHECKPOINTS, keeps_start=True):
+            self._fold_into_next(index)
 
     def _fold_into_next(self, index: int) -> None:
         del self.checkpoints[index]

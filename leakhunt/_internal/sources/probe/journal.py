@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from leakhunt._internal.agent.channel import STAGES
+from leakhunt._internal.model.domains import Kind
 from leakhunt._internal.model.names import printable
-from leakhunt._internal.model.recording import Kind
 from leakhunt._internal.sources.probe.history import Level, ThinnedHistory
 from leakhunt._internal.sources.probe.layout import KINDS, STRUCTS, Record
 

@@ -7,7 +7,8 @@ from typing import Any, cast
 
 import numpy as np
 
-from leakhunt._internal.model.recording import CountedBy, Kind
+from leakhunt._internal.model.domains import Kind
+from leakhunt._internal.model.recording import CountedBy
 from leakhunt._internal.paths import bundled
 
 _HEADER = bundled("allocators/probe/shared.h").read_bytes()

@@ -4,16 +4,16 @@ import bisect
 import linecache
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
+from leakhunt._internal.model.domains import FILE_MAPPING_CLASS, is_bytes
 from leakhunt._internal.model.names import as_on_disk, printable
 from leakhunt._internal.model.recording import (
-    FILE_MAPPING_CLASS,
     CodePlaces,
     Frame,
     Inspection,
@@ -24,13 +24,17 @@ from leakhunt._internal.model.recording import (
     Survivors,
 )
 from leakhunt._internal.sources import procfs
-from leakhunt._internal.sources.gpu.trail import GpuTrail
+from leakhunt._internal.sources.gpu.source import GpuSource
 from leakhunt._internal.sources.probe.history import ThinnedHistory
 from leakhunt._internal.sources.probe.layout import STRUCTS
 from leakhunt._internal.sources.probe.process import ProbedProcess
 from leakhunt._internal.sources.probe.tables import Tables
 from leakhunt._internal.sources.symbols.stacks import StackReader
+from leakhunt._internal.sources.trail import Source, Trail
 from leakhunt._internal.verdict.own_code import is_own
+
+# Each of these is made with a pid, and followed in every probed process.
+SOURCES: list[Callable[[int], Source]] = [GpuSource]
 
 _CONTEXT_LINES = 3
 _NAMES_KEPT = 8
@@ -74,13 +78,18 @@ class Recorder:
         self.retraced_stacks: dict[int, list[Frame]] = {}
         self.python_thread_names: dict[int, str] = {}
         self.highest_rss = 0
-        self.gpu = GpuTrail(process.pid, tables)
+        sources = (make(process.pid) for make in SOURCES)
+        self.trails = {source.kind: Trail(source, tables) for source in sources}
         self._pid = process.pid
         self._journal = process.journal
         self._tables = tables
         self._thread_names: dict[int, str] = {}
         self._descriptors: dict[int, str] = {}
         self._regions: list[procfs.Region] = []
+
+    def follow_sources(self) -> None:
+        for trail in self.trails.values():
+            trail.follow()
 
     def read_target(self) -> None:
         tables, pid, history = self._tables, self._pid, self._journal.history.copy()
@@ -105,7 +114,7 @@ class Recorder:
             self._descriptors = procfs.descriptor_targets(pid)
 
     def read_source_lines(self) -> None:
-        """Debug information is slow to read, so read it only where most of the loop's blocks are."""
+        """Read debug information, which is slow, only for the sites with most survivors."""
         survivors = {
             site: (len(born), born["bytes"].sum())
             for site, samples in self.reading.samples_by_site.items()
@@ -128,7 +137,7 @@ class Recorder:
     def _site(self, number: int, levels: Levels, stack: list[int]) -> Site:
         raw = self._journal.sites[number]
         samples = self.reading.samples_by_site.get(number, _NO_SAMPLES)
-        is_counted = raw.kind in ("fd", "thread")
+        is_counted = not is_bytes(raw.kind)
         site = Site(
             id=number,
             kind=raw.kind,
@@ -157,7 +166,7 @@ class Recorder:
     def fill(self, recording: Recording) -> Recording:
         """Return the recording with all that was measured as of the last `read_target`."""
         journal, tables, reading = self._journal, self._tables, self.reading
-        levels = reading.history.site_levels()
+        levels, end = reading.history.site_levels(), reading.history.iterations
         indexes: dict[Frame, int] = {}
 
         def index_frames(stack: list[Frame]) -> list[int]:
@@ -192,7 +201,11 @@ class Recorder:
             released_large_bytes=tables.header("released_large_bytes"),
             peak=replace(reading.peak, rss=max(0, peak_rss)),
             history=reading.history.to_record(probe_bytes, journal.stages),
-            gpu=self.gpu.history(reading.history.iterations, self._regions),
+            series={
+                kind: series
+                for kind, trail in self.trails.items()
+                if (series := trail.series(end, recording.counted_by, self._regions))
+            },
             frames=list(indexes),
             code=code,
             sites=sites,

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from leakhunt._internal.errors import LeakhuntError
-from leakhunt._internal.model.recording import (
+from leakhunt._internal.model.domains import (
     NATIVE_CLASSES,
     PYTHON_LARGE_CLASSES,
     PYTHON_SMALL_CLASSES,
-    Histogram,
 )
+from leakhunt._internal.model.recording import Histogram
 from leakhunt._internal.sources.probe.layout import CONSTANTS, LAYOUT_CHECKSUM, STRUCTS
 
 
