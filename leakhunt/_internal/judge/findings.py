@@ -21,12 +21,12 @@ from leakhunt._internal.judge.causes import (
 from leakhunt._internal.judge.shapes.series import (
     Route,
     Suspect,
-    Trend,
     place_in,
     route_of,
     stack_of,
     stage_of,
 )
+from leakhunt._internal.judge.shapes.trend import Trend
 from leakhunt._internal.judge.thresholds import Causes, Findings
 from leakhunt._internal.model.axis import TICKS_PER_SECOND
 from leakhunt._internal.model.domains import Kind, is_bytes

@@ -9,16 +9,14 @@ from leakhunt._internal.judge.plateaus import growth_of
 from leakhunt._internal.judge.runtime import OwnMemory
 from leakhunt._internal.judge.shapes.by_level import judge_by_level
 from leakhunt._internal.judge.shapes.series import (
-    Floats,
     Route,
-    Shape,
     class_total,
     exact_total,
-    floats,
     place_in,
     route_of,
     stack_of,
 )
+from leakhunt._internal.judge.shapes.trend import Floats, Shape, floats
 from leakhunt._internal.judge.thresholds import Rss, Span
 from leakhunt._internal.model.domains import PYTHON_SMALL_CLASSES
 from leakhunt._internal.model.recording import History, Recording, Site
@@ -82,14 +80,11 @@ def split_rss(history: History) -> MemoryParts:
 def _fragmentation_bytes(history: History, parts: MemoryParts, expected_bytes: float) -> int:
     """Return the slack that the allocator gained if it is far too much, or else 0."""
     late = floats(history.iteration) >= Span.STEADY_FROM_SHARE * history.iteration[-1]
-    gained = (
-        float(np.median(parts.allocator_slack[late]) - parts.allocator_slack[0]) - expected_bytes
-    )
+    slack = parts.allocator_slack
+    gained = float(np.median(slack[late]) - slack[0]) - expected_bytes
     live = float(np.median((parts.python_heap + parts.native_heap)[late]))
-    is_far_beyond = gained >= max(
-        Rss.LEAST_FRAGMENTATION_BYTES, Rss.LEAST_FRAGMENTATION_SHARE * live
-    )
-    return int(gained) if is_far_beyond else 0
+    least = max(Rss.LEAST_FRAGMENTATION_BYTES, Rss.LEAST_FRAGMENTATION_SHARE * live)
+    return int(gained) if gained >= least else 0
 
 
 def _unseen_growth(

@@ -6,17 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from leakhunt._internal.judge.causes import Cause, lead_site
-from leakhunt._internal.judge.shapes.series import (
-    Route,
-    Shape,
-    Suspect,
-    Trend,
-    floats,
-    place_in,
-    route_of,
-    share_of,
-    stack_of,
-)
+from leakhunt._internal.judge.shapes.series import Route, Suspect, place_in, route_of, stack_of
+from leakhunt._internal.judge.shapes.trend import Shape, Trend, floats, share_of
 from leakhunt._internal.judge.thresholds import Plateau, Sensitivity, Span
 from leakhunt._internal.model.axis import axis_of
 from leakhunt._internal.model.domains import DOMAINS, Kind, is_bytes

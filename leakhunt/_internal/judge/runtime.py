@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from leakhunt._internal.judge.shapes.series import Floats, Suspect
+from leakhunt._internal.judge.shapes.series import Suspect
+from leakhunt._internal.judge.shapes.trend import Floats
 from leakhunt._internal.judge.thresholds import Rss
 from leakhunt._internal.model.recording import Frame, History, Recording, Site
 from leakhunt._internal.model.result import RunResult

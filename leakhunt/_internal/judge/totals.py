@@ -17,15 +17,8 @@ from leakhunt._internal.judge.findings import finding_of, gravity
 from leakhunt._internal.judge.plateaus import OPEN_REASONS, growth_of, judge_fade
 from leakhunt._internal.judge.shapes.by_age import judge_by_age
 from leakhunt._internal.judge.shapes.by_level import judge_by_level, judge_by_steps, lasting
-from leakhunt._internal.judge.shapes.series import (
-    Floats,
-    Shape,
-    Suspect,
-    Trend,
-    floats,
-    gravest,
-    share_of,
-)
+from leakhunt._internal.judge.shapes.series import Suspect
+from leakhunt._internal.judge.shapes.trend import Floats, Shape, Trend, floats, gravest, share_of
 from leakhunt._internal.judge.thresholds import Age, Attached, Span, Staircase
 from leakhunt._internal.model.axis import TICKS_PER_SECOND, axis_of
 from leakhunt._internal.model.domains import DOMAINS, Domain, domains_among

@@ -7,7 +7,8 @@ from operator import mul
 import numpy as np
 
 from leakhunt._internal.judge.advice import culprit, short_place
-from leakhunt._internal.judge.shapes.series import Floats, Shape, floats, place_in
+from leakhunt._internal.judge.shapes.series import place_in
+from leakhunt._internal.judge.shapes.trend import Floats, Shape, floats
 from leakhunt._internal.judge.thresholds import Attached, Level, Span
 from leakhunt._internal.judge.totals import (
     RUN_A_COPY,

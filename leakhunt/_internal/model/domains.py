@@ -38,11 +38,7 @@ class Domain(Struct, frozen=True):
 
 _DECLARED = (
     Domain("native", "native memory", classes=NATIVE_CLASSES),
-    Domain(
-        "python",
-        "Python objects",
-        classes=range(PYTHON_LARGE_CLASSES.start, PYTHON_SMALL_CLASSES.stop),
-    ),
+    Domain("python", "Python objects", classes=range(NATIVE_CLASSES.stop, ANONYMOUS_MAPPING_CLASS)),
     Domain(
         "mmap",
         "memory mappings",

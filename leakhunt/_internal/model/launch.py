@@ -11,7 +11,7 @@ Mode = Literal["scenario", "child", "command", "attached"]
 
 
 class CgroupReading(Struct):
-    """The OOM killer goes by the charge, less the page cache that can be given back."""
+    """A cgroup's memory. The OOM killer goes by the charge, less the page cache."""
 
     charge: int
     limit: int | None

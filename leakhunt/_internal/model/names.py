@@ -1,4 +1,4 @@
-"""Names cut down to what a person needs. The recording keeps them whole."""
+"""Shortens names to what a person needs. The recording keeps them whole."""
 
 import os
 import re
@@ -18,12 +18,12 @@ _PACKAGE_ROOT = re.compile(r".*/(?:site-packages|dist-packages|lib/python3\.\d+t
 
 
 def short_path(file: str) -> str:
-    """From the package's root, or the name alone: the rest means nothing on another machine."""
+    """Return the path from the package's root, or else the name, which suit any machine."""
     return _PACKAGE_ROOT.sub("", file) if _PACKAGE_ROOT.match(file) else os.path.basename(file)
 
 
 def foreign_python_frame(function: str, file: str, line: int) -> Frame:
-    """From another tool, which does not say whose code it is."""
+    """Make a frame from another tool's, which does not say whose code it is."""
     return Frame(function, file, line, own=not (file.startswith("<") or _PACKAGE_ROOT.match(file)))
 
 
@@ -32,7 +32,7 @@ def short_library(name: str) -> str:
 
 
 def _without_brackets(name: str) -> str:
-    """`void a::b<int>::c(long) const` becomes `a::b::c`."""
+    """Turn `void a::b<int>::c(long) const` into `a::b::c`."""
     kept, depth, at = "", 0, 0
     while at < len(name):
         if not depth and (operator := _OPERATOR.match(name, at)):
@@ -68,10 +68,10 @@ def default_name(scenario: str) -> str:
 
 
 def printable(text: str) -> str:
-    """File names can hold bytes that are not text, and JSON cannot."""
+    """Escape the bytes of a file name that are not text, since JSON cannot hold them."""
     return text.encode("utf-8", "backslashreplace").decode()
 
 
 def as_on_disk(path: str) -> str:
-    """Undoes `printable`."""
+    """Undo `printable`."""
     return re.sub(r"\\u(dc[89a-f][\da-f])", lambda byte: chr(int(byte[1], 16)), path)

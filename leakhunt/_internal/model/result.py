@@ -25,7 +25,7 @@ Verdict = Literal["leak", "fragmentation", "inconclusive", "bounded", "clean"]
 
 
 def verdict_rank(verdict: Verdict) -> int:
-    """The least is the gravest."""
+    """Rank a verdict, the gravest lowest."""
     return get_args(Verdict).index(verdict)
 
 

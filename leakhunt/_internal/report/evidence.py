@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from leakhunt._internal.judge.shapes.series import SiteSeries, exact_total, floats
+from leakhunt._internal.judge.shapes.series import SiteSeries, exact_total
+from leakhunt._internal.judge.shapes.trend import floats
 from leakhunt._internal.judge.totals import total_of, values_at
 from leakhunt._internal.model.axis import TICKS_PER_SECOND, Axis, axis_of
 from leakhunt._internal.model.domains import DOMAINS, Unit

@@ -1,11 +1,12 @@
-"""The series that share the timeline's axis, with a value at each checkpoint."""
+"""Gives the series that share the timeline's axis, with a value at each checkpoint."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from leakhunt._internal.judge.memory import split_rss
-from leakhunt._internal.judge.shapes.series import Floats, exact_total, floats
+from leakhunt._internal.judge.shapes.series import exact_total
+from leakhunt._internal.judge.shapes.trend import Floats, floats
 from leakhunt._internal.model.axis import axis_of
 from leakhunt._internal.model.recording import Recording
 from leakhunt._internal.runtimes.registry import RUNTIMES, runtimes_in
@@ -25,7 +26,7 @@ RUNTIME_PART_NAMES = {name: title for each in RUNTIMES for name, title in each.b
 
 @dataclass(frozen=True)
 class Timeline:
-    """A mean is that of the window which ends at the checkpoint, so the first has none."""
+    """A process's figures by checkpoint. A mean is over the window before, so the first is None."""
 
     iteration: list[int]  # ticks, where the clock counted
     seconds: list[float]

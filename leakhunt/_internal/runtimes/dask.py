@@ -11,7 +11,8 @@ from itertools import dropwhile
 
 from leakhunt._internal.judge.causes import holder_of, is_lost, rate_of
 from leakhunt._internal.judge.runtime import Runtime
-from leakhunt._internal.judge.shapes.series import Shape, Suspect, stack_of
+from leakhunt._internal.judge.shapes.series import Suspect, stack_of
+from leakhunt._internal.judge.shapes.trend import Shape
 from leakhunt._internal.judge.thresholds import Causes
 from leakhunt._internal.model.domains import is_bytes
 from leakhunt._internal.model.recording import Frame, Recording, Site

@@ -9,15 +9,8 @@ from leakhunt._internal.judge.causes import is_lost, lead_site
 from leakhunt._internal.judge.memory import split_rss
 from leakhunt._internal.judge.runtime import OwnMemory, Runtime
 from leakhunt._internal.judge.shapes.by_level import lasting
-from leakhunt._internal.judge.shapes.series import (
-    Floats,
-    Shape,
-    SiteSeries,
-    Suspect,
-    exact_total,
-    floats,
-    stack_of,
-)
+from leakhunt._internal.judge.shapes.series import SiteSeries, Suspect, exact_total, stack_of
+from leakhunt._internal.judge.shapes.trend import Floats, Shape, floats
 from leakhunt._internal.model.domains import Kind
 from leakhunt._internal.model.names import function_in_library
 from leakhunt._internal.model.recording import (

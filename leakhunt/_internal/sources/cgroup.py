@@ -1,4 +1,4 @@
-"""The memory cgroup that this process is in, under version 1 or 2."""
+"""Reads a process's memory cgroup, under version 1 or 2."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -46,7 +46,7 @@ def _effective_limit(limit_file: Path, parts: dict[str, int]) -> int | None:
 
 
 def _readings(root: Path, pid: int | str) -> Iterator[CgroupReading]:
-    """Innermost first. In a container, only the last of a group's ancestors is mounted."""
+    """Yield a group and then its ancestors, of which a container mounts only the last."""
     for line in read_text(root / f"proc/{pid}/cgroup").splitlines():
         _, controllers, group = line.split(":", 2)
         # Another process's group may lie outside our own cgroup namespace.
@@ -80,12 +80,11 @@ def read_cgroup(root: Path = Path("/"), pid: int | str = "self") -> CgroupReadin
 
 
 def oom_kills() -> int | None:
-    """In our own group, where version 1 counts them even if the limit is an ancestor's."""
+    """Count in our own group, where version 1 records them even if the limit is an ancestor's."""
     return next((each.oom_kills for each in _readings(Path("/"), "self")), None)
 
 
 def memory_limit_bytes(pid: int | str = "self") -> int | None:
     cgroup = read_cgroup(pid=pid)
-    return min(
-        filter(None, (cgroup.limit if cgroup else None, machine_memory_bytes())), default=None
-    )
+    limits = (cgroup.limit if cgroup else None, machine_memory_bytes())
+    return min(filter(None, limits), default=None)

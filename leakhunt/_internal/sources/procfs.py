@@ -1,4 +1,4 @@
-"""What /proc and the cgroup say. A process that has gone reads as empty."""
+"""Reads /proc. A process that has gone reads as empty."""
 
 import contextlib
 import os
@@ -50,7 +50,7 @@ def resident_bytes(pid: int, with_files: bool) -> int:
 
 
 def unreclaimable_share_bytes(pid: int) -> int | None:
-    """PSS less the pages of files. None if the kernel does not say."""
+    """Return PSS less the pages of files, or None if the kernel does not say."""
     fields = _kibibyte_fields(f"/proc/{pid}/smaps_rollup")
     return fields["Pss"] - fields["Pss_File"] if "Pss_File" in fields else None
 
@@ -65,7 +65,7 @@ def regions(pid: int) -> list[Region]:
 
 
 def descriptor_targets(pid: int) -> dict[int, str]:
-    """Sockets and pipes lose their inode numbers, so that those of one kind count together."""
+    """Name what each is open on. Sockets and pipes lose their inodes, so that they add up."""
     targets = {}
     for name in _list(f"/proc/{pid}/fd"):
         with contextlib.suppress(OSError):
@@ -111,7 +111,7 @@ def has_children(pid: int) -> bool:
 
 
 def proportional_bytes(pid: int, left_out: str) -> tuple[int, int]:
-    """PSS and RSS, without the mappings of files whose path begins with `left_out`."""
+    """Return PSS and RSS, without the mappings of files whose path begins with `left_out`."""
     pss = rss = 0
     for path, resident_kib, share_kib in _SMAPS_ENTRY.findall(read_text(f"/proc/{pid}/smaps")):
         if not path.startswith(left_out):
@@ -125,13 +125,11 @@ def machine_memory_bytes() -> int | None:
 
 
 def describe_machine() -> dict[str, str]:
-    models = [
-        line for line in read_text("/proc/cpuinfo").splitlines() if line.startswith("model name")
-    ]
+    model = re.search(r"^model name.*?:(.*)", read_text("/proc/cpuinfo"), re.M)
     return {
         "architecture": platform.machine(),
         "kernel": platform.release(),
         "libc": os.confstr("CS_GNU_LIBC_VERSION") or "",
-        "processor": models[0].partition(":")[2].strip() if models else "",
+        "processor": model[1].strip() if model else "",
         "cores": str(len(os.sched_getaffinity(0))),
     }

@@ -14,8 +14,9 @@ from leakhunt._internal.judge.plateaus import add_plateaus
 from leakhunt._internal.judge.rules import Evidence, apply_rules, decide
 from leakhunt._internal.judge.runtime import Runtime, own_memory_of
 from leakhunt._internal.judge.shapes.checks import iterations_to_trust
-from leakhunt._internal.judge.shapes.series import Shape, Suspect, exact_total, floats
+from leakhunt._internal.judge.shapes.series import Suspect, exact_total
 from leakhunt._internal.judge.shapes.suspects import find_suspects
+from leakhunt._internal.judge.shapes.trend import Shape, floats
 from leakhunt._internal.judge.thresholds import Sensitivity, Span
 from leakhunt._internal.judge.totals import add_series_growth, describe_gpu
 from leakhunt._internal.judge.tree.commands import Tree

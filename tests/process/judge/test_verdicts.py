@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scripted import Blocks, leak, record, replaced_buffer, ring, sawtooth, vocabulary
 
 from leakhunt._internal.judge.shapes.by_age import judge_by_age
-from leakhunt._internal.judge.shapes.series import Shape
+from leakhunt._internal.judge.shapes.trend import Shape
 from leakhunt._internal.judge.stopping import Stopper
 from leakhunt._internal.judge.thresholds import Stopping
 from leakhunt._internal.model.recording import Inspection, Levels

@@ -5,7 +5,7 @@ import subprocess
 from places import ROOT
 
 from leakhunt._internal.agent.channel import STAGES
-from leakhunt._internal.model import recording
+from leakhunt._internal.model import domains
 from leakhunt._internal.sources.probe.layout import CONSTANTS, STRUCTS
 
 
@@ -23,10 +23,10 @@ def test_each_constant_size_and_offset_is_the_compilers(tmp_path):
 
 def test_the_stored_size_classes_and_the_agents_stages_are_the_probes():
     assert [
-        recording.PYTHON_LARGE_CLASSES.start,
-        recording.PYTHON_SMALL_CLASSES.start,
-        recording.ANONYMOUS_MAPPING_CLASS,
-        recording.THREAD_CLASS + 1,
+        domains.PYTHON_LARGE_CLASSES.start,
+        domains.PYTHON_SMALL_CLASSES.start,
+        domains.ANONYMOUS_MAPPING_CLASS,
+        domains.THREAD_CLASS + 1,
         STAGES.index("step"),
     ] == [
         CONSTANTS[name]

@@ -9,7 +9,7 @@ from scripted import Blocks, leak, record, replaced_buffer, ring, vocabulary
 
 from leakhunt._internal.judge import rules
 from leakhunt._internal.judge.runtime import Runtime
-from leakhunt._internal.judge.shapes.series import Shape
+from leakhunt._internal.judge.shapes.trend import Shape
 from leakhunt._internal.model.recording import Replies
 from leakhunt._internal.model.result import Opinion
 from leakhunt._internal.runtimes import registry

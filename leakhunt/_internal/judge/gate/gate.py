@@ -77,12 +77,12 @@ def _check_rss(run: RunResult, budgets: Budgets) -> Iterator[Check]:
 
 def _check_resources(run: RunResult, budgets: Budgets) -> Iterator[Check]:
     count = "{:,.0f}".format
-    for name, sentence, show, measured, allowed in (
-        ("peak-fds", "Open descriptors reached", count, run.peak_descriptors, budgets.descriptors),
-        ("peak-threads", "Threads reached", count, run.peak_threads, budgets.threads),
+    for name, sentence, measured, allowed in (
+        ("peak-fds", "Open descriptors reached", run.peak_descriptors, budgets.descriptors),
+        ("peak-threads", "Threads reached", run.peak_threads, budgets.threads),
     ):
         if allowed is not None and run.iterations:
-            yield _check_ceiling(run, name, sentence, show, measured, allowed)
+            yield _check_ceiling(run, name, sentence, count, measured, allowed)
 
 
 def _check_latency(

@@ -228,13 +228,12 @@ def _too_short(run: RunResult, allowance: _Allowance) -> str | None:
 
 def _check_rate(run: RunResult, leaks: Sorted, allowance: _Allowance, budgets: Budgets) -> Check:
     everything: list[tuple[Finding | None, Finding]] = [(None, each) for each in leaks.new]
-    counted = [
-        each for each in (*everything, *leaks.worse) if each[1].kind in kinds_in(allowance.unit)
-    ]
+    kinds = kinds_in(allowance.unit)
+    counted = [each for each in (*everything, *leaks.worse) if each[1].kind in kinds]
     counted.sort(key=lambda each: -allowance.rates(each[1], each[0])[1])
     rates = [allowance.rates(leak, before) for before, leak in counted]
     low, measured, high = (sum(each[at] for each in rates) for at in range(3))
-    undecided = [each for each in leaks.undecided if each.kind in kinds_in(allowance.unit)]
+    undecided = [each for each in leaks.undecided if each.kind in kinds]
     open_rate = sum(allowance.rates(each)[2] for each in undecided)
     allowed = allowance.amount
     check = Check(
@@ -255,12 +254,10 @@ def _check_rate(run: RunResult, leaks: Sorted, allowance: _Allowance, budgets: B
     elif high > allowed:
         check.message += " The budget lies within the margin of error: soak for longer."
     elif undecided and (not allowed or high + open_rate > allowed):
-        longer = axis_of(run).length(
-            run.settle_iterations or Sensitivity.LONGER_FACTOR * run.iterations
-        )
+        longer = run.settle_iterations or Sensitivity.LONGER_FACTOR * run.iterations
         check.message += (
             f" Something{_site(undecided[0])} is still growing, and may yet level off. "
-            f"Soak for {longer} to settle it."
+            f"Soak for {axis_of(run).length(longer)} to settle it."
         )
     elif reason := _too_short(run, allowance):
         check.message += f" {reason}"

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from leakhunt._internal.judge.shapes.series import (
+from leakhunt._internal.judge.shapes.series import SiteSeries
+from leakhunt._internal.judge.shapes.trend import (
     FLAT,
     Floats,
     Shape,
-    SiteSeries,
     Trend,
     batch_edges,
     floats,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from leakhunt._internal.judge.shapes.series import (
+from leakhunt._internal.judge.shapes.trend import (
     FLAT,
     Floats,
     Shape,

@@ -3,18 +3,14 @@
 import numpy as np
 
 from leakhunt._internal.judge.shapes.series import (
-    FLAT,
-    Floats,
-    Shape,
     SiteSeries,
     Suspect,
-    Trend,
     class_total,
     exact_total,
-    floats,
     is_recycled,
     stack_of,
 )
+from leakhunt._internal.judge.shapes.trend import FLAT, Floats, Shape, Trend, floats
 from leakhunt._internal.judge.thresholds import Counters, Sites
 from leakhunt._internal.model.axis import counts_for_itself
 from leakhunt._internal.model.recording import History, Recording

@@ -1,91 +1,18 @@
-"""Gives a recording's numbers as arrays, and the terms in which the shape rules answer."""
+"""Gives a recording's sites and exact counters as arrays, and finds the user's lines in stacks."""
 
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from enum import IntEnum
 
 import numpy as np
-from numpy.typing import NDArray
 
-from leakhunt._internal.judge.thresholds import Span
+from leakhunt._internal.judge.shapes.trend import Floats, Shape, Trend, floats
 from leakhunt._internal.model.domains import CLASSES_OF, Kind, is_bytes
 from leakhunt._internal.model.recording import Frame, History, Inspection, Recording, Site
-from leakhunt._internal.model.result import Figure, Opinion, Place
+from leakhunt._internal.model.result import Figure, Place
 
-Floats = NDArray[np.float64]
-
-
-# Student's t at 97.5%, by degrees of freedom; the last serves for any more.
-_T_QUANTILES = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20)
 # The user's own lines in a stack, outermost first.
 Route = tuple[tuple[str | None, int | None], ...]
-
-
-class Shape(IntEnum):
-    """How a series grew. Where two rules differ, the greater shape stands."""
-
-    FLAT = 0
-    LEVELLED = 1
-    SLOWING = 2
-    UNCLEAR = 3
-    GROWING = 4
-
-
-@dataclass(frozen=True)
-class Trend:
-    shape: Shape
-    rate: float = 0.0  # per iteration, at present
-    low: float = 0.0
-    high: float = 0.0
-    since: float = 0.0  # the iterations between which it grew
-    until: float = 0.0
-    measured_from: float = 0.0  # where the stretch that gives the rate begins
-    in_steps: bool = False  # a few blocks that are replaced by larger ones
-    step_factor: float = 1.0  # each step's height over the one before
-    opinions: tuple[Opinion, ...] = ()  # the first decided the shape
-
-    def because(self, rule: str, text: str, *figures: Figure) -> "Trend":
-        """Record which rule gave this trend its shape, and on which figures."""
-        opinion = Opinion(rule, "shape", self.shape.name.lower(), text, figures=list(figures))
-        return replace(self, opinions=(opinion, *self.opinions))
-
-    def at_most(self, shape: Shape, rule: str, text: str, *figures: Figure) -> "Trend":
-        """Overrule a graver shape with this one."""
-        if self.shape <= shape:
-            return self
-        return replace(self, shape=shape).because(rule, text, *figures)
-
-    def scaled(self, factor: float) -> "Trend":
-        return replace(
-            self, rate=self.rate * factor, low=self.low * factor, high=self.high * factor
-        )
-
-
-FLAT = Trend(Shape.FLAT)
-
-
-def gravest(trends: Sequence[Trend]) -> Trend:
-    """Return the first of the gravest trends, with the others' opinions after its own."""
-    chosen = max(trends, key=lambda each: each.shape)
-    others = (opinion for each in trends if each is not chosen for opinion in each.opinions)
-    return replace(chosen, opinions=(*chosen.opinions, *others))
-
-
-def share_of(name: str, share: float, threshold: float | None = None) -> Figure:
-    return Figure(name, share, threshold, "share")
-
-
-def batch_edges(start: float, end: float) -> Floats:
-    return np.unique(np.round(np.linspace(start, end, Span.BATCHES + 1)))
-
-
-def margin_of_mean(rates: Floats) -> float:
-    """Return half the 95% interval of batches' rates. It suits regular and random leaks."""
-    if len(rates) < 2:
-        return float(np.abs(rates).sum())
-    quantile = _T_QUANTILES[min(len(rates) - 1, len(_T_QUANTILES)) - 1]
-    return quantile * float(rates.std(ddof=1)) / float(np.sqrt(len(rates)))
 
 
 @dataclass(frozen=True)
@@ -107,10 +34,6 @@ class Suspect:
 
     def at_most(self, shape: Shape, rule: str, text: str, *figures: Figure) -> "Suspect":
         return replace(self, trend=self.trend.at_most(shape, rule, text, *figures))
-
-
-def floats(values: Sequence[float]) -> Floats:
-    return np.array(values, dtype=np.float64)
 
 
 def class_total(history: History, counts: dict[int, list[int]], classes: Iterable[int]) -> Floats:

@@ -16,17 +16,19 @@ from leakhunt._internal.judge.shapes.by_level import (
 )
 from leakhunt._internal.judge.shapes.checks import check_by_counters, check_by_repetition
 from leakhunt._internal.judge.shapes.series import (
+    SiteSeries,
+    Suspect,
+    class_total,
+    exact_total,
+    route_of,
+)
+from leakhunt._internal.judge.shapes.trend import (
     FLAT,
     Floats,
     Shape,
-    SiteSeries,
-    Suspect,
     Trend,
-    class_total,
-    exact_total,
     floats,
     gravest,
-    route_of,
     share_of,
 )
 from leakhunt._internal.judge.thresholds import Age, Counters, Level, Sites, Span, Steps

@@ -7,14 +7,15 @@ start-ups coincide, and a leak too slow to show in one life has all their eviden
 import statistics
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from typing import Any
 
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from leakhunt._internal.judge.shapes.series import Floats, SiteSeries, floats
+from leakhunt._internal.judge.shapes.series import SiteSeries
+from leakhunt._internal.judge.shapes.trend import Floats, floats
 from leakhunt._internal.judge.thresholds import Staircase, Workers
 from leakhunt._internal.judge.totals import values_at
 from leakhunt._internal.model.recording import Frame, History, Levels, Recording, Site, Survivors
@@ -43,6 +44,11 @@ def _site_id(key: _Key) -> int:
     return zlib.crc32(repr(key).encode())
 
 
+def _common_start(stacks: Iterable[Iterable[Any]]) -> list[Any]:
+    columns = zip(*stacks, strict=False)
+    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+
+
 def _outer_frames(worker: Recording) -> list[int]:
     """Return the outer frames that all of its main thread's work has in common."""
     stacks = [
@@ -51,8 +57,7 @@ def _outer_frames(worker: Recording) -> list[int]:
         if site.stack and max(site.survivors.iteration, default=0) >= 0
     ]
     roots = Counter(stack[0] for stack in stacks).most_common(1)
-    columns = zip(*(stack for stack in stacks if stack[0] == roots[0][0]), strict=False)
-    return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
+    return _common_start(stack for stack in stacks if stack[0] == roots[0][0])
 
 
 def _from_their_fork(workers: Sequence[Recording]) -> list[Recording]:
@@ -67,13 +72,7 @@ def _from_their_fork(workers: Sequence[Recording]) -> list[Recording]:
     if anchor is None:
         return list(workers)
     paths = [each[: each.index(anchor)] for each in frames]
-    kept = len(
-        list(
-            takewhile(
-                lambda column: len(set(column)) == 1, zip(*map(reversed, paths), strict=False)
-            )
-        )
-    )
+    kept = len(_common_start(map(reversed, paths)))
     trimmed = []
     for worker, outer, path in zip(workers, outers, paths, strict=True):
         above = outer[: len(path) - kept]

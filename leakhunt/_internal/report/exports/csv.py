@@ -1,4 +1,4 @@
-"""Tables for a spreadsheet: a row for each stack, or for each checkpoint."""
+"""Writes tables for a spreadsheet: a row for each stack, or for each checkpoint."""
 
 import csv
 import io
@@ -91,7 +91,7 @@ def _process_columns(process: Process) -> Columns:
 
 
 def render_timeline_csv(processes: list[Process], launches: list[Launch]) -> str:
-    """A command's tree has rows of its own, with no pid. A cell that does not apply is empty."""
+    """Write each process's rows, and each tree's with no pid. Cells that do not apply are empty."""
     subjects: list[tuple[str, int | None, Columns]] = [
         (each.label, each.recording.pid, _process_columns(each)) for each in processes
     ]

@@ -61,7 +61,7 @@ class Timeline {
     return isClock ? timeline.seconds.map((each) => Number(each.toFixed(2))) : timeline.iteration;
   }
 
-  /** Those that count something else have only time in common with this one. */
+  /** The processes to overlay. One that counts other iterations can share only an axis of time. */
   get #others() {
     const others = this.#process.overlaid.map((index) => report.processes[index]);
     if (this.#axis === "seconds") return others;
@@ -83,13 +83,8 @@ class Timeline {
 
   /** Survivors are kept by the window between two checkpoints, so the ends move out to those. */
   #choose(xs, from, to) {
-    const first = Math.min(
-      xs.length - 2,
-      Math.max(
-        0,
-        xs.findLastIndex((x) => x <= from),
-      ),
-    );
+    const before = xs.findLastIndex((x) => x <= from);
+    const first = Math.min(xs.length - 2, Math.max(0, before));
     const last = Math.max(first + 1, to > xs.at(-1) ? xs.length - 1 : xs.findIndex((x) => x >= to));
     this.#stretch = { first, last };
     const fields = byId("stretch").elements;
@@ -178,14 +173,10 @@ class Timeline {
     const others = byId("overlay").checked ? this.#others : [];
     const ownXs = timeline[axis];
     const beyond = Math.max(0, ...others.map((each) => each.timeline[axis].at(-1) - ownXs.at(-1)));
-    const extra = Array.from(
-      { length: beyond ? POINTS_BEYOND_THE_END : 0 },
-      (_, index) => index + 1,
-    );
-    const xs = [
-      ...ownXs,
-      ...extra.map((step) => ownXs.at(-1) + (beyond * step) / POINTS_BEYOND_THE_END),
-    ];
+    const xs = [...ownXs];
+    for (let step = 1; beyond && step <= POINTS_BEYOND_THE_END; step++) {
+      xs.push(ownXs.at(-1) + (beyond * step) / POINTS_BEYOND_THE_END);
+    }
     const padded = (values) => values && xs.map((_, index) => values[index] ?? null);
 
     const draw = (id, lines, chart) =>
@@ -208,6 +199,7 @@ class Timeline {
       { label: "Descriptors", values: timeline.descriptors, ...lineStyle(0) },
       { label: "Threads", values: timeline.threads, ...lineStyle(1) },
     ];
+    const cpu = { label: "CPU, of one core", values: timeline.cpu_cores, ...lineStyle(0) };
     const nearsDescriptorLimit = process.descriptorLimit < 3 * Math.max(...timeline.descriptors);
     for (const host of byId("source-charts").children) {
       host.hidden = !process.sourceCharts.some(({ id }) => id === host.id);
@@ -237,16 +229,12 @@ class Timeline {
         yScale: SCALES.count,
         limit: nearsDescriptorLimit ? process.descriptorLimit : null,
       }),
-      draw(
-        "cpu-chart",
-        [{ label: "CPU, of one core", values: timeline.cpu_cores, ...lineStyle(0) }],
-        {
-          title: "CPU",
-          yScale: SCALES.share,
-          yMost: Math.max(1, ...settled(timeline.cpu_cores)),
-          ...(!stages.length && { height: 80, hidesXAxis: false }),
-        },
-      ),
+      draw("cpu-chart", [cpu], {
+        title: "CPU",
+        yScale: SCALES.share,
+        yMost: Math.max(1, ...settled(timeline.cpu_cores)),
+        ...(!stages.length && { height: 80, hidesXAxis: false }),
+      }),
     ];
     if (stages.length) {
       const latency = draw("latency-chart", stages, {

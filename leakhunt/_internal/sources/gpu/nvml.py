@@ -78,7 +78,7 @@ class _Reader:
         return None
 
     def _optional(self, query: Any, *arguments: object) -> Any:
-        """None where the device or the driver has no such thing."""
+        """Return the answer, or None if the device or the driver does not support the query."""
         nvml = self._nvml
         try:
             return query(*arguments)
@@ -90,7 +90,7 @@ class _Reader:
             return None
 
     def _memory_by_pid(self, handle: object) -> dict[int, int | None]:
-        """A process that is in several lists has its whole memory in each."""
+        """Count each process once, since every list that it is in gives its whole memory."""
         nvml = self._nvml
         entries = nvml.nvmlDeviceGetComputeRunningProcesses_v3(handle)
         for query in (

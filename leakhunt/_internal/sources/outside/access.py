@@ -28,7 +28,7 @@ def _may_trace_any() -> bool:
 
 
 def live_thread(pid: int) -> int | None:
-    """One through which its memory can be read: the first may have ended before the others."""
+    """Return a thread through which its memory can be read. The first may have ended."""
     if "VmRSS" in status_of(pid):
         return pid
     return next((each for each in thread_names(pid) if "VmRSS" in status_of(each)), None)
@@ -62,7 +62,7 @@ def reading_refusal(pid: int) -> str:
 
 
 def tracing_refusal(scope_file: Path = Path("/proc/sys/kernel/yama/ptrace_scope")) -> str | None:
-    """Yama's rule, which applies to py-spy and memray but not to the rest of /proc."""
+    """Say why Yama would refuse py-spy and memray. It does not guard the rest of /proc."""
     scope = int(read_text(scope_file) or 0)
     if scope == 3:
         return "kernel.yama.ptrace_scope is 3, which forbids all tracing until the next boot."
@@ -89,7 +89,7 @@ def _absence(pid: int) -> str:
 
 
 def find_process(pid: int) -> int:
-    """The pid itself, or for a thread's id, that of its process."""
+    """Return the pid itself or, for a thread's id, that of its process."""
     if not (status := status_of(pid)):
         raise UsageError(_absence(pid))
     pid = int(status["Tgid"])

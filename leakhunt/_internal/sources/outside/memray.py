@@ -33,7 +33,7 @@ _FIRST_WITHOUT_DEBUGGER = (3, 14)
 
 
 def _import_folders(process: WatchedProcess) -> Iterator[Path]:
-    """Where its Python may import from. Its interpreter is not run: that may be another user's."""
+    """Guess where its Python imports from, without running what may be another user's program."""
     here, environment = Path(f"/proc/{process.pid}/cwd"), process.environment
     yield from (here / each for each in environment.get("PYTHONPATH", "").split(":"))
     packages = (re.match(r".*/(site|dist)-packages", path) for path in process.mapped_files)
@@ -54,7 +54,7 @@ def _needs_debugger(process: WatchedProcess) -> bool:
 
 
 def _collects_interrupts(pid: int) -> bool:
-    """An interrupted debugger halts the process with a SIGINT that it means to intercept."""
+    """Tell whether it could swallow the SIGINT with which an interrupted debugger halts it."""
     is_blocked = int(status_of(pid).get("SigBlk", "0"), 16) >> (signal.SIGINT - 1) & 1
     waits = (procfs.read_text(f"/proc/{each}/wchan") for each in procfs.thread_names(pid))
     return bool(is_blocked) or any("sigtimedwait" in each for each in waits)
@@ -95,7 +95,7 @@ def check_memray(process: WatchedProcess) -> None:
 
 
 def _order(process: WatchedProcess, *arguments: str) -> str | None:
-    """Returns a complaint, if any.
+    """Run a command of memray's on the process, and return its complaint, if any.
 
     A debugger that is ended by SIGTERM or SIGKILL leaves its breakpoints behind, and the first one
     kills the process. So it has a session of its own, and is only ever interrupted.
@@ -154,7 +154,7 @@ def _track(
 
 
 def _file_stacks(capture: Path, recording: Recording) -> str:
-    """Returns the command line that the capture holds."""
+    """Add the capture's stacks to the recording, and return the command line that it holds."""
     import memray
 
     is_native = not recording.allocator_library
@@ -189,7 +189,7 @@ def _file_stacks(capture: Path, recording: Recording) -> str:
 def capture_with_memray(
     process: WatchedProcess, kept_as: Path, seconds: int, is_interrupted: Callable[[], bool]
 ) -> str | None:
-    """Adds what was allocated and not freed to the recording. Returns a complaint, if any."""
+    """Add what was allocated and not freed to the recording. Return a complaint, if any."""
     with tempfile.TemporaryDirectory(prefix="leakhunt-memray-") as scratch:
         if os.geteuid() == 0:
             os.chown(scratch, owner_of(process.pid), -1)

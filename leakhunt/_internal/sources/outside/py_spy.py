@@ -1,4 +1,4 @@
-"""Samples a Python process with py-spy a second at a time, and notes whether memory grew."""
+"""Reads Python stacks with py-spy, which under `--nonblocking` never pauses the process."""
 
 import re
 import shutil
@@ -16,18 +16,39 @@ _MOST_STACKS = 400
 _INNERMOST_FRAMES = 40
 _MOST_FAILURES = 3
 _FRAME = re.compile(r"(.*?) \((.*):(\d+)\)")
-_MISSING = (
-    "To see what it was running while it grew, install py-spy: "
-    "pip install 'leakhunt-profiler[attach]'."
-)
+_DUMP_SECONDS = 10
+_MOST_DUMP_LINES = 60
+_INSTALL = "install py-spy: pip install 'leakhunt-profiler[attach]'."
 
 
 def find_py_spy() -> str | None:
     return shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
 
 
+def dump_python_stacks(pid: int) -> str:
+    """Return a process's stacks, even if its GIL is held, or else why they cannot be read."""
+    if not (program := find_py_spy()):
+        return f"To see where it was, {_INSTALL}"
+    try:
+        done = subprocess.run(
+            [program, "dump", "--nonblocking", "--full-filenames", "--pid", str(pid)],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_DUMP_SECONDS,
+            check=True,
+        )
+    except (OSError, subprocess.SubprocessError) as error:
+        complaint = str(getattr(error, "stderr", None) or error).strip().partition("\n")[0]
+        return f"py-spy could not read its stack: {complaint}"
+    # What comes before the threads is the command line, which may hold secrets.
+    threads = done.stdout.partition("\n\nThread ")[2]
+    return "\n".join(f"Thread {threads}".splitlines()[:_MOST_DUMP_LINES])
+
+
 class Spy:
-    """With `--nonblocking`, py-spy only reads the process's memory, and never pauses it."""
+    """Samples a process a second at a time, and notes whether its memory grew in that second."""
 
     def __init__(self, process: WatchedProcess, scratch: Path) -> None:
         self._process = process
@@ -39,7 +60,7 @@ class Spy:
         self._failures = 0
         self.turns = 0
         if process.recording.python_version and not self._program:
-            process.recording.notes.append(_MISSING)
+            process.recording.notes.append(f"To see what it was running while it grew, {_INSTALL}")
 
     @property
     def is_sampling(self) -> bool:
@@ -62,7 +83,7 @@ class Spy:
         )
 
     def collect(self) -> None:
-        """Takes in the second's samples, if it is over."""
+        """Count the samples, if the second of sampling is over."""
         if self._sampler is None or self._sampler.poll() is None:
             return
         sampler, self._sampler = self._sampler, None
@@ -100,7 +121,7 @@ class Spy:
             running.while_level += int(count) * (not has_grown)
 
     def store(self) -> None:
-        """Replaces the recording's frames."""
+        """Put the stacks in the recording, in place of its frames."""
         frames: dict[Frame, int] = {}
         for stack, running in self._stacks.items():
             running.stack = [frames.setdefault(frame, len(frames)) for frame in stack]

@@ -1,4 +1,4 @@
-"""A process's resident memory by kind of mapping, read in pieces and within a budget."""
+"""Reads a process's resident memory by kind of mapping, in pieces and within a budget."""
 
 import collections
 import os
@@ -51,7 +51,7 @@ def _entries(pid: int) -> Iterator[tuple[bytes, ...]]:
 
 
 def read_smaps(pid: int) -> Smaps:
-    """Raises TimeoutError for a map that is too large, and OSError if the process has gone."""
+    """Raise TimeoutError for a map that is too large, and OSError if the process has gone."""
     smaps, guard_end = Smaps(), None
     for low, high, permissions, path, rss_kib, pss_kib, swap_kib in _entries(pid):
         start, end, name = int(low, 16), int(high, 16), ANONYMOUS_MAPPINGS

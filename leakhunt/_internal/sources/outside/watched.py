@@ -98,7 +98,7 @@ class _NamedTally:
 
 
 class WatchedProcess:
-    """Raises PermissionError if it may not be read, and another OSError if it has gone."""
+    """Reads one process. Raises PermissionError if it may not, or OSError if it has gone."""
 
     def __init__(self, pid: int, privacy: Privacy | None = None) -> None:
         """Give the processes of one tree one `privacy`, since each may quote another's secrets."""

@@ -27,7 +27,7 @@ class RawSite:
 
     @property
     def frames(self) -> list[int]:
-        """Outermost first."""
+        """Return the frames, outermost first."""
         return memoryview(self.packed_frames).cast("Q").tolist()[::-1]
 
 

@@ -1,4 +1,4 @@
-"""The probe's shared memory and journal records, as parsed from its own header."""
+"""Parses the layout of the probe's shared memory and journal from the probe's own header."""
 
 import re
 import zlib

@@ -28,7 +28,7 @@ class Pointer(NamedTuple):
 
 
 def _resident_spans(region: Region, page_map: BinaryIO) -> Iterator[tuple[int, int]]:
-    """Reading a page that was never touched would be slow, and could make it resident."""
+    """Skip untouched pages, since reading one is slow and could make it resident."""
     for start in range(region.start, region.end, _CHUNK_BYTES):
         pages = min(_CHUNK_BYTES, region.end - start) // mmap.PAGESIZE
         page_map.seek(start // mmap.PAGESIZE * _WORD_BYTES)
@@ -60,7 +60,7 @@ def _resident_words(pid: int, regions: list[Region]) -> Iterator[tuple[int, NDAr
 def find_pointers(
     pid: int, regions: list[Region], blocks: dict[int, int]
 ) -> dict[int, list[Pointer]] | None:
-    """`blocks` gives sizes by address. None if the memory could not all be read."""
+    """Find pointers to `blocks`, given as sizes by address. None if the scan was cut short."""
     starts = np.array(sorted(blocks), np.int64)
     sizes = np.array([blocks[start] for start in starts.tolist()], np.int64)
     # glibc's free lists point at a block's last word, which doubles as its neighbour's header.
@@ -86,7 +86,7 @@ def find_pointers(
 
 
 def drop_chance_pointers(found: dict[int, list[Pointer]], addresses: list[int]) -> None:
-    """Far into a block, a pointer is a stale one unless most of its site's have one just there."""
+    """Drop pointers far into a block as stale, unless most of the site's blocks have one there."""
     offsets = Counter(
         offset
         for address in addresses

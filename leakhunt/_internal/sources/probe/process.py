@@ -1,4 +1,4 @@
-"""One process under the probe, from one exec: its tables, its journal and its agent's messages."""
+"""Opens the tables, the journal and the agent's messages of one probed process and exec."""
 
 import json
 from collections.abc import Iterator

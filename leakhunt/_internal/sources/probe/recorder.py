@@ -51,7 +51,7 @@ _NO_SAMPLES: NDArray[np.void] = np.zeros(0, STRUCTS["sample"])
 
 
 def _tally(names: Iterable[str]) -> dict[str, int]:
-    """Numbered names, such as `Thread-17`, count as one where there are many."""
+    """Count names. Where there are many, numbered ones such as `Thread-17` count together."""
     counts = Counter(names)
     if len(counts) > _NAMES_KEPT:
         counts = Counter(re.sub(r"\d+", "*", name) for name in counts.elements())
@@ -60,7 +60,7 @@ def _tally(names: Iterable[str]) -> dict[str, int]:
 
 @dataclass(frozen=True)
 class Reading:
-    """All that will be gone, or changed, once the process moves on."""
+    """A copy of the probe's tables, which change as the process goes on."""
 
     history: ThinnedHistory = field(default_factory=ThinnedHistory)
     samples_by_site: dict[int, NDArray[np.void]] = field(default_factory=dict)

@@ -46,12 +46,12 @@ class Tables:
         self.set_header("stop_requested", requested)
 
     def class_counts(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """Live blocks and bytes, now, in each class that malloc serves."""
+        """Return the live blocks and bytes in each class that malloc serves."""
         slots = self._shared["slots"][0, : self.header("slots_used")]
         return slots["blocks"].sum(axis=0), slots["bytes"].sum(axis=0)
 
     def heap_bytes(self) -> tuple[int, int]:
-        """Native and Python. Python's small objects are as of the last checkpoint."""
+        """Return the native and Python heaps. Small objects are as of the last checkpoint."""
         _, live_bytes = self.class_counts()
         small_bytes = self._shared["totals"]["bytes"][0, PYTHON_SMALL_CLASSES].sum()
         python_bytes = live_bytes[PYTHON_LARGE_CLASSES].sum() + small_bytes
@@ -62,19 +62,20 @@ class Tables:
         live: NDArray[np.void] = samples[(samples["address"] != 0) & (samples["weight"] != 0)]
         return live
 
+    def _sites(self) -> NDArray[np.void]:
+        return self._shared["sites"][0, : self.header("sites_used")]
+
     def oldest_deaths(self) -> list[int]:
-        ages: list[int] = self._shared["sites"]["oldest_death"][
-            0, : self.header("sites_used")
-        ].tolist()
+        ages: list[int] = self._sites()["oldest_death"].tolist()
         return ages
 
     def collected(self) -> dict[int, int]:
-        """By site, the bytes that the probe's collections of garbage have released so far."""
-        amounts = np.array(self._shared["sites"]["collected"][0, : self.header("sites_used")])
+        """Return, by site, the bytes that the probe's garbage collections have released so far."""
+        amounts = np.array(self._sites()["collected"])
         return {int(site): int(amounts[site]) for site in np.flatnonzero(amounts)}
 
     def live_at_peak(self) -> dict[int, int]:
-        sites = np.array(self._shared["sites"][0, : self.header("sites_used")])
+        sites = np.array(self._sites())
         saved = sites["peak_serial"] == self.header("peak_serial")
         live = np.where(saved, sites["live_at_peak"], sites["live"])
         return {int(site): int(live[site]) for site in np.flatnonzero(live)}

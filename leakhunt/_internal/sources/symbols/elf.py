@@ -48,7 +48,7 @@ def demangle(symbol: str) -> str:
 
 
 class Library:
-    """A file that is gone or unreadable simply has no symbols."""
+    """Looks up one file's symbols. A file that is gone or unreadable has none."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -109,7 +109,7 @@ class Library:
         return next((path for path in others if Library(path).build_id == self.build_id), None)
 
     def _read_symbols(self, elf: ELFFile, name: str) -> bool:
-        """pyelftools would take seconds over a large table, so numpy reads it."""
+        """Read a table with numpy, since pyelftools takes seconds over a large one."""
         section = elf.get_section_by_name(name)
         if section is None or section["sh_type"] == "SHT_NOBITS":
             return False
@@ -121,24 +121,22 @@ class Library:
         return True
 
     def function_at(self, offset: int) -> tuple[str | None, int]:
-        """The function's name, if it has one, and its start."""
+        """Return the function's name, if it has one, and its start."""
         if after := int(self._symbol_starts.searchsorted(offset, "right")):
             symbol = self._symbols[after - 1]
             # The nearest exported name in a stripped library belongs to some other function.
             if offset < symbol["start"] + symbol["size"]:
                 name = self._names[symbol["name"] : self._names.index(b"\0", symbol["name"])]
-                return demangle(name.decode(errors="replace").partition("@")[0]), int(
-                    symbol["start"]
-                )
+                unversioned = name.decode(errors="replace").partition("@")[0]
+                return demangle(unversioned), int(symbol["start"])
         after = int(self._function_starts.searchsorted(offset, "right"))
         return None, int(self._function_starts[after - 1]) if after else offset
 
     def lines_at(self, offsets: set[int]) -> "dict[int, list[SourceLine]]":
         """Remember each offset's lines, since many workers may run the same code."""
         if self.debug_file and (unread := offsets - self._lines.keys()):
-            self._lines |= {each: [] for each in unread} | read_lines(
-                self.debug_file, sorted(unread)
-            )
+            self._lines |= {each: [] for each in unread}
+            self._lines |= read_lines(self.debug_file, sorted(unread))
         return {each: self._lines[each] for each in offsets if self._lines.get(each)}
 
 
@@ -165,7 +163,7 @@ def can_read_lines() -> bool:
 
 
 def read_lines(debug_file: Path, offsets: list[int]) -> dict[int, list[SourceLine]]:
-    """For each offset, its function and then the calls inlined into it."""
+    """Return, for each offset, its function and then the calls inlined into it."""
     try:
         done = subprocess.run(
             ["addr2line", "--addresses", "--functions", "--inlines", "-e", debug_file],

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from leakhunt._internal.model.names import printable
+from leakhunt._internal.model.names import NAMELESS, printable
 from leakhunt._internal.model.recording import JVM_ITSELF, Frame
 from leakhunt._internal.paths import AGENT_FOLDER
 from leakhunt._internal.runtimes.jvm import UNNAMED_FRAME, java_frame
@@ -71,7 +71,7 @@ class StackReader:
         return (Frame(label, library=name, offset=start, build_id=library.build_id),)
 
     def _forget_if_named_since(self) -> None:
-        """In a JVM, a frame's name comes some time after its site."""
+        """Forget frames that have since been named, as a JVM's are some time after their site."""
         journal = self._journal
         if len(journal.java_frames) + len(journal.symbols) > len(self._named_late):
             for word in (journal.java_frames.keys() | journal.symbols.keys()) - self._named_late:
@@ -122,8 +122,8 @@ class StackReader:
 
 
 def _inlined_name(name: str | None, outer: Frame) -> str:
-    """For a C++ function with no linkage, addr2line repeats the name of the one around it."""
-    return "inlined code" if name in (None, outer.function) else str(name)
+    """Name an inlined call. With no linkage, addr2line repeats the outer function's name."""
+    return NAMELESS if name in (None, outer.function) else str(name)
 
 
 def _is_plumbing(frame: Frame, is_outermost: bool) -> bool:
