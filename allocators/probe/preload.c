@@ -1,4 +1,4 @@
-// The way in by LD_PRELOAD: finds the tree's board, and starts recording under its policy.
+// Starts the probe under LD_PRELOAD: maps the board (see shared.h), and records under its policy.
 #include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
@@ -7,7 +7,7 @@
 
 #include "probe.h"
 
-// A process that has become another user can only read it.
+// Maps the board. A process that has become another user can only read it.
 static bool map_board(bool is_writable) {
   char path[4200];
   snprintf(path, sizeof path, "%s/board", spool_folder);
@@ -20,7 +20,7 @@ static bool map_board(bool is_writable) {
   return address != -1;
 }
 
-// The root stays the root when it runs another program.
+// Says whether this process is the tree's root, which it stays when it runs another program.
 static bool claim_root(void) {
   int64_t root_pid = LOAD(board->root_pid);
   if ((root_pid && root_pid != getpid()) || !map_board(true)) return false;

@@ -97,7 +97,8 @@ struct policy {
   int64_t ends_with_supervisor;  // or else the probe stops, and the program goes on
 };
 
-// One for each tree of processes, which all of them map.
+// The board is one small file for each tree of processes, which all of them map. It holds the
+// policies, and the count of iterations that they share.
 struct board {
   struct policy for_root, for_others;
   int64_t root_pid;  // claimed by the first process that starts the probe
@@ -120,7 +121,7 @@ struct header {
   int64_t parent_pid, is_forked, hooks_python, lost_python_hooks, is_collector_off, has_own_malloc;
   int64_t counted_by, began_ns, phase, is_exiting;
   int64_t counted_from;           // the board's count when this process began its own
-  int64_t order, wants_farewell;  // written by the supervisor
+  int64_t order, wants_farewell;  // the supervisor's; a farewell is a wait for inspection at exit
   int64_t stacks_dropped;         // after start-up, for want of room among the sites
   int64_t late_samples_dropped;   // those of samples_dropped that came after start-up
   int64_t has_unread_python_heap;

@@ -46,7 +46,7 @@ static void read_residency(struct checkpoint *checkpoint, bool final) {
   describe_jvm(&checkpoint->jvm);
 }
 
-// With the lock held. `checkpoint` still holds the one before.
+// Fills in and journals `checkpoint`, which still holds the previous one. The lock must be held.
 static void record(struct checkpoint *checkpoint, int64_t held_bytes, bool final) {
   int64_t previous_ns = checkpoint->time_ns, previous_cpu_ns = checkpoint->cpu_ns;
   *checkpoint =
@@ -80,7 +80,7 @@ static void record(struct checkpoint *checkpoint, int64_t held_bytes, bool final
   if (final) STORE_RELEASE(shared->header.phase, MEASURED);
 }
 
-// After the final checkpoint no stack is taken, but releases are still followed.
+// Takes a checkpoint. After the final one no stack is taken, but releases are still followed.
 EXPORT void leakhunt_checkpoint(int final) {
   PER_PROCESS static struct checkpoint checkpoint;
   if (!observing() || !share_tables()) return;

@@ -93,7 +93,7 @@ static enum frame_base base_of(uint64_t number) {
   return number == REGISTER_SP ? BASE_SP : number == REGISTER_BP ? BASE_BP : BASE_UNKNOWN;
 }
 
-// The one expression in common use: the top is saved in a slot below rbp.
+// Reads the only expression in common use, which says that the top is saved in a slot below rbp.
 static void define_top_by_expression(struct machine *machine) {
   uint64_t length = read_unsigned(&machine->at);
   const uint8_t *at = machine->at;
@@ -104,7 +104,7 @@ static void define_top_by_expression(struct machine *machine) {
   if (*at++ == OP_DEREF && at == machine->at) machine->row.rule.base = BASE_SAVED_AT_BP;
 }
 
-// Its companion says that the caller's rbp is saved where rbp points, which the unwinder assumes.
+// Accepts the expression that saves the caller's rbp where rbp points, as the unwinder assumes.
 static void save_by_expression(struct machine *machine) {
   uint64_t number = read_unsigned(&machine->at), length = read_unsigned(&machine->at);
   bool at_bp = length == 2 && machine->at[0] == OP_BREG_BP && machine->at[1] == 0;

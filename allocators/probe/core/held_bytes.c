@@ -6,7 +6,7 @@
 // Asking can take seconds on a fragmented heap, so it may take this share of the time.
 enum { COST_RATIO = 1000, UNKNOWN = -1 };
 
-// As glibc 2.33 declares it.
+// This is struct mallinfo2, as glibc 2.33 declares it.
 struct heap_totals {
   size_t arena, ordblks, smblks, hblks, hblkhd, usmblks, fsmblks, uordblks, fordblks, keepcost;
 };
@@ -40,7 +40,7 @@ static int64_t ask_allocator(void) {
   return is_known ? (int64_t)bytes : UNKNOWN;
 }
 
-// Without the tables' lock: the allocator takes its own. The figure may be an earlier one.
+// Returns a recent figure. Call it without the tables' lock, since the allocator takes its own.
 int64_t allocator_held_bytes(bool is_forced) {
   PER_PROCESS static int64_t due_ns, held_bytes;
   int64_t began_ns = clock_ns(CLOCK_PROCESS_CPUTIME_ID);

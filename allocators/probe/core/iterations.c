@@ -1,7 +1,7 @@
 // Cuts a run into windows, and counts iterations in a program whose loop no agent runs.
 //
 // The best evidence wins: the program's own marks; then the connections that this very process
-// accepted; then the count on the board; then the clock.
+// accepted; then the whole tree's count (on the board, see shared.h); then the clock.
 #include <math.h>
 #include <netinet/in.h>
 #include <string.h>
@@ -55,7 +55,7 @@ static void close_window(void) {
   leakhunt_checkpoint(false);
 }
 
-// Whichever thread notices first takes the checkpoint.
+// Takes a checkpoint if the window is over. Only the first thread to notice does so.
 void close_window_if_due(bool is_overdue) {
   int64_t due = LOAD(course.due_iteration);
   if (due != INT64_MAX && (is_overdue || LOAD(shared->header.started) >= due) &&
@@ -64,7 +64,7 @@ void close_window_if_due(bool is_overdue) {
     close_window();
 }
 
-// All that came before is then start-up.
+// Switches to a better source of iterations, and treats all that came before as start-up.
 void count_by(enum counter source) {
   struct header *header = &shared->header;
   if (!share_tables()) return;
@@ -97,7 +97,7 @@ static void begin_iteration(enum counter source) {
   ADD(shared->header.started, 1);
 }
 
-// The sender opens a connection for each request.
+// Counts an accepted connection as a request, since leakhunt's traffic opens one for each.
 void note_accepted(int descriptor) {
   if (!policy.port || !observing()) return;
   struct sockaddr_in6 address;  // its port lies where IPv4's does
@@ -114,7 +114,7 @@ static unsigned find_stage(const char *name) {
   return 0;
 }
 
-// Past the table's end, a new name is no stage at all.
+// Returns a stage's number. Once the table is full, a new name counts as no stage.
 static unsigned number_stage(const char *name) {
   if (!strcmp(name, "step")) return STEP_STAGE;
   uint64_t stage = *name ? find_stage(name) : 0;
@@ -134,7 +134,7 @@ static unsigned number_stage(const char *name) {
   return (unsigned)stage;
 }
 
-// Public. Null begins an iteration, a name begins a stage, and "" ends the stage.
+// Programs call this. Null begins an iteration, a name begins a stage, and "" ends the stage.
 EXPORT void leakhunt_mark(const char *stage) {
   if (!policy.counts_marks || !observing()) return;
   switch_stage(0);  // so that a checkpoint is not timed as the program's

@@ -1,4 +1,4 @@
-// Stacks, modules and checkpoints on their way to the supervisor.
+// Writes the journal, which carries stacks, modules and checkpoints to the supervisor.
 //
 // The file is opened anew for each write, since a program may close any descriptor that it
 // finds. It comes in numbered segments, so that the supervisor can delete what it has read.

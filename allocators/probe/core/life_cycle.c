@@ -43,7 +43,7 @@ static void journal_facts(void) {
   journal_bytes(python_version, strlen(python_version));
 }
 
-// The process may be gone before the supervisor can ask /proc.
+// Journals the command line, since the process may be gone before the supervisor can ask /proc.
 static void journal_command(void) {
   static char text[8192];
   long bytes = syscall(SYS_readlinkat, AT_FDCWD, "/proc/self/exe", text, sizeof text / 2);
@@ -56,7 +56,7 @@ static void journal_command(void) {
 
 static bool has_own_malloc;
 
-// A program's own definitions come before those of any preloaded library.
+// Notes whether the program defines malloc itself, which overrides any preloaded library.
 static void check_for_own_malloc(void) {
   void *(*allocate)(size_t) = dlsym(RTLD_DEFAULT, "malloc");
   void (*release)(void *) = dlsym(RTLD_DEFAULT, "free");
@@ -104,7 +104,7 @@ static void after_fork(void) {
   refresh_counts();
 }
 
-// With no slot every hook asks whether it is recording, so a child cannot count in its parent's.
+// Gives up this thread's slot of counters, so that a child cannot count in its parent's.
 static void before_fork(void) {
   if (!self.registered) register_thread();
   begin_programs_listing();  // so that the child does not inherit the loader's lock from the probe
@@ -159,7 +159,7 @@ bool start_recording(const struct policy *chosen, const char *agent_path) {
   return true;
 }
 
-// The tables are left as they stand: no more stacks or checkpoints are taken.
+// Stops taking stacks and checkpoints, and leaves the tables as they stand.
 void stop_recording(void) {
   STORE(recording, false);
   stop_sampling();

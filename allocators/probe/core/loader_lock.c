@@ -59,7 +59,7 @@ struct listing {
   void *argument;
 };
 
-// Only here is the lock surely this thread's.
+// Wraps the program's callback, during which this thread surely holds the loader's lock.
 static int visit_with_lock(struct dl_phdr_info *module, size_t bytes, void *argument) {
   const struct listing *listing = argument;
   own_turns++;

@@ -109,13 +109,13 @@ EXPORT int64_t leakhunt_iterations_wanted(void) {
   return wanted > 0 ? wanted : 0;
 }
 
-// For what lies outside the loop, such as setup: it is blamed, and not timed.
+// Begins a stage outside the loop, such as setup. It is blamed for allocations, but not timed.
 EXPORT void leakhunt_mark_stage(int stage) {
   self.iteration = shared->header.started - 1;
   begin_stage((uint8_t)stage, 0);
 }
 
-// Null if the probe is not recording.
+// Returns the shared header, or null if the probe is not recording.
 EXPORT void *leakhunt_header(void) { return recording ? &shared->header : NULL; }
 
 void collect_stage_times(int64_t *stage_ns) {

@@ -70,7 +70,7 @@ static int run_task(void *argument) {
   return 0;
 }
 
-// Not pthread_create, which takes locks whose holders may be waiting for the lock of the tables.
+// Avoids pthread_create, which takes locks whose holders may be waiting for the tables' lock.
 static bool run_on_new_thread(struct task *task) {
   static _Alignas(16) char stack[STACK_BYTES];
   pid_t running = 0;

@@ -1,4 +1,4 @@
-// What the kernel knows of this process. Raw system calls keep clear of the probe's own hooks
+// Reads what the kernel knows of this process. Raw system calls keep clear of the probe's own hooks
 // and of thread cancellation.
 #include <errno.h>
 #include <fcntl.h>
@@ -104,7 +104,7 @@ int64_t resident_bytes(uintptr_t start, size_t bytes) {
   return resident * (int64_t)page_bytes;
 }
 
-// A thread of real-time priority yields to none of a lower one, so in the end it must sleep.
+// Yields, and in the end sleeps, since a real-time thread yields to none of a lower priority.
 void let_others_run(unsigned turn) {
   enum { YIELDS_BEFORE_SLEEP = 100, SLEEP_NS = 50000 };
   int saved_errno = errno;
@@ -115,14 +115,14 @@ void let_others_run(unsigned turn) {
   errno = saved_errno;
 }
 
-// The kernel lets go of a thread a moment after it can be joined.
+// Waits until the kernel has dropped a thread, which is a moment after it can be joined.
 void await_thread_gone(pid_t thread_id) {
   int saved_errno = errno;
   for (unsigned turn = 0; !syscall(SYS_tgkill, getpid(), thread_id, 0);) let_others_run(turn++);
   errno = saved_errno;
 }
 
-// The kernel reads the signal set before it rejects the request, and changes nothing.
+// Passes the page as a signal set, which the kernel reads before it rejects the request.
 bool page_is_readable(uintptr_t address) {
   return syscall(SYS_rt_sigprocmask, ~0, address, NULL, sizeof(uint64_t)) < 0 && errno == EINVAL;
 }

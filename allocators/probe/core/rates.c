@@ -32,7 +32,7 @@ enum {
   DENSE_PER_MILLE = 15,
 };
 
-// A share of the window's time, and a least number: a slow run beats one that shows nothing.
+// It is a share of the window's time, with a minimum: a slow run beats one that shows nothing.
 struct budget {
   int per_mille, least;
 };
@@ -197,8 +197,8 @@ static void update_forecast(struct rate *rate) {
   if (calls > rate->expected_calls) rate->expected_calls = calls;
 }
 
-// For each tier, the most that any one member may take, if the quiet pass on what they do not
-// need. Returns the time that this is expected to cost.
+// Sets the most samples that any one member of each tier may take, given that quiet members pass on
+// what they do not need. Returns the time that this is expected to cost.
 static int64_t share_out(struct rate *const *members, size_t count, const struct budget *budgets,
                          int64_t window_ns, int64_t cost_ns, int64_t *shares) {
   enum { ROUNDS = 5 };
@@ -233,7 +233,7 @@ static int64_t period_for(struct rate *rate, const int64_t *shares) {
   return share ? rate->expected_calls / (share + 1) + 1 : 2 * rate->expected_calls + 1;
 }
 
-// With the lock held.
+// Plans the next window's sampling, and returns whether it is dense. The lock must be held.
 bool plan_next_window(const struct checkpoint *checkpoint, int64_t window_ns) {
   enum { FIRST_QUOTA = 128 };
   static struct rate *members[CALLERS];

@@ -157,7 +157,7 @@ void unlink_sample(uintptr_t address) {
   remove_link(link);
 }
 
-// Mappings are counted from their entries, so in a full table another sample gives way.
+// Evicts a sample from a full table, so that a mapping, which is counted by its entry, has room.
 void free_an_entry(void) {
   if (!is_full()) return;
   const struct sample *sample;
@@ -193,7 +193,7 @@ static uint32_t thin_out(struct site *site, uint32_t weight) {
 
 void start_window_of_samples(void) { STORE(pool.live_at_checkpoint, pool.live); }
 
-// The same holds for all sites together within one window, as when a large package is imported.
+// Thins the samples of all sites together in one window, as when a large package is imported.
 static uint32_t thin_out_burst(uint32_t weight, size_t bytes) {
   int32_t gained = (int32_t)(LOAD(pool.live) - LOAD(pool.live_at_checkpoint));
   if (gained < SAMPLES_PER_BURST_HALVING || bytes >= ALWAYS_SAMPLED_BYTES) return weight;

@@ -1,4 +1,4 @@
-// Sites: distinct stacks, each journalled once, with what is live there now.
+// Keeps the sites: distinct stacks, each journalled once, with what is live there now.
 #include "probe.h"
 
 enum {
@@ -121,7 +121,7 @@ __attribute__((noinline)) static uint32_t take_stack_in_place(enum domain domain
   return take_stack(&stack, domain);
 }
 
-// Where the caller's stack may have no room for the frames, they go in a spare.
+// Takes the stack, in a spare buffer if the caller's own stack may have no room for the frames.
 uint32_t lock_and_find_site(enum domain domain) {
   static struct stack spares[SPARE_STACKS];
   PER_PROCESS static bool is_taken[SPARE_STACKS];
@@ -173,7 +173,7 @@ void note_death(const struct sample *sample) {
   if (sample->bytes >= GLIBC_MMAP_THRESHOLD_BYTES) shared->header.released_large_bytes += bytes;
 }
 
-// Only levels that differ from the last reported go out, so temporaries cost nothing here.
+// Journals the levels that changed since the last report, so temporaries cost nothing here.
 void journal_site_levels(void) {
   int64_t allowance =
       (SITE_CAPACITY - EMPTY_STACK_SITES - shared->header.sites_used) / WINDOW_DIVISOR;

@@ -81,7 +81,7 @@ static void move_to_file(void *result) {
   *(bool *)result = is_moved;
 }
 
-// If there is no room, the process goes on unrecorded.
+// Moves the tables into the shared file. If there is no room, the process goes on unrecorded.
 bool share_tables(void) {
   if (LOAD(is_shared) || !recording) return recording;
   int saved_errno = errno;

@@ -26,7 +26,7 @@ enum { ROOMY_STACK_BYTES = 4 * sizeof(struct stack) };
 union code_point {
   uint64_t word;
   struct {
-    // In words. The second is from the top, and the third from the second.
+    // These are in words. `return_offset` is from the top, and `bp_offset` from the return address.
     int64_t top_offset : 21, return_offset : 19, bp_offset : 8;
     uint64_t module : 11, base : 2, in_interpreter : 1, in_probe : 1, known : 1;
   };
@@ -68,13 +68,13 @@ void note_own_stack(uintptr_t top, size_t bytes) {
   own_stack = (struct span){top - bytes + (size_t)getpagesize(), top};
 }
 
-// A coroutine's stack, or a signal handler's, may be of a few KiB in all.
+// Checks for room, since a coroutine's or a signal handler's stack may be only a few KiB in all.
 bool is_stack_roomy(void) {
   char *here = __builtin_frame_address(0);
   return is_within(own_stack, here) && is_within(own_stack, here - ROOMY_STACK_BYTES);
 }
 
-// On the main thread.
+// Call this on the main thread.
 void find_unwinder_functions(void) {
   extern void *__libc_stack_end;
   find_object = dlsym(RTLD_DEFAULT, "_dl_find_object");

@@ -1,5 +1,5 @@
-// A thread that does, in a program with no agent, what the agent would: it closes windows, has
-// garbage collected, and takes the last checkpoint when it is told to or when the program exits.
+// Runs the watcher: a thread that does, in a program with no agent, what the agent would. It closes
+// windows, has garbage collected, and takes the last checkpoint when told to or at exit.
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/futex.h>
@@ -79,12 +79,13 @@ static void obey(bool is_exiting) {
   STORE_RELEASE(shared->header.phase, RELEASED);
 }
 
-// Not so in the child of a vfork, which shares its parent's memory.
+// Says whether the watcher measures this process. A vfork's child only shares its parent's memory.
 bool is_watched(void) {
   return getpid() == life.pid && observing() && LOAD(shared->header.counted_by) != BY_NOTHING;
 }
 
-// The tables are left as they stand: what teardown frees was still held until the end.
+// Takes the last checkpoint as the process exits, and if the supervisor wants this "farewell",
+// waits to be inspected. Recording stops first: what teardown frees was still held until the end.
 void say_farewell(void) {
   struct header *header = &shared->header;
   if (!is_watched()) return;
@@ -98,7 +99,7 @@ void say_farewell(void) {
   obey(true);
 }
 
-// Registered late, so that it runs before the destructors of the program's globals.
+// Registers the exit handler. This is done late, so that it runs before globals' destructors.
 void watch_for_exit(void) {
   static bool is_registered;
   if (!__atomic_exchange_n(&is_registered, true, __ATOMIC_RELAXED)) atexit(say_farewell);
@@ -180,7 +181,7 @@ static void *watch(void *unused) {
   return NULL;
 }
 
-// With no watcher, as after entering a new namespace of pids, what was measured so far must do.
+// Starts the watcher. If that fails, as in a new namespace of pids, the measurement ends here.
 void resume_watcher(void) {
   // Signals are the program's, and must go to its own threads.
   sigset_t all, before;
@@ -213,7 +214,8 @@ static bool join_watcher(void) {
   return is_joined;
 }
 
-// Returns whether it did. A JVM has many threads anyway, and must not lose one that has joined it.
+// Stops the watcher, and returns whether it did. It stays in a JVM, which has many threads anyway
+// and must not lose one that has attached to it.
 bool stop_watcher(void) {
   if (getpid() != life.pid || self.busy || has_jvm() || LOAD(life.is_finishing) ||
       pthread_equal(pthread_self(), life.thread) ||

@@ -53,7 +53,8 @@ void forget_closed_descriptors(void) {
     for (; count < sizeof batch / sizeof *batch && next <= LOAD(highest_descriptor); next++)
       if (find_sample(KEY_OF(next))) batch[count++] = (struct pollfd){.fd = next};
     syscall(SYS_ppoll, batch, count, &(struct timespec){0, 0}, NULL, 0);
-    // poll also disowns descriptors opened with O_PATH, hence the second question.
+    // poll also calls descriptors invalid that were opened with O_PATH, so each is asked about
+    // again.
     for (size_t i = 0; i < count; i++)
       if (batch[i].revents & POLLNVAL && syscall(SYS_fcntl, batch[i].fd, F_GETFD) < 0)
         unlink_sample(KEY_OF(batch[i].fd));

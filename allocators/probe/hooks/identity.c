@@ -1,4 +1,4 @@
-// Calls that a second thread would break. The watcher steps aside for them.
+// Wraps the calls that a second thread would break, and stops the watcher while they run.
 //
 // glibc repeats a change of user on every thread, and aborts if they fare differently, as they do
 // when capabilities were kept on one alone. The kernel lets only a lone thread enter some

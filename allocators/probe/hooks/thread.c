@@ -34,7 +34,7 @@ static void advance(pthread_t thread, uint16_t flags) {
   leave_probe();
 }
 
-// Not a cleanup handler: the frame of one crashes pthread_exit where libunwind is loaded too.
+// A key's destructor notes the end. A cleanup handler crashes pthread_exit if libunwind is loaded.
 static pthread_key_t end_key;
 
 static void end_thread(void *unused) {
@@ -42,7 +42,7 @@ static void end_thread(void *unused) {
   advance(pthread_self(), ENDED);
 }
 
-// Before the recording starts, and before the program can have used up the keys.
+// Runs before the recording starts, and before the program can have used up the keys.
 __attribute__((constructor(101))) static void create_end_key(void) {
   pthread_key_create(&end_key, end_thread);
 }
@@ -101,7 +101,7 @@ EXPORT int pthread_join(pthread_t thread, void **result) {
   return NEXT(pthread_join)(thread, result);
 }
 
-// These may give up, so they are marked afterwards. At worst a newer thread's leak is missed.
+// Marks a thread after a join that may give up. At worst a newer thread's leak is missed.
 static int joined(pthread_t thread, int error) {
   if (!error) advance(thread, DETACHED);
   return error;
@@ -115,7 +115,7 @@ EXPORT int pthread_timedjoin_np(pthread_t thread, void **result, const struct ti
   return joined(thread, NEXT(pthread_timedjoin_np)(thread, result, deadline));
 }
 
-// With the lock held. glibc puts a thread's handle at the top of its stack.
+// The lock must be held. This relies on glibc putting a thread's handle at the top of its stack.
 int64_t resident_stack_bytes(void) {
   int64_t bytes = 0;
   for (int64_t index = 1; index < shared->header.samples_used; index++) {

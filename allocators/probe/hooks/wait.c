@@ -17,7 +17,7 @@ static char *append_number(char *end, unsigned number) {
   return end + 1;
 }
 
-// The name says it all, so this needs neither a descriptor nor room for content.
+// Records the signal in the name of a link, which needs neither a descriptor nor room for content.
 static void note_signal(pid_t child, int number) {
   char path[256];  // a handler's stack may be small
   if (!policy.follows_children ||
@@ -35,7 +35,7 @@ static pid_t noted(pid_t child, const int *status) {
   return child;
 }
 
-// Each calls its own: before glibc 2.31, a thread cannot be cancelled in all of them.
+// Each hook calls its own original, since before glibc 2.31 not all of them could be cancelled.
 #define WAIT(name, parameters, ...)                \
   EXPORT pid_t name parameters {                   \
     int unwanted;                                  \

@@ -43,7 +43,7 @@ static struct unnamed names[NAME_CAPACITY];
 static uint32_t names_queued, names_journalled;
 PER_PROCESS static void (*get_call_trace)(struct trace *, int32_t, void *);
 
-// With the lock held.
+// Notes whose library a module is. The lock must be held.
 void note_module_owner(unsigned module, const char *path, struct span span) {
   static const char *const runtimes[] = {
       "libc.so",         "libc-",     "libdl",      "libpthread",   "libstdc++.so",
@@ -62,7 +62,7 @@ void note_module_owner(unsigned module, const char *path, struct span span) {
   note_jvm_library(path);
 }
 
-// False if the stack cannot be had just now. A thread that is not Java's has an empty one.
+// Takes the Java stack, or returns false if it cannot be had now. A native thread's is empty.
 static bool walk(struct stack *stack) {
   static ucontext_t no_registers;  // it then gives up, where it would have had to guess
   void (*get)(struct trace *, int32_t, void *) = LOAD_ACQUIRE(get_call_trace);
@@ -105,7 +105,7 @@ static bool is_for_program(struct stack *stack, enum domain domain) {
          (stack->java[0].method == allocate_memory || stack->java[0].method == reallocate_memory);
 }
 
-// Its compilers and class loaders have thousands of stacks, which all become one site.
+// Adds Java frames. The JVM's compilers and class loaders have thousands of stacks, made one site.
 void add_java_frames(struct stack *stack, enum domain domain) {
   stack->is_jvms_own = !is_for_program(stack, domain);
   if (stack->is_jvms_own) stack->native_depth = stack->python_depth = stack->java_depth = 0;
@@ -202,7 +202,7 @@ static void on_class_prepared(jvm_interface tool, void *env, void *thread, void 
     CALL(int, tool, DEALLOCATE, methods);
 }
 
-// It also wants someone to be listening for this.
+// AsyncGetCallTrace also works only if a tool listens for this event.
 static void on_class_loaded(void) {}
 
 // A thread that asked for its stack after this could be stopped for good, with its locks held.

@@ -17,7 +17,7 @@
 // Finalizers and java.lang.ref.Cleaner run on threads that cannot be waited for.
 #define CLEANERS_NS (20 * MS)
 enum {
-  // Garbage then never outlives a small part of the run, whatever its length.
+  // Collecting this often keeps garbage from outliving a small part of a run of any length.
   REST_DIVISOR = 12,
   COLLECTION_COST_RATIO = 25,
   MOST_REFERENCE_ROUNDS = 100000,
@@ -85,7 +85,7 @@ static uint64_t exported_word(const char *name) {
   return word ? *word : 0;
 }
 
-// The counters that jstat reads. HotSpot exports a table of its own fields, for debuggers.
+// Finds the counters that jstat reads, through the table that HotSpot exports for debuggers.
 static const char *find_counters(void) {
   const char *entry = (const char *)exported_word("gHotSpotVMStructs");
   uint64_t stride = exported_word("gHotSpotVMStructEntryArrayStride"),
@@ -99,7 +99,7 @@ static const char *find_counters(void) {
   return NULL;
 }
 
-// -1 where there is none, as under -XX:-UsePerfData.
+// Returns a counter's value, or -1 if there is none, as under -XX:-UsePerfData.
 static int64_t read_counter(const char *name) {
   const struct {
     uint32_t magic;
@@ -137,7 +137,7 @@ void *find_java_method(const char *class_name, const char *name, const char *sig
   return has_thrown() ? NULL : method;
 }
 
-// Once it is shutting down, a call into it may never return.
+// Stops calling the JVM. Once it is shutting down, a call into it may never return.
 void give_up_on_jvm(void) { STORE(host.state, GIVEN_UP); }
 
 static void join_if_ready(void) {

@@ -126,7 +126,8 @@ void begin_python_walk(struct stack *stack) {
 
 void end_python_walk(void) { __atomic_fetch_sub(&walks_in_flight, 1, __ATOMIC_SEQ_CST); }
 
-// A code object's address may be reused, but hardly with the same name, file and first line.
+// Identifies a frame. A code object's address may be reused, but hardly with the same name, file
+// and first line.
 uint64_t python_frame_id(const struct python_frame *frame) {
   const char *code = frame->code;
   uint64_t place = (uint64_t)FIELD(uint32_t, code, layout->first_line) << 32 |

@@ -110,7 +110,7 @@ int64_t count_pymalloc(struct count *classes) {
   return carved_bytes;
 }
 
-// Geometric, so that it is the same as tossing a coin for each allocation, and far cheaper.
+// Draws a geometric countdown, which equals tossing a coin for each allocation and is far cheaper.
 static void draw_countdown(unsigned index) {
   uint32_t threshold = LOAD(thresholds[CLASS_PYTHON_SMALL + index]);
   uint64_t random = LOAD(small_random);

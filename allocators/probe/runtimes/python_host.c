@@ -183,7 +183,7 @@ static int adopt(void *unused) {
        NULL);
   call("posix", "register_at_fork", Py_BuildValue("()"),
        Py_BuildValue("{sN}", "after_in_child", PyCFunction_NewEx(&fork_method, NULL, NULL)));
-  // Now, since importing just after a fork is not safe.
+  // This is imported now, since importing just after a fork is not safe.
   read_collector_statistics = attribute_of("gc", "get_stats");
   read_collector_thresholds = attribute_of("gc", "get_threshold");
   PyErr_Clear();
@@ -210,7 +210,7 @@ void adopt_python_if_ready(void) {
   STORE(awaits_python, Py_AddPendingCall(adopt, NULL) != 0);
 }
 
-// The watcher may be waiting for the GIL.
+// Releases the GIL around `work`, since the watcher may be waiting for it.
 bool without_gil(bool (*work)(void)) {
   void *thread = state_holding_gil() ? PyEval_SaveThread() : NULL;
   bool result = work();
@@ -294,7 +294,7 @@ static void collect(bool is_forced) {
   self.is_collecting = false;
 }
 
-// The agent calls this and the next, with the GIL held.
+// The agent calls this function and the next, with the GIL held.
 EXPORT void leakhunt_collect(void) {
   if (policy.forces_collections && is_python_adopted()) collect(true);
 }
@@ -333,7 +333,7 @@ static void leave_call_for_main_thread(void) {
     STORE(host.is_collection_pending, false);
 }
 
-// From inside Python's allocator, so it runs nothing: the call is made between two instructions.
+// Schedules a collection between two instructions, since this runs inside Python's allocator.
 void offer_to_collect(void) {
   void *state = state_holding_gil();
   if (!state || state != host.main_thread) return;

@@ -11,7 +11,7 @@
 
 PER_PROCESS static int64_t first_asked_ns, last_looked_ns, last_import_ns, last_import_cpu_ns;
 
-// On the watcher's thread, whose own time is left out.
+// Returns the program's CPU time. Call it on the watcher's thread, whose own time is left out.
 static int64_t programs_cpu_ns(void) {
   return clock_ns(CLOCK_PROCESS_CPUTIME_ID) - clock_ns(CLOCK_THREAD_CPUTIME_ID);
 }
