@@ -1,4 +1,4 @@
-// The small charts beside the verdict and beside each finding.
+// Draws the small charts beside the verdict and beside each finding.
 
 function drawLevel(host, process, { unit, live, fit }) {
   const [{ timeline }, axis] = [process, axisOf(process)];

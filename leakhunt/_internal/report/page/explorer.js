@@ -19,7 +19,7 @@ const KIND_CHOICES = {
 };
 const NOTABLE_MAPPED_SHARE = 0.1;
 
-/** Values are numbered, since a stage or a thread may have any name, the empty one included. */
+/** Fills a menu. Its values are numbers, since a stage or a thread may have any name, or none. */
 function fillSelect(id, names, firstLabel) {
   const select = byId(id);
   const before = chosen(id);
@@ -113,16 +113,10 @@ class Explorer {
     const kinds = gather(({ rows }) => rows.kind);
     const isPresent = (name) => KIND_CHOICES[name].some((kind) => kinds.includes(kind));
     fillSelect("kind", Object.keys(KIND_CHOICES).filter(isPresent));
-    fillSelect(
-      "stage",
-      gather(({ rows }) => rows.stage),
-      ALL,
-    );
-    fillSelect(
-      "thread",
-      gather(({ rows }) => rows.threads.flat().map(([name]) => name)),
-      ALL,
-    );
+    const stages = gather(({ rows }) => rows.stage);
+    const threads = gather(({ rows }) => rows.threads.flat().map(([name]) => name));
+    fillSelect("stage", stages, ALL);
+    fillSelect("thread", threads, ALL);
     fillSelect("library", gather(librariesOf), ALL);
   }
 

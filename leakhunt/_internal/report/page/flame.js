@@ -103,7 +103,7 @@ class Flame {
   draw() {
     const { samples, isInverted } = this.#view;
     const host = this.#host;
-    // Held while it is empty, or the page would shorten and scroll.
+    // The height is held while the graph is empty, or the page would shorten and scroll.
     host.style.height = `${host.offsetHeight}px`;
     host.replaceChildren();
     host.hidden = !samples.length;
@@ -112,12 +112,8 @@ class Flame {
     if (!samples.length) return;
 
     const width = host.clientWidth;
-    const { root, zoomed } = foldSamples(
-      samples,
-      this.#zoomPath,
-      isInverted,
-      NARROWEST_BOX_PIXELS / width,
-    );
+    const leastShare = NARROWEST_BOX_PIXELS / width;
+    const { root, zoomed } = foldSamples(samples, this.#zoomPath, isInverted, leastShare);
     const chart = charts.flamegraph().width(width).cellHeight(ROW_HEIGHT).inverted(true);
     chart.transitionDuration(0).label((node) => node.data.name);
     charts.select(host).datum(this.#drawable(root, zoomed)).call(chart);

@@ -1,9 +1,9 @@
-// The page's data, and numbers written as the terminal writes them.
+// Loads the page's data, and writes numbers as the terminal writes them.
 
 const report = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
 
-/** Children that are strings become text, so no name from the run is ever parsed as HTML. */
+/** Makes an element. Strings become text, so no name from the run is ever parsed as HTML. */
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
   made.className = className;
@@ -42,7 +42,7 @@ function formatDuration(seconds) {
   return seconds ? `${formatNumber(seconds / unitSeconds)} ${unit}` : "0 s";
 }
 
-/** How to speak of a process's progress. Where the clock counted, the data has its ticks. */
+/** Words a process's progress: in iterations, or in seconds if its data are in clock ticks. */
 function axisOf({ isClock, iterationsPerHour }) {
   return {
     noun: isClock ? "seconds" : "iterations",

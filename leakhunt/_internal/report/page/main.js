@@ -32,7 +32,7 @@ async function copy(button) {
     await navigator.clipboard.writeText(text.textContent.trimEnd());
     button.textContent = "Copied";
   } catch {
-    // A page served over plain HTTP has no clipboard, but the reader's own keys do.
+    // A page served over plain HTTP has no clipboard, so the text is selected for the reader.
     getSelection().selectAllChildren(text);
     button.textContent = "Selected";
   }

@@ -1,4 +1,4 @@
-// One chart, drawn by uPlot, with a legend that reads out the values under the cursor.
+// Draws one chart by uPlot, with a legend that reads out the values under the cursor.
 
 const AXIS_FONT = "12px system-ui, sans-serif";
 const Y_AXIS_WIDTH = 66;
@@ -8,35 +8,20 @@ const BYTE_STEPS = Array.from({ length: 50 }, (_, power) => 2 ** power);
 const WHOLE_STEPS = Array.from({ length: 16 }, (_, power) =>
   [1, 2, 5].map((each) => each * 10 ** power),
 ).flat();
-const SECOND_STEPS = [
-  ...WHOLE_STEPS.slice(0, 28).map((each) => each / 1e9),
-  2,
-  5,
-  10,
-  20,
-  60,
-  120,
-  300,
-  600,
-  1200,
-  3600,
-  7200,
-  21600,
-  43200,
-  86400,
-  604800,
-];
+const CLOCK_STEPS = [2, 5, 10, 20, 60, 120, 300, 600, 1200, 3600, 7200, 21600, 43200, 86400];
+const WEEK_SECONDS = 604800;
+const SUBSECOND_STEPS = WHOLE_STEPS.slice(0, 28).map((each) => each / 1e9);
 
 const SCALES = {
   bytes: { format: formatSize, steps: BYTE_STEPS },
   count: { format: formatNumber, steps: WHOLE_STEPS },
-  seconds: { format: formatDuration, steps: SECOND_STEPS },
+  seconds: { format: formatDuration, steps: [...SUBSECOND_STEPS, ...CLOCK_STEPS, WEEK_SECONDS] },
   share: { format: formatShare, steps: WHOLE_STEPS.map((each) => each / 100) },
 };
 
 const plotsByHost = new Map();
 
-/** A canvas knows nothing of CSS variables or of the theme. */
+/** Resolves a CSS colour variable, since a canvas knows nothing of variables or of the theme. */
 function colour(name) {
   const probe = document.body.appendChild(element("span", ""));
   probe.style.color = `var(--${name})`;
@@ -45,7 +30,7 @@ function colour(name) {
   return resolved;
 }
 
-/** The value at `x` on the line through the points, or null beyond its ends. */
+/** Returns the value at `x` on the line through the points, or null beyond its ends. */
 function interpolate(xs, ys, x) {
   if (x < xs[0] || x > xs.at(-1)) return null;
   const after = xs.findIndex((each) => each >= x);
@@ -142,7 +127,7 @@ function drawMarks(plot, { warmUpUntil, limit, labelsMarks, yScale }) {
   ctx.restore();
 }
 
-/** A limit far above the data would flatten it, so it is then named at the edge and not drawn. */
+/** Chooses the y range. It leaves out a limit so far above the data that it would flatten them. */
 function yRange({ limit, yMost }, least, most) {
   const top = Math.max(yMost ?? most ?? 0, limit && limit < 3 * most ? limit : 0);
   return [Math.min(0, 1.08 * (least ?? 0)), 1.08 * top || 1];
@@ -151,9 +136,8 @@ function yRange({ limit, yMost }, least, most) {
 function moveCursorByKeys(host, plot, xs) {
   host.onkeydown = (event) => {
     const index = plot.cursor.idx ?? xs.length - 1;
-    const wanted = { ArrowLeft: index - 1, ArrowRight: index + 1, Home: 0, End: xs.length - 1 }[
-      event.key
-    ];
+    const moves = { ArrowLeft: index - 1, ArrowRight: index + 1, Home: 0, End: xs.length - 1 };
+    const wanted = moves[event.key];
     if (wanted === undefined) return;
     event.preventDefault();
     const x = xs[Math.max(0, Math.min(xs.length - 1, wanted))];
@@ -196,7 +180,7 @@ function drawPlot(host, chart) {
   // Each band is filled down to zero, so the highest is painted first.
   const painted = lines.filter((line) => line.filled).reverse();
   for (const line of lines.filter((each) => !each.filled)) {
-    // It may cross a band of its own hue.
+    // An outline keeps a line visible where it crosses a band of its own hue.
     if (line.outlined) painted.push({ values: line.values, colour: "page", width: line.width + 2 });
     painted.push(line);
   }

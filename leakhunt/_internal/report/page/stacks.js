@@ -4,7 +4,7 @@ const { frames } = report.stacks;
 const MOST_BOXES = 1500;
 const stacksByNode = new Map();
 
-/** Frame numbers, outermost first. */
+/** Returns the frame numbers of the stack that ends at `leaf`, outermost first. */
 function stackAt(leaf) {
   if (!stacksByNode.has(leaf)) {
     const { frame, callerDistance } = report.stacks;
@@ -48,7 +48,7 @@ function samplesOf({ rows, iterationsPerHour }, query) {
   return samples;
 }
 
-/** Each stack is as wide as its change, either way, so what only one side has is still drawn. */
+/** Weighs each stack by the size of its change, so that what only one side has is still drawn. */
 function differenceOf(samples, baseSamples) {
   const firstOfMatch = new Map();
   const canonical = (frame) => {
@@ -57,22 +57,19 @@ function differenceOf(samples, baseSamples) {
     return firstOfMatch.get(match);
   };
   const changes = new Map();
-  for (const [side, sign] of [
-    [samples, 1],
-    [baseSamples, -1],
-  ]) {
-    for (const sample of side) {
-      const stack = sample.stack.map(canonical);
-      const key = stack.join();
-      if (!changes.has(key)) changes.set(key, { stack, rate: 0, change: 0 });
-      changes.get(key).change += sign * sample.weight;
-    }
-  }
+  const addChange = (sample, sign) => {
+    const stack = sample.stack.map(canonical);
+    const key = stack.join();
+    if (!changes.has(key)) changes.set(key, { stack, rate: 0, change: 0 });
+    changes.get(key).change += sign * sample.weight;
+  };
+  for (const sample of samples) addChange(sample, 1);
+  for (const sample of baseSamples) addChange(sample, -1);
   const changed = [...changes.values()].filter(({ change }) => Math.abs(change) > 1e-9);
   return changed.map((sample) => ({ ...sample, weight: Math.abs(sample.change) }));
 }
 
-/** Whether each frame matches. The text is taken literally: C++ names are full of operators. */
+/** Says of each frame whether it has the text. It is no pattern: C++ names have operators. */
 function matchingFrames(text) {
   const wanted = text.toLowerCase();
   return frames.map(({ label, library = "", source = "" }) =>
@@ -104,7 +101,7 @@ function calleesOf(box, depth, isInverted) {
 }
 
 /**
- * The tree under the frames of `zoomPath`, as far as they still lead anywhere. Only boxes wider
+ * Builds the tree under the frames of `zoomPath`, as far as they lead anywhere. Only boxes wider
  * than `leastShare` of the zoomed one are made, so the cost of drawing does not grow with the run.
  */
 function foldSamples(samples, zoomPath, isInverted, leastShare) {

@@ -1,4 +1,4 @@
-// A command's processes together, beside the cgroup that the OOM killer goes by.
+// Charts a tree's processes together, beside the cgroup that the OOM killer goes by.
 
 function drawCgroup(host, tree, chart) {
   const { cgroup_charge: charge, cgroup_page_cache: cache, cgroup_shared_memory: shared } = tree;
@@ -22,7 +22,7 @@ function drawCgroup(host, tree, chart) {
   });
 }
 
-/** Shows the tree that the process is in, if it is a command's. */
+/** Shows the tree that the process is in, if it is in one. */
 function drawTree(processIndex) {
   for (const button of document.querySelectorAll("[data-shows]"))
     button.ariaPressed = Number(button.dataset.shows) === processIndex;
