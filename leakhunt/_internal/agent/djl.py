@@ -77,7 +77,7 @@ class ModelFile:
         self._descriptor = os.open(self._path, os.O_RDONLY)
 
     def request(self, number: int) -> tuple[bytes, str]:
-        """Return a request's body and content type. After the last request comes the first again."""
+        """Return a request's body and content type. After the last comes the first again."""
         self._reopen_if_closed()
         entry = self._table_offset + _OFFSET.size * (number % self._count)
         start, end = _SPAN.unpack(os.pread(self._descriptor, _SPAN.size, entry))
