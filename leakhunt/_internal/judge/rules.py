@@ -133,7 +133,11 @@ def _only_errors(evidence: Evidence) -> Opinion | None:
 
 
 def _idle(evidence: Evidence) -> Opinion | None:
-    if evidence.run.watched or not evidence.tree or not is_idle(evidence.tree.recordings):
+    if (
+        evidence.run.mode == "attached"
+        or not evidence.tree
+        or not is_idle(evidence.tree.recordings)
+    ):
         return None
     most = max(map(allocations_of, evidence.tree.recordings), default=0)
     return _doubt(

@@ -173,7 +173,7 @@ class Keeper:
 
 
 class StrayReaper:
-    """Reaps the children that leakhunt inherited by exec, or adopts as a container's first process."""
+    """Reaps the children that leakhunt inherited by exec, or adopted as process 1."""
 
     # Only the command line turns this on. Under the API, such children are the caller's, and so
     # are their exit statuses.

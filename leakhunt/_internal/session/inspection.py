@@ -210,7 +210,7 @@ class Inquiry:
         return "a block on the heap"
 
     def _marked_stage(self, stack: list[Frame]) -> str | None:
-        """Take the stage of other blocks from the same line, since tracemalloc knows of no marks."""
+        """Take the stage of other blocks from the same line, since tracemalloc sees no marks."""
         own = [(it.file, it.line) for it in stack if self._code and is_own(it, self._code)][-1:]
         frames = {
             at for at, each in enumerate(self._recording.frames) if (each.file, each.line) in own

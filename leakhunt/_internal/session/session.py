@@ -22,7 +22,7 @@ from leakhunt._internal.verdict.assembly import assemble
 class Workload(Protocol):
     """A tree of processes. The kinds differ in how they are started and how they are let go.
 
-    The session calls `start`, `poll` until the launch has a status, `stop`, `inspect` and `release`.
+    The session calls the first five methods in order, and `poll` until the launch has a status.
     """
 
     launch: Launch
