@@ -49,7 +49,7 @@ def find(sites, room_bytes=1 << 30, keeps_private=False):
     budget = budgets.Budget(room_bytes)
     subject = inspection.Subject(sys.modules["__main__"], {}, {})
     answer = inspection.inspect_after_soak(request, subject, budget, None)
-    return {name: found["holder"] for name, found in answer["sites"].items()}, budget.cost()
+    return {name: found["holder"] for name, found in answer.sites.items()}, budget.cost()._asdict()
 
 
 def shapes():
@@ -157,7 +157,8 @@ def forked():
     names["DICT"], names["DEQUE"] = dict(enumerate(rows())), collections.deque(rows())
     names["SET"] = {os.urandom(300) for _ in range(50_000)}
     shared_bytes = private_bytes()
-    sys.modules["agent._walk"]._LONGEST_SHARED_TABLE = 10_000  # so that these two are read last
+    walk = sys.modules["agent.holders.walk"]
+    walk._LONGEST_SHARED_TABLE = 10_000  # so that these two are read last
     if os.fork():
         os._exit(os.waitstatus_to_exitcode(os.wait()[1]))
     sites = {}
