@@ -8,7 +8,7 @@ import msgspec
 
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.model.names import default_name
-from leakhunt._internal.model.result import Result, RunResult
+from leakhunt._internal.model.result import RESULT_FORMAT, Result, RunResult
 from leakhunt._internal.store.consistency import find_result_flaw
 from leakhunt._internal.store.folder import (
     MANIFEST,
@@ -55,7 +55,7 @@ def read_result(path: Path) -> Result:
         stored_file(file.parent, RESULT)
     text = read_text(file)
     try:
-        check_format(file, msgspec.json.decode(text, type=Versioned).format)
+        check_format(file, msgspec.json.decode(text, type=Versioned).format, RESULT_FORMAT)
         result = upgrade_result(read_published(text))
     except (msgspec.DecodeError, RecursionError) as error:
         raise UsageError(f"{file} is not a result of leakhunt ({error}). {remedy}") from error

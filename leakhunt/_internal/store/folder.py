@@ -173,10 +173,10 @@ def read_stored(folder: Path, relative_path: str, stored_type: type[_Stored]) ->
         raise damaged(path, error) from error
 
 
-def check_format(path: Path, stored_format: int) -> None:
-    if stored_format > FORMAT:
+def check_format(path: Path, stored_format: int, newest: int = FORMAT) -> None:
+    if stored_format > newest:
         raise UsageError(
-            f"{path} has format {stored_format}, and this leakhunt reads up to {FORMAT}. "
+            f"{path} has format {stored_format}, and this leakhunt reads up to {newest}. "
             "Upgrade leakhunt to open it."
         )
 

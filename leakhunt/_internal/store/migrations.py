@@ -74,7 +74,7 @@ def _state_modes(
     for number, process in enumerate(processes):
         is_watched = process.watch if isinstance(process, Recording) else process.watched
         mode: Mode = "attached" if is_watched else "command" if process.name else "scenario"
-        process.mode, process.tree = mode, numbers.get(process.allocator, number)
+        process.mode, process.tree = mode, numbers.get(process.allocator, len(trees) + number)
 
 
 def upgrade_run(run: Run) -> Run:

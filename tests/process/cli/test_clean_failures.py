@@ -161,15 +161,16 @@ def test_under_a_limit_with_room_it_works_and_hands_on_the_environment(monkeypat
     assert (process.returncode, output.split()) == (0, list(given.values())), errors
 
 
-def test_with_sigchld_ignored_it_says_so():
+def test_with_sigchld_ignored_it_still_learns_how_the_scenario_ended(tmp_path):
+    (tmp_path / "exits.py").write_text("import os\ndef step(state, i): os._exit(7)")
     done = subprocess.run(
-        [*LEAKHUNT, "gate", "clean.py", "--iterations", "1"],
+        [*LEAKHUNT, "gate", tmp_path / "exits.py", "--iterations", "1"],
         preexec_fn=lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN),
         capture_output=True,
         text=True,
         check=False,
     )
-    assert (done.returncode, "ignores SIGCHLD" in done.stderr) == (5, True)
+    assert (done.returncode, "with status 7" in done.stdout) == (3, True)
 
 
 @pytest.mark.parametrize(("is_ancestor_mounted", "charge"), [(False, 10), (True, 900)])

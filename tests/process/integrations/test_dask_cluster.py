@@ -183,7 +183,8 @@ def test_ctrl_c_cancels_and_keeps_what_came_back(address, project):
 def test_a_plan_gives_the_local_verdicts_though_a_worker_is_killed(address, cli, project):
     with _start(project, "gate", "project/plan.toml", "--scheduler", address) as process:
         pids = _paused_pids(project)
-        os.kill(psutil.Process(pids[0]).ppid(), signal.SIGKILL)
+        keeper = psutil.Process(pids[0]).parent()
+        os.kill(keeper.ppid(), signal.SIGKILL)
         output, remarks = process.communicate()
     assert process.returncode == 1, remarks
     assert "was lost" in remarks

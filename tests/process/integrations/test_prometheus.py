@@ -247,7 +247,7 @@ def test_a_cache_that_is_full_by_the_second_look_is_never_a_leak():
 
 
 def test_workers_and_names_that_come_and_go_make_a_bounded_set_of_series():
-    scraper, brief = Scraper(), record(60, leak(60), status=None, name="worker")
+    scraper, brief = Scraper(), record(60, leak(60), status=None, name="worker", mode="command")
     series = set()
     for pid in range(3 * MOST_NAMES):
         ended = replace(brief, pid=pid, status="completed")
@@ -264,7 +264,7 @@ def test_recycled_workers_are_one_series_and_need_new_lives_for_a_second_look(mo
 
     def hear(seconds, lives):
         monkeypatch.setattr(time, "monotonic", lambda: seconds)
-        merged = record(200, leak(200), name="worker", pid=lives, workers=8)
+        merged = record(200, leak(200), name="worker", mode="command", pid=lives, workers=8)
         return scraper.hear(merged, launches=[Launch("system", 1, processes_seen=lives)]).alarm[0]
 
     assert [hear(0, 10), hear(10, 20), hear(20, 20)] == ["inconclusive"] * 3
@@ -274,7 +274,9 @@ def test_recycled_workers_are_one_series_and_need_new_lives_for_a_second_look(mo
 
 
 def test_pools_whose_commands_differ_only_in_what_was_withheld_are_told_apart():
-    pool = record(200, leak(200), name="worker", workers=8, command=["worker", "[redacted]"])
+    pool = record(
+        200, leak(200), name="worker", mode="command", workers=8, command=["worker", "[redacted]"]
+    )
     scraper = Scraper().hear(pool, replace(pool, pid=pool.pid + 1))
     assert {each.labels["worker"] for each in scraper.samples("verdict")} == {"0", "1"}
 

@@ -262,6 +262,7 @@ def test_a_deep_stack_keeps_its_innermost_frames(soak):
 
 def test_more_stages_and_kinds_of_process_than_are_kept(write_scenario, tmp_path, monkeypatch):
     monkeypatch.setattr(families, "_MOST_FAMILIES", 3)  # hundreds would take half a minute
+    monkeypatch.setattr(families, "MOST_KEPT", 1)
     source = """
         import subprocess, leakhunt
         names = [chr(97 + n % 26) * (1 + n // 26) for n in range(70)]

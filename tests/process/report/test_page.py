@@ -4,6 +4,7 @@ import copy
 import re
 
 import pytest
+from msgspec.structs import replace
 from playwright.sync_api import expect
 
 from leakhunt._internal.judge.gate.gate import Budgets, apply_gate
@@ -232,7 +233,10 @@ def test_code_that_has_only_moved_is_no_difference(open_page, command, leaking, 
 
 
 def test_repeats_of_one_allocator_are_told_apart(open_page, leaking):
-    run = Run(leaking.run.manifest, [copy.copy(each) for each in leaking.run.recordings * 2])
+    run = Run(
+        leaking.run.manifest,
+        [replace(it, tree=at) for at, it in enumerate(leaking.run.recordings * 2)],
+    )
     page = open_page(render_html(run, judge_run(run)))
     labels = [text.partition(":")[0] for text in page.locator("#process option").all_inner_texts()]
     assert labels == ["system#1", "jemalloc#1", "system#2", "jemalloc#2"]

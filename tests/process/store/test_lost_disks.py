@@ -65,8 +65,8 @@ def test_a_comparison_on_a_full_disk_keeps_its_timings(tmp_path):
 
 
 def test_with_no_room_anywhere_the_answer_is_still_shown(tmp_path):
-    (tmp_path / "hook.sh").write_text(FILL.format("/dev/shm"))
-    done = with_own_mounts(tmp_path, SMALL_SPOOL, "soak", "--out", "/dev/shm/out", *SOAK[3:])
+    command = ("soak", "--out", "/dev/shm/out", *SOAK[3:])
+    done = with_own_mounts(tmp_path, SMALL_SPOOL, *command, ENDING="fill-spool")
     assert done.returncode == 5
     assert "No temporary folder has room" in done.stderr
     assert "libc.malloc(64)" in done.stderr
@@ -101,8 +101,7 @@ def test_a_folder_that_recovers_takes_everything_back(tmp_path, monkeypatch):
 
 
 def test_a_full_spool_is_no_sigbus_and_ends_the_soak_with_what_it_has(tmp_path):
-    (tmp_path / "hook.sh").write_text(FILL.format("/dev/shm"))
-    done = with_own_mounts(tmp_path, SMALL_SPOOL, *SOAK)
+    done = with_own_mounts(tmp_path, SMALL_SPOOL, *SOAK, ENDING="fill-spool")
     result = read_result(tmp_path / "disk/out")
     assert (done.returncode, result["runs"][0]["status"]) == (5, "interrupted")
     assert "could not write to /dev/shm" in done.stderr

@@ -152,12 +152,14 @@ def refusals(folder):
         yield str(refusal.value)
 
 
-@pytest.mark.parametrize(("name", "file"), [("format-1", "run.json"), ("plan-1", "result.json")])
-def test_a_newer_format_is_refused_whatever_else_has_changed(copy, name, file):
+@pytest.mark.parametrize(
+    ("name", "file", "newer"), [("format-1", "run.json", 3), ("plan-1", "result.json", 2)]
+)
+def test_a_newer_format_is_refused_whatever_else_has_changed(copy, name, file, newer):
     folder = copy(name)
-    (folder / file).write_text('{"format": 2, "runs": 7}')
+    (folder / file).write_text(json.dumps({"format": newer, "runs": 7}))
     for message in refusals(folder):
-        assert f"{folder / file} has format 2" in message
+        assert f"{folder / file} has format {newer}" in message
         assert "Upgrade leakhunt" in message
 
 

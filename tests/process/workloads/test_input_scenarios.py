@@ -27,7 +27,8 @@ def gate(tmp_path, write_scenario):
 
 
 def only_run(result):
-    (run,) = json.loads((result.folder / "result.json").read_bytes())["runs"]
+    runs = json.loads((result.folder / "result.json").read_bytes())["runs"]
+    (run,) = [each for each in runs if each["mode"] == "scenario"]
     return run
 
 
@@ -115,7 +116,7 @@ def test_pools_of_processes(gate, name):
     """
     result = gate(source, name)
     assert_leak_at(result, 7)
-    assert any("started other processes" in note for note in only_run(result)["notes"])
+    assert [each.verdict for each in result.runs[1:] if each.verdict == "leak"] == []
 
 
 @pytest.mark.parametrize("threads", [1, 2])
