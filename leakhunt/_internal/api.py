@@ -7,23 +7,23 @@ from typing import Any, TypedDict, Unpack
 
 import msgspec
 
-from leakhunt._internal import public_results as public
-from leakhunt._internal.errors import ExitStatus, UsageError
-from leakhunt._internal.model.result import Result
-from leakhunt._internal.options.baselines import read_result
-from leakhunt._internal.options.budgets import read_gate_settings
-from leakhunt._internal.options.compare import CompareOptions, Settings
-from leakhunt._internal.options.settings import options_of, read_settings
-from leakhunt._internal.options.soak import SoakOptions
-from leakhunt._internal.report.comparison import print_comparison, render_comparison_fragment
-from leakhunt._internal.report.json import render_json
-from leakhunt._internal.report.screen import printed_html, printed_text
-from leakhunt._internal.report.terminal import print_result
-from leakhunt._internal.session.listener import Listener
-from leakhunt._internal.workflows import soak as soak_module
-from leakhunt._internal.workflows.cells.work import status_of
-from leakhunt._internal.workflows.comparison import compare as compare_module
-from leakhunt._internal.workflows.gate.gate import is_saved_run, soak_or_gate
+from . import public_results as public
+from .errors import ExitStatus, UsageError
+from .model.result import Result
+from .options.baselines import read_result
+from .options.budgets import read_gate_settings
+from .options.compare import CompareOptions, Settings
+from .options.settings import options_of, read_settings
+from .options.soak import SoakOptions
+from .report.comparison import print_comparison, render_comparison_fragment
+from .report.json import render_json
+from .report.screen import printed_html, printed_text
+from .report.terminal import print_result
+from .session.listener import Listener
+from .workflows import soak as soak_module
+from .workflows.cells.work import status_of
+from .workflows.comparison import compare as compare_module
+from .workflows.gate.gate import is_saved_run, soak_or_gate
 
 _Path = str | os.PathLike[str]
 _Amount = str | float  # such as "2GiB", or a number of bytes

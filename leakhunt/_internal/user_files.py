@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from leakhunt._internal.errors import UsageError
+from .errors import UsageError
 
 # The keys and list positions that lead to a value.
 KeyPath = Sequence[str | int]

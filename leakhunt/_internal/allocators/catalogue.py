@@ -11,9 +11,9 @@ from pathlib import Path
 
 import msgspec
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.paths import bundled, user_cache
-from leakhunt._internal.user_files import as_setting, line_of, nearest, read_toml
+from ..errors import UsageError
+from ..paths import bundled, user_cache
+from ..user_files import as_setting, line_of, nearest, read_toml
 
 SYSTEM = "system"
 _ALIASES = {"glibc": SYSTEM}

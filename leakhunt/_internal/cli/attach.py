@@ -4,12 +4,12 @@ from typing import Any
 
 import click
 
-from leakhunt._internal.cli.flags import flags_for, json_flag, read_flags
-from leakhunt._internal.cli.output import print_outcome, show_progress
-from leakhunt._internal.judge.gate.gate import run_exit_status
-from leakhunt._internal.options.attach import AttachOptions
-from leakhunt._internal.options.settings import options_of
-from leakhunt._internal.workflows import attach as attach_module
+from ..judge.gate.gate import run_exit_status
+from ..options.attach import AttachOptions
+from ..options.settings import options_of
+from ..workflows import attach as attach_module
+from .flags import flags_for, json_flag, read_flags
+from .output import print_outcome, show_progress
 
 _ATTACH = options_of(AttachOptions)
 

@@ -7,17 +7,17 @@ from typing import Any
 
 import click
 
-from leakhunt._internal.cli.flags import flags_for, json_flag, read_flags
-from leakhunt._internal.cli.output import console, say, show_progress
-from leakhunt._internal.options.compare import CompareOptions, Settings
-from leakhunt._internal.options.settings import Option, options_of
-from leakhunt._internal.options.soak import SoakOptions
-from leakhunt._internal.report.bisection import print_bisection
-from leakhunt._internal.report.comparison import print_comparison
-from leakhunt._internal.report.json import render_json
-from leakhunt._internal.store.folder import REPORT
-from leakhunt._internal.workflows.bisection import bisect as bisect_module
-from leakhunt._internal.workflows.comparison import compare as compare_module
+from ..options.compare import CompareOptions, Settings
+from ..options.settings import Option, options_of
+from ..options.soak import SoakOptions
+from ..report.bisection import print_bisection
+from ..report.comparison import print_comparison
+from ..report.json import render_json
+from ..store.folder import REPORT
+from ..workflows.bisection import bisect as bisect_module
+from ..workflows.comparison import compare as compare_module
+from .flags import flags_for, json_flag, read_flags
+from .output import console, say, show_progress
 
 
 def _for_side(each: Option, prefix: str) -> Option:

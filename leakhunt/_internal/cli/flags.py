@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import click
 
-from leakhunt._internal.options.settings import Fields, Options, options_of, read_settings
-from leakhunt._internal.options.soak import StorageOptions
+from ..options.settings import Fields, Options, options_of, read_settings
+from ..options.soak import StorageOptions
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
 # What click passes to a command, by each option's key.

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from leakhunt._internal.errors import ExitStatus
+from ..errors import ExitStatus
 
 _LIMITS = {"ulimit -v": resource.RLIMIT_AS, "ulimit -d": resource.RLIMIT_DATA}
 # leakhunt needs a tenth of this, so a higher limit is not worth the time of a trial.
@@ -60,7 +60,7 @@ def _load(reserves_blas_buffer: bool) -> Callable[[], int]:
 
         # OpenBLAS maps its buffer at the first use, and keeps it. Later it might not fit.
         np.linalg.solve(np.eye(2), np.ones(2))
-    from leakhunt._internal.cli.main import main
+    from .main import main
 
     return main
 

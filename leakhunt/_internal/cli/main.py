@@ -10,15 +10,16 @@ import traceback
 import click
 
 import leakhunt
-from leakhunt._internal.cli.attach import attach
-from leakhunt._internal.cli.compare import bisect, compare
-from leakhunt._internal.cli.loading import describe_tight_limits
-from leakhunt._internal.cli.output import forgive_streams
-from leakhunt._internal.cli.report import report
-from leakhunt._internal.cli.small_commands import allocators, demo, doctor, init, scenarios
-from leakhunt._internal.cli.soak import gate, run, soak
-from leakhunt._internal.errors import ExitStatus, LeakhuntError
-from leakhunt._internal.launch.keeper import StrayReaper
+
+from ..errors import ExitStatus, LeakhuntError
+from ..launch.keeper import StrayReaper
+from .attach import attach
+from .compare import bisect, compare
+from .loading import describe_tight_limits
+from .output import forgive_streams
+from .report import report
+from .small_commands import allocators, demo, doctor, init, scenarios
+from .soak import gate, run, soak
 
 _STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _REDELIVERY_SECONDS = 0.01

@@ -19,17 +19,17 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.model.result import Result
-from leakhunt._internal.model.units import format_duration, format_size
-from leakhunt._internal.report.exports.ci import render_annotations
-from leakhunt._internal.report.json import render_json
-from leakhunt._internal.report.markdown import render_gate_summary
-from leakhunt._internal.report.terminal import print_result
-from leakhunt._internal.session.listener import Listener, Progress
-from leakhunt._internal.store.folder import REPORT
-from leakhunt._internal.workflows.gate.gate import PlanOutcome
-from leakhunt._internal.workflows.outcome import Outcome
+from ..errors import UsageError
+from ..model.result import Result
+from ..model.units import format_duration, format_size
+from ..report.exports.ci import render_annotations
+from ..report.json import render_json
+from ..report.markdown import render_gate_summary
+from ..report.terminal import print_result
+from ..session.listener import Listener, Progress
+from ..store.folder import REPORT
+from ..workflows.gate.gate import PlanOutcome
+from ..workflows.outcome import Outcome
 
 # A write fails with these after `| head`, or once a terminal has hung up.
 _READER_HAS_GONE = (errno.EPIPE, errno.EIO, errno.ECONNRESET)

@@ -5,18 +5,18 @@ from typing import get_args
 
 import click
 
-from leakhunt._internal.cli.output import check_writable, console, print_outcome, say, write_file
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.model.domains import Unit
-from leakhunt._internal.report.formats import FORMATS, Option, OtherRun, Request, format_of_file
-from leakhunt._internal.report.html import render_plan_html
-from leakhunt._internal.report.json import render_json, render_schema
-from leakhunt._internal.report.markdown import render_gate_summary
-from leakhunt._internal.report.profile import View
-from leakhunt._internal.report.terminal import print_explanation
-from leakhunt._internal.store.folder import CELLS
-from leakhunt._internal.workflows.gate.gate import PlanOutcome, open_plan
-from leakhunt._internal.workflows.outcome import open_run
+from ..errors import UsageError
+from ..model.domains import Unit
+from ..report.formats import FORMATS, Option, OtherRun, Request, format_of_file
+from ..report.html import render_plan_html
+from ..report.json import render_json, render_schema
+from ..report.markdown import render_gate_summary
+from ..report.profile import View
+from ..report.terminal import print_explanation
+from ..store.folder import CELLS
+from ..workflows.gate.gate import PlanOutcome, open_plan
+from ..workflows.outcome import open_run
+from .output import check_writable, console, print_outcome, say, write_file
 
 
 def _print_schema(context: click.Context, _: click.Parameter, is_wanted: bool) -> None:

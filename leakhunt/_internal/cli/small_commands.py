@@ -8,32 +8,24 @@ import click
 from rich.table import Table
 from rich.text import Text
 
-from leakhunt._internal.allocators.catalogue import tunings
-from leakhunt._internal.cli.flags import flags_for, json_flag, read_flags
-from leakhunt._internal.cli.output import console, print_outcome, say, show_progress
-from leakhunt._internal.errors import ExitStatus, UsageError
-from leakhunt._internal.judge.gate.gate import run_exit_status
-from leakhunt._internal.options.settings import options_of
-from leakhunt._internal.options.soak import SoakOptions
-from leakhunt._internal.report.screen import print_tidily
-from leakhunt._internal.user_files import nearest
-from leakhunt._internal.workflows.allocators import install_missing, survey_allocators
-from leakhunt._internal.workflows.gate.plan import DEFAULT_PLAN
-from leakhunt._internal.workflows.loading.scenario_python import read_needs
-from leakhunt._internal.workflows.loading.scenarios import (
-    ONNX_SCENARIO,
-    is_onnx_model,
-    ready_made_scenarios,
-)
-from leakhunt._internal.workflows.loading.sources import (
-    describe_parameters,
-    parse_source,
-    read_source,
-)
-from leakhunt._internal.workflows.soak import soak
-from leakhunt._internal.workflows.starting.demo import prepare_demo
-from leakhunt._internal.workflows.starting.doctor import examine
-from leakhunt._internal.workflows.starting.init import initialise
+from ..allocators.catalogue import tunings
+from ..errors import ExitStatus, UsageError
+from ..judge.gate.gate import run_exit_status
+from ..options.settings import options_of
+from ..options.soak import SoakOptions
+from ..report.screen import print_tidily
+from ..user_files import nearest
+from ..workflows.allocators import install_missing, survey_allocators
+from ..workflows.gate.plan import DEFAULT_PLAN
+from ..workflows.loading.scenario_python import read_needs
+from ..workflows.loading.scenarios import ONNX_SCENARIO, is_onnx_model, ready_made_scenarios
+from ..workflows.loading.sources import describe_parameters, parse_source, read_source
+from ..workflows.soak import soak
+from ..workflows.starting.demo import prepare_demo
+from ..workflows.starting.doctor import examine
+from ..workflows.starting.init import initialise
+from .flags import flags_for, json_flag, read_flags
+from .output import console, print_outcome, say, show_progress
 
 _COLOURS = {"ok": "green", "missing": "yellow", "broken": "red"}
 _SOAK = options_of(SoakOptions)

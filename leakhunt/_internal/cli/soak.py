@@ -9,37 +9,26 @@ from typing import Any
 
 import click
 
-from leakhunt._internal.cli.flags import Flags, flags_for, given_flags, json_flag, read_flags
-from leakhunt._internal.cli.output import (
-    check_writable,
-    print_outcome,
-    show_progress,
-    tell_github,
-    write_file,
-)
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.integrations.dask.cluster import connect
-from leakhunt._internal.integrations.prometheus.server import Address, parse_address, serve_metrics
-from leakhunt._internal.judge.gate.gate import GateStopper, gravest_status, run_exit_status
-from leakhunt._internal.judge.stopping import Stopper
-from leakhunt._internal.options import settings
-from leakhunt._internal.options.budgets import BUDGETS, COMMAND_BUDGETS, budgets_for
-from leakhunt._internal.options.settings import Fields, Options, option, options_of
-from leakhunt._internal.options.soak import RunOptions, SoakOptions
-from leakhunt._internal.options.traffic import TrafficOptions, plan_traffic
-from leakhunt._internal.report.exports.ci import render_junit
-from leakhunt._internal.session.listener import Listener
-from leakhunt._internal.store.folder import is_run_folder
-from leakhunt._internal.workflows import run as run_module
-from leakhunt._internal.workflows.cells.runners import Scheduling, local_runner
-from leakhunt._internal.workflows.gate.gate import (
-    PlanOutcome,
-    gate_command,
-    is_saved_run,
-    soak_or_gate,
-)
-from leakhunt._internal.workflows.gate.plan import SENT_PATHS
-from leakhunt._internal.workflows.outcome import Outcome
+from ..errors import UsageError
+from ..integrations.dask.cluster import connect
+from ..integrations.prometheus.server import Address, parse_address, serve_metrics
+from ..judge.gate.gate import GateStopper, gravest_status, run_exit_status
+from ..judge.stopping import Stopper
+from ..options import settings
+from ..options.budgets import BUDGETS, COMMAND_BUDGETS, budgets_for
+from ..options.settings import Fields, Options, option, options_of
+from ..options.soak import RunOptions, SoakOptions
+from ..options.traffic import TrafficOptions, plan_traffic
+from ..report.exports.ci import render_junit
+from ..session.listener import Listener
+from ..store.folder import is_run_folder
+from ..workflows import run as run_module
+from ..workflows.cells.runners import Scheduling, local_runner
+from ..workflows.gate.gate import PlanOutcome, gate_command, is_saved_run, soak_or_gate
+from ..workflows.gate.plan import SENT_PATHS
+from ..workflows.outcome import Outcome
+from .flags import Flags, flags_for, given_flags, json_flag, read_flags
+from .output import check_writable, print_outcome, show_progress, tell_github, write_file
 
 _COMMAND = "leakhunt.command"
 

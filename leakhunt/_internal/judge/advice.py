@@ -3,16 +3,11 @@
 import os
 from collections.abc import Iterator
 
-from leakhunt._internal.judge.thresholds import Rss
-from leakhunt._internal.model.domains import DOMAINS
-from leakhunt._internal.model.names import (
-    NAMELESS,
-    function_in_library,
-    short_function,
-    short_library,
-)
-from leakhunt._internal.model.recording import PLUMBING_LIBRARIES, Frame, Recording
-from leakhunt._internal.model.result import Finding, Growth, PeakHolder, Place
+from ..model.domains import DOMAINS
+from ..model.names import NAMELESS, function_in_library, short_function, short_library
+from ..model.recording import PLUMBING_LIBRARIES, Frame, Recording
+from ..model.result import Finding, Growth, PeakHolder, Place
+from .thresholds import Rss
 
 # The setting with which each allocator gives pages back sooner.
 _SOONER = {

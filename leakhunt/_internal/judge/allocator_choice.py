@@ -5,19 +5,13 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable
 
-from leakhunt._internal.judge.findings import iterations_per_second
-from leakhunt._internal.judge.thresholds import Allocators
-from leakhunt._internal.judge.tree.commands import tree_levels
-from leakhunt._internal.model.launch import Requests
-from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.model.result import (
-    AllocatorChoice,
-    AllocatorRow,
-    CommandResult,
-    RunResult,
-    Spread,
-)
-from leakhunt._internal.model.units import format_size
+from ..model.launch import Requests
+from ..model.recording import Recording
+from ..model.result import AllocatorChoice, AllocatorRow, CommandResult, RunResult, Spread
+from ..model.units import format_size
+from .findings import iterations_per_second
+from .thresholds import Allocators
+from .tree.commands import tree_levels
 
 
 def _spread(values: Iterable[float]) -> Spread:

@@ -13,15 +13,15 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from leakhunt._internal.judge.advice import where
-from leakhunt._internal.judge.identity import is_named, is_same_leak, is_same_origin, native_origin
-from leakhunt._internal.judge.shapes.series import place_in, stack_of
-from leakhunt._internal.judge.thresholds import Sameness
-from leakhunt._internal.model.bisection import NEVER_CHOSEN, Bisection, Boundary, Move, Trial
-from leakhunt._internal.model.names import short_function
-from leakhunt._internal.model.recording import Frame, Recording, Site
-from leakhunt._internal.model.result import Finding, RunResult
-from leakhunt._internal.model.units import format_size
+from ..model.bisection import NEVER_CHOSEN, Bisection, Boundary, Move, Trial
+from ..model.names import short_function
+from ..model.recording import Frame, Recording, Site
+from ..model.result import Finding, RunResult
+from ..model.units import format_size
+from .advice import where
+from .identity import is_named, is_same_leak, is_same_origin, native_origin
+from .shapes.series import place_in, stack_of
+from .thresholds import Sameness
 
 
 def _part(finding: Finding, share: float) -> Finding:

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from itertools import permutations
 
-from leakhunt._internal.judge.shapes.series import Route, Suspect, is_recycled, route_of
-from leakhunt._internal.judge.shapes.trend import Shape
-from leakhunt._internal.judge.thresholds import Causes
-from leakhunt._internal.model.domains import CLASSES_OF, Kind, is_bytes
-from leakhunt._internal.model.recording import Recording, Site
+from ..model.domains import CLASSES_OF, Kind, is_bytes
+from ..model.recording import Recording, Site
+from .shapes.series import Route, Suspect, is_recycled, route_of
+from .shapes.trend import Shape
+from .thresholds import Causes
 
 
 @dataclass(eq=False)

@@ -9,25 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leakhunt._internal.errors import ExitStatus
-from leakhunt._internal.judge.thresholds import Comparing, Sensitivity
-from leakhunt._internal.model.comparison import (
-    Change,
-    Comparison,
-    Figures,
-    Metric,
-    MetricName,
-    Side,
-    Timing,
-)
-from leakhunt._internal.model.domains import Kind, Unit, kinds_in
-from leakhunt._internal.model.result import RESULT_FORMAT, RunResult
-from leakhunt._internal.model.units import (
-    format_duration,
-    format_in,
-    format_number,
-    format_size,
-)
+from ..errors import ExitStatus
+from ..model.comparison import Change, Comparison, Figures, Metric, MetricName, Side, Timing
+from ..model.domains import Kind, Unit, kinds_in
+from ..model.result import RESULT_FORMAT, RunResult
+from ..model.units import format_duration, format_in, format_number, format_size
+from .thresholds import Comparing, Sensitivity
 
 _QUANTILE_GRID = 20_001
 # Keeps a hopeless interval finite: a factor of a million either way.

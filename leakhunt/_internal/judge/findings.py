@@ -7,31 +7,15 @@ from itertools import permutations
 
 import numpy as np
 
-from leakhunt._internal.judge.advice import advise_on_finding
-from leakhunt._internal.judge.causes import (
-    Cause,
-    holder_of,
-    is_lost,
-    is_misplaced,
-    is_part_of,
-    lead_site,
-    rate_of,
-    share,
-)
-from leakhunt._internal.judge.shapes.series import (
-    Route,
-    Suspect,
-    place_in,
-    route_of,
-    stack_of,
-    stage_of,
-)
-from leakhunt._internal.judge.shapes.trend import Trend
-from leakhunt._internal.judge.thresholds import Causes, Findings
-from leakhunt._internal.model.axis import TICKS_PER_SECOND
-from leakhunt._internal.model.domains import Kind, is_bytes
-from leakhunt._internal.model.recording import Recording, Site
-from leakhunt._internal.model.result import Finding, Retention
+from ..model.axis import TICKS_PER_SECOND
+from ..model.domains import Kind, is_bytes
+from ..model.recording import Recording, Site
+from ..model.result import Finding, Retention
+from .advice import advise_on_finding
+from .causes import Cause, holder_of, is_lost, is_misplaced, is_part_of, lead_site, rate_of, share
+from .shapes.series import Route, Suspect, place_in, route_of, stack_of, stage_of
+from .shapes.trend import Trend
+from .thresholds import Causes, Findings
 
 _NAMES_SHOWN = 4
 

@@ -11,10 +11,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from leakhunt._internal.judge.thresholds import Sameness
-from leakhunt._internal.model.names import NAMELESS, short_function, short_library
-from leakhunt._internal.model.recording import Frame
-from leakhunt._internal.model.result import Finding, Place
+from ..model.names import NAMELESS, short_function, short_library
+from ..model.recording import Frame
+from ..model.result import Finding, Place
+from .thresholds import Sameness
 
 # `libfoo-1a2b3c4d.so.3.1`, as auditwheel names it, and `libfoo-3.1.so` are both `libfoo`.
 _LIBRARY_SUFFIX = re.compile(r"([-_.](?:[0-9a-f]{8,}|[rv]?\d+(?:\.\d+)*(?:\.dev)?))*\.so(\..*)?$")

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from leakhunt._internal.judge.thresholds import Timing
-from leakhunt._internal.model.recording import Histogram, Recording
-from leakhunt._internal.model.result import Latency
+from ..model.recording import Histogram, Recording
+from ..model.result import Latency
+from .thresholds import Timing
 
 STAGES = ("step", "preprocess", "infer", "postprocess")
 

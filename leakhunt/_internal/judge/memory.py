@@ -5,29 +5,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from leakhunt._internal.judge.plateaus import growth_of
-from leakhunt._internal.judge.runtime import OwnMemory
-from leakhunt._internal.judge.shapes.by_level import judge_by_level
-from leakhunt._internal.judge.shapes.series import (
-    Route,
-    class_total,
-    exact_total,
-    place_in,
-    route_of,
-    stack_of,
-)
-from leakhunt._internal.judge.shapes.trend import Floats, Shape, floats
-from leakhunt._internal.judge.thresholds import Rss, Span
-from leakhunt._internal.model.domains import PYTHON_SMALL_CLASSES
-from leakhunt._internal.model.recording import History, Recording, Site
-from leakhunt._internal.model.result import (
-    Figure,
-    Growth,
-    Memory,
-    PeakHolder,
-    PeakMoment,
-    RunResult,
-)
+from ..model.domains import PYTHON_SMALL_CLASSES
+from ..model.recording import History, Recording, Site
+from ..model.result import Figure, Growth, Memory, PeakHolder, PeakMoment, RunResult
+from .plateaus import growth_of
+from .runtime import OwnMemory
+from .shapes.by_level import judge_by_level
+from .shapes.series import Route, class_total, exact_total, place_in, route_of, stack_of
+from .shapes.trend import Floats, Shape, floats
+from .thresholds import Rss, Span
 
 IN_OWN_MAPPINGS = "inside a library's own mappings"
 _HOLDERS_KEPT = 5

@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from leakhunt._internal.model.recording import Finiteness, Recording, Replies
-from leakhunt._internal.model.result import Check, RunResult
-from leakhunt._internal.privacy.quotes import marked_as_quoting
+from ..model.recording import Finiteness, Recording, Replies
+from ..model.result import Check, RunResult
+from ..privacy.quotes import marked_as_quoting
 
 _GRAVEST_FIRST = ("failed", "inconclusive", "warning", "passed")
 _LONGEST_QUOTE = 300

@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from leakhunt._internal.judge.causes import Cause, lead_site
-from leakhunt._internal.judge.shapes.series import Route, Suspect, place_in, route_of, stack_of
-from leakhunt._internal.judge.shapes.trend import Shape, Trend, floats, share_of
-from leakhunt._internal.judge.thresholds import Plateau, Sensitivity, Span
-from leakhunt._internal.model.axis import axis_of
-from leakhunt._internal.model.domains import DOMAINS, Kind, is_bytes
-from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.model.result import Figure, Growth, RunResult
-from leakhunt._internal.model.units import format_amount
+from ..model.axis import axis_of
+from ..model.domains import DOMAINS, Kind, is_bytes
+from ..model.recording import Recording
+from ..model.result import Figure, Growth, RunResult
+from ..model.units import format_amount
+from .causes import Cause, lead_site
+from .shapes.series import Route, Suspect, place_in, route_of, stack_of
+from .shapes.trend import Shape, Trend, floats, share_of
+from .thresholds import Plateau, Sensitivity, Span
 
 OPEN_REASONS = {
     Shape.SLOWING: "is still growing, but more slowly",

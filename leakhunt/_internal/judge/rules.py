@@ -4,16 +4,16 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import get_args
 
-from leakhunt._internal.judge.advice import where
-from leakhunt._internal.judge.thresholds import Idle, Rss, Sensitivity
-from leakhunt._internal.judge.tree.commands import Tree, allocations_of, is_idle
-from leakhunt._internal.judge.tree.roster import least_iterations
-from leakhunt._internal.judge.watched import summarise_watch
-from leakhunt._internal.model.axis import axis_of
-from leakhunt._internal.model.domains import DOMAINS, is_bytes
-from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.model.result import Figure, Growth, Opinion, RunResult, Verdict
-from leakhunt._internal.model.units import format_amount, format_size
+from ..model.axis import axis_of
+from ..model.domains import DOMAINS, is_bytes
+from ..model.recording import Recording
+from ..model.result import Figure, Growth, Opinion, RunResult, Verdict
+from ..model.units import format_amount, format_size
+from .advice import where
+from .thresholds import Idle, Rss, Sensitivity
+from .tree.commands import Tree, allocations_of, is_idle
+from .tree.roster import least_iterations
+from .watched import summarise_watch
 
 # An opinion about this says that a leak could have gone unseen, whatever else was found.
 _COVERAGE = "coverage"

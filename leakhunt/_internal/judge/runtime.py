@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 
-from leakhunt._internal.judge.shapes.series import Suspect
-from leakhunt._internal.judge.shapes.trend import Floats
-from leakhunt._internal.judge.thresholds import Rss
-from leakhunt._internal.model.recording import Frame, History, Recording, Site
-from leakhunt._internal.model.result import RunResult
+from ..model.recording import Frame, History, Recording, Site
+from ..model.result import RunResult
+from .shapes.series import Suspect
+from .shapes.trend import Floats
+from .thresholds import Rss
 
 # The allocating call, and the frames of the C++ runtime that may lie between it and its caller.
 _INNERMOST_FRAMES = 3

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from leakhunt._internal.judge.thresholds import Stopping
-from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.model.result import Finding, RunResult
+from ..model.recording import Recording
+from ..model.result import Finding, RunResult
+from .thresholds import Stopping
 
 
 def as_if_in_sight(recording: Recording) -> Recording:

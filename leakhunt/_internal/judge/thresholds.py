@@ -5,7 +5,7 @@ The thresholds that only one framework needs are in its file under `runtimes/`, 
 of one kind of memory are in `model/domains.py`.
 """
 
-from leakhunt._internal.model.units import KIB, MIB
+from ..model.units import KIB, MIB
 
 
 class Span:

@@ -12,19 +12,19 @@ from typing import TypeVar
 
 import numpy as np
 
-from leakhunt._internal.judge.advice import where
-from leakhunt._internal.judge.findings import finding_of, gravity
-from leakhunt._internal.judge.plateaus import OPEN_REASONS, growth_of, judge_fade
-from leakhunt._internal.judge.shapes.by_age import judge_by_age
-from leakhunt._internal.judge.shapes.by_level import judge_by_level, judge_by_steps, lasting
-from leakhunt._internal.judge.shapes.series import Suspect
-from leakhunt._internal.judge.shapes.trend import Floats, Shape, Trend, floats, gravest, share_of
-from leakhunt._internal.judge.thresholds import Age, Attached, Span, Staircase
-from leakhunt._internal.model.axis import TICKS_PER_SECOND, axis_of
-from leakhunt._internal.model.domains import DOMAINS, Domain, domains_among
-from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.model.result import Figure, Finding, GpuUse, RunResult
-from leakhunt._internal.model.series import MEMORY, Series
+from ..model.axis import TICKS_PER_SECOND, axis_of
+from ..model.domains import DOMAINS, Domain, domains_among
+from ..model.recording import Recording
+from ..model.result import Figure, Finding, GpuUse, RunResult
+from ..model.series import MEMORY, Series
+from .advice import where
+from .findings import finding_of, gravity
+from .plateaus import OPEN_REASONS, growth_of, judge_fade
+from .shapes.by_age import judge_by_age
+from .shapes.by_level import judge_by_level, judge_by_steps, lasting
+from .shapes.series import Suspect
+from .shapes.trend import Floats, Shape, Trend, floats, gravest, share_of
+from .thresholds import Age, Attached, Span, Staircase
 
 NOTHING_IN_STEP = "Nothing on the host grows in step with it."
 RUN_A_COPY = "run a copy under `leakhunt run -- COMMAND`"

@@ -6,25 +6,18 @@ from operator import mul
 
 import numpy as np
 
-from leakhunt._internal.judge.advice import culprit, short_place
-from leakhunt._internal.judge.shapes.series import place_in
-from leakhunt._internal.judge.shapes.trend import Floats, Shape, floats
-from leakhunt._internal.judge.thresholds import Attached, Level, Span
-from leakhunt._internal.judge.totals import (
-    RUN_A_COPY,
-    Rise,
-    add_series_growth,
-    can_be_judged,
-    rises_of,
-    total_of,
-)
-from leakhunt._internal.model.axis import TICKS_PER_SECOND
-from leakhunt._internal.model.domains import LIBRARY_MAPPINGS
-from leakhunt._internal.model.names import short_path
-from leakhunt._internal.model.recording import Frame, Recording, Watch
-from leakhunt._internal.model.result import Finding, Lead, RunResult, Watched
-from leakhunt._internal.model.series import WATCHED_COUNTS, Series
-from leakhunt._internal.model.units import format_duration, format_number, format_size
+from ..model.axis import TICKS_PER_SECOND
+from ..model.domains import LIBRARY_MAPPINGS
+from ..model.names import short_path
+from ..model.recording import Frame, Recording, Watch
+from ..model.result import Finding, Lead, RunResult, Watched
+from ..model.series import WATCHED_COUNTS, Series
+from ..model.units import format_duration, format_number, format_size
+from .advice import culprit, short_place
+from .shapes.series import place_in
+from .shapes.trend import Floats, Shape, floats
+from .thresholds import Attached, Level, Span
+from .totals import RUN_A_COPY, Rise, add_series_growth, can_be_judged, rises_of, total_of
 
 RESIDENT_NAMES = {
     "heap": "Heap",

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from leakhunt._internal.sources.procfs import thread_names
+from ..sources.procfs import thread_names
 
 # These size the thread pools of OpenMP, the BLAS libraries, Rust's rayon and the usual frameworks.
 THREAD_VARIABLES = (

@@ -2,7 +2,7 @@
 
 import signal
 
-from leakhunt._internal.sources.cgroup import oom_kills
+from ..sources.cgroup import oom_kills
 
 # A process gets these for what it did itself. Any other was sent to it, perhaps with good reason.
 FAULT_SIGNALS = (

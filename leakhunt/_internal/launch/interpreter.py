@@ -8,8 +8,8 @@ import sys
 
 import msgspec
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.launch.programs import find_obstacle
+from ..errors import UsageError
+from .programs import find_obstacle
 
 OLDEST, NEWEST = (3, 10), (3, 15)
 

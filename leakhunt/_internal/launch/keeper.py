@@ -17,9 +17,9 @@ from collections.abc import Callable, Container, Mapping, Sequence
 
 import psutil
 
-from leakhunt._internal.errors import LeakhuntError, UsageError
-from leakhunt._internal.launch import keeper_main
-from leakhunt._internal.launch.spool import Spool
+from ..errors import LeakhuntError, UsageError
+from . import keeper_main
+from .spool import Spool
 
 # A process that forks and exits at once can slip through a scan of /proc, which is then repeated.
 _RESCAN_SECONDS, _RESCAN_PAUSE_SECONDS = 2.0, 0.005

@@ -11,10 +11,10 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from leakhunt._internal.allocators.catalogue import Allocator
-from leakhunt._internal.errors import LeakhuntError, UsageError
-from leakhunt._internal.launch.interpreter import Interpreter
-from leakhunt._internal.paths import AGENT_FOLDER, bundled
+from ..allocators.catalogue import Allocator
+from ..errors import LeakhuntError, UsageError
+from ..paths import AGENT_FOLDER, bundled
+from .interpreter import Interpreter
 
 # musl's loader splits LD_PRELOAD at this, and passes over the halves, which name no library.
 # To glibc's loader, and to a shell, it is a letter like any other.

@@ -14,7 +14,7 @@ from elftools.elf.dynamic import DynamicSegment
 from elftools.elf.elffile import ELFFile
 from elftools.elf.segments import InterpSegment
 
-from leakhunt._internal.sources import procfs
+from ..sources import procfs
 
 # These are the kernel's own limits on `#!` lines.
 _SCRIPT_LINE_BYTES = 256

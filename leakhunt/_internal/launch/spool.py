@@ -11,8 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from leakhunt._internal.errors import LeakhuntError
-from leakhunt._internal.launch import sweeper
+from ..errors import LeakhuntError
+from . import sweeper
 
 _PREFIX = "leakhunt-spool-"
 _NEEDED_BYTES = 32 << 20

@@ -12,17 +12,17 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 import psutil
 
-from leakhunt._internal.agent.channel import DUMP_SIGNAL
-from leakhunt._internal.allocators.catalogue import Allocator, verify_takeover
-from leakhunt._internal.errors import LeakhuntError, UsageError
-from leakhunt._internal.launch.interpreter import Interpreter
-from leakhunt._internal.launch.keeper import KEEPER_LOST, Keeper, StrayReaper
-from leakhunt._internal.launch.output import Output
-from leakhunt._internal.launch.preload import preload_environment
-from leakhunt._internal.launch.spool import Spool
-from leakhunt._internal.sources import procfs
-from leakhunt._internal.sources.probe.layout import STRUCTS
-from leakhunt._internal.sources.probe.process import ProbedProcess
+from ..agent.channel import DUMP_SIGNAL
+from ..allocators.catalogue import Allocator, verify_takeover
+from ..errors import LeakhuntError, UsageError
+from ..sources import procfs
+from ..sources.probe.layout import STRUCTS
+from ..sources.probe.process import ProbedProcess
+from .interpreter import Interpreter
+from .keeper import KEEPER_LOST, Keeper, StrayReaper
+from .output import Output
+from .preload import preload_environment
+from .spool import Spool
 
 GRACE_SECONDS = 10.0  # between SIGTERM and SIGKILL
 _POLL_SECONDS = 0.02

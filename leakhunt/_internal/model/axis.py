@@ -7,10 +7,10 @@ is never shown: these turn it into time, and the published result leaves it out.
 from dataclasses import dataclass
 from typing import Protocol
 
-from leakhunt._internal.model.domains import Kind
-from leakhunt._internal.model.recording import CountedBy
-from leakhunt._internal.model.result import Figure
-from leakhunt._internal.model.units import format_amount, format_duration, format_number
+from .domains import Kind
+from .recording import CountedBy
+from .result import Figure
+from .units import format_amount, format_duration, format_number
 
 TICKS_PER_SECOND = 100
 TICKS_PER_HOUR = 3600 * TICKS_PER_SECOND

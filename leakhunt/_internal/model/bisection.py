@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from leakhunt._internal.model.result import Finding
+from .result import Finding
 
 Side = Literal["good", "bad"]
 Skip = Literal["yanked", "pre-release", "uninstallable", "failed", "inconclusive"]

@@ -4,9 +4,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from leakhunt._internal.model.launch import Status
-from leakhunt._internal.model.recording import Failure
-from leakhunt._internal.model.result import Finding, Latency
+from .launch import Status
+from .recording import Failure
+from .result import Finding, Latency
 
 MetricName = Literal[
     "latency", "throughput", "steady_rss", "peak_rss", "leak", "fd_leak", "thread_leak"

@@ -3,7 +3,7 @@
 import os
 import re
 
-from leakhunt._internal.model.recording import Frame
+from .recording import Frame
 
 # What capture calls an inlined function that has no name.
 NAMELESS = "inlined code"

@@ -9,10 +9,10 @@ from typing import Annotated, Literal, TypeVar
 
 from msgspec import Struct, field
 
-from leakhunt._internal.model.domains import Kind
-from leakhunt._internal.model.launch import Launch, Status
-from leakhunt._internal.model.launch import Mode as Mode
-from leakhunt._internal.model.series import Series
+from .domains import Kind
+from .launch import Launch, Status
+from .launch import Mode as Mode
+from .series import Series
 
 FORMAT = 2
 

@@ -4,9 +4,9 @@ from typing import Literal, get_args
 
 from msgspec import Struct
 
-from leakhunt._internal.model.domains import Kind
-from leakhunt._internal.model.launch import CgroupReading, Requests, Status
-from leakhunt._internal.model.recording import (
+from .domains import Kind
+from .launch import CgroupReading, Requests, Status
+from .recording import (
     ByIteration,
     CountedBy,
     Failure,

@@ -3,8 +3,8 @@
 import re
 from decimal import Decimal
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.model.domains import DOMAINS, Kind, Unit
+from ..errors import UsageError
+from .domains import DOMAINS, Kind, Unit
 
 KIB, MIB = 1 << 10, 1 << 20
 

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from leakhunt._internal.options.settings import DURATION, SWITCH, option
-from leakhunt._internal.options.soak import StorageOptions
+from .settings import DURATION, SWITCH, option
+from .soak import StorageOptions
 
 # memray slows the process, and holds up its exit, for as long as it tracks.
 _MOST_MEMRAY_SECONDS = 60

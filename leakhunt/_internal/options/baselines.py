@@ -6,11 +6,11 @@ from pathlib import Path
 
 import msgspec
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.model.names import default_name
-from leakhunt._internal.model.result import RESULT_FORMAT, Result, RunResult
-from leakhunt._internal.store.consistency import find_result_flaw
-from leakhunt._internal.store.folder import (
+from ..errors import UsageError
+from ..model.names import default_name
+from ..model.result import RESULT_FORMAT, Result, RunResult
+from ..store.consistency import find_result_flaw
+from ..store.folder import (
     MANIFEST,
     RESULT,
     Versioned,
@@ -20,10 +20,10 @@ from leakhunt._internal.store.folder import (
     load_run,
     stored_file,
 )
-from leakhunt._internal.store.migrations import upgrade_result
-from leakhunt._internal.store.published import read_published
-from leakhunt._internal.user_files import read_text
-from leakhunt._internal.verdict.run import judge_run
+from ..store.migrations import upgrade_result
+from ..store.published import read_published
+from ..user_files import read_text
+from ..verdict.run import judge_run
 
 
 @dataclass(frozen=True)

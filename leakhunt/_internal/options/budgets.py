@@ -4,16 +4,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.judge.gate.budgets import Budgets, parse_rules
-from leakhunt._internal.judge.latency import STAGES
-from leakhunt._internal.model.names import printable
-from leakhunt._internal.model.units import parse_rate
-from leakhunt._internal.options import settings
-from leakhunt._internal.options.baselines import Baseline, read_result
-from leakhunt._internal.options.settings import COUNT, SIZE, Fields, Folder, Option, ValueType
-from leakhunt._internal.options.soak import SoakOptions
-from leakhunt._internal.user_files import MOST_TYPED_BYTES, nearest, read_text
+from ..errors import UsageError
+from ..judge.gate.budgets import Budgets, parse_rules
+from ..judge.latency import STAGES
+from ..model.names import printable
+from ..model.units import parse_rate
+from ..user_files import MOST_TYPED_BYTES, nearest, read_text
+from . import settings
+from .baselines import Baseline, read_result
+from .settings import COUNT, SIZE, Fields, Folder, Option, ValueType
+from .soak import SoakOptions
 
 
 def _read_p99(value: object, folder: Folder) -> dict[str, float]:

@@ -3,18 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.judge.thresholds import Comparing
-from leakhunt._internal.model.units import parse_percentage
-from leakhunt._internal.options import settings as types
-from leakhunt._internal.options.requirements import REQUIREMENTS, overridden
-from leakhunt._internal.options.settings import COUNT, DURATION, SWITCH, Folder, ValueType, option
-from leakhunt._internal.options.soak import (
-    DEFAULT_STALL_SECONDS,
-    ITERATIONS,
-    THREADS,
-    StorageOptions,
-)
+from ..errors import UsageError
+from ..judge.thresholds import Comparing
+from ..model.units import parse_percentage
+from . import settings as types
+from .requirements import REQUIREMENTS, overridden
+from .settings import COUNT, DURATION, SWITCH, Folder, ValueType, option
+from .soak import DEFAULT_STALL_SECONDS, ITERATIONS, THREADS, StorageOptions
 
 _MOST_PAIRS = 1000
 

@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import TypeVar
 
-from leakhunt._internal.allocators.catalogue import Allocator
-from leakhunt._internal.options.attach import AttachOptions
-from leakhunt._internal.options.settings import write_flags
-from leakhunt._internal.options.soak import RunOptions, SoakOptions
-from leakhunt._internal.privacy.stored import Privacy, stored_parameters, stored_variables
+from ..allocators.catalogue import Allocator
+from ..privacy.stored import Privacy, stored_parameters, stored_variables
+from .attach import AttachOptions
+from .settings import write_flags
+from .soak import RunOptions, SoakOptions
 
 _Options = TypeVar("_Options", SoakOptions, RunOptions)
 

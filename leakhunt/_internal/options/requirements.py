@@ -7,9 +7,9 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.options.settings import many, text
-from leakhunt._internal.user_files import decode_text, read_bytes
+from ..errors import UsageError
+from ..user_files import decode_text, read_bytes
+from .settings import many, text
 
 # A lock file with every hash of a few hundred packages takes one or two MiB.
 MOST_REQUIREMENTS_BYTES = 16 << 20

@@ -16,9 +16,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.model.units import parse_count, parse_duration, parse_size
-from leakhunt._internal.user_files import as_setting, nearest
+from ..errors import UsageError
+from ..model.units import parse_count, parse_duration, parse_size
+from ..user_files import as_setting, nearest
 
 # Values that have been read, by the name of the field that each one sets.
 Fields = dict[str, Any]

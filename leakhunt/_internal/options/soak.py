@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.judge.stopping import Stopper
-from leakhunt._internal.model.traffic import Traffic
-from leakhunt._internal.model.units import parse_memory_limit
-from leakhunt._internal.options import settings
-from leakhunt._internal.options.settings import COUNT, DURATION, SWITCH, option, options_of
-from leakhunt._internal.options.traffic import TrafficOptions
+from ..errors import UsageError
+from ..judge.stopping import Stopper
+from ..model.traffic import Traffic
+from ..model.units import parse_memory_limit
+from . import settings
+from .settings import COUNT, DURATION, SWITCH, option, options_of
+from .traffic import TrafficOptions
 
 DEFAULT_STALL_SECONDS = 600.0
 MOST_THREADS = 1024

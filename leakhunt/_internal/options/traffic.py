@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.model.traffic import Traffic
-from leakhunt._internal.model.units import MIB, format_size
-from leakhunt._internal.options.settings import DURATION, count, many, option, text
-from leakhunt._internal.user_files import decode_text, read_bytes
+from ..errors import UsageError
+from ..model.traffic import Traffic
+from ..model.units import MIB, format_size
+from ..user_files import decode_text, read_bytes
+from .settings import DURATION, count, many, option, text
 
 # Requests are held in memory and sent again and again, so a sample does as well as a data set.
 MOST_BYTES = 128 * MIB

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from leakhunt._internal.model.names import FORKED
-from leakhunt._internal.privacy.values import (
+from ..model.names import FORKED
+from .values import (
     HERE,
     REDACTED,
     SAFE_WORDS,

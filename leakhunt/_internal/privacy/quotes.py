@@ -1,6 +1,6 @@
 """Marks text that the workload wrote, which leakhunt cannot vouch for, wherever it is shared."""
 
-from leakhunt._internal.model.recording import Failure
+from ..model.recording import Failure
 
 QUOTE_NOTICE = "Quoted from the workload. It may hold private data: read it before you share it."
 

@@ -13,10 +13,10 @@ from urllib.parse import unquote_plus
 
 from msgspec.structs import replace
 
-from leakhunt._internal.model.names import as_on_disk, printable
-from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.privacy.commands import SafeCommand, safe_command
-from leakhunt._internal.privacy.values import (
+from ..model.names import as_on_disk, printable
+from ..model.recording import Recording
+from .commands import SafeCommand, safe_command
+from .values import (
     REDACTED,
     Surroundings,
     Withheld,

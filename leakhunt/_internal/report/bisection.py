@@ -9,24 +9,17 @@ from markupsafe import Markup
 from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
-from leakhunt._internal.judge.advice import where
-from leakhunt._internal.judge.identity import native_origin
-from leakhunt._internal.model.bisection import NEVER_CHOSEN, Bisection, Boundary, Trial
-from leakhunt._internal.model.names import short_function
-from leakhunt._internal.model.result import Finding
-from leakhunt._internal.model.units import format_amount, format_size
-from leakhunt._internal.report.facts import Facts, present
-from leakhunt._internal.report.html import page_files, templates
-from leakhunt._internal.report.screen import (
-    badge,
-    borderless_table,
-    fact_rows,
-    literal,
-    print_tidily,
-    stack_lines,
-)
-from leakhunt._internal.report.text import held_by_text, rate_text, shortened
-from leakhunt._internal.store.folder import REPORT
+from ..judge.advice import where
+from ..judge.identity import native_origin
+from ..model.bisection import NEVER_CHOSEN, Bisection, Boundary, Trial
+from ..model.names import short_function
+from ..model.result import Finding
+from ..model.units import format_amount, format_size
+from ..store.folder import REPORT
+from .facts import Facts, present
+from .html import page_files, templates
+from .screen import badge, borderless_table, fact_rows, literal, print_tidily, stack_lines
+from .text import held_by_text, rate_text, shortened
 
 # Each status and outcome is coloured like this outcome of a gate.
 _TONES = {

@@ -6,21 +6,15 @@ from dataclasses import dataclass
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from leakhunt._internal.judge.advice import where
-from leakhunt._internal.judge.comparison import (
-    amount_text,
-    direction_of,
-    is_leak,
-    is_timing,
-    title_of,
-)
-from leakhunt._internal.model.comparison import Comparison, Metric, Side
-from leakhunt._internal.model.units import format_amount, format_number
-from leakhunt._internal.privacy.quotes import quoted_lines
-from leakhunt._internal.report.facts import Facts, present
-from leakhunt._internal.report.html import templates
-from leakhunt._internal.report.screen import badge, borderless_table, fact_rows, print_tidily
-from leakhunt._internal.report.text import plain
+from ..judge.advice import where
+from ..judge.comparison import amount_text, direction_of, is_leak, is_timing, title_of
+from ..model.comparison import Comparison, Metric, Side
+from ..model.units import format_amount, format_number
+from ..privacy.quotes import quoted_lines
+from .facts import Facts, present
+from .html import templates
+from .screen import badge, borderless_table, fact_rows, print_tidily
+from .text import plain
 
 HEADINGS = ("", "BASE", "NEW", "Change", "Interval", "Reading")
 _PACKAGES_SHOWN = 6

@@ -4,15 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from leakhunt._internal.judge.shapes.series import SiteSeries, exact_total
-from leakhunt._internal.judge.shapes.trend import floats
-from leakhunt._internal.judge.totals import total_of, values_at
-from leakhunt._internal.model.axis import TICKS_PER_SECOND, Axis, axis_of
-from leakhunt._internal.model.domains import DOMAINS, Unit
-from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.model.result import Finding, Growth
-from leakhunt._internal.model.units import format_number
-from leakhunt._internal.report.timeline import whole
+from ..judge.shapes.series import SiteSeries, exact_total
+from ..judge.shapes.trend import floats
+from ..judge.totals import total_of, values_at
+from ..model.axis import TICKS_PER_SECOND, Axis, axis_of
+from ..model.domains import DOMAINS, Unit
+from ..model.recording import Recording
+from ..model.result import Finding, Growth
+from ..model.units import format_number
+from .timeline import whole
 
 _PERIODS = 20
 # With fewer survivors than this for each period, empty periods are chance and say nothing.

@@ -7,13 +7,13 @@ import textwrap
 from collections import Counter
 from dataclasses import dataclass
 
-from leakhunt._internal.errors import ExitStatus
-from leakhunt._internal.judge.advice import where
-from leakhunt._internal.judge.identity import is_same_leak
-from leakhunt._internal.model.axis import axis_of
-from leakhunt._internal.model.names import short_path
-from leakhunt._internal.model.recording import Frame, Manifest, Recording
-from leakhunt._internal.model.result import (
+from ..errors import ExitStatus
+from ..judge.advice import where
+from ..judge.identity import is_same_leak
+from ..model.axis import axis_of
+from ..model.names import short_path
+from ..model.recording import Frame, Manifest, Recording
+from ..model.result import (
     Cell,
     Check,
     Finding,
@@ -26,14 +26,8 @@ from leakhunt._internal.model.result import (
     Verdict,
     verdict_rank,
 )
-from leakhunt._internal.model.units import (
-    MIB,
-    format_amount,
-    format_duration,
-    format_number,
-    format_size,
-)
-from leakhunt._internal.report.text import held_by_text, plain, shortened
+from ..model.units import MIB, format_amount, format_duration, format_number, format_size
+from .text import held_by_text, plain, shortened
 
 Facts = list[tuple[str, str]]
 

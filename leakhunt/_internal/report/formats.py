@@ -6,38 +6,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.model.domains import Unit
-from leakhunt._internal.model.recording import Run
-from leakhunt._internal.model.result import Result
-from leakhunt._internal.report.exports.csv import render_stacks_csv, render_timeline_csv
-from leakhunt._internal.report.exports.flamegraphs import (
-    render_folded,
-    render_speedscope,
-    render_svg,
-)
-from leakhunt._internal.report.exports.pprof import render_pprof
-from leakhunt._internal.report.facts import title_of
-from leakhunt._internal.report.html import Baseline, render_html
-from leakhunt._internal.report.json import render_json
-from leakhunt._internal.report.markdown import render_markdown
-from leakhunt._internal.report.processes import (
-    Process,
-    counterpart,
-    find_processes,
-    lead_process,
-    processes_of,
-    tree_lines,
-)
-from leakhunt._internal.report.profile import (
-    VIEW_TITLES,
-    Profile,
-    Samples,
-    View,
-    difference_of,
-    profile_of,
-    samples_of,
-)
+from ..errors import UsageError
+from ..model.domains import Unit
+from ..model.recording import Run
+from ..model.result import Result
+from .exports.csv import render_stacks_csv, render_timeline_csv
+from .exports.flamegraphs import render_folded, render_speedscope, render_svg
+from .exports.pprof import render_pprof
+from .facts import title_of
+from .html import Baseline, render_html
+from .json import render_json
+from .markdown import render_markdown
+from .processes import Process, counterpart, find_processes, lead_process, processes_of, tree_lines
+from .profile import VIEW_TITLES, Profile, Samples, View, difference_of, profile_of, samples_of
 
 Option = Literal["process", "view", "unit", "against", "timeline"]
 

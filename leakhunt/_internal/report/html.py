@@ -11,20 +11,21 @@ import jinja2
 import msgspec
 from markupsafe import Markup
 
-from leakhunt._internal.judge.advice import where
-from leakhunt._internal.judge.outputs import gravest_output_checks, output_label
-from leakhunt._internal.model.axis import TICKS_PER_SECOND
-from leakhunt._internal.model.domains import DOMAINS
-from leakhunt._internal.model.names import short_function, short_path
-from leakhunt._internal.model.recording import Run
-from leakhunt._internal.model.result import Finding, Growth, Result
-from leakhunt._internal.model.units import format_amount, format_duration, format_size
-from leakhunt._internal.privacy.quotes import quoted_lines
-from leakhunt._internal.report import facts
-from leakhunt._internal.report.evidence import Evidence, evidence_for
-from leakhunt._internal.report.markdown import render_markdown
-from leakhunt._internal.report.page_data import StackTable, process_data
-from leakhunt._internal.report.processes import (
+from ..judge.advice import where
+from ..judge.outputs import gravest_output_checks, output_label
+from ..model.axis import TICKS_PER_SECOND
+from ..model.domains import DOMAINS
+from ..model.names import short_function, short_path
+from ..model.recording import Run
+from ..model.result import Finding, Growth, Result
+from ..model.units import format_amount, format_duration, format_size
+from ..privacy.quotes import quoted_lines
+from ..runtimes.registry import runtime_figures
+from . import facts
+from .evidence import Evidence, evidence_for
+from .markdown import render_markdown
+from .page_data import StackTable, process_data
+from .processes import (
     Process,
     command_facts,
     counterpart,
@@ -34,11 +35,10 @@ from leakhunt._internal.report.processes import (
     processes_of,
     tree_timeline_of,
 )
-from leakhunt._internal.report.profile import VIEW_TITLES, profile_of
-from leakhunt._internal.report.series import gpu_text, watch_facts
-from leakhunt._internal.report.text import frame_kind, frame_position, interval_text, plain
-from leakhunt._internal.report.timeline import PART_NAMES, RUNTIME_PART_NAMES
-from leakhunt._internal.runtimes.registry import runtime_figures
+from .profile import VIEW_TITLES, profile_of
+from .series import gpu_text, watch_facts
+from .text import frame_kind, frame_position, interval_text, plain
+from .timeline import PART_NAMES, RUNTIME_PART_NAMES
 
 _HERE = Path(__file__).parent
 # Later rules win, and page.css ends with those for narrow screens.

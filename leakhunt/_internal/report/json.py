@@ -5,13 +5,8 @@ from typing import Any
 
 import msgspec
 
-from leakhunt._internal.model.result import Result
-from leakhunt._internal.store.published import (
-    NOTICE_FIELD,
-    iteration_fields,
-    nested_structs,
-    publish,
-)
+from ..model.result import Result
+from ..store.published import NOTICE_FIELD, iteration_fields, nested_structs, publish
 
 
 def render_json(result: msgspec.Struct) -> str:

@@ -4,27 +4,21 @@ import re
 import shlex
 from collections.abc import Iterable, Iterator
 
-from leakhunt._internal.judge.advice import where
-from leakhunt._internal.judge.outputs import gravest_output_checks, output_label
-from leakhunt._internal.model.domains import DOMAINS
-from leakhunt._internal.model.launch import Launch
-from leakhunt._internal.model.names import short_path
-from leakhunt._internal.model.recording import Manifest, Recording
-from leakhunt._internal.model.result import Finding, Place, Result, RunResult
-from leakhunt._internal.model.units import format_amount, format_size
-from leakhunt._internal.privacy.quotes import quoted_lines
-from leakhunt._internal.report import facts
-from leakhunt._internal.report.processes import (
-    Process,
-    command_facts,
-    process_table,
-    tree_table,
-    verdict_text,
-)
-from leakhunt._internal.report.series import gpu_text, watch_facts
-from leakhunt._internal.report.text import full_label, limit_text, plain, rate_text
-from leakhunt._internal.report.timeline import PART_NAMES
-from leakhunt._internal.runtimes.registry import runtime_facts
+from ..judge.advice import where
+from ..judge.outputs import gravest_output_checks, output_label
+from ..model.domains import DOMAINS
+from ..model.launch import Launch
+from ..model.names import short_path
+from ..model.recording import Manifest, Recording
+from ..model.result import Finding, Place, Result, RunResult
+from ..model.units import format_amount, format_size
+from ..privacy.quotes import quoted_lines
+from ..runtimes.registry import runtime_facts
+from . import facts
+from .processes import Process, command_facts, process_table, tree_table, verdict_text
+from .series import gpu_text, watch_facts
+from .text import full_label, limit_text, plain, rate_text
+from .timeline import PART_NAMES
 
 # A tracker refuses a long report, and nobody reads one.
 _FINDINGS_SHOWN = 5

@@ -6,20 +6,12 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
-from leakhunt._internal.model.domains import DOMAINS
-from leakhunt._internal.model.recording import Frame, Recording
-from leakhunt._internal.report.profile import Profile, Row
-from leakhunt._internal.report.series import source_charts, watch_charts
-from leakhunt._internal.report.text import (
-    frame_kind,
-    full_label,
-    library_of,
-    matching_key,
-    plain,
-    short_label,
-    source_of,
-)
-from leakhunt._internal.report.timeline import runtime_bands, timeline_of
+from ..model.domains import DOMAINS
+from ..model.recording import Frame, Recording
+from .profile import Profile, Row
+from .series import source_charts, watch_charts
+from .text import frame_kind, full_label, library_of, matching_key, plain, short_label, source_of
+from .timeline import runtime_bands, timeline_of
 
 _NO_PARENT = -1
 

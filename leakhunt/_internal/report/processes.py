@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.judge.advice import where
-from leakhunt._internal.judge.findings import iterations_per_second
-from leakhunt._internal.judge.tree.commands import gravity, process_label
-from leakhunt._internal.model.axis import TICKS_PER_HOUR, Axis, axis_of
-from leakhunt._internal.model.launch import CgroupReading, Launch, Requests
-from leakhunt._internal.model.recording import Recording, Run
-from leakhunt._internal.model.result import CommandResult, Result, RunResult
-from leakhunt._internal.model.units import format_duration, format_number, format_size
-from leakhunt._internal.report.facts import Facts, Table, present
-from leakhunt._internal.report.text import plain
+from ..errors import UsageError
+from ..judge.advice import where
+from ..judge.findings import iterations_per_second
+from ..judge.tree.commands import gravity, process_label
+from ..model.axis import TICKS_PER_HOUR, Axis, axis_of
+from ..model.launch import CgroupReading, Launch, Requests
+from ..model.recording import Recording, Run
+from ..model.result import CommandResult, Result, RunResult
+from ..model.units import format_duration, format_number, format_size
+from .facts import Facts, Table, present
+from .text import plain
 
 # More lines than this cannot be told apart on one chart.
 _MOST_OVERLAID = 8

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from operator import mul
 from typing import Literal
 
-from leakhunt._internal.judge.shapes.series import stack_of, stage_of
-from leakhunt._internal.model.domains import CLASSES_OF, DOMAINS, Kind, Unit
-from leakhunt._internal.model.recording import Frame, Recording, Site
-from leakhunt._internal.model.result import Finding, Growth
-from leakhunt._internal.model.units import format_duration
-from leakhunt._internal.report.processes import Process
-from leakhunt._internal.report.text import FrameKey, matching_key
+from ..judge.shapes.series import stack_of, stage_of
+from ..model.domains import CLASSES_OF, DOMAINS, Kind, Unit
+from ..model.recording import Frame, Recording, Site
+from ..model.result import Finding, Growth
+from ..model.units import format_duration
+from .processes import Process
+from .text import FrameKey, matching_key
 
 View = Literal["growth", "end", "peak"]
 

@@ -9,10 +9,10 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from leakhunt._internal.model.names import short_function
-from leakhunt._internal.model.recording import Frame
-from leakhunt._internal.model.result import Finding
-from leakhunt._internal.report.text import frame_position, plain, shortened
+from ..model.names import short_function
+from ..model.recording import Frame
+from ..model.result import Finding
+from .text import frame_position, plain, shortened
 
 COLOURS = {
     "leak": "red",

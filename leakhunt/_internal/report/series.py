@@ -5,16 +5,16 @@ from typing import Any
 
 import numpy as np
 
-from leakhunt._internal.judge.totals import total_of, values_at
-from leakhunt._internal.judge.watched import RESIDENT_NAMES, memory_series, rss_of
-from leakhunt._internal.model.domains import DOMAINS
-from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.model.result import GpuUse, RunResult
-from leakhunt._internal.model.series import WATCHED_COUNTS, Series
-from leakhunt._internal.model.units import format_size
-from leakhunt._internal.report.facts import Facts
-from leakhunt._internal.report.text import plain
-from leakhunt._internal.report.timeline import whole
+from ..judge.totals import total_of, values_at
+from ..judge.watched import RESIDENT_NAMES, memory_series, rss_of
+from ..model.domains import DOMAINS
+from ..model.recording import Recording
+from ..model.result import GpuUse, RunResult
+from ..model.series import WATCHED_COUNTS, Series
+from ..model.units import format_size
+from .facts import Facts
+from .text import plain
+from .timeline import whole
 
 _GROUPS_DRAWN = 3
 

@@ -6,43 +6,21 @@ from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from leakhunt._internal.judge.advice import where
-from leakhunt._internal.judge.outputs import gravest_output_checks, output_label
-from leakhunt._internal.judge.tree.commands import gravity, process_label
-from leakhunt._internal.model.axis import axis_of
-from leakhunt._internal.model.domains import DOMAINS
-from leakhunt._internal.model.recording import Failure
-from leakhunt._internal.model.result import (
-    Figure,
-    Finding,
-    Growth,
-    Opinion,
-    Result,
-    RunResult,
-    Spread,
-    Verdict,
-)
-from leakhunt._internal.model.units import (
-    format_amount,
-    format_duration,
-    format_number,
-    format_size,
-)
-from leakhunt._internal.privacy.quotes import quoted_lines
-from leakhunt._internal.report import facts
-from leakhunt._internal.report.processes import command_facts, process_table, verdict_text
-from leakhunt._internal.report.screen import (
-    COLOURS,
-    badge,
-    borderless_table,
-    fact_rows,
-    literal,
-    print_tidily,
-    stack_lines,
-)
-from leakhunt._internal.report.series import gpu_text, watch_facts
-from leakhunt._internal.report.text import held_by_text, limit_text, rate_text
-from leakhunt._internal.runtimes.registry import runtime_facts
+from ..judge.advice import where
+from ..judge.outputs import gravest_output_checks, output_label
+from ..judge.tree.commands import gravity, process_label
+from ..model.axis import axis_of
+from ..model.domains import DOMAINS
+from ..model.recording import Failure
+from ..model.result import Figure, Finding, Growth, Opinion, Result, RunResult, Spread, Verdict
+from ..model.units import format_amount, format_duration, format_number, format_size
+from ..privacy.quotes import quoted_lines
+from ..runtimes.registry import runtime_facts
+from . import facts
+from .processes import command_facts, process_table, verdict_text
+from .screen import COLOURS, badge, borderless_table, fact_rows, literal, print_tidily, stack_lines
+from .series import gpu_text, watch_facts
+from .text import held_by_text, limit_text, rate_text
 
 _FINDINGS_SHOWN = 3
 _GROWTHS_SHOWN = 3

@@ -3,11 +3,11 @@
 import os
 import unicodedata
 
-from leakhunt._internal.model.axis import axis_of
-from leakhunt._internal.model.names import short_function, short_library, short_path
-from leakhunt._internal.model.recording import Frame, Recording
-from leakhunt._internal.model.result import Finding, RunResult
-from leakhunt._internal.model.units import format_amount, format_duration, format_size
+from ..model.axis import axis_of
+from ..model.names import short_function, short_library, short_path
+from ..model.recording import Frame, Recording
+from ..model.result import Finding, RunResult
+from ..model.units import format_amount, format_duration, format_size
 
 # Controls, and the marks that reverse the direction of what follows.
 _UNSAFE_CATEGORIES = ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from leakhunt._internal.judge.memory import split_rss
-from leakhunt._internal.judge.shapes.series import exact_total
-from leakhunt._internal.judge.shapes.trend import Floats, floats
-from leakhunt._internal.model.axis import axis_of
-from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.runtimes.registry import RUNTIMES, runtimes_in
+from ..judge.memory import split_rss
+from ..judge.shapes.series import exact_total
+from ..judge.shapes.trend import Floats, floats
+from ..model.axis import axis_of
+from ..model.recording import Recording
+from ..runtimes.registry import RUNTIMES, runtimes_in
 
 # From the bottom of the stack of RSS to its top.
 PART_NAMES = {

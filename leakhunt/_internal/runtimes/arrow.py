@@ -1,10 +1,10 @@
 """Advises on Arrow's memory pool, which takes mappings that the probe cannot see into."""
 
-from leakhunt._internal.judge.memory import IN_OWN_MAPPINGS
-from leakhunt._internal.judge.runtime import Runtime, sites_in, worthwhile_bytes
-from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.model.result import RunResult
-from leakhunt._internal.model.units import format_size
+from ..judge.memory import IN_OWN_MAPPINGS
+from ..judge.runtime import Runtime, sites_in, worthwhile_bytes
+from ..model.recording import Recording
+from ..model.result import RunResult
+from ..model.units import format_size
 
 
 def _describe(recording: Recording, run: RunResult) -> None:

@@ -9,14 +9,14 @@ import sys
 from collections.abc import Sequence
 from itertools import dropwhile
 
-from leakhunt._internal.judge.causes import holder_of, is_lost, rate_of
-from leakhunt._internal.judge.runtime import Runtime
-from leakhunt._internal.judge.shapes.series import Suspect, stack_of
-from leakhunt._internal.judge.shapes.trend import Shape
-from leakhunt._internal.judge.thresholds import Causes
-from leakhunt._internal.model.domains import is_bytes
-from leakhunt._internal.model.recording import Frame, Recording, Site
-from leakhunt._internal.model.units import format_size
+from ..judge.causes import holder_of, is_lost, rate_of
+from ..judge.runtime import Runtime
+from ..judge.shapes.series import Suspect, stack_of
+from ..judge.shapes.trend import Shape
+from ..judge.thresholds import Causes
+from ..model.domains import is_bytes
+from ..model.recording import Frame, Recording, Site
+from ..model.units import format_size
 
 _SERVER_FILES = ("/distributed/worker.py", "/distributed/nanny.py")
 _SERVER_FUNCTIONS = ("start_unsafe", "heartbeat", "handle_scheduler")

@@ -5,25 +5,17 @@ import bisect
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from leakhunt._internal.judge.causes import is_lost, lead_site
-from leakhunt._internal.judge.memory import split_rss
-from leakhunt._internal.judge.runtime import OwnMemory, Runtime
-from leakhunt._internal.judge.shapes.by_level import lasting
-from leakhunt._internal.judge.shapes.series import SiteSeries, Suspect, exact_total, stack_of
-from leakhunt._internal.judge.shapes.trend import Floats, Shape, floats
-from leakhunt._internal.model.domains import Kind
-from leakhunt._internal.model.names import function_in_library
-from leakhunt._internal.model.recording import (
-    JVM_ITSELF,
-    Frame,
-    History,
-    Levels,
-    Recording,
-    Site,
-    Survivors,
-)
-from leakhunt._internal.model.result import Figure, Finding, Jvm, RunResult
-from leakhunt._internal.model.units import MIB, format_size
+from ..judge.causes import is_lost, lead_site
+from ..judge.memory import split_rss
+from ..judge.runtime import OwnMemory, Runtime
+from ..judge.shapes.by_level import lasting
+from ..judge.shapes.series import SiteSeries, Suspect, exact_total, stack_of
+from ..judge.shapes.trend import Floats, Shape, floats
+from ..model.domains import Kind
+from ..model.names import function_in_library
+from ..model.recording import JVM_ITSELF, Frame, History, Levels, Recording, Site, Survivors
+from ..model.result import Figure, Finding, Jvm, RunResult
+from ..model.units import MIB, format_size
 
 # If the last collection came earlier than this, too little of the run lies before it.
 _LEAST_COLLECTED_SHARE = 0.6

@@ -1,5 +1,5 @@
 """Says that an array grows only when Python code replaces it, so its holder is to blame."""
 
-from leakhunt._internal.judge.runtime import Runtime
+from ..judge.runtime import Runtime
 
 RUNTIME = Runtime(array_types=("numpy.ndarray",))

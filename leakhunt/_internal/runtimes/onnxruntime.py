@@ -1,9 +1,9 @@
 """Suggests settings for onnxruntime's arena and memory plans, where a run shows their cost."""
 
-from leakhunt._internal.judge.runtime import Runtime, sites_in, worthwhile_bytes
-from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.model.result import RunResult
-from leakhunt._internal.model.units import KIB, MIB, format_size
+from ..judge.runtime import Runtime, sites_in, worthwhile_bytes
+from ..model.recording import Recording
+from ..model.result import RunResult
+from ..model.units import KIB, MIB, format_size
 
 _LEAST_ARENA_BLOCK_BYTES = MIB  # the arena's first extension
 _MOST_PLAN_BLOCK_BYTES = 64 * KIB  # a plan holds offsets, and no tensors

@@ -1,9 +1,9 @@
 """Tells what a test runner keeps for itself from what the test leaks."""
 
-from leakhunt._internal.judge.causes import holder_of
-from leakhunt._internal.judge.runtime import Runtime
-from leakhunt._internal.judge.shapes.series import Suspect
-from leakhunt._internal.model.recording import Recording
+from ..judge.causes import holder_of
+from ..judge.runtime import Runtime
+from ..judge.shapes.series import Suspect
+from ..model.recording import Recording
 
 _CONTAINERS = ("collections.", "weakref.")
 

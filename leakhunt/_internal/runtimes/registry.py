@@ -1,9 +1,9 @@
 """Lists the runtimes, in the order in which they review suspects and add suggestions."""
 
-from leakhunt._internal.judge.runtime import Runtime
-from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.model.result import RunResult
-from leakhunt._internal.runtimes import arrow, dask, djl, jvm, numpy, onnxruntime, pytest, torch
+from ..judge.runtime import Runtime
+from ..model.recording import Recording
+from ..model.result import RunResult
+from . import arrow, dask, djl, jvm, numpy, onnxruntime, pytest, torch
 
 RUNTIMES = tuple(
     each.RUNTIME for each in (pytest, jvm, dask, numpy, onnxruntime, arrow, torch, djl)

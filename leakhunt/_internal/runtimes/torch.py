@@ -1,9 +1,9 @@
 """Advises on a leak of GPU memory, in the terms of PyTorch and the other CUDA frameworks."""
 
-from leakhunt._internal.judge.runtime import Runtime
-from leakhunt._internal.judge.totals import NOTHING_IN_STEP
-from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.model.result import RunResult
+from ..judge.runtime import Runtime
+from ..judge.totals import NOTHING_IN_STEP
+from ..model.recording import Recording
+from ..model.result import RunResult
 
 
 def _describe(recording: Recording, run: RunResult) -> None:

@@ -3,10 +3,10 @@
 import collections
 from dataclasses import dataclass
 
-from leakhunt._internal.launch.endings import BY_OOM_KILLER, FAULT_SIGNALS, SignalExplainer
-from leakhunt._internal.model.axis import counts_for_itself
-from leakhunt._internal.model.launch import Crash
-from leakhunt._internal.model.recording import Recording
+from ..launch.endings import BY_OOM_KILLER, FAULT_SIGNALS, SignalExplainer
+from ..model.axis import counts_for_itself
+from ..model.launch import Crash
+from ..model.recording import Recording
 
 # A parent may be slow to wait for its child, and only then is the signal known.
 _MOST_AWAITED = 256

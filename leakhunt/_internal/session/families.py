@@ -5,12 +5,12 @@ import re
 import statistics
 from collections import Counter
 
-from leakhunt._internal.judge.thresholds import Workers
-from leakhunt._internal.judge.tree.overlay import length_of
-from leakhunt._internal.model.axis import counts_for_itself
-from leakhunt._internal.model.launch import Family, Launch
-from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.session.process import Member
+from ..judge.thresholds import Workers
+from ..judge.tree.overlay import length_of
+from ..model.axis import counts_for_itself
+from ..model.launch import Family, Launch
+from ..model.recording import Recording
+from .process import Member
 
 _MOST_FAMILIES = 256
 MOST_KEPT = 3 * Workers.MOST_TOGETHER

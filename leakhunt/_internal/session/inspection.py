@@ -10,28 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from leakhunt._internal.agent.messages import Answers, Cost, Request, SiteAnswer
-from leakhunt._internal.model.domains import is_bytes
-from leakhunt._internal.model.names import function_in_library, printable, short_library
-from leakhunt._internal.model.recording import (
-    Frame,
-    HolderSearch,
-    Inspection,
-    Recording,
-    Site,
-    TracedGrowth,
-)
-from leakhunt._internal.session.limits import LEAST_ROOM_BYTES
-from leakhunt._internal.sources import procfs
-from leakhunt._internal.sources.probe.pointer_scan import (
-    Pointer,
-    drop_chance_pointers,
-    find_pointers,
-)
-from leakhunt._internal.sources.probe.recorder import Recorder
-from leakhunt._internal.sources.symbols.elf import open_library
-from leakhunt._internal.verdict.own_code import is_own, with_own_code
-from leakhunt._internal.verdict.process import worth_inspecting
+from ..agent.messages import Answers, Cost, Request, SiteAnswer
+from ..model.domains import is_bytes
+from ..model.names import function_in_library, printable, short_library
+from ..model.recording import Frame, HolderSearch, Inspection, Recording, Site, TracedGrowth
+from ..sources import procfs
+from ..sources.probe.pointer_scan import Pointer, drop_chance_pointers, find_pointers
+from ..sources.probe.recorder import Recorder
+from ..sources.symbols.elf import open_library
+from ..verdict.own_code import is_own, with_own_code
+from ..verdict.process import worth_inspecting
+from .limits import LEAST_ROOM_BYTES
 
 _BLOCKS_PER_SITE = 600
 # The target needs up to about this much for each block that it is asked about, and the blocks of

@@ -4,9 +4,9 @@ import os
 import threading
 from collections.abc import Callable
 
-from leakhunt._internal.model.units import MIB, format_size
-from leakhunt._internal.sources import procfs
-from leakhunt._internal.sources.cgroup import memory_limit_bytes, read_cgroup
+from ..model.units import MIB, format_size
+from ..sources import procfs
+from ..sources.cgroup import memory_limit_bytes, read_cgroup
 
 # The machine's own limit is the kernel's to enforce, messily; a run stops short of it.
 _DEFAULT_SHARE = 0.9

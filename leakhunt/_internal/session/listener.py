@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from leakhunt._internal.model.recording import Run
+from ..model.recording import Run
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,12 +4,12 @@ import collections
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from leakhunt._internal.judge.stopping import Stopper, as_if_in_sight
-from leakhunt._internal.judge.thresholds import Stopping
-from leakhunt._internal.judge.tree.commands import is_idle
-from leakhunt._internal.model.launch import Launch
-from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.verdict.process import judge
+from ..judge.stopping import Stopper, as_if_in_sight
+from ..judge.thresholds import Stopping
+from ..judge.tree.commands import is_idle
+from ..model.launch import Launch
+from ..model.recording import Recording
+from ..verdict.process import judge
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,16 +8,16 @@ import time
 
 from msgspec.structs import replace
 
-from leakhunt._internal.agent.channel import CALL_OFF, REQUEST
-from leakhunt._internal.agent.messages import Inspected, Message
-from leakhunt._internal.launch.interpreter import NEWEST, OLDEST
-from leakhunt._internal.model.names import printable
-from leakhunt._internal.model.recording import CountedBy, Recording
-from leakhunt._internal.session.inspection import Inquiry
-from leakhunt._internal.sources import procfs
-from leakhunt._internal.sources.probe.layout import COUNTERS, Order, Phase
-from leakhunt._internal.sources.probe.process import ProbedProcess, send_file
-from leakhunt._internal.sources.probe.recorder import Reading, Recorder
+from ..agent.channel import CALL_OFF, REQUEST
+from ..agent.messages import Inspected, Message
+from ..launch.interpreter import NEWEST, OLDEST
+from ..model.names import printable
+from ..model.recording import CountedBy, Recording
+from ..sources import procfs
+from ..sources.probe.layout import COUNTERS, Order, Phase
+from ..sources.probe.process import ProbedProcess, send_file
+from ..sources.probe.recorder import Reading, Recorder
+from .inspection import Inquiry
 
 # A program frees what it held as it winds down, so a reading from just before that is kept.
 _LEAST_READING_SECONDS = 0.1

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Callable
 
-from leakhunt._internal.agent.messages import Message
-from leakhunt._internal.pacing import Pace
-from leakhunt._internal.session.limits import LEAST_ROOM_BYTES, MARGIN_BYTES
-from leakhunt._internal.session.process import Member
-from leakhunt._internal.sources import procfs
+from ..agent.messages import Message
+from ..pacing import Pace
+from ..sources import procfs
+from .limits import LEAST_ROOM_BYTES, MARGIN_BYTES
+from .process import Member
 
 _POLL_SECONDS = 0.01
 _INSPECTION_SECONDS = 90.0

@@ -8,25 +8,25 @@ from collections.abc import Callable
 import psutil
 from msgspec.structs import replace
 
-from leakhunt._internal.agent.messages import Message
-from leakhunt._internal.allocators.catalogue import Allocator, verify_takeover
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.judge.thresholds import Workers
-from leakhunt._internal.launch.programs import obstacle_in_process
-from leakhunt._internal.launch.tree import Tree
-from leakhunt._internal.model.launch import Launch
-from leakhunt._internal.model.names import FORKED, printable
-from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.privacy.commands import process_name
-from leakhunt._internal.privacy.stored import stored_settings
-from leakhunt._internal.session.crashes import CrashLog
-from leakhunt._internal.session.families import Families
-from leakhunt._internal.session.process import Member
-from leakhunt._internal.session.questioning import Questioner
-from leakhunt._internal.session.unprobed import Unprobed
-from leakhunt._internal.sources import procfs
-from leakhunt._internal.sources.probe.layout import Order
-from leakhunt._internal.sources.probe.process import ProbedProcess
+from ..agent.messages import Message
+from ..allocators.catalogue import Allocator, verify_takeover
+from ..errors import UsageError
+from ..judge.thresholds import Workers
+from ..launch.programs import obstacle_in_process
+from ..launch.tree import Tree
+from ..model.launch import Launch
+from ..model.names import FORKED, printable
+from ..model.recording import Recording
+from ..privacy.commands import process_name
+from ..privacy.stored import stored_settings
+from ..sources import procfs
+from ..sources.probe.layout import Order
+from ..sources.probe.process import ProbedProcess
+from .crashes import CrashLog
+from .families import Families
+from .process import Member
+from .questioning import Questioner
+from .unprobed import Unprobed
 
 # The last checkpoint needs the GIL, which a long native call may hold.
 _MEASURING_SECONDS = 30.0

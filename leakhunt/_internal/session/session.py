@@ -6,17 +6,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from leakhunt._internal.errors import LeakhuntError, UsageError
-from leakhunt._internal.judge.stopping import Stopper
-from leakhunt._internal.judge.thresholds import Stopping
-from leakhunt._internal.launch.signals import Interruption
-from leakhunt._internal.model.launch import Launch
-from leakhunt._internal.model.recording import Recording, Run
-from leakhunt._internal.model.units import format_duration
-from leakhunt._internal.session.listener import Listener, Progress
-from leakhunt._internal.session.looks import Looks, Position
-from leakhunt._internal.store.folder import RunFolder, SavePace
-from leakhunt._internal.verdict.assembly import assemble
+from ..errors import LeakhuntError, UsageError
+from ..judge.stopping import Stopper
+from ..judge.thresholds import Stopping
+from ..launch.signals import Interruption
+from ..model.launch import Launch
+from ..model.recording import Recording, Run
+from ..model.units import format_duration
+from ..store.folder import RunFolder, SavePace
+from ..verdict.assembly import assemble
+from .listener import Listener, Progress
+from .looks import Looks, Position
 
 
 class Workload(Protocol):

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import psutil
 
-from leakhunt._internal.model.launch import Launch, TreeReading
-from leakhunt._internal.pacing import Pace
-from leakhunt._internal.sources import procfs
-from leakhunt._internal.sources.cgroup import read_cgroup
-from leakhunt._internal.sources.thinning import surplus
+from ..model.launch import Launch, TreeReading
+from ..pacing import Pace
+from ..sources import procfs
+from ..sources.cgroup import read_cgroup
+from ..sources.thinning import surplus
 
 _MOST_READINGS = 200
 _LEAST_INTERVAL_SECONDS = 0.25

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import psutil
 
-from leakhunt._internal.judge.tree.roster import is_real_part_of_run
-from leakhunt._internal.launch.programs import Obstacle, obstacle_in_process
-from leakhunt._internal.model.names import printable
-from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.privacy.commands import process_name
-from leakhunt._internal.privacy.stored import surroundings_of
-from leakhunt._internal.sources import procfs
+from ..judge.tree.roster import is_real_part_of_run
+from ..launch.programs import Obstacle, obstacle_in_process
+from ..model.names import printable
+from ..model.recording import Recording
+from ..privacy.commands import process_name
+from ..privacy.stored import surroundings_of
+from ..sources import procfs
 
 # A process that has no tables after this long will never have any.
 _UNSEEN_SECONDS = 2.0

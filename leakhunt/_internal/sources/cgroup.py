@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from leakhunt._internal.model.launch import CgroupReading
-from leakhunt._internal.sources.procfs import machine_memory_bytes, read_text
+from ..model.launch import CgroupReading
+from .procfs import machine_memory_bytes, read_text
 
 
 class _Version(NamedTuple):

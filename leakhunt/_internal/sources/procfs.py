@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from leakhunt._internal.model.names import printable
+from ..model.names import printable
 
 _SMAPS_ENTRY = re.compile(
     r"^[0-9a-f]+-[0-9a-f]+(?: \S+){4} *(.*)\n(?:[A-Z].*\n)*?Rss: +(\d+) kB\nPss: +(\d+)", re.M

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from leakhunt._internal.model.series import Series
+from ..model.series import Series
 
 _START_SHARE = 1 / 16  # of the run
 

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from leakhunt._internal.model.domains import Kind
-from leakhunt._internal.model.recording import CountedBy
-from leakhunt._internal.model.series import MEMORY, Series
-from leakhunt._internal.pacing import Pace
-from leakhunt._internal.sources.probe.layout import Phase
-from leakhunt._internal.sources.probe.tables import Tables
-from leakhunt._internal.sources.procfs import Region
-from leakhunt._internal.sources.thinning import thin
+from ..model.domains import Kind
+from ..model.recording import CountedBy
+from ..model.series import MEMORY, Series
+from ..pacing import Pace
+from .probe.layout import Phase
+from .probe.tables import Tables
+from .procfs import Region
+from .thinning import thin
 
 _MOST_READINGS = 400
 _COST_RATIO = 20

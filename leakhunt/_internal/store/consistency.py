@@ -8,11 +8,11 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import asdict, astuple
 
-from leakhunt._internal.errors import ExitStatus
-from leakhunt._internal.model.domains import CLASSES_OF, DOMAINS
-from leakhunt._internal.model.recording import Manifest, Recording, Site
-from leakhunt._internal.model.result import Result
-from leakhunt._internal.model.series import WATCHED_SERIES, Series
+from ..errors import ExitStatus
+from ..model.domains import CLASSES_OF, DOMAINS
+from ..model.recording import Manifest, Recording, Site
+from ..model.result import Result
+from ..model.series import WATCHED_SERIES, Series
 
 # No count, size or time that was measured lies outside these, and arithmetic within them is safe.
 _LARGEST, _SMALLEST = 2**60, 1e-100

@@ -18,12 +18,12 @@ from typing import TypeVar
 
 import msgspec
 
-from leakhunt._internal.errors import LeakhuntError, UsageError
-from leakhunt._internal.model.recording import FORMAT, Manifest, Recording, Run
-from leakhunt._internal.pacing import Pace
-from leakhunt._internal.store.consistency import find_inconsistency, find_manifest_flaw
-from leakhunt._internal.store.migrations import RecordingOfFormat1, upgrade_run
-from leakhunt._internal.user_files import MOST_GENERATED_BYTES
+from ..errors import LeakhuntError, UsageError
+from ..model.recording import FORMAT, Manifest, Recording, Run
+from ..pacing import Pace
+from ..user_files import MOST_GENERATED_BYTES
+from .consistency import find_inconsistency, find_manifest_flaw
+from .migrations import RecordingOfFormat1, upgrade_run
 
 MANIFEST = "run.json"
 RECORDING = "recording.json"

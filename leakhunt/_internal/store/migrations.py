@@ -6,10 +6,10 @@ from typing import Final, TypeVar
 from msgspec import Struct, field
 from msgspec.structs import astuple
 
-from leakhunt._internal.model.launch import Launch, Mode
-from leakhunt._internal.model.recording import FORMAT, Recording, Run, Watch
-from leakhunt._internal.model.result import CommandResult, Result, RunResult
-from leakhunt._internal.model.series import MEMORY, WATCHED_SERIES, Series
+from ..model.launch import Launch, Mode
+from ..model.recording import FORMAT, Recording, Run, Watch
+from ..model.result import CommandResult, Result, RunResult
+from ..model.series import MEMORY, WATCHED_SERIES, Series
 
 _Stored = TypeVar("_Stored", bound=Struct)
 

@@ -6,10 +6,10 @@ from typing import Any, get_args, get_type_hints
 
 import msgspec
 
-from leakhunt._internal.model.axis import TICKS_PER_HOUR
-from leakhunt._internal.model.recording import BY_ITERATION, Failure
-from leakhunt._internal.model.result import Finding, Result
-from leakhunt._internal.privacy.quotes import QUOTE_NOTICE
+from ..model.axis import TICKS_PER_HOUR
+from ..model.recording import BY_ITERATION, Failure
+from ..model.result import Finding, Result
+from ..privacy.quotes import QUOTE_NOTICE
 
 NOTICE_FIELD = "notice"
 

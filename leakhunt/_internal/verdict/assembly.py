@@ -6,12 +6,12 @@ opened, so that better rules improve old runs too.
 
 from msgspec.structs import replace
 
-from leakhunt._internal.judge.tree.overlay import length_of
-from leakhunt._internal.judge.tree.roster import choose_recordings
-from leakhunt._internal.model.launch import Launch
-from leakhunt._internal.model.recording import Failure, Recording, Run
-from leakhunt._internal.verdict.own_code import with_own_code
-from leakhunt._internal.verdict.process import judge
+from ..judge.tree.overlay import length_of
+from ..judge.tree.roster import choose_recordings
+from ..model.launch import Launch
+from ..model.recording import Failure, Recording, Run
+from .own_code import with_own_code
+from .process import judge
 
 _LET_GO = "It let go of what grew only as it ended, so it is judged as it was just before."
 

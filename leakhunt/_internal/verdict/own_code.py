@@ -4,9 +4,9 @@ import re
 
 from msgspec.structs import replace
 
-from leakhunt._internal.model.recording import CodePlaces, Frame, Recording
-from leakhunt._internal.paths import PICKLED_CODE_FILE
-from leakhunt._internal.runtimes.registry import RUNTIMES
+from ..model.recording import CodePlaces, Frame, Recording
+from ..paths import PICKLED_CODE_FILE
+from ..runtimes.registry import RUNTIMES
 
 # Packages, the standard library, a zipped one such as PySpark, and a package's launching script.
 _INSTALLED = re.compile(

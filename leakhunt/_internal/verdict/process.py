@@ -4,28 +4,28 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from leakhunt._internal.judge.advice import cures_for_slack
-from leakhunt._internal.judge.causes import find_causes
-from leakhunt._internal.judge.findings import describe_causes, iterations_per_second
-from leakhunt._internal.judge.latency import stage_latencies
-from leakhunt._internal.judge.memory import add_resident_growth, describe_peak, split_rss
-from leakhunt._internal.judge.outputs import describe_outputs
-from leakhunt._internal.judge.plateaus import add_plateaus
-from leakhunt._internal.judge.rules import Evidence, apply_rules, decide
-from leakhunt._internal.judge.runtime import Runtime, own_memory_of
-from leakhunt._internal.judge.shapes.checks import iterations_to_trust
-from leakhunt._internal.judge.shapes.series import Suspect, exact_total
-from leakhunt._internal.judge.shapes.suspects import find_suspects
-from leakhunt._internal.judge.shapes.trend import Shape, floats
-from leakhunt._internal.judge.thresholds import Sensitivity, Span
-from leakhunt._internal.judge.totals import add_series_growth, describe_gpu
-from leakhunt._internal.judge.tree.commands import Tree
-from leakhunt._internal.judge.tree.roster import least_iterations
-from leakhunt._internal.judge.watched import describe_watched
-from leakhunt._internal.model.domains import DOMAINS, is_bytes
-from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.model.result import RunResult
-from leakhunt._internal.runtimes.registry import runtimes_in
+from ..judge.advice import cures_for_slack
+from ..judge.causes import find_causes
+from ..judge.findings import describe_causes, iterations_per_second
+from ..judge.latency import stage_latencies
+from ..judge.memory import add_resident_growth, describe_peak, split_rss
+from ..judge.outputs import describe_outputs
+from ..judge.plateaus import add_plateaus
+from ..judge.rules import Evidence, apply_rules, decide
+from ..judge.runtime import Runtime, own_memory_of
+from ..judge.shapes.checks import iterations_to_trust
+from ..judge.shapes.series import Suspect, exact_total
+from ..judge.shapes.suspects import find_suspects
+from ..judge.shapes.trend import Shape, floats
+from ..judge.thresholds import Sensitivity, Span
+from ..judge.totals import add_series_growth, describe_gpu
+from ..judge.tree.commands import Tree
+from ..judge.tree.roster import least_iterations
+from ..judge.watched import describe_watched
+from ..model.domains import DOMAINS, is_bytes
+from ..model.recording import Recording
+from ..model.result import RunResult
+from ..runtimes.registry import runtimes_in
 
 
 def _detect_warmup(recording: Recording) -> int:

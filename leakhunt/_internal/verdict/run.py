@@ -1,12 +1,12 @@
 """Judges a whole run: each of its processes, each tree, and the choice of an allocator."""
 
-from leakhunt._internal.judge.allocator_choice import choose_allocator
-from leakhunt._internal.judge.rules import decide
-from leakhunt._internal.judge.tree.commands import describe_command, tree_of
-from leakhunt._internal.model.recording import Run
-from leakhunt._internal.model.result import RESULT_FORMAT, Result
-from leakhunt._internal.verdict.assembly import assemble
-from leakhunt._internal.verdict.process import judge
+from ..judge.allocator_choice import choose_allocator
+from ..judge.rules import decide
+from ..judge.tree.commands import describe_command, tree_of
+from ..model.recording import Run
+from ..model.result import RESULT_FORMAT, Result
+from .assembly import assemble
+from .process import judge
 
 
 def judge_run(stored: Run) -> Result:

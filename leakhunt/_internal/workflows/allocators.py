@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from leakhunt._internal.allocators.catalogue import (
+from ..allocators.catalogue import (
     SYSTEM,
     Allocator,
     NotInstalledError,
@@ -22,9 +22,9 @@ from leakhunt._internal.allocators.catalogue import (
     profiles,
     tunings,
 )
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.launch.interpreter import find_interpreter
-from leakhunt._internal.launch.tree import try_allocator
+from ..errors import UsageError
+from ..launch.interpreter import find_interpreter
+from ..launch.tree import try_allocator
 
 _STEP_SECONDS = 600
 _MANAGERS = {

@@ -3,17 +3,17 @@
 import contextlib
 import shlex
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.options.attach import AttachOptions
-from leakhunt._internal.options.repeating import repeating_attach
-from leakhunt._internal.privacy.stored import Privacy
-from leakhunt._internal.session.listener import Listener
-from leakhunt._internal.session.session import StopPolicy
-from leakhunt._internal.sources.outside.access import find_process, reading_refusal
-from leakhunt._internal.sources.outside.memray import check_memray
-from leakhunt._internal.sources.outside.watched import WatchedProcess
-from leakhunt._internal.workflows.outcome import Outcome, fresh_folder, new_manifest, record_run
-from leakhunt._internal.workloads.attached import AttachedWorkload
+from ..errors import UsageError
+from ..options.attach import AttachOptions
+from ..options.repeating import repeating_attach
+from ..privacy.stored import Privacy
+from ..session.listener import Listener
+from ..session.session import StopPolicy
+from ..sources.outside.access import find_process, reading_refusal
+from ..sources.outside.memray import check_memray
+from ..sources.outside.watched import WatchedProcess
+from ..workloads.attached import AttachedWorkload
+from .outcome import Outcome, fresh_folder, new_manifest, record_run
 
 
 def _open(pid: int, keeps_private: bool) -> WatchedProcess:

@@ -11,9 +11,9 @@ import secrets
 import tempfile
 from dataclasses import dataclass, replace
 
-from leakhunt._internal.options.soak import SoakOptions, fingerprint_text
-from leakhunt._internal.paths import user_cache
-from leakhunt._internal.privacy.values import is_safe_parameter, is_safe_variable
+from ..options.soak import SoakOptions, fingerprint_text
+from ..paths import user_cache
+from ..privacy.values import is_safe_parameter, is_safe_variable
 
 KEY_FILE = "fingerprint-key"
 _KEY_BYTES = 32

@@ -9,10 +9,10 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.launch.interpreter import Interpreter
-from leakhunt._internal.launch.preload import agent_command
-from leakhunt._internal.paths import user_cache
+from ..errors import UsageError
+from ..launch.interpreter import Interpreter
+from ..launch.preload import agent_command
+from ..paths import user_cache
 
 _REQUIREMENT = "memray>=1.13"
 _INSTALL_SECONDS = 600

@@ -7,23 +7,24 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import leakhunt
-from leakhunt._internal.errors import LeakhuntError, ScenarioRefusedError, UsageError
-from leakhunt._internal.judge.tree.commands import gravity
-from leakhunt._internal.launch.signals import Interruption
-from leakhunt._internal.model.names import printable
-from leakhunt._internal.model.recording import FORMAT, Manifest, Recording, Run
-from leakhunt._internal.model.result import Result, RunResult
-from leakhunt._internal.privacy.quotes import marked_as_quoting
-from leakhunt._internal.report.html import render_html
-from leakhunt._internal.report.json import render_json
-from leakhunt._internal.report.screen import printed_text
-from leakhunt._internal.report.terminal import print_result
-from leakhunt._internal.session.listener import Listener
-from leakhunt._internal.session.session import Session, StopPolicy, Workload
-from leakhunt._internal.sources.procfs import describe_machine
-from leakhunt._internal.store.folder import REPORT, RESULT, LastingFolder, load_run, save_or_rescue
-from leakhunt._internal.verdict.assembly import assemble
-from leakhunt._internal.verdict.run import judge_run
+
+from ..errors import LeakhuntError, ScenarioRefusedError, UsageError
+from ..judge.tree.commands import gravity
+from ..launch.signals import Interruption
+from ..model.names import printable
+from ..model.recording import FORMAT, Manifest, Recording, Run
+from ..model.result import Result, RunResult
+from ..privacy.quotes import marked_as_quoting
+from ..report.html import render_html
+from ..report.json import render_json
+from ..report.screen import printed_text
+from ..report.terminal import print_result
+from ..session.listener import Listener
+from ..session.session import Session, StopPolicy, Workload
+from ..sources.procfs import describe_machine
+from ..store.folder import REPORT, RESULT, LastingFolder, load_run, save_or_rescue
+from ..verdict.assembly import assemble
+from ..verdict.run import judge_run
 
 DEFAULT_RUNS_FOLDER = Path("leakhunt-runs")
 

@@ -4,19 +4,19 @@ import os
 import shlex
 import shutil
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.launch.interpreter import find_interpreter
-from leakhunt._internal.launch.programs import Obstacle, find_obstacle
-from leakhunt._internal.launch.tree import try_allocator
-from leakhunt._internal.options.repeating import repeating_run
-from leakhunt._internal.options.soak import RunOptions, check_length
-from leakhunt._internal.privacy.commands import process_name
-from leakhunt._internal.privacy.stored import Privacy
-from leakhunt._internal.session.listener import Listener
-from leakhunt._internal.session.session import StopPolicy
-from leakhunt._internal.workflows.allocators import choose_allocators
-from leakhunt._internal.workflows.outcome import Outcome, fresh_folder, new_manifest, record_run
-from leakhunt._internal.workloads.command import CommandWorkload
+from ..errors import UsageError
+from ..launch.interpreter import find_interpreter
+from ..launch.programs import Obstacle, find_obstacle
+from ..launch.tree import try_allocator
+from ..options.repeating import repeating_run
+from ..options.soak import RunOptions, check_length
+from ..privacy.commands import process_name
+from ..privacy.stored import Privacy
+from ..session.listener import Listener
+from ..session.session import StopPolicy
+from ..workloads.command import CommandWorkload
+from .allocators import choose_allocators
+from .outcome import Outcome, fresh_folder, new_manifest, record_run
 
 
 def _check_program(program: str, path: str, listener: Listener) -> None:

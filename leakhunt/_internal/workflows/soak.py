@@ -3,23 +3,23 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from leakhunt._internal.allocators.catalogue import Allocator
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.launch.interpreter import Interpreter
-from leakhunt._internal.launch.tree import try_allocator
-from leakhunt._internal.options.repeating import repeating_soak
-from leakhunt._internal.options.soak import SoakOptions, check_length
-from leakhunt._internal.session.listener import Listener
-from leakhunt._internal.session.session import StopPolicy
-from leakhunt._internal.store.folder import MEMRAY_CAPTURE
-from leakhunt._internal.workflows.allocators import choose_allocators
-from leakhunt._internal.workflows.loading.djl import PreparedModel, prepared_model
-from leakhunt._internal.workflows.loading.scenario_python import interpreter_for
-from leakhunt._internal.workflows.loading.scenarios import Located, locate_scenario
-from leakhunt._internal.workflows.memray import capture_with_memray, provide_memray
-from leakhunt._internal.workflows.outcome import Outcome, fresh_folder, new_manifest, record_run
-from leakhunt._internal.workloads.harness import Harness
-from leakhunt._internal.workloads.scenario import ScenarioWorkload
+from ..allocators.catalogue import Allocator
+from ..errors import UsageError
+from ..launch.interpreter import Interpreter
+from ..launch.tree import try_allocator
+from ..options.repeating import repeating_soak
+from ..options.soak import SoakOptions, check_length
+from ..session.listener import Listener
+from ..session.session import StopPolicy
+from ..store.folder import MEMRAY_CAPTURE
+from ..workloads.harness import Harness
+from ..workloads.scenario import ScenarioWorkload
+from .allocators import choose_allocators
+from .loading.djl import PreparedModel, prepared_model
+from .loading.scenario_python import interpreter_for
+from .loading.scenarios import Located, locate_scenario
+from .memray import capture_with_memray, provide_memray
+from .outcome import Outcome, fresh_folder, new_manifest, record_run
 
 
 def _locate(options: SoakOptions) -> Located:

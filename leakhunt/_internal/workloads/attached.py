@@ -11,22 +11,22 @@ from pathlib import Path
 
 import psutil
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.judge.thresholds import Attached
-from leakhunt._internal.judge.watched import rss_of
-from leakhunt._internal.launch.signals import Interruption
-from leakhunt._internal.model.launch import Launch, TreeReading
-from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.model.units import format_duration, format_size
-from leakhunt._internal.options.attach import AttachOptions
-from leakhunt._internal.pacing import Pace
-from leakhunt._internal.session.looks import Position
-from leakhunt._internal.session.tree_memory import add_tree_reading
-from leakhunt._internal.sources.cgroup import memory_limit_bytes, read_cgroup
-from leakhunt._internal.sources.outside.memray import capture_with_memray, check_memray
-from leakhunt._internal.sources.outside.py_spy import Spy
-from leakhunt._internal.sources.outside.watched import WatchedProcess
-from leakhunt._internal.store.folder import MEMRAY_CAPTURE, SavePace
+from ..errors import UsageError
+from ..judge.thresholds import Attached
+from ..judge.watched import rss_of
+from ..launch.signals import Interruption
+from ..model.launch import Launch, TreeReading
+from ..model.recording import Recording
+from ..model.units import format_duration, format_size
+from ..options.attach import AttachOptions
+from ..pacing import Pace
+from ..session.looks import Position
+from ..session.tree_memory import add_tree_reading
+from ..sources.cgroup import memory_limit_bytes, read_cgroup
+from ..sources.outside.memray import capture_with_memray, check_memray
+from ..sources.outside.py_spy import Spy
+from ..sources.outside.watched import WatchedProcess
+from ..store.folder import MEMRAY_CAPTURE, SavePace
 
 _POLL_SECONDS = 0.05
 _TREE_READING_SECONDS = 0.5

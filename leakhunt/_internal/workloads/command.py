@@ -9,23 +9,23 @@ import time
 
 from msgspec.structs import replace
 
-from leakhunt._internal.agent.messages import Message, More
-from leakhunt._internal.allocators.catalogue import Allocator
-from leakhunt._internal.errors import LeakhuntError
-from leakhunt._internal.launch.endings import FAULT_SIGNALS, last_words
-from leakhunt._internal.launch.signals import Interruption, SignalRelay, has_reached_command
-from leakhunt._internal.launch.tree import GRACE_SECONDS
-from leakhunt._internal.model.names import printable
-from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.model.units import format_duration
-from leakhunt._internal.options.soak import DEFAULT_STALL_SECONDS, RunOptions
-from leakhunt._internal.privacy.commands import process_name
-from leakhunt._internal.privacy.stored import Privacy
-from leakhunt._internal.session.looks import Position
-from leakhunt._internal.sources.probe.layout import Counter
-from leakhunt._internal.workloads.probed import ProbedWorkload
-from leakhunt._internal.workloads.stalls import StallDetector, stacks_of_stalled
-from leakhunt._internal.workloads.traffic.load import WITHOUT_END, HttpLoad
+from ..agent.messages import Message, More
+from ..allocators.catalogue import Allocator
+from ..errors import LeakhuntError
+from ..launch.endings import FAULT_SIGNALS, last_words
+from ..launch.signals import Interruption, SignalRelay, has_reached_command
+from ..launch.tree import GRACE_SECONDS
+from ..model.names import printable
+from ..model.recording import Recording
+from ..model.units import format_duration
+from ..options.soak import DEFAULT_STALL_SECONDS, RunOptions
+from ..privacy.commands import process_name
+from ..privacy.stored import Privacy
+from ..session.looks import Position
+from ..sources.probe.layout import Counter
+from .probed import ProbedWorkload
+from .stalls import StallDetector, stacks_of_stalled
+from .traffic.load import WITHOUT_END, HttpLoad
 
 _POLL_SECONDS = 0.05
 # Each look at the tree reads /proc for every process, which a long run should not pay so often.

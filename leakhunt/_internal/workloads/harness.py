@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from leakhunt._internal.judge.stopping import Stopper
-from leakhunt._internal.judge.thresholds import Stopping
-from leakhunt._internal.paths import AGENT_FOLDER
+from ..judge.stopping import Stopper
+from ..judge.thresholds import Stopping
+from ..paths import AGENT_FOLDER
 
 
 @dataclass(frozen=True, kw_only=True)

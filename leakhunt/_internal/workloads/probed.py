@@ -2,23 +2,23 @@
 
 import contextlib
 
-from leakhunt._internal.allocators.catalogue import Allocator
-from leakhunt._internal.launch.endings import SignalExplainer
-from leakhunt._internal.launch.signals import Interruption
-from leakhunt._internal.launch.tree import Tree
-from leakhunt._internal.model.launch import Launch, Mode
-from leakhunt._internal.model.names import printable
-from leakhunt._internal.model.recording import CodePlaces, Recording
-from leakhunt._internal.options.soak import SharedOptions
-from leakhunt._internal.paths import PACKAGE
-from leakhunt._internal.privacy.stored import Privacy, stored_settings
-from leakhunt._internal.session.limits import MemoryGuard, find_room_bytes
-from leakhunt._internal.session.process import Member
-from leakhunt._internal.session.questioning import Questioner
-from leakhunt._internal.session.registry import ProcessRegistry
-from leakhunt._internal.session.tree_memory import TreeGauge, TreeMemory, share_bytes
-from leakhunt._internal.sources.cgroup import memory_limit_bytes
-from leakhunt._internal.store.folder import SavePace
+from ..allocators.catalogue import Allocator
+from ..launch.endings import SignalExplainer
+from ..launch.signals import Interruption
+from ..launch.tree import Tree
+from ..model.launch import Launch, Mode
+from ..model.names import printable
+from ..model.recording import CodePlaces, Recording
+from ..options.soak import SharedOptions
+from ..paths import PACKAGE
+from ..privacy.stored import Privacy, stored_settings
+from ..session.limits import MemoryGuard, find_room_bytes
+from ..session.process import Member
+from ..session.questioning import Questioner
+from ..session.registry import ProcessRegistry
+from ..session.tree_memory import TreeGauge, TreeMemory, share_bytes
+from ..sources.cgroup import memory_limit_bytes
+from ..store.folder import SavePace
 
 
 class ProbedWorkload:

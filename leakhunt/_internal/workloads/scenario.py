@@ -12,28 +12,28 @@ import msgspec
 import psutil
 from msgspec.structs import replace
 
-from leakhunt._internal.agent import messages
-from leakhunt._internal.agent.channel import ORDERS, OUTPUTS
-from leakhunt._internal.allocators.catalogue import Allocator
-from leakhunt._internal.errors import LeakhuntError, ScenarioRefusedError
-from leakhunt._internal.launch.endings import last_words
-from leakhunt._internal.launch.interpreter import Interpreter
-from leakhunt._internal.launch.preload import agent_command
-from leakhunt._internal.launch.signals import Interruption
-from leakhunt._internal.model.names import default_name, printable
-from leakhunt._internal.model.recording import Event, Failure, Finiteness, Recording, Replies
-from leakhunt._internal.model.units import format_duration
-from leakhunt._internal.options.soak import SoakOptions
-from leakhunt._internal.pacing import Pace
-from leakhunt._internal.privacy.stored import Privacy, secrets_in_parameters
-from leakhunt._internal.session.looks import Position
-from leakhunt._internal.session.process import Member
-from leakhunt._internal.sources import procfs
-from leakhunt._internal.sources.probe.layout import Counter, Order
-from leakhunt._internal.sources.probe.process import send_file
-from leakhunt._internal.store.folder import OUTPUT_LOG
-from leakhunt._internal.workloads.harness import Harness
-from leakhunt._internal.workloads.probed import ProbedWorkload
+from ..agent import messages
+from ..agent.channel import ORDERS, OUTPUTS
+from ..allocators.catalogue import Allocator
+from ..errors import LeakhuntError, ScenarioRefusedError
+from ..launch.endings import last_words
+from ..launch.interpreter import Interpreter
+from ..launch.preload import agent_command
+from ..launch.signals import Interruption
+from ..model.names import default_name, printable
+from ..model.recording import Event, Failure, Finiteness, Recording, Replies
+from ..model.units import format_duration
+from ..options.soak import SoakOptions
+from ..pacing import Pace
+from ..privacy.stored import Privacy, secrets_in_parameters
+from ..session.looks import Position
+from ..session.process import Member
+from ..sources import procfs
+from ..sources.probe.layout import Counter, Order
+from ..sources.probe.process import send_file
+from ..store.folder import OUTPUT_LOG
+from .harness import Harness
+from .probed import ProbedWorkload
 
 _POLL_SECONDS = 0.025
 # Following children reads the whole machine's list of processes, so it slows down once none has

@@ -2,11 +2,11 @@
 
 import time
 
-from leakhunt._internal.model.axis import counts_for_itself
-from leakhunt._internal.model.units import format_duration
-from leakhunt._internal.session.process import Member
-from leakhunt._internal.sources.outside.py_spy import dump_python_stacks
-from leakhunt._internal.workloads.traffic.client import REPLY_PATIENCE_SECONDS, Tally
+from ..model.axis import counts_for_itself
+from ..model.units import format_duration
+from ..session.process import Member
+from ..sources.outside.py_spy import dump_python_stacks
+from .traffic.client import REPLY_PATIENCE_SECONDS, Tally
 
 # This many requests in a row with no reply, for each that is in flight, are no restart of a worker.
 _HOPELESS_SILENT_ROUNDS = 25

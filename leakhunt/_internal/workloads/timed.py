@@ -10,26 +10,26 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NoReturn, TypeVar
 
-from leakhunt._internal.agent.channel import ANSWERS, ORDERS, TURNS
-from leakhunt._internal.agent.messages import Failed, Invalid, Orders, Timed, TurnTaken
-from leakhunt._internal.allocators.catalogue import Allocator
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.judge.latency import latency_from_tally
-from leakhunt._internal.launch.cores import confine_threads
-from leakhunt._internal.launch.endings import SignalExplainer, last_words
-from leakhunt._internal.launch.interpreter import Interpreter
-from leakhunt._internal.launch.output import await_readable
-from leakhunt._internal.launch.preload import agent_command
-from leakhunt._internal.launch.tree import Tree
-from leakhunt._internal.model.comparison import Figures
-from leakhunt._internal.model.launch import Status
-from leakhunt._internal.model.names import printable
-from leakhunt._internal.model.recording import Failure
-from leakhunt._internal.model.units import format_duration
-from leakhunt._internal.privacy.stored import Scrubber, secrets_in_parameters
-from leakhunt._internal.session.limits import MemoryGuard
-from leakhunt._internal.sources import procfs
-from leakhunt._internal.sources.probe.process import decode_message, send_file
+from ..agent.channel import ANSWERS, ORDERS, TURNS
+from ..agent.messages import Failed, Invalid, Orders, Timed, TurnTaken
+from ..allocators.catalogue import Allocator
+from ..errors import UsageError
+from ..judge.latency import latency_from_tally
+from ..launch.cores import confine_threads
+from ..launch.endings import SignalExplainer, last_words
+from ..launch.interpreter import Interpreter
+from ..launch.output import await_readable
+from ..launch.preload import agent_command
+from ..launch.tree import Tree
+from ..model.comparison import Figures
+from ..model.launch import Status
+from ..model.names import printable
+from ..model.recording import Failure
+from ..model.units import format_duration
+from ..privacy.stored import Scrubber, secrets_in_parameters
+from ..session.limits import MemoryGuard
+from ..sources import procfs
+from ..sources.probe.process import decode_message, send_file
 
 _POLL_SECONDS = 0.1
 # A process that has answered for the last time gets this long to run its exit handlers.

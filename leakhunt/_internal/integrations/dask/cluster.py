@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from leakhunt._internal.allocators.catalogue import (
+from ...allocators.catalogue import (
     SYSTEM,
     canonical_name,
     is_library_path,
@@ -20,27 +20,14 @@ from leakhunt._internal.allocators.catalogue import (
     tunings,
     user_tunings_file,
 )
-from leakhunt._internal.errors import LeakhuntError, UsageError
-from leakhunt._internal.integrations.dask.remote import CellJob, Need, Reply
-from leakhunt._internal.integrations.dask.workers import SOAK, Workers
-from leakhunt._internal.model.units import format_duration, format_size
-from leakhunt._internal.options.soak import SoakOptions
-from leakhunt._internal.store.folder import (
-    MANIFEST,
-    MEMRAY_CAPTURE,
-    OUTPUT_LOG,
-    PROCESSES,
-    RECORDING,
-    replace_file,
-)
-from leakhunt._internal.workflows.cells.files import MOST_SENT_BYTES, MOST_SENT_FILES, CellFiles
-from leakhunt._internal.workflows.cells.runners import (
-    CellEnding,
-    CellRunner,
-    PlannedCell,
-    RunContext,
-    Say,
-)
+from ...errors import LeakhuntError, UsageError
+from ...model.units import format_duration, format_size
+from ...options.soak import SoakOptions
+from ...store.folder import MANIFEST, MEMRAY_CAPTURE, OUTPUT_LOG, PROCESSES, RECORDING, replace_file
+from ...workflows.cells.files import MOST_SENT_BYTES, MOST_SENT_FILES, CellFiles
+from ...workflows.cells.runners import CellEnding, CellRunner, PlannedCell, RunContext, Say
+from .remote import CellJob, Need, Reply
+from .workers import SOAK, Workers
 
 _POLL_SECONDS = 0.1
 # A cell that has lost this many workers is likely what ends them.

@@ -5,8 +5,8 @@ from collections.abc import Hashable
 from types import CodeType
 from typing import Any
 
-from leakhunt._internal.marks import is_marking, mark
-from leakhunt._internal.paths import PICKLED_CODE_FILE
+from ...marks import is_marking, mark
+from ...paths import PICKLED_CODE_FILE
 
 _MOST_FUNCTIONS = 256
 

@@ -18,12 +18,12 @@ from typing import Any, Literal, NamedTuple
 
 import msgspec
 
-from leakhunt._internal.allocators.catalogue import find_allocator, profiles
-from leakhunt._internal.errors import LeakhuntError, UsageError
-from leakhunt._internal.launch.interpreter import find_interpreter
-from leakhunt._internal.model.units import MIB
-from leakhunt._internal.store.folder import MANIFEST, MEMRAY_CAPTURE, PROCESSES
-from leakhunt._internal.workflows.cells.runners import CellProcess, PlannedCell
+from ...allocators.catalogue import find_allocator, profiles
+from ...errors import LeakhuntError, UsageError
+from ...launch.interpreter import find_interpreter
+from ...model.units import MIB
+from ...store.folder import MANIFEST, MEMRAY_CAPTURE, PROCESSES
+from ...workflows.cells.runners import CellProcess, PlannedCell
 
 MOST_CAPTURE_BYTES = 256 * MIB
 

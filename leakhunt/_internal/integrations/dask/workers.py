@@ -9,10 +9,11 @@ from pkgutil import resolve_name
 from typing import Any
 
 import leakhunt
-from leakhunt._internal.integrations.dask import remote
-from leakhunt._internal.integrations.dask.remote import Need
-from leakhunt._internal.model.units import MIB
-from leakhunt._internal.workflows.cells.runners import Say
+
+from ...model.units import MIB
+from ...workflows.cells.runners import Say
+from . import remote
+from .remote import Need
 
 # All that is sent passes through the scheduler's memory, and then through each worker's.
 _MESSAGE_BYTES = 16 * MIB

@@ -12,18 +12,18 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from leakhunt._internal.judge.advice import culprit, short_place
-from leakhunt._internal.judge.shapes.series import exact_total
-from leakhunt._internal.judge.stopping import Stopper
-from leakhunt._internal.judge.tree.commands import tree_of
-from leakhunt._internal.model.domains import DOMAINS
-from leakhunt._internal.model.launch import Launch
-from leakhunt._internal.model.names import default_name
-from leakhunt._internal.model.recording import Recording, Run
-from leakhunt._internal.model.result import Finding, RunResult, Verdict
-from leakhunt._internal.session.listener import Listener, Progress
-from leakhunt._internal.verdict.assembly import assemble
-from leakhunt._internal.verdict.process import judge
+from ...judge.advice import culprit, short_place
+from ...judge.shapes.series import exact_total
+from ...judge.stopping import Stopper
+from ...judge.tree.commands import tree_of
+from ...model.domains import DOMAINS
+from ...model.launch import Launch
+from ...model.names import default_name
+from ...model.recording import Recording, Run
+from ...model.result import Finding, RunResult, Verdict
+from ...session.listener import Listener, Progress
+from ...verdict.assembly import assemble
+from ...verdict.process import judge
 
 # A command may start programs under ever new names, and each would be a new set of series.
 MOST_NAMES = 64

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.session.listener import Listener
+from ...errors import UsageError
+from ...session.listener import Listener
 
 _LOOPBACK = "127.0.0.1"
 _HIGHEST_PORT = 65535
@@ -43,7 +43,7 @@ def serve_metrics(address: Address, listener: Listener) -> Iterator[Listener]:
             "--metrics-port needs prometheus-client. Install leakhunt with its `prometheus` "
             "extra: in a checkout, `pip install '.[prometheus]'`."
         ) from None
-    from leakhunt._internal.integrations.prometheus.metrics import Exporter
+    from .metrics import Exporter
 
     exporter, registry = Exporter(listener), CollectorRegistry()
     registry.register(exporter)

@@ -73,7 +73,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
 def pytest_runtest_protocol(item: pytest.Item, nextitem: pytest.Item | None) -> bool | None:
     if not _is_to_be_soaked(item) or _version_problem():
         return None
-    from leakhunt._internal.integrations.pytest.soak import run_soaked
+    from .soak import run_soaked
 
     assert isinstance(item, pytest.Function)
     run_soaked(item, nextitem)

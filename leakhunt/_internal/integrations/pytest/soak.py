@@ -14,21 +14,21 @@ from typing import Any, Literal
 
 import pytest
 
-from leakhunt._internal.agent.pytest_session import names_of
-from leakhunt._internal.errors import ExitStatus, LeakhuntError, UsageError
-from leakhunt._internal.judge.gate.budgets import Budgets
-from leakhunt._internal.judge.gate.gate import GateStopper, apply_gate
-from leakhunt._internal.judge.stopping import SweepStopper
-from leakhunt._internal.judge.thresholds import Stopping
-from leakhunt._internal.launch.signals import Interruption
-from leakhunt._internal.options.budgets import GATE_SETTINGS, budgets_for, read_gate_settings
-from leakhunt._internal.options.soak import SoakOptions
-from leakhunt._internal.report.screen import printed_text
-from leakhunt._internal.report.terminal import print_result
-from leakhunt._internal.store.folder import OUTPUT_LOG, REPORT
-from leakhunt._internal.workflows.outcome import DEFAULT_RUNS_FOLDER, Outcome, write_reports
-from leakhunt._internal.workflows.soak import soak
-from leakhunt._internal.workloads.harness import Harness
+from ...agent.pytest_session import names_of
+from ...errors import ExitStatus, LeakhuntError, UsageError
+from ...judge.gate.budgets import Budgets
+from ...judge.gate.gate import GateStopper, apply_gate
+from ...judge.stopping import SweepStopper
+from ...judge.thresholds import Stopping
+from ...launch.signals import Interruption
+from ...options.budgets import GATE_SETTINGS, budgets_for, read_gate_settings
+from ...options.soak import SoakOptions
+from ...report.screen import printed_text
+from ...report.terminal import print_result
+from ...store.folder import OUTPUT_LOG, REPORT
+from ...workflows.outcome import DEFAULT_RUNS_FOLDER, Outcome, write_reports
+from ...workflows.soak import soak
+from ...workloads.harness import Harness
 
 # These would start a tracer for the whole life of the soaked process.
 UNCOVERED_ENVIRONMENT = ("COVERAGE_PROCESS_START", "COVERAGE_PROCESS_CONFIG", "COV_CORE_SOURCE")

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.model.names import short_function, short_path
-from leakhunt._internal.model.recording import Frame
-from leakhunt._internal.model.result import RunResult
+from ...errors import UsageError
+from ...model.names import short_function, short_path
+from ...model.recording import Frame
+from ...model.result import RunResult
 
 # Each is tried on every frame of every leak.
 MOST_RULES = 10_000

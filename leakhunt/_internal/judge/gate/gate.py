@@ -5,24 +5,16 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from leakhunt._internal.errors import ExitStatus
-from leakhunt._internal.judge.advice import where
-from leakhunt._internal.judge.gate.budgets import Budgets, Rule
-from leakhunt._internal.judge.gate.leak_checks import check_leaks
-from leakhunt._internal.judge.outputs import output_checks
-from leakhunt._internal.judge.stopping import Stopper
-from leakhunt._internal.judge.thresholds import Timing
-from leakhunt._internal.judge.tree.commands import process_label, tree_levels
-from leakhunt._internal.model.result import (
-    Check,
-    CommandResult,
-    Gate,
-    Latency,
-    Place,
-    Result,
-    RunResult,
-)
-from leakhunt._internal.model.units import format_amount, format_duration, format_size
+from ...errors import ExitStatus
+from ...model.result import Check, CommandResult, Gate, Latency, Place, Result, RunResult
+from ...model.units import format_amount, format_duration, format_size
+from ..advice import where
+from ..outputs import output_checks
+from ..stopping import Stopper
+from ..thresholds import Timing
+from ..tree.commands import process_label, tree_levels
+from .budgets import Budgets, Rule
+from .leak_checks import check_leaks
 
 # The stage that a command's driver times.
 REQUEST_STAGE = "request"

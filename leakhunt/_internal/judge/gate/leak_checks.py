@@ -6,16 +6,16 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from leakhunt._internal.judge.advice import culprit, where
-from leakhunt._internal.judge.gate.budgets import Budgets, Rule
-from leakhunt._internal.judge.identity import is_same_leak, pair_findings
-from leakhunt._internal.judge.plateaus import round_up
-from leakhunt._internal.judge.thresholds import Findings, Sameness, Sensitivity
-from leakhunt._internal.model.axis import axis_of
-from leakhunt._internal.model.domains import Unit, kinds_in
-from leakhunt._internal.model.result import Check, Finding, Growth, RunResult
-from leakhunt._internal.model.units import format_duration, format_in
-from leakhunt._internal.privacy.commands import is_former_name
+from ...model.axis import axis_of
+from ...model.domains import Unit, kinds_in
+from ...model.result import Check, Finding, Growth, RunResult
+from ...model.units import format_duration, format_in
+from ...privacy.commands import is_former_name
+from ..advice import culprit, where
+from ..identity import is_same_leak, pair_findings
+from ..plateaus import round_up
+from ..thresholds import Findings, Sameness, Sensitivity
+from .budgets import Budgets, Rule
 
 # One function's leak on one line is one, by however many paths it is reached.
 _ONE_FUNCTION = partial(is_same_leak, same_code=True)

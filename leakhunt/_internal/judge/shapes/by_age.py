@@ -8,21 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from leakhunt._internal.judge.shapes.series import SiteSeries
-from leakhunt._internal.judge.shapes.trend import (
-    FLAT,
-    Floats,
-    Shape,
-    Trend,
-    batch_edges,
-    floats,
-    margin_of_mean,
-    share_of,
-)
-from leakhunt._internal.judge.thresholds import Age, Span
-from leakhunt._internal.model.axis import counts_for_itself
-from leakhunt._internal.model.recording import Recording
-from leakhunt._internal.model.result import Figure
+from ...model.axis import counts_for_itself
+from ...model.recording import Recording
+from ...model.result import Figure
+from ..thresholds import Age, Span
+from .series import SiteSeries
+from .trend import FLAT, Floats, Shape, Trend, batch_edges, floats, margin_of_mean, share_of
 
 _EVENTS = "times that it left live blocks"
 

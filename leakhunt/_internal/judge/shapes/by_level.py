@@ -2,17 +2,9 @@
 
 import numpy as np
 
-from leakhunt._internal.judge.shapes.trend import (
-    FLAT,
-    Floats,
-    Shape,
-    Trend,
-    batch_edges,
-    margin_of_mean,
-    share_of,
-)
-from leakhunt._internal.judge.thresholds import Age, Level, Size, Span, Steps
-from leakhunt._internal.model.result import Figure
+from ...model.result import Figure
+from ..thresholds import Age, Level, Size, Span, Steps
+from .trend import FLAT, Floats, Shape, Trend, batch_edges, margin_of_mean, share_of
 
 
 def lasting(floor: Floats, live: Floats) -> Floats:

@@ -2,19 +2,12 @@
 
 import numpy as np
 
-from leakhunt._internal.judge.shapes.series import (
-    SiteSeries,
-    Suspect,
-    class_total,
-    exact_total,
-    is_recycled,
-    stack_of,
-)
-from leakhunt._internal.judge.shapes.trend import FLAT, Floats, Shape, Trend, floats
-from leakhunt._internal.judge.thresholds import Counters, Sites
-from leakhunt._internal.model.axis import counts_for_itself
-from leakhunt._internal.model.recording import History, Recording
-from leakhunt._internal.model.result import Figure
+from ...model.axis import counts_for_itself
+from ...model.recording import History, Recording
+from ...model.result import Figure
+from ..thresholds import Counters, Sites
+from .series import SiteSeries, Suspect, class_total, exact_total, is_recycled, stack_of
+from .trend import FLAT, Floats, Shape, Trend, floats
 
 
 def _thirds(at: Floats, counter: Floats, claimed_rate: float) -> tuple[Floats, Floats, float]:

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from leakhunt._internal.judge.shapes.trend import Floats, Shape, Trend, floats
-from leakhunt._internal.model.domains import CLASSES_OF, Kind, is_bytes
-from leakhunt._internal.model.recording import Frame, History, Inspection, Recording, Site
-from leakhunt._internal.model.result import Figure, Place
+from ...model.domains import CLASSES_OF, Kind, is_bytes
+from ...model.recording import Frame, History, Inspection, Recording, Site
+from ...model.result import Figure, Place
+from .trend import Floats, Shape, Trend, floats
 
 # The user's own lines in a stack, outermost first.
 Route = tuple[tuple[str | None, int | None], ...]

@@ -6,35 +6,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from leakhunt._internal.judge.runtime import OwnMemory, Runtime, own_memory_of
-from leakhunt._internal.judge.shapes.by_age import judge_by_age, judge_by_work
-from leakhunt._internal.judge.shapes.by_level import (
-    judge_by_level,
-    judge_by_size,
-    judge_by_steps,
-    lasting,
-)
-from leakhunt._internal.judge.shapes.checks import check_by_counters, check_by_repetition
-from leakhunt._internal.judge.shapes.series import (
-    SiteSeries,
-    Suspect,
-    class_total,
-    exact_total,
-    route_of,
-)
-from leakhunt._internal.judge.shapes.trend import (
-    FLAT,
-    Floats,
-    Shape,
-    Trend,
-    floats,
-    gravest,
-    share_of,
-)
-from leakhunt._internal.judge.thresholds import Age, Counters, Level, Sites, Span, Steps
-from leakhunt._internal.model.domains import CLASSES_OF, DESCRIPTOR_CLASS, Kind, is_bytes
-from leakhunt._internal.model.recording import Recording, Site
-from leakhunt._internal.model.result import Figure
+from ...model.domains import CLASSES_OF, DESCRIPTOR_CLASS, Kind, is_bytes
+from ...model.recording import Recording, Site
+from ...model.result import Figure
+from ..runtime import OwnMemory, Runtime, own_memory_of
+from ..thresholds import Age, Counters, Level, Sites, Span, Steps
+from .by_age import judge_by_age, judge_by_work
+from .by_level import judge_by_level, judge_by_size, judge_by_steps, lasting
+from .checks import check_by_counters, check_by_repetition
+from .series import SiteSeries, Suspect, class_total, exact_total, route_of
+from .trend import FLAT, Floats, Shape, Trend, floats, gravest, share_of
 
 
 class _SiteJudge:

@@ -7,8 +7,8 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from leakhunt._internal.judge.thresholds import Span
-from leakhunt._internal.model.result import Figure, Opinion
+from ...model.result import Figure, Opinion
+from ..thresholds import Span
 
 Floats = NDArray[np.float64]
 

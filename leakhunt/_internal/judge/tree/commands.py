@@ -3,11 +3,11 @@
 import statistics
 from typing import NamedTuple
 
-from leakhunt._internal.judge.thresholds import Idle, Span
-from leakhunt._internal.model.axis import counts_for_itself
-from leakhunt._internal.model.launch import Launch
-from leakhunt._internal.model.recording import Recording, Run
-from leakhunt._internal.model.result import CommandResult, RunResult, verdict_rank
+from ...model.axis import counts_for_itself
+from ...model.launch import Launch
+from ...model.recording import Recording, Run
+from ...model.result import CommandResult, RunResult, verdict_rank
+from ..thresholds import Idle, Span
 
 
 class Tree(NamedTuple):

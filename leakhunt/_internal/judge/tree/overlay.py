@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from leakhunt._internal.judge.shapes.series import SiteSeries
-from leakhunt._internal.judge.shapes.trend import Floats, floats
-from leakhunt._internal.judge.thresholds import Staircase, Workers
-from leakhunt._internal.judge.totals import values_at
-from leakhunt._internal.model.recording import Frame, History, Levels, Recording, Site, Survivors
-from leakhunt._internal.model.series import MEMORY, Series
+from ...model.recording import Frame, History, Levels, Recording, Site, Survivors
+from ...model.series import MEMORY, Series
+from ..shapes.series import SiteSeries
+from ..shapes.trend import Floats, floats
+from ..thresholds import Staircase, Workers
+from ..totals import values_at
 
 _Key = tuple[str, str | None, tuple[Frame, ...]]
 

@@ -5,12 +5,12 @@ from collections import Counter, defaultdict
 
 from msgspec.structs import replace
 
-from leakhunt._internal.judge.thresholds import Span, Stopping, Workers
-from leakhunt._internal.judge.tree.commands import allocations_of, is_idle
-from leakhunt._internal.judge.tree.overlay import length_of, overlay
-from leakhunt._internal.model.axis import counts_for_itself
-from leakhunt._internal.model.launch import Family, Launch
-from leakhunt._internal.model.recording import Recording
+from ...model.axis import counts_for_itself
+from ...model.launch import Family, Launch
+from ...model.recording import Recording
+from ..thresholds import Span, Stopping, Workers
+from .commands import allocations_of, is_idle
+from .overlay import length_of, overlay
 
 _MOST_NAMES_LISTED = 12
 

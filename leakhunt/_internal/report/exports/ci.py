@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
-from leakhunt._internal.judge.tree.commands import process_label
-from leakhunt._internal.model.result import Check, Finding, Gate, Result, RunResult
-from leakhunt._internal.privacy.quotes import quoted_lines
-from leakhunt._internal.report.facts import check_text, title_of
-from leakhunt._internal.report.processes import tree_lines
-from leakhunt._internal.report.text import frame_label, plain
+from ...judge.tree.commands import process_label
+from ...model.result import Check, Finding, Gate, Result, RunResult
+from ...privacy.quotes import quoted_lines
+from ..facts import check_text, title_of
+from ..processes import tree_lines
+from ..text import frame_label, plain
 
 _ANNOTATION_LEVELS = {
     "failed": "error",

@@ -5,13 +5,13 @@ import io
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 
-from leakhunt._internal.judge.shapes.series import place_in
-from leakhunt._internal.model.launch import Launch
-from leakhunt._internal.report.processes import Process, tree_timeline_of
-from leakhunt._internal.report.profile import Profile
-from leakhunt._internal.report.series import source_columns, watch_columns
-from leakhunt._internal.report.text import full_label, plain
-from leakhunt._internal.report.timeline import PART_NAMES, timeline_of
+from ...judge.shapes.series import place_in
+from ...model.launch import Launch
+from ..processes import Process, tree_timeline_of
+from ..profile import Profile
+from ..series import source_columns, watch_columns
+from ..text import full_label, plain
+from ..timeline import PART_NAMES, timeline_of
 
 Cell = str | float | None
 Columns = dict[str, Sequence[Cell]]

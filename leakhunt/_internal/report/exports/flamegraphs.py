@@ -7,10 +7,11 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 import msgspec
 
 import leakhunt
-from leakhunt._internal.model.recording import Frame
-from leakhunt._internal.model.units import format_in
-from leakhunt._internal.report.profile import Samples
-from leakhunt._internal.report.text import frame_kind, full_label, plain, short_label, shortened
+
+from ...model.recording import Frame
+from ...model.units import format_in
+from ..profile import Samples
+from ..text import frame_kind, full_label, plain, short_label, shortened
 
 _SPEEDSCOPE_SCHEMA = "https://www.speedscope.app/file-format-schema.json"
 

@@ -6,10 +6,10 @@ version is often pinned by the very packages that they soak. Numbers below are t
 
 import gzip
 
-from leakhunt._internal.model.domains import Unit
-from leakhunt._internal.model.recording import Frame
-from leakhunt._internal.report.profile import Profile, Row, View
-from leakhunt._internal.report.text import plain
+from ...model.domains import Unit
+from ...model.recording import Frame
+from ..profile import Profile, Row, View
+from ..text import plain
 
 _SAMPLE_TYPES: dict[View, str] = {"growth": "growth", "end": "inuse", "peak": "peak"}
 _VARINT, _LENGTH_DELIMITED = 0, 2

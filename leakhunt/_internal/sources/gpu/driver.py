@@ -9,8 +9,8 @@ import sys
 import threading
 import time
 
-from leakhunt._internal.paths import PACKAGE
-from leakhunt._internal.sources.gpu.nvml import Survey
+from ...paths import PACKAGE
+from .nvml import Survey
 
 _LEAST_INTERVAL_SECONDS, _LONGEST_INTERVAL_SECONDS = 0.05, 5.0
 # A query takes the driver's locks, which the workload needs too.
@@ -22,7 +22,7 @@ _OVERDUE_SECONDS = 5.0
 _START = """
 import sys
 sys.path[:] = sys.argv[1:]
-from leakhunt._internal.sources.gpu.nvml import serve
+from .nvml import serve
 serve()
 """
 

@@ -5,13 +5,13 @@ import statistics
 import time
 from collections.abc import Sequence
 
-from leakhunt._internal.model.domains import Kind
-from leakhunt._internal.model.series import MEMORY, Series
-from leakhunt._internal.pacing import Pace
-from leakhunt._internal.sources import procfs
-from leakhunt._internal.sources.gpu.driver import NO_ANSWER, shared_driver
-from leakhunt._internal.sources.gpu.nvml import Survey, has_library
-from leakhunt._internal.sources.trail import MOST_FAILED_SHARE, Sample, Source
+from ...model.domains import Kind
+from ...model.series import MEMORY, Series
+from ...pacing import Pace
+from .. import procfs
+from ..trail import MOST_FAILED_SHARE, Sample, Source
+from .driver import NO_ANSWER, shared_driver
+from .nvml import Survey, has_library
 
 _DRIVER_MAPPING = re.compile(r"/libcuda\.so|/dev/nvidia")
 _LEAST_LOOK_SECONDS = 0.1

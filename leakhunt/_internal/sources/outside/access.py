@@ -4,8 +4,8 @@ import os
 import pwd
 from pathlib import Path
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.sources.procfs import read_text, thread_names
+from ...errors import UsageError
+from ..procfs import read_text, thread_names
 
 _CAP_SYS_PTRACE = 19
 _CONTAINER_REMEDY = (

@@ -15,13 +15,13 @@ from pathlib import Path
 
 import psutil
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.model.names import foreign_python_frame
-from leakhunt._internal.model.recording import Frame, Recording, Site, Survivors
-from leakhunt._internal.sources import procfs
-from leakhunt._internal.sources.outside.access import owner_of, status_of, tracing_refusal
-from leakhunt._internal.sources.outside.watched import WatchedProcess
-from leakhunt._internal.store.folder import replace_file
+from ...errors import UsageError
+from ...model.names import foreign_python_frame
+from ...model.recording import Frame, Recording, Site, Survivors
+from ...store.folder import replace_file
+from .. import procfs
+from .access import owner_of, status_of, tracing_refusal
+from .watched import WatchedProcess
 
 _POLL_SECONDS = 0.1
 # The debugger waits for the process to allocate, which an idle one may never do.

@@ -6,10 +6,10 @@ import subprocess
 import sysconfig
 from pathlib import Path
 
-from leakhunt._internal.model.names import foreign_python_frame
-from leakhunt._internal.model.recording import Frame, Running
-from leakhunt._internal.sources.outside.access import tracing_refusal
-from leakhunt._internal.sources.outside.watched import WatchedProcess
+from ...model.names import foreign_python_frame
+from ...model.recording import Frame, Running
+from .access import tracing_refusal
+from .watched import WatchedProcess
 
 _SAMPLES_PER_SECOND = 50
 _MOST_STACKS = 400

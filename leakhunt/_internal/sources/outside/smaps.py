@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from leakhunt._internal.model.domains import ANONYMOUS_MAPPINGS, LIBRARY_MAPPINGS
-from leakhunt._internal.model.names import printable
-from leakhunt._internal.model.units import KIB, MIB
+from ...model.domains import ANONYMOUS_MAPPINGS, LIBRARY_MAPPINGS
+from ...model.names import printable
+from ...model.units import KIB, MIB
 
 KINDS = ("heap", "anonymous", "stacks", "files", "shared", "swap")
 

@@ -8,15 +8,15 @@ import re
 import time
 from collections.abc import Callable, Mapping
 
-from leakhunt._internal.model.names import printable
-from leakhunt._internal.model.recording import Peak, Recording, Watch
-from leakhunt._internal.model.series import WATCHED_SERIES, Series
-from leakhunt._internal.privacy.commands import process_name
-from leakhunt._internal.privacy.stored import Privacy, surroundings_of
-from leakhunt._internal.sources import procfs
-from leakhunt._internal.sources.outside.access import live_thread, status_of
-from leakhunt._internal.sources.outside.smaps import MOST_READING_SECONDS, mapping_group, read_smaps
-from leakhunt._internal.sources.thinning import thin
+from ...model.names import printable
+from ...model.recording import Peak, Recording, Watch
+from ...model.series import WATCHED_SERIES, Series
+from ...privacy.commands import process_name
+from ...privacy.stored import Privacy, surroundings_of
+from .. import procfs
+from ..thinning import thin
+from .access import live_thread, status_of
+from .smaps import MOST_READING_SECONDS, mapping_group, read_smaps
 
 _MOST_READINGS = 160
 _MOST_GROUPS = 24

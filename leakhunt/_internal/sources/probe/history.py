@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from leakhunt._internal.model.recording import History, Levels
-from leakhunt._internal.sources.probe.layout import STRUCTS
-from leakhunt._internal.sources.thinning import surplus
+from ...model.recording import History, Levels
+from ..thinning import surplus
+from .layout import STRUCTS
 
 MOST_CHECKPOINTS = 160
 

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from leakhunt._internal.agent.channel import STAGES
-from leakhunt._internal.model.domains import Kind
-from leakhunt._internal.model.names import printable
-from leakhunt._internal.sources.probe.history import Level, ThinnedHistory
-from leakhunt._internal.sources.probe.layout import KINDS, STRUCTS, Record
+from ...agent.channel import STAGES
+from ...model.domains import Kind
+from ...model.names import printable
+from .history import Level, ThinnedHistory
+from .layout import KINDS, STRUCTS, Record
 
 _HEAD = struct.Struct("II")
 # A target that writes faster than this reads must not keep the supervisor from its other duties.

@@ -7,9 +7,9 @@ from typing import Any, cast
 
 import numpy as np
 
-from leakhunt._internal.model.domains import Kind
-from leakhunt._internal.model.recording import CountedBy
-from leakhunt._internal.paths import bundled
+from ...model.domains import Kind
+from ...model.recording import CountedBy
+from ...paths import bundled
 
 _HEADER = bundled("allocators/probe/shared.h").read_bytes()
 _CODE = re.sub(r"//.*", "", _HEADER.decode())

@@ -9,7 +9,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from leakhunt._internal.sources.procfs import Region
+from ..procfs import Region
 
 # The scan's arrays take about ten times this, and the supervisor shares the workload's cgroup.
 _CHUNK_BYTES = 512 << 10

@@ -7,11 +7,11 @@ from typing import Any, get_args
 
 import msgspec
 
-from leakhunt._internal.agent.channel import message_name
-from leakhunt._internal.agent.messages import Message
-from leakhunt._internal.model.names import printable
-from leakhunt._internal.sources.probe.journal import Journal
-from leakhunt._internal.sources.probe.tables import Tables
+from ...agent.channel import message_name
+from ...agent.messages import Message
+from ...model.names import printable
+from .journal import Journal
+from .tables import Tables
 
 _MESSAGE_TYPES = {each.__name__: each for each in get_args(Message)}
 

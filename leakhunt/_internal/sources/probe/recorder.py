@@ -11,9 +11,9 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from leakhunt._internal.model.domains import FILE_MAPPING_CLASS, is_bytes
-from leakhunt._internal.model.names import as_on_disk, printable
-from leakhunt._internal.model.recording import (
+from ...model.domains import FILE_MAPPING_CLASS, is_bytes
+from ...model.names import as_on_disk, printable
+from ...model.recording import (
     CodePlaces,
     Frame,
     Inspection,
@@ -23,15 +23,15 @@ from leakhunt._internal.model.recording import (
     Site,
     Survivors,
 )
-from leakhunt._internal.sources import procfs
-from leakhunt._internal.sources.gpu.source import GpuSource
-from leakhunt._internal.sources.probe.history import ThinnedHistory
-from leakhunt._internal.sources.probe.layout import STRUCTS
-from leakhunt._internal.sources.probe.process import ProbedProcess
-from leakhunt._internal.sources.probe.tables import Tables
-from leakhunt._internal.sources.symbols.stacks import StackReader
-from leakhunt._internal.sources.trail import Source, Trail
-from leakhunt._internal.verdict.own_code import is_own
+from ...verdict.own_code import is_own
+from .. import procfs
+from ..gpu.source import GpuSource
+from ..symbols.stacks import StackReader
+from ..trail import Source, Trail
+from .history import ThinnedHistory
+from .layout import STRUCTS
+from .process import ProbedProcess
+from .tables import Tables
 
 # Each of these is made with a pid, and followed in every probed process.
 SOURCES: list[Callable[[int], Source]] = [GpuSource]

@@ -7,14 +7,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from leakhunt._internal.errors import LeakhuntError
-from leakhunt._internal.model.domains import (
-    NATIVE_CLASSES,
-    PYTHON_LARGE_CLASSES,
-    PYTHON_SMALL_CLASSES,
-)
-from leakhunt._internal.model.recording import Histogram
-from leakhunt._internal.sources.probe.layout import CONSTANTS, LAYOUT_CHECKSUM, STRUCTS
+from ...errors import LeakhuntError
+from ...model.domains import NATIVE_CLASSES, PYTHON_LARGE_CLASSES, PYTHON_SMALL_CLASSES
+from ...model.recording import Histogram
+from .layout import CONSTANTS, LAYOUT_CHECKSUM, STRUCTS
 
 
 def _bucket_middle_ns(bucket: int) -> int:

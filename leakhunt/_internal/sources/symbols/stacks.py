@@ -7,14 +7,14 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from leakhunt._internal.model.names import NAMELESS, printable
-from leakhunt._internal.model.recording import JVM_ITSELF, Frame
-from leakhunt._internal.paths import AGENT_FOLDER
-from leakhunt._internal.runtimes.jvm import UNNAMED_FRAME, java_frame
-from leakhunt._internal.sources import procfs
-from leakhunt._internal.sources.probe.layout import CONSTANTS
-from leakhunt._internal.sources.probe.process import ProbedProcess
-from leakhunt._internal.sources.symbols.elf import Library, demangle, open_library
+from ...model.names import NAMELESS, printable
+from ...model.recording import JVM_ITSELF, Frame
+from ...paths import AGENT_FOLDER
+from ...runtimes.jvm import UNNAMED_FRAME, java_frame
+from .. import procfs
+from ..probe.layout import CONSTANTS
+from ..probe.process import ProbedProcess
+from .elf import Library, demangle, open_library
 
 MODULE_SHIFT, PYTHON_FRAME_BIT = CONSTANTS["MODULE_SHIFT"], CONSTANTS["PYTHON_FRAME_BIT"]
 _AGENT_FOLDER = printable(f"{AGENT_FOLDER}{os.sep}")

@@ -12,35 +12,31 @@ from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 import leakhunt
-from leakhunt._internal.errors import ExitStatus, UsageError
-from leakhunt._internal.launch.interpreter import Interpreter, find_interpreter
-from leakhunt._internal.launch.signals import Interruption
-from leakhunt._internal.model.bisection import Bisection
-from leakhunt._internal.model.names import printable
-from leakhunt._internal.model.result import RESULT_FORMAT
-from leakhunt._internal.options import settings
-from leakhunt._internal.options.requirements import REQUIREMENTS, Requirements, read_requirements
-from leakhunt._internal.options.settings import option
-from leakhunt._internal.options.soak import SoakOptions, check_length
-from leakhunt._internal.report.bisection import render_bisection_html
-from leakhunt._internal.report.json import render_json
-from leakhunt._internal.session.listener import Listener
-from leakhunt._internal.store.folder import REPORT, RESULT, save_or_rescue
-from leakhunt._internal.workflows.allocators import choose_allocators
-from leakhunt._internal.workflows.bisection.folder import BisectFolder, scenario_digest
-from leakhunt._internal.workflows.bisection.releases import list_releases
-from leakhunt._internal.workflows.bisection.search import ReleaseTester, Search
-from leakhunt._internal.workflows.fingerprints import HashedOptions
-from leakhunt._internal.workflows.loading.environments import Uv, without_credentials
-from leakhunt._internal.workflows.loading.scenario_python import (
-    Needs,
-    held_versions,
-    read_needs,
-    suitable_base,
-)
-from leakhunt._internal.workflows.loading.scenarios import Located
-from leakhunt._internal.workflows.outcome import DEFAULT_RUNS_FOLDER
-from leakhunt._internal.workflows.soak import check_scenario
+
+from ...errors import ExitStatus, UsageError
+from ...launch.interpreter import Interpreter, find_interpreter
+from ...launch.signals import Interruption
+from ...model.bisection import Bisection
+from ...model.names import printable
+from ...model.result import RESULT_FORMAT
+from ...options import settings
+from ...options.requirements import REQUIREMENTS, Requirements, read_requirements
+from ...options.settings import option
+from ...options.soak import SoakOptions, check_length
+from ...report.bisection import render_bisection_html
+from ...report.json import render_json
+from ...session.listener import Listener
+from ...store.folder import REPORT, RESULT, save_or_rescue
+from ..allocators import choose_allocators
+from ..fingerprints import HashedOptions
+from ..loading.environments import Uv, without_credentials
+from ..loading.scenario_python import Needs, held_versions, read_needs, suitable_base
+from ..loading.scenarios import Located
+from ..outcome import DEFAULT_RUNS_FOLDER
+from ..soak import check_scenario
+from .folder import BisectFolder, scenario_digest
+from .releases import list_releases
+from .search import ReleaseTester, Search
 
 
 @dataclass(frozen=True, kw_only=True)

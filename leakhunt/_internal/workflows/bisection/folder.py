@@ -12,19 +12,12 @@ from typing import Annotated
 
 import msgspec
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.store.folder import (
-    MANIFEST,
-    REPORT,
-    RESULT,
-    check_plain,
-    read_stored,
-    replace_file,
-)
-from leakhunt._internal.user_files import MOST_GENERATED_BYTES, read_bytes
-from leakhunt._internal.workflows.loading.djl import PROPERTIES
-from leakhunt._internal.workflows.loading.sources import SourceFile, scenario_code
-from leakhunt._internal.workflows.outcome import Outcome, open_run
+from ...errors import UsageError
+from ...store.folder import MANIFEST, REPORT, RESULT, check_plain, read_stored, replace_file
+from ...user_files import MOST_GENERATED_BYTES, read_bytes
+from ..loading.djl import PROPERTIES
+from ..loading.sources import SourceFile, scenario_code
+from ..outcome import Outcome, open_run
 
 _STATE = "bisect.json"
 _RELEASES = "releases"

@@ -11,15 +11,8 @@ from urllib.parse import urlsplit
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.workflows.loading.environments import (
-    BARE_OUTPUT,
-    Source,
-    Uv,
-    UvError,
-    versions_in,
-    with_safe_urls,
-)
+from ...errors import UsageError
+from ..loading.environments import BARE_OUTPUT, Source, Uv, UvError, versions_in, with_safe_urls
 
 if TYPE_CHECKING:
     from unearth import Link

@@ -8,40 +8,27 @@ from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
-from leakhunt._internal.errors import ExitStatus, UsageError
-from leakhunt._internal.judge.advice import where
-from leakhunt._internal.judge.bisection import (
-    Followed,
-    Soaked,
-    choose_leak,
-    conclude,
-    longer_length,
-    next_release,
-)
-from leakhunt._internal.judge.identity import library_stem
-from leakhunt._internal.launch.interpreter import Interpreter
-from leakhunt._internal.launch.signals import Interruption
-from leakhunt._internal.model.bisection import Bisection, Side, Trial
-from leakhunt._internal.model.names import short_function
-from leakhunt._internal.model.recording import Frame
-from leakhunt._internal.model.units import format_amount, format_size
-from leakhunt._internal.options.requirements import Requirements
-from leakhunt._internal.options.soak import SoakOptions
-from leakhunt._internal.privacy.quotes import marked_as_quoting
-from leakhunt._internal.report.bisection import trial_text
-from leakhunt._internal.report.facts import failure_text
-from leakhunt._internal.session.listener import Listener
-from leakhunt._internal.workflows.bisection.folder import BisectFolder, reopen_or_clear
-from leakhunt._internal.workflows.bisection.releases import Release
-from leakhunt._internal.workflows.loading.environments import (
-    Uv,
-    UvError,
-    provide_environment,
-    resolve,
-    versions_in,
-)
-from leakhunt._internal.workflows.outcome import stored_error
-from leakhunt._internal.workflows.soak import soak
+from ...errors import ExitStatus, UsageError
+from ...judge.advice import where
+from ...judge.bisection import Followed, Soaked, choose_leak, conclude, longer_length, next_release
+from ...judge.identity import library_stem
+from ...launch.interpreter import Interpreter
+from ...launch.signals import Interruption
+from ...model.bisection import Bisection, Side, Trial
+from ...model.names import short_function
+from ...model.recording import Frame
+from ...model.units import format_amount, format_size
+from ...options.requirements import Requirements
+from ...options.soak import SoakOptions
+from ...privacy.quotes import marked_as_quoting
+from ...report.bisection import trial_text
+from ...report.facts import failure_text
+from ...session.listener import Listener
+from ..loading.environments import Uv, UvError, provide_environment, resolve, versions_in
+from ..outcome import stored_error
+from ..soak import soak
+from .folder import BisectFolder, reopen_or_clear
+from .releases import Release
 
 _MOST_LENGTHENINGS = 2
 

@@ -8,14 +8,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import leakhunt
-from leakhunt._internal.allocators.catalogue import is_library_path, tunings
-from leakhunt._internal.model.units import MIB
-from leakhunt._internal.store.folder import CELLS, MANIFEST
-from leakhunt._internal.workflows.cells.runners import PlannedCell
-from leakhunt._internal.workflows.fingerprints import HashedOptions
-from leakhunt._internal.workflows.loading.scenarios import find_ready_made
-from leakhunt._internal.workflows.loading.sources import SourceFile, external_data, scenario_code
-from leakhunt._internal.workflows.outcome import DEFAULT_RUNS_FOLDER
+
+from ...allocators.catalogue import is_library_path, tunings
+from ...model.units import MIB
+from ...store.folder import CELLS, MANIFEST
+from ..fingerprints import HashedOptions
+from ..loading.scenarios import find_ready_made
+from ..loading.sources import SourceFile, external_data, scenario_code
+from ..outcome import DEFAULT_RUNS_FOLDER
+from .runners import PlannedCell
 
 # These limit each named file or folder. Beyond them, shared storage serves better than a copy.
 MOST_SENT_BYTES = 2048 * MIB

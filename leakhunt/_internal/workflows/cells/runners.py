@@ -19,19 +19,19 @@ from typing import NamedTuple
 
 import psutil
 
-from leakhunt._internal.errors import LeakhuntError
-from leakhunt._internal.judge.gate.budgets import Budgets
-from leakhunt._internal.judge.gate.gate import GateStopper
-from leakhunt._internal.launch.cores import confine_threads
-from leakhunt._internal.launch.interpreter import find_interpreter
-from leakhunt._internal.launch.signals import Interruption
-from leakhunt._internal.options.soak import SoakOptions
-from leakhunt._internal.paths import PACKAGE
-from leakhunt._internal.session.listener import Listener, Progress
-from leakhunt._internal.store.folder import CELLS
-from leakhunt._internal.workflows.allocators import choose_allocators
-from leakhunt._internal.workflows.soak import soak
-from leakhunt._internal.workloads.harness import Harness
+from ...errors import LeakhuntError
+from ...judge.gate.budgets import Budgets
+from ...judge.gate.gate import GateStopper
+from ...launch.cores import confine_threads
+from ...launch.interpreter import find_interpreter
+from ...launch.signals import Interruption
+from ...options.soak import SoakOptions
+from ...paths import PACKAGE
+from ...session.listener import Listener, Progress
+from ...store.folder import CELLS
+from ...workloads.harness import Harness
+from ..allocators import choose_allocators
+from ..soak import soak
 
 Say = Callable[[str], None]
 _LONGEST_FOLDER_NAME = 60  # at four bytes a letter, within a file system's 255

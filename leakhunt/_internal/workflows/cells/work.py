@@ -12,18 +12,18 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace as replace_fields
 
-from leakhunt._internal.errors import ExitStatus, LeakhuntError, UsageError
-from leakhunt._internal.judge.gate.budgets import Budgets
-from leakhunt._internal.judge.gate.gate import apply_gate, gravest_status, run_exit_status
-from leakhunt._internal.launch.signals import Interruption
-from leakhunt._internal.model.names import default_name, printable
-from leakhunt._internal.model.recording import Failure, Manifest, Recording, Run
-from leakhunt._internal.model.result import Result
-from leakhunt._internal.options.baselines import read_result
-from leakhunt._internal.options.soak import SoakOptions, check_length
-from leakhunt._internal.report.facts import STATUS_WORDS
-from leakhunt._internal.session.listener import Listener
-from leakhunt._internal.store.folder import (
+from ...errors import ExitStatus, LeakhuntError, UsageError
+from ...judge.gate.budgets import Budgets
+from ...judge.gate.gate import apply_gate, gravest_status, run_exit_status
+from ...launch.signals import Interruption
+from ...model.names import default_name, printable
+from ...model.recording import Failure, Manifest, Recording, Run
+from ...model.result import Result
+from ...options.baselines import read_result
+from ...options.soak import SoakOptions, check_length
+from ...report.facts import STATUS_WORDS
+from ...session.listener import Listener
+from ...store.folder import (
     CELLS,
     MANIFEST,
     OUTPUT_LOG,
@@ -37,15 +37,7 @@ from leakhunt._internal.store.folder import (
     replace_file,
     stored_file,
 )
-from leakhunt._internal.workflows.cells.files import CellFiles
-from leakhunt._internal.workflows.cells.runners import (
-    CellEnding,
-    PlannedCell,
-    RunContext,
-    Scheduling,
-    cell_folder,
-)
-from leakhunt._internal.workflows.outcome import (
+from ..outcome import (
     Outcome,
     fresh_folder,
     judged,
@@ -54,7 +46,9 @@ from leakhunt._internal.workflows.outcome import (
     stored_error,
     write_reports,
 )
-from leakhunt._internal.workflows.soak import check_scenario
+from ..soak import check_scenario
+from .files import CellFiles
+from .runners import CellEnding, PlannedCell, RunContext, Scheduling, cell_folder
 
 FINGERPRINT = "fingerprint"  # in a cell's folder, once it has finished
 

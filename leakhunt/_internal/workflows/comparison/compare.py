@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from leakhunt._internal.allocators.catalogue import SYSTEM
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.judge.comparison import (
+from ...allocators.catalogue import SYSTEM
+from ...errors import UsageError
+from ...judge.comparison import (
     Rules,
     compare_figures,
     compare_leaks,
@@ -15,21 +15,21 @@ from leakhunt._internal.judge.comparison import (
     is_timing,
     keep_differing_packages,
 )
-from leakhunt._internal.judge.findings import iterations_per_second
-from leakhunt._internal.judge.thresholds import Comparing
-from leakhunt._internal.judge.tree.commands import gravity
-from leakhunt._internal.launch.signals import Interruption
-from leakhunt._internal.model.comparison import Comparison, Figures, Side
-from leakhunt._internal.model.names import printable
-from leakhunt._internal.model.recording import Failure, Manifest
-from leakhunt._internal.model.result import RunResult
-from leakhunt._internal.options.compare import CompareOptions, Settings
-from leakhunt._internal.report.comparison import render_comparison_page
-from leakhunt._internal.report.json import render_json
-from leakhunt._internal.session.listener import Listener
-from leakhunt._internal.store.folder import MANIFEST, REPORT, RESULT, is_run_folder, save_or_rescue
-from leakhunt._internal.workflows.comparison.scenarios import ScenarioComparison
-from leakhunt._internal.workflows.outcome import fresh_folder, open_run
+from ...judge.findings import iterations_per_second
+from ...judge.thresholds import Comparing
+from ...judge.tree.commands import gravity
+from ...launch.signals import Interruption
+from ...model.comparison import Comparison, Figures, Side
+from ...model.names import printable
+from ...model.recording import Failure, Manifest
+from ...model.result import RunResult
+from ...options.compare import CompareOptions, Settings
+from ...report.comparison import render_comparison_page
+from ...report.json import render_json
+from ...session.listener import Listener
+from ...store.folder import MANIFEST, REPORT, RESULT, is_run_folder, save_or_rescue
+from ..outcome import fresh_folder, open_run
+from .scenarios import ScenarioComparison
 
 # Beyond this ratio of lengths, memory that grows has had a different time to do so.
 _UNLIKE_LENGTHS = 1.5

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from leakhunt._internal.allocators.catalogue import SYSTEM, find_allocator
-from leakhunt._internal.errors import LeakhuntError, UsageError
-from leakhunt._internal.judge.comparison import (
+from ...allocators.catalogue import SYSTEM, find_allocator
+from ...errors import LeakhuntError, UsageError
+from ...judge.comparison import (
     Rules,
     compare_figures,
     compare_leaks,
@@ -16,30 +16,25 @@ from leakhunt._internal.judge.comparison import (
     is_settled,
     keep_differing_packages,
 )
-from leakhunt._internal.judge.thresholds import Comparing
-from leakhunt._internal.launch.cores import THREAD_VARIABLES, cores_by_idleness
-from leakhunt._internal.launch.interpreter import Interpreter
-from leakhunt._internal.launch.signals import Interruption
-from leakhunt._internal.launch.tree import try_allocator
-from leakhunt._internal.model.comparison import Comparison, Metric, Side, Timing
-from leakhunt._internal.model.names import printable
-from leakhunt._internal.model.recording import Failure
-from leakhunt._internal.model.result import RunResult
-from leakhunt._internal.options.compare import CompareOptions, Settings
-from leakhunt._internal.options.soak import SoakOptions
-from leakhunt._internal.privacy.stored import stored_parameters, stored_variables
-from leakhunt._internal.session.listener import Listener
-from leakhunt._internal.workflows.comparison.timing import Timer, Trial
-from leakhunt._internal.workflows.loading.scenario_python import interpreter_for, interpreter_with
-from leakhunt._internal.workflows.loading.scenarios import (
-    Located,
-    find_ready_made,
-    find_ready_made_model,
-    locate_scenario,
-)
-from leakhunt._internal.workflows.soak import soak
-from leakhunt._internal.workloads.harness import Harness
-from leakhunt._internal.workloads.timed import EndedEarlyError, Subject
+from ...judge.thresholds import Comparing
+from ...launch.cores import THREAD_VARIABLES, cores_by_idleness
+from ...launch.interpreter import Interpreter
+from ...launch.signals import Interruption
+from ...launch.tree import try_allocator
+from ...model.comparison import Comparison, Metric, Side, Timing
+from ...model.names import printable
+from ...model.recording import Failure
+from ...model.result import RunResult
+from ...options.compare import CompareOptions, Settings
+from ...options.soak import SoakOptions
+from ...privacy.stored import stored_parameters, stored_variables
+from ...session.listener import Listener
+from ...workloads.harness import Harness
+from ...workloads.timed import EndedEarlyError, Subject
+from ..loading.scenario_python import interpreter_for, interpreter_with
+from ..loading.scenarios import Located, find_ready_made, find_ready_made_model, locate_scenario
+from ..soak import soak
+from .timing import Timer, Trial
 
 # After these many pairs the figures are judged, and timing stops if they are settled.
 LOOKS = (6, 10, 16)

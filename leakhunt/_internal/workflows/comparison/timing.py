@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from leakhunt._internal.launch.cores import ThreadTime, thread_times
-from leakhunt._internal.model.comparison import Figures, Timing
-from leakhunt._internal.options.compare import CompareOptions
-from leakhunt._internal.privacy.stored import Privacy, secrets_in_parameters
-from leakhunt._internal.sources.cgroup import memory_limit_bytes
-from leakhunt._internal.store.folder import replace_file
-from leakhunt._internal.workloads.timed import Subject, TimedTarget
+from ...launch.cores import ThreadTime, thread_times
+from ...model.comparison import Figures, Timing
+from ...options.compare import CompareOptions
+from ...privacy.stored import Privacy, secrets_in_parameters
+from ...sources.cgroup import memory_limit_bytes
+from ...store.folder import replace_file
+from ...workloads.timed import Subject, TimedTarget
 
 # Long enough to refill the caches many times over, short enough that the clock speed holds.
 _TURN_SECONDS = 0.01

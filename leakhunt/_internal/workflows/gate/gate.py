@@ -5,16 +5,10 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from leakhunt._internal.errors import ExitStatus, UsageError
-from leakhunt._internal.judge.gate.gate import (
-    Budgets,
-    GateStopper,
-    apply_gate,
-    gravest_status,
-    unused_rules,
-)
-from leakhunt._internal.model.names import printable
-from leakhunt._internal.model.result import (
+from ...errors import ExitStatus, UsageError
+from ...judge.gate.gate import Budgets, GateStopper, apply_gate, gravest_status, unused_rules
+from ...model.names import printable
+from ...model.result import (
     RESULT_FORMAT,
     Cell,
     Check,
@@ -24,16 +18,17 @@ from leakhunt._internal.model.result import (
     Verdict,
     verdict_rank,
 )
-from leakhunt._internal.options.baselines import read_result
-from leakhunt._internal.options.budgets import budgets_for
-from leakhunt._internal.options.settings import Fields
-from leakhunt._internal.options.soak import RunOptions, SoakOptions
-from leakhunt._internal.report.html import render_plan_html
-from leakhunt._internal.report.json import render_json
-from leakhunt._internal.session.listener import Listener
-from leakhunt._internal.store.folder import CELLS, REPORT, RESULT, is_run_folder, save_or_rescue
-from leakhunt._internal.workflows.cells.runners import PlannedCell, Scheduling
-from leakhunt._internal.workflows.cells.work import (
+from ...options.baselines import read_result
+from ...options.budgets import budgets_for
+from ...options.settings import Fields
+from ...options.soak import RunOptions, SoakOptions
+from ...report.html import render_plan_html
+from ...report.json import render_json
+from ...session.listener import Listener
+from ...store.folder import CELLS, REPORT, RESULT, is_run_folder, save_or_rescue
+from ...workloads.harness import Harness
+from ..cells.runners import PlannedCell, Scheduling
+from ..cells.work import (
     CellOutcome,
     claim_folder,
     conclude,
@@ -41,11 +36,10 @@ from leakhunt._internal.workflows.cells.work import (
     run_cells,
     soak_as_cells,
 )
-from leakhunt._internal.workflows.gate.plan import Plan, find_plan, is_plan, read_plan
-from leakhunt._internal.workflows.outcome import Outcome, open_run, stored_error
-from leakhunt._internal.workflows.run import run
-from leakhunt._internal.workflows.soak import soak
-from leakhunt._internal.workloads.harness import Harness
+from ..outcome import Outcome, open_run, stored_error
+from ..run import run
+from ..soak import soak
+from .plan import Plan, find_plan, is_plan, read_plan
 
 
 def is_saved_run(target: str) -> bool:

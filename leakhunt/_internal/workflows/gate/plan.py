@@ -8,19 +8,14 @@ from typing import Annotated, Any, NoReturn
 
 import msgspec
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.model.names import default_name, printable
-from leakhunt._internal.options.budgets import GATE_SETTINGS, budgets_for, read_gate_settings
-from leakhunt._internal.options.settings import Fields, Folder, ValueType, many, path_from
-from leakhunt._internal.options.soak import SoakOptions, check_length
-from leakhunt._internal.user_files import KeyPath, line_of, nearest, read_toml
-from leakhunt._internal.workflows.cells.runners import (
-    PlannedCell,
-    Scheduling,
-    cell_folder,
-    folder_name,
-)
-from leakhunt._internal.workflows.soak import check_scenario
+from ...errors import UsageError
+from ...model.names import default_name, printable
+from ...options.budgets import GATE_SETTINGS, budgets_for, read_gate_settings
+from ...options.settings import Fields, Folder, ValueType, many, path_from
+from ...options.soak import SoakOptions, check_length
+from ...user_files import KeyPath, line_of, nearest, read_toml
+from ..cells.runners import PlannedCell, Scheduling, cell_folder, folder_name
+from ..soak import check_scenario
 
 PLAN_FORMAT = 1
 PYPROJECT = "pyproject.toml"

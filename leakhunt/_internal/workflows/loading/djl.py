@@ -12,18 +12,13 @@ from typing import NamedTuple
 
 import javaproperties
 
-from leakhunt._internal.agent.djl import ModelSettings, write_model_file
-from leakhunt._internal.agent.scenario import MODEL_SUFFIX
-from leakhunt._internal.errors import LeakhuntError, UsageError
-from leakhunt._internal.options.soak import SoakOptions
-from leakhunt._internal.options.traffic import read_request_bodies
-from leakhunt._internal.user_files import MOST_TYPED_BYTES, read_bytes
-from leakhunt._internal.workflows.loading.scenarios import (
-    DEFAULT_ENTRY_POINT,
-    Located,
-    find_ready_made_model,
-    is_onnx_model,
-)
+from ...agent.djl import ModelSettings, write_model_file
+from ...agent.scenario import MODEL_SUFFIX
+from ...errors import LeakhuntError, UsageError
+from ...options.soak import SoakOptions
+from ...options.traffic import read_request_bodies
+from ...user_files import MOST_TYPED_BYTES, read_bytes
+from .scenarios import DEFAULT_ENTRY_POINT, Located, find_ready_made_model, is_onnx_model
 
 PROPERTIES = "serving.properties"
 

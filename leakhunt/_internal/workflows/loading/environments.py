@@ -18,11 +18,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.launch.interpreter import Interpreter
-from leakhunt._internal.paths import user_cache
-from leakhunt._internal.privacy.stored import Scrubber
-from leakhunt._internal.privacy.values import safe_url
+from ...errors import UsageError
+from ...launch.interpreter import Interpreter
+from ...paths import user_cache
+from ...privacy.stored import Scrubber
+from ...privacy.values import safe_url
 
 # This is long enough to compile a large package from its source.
 _PATIENCE_SECONDS = 3600

@@ -16,20 +16,14 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.launch.interpreter import NEWEST, OLDEST, Interpreter, find_interpreter
-from leakhunt._internal.options.requirements import Requirements
-from leakhunt._internal.paths import user_cache
-from leakhunt._internal.store.folder import replace_file
-from leakhunt._internal.workflows.loading.environments import (
-    Uv,
-    is_finished,
-    provide_environment,
-    resolve,
-    without_credentials,
-)
-from leakhunt._internal.workflows.loading.scenarios import Located
-from leakhunt._internal.workflows.loading.sources import read_source
+from ...errors import UsageError
+from ...launch.interpreter import NEWEST, OLDEST, Interpreter, find_interpreter
+from ...options.requirements import Requirements
+from ...paths import user_cache
+from ...store.folder import replace_file
+from .environments import Uv, is_finished, provide_environment, resolve, without_credentials
+from .scenarios import Located
+from .sources import read_source
 
 _BLOCK = re.compile(r"^# /// script[ \t]*\n((?:#(?: .*)?\n)*?)# ///[ \t]*$", re.MULTILINE)
 _LIKE_AN_OPENING = re.compile(r"^# ?/// ?script[ \t]*$", re.MULTILINE | re.IGNORECASE)

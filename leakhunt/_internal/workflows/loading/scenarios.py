@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.launch.interpreter import find_interpreter
-from leakhunt._internal.model.units import MIB, format_size
-from leakhunt._internal.paths import bundled
-from leakhunt._internal.store.folder import is_run_folder
-from leakhunt._internal.workflows.loading.sources import check_parameters
+from ...errors import UsageError
+from ...launch.interpreter import find_interpreter
+from ...model.units import MIB, format_size
+from ...paths import bundled
+from ...store.folder import is_run_folder
+from .sources import check_parameters
 
 DEFAULT_ENTRY_POINT = "model.py"  # of a DJL model
 MODEL_SUFFIXES = (".onnx", ".ort")

@@ -11,9 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from leakhunt._internal.agent.parameters import PARAMETERS, ParameterError, convert_parameters
-from leakhunt._internal.agent.scenario import MOST_SOURCE_BYTES
-from leakhunt._internal.errors import UsageError
+from ...agent.parameters import PARAMETERS, ParameterError, convert_parameters
+from ...agent.scenario import MOST_SOURCE_BYTES
+from ...errors import UsageError
 
 # In ONNX's protobuf, a tensor's entry whose key is `location`, up to its value's length.
 _EXTERNAL_DATA = re.compile(rb"\n\x08location\x12([\x80-\xff]?[\x00-\x7f])")

@@ -7,10 +7,10 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.options.soak import SoakOptions
-from leakhunt._internal.paths import bundled, user_cache
-from leakhunt._internal.workflows.allocators import survey_allocators
+from ...errors import UsageError
+from ...options.soak import SoakOptions
+from ...paths import bundled, user_cache
+from ..allocators import survey_allocators
 
 MODEL = "Xenova/all-MiniLM-L6-v2"
 LEAK_BYTES = 64
@@ -43,7 +43,7 @@ def find_model(say: Callable[[str], None]) -> Path:
     try:
         folder = download_model()
     except Exception as error:  # the hub's errors have no common base class
-        from leakhunt._internal.workflows.starting.small_model import write_small_model
+        from .small_model import write_small_model
 
         say(
             f"{MODEL} could not be downloaded ({type(error).__name__}), "

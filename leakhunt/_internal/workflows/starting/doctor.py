@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from leakhunt._internal.errors import LeakhuntError
-from leakhunt._internal.launch.interpreter import find_interpreter
-from leakhunt._internal.model.result import RunResult
-from leakhunt._internal.options.soak import SoakOptions
-from leakhunt._internal.sources.symbols.elf import can_read_lines
-from leakhunt._internal.workflows.allocators import survey_allocators
-from leakhunt._internal.workflows.soak import soak
+from ...errors import LeakhuntError
+from ...launch.interpreter import find_interpreter
+from ...model.result import RunResult
+from ...options.soak import SoakOptions
+from ...sources.symbols.elf import can_read_lines
+from ..allocators import survey_allocators
+from ..soak import soak
 
 _LEAKED_BYTES = 48
 _LEAKING_LINE = 4

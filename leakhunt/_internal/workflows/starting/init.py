@@ -9,18 +9,18 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from leakhunt._internal.errors import UsageError
-from leakhunt._internal.user_files import nearest
-from leakhunt._internal.workflows.gate.plan import DEFAULT_PLAN
-from leakhunt._internal.workflows.loading.djl import PROPERTIES
-from leakhunt._internal.workflows.loading.scenarios import (
+from ...errors import UsageError
+from ...user_files import nearest
+from ..gate.plan import DEFAULT_PLAN
+from ..loading.djl import PROPERTIES
+from ..loading.scenarios import (
     DEFAULT_ENTRY_POINT,
     ONNX_SCENARIO,
     is_onnx_model,
     ready_made_scenarios,
 )
-from leakhunt._internal.workflows.loading.sources import parse_source, read_source
-from leakhunt._internal.workflows.starting.init_ci import ci_job
+from ..loading.sources import parse_source, read_source
+from .init_ci import ci_job
 
 _TEXT = '"word " * size'
 _ARRAY = "numpy.ones((1, size), dtype=numpy.float32)"

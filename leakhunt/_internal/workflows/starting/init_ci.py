@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from leakhunt._internal.workflows.loading.environments import without_credentials
-from leakhunt._internal.workflows.loading.sources import read_source
+from ..loading.environments import without_credentials
+from ..loading.sources import read_source
 
 _DISTRIBUTION = "leakhunt-profiler"
 _SOURCE = "LEAKHUNT_SOURCE"

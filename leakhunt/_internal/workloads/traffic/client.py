@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from leakhunt._internal.model.traffic import Traffic
+from ...model.traffic import Traffic
 
 REPLY_PATIENCE_SECONDS = 60
 _RETRY_SECONDS = 0.1

@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from leakhunt._internal.errors import LeakhuntError
-from leakhunt._internal.launch.tree import Tree
-from leakhunt._internal.model.launch import Requests
-from leakhunt._internal.model.traffic import Traffic
-from leakhunt._internal.paths import PACKAGE
-from leakhunt._internal.sources.probe.layout import STRUCTS, Counter
-from leakhunt._internal.workloads.traffic.client import Tally
+from ...errors import LeakhuntError
+from ...launch.tree import Tree
+from ...model.launch import Requests
+from ...model.traffic import Traffic
+from ...paths import PACKAGE
+from ...sources.probe.layout import STRUCTS, Counter
+from .client import Tally
 
 WITHOUT_END = 1 << 62
 
 _START = """
 import sys
 sys.path.append(sys.argv[1])
-from leakhunt._internal.workloads.traffic.client import main
+from .client import main
 main()
 """
 
