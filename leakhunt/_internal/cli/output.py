@@ -141,7 +141,8 @@ def _position(progress: Progress) -> str:
 
 def _memory(progress: Progress) -> str:
     return (
-        f"RSS {format_size(progress.rss_bytes)}, native heap {format_size(progress.native_bytes)}, "
+        f"RSS {format_size(progress.memory_bytes)}, "
+        f"native heap {format_size(progress.native_bytes)}, "
         f"Python heap {format_size(progress.python_bytes)}"
     )
 

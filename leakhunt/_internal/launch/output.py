@@ -9,6 +9,7 @@ from typing import IO
 # A workload that prints without end keeps its first and its last this many bytes.
 _KEPT_BYTES = 1 << 20
 _LONGEST_WAIT_SECONDS = 60
+_OUTPUT_LINES_SHOWN = 25
 
 
 def await_readable(descriptors: Iterable[int], seconds: float) -> list[int]:
@@ -60,3 +61,18 @@ class Output:
             left_out = self._total_bytes - len(self._head) - len(self._tail)
             gap = f"\n[leakhunt left out {left_out:,} bytes here]\n".encode() if left_out else b""
             return bytes(self._head + gap + self._tail)
+
+
+def last_words(output: bytes, hidden_paths: list[str]) -> str:
+    """Return the end of a workload's output, or the whole dump of its stacks if that is last."""
+    lines = [
+        line
+        for line in output.decode(errors="replace").splitlines()
+        if not any(path in line for path in hidden_paths)
+    ]
+    first = max(0, len(lines) - _OUTPUT_LINES_SHOWN)
+    # A dump begins with the innermost frame, which is the one that matters.
+    heads = [at for at, line in enumerate(lines) if line.endswith("(most recent call first):")]
+    if heads and 0 < first - heads[-1] < 4 * _OUTPUT_LINES_SHOWN:
+        first = heads[-1]
+    return "\n".join(lines[first:])

@@ -1,15 +1,42 @@
-"""Keeps track of the processes that ended with no final checkpoint, and of what ended them."""
+"""Says what ended a process, and keeps track of those that ended with no final checkpoint."""
 
 import collections
+import signal
 from dataclasses import dataclass
 
-from ..launch.endings import BY_OOM_KILLER, FAULT_SIGNALS, SignalExplainer
 from ..model.axis import counts_for_itself
 from ..model.launch import Crash
 from ..model.recording import Recording
+from ..sources.cgroup import oom_kills
 
 # A parent may be slow to wait for its child, and only then is the signal known.
 _MOST_AWAITED = 256
+# A process gets these for what it did itself. Any other was sent to it, perhaps with good reason.
+FAULT_SIGNALS = (
+    *(signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL),
+    *(signal.SIGFPE, signal.SIGTRAP, signal.SIGSYS),
+)
+BY_OOM_KILLER = "by the OOM killer"
+
+
+class SignalExplainer:
+    """Explains fatal signals. Make it before the processes start, and ask it once about each."""
+
+    def __init__(self) -> None:
+        self._explained_kills = oom_kills()
+
+    def cause_of(self, number: int) -> str:
+        """Return the words that follow "it was ended"."""
+        plainly = f"by a signal ({signal.strsignal(number) or number})"
+        if number != signal.SIGKILL:
+            return plainly
+        kills = oom_kills()
+        if kills is None or self._explained_kills is None:
+            return f"{plainly}, perhaps {BY_OOM_KILLER}"
+        if kills <= self._explained_kills:
+            return plainly
+        self._explained_kills += 1
+        return BY_OOM_KILLER
 
 
 @dataclass(frozen=True)

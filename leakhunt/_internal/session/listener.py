@@ -7,14 +7,22 @@ from ..model.recording import Run
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
-    allocator: str
+    """Where a workload stands."""
+
     activity: str
-    iterations: int
-    done_share: float | None  # none where the length is not known
-    seconds_left: float | None
-    rss_bytes: int
-    native_bytes: int
-    python_bytes: int
+    seconds: float  # since its work began
+    pause_seconds: float  # until it is worth polling again
+    iterations: int = 0
+    memory_bytes: int = 0
+    native_bytes: int = 0
+    python_bytes: int = 0
+    used_share: float = 0.0  # of the room under its memory limit, since its work began
+    may_have_stalled: bool = False
+    is_at_end: bool = False  # it keeps its own length, and has come to it
+    # The session adds these for its listener.
+    allocator: str = ""
+    done_share: float | None = None  # none where the length is not known
+    seconds_left: float | None = None
 
 
 class Listener:

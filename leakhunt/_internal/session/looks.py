@@ -2,7 +2,6 @@
 
 import collections
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from ..judge.stopping import Stopper, as_if_in_sight
 from ..judge.thresholds import Stopping
@@ -10,22 +9,7 @@ from ..judge.tree.commands import is_idle
 from ..model.launch import Launch
 from ..model.recording import Recording
 from ..verdict.process import judge
-
-
-@dataclass(frozen=True, kw_only=True)
-class Position:
-    """Where a workload stands."""
-
-    activity: str
-    seconds: float  # since its work began
-    pause_seconds: float  # until it is worth polling again
-    iterations: int = 0
-    memory_bytes: int = 0
-    native_bytes: int = 0
-    python_bytes: int = 0
-    used_share: float = 0.0  # of the room under its memory limit, since its work began
-    may_have_stalled: bool = False
-    is_at_end: bool = False  # it keeps its own length, and has come to it
+from .listener import Progress
 
 
 class Looks:
@@ -35,12 +19,12 @@ class Looks:
         self.due_seconds = Stopping.LEAST_SECONDS
         self._stoppers: dict[int | str, Stopper] = collections.defaultdict(new_stopper)
 
-    def is_due(self, launch: Launch, at: Position) -> bool:
+    def is_due(self, launch: Launch, at: Progress) -> bool:
         if launch.mode == "scenario":
             return self._stoppers[launch.pid].is_due(at.seconds, at.iterations, at.used_share)
         return at.seconds >= self.due_seconds  # a command's iterations may be unknown
 
-    def reason_to_stop(self, recordings: list[Recording], at: Position) -> str | None:
+    def reason_to_stop(self, recordings: list[Recording], at: Progress) -> str | None:
         """Stop for a leak that any process has shown twice, or when all of them are settled."""
         self.due_seconds = max(Stopping.LEAST_SECONDS, Stopping.LOOK_FACTOR * at.seconds)
         reasons: list[str | None] = []

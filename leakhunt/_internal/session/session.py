@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from ..errors import LeakhuntError, UsageError
@@ -16,7 +16,7 @@ from ..model.units import format_duration
 from ..store.folder import RunFolder, SavePace
 from ..verdict.assembly import assemble
 from .listener import Listener, Progress
-from .looks import Looks, Position
+from .looks import Looks
 
 
 class Workload(Protocol):
@@ -31,7 +31,7 @@ class Workload(Protocol):
     def start(self, cleanup: contextlib.ExitStack, interruption: Interruption) -> None:
         """Start it, or take hold of it. `cleanup` is unwound however the session ends."""
 
-    def poll(self) -> Position:
+    def poll(self) -> Progress:
         """Read its sources. If it has ended, failed or stalled, end the launch."""
 
     def stop(self) -> None:
@@ -59,7 +59,7 @@ class StopPolicy:
     new_stopper: Callable[[], Stopper] | None = None  # for use where there is no length
     most_seconds: float = Stopping.MOST_SECONDS  # with a stopper
 
-    def done_share(self, at: Position) -> float | None:
+    def done_share(self, at: Progress) -> float | None:
         if self.iterations:
             return min(1.0, at.iterations / self.iterations)
         return min(1.0, at.seconds / self.seconds) if self.seconds else None
@@ -100,7 +100,7 @@ class Session:
             self._save()
         return trouble
 
-    def _step(self, at: Position, interruption: Interruption) -> None:
+    def _step(self, at: Progress, interruption: Interruption) -> None:
         launch, policy, looks = self._workload.launch, self._policy, self._looks
         launch.seconds = at.seconds
         if interruption.count:
@@ -120,21 +120,15 @@ class Session:
         else:
             time.sleep(at.pause_seconds)
 
-    def _report_progress(self, at: Position) -> None:
+    def _report_progress(self, at: Progress) -> None:
         share = goal_share = self._policy.done_share(at)
         if self._looks:
             goal_share = min(1.0, at.seconds / self._looks.due_seconds)
-        progress = Progress(
-            allocator=self._workload.launch.allocator,
-            activity=at.activity,
-            iterations=at.iterations,
-            done_share=share,
-            seconds_left=at.seconds * (1 - goal_share) / goal_share if goal_share else None,
-            rss_bytes=at.memory_bytes,
-            native_bytes=at.native_bytes,
-            python_bytes=at.python_bytes,
+        left = at.seconds * (1 - goal_share) / goal_share if goal_share else None
+        allocator = self._workload.launch.allocator
+        self._listener.on_progress(
+            replace(at, allocator=allocator, done_share=share, seconds_left=left)
         )
-        self._listener.on_progress(progress)
 
     def _save(self) -> Run:
         workload, folder = self._workload, self._folder

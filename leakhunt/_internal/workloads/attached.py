@@ -20,7 +20,7 @@ from ..model.recording import Recording
 from ..model.units import format_duration, format_size
 from ..options.attach import AttachOptions
 from ..pacing import Pace
-from ..session.looks import Position
+from ..session.listener import Progress
 from ..session.tree_memory import add_tree_reading
 from ..sources.cgroup import memory_limit_bytes, read_cgroup
 from ..sources.outside.memray import capture_with_memray, check_memray
@@ -188,7 +188,7 @@ class AttachedWorkload:
             left = format_duration(max(1, round(self._options.duration_seconds - seconds)))
             self._say(f"{left} left; PSS {format_size(pss)}, RSS {format_size(rss)}")
 
-    def poll(self) -> Position:
+    def poll(self) -> Progress:
         for process in self.living:
             process.read_what_is_due(len(self._members))
             if not process.is_there:
@@ -205,7 +205,7 @@ class AttachedWorkload:
         waiting = sorted((spy for spy in spies if not spy.is_sampling), key=lambda spy: spy.turns)
         for spy in waiting[: _MOST_SAMPLED_AT_ONCE - (len(spies) - len(waiting))]:
             spy.begin()
-        return Position(activity="watching", seconds=seconds, pause_seconds=_POLL_SECONDS)
+        return Progress(activity="watching", seconds=seconds, pause_seconds=_POLL_SECONDS)
 
     def stop(self) -> None:
         for member in self._members.values():

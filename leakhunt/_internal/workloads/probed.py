@@ -3,7 +3,6 @@
 import contextlib
 
 from ..allocators.catalogue import Allocator
-from ..launch.endings import SignalExplainer
 from ..launch.signals import Interruption
 from ..launch.tree import Tree
 from ..model.launch import Launch, Mode
@@ -12,6 +11,7 @@ from ..model.recording import CodePlaces, Recording
 from ..options.soak import SharedOptions
 from ..paths import PACKAGE
 from ..privacy.stored import Privacy, stored_settings
+from ..session.crashes import SignalExplainer
 from ..session.limits import MemoryGuard, find_room_bytes
 from ..session.process import Member
 from ..session.questioning import Questioner

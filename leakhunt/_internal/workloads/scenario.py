@@ -16,8 +16,8 @@ from ..agent import messages
 from ..agent.channel import ORDERS, OUTPUTS
 from ..allocators.catalogue import Allocator
 from ..errors import LeakhuntError, ScenarioRefusedError
-from ..launch.endings import last_words
 from ..launch.interpreter import Interpreter
+from ..launch.output import last_words
 from ..launch.preload import agent_command
 from ..launch.signals import Interruption
 from ..model.names import default_name, printable
@@ -26,7 +26,7 @@ from ..model.units import format_duration
 from ..options.soak import SoakOptions
 from ..pacing import Pace
 from ..privacy.stored import Privacy, secrets_in_parameters
-from ..session.looks import Position
+from ..session.listener import Progress
 from ..session.process import Member
 from ..sources import procfs
 from ..sources.probe.layout import Counter, Order
@@ -264,7 +264,7 @@ class ScenarioWorkload(ProbedWorkload):
     def _seconds(self) -> float:
         return time.monotonic() - self._loop_began if self._loop_began else 0.0
 
-    def poll(self) -> Position:
+    def poll(self) -> Progress:
         launch, root = self.launch, self._root
         self._watch_root()
         if root.tables.header("journal_broken") or (self._is_exit_explained and not launch.status):
@@ -274,7 +274,7 @@ class ScenarioWorkload(ProbedWorkload):
         self._follow_children()
         native_bytes, python_bytes = self._heap_bytes([root, *self._registry.members])
         memory_bytes = max([self._rss_bytes(), *(each.pss for each in launch.readings[-1:])])
-        return Position(
+        return Progress(
             activity="soaking" if self._loop_began else "setting up",
             seconds=self._seconds,
             pause_seconds=_POLL_SECONDS,

@@ -16,9 +16,8 @@ from ..allocators.catalogue import Allocator
 from ..errors import UsageError
 from ..judge.latency import latency_from_tally
 from ..launch.cores import confine_threads
-from ..launch.endings import SignalExplainer, last_words
 from ..launch.interpreter import Interpreter
-from ..launch.output import await_readable
+from ..launch.output import await_readable, last_words
 from ..launch.preload import agent_command
 from ..launch.tree import Tree
 from ..model.comparison import Figures
@@ -27,6 +26,7 @@ from ..model.names import printable
 from ..model.recording import Failure
 from ..model.units import format_duration
 from ..privacy.stored import Scrubber, secrets_in_parameters
+from ..session.crashes import SignalExplainer
 from ..session.limits import MemoryGuard
 from ..sources import procfs
 from ..sources.probe.process import decode_message, send_file

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from mishaps import ENDING, PROGRAM, WORKER, names_the_leak, read_result, with_own_mounts
 
-from leakhunt._internal.launch.endings import last_words
+from leakhunt._internal.launch.output import last_words
 from leakhunt._internal.options.soak import RunOptions, SoakOptions
 from leakhunt._internal.options.traffic import plan_traffic
 from leakhunt._internal.session.listener import Listener
