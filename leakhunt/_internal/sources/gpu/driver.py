@@ -22,7 +22,7 @@ _OVERDUE_SECONDS = 5.0
 _START = """
 import sys
 sys.path[:] = sys.argv[1:]
-from .nvml import serve
+from leakhunt._internal.sources.gpu.nvml import serve
 serve()
 """
 
