@@ -5,7 +5,7 @@ from itertools import permutations
 
 from ..model.domains import CLASSES_OF, Kind, is_bytes
 from ..model.recording import Recording, Site
-from .shapes.series import Route, Suspect, is_recycled, route_of
+from .shapes.series import Suspect, is_recycled, largest_of
 from .shapes.trend import Shape
 from .thresholds import Causes
 
@@ -15,6 +15,14 @@ class Cause:
     kind: Kind
     members: list[Suspect] = field(default_factory=list)  # their rates add up
     absorbed: list[Suspect] = field(default_factory=list)  # explained by it, and not added
+
+    @property
+    def rate(self) -> float:
+        return sum(map(rate_of, self.members))
+
+    @property
+    def sites(self) -> list[Site]:
+        return [site for member in self.members for site in member.sites]
 
 
 def share(suspect: Suspect, count: str) -> float:
@@ -58,10 +66,6 @@ def rate_of(suspect: Suspect) -> float:
     return suspect.trend.rate + arena_bytes * suspect.blocks_per_iteration
 
 
-def lead_site(suspect: Suspect) -> Site:
-    return max(suspect.sites, key=lambda site: site.levels.live[-1])
-
-
 def is_misplaced(suspect: Suspect) -> bool:
     """Say whether its blocks came from a free list, so that its stack may be the wrong one."""
     return is_recycled(suspect.sites) and not any(
@@ -85,7 +89,7 @@ def is_part_of(pair: tuple[Cause, Cause]) -> bool:
         return False
     if part.kind == "python" and (whole.kind != "python" or any(map(holder_of, part.members))):
         return False
-    sites = {site.id for member in whole.members for site in member.sites}
+    sites = {site.id for site in whole.sites}
     # A structure's root may be any of its members, but not a very small one.
     least_rate = Causes.LEAST_ROOT_SHARE * sum(
         each.trend.rate for each in part.members if not each.trend.in_steps
@@ -99,140 +103,122 @@ def is_part_of(pair: tuple[Cause, Cause]) -> bool:
     )
 
 
-class _Grouping:
-    def __init__(self, recording: Recording, suspects: list[Suspect]) -> None:
-        self._recording = recording
-        self._suspects = suspects
-        self.causes: list[Cause] = []
-
-    def _route(self, suspect: Suspect) -> Route:
-        return route_of(self._recording, lead_site(suspect)) if suspect.sites else ()
-
-    def _library(self, site: Site) -> str | None:
-        return self._recording.frames[site.stack[-1]].library if site.stack else None
-
-    def _indexes_a_cache(self, suspect: Suspect) -> bool:
-        """Say whether this is a table whose cache is full, though its next step is not due."""
-        return suspect.trend.step_factor > Causes.LONG_STEP_FACTOR and any(
-            other.trend.shape in (Shape.LEVELLED, Shape.SLOWING)
-            and other.trend.until * Causes.TABLE_LAG_FACTOR > suspect.trend.until
-            and sum(sum(site.survivors.weight) for site in other.sites) >= Causes.LEAST_CACHE_BLOCKS
-            and _nested(self._route(suspect), self._route(other))
-            and not any(
-                third.trend.shape == Shape.GROWING
-                and not third.trend.in_steps
-                and self._route(third) == self._route(suspect)
-                for third in self._suspects
-            )
-            for other in self._suspects
-        )
-
-    def _comes_with(self, suspect: Suspect, resource: Suspect) -> bool:
-        """Say whether this memory only accompanies leaked threads or descriptors."""
-        if not suspect.sites or not resource.sites:
-            return False
-        if resource.kind == "thread":
-            leaked = {each for site in resource.sites for each in site.thread_ids}
-            makers = [each for site in suspect.sites for each in site.thread_ids]
-            if sum(each in leaked for each in makers) > Causes.MOST * len(makers):
-                return True
-        if not _nested(self._route(suspect), self._route(resource)):
-            return False
-        births, resource_births = _births(suspect), _births(resource)
-        # Sampling thins a fast leak of the resource, so its births are then not all known.
-        is_thinned = any(max(site.survivors.weight, default=1) > 1 for site in resource.sites)
-        together = is_thinned or len(births & resource_births) > Causes.MOST * len(births)
-        per_resource_bytes = suspect.trend.rate / resource.trend.rate
-        return together and (
-            suspect.kind == "python" or per_resource_bytes < Causes.MOST_COMPANION_BYTES
-        )
-
-    def _belongs_to_python(self, suspect: Suspect, cause: Cause) -> bool:
-        holder, route = holder_of(suspect), self._route(suspect)
-        for member in cause.members:
-            if _nested(holder, holder_of(member)):
-                return True
-            if is_misplaced(suspect) and is_lost(suspect) and is_lost(member):
-                return True
-            if route and route == self._route(member):
-                if suspect.kind == "python" or holder:
-                    return True
-                # The native side of extension objects: it is pointed at, and grows in step.
-                wraps = any("." in name for each in member.inspections for name in each.types)
-                if wraps and not is_lost(suspect):
-                    return True
+def _indexes_a_cache(suspect: Suspect, suspects: list[Suspect]) -> bool:
+    """Say whether this is a table whose cache is full, though its next step is not due."""
+    if suspect.trend.step_factor <= Causes.LONG_STEP_FACTOR:
         return False
+    growing = [each for each in suspects if each.trend.shape == Shape.GROWING]
+    is_filling = any(each.route == suspect.route and not each.trend.in_steps for each in growing)
+    return not is_filling and any(
+        other.trend.shape in (Shape.LEVELLED, Shape.SLOWING)
+        and other.trend.until * Causes.TABLE_LAG_FACTOR > suspect.trend.until
+        and sum(sum(site.survivors.weight) for site in other.sites) >= Causes.LEAST_CACHE_BLOCKS
+        and _nested(suspect.route, other.route)
+        for other in suspects
+    )
 
-    def _is_arena_of(self, suspect: Suspect, cause: Cause) -> bool:
-        arenas = {
-            number
-            for member in cause.members
-            for each in member.inspections
-            for number in each.arena_sites
-        }
-        if any(site.id in arenas for site in suspect.sites):
+
+def _comes_with(suspect: Suspect, resource: Suspect) -> bool:
+    """Say whether this memory only accompanies leaked threads or descriptors."""
+    if not suspect.sites or not resource.sites:
+        return False
+    if resource.kind == "thread":
+        leaked = {each for site in resource.sites for each in site.thread_ids}
+        makers = [each for site in suspect.sites for each in site.thread_ids]
+        if sum(each in leaked for each in makers) > Causes.MOST * len(makers):
             return True
-        # The arena's own bookkeeping doubles along with it.
-        libraries = {self._library(site) for site in self._recording.sites if site.id in arenas}
-        return suspect.trend.in_steps and self._library(lead_site(suspect)) in libraries - {None}
+    if not _nested(suspect.route, resource.route):
+        return False
+    births, resource_births = _births(suspect), _births(resource)
+    # Sampling thins a fast leak of the resource, so its births are then not all known.
+    is_thinned = any(max(site.survivors.weight, default=1) > 1 for site in resource.sites)
+    together = is_thinned or len(births & resource_births) > Causes.MOST * len(births)
+    per_resource_bytes = suspect.trend.rate / resource.trend.rate
+    return together and (
+        suspect.kind == "python" or per_resource_bytes < Causes.MOST_COMPANION_BYTES
+    )
 
-    def _accompanies(self, suspect: Suspect, cause: Cause) -> bool:
-        if any(self._comes_with(suspect, member) for member in cause.members):
+
+def _belongs_to_python(suspect: Suspect, cause: Cause) -> bool:
+    holder, route = holder_of(suspect), suspect.route
+    for member in cause.members:
+        if _nested(holder, holder_of(member)):
             return True
-        if holder := holder_of(suspect):
-            return any(_nested(holder, holder_of(each)) for each in cause.absorbed)
-        # When a recycled block was made says nothing, so only its line and its rate can speak.
-        return is_recycled(suspect.sites) and any(
-            suspect.blocks_per_iteration < Causes.MOST_COMPANION_OBJECTS * member.trend.rate
-            and (is_misplaced(suspect) or _nested(self._route(suspect), self._route(member)))
-            for member in cause.members
-        )
+        if is_misplaced(suspect) and is_lost(suspect) and is_lost(member):
+            return True
+        if route and route == member.route:
+            # The native side of extension objects: it is pointed at, and grows in step.
+            wraps = any("." in name for each in member.inspections for name in each.types)
+            if suspect.kind == "python" or holder or (wraps and not is_lost(suspect)):
+                return True
+    return False
 
-    def _explains(self, cause: Cause, suspect: Suspect) -> bool:
-        if not is_bytes(cause.kind):
-            is_other = suspect.kind not in (cause.kind, "thread")
-            return is_other and self._accompanies(suspect, cause)
-        if cause.kind != "python" or not suspect.sites:
-            return False
-        is_slight = rate_of(suspect) < Causes.SIDE_EFFECT_SHARE * sum(map(rate_of, cause.members))
-        is_stray = suspect.kind == "python" and not holder_of(suspect) and not is_lost(suspect)
-        return (is_slight and is_stray) or self._is_arena_of(suspect, cause)
 
-    def _adds_to(self, cause: Cause, suspect: Suspect, kind: Kind) -> bool:
-        if cause.kind == "python" and suspect.sites and is_bytes(suspect.kind):
-            return self._belongs_to_python(suspect, cause)
-        return cause.kind == kind and self._route(cause.members[0]) == self._route(suspect)
+def _is_arena_of(recording: Recording, suspect: Suspect, cause: Cause) -> bool:
+    def library_of(site: Site) -> str | None:
+        return recording.frames[site.stack[-1]].library if site.stack else None
 
-    def _place(self, suspect: Suspect) -> None:
-        kind = "python" if holder_of(suspect) else suspect.kind
-        if cause := next((each for each in self.causes if self._explains(each, suspect)), None):
-            cause.absorbed.append(suspect)
-        elif cause := next(
-            (each for each in self.causes if self._adds_to(each, suspect, kind)), None
-        ):
-            cause.members.append(suspect)
-        else:
-            self.causes.append(Cause(kind, [suspect]))
+    arenas = {site for each in cause.members for it in each.inspections for site in it.arena_sites}
+    if any(site.id in arenas for site in suspect.sites):
+        return True
+    # The arena's own bookkeeping doubles along with it.
+    libraries = {library_of(site) for site in recording.sites if site.id in arenas} - {None}
+    return suspect.trend.in_steps and library_of(largest_of(suspect.sites)) in libraries
 
-    def group(self) -> list[Cause]:
-        order = ["thread", "fd", "python", *CLASSES_OF]
 
-        def placing_order(suspect: Suspect) -> tuple[int, bool, bool, float]:
-            """Order holders first and arenas last, so that each finds what explains it."""
-            kind = order.index(suspect.kind)
-            return kind, is_recycled(suspect.sites), suspect.trend.in_steps, -rate_of(suspect)
+def _accompanies(suspect: Suspect, cause: Cause) -> bool:
+    if any(_comes_with(suspect, member) for member in cause.members):
+        return True
+    if holder := holder_of(suspect):
+        return any(_nested(holder, holder_of(each)) for each in cause.absorbed)
+    # A recycled block's age means nothing, so only its line and its rate are compared.
+    return is_recycled(suspect.sites) and any(
+        suspect.blocks_per_iteration < Causes.MOST_COMPANION_OBJECTS * member.trend.rate
+        and (is_misplaced(suspect) or _nested(suspect.route, member.route))
+        for member in cause.members
+    )
 
-        for suspect in sorted(self._suspects, key=placing_order):
-            if suspect.trend.shape == Shape.GROWING and not self._indexes_a_cache(suspect):
-                self._place(suspect)
-        while pair := next(filter(is_part_of, permutations(self.causes, 2)), None):
-            part, whole = pair
-            self.causes.remove(part)
-            whole.absorbed += part.absorbed
-            for member in part.members:
-                (whole.absorbed if self._explains(whole, member) else whole.members).append(member)
-        return self.causes
+
+def _explains(recording: Recording, cause: Cause, suspect: Suspect) -> bool:
+    if not is_bytes(cause.kind):
+        is_other = suspect.kind not in (cause.kind, "thread")
+        return is_other and _accompanies(suspect, cause)
+    if cause.kind != "python" or not suspect.sites:
+        return False
+    is_slight = rate_of(suspect) < Causes.SIDE_EFFECT_SHARE * cause.rate
+    is_stray = suspect.kind == "python" and not holder_of(suspect) and not is_lost(suspect)
+    return (is_slight and is_stray) or _is_arena_of(recording, suspect, cause)
+
+
+def _adds_to(cause: Cause, suspect: Suspect, kind: Kind) -> bool:
+    if cause.kind == "python" and suspect.sites and is_bytes(suspect.kind):
+        return _belongs_to_python(suspect, cause)
+    return cause.kind == kind and cause.members[0].route == suspect.route
+
+
+def _placing_order(suspect: Suspect) -> tuple[int, bool, bool, float]:
+    """Order holders first and arenas last, so that each finds what explains it."""
+    kind = ["thread", "fd", "python", *CLASSES_OF].index(suspect.kind)
+    return kind, is_recycled(suspect.sites), suspect.trend.in_steps, -rate_of(suspect)
 
 
 def find_causes(recording: Recording, suspects: list[Suspect]) -> list[Cause]:
-    return _Grouping(recording, suspects).group()
+    causes: list[Cause] = []
+    for suspect in sorted(suspects, key=_placing_order):
+        if suspect.trend.shape != Shape.GROWING or _indexes_a_cache(suspect, suspects):
+            continue
+        kind = "python" if holder_of(suspect) else suspect.kind
+        if cause := next((each for each in causes if _explains(recording, each, suspect)), None):
+            cause.absorbed.append(suspect)
+        elif cause := next((each for each in causes if _adds_to(each, suspect, kind)), None):
+            cause.members.append(suspect)
+        else:
+            causes.append(Cause(kind, [suspect]))
+    while pair := next(filter(is_part_of, permutations(causes, 2)), None):
+        part, whole = pair
+        causes.remove(part)
+        whole.absorbed += part.absorbed
+        for member in part.members:
+            is_explained = _explains(recording, whole, member)
+            (whole.absorbed if is_explained else whole.members).append(member)
+    return causes

@@ -9,27 +9,27 @@ import numpy as np
 
 from ..model.axis import TICKS_PER_SECOND
 from ..model.domains import Kind, is_bytes
-from ..model.recording import Recording, Site
+from ..model.recording import Recording
 from ..model.result import Finding, Retention
 from .advice import advise_on_finding
-from .causes import Cause, holder_of, is_lost, is_misplaced, is_part_of, lead_site, rate_of, share
-from .shapes.series import Route, Suspect, place_in, route_of, stack_of, stage_of
+from .causes import Cause, holder_of, is_lost, is_misplaced, is_part_of, rate_of, share
+from .shapes.series import Route, Suspect, largest_of, place_in, stage_of
 from .shapes.trend import Trend
 from .thresholds import Causes, Findings
 
 _NAMES_SHOWN = 4
+_TYPES_SHOWN = 8
 
 
-def _origin(recording: Recording, cause: Cause, member: Suspect) -> Hashable:
+def _origin(cause: Cause, member: Suspect) -> Hashable:
     """Return a key for the functions and the holder behind a member, or None if unknown."""
     if not member.sites:
         return None
-    stack = stack_of(recording, lead_site(member))
     if cause.kind != "python":
-        return frozenset(frame.function for frame in stack)
+        return frozenset(frame.function for frame in member.stack)
     holder = holder_of(member)[: Findings.HOLDER_LINKS]
     if not (member.trend.in_steps or is_misplaced(member)):
-        return holder, frozenset(frame.function for frame in stack if frame.library is None)
+        return holder, frozenset(frame.function for frame in member.stack if frame.library is None)
     # A container's own table, and recycled blocks, go with the most of what it holds.
     held = [
         each
@@ -38,35 +38,33 @@ def _origin(recording: Recording, cause: Cause, member: Suspect) -> Hashable:
         and not (each.trend.in_steps or is_misplaced(each))
     ]
     if holder and held:
-        return _origin(recording, cause, max(held, key=rate_of))
+        return _origin(cause, max(held, key=rate_of))
     return holder or None
 
 
 def _large_companions(cause: Cause) -> list[Cause]:
     """Return objects that leak with descriptors or threads but are too large to be theirs."""
-    most_rate = Causes.MOST_COMPANION_BYTES * sum(map(rate_of, cause.members))
+    most_rate = Causes.MOST_COMPANION_BYTES * cause.rate
     large = [each for each in cause.absorbed if each.kind == "python" and rate_of(each) > most_rate]
     return [Cause("python", large)] if large and not is_bytes(cause.kind) else []
 
 
 def split_cause(recording: Recording, cause: Cause) -> list[Cause]:
     """Split a cause into its separate faults. Return an empty list if it is one fault."""
-    least_rate = Findings.LEAST_PART_SHARE * sum(map(rate_of, cause.members))
+    least_rate = Findings.LEAST_PART_SHARE * cause.rate
     least_blocks_per_iteration = Findings.LEAST_PART_BLOCKS / recording.history.iteration[-1]
-    groups: dict[Hashable, list[Suspect]] = defaultdict(list)
+    groups: dict[Hashable, Cause] = defaultdict(lambda: Cause(cause.kind))
     for member in cause.members:
-        groups[_origin(recording, cause, member)].append(member)
+        groups[_origin(cause, member)].members.append(member)
     parts: list[Cause] = []
-    remainder = groups.pop(None, [])
-    for members in sorted(groups.values(), key=lambda each: -sum(map(rate_of, each))):
-        is_sure = (
-            sum(map(rate_of, members)) >= least_rate
-            or sum(each.blocks_per_iteration for each in members) >= least_blocks_per_iteration
-        )
+    remainder = groups.pop(None, Cause(cause.kind)).members
+    for group in sorted(groups.values(), key=lambda each: -each.rate):
+        blocks_per_iteration = sum(each.blocks_per_iteration for each in group.members)
+        is_sure = group.rate >= least_rate or blocks_per_iteration >= least_blocks_per_iteration
         if is_sure and len(parts) < Findings.MOST_PARTS:
-            parts.append(Cause(cause.kind, members))
+            parts.append(group)
         else:
-            remainder += members
+            remainder += group.members
     while pair := next(filter(is_part_of, permutations(parts, 2)), None):
         part, whole = pair
         parts.remove(part)
@@ -86,34 +84,28 @@ def iterations_per_second(recording: Recording) -> float:
     return (at[-1] - at[middle]) / max(seconds[-1] - seconds[middle], 1e-9)
 
 
-def _lead(recording: Recording, cause: Cause) -> Site | None:
-    """Choose the site to show: the largest among those that pass through the user's code."""
+def _lead(cause: Cause) -> Suspect | None:
+    """Choose the member to show: the largest among those that pass through the user's code."""
     placed = [member for member in cause.members if member.sites]
     by_route: dict[Route, float] = defaultdict(float)
     for member in placed:
-        by_route[route_of(recording, lead_site(member))] += rate_of(member)
+        by_route[member.route] += rate_of(member)
 
     def merit(member: Suspect) -> tuple[bool, bool, float, float]:
-        site = lead_site(member)
-        is_own = any(frame.own for frame in stack_of(recording, site))
-        return (
-            is_own,
-            not is_misplaced(member),
-            by_route[route_of(recording, site)],
-            rate_of(member),
-        )
+        is_own = any(frame.own for frame in member.stack)
+        return is_own, not is_misplaced(member), by_route[member.route], rate_of(member)
 
-    return lead_site(max(placed, key=merit)) if placed else None
+    return max(placed, key=merit, default=None)
 
 
-def _stage(recording: Recording, cause: Cause, lead: Site) -> str | None:
+def _stage(cause: Cause, lead: Suspect) -> str | None:
     """Return the stage to blame, or None for a library's thread that runs through all alike."""
-    if any(frame.own for frame in stack_of(recording, lead)):
-        return stage_of(lead)
-    sites = [site for member in cause.members for site in member.sites]
-    in_stage = sum(site.levels.live[-1] for site in sites if site.stage == lead.stage)
-    total = sum(site.levels.live[-1] for site in sites)
-    return lead.stage if in_stage >= Findings.ONE_STAGE_SHARE * total else None
+    shown = largest_of(lead.sites)
+    if any(frame.own for frame in lead.stack):
+        return stage_of(shown)
+    in_stage = sum(site.levels.live[-1] for site in cause.sites if site.stage == shown.stage)
+    total = sum(site.levels.live[-1] for site in cause.sites)
+    return shown.stage if in_stage >= Findings.ONE_STAGE_SHARE * total else None
 
 
 def _retention(cause: Cause) -> Retention | None:
@@ -136,9 +128,8 @@ def _retention(cause: Cause) -> Retention | None:
 def _commonest(tallies: list[dict[str, int]]) -> list[str]:
     total: Counter[str] = sum(map(Counter, tallies), Counter())
     least = Findings.LEAST_NAME_SHARE * total.total()
-    return [name for name, count in total.most_common(_NAMES_SHOWN) if count >= least] or [
-        name for name, _ in total.most_common(_NAMES_SHOWN)
-    ]
+    names = [name for name, _ in total.most_common(_NAMES_SHOWN)]
+    return [name for name in names if total[name] >= least] or names
 
 
 def _types(cause: Cause, rate: float) -> dict[str, float]:
@@ -148,12 +139,8 @@ def _types(cause: Cause, rate: float) -> dict[str, float]:
         for found in member.inspections:
             for name, count in found.types.items():
                 shares[name] = shares.get(name, 0.0) + rate_of(member) / rate * count / examined
-    ranked = sorted(shares.items(), key=lambda item: -item[1])
-    return {
-        name: round(float(part), 3)
-        for name, part in ranked[:8]
-        if part >= Findings.LEAST_TYPE_SHARE
-    }
+    ranked = sorted(shares.items(), key=lambda item: -item[1])[:_TYPES_SHOWN]
+    return {name: round(float(it), 3) for name, it in ranked if it >= Findings.LEAST_TYPE_SHARE}
 
 
 def finding_of(recording: Recording, kind: Kind, trend: Trend) -> Finding:
@@ -186,8 +173,8 @@ def _describe(recording: Recording, cause: Cause) -> Finding:
         high += member.trend.high * scale + margin
     trend = replace(members[0].trend, rate=rate, low=max(0.0, low), high=high)
     finding = finding_of(recording, cause.kind, trend)
-    if lead := _lead(recording, cause):
-        finding.stage, finding.stack = _stage(recording, cause, lead), stack_of(recording, lead)
+    if lead := _lead(cause):
+        finding.stage, finding.stack = _stage(cause, lead), list(lead.stack)
         finding.place = place_in(recording, finding.stack)
     sites = [site for member in members for site in member.sites]
     finding.retention = _retention(cause)
@@ -202,7 +189,7 @@ def _describe(recording: Recording, cause: Cause) -> Finding:
         finding.types = _types(cause, rate)
     for member in members:
         if member.trend.in_steps and holder_of(member):
-            place = place_in(recording, stack_of(recording, lead_site(member)))
+            place = place_in(recording, member.stack)
             finding.kept_at = finding.kept_at or (place if place != finding.place else None)
     if finding.retention == "held" and not finding.holder:
         found = [each for member in members for each in member.inspections]

@@ -130,7 +130,7 @@ def describe_peak(recording: Recording) -> PeakMoment:
     by_line: dict[Route, list[Site]] = defaultdict(list)
     for site in recording.sites:
         if site.live_at_peak > 0:
-            by_line[route_of(recording, site)].append(site)
+            by_line[route_of(stack_of(recording, site))].append(site)
     peak = recording.peak
     holders = []
     for sites in by_line.values():

@@ -10,8 +10,8 @@ from ..model.domains import DOMAINS, Kind, is_bytes
 from ..model.recording import Recording
 from ..model.result import Figure, Growth, RunResult
 from ..model.units import format_amount
-from .causes import Cause, lead_site
-from .shapes.series import Route, Suspect, place_in, route_of, stack_of
+from .causes import Cause
+from .shapes.series import Route, Suspect, largest_of, place_in
 from .shapes.trend import Shape, Trend, floats, share_of
 from .thresholds import Plateau, Sensitivity, Span
 
@@ -38,6 +38,8 @@ def _bend(rate: float, amount: float, iterations: int) -> float:
 
 def judge_fade(suspect: Suspect, iterations: int) -> Trend:
     """Call slowing growth levelled if twice the run would add little to it."""
+    if suspect.trend.shape != Shape.SLOWING:
+        return suspect.trend
     rate, grown = suspect.trend.rate, float(suspect.live[-1] - suspect.live[0])
     bend, added = _bend(rate, grown, iterations), rate * iterations
     is_count = not is_bytes(suspect.kind)
@@ -80,34 +82,29 @@ def growth_of(kind: Kind, amount: float, trend: Trend, reason: str) -> Growth:
 
 def _describe(recording: Recording, suspects: list[Suspect]) -> Growth:
     lead = max(suspects, key=_plateau)
-    trend, site = lead.trend, lead_site(lead)
-    if trend.shape == Shape.SLOWING:
-        trend = judge_fade(lead, recording.history.iteration[-1])
-    elif trend.shape == Shape.GROWING:  # `find_causes` leaves out no other growth
+    trend = judge_fade(lead, recording.history.iteration[-1])
+    if trend.shape == Shape.GROWING:  # `find_causes` leaves out no other growth
         text = "It is the table of a cache on the same line, and that cache has levelled off."
         trend = trend.at_most(Shape.LEVELLED, "cache-table", text)
     trend = replace(trend, rate=sum(each.trend.rate for each in suspects))
     growth = growth_of(lead.kind, sum(map(_plateau, suspects)), trend, "")
-    growth.stage, growth.stack = site.stage, stack_of(recording, site)
+    growth.stage, growth.stack = largest_of(lead.sites).stage, list(lead.stack)
     growth.place = place_in(recording, growth.stack)
     growth.sites = [site.id for each in suspects for site in each.sites]
     return growth
 
 
-def _by_line(recording: Recording, suspects: list[Suspect]) -> list[list[Suspect]]:
+def _by_line(suspects: list[Suspect]) -> list[list[Suspect]]:
     groups: dict[tuple[str, Route], list[Suspect]] = defaultdict(list)
     for suspect in suspects:
-        groups[DOMAINS[suspect.kind].unit, route_of(recording, lead_site(suspect))].append(suspect)
+        groups[DOMAINS[suspect.kind].unit, suspect.route].append(suspect)
     return sorted(groups.values(), key=lambda group: -sum(map(_plateau, group)))
 
 
-def _may_be_part_of_leak(recording: Recording, suspect: Suspect, causes: list[Cause]) -> bool:
+def _may_be_part_of_leak(suspect: Suspect, causes: list[Cause]) -> bool:
     """Say whether it may belong to a leak. Free lists scatter Python's over any line."""
-    route = route_of(recording, lead_site(suspect))
     return any(
-        cause.kind not in ("native", "mmap")
-        or not member.sites
-        or route_of(recording, lead_site(member)) == route
+        cause.kind not in ("native", "mmap") or not member.sites or member.route == suspect.route
         for cause in causes
         for member in cause.members
     )
@@ -123,12 +120,8 @@ def add_plateaus(
     start_up = max(at[0], recording.warmup_iterations or Span.START_UP_SHARE * iterations)
     blamed = {id(each) for cause in causes for each in (*cause.members, *cause.absorbed)}
     # An arena's earlier extensions hold the same leaked bytes that the finding already counts.
-    arena_routes = {
-        route_of(recording, lead_site(member))
-        for cause in causes
-        for member in cause.members
-        if any(each.arena_sites for each in member.inspections)
-    }
+    members = [member for cause in causes for member in cause.members]
+    arena_routes = {it.route for it in members if any(each.arena_sites for each in it.inspections)}
     over: list[Suspect] = []
     open_questions: list[Suspect] = []
     for suspect in suspects:
@@ -139,35 +132,29 @@ def add_plateaus(
             grown = suspect.live[-1] - suspect.live[0]
             run.undecided.append(growth_of(suspect.kind, grown, suspect.trend, reason))
             continue
-        if route_of(recording, lead_site(suspect)) in arena_routes:
+        if suspect.route in arena_routes:
             continue
         if not suspect.live[-1]:
             continue  # garbage that waited for the last collection
-        trend = suspect.trend
-        if trend.shape == Shape.SLOWING:
-            trend = judge_fade(suspect, iterations)
-        (open_questions if trend.shape in OPEN_REASONS else over).append(suspect)
+        is_open = judge_fade(suspect, iterations).shape in OPEN_REASONS
+        (open_questions if is_open else over).append(suspect)
 
-    for group in _by_line(recording, over):
+    for group in _by_line(over):
         grown = sum(_plateau(each) - each.live[at <= start_up].max() for each in group)
         if grown >= _notable(group[0].kind):
             growth = _describe(recording, group)
-            growth.reason = (
-                f"stopped growing near {axis_of(recording).moment(growth.until_iteration)}"
-            )
-            if any(each.trend.shape == Shape.SLOWING for each in group):
-                tail = sum(each.trend.rate for each in group if each.trend.shape == Shape.SLOWING)
-                most = format_amount(growth.kind, tail * iterations)
+            moment = axis_of(recording).moment(growth.until_iteration)
+            growth.reason = f"stopped growing near {moment}"
+            if rates := [each.trend.rate for each in group if each.trend.shape == Shape.SLOWING]:
+                most = format_amount(growth.kind, sum(rates) * iterations)
                 growth.reason = f"has all but stopped: twice the run would add under {most}"
             if any(each.is_fixed_table for each in group):
                 growth.reason = "is filling a cache or a table of fixed size"
             run.levelled.append(growth)
-    for group in _by_line(recording, open_questions):
+    for group in _by_line(open_questions):
         growth = _describe(recording, group)
-        if growth.amount < _notable(growth.kind) and _may_be_part_of_leak(
-            recording, group[0], causes
-        ):
-            continue  # beside a leak, so little is mostly its own, thinly sampled
+        if growth.amount < _notable(growth.kind) and _may_be_part_of_leak(group[0], causes):
+            continue  # so little, beside a leak, is most likely a thinly sampled part of it
         is_slowing = max(group, key=lambda each: each.live[-1]).trend.shape == Shape.SLOWING
         growth.reason = OPEN_REASONS[Shape.SLOWING if is_slowing else Shape.UNCLEAR]
         run.undecided.append(growth)

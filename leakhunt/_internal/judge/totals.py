@@ -245,7 +245,7 @@ def _add_other_growth(domain: Domain, rise: Rise, run: RunResult) -> None:
     amount = max(grown, live[-1] - live[0])
     reason = f"stopped growing near {axis_of(run).moment(trend.until)}" if grown else ""
     if trend.shape == Shape.SLOWING:
-        trend = judge_fade(Suspect(domain.kind, trend, (), live, 0.0, frozenset()), run.iterations)
+        trend = judge_fade(Suspect(domain.kind, trend, live), run.iterations)
         reason = "has all but stopped"
     if trend.shape in OPEN_REASONS:
         run.undecided.append(growth_of(domain.kind, amount, trend, OPEN_REASONS[trend.shape]))

@@ -5,7 +5,7 @@ import bisect
 import numpy as np
 from msgspec.structs import asdict, replace
 
-from ..judge.causes import is_lost, lead_site
+from ..judge.causes import is_lost
 from ..judge.memory import split_rss
 from ..judge.runtime import OwnMemory, Runtime
 from ..judge.shapes.by_level import lasting
@@ -168,9 +168,8 @@ def _is_garbage(history: History, suspect: Suspect) -> bool:
 def _doubted(recording: Recording, suspect: Suspect) -> Suspect:
     """Leave open what may be garbage, or a pool of threads that is filling."""
     if suspect.kind == "thread":
-        stack = stack_of(recording, lead_site(suspect)) if suspect.sites else []
         count = Figure("threads", suspect.live[-1], _LARGEST_USUAL_POOL_THREADS)
-        is_pooled = any(frame.function.endswith(_POOL_METHODS) for frame in stack)
+        is_pooled = any(frame.function.endswith(_POOL_METHODS) for frame in suspect.stack)
         if is_pooled and count.value <= _LARGEST_USUAL_POOL_THREADS:
             return suspect.at_most(
                 Shape.UNCLEAR, "jvm", "A pool that may be filling started them.", count

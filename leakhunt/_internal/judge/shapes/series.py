@@ -21,12 +21,17 @@ class Suspect:
 
     kind: Kind
     trend: Trend
-    sites: tuple[Site, ...]
     live: Floats  # at each checkpoint
-    blocks_per_iteration: float
-    classes: frozenset[int]
+    blocks_per_iteration: float = 0.0
+    classes: frozenset[int] = frozenset()
+    sites: tuple[Site, ...] = ()
+    stack: tuple[Frame, ...] = ()  # of its largest site
     is_fixed_table: bool = False  # it may still be filling, but it has an end
     is_array: bool = False  # of a type that grows only when Python code replaces it
+
+    @functools.cached_property
+    def route(self) -> Route:
+        return route_of(self.stack)
 
     @property
     def inspections(self) -> list[Inspection]:
@@ -50,14 +55,18 @@ def exact_total(history: History, kind: Kind) -> Floats:
     return class_total(history, counts, CLASSES_OF[kind])
 
 
+def largest_of(sites: Iterable[Site]) -> Site:
+    return max(sites, key=lambda site: site.levels.live[-1])
+
+
 def stack_of(recording: Recording, site: Site) -> list[Frame]:
     retraced = site.inspection.retraced_stack if site.inspection else []
     return [recording.frames[index] for index in retraced or site.stack]
 
 
 def stage_of(site: Site) -> str | None:
-    retraced = site.inspection and site.inspection.retraced_stack
-    return site.inspection.retraced_stage if site.inspection and retraced else site.stage
+    found = site.inspection
+    return found.retraced_stage if found and found.retraced_stack else site.stage
 
 
 def is_recycled(sites: Iterable[Site]) -> bool:
@@ -65,15 +74,14 @@ def is_recycled(sites: Iterable[Site]) -> bool:
     return any(site.inspection.is_recycled for site in sites if site.inspection)
 
 
-def route_of(recording: Recording, site: Site) -> Route:
+def route_of(stack: Sequence[Frame]) -> Route:
     """Return the user's lines in a stack, or else its Python lines, or its outermost function."""
-    stack = stack_of(recording, site)
     own = tuple((frame.file or frame.function, frame.line) for frame in stack if frame.own)
     python = tuple((frame.file, frame.line) for frame in stack if frame.library is None)
     return own or python or tuple((frame.function, None) for frame in stack[:1])
 
 
-def place_in(recording: Recording, stack: list[Frame]) -> Place | None:
+def place_in(recording: Recording, stack: Sequence[Frame]) -> Place | None:
     for frame in reversed(stack):
         if frame.own and frame.file and frame.line:
             source = recording.sources.get(frame.file, {}).get(frame.line)

@@ -14,7 +14,7 @@ from ..thresholds import Age, Counters, Level, Sites, Span, Steps
 from .by_age import judge_by_age, judge_by_work
 from .by_level import judge_by_level, judge_by_size, judge_by_steps, lasting
 from .checks import check_by_counters, check_by_repetition
-from .series import SiteSeries, Suspect, class_total, exact_total, route_of
+from .series import SiteSeries, Suspect, class_total, exact_total, largest_of, stack_of
 from .trend import FLAT, Floats, Shape, Trend, floats, gravest, share_of
 
 
@@ -105,28 +105,29 @@ class _SiteJudge:
             history, is_shared = self.recording.history, self.own is not None
             trend = check_by_counters(history, series, trend, blocks_per_iteration, is_shared)
         classes = frozenset(series.classes_since(trend.measured_from))
-        return Suspect(series.kind, trend, tuple(sites), live, blocks_per_iteration, classes)
+        stack = tuple(stack_of(self.recording, largest_of(sites)))
+        return Suspect(series.kind, trend, live, blocks_per_iteration, classes, tuple(sites), stack)
 
 
-def _with_relatives(judge: _SiteJudge, suspect: Suspect, moving: list[Site]) -> Suspect:
+def _with_relatives(judge: _SiteJudge, suspect: Suspect, singles: list[Suspect]) -> Suspect:
     """Judge as one the sites that fill a cache from one line, since it shifts among them."""
     (site,) = suspect.sites
     least_age = Span.START_UP_SHARE * judge.at[-1]
     if suspect.trend.in_steps or site.oldest_death_iterations < least_age:
         return suspect
-    route = route_of(judge.recording, site)
     family = [
         other
-        for other in moving
+        for each in singles
+        for other in each.sites
         if other.oldest_death_iterations >= least_age
         and not suspect.classes.isdisjoint(other.survivors.size_class)
-        and route_of(judge.recording, other) == route
+        and each.route == suspect.route
     ]
     if len(family) < 2:
         return suspect
     together = judge.suspect(family, judge.start)
     # The sum is noisier than its largest part, and must not hide that part's fading.
-    largest = judge.suspect([max(family, key=lambda each: each.levels.live[-1])], judge.start)
+    largest = judge.suspect([largest_of(family)], judge.start)
     if largest.trend.shape == Shape.SLOWING and 2 * largest.trend.rate > together.trend.rate:
         text = "The largest of the sites that share this line is slowing."
         return together.at_most(Shape.SLOWING, "largest-part", text)
@@ -134,11 +135,11 @@ def _with_relatives(judge: _SiteJudge, suspect: Suspect, moving: list[Site]) -> 
 
 
 def _pooled(
-    judge: _SiteJudge, thin: list[Site], key: Callable[[Site], Hashable]
+    judge: _SiteJudge, found: list[Suspect], key: Callable[[Suspect], Hashable]
 ) -> Iterator[Suspect]:
     groups: dict[Hashable, list[Site]] = defaultdict(list)
-    for site in thin:
-        groups[site.kind, key(site)].append(site)
+    for single in filter(_is_thin, found):
+        groups[single.kind, key(single)] += single.sites
     start = max(judge.start, Span.START_UP_SHARE * judge.at[-1])
     for sites in groups.values():
         if len(sites) > 1:
@@ -200,28 +201,25 @@ def _check_capacity(suspect: Suspect, when_full: dict[str, float]) -> Suspect:
 
 
 def _by_sites(judge: _SiteJudge) -> list[Suspect]:
-    recording = judge.recording
-    moving = [
-        site
-        for site in recording.sites
+    found = [
+        judge.suspect([site], judge.start)
+        for site in judge.recording.sites
         if site.levels.checkpoint
         and judge.at[site.levels.checkpoint[-1]] > Span.START_UP_SHARE * judge.at[-1]
         and not (judge.own and site.id in judge.own.sites)
     ]
-    found = [judge.suspect([site], judge.start) for site in moving]
     growing = [each for each in found if each.trend.shape == Shape.GROWING]
-    families = [_with_relatives(judge, each, moving) for each in growing]
+    families = [_with_relatives(judge, each, found) for each in growing]
     found = _replacing(found, sorted(families, key=lambda each: -len(each.sites)))
     # One leak can be spread over many stacks: by recursion, by many callers of one function,
     # or by a free list that any line may have filled.
-    keys: list[Callable[[Site], Hashable]] = [
-        lambda site: route_of(recording, site)[-1:],
-        lambda site: site.stack[-1] if site.stack else None,
-        lambda site: max(site.survivors.size_class, default=None),
+    keys: list[Callable[[Suspect], Hashable]] = [
+        lambda single: single.route[-1:],
+        lambda single: tuple(single.sites[0].stack[-1:]),
+        lambda single: max(single.sites[0].survivors.size_class, default=None),
     ]
     for key in keys:
-        thin = [each.sites[0] for each in found if _is_thin(each)]
-        found = _replacing(found, list(_pooled(judge, thin, key)))
+        found = _replacing(found, list(_pooled(judge, found, key)))
     when_full = _caches_when_full(found)
     return [_check_capacity(each, when_full) for each in found if each.trend.shape > Shape.FLAT]
 
@@ -249,7 +247,7 @@ def _by_classes(judge: _SiteJudge, kind: Kind, known: list[Suspect]) -> Iterator
         live = floats(history.class_bytes[size_class]) if is_bytes(kind) else blocks
         scaled = trend.scaled(float(live[-1] / blocks[-1]))
         if scaled.rate > margin:
-            yield Suspect(kind, scaled, (), live, trend.rate, frozenset([size_class]))
+            yield Suspect(kind, scaled, live, trend.rate, frozenset([size_class]))
 
 
 def _by_total(judge: _SiteJudge, kind: Kind) -> Iterator[Suspect]:
@@ -269,7 +267,7 @@ def _by_total(judge: _SiteJudge, kind: Kind) -> Iterator[Suspect]:
             "The heap's exact total grew by far more than its samples did.",
             Figure("gain in the second half", gains.sum(), least, "bytes"),
         )
-        yield Suspect(kind, trend, (), total, 0.0, frozenset())
+        yield Suspect(kind, trend, total)
 
 
 def find_suspects(recording: Recording, runtimes: Sequence[Runtime]) -> list[Suspect]:
