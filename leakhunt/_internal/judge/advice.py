@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 
 from ..model.domains import DOMAINS
-from ..model.names import NAMELESS, function_in_library, short_function, short_library
+from ..model.names import NAMELESS, function_in_library, is_named, short_function, short_library
 from ..model.recording import PLUMBING_LIBRARIES, Frame, Recording
 from ..model.result import Finding, Growth, PeakHolder, Place
 from .thresholds import Rss
@@ -29,8 +29,7 @@ def culprit(stack: list[Frame]) -> str | None:
         is_plumbing = frame.library.startswith(PLUMBING_LIBRARIES) or frame.function == NAMELESS
         if is_plumbing or short_function(frame).startswith(("std::", "__gnu_cxx::", "alloc::")):
             continue
-        is_named = not frame.function.startswith(f"{frame.library}+")
-        return function_in_library(frame) if is_named else short_library(frame.library)
+        return function_in_library(frame) if is_named(frame) else short_library(frame.library)
     return None
 
 

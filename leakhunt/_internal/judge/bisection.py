@@ -7,19 +7,19 @@ library. What is followed is therefore a strand: the part of a finding that one 
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from msgspec.structs import replace
 
 from ..model.bisection import NEVER_CHOSEN, Bisection, Boundary, Move, Trial
-from ..model.names import short_function
+from ..model.names import is_named, short_function
 from ..model.recording import Frame, Recording, Site
 from ..model.result import Finding, RunResult
 from ..model.units import format_size
 from .advice import where
-from .identity import is_named, is_same_leak, is_same_origin, native_origin
+from .identity import is_same_leak, is_same_origin, native_origin
 from .shapes.series import place_in, stack_of
 from .thresholds import Sameness
 
@@ -42,14 +42,11 @@ class Strand:
     is_misplaced: bool = False  # its blocks come from a free list, so its stack may be wrong
 
 
-def _leaked(site: Site, since: int) -> Iterator[tuple[int, float]]:
-    """Yield each sample's iteration of birth, and the amount that it stands for."""
-    survivors = site.survivors
-    for born, amount, weight in zip(
-        survivors.iteration, survivors.amount, survivors.weight, strict=True
-    ):
-        if born >= since:
-            yield born, round(max(1, amount) * weight)
+def _leaked(site: Site, since: int) -> int:
+    """Return the amount that the samples born since then stand for."""
+    found = site.survivors
+    samples = zip(found.iteration, found.amount, found.weight, strict=True)
+    return sum(round(max(1, amount) * weight) for born, amount, weight in samples if born >= since)
 
 
 def _strand(recording: Recording, whole: Finding, sites: list[Site], share: float) -> Strand:
@@ -60,7 +57,9 @@ def _strand(recording: Recording, whole: Finding, sites: list[Site], share: floa
     examined = next((site.inspection for site in sites if site.inspection), None)
     if examined and examined.holder and examined.holder != whole.holder:
         finding.holder = examined.holder
-    births = {born for site in sites for born, _ in _leaked(site, whole.since_iteration)}
+    births = {
+        at for site in sites for at in site.survivors.iteration if at >= whole.since_iteration
+    }
     is_misplaced = bool(examined and examined.is_recycled and not examined.retraced_stack)
     return Strand(finding, whole, share, len(births), is_misplaced)
 
@@ -74,7 +73,7 @@ def _strands_of(recording: Recording, finding: Finding) -> list[Strand]:
         if site.id in finding.sites and finding.kind in (site.kind, "python"):
             path = tuple(each if each.own else each.function for each in stack_of(recording, site))
             by_path[path].append(site)
-            amounts[path] += sum(amount for _, amount in _leaked(site, finding.since_iteration))
+            amounts[path] += _leaked(site, finding.since_iteration)
     total = sum(amounts.values())
     return [
         _strand(recording, finding, by_path[path], amount / total)
@@ -97,7 +96,9 @@ class Soaked:
         return [each for whole in self.run.findings for each in _strands_of(self.recording, whole)]
 
 
-def _are_rates_alike(one: Finding, other: Finding, factor: float) -> bool:
+def _are_rates_alike(
+    one: Finding, other: Finding, factor: float = Sameness.NAMELESS_RATE_FACTOR
+) -> bool:
     low, high = sorted((one.per_iteration, other.per_iteration))
     return high <= factor * low
 
@@ -113,9 +114,7 @@ def _has_same_names(one: Finding, other: Finding) -> bool:
     origins = native_origin(one.stack)[:1] + native_origin(other.stack)[:1]
     if len(origins) == 2 and not is_same_origin(one.stack, other.stack):
         return False
-    if not all(map(is_named, origins)) and not _are_rates_alike(
-        one, other, Sameness.NAMELESS_RATE_FACTOR
-    ):
+    if not all(map(is_named, origins)) and not _are_rates_alike(one, other):
         return False
     return len({frame.function for frame in _last_python(one) + _last_python(other)}) <= 1
 
@@ -142,9 +141,7 @@ class Followed:
         if self.strand.is_misplaced or strand.is_misplaced:
             return is_same_leak(self.strand.whole, strand.whole, same_code=True)
         if not own.stack:  # only the counters saw it
-            return own.kind == other.kind and _are_rates_alike(
-                own, other, Sameness.NAMELESS_RATE_FACTOR
-            )
+            return own.kind == other.kind and _are_rates_alike(own, other)
         return _has_same_names(own, other) or (
             _has_same_names(own, replace(other, stack=own.stack))
             and _are_rates_alike(own, other, Sameness.RENAMED_RATE_FACTOR)
@@ -197,10 +194,9 @@ def _joined(strands: list[Strand]) -> Finding:
 def longer_length(run: RunResult) -> int:
     """Return the length at which to repeat a soak that could not decide."""
     wanted = max(run.settle_iterations or 0, Sameness.LEAST_LENGTHENING * run.iterations)
-    is_too_short_to_judge = run.smallest_visible_per_iteration is None
-    return (
-        wanted if is_too_short_to_judge else min(wanted, Sameness.MOST_LENGTHENING * run.iterations)
-    )
+    if run.smallest_visible_per_iteration is None:  # it was too short to judge at all
+        return wanted
+    return min(wanted, Sameness.MOST_LENGTHENING * run.iterations)
 
 
 def choose_leak(bad: Soaked, good: Soaked | None = None) -> Followed:
@@ -221,16 +217,17 @@ def _closest_sides(versions: Sequence[str], trials: Mapping[str, Trial]) -> tupl
     return max(at for at in range(newer) if outcomes[at] == outcomes[0]), newer
 
 
+def _installable(versions: Sequence[str], trials: Mapping[str, Trial]) -> list[str]:
+    """Leave out the releases that no installer would choose."""
+    return [it for it in versions if it not in trials or trials[it].outcome not in NEVER_CHOSEN]
+
+
 def next_release(
     versions: Sequence[str], trials: Mapping[str, Trial], costly: Collection[str] = ()
 ) -> str | None:
     """Choose the next release to try. A `costly` one is tried only if no other would help."""
     older, newer = _closest_sides(versions, trials)
-    between = [
-        each
-        for each in versions[older + 1 : newer]
-        if each not in trials or trials[each].outcome not in NEVER_CHOSEN
-    ]
+    between = _installable(versions[older + 1 : newer], trials)
     if any(each not in trials and each not in costly for each in between):
         between = [each for each in between if each not in costly]
     # Broken releases come in runs, so the next try keeps away from those that were skipped.
@@ -261,14 +258,14 @@ def find_boundary(package: str, versions: Sequence[str], trials: Mapping[str, Tr
     )
 
 
-def _summary(result: Bisection, boundary: Boundary, open_versions: list[str]) -> str:
+def _summary(result: Bisection, boundary: Boundary) -> str:
     is_fix = result.seeks == "fix"
     if result.max_peak is None:
         deed = "fixed the leak" if is_fix else "brought the leak"
     else:
         budget = format_size(result.max_peak)
         deed = f"brought the peak within {budget}" if is_fix else f"took the peak over {budget}"
-    if open_versions:
+    if result.status == "range":
         span = f"from {boundary.untried[0]} to {boundary.release}"
         return f"A release of {result.package} {span} {deed}."
     return f"{result.package} {boundary.release} {deed}."
@@ -276,31 +273,25 @@ def _summary(result: Bisection, boundary: Boundary, open_versions: list[str]) ->
 
 def _cautions(result: Bisection, boundary: Boundary) -> list[str]:
     good, bad = result.trial(boundary.good), result.trial(boundary.bad)
-    cautions = []
     if budget := result.max_peak:
-        cautions += [
+        return [
             f"The peak of {each.version} is so near the budget that another soak could fall on "
             "its other side. Choose a budget halfway between a good peak and a bad one."
             for each in (good, bad)
             if abs((each.peak_rss or 0) - budget) < Sameness.PEAK_NOISE_SHARE * budget
         ]
-    elif bad.finding and any(each.place == bad.finding.place for each in good.other_findings):
-        cautions.append(
+    if bad.finding and any(each.place == bad.finding.place for each in good.other_findings):
+        return [
             f"{good.version} leaks{where(bad.finding)} too, but in another way. If the library was "
             "rewritten there, the two may have one cause: compare their reports."
-        )
-    return cautions
+        ]
+    return []
 
 
 def conclude(result: Bisection, versions: Sequence[str]) -> None:
     """Fill in the answer, as far as the trials give it."""
     trials = {each.version: each for each in result.trials}
     result.boundary = boundary = find_boundary(result.package, versions, trials)
-    open_versions = [
-        each
-        for each in boundary.untried
-        if each not in trials or trials[each].outcome not in NEVER_CHOSEN
-    ]
-    result.status = "range" if open_versions else "found"
-    result.summary = _summary(result, boundary, open_versions)
+    result.status = "range" if _installable(boundary.untried, trials) else "found"
+    result.summary = _summary(result, boundary)
     result.notes += _cautions(result, boundary)

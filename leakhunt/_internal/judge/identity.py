@@ -11,7 +11,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..model.names import NAMELESS, short_function, short_library
+from ..model.names import NAMELESS, is_named, short_function, short_library
 from ..model.recording import Frame
 from ..model.result import Finding, Place
 from .thresholds import Sameness
@@ -33,10 +33,6 @@ def library_stem(name: str) -> str:
     return _LIBRARY_SUFFIX.sub("", short_library(name))
 
 
-def is_named(frame: Frame) -> bool:
-    return not frame.function.startswith(f"{frame.library}+")
-
-
 def _plain_name(frame: Frame) -> str:
     return _BUILD_MARKS.sub("", short_function(frame))
 
@@ -47,10 +43,8 @@ def native_origin(stack: Sequence[Frame]) -> list[Frame]:
     for frame in reversed(stack):
         if frame.library is None:
             break
-        name = _plain_name(frame)
-        if not frame.library.startswith(_PLUMBING_LIBRARIES) and not name.startswith(
-            _PLUMBING_NAMESPACES
-        ):
+        is_plumbing = frame.library.startswith(_PLUMBING_LIBRARIES)
+        if not (is_plumbing or _plain_name(frame).startswith(_PLUMBING_NAMESPACES)):
             frames.append(frame)
     return [each for each in frames if not _MALLOC_WRAPPER.search(_plain_name(each))] or frames
 
@@ -141,7 +135,7 @@ def _is_same_cause(old: Finding, new: Finding) -> bool:
         return is_heap and bool(native_origin(old.stack)) and is_same_origin(old.stack, new.stack)
     if old.kind != "python":
         return is_same_origin(old.stack, new.stack)
-    # Which of a structure's blocks leads is chance, so its types speak, and not its native frames.
+    # Which of a structure's blocks leads is chance, so compare types, and not native frames.
     return not old.types or not new.types or not old.types.keys().isdisjoint(new.types)
 
 
@@ -149,9 +143,8 @@ def _is_same_step(old: str, new: str) -> bool:
     """Compare two links of a holder. A key may be stored whole in one, and as a type in one."""
     for masked, other in ((old, new), (new, old)):
         if match := _MASKED_KEY.search(masked):
-            return other.startswith(masked[: match.start()]) and other.endswith(
-                masked[match.end() :]
-            )
+            before, after = masked[: match.start()], masked[match.end() :]
+            return other.startswith(before) and other.endswith(after)
     return old == new
 
 

@@ -1,41 +1,26 @@
 """Explains RSS: its parts at each checkpoint, its peak, and growth that no live block explains."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
 from ..model.domains import PYTHON_SMALL_CLASSES
 from ..model.recording import History, Recording, Site
-from ..model.result import Figure, Growth, Memory, PeakHolder, PeakMoment, RunResult
+from ..model.result import Figure, Growth, PeakHolder, PeakMoment, RunResult
 from .plateaus import growth_of
 from .runtime import OwnMemory
 from .shapes.by_level import judge_by_level
 from .shapes.series import Route, class_total, exact_total, place_in, route_of, stack_of
-from .shapes.trend import Floats, Shape, floats
+from .shapes.trend import Floats, Shape, floats, steady_level
 from .thresholds import Rss, Span
 
 IN_OWN_MAPPINGS = "inside a library's own mappings"
 _HOLDERS_KEPT = 5
 
 
-@dataclass(frozen=True)
-class MemoryParts:
-    """At each checkpoint. They add up to RSS."""
-
-    python_heap: Floats
-    native_heap: Floats
-    allocator_slack: Floats
-    mappings: Floats
-    files: Floats
-    stacks: Floats
-    unexplained: Floats
-
-    def at_end(self) -> Memory:
-        return Memory(**{name: int(series[-1]) for name, series in vars(self).items()})
-
-
-def split_rss(history: History) -> MemoryParts:
+def split_rss(history: History) -> dict[str, Floats]:
+    """Return each field of `Memory` at each checkpoint. They add up to RSS."""
     anonymous = floats(history.rss_anonymous)
     left = anonymous.copy()
 
@@ -47,9 +32,13 @@ def split_rss(history: History) -> MemoryParts:
 
     python, native = exact_total(history, "python"), exact_total(history, "native")
     small_objects = class_total(history, history.class_bytes, PYTHON_SMALL_CLASSES)
-    stacks = claim(floats(history.stacks_resident))
-    mappings = claim(floats(history.mappings_resident))
-    python_heap, native_heap = claim(python), claim(native)
+    parts = {
+        "stacks": claim(floats(history.stacks_resident)),
+        "mappings": claim(floats(history.mappings_resident)),
+        "python_heap": claim(python),
+        "native_heap": claim(native),
+        "files": floats(history.rss) - anonymous,
+    }
     slack = claim(floats(history.pymalloc_pools) - small_objects)
     held = floats(history.allocator_held)
     # Without the allocator's own figure, whatever appeared after the first reading is its.
@@ -59,22 +48,20 @@ def split_rss(history: History) -> MemoryParts:
     fresh = np.union1d(np.flatnonzero(np.diff(held)) + 1, [0, len(held) - 1])
     following = fresh[fresh.searchsorted(np.arange(len(held)))]
     slack += claim(np.minimum(left - left[following], held[following] - held))
-    files = floats(history.rss) - anonymous
-    return MemoryParts(python_heap, native_heap, slack, mappings, files, stacks, left)
+    return parts | {"allocator_slack": slack, "unexplained": left}
 
 
-def _fragmentation_bytes(history: History, parts: MemoryParts, expected_bytes: float) -> int:
+def _fragmentation_bytes(history: History, parts: dict[str, Floats], expected_bytes: float) -> int:
     """Return the slack that the allocator gained if it is far too much, or else 0."""
-    late = floats(history.iteration) >= Span.STEADY_FROM_SHARE * history.iteration[-1]
-    slack = parts.allocator_slack
-    gained = float(np.median(slack[late]) - slack[0]) - expected_bytes
-    live = float(np.median((parts.python_heap + parts.native_heap)[late]))
+    slack = parts["allocator_slack"]
+    gained = steady_level(history.iteration, slack) - float(slack[0]) - expected_bytes
+    live = steady_level(history.iteration, parts["python_heap"] + parts["native_heap"])
     least = max(Rss.LEAST_FRAGMENTATION_BYTES, Rss.LEAST_FRAGMENTATION_SHARE * live)
     return int(gained) if gained >= least else 0
 
 
 def _unseen_growth(
-    history: History, parts: MemoryParts, explained: Floats | float
+    history: History, parts: dict[str, Floats], explained: Floats | float
 ) -> Growth | None:
     """Return RSS that rose where the probe sees no blocks, with a rate of 0 if it stopped."""
     at = floats(history.iteration)
@@ -82,16 +69,16 @@ def _unseen_growth(
     def gain(series: Floats) -> float:
         return float(series[-1] - np.interp(Span.START_UP_SHARE * at[-1], at, series))
 
-    mappings = np.maximum(0, parts.mappings - explained)
-    unseen = mappings + parts.unexplained
-    least = max(Rss.LEAST_UNSEEN_GROWTH_BYTES, gain(parts.allocator_slack))
+    mappings = np.maximum(0, parts["mappings"] - explained)
+    unseen = mappings + parts["unexplained"]
+    least = max(Rss.LEAST_UNSEEN_GROWTH_BYTES, gain(parts["allocator_slack"]))
     if gain(unseen) < least:
         return None
     # These three are told apart only now and then, so only their sum is smooth.
-    together = unseen + parts.allocator_slack
+    together = unseen + parts["allocator_slack"]
     trend = judge_by_level(at, together, together)
     where = "outside every heap and mapping that the probe can see"
-    if gain(mappings) > gain(parts.unexplained):
+    if gain(mappings) > gain(parts["unexplained"]):
         where = IN_OWN_MAPPINGS
     is_open = trend.shape > Shape.LEVELLED and trend.rate > 0
     shape, rate = (Shape.UNCLEAR, trend.rate) if is_open else (Shape.LEVELLED, 0.0)
@@ -132,28 +119,22 @@ def describe_peak(recording: Recording) -> PeakMoment:
         if site.live_at_peak > 0:
             by_line[route_of(stack_of(recording, site))].append(site)
     peak = recording.peak
+    # A library may reserve far more than it touches, so a mapping counts for no more than
+    # all mappings ever had resident, or than the peak stood above every checkpoint.
+    unseen = peak.rss - max(recording.history.rss, default=0)
+    most_mapped = max(recording.history.mappings_resident, default=0) + max(0, unseen)
+
+    def held_by(site: Site) -> int:
+        return min(site.live_at_peak, most_mapped if site.kind == "mmap" else peak.rss)
+
     holders = []
     for sites in by_line.values():
-        # A library may reserve far more than it touches, so a mapping counts for no more than
-        # all mappings ever had resident, or than the peak stood above every checkpoint.
-        unseen = peak.rss - max(recording.history.rss, default=0)
-        most_mapped = max(recording.history.mappings_resident, default=0) + max(0, unseen)
-        amounts = [
-            min(site.live_at_peak, most_mapped if site.kind == "mmap" else peak.rss)
-            for site in sites
-        ]
-        lead = sites[amounts.index(max(amounts))]
-        stack = stack_of(recording, lead)
-        if (amount := min(sum(amounts), peak.rss)) >= Rss.LEAST_PEAK_HOLDER_SHARE * peak.rss:
-            holders.append(
-                PeakHolder(
-                    amount=amount,
-                    kind=lead.kind,
-                    stage=lead.stage,
-                    stack=stack,
-                    place=place_in(recording, stack),
-                )
-            )
+        amount, lead = min(sum(map(held_by, sites)), peak.rss), max(sites, key=held_by)
+        if amount >= Rss.LEAST_PEAK_HOLDER_SHARE * peak.rss:
+            stack = stack_of(recording, lead)
+            holder = PeakHolder(amount=amount, kind=lead.kind, stage=lead.stage, stack=stack)
+            holder.place = place_in(recording, stack)
+            holders.append(holder)
     holders.sort(key=lambda holder: -holder.amount)
     iteration = peak.iteration if peak.stage != "setup" else None
     return PeakMoment(

@@ -15,8 +15,8 @@ from ..model.series import WATCHED_COUNTS, Series
 from ..model.units import format_duration, format_number, format_size
 from .advice import culprit, short_place
 from .shapes.series import place_in
-from .shapes.trend import Floats, Shape, floats
-from .thresholds import Attached, Level, Span
+from .shapes.trend import Floats, Shape, steady_level
+from .thresholds import Attached, Level
 from .totals import RUN_A_COPY, Rise, add_series_growth, can_be_judged, rises_of, total_of
 
 RESIDENT_NAMES = {
@@ -86,10 +86,9 @@ def count_leads(recording: Recording, findings: list[Finding]) -> list[Lead]:
         explaining = ("mmap", "thread") if kind == "mmap" else (kind,)
         is_explained = any(each.kind in explaining for each in findings)
         if whole and whole.gain >= Attached.LEAST_LEAD_COUNT and not is_explained:
-            text = f"their number rose by {whole.gain:,}, mostly {whole.groups[0]}"
-            leads.append(
-                _lead(source, f"{source.capitalize()}: {text}", series, whole, format_number)
-            )
+            text = f"{source.capitalize()}: their number rose by {whole.gain:,}"
+            text += f", mostly {whole.groups[0]}"
+            leads.append(_lead(source, text, series, whole, format_number))
     return leads
 
 
@@ -197,9 +196,7 @@ def describe_watched(recording: Recording, watch: Watch, run: RunResult) -> None
         rss = rss_of(totals)
         run.seconds, run.rss = seconds[-1], int(rss[-1])
         run.iterations = round(run.seconds * TICKS_PER_SECOND)
-        run.steady_rss = int(
-            np.median(rss[floats(seconds) >= Span.STEADY_FROM_SHARE * run.seconds])
-        )
+        run.steady_rss = int(steady_level(seconds, rss))
     run.peak_descriptors = int(total_of(recording.series["fd"]).max(initial=0))
     run.peak_threads = int(total_of(recording.series["thread"]).max(initial=0))
     add_series_growth(recording, run)

@@ -46,19 +46,23 @@ def _without_brackets(name: str) -> str:
     return " ".join(words[-2:] if "operator" in kept and len(words) > 1 else words[-1:])
 
 
+def is_named(frame: Frame) -> bool:
+    return not frame.function.startswith(f"{frame.library}+")
+
+
 def short_function(frame: Frame) -> str:
     name = frame.function
     # A Rust name that opens with a bracket is `<Type as Trait>::method`, and needs it.
     if frame.library is None or name.startswith("<") or name == NAMELESS:
         return name
-    if name.startswith(f"{frame.library}+"):
+    if not is_named(frame):
         return short_library(name)
     bare = _CLONE_SUFFIX.sub("", name.replace(_ANONYMOUS, ""))
     return _without_brackets(bare).removesuffix("::") or name
 
 
 def function_in_library(frame: Frame) -> str:
-    if frame.library is None or frame.function.startswith(f"{frame.library}+"):
+    if frame.library is None or not is_named(frame):
         return short_function(frame)
     return f"{short_function(frame)} in {short_library(frame.library)}"
 

@@ -68,7 +68,7 @@ def timeline_of(recording: Recording) -> Timeline | None:
         iteration=history.iteration,
         seconds=[round(each, 6) for each in history.seconds],
         rss=history.rss,
-        parts={name: whole(getattr(parts, name)) for name in PART_NAMES},
+        parts={name: whole(parts[name]) for name in PART_NAMES},
         descriptors=whole(exact_total(history, "fd")),
         threads=whole(exact_total(history, "thread")),
         cpu_cores=_window_means(history.cpu_seconds, floats(history.seconds)),

@@ -102,18 +102,14 @@ def _areas(history: History) -> dict[str, Floats]:
 
 
 def _own_sites(recording: Recording) -> list[Site]:
-    return [
-        site
-        for site in recording.sites
-        if [recording.frames[at] for at in site.stack] == [JVM_ITSELF]
-    ]
+    frames = recording.frames
+    return [site for site in recording.sites if [frames[at] for at in site.stack] == [JVM_ITSELF]]
 
 
 def _own_heap(recording: Recording) -> Floats:
     """Estimate what the JVM itself has from malloc at each checkpoint."""
-    count = len(recording.history.iteration)
     own = [site for site in _own_sites(recording) if site.kind == "native"]
-    return SiteSeries(own, count).levels[0] if own else np.zeros(count)
+    return SiteSeries(own, len(recording.history.iteration)).levels[0]
 
 
 def _collection_checkpoints(history: History) -> list[int]:
@@ -171,9 +167,8 @@ def _doubted(recording: Recording, suspect: Suspect) -> Suspect:
         count = Figure("threads", suspect.live[-1], _LARGEST_USUAL_POOL_THREADS)
         is_pooled = any(frame.function.endswith(_POOL_METHODS) for frame in suspect.stack)
         if is_pooled and count.value <= _LARGEST_USUAL_POOL_THREADS:
-            return suspect.at_most(
-                Shape.UNCLEAR, "jvm", "A pool that may be filling started them.", count
-            )
+            text = "A pool that may be filling started them."
+            return suspect.at_most(Shape.UNCLEAR, "jvm", text, count)
     # With no collection, only what nothing points to is surely not waiting for a cleaner.
     elif not (
         _was_collected_late(recording.history) or suspect.kind == "python" or is_lost(suspect)
@@ -195,7 +190,7 @@ def _own_memory(recording: Recording) -> OwnMemory:
     return OwnMemory(
         sites=frozenset(site.id for site in _own_sites(recording)),
         mapped=floats(history.jvm_data_resident) + floats(history.jvm_code_resident),
-        # Garbage fills the first again before each collection, and the JIT gave back the second.
+        # Slack is expected where garbage comes and goes, and where the JIT has freed its own.
         slack_bytes=float(np.ptp(programs) + own.max() - np.median(own[late])),
     )
 
@@ -259,8 +254,8 @@ def _direct_buffers(recording: Recording) -> tuple[int | None, int]:
         if site.kind == "native"
         and any(frame.function == _DIRECT_BUFFER for frame in stack_of(recording, site))
     ]
-    if not len(collected) or not sites:
-        return 0 if len(collected) else None, 0
+    if not len(collected):
+        return None, 0
     series = SiteSeries(sites, len(history.iteration))
     is_older = series.born < history.iteration[collected[-1] - 1]
     live, _, floor = series.levels
@@ -271,14 +266,10 @@ def _direct_buffers(recording: Recording) -> tuple[int | None, int]:
 def _late_gain(history: History, levels: Floats) -> float:
     """Return the gain over the second half if it is notable and still going on, or else 0."""
     at = floats(history.iteration)
-    half, three_quarters, last = np.interp(
-        at[-1] * np.array([0.5, 0.75, 1]), at, lasting(levels, levels)
-    )
-    gain = float(last - half)
-    is_notable = gain >= max(_LEAST_LATE_GAIN_BYTES, _LEAST_LATE_GAIN_SHARE * last)
-    is_steady = (
-        min(three_quarters - half, last - three_quarters) >= _LEAST_LAST_QUARTER_SHARE * gain
-    )
+    kept = np.interp(at[-1] * np.array([0.5, 0.75, 1]), at, lasting(levels, levels))
+    gain = float(kept[-1] - kept[0])
+    is_notable = gain >= max(_LEAST_LATE_GAIN_BYTES, _LEAST_LATE_GAIN_SHARE * kept[-1])
+    is_steady = np.diff(kept).min() >= _LEAST_LAST_QUARTER_SHARE * gain
     return gain if is_notable and is_steady else 0.0
 
 
@@ -377,8 +368,8 @@ def _facts(run: RunResult) -> list[tuple[str, str]]:
 def _bands(history: History) -> dict[str, Floats]:
     """Take the JVM's areas out of the mappings and files in the chart of RSS."""
     areas, parts, shared = _areas(history), split_rss(history), floats(history.jvm_shared_resident)
-    mappings = parts.mappings + shared - sum(areas.values())
-    return areas | {"mappings": mappings, "files": parts.files - shared}
+    mappings = parts["mappings"] + shared - sum(areas.values())
+    return areas | {"mappings": mappings, "files": parts["files"] - shared}
 
 
 RUNTIME = Runtime(

@@ -1,6 +1,7 @@
 """Suggests settings for onnxruntime's arena and memory plans, where a run shows their cost."""
 
 from ..judge.runtime import Runtime, sites_in, worthwhile_bytes
+from ..judge.shapes.series import SiteSeries
 from ..model.recording import Recording
 from ..model.result import RunResult
 from ..model.units import KIB, MIB, format_size
@@ -13,26 +14,21 @@ _PLAN_SAVING_SHARE = 0.25  # plans grow with each new shape, so less is worth a 
 
 def _describe(recording: Recording, run: RunResult) -> None:
     leaking = {site for finding in run.findings for site in finding.sites}
-    blocks = [
-        (size, weight)
-        for site in sites_in(recording, "onnxruntime")
-        if site.kind == "native" and site.id not in leaking
-        for born, size, weight in zip(
-            site.survivors.iteration, site.survivors.amount, site.survivors.weight, strict=True
-        )
-        if born >= 0
-    ]
+    checkpoints = len(recording.history.iteration)
+    sites = [site for site in sites_in(recording, "onnxruntime") if site.kind == "native"]
+    blocks = SiteSeries([site for site in sites if site.id not in leaking], checkpoints)
+    sizes, weights = blocks.amount[blocks.born >= 0], blocks.weight[blocks.born >= 0]
     worthwhile = worthwhile_bytes(run)
-    arena_bytes = sum(size * weight for size, weight in blocks if size >= _LEAST_ARENA_BLOCK_BYTES)
+    arena_bytes = (sizes * weights)[sizes >= _LEAST_ARENA_BLOCK_BYTES].sum()
     if arena_bytes >= worthwhile and not any(each.kind == "python" for each in run.findings):
         run.suggestions.append(
             f"onnxruntime's arena has reserved {format_size(arena_bytes)} for the largest request "
             "so far. Set enable_cpu_mem_arena = False, or give large requests the run option "
             "memory.enable_memory_arena_shrinkage = cpu:0."
         )
-    plans = [(size, weight) for size, weight in blocks if size < _MOST_PLAN_BLOCK_BYTES]
-    plan_bytes = sum(size * weight for size, weight in plans)
-    pins_heap = run.fragmentation_bytes and sum(weight for _, weight in plans) >= _MANY_PLAN_BLOCKS
+    is_plan = sizes < _MOST_PLAN_BLOCK_BYTES
+    plan_bytes = (sizes * weights)[is_plan].sum()
+    pins_heap = run.fragmentation_bytes and weights[is_plan].sum() >= _MANY_PLAN_BLOCKS
     if pins_heap or plan_bytes >= _PLAN_SAVING_SHARE * worthwhile:
         pinning = ", scattered among the freed tensors" if pins_heap else ""
         run.suggestions.append(

@@ -16,15 +16,16 @@ from ..judge.runtime import Runtime, own_memory_of
 from ..judge.shapes.checks import iterations_to_trust
 from ..judge.shapes.series import Suspect, exact_total
 from ..judge.shapes.suspects import find_suspects
-from ..judge.shapes.trend import Shape, floats
+from ..judge.shapes.trend import Shape, floats, steady_level
 from ..judge.thresholds import Sensitivity, Span
 from ..judge.totals import add_series_growth, describe_gpu
 from ..judge.tree.commands import Tree
+from ..judge.tree.overlay import length_of
 from ..judge.tree.roster import least_iterations
 from ..judge.watched import describe_watched
 from ..model.domains import DOMAINS, is_bytes
 from ..model.recording import Recording
-from ..model.result import RunResult
+from ..model.result import Memory, RunResult
 from ..runtimes.registry import runtimes_in
 
 
@@ -110,11 +111,10 @@ def _limit_notes(recording: Recording) -> Iterator[str]:
 def _describe_probed(recording: Recording, runtimes: list[Runtime], run: RunResult) -> None:
     if (history := recording.history).iteration:
         run.seconds, run.rss = history.seconds[-1], history.rss[-1]
-        late = floats(history.iteration) >= Span.STEADY_FROM_SHARE * run.iterations
-        run.steady_rss = int(np.median(floats(history.rss)[late]))
+        run.steady_rss = int(steady_level(history.iteration, history.rss))
         run.peak_descriptors = int(exact_total(history, "fd").max())
         run.peak_threads = int(exact_total(history, "thread").max())
-        run.memory = split_rss(history).at_end()
+        run.memory = Memory(**{name: int(part[-1]) for name, part in split_rss(history).items()})
         run.warmup_iterations = recording.warmup_iterations or _detect_warmup(recording)
     warmup = recording.warmup_iterations or 0
     has_shape = len(history.iteration) >= Span.LEAST_CHECKPOINTS
@@ -129,12 +129,11 @@ def _describe_probed(recording: Recording, runtimes: list[Runtime], run: RunResu
 
 def judge(recording: Recording, tree: Tree | None = None) -> RunResult:
     """Describe what was recorded, and then let the rules give the verdict."""
-    history = recording.history
     run = RunResult(
         allocator=recording.allocator,
         pid=recording.pid,
         status=recording.status or "interrupted",
-        iterations=history.iteration[-1] if history.iteration else 0,
+        iterations=length_of(recording),
         verdict=decide([]),
         peak_rss=recording.peak.rss,
         findings=[],

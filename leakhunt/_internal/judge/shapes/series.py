@@ -90,14 +90,20 @@ def place_in(recording: Recording, stack: Sequence[Frame]) -> Place | None:
 
 
 class SiteSeries:
+    """The survivors and levels of any number of sites of one kind, taken together."""
+
     def __init__(self, sites: Sequence[Site], checkpoints: int) -> None:
         self.sites = sites
-        self.kind = sites[0].kind
         self._checkpoints = checkpoints
         self.born = floats([at for site in sites for at in site.survivors.iteration])
         self.weight = floats([each for site in sites for each in site.survivors.weight])
         self.amount = floats([each for site in sites for each in site.survivors.amount])
-        self.oldest_death = max(site.oldest_death_iterations for site in sites)
+        self._size_class = floats([each for site in sites for each in site.survivors.size_class])
+        self.oldest_death = max((site.oldest_death_iterations for site in sites), default=0)
+
+    @property
+    def kind(self) -> Kind:
+        return self.sites[0].kind
 
     @functools.cached_property
     def levels(self) -> tuple[Floats, Floats, Floats]:
@@ -124,11 +130,4 @@ class SiteSeries:
         return np.where(exact[risen] >= at[risen - 1], exact[risen], at[risen]), live[risen]
 
     def classes_since(self, iteration: float) -> set[int]:
-        return {
-            size_class
-            for site in self.sites
-            for at, size_class in zip(
-                site.survivors.iteration, site.survivors.size_class, strict=True
-            )
-            if at >= iteration
-        }
+        return set(self._size_class[self.born >= iteration].astype(int).tolist())

@@ -254,7 +254,7 @@ def _by_total(judge: _SiteJudge, kind: Kind) -> Iterator[Suspect]:
     """Doubt a heap that kept growing by far more than its samples did."""
     total = exact_total(judge.recording.history, kind)
     sites = [site for site in judge.recording.sites if site.kind == kind]
-    sampled = SiteSeries(sites, len(judge.at)).levels[0] if sites else 0 * total
+    sampled = SiteSeries(sites, len(judge.at)).levels[0]
     end = float(judge.at[-1])
     edges = judge.start + (end - judge.start) * np.array([0.5, 0.75, 1])
     gains, seen = (

@@ -74,6 +74,13 @@ def share_of(name: str, share: float, threshold: float | None = None) -> Figure:
     return Figure(name, share, threshold, "share")
 
 
+def steady_level(at: Sequence[float], levels: Sequence[float] | Floats) -> float:
+    """Return the median over the last part of a run, or 0 if there are no readings."""
+    if not at:
+        return 0.0
+    return float(np.median(np.array(levels)[floats(at) >= Span.STEADY_FROM_SHARE * at[-1]]))
+
+
 def batch_edges(start: float, end: float) -> Floats:
     return np.unique(np.round(np.linspace(start, end, Span.BATCHES + 1)))
 

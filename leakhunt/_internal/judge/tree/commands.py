@@ -1,13 +1,13 @@
 """Describes a command's tree of processes as a whole."""
 
-import statistics
 from typing import NamedTuple
 
 from ...model.axis import counts_for_itself
 from ...model.launch import Launch
 from ...model.recording import Recording, Run
 from ...model.result import CommandResult, RunResult, verdict_rank
-from ..thresholds import Idle, Span
+from ..shapes.trend import steady_level
+from ..thresholds import Idle
 
 
 class Tree(NamedTuple):
@@ -53,9 +53,7 @@ def tree_of(run: Run, recording: Recording) -> Tree | None:
 
 def describe_command(launch: Launch, recordings: list[Recording]) -> CommandResult:
     readings = launch.readings
-    late = [
-        each for each in readings if each.seconds >= Span.STEADY_FROM_SHARE * readings[-1].seconds
-    ]
+    seconds = [each.seconds for each in readings]
     return CommandResult(
         allocator=launch.allocator,
         status=launch.status or "interrupted",
@@ -63,8 +61,8 @@ def describe_command(launch: Launch, recordings: list[Recording]) -> CommandResu
         exit_status=launch.exit_status,
         peak_pss=launch.peak_pss,
         peak_gpu=launch.peak_gpu,
-        steady_pss=int(statistics.median([each.pss for each in late] or [0])),
-        rss=int(statistics.median([each.rss for each in late] or [0])),
+        steady_pss=int(steady_level(seconds, [each.pss for each in readings])),
+        rss=int(steady_level(seconds, [each.rss for each in readings])),
         cgroup=readings[-1].cgroup if readings else None,
         requests=launch.requests,
         processes_seen=launch.processes_seen,
