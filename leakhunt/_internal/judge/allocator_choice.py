@@ -4,6 +4,7 @@ import json
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable
+from operator import attrgetter
 
 from ..model.launch import Requests
 from ..model.recording import Recording
@@ -20,9 +21,7 @@ def _spread(values: Iterable[float]) -> Spread:
 
 
 def _row(
-    name: str,
-    processes: list[tuple[Recording, RunResult]],
-    commands: list[CommandResult],
+    name: str, processes: list[tuple[Recording, RunResult]], commands: list[CommandResult]
 ) -> AllocatorRow:
     """Describe a scenario's repeats. The memory of one that had children is its whole tree's."""
     roots = [each for each in processes if each[1].mode == "scenario"] or processes
@@ -104,9 +103,9 @@ def _leak_text(groups: dict[str, list[tuple[Recording, RunResult]]]) -> str:
     leaking = [name for name, repeats in groups.items() if any(run.findings for _, run in repeats)]
     if len(leaking) == len(groups):
         return (
-            "The leak is there under every allocator: it is the program's, and none will cure it. "
+            "The leak is there under every allocator: it is the program's, and none will cure it."
         )
-    return f"A leak showed only under {', '.join(leaking)}. " if leaking else ""
+    return f"A leak showed only under {', '.join(leaking)}." if leaking else ""
 
 
 def choose_allocator(
@@ -130,22 +129,18 @@ def choose_allocator(
     leak_text = _leak_text(groups)
     doubt = _why_speeds_differ(recordings)
     caveat = f" Speeds were measured {doubt}, so they were not compared." if doubt else ""
-    choice = AllocatorChoice(rows=rows, summary=leak_text)
+    choice = AllocatorChoice(rows=rows, summary="")
     leaner = [row for row in rows if _is_leaner(row, baseline)]
     # Under a leak, RSS says only how far each run got.
     if leak_text or not leaner:
         no_winner = f"No allocator holds less than {baseline.allocator} beyond the noise."
-        choice.summary = (leak_text.strip() or no_winner) + caveat
+        choice.summary = (leak_text or no_winner) + caveat
         return choice
-    least_speed = (
-        0 if doubt else Allocators.ACCEPTABLE_SPEED * baseline.iterations_per_second.median
-    )
-    fast_enough = [
-        row for row in leaner if row.iterations_per_second.median >= least_speed
-    ] or leaner
+    speed = attrgetter("iterations_per_second.median")
+    least_speed = 0 if doubt else Allocators.ACCEPTABLE_SPEED * speed(baseline)
+    fast_enough = [row for row in leaner if speed(row) >= least_speed] or leaner
     tied = [row for row in fast_enough if not any(_is_leaner(other, row) for other in fast_enough)]
-    fastest = max(tied, key=lambda row: row.iterations_per_second.median)
-    winner = min(tied, key=lambda row: row.steady_rss.median) if doubt else fastest
+    winner = min(tied, key=lambda row: row.steady_rss.median) if doubt else max(tied, key=speed)
     others = ", ".join(row.allocator for row in tied if row is not winner)
     choice.winner = winner.allocator
     choice.summary = (

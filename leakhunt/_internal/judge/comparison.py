@@ -2,9 +2,9 @@
 
 import functools
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
 import numpy as np
@@ -122,32 +122,26 @@ def _stage_seconds(processes: list[Figures]) -> dict[str, list[float]]:
 
 
 def _typical(values: list[float]) -> float | None:
-    return statistics.geometric_mean(values) if values else None
+    return geometric_mean(values) if values else None
 
 
 def _all_series(base: list[Figures], new: list[Figures], rules: Rules) -> list[_Series]:
     before, after = _stage_seconds(base), _stage_seconds(new)
-    iteration_seconds = sum(map(statistics.geometric_mean, before.values()))
+    iteration_seconds = sum(map(geometric_mean, before.values()))
     whole_margin_seconds = max(Comparing.LEAST_SECONDS, rules.timing_margin * iteration_seconds)
-    felt_seconds = min(
-        whole_margin_seconds,
-        max(
-            Comparing.LEAST_STAGE_SECONDS, Comparing.LEAST_PART_OF_ITERATION * whole_margin_seconds
-        ),
-    )
+    part_seconds = Comparing.LEAST_PART_OF_ITERATION * whole_margin_seconds
+    felt_seconds = min(whole_margin_seconds, max(Comparing.LEAST_STAGE_SECONDS, part_seconds))
     found = []
     for stage in before | after:
         least = felt_seconds / (_typical(before.get(stage, [])) or math.inf)
         margin = max(rules.timing_margin, least)
         found.append(_Series("latency", stage, before.get(stage, []), after.get(stage, []), margin))
     rates = [[each.iterations_per_second for each in side] for side in (base, new)]
-    margin = max(rules.timing_margin, Comparing.LEAST_SECONDS * statistics.geometric_mean(rates[0]))
+    margin = max(rules.timing_margin, Comparing.LEAST_SECONDS * geometric_mean(rates[0]))
     found.append(_Series("throughput", None, rates[0], rates[1], margin))
     for name in ("steady_rss", "peak_rss"):
         sizes = [[max(1.0, getattr(each, name)) for each in side] for side in (base, new)]
-        margin = max(
-            rules.memory_margin, Comparing.LEAST_BYTES / statistics.geometric_mean(sizes[0])
-        )
+        margin = max(rules.memory_margin, Comparing.LEAST_BYTES / geometric_mean(sizes[0]))
         found.append(_Series(name, None, sizes[0], sizes[1], margin))
     return found
 
@@ -166,8 +160,8 @@ def _judge(series: _Series, rules: Rules, error_rate: float) -> Metric:
         metric.outcome, metric.may_be_worse = "noisy", True
         metric.remedy = (
             f"It takes at least {Comparing.LEAST_PROCESSES} processes a side to know the noise. "
+            + _more_processes(Comparing.ADVISED_REPEATS, rules)
         )
-        metric.remedy += _more_processes(Comparing.ADVISED_REPEATS, rules)
         return metric
     ratio, margin = log_ratio(series.base, series.new, rules.is_paired), math.log1p(series.margin)
     low, high = ratio.interval(error_rate)
@@ -197,9 +191,8 @@ def compare_figures(base: list[Figures], new: list[Figures], rules: Rules) -> li
     if not base or not new:
         return []
     found = _all_series(base, new, rules)
-    error_rate = (
-        Comparing.ERROR_RATE / rules.looks / sum(bool(each.base and each.new) for each in found)
-    )
+    matched = [each for each in found if each.base and each.new]
+    error_rate = Comparing.ERROR_RATE / rules.looks / len(matched)
     metrics = [_judge(series, rules, error_rate) for series in found]
     stages = [each for each in metrics if each.stage]
     for each in stages:
@@ -229,7 +222,7 @@ def _rate(runs: list[RunResult], kinds: tuple[Kind, ...]) -> _Rate:
         low, high = (sum(each.interval[end] for each in leaks) for end in (0, 1))
         rates.append(_Rate(sum(each.per_iteration for each in leaks), low, high + undecided))
     estimates, lows, highs = zip(*rates, strict=True)
-    return _Rate(statistics.fmean(estimates), min(lows), max(highs))
+    return _Rate(fmean(estimates), min(lows), max(highs))
 
 
 def compare_leaks(base: list[RunResult], new: list[RunResult]) -> list[Metric]:
@@ -292,11 +285,10 @@ def is_leak(metric: Metric) -> bool:
 
 
 def amount_text(metric: Metric, amount: float) -> str:
-    match metric.name:
-        case "latency":
-            return format_duration(amount)
-        case "throughput":
-            return f"{format_number(amount)}/s"
+    if metric.name == "latency":
+        return format_duration(amount)
+    if metric.name == "throughput":
+        return f"{format_number(amount)}/s"
     return format_in(_UNITS.get(metric.name, "bytes"), amount)
 
 

@@ -1,6 +1,7 @@
 """Gives each stage's latency, from iterations without dense tracing if there are enough."""
 
 import numpy as np
+from msgspec.structs import astuple
 
 from ..model.recording import Histogram, Recording
 from ..model.result import Latency
@@ -32,12 +33,9 @@ def stage_latencies(recording: Recording) -> list[Latency]:
     for stage in (*STAGES, *sorted(marked)):
         thin = recording.latency_thin.get(stage, Histogram())
         dense = recording.latency_dense.get(stage, Histogram())
-        with_dense = sum(thin.count) < Timing.LEAST_THIN_SHARE * (
-            sum(thin.count) + sum(dense.count)
-        )
-        used = [thin, dense] if with_dense else [thin]
-        nanoseconds = [each for part in used for each in part.nanoseconds]
-        counts = [each for part in used for each in part.count]
+        both = Histogram(thin.nanoseconds + dense.nanoseconds, thin.count + dense.count)
+        with_dense = sum(thin.count) < Timing.LEAST_THIN_SHARE * sum(both.count)
+        nanoseconds, counts = astuple(both if with_dense else thin)
         if sum(counts) > 0:
             latencies.append(latency_from_tally(stage, nanoseconds, counts, with_dense))
             latencies[-1].contended = recording.is_contended

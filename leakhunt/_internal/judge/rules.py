@@ -44,12 +44,9 @@ def _leak(evidence: Evidence) -> Opinion | None:
     top, axis = findings[0], axis_of(evidence.run)
     noun = f" of {DOMAINS[top.kind].name}" if is_bytes(top.kind) else ""
     more = f", and {len(findings) - 1} more" if len(findings) > 1 else ""
-    text = (
-        f"Leaks {axis.amount(top.kind, top.per_iteration)}{noun} {axis.period}{where(top)}{more}."
-    )
-    return Opinion(
-        "leak", "growth", "leak", text, top.advice, [Figure("leaks found", len(findings))]
-    )
+    amount, count = axis.amount(top.kind, top.per_iteration), Figure("leaks found", len(findings))
+    text = f"Leaks {amount}{noun} {axis.period}{where(top)}{more}."
+    return Opinion("leak", "growth", "leak", text, top.advice, [count])
 
 
 def _fragmentation(evidence: Evidence) -> Opinion | None:
@@ -133,13 +130,10 @@ def _only_errors(evidence: Evidence) -> Opinion | None:
 
 
 def _idle(evidence: Evidence) -> Opinion | None:
-    if (
-        evidence.run.mode == "attached"
-        or not evidence.tree
-        or not is_idle(evidence.tree.recordings)
-    ):
+    tree = evidence.tree
+    if evidence.run.mode == "attached" or not tree or not is_idle(tree.recordings):
         return None
-    most = max(map(allocations_of, evidence.tree.recordings), default=0)
+    most = max(map(allocations_of, tree.recordings), default=0)
     return _doubt(
         "idle",
         "It did next to nothing after it had started, so no leak could show.",

@@ -145,16 +145,13 @@ def _judge_staircase(at: Floats, live: Floats, floor: Floats) -> Trend:
             trends.append(_doubtful(rises.sum(), start, end, "It was still rising near the end."))
     elif len(step_at):
         trends += _by_timing(step_at, rises, start, end)
+    read_share = 1 - start / max(1, at[-1])
     is_covered = at[-1] - start >= Staircase.LEAST_COVERED_SHARE * at[-1]
     is_convincing = late_rises >= Staircase.CONVINCING_LATE_STEPS
     text = "It rose too seldom, or was read over too little of the run, to prove a leak."
     figures = (
         Figure("rises in the second half", late_rises, Staircase.CONVINCING_LATE_STEPS),
-        share_of(
-            "share of the run that was read",
-            1 - start / max(1, at[-1]),
-            Staircase.LEAST_COVERED_SHARE,
-        ),
+        share_of("share of the run that was read", read_share, Staircase.LEAST_COVERED_SHARE),
     )
     for index, trend in enumerate(trends):
         if not (is_covered and (is_convincing or trend.in_steps)):

@@ -54,29 +54,6 @@ def _check_ceiling(
     )
 
 
-def _check_rss(run: RunResult, budgets: Budgets) -> Iterator[Check]:
-    if (allowed := budgets.peak_rss_bytes) is not None:
-        check = _check_ceiling(run, "peak", "RSS peaked at", format_size, run.peak_rss, allowed)
-        if check.outcome == "failed" and run.peak and run.peak.holders:
-            holder = run.peak.holders[0]
-            amount = format_amount(holder.kind, holder.amount)
-            check.message += f" The largest part, {amount}, was allocated{where(holder)}."
-            check.place = holder.place
-        yield check
-    if (allowed := budgets.steady_rss_bytes) is not None and run.iterations:
-        yield _check_ceiling(run, "steady", "RSS settled at", format_size, run.steady_rss, allowed)
-
-
-def _check_resources(run: RunResult, budgets: Budgets) -> Iterator[Check]:
-    count = "{:,.0f}".format
-    for name, sentence, measured, allowed in (
-        ("peak-fds", "Open descriptors reached", run.peak_descriptors, budgets.descriptors),
-        ("peak-threads", "Threads reached", run.peak_threads, budgets.threads),
-    ):
-        if allowed is not None and run.iterations:
-            yield _check_ceiling(run, name, sentence, count, measured, allowed)
-
-
 def _check_latency(
     run: RunResult | CommandResult, latencies: list[Latency], stage: str, allowed: float
 ) -> Check:
@@ -104,14 +81,27 @@ def _check_latency(
     return check
 
 
-def check_levels(run: RunResult, budgets: Budgets, is_alone: bool) -> Iterator[Check]:
-    """Leave memory to the tree's own checks. Only a scenario need have every stage."""
-    if is_alone:
-        yield from _check_rss(run, budgets)
-    yield from _check_resources(run, budgets)
+def _check_levels(run: RunResult, budgets: Budgets, is_alone: bool) -> Iterator[Check]:
+    """Check peaks and latencies. The memory of a tree is checked as a whole, and not here."""
+    if is_alone and (allowed := budgets.peak_rss_bytes) is not None:
+        check = _check_ceiling(run, "peak", "RSS peaked at", format_size, run.peak_rss, allowed)
+        if check.outcome == "failed" and run.peak and run.peak.holders:
+            holder = run.peak.holders[0]
+            amount = format_amount(holder.kind, holder.amount)
+            check.message += f" The largest part, {amount}, was allocated{where(holder)}."
+            check.place = holder.place
+        yield check
+    count, steady_bytes = "{:,.0f}".format, budgets.steady_rss_bytes if is_alone else None
+    for name, sentence, show, measured, allowed in (
+        ("steady", "RSS settled at", format_size, run.steady_rss, steady_bytes),
+        ("peak-fds", "Open descriptors reached", count, run.peak_descriptors, budgets.descriptors),
+        ("peak-threads", "Threads reached", count, run.peak_threads, budgets.threads),
+    ):
+        if allowed is not None and run.iterations:
+            yield _check_ceiling(run, name, sentence, show, measured, allowed)
     timed = {each.stage for each in run.latency}
     for stage, allowed in budgets.p99_seconds.items() if run.status == "completed" else ():
-        if stage in timed or run.mode == "scenario":
+        if stage in timed or run.mode == "scenario":  # only a scenario must have every stage
             yield _check_latency(run, run.latency, stage, allowed)
 
 
@@ -153,40 +143,27 @@ def check_command(
             yield _check_latency(command, latencies, stage, allowed)
 
 
-def _check_device(
+def _check_gpu(
     subject: RunResult | CommandResult, runs: list[RunResult], allowed: float | None
 ) -> Iterator[Check]:
+    """Check GPU memory. A command's processes share their devices, so they share the budget."""
     uses = [run.gpu for run in runs if run.gpu]
     unknown = next((use.unknown for use in uses if use.unknown), None)
-    check = Check(allocator=subject.allocator, name="gpu", outcome="warning", message="")
-    if allowed is None:
-        if unknown:
-            check.message = f"GPU memory is unknown, so a leak of it might not show. {unknown}"
-            yield check
-        return
-    peaks = [use.peak for use in uses]
-    sentence = "GPU memory peaked at"
+    peaks, sentence = [use.peak for use in uses], "GPU memory peaked at"
     if isinstance(subject, CommandResult):
         peaks.append(subject.peak_gpu)
         sentence = "Its processes' GPU memory together peaked at"
-    check.allowed, peak = allowed, max(filter(None, peaks), default=None)
-    if peak is None or (unknown and peak <= allowed):
-        check.outcome = "inconclusive"
-        check.message = (
-            f"GPU memory is unknown, so its budget cannot be checked. {unknown or _NOT_SEEN}"
-        )
+    peak = max(filter(None, peaks), default=None)
+    remark = partial(Check, allocator=subject.allocator, name="gpu", allowed=allowed)
+    if allowed is None:
+        if unknown:
+            message = f"GPU memory is unknown, so a leak of it might not show. {unknown}"
+            yield remark(outcome="warning", message=message)
+    elif peak is None or (unknown and peak <= allowed):
+        message = f"GPU memory is unknown, so its budget cannot be checked. {unknown or _NOT_SEEN}"
+        yield remark(outcome="inconclusive", message=message)
     else:
-        check.outcome, check.measured = "failed" if peak > allowed else "passed", peak
-        check.message = f"{sentence} {format_size(peak)}; {format_size(allowed)} allowed."
-    yield check
-
-
-def check_gpu(result: Result, allowed_bytes: float | None) -> Iterator[Check]:
-    """Check GPU memory. A command's processes share their devices, so they share the budget."""
-    for command in result.commands:
-        yield from _check_device(command, result.runs_in(command.tree), allowed_bytes)
-    for run in filter(result.is_alone, result.runs):
-        yield from _check_device(run, [run], allowed_bytes)
+        yield _check_ceiling(subject, "gpu", sentence, format_size, peak, allowed)
 
 
 def _check_summed_leaks(checks: list[Check]) -> Iterator[Check]:
@@ -224,7 +201,7 @@ def _check_run(run: RunResult, budgets: Budgets, is_alone: bool) -> Iterator[Che
         message = f"The soak ended early ({run.status}): {run.stop_reason}."
         yield Check(allocator=allocator, name="workload", outcome="error", message=message)
     yield from check_leaks(run, budgets)
-    yield from check_levels(run, budgets, is_alone)
+    yield from _check_levels(run, budgets, is_alone)
     if run.fragmentation_bytes:
         message = f"The allocator holds {format_size(run.fragmentation_bytes)} that was freed."
         yield Check(allocator=allocator, name="fragmentation", outcome="warning", message=message)
@@ -264,7 +241,10 @@ def apply_gate(result: Result, budgets: Budgets) -> Gate:
     for command in result.commands:
         checks += _check_summed_leaks(by_tree.get(command.tree, []))
         checks += check_command(command, result.runs_in(command.tree), budgets)
-    checks += check_gpu(result, budgets.peak_gpu_bytes)
+    for command in result.commands:
+        checks += _check_gpu(command, result.runs_in(command.tree), budgets.peak_gpu_bytes)
+    for run in filter(result.is_alone, result.runs):
+        checks += _check_gpu(run, [run], budgets.peak_gpu_bytes)
     statuses = [run_exit_status(result.runs)]
     statuses += [_STATUS_OF[check.outcome] for check in checks if check.outcome in _STATUS_OF]
     if any(check.outcome == "error" and check.name != "workload" for check in checks):

@@ -24,12 +24,13 @@ _SITES_NAMED = 3
 
 @dataclass
 class Sorted:
-    new: list[Finding] = field(default_factory=list)
-    worse: list[tuple[Finding, Finding]] = field(default_factory=list)  # before and now
+    """A run's leaks by how they count. A pair is a leak as the baseline has it, and as it is."""
+
+    counted: list[tuple[Finding | None, Finding]]  # new, or worse than in the baseline
+    undecided: list[Finding]
+    suppressed: list[tuple[Rule, Finding]]
     known: list[tuple[Finding, Finding]] = field(default_factory=list)
     fixed: list[Finding] = field(default_factory=list)
-    suppressed: list[tuple[Rule, Finding]] = field(default_factory=list)
-    undecided: list[Finding] = field(default_factory=list)
 
 
 def iterations_per_hour(run: RunResult) -> float:
@@ -112,11 +113,11 @@ def _known_leaks(budgets: Budgets, judged: RunResult) -> list[Finding]:
 
 
 def _hold_against(known: list[Finding], leaks: Sorted) -> None:
-    pairing = pair_findings(known, _summed(leaks.new))
-    leaks.new = pairing.added
+    pairing = pair_findings(known, _summed(leak for _, leak in leaks.counted))
+    leaks.counted = [(None, leak) for leak in pairing.added]
     for before, now in pairing.pairs:
         is_worse = now.interval[0] > Sameness.WORSE_FACTOR * before.interval[1]
-        (leaks.worse if is_worse else leaks.known).append((before, now))
+        (leaks.counted if is_worse else leaks.known).append((before, now))
     # A run may be too short to be sure of a leak that the baseline was sure of.
     unsure = pair_findings(pairing.gone, leaks.undecided)
     leaks.fixed, leaks.undecided = unsure.gone, unsure.added
@@ -131,8 +132,9 @@ def sort_leaks(run: RunResult, budgets: Budgets) -> Sorted:
     rules = budgets.suppressions
     parts = [part for finding in run.findings for part in finding.parts or [finding]]
     possible = [_as_possible_leak(growth, run) for growth in run.undecided]
+    found = _unsuppressed(run.findings, rules) if rules or budgets.baseline else run.findings
     leaks = Sorted(
-        new=list(_unsuppressed(run.findings, rules) if rules or budgets.baseline else run.findings),
+        counted=[(None, leak) for leak in found],
         undecided=list(_unsuppressed(possible, rules)),
         suppressed=[(rule, each) for each in parts + possible if (rule := _rule_for(each, rules))],
     )
@@ -227,9 +229,8 @@ def _too_short(run: RunResult, allowance: _Allowance) -> str | None:
 
 
 def _check_rate(run: RunResult, leaks: Sorted, allowance: _Allowance, budgets: Budgets) -> Check:
-    everything: list[tuple[Finding | None, Finding]] = [(None, each) for each in leaks.new]
     kinds = kinds_in(allowance.unit)
-    counted = [each for each in (*everything, *leaks.worse) if each[1].kind in kinds]
+    counted = [(before, leak) for before, leak in leaks.counted if leak.kind in kinds]
     counted.sort(key=lambda each: -allowance.rates(each[1], each[0])[1])
     rates = [allowance.rates(leak, before) for before, leak in counted]
     low, measured, high = (sum(each[at] for each in rates) for at in range(3))
@@ -274,8 +275,7 @@ def _check_rate(run: RunResult, leaks: Sorted, allowance: _Allowance, budgets: B
 
 def check_leaks(run: RunResult, budgets: Budgets) -> Iterator[Check]:
     leaks = sort_leaks(run, budgets)
-    growing = {each.kind for each in (*leaks.new, *leaks.undecided)}
-    growing |= {now.kind for _, now in leaks.worse}
+    growing = {leak.kind for _, leak in leaks.counted} | {leak.kind for leak in leaks.undecided}
     for allowance in _allowances(budgets, axis_of(run).is_clock):
         if allowance.unit == "bytes" or growing.intersection(kinds_in(allowance.unit)):
             yield _check_rate(run, leaks, allowance, budgets)

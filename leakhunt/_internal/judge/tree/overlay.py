@@ -12,7 +12,7 @@ from itertools import takewhile
 from typing import Any
 
 import numpy as np
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict, astuple, replace
 
 from ...model.recording import Frame, History, Levels, Recording, Site, Survivors
 from ...model.series import MEMORY, Series
@@ -66,12 +66,10 @@ def _from_their_fork(workers: Sequence[Recording]) -> list[Recording]:
     frames = [
         [worker.frames[at] for at in outer] for worker, outer in zip(workers, outers, strict=True)
     ]
-    anchor = next(
-        (each for each in reversed(frames[0]) if all(each in other for other in frames)), None
-    )
-    if anchor is None:
+    shared = [each for each in frames[0] if all(each in other for other in frames)]
+    if not shared:
         return list(workers)
-    paths = [each[: each.index(anchor)] for each in frames]
+    paths = [each[: each.index(shared[-1])] for each in frames]
     kept = len(_common_start(map(reversed, paths)))
     trimmed = []
     for worker, outer, path in zip(workers, outers, paths, strict=True):
@@ -89,8 +87,7 @@ def _from_their_fork(workers: Sequence[Recording]) -> list[Recording]:
 class _Overlay:
     def __init__(self, workers: Sequence[Recording]) -> None:
         self._workers = workers
-        self._shortest = min(workers, key=length_of)
-        self._at = floats(self._shortest.history.iteration)
+        self._at = floats(min(workers, key=length_of).history.iteration)
         self.frames: dict[Frame, int] = {}
 
     def _aligned(self, worker: Recording, series: Sequence[float] | Floats) -> Floats:
@@ -136,16 +133,12 @@ class _Overlay:
         rows = sorted(
             (born, amount, weight / count, size_class)
             for _, site in parts
-            for born, amount, weight, size_class in zip(
-                *asdict(site.survivors).values(), strict=True
-            )
+            for born, amount, weight, size_class in zip(*astuple(site.survivors), strict=True)
             if born < end
         )
-        is_chance = (
-            sum(weight for born, _, weight, _ in rows if born >= 0) < Workers.LEAST_EVENTS_PER_LIFE
-        )
+        events = sum(weight for born, _, weight, _ in rows if born >= 0)
         oldest_death = max(site.oldest_death_iterations for _, site in parts)
-        is_chance = is_chance and not oldest_death
+        is_chance = events < Workers.LEAST_EVENTS_PER_LIFE and not oldest_death
         if is_chance:
             rows = [(-1, *row[1:]) for row in rows]
         worker, lead = max(parts, key=lambda each: (bool(each[1].inspection), len(each[1].stack)))
