@@ -47,11 +47,9 @@ class Axis:
         return Figure(name, iterations / TICKS_PER_SECOND, threshold, "seconds")
 
     def moment(self, iteration: float) -> str:
-        return (
-            f"second {format_number(iteration / TICKS_PER_SECOND)}"
-            if self.is_clock
-            else f"iteration {round(iteration):,}"
-        )
+        if self.is_clock:
+            return f"second {format_number(iteration / TICKS_PER_SECOND)}"
+        return f"iteration {round(iteration):,}"
 
 
 def counts_for_itself(counted_by: CountedBy | None) -> bool:

@@ -1,5 +1,6 @@
 """Follows one source of memory in one probed process, and makes a series of its readings."""
 
+import bisect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -80,8 +81,6 @@ class Trail:
 
     def series(self, end: int, counted_by: CountedBy, regions: Sequence[Region]) -> Series | None:
         """Return a copy of the series, up to the checkpoint at `end`."""
-        series = self._series.select(
-            [index for index, at in enumerate(self._series.at) if at < end]
-        )
+        series = self._series.select(range(bisect.bisect_left(self._series.at, end)))
         series.axis = "ticks" if counted_by == "clock" else "iterations"
         return self._source.conclude(series, regions)

@@ -22,6 +22,7 @@ _LARGEST_UNBOUNDED = 1e150
 # Many times what is ever stored. Judging and drawing take more than linear time in these.
 _MOST_READINGS = 2000
 _DEEPEST_STACK = 2000
+_INSIDE_CELLS = re.compile(r"cells(/(?!\.\.?(/|$))[^/]+)+")  # with no `.` or `..`
 _CLASSES = range(max(each.stop for each in CLASSES_OF.values()))
 
 
@@ -101,9 +102,7 @@ def find_result_flaw(result: Result) -> str | None:
     for cell in result.cells:
         if cell.exit_status not in set(ExitStatus) or not _within(cell.runs, len(result.runs)):
             return f"the cell of {cell.name!r} refers to what is not there"
-        if cell.folder is not None and not re.fullmatch(
-            r"cells(/(?!\.\.?(/|$))[^/]+)+", cell.folder
-        ):
+        if cell.folder is not None and not _INSIDE_CELLS.fullmatch(cell.folder):
             return f"the folder of {cell.name!r} is not inside the plan's"
     if not (result.runs or result.cells):
         return "it has no runs"
@@ -132,11 +131,8 @@ def find_inconsistency(recording: Recording) -> str | None:
     for site in recording.sites:
         if not _site_is_whole(site, checkpoints, len(recording.frames)):
             return f"site {site.id} refers to what is not there"
-    for histogram in (*recording.latency_thin.values(), *recording.latency_dense.values()):
-        if (
-            len(histogram.count) != len(histogram.nanoseconds)
-            or min(histogram.count, default=0) < 0
-        ):
+    for tally in (*recording.latency_thin.values(), *recording.latency_dense.values()):
+        if len(tally.count) != len(tally.nanoseconds) or min(tally.count, default=0) < 0:
             return "a latency histogram is not one"
     is_attached, names = recording.mode == "attached", set(recording.series)
     is_known = names == set(WATCHED_SERIES) if is_attached else names <= DOMAINS.keys() - CLASSES_OF

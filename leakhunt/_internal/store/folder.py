@@ -283,12 +283,10 @@ class LastingFolder(RunFolder):
         files = {name: each for name, each in files.items() if each != self._files.get(name)}
         self._files |= files
         has_vanished = not (self.trouble or os.path.exists(self.path / MANIFEST))
+        if has_vanished or self.trouble:
+            files = self._files = self._files | self.manifest_file()
         try:
-            if has_vanished or self.trouble:
-                self._files |= self.manifest_file()
-                _write_all(self.path, self._files)
-            else:
-                _write_all(self.path, files)
+            _write_all(self.path, files)
         except LeakhuntError as error:
             self._use_fallback(error)
             return
@@ -297,10 +295,10 @@ class LastingFolder(RunFolder):
         elif self.trouble:
             self._say(f"{self.path} can be written again, and holds all that was measured.")
         self._drop_fallback()
-        while self._unwanted:
-            if not any(name.startswith(f"{self._unwanted[-1]}/") for name in self._files):
-                super().remove(self._unwanted[-1])
-            self._unwanted.pop()
+        for folder in self._unwanted:
+            if not any(name.startswith(f"{folder}/") for name in self._files):
+                super().remove(folder)
+        self._unwanted.clear()
 
     def remove(self, relative_folder: str) -> None:
         if self.trouble:  # the manifest that is there still names it

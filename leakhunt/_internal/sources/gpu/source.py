@@ -71,9 +71,8 @@ class GpuSource(Source):
         shares = {"utilisation": round(statistics.fmean(busy), 3) if busy else None}
         if devices and None not in amounts:
             return Sample(sum(filter(None, amounts)), None, names, shares)
-        return Sample(
-            None, survey.problem or (_NO_VALUE if devices else _NOT_LISTED), names, shares
-        )
+        problem = survey.problem or (_NO_VALUE if devices else _NOT_LISTED)
+        return Sample(None, problem, names, shares)
 
     def _has_long_gaps(self) -> bool:
         """Tell whether the driver is silent now, or was for too much of this process's time."""

@@ -12,7 +12,7 @@ from .layout import STRUCTS
 MOST_CHECKPOINTS = 160
 
 
-class Level(NamedTuple):
+class Level(NamedTuple):  # in the order of the columns of `Levels`
     live: int
     blocks: int
     floor: int
@@ -50,16 +50,11 @@ class ThinnedHistory:
             later[site] = last._replace(floor=min(level.floor, last.floor))
 
     def site_levels(self) -> dict[int, Levels]:
-        levels: dict[int, Levels] = {}
+        rows: dict[int, list[tuple[int, ...]]] = {}
         for checkpoint, changes in enumerate(self._changes):
             for site, level in changes.items():
-                columns = levels.setdefault(site, Levels())
-                columns.checkpoint.append(checkpoint)
-                columns.live.append(level.live)
-                columns.blocks.append(level.blocks)
-                columns.floor.append(level.floor)
-                columns.high_iteration.append(level.high_iteration)
-        return levels
+                rows.setdefault(site, []).append((checkpoint, *level))
+        return {site: Levels(*map(list, zip(*each, strict=True))) for site, each in rows.items()}
 
     def to_record(self, probe_bytes: int, stages: Mapping[int, str]) -> History:
         if not self.checkpoints:

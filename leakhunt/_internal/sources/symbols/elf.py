@@ -1,5 +1,6 @@
 """Reads what a library says about an address: its function, file, line and inlined calls."""
 
+import contextlib
 import functools
 import os
 import re
@@ -59,11 +60,8 @@ class Library:
         self._symbols = np.zeros(0, _SYMBOL)
         self._names = b""
         self._function_starts = np.zeros(0, np.int64)
-        try:
-            with path.open("rb") as file:
-                self._read(ELFFile(file))
-        except (OSError, ELFError, ValueError):
-            pass
+        with contextlib.suppress(OSError, ELFError, ValueError), path.open("rb") as file:
+            self._read(ELFFile(file))
         self._symbol_starts = self._symbols["start"].astype(np.int64)
 
     def _read(self, elf: ELFFile) -> None:
@@ -93,17 +91,12 @@ class Library:
         if elf.get_section_by_name(".debug_info"):
             return self.path
         candidates = []
-        if self.build_id:
-            candidates.append(
-                _DEBUG_ROOT / f".build-id/{self.build_id[:2]}/{self.build_id[2:]}.debug"
-            )
+        if build_id := self.build_id:
+            candidates.append(_DEBUG_ROOT / f".build-id/{build_id[:2]}/{build_id[2:]}.debug")
         if link := elf.get_section_by_name(".gnu_debuglink"):
             name, folder = os.fsdecode(link.data().partition(b"\0")[0]), self.path.resolve().parent
-            candidates += [
-                folder / name,
-                folder / ".debug" / name,
-                Path(f"{_DEBUG_ROOT}{folder}", name),
-            ]
+            folders = folder, folder / ".debug", f"{_DEBUG_ROOT}{folder}"
+            candidates += [Path(each, name) for each in folders]
         # A debug file left from another build would give lines that are confidently wrong.
         others = (path for path in candidates if path.is_file() and not path.samefile(self.path))
         return next((path for path in others if Library(path).build_id == self.build_id), None)

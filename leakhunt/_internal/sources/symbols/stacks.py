@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -14,7 +14,7 @@ from ...runtimes.jvm import UNNAMED_FRAME, java_frame
 from .. import procfs
 from ..probe.layout import CONSTANTS
 from ..probe.process import ProbedProcess
-from .elf import Library, demangle, open_library
+from .elf import Library, SourceLine, demangle, open_library
 
 MODULE_SHIFT, PYTHON_FRAME_BIT = CONSTANTS["MODULE_SHIFT"], CONSTANTS["PYTHON_FRAME_BIT"]
 _AGENT_FOLDER = printable(f"{AGENT_FOLDER}{os.sep}")
@@ -107,23 +107,17 @@ class StackReader:
         for module, wanted in offsets.items():
             for offset, calls in self._library(module).lines_at(wanted).items():
                 word = module << MODULE_SHIFT | offset
-                plain = self._frames[word][0]
-                self._frames[word] = tuple(
-                    replace(
-                        plain,
-                        function=_inlined_name(call.function, plain) if depth else plain.function,
-                        file=call.file,
-                        line=call.line,
-                        inlined=depth > 0,
-                    )
-                    for depth, call in enumerate(calls)
-                ) or (plain,)
+                self._frames[word] = tuple(_frames_of(calls, self._frames[word][0]))
         self._stacks.clear()
 
 
-def _inlined_name(name: str | None, outer: Frame) -> str:
-    """Name an inlined call. With no linkage, addr2line repeats the outer function's name."""
-    return NAMELESS if name in (None, outer.function) else str(name)
+def _frames_of(calls: list[SourceLine], plain: Frame) -> Iterator[Frame]:
+    """Yield a function's frame with its line, and then a frame for each call inlined into it."""
+    yield replace(plain, file=calls[0].file, line=calls[0].line)
+    for name, file, line in calls[1:]:
+        # With no linkage, addr2line repeats the outer function's name.
+        function = NAMELESS if name is None or name == plain.function else name
+        yield replace(plain, function=function, file=file, line=line, inlined=True)
 
 
 def _is_plumbing(frame: Frame, is_outermost: bool) -> bool:
