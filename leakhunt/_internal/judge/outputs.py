@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from ..model.recording import Finiteness, Recording, Replies
+from ..model.recording import Finiteness, Replies
 from ..model.result import Check, RunResult
 from ..privacy.quotes import marked_as_quoting
 
@@ -15,9 +15,7 @@ _LABELS = {
 }
 
 
-def describe_outputs(recording: Recording, run: RunResult) -> None:
-    """Copy what the workload gave back, and fail a soak whose every reply was an error."""
-    run.replies, run.finiteness = recording.replies, recording.finiteness
+def fail_if_only_errors(run: RunResult) -> None:
     replies = run.replies
     if replies and 0 < replies.count <= replies.errors and run.status == "completed":
         run.status, run.stop_reason = "failed", "every reply was an error"

@@ -5,7 +5,7 @@ remove or reinterpret one. Amounts are bytes unless a name says otherwise; for d
 threads they are counts.
 """
 
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from msgspec import Struct, field
 
@@ -29,6 +29,13 @@ Role = Literal["root", "member", "unprobed", "before-exit", "placeholder"]
 _T = TypeVar("_T")
 BY_ITERATION = "by iteration"
 ByIteration = Annotated[_T, BY_ITERATION]
+_Derived = TypeVar("_Derived", bound=Struct)
+
+
+def derive(to: type[_Derived], source: Struct, /, **fields: Any) -> _Derived:
+    """Make a struct from `fields`, and from the source's other fields that have the same names."""
+    shared = set(to.__struct_fields__) & set(source.__struct_fields__)
+    return to(**({name: getattr(source, name) for name in shared} | fields))
 
 
 class Frame(Struct, frozen=True):

@@ -1,17 +1,15 @@
 """Brings what earlier releases stored up to today's format, in memory."""
 
 from collections.abc import Sequence
-from typing import Final, TypeVar
+from typing import Final
 
 from msgspec import Struct, field
 from msgspec.structs import astuple
 
 from ..model.launch import Launch, Mode
-from ..model.recording import FORMAT, Recording, Run, Watch
+from ..model.recording import FORMAT, Recording, Run, Watch, derive
 from ..model.result import CommandResult, Result, RunResult
 from ..model.series import MEMORY, WATCHED_SERIES, Series
-
-_Stored = TypeVar("_Stored", bound=Struct)
 
 
 class _Track(Struct):
@@ -45,14 +43,10 @@ class RecordingOfFormat1(Recording):
     gpu: _GpuHistory | None = None
 
 
-def _narrowed(old: Struct, to: type[_Stored]) -> _Stored:
-    return to(**{name: getattr(old, name) for name in to.__struct_fields__})
-
-
 def _with_series(old: RecordingOfFormat1) -> Recording:
-    recording = _narrowed(old, Recording)
+    recording = derive(Recording, old)
     if old.watch:
-        recording.watch = _narrowed(old.watch, Watch)
+        recording.watch = derive(Watch, old.watch)
         for name in WATCHED_SERIES:
             at, levels, floors, names = astuple(getattr(old.watch, name))
             recording.series[name] = Series("seconds", at, levels, floors, names=names)

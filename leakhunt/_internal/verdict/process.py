@@ -9,7 +9,7 @@ from ..judge.causes import find_causes
 from ..judge.findings import describe_causes, iterations_per_second
 from ..judge.latency import stage_latencies
 from ..judge.memory import add_resident_growth, describe_peak, split_rss
-from ..judge.outputs import describe_outputs
+from ..judge.outputs import fail_if_only_errors
 from ..judge.plateaus import add_plateaus
 from ..judge.rules import Evidence, apply_rules, decide
 from ..judge.runtime import Runtime, own_memory_of
@@ -24,7 +24,7 @@ from ..judge.tree.overlay import length_of
 from ..judge.tree.roster import least_iterations
 from ..judge.watched import describe_watched
 from ..model.domains import DOMAINS, is_bytes
-from ..model.recording import Recording
+from ..model.recording import Recording, derive
 from ..model.result import Memory, RunResult
 from ..runtimes.registry import runtimes_in
 
@@ -124,36 +124,25 @@ def _describe_probed(recording: Recording, runtimes: list[Runtime], run: RunResu
         _describe_growth(recording, runtimes, run)
     run.notes += _limit_notes(recording)
     run.suggestions = list(cures_for_slack(recording)) if run.fragmentation_bytes else []
-    describe_outputs(recording, run)
+    fail_if_only_errors(run)
 
 
 def judge(recording: Recording, tree: Tree | None = None) -> RunResult:
     """Describe what was recorded, and then let the rules give the verdict."""
-    run = RunResult(
-        allocator=recording.allocator,
-        pid=recording.pid,
+    run = derive(
+        RunResult,
+        recording,
         status=recording.status or "interrupted",
+        stop_reason=recording.stop_reason or "it is still running, or leakhunt was killed",
         iterations=length_of(recording),
+        warmup_iterations=0,
         verdict=decide([]),
-        peak_rss=recording.peak.rss,
         findings=[],
-        counted_by=recording.counted_by,
-        mode=recording.mode,
-        tree=recording.tree,
-        name=recording.name,
-        command=recording.command,
-        parent_pid=recording.parent_pid,
-        workers=recording.workers,
-        pss=recording.pss,
+        peak_rss=recording.peak.rss,
         peak=describe_peak(recording),
         gpu=describe_gpu(recording.series.get("gpu")),
-        stop_reason=recording.stop_reason or "it is still running, or leakhunt was killed",
-        memory_limit=recording.memory_limit,
         latency=stage_latencies(recording),
         contended=recording.is_contended,
-        tracemalloc=recording.tracemalloc,
-        holder_search=recording.holder_search,
-        failure=recording.failure,
         notes=list(recording.notes),
     )
     runtimes = runtimes_in(recording)

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from ...model.axis import axis_of
 from ...model.domains import Unit, kinds_in
+from ...model.recording import derive
 from ...model.result import Check, Finding, Growth, RunResult
 from ...model.units import format_duration, format_in
 from ...privacy.commands import is_former_name
@@ -39,17 +40,15 @@ def iterations_per_hour(run: RunResult) -> float:
 
 def _as_possible_leak(growth: Growth, run: RunResult) -> Finding:
     """Treat undecided growth as a leak of anything up to its present rate."""
-    return Finding(
-        kind=growth.kind,
-        per_iteration=growth.per_iteration,
+    per_hour = growth.per_iteration * iterations_per_hour(run)
+    return derive(
+        Finding,
+        growth,
         interval=(0.0, growth.per_iteration),
-        per_hour=growth.per_iteration * iterations_per_hour(run),
-        hourly_interval=(0.0, growth.per_iteration * iterations_per_hour(run)),
+        per_hour=per_hour,
+        hourly_interval=(0.0, per_hour),
         counted_by=run.counted_by,
-        stage=growth.stage,
-        stack=growth.stack,
-        place=growth.place,
-        sites=growth.sites,
+        opinions=[],
     )
 
 

@@ -76,9 +76,9 @@ def share_of(name: str, share: float, threshold: float | None = None) -> Figure:
 
 def steady_level(at: Sequence[float], levels: Sequence[float] | Floats) -> float:
     """Return the median over the last part of a run, or 0 if there are no readings."""
-    if not at:
-        return 0.0
-    return float(np.median(np.array(levels)[floats(at) >= Span.STEADY_FROM_SHARE * at[-1]]))
+    since = Span.STEADY_FROM_SHARE * at[-1] if at else 0
+    late = [level for when, level in zip(at, levels, strict=True) if when >= since]
+    return float(np.median(late or [0]))
 
 
 def batch_edges(start: float, end: float) -> Floats:

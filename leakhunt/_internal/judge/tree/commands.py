@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from ...model.axis import counts_for_itself
 from ...model.launch import Launch
-from ...model.recording import Recording, Run
+from ...model.recording import Recording, Run, derive
 from ...model.result import CommandResult, RunResult, verdict_rank
 from ..shapes.trend import steady_level
 from ..thresholds import Idle
@@ -54,21 +54,15 @@ def tree_of(run: Run, recording: Recording) -> Tree | None:
 def describe_command(launch: Launch, recordings: list[Recording]) -> CommandResult:
     readings = launch.readings
     seconds = [each.seconds for each in readings]
-    return CommandResult(
-        allocator=launch.allocator,
+    return derive(
+        CommandResult,
+        launch,
         status=launch.status or "interrupted",
         stop_reason=launch.stop_reason or "it is still running, or leakhunt was killed",
-        exit_status=launch.exit_status,
-        peak_pss=launch.peak_pss,
-        peak_gpu=launch.peak_gpu,
         steady_pss=int(steady_level(seconds, [each.pss for each in readings])),
         rss=int(steady_level(seconds, [each.rss for each in readings])),
         cgroup=readings[-1].cgroup if readings else None,
-        requests=launch.requests,
-        processes_seen=launch.processes_seen,
-        too_brief=launch.too_brief,
         notes=_notes(launch, [each for each in recordings if each.tree == launch.tree]),
-        tree=launch.tree,
     )
 
 
