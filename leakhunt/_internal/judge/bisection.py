@@ -20,7 +20,7 @@ from ..model.result import Finding, RunResult
 from ..model.units import format_size
 from .advice import where
 from .identity import is_same_leak, is_same_origin, native_origin
-from .shapes.series import place_in, stack_of
+from .shapes.series import SiteSeries, place_in, stack_of
 from .thresholds import Sameness
 
 
@@ -42,11 +42,10 @@ class Strand:
     is_misplaced: bool = False  # its blocks come from a free list, so its stack may be wrong
 
 
-def _leaked(site: Site, since: int) -> int:
+def _leaked(sites: list[Site], since: int) -> int:
     """Return the amount that the samples born since then stand for."""
-    found = site.survivors
-    samples = zip(found.iteration, found.amount, found.weight, strict=True)
-    return sum(round(max(1, amount) * weight) for born, amount, weight in samples if born >= since)
+    found = SiteSeries(sites)
+    return int((found.amount.clip(min=1) * found.weight).round()[found.born >= since].sum())
 
 
 def _strand(recording: Recording, whole: Finding, sites: list[Site], share: float) -> Strand:
@@ -67,13 +66,12 @@ def _strand(recording: Recording, whole: Finding, sites: list[Site], share: floa
 def _strands_of(recording: Recording, finding: Finding) -> list[Strand]:
     """Split a finding by allocating path, the largest first."""
     by_path: dict[tuple[object, ...], list[Site]] = defaultdict(list)
-    amounts: dict[tuple[object, ...], float] = defaultdict(float)
     for site in recording.sites:
         # The memory that comes with a descriptor or a thread is listed among its sites.
         if site.id in finding.sites and finding.kind in (site.kind, "python"):
             path = tuple(each if each.own else each.function for each in stack_of(recording, site))
             by_path[path].append(site)
-            amounts[path] += _leaked(site, finding.since_iteration)
+    amounts = {path: _leaked(sites, finding.since_iteration) for path, sites in by_path.items()}
     total = sum(amounts.values())
     return [
         _strand(recording, finding, by_path[path], amount / total)

@@ -118,14 +118,14 @@ def add_plateaus(
     iterations = recording.history.iteration[-1]
     # Among many processes, one may wait long for a core before its first checkpoint.
     start_up = max(at[0], recording.warmup_iterations or Span.START_UP_SHARE * iterations)
-    blamed = {id(each) for cause in causes for each in (*cause.members, *cause.absorbed)}
+    blamed = {each for cause in causes for each in (*cause.members, *cause.absorbed)}
     # An arena's earlier extensions hold the same leaked bytes that the finding already counts.
     members = [member for cause in causes for member in cause.members]
     arena_routes = {it.route for it in members if any(each.arena_sites for each in it.inspections)}
     over: list[Suspect] = []
     open_questions: list[Suspect] = []
     for suspect in suspects:
-        if id(suspect) in blamed:
+        if suspect in blamed:
             continue
         if not suspect.sites:
             reason = "is still growing on the heap, though no stack of it was caught"

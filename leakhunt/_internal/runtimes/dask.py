@@ -89,7 +89,7 @@ def _find_own(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
     memory = [each for each in suspects if is_bytes(each.kind)]
     own = [each for each in memory if each.sites and _is_dasks(recording, each)]
     # A task may keep its arguments, which Dask allocated.
-    leaking = set(map(holder_of, _without(memory, own))) - {()}
+    leaking = {holder_of(each) for each in memory if each not in own} - {()}
     own = [each for each in own if holder_of(each) not in leaking]
     # Growth that has no stack of its own is the rest of Dask's, unless it outweighs that.
     return own + [
@@ -100,15 +100,10 @@ def _find_own(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
     ]
 
 
-def _without(suspects: list[Suspect], others: list[Suspect]) -> list[Suspect]:
-    left_out = set(map(id, others))
-    return [each for each in suspects if id(each) not in left_out]
-
-
 def _choose_to_inspect(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
     """Include unclear growth, which may be results, and put Dask's own growth last."""
     own = _find_own(recording, suspects)
-    first = [each for each in _without(suspects, own) if each.trend.shape >= Shape.SLOWING]
+    first = [each for each in suspects if each not in own and each.trend.shape >= Shape.SLOWING]
     return first + [each for each in own if each.trend.shape == Shape.GROWING]
 
 
@@ -120,7 +115,7 @@ def _may_be_results(suspect: Suspect) -> bool:
 def _review(recording: Recording, suspects: list[Suspect], notes: list[str]) -> list[Suspect]:
     """Leave out Dask's own growth, and doubt what may be results that a client still wants."""
     own = _find_own(recording, suspects)
-    rest = _without(suspects, own)
+    rest = [each for each in suspects if each not in own]
     if not (rate := sum(rate_of(each) for each in own if each.trend.shape == Shape.GROWING)):
         return rest
     history = recording.history

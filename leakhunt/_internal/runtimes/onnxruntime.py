@@ -14,9 +14,8 @@ _PLAN_SAVING_SHARE = 0.25  # plans grow with each new shape, so less is worth a 
 
 def _describe(recording: Recording, run: RunResult) -> None:
     leaking = {site for finding in run.findings for site in finding.sites}
-    checkpoints = len(recording.history.iteration)
     sites = [site for site in sites_in(recording, "onnxruntime") if site.kind == "native"]
-    blocks = SiteSeries([site for site in sites if site.id not in leaking], checkpoints)
+    blocks = SiteSeries([site for site in sites if site.id not in leaking])
     sizes, weights = blocks.amount[blocks.born >= 0], blocks.weight[blocks.born >= 0]
     worthwhile = worthwhile_bytes(run)
     arena_bytes = (sizes * weights)[sizes >= _LEAST_ARENA_BLOCK_BYTES].sum()

@@ -15,7 +15,7 @@ from .trend import Floats, Shape, Trend, floats
 Route = tuple[tuple[str | None, int | None], ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Suspect:
     """Something that grew. If it has no sites, only the exact counters saw it."""
 
@@ -92,7 +92,8 @@ def place_in(recording: Recording, stack: Sequence[Frame]) -> Place | None:
 class SiteSeries:
     """The survivors and levels of any number of sites of one kind, taken together."""
 
-    def __init__(self, sites: Sequence[Site], checkpoints: int) -> None:
+    def __init__(self, sites: Sequence[Site], checkpoints: int = 0) -> None:
+        """Give the number of checkpoints if the levels are wanted."""
         self.sites = sites
         self._checkpoints = checkpoints
         self.born = floats([at for site in sites for at in site.survivors.iteration])

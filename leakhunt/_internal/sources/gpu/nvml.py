@@ -8,7 +8,6 @@ import functools
 import os
 import signal
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
@@ -114,12 +113,6 @@ class _Reader:
         except (self._nvml.NVMLError, UnicodeDecodeError):
             return ""
 
-    def _instances(self, handle: object) -> Iterator[tuple[int, object]]:
-        nvml = self._nvml
-        for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle)):
-            if instance := self._optional(nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, index):
-                yield index, instance
-
     def _read_device(self, index: int) -> list[Device]:
         nvml = self._nvml
         try:
@@ -132,8 +125,9 @@ class _Reader:
             return [Device(name, self._utilisation(handle), self._memory_by_pid(handle))]
         # The parent needs privileges, and would list its instances' processes a second time.
         return [
-            Device(f"{name}, MIG instance {number}", None, self._memory_by_pid(instance))
-            for number, instance in self._instances(handle)
+            Device(f"{name}, MIG instance {at}", None, self._memory_by_pid(instance))
+            for at in range(nvml.nvmlDeviceGetMaxMigDeviceCount(handle))
+            if (instance := self._optional(nvml.nvmlDeviceGetMigDeviceHandleByIndex, handle, at))
         ]
 
     def read(self) -> Survey:
