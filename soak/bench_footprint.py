@@ -51,7 +51,7 @@ def main(iterations: int) -> None:
             (recording,) = outcome.run.recordings
             # Were the probe to grow, it would show in the parts of RSS that nothing else claims.
             parts = split_rss(recording.history)
-            other = parts.files + parts.unexplained
+            other = parts["files"] + parts["unexplained"]
             click.echo(
                 f"{length:>9,} iterations: folder {format_size(folder_bytes)} "
                 f"({folder_bytes / first[0]:.2f} times), judged in {seconds * 1000:.0f} ms "

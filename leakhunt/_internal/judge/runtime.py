@@ -34,7 +34,7 @@ class Runtime:
     own_memory: Callable[[Recording], OwnMemory] | None = None
     # Python types whose memory grows only when Python code replaces the object.
     array_types: tuple[str, ...] = ()
-    # Chooses, from the fastest first, whose holders to search for. By default, those that grow.
+    # Given suspects, fastest first, picks those to search for holders. By default, all that grow.
     choose_to_inspect: Callable[[Recording, list[Suspect]], list[Suspect]] | None = None
     # Drops or doubts suspects, and may add to the notes that it is given.
     review: Callable[[Recording, list[Suspect], list[str]], list[Suspect]] | None = None

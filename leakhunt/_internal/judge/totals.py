@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from ..model.axis import TICKS_PER_SECOND, axis_of
-from ..model.domains import DOMAINS, Domain, domains_among
+from ..model.domains import DOMAINS, Domain
 from ..model.recording import Recording
 from ..model.result import Figure, Finding, GpuUse, RunResult
 from ..model.series import MEMORY, Series
@@ -252,11 +252,12 @@ def _add_other_growth(domain: Domain, rise: Rise, run: RunResult) -> None:
 
 def add_series_growth(recording: Recording, run: RunResult) -> None:
     """Add each series' growth to the run, as a finding or as undecided or levelled growth."""
-    for domain in domains_among(recording.series):
-        series = recording.series[domain.kind]
-        is_known = ~np.isnan(total_of(series) + total_of(series, of_floors=True))
-        is_warm = floats(series.at) >= (recording.warmup_iterations or 0)
-        series = series.select(np.flatnonzero(is_known & is_warm).tolist())
+    for name, stored in recording.series.items():
+        if not (domain := DOMAINS.get(name)):
+            continue  # it only supports another series
+        is_known = ~np.isnan(total_of(stored) + total_of(stored, of_floors=True))
+        is_warm = floats(stored.at) >= (recording.warmup_iterations or 0)
+        series = stored.select(np.flatnonzero(is_known & is_warm).tolist())
         judge = judge_by_level if domain.is_counted else _judge_staircase
         whole, groups = rises_of(series, domain.excused_groups, judge)
         if whole is None or (not domain.is_counted and np.ptp(whole.live) < domain.least_growth):
@@ -266,7 +267,7 @@ def add_series_growth(recording: Recording, run: RunResult) -> None:
         leaks = leaks or [whole] * _is_leak(domain, whole)
         run.findings += filter(None, [_finding(recording, domain, each, run) for each in leaks])
         if run.mode == "attached":
-            continue  # it is never cleared, so its other growth is only a lead
+            continue  # an attached process's other growth is reported as leads
         run.findings.sort(key=gravity, reverse=True)
         if not leaks:
             _add_other_growth(domain, whole, run)

@@ -5,19 +5,14 @@ is never shown: these turn it into time, and the published result leaves it out.
 """
 
 from dataclasses import dataclass
-from typing import Protocol
 
 from .domains import Kind
-from .recording import CountedBy
-from .result import Figure
+from .recording import CountedBy, Recording
+from .result import Figure, Finding, RunResult
 from .units import format_amount, format_duration, format_number
 
 TICKS_PER_SECOND = 100
 TICKS_PER_HOUR = 3600 * TICKS_PER_SECOND
-
-
-class _Counted(Protocol):
-    counted_by: CountedBy
 
 
 @dataclass(frozen=True)
@@ -57,5 +52,5 @@ def counts_for_itself(counted_by: CountedBy | None) -> bool:
     return counted_by in ("loop", "marks", "own-requests")
 
 
-def axis_of(counted: _Counted) -> Axis:
+def axis_of(counted: Recording | RunResult | Finding) -> Axis:
     return Axis(counted.counted_by == "clock")

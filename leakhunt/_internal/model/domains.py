@@ -1,6 +1,5 @@
 """Declares each kind of thing that can leak. Every table of kinds is derived from `DOMAINS`."""
 
-from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -89,8 +88,3 @@ def is_bytes(kind: Kind) -> bool:
 
 def kinds_in(unit: Unit) -> tuple[Kind, ...]:
     return tuple(each.kind for each in DOMAINS.values() if each.unit == unit)
-
-
-def domains_among(names: Iterable[str]) -> list[Domain]:
-    """Return the domains of a recording's series, some of which only support others."""
-    return [DOMAINS[name] for name in names if name in DOMAINS]

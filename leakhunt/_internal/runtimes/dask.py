@@ -124,7 +124,7 @@ def _review(recording: Recording, suspects: list[Suspect], notes: list[str]) -> 
         f"Dask's own logs and caches, and any results that it holds for clients, grew by {hourly} "
         "an hour. That is not counted as a leak."
     )
-    # Dask's own growth has holders, if the search for them was made and got that far.
+    # If none of Dask's own growth has a holder, the search was not made or was cut short.
     was_asked = any(map(holder_of, own))
     if not was_asked and any(map(_may_be_results, rest)):
         notes.append(_UNASKED)

@@ -116,7 +116,7 @@ def proportional_bytes(pid: int, left_out: str) -> tuple[int, int]:
     for path, resident_kib, share_kib in _SMAPS_ENTRY.findall(read_text(f"/proc/{pid}/smaps")):
         if not path.startswith(left_out):
             pss, rss = pss + 1024 * int(share_kib), rss + 1024 * int(resident_kib)
-    # Another user's process keeps its mappings to itself, and all of its RSS must then do.
+    # Another user's process hides its mappings, so its whole RSS stands in for both.
     return (pss, rss) if rss else (memory_status(pid).get("VmRSS", 0),) * 2
 
 

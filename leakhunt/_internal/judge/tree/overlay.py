@@ -187,7 +187,7 @@ def _median_series(lives: list[Series], length: int) -> Series:
 
 
 def overlay(workers: Sequence[Recording]) -> Recording:
-    """Return their mean, which is as long as the shortest and bears the first one's identity."""
+    """Return their mean, which is as long as the shortest and has the first one's pid and name."""
     workers = _from_their_fork(workers)
     parts: dict[_Key, list[tuple[Recording, Site]]] = defaultdict(list)
     for worker in workers:

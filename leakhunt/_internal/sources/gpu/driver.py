@@ -54,7 +54,7 @@ class _NvmlProcess:
 
 class Driver:
     def __init__(self) -> None:
-        # In a container the driver may list the host's PIDs, or none. Only a match tells.
+        # In a container the driver may list the host's PIDs, or none. This is true after a match.
         self.lists_our_pids = False
         self._lock = threading.Lock()  # a caller of the API may soak on several threads
         self._process: _NvmlProcess | None = None

@@ -44,7 +44,7 @@ class GpuSource(Source):
         """Look for the driver, since without it an entry with this PID is another process's."""
         with self._look_pace.working():
             maps = procfs.read_text(f"/proc/{self._pid}/maps")
-            # Another user's process keeps its mappings to itself, and the driver's word must do.
+            # Another user's process hides its mappings, so the driver's list has to be trusted.
             return bool(_DRIVER_MAPPING.search(maps)) if maps else self._is_alive()
 
     def read(self) -> Sample | None:

@@ -24,7 +24,7 @@ _OTHERS = "others"
 _NAMES_KEPT = 3
 # Each of the four kinds of reading may take one part in this many of a core, over all processes.
 _COST_RATIO = 50
-# And this much besides, so that a short watch has enough readings.
+# Each may also take this much CPU time in all, so that a short watch has enough readings.
 _ADVANCE_CPU_SECONDS = 1.0
 _LEAST_INTERVAL_SECONDS = 0.1
 _MOST_INTERVAL_SECONDS = 1.0
@@ -160,7 +160,7 @@ class WatchedProcess:
 
     @property
     def has_run_another_program(self) -> bool:
-        """Ask when it is no longer there. A reused pid has another start time."""
+        """Tell an exec from an exit, once `is_there` is false. A reused pid starts later."""
         return _start_time(self.pid) == self._start_time and live_thread(self.pid) is not None
 
     def private_bytes(self) -> int:
