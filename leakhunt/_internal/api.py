@@ -15,10 +15,10 @@ from .options.budgets import read_gate_settings
 from .options.compare import CompareOptions, Settings
 from .options.settings import options_of, read_settings
 from .options.soak import SoakOptions
-from .report.comparison import print_comparison, render_comparison_fragment
+from .report.comparison import comparison_screen, render_comparison_fragment
 from .report.json import render_json
 from .report.screen import printed_html, printed_text
-from .report.terminal import print_result
+from .report.terminal import result_screen
 from .session.listener import Listener
 from .workflows import soak as soak_module
 from .workflows.cells.work import status_of
@@ -104,8 +104,8 @@ def _result_fields(result: Result, folder: Path) -> dict[str, Any]:
         "folder": folder,
         "runs": msgspec.convert(msgspec.json.decode(text)["runs"], tuple[public.Run, ...]),
         "_json": text,
-        "_text": lambda: printed_text(lambda console: print_result(console, result)),
-        "_html": lambda: printed_html(lambda console: print_result(console, result)),
+        "_text": lambda: printed_text(result_screen(result)),
+        "_html": lambda: printed_html(result_screen(result)),
     }
 
 
@@ -196,6 +196,6 @@ def compare(
         summary=result.summary,
         metrics=msgspec.convert(result.metrics, tuple[public.Metric, ...], from_attributes=True),
         _json=render_json(result),
-        _text=lambda: printed_text(lambda console: print_comparison(console, result)),
+        _text=lambda: printed_text(comparison_screen(result)),
         _html=lambda: render_comparison_fragment(result),
     )

@@ -10,14 +10,14 @@ import click
 from ..options.compare import CompareOptions, Settings
 from ..options.settings import Option, options_of
 from ..options.soak import SoakOptions
-from ..report.bisection import print_bisection
-from ..report.comparison import print_comparison
+from ..report.bisection import bisection_screen
+from ..report.comparison import comparison_screen
 from ..report.json import render_json
 from ..store.folder import REPORT
 from ..workflows.bisection import bisect as bisect_module
 from ..workflows.comparison import compare as compare_module
 from .flags import flags_for, json_flag, read_flags
-from .output import console, say, show_progress
+from .output import say, show, show_progress
 
 
 def _for_side(each: Option, prefix: str) -> Option:
@@ -63,7 +63,7 @@ def compare(base: str, new: str | None, as_json: bool, **flags: Any) -> int:
         for failure in filter(None, (result.base.failure, result.new.failure)):
             say(f"{result.summary}\n{failure.details}".rstrip())
         return result.exit_status
-    print_comparison(console(), result)
+    show(comparison_screen(result))
     if result.folder:
         click.echo(f"\nReport: {Path(result.folder, REPORT)}")
     return result.exit_status
@@ -90,6 +90,6 @@ def bisect(scenario: str, as_json: bool, **flags: Any) -> int:
         say(outcome.result.summary)
     else:
         say("")
-        print_bisection(console(), outcome.result)
+        show(bisection_screen(outcome.result))
         click.echo(f"\nReport: {click.format_filename(outcome.folder / REPORT)}")
     return outcome.result.exit_status

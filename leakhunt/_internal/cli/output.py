@@ -8,12 +8,12 @@ import os
 import select
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import click
-from rich.console import Console, Group
+from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -25,7 +25,8 @@ from ..model.units import format_duration, format_size
 from ..report.exports.ci import render_annotations
 from ..report.json import render_json
 from ..report.markdown import render_gate_summary
-from ..report.terminal import print_result
+from ..report.screen import print_tidily
+from ..report.terminal import result_screen
 from ..session.listener import Listener, Progress
 from ..store.folder import REPORT
 from ..workflows.gate.gate import PlanOutcome
@@ -76,10 +77,10 @@ def forgive_streams() -> ForgivingFile:
     return output
 
 
-def console(to_stderr: bool = False) -> Console:
-    shown = Console(highlight=False, stderr=to_stderr)
-    shown.width = min(shown.width, _WIDEST) if shown.is_terminal else _WIDEST
-    return shown
+def show(parts: Iterable[RenderableType], to_stderr: bool = False) -> None:
+    console = Console(highlight=False, stderr=to_stderr)
+    console.width = min(console.width, _WIDEST) if console.is_terminal else _WIDEST
+    print_tidily(console, parts)
 
 
 def say(text: str) -> None:
@@ -93,7 +94,7 @@ def print_outcome(outcome: Outcome | PlanOutcome, as_json: bool, to_stderr: bool
             if run.failure:
                 say(run.failure.details or run.failure.message)
         return
-    print_result(console(to_stderr), outcome.result)
+    show(result_screen(outcome.result), to_stderr)
     if (outcome.folder / REPORT).exists():
         click.echo(f"\nReport: {click.format_filename(outcome.folder / REPORT)}", err=to_stderr)
 

@@ -12,11 +12,11 @@ from ..report.html import render_plan_html
 from ..report.json import render_json, render_schema
 from ..report.markdown import render_gate_summary
 from ..report.profile import View
-from ..report.terminal import print_explanation
+from ..report.terminal import explanation_screen
 from ..store.folder import CELLS
 from ..workflows.gate.gate import PlanOutcome, open_plan
 from ..workflows.outcome import open_run
-from .output import check_writable, console, print_outcome, say, write_file
+from .output import check_writable, print_outcome, say, show, write_file
 
 
 def _print_schema(context: click.Context, _: click.Parameter, is_wanted: bool) -> None:
@@ -138,7 +138,7 @@ def report(
         )
     outcome = open_plan(run) or open_run(run)
     if explain:
-        print_explanation(console(), outcome.result)
+        show(explanation_screen(outcome.result))
         return
     if output:
         check_writable(output)

@@ -13,7 +13,6 @@ from ..errors import ExitStatus, UsageError
 from ..judge.gate.gate import run_exit_status
 from ..options.settings import options_of
 from ..options.soak import SoakOptions
-from ..report.screen import print_tidily
 from ..user_files import nearest
 from ..workflows.allocators import install_missing, survey_allocators
 from ..workflows.gate.plan import DEFAULT_PLAN
@@ -25,7 +24,7 @@ from ..workflows.starting.demo import prepare_demo
 from ..workflows.starting.doctor import examine
 from ..workflows.starting.init import initialise
 from .flags import flags_for, json_flag, read_flags
-from .output import console, print_outcome, say, show_progress
+from .output import print_outcome, say, show, show_progress
 
 _COLOURS = {"ok": "green", "missing": "yellow", "broken": "red"}
 _SOAK = options_of(SoakOptions)
@@ -40,7 +39,7 @@ def _print_survey() -> bool:
     for each in states:
         colour = "green" if each.state == "usable" else "yellow"
         table.add_row(each.name, Text(each.state, colour), Text(each.detail))
-    print_tidily(console(), [table])
+    show([table])
     return all(each.state == "usable" for each in states)
 
 
@@ -57,7 +56,7 @@ def allocators(context: click.Context) -> None:
             table.add_row(
                 Text(name), Text(f"{tuning.description}\n".lstrip()) + Text(settings, "dim")
             )
-        print_tidily(console(), [Text(), table])
+        show([Text(), table])
 
 
 @allocators.command(epilog="Example: leakhunt allocators install jemalloc")
@@ -93,7 +92,7 @@ def doctor(python: str | None) -> int:
     diagnoses = examine(python)
     for each in diagnoses:
         table.add_row(Text(each.state, _COLOURS[each.state]), Text(each.subject), Text(each.detail))
-    print_tidily(console(), [table])
+    show([table])
     is_broken = any(each.state == "broken" for each in diagnoses)
     return ExitStatus.INTERNAL if is_broken else ExitStatus.DONE
 

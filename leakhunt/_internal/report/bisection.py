@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from urllib.parse import quote
 
 from markupsafe import Markup
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.text import Text
 
 from ..judge.advice import where
@@ -18,7 +18,7 @@ from ..model.units import format_amount, format_size
 from ..store.folder import REPORT
 from .facts import Facts, present
 from .html import page_files, templates
-from .screen import badge, borderless_table, fact_rows, literal, print_tidily, stack_lines
+from .screen import badge, borderless_table, fact_rows, literal, stack_lines
 from .text import held_by_text, rate_text, shortened
 
 # Each status and outcome is coloured like this outcome of a gate.
@@ -141,7 +141,7 @@ def _failed_end(result: Bisection) -> str | None:
     return next((each.reason for each in ends if len(each.reason) > _LONGEST_REASON), None)
 
 
-def _screen(result: Bisection) -> Iterator[RenderableType]:
+def bisection_screen(result: Bisection) -> Iterator[RenderableType]:
     yield badge(_TONES[result.status], result.status) + literal(f" {result.summary}", "bold")
     yield Text()
     if finding := _finding(result):
@@ -167,10 +167,6 @@ def _screen(result: Bisection) -> Iterator[RenderableType]:
     if facts := _answer_facts(result):
         yield Text()
         yield fact_rows(*facts)
-
-
-def print_bisection(console: Console, result: Bisection) -> None:
-    print_tidily(console, _screen(result))
 
 
 def render_bisection_html(result: Bisection) -> str:

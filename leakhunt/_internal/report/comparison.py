@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from rich.console import Console, RenderableType
+from rich.console import RenderableType
 from rich.text import Text
 
 from ..judge.advice import where
@@ -13,7 +13,7 @@ from ..model.units import format_amount, format_number
 from ..privacy.quotes import quoted_lines
 from .facts import Facts, present
 from .html import templates
-from .screen import badge, borderless_table, fact_rows, print_tidily
+from .screen import badge, borderless_table, fact_rows
 from .text import plain
 
 HEADINGS = ("", "BASE", "NEW", "Change", "Interval", "Reading")
@@ -126,7 +126,7 @@ def headline(result: Comparison) -> tuple[str, str]:
     return result.verdict, "failed" if result.verdict == "regression" else result.verdict
 
 
-def _screen(result: Comparison) -> Iterator[RenderableType]:
+def comparison_screen(result: Comparison) -> Iterator[RenderableType]:
     word, tone = headline(result)
     yield badge(tone, word) + Text(f" {plain(result.summary)}", "bold")
     for _, side in named_sides(result):
@@ -142,10 +142,6 @@ def _screen(result: Comparison) -> Iterator[RenderableType]:
             table.add_row(*map(Text, figures), Text(reading, _STYLES.get(row.outcome, "")))
         yield from (Text(), table)
     yield from (Text(), fact_rows(*facts_of(result)))
-
-
-def print_comparison(console: Console, result: Comparison) -> None:
-    print_tidily(console, _screen(result))
 
 
 def _render(name: str, result: Comparison) -> str:

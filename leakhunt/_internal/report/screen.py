@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 from rich.console import Console, Group, RenderableType
 from rich.padding import Padding
@@ -86,18 +86,18 @@ def print_tidily(console: Console, parts: Iterable[RenderableType]) -> None:
         console.print(text, soft_wrap=True)
 
 
-def _recorded(print_to: Callable[[Console], None]) -> Console:
+def _recorded(parts: Iterable[RenderableType]) -> Console:
     console = Console(
         file=io.StringIO(), width=_COLUMNS, record=True, highlight=False, force_jupyter=False
     )
-    print_to(console)
+    print_tidily(console, parts)
     return console
 
 
-def printed_text(print_to: Callable[[Console], None]) -> str:
-    return _recorded(print_to).export_text()
+def printed_text(parts: Iterable[RenderableType]) -> str:
+    return _recorded(parts).export_text()
 
 
-def printed_html(print_to: Callable[[Console], None]) -> str:
+def printed_html(parts: Iterable[RenderableType]) -> str:
     """Capture a summary as HTML with no script, since an untrusted notebook would drop one."""
-    return _recorded(print_to).export_html(code_format=_FRAGMENT, inline_styles=True)
+    return _recorded(parts).export_html(code_format=_FRAGMENT, inline_styles=True)

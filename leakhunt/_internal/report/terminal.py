@@ -1,8 +1,8 @@
-"""Prints the summary that a soak ends on, and the reasons that `report --explain` gives."""
+"""Lays out the summary that a soak ends on, and the reasons that `report --explain` gives."""
 
 from collections.abc import Callable, Iterator
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
@@ -18,7 +18,7 @@ from ..privacy.quotes import quoted_lines
 from ..runtimes.registry import runtime_facts
 from . import facts
 from .processes import command_facts, process_table, verdict_text
-from .screen import COLOURS, badge, borderless_table, fact_rows, literal, print_tidily, stack_lines
+from .screen import COLOURS, badge, borderless_table, fact_rows, literal, stack_lines
 from .series import gpu_text, watch_facts
 from .text import held_by_text, limit_text, rate_text
 
@@ -189,7 +189,7 @@ def _verdict_table(grid: facts.Table) -> RenderableType:
     return table
 
 
-def _screen(result: Result) -> Iterator[RenderableType]:
+def result_screen(result: Result) -> Iterator[RenderableType]:
     failures = {run.failure.message: run for run in reversed(result.runs) if run.failure}
     for run in failures.values():
         assert run.failure is not None
@@ -232,10 +232,6 @@ def _soak(result: Result) -> Iterator[RenderableType]:
         yield from _allocator_table(result)
 
 
-def print_result(console: Console, result: Result) -> None:
-    print_tidily(console, _screen(result))
-
-
 def _figure_line(figure: Figure) -> Text:
     show = _FORMATS.get(figure.unit, format_number)
     threshold = "" if figure.threshold is None else f" (threshold {show(figure.threshold)})"
@@ -270,7 +266,7 @@ def _heading(verdict: Verdict, title: str) -> RenderableType:
     return Group("", badge(verdict) + literal(f" {title}", "bold"))
 
 
-def _explain(result: Result) -> Iterator[RenderableType]:
+def explanation_screen(result: Result) -> Iterator[RenderableType]:
     yield literal(f"The verdict is {result.verdict}. {_PRECEDENCE}")
     cells = {at: cell for cell in result.cells for at in cell.runs}
     for at, run in enumerate(result.runs):
@@ -284,7 +280,3 @@ def _explain(result: Result) -> Iterator[RenderableType]:
     for cell in (each for each in result.cells if not each.runs):
         yield _heading("inconclusive", f"{cell.name}, under {cell.allocator}")
         yield literal("  It was not soaked.")
-
-
-def print_explanation(console: Console, result: Result) -> None:
-    print_tidily(console, _explain(result))

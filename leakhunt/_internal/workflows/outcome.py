@@ -18,7 +18,7 @@ from ..privacy.quotes import marked_as_quoting
 from ..report.html import render_html
 from ..report.json import render_json
 from ..report.screen import printed_text
-from ..report.terminal import print_result
+from ..report.terminal import result_screen
 from ..session.listener import Listener
 from ..session.session import Session, StopPolicy, Workload
 from ..sources.procfs import describe_machine
@@ -117,7 +117,7 @@ def record_run(
         outcome = judged(path, folder.run)
         folder.write(_reports(outcome))
     if trouble or folder.trouble:
-        listener.on_remark(printed_text(lambda console: print_result(console, outcome.result)))
+        listener.on_remark(printed_text(result_screen(outcome.result)))
         kept = folder.trouble or f"What was measured is kept in {path}."
         raise LeakhuntError(f"{trouble} {kept}" if trouble else kept)
     return outcome

@@ -15,7 +15,8 @@ from rich.console import Console
 
 from leakhunt._internal.model.recording import Failure
 from leakhunt._internal.report.formats import FORMATS, Request
-from leakhunt._internal.report.terminal import print_result
+from leakhunt._internal.report.screen import print_tidily
+from leakhunt._internal.report.terminal import result_screen
 from leakhunt._internal.verdict.run import judge_run
 
 # Each name, and how it must be shown.
@@ -126,7 +127,7 @@ def test_in_folded_stacks_and_speedscope(hostile):
 def test_in_the_terminal(hostile):
     request, shown = hostile
     output = io.StringIO()
-    print_result(Console(file=output, width=500, color_system=None), request.result)
+    print_tidily(Console(file=output, width=500, color_system=None), result_screen(request.result))
     assert not re.search("[\x00\x1b\u202e]", output.getvalue())
     assert re.search(rf"Types +{re.escape(shown)} \(", output.getvalue())
     assert f"in {shown}" in output.getvalue()

@@ -24,7 +24,7 @@ from ...launch.signals import Interruption
 from ...options.budgets import GATE_SETTINGS, budgets_for, read_gate_settings
 from ...options.soak import SoakOptions
 from ...report.screen import printed_text
-from ...report.terminal import print_result
+from ...report.terminal import result_screen
 from ...store.folder import OUTPUT_LOG, REPORT
 from ...workflows.outcome import DEFAULT_RUNS_FOLDER, Outcome, write_reports
 from ...workflows.soak import soak
@@ -166,7 +166,7 @@ class _SoakedTest:
         assert outcome.result.gate is not None
         checks = [each for each in outcome.result.gate.checks if each.outcome != "passed"]
         headline = min(checks, key=lambda each: each.outcome not in ("error", "failed")).message
-        screen = printed_text(lambda console: print_result(console, outcome.result))
+        screen = printed_text(result_screen(outcome.result))
         return f"{headline}\n\n{screen}\nReport: {self._keep(outcome)}"
 
     def _leave_unjudged(self, report: pytest.TestReport, reason: str) -> None:
