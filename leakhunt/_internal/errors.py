@@ -1,5 +1,7 @@
 """The errors that end a command with a message, and the exit statuses."""
 
+import contextlib
+from collections.abc import Iterator
 from enum import IntEnum
 
 
@@ -27,3 +29,12 @@ class UsageError(LeakhuntError):
 
 class ScenarioRefusedError(UsageError):
     """The target found the scenario or its parameters wrong. The scenario may have worded this."""
+
+
+@contextlib.contextmanager
+def refusing_os_errors(problem: str, remedy: str) -> Iterator[None]:
+    """Turn an OSError into a UsageError, with the system's reason between the two texts."""
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"{problem}: {error.strerror}. {remedy}") from error

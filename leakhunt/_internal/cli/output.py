@@ -19,7 +19,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from ..errors import UsageError
+from ..errors import UsageError, refusing_os_errors
 from ..model.result import Result
 from ..model.units import format_duration, format_size
 from ..report.exports.ci import render_annotations
@@ -123,11 +123,9 @@ def check_writable(path: Path) -> None:
 
 
 def write_file(path: Path, content: bytes) -> None:
-    try:
+    with refusing_os_errors(f"Cannot write {path}", "Choose another path."):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(content)
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
 
 
 def _position(progress: Progress) -> str:

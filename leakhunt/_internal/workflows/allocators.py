@@ -22,7 +22,7 @@ from ..allocators.catalogue import (
     profiles,
     tunings,
 )
-from ..errors import UsageError
+from ..errors import UsageError, refusing_os_errors
 from ..launch.interpreter import find_interpreter
 from ..launch.tree import try_allocator
 
@@ -92,13 +92,9 @@ def install(names: list[str]) -> None:
             packages = " ".join(profiles()[name].packages[manager][0] for name in names)
             remedy = f"Run: sudo {_INSTALL_COMMANDS[manager]} {packages}"
         raise UsageError(f"leakhunt can fetch allocators only on Debian and Ubuntu. {remedy}")
-    try:
+    remedy = "Set LEAKHUNT_CACHE to a folder that you can write."
+    with refusing_os_errors(f"Cannot create {cache_folder()}", remedy):
         cache_folder().mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot create {cache_folder()}: {error.strerror}. Set LEAKHUNT_CACHE to a folder "
-            "that you can write."
-        ) from error
     problems = []
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)

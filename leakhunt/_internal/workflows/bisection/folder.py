@@ -12,7 +12,7 @@ from typing import Annotated
 
 import msgspec
 
-from ...errors import UsageError
+from ...errors import UsageError, refusing_os_errors
 from ...store.folder import MANIFEST, REPORT, RESULT, check_plain, read_stored, replace_file
 from ...user_files import MOST_GENERATED_BYTES, read_bytes
 from ..loading.djl import PROPERTIES
@@ -68,13 +68,9 @@ class BisectFolder:
             raise UsageError(f"{path} already holds {taken[0]}. Choose another --out.")
         if os.path.lexists(path / _STATE):
             check_plain(path)
-        try:
+        with refusing_os_errors(f"Cannot create the folder {path}", "Choose another --out."):
             path.mkdir(parents=True, exist_ok=True)
             self._lock = os.open(path, os.O_RDONLY)
-        except OSError as error:
-            raise UsageError(
-                f"Cannot create the folder {path}: {error.strerror}. Choose another --out."
-            ) from error
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace as replace_fields
 
-from ...errors import ExitStatus, LeakhuntError, UsageError
+from ...errors import ExitStatus, LeakhuntError, UsageError, refusing_os_errors
 from ...judge.gate.budgets import Budgets
 from ...judge.gate.gate import apply_gate, gravest_status, run_exit_status
 from ...launch.signals import Interruption
@@ -98,12 +98,8 @@ def claim_folder(out: Path | None, name: str, resumes: bool) -> Path:
         each for each in (MANIFEST, RESULT, REPORT, PROCESSES) if (folder / each).exists()
     ]:
         raise UsageError(f"{folder} already holds {taken[0]}. Choose another --out, or remove it.")
-    try:
+    with refusing_os_errors(f"Cannot create the folder {folder}", "Choose another --out."):
         (folder / CELLS).mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot create the folder {folder}: {error.strerror}. Choose another --out."
-        ) from error
     shutil.rmtree(folder / PROCESSES, ignore_errors=True)
     for joined in (MANIFEST, RESULT, REPORT):
         (folder / joined).unlink(missing_ok=True)

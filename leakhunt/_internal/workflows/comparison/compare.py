@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...allocators.catalogue import SYSTEM
-from ...errors import UsageError
+from ...errors import UsageError, refusing_os_errors
 from ...judge.comparison import (
     Rules,
     compare_figures,
@@ -163,14 +163,10 @@ def _claimed(folder: Path) -> Iterator[None]:
         if (folder / name).exists():
             raise UsageError(f"{folder} already holds {name}. Choose another --out, or remove it.")
     created = [each for each in (folder, *folder.parents) if not each.exists()]
-    try:
+    with refusing_os_errors(f"Cannot write in {folder}", "Choose another --out."):
         folder.mkdir(parents=True, exist_ok=True)
         (folder / _LOGS[0]).touch()
         (folder / _LOGS[0]).unlink()
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write in {folder}: {error.strerror}. Choose another --out."
-        ) from error
     try:
         yield
     except UsageError:

@@ -18,7 +18,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...errors import UsageError
+from ...errors import UsageError, refusing_os_errors
 from ...launch.interpreter import Interpreter
 from ...paths import user_cache
 from ...privacy.stored import Scrubber
@@ -240,14 +240,10 @@ def provide_environment(
     """
     folder = _folder_for(uv, base, pins, is_compiled)
     python = folder / "bin/python"
-    try:
+    remedy = "Set LEAKHUNT_CACHE to a folder of your own."
+    with refusing_os_errors(f"Cannot write in {folder.parent}", remedy):
         folder.parent.mkdir(parents=True, exist_ok=True)
         lock = os.open(folder.with_suffix(".lock"), os.O_CREAT | os.O_RDWR, 0o666)
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write in {folder.parent}: {error.strerror}. Set LEAKHUNT_CACHE to a folder "
-            "of your own."
-        ) from error
     try:
         fcntl.flock(lock, fcntl.LOCK_EX)
         # An environment's scripts hold its path, so it is built in place and then marked as whole.
