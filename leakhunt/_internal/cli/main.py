@@ -13,13 +13,12 @@ import leakhunt
 
 from ..errors import ExitStatus, LeakhuntError
 from ..launch.keeper import StrayReaper
-from .attach import attach
 from .compare import bisect, compare
 from .loading import describe_tight_limits
 from .output import forgive_streams
 from .report import report
 from .small_commands import allocators, demo, doctor, init, scenarios
-from .soak import gate, run, soak
+from .soak import attach, gate, run, soak
 
 _STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _REDELIVERY_SECONDS = 0.01

@@ -1,4 +1,4 @@
-"""The commands that soak a scenario or a program: soak, run and gate."""
+"""The commands that measure a scenario or a program: soak, run, attach and gate."""
 
 import contextlib
 import shutil
@@ -17,11 +17,12 @@ from ..judge.stopping import Stopper
 from ..options import settings
 from ..options.budgets import BUDGETS, COMMAND_BUDGETS, budgets_for
 from ..options.settings import Fields, Options, option, options_of
-from ..options.soak import RunOptions, SoakOptions
+from ..options.soak import AttachOptions, RunOptions, SoakOptions
 from ..options.traffic import TrafficOptions, plan_traffic
 from ..report.exports.ci import render_junit
 from ..session.listener import Listener
 from ..store.folder import is_run_folder
+from ..workflows import attach as attach_module
 from ..workflows import run as run_module
 from ..workflows.cells.runners import Scheduling, local_runner
 from ..workflows.gate.gate import PlanOutcome, gate_command, is_saved_run, soak_or_gate
@@ -54,7 +55,7 @@ class _MetricsOptions:
 
 
 _SOAK, _RUN, _TRAFFIC = map(options_of, (SoakOptions, RunOptions, TrafficOptions))
-_CELLS, _METRICS = map(options_of, (_CellOptions, _MetricsOptions))
+_ATTACH, _CELLS, _METRICS = map(options_of, (AttachOptions, _CellOptions, _MetricsOptions))
 
 
 def _refuse(flags: Flags, options: Options, problem: str) -> None:
@@ -141,6 +142,23 @@ def run(command: tuple[str, ...], **flags: Any) -> int:
     with _listening(flags, not options.logs_output, options.is_endless) as listener:
         outcome = run_module.run(options, listener)
     print_outcome(outcome, flags["as_json"], to_stderr=True)
+    return run_exit_status(outcome.result.runs)
+
+
+@click.command(epilog="Example: leakhunt attach 4711 --duration 10m")
+@click.argument("pid", type=click.IntRange(min=1))
+@flags_for(_ATTACH)
+@json_flag
+def attach(pid: int, as_json: bool, **flags: Any) -> int:
+    """Watch a running process and its children from outside.
+
+    Descriptors, threads or mappings that rise steadily are a leak. Growth of memory is only a
+    lead: to judge a heap, use `leakhunt run`.
+    """
+    options = AttachOptions(pid=pid, **read_flags(flags, _ATTACH))
+    with show_progress(is_quiet=True) as listener:
+        outcome = attach_module.attach(options, listener)
+    print_outcome(outcome, as_json)
     return run_exit_status(outcome.result.runs)
 
 

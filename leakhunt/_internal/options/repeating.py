@@ -5,9 +5,8 @@ from typing import TypeVar
 
 from ..allocators.catalogue import Allocator
 from ..privacy.stored import Privacy, stored_parameters, stored_variables
-from .attach import AttachOptions
 from .settings import write_flags
-from .soak import RunOptions, SoakOptions
+from .soak import AttachOptions, RunOptions, SoakOptions
 
 _Options = TypeVar("_Options", SoakOptions, RunOptions)
 

@@ -1,5 +1,6 @@
-"""The options of a soak of a scenario, and of a run of a command."""
+"""The options of a soak of a scenario, of a run of a command, and of `attach`."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,8 @@ from .traffic import TrafficOptions
 DEFAULT_STALL_SECONDS = 600.0
 MOST_THREADS = 1024
 MOST_REPEATS = 100
+# memray slows an attached process, and holds up its exit, for as long as it tracks.
+_MOST_MEMRAY_SECONDS = 60
 THREADS = settings.count(1, MOST_THREADS)
 ITERATIONS = settings.count(1, 2**53 - 1)  # a float still counts these exactly
 
@@ -148,6 +151,22 @@ class RunOptions(TrafficOptions, SharedOptions):
     @property
     def is_endless(self) -> bool:
         return not (self.has_length or self.new_stopper)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AttachOptions(StorageOptions):
+    pid: int
+    duration_seconds: float = option(
+        DURATION, "How long to watch. Default: 10m.", key="duration", default=600.0
+    )
+    memray: bool = option(
+        SWITCH,
+        "Afterwards, load memray into the process for allocation stacks. It pauses and slows it.",
+    )
+
+    @property
+    def memray_seconds(self) -> int:
+        return min(_MOST_MEMRAY_SECONDS, math.ceil(self.duration_seconds))
 
 
 def check_length(options: SharedOptions) -> None:

@@ -36,9 +36,8 @@ from .processes import (
     tree_timeline_of,
 )
 from .profile import VIEW_TITLES, profile_of
-from .series import gpu_text, watch_facts
 from .text import frame_kind, frame_position, interval_text, plain
-from .timeline import PART_NAMES, RUNTIME_PART_NAMES
+from .timeline import PART_NAMES, RUNTIME_PART_NAMES, gpu_text, watch_facts
 
 _HERE = Path(__file__).parent
 # Later rules win, and page.css ends with those for narrow screens.

@@ -16,9 +16,8 @@ from ..privacy.quotes import quoted_lines
 from ..runtimes.registry import runtime_facts
 from . import facts
 from .processes import Process, command_facts, process_table, tree_table, verdict_text
-from .series import gpu_text, watch_facts
 from .text import full_label, limit_text, plain, rate_text
-from .timeline import PART_NAMES
+from .timeline import PART_NAMES, gpu_text, watch_facts
 
 # A tracker refuses a long report, and nobody reads one.
 _FINDINGS_SHOWN = 5

@@ -9,9 +9,8 @@ from typing import Any
 from ..model.domains import DOMAINS
 from ..model.recording import Frame, Recording
 from .profile import Profile, Row
-from .series import source_charts, watch_charts
 from .text import frame_kind, full_label, library_of, matching_key, plain, short_label, source_of
-from .timeline import runtime_bands, timeline_of
+from .timeline import runtime_bands, source_charts, timeline_of, watch_charts
 
 _NO_PARENT = -1
 

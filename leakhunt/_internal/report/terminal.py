@@ -19,8 +19,8 @@ from ..runtimes.registry import runtime_facts
 from . import facts
 from .processes import command_facts, process_table, verdict_text
 from .screen import COLOURS, badge, borderless_table, fact_rows, literal, stack_lines
-from .series import gpu_text, watch_facts
 from .text import held_by_text, limit_text, rate_text
+from .timeline import gpu_text, watch_facts
 
 _FINDINGS_SHOWN = 3
 _GROWTHS_SHOWN = 3

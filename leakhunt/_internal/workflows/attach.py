@@ -4,8 +4,8 @@ import contextlib
 import shlex
 
 from ..errors import UsageError
-from ..options.attach import AttachOptions
 from ..options.repeating import repeating_attach
+from ..options.soak import AttachOptions
 from ..privacy.stored import Privacy
 from ..session.listener import Listener
 from ..session.session import StopPolicy

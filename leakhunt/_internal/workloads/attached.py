@@ -18,7 +18,7 @@ from ..launch.signals import Interruption
 from ..model.launch import Launch, TreeReading
 from ..model.recording import Recording
 from ..model.units import format_duration, format_size
-from ..options.attach import AttachOptions
+from ..options.soak import AttachOptions
 from ..pacing import Pace
 from ..session.listener import Progress
 from ..session.tree_memory import add_tree_reading

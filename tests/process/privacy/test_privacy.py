@@ -11,7 +11,7 @@ import pytest
 
 import leakhunt
 from leakhunt._internal.judge.gate.gate import Budgets, apply_gate
-from leakhunt._internal.options.attach import AttachOptions
+from leakhunt._internal.options.soak import AttachOptions
 from leakhunt._internal.privacy.quotes import QUOTE_NOTICE
 from leakhunt._internal.report.exports.ci import render_annotations, render_junit
 from leakhunt._internal.report.formats import FORMATS, Request

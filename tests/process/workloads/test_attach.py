@@ -17,7 +17,7 @@ import pytest
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.judge.gate.gate import Budgets, apply_gate
 from leakhunt._internal.model.units import MIB
-from leakhunt._internal.options.attach import AttachOptions
+from leakhunt._internal.options.soak import AttachOptions
 from leakhunt._internal.report.formats import FORMATS, Request
 from leakhunt._internal.report.json import render_schema
 from leakhunt._internal.sources.outside import memray, smaps

@@ -13,7 +13,6 @@ from leakhunt._internal.api import Side
 from leakhunt._internal.cli.flags import flags_for, read_flags
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.judge.gate.budgets import Budgets, parse_rules
-from leakhunt._internal.options.attach import AttachOptions
 from leakhunt._internal.options.budgets import BUDGETS
 from leakhunt._internal.options.compare import CompareOptions, Settings
 from leakhunt._internal.options.settings import (
@@ -23,7 +22,7 @@ from leakhunt._internal.options.settings import (
     read_settings,
     write_flags,
 )
-from leakhunt._internal.options.soak import RunOptions, SoakOptions, fingerprint_text
+from leakhunt._internal.options.soak import AttachOptions, RunOptions, SoakOptions, fingerprint_text
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,9 +9,8 @@ from ...judge.shapes.series import place_in
 from ...model.launch import Launch
 from ..processes import Process, tree_timeline_of
 from ..profile import Profile
-from ..series import source_columns, watch_columns
 from ..text import full_label, plain
-from ..timeline import PART_NAMES, timeline_of
+from ..timeline import PART_NAMES, source_columns, timeline_of, watch_columns
 
 Cell = str | float | None
 Columns = dict[str, Sequence[Cell]]
