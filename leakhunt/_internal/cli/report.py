@@ -1,3 +1,5 @@
+"""The command that draws a saved run again."""
+
 import os
 import sys
 from pathlib import Path

@@ -107,11 +107,11 @@ def init(target: str | None) -> None:
     The job is for GitLab if the repository uses that, and otherwise for GitHub. No file is ever
     overwritten. With no argument, the scenario is one to fill in.
     """
-    written = initialise(target)
-    for path in written.files:
+    files, advice = initialise(target)
+    for path in files:
         click.echo(f"Wrote {click.format_filename(path)}")
-    for advice in written.advice:
-        click.echo(f"\n{advice}")
+    for text in advice:
+        click.echo(f"\n{text}")
     click.echo(f"\nNext: leakhunt gate {DEFAULT_PLAN}")
 
 
@@ -130,7 +130,7 @@ def _describe(path: Path) -> None:
         click.echo(f"{docstring}\n")
     if parameters := describe_parameters(read_source(path)):
         click.echo("Parameters, with their defaults. Set one with --param NAME=VALUE.")
-        _print_columns([(f"{each.name} = {each.default}", each.purpose) for each in parameters])
+        _print_columns(parameters)
         click.echo()
     if needs := read_needs(str(path)):
         python = [f"Python {needs.requires_python}"] if needs.requires_python else []

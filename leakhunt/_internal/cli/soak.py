@@ -25,7 +25,8 @@ from ..store.folder import is_run_folder
 from ..workflows import attach as attach_module
 from ..workflows import run as run_module
 from ..workflows.cells.runners import Scheduling, local_runner
-from ..workflows.gate.gate import PlanOutcome, gate_command, is_saved_run, soak_or_gate
+from ..workflows.cells.work import conclude
+from ..workflows.gate.gate import PlanOutcome, is_saved_run, soak_or_gate
 from ..workflows.gate.plan import SENT_PATHS
 from ..workflows.outcome import Outcome
 from .flags import Flags, flags_for, given_flags, json_flag, read_flags
@@ -179,7 +180,7 @@ def _gate_command(command: tuple[str, ...], flags: Flags) -> Outcome:
     _refuse(flags, unfit, "is for a scenario, not a command. Leave it out.")
     options = _run_options(command, flags, lambda: GateStopper(budgets))
     with _listening(flags, is_shared=not options.logs_output) as listener:
-        return gate_command(options, budgets, listener)
+        return conclude(run_module.run(options, listener), budgets)
 
 
 def _gate_target(target: str | None, flags: Flags) -> Outcome | PlanOutcome:

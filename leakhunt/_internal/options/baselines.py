@@ -1,7 +1,6 @@
 """Reads an earlier result, as for a baseline: from a run folder, or from a `result.json` alone."""
 
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -26,20 +25,16 @@ from ..user_files import read_text
 from ..verdict.run import judge_run
 
 
-@dataclass(frozen=True)
-class Baseline:
-    result: Result
-
-    def runs_of(self, scenario: str, name: str) -> tuple[RunResult, ...]:
-        """Return a scenario's runs. In a plan's result, find it by its name or else its file."""
-        runs, cells = self.result.runs, self.result.cells
-        if not cells:
-            return tuple(runs)
-        if not (own := [cell for cell in cells if cell.name == name]):
-            if is_run_folder(Path(scenario)):
-                scenario = load_run(Path(scenario)).manifest.scenario
-            own = [cell for cell in cells if default_name(cell.scenario) == default_name(scenario)]
-        return tuple(run for at, run in enumerate(runs) if any(at in cell.runs for cell in own))
+def baseline_runs(baseline: Result, scenario: str, name: str) -> tuple[RunResult, ...]:
+    """Return a scenario's runs. In a plan's result, find it by its name or else its file."""
+    runs, cells = baseline.runs, baseline.cells
+    if not cells:
+        return tuple(runs)
+    if not (own := [cell for cell in cells if cell.name == name]):
+        if is_run_folder(Path(scenario)):
+            scenario = load_run(Path(scenario)).manifest.scenario
+        own = [cell for cell in cells if default_name(cell.scenario) == default_name(scenario)]
+    return tuple(run for at, run in enumerate(runs) if any(at in cell.runs for cell in own))
 
 
 def read_result(path: Path) -> Result:

@@ -11,7 +11,7 @@ from ..model.names import printable
 from ..model.units import parse_rate
 from ..user_files import MOST_TYPED_BYTES, nearest, read_text
 from . import settings
-from .baselines import Baseline, read_result
+from .baselines import baseline_runs, read_result
 from .settings import COUNT, SIZE, Fields, Folder, Option, ValueType
 from .soak import SoakOptions
 
@@ -35,8 +35,8 @@ def _read_suppressions(value: object, folder: Folder) -> tuple[object, ...]:
     return tuple(rules)
 
 
-def _read_baseline(value: object, folder: Folder) -> Baseline:
-    return Baseline(read_result(Path(settings.path_from(folder or Path(), value))))
+def _read_baseline(value: object, folder: Folder) -> object:
+    return read_result(Path(settings.path_from(folder or Path(), value)))
 
 
 _DECLARED = {
@@ -78,7 +78,7 @@ def budgets_for(fields: Fields, scenario: str, name: str = "") -> Budgets:
     fields = fields.copy()
     per_iteration, per_hour = fields.pop("leak_rate", (None, None))
     if baseline := fields.get("baseline"):
-        fields["baseline"] = baseline.runs_of(scenario, name or scenario)
+        fields["baseline"] = baseline_runs(baseline, scenario, name or scenario)
     return Budgets(leak_bytes_per_iteration=per_iteration, leak_bytes_per_hour=per_hour, **fields)
 
 

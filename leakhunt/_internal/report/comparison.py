@@ -1,7 +1,6 @@
 """Draws a comparison on a terminal, as a page, or as a fragment for a notebook."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from rich.console import RenderableType
 from rich.text import Text
@@ -13,20 +12,13 @@ from ..model.units import format_amount, format_number
 from ..privacy.quotes import quoted_lines
 from .facts import Facts, present
 from .html import templates
-from .screen import badge, borderless_table, fact_rows
-from .text import plain
+from .screen import badge, borderless_table, fact_rows, literal
 
 HEADINGS = ("", "BASE", "NEW", "Change", "Interval", "Reading")
 _PACKAGES_SHOWN = 6
 _FINDINGS_SHOWN = 3
 
 _STYLES = {"worse": "bold red", "better": "bold green", "noisy": "yellow"}
-
-
-@dataclass(frozen=True)
-class Row:
-    outcome: str
-    cells: tuple[str, ...]  # under HEADINGS
 
 
 def _level(metric: Metric, amount: float | None, share: float | None) -> str:
@@ -57,7 +49,8 @@ def _reading(metric: Metric) -> str:
     return f"same within {round(100 * margin / metric.base, 1):g}%"
 
 
-def rows_of(result: Comparison) -> Iterator[Row]:
+def rows_of(result: Comparison) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """Yield each metric's outcome, and its cells under HEADINGS."""
     for each in result.metrics:
         change = interval = ""
         if each.base is not None and each.new is not None and (each.base or each.new):
@@ -65,7 +58,7 @@ def rows_of(result: Comparison) -> Iterator[Row]:
         if each.interval and any(each.interval):
             interval = " to ".join(_change(each, end) for end in each.interval)
         base, new = _level(each, each.base, each.base_share), _level(each, each.new, each.new_share)
-        yield Row(each.outcome, (title_of(each), base, new, change, interval, _reading(each)))
+        yield each.outcome, (title_of(each), base, new, change, interval, _reading(each))
 
 
 def named_sides(result: Comparison) -> list[tuple[str, Side]]:
@@ -128,18 +121,17 @@ def headline(result: Comparison) -> tuple[str, str]:
 
 def comparison_screen(result: Comparison) -> Iterator[RenderableType]:
     word, tone = headline(result)
-    yield badge(tone, word) + Text(f" {plain(result.summary)}", "bold")
+    yield badge(tone, word) + literal(f" {result.summary}", "bold")
     for _, side in named_sides(result):
         for line in quoted_lines(side.failure) if side.failure else ():
-            yield Text(f"  {plain(line)}")
+            yield literal(f"  {line}")
     if result.metrics:
         table = borderless_table()
         for heading in HEADINGS:
             is_figure = heading not in (HEADINGS[0], HEADINGS[-1])
             table.add_column(heading, justify="right" if is_figure else "left", overflow="fold")
-        for row in rows_of(result):
-            *figures, reading = row.cells
-            table.add_row(*map(Text, figures), Text(reading, _STYLES.get(row.outcome, "")))
+        for outcome, (*figures, reading) in rows_of(result):
+            table.add_row(*map(Text, figures), Text(reading, _STYLES.get(outcome, "")))
         yield from (Text(), table)
     yield from (Text(), fact_rows(*facts_of(result)))
 

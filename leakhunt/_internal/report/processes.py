@@ -2,7 +2,6 @@
 
 import signal
 from collections import Counter
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -23,6 +22,14 @@ from .text import plain
 _MOST_OVERLAID = 8
 
 _MOMENTS_IN_A_TABLE = 5
+_SIZE_TITLES = {
+    "pss": "PSS",
+    "rss": "RSS, summed",
+    "cgroup_charge": "cgroup charge",
+    "cgroup_limit": "cgroup limit",
+    "cgroup_page_cache": "Page cache",
+    "cgroup_shared_memory": "Shared memory",
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -191,36 +198,23 @@ def tree_lines(result: Result, tree: int) -> list[str]:
     return lines
 
 
-@dataclass(frozen=True)
-class TreeTimeline:
-    """A tree's readings as columns. A cgroup's value is None with no cgroup, or no limit."""
-
-    seconds: list[float]
-    processes: list[int]
-    pss: list[int]
-    rss: list[int]
-    cgroup_charge: list[int | None]
-    cgroup_limit: list[int | None]
-    cgroup_page_cache: list[int | None]
-    cgroup_shared_memory: list[int | None]
-
-
-def tree_timeline_of(launch: Launch) -> TreeTimeline:
+def tree_timeline_of(launch: Launch) -> dict[str, list[float | None]]:
+    """Return a tree's readings as columns. A cgroup's value is None with no cgroup, or no limit."""
     readings = launch.readings
     cgroups = [each.cgroup for each in readings]
-    return TreeTimeline(
-        seconds=[each.seconds for each in readings],
-        processes=[each.processes for each in readings],
-        pss=[each.pss for each in readings],
-        rss=[each.rss for each in readings],
-        cgroup_charge=[each.charge if each else None for each in cgroups],
-        cgroup_limit=[each.limit if each else None for each in cgroups],
-        cgroup_page_cache=[each.page_cache if each else None for each in cgroups],
-        cgroup_shared_memory=[each.shared_memory if each else None for each in cgroups],
-    )
+    return {
+        "seconds": [each.seconds for each in readings],
+        "processes": [each.processes for each in readings],
+        "pss": [each.pss for each in readings],
+        "rss": [each.rss for each in readings],
+        "cgroup_charge": [each.charge if each else None for each in cgroups],
+        "cgroup_limit": [each.limit if each else None for each in cgroups],
+        "cgroup_page_cache": [each.page_cache if each else None for each in cgroups],
+        "cgroup_shared_memory": [each.shared_memory if each else None for each in cgroups],
+    }
 
 
-def spread_moments(seconds: list[float]) -> list[int]:
+def _spread_moments(seconds: list[float]) -> list[int]:
     """Return the indexes of a few readings, spread evenly from the first to the last."""
     wanted = np.linspace(seconds[0], seconds[-1], _MOMENTS_IN_A_TABLE)
     return sorted({int(np.abs(np.array(seconds) - each).argmin()) for each in wanted})
@@ -228,19 +222,11 @@ def spread_moments(seconds: list[float]) -> list[int]:
 
 def tree_table(launch: Launch) -> Table:
     """Tabulate a few of a tree's readings, for a report that has no charts."""
-    tree = tree_timeline_of(launch)
-    sizes: dict[str, Sequence[int | None]] = {
-        "PSS": tree.pss,
-        "RSS, summed": tree.rss,
-        "cgroup charge": tree.cgroup_charge,
-        "cgroup limit": tree.cgroup_limit,
-        "Page cache": tree.cgroup_page_cache,
-        "Shared memory": tree.cgroup_shared_memory,
-    }
-    known = {name: each for name, each in sizes.items() if set(each) != {None}}
+    tree, readings = tree_timeline_of(launch), launch.readings
+    known = {title: tree[name] for name, title in _SIZE_TITLES.items() if set(tree[name]) != {None}}
     rows = [
-        [format_duration(tree.seconds[at]), f"{tree.processes[at]:,}"]
+        [format_duration(readings[at].seconds), f"{readings[at].processes:,}"]
         + ["" if (size := each[at]) is None else format_size(size) for each in known.values()]
-        for at in spread_moments(tree.seconds)
+        for at in _spread_moments([each.seconds for each in readings])
     ]
     return Table(["After", "Processes", *known], rows)

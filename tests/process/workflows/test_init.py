@@ -129,7 +129,7 @@ def test_nothing_is_overwritten(tmp_path):
     assert sorted(os.listdir()) == [".git", "leakhunt.toml"]
     (tmp_path / WORKFLOW).parent.mkdir(parents=True)
     DEFAULT_PLAN.rename(WORKFLOW)
-    assert "left as it is" in initialise(None).advice[-1]
+    assert "left as it is" in initialise(None)[1][-1]
     assert (tmp_path / WORKFLOW).read_text() == "theirs"
     assert tomllib.loads(DEFAULT_PLAN.read_text())["scenarios"]
 

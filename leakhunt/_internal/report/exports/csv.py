@@ -2,8 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ...judge.shapes.series import place_in
 from ...model.launch import Launch
@@ -13,7 +12,7 @@ from ..text import full_label, plain
 from ..timeline import PART_NAMES, source_columns, timeline_of, watch_columns
 
 Cell = str | float | None
-Columns = dict[str, Sequence[Cell]]
+Columns = Mapping[str, Sequence[Cell]]
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _STACK_COLUMNS = (
@@ -95,8 +94,7 @@ def render_timeline_csv(processes: list[Process], launches: list[Launch]) -> str
         (each.label, each.recording.pid, _process_columns(each)) for each in processes
     ]
     subjects += [
-        (f"all processes, {each.allocator}", None, asdict(tree_timeline_of(each)))
-        for each in launches
+        (f"all processes, {each.allocator}", None, tree_timeline_of(each)) for each in launches
     ]
     names = dict.fromkeys([*_TIMELINE_COLUMNS, *(name for *_, each in subjects for name in each)])
     rows: list[Iterable[Cell]] = [["process", "pid", *names]]

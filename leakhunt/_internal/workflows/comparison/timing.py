@@ -66,38 +66,31 @@ def _turns(iterations: int, turn_iterations: int) -> Iterator[int]:
         yield min(turn_iterations, iterations - first)
 
 
+@dataclass(frozen=True)
 class Timer:
-    def __init__(
-        self,
-        options: CompareOptions,
-        subjects: list[Subject],
-        folder: Path,
-        is_interrupted: Callable[[], bool],
-    ) -> None:
-        self._options = options
-        self._subjects = subjects
-        self._folder = folder
-        self._is_interrupted = is_interrupted
-        self._threads = max(each.threads or 1 for _, each in options.sides().values())
+    options: CompareOptions
+    subjects: list[Subject]
+    folder: Path
+    is_interrupted: Callable[[], bool]
 
     @contextlib.contextmanager
     def _process(
         self, subject: Subject, cores: list[int], leaves_waits_out: bool
     ) -> Iterator[TimedTarget]:
-        with TimedTarget(subject, self._is_interrupted) as target:
+        with TimedTarget(subject, self.is_interrupted) as target:
             withheld = secrets_in_parameters(subject.parameters, subject.path)
-            privacy = Privacy(self._options.keeps_private, subject.environment, withheld)
+            privacy = Privacy(self.options.keeps_private, subject.environment, withheld)
             target.scrubber = privacy.scrubber
             try:
                 target.launch(cores, leaves_waits_out)
                 yield target
             finally:
                 output = target.scrubber.output(target.output.content())
-                replace_file(self._folder / f"{subject.name}.log", output)
+                replace_file(self.folder / f"{subject.name}.log", output)
 
     def try_out(self, subject: Subject, cores: list[int]) -> Trial:
         """Run a side alone to learn its pace. This also warms the file and bytecode caches."""
-        began, most_iterations = time.monotonic(), self._options.iterations or 2**53
+        began, most_iterations = time.monotonic(), self.options.iterations or 2**53
         with self._process(subject, cores, len(cores) == subject.threads == 1) as target:
             target.await_setup()
             waited_seconds = thread_times(target.pid).get(target.pid, ThreadTime()).waiting_seconds
@@ -135,11 +128,12 @@ class Timer:
         return trial
 
     def plan(self, trials: list[Trial], cores: list[int]) -> Timing:
-        options = self._options
+        options = self.options
+        threads = max(each.threads or 1 for _, each in options.sides().values())
         pace = max(each.iteration_seconds for each in trials)
         turn = min(math.ceil(_TURN_SECONDS / pace), _MOST_TURN_ITERATIONS)
-        if self._threads > 1:
-            turn = max(turn, _TURN_ITERATIONS_PER_THREAD * self._threads)
+        if threads > 1:
+            turn = max(turn, _TURN_ITERATIONS_PER_THREAD * threads)
         warmup = options.warmup_iterations
         if warmup is None:
             seen = max(each.warmup_iterations for each in trials)
@@ -160,7 +154,7 @@ class Timer:
             turn_iterations=turn,
             together=fit_together and not options.one_at_a_time,
             # Otherwise a wait may be for the scenario's own work.
-            waits_left_out=len(cores) == self._threads == 1 and not has_children,
+            waits_left_out=len(cores) == threads == 1 and not has_children,
         )
 
     def _time(self, subjects: list[Subject], timing: Timing) -> dict[str, Figures]:
@@ -184,7 +178,7 @@ class Timer:
             return {target.subject.name: target.finish() for target in targets}
 
     def time_pair(self, number: int, timing: Timing) -> dict[str, Figures]:
-        subjects = self._subjects[:: -1 if number % 2 else 1]
+        subjects = self.subjects[:: -1 if number % 2 else 1]
         if timing.together:
             return self._time(subjects, timing)
         return self._time(subjects[:1], timing) | self._time(subjects[1:], timing)

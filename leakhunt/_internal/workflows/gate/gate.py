@@ -21,7 +21,7 @@ from ...model.result import (
 from ...options.baselines import read_result
 from ...options.budgets import budgets_for
 from ...options.settings import Fields
-from ...options.soak import RunOptions, SoakOptions
+from ...options.soak import SoakOptions
 from ...report.html import render_plan_html
 from ...report.json import render_json
 from ...session.listener import Listener
@@ -37,7 +37,6 @@ from ..cells.work import (
     soak_as_cells,
 )
 from ..outcome import Outcome, open_run, stored_error
-from ..run import run
 from ..soak import soak
 from .plan import Plan, find_plan, is_plan, read_plan
 
@@ -76,12 +75,6 @@ def gate(options: SoakOptions, budgets: Budgets, listener: Listener | None = Non
         )
     harness = Harness(new_stopper=lambda: GateStopper(budgets))
     return conclude(soak(options, listener, harness), budgets)
-
-
-def gate_command(
-    options: RunOptions, budgets: Budgets, listener: Listener | None = None
-) -> Outcome:
-    return conclude(run(options, listener), budgets)
 
 
 def _gate_of(plan: Plan, cells: list[Cell], checks: list[Check], runs: list[RunResult]) -> Gate:

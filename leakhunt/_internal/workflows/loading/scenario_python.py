@@ -158,10 +158,11 @@ def _memo_for(*facts: object) -> Path:
 def _environment_for(
     current: Interpreter,
     needs: Needs,
-    requirements: Requirements,
+    overrides: Sequence[str],
     preferred: Mapping[str, str],
     say: Callable[[str], None],
 ) -> Interpreter:
+    requirements = needs.under(Requirements(list(overrides)))
     program = (os.path.realpath(current.executable), current.version)
     memo = _memo_for(program, needs.requires_python, requirements, sorted(preferred.items()))
     listed = without_credentials(", ".join(requirements.wanted)) or "no packages"
@@ -190,7 +191,7 @@ def interpreter_for(
         needs = None if python else read_needs(scenario.path)
         if not needs or (_suits(current, needs) and all(map(_is_met_here, needs.dependencies))):
             return current
-        return _environment_for(current, needs, needs.under(Requirements()), {}, say)
+        return _environment_for(current, needs, (), {}, say)
     except UsageError as error:
         if scenario.is_ready_made:
             raise UsageError(
@@ -213,7 +214,4 @@ def interpreter_with(
     """Build an environment with `overrides`. Other packages keep the versions in `like`."""
     current, needs = find_interpreter(python), read_needs(scenario.path) or Needs()
     needs.requires_python = "" if python else needs.requires_python
-    preferred = held_versions(like or current)
-    return _environment_for(
-        current, needs, needs.under(Requirements(list(overrides))), preferred, say
-    )
+    return _environment_for(current, needs, overrides, held_versions(like or current), say)

@@ -9,7 +9,6 @@ import tokenize
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from ...agent.parameters import PARAMETERS, ParameterError, convert_parameters
 from ...agent.scenario import MOST_SOURCE_BYTES
@@ -18,12 +17,6 @@ from ...errors import UsageError
 # In ONNX's protobuf, a tensor's entry whose key is `location`, up to its value's length.
 _EXTERNAL_DATA = re.compile(rb"\n\x08location\x12([\x80-\xff]?[\x00-\x7f])")
 _IMPORT_LINE = re.compile(r"^.*\bimport\b.*$", re.MULTILINE)
-
-
-class Parameter(NamedTuple):
-    name: str
-    default: str  # as it is written
-    purpose: str
 
 
 def read_source(path: Path) -> str:
@@ -56,7 +49,8 @@ def _declaration(tree: ast.Module) -> ast.Dict | None:
     return None
 
 
-def describe_parameters(source: str) -> list[Parameter]:
+def describe_parameters(source: str) -> list[tuple[str, str]]:
+    """Return each parameter as `name = default`, with the comment that gives its purpose."""
     if not (table := _declaration(parse_source(source))):
         return []
     comments = {
@@ -65,7 +59,7 @@ def describe_parameters(source: str) -> list[Parameter]:
         if token.type == tokenize.COMMENT
     }
     return [
-        Parameter(str(key.value), ast.unparse(value), comments.get(value.end_lineno or 0, ""))
+        (f"{key.value!s} = {ast.unparse(value)}", comments.get(value.end_lineno or 0, ""))
         for key, value in zip(table.keys, table.values, strict=True)
         if isinstance(key, ast.Constant)
     ]

@@ -165,12 +165,6 @@ class _Starter:
     advice: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Written:
-    files: list[Path]
-    advice: list[str]
-
-
 def _quoted(text: object) -> str:
     """Quote a text so that it is valid in both TOML and Python."""
     return json.dumps(str(text), ensure_ascii=False)
@@ -248,8 +242,8 @@ def _write_all(files: dict[Path, str]) -> None:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Nothing was changed.") from error
 
 
-def initialise(target: str | None) -> Written:
-    """Write the scenario and the plan here, and the CI job where its service looks for it."""
+def initialise(target: str | None) -> tuple[list[Path], list[str]]:
+    """Write a scenario, a plan and a CI job. Return their paths, and advice for the user."""
     start = _start_from(target)
     plan = _PLAN.format(name=_quoted(start.name), scenario=_quoted(start.scenario))
     files = {**start.files, DEFAULT_PLAN: plan + start.plan_lines}
@@ -264,4 +258,4 @@ def initialise(target: str | None) -> Written:
     else:
         files[job.path] = job.text
     _write_all(files)
-    return Written(list(files), start.advice + advice)
+    return list(files), start.advice + advice
