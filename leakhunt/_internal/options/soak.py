@@ -1,16 +1,19 @@
-"""The options of a soak of a scenario, of a run of a command, and of `attach`."""
+"""The options of `soak`, `run` and `attach`, and the commands that repeat each of them."""
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
+from ..allocators.catalogue import Allocator
 from ..errors import UsageError
 from ..judge.stopping import Stopper
 from ..model.traffic import Traffic
 from ..model.units import parse_memory_limit
+from ..privacy.stored import Privacy, stored_parameters, stored_variables
 from . import settings
-from .settings import COUNT, DURATION, SWITCH, option, options_of
+from .settings import COUNT, DURATION, SWITCH, option, options_of, write_flags
 from .traffic import TrafficOptions
 
 DEFAULT_STALL_SECONDS = 600.0
@@ -174,6 +177,38 @@ def check_length(options: SharedOptions) -> None:
         raise UsageError("Give either --iterations or --duration, not both.")
     if options.iterations and (options.warmup_iterations or 0) >= options.iterations:
         raise UsageError("--warmup leaves nothing to judge: --iterations includes it. Raise that.")
+
+
+_Options = TypeVar("_Options", SoakOptions, RunOptions)
+
+
+def _as_stored(options: _Options, allocators: list[Allocator]) -> _Options:
+    """Put private values in their stored form."""
+    return replace(
+        options,
+        allocators=tuple(each.name for each in allocators),
+        environment=stored_variables(options.environment, options.keeps_private),
+    )
+
+
+def repeating_soak(
+    options: SoakOptions, allocators: list[Allocator], scenario_file: str | None
+) -> list[str]:
+    parameters = stored_parameters(options.parameters, scenario_file, options.keeps_private)
+    stored = replace(_as_stored(options, allocators), parameters=parameters)
+    return ["leakhunt", "soak", options.scenario, *write_flags(stored)]
+
+
+def repeating_run(options: RunOptions, allocators: list[Allocator], privacy: Privacy) -> list[str]:
+    stored = replace(_as_stored(options, allocators), url=None, headers=())
+    if traffic := options.traffic:
+        url, headers = privacy.url(traffic.url), privacy.headers(traffic.headers)
+        stored = replace(stored, url=url, headers=tuple(map(": ".join, headers.items())))
+    return ["leakhunt", "run", *write_flags(stored), "--", *privacy.command(options.command)]
+
+
+def repeating_attach(options: AttachOptions, pid: int) -> list[str]:
+    return ["leakhunt", "attach", str(pid), *write_flags(options)]
 
 
 # Stored fingerprints cover these fields in this order, so the list never changes.

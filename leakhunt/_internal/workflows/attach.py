@@ -4,8 +4,7 @@ import contextlib
 import shlex
 
 from ..errors import UsageError
-from ..options.repeating import repeating_attach
-from ..options.soak import AttachOptions
+from ..options.soak import AttachOptions, repeating_attach
 from ..privacy.stored import Privacy
 from ..session.listener import Listener
 from ..session.session import StopPolicy

@@ -8,8 +8,7 @@ from ..errors import UsageError
 from ..launch.interpreter import find_interpreter
 from ..launch.programs import Obstacle, find_obstacle
 from ..launch.tree import try_allocator
-from ..options.repeating import repeating_run
-from ..options.soak import RunOptions, check_length
+from ..options.soak import RunOptions, check_length, repeating_run
 from ..privacy.commands import process_name
 from ..privacy.stored import Privacy
 from ..session.listener import Listener

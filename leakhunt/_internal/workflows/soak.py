@@ -7,8 +7,7 @@ from ..allocators.catalogue import Allocator
 from ..errors import UsageError
 from ..launch.interpreter import Interpreter
 from ..launch.tree import try_allocator
-from ..options.repeating import repeating_soak
-from ..options.soak import SoakOptions, check_length
+from ..options.soak import SoakOptions, check_length, repeating_soak
 from ..session.listener import Listener
 from ..session.session import StopPolicy
 from ..store.folder import MEMRAY_CAPTURE
