@@ -6,7 +6,7 @@ import pytest
 
 from leakhunt._internal.judge.bisection import Soaked, choose_leak
 from leakhunt._internal.options.soak import SoakOptions
-from leakhunt._internal.workflows.bisection.search import Installed
+from leakhunt._internal.workflows.bisection.trials import Installed
 from leakhunt._internal.workflows.soak import soak
 
 SCENARIO = """import ctypes, os

@@ -14,7 +14,7 @@ import pytest
 from fuzz_reader import STORED, invoke
 
 from leakhunt._internal.errors import UsageError
-from leakhunt._internal.workflows.bisection.folder import BisectFolder
+from leakhunt._internal.workflows.bisection.trials import BisectFolder
 
 
 @pytest.fixture

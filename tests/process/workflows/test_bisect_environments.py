@@ -12,7 +12,7 @@ from packaging.version import Version
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.launch.interpreter import find_interpreter
 from leakhunt._internal.options.requirements import read_requirements
-from leakhunt._internal.workflows.bisection.folder import scenario_digest
+from leakhunt._internal.workflows.bisection.bisect import scenario_digest
 from leakhunt._internal.workflows.bisection.releases import list_releases
 from leakhunt._internal.workflows.loading.environments import Uv, provide_environment, resolve
 

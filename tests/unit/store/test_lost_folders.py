@@ -22,7 +22,7 @@ from leakhunt._internal.report.bisection import render_bisection_html
 from leakhunt._internal.report.comparison import render_comparison_page
 from leakhunt._internal.report.exports.ci import render_annotations
 from leakhunt._internal.user_files import MOST_GENERATED_BYTES
-from leakhunt._internal.workflows.bisection.folder import BisectFolder, reopen_or_clear
+from leakhunt._internal.workflows.bisection.trials import BisectFolder, reopen_or_clear
 from leakhunt._internal.workflows.gate.gate import open_plan
 from leakhunt._internal.workflows.outcome import open_run
 
