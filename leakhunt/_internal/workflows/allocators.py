@@ -27,16 +27,11 @@ from ..launch.interpreter import find_interpreter
 from ..launch.tree import try_allocator
 
 _STEP_SECONDS = 600
-_MANAGERS = {
-    "debian": "apt",
-    "ubuntu": "apt",
-    "fedora": "dnf",
-    "rhel": "dnf",
-    "centos": "dnf",
-    "amzn": "dnf",
-    "arch": "pacman",
-    "suse": "zypper",
-    "opensuse": "zypper",
+_DISTRIBUTIONS = {
+    "apt": ("debian", "ubuntu"),
+    "dnf": ("fedora", "rhel", "centos", "amzn"),
+    "pacman": ("arch",),
+    "zypper": ("suse", "opensuse"),
 }
 _INSTALL_COMMANDS = {"dnf": "dnf install", "pacman": "pacman -S", "zypper": "zypper install"}
 
@@ -47,7 +42,8 @@ def _package_manager() -> str | None:
     except OSError:
         return None
     family = [release.get("ID", ""), *release.get("ID_LIKE", "").split()]
-    return next((_MANAGERS[name] for name in family if name in _MANAGERS), None)
+    managers = {name: manager for manager, names in _DISTRIBUTIONS.items() for name in names}
+    return next((managers[name] for name in family if name in managers), None)
 
 
 def _run(command: list[str], folder: Path) -> str | None:

@@ -1,5 +1,6 @@
 """Finds the files that a cell depends on, to send them to a worker and to notice a change."""
 
+import functools
 import hashlib
 import itertools
 import os
@@ -78,35 +79,32 @@ def _named_by_options(cell: PlannedCell) -> Iterator[Path]:
         yield from (Path(each) for each in (value, *value.split(",")) if each.strip("./"))
 
 
+def _read_group(path: Path) -> FileGroup:
+    is_model = path.suffix.lower() == ".onnx" and path.is_file()
+    data = external_data(path) if is_model else []
+    paths = (path, *(Path(os.path.abspath(each)) for each in data))
+    found = (file for each in paths for file in _files_under(each))
+    readable = (file for file in found if os.access(file, os.R_OK))
+    files = list(itertools.islice(readable, MOST_SENT_FILES + 1))
+    total_bytes = sum(file.stat().st_size for file in files)
+    stays = len(files) > MOST_SENT_FILES or total_bytes > MOST_SENT_BYTES
+    digests = {file: _digest(file, is_read=not stays) for file in files}
+    return FileGroup(paths, digests, is_guess=False, stays=stays)
+
+
+def _mentioned_in(file: Path, *roots: Path) -> list[tuple[Path, bool, bool]]:
+    """Return each path in the file, whether it is imported, and whether it is absolute."""
+    source = SourceFile(file)
+    imported = [(path, True, False) for path in source.modules(roots)]
+    return imported + [(path, False, is_absolute) for path, is_absolute in source.paths()]
+
+
 class CellFiles:
     """Reads each file once, however many cells name it."""
 
     def __init__(self) -> None:
-        self._groups: dict[Path, FileGroup] = {}
-        self._mentions: dict[tuple[Path, ...], list[tuple[Path, bool, bool]]] = {}
-
-    def _group(self, path: Path) -> FileGroup:
-        if path not in self._groups:
-            is_model = path.suffix.lower() == ".onnx" and path.is_file()
-            data = external_data(path) if is_model else []
-            paths = (path, *(Path(os.path.abspath(each)) for each in data))
-            found = (file for each in paths for file in _files_under(each))
-            readable = (file for file in found if os.access(file, os.R_OK))
-            files = list(itertools.islice(readable, MOST_SENT_FILES + 1))
-            total_bytes = sum(file.stat().st_size for file in files)
-            stays = len(files) > MOST_SENT_FILES or total_bytes > MOST_SENT_BYTES
-            digests = {file: _digest(file, is_read=not stays) for file in files}
-            self._groups[path] = FileGroup(paths, digests, is_guess=False, stays=stays)
-        return self._groups[path]
-
-    def _mentioned(self, roots: list[Path], file: Path) -> list[tuple[Path, bool, bool]]:
-        """Return each path in the file, whether it is imported, and whether it is absolute."""
-        if (key := (file, *roots)) not in self._mentions:
-            source = SourceFile(file)
-            self._mentions[key] = [(path, True, False) for path in source.modules(roots)] + [
-                (path, False, is_absolute) for path, is_absolute in source.paths()
-            ]
-        return self._mentions[key]
+        self._group = functools.cache(_read_group)
+        self._mentioned = functools.cache(_mentioned_in)
 
     def groups(self, cell: PlannedCell) -> list[FileGroup]:
         roots, code = scenario_code(cell.options.scenario, cell.options.environment)
@@ -116,7 +114,7 @@ class CellFiles:
         while unread:
             sources = [each for each in self._group(unread.pop()).files if each.suffix == ".py"]
             for mentioned, is_code, is_absolute in itertools.chain.from_iterable(
-                self._mentioned(roots, each) for each in sources
+                self._mentioned(each, *roots) for each in sources
             ):
                 path = Path(os.path.abspath(mentioned))
                 if is_code and path not in read:

@@ -60,11 +60,7 @@ def status_of(result: Result) -> int:
 
 
 def exit_status_of(outcome: CellOutcome) -> int:
-    return (
-        int(outcome.exit_status)
-        if isinstance(outcome, LeakhuntError)
-        else status_of(outcome.result)
-    )
+    return status_of(outcome.result) if isinstance(outcome, Outcome) else int(outcome.exit_status)
 
 
 def _newest_folder(like: Path) -> Path | None:
