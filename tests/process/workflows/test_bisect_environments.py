@@ -32,7 +32,7 @@ def listing(options=(), package="lib", oldest="1"):
 
 
 def versions(found):
-    return " ".join(str(each.version) for each in found.releases)
+    return " ".join(str(each.version) for each in found[0])
 
 
 @pytest.mark.parametrize("as_json", [True, False])
@@ -45,8 +45,8 @@ def test_releases_come_from_either_form_of_index(wheels, monkeypatch, as_json):
         with pytest.raises(UsageError, match="There is no package other in http"):
             listing(package="other")
     assert versions(found) == "1.0 1.2 1.5 1.9rc1 1.9 1.10"
-    assert [str(it.version) for it in found.releases if it.yank_reason is not None] == ["1.2"]
-    assert [str(it.version) for it in found.releases if not it.is_compatible] == ["1.5"]
+    assert [str(it.version) for it in found[0] if it.yank_reason is not None] == ["1.2"]
+    assert [str(it.version) for it in found[0] if not it.is_compatible] == ["1.5"]
 
 
 def test_pips_settings_serve_unless_uv_has_its_own(wheels, tmp_path, monkeypatch):
@@ -72,7 +72,7 @@ def test_uv_is_asked_when_only_it_has_the_credentials(wheels, monkeypatch):
         monkeypatch.setenv("UV_INDEX_PRIVATE_PASSWORD", "swordfish")
         found = listing()
     assert versions(found) == "1.0 1.9 1.10"
-    assert "401" in found.caveat
+    assert "401" in found[1][0]
 
 
 def test_a_wrong_password_is_reported_and_not_quoted(wheels, monkeypatch):

@@ -214,20 +214,21 @@ class Search:
             measured = longer
         return measured
 
-    def _confirm_ends(self) -> bool:
+    def _wrong_end(self) -> Side | None:
+        """Try both ends, and return the first that is not as the user said."""
         tester, result = self._tester, self._result
         if not (bad := self._try(result.bad)):
-            return self._refuse("bad")
+            return "bad"
         if result.max_peak is None and bad.soaked.run.findings:
             self._leak = choose_leak(bad.soaked)
         if self._record(tester.judge(bad, self._leak)).outcome != "bad":
-            return self._refuse("bad")
+            return "bad"
         if result.max_peak is not None and not tester.options.has_length:
             # Peaks are comparable only over the same number of iterations.
             is_whole = bad.soaked.run.status == "completed"
             self._peak_iterations = bad.soaked.run.iterations if is_whole else None
         if not (good := self._start(result.good)):
-            return self._refuse("good")
+            return "good"
         while self._leak:
             # A longer soak may show the good release to have the leak that was chosen, too.
             self._leak = choose_leak(bad.soaked, good.soaked)
@@ -235,22 +236,17 @@ class Search:
                 break
             good = longer
         self._trials[result.bad] = tester.judge(bad, self._leak)
-        return self._record(tester.judge(good, self._leak)).outcome == "good" or self._refuse(
-            "good"
-        )
-
-    def _refuse(self, side: Side) -> bool:
-        result = self._result
-        trial = self._trials[result.good if side == "good" else result.bad]
-        result.exit_status, problem = _problem_with_end(trial, result.max_peak)
-        result.summary = f"--{side} is {trial.version}, but {problem}"
-        return False
+        return None if self._record(tester.judge(good, self._leak)).outcome == "good" else "good"
 
     def _search(self) -> None:
-        self._are_ends_confirmed = self._confirm_ends()
-        while self._are_ends_confirmed and (
-            version := next_release(self._versions, self._trials, self._source_only)
-        ):
+        result = self._result
+        if side := self._wrong_end():
+            trial = self._trials[result.good if side == "good" else result.bad]
+            result.exit_status, problem = _problem_with_end(trial, result.max_peak)
+            result.summary = f"--{side} is {trial.version}, but {problem}"
+            return
+        self._are_ends_confirmed = True
+        while version := next_release(self._versions, self._trials, self._source_only):
             if measured := self._try(version):
                 self._record(self._tester.judge(measured, self._leak))
 
@@ -306,8 +302,8 @@ def _bisect(options: BisectOptions, listener: Listener, abort: Interruption) -> 
     base = find_interpreter(options.soak.python)
     base = base if options.soak.python else suitable_base(base, needs)
     uv = Uv(base.executable, others.options)
-    listing = list_releases(uv, package, base.version, min(good, bad), max(good, bad))
-    oldest, newest = (str(listing.releases[end].version) for end in (0, -1))
+    releases, notes = list_releases(uv, package, base.version, min(good, bad), max(good, bad))
+    oldest, newest = str(releases[0].version), str(releases[-1].version)
     result = Bisection(
         format=RESULT_FORMAT,
         status="unconfirmed",
@@ -318,13 +314,13 @@ def _bisect(options: BisectOptions, listener: Listener, abort: Interruption) -> 
         bad=newest if good < bad else oldest,
         seeks="regression" if good < bad else "fix",
         max_peak=options.max_peak_bytes,
-        notes=[listing.caveat] if listing.caveat else [],
+        notes=notes,
     )
     named = dataclasses.replace(options, package=f"{package}{sorted(extras)}")
     fingerprint = _fingerprint(named, scenario, others, base, uv)
     path = options.soak.out or _default_folder(options.soak.scenario, package, fingerprint)
     # The user saw the fault with the versions in their --python, so those are preferred.
-    held = held_versions(base)
+    usual_versions = held_versions(base) if options.soak.python else {}
     with BisectFolder(path, fingerprint, listener.on_remark) as folder:
         tester = ReleaseTester(
             package=package,
@@ -337,9 +333,9 @@ def _bisect(options: BisectOptions, listener: Listener, abort: Interruption) -> 
             folder=folder,
             listener=listener,
             interruption=abort,
-            usual_versions=held if options.soak.python else {},
+            usual_versions=usual_versions,
         )
-        Search(tester, listing.releases, result).run()
+        Search(tester, releases, result).run()
         with Interruption():
             reports = {RESULT: render_json(result), REPORT: render_bisection_html(result)}
             save_or_rescue(path, {name: text.encode() for name, text in reports.items()})

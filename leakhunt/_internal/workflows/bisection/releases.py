@@ -28,12 +28,6 @@ class Release:
     has_wheel: bool = True
 
 
-@dataclass(frozen=True)
-class Listing:
-    releases: list[Release]  # the oldest first
-    caveat: str | None = None
-
-
 class _UnreadableError(Exception):
     pass
 
@@ -133,8 +127,8 @@ def _find(releases: list[Release], package: str, version: Version) -> Release:
 
 def list_releases(
     uv: Uv, package: str, python: tuple[int, ...], oldest: Version, newest: Version
-) -> Listing:
-    """List the releases from `oldest` to `newest`, both included."""
+) -> tuple[list[Release], list[str]]:
+    """Return the releases from `oldest` to `newest`, both included, and notes on what is missed."""
     try:
         if os.environ.get("UV_OFFLINE", "").lower() in ("1", "true"):
             raise _UnreadableError("UV_OFFLINE is set")
@@ -148,11 +142,10 @@ def list_releases(
                 f"Cannot list the releases of {package} ({error}). Check the index's address and "
                 f"credentials. uv says: {refusal}"
             ) from None
-        return Listing(
-            releases,
+        return releases, [
             f"The index could not be read directly ({error}), so uv was asked for the releases. "
-            "It leaves out those that are yanked, are pre-releases or have no wheel.",
-        )
+            "It leaves out those that are yanked, are pre-releases or have no wheel."
+        ]
     if not releases:
         places = ", ".join(with_safe_urls(source.location) for source in uv.sources)
         raise UsageError(
@@ -160,4 +153,4 @@ def list_releases(
             "Give --package the name that pip installs it by."
         )
     first, last = (_find(releases, package, each).version for each in (oldest, newest))
-    return Listing([each for each in releases if first <= each.version <= last])
+    return [each for each in releases if first <= each.version <= last], []

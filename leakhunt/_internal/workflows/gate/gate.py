@@ -87,16 +87,6 @@ def _gate_of(plan: Plan, cells: list[Cell], checks: list[Check], runs: list[RunR
     return Gate(passed=status == ExitStatus.DONE, exit_status=int(status), checks=checks)
 
 
-def _checks_of(cell: PlannedCell, outcome: CellOutcome | None) -> list[Check]:
-    """Return a cell's checks. One that has no run gets a single check, which says why."""
-    if isinstance(outcome, Outcome):
-        return outcome.result.gate.checks if outcome.result.gate else []
-    message = stored_error(outcome) if outcome else "The plan did not get this far."
-    return [
-        Check(allocator=printable(cell.allocator), name="soak", outcome="error", message=message)
-    ]
-
-
 @dataclass(frozen=True)
 class _CellResult:
     """What a plan keeps of a cell. The recordings of a thousand would not fit in memory."""
@@ -106,13 +96,22 @@ class _CellResult:
     checks: list[Check]
 
 
+def _cell_result(cell: PlannedCell, outcome: CellOutcome | None) -> _CellResult:
+    """Keep a cell's runs and checks. One that has no run gets a single check, which says why."""
+    status = exit_status_of(outcome) if outcome else int(ExitStatus.INTERRUPTED)
+    if isinstance(outcome, Outcome):
+        result = outcome.result
+        return _CellResult(status, result.runs, result.gate.checks if result.gate else [])
+    message = stored_error(outcome) if outcome else "The plan did not get this far."
+    why = Check(allocator=printable(cell.allocator), name="soak", outcome="error", message=message)
+    return _CellResult(status, [], [why])
+
+
 def _joined(plan: Plan, done: dict[str, _CellResult]) -> Result:
     runs: list[RunResult] = []
     cells, checks = [], []
     for cell in plan.cells:
-        part = done.get(cell.folder) or _CellResult(
-            int(ExitStatus.INTERRUPTED), [], _checks_of(cell, None)
-        )
+        part = done.get(cell.folder) or _cell_result(cell, None)
         cells.append(
             Cell(
                 name=cell.name,
@@ -152,8 +151,7 @@ def run_plan(
     done: dict[str, _CellResult] = {}
     saved = _save(folder, _joined(plan, done))
     for cell, outcome in run_cells(plan.cells, folder, scheduling, listener):
-        runs = outcome.result.runs if isinstance(outcome, Outcome) else []
-        done[cell.folder] = _CellResult(exit_status_of(outcome), runs, _checks_of(cell, outcome))
+        done[cell.folder] = _cell_result(cell, outcome)
         saved = _save(folder, _joined(plan, done))
     return saved
 
