@@ -22,7 +22,7 @@ WITHOUT_END = 1 << 62
 _START = """
 import sys
 sys.path.append(sys.argv[1])
-from .client import main
+from leakhunt._internal.workloads.traffic.client import main
 main()
 """
 
