@@ -34,7 +34,7 @@ def test_forks_beside_allocating_threads_neither_hang_nor_count(soak, allocator)
                 os._exit(7)
             assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
             if i % 20 == 0:
-                assert subprocess.getoutput("echo $((6 * 7))") == "42"
+                assert subprocess.check_output("echo $((6 * 7))", shell=True) == b"42\\n"
         """,
         iterations=200,
         allocator=allocator,
