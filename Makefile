@@ -82,7 +82,7 @@ check-manual: .venv/installed-dev $(PROBE) allocators test-tools
 
 check-platforms: .venv/installed-dev allocators test-tools .tools/pythons .tools/patchelf \
 	$(foreach each,x86_64 aarch64,.tools/manylinux-$(each) .tools/python-$(each)) \
-	.tools/glibc-2.34 .tools/glibc-2.39 .tools/qemu-user-static
+	.tools/glibc-2.34 .tools/glibc-2.39 .tools/qemu-user
 	$(BIN)/python soak/check_platforms.py $(ARGS)
 
 # uv builds the wheel from the sdist, which proves the sdist too.
@@ -150,8 +150,18 @@ $(PROBE): $(wildcard allocators/probe/* allocators/probe/*/*) allocators/build_p
 	mkdir -p .tools && cp "$$(HF_HUB_DISABLE_TELEMETRY=1 $(BIN)/python -c \
 	  'from leakhunt._internal.workflows.starting.demo import download_model; print(download_model())')/onnx/model.onnx" $@
 
-# Unpacked and not installed, so that no service is started and no emulator is registered.
-.tools/prometheus .tools/qemu-user-static:
+# Debian 13's, since in Debian 12's a forked child can hang when it starts a thread.
+.tools/qemu-user: APT = apt-get -qq -o Dir::Etc::sourcelist=$$PWD/sources.list \
+	-o Dir::Etc::sourceparts=- -o Dir::State::lists=$$PWD -o Dir::Cache=$$PWD
+.tools/qemu-user:
+	rm -rf $@.partial && mkdir -p $@.partial/partial && cd $@.partial && \
+	  echo 'deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]' \
+	    'http://deb.debian.org/debian trixie main' > sources.list && \
+	  $(APT) update && $(APT) download qemu-user
+	dpkg -x $@.partial/qemu-user_*.deb $@ && rm -r $@.partial
+
+# Unpacked and not installed, so that no service is started.
+.tools/prometheus:
 	apt-cache show $(@F) >/dev/null 2>&1 || apt-get update -qq
 	mkdir -p .tools && cd .tools && apt-get download -qq $(@F)
 	dpkg -x $@_*.deb $@ && rm $@_*.deb

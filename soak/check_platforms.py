@@ -112,7 +112,7 @@ def _launcher(platform: Platform) -> list[str]:
     """Returns the start of a command inside which the platform's programs run as any other does."""
     if platform.machine == THIS_MACHINE:
         return []
-    qemu = TOOLS / "qemu-user-static/usr/bin/qemu-aarch64-static"
+    qemu = TOOLS / "qemu-user/usr/bin/qemu-aarch64"
     # onnxruntime reads this file as it is imported, and crashes on an x86 processor's.
     cpuinfo = _SCRATCH / "cpuinfo"
     cpuinfo.write_text("".join(map(_ARM_CORE.format, range(os.cpu_count() or 1))))

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 
 #include "probe.h"
@@ -28,6 +29,13 @@ static bool claim_root(void) {
                                                  __ATOMIC_RELAXED, __ATOMIC_RELAXED);
 }
 
+// The tables and the watcher's stack take about 30 MiB, which a tight limit may not have to spare.
+static bool has_address_space(void) {
+  enum { LEAST_LIMIT_BYTES = 300 << 20 };
+  struct rlimit limit;
+  return getrlimit(RLIMIT_AS, &limit) || limit.rlim_cur >= LEAST_LIMIT_BYTES;
+}
+
 __attribute__((constructor)) static void start_when_loaded(void) {
   int saved_errno = errno;
   start_probe();
@@ -36,7 +44,7 @@ __attribute__((constructor)) static void start_when_loaded(void) {
   if (spool && map_board(false)) {
     if (claim_root())
       start_recording(&board->for_root, agent_path);
-    else if (board->for_root.follows_children)
+    else if (board->for_root.follows_children && has_address_space())
       start_recording(&board->for_others, agent_path);
   }
   errno = saved_errno;

@@ -103,6 +103,7 @@ struct board {
   struct policy for_root, for_others;
   int64_t root_pid;  // claimed by the first process that starts the probe
   int64_t supervisor_pid;
+  int64_t is_full;  // memory is too short for any more processes to share their tables
   int64_t begun;    // requests that have been sent, or iterations of the scenario
   int64_t allowed;  // how far `begun` may go; for a scenario, once its measurement is over
 };

@@ -31,8 +31,8 @@ struct task {
 
 static bool lacks_close_range, was_last_on_own_thread;
 
-// qemu holds a lock of its own while a thread starts or ends. A child that is forked just then
-// inherits it, and hangs when it starts its watcher. So forks and brief threads take turns.
+// Older qemu holds a lock of its own while a thread starts or ends. A child that is forked just
+// then inherits it, and hangs when it starts its watcher. So forks and brief threads take turns.
 #define FORK_PATIENCE_NS (100 * MS)  // the fork may be waiting for the lock that the watcher holds
 PER_PROCESS static int forks_under_way;
 PER_PROCESS static bool has_brief_thread;

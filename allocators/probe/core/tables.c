@@ -88,7 +88,7 @@ bool share_tables(void) {
   enter_probe();
   lock_tables();
   bool is_moved = false;
-  if (!is_shared) with_own_descriptors(move_to_file, &is_moved);
+  if (!is_shared && !LOAD(board->is_full)) with_own_descriptors(move_to_file, &is_moved);
   if (!is_shared && (recording = is_moved)) {
     STORE(is_shared, true);
     recount_slots();

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 from collections.abc import Callable
 
 from .channel import STAGES
@@ -25,6 +26,24 @@ class Probe:
         self.iterations_wanted: Callable[[], int] = library.leakhunt_iterations_wanted
         # ctypes caches each function at its first use, which must not be in the measurement.
         self._collect, self._checkpoint = library.leakhunt_collect, library.leakhunt_checkpoint
+        self._has_forked = False
+
+    def spare_shared_pages(self) -> None:
+        """Keep collections off what a forked child shares, since they would copy all of it."""
+        pid = real.getpid()
+
+        def before_fork() -> None:
+            if real.getpid() == pid:
+                self._has_forked = True
+                if not self.iterations_begun():
+                    self._set_aside()
+
+        os.register_at_fork(before=before_fork)
+
+    def _set_aside(self) -> None:
+        """Freeze what setup has made, so that a collection looks only at what the loop makes."""
+        self._collect()
+        gc.freeze()
 
     def open_window(self, end_iteration: int, end_ns: int, first_stage: str) -> None:
         self._library.leakhunt_open_window(end_iteration, end_ns, STAGES.index(first_stage))
@@ -44,9 +63,7 @@ class Probe:
     ) -> None:
         """Run window after window. End with the final checkpoint, even if the scenario raises."""
         self.mark_stage(None)
-        self._collect()
-        # What setup left is set aside, so that a collection looks only at what the loop made.
-        gc.freeze()
+        self._set_aside()
         end_ns = real.monotonic_ns() + int(seconds * 1e9) if seconds else _FOREVER_NS
         stage = STAGES.index(first_stage)
         try:
@@ -54,7 +71,7 @@ class Probe:
                 run_window()
         finally:
             self.mark_stage(None)
-            # Garbage that was frozen might be all that holds something newer.
-            gc.unfreeze()
+            if not self._has_forked:
+                gc.unfreeze()  # garbage that was frozen might be all that holds something newer
             self._collect()
             self._checkpoint(True)

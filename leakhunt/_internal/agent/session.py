@@ -148,6 +148,7 @@ def open_session(mailbox: str) -> Iterator[tuple[Session, Orders]]:
     channel = Channel(mailbox)
     orders = receive_orders(channel)
     probe = Probe()
+    probe.spare_shared_pages()
     probe.mark_stage("setup")
     yield Session(channel, probe, orders), orders
     channel.send(Finished())

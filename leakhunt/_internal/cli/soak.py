@@ -22,7 +22,6 @@ from ..options.traffic import TrafficOptions, plan_traffic
 from ..report.exports.ci import render_junit
 from ..session.listener import Listener
 from ..store.folder import is_run_folder
-from ..workflows import attach as attach_module
 from ..workflows import run as run_module
 from ..workflows.cells.runners import Scheduling, local_runner
 from ..workflows.cells.work import conclude
@@ -158,7 +157,7 @@ def attach(pid: int, as_json: bool, **flags: Any) -> int:
     """
     options = AttachOptions(pid=pid, **read_flags(flags, _ATTACH))
     with show_progress(is_quiet=True) as listener:
-        outcome = attach_module.attach(options, listener)
+        outcome = run_module.attach(options, listener)
     print_outcome(outcome, as_json)
     return run_exit_status(outcome.result.runs)
 

@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import get_args
 
+import numpy as np
+
 from ..model.axis import axis_of
 from ..model.domains import DOMAINS, is_bytes
 from ..model.recording import Recording
 from ..model.result import Figure, Growth, Opinion, RunResult, Verdict
 from ..model.units import format_amount, format_size
 from .advice import where
-from .thresholds import Idle, Rss, Sensitivity
+from .thresholds import Idle, Rss, Sensitivity, Workers
 from .tree.commands import Tree, allocations_of, is_idle
 from .tree.roster import least_iterations
 from .watched import summarise_watch
@@ -142,6 +144,23 @@ def _idle(evidence: Evidence) -> Opinion | None:
     )
 
 
+def _more_processes(evidence: Evidence) -> Opinion | None:
+    """Doubt a scenario whose children multiply, since each of them alone may be level."""
+    if evidence.run.mode != "scenario" or not evidence.tree:
+        return None
+    counts = [each.processes for each in evidence.tree.launch.readings]
+    # A pool that is started once, or again for each epoch, does not raise the floor twice.
+    _, *floors = (int(min(each, default=0)) for each in np.array_split(counts, 4))
+    if (gain := floors[2] - floors[0]) < Workers.LEAST_MULTIPLIED or min(np.diff(floors)) <= 0:
+        return None
+    return _doubt(
+        "more-processes",
+        f"Its processes kept multiplying, to {counts[-1]:,}.",
+        "End and wait for each process that it starts. If they are a pool, soak until it is full.",
+        Figure("processes gained late in the run", gain, Workers.LEAST_MULTIPLIED),
+    )
+
+
 def _levelled(evidence: Evidence) -> Opinion | None:
     if not (run := evidence.run).levelled:
         return None
@@ -177,6 +196,7 @@ RULES: tuple[Callable[[Evidence], Opinion | None], ...] = (
     _full_tables,
     _only_errors,
     _idle,
+    _more_processes,
     _levelled,
     _no_growth,
 )

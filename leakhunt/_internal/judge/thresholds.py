@@ -244,6 +244,8 @@ class Workers:
     LEAST_SHARE_OF_SIBLING = 0.1  # One that has only just been born is all warm-up.
     LASTING_SHARE = 0.5  # Of the run. A process that lives so long is no brief helper.
     LEAST_UNSEEN_SHARE = 0.1  # Brief unmeasured processes may do the work, one after another.
+    LEAST_BYTES_PER_LIFE = MIB  # A recycled child's caches fill anew, and end with it.
+    LEAST_MULTIPLIED = 4  # A pool that starts its workers on demand may add fewer, late.
     LEAST_EVENTS_PER_LIFE = 3  # Rarer ones, at no fixed age, would add up to a steady rise.
 
 

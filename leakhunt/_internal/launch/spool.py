@@ -100,6 +100,7 @@ class Spool:
         fcntl.flock(self._locks[-1], fcntl.LOCK_EX)
 
     def remove(self) -> None:
+        sweeper.kill_leftovers(str(self.path), self._first_ticks)  # some sandboxes lose orphans
         shutil.rmtree(self.path, ignore_errors=True)
         with self._sweeper:  # closes the pipe, and reaps
             self._sweeper.kill()

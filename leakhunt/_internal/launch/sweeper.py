@@ -88,7 +88,7 @@ def signal_leftover(leftover: Leftover, number: int) -> None:
             os.kill(leftover.pid, number)
 
 
-def _kill_leftovers(spool: str, first_ticks: int) -> None:
+def kill_leftovers(spool: str, first_ticks: int) -> None:
     """Kill until none is found, since one of them may have been forking."""
     deadline = time.monotonic() + _KILLING_SECONDS
     while (found := find_leftovers(spool, first_ticks)) and time.monotonic() < deadline:
@@ -109,7 +109,7 @@ def _main(spool: str, grace_seconds: float) -> None:
             signal_leftover(leftover, signal.SIGTERM)
     while find_leftovers(spool, first_ticks) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
-    _kill_leftovers(spool, first_ticks)
+    kill_leftovers(spool, first_ticks)
     import shutil  # it would double the cost of a start, and most never come this far
 
     shutil.rmtree(spool, ignore_errors=True)

@@ -18,7 +18,7 @@ from ..sources import procfs
 from ..sources.probe.pointer_scan import Pointer, drop_chance_pointers, find_pointers
 from ..sources.probe.recorder import Recorder
 from ..sources.symbols.elf import open_library
-from ..verdict.own_code import is_own, with_own_code
+from ..verdict.assembly import is_own, with_own_code
 from ..verdict.process import worth_inspecting
 from .limits import LEAST_ROOM_BYTES
 

@@ -115,9 +115,15 @@ def find_room_bytes(pid: int, limit_bytes: int | None, measure: Callable[[bool],
         if used_bytes > ceiling_bytes:  # it is being stopped already, and is killed at this size
             ceiling_bytes *= 1 + _OVERRUN_SHARE
         rooms = [ceiling_bytes - used_bytes]
+    return int(max(0, min(*rooms, common_room_bytes(pid)) - MARGIN_BYTES))
+
+
+def common_room_bytes(pid: int) -> float:
+    """Return how much leakhunt may take of what is free in a process's cgroup and the machine."""
+    rooms: list[float] = [1 << 50]
     # The kernel takes the page cache back before it kills anything.
     if (cgroup := read_cgroup(pid=pid)) and cgroup.limit:
         rooms.append(_COMMON_SHARE * (cgroup.limit - cgroup.charge + cgroup.page_cache))
     if (available_bytes := _available_bytes()) is not None:
         rooms.append(_COMMON_SHARE * available_bytes)
-    return int(max(0, min(*rooms, 1 << 50) - MARGIN_BYTES))
+    return min(rooms)

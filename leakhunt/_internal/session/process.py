@@ -85,10 +85,6 @@ class Member:
         return self.is_measured and bool(self.tables.header("is_exiting"))
 
     @property
-    def is_in_stage(self) -> bool:
-        return bool(self.tables.header("stage"))
-
-    @property
     def is_unanswered(self) -> bool:
         return _UNANSWERED in self.recording.notes
 

@@ -17,6 +17,7 @@ from ..launch.tree import Tree
 from ..model.launch import Launch
 from ..model.names import FORKED, printable
 from ..model.recording import Recording
+from ..pacing import Pace
 from ..privacy.commands import process_name
 from ..privacy.stored import stored_settings
 from ..sources import procfs
@@ -24,8 +25,8 @@ from ..sources.probe.layout import Order
 from ..sources.probe.process import ProbedProcess
 from .crashes import CrashLog
 from .families import Families
+from .limits import LEAST_ROOM_BYTES, MARGIN_BYTES, common_room_bytes
 from .process import Member
-from .questioning import Questioner
 from .unprobed import Unprobed
 
 # The last checkpoint needs the GIL, which a long native call may hold.
@@ -35,6 +36,63 @@ _STALLED_SECONDS = 2.0  # one that has stalled may hold it for ever
 _QUESTIONED_PER_FAMILY = 2
 _SETTLED_SECONDS = 5.0
 _EXIT_SECONDS = 5.0
+_POLL_SECONDS = 0.01
+_INSPECTION_SECONDS = 90.0
+# While searches run, reading the tree's memory may take one part in this many of a core.
+_ROOM_COST_RATIO = 10
+_LEAST_ROOM_INTERVAL_SECONDS = 0.05
+
+
+class Questioner:
+    def __init__(self, room_bytes: Callable[[int], int], is_hurried: Callable[[], bool]) -> None:
+        """Take a function that says how much the tree of a given pid may still grow."""
+        self._room_bytes = room_bytes
+        self._is_hurried = is_hurried
+
+    def wait_for(
+        self, members: list[Member], is_busy: Callable[[Member], bool], seconds: float
+    ) -> None:
+        """Wait until none that lives is busy."""
+        deadline = time.monotonic() + seconds
+        while (members := list(filter(is_busy, members))) and time.monotonic() < deadline:
+            if self._is_hurried():
+                return
+            time.sleep(_POLL_SECONDS)
+            members = [it for it in members if procfs.memory_status(it.process.pid).get("VmRSS")]
+
+    def _start_searches(self, members: list[Member]) -> None:
+        """Share the room among the searches. If it is short, the first get it."""
+        scanned = [(member, member.scan()) for member in members]
+        asked = [(member, inquiry) for member, inquiry in scanned if inquiry]
+        # Each search may overshoot, and the room allows for only one doing so.
+        total_bytes = self._room_bytes(asked[0][0].process.pid) + MARGIN_BYTES if asked else 0
+        count = min(len(asked), total_bytes // (LEAST_ROOM_BYTES + MARGIN_BYTES))
+        for number, (member, inquiry) in enumerate(asked):
+            member.ask(inquiry, total_bytes // count - MARGIN_BYTES if number < count else 0)
+
+    def question(
+        self, members: list[Member], on_message: Callable[[Message], None] = lambda _: None
+    ) -> None:
+        pace = Pace(_LEAST_ROOM_INTERVAL_SECONDS, _ROOM_COST_RATIO)
+
+        def is_answering(member: Member) -> bool:
+            was_answering = member.is_answering
+            if was_answering and pace.is_due:
+                # A search sees only its own process, and the others may be growing too.
+                with pace.working():
+                    for each in [] if self._room_bytes(member.process.pid) else members:
+                        each.call_off()
+            for message in member.take_messages():
+                on_message(message)
+            return was_answering
+
+        for member in members:
+            member.read()  # each as of its last checkpoint, before any is scanned
+        self._start_searches(members)
+        self.wait_for(members, is_answering, _INSPECTION_SECONDS)
+        for member in members:
+            is_answering(member)  # it may answer and be gone between two looks at it
+            member.end_inquiry()
 
 
 class ProcessRegistry:
@@ -168,6 +226,9 @@ class ProcessRegistry:
                 self._retire(member)
             else:
                 self._follow_member(member)
+        if waiting:  # each process's tables are memory too, and there may be any number of them
+            tables_bytes = sum(each.tables.header("probe_bytes") for each in self.members)
+            self._tree.board["is_full"] = tables_bytes > common_room_bytes(self._tree.pid)
         self._crashes.explain(self._tree.ending_signals)
         self._families.forget_oldest()
         probed = own_pids | {member.process.pid for member in self.members}

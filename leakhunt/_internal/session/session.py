@@ -1,5 +1,6 @@
 """The one loop that follows a workload, saves it, and decides when it has run for long enough."""
 
+import collections
 import contextlib
 import time
 from collections.abc import Callable
@@ -7,16 +8,17 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from ..errors import LeakhuntError, UsageError
-from ..judge.stopping import Stopper
+from ..judge.stopping import Stopper, as_if_in_sight
 from ..judge.thresholds import Stopping
+from ..judge.tree.commands import is_idle
 from ..launch.signals import Interruption
 from ..model.launch import Launch
 from ..model.recording import Recording, Run
 from ..model.units import format_duration
 from ..store.folder import RunFolder, SavePace
 from ..verdict.assembly import assemble
+from ..verdict.process import judge
 from .listener import Listener, Progress
-from .looks import Looks
 
 
 class Workload(Protocol):
@@ -63,6 +65,41 @@ class StopPolicy:
         if self.iterations:
             return min(1.0, at.iterations / self.iterations)
         return min(1.0, at.seconds / self.seconds) if self.seconds else None
+
+
+class Looks:
+    """Judges each process now and then, with a stopper of its own."""
+
+    def __init__(self, new_stopper: Callable[[], Stopper]) -> None:
+        self.due_seconds = Stopping.LEAST_SECONDS
+        self._stoppers: dict[int | str, Stopper] = collections.defaultdict(new_stopper)
+
+    def is_due(self, launch: Launch, at: Progress) -> bool:
+        if launch.mode == "scenario":
+            return self._stoppers[launch.pid].is_due(at.seconds, at.iterations, at.used_share)
+        return at.seconds >= self.due_seconds  # a command's iterations may be unknown
+
+    def reason_to_stop(self, recordings: list[Recording], at: Progress) -> str | None:
+        """Stop for a leak that any process has shown twice, or when all of them are settled."""
+        self.due_seconds = max(Stopping.LEAST_SECONDS, Stopping.LOOK_FACTOR * at.seconds)
+        reasons: list[str | None] = []
+        for recording in recordings:
+            if recording.is_unseen and not recording.history.iteration:
+                continue
+            run = judge(as_if_in_sight(recording))
+            # The mean of recycled workers bears the pid of whichever of them comes first.
+            stopper = self._stoppers[run.name if run.workers > 1 else run.pid]
+            run.iterations *= run.workers
+            if run.mode == "child":  # it is settled at the scenario's length, whenever it was born
+                run.iterations, run.seconds = at.iterations, at.seconds
+                stopper.is_due(at.seconds, at.iterations, at.used_share)
+            # A slow server is still warming up. Each worker sees only its share of the requests.
+            is_warm = run.mode != "command" or 2 * run.iterations >= Stopping.LEAST_ITERATIONS
+            reasons.append(stopper.reason_to_stop(run, at.seconds) if is_warm else None)
+            if reasons[-1] and run.findings:
+                return reasons[-1]
+        is_settled = all(reasons) and not (is_idle(recordings) or at.may_have_stalled)
+        return "nothing live was still growing" if is_settled else None
 
 
 class Session:

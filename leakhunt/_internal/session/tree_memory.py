@@ -34,6 +34,11 @@ class TreeMemory:
         self._spool = str(spool)
         self._began = time.monotonic()
         self.pace = Pace(_LEAST_INTERVAL_SECONDS, _COST_RATIO)
+        # The rest is for the memory guard's thread.
+        self.processes: list[psutil.Process] = []  # replaced whole
+        self._shares: dict[psutil.Process, int] = {}
+        self._resident_bytes = 0  # when the shares were read
+        self._due = 0.0
 
     def read(self, pids: list[int]) -> dict[int, int]:
         """Add a reading to the launch, and return each process's PSS."""
@@ -48,20 +53,10 @@ class TreeMemory:
                 add_tree_reading(self._launch, reading)
         return {pid: own_pss for pid, (own_pss, _) in sizes.items() if own_pss}
 
-
-def share_bytes(pid: int, with_files: bool, spool: Path) -> int:
-    """Return one process's part of its tree's memory, as the limit counts it."""
-    unreclaimable = None if with_files else procfs.unreclaimable_share_bytes(pid)
-    return unreclaimable or procfs.proportional_bytes(pid, str(spool))[0]
-
-
-class TreeGauge:
-    def __init__(self, spool: Path) -> None:
-        self.processes: list[psutil.Process] = []  # replaced whole, by another thread
-        self._spool = spool
-        self._shares: dict[psutil.Process, int] = {}
-        self._resident_bytes = 0  # when the shares were read
-        self._due = 0.0
+    def _share_bytes(self, pid: int, with_files: bool) -> int:
+        """Return one process's part of its tree's memory, as the limit counts it."""
+        unreclaimable = None if with_files else procfs.unreclaimable_share_bytes(pid)
+        return unreclaimable or procfs.proportional_bytes(pid, self._spool)[0]
 
     def measure(self, with_files: bool, limit_bytes: float) -> int:
         """Return the tree's PSS. That is slow to read, so RSS stands in while under the limit."""
@@ -72,7 +67,7 @@ class TreeGauge:
         estimate = sum(self._shares.values()) + max(0, resident - self._resident_bytes)
         if estimate <= limit_bytes and time.monotonic() < self._due:
             return estimate
-        self._shares = {each: share_bytes(each.pid, with_files, self._spool) for each in processes}
+        self._shares = {each: self._share_bytes(each.pid, with_files) for each in processes}
         self._resident_bytes, self._due = resident, time.monotonic() + _LONGEST_UNREAD_SECONDS
         return sum(self._shares.values())
 

@@ -29,7 +29,8 @@ _UNKNOWN_CAUSE = (
     "LD_PRELOAD, as `env -i` and sudo do, or there was no room for its tables."
 )
 _UNKNOWN_REMEDY = (
-    "Let LD_PRELOAD and the LEAKHUNT_ variables through to it, and check that /dev/shm has room."
+    "Let LD_PRELOAD and the LEAKHUNT_ variables through to it, and leave it 19 MiB in memory and "
+    "in /dev/shm, and 300 MiB under `ulimit -v`."
 )
 
 

@@ -10,7 +10,7 @@ from ..model.recording import CountedBy
 from ..model.series import MEMORY, Series
 from ..pacing import Pace
 from .probe.layout import Phase
-from .probe.tables import Tables
+from .probe.process import Tables
 from .procfs import Region
 from .thinning import thin
 

@@ -4,16 +4,55 @@ The store holds each process as it was. All choices about them are made here, wh
 opened, so that better rules improve old runs too.
 """
 
+import re
+
 from msgspec.structs import replace
 
+from ..judge.thresholds import Workers
 from ..judge.tree.overlay import length_of
 from ..judge.tree.roster import choose_recordings
+from ..model.domains import is_bytes
 from ..model.launch import Launch
-from ..model.recording import Failure, Recording, Run
-from .own_code import with_own_code
+from ..model.recording import CodePlaces, Failure, Frame, Recording, Run
+from ..paths import PICKLED_CODE_FILE
+from ..runtimes.registry import RUNTIMES
 from .process import judge
 
 _LET_GO = "It let go of what grew only as it ended, so it is judged as it was just before."
+# Packages, the standard library, a zipped one such as PySpark, and a package's launching script.
+_INSTALLED = re.compile(
+    r"/(site-packages|dist-packages)/|/lib(64)?/python3\.\d+/|\.zip/|/bin/[^/.]+$"
+)
+# The headers and runtimes that a compiler inlines into a program.
+_COMPILERS_OWN = ("/usr/include/", "/usr/lib/", "/rustc/")
+
+
+def is_own(frame: Frame, code: CodePlaces) -> bool:
+    file = frame.file or ""
+    if frame.library:
+        return frame.library == code.program and not file.startswith(_COMPILERS_OWN)
+    if file in (code.scenario_file, PICKLED_CODE_FILE):
+        return True
+    is_foreign = file.startswith(("<", *code.foreign_folders)) or _INSTALLED.search(file)
+    return not (is_foreign or any(each.owns(frame) for each in RUNTIMES))
+
+
+def with_own_code(recording: Recording) -> Recording:
+    """Mark the user's frames, and cut off a test runner's, which all lie outside the test's."""
+    if (code := recording.code) is None:
+        return recording
+    frames = [replace(each, own=True) if is_own(each, code) else each for each in recording.frames]
+
+    def trimmed(stack: list[int]) -> list[int]:
+        return stack[next((at for at, index in enumerate(stack) if frames[index].own), 0) :]
+
+    sites = recording.sites
+    if recording.harness_modules:
+        sites = [replace(each, stack=trimmed(each.stack)) for each in sites]
+        for site in sites:
+            if found := site.inspection:
+                site.inspection = replace(found, retraced_stack=trimmed(found.retraced_stack))
+    return replace(recording, frames=frames, sites=sites, code=None)
 
 
 def _before_wind_down(last: Recording, earlier: Recording | None) -> Recording:
@@ -26,10 +65,16 @@ def _before_wind_down(last: Recording, earlier: Recording | None) -> Recording:
     return replace(earlier, **facts, notes=[*earlier.notes, _LET_GO])
 
 
-def _is_bounded_by_its_life(recording: Recording) -> bool:
-    """Tell whether it is a scenario's recycled workers, whose lives were too short to judge."""
-    is_recycled_child = recording.mode == "child" and recording.workers > 1
-    return is_recycled_child and judge(recording).verdict == "inconclusive"
+def _is_bounded_by_its_life(child: Recording) -> bool:
+    """Tell whether it is a scenario's child that ended before it surely leaked much."""
+    is_gone = child.workers > 1 or (child.status == "completed" and not child.is_unseen)
+    if child.mode != "child" or not is_gone:
+        return False
+    run = judge(child)
+    return run.verdict in ("leak", "inconclusive") and all(
+        is_bytes(each.kind) and each.per_iteration * run.iterations < Workers.LEAST_BYTES_PER_LIFE
+        for each in run.findings
+    )
 
 
 def _with_status(recording: Recording, launch: Launch, is_speaker: bool) -> Recording:
@@ -55,9 +100,8 @@ def _assemble_tree(launch: Launch, stored: list[Recording]) -> tuple[Launch, lis
     chosen, too_brief = choose_recordings(launch, processes)
     for each in [each for each in chosen if _is_bounded_by_its_life(each)]:
         chosen.remove(each)
-        too_brief[each.name] = (
-            too_brief.get(each.name, 0) + launch.families[each.family].ended_count
-        )
+        count = launch.families[each.family].ended_count if each.workers > 1 else 1
+        too_brief[each.name] = too_brief.get(each.name, 0) + count
     launch = replace(launch, is_assembled=True, too_brief=too_brief)
     speaker = chosen[0]
     # A brief helper that crashed may have been meant to, as in a suite of tests.

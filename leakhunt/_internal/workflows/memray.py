@@ -6,13 +6,16 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 
 from ..errors import UsageError
 from ..launch.interpreter import Interpreter
 from ..launch.preload import agent_command
+from ..options.soak import SoakOptions
 from ..paths import user_cache
+from ..store.folder import MEMRAY_CAPTURE
+from .outcome import Outcome
 
 _REQUIREMENT = "memray>=1.13"
 _INSTALL_SECONDS = 600
@@ -49,22 +52,29 @@ def provide_memray(interpreter: Interpreter) -> Path:
     return folder
 
 
-def capture_with_memray(
+def add_memray_capture(
+    outcome: Outcome,
+    options: SoakOptions,
+    scenario_path: str | None,
     interpreter: Interpreter,
-    environment: Mapping[str, str],
-    scenario: tuple[str, str | None, Mapping[str, str] | None],
-    iterations: range,
-    capture: Path,
-    patience_seconds: float,
-) -> str | None:
-    """Write a memray capture of the iterations, and return what went wrong, if anything."""
+    say: Callable[[str], None],
+) -> None:
+    """Run the scenario again, and capture the stretch in which it leaked."""
+    own = (run for run in outcome.result.runs if run.mode == "scenario")
+    if not (completed := [run for run in own if run.status == "completed"]):
+        say("No memray capture was made, since the soak did not complete.")
+        return
+    run = next((run for run in completed if run.findings), completed[0])
+    first = max(run.warmup_iterations, run.findings[0].since_iteration if run.findings else 0)
+    capture = outcome.folder / MEMRAY_CAPTURE
+    say(f"Running it again under memray, from iteration {first:,}.")
     # It runs under glibc, since memray misses C++ allocations under other allocators.
     orders = {
-        "scenario": scenario[0],
-        "path": scenario[1],
-        "parameters": scenario[2],
-        "first": iterations.start,
-        "last": iterations.stop,
+        "scenario": options.scenario,
+        "path": scenario_path,
+        "parameters": options.parameters,
+        "first": first,
+        "last": run.iterations,
         "seconds": _TRACKED_SECONDS,
         "capture": str(capture.absolute()),
         "memray_folder": str(provide_memray(interpreter)),
@@ -72,11 +82,11 @@ def capture_with_memray(
     try:
         done = subprocess.run(
             agent_command(interpreter, "memray_pass", json.dumps(orders)),
-            env={"ORT_DISABLE_TELEMETRY": "1", **os.environ, **environment},
+            env={"ORT_DISABLE_TELEMETRY": "1", **os.environ, **options.environment},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
-            timeout=patience_seconds + _TRACKED_SECONDS,
+            timeout=options.stall_seconds + 2 * run.seconds + _TRACKED_SECONDS,
             check=False,
         )
     except subprocess.TimeoutExpired:
@@ -85,4 +95,6 @@ def capture_with_memray(
         complaint = f"it ended with status {done.returncode}" if done.returncode else ""
     if complaint:
         capture.unlink(missing_ok=True)
-    return complaint or None
+        say(f"No memray capture was made: {complaint}.")
+    else:
+        say(f"Open the capture with: memray flamegraph --leaks {capture}")

@@ -5,19 +5,16 @@ from dataclasses import replace
 
 from ..allocators.catalogue import Allocator
 from ..errors import UsageError
-from ..launch.interpreter import Interpreter
 from ..launch.tree import try_allocator
 from ..options.soak import SoakOptions, check_length, repeating_soak
 from ..session.listener import Listener
 from ..session.session import StopPolicy
-from ..store.folder import MEMRAY_CAPTURE
-from ..workloads.harness import Harness
-from ..workloads.scenario import ScenarioWorkload
+from ..workloads.scenario import Harness, ScenarioWorkload
 from .allocators import choose_allocators
 from .loading.djl import PreparedModel, prepared_model
 from .loading.scenario_python import interpreter_for
 from .loading.scenarios import Located, locate_scenario
-from .memray import capture_with_memray, provide_memray
+from .memray import add_memray_capture, provide_memray
 from .outcome import Outcome, fresh_folder, new_manifest, record_run
 
 
@@ -37,36 +34,6 @@ def _interleaved(allocators: list[Allocator], repeat: int) -> Iterator[Allocator
     """Run every other round backwards, so that a drift in the machine favours no allocator."""
     for round_number in range(repeat):
         yield from allocators[:: -1 if round_number % 2 else 1]
-
-
-def _add_memray_capture(
-    outcome: Outcome,
-    options: SoakOptions,
-    scenario_path: str | None,
-    interpreter: Interpreter,
-    listener: Listener,
-) -> None:
-    own = (run for run in outcome.result.runs if run.mode == "scenario")
-    completed = [run for run in own if run.status == "completed"]
-    if not completed:
-        listener.on_remark("No memray capture was made, since the soak did not complete.")
-        return
-    run = next((run for run in completed if run.findings), completed[0])
-    first = max(run.warmup_iterations, run.findings[0].since_iteration if run.findings else 0)
-    capture = outcome.folder / MEMRAY_CAPTURE
-    listener.on_remark(f"Running it again under memray, from iteration {first:,}.")
-    complaint = capture_with_memray(
-        interpreter,
-        options.environment,
-        (options.scenario, scenario_path, options.parameters),
-        range(first, run.iterations),
-        capture,
-        patience_seconds=options.stall_seconds + 2 * run.seconds,
-    )
-    if complaint:
-        listener.on_remark(f"No memray capture was made: {complaint}.")
-    else:
-        listener.on_remark(f"Open the capture with: memray flamegraph --leaks {capture}")
 
 
 def soak(
@@ -113,5 +80,5 @@ def _soak(
     )
     outcome = record_run(workloads, policy, path, manifest, listener)
     if options.memray and not any(each.status == "interrupted" for each in outcome.result.runs):
-        _add_memray_capture(outcome, options, scenario.path, interpreter, listener)
+        add_memray_capture(outcome, options, scenario.path, interpreter, listener.on_remark)
     return outcome

@@ -146,7 +146,7 @@ class CommandWorkload(ProbedWorkload):
         except LeakhuntError:
             self._load, self._is_sending = None, False
             raise
-        native_bytes, python_bytes = self._heap_bytes(registry.members)
+        heaps = [each.tables.heap_bytes() for each in registry.members]
         is_settled = registry.is_settled and not self._options.iterations
         return Progress(
             activity="soaking" if self._began else "waiting for the server",
@@ -154,8 +154,8 @@ class CommandWorkload(ProbedWorkload):
             pause_seconds=_SETTLED_POLL_SECONDS if is_settled else _POLL_SECONDS,
             iterations=self._load.sent if self._load else registry.marks,
             memory_bytes=launch.readings[-1].pss if launch.readings else 0,
-            native_bytes=native_bytes,
-            python_bytes=python_bytes,
+            native_bytes=sum(native for native, _ in heaps),
+            python_bytes=sum(python for _, python in heaps),
             may_have_stalled=self._stalls.is_doubtful(self._seconds),
         )
 

@@ -14,9 +14,8 @@ from ..privacy.stored import Privacy, stored_settings
 from ..session.crashes import SignalExplainer
 from ..session.limits import MemoryGuard, find_room_bytes
 from ..session.process import Member
-from ..session.questioning import Questioner
-from ..session.registry import ProcessRegistry
-from ..session.tree_memory import TreeGauge, TreeMemory, share_bytes
+from ..session.registry import ProcessRegistry, Questioner
+from ..session.tree_memory import TreeMemory
 from ..sources.cgroup import memory_limit_bytes
 from ..store.folder import SavePace
 
@@ -68,24 +67,19 @@ class ProbedWorkload:
         tree, launch = self._tree, self.launch
         launch.pid = tree.pid
         self._registry = ProcessRegistry(tree, launch, self._allocator, facts, self._questioner)
-        self._memory, self._gauge = TreeMemory(launch, tree.folder), TreeGauge(tree.folder)
+        self._memory = TreeMemory(launch, tree.folder)
         if is_guarded:
             guard = MemoryGuard(self._shared_options.memory_limit_bytes, self._measure, self._kill)
             self._guard = cleanup.enter_context(guard)
 
     def _measure(self, with_files: bool, limit_bytes: float) -> int:
-        return self._gauge.measure(with_files, limit_bytes)
+        return self._memory.measure(with_files, limit_bytes)
 
     def _kill(self) -> None:
-        self._gauge.kill_largest()
-
-    def _size_bytes(self, with_files: bool) -> int:
-        """Return the tree's memory exactly, as its limit counts it."""
-        folder = self._tree.folder
-        return sum(share_bytes(each.pid, with_files, folder) for each in self._registry.running)
+        self._memory.kill_largest()
 
     def _room_bytes(self, pid: int) -> int:
-        return find_room_bytes(pid, self._limit_bytes, self._size_bytes)
+        return find_room_bytes(pid, self._limit_bytes, lambda files: self._measure(files, 0))
 
     def _is_hurried(self) -> bool:
         """Tell whether there has been a second Ctrl-C."""
@@ -93,7 +87,7 @@ class ProbedWorkload:
 
     def _read_tree(self, members: list[Member], reads_pss: bool = True) -> None:
         registry = self._registry
-        self._gauge.processes = registry.running
+        self._memory.processes = registry.running
         is_due = reads_pss and self._memory.pace.is_due
         pss_of = self._memory.read([each.pid for each in registry.established if is_due])
         for member in members:
@@ -106,8 +100,3 @@ class ProbedWorkload:
         """Take the last checkpoints, and a last reading of PSS, since a leak peaks at the end."""
         self._registry.measure(is_stalled=self.launch.status == "stalled")
         self._memory.read([each.pid for each in self._registry.established if reads_pss])
-
-    @staticmethod
-    def _heap_bytes(members: list[Member]) -> tuple[int, int]:
-        heaps = [member.tables.heap_bytes() for member in members]
-        return sum(native for native, _ in heaps), sum(python for _, python in heaps)

@@ -5,7 +5,8 @@ import json
 import math
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -16,6 +17,8 @@ from ..agent import messages
 from ..agent.channel import ORDERS, OUTPUTS
 from ..allocators.catalogue import Allocator
 from ..errors import LeakhuntError, ScenarioRefusedError
+from ..judge.stopping import Stopper
+from ..judge.thresholds import Stopping
 from ..launch.interpreter import Interpreter
 from ..launch.output import last_words
 from ..launch.preload import agent_command
@@ -25,6 +28,7 @@ from ..model.recording import Event, Failure, Finiteness, Recording, Replies
 from ..model.units import format_duration
 from ..options.soak import SoakOptions
 from ..pacing import Pace
+from ..paths import AGENT_FOLDER
 from ..privacy.stored import Privacy, secrets_in_parameters
 from ..session.listener import Progress
 from ..session.process import Member
@@ -32,7 +36,6 @@ from ..sources import procfs
 from ..sources.probe.layout import Counter, Order
 from ..sources.probe.process import send_file
 from ..store.folder import OUTPUT_LOG
-from .harness import Harness
 from .probed import ProbedWorkload
 
 _POLL_SECONDS = 0.025
@@ -41,6 +44,26 @@ _POLL_SECONDS = 0.025
 _BUSY_PACE, _SETTLED_PACE = (0.05, 10), (0.3, 100)
 # How long it gets to finish its iteration once it must stop, and to exit once it has finished.
 _GRACE_SECONDS = 5.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Harness:
+    """What runs the loop in the target. By default, the agent loads a scenario."""
+
+    agent_module: str = "session"
+    orders: Mapping[str, object] = field(default_factory=dict)
+    command: list[str] | None = None  # repeats the soak, where `leakhunt soak` cannot
+    modules: tuple[str, ...] = ()  # a test runner's, whose own records are not the test's leaks
+    unset_variables: tuple[str, ...] = ()
+    # For a soak with no given length:
+    new_stopper: Callable[[], Stopper] = Stopper
+    most_seconds: float = Stopping.MOST_SECONDS
+
+    @property
+    def hidden_paths(self) -> list[str]:
+        """The parts of paths whose frames are left out of a failure's stack."""
+        runner = [f"/{name[:-1]}/" for name in self.modules if name.endswith(".")]
+        return [str(AGENT_FOLDER), "<frozen importlib", *runner]
 
 
 class ScenarioWorkload(ProbedWorkload):
@@ -118,10 +141,6 @@ class ScenarioWorkload(ProbedWorkload):
     def _measure(self, with_files: bool, limit_bytes: float) -> int:
         """Return its own RSS or, if that is more, the PSS of its whole tree."""
         tree_bytes = super()._measure(with_files, limit_bytes) if self._has_children else 0
-        return max(self._rss_bytes(with_files), tree_bytes)
-
-    def _size_bytes(self, with_files: bool) -> int:
-        tree_bytes = super()._size_bytes(with_files) if self._has_children else 0
         return max(self._rss_bytes(with_files), tree_bytes)
 
     def _kill(self) -> None:
@@ -272,16 +291,16 @@ class ScenarioWorkload(ProbedWorkload):
             launch.end("interrupted", "the probe could no longer write its journal")
             raise LeakhuntError(self._tree.spool.trouble)
         self._follow_children()
-        native_bytes, python_bytes = self._heap_bytes([root, *self._registry.members])
+        heaps = [each.tables.heap_bytes() for each in (root, *self._registry.members)]
         memory_bytes = max([self._rss_bytes(), *(each.pss for each in launch.readings[-1:])])
         return Progress(
             activity="soaking" if self._loop_began else "setting up",
             seconds=self._seconds,
             pause_seconds=_POLL_SECONDS,
-            iterations=root.iterations,
+            iterations=self._place[0],
             memory_bytes=memory_bytes,
-            native_bytes=native_bytes,
-            python_bytes=python_bytes,
+            native_bytes=sum(native for native, _ in heaps),
+            python_bytes=sum(python for _, python in heaps),
             used_share=self._used_share(memory_bytes),
             is_at_end=self._is_measured,
         )
@@ -320,7 +339,9 @@ class ScenarioWorkload(ProbedWorkload):
         self._registry.inspect(self._take_from_child)
         if self._is_measured:
             self._tree.board["allowed"] = 0
-            self._questioner.wait_for([root], lambda _: root.is_in_stage, _GRACE_SECONDS)
+            self._questioner.wait_for(
+                [root], lambda _: root.tables.header("stage") > 0, _GRACE_SECONDS
+            )
             self._questioner.question([root], self._take)
         root.order(Order.RELEASE)
         root.read_for_good()

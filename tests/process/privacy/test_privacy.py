@@ -16,8 +16,8 @@ from leakhunt._internal.privacy.quotes import QUOTE_NOTICE
 from leakhunt._internal.report.exports.ci import render_annotations, render_junit
 from leakhunt._internal.report.formats import FORMATS, Request
 from leakhunt._internal.report.markdown import render_gate_summary
-from leakhunt._internal.workflows.attach import attach
 from leakhunt._internal.workflows.outcome import open_run
+from leakhunt._internal.workflows.run import attach
 
 both_ways = pytest.mark.parametrize("keeps_private", [False, True])
 

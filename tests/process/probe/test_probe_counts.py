@@ -12,7 +12,7 @@ from places import PROGRAMS
 from leakhunt._internal.judge.shapes.series import class_total, exact_total
 from leakhunt._internal.model.domains import NATIVE_CLASSES, PYTHON_SMALL_CLASSES
 from leakhunt._internal.sources.probe.layout import STRUCTS
-from leakhunt._internal.sources.probe.tables import Tables
+from leakhunt._internal.sources.probe.process import Tables
 
 
 @pytest.fixture(scope="module")

@@ -24,8 +24,8 @@ from leakhunt._internal.sources.outside import memray, smaps
 from leakhunt._internal.sources.outside.access import tracing_refusal
 from leakhunt._internal.sources.outside.watched import WatchedProcess
 from leakhunt._internal.verdict.process import judge
-from leakhunt._internal.workflows.attach import attach
 from leakhunt._internal.workflows.outcome import open_run
+from leakhunt._internal.workflows.run import attach
 
 PATIENCE_SECONDS = 90
 IDLE = "print(flush=True); input()"

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from leakhunt._internal.session import registry
 from leakhunt._internal.store.folder import load_run
 from leakhunt._internal.workflows.outcome import open_run
 
@@ -178,12 +179,92 @@ def test_budgets_of_memory_apply_to_the_whole_tree(cli, write_scenario):
     assert gate(cli, scenario, "--max-leak", "16KiB") == (1, [("leak", None)])
 
 
+def test_a_baseline_is_held_against_the_whole_trees_leak(soak_outcome, cli):
+    def leaking(workers, size):
+        source = pool(f"KEPT.append(bytearray({size}))", workers=workers)
+        return soak_outcome(source, iterations=1500).folder
+
+    known, same, doubled = leaking(2, 10_000), leaking(1, 20_000), leaking(4, 10_000)
+    assert [cli("gate", it, "--baseline", known).returncode for it in (same, doubled)] == [0, 1]
+
+
+def test_a_worker_that_is_replaced_once_is_still_judged(soak_outcome):
+    outcome = soak_outcome(pool("KEPT.append(bytearray(10_000))", tasks=1100), iterations=2000)
+    assert verdicts(outcome) == [("scenario", "clean"), ("child", "leak"), ("child", "leak")]
+
+
+@pytest.mark.parametrize(("size", "is_leak"), [(100, False), (100_000, True)])
+def test_a_recycled_workers_growth_matters_by_what_one_life_gathers(soak_outcome, size, is_leak):
+    source = pool(f"KEPT.append(bytearray({size})); time.sleep(0.01)", workers=2, tasks=60)
+    verdict = soak_outcome(source, iterations=500).result.verdict
+    assert verdict in (["leak"] if is_leak else ["clean", "bounded"])
+
+
+def test_children_that_multiply_are_no_pass(soak_outcome):
+    outcome = soak_outcome(
+        """
+        import os, time
+        def step(state, i):
+            if i % 10 == 0:
+                os.spawnl(os.P_NOWAIT, "/bin/sleep", "sleep", "60")
+            time.sleep(0.025)
+        """,
+        iterations=200,
+    )
+    assert outcome.result.runs[0].opinions[0].rule == "more-processes"
+
+
+def test_no_more_children_get_tables_than_there_is_memory_for(soak_outcome, monkeypatch):
+    monkeypatch.setattr(registry, "common_room_bytes", lambda _: 1 << 20)
+    outcome = soak_outcome(
+        """
+        import subprocess, time
+        def setup():
+            return [(subprocess.Popen(["sleep", "60"]), time.sleep(1)) for _ in range(2)]
+        def step(state, i):
+            time.sleep(0.01)
+        """,
+        iterations=400,
+    )
+    assert sorted(verdicts(outcome)[1:]) == [("child", "clean"), ("child", "inconclusive")]
+
+
+def test_a_child_with_little_address_space_runs_as_it_would_alone(soak):
+    run = soak(
+        """
+        import subprocess, sys
+        def step(state, i):
+            if i == 0:
+                script = 'ulimit -v 45000; exec "$0" -S -c "bytearray(15 << 20)"'
+                subprocess.run(["sh", "-c", script, sys.executable], check=True)
+        """,
+        iterations=100,
+    )
+    assert run.verdict == "clean"
+
+
+def test_collections_do_not_copy_what_forked_workers_share(soak_outcome):
+    outcome = soak_outcome(
+        """
+        import multiprocessing, time
+        def setup():
+            shared = [[number] for number in range(1_000_000)]
+            return shared, multiprocessing.get_context("fork").Pool(1)
+        def step(state, i):
+            state[1].apply(time.sleep, [0.002])
+        """,
+        iterations=700,
+    )
+    assert outcome.result.commands[0].peak_pss < 1.15 * outcome.result.runs[0].peak_rss
+
+
 def test_the_memory_limit_stops_a_tree_whose_children_fill_it(soak_outcome):
     source = pool("KEPT.append(b'x' * (100_000 + i % 2))", workers=2)
     outcome = soak_outcome(source, iterations=100_000, memory_limit_bytes=200 << 20)
     own, *workers = outcome.result.runs
     assert (own.status, [each.verdict for each in workers]) == ("over-limit", ["leak", "leak"])
     assert outcome.result.commands[0].peak_pss < 280 << 20
+    assert max(each.seconds_to_limit for each in workers) < 0.2
 
 
 def test_a_tests_children_are_judged(tmp_path):

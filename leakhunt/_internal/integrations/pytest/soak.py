@@ -28,7 +28,7 @@ from ...report.terminal import result_screen
 from ...store.folder import OUTPUT_LOG, REPORT
 from ...workflows.outcome import DEFAULT_RUNS_FOLDER, Outcome, write_reports
 from ...workflows.soak import soak
-from ...workloads.harness import Harness
+from ...workloads.scenario import Harness
 
 # These would start a tracer for the whole life of the soaked process.
 UNCOVERED_ENVIRONMENT = ("COVERAGE_PROCESS_START", "COVERAGE_PROCESS_CONFIG", "COV_CORE_SOURCE")

@@ -12,7 +12,7 @@ from ..advice import where
 from ..outputs import output_checks
 from ..stopping import Stopper
 from ..thresholds import Timing
-from ..tree.commands import process_label, tree_levels
+from ..tree.commands import process_label, tree_levels, with_children_joined
 from .budgets import Budgets, Rule
 from .leak_checks import check_leaks
 
@@ -166,24 +166,6 @@ def _check_gpu(
         yield _check_ceiling(subject, "gpu", sentence, format_size, peak, allowed)
 
 
-def _check_summed_leaks(checks: list[Check]) -> Iterator[Check]:
-    """Hold a scenario's processes to each budget together, since they share its iterations."""
-    for name, period in (("leak", "iteration"), ("leak-per-hour", "hour")):
-        parts = [each for each in checks if each.name == name and each.findings]
-        total, allowed = sum(each.measured or 0 for each in parts), parts and parts[0].allowed
-        if allowed and total > allowed and all(each.outcome == "passed" for each in parts):
-            findings = [finding for each in parts for finding in each.findings]
-            sure = sum(it.interval[0] for it in findings) / sum(it.per_iteration for it in findings)
-            message = (
-                f"Its processes together leak {format_size(total)} an {period}; "
-                f"{format_size(allowed)} allowed."
-            )
-            check = replace(parts[0], message=message, measured=total, process=None)
-            check.outcome = "failed" if sure * total > allowed else "inconclusive"
-            check.findings = findings
-            yield check
-
-
 def gravest_status(statuses: Iterable[int]) -> ExitStatus:
     return min(map(ExitStatus, statuses), key=_GRAVEST_FIRST.index, default=ExitStatus.DONE)
 
@@ -195,12 +177,15 @@ def run_exit_status(runs: list[RunResult]) -> ExitStatus:
     return ExitStatus.DONE if statuses == {"completed"} else ExitStatus.WORKLOAD_FAILED
 
 
-def _check_run(run: RunResult, budgets: Budgets, is_alone: bool) -> Iterator[Check]:
+def _check_run(
+    run: RunResult, leaking: RunResult | None, budgets: Budgets, is_alone: bool
+) -> Iterator[Check]:
+    """Check one process. A child's leaks are not its own check, but part of its scenario's."""
     allocator = run.allocator
     if run.status != "completed":
         message = f"The soak ended early ({run.status}): {run.stop_reason}."
         yield Check(allocator=allocator, name="workload", outcome="error", message=message)
-    yield from check_leaks(run, budgets)
+    yield from check_leaks(leaking, budgets) if leaking else ()
     yield from _check_levels(run, budgets, is_alone)
     if run.fragmentation_bytes:
         message = f"The allocator holds {format_size(run.fragmentation_bytes)} that was freed."
@@ -231,15 +216,12 @@ def unused_rules(rules: Iterable[Rule], checks: list[Check], runs: list[RunResul
 
 
 def apply_gate(result: Result, budgets: Budgets) -> Gate:
-    by_tree: dict[int, list[Check]] = {}
-    checks = []
+    joined, checks = iter(with_children_joined(result.runs)), []
     for run in result.runs:
-        own = _check_run(run, budgets, result.is_alone(run))
-        checks += (labelled := [replace(each, process=process_label(run) or None) for each in own])
-        if run.mode in ("scenario", "child"):
-            by_tree.setdefault(run.tree, []).extend(labelled)
+        leaking = None if run.mode == "child" else next(joined)
+        own = _check_run(run, leaking, budgets, result.is_alone(run))
+        checks += [replace(each, process=process_label(run) or None) for each in own]
     for command in result.commands:
-        checks += _check_summed_leaks(by_tree.get(command.tree, []))
         checks += check_command(command, result.runs_in(command.tree), budgets)
     for command in result.commands:
         checks += _check_gpu(command, result.runs_in(command.tree), budgets.peak_gpu_bytes)

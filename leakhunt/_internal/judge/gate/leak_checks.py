@@ -16,6 +16,7 @@ from ..advice import culprit, where
 from ..identity import is_same_leak, pair_findings
 from ..plateaus import round_up
 from ..thresholds import Findings, Sameness, Sensitivity
+from ..tree.commands import with_children_joined
 from .budgets import Budgets, Rule
 
 # One function's leak on one line is one, by however many paths it is reached.
@@ -97,7 +98,9 @@ def _rule_for(leak: Finding, rules: Sequence[Rule]) -> Rule | None:
 
 def _known_leaks(budgets: Budgets, judged: RunResult) -> list[Finding]:
     """Return the baseline's leaks, from another allocator if it lacks this one."""
-    runs = [run for run in budgets.baseline if axis_of(run) == axis_of(judged)]
+    runs = [
+        run for run in with_children_joined(budgets.baseline) if axis_of(run) == axis_of(judged)
+    ]
     runs = [run for run in runs if run.name == judged.name] or [
         run for run in runs if is_former_name(run.name, run.command, judged.name)
     ]

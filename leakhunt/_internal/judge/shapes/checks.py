@@ -56,8 +56,12 @@ def check_by_counters(
     classes = series.classes_since(trend.measured_from)
     blocks = class_total(history, history.class_blocks, classes)[stretch]
     total = exact_total(history, series.kind)[stretch]
+    # A few large blocks are lost in the count of a busy class of small ones, but not in its bytes.
+    have_bytes_risen = _floor_rose(
+        at, class_total(history, history.class_bytes, classes)[stretch], trend.rate
+    )
     if (
-        _is_surely_level(at, blocks, blocks_per_iteration)
+        (_is_surely_level(at, blocks, blocks_per_iteration) and not have_bytes_risen)
         or _is_surely_level(at, total, trend.rate)
         or _stands_still_in_most_windows(at, blocks, series)
         or (is_recycled(series.sites) and not _floor_rose(at, blocks, blocks_per_iteration))

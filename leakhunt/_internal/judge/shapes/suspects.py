@@ -70,7 +70,7 @@ class _SiteJudge:
             return FLAT
         live, _, floor = series.levels
         variance = (series.weight * (series.weight - 1) * np.square(series.amount)).sum()
-        trend = self.level_of(live, floor, float(np.sqrt(variance)))
+        trend = self.level_of(live, floor, float(np.sqrt(max(0, variance))))
         gain = trend.rate * (end - trend.measured_from)
         if trend.shape != Shape.GROWING or gain >= Level.LEAST_GAINED_SHARE * live[-1]:
             return trend

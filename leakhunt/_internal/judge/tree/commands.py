@@ -1,6 +1,9 @@
 """Describes a command's tree of processes as a whole."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from ...model.axis import counts_for_itself
 from ...model.launch import Launch
@@ -81,6 +84,30 @@ def gravity(run: RunResult) -> tuple[int, float, bool, int]:
     is_bystander = not counts_for_itself(run.counted_by)
     size = 0 if run.mode == "scenario" else run.rss
     return verdict_rank(run.verdict), -rising, is_bystander, -size
+
+
+def with_children_joined(runs: Iterable[RunResult]) -> list[RunResult]:
+    """Add each child's growth to its scenario's, since they all count the same iterations."""
+    joined: list[RunResult] = []
+    for run in runs:
+        if run.mode != "child" or not joined:
+            joined.append(run)
+            continue
+        own, visible = joined[-1], run.smallest_visible_per_iteration
+        # The one that is least sure gives the words, since they say why the tree is not cleared.
+        is_unsure = own.smallest_visible_per_iteration is None
+        words = own if is_unsure or (visible and gravity(own) <= gravity(run)) else run
+        visible = visible and own.smallest_visible_per_iteration
+        ending = own if run.status == "completed" else run
+        joined[-1] = replace(
+            own,
+            **{name: getattr(words, name) for name in ("verdict", "summary", "advice")},
+            **{name: getattr(ending, name) for name in ("status", "stop_reason", "failure")},
+            findings=own.findings + run.findings,
+            undecided=own.undecided + run.undecided,
+            smallest_visible_per_iteration=visible,
+        )
+    return joined
 
 
 def process_label(run: RunResult) -> str:

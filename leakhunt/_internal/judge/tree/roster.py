@@ -23,25 +23,28 @@ def is_real_part_of_run(unseen_seconds: float, run_seconds: float) -> bool:
     return unseen_seconds >= Workers.LEAST_UNSEEN_SHARE * run_seconds
 
 
-def _child_stands_alone(child: Recording, run_seconds: float, has_recycled_siblings: bool) -> bool:
+def _child_stands_alone(child: Recording, siblings: list[Recording], run_seconds: float) -> bool:
     """Tell a scenario's lasting child from a helper, which may be slow but spans few iterations."""
     if length_of(child) < least_iterations(child):
         # It cannot be judged, which matters unless it is brief or is seen to do nothing.
         is_seen_idle = len(child.history.iteration) > 1 and is_idle([child])
         return child.age_seconds >= Workers.LASTING_SHARE * run_seconds and not is_seen_idle
-    is_here_to_stay = not (child.has_ended or has_recycled_siblings)
-    return is_here_to_stay or _has_lasted(child, run_seconds)
+    # One that is still there, or was replaced, is a worker.
+    is_worker = not all(each.has_ended for each in siblings)
+    is_grown = length_of(child) >= Workers.LEAST_SHARE_OF_SIBLING * max(map(length_of, siblings))
+    return (is_worker and is_grown) or _has_lasted(child, run_seconds)
 
 
 def _has_lasted(recording: Recording, run_seconds: float) -> bool:
     return recording.age_seconds >= min(Stopping.LEAST_SECONDS, Workers.LASTING_SHARE * run_seconds)
 
 
-def _stands_alone(recording: Recording, longest: int, run_seconds: float, ended: int = 0) -> bool:
+def _stands_alone(recording: Recording, siblings: list[Recording], run_seconds: float) -> bool:
     if recording.mode == "child":
-        return _child_stands_alone(recording, run_seconds, ended > 0)
+        return _child_stands_alone(recording, siblings, run_seconds)
     if not counts_for_itself(recording.counted_by):
         return _has_lasted(recording, run_seconds)
+    longest = max(map(length_of, siblings))
     enough = min(Stopping.LEAST_ITERATIONS, Workers.LEAST_SHARE_OF_SIBLING * longest)
     return length_of(recording) >= max(enough, least_iterations(recording))
 
@@ -87,8 +90,7 @@ def _choose_in_family(
 ) -> tuple[list[Recording], list[Recording]]:
     """Return the recordings to judge, and those that are too brief for that."""
     merged, others = _together(family, siblings, run_seconds)
-    longest = max(map(length_of, others), default=0)
-    alone = [it for it in others if _stands_alone(it, longest, run_seconds, family.ended_count)]
+    alone = [it for it in others if _stands_alone(it, others, run_seconds)]
     if not merged and not alone and any(counts_for_itself(each.counted_by) for each in others):
         # They do the work, so an idle master must not be left to pass the run alone.
         alone = [max(others, key=length_of)]
@@ -134,7 +136,9 @@ def choose_recordings(
             counts[family.name] += family.ended_count - sum(it.has_ended for it in siblings)
     for each in recordings:
         if each.role == "unprobed":
-            (brief if is_scenario and not _stands_alone(each, 0, seconds) else chosen).append(each)
+            (brief if is_scenario and not _stands_alone(each, [each], seconds) else chosen).append(
+                each
+            )
     for root in (each for each in recordings if each.role == "root"):
         is_judged = is_scenario or launch.has_failed or not chosen
         if is_judged or _choose_in_family(Family(root.name, False), [root], seconds)[0]:

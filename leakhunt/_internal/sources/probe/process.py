@@ -1,19 +1,100 @@
-"""Opens the tables, the journal and the agent's messages of one probed process and exec."""
+"""Reads a probed process from outside, even once it has died: its tables and its messages."""
 
 import json
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
 import msgspec
+import numpy as np
+from numpy.typing import NDArray
 
 from ...agent.channel import message_name
 from ...agent.messages import Message
+from ...errors import LeakhuntError
+from ...model.domains import NATIVE_CLASSES, PYTHON_LARGE_CLASSES, PYTHON_SMALL_CLASSES
 from ...model.names import printable
+from ...model.recording import Histogram
 from .journal import Journal
-from .tables import Tables
+from .layout import CONSTANTS, LAYOUT_CHECKSUM, STRUCTS
 
 _MESSAGE_TYPES = {each.__name__: each for each in get_args(Message)}
+
+
+def _bucket_middle_ns(bucket: int) -> int:
+    steps = CONSTANTS["LATENCY_STEPS_PER_OCTAVE"]
+    shift = max(0, bucket // steps - 1)
+    return ((bucket - shift * steps) << shift) + (1 << shift) // 2
+
+
+class Tables:
+    def __init__(self, path: Path) -> None:
+        self._shared = np.memmap(path, dtype=STRUCTS["shared"], mode="r+", shape=(1,))
+
+    @classmethod
+    def open_if_ready(cls, path: Path) -> "Tables | None":
+        # Not through a mapping: a probe that runs out of room empties the file, which is a SIGBUS.
+        with path.open("rb") as file:
+            checksum = int.from_bytes(file.read(8), sys.byteorder)
+        if checksum not in (0, LAYOUT_CHECKSUM):
+            raise LeakhuntError("The probe was built from other sources. Reinstall leakhunt.")
+        return cls(path) if checksum else None
+
+    def header(self, name: str) -> int:
+        return int(self._shared["header"][name][0])
+
+    def set_header(self, name: str, value: int) -> None:
+        self._shared["header"][name][0] = value
+
+    def request_stop(self, requested: bool = True) -> None:
+        self.set_header("stop_requested", requested)
+
+    def class_counts(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return the live blocks and bytes in each class that malloc serves."""
+        slots = self._shared["slots"][0, : self.header("slots_used")]
+        return slots["blocks"].sum(axis=0), slots["bytes"].sum(axis=0)
+
+    def heap_bytes(self) -> tuple[int, int]:
+        """Return the native and Python heaps. Small objects are as of the last checkpoint."""
+        _, live_bytes = self.class_counts()
+        small_bytes = self._shared["totals"]["bytes"][0, PYTHON_SMALL_CLASSES].sum()
+        python_bytes = live_bytes[PYTHON_LARGE_CLASSES].sum() + small_bytes
+        return int(live_bytes[NATIVE_CLASSES].sum()), int(python_bytes)
+
+    def live_samples(self) -> NDArray[np.void]:
+        samples = np.array(self._shared["samples"][0, : self.header("samples_used")])
+        live: NDArray[np.void] = samples[(samples["address"] != 0) & (samples["weight"] != 0)]
+        return live
+
+    def _sites(self) -> NDArray[np.void]:
+        return self._shared["sites"][0, : self.header("sites_used")]
+
+    def oldest_deaths(self) -> list[int]:
+        ages: list[int] = self._sites()["oldest_death"].tolist()
+        return ages
+
+    def collected(self) -> dict[int, int]:
+        """Return, by site, the bytes that the probe's garbage collections have released so far."""
+        amounts = np.array(self._sites()["collected"])
+        return {int(site): int(amounts[site]) for site in np.flatnonzero(amounts)}
+
+    def live_at_peak(self) -> dict[int, int]:
+        sites = np.array(self._sites())
+        saved = sites["peak_serial"] == self.header("peak_serial")
+        live = np.where(saved, sites["live_at_peak"], sites["live"])
+        return {int(site): int(live[site]) for site in np.flatnonzero(live)}
+
+    def latency(self, stages: Mapping[int, str], dense: bool) -> dict[str, Histogram]:
+        histograms = {}
+        # A copy, since numpy raises if an array changes while it looks for what is not zero.
+        by_stage = np.array(self._shared["latency"][0, int(dense)])
+        for number, stage in stages.items():
+            counts = by_stage[number]
+            if used := np.flatnonzero(counts).tolist():
+                middles = [_bucket_middle_ns(bucket) for bucket in used]
+                histograms[stage] = Histogram(middles, counts[used].tolist())
+        return histograms
 
 
 def _without_surrogates(value: Any) -> Any:

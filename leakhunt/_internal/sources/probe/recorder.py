@@ -23,15 +23,14 @@ from ...model.recording import (
     Site,
     Survivors,
 )
-from ...verdict.own_code import is_own
+from ...verdict.assembly import is_own
 from .. import procfs
 from ..gpu.source import GpuSource
 from ..symbols.stacks import StackReader
 from ..trail import Source, Trail
 from .history import ThinnedHistory
 from .layout import STRUCTS
-from .process import ProbedProcess
-from .tables import Tables
+from .process import ProbedProcess, Tables
 
 # Each of these is made with a pid, and followed in every probed process.
 SOURCES: list[Callable[[int], Source]] = [GpuSource]

@@ -29,7 +29,7 @@ from ...options.soak import SoakOptions
 from ...paths import PACKAGE
 from ...session.listener import Listener, Progress
 from ...store.folder import CELLS
-from ...workloads.harness import Harness
+from ...workloads.scenario import Harness
 from ..allocators import choose_allocators
 from ..soak import soak
 

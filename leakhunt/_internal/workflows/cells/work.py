@@ -56,7 +56,10 @@ CellOutcome = Outcome | LeakhuntError
 
 
 def status_of(result: Result) -> int:
-    return result.gate.exit_status if result.gate else int(run_exit_status(result.runs))
+    if result.gate:
+        return result.gate.exit_status
+    statuses = [each.exit_status for each in result.cells] or [run_exit_status(result.runs)]
+    return int(gravest_status(statuses))
 
 
 def exit_status_of(outcome: CellOutcome) -> int:

@@ -17,7 +17,7 @@ from ...judge.comparison import (
 )
 from ...judge.findings import iterations_per_second
 from ...judge.thresholds import Comparing
-from ...judge.tree.commands import gravity
+from ...judge.tree.commands import with_children_joined
 from ...launch.signals import Interruption
 from ...model.comparison import Comparison, Figures, Side
 from ...model.names import printable
@@ -80,12 +80,10 @@ def _open_side(name: str, source: str, settings: Settings) -> _SavedSide:
     held = list(dict.fromkeys(run.allocator for run in outcome.result.runs))
     allocator = _choose_allocator(name, source, settings.allocator, held)
     both = zip(outcome.run.recordings, outcome.result.runs, strict=True)
-    under = [(recording, run) for recording, run in both if run.allocator == allocator]
-    chosen = [(recording, run) for recording, run in under if run.mode == "scenario"]
-    # A repeat's leaks are those of its gravest process, which may be a child.
-    leaking = [
-        min((each for _, each in under if each.tree == run.tree), key=gravity) for _, run in chosen
+    chosen = [
+        (it, run) for it, run in both if run.allocator == allocator and run.mode == "scenario"
     ]
+    leaking = [it for it in with_children_joined(outcome.result.runs) if it.allocator == allocator]
     first, first_run = chosen[0][0], leaking[0]
     side = Side(
         source=printable(source),

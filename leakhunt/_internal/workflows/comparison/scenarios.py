@@ -17,6 +17,7 @@ from ...judge.comparison import (
     keep_differing_packages,
 )
 from ...judge.thresholds import Comparing
+from ...judge.tree.commands import with_children_joined
 from ...launch.cores import THREAD_VARIABLES, cores_by_idleness
 from ...launch.interpreter import Interpreter
 from ...launch.signals import Interruption
@@ -29,7 +30,7 @@ from ...options.compare import CompareOptions, Settings
 from ...options.soak import SoakOptions
 from ...privacy.stored import stored_parameters, stored_variables
 from ...session.listener import Listener
-from ...workloads.harness import Harness
+from ...workloads.scenario import Harness
 from ...workloads.timed import EndedEarlyError, Subject
 from ..loading.scenario_python import interpreter_for, interpreter_with
 from ..loading.scenarios import Located, find_ready_made, find_ready_made_model, locate_scenario
@@ -197,7 +198,7 @@ class ScenarioComparison:
             out=out,
             keeps_private=self._options.keeps_private,
         )
-        _, run = soak(options, self._listener).lead
+        (run,) = with_children_joined(soak(options, self._listener).result.runs)
         side = self._sides[subject.name]
         side.run, side.findings = printable(str(out)), run.findings
         if run.status == "interrupted":

@@ -26,7 +26,7 @@ from ...report.html import render_plan_html
 from ...report.json import render_json
 from ...session.listener import Listener
 from ...store.folder import CELLS, REPORT, RESULT, is_run_folder, save_or_rescue
-from ...workloads.harness import Harness
+from ...workloads.scenario import Harness
 from ..cells.runners import PlannedCell, Scheduling
 from ..cells.work import (
     CellOutcome,
