@@ -37,6 +37,7 @@ enum { FIRST_ATTENTIVE_MINOR = 13 };
   X(void *, PyEval_SaveThread, void)                                      \
   X(void, PyEval_RestoreThread, void *)                                   \
   X(void *, PyInterpreterState_Main, void)                                \
+  X(void *, PyInterpreterState_Head, void)                                \
   X(void *, PyInterpreterState_ThreadHead, void *)                        \
   X(void *, PyThreadState_Next, void *)                                   \
   X(void *, PyImport_ImportModule, const char *)                          \
@@ -284,7 +285,10 @@ static bool is_collector_off(void) {
 static void collect(bool is_forced) {
   int64_t began_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID);
   self.is_collecting = true;
-  PyType_ClearCache();  // it keeps attribute names alive, and takes very long to fill
+  // This cache keeps attribute names alive, and takes very long to fill. In 3.10, clearing it
+  // makes types reuse their version tags, and another interpreter then finds the wrong methods.
+  if (minor_version > 10 || PyInterpreterState_Head() == PyInterpreterState_Main())
+    PyType_ClearCache();
   STORE(shared->header.is_collector_off, is_collector_off());
   if (!note_full_collections() || is_forced) {
     if (!LOAD(shared->header.is_collector_off)) PyGC_Collect();

@@ -68,7 +68,6 @@ class Spool:
         # In a session of its own, since a job's whole group is often killed at once.
         self._sweeper = subprocess.Popen(
             [sys.executable, "-I", "-S", sweeper.__file__, self.path, str(grace_seconds)],
-            bufsize=0,
             env={name: value for name, value in os.environ.items() if name != sweeper.MARK},
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,

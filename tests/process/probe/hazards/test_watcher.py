@@ -232,6 +232,23 @@ def test_the_group_can_be_changed_from_any_interpreter_with_or_without_the_gil(r
     assert outcome[1:] == (0, "finished\n")
 
 
+def test_collections_leave_a_subinterpreters_cache_of_methods_sound(run_python):
+    source = """
+        sys.setswitchinterval(1e-5)
+        def make_garbage():
+            while True:
+                [str(number) for number in range(50)], time.sleep(0.0005)
+        def work():
+            for _ in range(150):
+                in_a_subinterpreter("import json")
+            print("finished", flush=True)
+            os._exit(0)
+        threading.Thread(target=work).start()
+        make_garbage()
+    """
+    assert run_python(WITH_SUBINTERPRETERS + source, link_for("3.10"))[1:] == (0, "finished\n")
+
+
 @pytest.mark.parametrize("version", [VERSIONS[0], VERSIONS[-1]])
 def test_a_subinterpreter_may_end_the_process(run_python, version):
     source = """
