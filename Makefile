@@ -152,9 +152,9 @@ $(PROBE): $(wildcard allocators/probe/* allocators/probe/*/*) allocators/build_p
 
 # Debian 13's, since in Debian 12's a forked child can hang when it starts a thread.
 .tools/qemu-user: APT = apt-get -qq -o Dir::Etc::sourcelist=$$PWD/sources.list \
-	-o Dir::Etc::sourceparts=- -o Dir::State::lists=$$PWD -o Dir::Cache=$$PWD
+	-o Dir::Etc::sourceparts=/dev/null -o Dir::State::lists=$$PWD/lists -o Dir::Cache=$$PWD
 .tools/qemu-user:
-	rm -rf $@.partial && mkdir -p $@.partial/partial && cd $@.partial && \
+	rm -rf $@.partial && mkdir -p $@.partial/lists/partial && cd $@.partial && \
 	  echo 'deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg]' \
 	    'http://deb.debian.org/debian trixie main' > sources.list && \
 	  $(APT) update && $(APT) download qemu-user
