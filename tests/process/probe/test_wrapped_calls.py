@@ -65,7 +65,10 @@ def compare_calls(tmp_path):
         folder = tmp_path / start.__name__
         folder.mkdir()
         start([str(program), str(folder), allocator], allocator, environment)
-        return (folder / "calls.txt").read_text().splitlines()
+        # Where something lies just above the heap, as under qemu, glibc fails to extend it, maps
+        # the block instead, and leaves ENOMEM behind. That differs from one start to the next.
+        report = (folder / "calls.txt").read_text()
+        return report.replace("a block, errno 12\n", "a block, errno 4242\n").splitlines()
 
     def compare(program, allocator="system", **environment):
         environment |= {
