@@ -181,6 +181,7 @@ static inline bool is_sampling(void) { return LOAD(thresholds[CLASS_THREAD]); }
 
 void start_rates(void);
 void stop_sampling(void);
+void resume_sampling(void);  // the next window's plan then sets each class's rate
 void consider_sample(void *block, size_t bytes, unsigned size_class, uintptr_t call_point);
 void note_caller_samples(uint16_t caller, int change);  // with the lock held
 int64_t count_window_allocations(void);                 // by estimate
@@ -347,6 +348,7 @@ void let_others_run(unsigned turn);  // in a loop that waits for another thread
 extern uintptr_t interpreter_address;  // any code address in CPython, or 0
 
 EXPORT void leakhunt_checkpoint(int final);
+EXPORT void leakhunt_resume(void);
 void sum_slots(struct count *totals);
 void start_held_bytes(void);
 int64_t allocator_held_bytes(bool is_forced);
@@ -371,6 +373,7 @@ int64_t resident_stack_bytes(void);
 
 int64_t choose_window_end(int64_t loop_length);  // which is 0 if it is not known
 void advance_iterations(void);                   // with the lock held
+void rewind_iterations(int64_t to);              // with the lock held
 EXPORT int64_t leakhunt_iterations(void);
 void count_by(enum counter source);
 void close_window_if_due(bool is_overdue);

@@ -61,7 +61,7 @@ struct site {
   int64_t touched_iteration;
   int64_t oldest_death;  // the greatest age, in iterations, at which a sample was released
   int64_t reported_live;
-  int64_t collected;     // what our own collections of garbage have released
+  int64_t collected;     // what our own collections have released, of the work's garbage
   int64_t live_at_peak;  // valid if peak_serial is current; otherwise `live` has not changed since
   uint32_t peak_serial;
   uint32_t samples;
@@ -82,8 +82,9 @@ enum counter {
 };
 #define TICK_NS 10000000ll
 
-enum order { CARRY_ON, FINISH, INSPECT, RELEASE };
-enum phase { RUNNING, MEASURED, RELEASED };
+// After FINISH, a process waits for one of the later orders. RESUME takes the measurement up again.
+enum order { CARRY_ON, FINISH, INSPECT, RELEASE, RESUME };
+enum phase { RUNNING, MEASURED, ANSWERED, RELEASED };
 
 // What the probe does in one process. The switches are independent. With all of them off, it only
 // counts and samples, and takes a checkpoint when the program asks for one.
@@ -126,6 +127,9 @@ struct header {
   int64_t stacks_dropped;         // after start-up, for want of room among the sites
   int64_t late_samples_dropped;   // those of samples_dropped that came after start-up
   int64_t has_unread_python_heap;
+  int64_t most_in_flight;  // iterations of the agent's loop, at once
+  // Of the work's garbage: what our own collections have released, in all and at most in one.
+  int64_t collected_bytes, most_collected_bytes;
 };
 
 struct shared {
@@ -174,6 +178,7 @@ struct checkpoint {
   int64_t rss_anonymous, rss_files, rss_shared, rss_high;
   int64_t pymalloc_bytes, mappings_resident, stacks_resident;
   int64_t allocator_held, dense, allocations;
+  int64_t ends_pause;  // all that changed since the checkpoint before was not the measurement's
   struct jvm_sizes jvm;
   int64_t stage_ns[STAGE_CAPACITY];
   struct count totals[CLASS_COUNT];

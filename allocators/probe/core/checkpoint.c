@@ -55,13 +55,14 @@ static void record(struct checkpoint *checkpoint, int64_t held_bytes, bool final
                           .cpu_ns = clock_ns(CLOCK_PROCESS_CPUTIME_ID),
                           .allocator_held = held_bytes,
                           .allocations = checkpoint->allocations + count_window_allocations(),
-                          .dense = tracing_densely};
+                          .dense = tracing_densely,
+                          .ends_pause = shared->header.phase != RUNNING};
   collect_stage_times(checkpoint->stage_ns);
   sum_slots(checkpoint->totals);
   checkpoint->pymalloc_bytes = count_pymalloc(checkpoint->totals + CLASS_PYTHON_SMALL);
   count_mappings(checkpoint->totals);
   read_status(checkpoint);
-  read_residency(checkpoint, final);
+  read_residency(checkpoint, final || checkpoint->ends_pause);
   forget_closed_descriptors();
   look_for_peak();
   journal_site_levels();
@@ -76,23 +77,40 @@ static void record(struct checkpoint *checkpoint, int64_t held_bytes, bool final
   int64_t window_ns = previous_ns ? checkpoint->time_ns - previous_ns : 0;
   if (checkpoint->cpu_ns - previous_cpu_ns < window_ns)
     window_ns = checkpoint->cpu_ns - previous_cpu_ns;
+  if (checkpoint->ends_pause) window_ns = 0;
   if (!final) tracing_densely = plan_next_window(checkpoint, window_ns);
-  if (final) STORE_RELEASE(shared->header.phase, MEASURED);
+  STORE_RELEASE(shared->header.phase, final ? MEASURED : RUNNING);
 }
 
-// Takes a checkpoint. After the final one no stack is taken, but releases are still followed.
-EXPORT void leakhunt_checkpoint(int final) {
+enum occasion { WINDOW, FINAL, RESUMPTION };
+
+static void take_checkpoint(enum occasion occasion) {
   PER_PROCESS static struct checkpoint checkpoint;
+  struct header *header = &shared->header;
   if (!observing() || !share_tables()) return;
   int saved_errno = errno;
   enter_probe();
-  if (final) stop_sampling();
-  int64_t held_bytes = allocator_held_bytes(final);
+  if (occasion == FINAL) stop_sampling();
+  int64_t held_bytes = allocator_held_bytes(occasion != WINDOW);
   lock_tables();
-  if (shared->header.phase == RUNNING) record(&checkpoint, held_bytes, final);
+  bool resumes = occasion == RESUMPTION && !LOAD(header->is_exiting);
+  if (resumes) {
+    rewind_iterations(checkpoint.iteration);
+    resume_sampling();
+  }
+  if (resumes || header->phase == RUNNING) record(&checkpoint, held_bytes, occasion == FINAL);
   unlock_tables();
   // Without the GIL this races with Python's allocations, which only blurs one countdown.
   restart_small_countdowns();
   leave_probe();
   errno = saved_errno;
+}
+
+// Takes a checkpoint. After a final one no stack is taken, but releases are still followed.
+EXPORT void leakhunt_checkpoint(int final) { take_checkpoint(final ? FINAL : WINDOW); }
+
+// Takes the measurement up again after a final checkpoint, as the order RESUME asks.
+EXPORT void leakhunt_resume(void) {
+  STORE(shared->header.order, CARRY_ON);
+  take_checkpoint(RESUMPTION);
 }

@@ -31,6 +31,16 @@ void advance_iterations(void) {
     STORE(header->started, LOAD(board->begun) - header->counted_from);
 }
 
+// Leaves a pause out of the count. The agent's loop goes on with its numbers, which are the user's.
+void rewind_iterations(int64_t to) {
+  struct header *header = &shared->header;
+  if (header->counted_by == BY_LOOP) return;
+  int64_t skipped = LOAD(header->started) - to;
+  header->counted_from += skipped;
+  course.began_ns += skipped * TICK_NS;
+  STORE(header->started, to);
+}
+
 EXPORT int64_t leakhunt_iterations(void) {
   enter_probe();
   lock_tables();

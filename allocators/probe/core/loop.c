@@ -11,6 +11,7 @@ static long (*as_long)(void *);
 PER_PROCESS static int64_t window_end, deadline_ns;  // a forked child gets no iterations
 PER_PROCESS static int64_t stage_totals_ns[STAGE_CAPACITY];
 static uint8_t first_stage;
+static int64_t in_flight;  // threads that are in an iteration; the GIL guards it
 
 static unsigned latency_bucket(uint64_t ns) {
   if (ns < LATENCY_STEPS_PER_OCTAVE) return (unsigned)ns;
@@ -48,16 +49,23 @@ void switch_stage(unsigned stage) {
   begin_stage((uint8_t)stage, stage ? now_ns : 0);
 }
 
+static bool is_window_open(int64_t now_ns) {
+  return recording && shared->header.started < LOAD(window_end) && now_ns < deadline_ns &&
+         !LOAD(shared->header.stop_requested);
+}
+
 // Returns the next iteration's number, or -1 when the window is over.
 static void *next_iteration(void *module, void *unused) {
   (void)module, (void)unused;
   struct header *header = &shared->header;
   int64_t now_ns = end_stage();
-  if (!recording || header->started >= LOAD(window_end) || now_ns >= deadline_ns ||
-      LOAD(header->stop_requested)) {
+  if (!is_window_open(now_ns)) {
+    if (self.stage_began_ns) in_flight--;
     begin_stage(0, 0);
     return from_long_long(-1);
   }
+  if (!self.stage_began_ns && ++in_flight > header->most_in_flight)
+    STORE(header->most_in_flight, in_flight);
   self.iteration = header->started;
   STORE(header->started, self.iteration + 1);
   STORE(board->begun, self.iteration + 1);
@@ -86,9 +94,11 @@ EXPORT void leakhunt_open_window(int64_t end_iteration, int64_t end_ns, int stag
   first_stage = (uint8_t)stage;
 }
 
-// Takes a checkpoint and opens the next window, or returns 0 if the loop is over.
+// Takes a checkpoint and opens the next window, unless another thread has just done so. Returns 0
+// if the loop is over.
 EXPORT int leakhunt_next_window(int64_t loop_length, int64_t end_ns, int stage) {
   struct header *header = &shared->header;
+  if (is_window_open(clock_ns(CLOCK_MONOTONIC))) return 1;
   if (!recording || LOAD(header->stop_requested) || clock_ns(CLOCK_MONOTONIC) >= end_ns ||
       (loop_length && header->started >= loop_length))
     return 0;
@@ -107,6 +117,12 @@ EXPORT int64_t leakhunt_iterations_wanted(void) {
   if (!board->supervisor_pid || LOAD_ACQUIRE(shared->header.order) >= INSPECT) return -1;
   int64_t wanted = LOAD(board->allowed) - LOAD(board->begun);
   return wanted > 0 ? wanted : 0;
+}
+
+// Returns 0 while the supervisor may yet want the measurement resumed, 1 if it does, or else -1.
+EXPORT int leakhunt_resumption_wanted(void) {
+  int64_t order = LOAD_ACQUIRE(shared->header.order);
+  return order == RESUME ? 1 : order == RELEASE || !board->supervisor_pid ? -1 : 0;
 }
 
 // Begins a stage outside the loop, such as setup. It is blamed for allocations, but not timed.

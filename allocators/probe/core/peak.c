@@ -16,6 +16,7 @@ void look_for_peak(void) {
   PER_PROCESS static int64_t inherited_high_kib, last_high_kib;
   struct header *header = &shared->header;
   low_bytes = sampled_bytes;
+  if (header->phase != RUNNING) return;
   // The kernel's high-water mark is far cheaper to read than /proc, but an exec inherits it.
   struct rusage usage;
   getrusage(RUSAGE_THREAD, &usage);

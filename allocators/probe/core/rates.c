@@ -109,6 +109,8 @@ void stop_sampling(void) {
   for (unsigned size_class = CLASS_COUNT; size_class--;) STORE(thresholds[size_class], 0);
 }
 
+void resume_sampling(void) { STORE(thresholds[CLASS_THREAD], UINT32_MAX); }
+
 // Threads race here and below. That only blurs the moment at which a period changes.
 static bool exceeds_quota(struct rate *rate, uint32_t quota) {
   STORE(rate->taken, LOAD(rate->taken) + 1);

@@ -167,7 +167,10 @@ void note_death(const struct sample *sample) {
   int64_t age = LOAD(shared->header.started) - 1 - sample->iteration;
   if (age > site->oldest_death) site->oldest_death = age;
   int64_t bytes = (int64_t)sample->bytes * sample->weight;
-  if (self.is_collecting) site->collected += bytes;
+  if (self.is_collecting && sample->iteration >= 0) {
+    site->collected += bytes;
+    shared->header.collected_bytes += bytes;
+  }
   if (sample->size_class >= CLASS_PYTHON_SMALL) return;
   shared->header.released_bytes += bytes;
   if (sample->bytes >= GLIBC_MMAP_THRESHOLD_BYTES) shared->header.released_large_bytes += bytes;

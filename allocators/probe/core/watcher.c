@@ -71,12 +71,24 @@ static bool finish(void) {
   return true;
 }
 
-static void obey(bool is_exiting) {
+// Returns the supervisor's next order, or the same one if its patience runs out.
+static enum order await_order_after(enum order last) {
   int64_t deadline_ns = clock_ns(CLOCK_MONOTONIC) + FAREWELL_PATIENCE_NS;
-  while (LOAD(shared->header.order) == FINISH && clock_ns(CLOCK_MONOTONIC) < deadline_ns)
+  while (LOAD(shared->header.order) == last && clock_ns(CLOCK_MONOTONIC) < deadline_ns)
     sleep_ns(5 * MS);
-  if (LOAD_ACQUIRE(shared->header.order) == INSPECT) inspect_python(is_exiting);
-  STORE_RELEASE(shared->header.phase, RELEASED);
+  return (enum order)LOAD_ACQUIRE(shared->header.order);
+}
+
+static void obey(bool is_exiting) {
+  enum order order = await_order_after(FINISH);
+  if (order == INSPECT) {
+    inspect_python(is_exiting);
+    STORE_RELEASE(shared->header.phase, ANSWERED);
+    if (!is_exiting) order = await_order_after(INSPECT);
+  }
+  if (order != RESUME || is_exiting) return STORE_RELEASE(shared->header.phase, RELEASED);
+  STORE_RELEASE(life.is_finishing, false);
+  leakhunt_resume();
 }
 
 // Says whether the watcher measures this process. A vfork's child only shares its parent's memory.

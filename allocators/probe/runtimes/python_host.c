@@ -283,19 +283,23 @@ static bool is_collector_off(void) {
 // A program that collects for itself leaves no old garbage, and may count on its generations. One
 // that has turned the collector off really does keep its cycles, so they stay.
 static void collect(bool is_forced) {
-  int64_t began_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID);
+  struct header *header = &shared->header;
+  int64_t began_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID), before = LOAD(header->collected_bytes);
   self.is_collecting = true;
   // This cache keeps attribute names alive, and takes very long to fill. In 3.10, clearing it
   // makes types reuse their version tags, and another interpreter then finds the wrong methods.
   if (minor_version > 10 || PyInterpreterState_Head() == PyInterpreterState_Main())
     PyType_ClearCache();
-  STORE(shared->header.is_collector_off, is_collector_off());
+  STORE(header->is_collector_off, is_collector_off());
   if (!note_full_collections() || is_forced) {
-    if (!LOAD(shared->header.is_collector_off)) PyGC_Collect();
+    if (!LOAD(header->is_collector_off)) PyGC_Collect();
     note_full_collections();
     host.collection_cost_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID) - began_ns;
   }
   self.is_collecting = false;
+  int64_t released_bytes = LOAD(header->collected_bytes) - before;
+  if (released_bytes > LOAD(header->most_collected_bytes))
+    STORE(header->most_collected_bytes, released_bytes);
 }
 
 // The agent calls this function and the next, with the GIL held.

@@ -30,6 +30,8 @@ class Channel:
         self._mailbox = mailbox
         self._sent = 0
         self._pid = real.getpid()
+        while self.has(message_name(self._sent)):  # a program may be inspected more than once
+            self._sent += 1
 
     def end_if_forked(self) -> None:
         """End a forked child that has returned from the scenario's function."""

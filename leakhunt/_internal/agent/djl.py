@@ -46,6 +46,13 @@ class ModelSettings(NamedTuple):
     properties: dict[str, str]  # of the first call
 
 
+def iterations_to_send(requests: int, settings: ModelSettings) -> int:
+    """Return how many iterations are sure to send this many requests, counting the lone ones."""
+    batch_size = 1 if settings.is_async else settings.batch_size
+    in_round = (_LONE_REQUEST_EVERY - 1) * batch_size + 1
+    return min(requests, -(-requests // in_round) * _LONE_REQUEST_EVERY)
+
+
 def write_model_file(
     file: IO[bytes], settings: ModelSettings, requests: Sequence[tuple[bytes, str]]
 ) -> None:

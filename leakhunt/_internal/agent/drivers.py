@@ -1,4 +1,4 @@
-"""Runs the scenario's stages for one window: plainly, on an event loop, or on several threads."""
+"""Runs the scenario's stages in windows: plainly, on an event loop, or on several threads."""
 
 import inspect
 import os
@@ -74,6 +74,10 @@ class Driver:
             asyncio.set_event_loop(self._loop)
         return self._loop.run_until_complete(outcome)
 
+    def run_windows(self, state: Any, next_window: Callable[[], bool]) -> None:
+        while next_window():
+            self.run_window(state)
+
     def run_window(self, state: Any) -> None:
         try:
             if self._is_async:
@@ -135,35 +139,54 @@ def _exit_status_for(error: BaseException | None) -> int:
 
 
 class ThreadedDriver:
-    """Runs iterations on threads that share the state, and pause together for a checkpoint."""
+    """Runs iterations on threads that share the state.
+
+    They do not meet between windows, or too few would be at work when the iterations are slow. The
+    first that finds its window over takes the checkpoint, while the others are in mid-iteration.
+    """
 
     def __init__(self, probe: IterationSource, new_driver: Callable[[], Driver], size: int) -> None:
         self._probe = probe
         self._barrier = threading.Barrier(size + 1)
+        self._turning = threading.Lock()
         self._state: Any = None
+        self._next_window: Callable[[], bool] = bool
         self._errors: list[ScenarioError] = []
+        self._pid = os.getpid()
         for number in range(size):
             name, work = f"soak-{number + 1}", partial(self._work, new_driver())
             threading.Thread(target=work, name=name, daemon=True).start()
 
+    def _goes_on(self) -> bool:
+        if os.getpid() != self._pid:
+            os._exit(0)  # in a forked child, no other thread will come to the barrier
+        with self._turning:
+            return not self._errors and self._next_window()
+
     def _work(self, driver: Driver) -> None:
-        pid = os.getpid()
         while True:
             self._barrier.wait()
             try:
                 driver.run_window(self._state)
+                driver.run_windows(self._state, self._goes_on)
             except ScenarioError as error:
-                if os.getpid() != pid:
+                if os.getpid() != self._pid:
                     os._exit(_exit_status_for(error.__cause__))
-                self._errors.append(error)
-                self._probe.close_window()
-            if os.getpid() != pid:
-                os._exit(0)  # in a forked child, no other thread will come to the barrier
+                with self._turning:
+                    self._errors.append(error)
+                    self._probe.close_window()
             self._barrier.wait()
 
-    def run_window(self, state: Any) -> None:
-        self._state = state
+    def _run(self, state: Any, next_window: Callable[[], bool]) -> None:
+        self._state, self._next_window = state, next_window
         self._barrier.wait()
         self._barrier.wait()
         if self._errors:
             raise self._errors.pop(0)
+
+    def run_window(self, state: Any) -> None:
+        self._run(state, lambda: False)
+
+    def run_windows(self, state: Any, next_window: Callable[[], bool]) -> None:
+        if next_window():
+            self._run(state, next_window)

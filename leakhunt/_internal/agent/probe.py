@@ -4,8 +4,9 @@ import ctypes
 import gc
 import os
 from collections.abc import Callable
+from functools import partial
 
-from .channel import STAGES
+from .channel import POLL_SECONDS, STAGES
 from .unpatched import real
 
 _FOREVER_NS = 2**62
@@ -26,7 +27,7 @@ class Probe:
         self.iterations_wanted: Callable[[], int] = library.leakhunt_iterations_wanted
         # ctypes caches each function at its first use, which must not be in the measurement.
         self._collect, self._checkpoint = library.leakhunt_collect, library.leakhunt_checkpoint
-        self._has_forked = False
+        self._has_forked = self._has_looped = False
 
     def spare_shared_pages(self) -> None:
         """Keep collections off what a forked child shares, since they would copy all of it."""
@@ -56,22 +57,35 @@ class Probe:
 
     def run_loop(
         self,
-        run_window: Callable[[], None],
+        run_windows: Callable[[Callable[[], bool]], None],
         first_stage: str,
         iterations: int | None,
         seconds: float | None,
     ) -> None:
-        """Run window after window. End with the final checkpoint, even if the scenario raises."""
+        """Run the loop, or go on with it. End with a final checkpoint, even if it raises.
+
+        `run_windows` is given a function that opens the next window, or says that there is none.
+        """
         self.mark_stage(None)
-        self._set_aside()
+        if self._has_looped:
+            self.close_window()
+            self._library.leakhunt_resume()
+        else:
+            self._set_aside()
+        self._has_looped = True
         end_ns = real.monotonic_ns() + int(seconds * 1e9) if seconds else _FOREVER_NS
         stage = STAGES.index(first_stage)
         try:
-            while self._library.leakhunt_next_window(iterations or 0, end_ns, stage):
-                run_window()
+            run_windows(partial(self._library.leakhunt_next_window, iterations or 0, end_ns, stage))
         finally:
             self.mark_stage(None)
             if not self._has_forked:
                 gc.unfreeze()  # garbage that was frozen might be all that holds something newer
             self._collect()
             self._checkpoint(True)
+
+    def await_resumption(self) -> bool:
+        """Wait for the supervisor's last order, and say whether it is to go on with the loop."""
+        while not (answer := self._library.leakhunt_resumption_wanted()):
+            real.sleep(POLL_SECONDS)
+        return bool(answer > 0)

@@ -7,8 +7,8 @@ import resource
 import signal
 import sys
 import traceback
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from .channel import DUMP_SIGNAL, ORDERS, POLL_SECONDS, REQUEST, Channel
 from .drivers import Driver, ScenarioError, ThreadedDriver
@@ -45,6 +45,17 @@ def describe_error(
     ]
     message = traceback.format_exception_only(error)[0].strip()
     return Failed(message, "".join(summary.format()), iteration, stage)
+
+
+class _Loop(NamedTuple):
+    scenario: Scenario
+    state: Any
+    state_name: str
+    runner: Driver | ThreadedDriver
+
+    @property
+    def first_stage(self) -> str:
+        return next(iter(self.scenario.stages))
 
 
 class Session:
@@ -104,24 +115,42 @@ class Session:
         runner: Driver | ThreadedDriver = driver or Driver(probe, scenario)
         if orders.threads > 1:
             runner = ThreadedDriver(probe, lambda: Driver(probe, scenario), orders.threads)
-        first_stage, can_go_on = next(iter(scenario.stages)), True
+        loop = _Loop(scenario, state, state_name, runner)
+        while True:
+            can_go_on = self._measure(loop)
+            limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+            channel.send(Measured(_lift_descriptor_limit(), thread_names()))
+            self._answer(loop, can_go_on)
+            if not probe.await_resumption():
+                break
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+        self.is_soaking = False
 
-        def run_window() -> None:
-            runner.run_window(state)
+    def _measure(self, loop: _Loop) -> bool:
+        """Run the loop until the supervisor stops it, and say whether it could go on."""
+        orders, channel, can_go_on = self._orders, self._channel, True
+
+        def run_windows(next_window: Callable[[], bool]) -> None:
+            loop.runner.run_windows(loop.state, next_window)
             channel.end_if_forked()
 
-        def run_more(iterations: int, end_ns: int) -> int:
-            begun = probe.iterations_begun()
-            probe.open_window(begun + iterations, end_ns, first_stage)
-            run_window()
-            return probe.iterations_begun() - begun
-
         try:
-            probe.run_loop(run_window, first_stage, orders.iterations, orders.seconds)
+            self._probe.run_loop(run_windows, loop.first_stage, orders.iterations, orders.seconds)
         except ScenarioError as error:
             can_go_on = False
             self._report_failure(error, error.stage)
-        channel.send(Measured(_lift_descriptor_limit(), thread_names()))
+        return can_go_on
+
+    def _answer(self, loop: _Loop, can_go_on: bool) -> None:
+        probe, channel, scenario = self._probe, self._channel, loop.scenario
+
+        def run_more(iterations: int, end_ns: int) -> int:
+            begun = probe.iterations_begun()
+            probe.open_window(begun + iterations, end_ns, loop.first_stage)
+            loop.runner.run_window(loop.state)
+            channel.end_if_forked()
+            return probe.iterations_begun() - begun
+
         # The children are inspected first, and work only while the scenario gives them work.
         while (wanted := probe.iterations_wanted()) >= 0:
             try:
@@ -132,9 +161,8 @@ class Session:
                 channel.end_if_forked()
                 can_go_on = False
         if channel.has(REQUEST):
-            subject = scenario.module, {state_name: state}, scenario.stages
-            channel.send(answer_request(channel, *subject, run_more if can_go_on else None))
-        self.is_soaking = False
+            code = scenario.module, {loop.state_name: loop.state}, scenario.stages
+            channel.send(answer_request(channel, *code, run_more if can_go_on else None))
 
 
 def _lift_descriptor_limit() -> int:

@@ -10,6 +10,7 @@ from ..model.domains import DOMAINS, Kind, is_bytes
 from ..model.recording import Recording
 from ..model.result import Figure, Growth, RunResult
 from ..model.units import format_amount
+from .caches import describe_caches
 from .causes import Cause
 from .shapes.series import Route, Suspect, largest_of, place_in
 from .shapes.trend import Shape, Trend, floats, share_of
@@ -125,7 +126,7 @@ def add_plateaus(
     over: list[Suspect] = []
     open_questions: list[Suspect] = []
     for suspect in suspects:
-        if suspect in blamed:
+        if suspect in blamed or suspect.cache:
             continue
         if not suspect.sites:
             reason = "is still growing on the heap, though no stack of it was caught"
@@ -139,6 +140,7 @@ def add_plateaus(
         is_open = judge_fade(suspect, iterations).shape in OPEN_REASONS
         (open_questions if is_open else over).append(suspect)
 
+    run.levelled += describe_caches(recording, suspects)
     for group in _by_line(over):
         grown = sum(_plateau(each) - each.live[at <= start_up].max() for each in group)
         if grown >= _notable(group[0].kind):
@@ -148,8 +150,6 @@ def add_plateaus(
             if rates := [each.trend.rate for each in group if each.trend.shape == Shape.SLOWING]:
                 most = format_amount(growth.kind, sum(rates) * iterations)
                 growth.reason = f"has all but stopped: twice the run would add under {most}"
-            if any(each.is_fixed_table for each in group):
-                growth.reason = "is filling a cache or a table of fixed size"
             run.levelled.append(growth)
     for group in _by_line(open_questions):
         growth = _describe(recording, group)

@@ -17,8 +17,9 @@ from .tree.commands import Tree, allocations_of, is_idle
 from .tree.roster import least_iterations
 from .watched import summarise_watch
 
-# An opinion about this says that a leak could have gone unseen, whatever else was found.
-_COVERAGE = "coverage"
+# An opinion about either of these says that a leak could have gone unseen, whatever else was found.
+# More work may mend the first, but never the second.
+_COVERAGE, _SIGHT = "coverage", "sight"
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,15 @@ class Evidence:
     recording: Recording
     run: RunResult  # all that was measured and found, with no verdict yet
     tree: Tree | None
+    unread_heap: tuple[str, str] | None = None  # as a runtime names it, with the remedy
 
 
 def _doubt(rule: str, text: str, advice: str, *figures: Figure) -> Opinion:
     return Opinion(rule, _COVERAGE, "inconclusive", text, advice, list(figures))
+
+
+def _blind_spot(rule: str, text: str, advice: str, *figures: Figure) -> Opinion:
+    return Opinion(rule, _SIGHT, "inconclusive", text, advice, list(figures))
 
 
 def _growth_text(growth: Growth) -> str:
@@ -65,12 +71,14 @@ def _fragmentation(evidence: Evidence) -> Opinion | None:
 
 
 def _unseen_heap(evidence: Evidence) -> Opinion | None:
+    if evidence.unread_heap:
+        return _blind_spot("unseen-heap", *evidence.unread_heap)
     if not evidence.recording.is_unseen:
         return None
     advice = evidence.recording.unseen_remedy or (
         "Run a build that takes malloc from glibc, or watch it from outside with `leakhunt attach`."
     )
-    return _doubt("unseen-heap", "This process's heap could not be measured.", advice)
+    return _blind_spot("unseen-heap", "This process's heap could not be measured.", advice)
 
 
 def _seen_from_outside(evidence: Evidence) -> Opinion | None:
@@ -108,7 +116,7 @@ def _full_tables(evidence: Evidence) -> Opinion | None:
     if not (dropped := evidence.recording.late_samples_dropped):
         return None
     shown = "A leak showed, and" if evidence.run.findings else "No leak showed, but"
-    return _doubt(
+    return _blind_spot(
         "full-tables",
         f"{shown} the probe's tables were full, so one could have been missed.",
         "Soak with fewer blocks or mappings live at once, as with a smaller cache or batch.",
@@ -117,18 +125,17 @@ def _full_tables(evidence: Evidence) -> Opinion | None:
 
 
 def _only_errors(evidence: Evidence) -> Opinion | None:
-    """Wait for the run's end, because a soak with no length stops by its verdict."""
     replies, launch = evidence.recording.replies, evidence.tree and evidence.tree.launch
-    if evidence.recording.status and replies and 0 < replies.count <= replies.errors:
+    if replies and 0 < replies.count <= replies.errors:
         failed = replies.count
-    elif launch and launch.status and launch.requests and launch.requests.have_all_failed:
+    elif launch and launch.requests and launch.requests.sent and launch.requests.have_all_failed:
         failed = launch.requests.sent
     else:
         return None
     text = "Only the path of errors was soaked"
     text += "." if evidence.run.findings else ", and it does not leak."
     advice = "Give at least one request that succeeds."
-    return _doubt("only-errors", text, advice, Figure("requests, all of which failed", failed))
+    return _blind_spot("only-errors", text, advice, Figure("requests, all of which failed", failed))
 
 
 def _idle(evidence: Evidence) -> Opinion | None:
@@ -209,6 +216,18 @@ def decide(opinions: Iterable[Opinion]) -> Verdict:
     return next((each for each in verdicts if each in conclusions), "inconclusive")
 
 
+def is_blind(run: RunResult) -> bool:
+    return any(each.about == _SIGHT for each in run.opinions)
+
+
+def needs_more_time(run: RunResult) -> bool:
+    return any(each.conclusion == "inconclusive" and each.about != _SIGHT for each in run.opinions)
+
+
+def is_led_by_leak(run: RunResult) -> bool:
+    return bool(run.findings)
+
+
 def apply_rules(evidence: Evidence) -> None:
     """Give the run its opinions and its verdict, and the words of the opinion that decided."""
     run = evidence.run
@@ -217,5 +236,5 @@ def apply_rules(evidence: Evidence) -> None:
     run.opinions = sorted(opinions, key=lambda each: each.conclusion != run.verdict)
     run.summary, run.advice = run.opinions[0].text, run.opinions[0].advice
     # A leak that was found stands. With it excused, a gate still cannot vouch for the rest.
-    if any(each.about == _COVERAGE for each in opinions):
+    if any(each.about in (_COVERAGE, _SIGHT) for each in opinions):
         run.smallest_visible_per_iteration = run.rarest_visible_every_iterations = None

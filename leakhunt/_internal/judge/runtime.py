@@ -29,6 +29,8 @@ class Runtime:
     # Claims a frame that would otherwise be taken for the user's. It is asked of every recording.
     owns: Callable[[Frame], bool] = lambda frame: False
     is_in: Callable[[Recording], bool] = lambda recording: True
+    # Names a heap that it keeps and the probe cannot read, and gives the remedy.
+    unread_heap: tuple[str, str] | None = None
     # Cuts off the part of a recording that should not be judged.
     trim: Callable[[Recording], Recording] = lambda recording: recording
     own_memory: Callable[[Recording], OwnMemory] | None = None

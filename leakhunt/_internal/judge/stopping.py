@@ -1,17 +1,15 @@
 """Decides when a soak with no given length has seen enough."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
-from msgspec.structs import replace
-
-from ..model.recording import Recording
-from ..model.result import Finding, RunResult
+from ..model.result import Finding, Growth, RunResult
+from .rules import is_led_by_leak, needs_more_time
 from .thresholds import Stopping
 
-
-def as_if_in_sight(recording: Recording) -> Recording:
-    """Ignore blind spots when deciding to stop, since no length of run would remove them."""
-    return replace(recording, is_unseen=False, late_samples_dropped=0)
+_LEAKED_TWICE = "the same growth showed at two looks in a row"
+PASS_EARNED = "nothing live was still growing"
+_WORTH_INSPECTING = "it was paused to see what holds its growth"
 
 
 def _signs(finding: Finding) -> frozenset[int | str]:
@@ -19,12 +17,21 @@ def _signs(finding: Finding) -> frozenset[int | str]:
     return frozenset(finding.sites) if finding.sites else frozenset([finding.kind])
 
 
+def _sites_of(growths: list[Growth]) -> list[int]:
+    return [site for growth in growths for site in growth.sites]
+
+
 @dataclass
 class Stopper:
+    """Judges a process at each look, and again once it has been stopped and inspected."""
+
+    waits_for_rare_leaks: ClassVar[bool] = True
     next_look_seconds: float = Stopping.LEAST_SECONDS
     _next_look_used_share: float = Stopping.HASTY_USED_SHARE
     _last_leaks: frozenset[int | str] = frozenset()
     _confirmed: frozenset[int | str] = frozenset()
+    _last_fading: frozenset[int] = frozenset()
+    _inspected: frozenset[int] = frozenset()
 
     def _has_least_length(self, seconds: float, iterations: int) -> bool:
         return seconds >= Stopping.LEAST_SECONDS and iterations >= Stopping.LEAST_ITERATIONS
@@ -40,23 +47,42 @@ class Stopper:
         """Say whether the finding showed at both of the last two looks."""
         return not self._confirmed.isdisjoint(_signs(finding))
 
-    def reason_to_stop(self, run: RunResult, seconds: float) -> str | None:
+    def excuses(self, run: RunResult) -> bool:
+        """Say whether the run's leaks are all allowed."""
+        return False
+
+    def take_look(self, run: RunResult, seconds: float) -> None:
         self.next_look_seconds = max(Stopping.LEAST_SECONDS, seconds * Stopping.LOOK_FACTOR)
         leaks = frozenset(sign for finding in run.findings for sign in _signs(finding))
         self._confirmed, self._last_leaks = leaks & self._last_leaks, leaks
-        if self._confirmed:
-            return "the same growth showed at two looks in a row"
-        is_open = run.verdict in ("leak", "inconclusive") or run.undecided
+
+    def answer(self, run: RunResult, seconds: float) -> str | None:
+        """Say why the verdict can stand, or return None if more time could change it."""
+        if run.findings:
+            is_sure = any(map(self.has_confirmed, run.findings)) and is_led_by_leak(run)
+            return _LEAKED_TWICE if is_sure else None
         # The verdict lags the loop by a window, hence the allowance.
-        if is_open or not self._has_least_length(seconds, 2 * run.iterations):
-            return None
-        return "nothing live was still growing"
+        is_long_enough = self._has_least_length(seconds, 2 * run.iterations)
+        return PASS_EARNED if is_long_enough and not needs_more_time(run) else None
+
+    def reason_to_inspect(self, run: RunResult) -> str | None:
+        """Ask once about growth that is slowing at two looks, since its holder may have a bound."""
+        fading = [each for each in run.undecided if each.opinions[0].conclusion == "slowing"]
+        before, self._last_fading = self._last_fading, frozenset(_sites_of(fading))
+        unasked = [
+            each
+            for each in fading
+            if self._inspected.isdisjoint(each.sites) and not before.isdisjoint(each.sites)
+        ]
+        self._inspected |= self._last_fading if unasked else frozenset()
+        return _WORTH_INSPECTING if unasked else None
 
 
 @dataclass
 class SweepStopper(Stopper):
     """Clears a test early if it can. An alarm needs as much evidence as in any soak."""
 
+    waits_for_rare_leaks: ClassVar[bool] = False
     _next_glance_seconds: float = Stopping.FIRST_GLANCE_SECONDS
     _is_look: bool = False
 
@@ -66,8 +92,14 @@ class SweepStopper(Stopper):
         self._is_look = super().is_due(seconds, iterations, used_share)
         return self._is_look or (seconds >= self._next_glance_seconds and iterations >= least)
 
-    def reason_to_stop(self, run: RunResult, seconds: float) -> str | None:
+    def take_look(self, run: RunResult, seconds: float) -> None:
         self._next_glance_seconds = seconds + min(seconds, Stopping.LEAST_SECONDS)
-        if run.verdict not in ("leak", "inconclusive") and not run.undecided:
-            return "nothing live was still growing"
-        return super().reason_to_stop(run, seconds) if self._is_look else None
+        if self._is_look:
+            super().take_look(run, seconds)
+
+    def answer(self, run: RunResult, seconds: float) -> str | None:
+        is_clear = not run.findings and not needs_more_time(run)
+        return PASS_EARNED if is_clear else super().answer(run, seconds)
+
+    def reason_to_inspect(self, run: RunResult) -> str | None:
+        return super().reason_to_inspect(run) if self._is_look else None

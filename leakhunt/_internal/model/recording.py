@@ -121,6 +121,7 @@ class Site(Struct, omit_defaults=True):
     survivors: Survivors = field(default_factory=Survivors)
     oldest_death_iterations: int = 0  # the greatest age at which a sample was released
     live_at_peak: int = 0
+    collected: int = 0  # garbage that leakhunt's own collections released
     threads: dict[str, int] = {}  # survivors by the thread that allocated them, or that they are
     thread_ids: list[int] = []
     targets: dict[str, int] = {}  # survivors by what they are open on, or map
@@ -178,6 +179,18 @@ class Replies(Struct):
     count: int
     errors: int
     first_error: Failure | None = None
+
+
+class Work(Struct, omit_defaults=True):
+    """The requests or iterations that leakhunt gave to the whole tree."""
+
+    done: int = 0
+    inputs: int = 0  # which are sent in turn, again and again
+    cycle: int = 0  # how many requests it takes to send each of them once
+    failed: int = 0
+    last_failed: int | None = None  # its number, where that is known
+    concurrency: int = 1  # as asked for
+    most_in_flight: int = 1
 
 
 class NotFinite(Struct):
@@ -270,6 +283,9 @@ class Recording(Struct, omit_defaults=True):
     warmup_iterations: int | None = None  # as the user set it
     memory_limit: int | None = None
     descriptor_limit: int | None = None
+    thread_limit: int | None = None
+    work: Work | None = None  # none where leakhunt gave it none, and in older recordings
+    is_open_ended: bool = False  # leakhunt chose the length, and could wait for a rare leak
     collector_enabled: bool = True
     keeps_private: bool = False  # the user asked for arguments, URLs and keys to be stored whole
     probe_bytes: int = 0
@@ -277,6 +293,7 @@ class Recording(Struct, omit_defaults=True):
     samples_dropped: int = 0
     late_samples_dropped: int = 0  # those of them that came after start-up
     stacks_dropped: int = 0  # of samples that were kept
+    most_collected_bytes: int = 0  # the most garbage that one of leakhunt's collections released
     released_bytes: int = 0  # to malloc, during the loop
     released_large_bytes: int = 0  # of those, in blocks of 128 KiB or more
     peak: Peak = field(default_factory=Peak)

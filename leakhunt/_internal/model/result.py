@@ -59,7 +59,7 @@ class Opinion(Struct):
     """What one rule concluded, and why. Rules and their names may change in any release."""
 
     rule: str
-    about: str  # `growth`, `slack` or `coverage` of a process; `shape` of one thing that grew
+    about: str  # `growth`, `slack`, `coverage` or `sight` of a process; `shape` of what grew
     conclusion: str  # a verdict, or a shape
     text: str
     advice: str = ""
@@ -90,6 +90,8 @@ class Finding(Struct, kw_only=True):
     sites: list[int] = []  # in the recording
     parts: list["Finding"] = []  # where it joins several functions' leaks, or several holders'
     opinions: list[Opinion] = []  # on its largest part; the first decided
+    limit: int | None = None  # of memory, descriptors or threads, whichever it uses up
+    seconds_to_limit: float | None = None  # together with the other leaks that count against it
 
 
 class Growth(Struct, kw_only=True):
@@ -105,6 +107,8 @@ class Growth(Struct, kw_only=True):
     reason: str = ""
     sites: list[int] = []
     opinions: list[Opinion] = []  # on its largest part; the first decided
+    holder: list[str] = []  # as a finding's
+    full_amount: int | None = None  # of a cache with a stated bound, by estimate
 
 
 class Memory(Struct, kw_only=True):
@@ -209,9 +213,12 @@ class RunResult(Struct, kw_only=True):
     levelled: list[Growth] = []
     undecided: list[Growth] = []
     settle_iterations: ByIteration[int | None] = None  # a length that would settle a doubt
-    # The rarest leak that the run could have seen, and its rate if its blocks are the smallest.
+    # With 95% confidence, any leak that was missed is rarer than the first of these, or slower
+    # than the other two. They are none unless the run could have cleared the process.
     rarest_visible_every_iterations: ByIteration[float | None] = None
     smallest_visible_per_iteration: ByIteration[float | None] = None
+    smallest_visible_per_hour: float | None = None
+    proof: str = ""  # those bounds, and the work that was covered, in words
     fragmentation_bytes: int = 0
     rss: int = 0
     steady_rss: int = 0  # the median over the last quarter of the run
@@ -223,7 +230,7 @@ class RunResult(Struct, kw_only=True):
     gpu: GpuUse | None = None  # none where no use of a GPU was seen
     jvm: Jvm | None = None
     memory_limit: int | None = None
-    seconds_to_limit: float | None = None
+    seconds_to_limit: float | None = None  # the soonest of its findings'
     latency: list[Latency] = []
     contended: bool = False  # as in its latencies; its pace, and so its hourly rates, may be low
     tracemalloc: list[TracedGrowth] | None = None

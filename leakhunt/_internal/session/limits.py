@@ -56,7 +56,8 @@ class MemoryGuard:
         self._is_given = bool(given_bytes)
         self._last_resort_bytes = (1 + _OVERRUN_SHARE) * max(default_bytes, self.limit_bytes)
         overrun_bytes = max(_LEAST_OVERRUN_BYTES, _OVERRUN_SHARE * self.limit_bytes)
-        self._kill_bytes = min(self.limit_bytes + overrun_bytes, self._last_resort_bytes)
+        self._usual_kill_bytes = min(self.limit_bytes + overrun_bytes, self._last_resort_bytes)
+        self._kill_bytes = self._usual_kill_bytes
         self._measure, self._kill = measure, kill
         self._is_over = threading.Event()
         self._thread = threading.Thread(target=self._watch, daemon=True)
@@ -80,6 +81,9 @@ class MemoryGuard:
     def guard_machine_only(self) -> None:
         """Kill only to save the machine from now on: a search for holders is not the workload's."""
         self._kill_bytes = self._last_resort_bytes
+
+    def guard_workload_again(self) -> None:
+        self._kill_bytes, self.highest_bytes = self._usual_kill_bytes, 0
 
     def _watch(self) -> None:
         pause_seconds = 0.0

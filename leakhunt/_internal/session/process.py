@@ -14,6 +14,7 @@ from ..launch.interpreter import NEWEST, OLDEST
 from ..model.names import printable
 from ..model.recording import CountedBy, Recording
 from ..sources import procfs
+from ..sources.cgroup import task_limit
 from ..sources.probe.layout import COUNTERS, Order, Phase
 from ..sources.probe.process import ProbedProcess, send_file
 from ..sources.probe.recorder import Reading, Recorder
@@ -52,12 +53,14 @@ class Member:
         self.tables = tables = process.tables
         self.is_forked = bool(tables.header("is_forked"))
         self.is_python = bool(tables.header("hooks_python"))
+        thread_limits = procfs.thread_limit(process.pid), task_limit(process.pid)
         self.recording = replace(
             facts,
             pid=process.pid,
             allocator_library=os.path.realpath(process.journal.servers["malloc"]),
             python_version=process.journal.python_version,
             descriptor_limit=procfs.descriptor_limit(process.pid),
+            thread_limit=min(filter(None, thread_limits), default=None),
             notes=list(facts.notes),
         )
         if tables.header("has_own_malloc"):
@@ -166,16 +169,14 @@ class Member:
         return self.recorder.fill(self.recording)
 
     def scan(self) -> Inquiry | None:
-        """Scan its memory. Return the questions for its Python, or else let it go on."""
+        """Scan its memory, and return the questions for its Python, if there are any."""
         inquiry = Inquiry(self.recorder, self.snapshot(), self.note)
         inquiry.file_scan_alone()
-        if self.is_python and (inquiry.has_questions or self.wants_tracemalloc):
-            return inquiry
-        self.order(Order.RELEASE)
-        return None
+        is_asked = self.is_python and (inquiry.has_questions or self.wants_tracemalloc)
+        return inquiry if is_asked else None
 
     def ask(self, inquiry: Inquiry, room_bytes: int) -> None:
-        """Start its search for holders, or let it go on if there is no room for one."""
+        """Start its search for holders, if there is room for one."""
         request, mailbox = inquiry.request(self.wants_tracemalloc, room_bytes), self.process.mailbox
         self.recording.holder_search = inquiry.search
         try:
@@ -187,7 +188,8 @@ class Member:
                 self._inquiry = inquiry
         except OSError:  # the spool is full, or gone
             self.note(_UNANSWERED)
-        self.order(Order.INSPECT if self._inquiry else Order.RELEASE)
+        if self._inquiry:
+            self.order(Order.INSPECT)
 
     def call_off(self) -> None:
         """Tell its search to answer with what it has found so far."""
@@ -215,7 +217,22 @@ class Member:
 
     @property
     def is_answering(self) -> bool:
-        return self._inquiry is not None and self.tables.header("phase") < Phase.RELEASED
+        return self._inquiry is not None and self.tables.header("phase") < Phase.ANSWERED
+
+    @property
+    def can_resume(self) -> bool:
+        is_waiting = self.is_measured and self.tables.header("phase") < Phase.RELEASED
+        return is_waiting and not self.is_unanswered
+
+    def resume(self) -> None:
+        """Have it take its measurement up again. What the inspection found is kept."""
+        for name in (REQUEST, CALL_OFF):
+            (self.process.mailbox / name).unlink(missing_ok=True)
+        highs = (int(each["rss_high"]) for each in self.recorder.reading.history.checkpoints)
+        self.recorder.highest_rss = max([self.recorder.highest_rss, *highs])
+        procfs.reset_highest_rss(self.process.pid)  # the search's memory is not the workload's
+        self._is_read_for_good = False
+        self.order(Order.RESUME)
 
     def recordings_at_exit(self) -> list[Recording]:
         """Return its last recording, and one from just before if it let go of old blocks."""

@@ -244,11 +244,24 @@ class ProcessRegistry:
         self._questioner.wait_for(self.members, lambda member: not member.is_measured, seconds)
 
     def inspect(self, on_message: Callable[[Message], None]) -> None:
-        """Ask what holds the blocks that grew, and let each process go on."""
+        """Ask what holds the blocks that grew."""
         self._questioner.question([each for each in self.members if each.is_measured], on_message)
         for member in self.members:
-            member.order(Order.RELEASE)
             member.read_for_good()
+
+    def resume(self, root: Member | None = None) -> bool:
+        """Take every measurement up again, or say that one of them cannot be."""
+        members = [each for each in (root, *self.members) if each and not each.is_exiting]
+        if not all(each.can_resume for each in members):
+            return False
+        for member in members:
+            member.resume()
+        self._questioner.wait_for(members, lambda member: member.is_measured, _MEASURING_SECONDS)
+        return True
+
+    def release(self) -> None:
+        for member in self.members:
+            member.order(Order.RELEASE)
 
     def recordings(self) -> list[Recording]:
         """Return the root's first, and bring the launch's account of the others up to date."""

@@ -7,13 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
 
+from msgspec import structs
+
 from ..errors import LeakhuntError, UsageError
-from ..judge.stopping import Stopper, as_if_in_sight
+from ..judge.stopping import PASS_EARNED, Stopper
 from ..judge.thresholds import Stopping
-from ..judge.tree.commands import is_idle
+from ..judge.tree.commands import tree_of
 from ..launch.signals import Interruption
 from ..model.launch import Launch
 from ..model.recording import Recording, Run
+from ..model.result import RunResult
 from ..model.units import format_duration
 from ..store.folder import RunFolder, SavePace
 from ..verdict.assembly import assemble
@@ -24,7 +27,8 @@ from .listener import Listener, Progress
 class Workload(Protocol):
     """A tree of processes. The kinds differ in how they are started and how they are let go.
 
-    The session calls the first five methods in order, and `poll` until the launch has a status.
+    The session calls the first six methods in order, and `poll` until the launch has a status.
+    After `resume` it polls again, and it skips that method if the run needs no more time.
     """
 
     launch: Launch
@@ -41,6 +45,9 @@ class Workload(Protocol):
 
     def inspect(self) -> None:
         """Learn what only the living processes can tell, such as what holds their blocks."""
+
+    def resume(self) -> bool:
+        """Go on with the measurement and take the launch's status away, or say that it cannot."""
 
     def release(self) -> None:
         """End what leakhunt started, and let go of what it did not."""
@@ -72,6 +79,7 @@ class Looks:
 
     def __init__(self, new_stopper: Callable[[], Stopper]) -> None:
         self.due_seconds = Stopping.LEAST_SECONDS
+        self.wait_for_rare_leaks = new_stopper().waits_for_rare_leaks
         self._stoppers: dict[int | str, Stopper] = collections.defaultdict(new_stopper)
 
     def is_due(self, launch: Launch, at: Progress) -> bool:
@@ -79,27 +87,47 @@ class Looks:
             return self._stoppers[launch.pid].is_due(at.seconds, at.iterations, at.used_share)
         return at.seconds >= self.due_seconds  # a command's iterations may be unknown
 
-    def reason_to_stop(self, recordings: list[Recording], at: Progress) -> str | None:
-        """Stop for a leak that any process has shown twice, or when all of them are settled."""
-        self.due_seconds = max(Stopping.LEAST_SECONDS, Stopping.LOOK_FACTOR * at.seconds)
-        reasons: list[str | None] = []
-        for recording in recordings:
+    def _judged(self, snapshot: Run, at: Progress) -> list[tuple[Stopper, RunResult]]:
+        judged = []
+        for recording in snapshot.recordings:
             if recording.is_unseen and not recording.history.iteration:
                 continue
-            run = judge(as_if_in_sight(recording))
-            # The mean of recycled workers bears the pid of whichever of them comes first.
-            stopper = self._stoppers[run.name if run.workers > 1 else run.pid]
+            run = judge(recording, tree_of(snapshot, recording))
             run.iterations *= run.workers
             if run.mode == "child":  # it is settled at the scenario's length, whenever it was born
                 run.iterations, run.seconds = at.iterations, at.seconds
+            # The mean of recycled workers bears the pid of whichever of them comes first.
+            judged.append((self._stoppers[run.name if run.workers > 1 else run.pid], run))
+        return judged
+
+    @staticmethod
+    def _is_warm(run: RunResult) -> bool:
+        """Allow for a slow server, each of whose workers sees only its share of the requests."""
+        return run.mode != "command" or 2 * run.iterations >= Stopping.LEAST_ITERATIONS
+
+    def _answer(self, judged: list[tuple[Stopper, RunResult]], at: Progress) -> str | None:
+        """Answer with a leak that any process has shown twice, or when all of them are settled."""
+        answers = [self._is_warm(run) and it.answer(run, at.seconds) for it, run in judged]
+        for answer, (stopper, run) in zip(answers, judged, strict=True):
+            # A leak that a gate excuses is no reason to stop waiting for the other processes.
+            if answer and run.findings and (all(answers) or not stopper.excuses(run)):
+                return answer
+        return PASS_EARNED if all(answers) and not at.may_have_stalled else None
+
+    def reason_to_stop(self, snapshot: Run, at: Progress) -> str | None:
+        self.due_seconds = max(Stopping.LEAST_SECONDS, Stopping.LOOK_FACTOR * at.seconds)
+        judged = self._judged(snapshot, at)
+        warm = [(stopper, run) for stopper, run in judged if self._is_warm(run)]
+        for stopper, run in warm:
+            if run.mode == "child":
                 stopper.is_due(at.seconds, at.iterations, at.used_share)
-            # A slow server is still warming up. Each worker sees only its share of the requests.
-            is_warm = run.mode != "command" or 2 * run.iterations >= Stopping.LEAST_ITERATIONS
-            reasons.append(stopper.reason_to_stop(run, at.seconds) if is_warm else None)
-            if reasons[-1] and run.findings:
-                return reasons[-1]
-        is_settled = all(reasons) and not (is_idle(recordings) or at.may_have_stalled)
-        return "nothing live was still growing" if is_settled else None
+            stopper.take_look(run, at.seconds)
+        reasons = [self._answer(judged, at), *(it.reason_to_inspect(run) for it, run in warm)]
+        return next(filter(None, reasons), None)
+
+    def final_answer(self, snapshot: Run, at: Progress) -> str | None:
+        """Judge again, with the last readings and all that the inspection found."""
+        return self._answer(self._judged(snapshot, at), at)
 
 
 class Session:
@@ -114,28 +142,46 @@ class Session:
         self._listener = listener
         has_length = policy.iterations or policy.seconds
         self._looks = Looks(policy.new_stopper) if policy.new_stopper and not has_length else None
+        self._stopped_at: Progress | None = None  # by a look
 
     def supervise(self, interruption: Interruption) -> str | None:
         """Return why leakhunt itself could not go on, if it could not."""
-        workload, trouble = self._workload, None
+        workload = self._workload
         with contextlib.ExitStack() as cleanup:
             workload.start(cleanup, interruption)
             launch = workload.launch
             launch.tree = len(self._folder.manifest.launches)
-            try:
-                while launch.status is None:
-                    self._step(workload.poll(), interruption)
-            except UsageError:
-                raise
-            except LeakhuntError as error:
-                trouble = str(error)
-                launch.end("interrupted", "leakhunt could not go on")
-            workload.stop()
-            self._save()  # the inspection may take long, and must not put the readings at risk
-            workload.inspect()
+            while True:
+                trouble = self._measure(interruption)
+                workload.stop()
+                self._save()  # the inspection may take long, and must not put the readings at risk
+                workload.inspect()
+                if interruption.count or not self._goes_on():
+                    break
             workload.release()
             self._save()
         return trouble
+
+    def _measure(self, interruption: Interruption) -> str | None:
+        launch, self._stopped_at = self._workload.launch, None
+        try:
+            while launch.status is None:
+                self._step(self._workload.poll(), interruption)
+        except UsageError:
+            raise
+        except LeakhuntError as error:
+            launch.end("interrupted", "leakhunt could not go on")
+            return str(error)
+        return None
+
+    def _goes_on(self) -> bool:
+        """Resume a run that a look stopped, if the last readings or the inspection leave doubt."""
+        workload, launch = self._workload, self._workload.launch
+        if not (self._looks and self._stopped_at and launch.status == "completed"):
+            return False
+        answer = self._looks.final_answer(assemble(self._save()), self._stopped_at)
+        launch.stop_reason = answer or "it was paused for an inspection, and could not go on"
+        return not answer and workload.resume()
 
     def _step(self, at: Progress, interruption: Interruption) -> None:
         launch, policy, looks = self._workload.launch, self._policy, self._looks
@@ -150,8 +196,9 @@ class Session:
         if launch.status:
             return
         if looks and looks.is_due(launch, at):
-            if reason := looks.reason_to_stop(assemble(self._save()).recordings, at):
+            if reason := looks.reason_to_stop(assemble(self._save()), at):
                 launch.end("completed", reason)
+                self._stopped_at = at
         elif self._workload.pace.is_due:
             self._save()
         else:
@@ -171,6 +218,8 @@ class Session:
         workload, folder = self._workload, self._folder
         with workload.pace.working():
             recordings, tree = workload.recordings(), workload.launch.tree
+            if self._looks and self._looks.wait_for_rare_leaks:
+                recordings = [structs.replace(each, is_open_ended=True) for each in recordings]
             folder.manifest.launches[tree:] = [workload.launch]
             folder.write(workload.logs(folder.save_tree(tree, recordings)[0]))
             snapshot = Run(folder.manifest, recordings)

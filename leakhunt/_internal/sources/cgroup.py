@@ -1,4 +1,4 @@
-"""Reads a process's memory cgroup, under version 1 or 2."""
+"""Reads a process's cgroups, under version 1 or 2."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -82,6 +82,17 @@ def read_cgroup(root: Path = Path("/"), pid: int | str = "self") -> CgroupReadin
 def oom_kills() -> int | None:
     """Count in our own group, where version 1 records them even if the limit is an ancestor's."""
     return next((each.oom_kills for each in _readings(Path("/"), "self")), None)
+
+
+def task_limit(pid: int, root: Path = Path("/")) -> int | None:
+    """Return the tightest limit on threads and processes, of a process's group or an ancestor."""
+    limits = []
+    for line in read_text(root / f"proc/{pid}/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        for ancestor in (Path(group), *Path(group).parents) if controllers in ("", "pids") else ():
+            folder = root / "sys/fs/cgroup" / controllers / str(ancestor).lstrip("/")
+            limits.append(_number(folder / "pids.max"))
+    return min(filter(None, limits), default=None)
 
 
 def memory_limit_bytes(pid: int | str = "self") -> int | None:

@@ -105,6 +105,22 @@ def descriptor_limit(pid: int) -> int | None:
     return int(found[1]) if found else None
 
 
+def thread_limit(pid: int) -> int | None:
+    """Return the most threads that it could have, if nothing else took any."""
+    per_user = re.search(r"^Max processes +(\d+)", read_text(f"/proc/{pid}/limits"), re.M)
+    is_root = re.search(r"^Uid:\s+0\s", read_text(f"/proc/{pid}/status"), re.M)
+    limits = [int(per_user[1])] if per_user and not is_root else []
+    # Each thread's stack and its guard page are two mappings.
+    for name, each in (("kernel/threads-max", 1), ("kernel/pid_max", 1), ("vm/max_map_count", 2)):
+        limits += [int(text) // each for text in read_text(f"/proc/sys/{name}").split()]
+    return min(limits, default=None)
+
+
+def reset_highest_rss(pid: int) -> None:
+    with contextlib.suppress(OSError):
+        Path(f"/proc/{pid}/clear_refs").write_text("5")
+
+
 def has_children(pid: int) -> bool:
     tasks = f"/proc/{pid}/task"
     return any(read_text(f"{tasks}/{task}/children") for task in _list(tasks))

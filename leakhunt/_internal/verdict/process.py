@@ -60,7 +60,13 @@ def worth_inspecting(recording: Recording) -> list[Suspect]:
     for runtime in runtimes:
         if runtime.choose_to_inspect:
             return runtime.choose_to_inspect(recording, suspects)
-    return [each for each in suspects if each.trend.shape == Shape.GROWING]
+    growing = [each for each in suspects if each.trend.shape == Shape.GROWING or each.cache]
+    undecided = {site for growth in judge(recording).undecided for site in growth.sites}
+    return growing + [
+        each
+        for each in suspects
+        if each not in growing and any(site.id in undecided for site in each.sites)
+    ]
 
 
 def _describe_growth(recording: Recording, runtimes: list[Runtime], run: RunResult) -> None:
@@ -153,7 +159,8 @@ def judge(recording: Recording, tree: Tree | None = None) -> RunResult:
         _describe_probed(recording, runtimes, run)
     for runtime in runtimes:
         runtime.describe(recording, run)
-    apply_rules(Evidence(recording, run, tree))
+    unread_heap = next((each.unread_heap for each in runtimes if each.unread_heap), None)
+    apply_rules(Evidence(recording, run, tree, unread_heap))
     for runtime in runtimes:
         runtime.amend(run)
     return run

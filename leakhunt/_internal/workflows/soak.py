@@ -66,7 +66,9 @@ def _soak(
     command = harness.command or repeating_soak(options, allocators, scenario.path)
     manifest = new_manifest(options.scenario, command)
     options = replace(options, parameters=scenario.parameters)
-    options = replace(options, environment=model.environment) if model else options
+    if model:
+        options = replace(options, environment=model.environment)
+        harness = replace(harness, work=model.work)
     path = options.out or fresh_folder(options.scenario)
     policy = StopPolicy(
         iterations=options.iterations,

@@ -233,6 +233,9 @@ class AttachedWorkload:
         if interruption.count:
             self.launch.end("interrupted", "it was interrupted")
 
+    def resume(self) -> bool:
+        return False  # it is watched for a given time
+
     def release(self) -> None:
         for member in self._members.values():
             member.spy.stop()

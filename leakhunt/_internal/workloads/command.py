@@ -17,7 +17,7 @@ from ..launch.signals import Interruption, SignalRelay, has_reached_command
 from ..launch.tree import GRACE_SECONDS
 from ..model.axis import counts_for_itself
 from ..model.names import printable
-from ..model.recording import Recording
+from ..model.recording import Recording, Work
 from ..model.units import format_duration
 from ..options.soak import DEFAULT_STALL_SECONDS, RunOptions
 from ..privacy.commands import process_name
@@ -108,6 +108,7 @@ class CommandWorkload(ProbedWorkload):
         super().__init__(options, allocator, privacy, "command")
         self._options = options
         self._load: HttpLoad | None = None
+        self._work: Work | None = None
         self._is_sending = False  # the requests that are sent now are part of the run
         self._began: float | None = None  # when it was ready, and its length began to run
         # One with no end may be a service, which only its owner's own limits may stop.
@@ -209,7 +210,7 @@ class CommandWorkload(ProbedWorkload):
         launch, load = self.launch, self._load
         if load:
             self._drain(load)
-            launch.requests, self._is_sending = load.requests(), False
+            launch.requests, self._work, self._is_sending = load.requests(), load.work(), False
             if launch.requests.have_all_failed:
                 launch.end("failed", "every request failed")
             elif self._stalls.has_stopped_replying:
@@ -239,8 +240,18 @@ class CommandWorkload(ProbedWorkload):
         if self._load:
             self._load.allow(0)
 
+    def resume(self) -> bool:
+        if not self._resume_tree():
+            return False
+        self._notes.clear()
+        if self._load:
+            self._load.allow(WITHOUT_END)
+            self._is_sending = True
+        return True
+
     def release(self) -> None:
         """Signal the command first, so that it can wind its own workers down."""
+        self._registry.release()
         tree, number = self._tree, self._interruption.last_signal or signal.SIGTERM
         if not has_reached_command(number):
             tree.signal_command(number)
@@ -252,13 +263,13 @@ class CommandWorkload(ProbedWorkload):
         launch, recordings = self.launch, self._registry.recordings()
         launch.notes += self._notes
         if self._load and self._is_sending:
-            launch.requests = self._load.requests()
+            launch.requests, self._work = self._load.requests(), self._load.work()
         if not any(each.role == "root" for each in recordings):
             # The program was found before it was started, so its name is no title.
             command = self._options.command
             name = printable(process_name(command, executable=command[0]))
             recordings.append(replace(self._root_facts, name=name, role="placeholder"))
-        recordings = self._privacy.recordings(recordings)
+        recordings = self._privacy.recordings([replace(it, work=self._work) for it in recordings])
         launch.last_output = self._privacy.scrubber.text(self._last_output)
         return recordings
 

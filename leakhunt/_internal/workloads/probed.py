@@ -96,6 +96,14 @@ class ProbedWorkload:
         if gpu_bytes := sum(member.recorder.trails["gpu"].amount or 0 for member in members):
             self.launch.peak_gpu = max(self.launch.peak_gpu or 0, gpu_bytes)
 
+    def _resume_tree(self, root: Member | None = None) -> bool:
+        if not self._registry.resume(root):
+            return False
+        self.launch.status, self.launch.stop_reason = None, ""
+        if self._guard:
+            self._guard.guard_workload_again()
+        return True
+
     def _measure_tree(self, reads_pss: bool = True) -> None:
         """Take the last checkpoints, and a last reading of PSS, since a leak peaks at the end."""
         self._registry.measure(is_stalled=self.launch.status == "stalled")

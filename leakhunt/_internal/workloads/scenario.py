@@ -24,7 +24,7 @@ from ..launch.output import last_words
 from ..launch.preload import agent_command
 from ..launch.signals import Interruption
 from ..model.names import default_name, printable
-from ..model.recording import Event, Failure, Finiteness, Recording, Replies
+from ..model.recording import Event, Failure, Finiteness, Recording, Replies, Work
 from ..model.units import format_duration
 from ..options.soak import SoakOptions
 from ..pacing import Pace
@@ -55,6 +55,7 @@ class Harness:
     command: list[str] | None = None  # repeats the soak, where `leakhunt soak` cannot
     modules: tuple[str, ...] = ()  # a test runner's, whose own records are not the test's leaks
     unset_variables: tuple[str, ...] = ()
+    work: Work = field(default_factory=Work)  # its inputs, if it has any
     # For a soak with no given length:
     new_stopper: Callable[[], Stopper] = Stopper
     most_seconds: float = Stopping.MOST_SECONDS
@@ -343,11 +344,18 @@ class ScenarioWorkload(ProbedWorkload):
                 [root], lambda _: root.tables.header("stage") > 0, _GRACE_SECONDS
             )
             self._questioner.question([root], self._take)
-        root.order(Order.RELEASE)
         root.read_for_good()
+
+    def resume(self) -> bool:
+        if self._is_exit_explained or not self._resume_tree(self._root):
+            return False
+        self._is_measured, self._moved = False, time.monotonic()
+        return True
 
     def release(self) -> None:
         """Let it tear down and exit, and then end whatever it has left running."""
+        self._registry.release()
+        self._root.order(Order.RELEASE)
         self._moved = time.monotonic()
         if self._root.is_unanswered:  # it has died, or hangs, and the verdict stands without it
             self._is_finished, self._kill_due = True, 0.0
@@ -359,7 +367,12 @@ class ScenarioWorkload(ProbedWorkload):
         if not self._is_measured:
             self._read_outputs()
         root.recording.status, root.recording.stop_reason = launch.status, launch.stop_reason
-        return self._privacy.recordings([root.snapshot(), *self._registry.recordings()])
+        replies, work = root.recording.replies, replace(self._harness.work)
+        work.done, work.failed = root.iterations, replies.errors if replies else 0
+        work.concurrency = self._options.threads
+        work.most_in_flight = root.tables.header("most_in_flight")
+        recordings = [root.snapshot(), *self._registry.recordings()]
+        return self._privacy.recordings([replace(each, work=work) for each in recordings])
 
     def logs(self, root_folder: str) -> dict[str, bytes]:
         output = self._privacy.scrubber.output(self._tree.output.content())

@@ -96,7 +96,7 @@ class _Followed:
             seconds, evidence = time.monotonic() - self.first_seen, processes_seen
         is_new = evidence != self.evidence_at_last_look
         if is_new and self.stopper.is_due(seconds, run.iterations * run.workers):
-            self.stopper.reason_to_stop(run, seconds)
+            self.stopper.take_look(run, seconds)
             self.has_been_looked_at, self.evidence_at_last_look = True, evidence
         leaks = list(filter(self.stopper.has_confirmed, run.findings))
         is_proven = bool(leaks) or (self.has_been_looked_at and not run.findings)

@@ -10,6 +10,7 @@ from ...model.result import Check, CommandResult, Gate, Latency, Place, Result, 
 from ...model.units import format_amount, format_duration, format_size
 from ..advice import where
 from ..outputs import output_checks
+from ..rules import is_blind, needs_more_time
 from ..stopping import Stopper
 from ..thresholds import Timing
 from ..tree.commands import process_label, tree_levels, with_children_joined
@@ -242,13 +243,24 @@ class GateStopper(Stopper):
     def __init__(self, budgets: Budgets) -> None:
         super().__init__()
         self._budgets = budgets
-        self._had_failed = False
+        self._failures_in_a_row = 0
 
-    def reason_to_stop(self, run: RunResult, seconds: float) -> str | None:
-        reason = super().reason_to_stop(run, seconds)
-        outcomes = {check.outcome for check in check_leaks(run, self._budgets)}
-        had_failed, self._had_failed = self._had_failed, "failed" in outcomes
-        if self._had_failed:
+    def _outcomes(self, run: RunResult) -> set[str]:
+        return {check.outcome for check in check_leaks(run, self._budgets)}
+
+    def excuses(self, run: RunResult) -> bool:
+        return "failed" not in self._outcomes(run)
+
+    def take_look(self, run: RunResult, seconds: float) -> None:
+        super().take_look(run, seconds)
+        has_failed = "failed" in self._outcomes(run)
+        self._failures_in_a_row = self._failures_in_a_row + 1 if has_failed else 0
+
+    def answer(self, run: RunResult, seconds: float) -> str | None:
+        outcomes = self._outcomes(run)
+        if "failed" in outcomes:
             # The leak that showed twice may be an excused one. A failure needs its own two looks.
-            return reason if had_failed else None
-        return None if "inconclusive" in outcomes else reason
+            is_open = self._failures_in_a_row < 2
+        else:
+            is_open = "inconclusive" in outcomes and (needs_more_time(run) or not is_blind(run))
+        return None if is_open else super().answer(run, seconds)

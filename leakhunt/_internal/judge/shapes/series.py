@@ -1,7 +1,7 @@
 """Gives a recording's sites and exact counters as arrays, and finds the user's lines in stacks."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,7 +26,7 @@ class Suspect:
     classes: frozenset[int] = frozenset()
     sites: tuple[Site, ...] = ()
     stack: tuple[Frame, ...] = ()  # of its largest site
-    is_fixed_table: bool = False  # it may still be filling, but it has an end
+    cache: Hashable = None  # the one that it fills, if that has a known capacity
     is_array: bool = False  # of a type that grows only when Python code replaces it
 
     @functools.cached_property

@@ -9,6 +9,7 @@ import numpy as np
 from ...model.domains import CLASSES_OF, DESCRIPTOR_CLASS, Kind, is_bytes
 from ...model.recording import Recording, Site
 from ...model.result import Figure
+from ..caches import check_capacities
 from ..runtime import OwnMemory, Runtime, own_memory_of
 from ..thresholds import Age, Counters, Level, Sites, Span, Steps
 from .by_age import judge_by_age, judge_by_work
@@ -167,39 +168,6 @@ def _is_thin(suspect: Suspect) -> bool:
     return len(suspect.sites) == 1 and suspect.trend.shape < Shape.GROWING and is_open
 
 
-def _cache_of(suspect: Suspect) -> str | None:
-    """Name the lru_cache or deque that holds the suspect, if it has a capacity."""
-    found = suspect.inspections
-    return found[0].holder[0] if found and all(each.room_factor for each in found) else None
-
-
-def _caches_when_full(suspects: list[Suspect]) -> dict[str, float]:
-    """Estimate the bytes that each cache with a capacity would hold when full."""
-    when_full: dict[str, float] = defaultdict(float)
-    for suspect in suspects:
-        if cache := _cache_of(suspect):
-            found = suspect.inspections[0]
-            in_arenas = found.arena_bytes * suspect.blocks_per_iteration * suspect.trend.until
-            when_full[cache] += (suspect.live[-1] + in_arenas) * found.room_factor
-    return when_full
-
-
-def _check_capacity(suspect: Suspect, when_full: dict[str, float]) -> Suspect:
-    """Clear growth that fills a bounded cache, or a library's global table of fixed size."""
-    examined = sum(each.examined for each in suspect.inspections)
-    in_table = sum(each.pointed_from_globals - each.reachable for each in suspect.inspections)
-    is_many = examined >= Sites.LEAST_TABLE_BLOCKS and not suspect.trend.in_steps
-    if is_many and in_table >= Sites.TABLE_SHARE * examined:
-        text = "A library's global variables point at its blocks, so they fill a fixed table."
-        figure = share_of("blocks so pointed at", in_table / examined, Sites.TABLE_SHARE)
-    elif (cache := _cache_of(suspect)) and when_full[cache] < Sites.MOST_CACHE_BYTES:
-        text = "It fills a cache that has a capacity."
-        figure = Figure("size when full", when_full[cache], Sites.MOST_CACHE_BYTES, "bytes")
-    else:
-        return suspect
-    return replace(suspect.at_most(Shape.LEVELLED, "capacity", text, figure), is_fixed_table=True)
-
-
 def _by_sites(judge: _SiteJudge) -> list[Suspect]:
     found = [
         judge.suspect([site], judge.start)
@@ -220,8 +188,7 @@ def _by_sites(judge: _SiteJudge) -> list[Suspect]:
     ]
     for key in keys:
         found = _replacing(found, list(_pooled(judge, found, key)))
-    when_full = _caches_when_full(found)
-    return [_check_capacity(each, when_full) for each in found if each.trend.shape > Shape.FLAT]
+    return [each for each in found if each.trend.shape > Shape.FLAT]
 
 
 def _by_classes(judge: _SiteJudge, kind: Kind, known: list[Suspect]) -> Iterator[Suspect]:
@@ -279,13 +246,14 @@ def find_suspects(recording: Recording, runtimes: Sequence[Runtime]) -> list[Sus
         replace(each, is_array=any(arrays & found.types.keys() for found in each.inspections))
         for each in _by_sites(judge)
     ]
+    found = check_capacities(recording, found)
     for kind in CLASSES_OF:
         if kind == "native" and judge.own:
             continue  # the counters cannot tell the runtime's blocks from the program's
         known = [
             each
             for each in found
-            if each.kind == kind and (each.trend.shape > Shape.LEVELLED or each.is_fixed_table)
+            if each.kind == kind and (each.trend.shape > Shape.LEVELLED or each.cache)
         ]
         unseen = list(_by_classes(judge, kind, known))
         is_heap = kind in ("native", "python")

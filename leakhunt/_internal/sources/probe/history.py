@@ -10,6 +10,7 @@ from ..thinning import surplus
 from .layout import STRUCTS
 
 MOST_CHECKPOINTS = 160
+_NOT_CUMULATIVE = ("iteration", "rss_high", "dense", "ends_pause", "jvm")
 
 
 class Level(NamedTuple):  # in the order of the columns of `Levels`
@@ -23,6 +24,7 @@ class ThinnedHistory:
     def __init__(self) -> None:
         self.checkpoints: list[np.void] = []
         self._changes: list[dict[int, Level]] = []
+        self._paused = np.zeros(STRUCTS["checkpoint"].itemsize // 8, np.int64)
 
     @property
     def iterations(self) -> int:
@@ -33,8 +35,18 @@ class ThinnedHistory:
         copy.checkpoints, copy._changes = self.checkpoints.copy(), self._changes.copy()
         return copy
 
+    def _without_pauses(self, checkpoint: np.void) -> np.void:
+        """Take out the time and the memory that went to an inspection in mid-run."""
+        words = np.array([checkpoint]).view(np.int64)
+        if checkpoint["ends_pause"] and self.checkpoints:
+            self._paused = words - np.array(self.checkpoints[-1:]).view(np.int64)
+        rebased: np.void = (words - self._paused).view(checkpoint.dtype)[0]
+        for name in _NOT_CUMULATIVE:
+            rebased[name] = checkpoint[name]
+        return rebased
+
     def add(self, checkpoint: np.void, changes: dict[int, Level]) -> None:
-        self.checkpoints.append(checkpoint)
+        self.checkpoints.append(self._without_pauses(checkpoint))
         self._changes.append(changes)
         at = (int(each["iteration"]) for each in self.checkpoints)
         # A doubling buffer takes most of its steps near the start.

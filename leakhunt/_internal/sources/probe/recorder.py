@@ -150,6 +150,7 @@ class Recorder:
                 size_class=samples["size_class"].tolist(),
             ),
             oldest_death_iterations=self.reading.oldest_deaths[number],
+            collected=self.reading.collected.get(number, 0),
             live_at_peak=0 if is_counted else self.reading.live_at_peak.get(number, 0),
         )
         thread_ids = samples["thread_id"].tolist()
@@ -196,6 +197,7 @@ class Recorder:
             samples_dropped=tables.header("samples_dropped"),
             late_samples_dropped=tables.header("late_samples_dropped"),
             stacks_dropped=tables.header("stacks_dropped"),
+            most_collected_bytes=tables.header("most_collected_bytes"),
             released_bytes=tables.header("released_bytes"),
             released_large_bytes=tables.header("released_large_bytes"),
             peak=replace(reading.peak, rss=max(0, peak_rss)),

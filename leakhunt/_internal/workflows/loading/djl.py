@@ -12,9 +12,10 @@ from typing import NamedTuple
 
 import javaproperties
 
-from ...agent.djl import ModelSettings, write_model_file
+from ...agent.djl import ModelSettings, iterations_to_send, write_model_file
 from ...agent.scenario import MODEL_SUFFIX
 from ...errors import LeakhuntError, UsageError
+from ...model.recording import Work
 from ...options.soak import SoakOptions
 from ...options.traffic import read_request_bodies
 from ...user_files import MOST_TYPED_BYTES, read_bytes
@@ -177,6 +178,7 @@ class PreparedModel(NamedTuple):
     path: str  # for `load_scenario`
     environment: dict[str, str]  # the model's own variables, and over them the user's
     handler: Located  # its file may declare what it needs
+    work: Work
 
 
 def _check_options(options: SoakOptions, folder: Path) -> None:
@@ -218,11 +220,13 @@ def prepared_model(options: SoakOptions) -> Iterator[PreparedModel | None]:
             file = stack.enter_context(
                 tempfile.NamedTemporaryFile(prefix="leakhunt-", suffix=MODEL_SUFFIX)
             )
-            write_model_file(file, settings, read_request_bodies(options.inputs))
+            bodies = read_request_bodies(options.inputs)
+            write_model_file(file, settings, bodies)
         except OSError as error:
             raise LeakhuntError(
                 f"Cannot store the requests in {tempfile.gettempdir()}: {error.strerror}. "
                 "Free some space, or set TMPDIR."
             ) from error
         handler = Located(str(folder / settings.entry_points[0]), None, bool(ready_made))
-        yield PreparedModel(file.name, {**variables, **options.environment}, handler)
+        work = Work(inputs=len(bodies), cycle=iterations_to_send(len(bodies), settings))
+        yield PreparedModel(file.name, {**variables, **options.environment}, handler, work)

@@ -35,6 +35,8 @@ class Tally:
     answered: int = 0
     replied: int = 0  # of those, with any status at all
     unreplied_in_a_row: int = 0
+    last_failed: int = 0  # the request's number
+    most_in_flight: int = 0
     busy_seconds: float = 0.0  # summed over the connections
     failures: collections.Counter[str] = field(default_factory=collections.Counter)
     latencies: collections.Counter[int] = field(default_factory=collections.Counter)
@@ -98,6 +100,8 @@ class _Sender:
             if (number := self._board[self._words["begun"]]) >= self._board[self._words["allowed"]]:
                 return None
             self._board[self._words["begun"]] = number + 1
+            in_flight = number + 1 - self.tally.answered
+            self.tally.most_in_flight = max(self.tally.most_in_flight, in_flight)
             return number
 
     def _keep_sending(self) -> None:
@@ -118,6 +122,7 @@ class _Sender:
                 tally.busy_seconds += time.perf_counter() - began
                 tally.latencies[round(math.log2(seconds) * _STEPS_PER_OCTAVE)] += 1
                 if status is None or status >= 300:
+                    tally.last_failed = number
                     is_listed = (
                         words in tally.failures or len(tally.failures) < _MOST_KINDS_OF_FAILURE
                     )

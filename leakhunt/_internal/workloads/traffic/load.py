@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from ...errors import LeakhuntError
 from ...launch.tree import Tree
 from ...model.launch import Requests
+from ...model.recording import Work
 from ...model.traffic import Traffic
 from ...paths import PACKAGE
 from ...sources.probe.layout import STRUCTS, Counter
@@ -78,6 +79,18 @@ class HttpLoad:
             pickle.loads(self._tally_file.read_bytes()) if self._tally_file.exists() else Tally()
         )
         return tally
+
+    def work(self) -> Work:
+        tally, traffic = self.tally(), self._traffic
+        return Work(
+            done=tally.answered,
+            inputs=len(traffic.bodies),
+            cycle=len(traffic.bodies),
+            failed=tally.failures.total(),
+            last_failed=tally.last_failed,
+            concurrency=traffic.concurrency,
+            most_in_flight=tally.most_in_flight,
+        )
 
     def requests(self) -> Requests:
         tally = self.tally()
