@@ -42,7 +42,7 @@ def where(found: Finding | Growth | PeakHolder) -> str:
     return f" in {culprit(found.stack)}" if culprit(found.stack) else ""
 
 
-def holder_name(finding: Finding) -> str:
+def holder_name(finding: Finding | Growth) -> str:
     """Write the holder's chain as an expression, such as `app.CACHE.entries`, if it is one."""
     root, *links = (step.rpartition(" (")[0] for step in finding.holder)
     if all(link.startswith((".", "[")) for link in links):

@@ -103,9 +103,17 @@ def is_part_of(pair: tuple[Cause, Cause]) -> bool:
     )
 
 
-def _indexes_a_cache(suspect: Suspect, suspects: list[Suspect]) -> bool:
+def _is_table(suspect: Suspect) -> bool:
+    """Say whether this is a buffer that is replaced by a larger one now and then."""
+    is_waiting = suspect.trend.quiet_from and all(
+        site.oldest_death_iterations and len(site.survivors.weight) == 1 for site in suspect.sites
+    )
+    return suspect.trend.step_factor > Causes.LONG_STEP_FACTOR or bool(is_waiting and suspect.sites)
+
+
+def indexes_a_cache(suspect: Suspect, suspects: list[Suspect]) -> bool:
     """Say whether this is a table whose cache is full, though its next step is not due."""
-    if suspect.trend.step_factor <= Causes.LONG_STEP_FACTOR:
+    if not _is_table(suspect):
         return False
     growing = [each for each in suspects if each.trend.shape == Shape.GROWING]
     is_filling = any(each.route == suspect.route and not each.trend.in_steps for each in growing)
@@ -202,10 +210,34 @@ def _placing_order(suspect: Suspect) -> tuple[int, bool, bool, float]:
     return kind, is_recycled(suspect.sites), suspect.trend.in_steps, -rate_of(suspect)
 
 
+def _is_outweighed(suspect: Suspect, unsure: list[Suspect], sure: list[Suspect]) -> bool:
+    """Say whether most of what its holder keeps is undecided, so that this part proves nothing."""
+
+    def kept(among: list[Suspect]) -> float:
+        return sum(each.live[-1] for each in among if holder_of(each) == holder_of(suspect))
+
+    return bool(holder_of(suspect)) and kept([it for it in unsure if not _is_table(it)]) > kept(
+        sure
+    )
+
+
+def _take_in(cause: Cause, suspect: Suspect) -> bool:
+    """Add to a leak the undecided rest of what its holder keeps, and its container's table."""
+    if holder_of(suspect) and holder_of(suspect) in map(holder_of, cause.members):
+        cause.members.append(suspect)
+    elif _is_table(suspect) and any(each.route == suspect.route for each in cause.members):
+        cause.absorbed.append(suspect)
+    else:
+        return False
+    return True
+
+
 def find_causes(recording: Recording, suspects: list[Suspect]) -> list[Cause]:
     causes: list[Cause] = []
-    for suspect in sorted(suspects, key=_placing_order):
-        if suspect.trend.shape != Shape.GROWING or _indexes_a_cache(suspect, suspects):
+    sure = [each for each in suspects if each.trend.shape == Shape.GROWING]
+    unsure = [each for each in suspects if Shape.LEVELLED < each.trend.shape < Shape.GROWING]
+    for suspect in sorted(sure, key=_placing_order):
+        if indexes_a_cache(suspect, suspects) or _is_outweighed(suspect, unsure, sure):
             continue
         kind = "python" if holder_of(suspect) else suspect.kind
         if cause := next((each for each in causes if _explains(recording, each, suspect)), None):
@@ -221,4 +253,6 @@ def find_causes(recording: Recording, suspects: list[Suspect]) -> list[Cause]:
         for member in part.members:
             is_explained = _explains(recording, whole, member)
             (whole.absorbed if is_explained else whole.members).append(member)
+    for suspect in unsure:
+        any(_take_in(cause, suspect) for cause in causes)
     return causes

@@ -10,7 +10,7 @@ import numpy as np
 from ..model.axis import TICKS_PER_SECOND
 from ..model.domains import Kind, is_bytes
 from ..model.recording import Recording
-from ..model.result import Finding, Retention
+from ..model.result import Finding, Growth, Retention
 from .advice import advise_on_finding
 from .causes import Cause, holder_of, is_lost, is_misplaced, is_part_of, rate_of, share
 from .shapes.series import Route, Suspect, largest_of, place_in, stage_of
@@ -202,7 +202,7 @@ def _describe(recording: Recording, cause: Cause) -> Finding:
     return finding
 
 
-def gravity(finding: Finding) -> float:
+def gravity(finding: Finding | Growth) -> float:
     return finding.per_iteration * (1 if is_bytes(finding.kind) else Findings.BYTES_PER_RESOURCE)
 
 

@@ -7,13 +7,16 @@ import numpy as np
 
 from ..model.domains import PYTHON_SMALL_CLASSES
 from ..model.recording import History, Recording, Site
-from ..model.result import Figure, Growth, PeakHolder, PeakMoment, RunResult
+from ..model.result import Figure, Finding, Growth, PeakHolder, PeakMoment, RunResult
+from ..model.units import format_size
+from .ledger import judge_total
 from .plateaus import growth_of
 from .runtime import OwnMemory
 from .shapes.by_level import judge_by_level
+from .shapes.quiet import check_quiet, notable
 from .shapes.series import Route, class_total, exact_total, place_in, route_of, stack_of
 from .shapes.trend import Floats, Shape, floats, steady_level
-from .thresholds import Rss, Span
+from .thresholds import Counters, Plateau, Rss, Span
 
 IN_OWN_MAPPINGS = "inside a library's own mappings"
 _HOLDERS_KEPT = 5
@@ -60,25 +63,30 @@ def _fragmentation_bytes(history: History, parts: dict[str, Floats], expected_by
     return int(gained) if gained >= least else 0
 
 
-def _unseen_growth(
-    history: History, parts: dict[str, Floats], explained: Floats | float
-) -> Growth | None:
+def pooled_bytes(history: History, own: OwnMemory | None) -> Floats:
+    """Return what is resident in the mappings that libraries keep as private pools."""
+    return np.maximum(0, floats(history.mappings_resident) - (own.mapped if own else 0))
+
+
+def _unseen_growth(recording: Recording, parts: dict[str, Floats], pooled: Floats) -> Growth | None:
     """Return RSS that rose where the probe sees no blocks, with a rate of 0 if it stopped."""
-    at = floats(history.iteration)
+    at = floats(recording.history.iteration)
 
     def gain(series: Floats) -> float:
         return float(series[-1] - np.interp(Span.START_UP_SHARE * at[-1], at, series))
 
-    mappings = np.maximum(0, parts["mappings"] - explained)
-    unseen = mappings + parts["unexplained"]
+    unseen = pooled + parts["unexplained"]
     least = max(Rss.LEAST_UNSEEN_GROWTH_BYTES, gain(parts["allocator_slack"]))
-    if gain(unseen) < least:
+    if gain(unseen) >= least:
+        # These three are told apart only now and then, so only their sum is smooth.
+        together = unseen + parts["allocator_slack"]
+        trend = check_quiet(recording, "mmap", judge_by_level(at, together, together))
+    elif in_pools := judge_total(recording, "mmap", pooled, least := Plateau.NEGLIGIBLE_BYTES):
+        unseen, trend = pooled, in_pools.trend
+    else:
         return None
-    # These three are told apart only now and then, so only their sum is smooth.
-    together = unseen + parts["allocator_slack"]
-    trend = judge_by_level(at, together, together)
     where = "outside every heap and mapping that the probe can see"
-    if gain(mappings) > gain(parts["unexplained"]):
+    if 2 * gain(pooled) > gain(unseen):
         where = IN_OWN_MAPPINGS
     is_open = trend.shape > Shape.LEVELLED and trend.rate > 0
     shape, rate = (Shape.UNCLEAR, trend.rate) if is_open else (Shape.LEVELLED, 0.0)
@@ -93,18 +101,34 @@ def _unseen_growth(
 
 def _is_explained(unseen: Growth, run: RunResult) -> bool:
     """Say whether growth of RSS outside the probe's sight may follow from what was found."""
-    if not run.findings:
-        return bool(run.undecided)
-    most = Rss.UNSEEN_BESIDE_LEAK_FACTOR * sum(each.per_iteration for each in run.findings)
-    maps_memory = any(each.kind in ("mmap", "thread") for each in run.findings)
-    return maps_memory or unseen.per_iteration <= most
+    others: list[Finding | Growth] = [*run.findings, *run.undecided]
+    others += [each for each in run.levelled if each.full_amount]
+    most = Rss.UNSEEN_BESIDE_LEAK_FACTOR * sum(each.per_iteration for each in others)
+    maps_memory = any(each.kind in ("mmap", "thread") for each in others)
+    return bool(others) and (maps_memory or unseen.per_iteration <= most)
 
 
-def add_resident_growth(history: History, own: OwnMemory | None, run: RunResult) -> None:
+def _leave_out_untouched(history: History, slack_bytes: float, run: RunResult) -> None:
+    """Count no more of what has stopped than can be resident. A pool reserves far more."""
+    for growth in run.levelled.copy():
+        # It may have filled what the allocator already held.
+        most = max(history.rss) - history.rss[0] + (slack_bytes if growth.kind != "mmap" else 0)
+        is_touched = growth.amount <= most * Counters.MOST_WOBBLE_FACTOR or not growth.sites
+        if is_touched or growth.kind not in ("native", "python", "mmap") or growth.full_amount:
+            continue
+        growth.reason += f", and is all that it has touched of {format_size(growth.amount)}"
+        growth.amount = int(most)
+        if most < notable(growth.kind):
+            run.levelled.remove(growth)
+
+
+def add_resident_growth(recording: Recording, own: OwnMemory | None, run: RunResult) -> None:
     """Add to the run the slack and the other growth of RSS that live blocks do not explain."""
+    history = recording.history
     parts = split_rss(history)
     run.fragmentation_bytes = _fragmentation_bytes(history, parts, own.slack_bytes if own else 0)
-    unseen = _unseen_growth(history, parts, own.mapped if own else 0)
+    _leave_out_untouched(history, float(parts["allocator_slack"][0]), run)
+    unseen = _unseen_growth(recording, parts, pooled_bytes(history, own))
     if not unseen or _is_explained(unseen, run):
         return
     if unseen.per_iteration:

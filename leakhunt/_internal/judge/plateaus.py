@@ -6,24 +6,17 @@ from dataclasses import replace
 import numpy as np
 
 from ..model.axis import axis_of
-from ..model.domains import DOMAINS, Kind, is_bytes
+from ..model.domains import DOMAINS, Kind
 from ..model.recording import Recording
-from ..model.result import Figure, Growth, RunResult
+from ..model.result import Growth, RunResult
 from ..model.units import format_amount
 from .caches import describe_caches
-from .causes import Cause
+from .causes import Cause, holder_of, indexes_a_cache
+from .shapes.fade import judge_fade, settling_length
+from .shapes.quiet import notable, start_up_of
 from .shapes.series import Route, Suspect, largest_of, place_in
-from .shapes.trend import Shape, Trend, floats, share_of
-from .thresholds import Plateau, Sensitivity, Span
-
-OPEN_REASONS = {
-    Shape.SLOWING: "is still growing, but more slowly",
-    Shape.UNCLEAR: "grew too rarely or too briefly to judge",
-}
-
-
-def _notable(kind: Kind) -> float:
-    return Plateau.NOTABLE_BYTES if is_bytes(kind) else Plateau.NOTABLE_RESOURCES
+from .shapes.trend import Shape, Trend, floats
+from .thresholds import Plateau
 
 
 def _plateau(suspect: Suspect) -> float:
@@ -32,39 +25,19 @@ def _plateau(suspect: Suspect) -> float:
     return max(float(late[-1]), float(np.quantile(late, Plateau.TOP_QUANTILE)))
 
 
-def _bend(rate: float, amount: float, iterations: int) -> float:
-    """Return the present rate over the mean rate: 1 for a leak, 0 for a cache that is full."""
-    return rate * iterations / amount if amount else 0.0
-
-
-def judge_fade(suspect: Suspect, iterations: int) -> Trend:
-    """Call slowing growth levelled if twice the run would add little to it."""
-    if suspect.trend.shape != Shape.SLOWING:
-        return suspect.trend
-    rate, grown = suspect.trend.rate, float(suspect.live[-1] - suspect.live[0])
-    bend, added = _bend(rate, grown, iterations), rate * iterations
-    is_count = not is_bytes(suspect.kind)
-    negligible = Plateau.NOTABLE_RESOURCES if is_count else Plateau.NEGLIGIBLE_BYTES
-    most_bend = Plateau.BENT_SHARE if added < negligible else Plateau.SETTLED_SHARE
-    figures = (
-        share_of("present pace, of its mean", bend, most_bend),
-        Figure("what twice the run would add", added, negligible, "" if is_count else "bytes"),
-    )
-    if bend < most_bend:
-        return suspect.trend.at_most(Shape.LEVELLED, "fade", "It has nearly stopped.", *figures)
-    return suspect.trend.because("fade", "It has not yet slowed enough to be cleared.", *figures)
-
-
-def _settling_length(suspect: Suspect, iterations: int) -> float:
-    """Estimate the length that would settle it, taking a fade for a cache of random keys."""
-    least, most = Plateau.SETTLE_FACTORS
-    if suspect.trend.shape != Shape.SLOWING:
-        return Sensitivity.LONGER_FACTOR * iterations
-    filled = np.geomspace(0.01, 10, 200)  # the run's length, in units of the cache's size
-    bends = filled / np.expm1(filled)
-    bend = _bend(suspect.trend.rate, float(suspect.live[-1] - suspect.live[0]), iterations)
-    now, settled = np.interp([-bend, -Plateau.SETTLED_SHARE / 2], -bends, filled)
-    return iterations * float(np.clip(settled / now, least, most))
+def reason_for(recording: Recording, kind: Kind, trend: Trend) -> str:
+    """Say how growth stands, in words that follow its amount and its place."""
+    moment = axis_of(recording).moment(trend.until)
+    if trend.quiet_from:
+        return f"last grew near {moment}, too recently to say that it has stopped"
+    if trend.shape == Shape.SLOWING:
+        return "is still growing, but more slowly"
+    if trend.shape > Shape.LEVELLED:
+        return "is still growing, too unevenly or too briefly to call it a leak"
+    if trend.rate:
+        most = format_amount(kind, trend.rate * recording.history.iteration[-1])
+        return f"has all but stopped: twice the run would add under {most}"
+    return f"stopped growing near {moment}"
 
 
 def growth_of(kind: Kind, amount: float, trend: Trend, reason: str) -> Growth:
@@ -73,7 +46,8 @@ def growth_of(kind: Kind, amount: float, trend: Trend, reason: str) -> Growth:
         kind=kind,
         amount=int(amount),
         until_iteration=round(trend.until),
-        per_iteration=float(trend.rate),
+        # A few steps say little of the rate, and a budget must allow for the highest.
+        per_iteration=float(trend.high if trend.quiet_from else trend.rate),
         stage=None,
         stack=[],
         reason=reason,
@@ -81,24 +55,31 @@ def growth_of(kind: Kind, amount: float, trend: Trend, reason: str) -> Growth:
     )
 
 
-def _describe(recording: Recording, suspects: list[Suspect]) -> Growth:
-    lead = max(suspects, key=_plateau)
-    trend = judge_fade(lead, recording.history.iteration[-1])
-    if trend.shape == Shape.GROWING:  # `find_causes` leaves out no other growth
-        text = "It is the table of a cache on the same line, and that cache has levelled off."
-        trend = trend.at_most(Shape.LEVELLED, "cache-table", text)
-    trend = replace(trend, rate=sum(each.trend.rate for each in suspects))
-    growth = growth_of(lead.kind, sum(map(_plateau, suspects)), trend, "")
+def _describe(recording: Recording, group: list[Suspect]) -> Growth:
+    lead = max(group, key=_plateau)
+    rate, high = (sum(getattr(each.trend, name) for each in group) for name in ("rate", "high"))
+    trend = replace(lead.trend, rate=rate, high=max(rate, high))
+    reason = reason_for(recording, lead.kind, trend)
+    if not lead.sites:
+        grown = lead.live[-1] - np.interp(
+            start_up_of(recording), recording.history.iteration, lead.live
+        )
+        return growth_of(
+            lead.kind, grown, trend, f"of {DOMAINS[lead.kind].name}, with no stack, {reason}"
+        )
+    growth = growth_of(lead.kind, sum(map(_plateau, group)), trend, reason)
     growth.stage, growth.stack = largest_of(lead.sites).stage, list(lead.stack)
-    growth.place = place_in(recording, growth.stack)
-    growth.sites = [site.id for each in suspects for site in each.sites]
+    growth.place, growth.holder = place_in(recording, growth.stack), list(holder_of(lead))
+    growth.sites = [site.id for each in group for site in each.sites]
     return growth
 
 
 def _by_line(suspects: list[Suspect]) -> list[list[Suspect]]:
-    groups: dict[tuple[str, Route], list[Suspect]] = defaultdict(list)
+    groups: dict[tuple[str, Route | Suspect], list[Suspect]] = defaultdict(list)
     for suspect in suspects:
-        groups[DOMAINS[suspect.kind].unit, suspect.route].append(suspect)
+        groups[DOMAINS[suspect.kind].unit, suspect.route if suspect.sites else suspect].append(
+            suspect
+        )
     return sorted(groups.values(), key=lambda group: -sum(map(_plateau, group)))
 
 
@@ -111,54 +92,49 @@ def _may_be_part_of_leak(suspect: Suspect, causes: list[Cause]) -> bool:
     )
 
 
+def _settled(recording: Recording, suspect: Suspect, suspects: list[Suspect]) -> Suspect:
+    if indexes_a_cache(suspect, suspects):
+        text = "It is the table of a cache on the same line, and that cache has levelled off."
+        trend = replace(suspect.trend, rate=0.0, quiet_from=0)
+        return replace(suspect, trend=trend.at_most(Shape.LEVELLED, "cache-table", text))
+    if suspect.trend.shape == Shape.GROWING:  # `find_causes` leaves out no other growth
+        text = "Most of what its holder keeps is not growing steadily."
+        return suspect.at_most(Shape.UNCLEAR, "holder", text)
+    return replace(suspect, trend=judge_fade(recording, suspect))
+
+
 def add_plateaus(
     recording: Recording, suspects: list[Suspect], causes: list[Cause], run: RunResult
-) -> int:
-    """Add the growth that is no leak to the run. Return a length that would settle it, or 0."""
-    at = floats(recording.history.iteration)
-    iterations = recording.history.iteration[-1]
-    # Among many processes, one may wait long for a core before its first checkpoint.
-    start_up = max(at[0], recording.warmup_iterations or Span.START_UP_SHARE * iterations)
+) -> list[Suspect]:
+    """Add the growth that is no leak to the run, and return the suspects that were added."""
+    is_start_up = floats(recording.history.iteration) <= start_up_of(recording)
     blamed = {each for cause in causes for each in (*cause.members, *cause.absorbed)}
     # An arena's earlier extensions hold the same leaked bytes that the finding already counts.
     members = [member for cause in causes for member in cause.members]
     arena_routes = {it.route for it in members if any(each.arena_sites for each in it.inspections)}
-    over: list[Suspect] = []
-    open_questions: list[Suspect] = []
-    for suspect in suspects:
-        if suspect in blamed or suspect.cache:
-            continue
-        if not suspect.sites:
-            reason = "is still growing on the heap, though no stack of it was caught"
-            grown = suspect.live[-1] - suspect.live[0]
-            run.undecided.append(growth_of(suspect.kind, grown, suspect.trend, reason))
-            continue
-        if suspect.route in arena_routes:
-            continue
-        if not suspect.live[-1]:
-            continue  # garbage that waited for the last collection
-        is_open = judge_fade(suspect, iterations).shape in OPEN_REASONS
-        (open_questions if is_open else over).append(suspect)
-
+    originals = {
+        _settled(recording, each, suspects): each
+        for each in suspects
+        if not (each in blamed or each.cache or each.route in arena_routes)
+        and each.live[-1]  # or else it was garbage that waited for the last collection
+    }
+    others = list(originals)
+    added = [each for each in suspects if each.cache]
     run.levelled += describe_caches(recording, suspects)
-    for group in _by_line(over):
-        grown = sum(_plateau(each) - each.live[at <= start_up].max() for each in group)
-        if grown >= _notable(group[0].kind):
-            growth = _describe(recording, group)
-            moment = axis_of(recording).moment(growth.until_iteration)
-            growth.reason = f"stopped growing near {moment}"
-            if rates := [each.trend.rate for each in group if each.trend.shape == Shape.SLOWING]:
-                most = format_amount(growth.kind, sum(rates) * iterations)
-                growth.reason = f"has all but stopped: twice the run would add under {most}"
-            run.levelled.append(growth)
-    for group in _by_line(open_questions):
+    for group in _by_line([each for each in others if each.trend.shape <= Shape.LEVELLED]):
+        grown = sum(_plateau(each) - each.live[is_start_up].max() for each in group)
+        if grown >= notable(group[0].kind):
+            run.levelled.append(_describe(recording, group))
+            added += [originals[each] for each in group]
+    for group in _by_line([each for each in others if each.trend.shape > Shape.LEVELLED]):
         growth = _describe(recording, group)
-        if growth.amount < _notable(growth.kind) and _may_be_part_of_leak(group[0], causes):
+        if growth.amount < notable(growth.kind) and _may_be_part_of_leak(group[0], causes):
             continue  # so little, beside a leak, is most likely a thinly sampled part of it
-        is_slowing = max(group, key=lambda each: each.live[-1]).trend.shape == Shape.SLOWING
-        growth.reason = OPEN_REASONS[Shape.SLOWING if is_slowing else Shape.UNCLEAR]
         run.undecided.append(growth)
-    return round_up(max((_settling_length(each, iterations) for each in open_questions), default=0))
+        length = round_up(max(settling_length(recording, each) for each in group))
+        run.settle_iterations = max(run.settle_iterations or 0, length)
+        added += [originals[each] for each in group]
+    return added
 
 
 def round_up(iterations: float) -> int:

@@ -11,9 +11,13 @@ from ..model.domains import DOMAINS, is_bytes
 from ..model.recording import Recording
 from ..model.result import Figure, Growth, Opinion, RunResult, Verdict
 from ..model.units import format_amount, format_size
-from .advice import where
-from .thresholds import Idle, Rss, Sensitivity, Workers
-from .tree.commands import Tree, allocations_of, is_idle
+from .advice import holder_name, where
+from .coverage import covered_text, find_gaps
+from .findings import gravity
+from .garbage import GARBAGE_ADVICE
+from .proof import bound_text, length_text, rarity_text
+from .thresholds import Rss, Sensitivity, Workers
+from .tree.commands import Tree
 from .tree.roster import least_iterations
 from .watched import summarise_watch
 
@@ -30,10 +34,6 @@ class Evidence:
     unread_heap: tuple[str, str] | None = None  # as a runtime names it, with the remedy
 
 
-def _doubt(rule: str, text: str, advice: str, *figures: Figure) -> Opinion:
-    return Opinion(rule, _COVERAGE, "inconclusive", text, advice, list(figures))
-
-
 def _blind_spot(rule: str, text: str, advice: str, *figures: Figure) -> Opinion:
     return Opinion(rule, _SIGHT, "inconclusive", text, advice, list(figures))
 
@@ -42,19 +42,32 @@ def _growth_text(growth: Growth) -> str:
     return f"{format_amount(growth.kind, growth.amount)}{where(growth)} {growth.reason}."
 
 
-def _settling_advice(run: RunResult) -> str:
-    return f"Soak for {axis_of(run).length(run.settle_iterations or 0)} to settle it."
+def is_led_by_leak(run: RunResult) -> bool:
+    """Say whether a leak matters more than any growth that is still undecided."""
+    return bool(run.findings) and gravity(run.findings[0]) >= max(
+        map(gravity, run.undecided), default=0
+    )
+
+
+def _advise_on_undecided(run: RunResult) -> str:
+    held = f"It is kept by {holder_name(top)}. " if (top := run.undecided[0]).holder else ""
+    longer = run.settle_iterations or Sensitivity.LONGER_FACTOR * run.iterations
+    return f"{held}Soak for {axis_of(run).length(longer)} to settle it."
 
 
 def _leak(evidence: Evidence) -> Opinion | None:
-    if not (findings := evidence.run.findings):
+    run = evidence.run
+    if not (findings := run.findings):
         return None
-    top, axis = findings[0], axis_of(evidence.run)
+    top, axis = findings[0], axis_of(run)
     noun = f" of {DOMAINS[top.kind].name}" if is_bytes(top.kind) else ""
     more = f", and {len(findings) - 1} more" if len(findings) > 1 else ""
     amount, count = axis.amount(top.kind, top.per_iteration), Figure("leaks found", len(findings))
-    text = f"Leaks {amount}{noun} {axis.period}{where(top)}{more}."
-    return Opinion("leak", "growth", "leak", text, top.advice, [count])
+    text, advice = f"{amount}{noun} {axis.period}{where(top)}{more}.", top.advice
+    if is_led_by_leak(run):
+        return Opinion("leak", "growth", "leak", f"Leaks {text}", advice, [count])
+    text = f"{_growth_text(run.undecided[0])} Beside that, it leaks {text}"
+    return Opinion("leak", "growth", "leak", text, _advise_on_undecided(run), [count])
 
 
 def _fragmentation(evidence: Evidence) -> Opinion | None:
@@ -70,85 +83,54 @@ def _fragmentation(evidence: Evidence) -> Opinion | None:
     return Opinion("fragmentation", "slack", "fragmentation", text, advice, [gain])
 
 
-def _unseen_heap(evidence: Evidence) -> Opinion | None:
+def _out_of_sight(evidence: Evidence) -> Opinion | None:
+    """Doubt a process in which no length of run could have shown every leak."""
+    recording, run = evidence.recording, evidence.run
     if evidence.unread_heap:
         return _blind_spot("unseen-heap", *evidence.unread_heap)
-    if not evidence.recording.is_unseen:
-        return None
-    advice = evidence.recording.unseen_remedy or (
-        "Run a build that takes malloc from glibc, or watch it from outside with `leakhunt attach`."
-    )
-    return _blind_spot("unseen-heap", "This process's heap could not be measured.", advice)
-
-
-def _seen_from_outside(evidence: Evidence) -> Opinion | None:
-    """Never clear an attached process, since a leak fills freed memory before RSS moves."""
-    if evidence.run.mode != "attached" or evidence.run.findings:
-        return None
-    return _doubt("seen-from-outside", *summarise_watch(evidence.recording, evidence.run))
-
-
-def _too_short(evidence: Evidence) -> Opinion | None:
-    recording, run, axis = evidence.recording, evidence.run, axis_of(evidence.run)
-    if run.mode == "attached" or run.smallest_visible_per_iteration is not None:
-        return None
-    judged = max(0, run.iterations - (recording.warmup_iterations or 0))
-    length = axis.figure("length after warm-up", judged, least_iterations(recording))
-    if run.mode == "child":
-        text = f"This child was measured for only {axis.length(run.iterations)}, too few to judge."
-        advice = (
-            "A child is measured once it has started up, so soak for longer, or give no length."
+    if recording.is_unseen:
+        advice = recording.unseen_remedy or (
+            "Run a build that takes malloc from glibc, or watch it from outside with "
+            "`leakhunt attach`."
         )
-        return _doubt("too-short", text, advice, length)
-    text = f"A run of {axis.length(run.iterations)} is too short to judge."
-    return _doubt("too-short", text, _settling_advice(run), length)
+        return _blind_spot("unseen-heap", "This process's heap could not be measured.", advice)
+    if run.mode == "attached" and not run.findings:  # a leak fills freed memory before RSS moves
+        return _blind_spot("seen-from-outside", *summarise_watch(recording, run))
+    if dropped := recording.late_samples_dropped:
+        shown = "A leak showed, and" if run.findings else "No leak showed, but"
+        return _blind_spot(
+            "full-tables",
+            f"{shown} the probe's tables were full, so one could have been missed.",
+            "Soak with fewer blocks or mappings live at once, as with a smaller cache or batch.",
+            Figure("samples dropped after start-up", dropped),
+        )
+    replies, requests = recording.replies, evidence.tree and evidence.tree.launch.requests
+    if replies and 0 < replies.count <= replies.errors:
+        failed = replies.count
+    elif requests and requests.sent and requests.have_all_failed:
+        failed = requests.sent
+    else:
+        return None
+    text = "Only the path of errors was soaked" + (
+        "." if run.findings else ", and it does not leak."
+    )
+    advice = "Give at least one request that succeeds."
+    return _blind_spot("only-errors", text, advice, Figure("requests, all of which failed", failed))
+
+
+def _uncovered(evidence: Evidence) -> Opinion | None:
+    recording, run = evidence.recording, evidence.run
+    if run.mode == "attached" or not (gaps := list(find_gaps(recording, run, evidence.tree))):
+        return None
+    rule, text, advice, _ = gaps[0]
+    return Opinion(rule, _COVERAGE, "inconclusive", text, advice, [each.figure for each in gaps])
 
 
 def _undecided(evidence: Evidence) -> Opinion | None:
     if not (run := evidence.run).undecided:
         return None
     text = f"Too early to say: {_growth_text(run.undecided[0])}"
-    advice = _settling_advice(run) if run.settle_iterations else ""
-    return Opinion("undecided", "growth", "inconclusive", text, advice)
-
-
-def _full_tables(evidence: Evidence) -> Opinion | None:
-    if not (dropped := evidence.recording.late_samples_dropped):
-        return None
-    shown = "A leak showed, and" if evidence.run.findings else "No leak showed, but"
-    return _blind_spot(
-        "full-tables",
-        f"{shown} the probe's tables were full, so one could have been missed.",
-        "Soak with fewer blocks or mappings live at once, as with a smaller cache or batch.",
-        Figure("samples dropped after start-up", dropped),
-    )
-
-
-def _only_errors(evidence: Evidence) -> Opinion | None:
-    replies, launch = evidence.recording.replies, evidence.tree and evidence.tree.launch
-    if replies and 0 < replies.count <= replies.errors:
-        failed = replies.count
-    elif launch and launch.requests and launch.requests.sent and launch.requests.have_all_failed:
-        failed = launch.requests.sent
-    else:
-        return None
-    text = "Only the path of errors was soaked"
-    text += "." if evidence.run.findings else ", and it does not leak."
-    advice = "Give at least one request that succeeds."
-    return _blind_spot("only-errors", text, advice, Figure("requests, all of which failed", failed))
-
-
-def _idle(evidence: Evidence) -> Opinion | None:
-    tree = evidence.tree
-    if evidence.run.mode == "attached" or not tree or not is_idle(tree.recordings):
-        return None
-    most = max(map(allocations_of, tree.recordings), default=0)
-    return _doubt(
-        "idle",
-        "It did next to nothing after it had started, so no leak could show.",
-        "Give it work, as with --url, or a --duration that reaches its work.",
-        Figure("allocations of the busiest process", most, Idle.LEAST_ALLOCATIONS),
-    )
+    return Opinion("undecided", "growth", "inconclusive", text, _advise_on_undecided(run))
 
 
 def _more_processes(evidence: Evidence) -> Opinion | None:
@@ -160,52 +142,57 @@ def _more_processes(evidence: Evidence) -> Opinion | None:
     _, *floors = (int(min(each, default=0)) for each in np.array_split(counts, 4))
     if (gain := floors[2] - floors[0]) < Workers.LEAST_MULTIPLIED or min(np.diff(floors)) <= 0:
         return None
-    return _doubt(
+    return Opinion(
         "more-processes",
+        _COVERAGE,
+        "inconclusive",
         f"Its processes kept multiplying, to {counts[-1]:,}.",
         "End and wait for each process that it starts. If they are a pool, soak until it is full.",
-        Figure("processes gained late in the run", gain, Workers.LEAST_MULTIPLIED),
+        [Figure("processes gained late in the run", gain, Workers.LEAST_MULTIPLIED)],
     )
 
 
-def _levelled(evidence: Evidence) -> Opinion | None:
-    if not (run := evidence.run).levelled:
-        return None
-    text = "" if run.findings else f"No leak in {axis_of(run).length(run.iterations)}. "
-    advice = "Nothing to fix, if you can afford that much. Leave room for it in the memory limit."
-    return Opinion("levelled", "growth", "bounded", text + _growth_text(run.levelled[0]), advice)
+def _advise_on_pass(run: RunResult) -> str:
+    if garbage := [each for each in run.suggestions if each.endswith(GARBAGE_ADVICE)]:
+        return garbage[0]
+    if not run.levelled:
+        return (
+            "If production still grows, soak for longer, with its real inputs and its error paths."
+        )
+    much = format_size(full) if (full := run.levelled[0].full_amount) else "that much"
+    return f"Nothing to fix, if you can afford {much}. Leave room for it in the memory limit."
 
 
-def _no_growth(evidence: Evidence) -> Opinion | None:
+def _passed(evidence: Evidence) -> Opinion | None:
+    """State what was proved. Any other opinion is graver, so this decides only if there is none."""
     run, axis = evidence.run, axis_of(evidence.run)
-    if not run.rarest_visible_every_iterations or run.findings or run.undecided or run.levelled:
+    if not (rarest := run.rarest_visible_every_iterations) or run.findings or run.undecided:
         return None
-    rarest = max(1, int(run.rarest_visible_every_iterations))
-    every = axis.length(rarest) if axis.is_clock else f"{rarest:,}"
-    length = axis.length(run.iterations)
-    text = f"No leak in {length}: one block lost in every {every} would have shown."
-    advice = "If production still grows, soak for longer, with its real inputs and its error paths."
+    levelled = f" {_growth_text(run.levelled[0])}" if run.levelled else ""
+    text = f"No leak in {length_text(run)}: {bound_text(run)}.{levelled} {rarity_text(run)}"
     figures = [
         axis.figure("length", run.iterations, least_iterations(evidence.recording)),
-        Figure("lost blocks that would surely have shown", Sensitivity.SURELY_SEEN_BLOCKS),
+        axis.figure("length with no growth", rarest * Sensitivity.EXPECTED_STRIKES),
     ]
-    return Opinion("no-growth", "growth", "clean", text, advice, figures)
+    return Opinion(
+        "levelled" if run.levelled else "no-growth",
+        "growth",
+        "bounded" if run.levelled else "clean",
+        text + covered_text(evidence.recording.work),
+        _advise_on_pass(run),
+        figures,
+    )
 
 
 # Of the rules that reach the same verdict, the first gives the summary and the advice.
 RULES: tuple[Callable[[Evidence], Opinion | None], ...] = (
     _leak,
     _fragmentation,
-    _unseen_heap,
-    _seen_from_outside,
-    _too_short,
+    _out_of_sight,
+    _uncovered,
     _undecided,
-    _full_tables,
-    _only_errors,
-    _idle,
     _more_processes,
-    _levelled,
-    _no_growth,
+    _passed,
 )
 
 
@@ -224,10 +211,6 @@ def needs_more_time(run: RunResult) -> bool:
     return any(each.conclusion == "inconclusive" and each.about != _SIGHT for each in run.opinions)
 
 
-def is_led_by_leak(run: RunResult) -> bool:
-    return bool(run.findings)
-
-
 def apply_rules(evidence: Evidence) -> None:
     """Give the run its opinions and its verdict, and the words of the opinion that decided."""
     run = evidence.run
@@ -237,4 +220,5 @@ def apply_rules(evidence: Evidence) -> None:
     run.summary, run.advice = run.opinions[0].text, run.opinions[0].advice
     # A leak that was found stands. With it excused, a gate still cannot vouch for the rest.
     if any(each.about in (_COVERAGE, _SIGHT) for each in opinions):
-        run.smallest_visible_per_iteration = run.rarest_visible_every_iterations = None
+        run.smallest_visible_per_iteration = run.smallest_visible_per_hour = None
+        run.rarest_visible_every_iterations = None

@@ -7,7 +7,7 @@ from ..model.result import Finding, Growth, RunResult
 from .rules import is_led_by_leak, needs_more_time
 from .thresholds import Stopping
 
-_LEAKED_TWICE = "the same growth showed at two looks in a row"
+LEAKED_TWICE = "the same growth showed at two looks in a row"
 PASS_EARNED = "nothing live was still growing"
 _WORTH_INSPECTING = "it was paused to see what holds its growth"
 
@@ -60,7 +60,7 @@ class Stopper:
         """Say why the verdict can stand, or return None if more time could change it."""
         if run.findings:
             is_sure = any(map(self.has_confirmed, run.findings)) and is_led_by_leak(run)
-            return _LEAKED_TWICE if is_sure else None
+            return LEAKED_TWICE if is_sure else None
         # The verdict lags the loop by a window, hence the allowance.
         is_long_enough = self._has_least_length(seconds, 2 * run.iterations)
         return PASS_EARNED if is_long_enough and not needs_more_time(run) else None

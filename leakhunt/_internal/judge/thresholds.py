@@ -25,11 +25,21 @@ class Span:
 class Sensitivity:
     """What a run could have seen, and how long a run to advise."""
 
-    # The exact counters show this many lost blocks even if none is sampled.
-    SURELY_SEEN_BLOCKS = 80
+    # What is expected this many times fails to happen in 5% of runs, which is e to the minus 3.
+    EXPECTED_STRIKES = 3
     SMALLEST_BLOCK_BYTES = 16  # No allocator's smallest block is larger.
     ADVISED_ITERATIONS = 1000  # Enough to show a leak that strikes in one iteration of twelve.
     LONGER_FACTOR = 3  # With no better estimate, advise a run that is clearly longer.
+
+
+class Quiet:
+    """When growth has stopped for good."""
+
+    SILENCE_FACTOR = 3  # The silence must be this many times the longest gap between two rises.
+    # Where leakhunt chooses the length, a steady leak may fall silent so early only this rarely.
+    MOST_CHANCE = 0.001
+    NOTABLE_BYTES = 64 * KIB  # Less growth after start-up goes into the bound that a pass states.
+    NOTABLE_RESOURCES = 4  # The same, for descriptors and threads.
 
 
 class Age:
@@ -37,25 +47,18 @@ class Age:
 
     CONVINCING_EVENTS = 16  # A clean program has stragglers, but not this many.
     DOUBTFUL_EVENTS = 7  # From here up, events spread over the run leave a doubt.
-    LARGE_EVENTS = 4  # So do this few, if they are alike in size...
-    LARGE_TOTAL_BYTES = 1 << 20  # ...and lose this much together.
-    ALIKE_SIZE_FACTOR = 3  # An event within this factor of the largest is alike in size.
-    LARGE_OVERDUE_FACTOR = 1.5  # Large events are over once the next is this late.
     CLOCKWORK_EVENTS = 5  # Evenly spaced events are no coincidence, so fewer prove a leak.
     CLOCKWORK_TOLERANCE = 0.05  # Gaps count as even within this share of their mean.
-    CLOCKWORK_OVERDUE_FACTOR = 1.1  # Even events are over once the next is this late.
     MOST_CLOCKWORK_FACTOR = 4  # This many times CONVINCING_EVENTS can be tested for a fade instead.
     MOST_SAMPLES_FACTOR = 10  # Caps an event at this many medians, or it would hide any fade.
     BURST_GAP_FACTOR = 4  # A gap within this factor of the longest separates two bursts.
     MOST_BURST_TIME_SHARE = 0.25  # Bursts take little of the time...
     MOST_BURST_START_SHARE = 0.2  # ...and each has several events.
-    SILENCE_FACTOR = 3  # A silence this many times the longest recent gap is an end.
-    LEAST_RECENT_EVENTS = 5  # Fewer would underestimate the longest gap.
-    LEAST_SILENCE_SHARE = 0.01  # Of the run. Even a leak in every iteration pauses this long.
     STEADY_STATISTIC = 1.8  # Kolmogorov's. A steady random leak exceeds it 3 times in 1,000.
     STEADY_DEVIATION = 0.012  # With very many events, a real leak strays this far from a line.
     ONSETS_TRIED = 48  # Dates the start of a steady stretch to 2% of the run.
     SIGMAS = 2.6  # A fade must be this many standard errors, which is 99% confidence.
+    SURE_SIGMAS = 3.1  # To be cleared it must be this many, which chance gives once in 1,000.
     FEW_EVENTS_SIGMAS = 1.7  # A fade is hard to prove on few events, so a hint is enough.
     MANY_EVENTS_FACTOR = 3  # Events are few below this many times CONVINCING_EVENTS.
     MOST_STEADY_FALL = 0.1  # A real leak's pace drifts by this share over a run.
@@ -119,8 +122,6 @@ class Counters:
     LEAST_CHECKPOINTS = 6  # Two for each third of the stretch that is compared.
     LEAST_WINDOW_SAMPLES = 4  # A window with fewer makes too rough a claim to check.
     LEAST_TELLING_WINDOWS = 8  # A majority of fewer windows could be chance.
-    LEAST_UNSAMPLED_BYTES = MIB  # Sampling can miss less than this by chance.
-    UNSAMPLED_FACTOR = 3  # A heap that gains this many times what its samples do is suspect.
     STILL_SHARE = 0.5  # Samples are overruled if the counter stood still in most windows.
     DRIFT_CLASSES = 2  # glibc may round a request up by this many size classes.
     DESCRIPTOR_HEADROOM = 8  # This near its limit, a leak stops because opening fails.
@@ -172,10 +173,8 @@ class Findings:
 class Plateau:
     """Growth that has stopped or is fading."""
 
-    NOTABLE_BYTES = 64 * KIB  # Less growth after start-up is not worth a line in the report.
-    NOTABLE_RESOURCES = 4  # The same, for descriptors and threads.
     SETTLED_SHARE = 0.05  # A fade is over when its pace is under this share of its mean...
-    BENT_SHARE = 0.45  # ...or under this share...
+    BENT_SHARE = 0.6  # ...or under this share...
     NEGLIGIBLE_BYTES = 256 * KIB  # ...and twice the run would add less than this.
     SETTLE_FACTORS = (2, 20)  # Bound the advised length, which is a rough extrapolation.
     TOP_QUANTILE = 0.9  # The top of a sawtooth, without its outliers.
@@ -189,6 +188,7 @@ class Rss:
     LEAST_UNSEEN_GROWTH_BYTES = 4 * MIB  # Any process touches a few more pages as it goes.
     UNSEEN_BESIDE_LEAK_FACTOR = 4  # A leak makes a pool grow by at most twice its own rate.
     LEAST_PEAK_HOLDER_SHARE = 0.02  # A line that held less did not cause the peak.
+    LEAST_GARBAGE_BYTES = MIB  # Any program has some young garbage, which is soon collected.
     WORTHWHILE_BYTES = 16 * MIB  # A smaller saving is not worth a change of settings...
     WORTHWHILE_SHARE = 0.15  # ...and nor is a smaller share of RSS.
     MANY_THREADS = 6  # With fewer, glibc's arena for each thread costs little.
@@ -197,18 +197,10 @@ class Rss:
 class Staircase:
     """Bytes of which only a total is known, such as a GPU's."""
 
-    LEAST_READINGS = 24  # Fewer cannot tell a cache from a leak.
     LEAST_COVERED_SHARE = 0.25  # Of the run. A series that began later is still warming up.
     WINDOWS = 32  # The level is the least of each, which leaves out what a request borrows.
-    MOST_STEPPING_SHARE = 0.4  # If more readings are steps, their timing is only the readings'.
-    MOST_STEP_WEIGHT = 10  # Caps a step at this many medians, or it would hide any fade.
     LEAST_ARENA_FACTOR = 1.5  # An arena doubles. A cache's steps are only a little higher each.
-    LEAST_LATE_STEPS = 3  # New largest requests cause 0.7 steps in the second half of any run.
-    CONVINCING_LATE_STEPS = 12  # A fragmenting cache has several irregular steps there too.
-    LEAST_EVEN_STEPS = 6  # This many even steps prove a leak...
-    EARLY_SHARE = 0.2  # ...if they began this early. A short stretch of any fade is even.
-    PACE_TOLERANCE = 1.3  # Readings come late, so regular steps seem only roughly regular.
-    TAIL_SHARE = 0.1  # Memory that rose into this last part of the run is never cleared.
+    CONVINCING_LATE_STEPS = 12  # A fragmenting cache has several steps in the second half too.
     SAME_ONSET_SHARE = 0.15  # Leaks that began this near each other may have one cause.
     LEAST_POOLED_LIVES = 8  # So many short-lived workers fill each other's gaps in readings.
     MOST_OVERLAID_READINGS = 200  # More add time and no evidence.

@@ -12,19 +12,21 @@ from typing import TypeVar
 
 import numpy as np
 
-from ..model.axis import TICKS_PER_SECOND, axis_of
+from ..model.axis import TICKS_PER_SECOND
 from ..model.domains import DOMAINS, Domain
 from ..model.recording import Recording
 from ..model.result import Figure, Finding, GpuUse, RunResult
 from ..model.series import MEMORY, Series
 from .advice import where
 from .findings import finding_of, gravity
-from .plateaus import OPEN_REASONS, growth_of, judge_fade
+from .plateaus import growth_of, reason_for
 from .shapes.by_age import judge_by_age
 from .shapes.by_level import judge_by_level, judge_by_steps, lasting
+from .shapes.fade import judge_fade
+from .shapes.quiet import check_quiet
 from .shapes.series import Suspect
 from .shapes.trend import Floats, Shape, Trend, floats, gravest, share_of
-from .thresholds import Age, Attached, Span, Staircase
+from .thresholds import Age, Attached, Span, Staircase, Steps
 
 NOTHING_IN_STEP = "Nothing on the host grows in step with it."
 RUN_A_COPY = "run a copy under `leakhunt run -- COMMAND`"
@@ -77,84 +79,35 @@ def _by_windows(at: Floats, least: Floats) -> Trend:
     return judge_by_level(at[lowest], least[lowest], least[lowest])
 
 
-def _doubtful(gain: float, since: float, end: float, text: str, *figures: Figure) -> Trend:
-    rate = max(0.0, float(gain / (end - since)))
-    return Trend(Shape.UNCLEAR, rate, 0.0, rate, since, end).because("staircase", text, *figures)
-
-
-def _keeps_time(step_at: Floats, rises: Floats, end: float) -> bool:
-    """Say whether the last three steps, too few for proof, are timed as a leak's would be."""
-    if len(step_at) < 3 or step_at[-1] - step_at[-3] < Staircase.LEAST_COVERED_SHARE * end:
-        return False
-    waits = np.diff(step_at[-3:])
-    slopes = rises[-2:] / waits
-    next_wait = waits[-1] * max(1, rises[-1] / rises[-2])
-    return bool(
-        slopes.max() < Staircase.PACE_TOLERANCE * slopes.min()
-        and end - step_at[-1] < Staircase.PACE_TOLERANCE * next_wait
-    )
-
-
-def _is_arena(rises: Floats) -> bool:
-    factors = rises[-3:] / rises[-4:-1]
-    return bool(
-        factors.min() >= Staircase.LEAST_ARENA_FACTOR
-        and factors.max() < Staircase.PACE_TOLERANCE * factors.min()
-    )
-
-
-def _by_timing(step_at: Floats, rises: Floats, start: float, end: float) -> list[Trend]:
-    weight = np.minimum(rises / np.median(rises), Staircase.MOST_STEP_WEIGHT)
-    late_steps = (step_at > (start + end) / 2).sum()
-    late = Figure("steps in the second half", late_steps, Staircase.LEAST_LATE_STEPS)
-    text = "It rose in steps that are too few or too uneven for a leak, as a cache does."
-    trends = [
-        Trend(Shape.LEVELLED, since=step_at[0], until=step_at[-1]).because("staircase", text, late)
-    ]
-    if late_steps >= Staircase.LEAST_LATE_STEPS:
-        trends.append(judge_by_age(step_at, weight, rises / weight, start, end))
-    by_steps = judge_by_steps(step_at, np.cumsum(rises), end)
-    # A short stretch of any fade has even steps.
-    is_long = by_steps.since < Staircase.EARLY_SHARE * end
-    is_many = (step_at > by_steps.since).sum() >= Staircase.LEAST_EVEN_STEPS
-    if by_steps.in_steps and (_is_arena(rises) or (is_long and is_many)):
-        trends.append(by_steps)
-    if max(each.shape for each in trends) == Shape.LEVELLED and _keeps_time(step_at, rises, end):
-        text = "Its last three steps keep the time that a leak would, but are too few to prove one."
-        trends.append(_doubtful(rises[-2:].sum(), step_at[-3], step_at[-1], text, late))
-    return trends
-
-
 def _judge_staircase(at: Floats, live: Floats, floor: Floats) -> Trend:
     """Judge a total of bytes. `floor` is the least since the reading before."""
     loan = _longest_loan(at, live, floor)
     start, end = at[0], at[-1] - Age.KEPT_AGE_FACTOR * loan + 1
-    if len(at) < Staircase.LEAST_READINGS and np.ptp(live[len(at) // 2 :]):
-        readings = Figure("readings", len(at), Staircase.LEAST_READINGS)
-        text = "It was read too seldom to tell a cache from a leak."
-        return _doubtful(live[-1] - live[0], start, at[-1], text, readings)
     rises = np.diff(lasting(floor, live))
-    is_step = (rises > 0) & (at[1:] < end)
-    is_late = (at[1:] > (start + end) / 2) & (at[1:] < end)
     late_rises = (rises[at[1:] > (start + at[-1]) / 2] > 0).sum()
+    is_step = (rises > 0) & (at[1:] < end)
     step_at, rises = at[1:][is_step], rises[is_step]
     trends = [_by_windows(at, floor if loan else live)]
-    if is_step[is_late].sum() > Staircase.MOST_STEPPING_SHARE * is_late.sum():
-        is_recent = step_at[-1] > end - Staircase.TAIL_SHARE * (end - start)
-        if trends[0].shape <= Shape.LEVELLED and is_recent:
-            trends.append(_doubtful(rises.sum(), start, end, "It was still rising near the end."))
-    elif len(step_at):
-        trends += _by_timing(step_at, rises, start, end)
+    # If most readings are steps, their timing is only that of the readings.
+    if 0 < Span.LEAST_CHECKPOINTS * len(step_at) < len(at):
+        weight = np.minimum(rises / np.median(rises), Age.MOST_SAMPLES_FACTOR)
+        trends.append(judge_by_age(step_at, weight, rises / weight, start, end))
+        trends.append(judge_by_steps(step_at, np.cumsum(rises), end))
     read_share = 1 - start / max(1, at[-1])
-    is_covered = at[-1] - start >= Staircase.LEAST_COVERED_SHARE * at[-1]
-    is_convincing = late_rises >= Staircase.CONVINCING_LATE_STEPS
     text = "It rose too seldom, or was read over too little of the run, to prove a leak."
     figures = (
         Figure("rises in the second half", late_rises, Staircase.CONVINCING_LATE_STEPS),
         share_of("share of the run that was read", read_share, Staircase.LEAST_COVERED_SHARE),
     )
     for index, trend in enumerate(trends):
-        if not (is_covered and (is_convincing or trend.in_steps)):
+        # A short stretch of any fade has even steps, but not one that spans the run.
+        is_even = trend.in_steps and (step_at > trend.since).sum() >= 2 * Steps.SLOPES_NEEDED
+        is_proven = (
+            late_rises >= Staircase.CONVINCING_LATE_STEPS
+            or trend.step_factor >= Staircase.LEAST_ARENA_FACTOR
+            or (is_even and trend.since < Steps.LEAST_COVERED_SHARE * end)
+        )
+        if not (is_proven and read_share >= Staircase.LEAST_COVERED_SHARE):
             trends[index] = trend.at_most(Shape.UNCLEAR, "staircase", text, *figures)
     return gravest(trends)
 
@@ -235,19 +188,18 @@ def _finding(recording: Recording, domain: Domain, rise: Rise, run: RunResult) -
     return finding
 
 
-def _add_other_growth(domain: Domain, rise: Rise, run: RunResult) -> None:
-    at, live = rise.at, rise.live
+def _add_other_growth(recording: Recording, domain: Domain, rise: Rise, run: RunResult) -> None:
+    at, live, kind = rise.at, rise.live, domain.kind
     trend = rise.trend.at_most(Shape.UNCLEAR, "count", "It rose too little or too late for a leak.")
+    trend = judge_fade(recording, Suspect(kind, check_quiet(recording, kind, trend), live), at)
     grown = live.max() - live[at <= max(at[0], Span.START_UP_SHARE * at[-1])].max()
-    amount = max(grown, live[-1] - live[0])
-    reason = f"stopped growing near {axis_of(run).moment(trend.until)}" if grown else ""
-    if trend.shape == Shape.SLOWING:
-        trend = judge_fade(Suspect(domain.kind, trend, live), run.iterations)
-        reason = "has all but stopped"
-    if trend.shape in OPEN_REASONS:
-        run.undecided.append(growth_of(domain.kind, amount, trend, OPEN_REASONS[trend.shape]))
-    elif trend.shape == Shape.LEVELLED and reason:
-        run.levelled.append(growth_of(domain.kind, amount, trend, reason))
+    growth = growth_of(
+        kind, max(grown, live[-1] - live[0]), trend, reason_for(recording, kind, trend)
+    )
+    if trend.shape > Shape.LEVELLED:
+        run.undecided.append(growth)
+    elif trend.shape == Shape.LEVELLED and grown:
+        run.levelled.append(growth)
 
 
 def add_series_growth(recording: Recording, run: RunResult) -> None:
@@ -270,7 +222,7 @@ def add_series_growth(recording: Recording, run: RunResult) -> None:
             continue  # an attached process's other growth is reported as leads
         run.findings.sort(key=gravity, reverse=True)
         if not leaks:
-            _add_other_growth(domain, whole, run)
+            _add_other_growth(recording, domain, whole, run)
 
 
 def describe_gpu(series: Series | None) -> GpuUse | None:

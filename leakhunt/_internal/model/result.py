@@ -218,7 +218,6 @@ class RunResult(Struct, kw_only=True):
     rarest_visible_every_iterations: ByIteration[float | None] = None
     smallest_visible_per_iteration: ByIteration[float | None] = None
     smallest_visible_per_hour: float | None = None
-    proof: str = ""  # those bounds, and the work that was covered, in words
     fragmentation_bytes: int = 0
     rss: int = 0
     steady_rss: int = 0  # the median over the last quarter of the run

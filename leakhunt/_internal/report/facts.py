@@ -255,12 +255,16 @@ def leaks_to_fix(result: Result) -> list[Finding]:
 
 
 def plan_remarks(result: Result) -> list[tuple[str, str]]:
-    """Return the errors and notes that neither the grid nor a gate's checks show."""
+    """Return the errors, notes and proof that neither the grid nor a gate's checks show."""
     remarks = [
         ("Error", f"{cell.name}, {cell.allocator}: {cell.error}")
         for cell in result.cells
         if cell.error and not result.gate and cell.exit_status != ExitStatus.INTERRUPTED
     ]
+    cleared = [(cell, result.runs[at]) for cell in result.cells for at in cell.runs]
+    if cleared := [each for each in cleared if each[1].verdict in ("clean", "bounded")]:
+        cell, run = max(cleared, key=lambda each: each[1].smallest_visible_per_hour or 0)
+        remarks.append(("Weakest pass", f"{cell.name}, {cell.allocator}: {run.summary}"))
     if count := sum(any(result.runs[at].contended for at in cell.runs) for cell in result.cells):
         share = f"{count} of {len(result.cells)} cells"
         remarks.append(("Note", f"Timings were taken under contention in {share}."))

@@ -12,7 +12,9 @@ import msgspec
 from markupsafe import Markup
 
 from ..judge.advice import where
+from ..judge.limits import first_to_its_limit
 from ..judge.outputs import gravest_output_checks, output_label
+from ..judge.rules import is_led_by_leak
 from ..model.axis import TICKS_PER_SECOND
 from ..model.domains import DOMAINS
 from ..model.names import short_function, short_path
@@ -36,7 +38,7 @@ from .processes import (
     tree_timeline_of,
 )
 from .profile import VIEW_TITLES, profile_of
-from .text import frame_kind, frame_position, interval_text, plain
+from .text import frame_kind, frame_position, interval_text, limit_amount, plain
 from .timeline import PART_NAMES, RUNTIME_PART_NAMES, gpu_text, watch_facts
 
 _HERE = Path(__file__).parent
@@ -124,6 +126,9 @@ def templates() -> jinja2.Environment:
         frame_position=frame_position,
         DOMAINS=DOMAINS,
         interval_text=interval_text,
+        first_to_its_limit=first_to_its_limit,
+        is_led_by_leak=is_led_by_leak,
+        limit_amount=limit_amount,
         PART_NAMES=PART_NAMES,
         VIEW_TITLES=VIEW_TITLES,
     )

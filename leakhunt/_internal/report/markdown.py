@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from ..judge.advice import where
 from ..judge.outputs import gravest_output_checks, output_label
+from ..judge.rules import is_led_by_leak
 from ..model.domains import DOMAINS
 from ..model.launch import Launch
 from ..model.names import short_path
@@ -16,7 +17,7 @@ from ..privacy.quotes import quoted_lines
 from ..runtimes.registry import runtime_facts
 from . import facts
 from .processes import Process, command_facts, process_table, tree_table, verdict_text
-from .text import full_label, limit_text, plain, rate_text
+from .text import findings_shown, full_label, limit_text, plain, rate_text
 from .timeline import PART_NAMES, gpu_text, watch_facts
 
 # A tracker refuses a long report, and nobody reads one.
@@ -72,10 +73,13 @@ def _source_in_context(recording: Recording, place: Place | None) -> Iterator[st
         )
 
 
-def _finding(finding: Finding, source: Iterable[str], has_heading: bool) -> Iterator[str]:
+def _finding(
+    finding: Finding, source: Iterable[str], has_heading: bool, limit: str | None = None
+) -> Iterator[str]:
     if has_heading:
         yield "### " + _prose(f"Leak of {DOMAINS[finding.kind].name}{where(finding)}")
-    yield _bullets([("Rate", rate_text(finding)), *facts.finding_facts(finding)])
+    rate = facts.present(("Rate", rate_text(finding)), ("Limit", limit))
+    yield _bullets(rate + facts.finding_facts(finding))
     yield from source
     if finding.stack:
         hidden = len(finding.stack) - _FRAMES_SHOWN
@@ -103,7 +107,6 @@ def _measurements(result: RunResult) -> Iterator[str]:
     pairs += facts.present(
         ("Search", facts.search_text(result)),
         ("GPU", gpu_text(result.gpu)),
-        ("Limit", limit_text(result)),
     )
     for name, growths in (("Undecided", result.undecided), ("Levelled off", result.levelled)):
         pairs += [(name, facts.growth_text(each)) for each in growths[:_OTHERS_SHOWN]]
@@ -171,13 +174,13 @@ def _sections(
         yield f"**{output_label(check).capitalize()}:** {_prose(check.message)}"
     if ending.failure:
         yield _block(quoted_lines(ending.failure))
-    for finding in judged.findings[:_FINDINGS_SHOWN]:
+    for finding in (leaks := findings_shown(judged, _FINDINGS_SHOWN)):
         source = _source_in_context(recording, finding.place)
-        yield from _finding(finding, source, has_heading=len(judged.findings) > 1)
-    if (hidden := len(judged.findings) - _FINDINGS_SHOWN) > 0:
+        yield from _finding(finding, source, len(leaks) > 1, limit_text(judged, finding))
+    if (hidden := len(judged.findings) - len(leaks)) > 0:
         yield f"{hidden} smaller leaks are left out."
     if was_measured:
-        if not judged.findings:
+        if not is_led_by_leak(judged):
             yield f"**Next:** {_prose(judged.advice)}"
         if judged.rss:
             yield from _measurements(judged)

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from ..judge.advice import where
 from ..judge.outputs import gravest_output_checks, output_label
+from ..judge.rules import is_led_by_leak
 from ..judge.tree.commands import gravity, process_label
 from ..model.axis import axis_of
 from ..model.domains import DOMAINS
@@ -19,7 +20,7 @@ from ..runtimes.registry import runtime_facts
 from . import facts
 from .processes import command_facts, process_table, verdict_text
 from .screen import COLOURS, badge, borderless_table, fact_rows, literal, stack_lines
-from .text import held_by_text, limit_text, rate_text
+from .text import findings_shown, held_by_text, limit_text, rate_text
 from .timeline import gpu_text, watch_facts
 
 _FINDINGS_SHOWN = 3
@@ -34,14 +35,14 @@ _FORMATS: dict[str, Callable[[float], str]] = {
 _PRECEDENCE = "The gravest opinion decides: leak, fragmentation, inconclusive, bounded, then clean."
 
 
-def _finding(finding: Finding, run: RunResult, is_first: bool) -> RenderableType:
+def _finding(finding: Finding, run: RunResult) -> RenderableType:
     late = finding.since_iteration > 0.1 * run.iterations
     since = f", steadily since {axis_of(run).moment(finding.since_iteration)}" if late else ""
     is_off_loop = finding.kind == "thread" or not finding.place
     return fact_rows(
         ("Leak", None if len(run.findings) == 1 else DOMAINS[finding.kind].name),
         ("Rate", rate_text(finding) + since),
-        ("Limit", limit_text(run) if is_first else None),
+        ("Limit", limit_text(run, finding)),
         ("Stage", finding.stage),
         ("Thread", ", ".join(finding.threads) if is_off_loop else None),
         ("Where", stack_lines(finding)),
@@ -90,10 +91,15 @@ def _measurements(run: RunResult) -> RenderableType:
         literal(f"{format_size(each.per_iteration)} an iteration at {each.file}:{each.line}")
         for each in (run.tracemalloc or [])[:_GROWTHS_SHOWN]
     ]
-    # The summary has already described the first growth of the kind that decided the verdict.
     return fact_rows(
-        ("Undecided", _growths(run.undecided[run.verdict == "inconclusive" :])),
-        ("Levelled", _growths(run.levelled[run.verdict == "bounded" :])),
+        (
+            "Undecided",
+            _growths([it for it in run.undecided if facts.growth_text(it) not in run.summary]),
+        ),
+        (
+            "Levelled",
+            _growths([it for it in run.levelled if facts.growth_text(it) not in run.summary]),
+        ),
         ("Traced", None if run.tracemalloc is None else Group(*traced or [Text("no growth")])),
         *watch_facts(run),
         ("Memory", memory),
@@ -212,14 +218,15 @@ def _soak(result: Result) -> Iterator[RenderableType]:
         for check in gravest_output_checks(result.runs):
             yield badge(check.outcome, output_label(check)) + literal(f" {check.message}")
         yield Text()
-        for finding in lead.findings[:_FINDINGS_SHOWN]:
-            yield _finding(finding, lead, finding is lead.findings[0])
-            yield Text()
-        if (hidden := len(lead.findings) - _FINDINGS_SHOWN) > 0:
-            yield Text(f"  {hidden} smaller leaks are in the report.\n")
         is_said_below = result.allocators and result.allocators.summary == lead.advice
-        if not (lead.findings or lead.failure or is_said_below):
+        if not (is_led_by_leak(lead) or lead.failure or is_said_below):
             yield fact_rows(("Next", lead.advice))
+            yield from [Text()] * bool(lead.findings)
+        for finding in (shown := findings_shown(lead, _FINDINGS_SHOWN)):
+            yield _finding(finding, lead)
+            yield Text()
+        if (hidden := len(lead.findings) - len(shown)) > 0:
+            yield Text(f"  {hidden} smaller leaks are in the report.\n")
         yield _measurements(lead)
     for command in result.commands:
         if command.tree == lead.tree:

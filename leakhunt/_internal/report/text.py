@@ -3,11 +3,12 @@
 import os
 import unicodedata
 
+from ..judge.limits import first_to_its_limit
 from ..model.axis import axis_of
 from ..model.names import short_function, short_library, short_path
 from ..model.recording import Frame, Recording
 from ..model.result import Finding, RunResult
-from ..model.units import format_amount, format_duration, format_size
+from ..model.units import format_amount, format_duration
 
 # Controls, and the marks that reverse the direction of what follows.
 _UNSAFE_CATEGORIES = ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")
@@ -70,11 +71,22 @@ def held_by_text(finding: Finding) -> str | None:
     return RETENTION_TEXT.get(finding.retention or "")
 
 
-def limit_text(run: RunResult) -> str | None:
-    if run.seconds_to_limit is None or run.memory_limit is None:
+def limit_amount(leak: Finding) -> str:
+    return format_amount(leak.kind, leak.limit or 0)
+
+
+def limit_text(run: RunResult, leak: Finding) -> str | None:
+    """Say when a limit would be reached, if this leak reaches one before any other does."""
+    if leak is not first_to_its_limit(run):
         return None
-    limit, time_left = format_size(run.memory_limit), format_duration(run.seconds_to_limit)
-    return f"{limit} would be reached in {time_left} at this pace"
+    time_left = format_duration(leak.seconds_to_limit or 0)
+    return f"{limit_amount(leak)} would be reached in {time_left} at this pace"
+
+
+def findings_shown(run: RunResult, count: int) -> list[Finding]:
+    """Return the gravest findings, and the one that reaches a limit first."""
+    first = first_to_its_limit(run)
+    return [each for at, each in enumerate(run.findings) if at < count or each is first]
 
 
 def full_label(frame: Frame) -> str:

@@ -1,19 +1,18 @@
 """Describes a JVM: whose frames are whose, its own memory, its garbage, and advice for Java."""
 
-import bisect
-
 import numpy as np
-from msgspec.structs import asdict, replace
 
 from ..judge.causes import is_lost
+from ..judge.ledger import judge_total
 from ..judge.memory import split_rss
+from ..judge.plateaus import growth_of
 from ..judge.runtime import OwnMemory, Runtime
-from ..judge.shapes.by_level import lasting
-from ..judge.shapes.series import SiteSeries, Suspect, exact_total, stack_of
+from ..judge.shapes.series import SiteSeries, Suspect, exact_total, first_checkpoints, stack_of
 from ..judge.shapes.trend import Floats, Shape, floats
+from ..judge.thresholds import Rss
 from ..model.domains import Kind
 from ..model.names import function_in_library
-from ..model.recording import JVM_ITSELF, Frame, History, Levels, Recording, Site, Survivors
+from ..model.recording import JVM_ITSELF, Frame, History, Recording, Site
 from ..model.result import Figure, Finding, Jvm, RunResult
 from ..model.units import MIB, format_size
 
@@ -27,12 +26,8 @@ _LARGEST_USUAL_POOL_THREADS = 256
 _POOL_METHODS = ("ThreadPoolExecutor.addWorker", "ForkJoinPool.createWorker", "Pool.startThread")
 _DIRECT_BUFFER = "java.nio.DirectByteBuffer.<init>"
 _JDK_FRAMES = 12  # the JDK method that allocates is among the innermost
-_NOTABLE_GARBAGE_BYTES = MIB
-# An area still grows if it gained this much, and this share, over the second half of the run...
+# The JIT and the class loaders add less than this as they warm up.
 _LEAST_LATE_GAIN_BYTES = 4 * MIB
-_LEAST_LATE_GAIN_SHARE = 0.1
-# ...and its last quarter added at least this share of that.
-_LEAST_LAST_QUARTER_SHARE = 0.25
 
 # A frame that was never named: its class was unloaded, or the process ended first.
 UNNAMED_FRAME = Frame("Java code")
@@ -126,34 +121,16 @@ def _was_collected_late(history: History) -> bool:
     )
 
 
-def _site_until(site: Site, checkpoints: int, iterations: int) -> Site:
-    moves = bisect.bisect_left(site.levels.checkpoint, checkpoints)
-    born = bisect.bisect_left(site.survivors.iteration, iterations)
-    return replace(
-        site,
-        levels=Levels(*(column[:moves] for column in asdict(site.levels).values())),
-        survivors=Survivors(*(column[:born] for column in asdict(site.survivors).values())),
-    )
-
-
 def _as_of_last_collection(recording: Recording) -> Recording:
     """Cut the recording at the last collection, since later blocks may be garbage."""
-    history = recording.history
-    if not _was_collected_late(history):
+    if not _was_collected_late(recording.history):
         return recording
-    count = _collection_checkpoints(history)[-1] + 1
-    columns = {
-        name: {key: each[:count] for key, each in column.items()}
-        if isinstance(column, dict)
-        else column[:count]
-        for name, column in asdict(history).items()
-    }
-    sites = [_site_until(site, count, history.iteration[count - 1]) for site in recording.sites]
-    return replace(recording, history=replace(history, **columns), sites=sites)
+    return first_checkpoints(recording, _collection_checkpoints(recording.history)[-1] + 1)
 
 
 def _is_garbage(history: History, suspect: Suspect) -> bool:
-    if suspect.trend.shape > Shape.LEVELLED or not suspect.sites or suspect.kind == "thread":
+    has_trend = suspect.trend.shape > Shape.LEVELLED and not suspect.trend.quiet_from
+    if has_trend or not suspect.sites or suspect.kind == "thread":
         return False
     collected = _collection_checkpoints(history)
     live, _, floor = SiteSeries(suspect.sites, len(history.iteration)).levels
@@ -263,16 +240,6 @@ def _direct_buffers(recording: Recording) -> tuple[int | None, int]:
     return int(kept), int((live[collected - 1] - floor[collected]).max())
 
 
-def _late_gain(history: History, levels: Floats) -> float:
-    """Return the gain over the second half if it is notable and still going on, or else 0."""
-    at = floats(history.iteration)
-    kept = np.interp(at[-1] * np.array([0.5, 0.75, 1]), at, lasting(levels, levels))
-    gain = float(kept[-1] - kept[0])
-    is_notable = gain >= max(_LEAST_LATE_GAIN_BYTES, _LEAST_LATE_GAIN_SHARE * kept[-1])
-    is_steady = np.diff(kept).min() >= _LEAST_LAST_QUARTER_SHARE * gain
-    return gain if is_notable and is_steady else 0.0
-
-
 def _live_objects(history: History) -> Floats:
     """Interpolate the Java heap's live bytes, which are known only at collections."""
     at, collected = floats(history.iteration), _collection_checkpoints(history)
@@ -281,15 +248,22 @@ def _live_objects(history: History) -> Floats:
     return np.interp(at, at[collected], floats(history.jvm_live)[collected])
 
 
-def _growth_notes(recording: Recording) -> list[str]:
+def _add_own_growth(recording: Recording, run: RunResult) -> None:
+    """Hold the Java heap to the ledger. The JVM's other areas warm up for minutes, so get notes."""
     history = recording.history
-    areas = [
-        (
-            _live_objects(history),
-            "The Java heap still grows after full collections, by {} in the second half of the "
-            "run. That is no native leak. To see what holds the objects, take a heap dump "
-            "(jcmd PID GC.heap_dump FILE).",
-        ),
+
+    def growth_in(levels: Floats) -> Suspect | None:
+        found = judge_total(recording, "mmap", levels, _LEAST_LATE_GAIN_BYTES)
+        return found if found and found.trend.shape > Shape.LEVELLED else None
+
+    if run.rarest_visible_every_iterations and (heap := growth_in(_live_objects(history))):
+        reason = "is still growing on the Java heap, after full collections"
+        run.undecided.append(growth_of("mmap", np.ptp(heap.live), heap.trend, reason))
+        run.notes.append(
+            "The Java heap still grows after full collections. That is no native leak. To see what "
+            "holds the objects, take a heap dump (jcmd PID GC.heap_dump FILE)."
+        )
+    for levels, text in (
         (
             floats(history.jvm_metaspace),
             "Metaspace still grows, by {} in the second half of the run. If that outlasts "
@@ -300,9 +274,9 @@ def _growth_notes(recording: Recording) -> list[str]:
             "What the JVM allocates for itself still grows, by {} in the second half of the run. "
             "If that outlasts warm-up, break it down with -XX:NativeMemoryTracking=summary.",
         ),
-    ]
-    gains = [(_late_gain(history, levels), text) for levels, text in areas]
-    return [text.format(format_size(gain)) for gain, text in gains if gain]
+    ):
+        if growth_in(levels):
+            run.notes.append(text.format(format_size(levels[-1] - levels[len(levels) // 2])))
 
 
 def _measure(recording: Recording) -> Jvm:
@@ -326,7 +300,7 @@ def _describe(recording: Recording, run: RunResult) -> None:
     for finding in run.findings:
         for each in (*finding.parts, finding):
             _explain(each)
-    run.notes += _growth_notes(recording)
+    _add_own_growth(recording, run)
     run.notes += [_UNCOLLECTED] * (not _was_collected_late(recording.history))
     run.notes += [_NO_COUNTERS] * (run.jvm.metaspace is None)
 
@@ -336,7 +310,7 @@ def _amend(run: RunResult) -> None:
         run.summary += _explain(run.findings[0])
     if run.verdict == "inconclusive" and run.undecided and run.undecided[0].kind == "thread":
         run.advice += " A pool of threads looks like a leak until it is full."
-    if run.jvm and (garbage := run.jvm.direct_buffers_collected) >= _NOTABLE_GARBAGE_BYTES:
+    if run.jvm and (garbage := run.jvm.direct_buffers_collected) >= Rss.LEAST_GARBAGE_BYTES:
         run.suggestions.append(
             f"Up to {format_size(garbage)} of direct buffers were not kept, "
             "and only awaited a collection. leakhunt forces some; without them more can pile up. "

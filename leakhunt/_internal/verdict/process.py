@@ -6,9 +6,13 @@ import numpy as np
 
 from ..judge.advice import cures_for_slack
 from ..judge.causes import find_causes
-from ..judge.findings import describe_causes, iterations_per_second
+from ..judge.findings import describe_causes, gravity, iterations_per_second
+from ..judge.garbage import advise_on_garbage
+from ..judge.idle import before_idle_ending, may_have_been_starting
 from ..judge.latency import stage_latencies
-from ..judge.memory import add_resident_growth, describe_peak, split_rss
+from ..judge.ledger import Ledger
+from ..judge.limits import add_times_to_limits
+from ..judge.memory import add_resident_growth, describe_peak, pooled_bytes, split_rss
 from ..judge.outputs import fail_if_only_errors
 from ..judge.plateaus import add_plateaus
 from ..judge.rules import Evidence, apply_rules, decide
@@ -23,9 +27,10 @@ from ..judge.tree.commands import Tree
 from ..judge.tree.overlay import length_of
 from ..judge.tree.roster import least_iterations
 from ..judge.watched import describe_watched
-from ..model.domains import DOMAINS, is_bytes
+from ..model.axis import axis_of
+from ..model.domains import DOMAINS
 from ..model.recording import Recording, derive
-from ..model.result import Memory, RunResult
+from ..model.result import Finding, Growth, Memory, RunResult, verdict_rank
 from ..runtimes.registry import runtimes_in
 
 
@@ -39,61 +44,58 @@ def _detect_warmup(recording: Recording) -> int:
     return int(at[np.argmax(rise >= Span.WARM_SHARE * rise.max())]) if len(rise) else 0
 
 
-def _seconds_to_limit(recording: Recording, run: RunResult) -> float | None:
-    leaking = {each.kind for each in run.findings}
-    # A pool's bytes are already counted if the memory that it lies in leaks too.
-    counted = [
-        it for it in leaking if DOMAINS[it].is_resident and DOMAINS[it].lies_in not in leaking
-    ]
-    leaked = sum(each.per_iteration for each in run.findings if each.kind in counted)
-    if not leaked or not run.memory_limit:
-        return None
-    if is_bytes(first := run.findings[0].kind) and not DOMAINS[first].is_resident:
-        return None  # the limit is the host's, and would be read as that of the first leak
-    return max(0, run.memory_limit - run.rss) / (leaked * iterations_per_second(recording))
+def _busy_part(recording: Recording, tree: Tree | None) -> Recording | None:
+    return before_idle_ending(recording, tree.recordings if tree else [recording])
 
 
 def worth_inspecting(recording: Recording) -> list[Suspect]:
     """Return the suspects whose holders are worth a search, the most urgent first."""
     runtimes = runtimes_in(recording)
-    suspects = sorted(find_suspects(recording, runtimes), key=lambda each: -each.trend.rate)
+    parts = filter(None, (recording, _busy_part(recording, None)))
+    suspects = [each for part in parts for each in find_suspects(part, runtimes)]
+    suspects.sort(key=lambda each: -each.trend.rate)
     for runtime in runtimes:
         if runtime.choose_to_inspect:
             return runtime.choose_to_inspect(recording, suspects)
     growing = [each for each in suspects if each.trend.shape == Shape.GROWING or each.cache]
-    undecided = {site for growth in judge(recording).undecided for site in growth.sites}
-    return growing + [
-        each
-        for each in suspects
-        if each not in growing and any(site.id in undecided for site in each.sites)
+    unsure = [
+        each for each in suspects if each.trend.shape > Shape.LEVELLED and each not in growing
     ]
+    run = judge(recording) if unsure else None
+    reported: list[Finding | Growth] = [*run.findings, *run.undecided] if run else []
+    sites = {site for each in reported for site in each.sites}
+    return growing + [each for each in unsure if any(site.id in sites for site in each.sites)]
 
 
-def _describe_growth(recording: Recording, runtimes: list[Runtime], run: RunResult) -> None:
-    """Sort all that grew into findings, levelled growth and undecided growth."""
+def _describe_growth(
+    recording: Recording, runtimes: list[Runtime], run: RunResult, may_be_start_up: bool
+) -> None:
+    """Sort all that grew into findings, levelled and undecided growth, and bound the rest."""
     for runtime in runtimes:
         recording = runtime.trim(recording)
-    suspects = find_suspects(recording, runtimes)
+    own, suspects = own_memory_of(recording, runtimes), find_suspects(recording, runtimes)
+    found = suspects.copy()
     suspects = [each for each in suspects if not any(site.is_garbage for site in each.sites)]
     for runtime in runtimes:
         suspects = runtime.review(recording, suspects, run.notes) if runtime.review else suspects
+    if may_be_start_up:
+        text = "It grew for as long as there was work, but that may all have been start-up."
+        suspects = [each.at_most(Shape.UNCLEAR, "idle", text) for each in suspects]
     causes = find_causes(recording, suspects)
     run.findings = describe_causes(recording, causes)
-    settle_iterations = add_plateaus(recording, suspects, causes, run)
-    add_resident_growth(recording.history, own_memory_of(recording, runtimes), run)
-    for growth in run.levelled:
-        if growth.kind == "mmap":  # a pool reserves far more than it touches
-            growth.amount = min(growth.amount, run.rss)
+    judged = add_plateaus(recording, suspects, causes, run)
+    judged += [each for cause in causes for each in (*cause.members, *cause.absorbed)]
+    kept = {each.sites[0].id if each.sites else each.classes for each in suspects}
+    judged += [it for it in found if (it.sites[0].id if it.sites else it.classes) not in kept]
+    ledger = Ledger(recording, own, judged)
+    add_plateaus(recording, list(ledger.unexplained()), [], run)
+    add_resident_growth(recording, own, run)
     add_series_growth(recording, run)  # last, since its advice names the leaks that have stacks
-    run.seconds_to_limit = _seconds_to_limit(recording, run)
-    judged = run.iterations - (recording.warmup_iterations or 0)
-    run.rarest_visible_every_iterations = judged / Sensitivity.SURELY_SEEN_BLOCKS
-    run.smallest_visible_per_iteration = (
-        Sensitivity.SMALLEST_BLOCK_BYTES * Sensitivity.SURELY_SEEN_BLOCKS / judged
-    )
-    if run.undecided and not run.findings and not run.fragmentation_bytes:
-        longer = settle_iterations or Sensitivity.LONGER_FACTOR * run.iterations
-        run.settle_iterations = max(longer, iterations_to_trust(recording))
+    run.undecided.sort(key=gravity, reverse=True)
+    add_times_to_limits(recording, run)
+    ledger.state_bound(run, suspects, pooled_bytes(recording.history, own))
+    per_hour = iterations_per_second(recording) * 3600
+    run.smallest_visible_per_hour = (run.smallest_visible_per_iteration or 0) * per_hour
 
 
 def _limit_notes(recording: Recording) -> Iterator[str]:
@@ -114,7 +116,9 @@ def _limit_notes(recording: Recording) -> Iterator[str]:
         )
 
 
-def _describe_probed(recording: Recording, runtimes: list[Runtime], run: RunResult) -> None:
+def _describe_probed(
+    recording: Recording, runtimes: list[Runtime], run: RunResult, busy: Recording | None
+) -> None:
     if (history := recording.history).iteration:
         run.seconds, run.rss = history.seconds[-1], history.rss[-1]
         run.steady_rss = int(steady_level(history.iteration, history.rss))
@@ -127,14 +131,17 @@ def _describe_probed(recording: Recording, runtimes: list[Runtime], run: RunResu
     if run.iterations - warmup < least_iterations(recording) or not has_shape:
         run.settle_iterations = warmup + Sensitivity.ADVISED_ITERATIONS
     else:
-        _describe_growth(recording, runtimes, run)
+        _describe_growth(
+            busy or recording, runtimes, run, bool(busy and may_have_been_starting(busy))
+        )
     run.notes += _limit_notes(recording)
     run.suggestions = list(cures_for_slack(recording)) if run.fragmentation_bytes else []
+    run.suggestions += advise_on_garbage(recording)
     fail_if_only_errors(run)
 
 
-def judge(recording: Recording, tree: Tree | None = None) -> RunResult:
-    """Describe what was recorded, and then let the rules give the verdict."""
+def _judge(recording: Recording, tree: Tree | None, busy: Recording | None = None) -> RunResult:
+    """Describe what was recorded, or the growth in its `busy` part, and let the rules decide."""
     run = derive(
         RunResult,
         recording,
@@ -156,11 +163,28 @@ def judge(recording: Recording, tree: Tree | None = None) -> RunResult:
         assert recording.watch is not None
         describe_watched(recording, recording.watch, run)
     else:
-        _describe_probed(recording, runtimes, run)
+        _describe_probed(recording, runtimes, run, busy)
     for runtime in runtimes:
         runtime.describe(recording, run)
+    if run.undecided and not run.findings:
+        longer = run.settle_iterations or Sensitivity.LONGER_FACTOR * run.iterations
+        run.settle_iterations = max(longer, iterations_to_trust(recording))
     unread_heap = next((each.unread_heap for each in runtimes if each.unread_heap), None)
     apply_rules(Evidence(recording, run, tree, unread_heap))
     for runtime in runtimes:
         runtime.amend(run)
     return run
+
+
+def judge(recording: Recording, tree: Tree | None = None) -> RunResult:
+    """Judge a process. If its tree fell idle, also judge it as of then, and take the graver."""
+    run = _judge(recording, tree)
+    if recording.mode != "command" or not (busy := _busy_part(recording, tree)):
+        return run
+    while_busy = _judge(recording, tree, busy)
+    moment = axis_of(busy).moment(length_of(busy))
+    while_busy.notes.append(f"It did next to nothing after {moment}, so it is judged as of then.")
+    if while_busy.verdict == "inconclusive":
+        while_busy.advice = "Keep it at work for longer, as with --url, and until the run ends."
+    # A pass can rest only on the part in which there was work.
+    return min(while_busy, run, key=lambda it: (verdict_rank(it.verdict), -len(it.findings)))

@@ -1,6 +1,7 @@
 """Judges a whole run: each of its processes, each tree, and the choice of an allocator."""
 
 from ..judge.allocator_choice import choose_allocator
+from ..judge.limits import leaks_of_memory, set_time_to_limit
 from ..judge.rules import decide
 from ..judge.tree.commands import describe_command, tree_of
 from ..model.launch import Launch
@@ -12,11 +13,12 @@ from .process import judge
 
 def _share_the_limit(launch: Launch, runs: list[RunResult]) -> None:
     """Work out when a scenario's processes will reach its memory limit together."""
-    timed = [(it, it.memory_limit or 0, it.seconds_to_limit) for it in runs if it.seconds_to_limit]
-    bytes_per_second = sum((limit - run.rss) / seconds for run, limit, seconds in timed)
-    for run, limit, seconds in timed if launch.mode == "scenario" and launch.readings else ():
-        room_bytes = max(0, limit - launch.readings[-1].pss)
-        run.seconds_to_limit = min(seconds, room_bytes / bytes_per_second)
+    leaks = [(run, each) for run in runs for each in leaks_of_memory(run)]
+    for run, leak in leaks if launch.mode == "scenario" and launch.readings else ():
+        if leak.limit and leak.seconds_to_limit:
+            room_bytes = max(0, leak.limit - launch.readings[-1].pss)
+            seconds = room_bytes / sum(each.per_hour for _, each in leaks) * 3600
+            set_time_to_limit(run, leak, leak.limit, min(seconds, leak.seconds_to_limit))
 
 
 def judge_run(stored: Run) -> Result:

@@ -11,7 +11,7 @@ from ...model.units import format_amount, format_duration, format_size
 from ..advice import where
 from ..outputs import output_checks
 from ..rules import is_blind, needs_more_time
-from ..stopping import Stopper
+from ..stopping import LEAKED_TWICE, Stopper
 from ..thresholds import Timing
 from ..tree.commands import process_label, tree_levels, with_children_joined
 from .budgets import Budgets, Rule
@@ -82,6 +82,39 @@ def _check_latency(
     return check
 
 
+def _check_caches(
+    runs: list[RunResult], peak: float, steady: float, budgets: Budgets
+) -> Iterator[Check]:
+    """Fail a tree whose caches, once full, would take it past a budget of memory or its limit."""
+    caches = [
+        (max(0, each.full_amount - each.amount), each)
+        for run in runs
+        for each in run.levelled
+        if each.full_amount
+    ]
+    if not (to_come := sum(amount for amount, _ in caches)):
+        return
+    _, largest = max(caches, key=lambda each: each[0])
+    for name, level, allowed in (
+        ("the budget for steady memory", steady, budgets.steady_rss_bytes),
+        ("the budget for the peak", peak, budgets.peak_rss_bytes),
+        ("the memory limit", steady, runs[0].memory_limit),
+    ):
+        if allowed is not None and level + to_come > allowed:
+            yield Check(
+                allocator=runs[0].allocator,
+                name="cache",
+                outcome="failed",
+                message=f"{format_size(largest.amount)}{where(largest)} {largest.reason}. With its "
+                f"caches full it would take {format_size(level + to_come)}, and {name} is "
+                f"{format_size(allowed)}. Make the cache smaller, or allow it more.",
+                allowed=allowed,
+                measured=level + to_come,
+                place=largest.place,
+            )
+            return
+
+
 def _check_levels(run: RunResult, budgets: Budgets, is_alone: bool) -> Iterator[Check]:
     """Check peaks and latencies. The memory of a tree is checked as a whole, and not here."""
     if is_alone and (allowed := budgets.peak_rss_bytes) is not None:
@@ -92,6 +125,8 @@ def _check_levels(run: RunResult, budgets: Budgets, is_alone: bool) -> Iterator[
             check.message += f" The largest part, {amount}, was allocated{where(holder)}."
             check.place = holder.place
         yield check
+    if is_alone:
+        yield from _check_caches([run], run.peak_rss, run.steady_rss, budgets)
     count, steady_bytes = "{:,.0f}".format, budgets.steady_rss_bytes if is_alone else None
     for name, sentence, show, measured, allowed in (
         ("steady", "RSS settled at", format_size, run.steady_rss, steady_bytes),
@@ -117,6 +152,7 @@ def check_command(
         if allowed is not None:
             sentence = f"Its processes together {verb} at"
             yield _check_ceiling(command, name, sentence, format_size, measured, allowed)
+    yield from _check_caches(runs, peak, steady, budgets)
     remark = partial(Check, allocator=command.allocator)
     yield from (remark(name="command", outcome="warning", message=note) for note in command.notes)
     is_clock = any(run.counted_by == "clock" and (run.findings or run.undecided) for run in runs)
@@ -260,7 +296,7 @@ class GateStopper(Stopper):
         outcomes = self._outcomes(run)
         if "failed" in outcomes:
             # The leak that showed twice may be an excused one. A failure needs its own two looks.
-            is_open = self._failures_in_a_row < 2
-        else:
-            is_open = "inconclusive" in outcomes and (needs_more_time(run) or not is_blind(run))
+            is_sure = self._failures_in_a_row > 1 and any(map(self.has_confirmed, run.findings))
+            return LEAKED_TWICE if is_sure else None
+        is_open = "inconclusive" in outcomes and (needs_more_time(run) or not is_blind(run))
         return None if is_open else super().answer(run, seconds)

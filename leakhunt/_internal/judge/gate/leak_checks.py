@@ -15,6 +15,7 @@ from ...privacy.commands import is_former_name
 from ..advice import culprit, where
 from ..identity import is_same_leak, pair_findings
 from ..plateaus import round_up
+from ..proof import bound_text, rarity_text
 from ..thresholds import Findings, Sameness, Sensitivity
 from ..tree.commands import with_children_joined
 from .budgets import Budgets, Rule
@@ -217,16 +218,17 @@ def _too_short(run: RunResult, allowance: _Allowance) -> str | None:
     """Say why a leak of the budget's size might not have shown, or return None."""
     if run.smallest_visible_per_iteration is None:
         return f"{run.summary} {run.advice}"
-    pace = iterations_per_hour(run) if allowance.is_hourly else 1.0
-    if not allowance.amount or run.smallest_visible_per_iteration * pace <= allowance.amount:
+    per_hour = run.smallest_visible_per_hour or 0.0
+    bound = per_hour if allowance.is_hourly else run.smallest_visible_per_iteration
+    if not allowance.amount or bound <= allowance.amount:
         return None
-    factor = run.smallest_visible_per_iteration * pace / allowance.amount
+    factor = bound / allowance.amount
     length = f"{round_up(factor * run.iterations):,} iterations"
     if allowance.is_hourly:
         length = format_duration(round_up(factor * run.seconds))
     return (
-        f"This run is too short to see a leak of {allowance.text(allowance.amount)}. "
-        f"Soak for {length}."
+        f"This run is too short to see a leak of {allowance.text(allowance.amount)}: it shows "
+        f"only that any is under {allowance.text(bound)}. Soak for {length}."
     )
 
 
@@ -259,7 +261,7 @@ def _check_rate(run: RunResult, leaks: Sorted, allowance: _Allowance, budgets: B
     elif undecided and (not allowed or high + open_rate > allowed):
         longer = run.settle_iterations or Sensitivity.LONGER_FACTOR * run.iterations
         check.message += (
-            f" Something{_site(undecided[0])} is still growing, and may yet level off. "
+            f" Something{_site(undecided[0])} is still growing, or has only just stopped. "
             f"Soak for {axis_of(run).length(longer)} to settle it."
         )
     elif reason := _too_short(run, allowance):
@@ -271,6 +273,8 @@ def _check_rate(run: RunResult, leaks: Sorted, allowance: _Allowance, budgets: B
             check.message = f"What still grows is within {allowance.text(allowed)}."
         elif not counted and run.verdict in ("leak", "inconclusive"):
             check.message = "No other memory leaks." if is_excused else "No memory leaks."
+        if check.message and allowance.unit == "bytes":
+            check.message += f" All else grows by {bound_text(run)}. {rarity_text(run)}"
     check.message = check.message.strip() or run.summary
     return check
 

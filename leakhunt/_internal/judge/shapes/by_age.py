@@ -11,9 +11,10 @@ import numpy as np
 from ...model.axis import counts_for_itself
 from ...model.recording import Recording
 from ...model.result import Figure
-from ..thresholds import Age, Span
+from ..thresholds import Age, Quiet, Span
+from .quiet import bursts_of
 from .series import SiteSeries
-from .trend import FLAT, Floats, Shape, Trend, batch_edges, floats, margin_of_mean, share_of
+from .trend import FLAT, Floats, Rises, Shape, Trend, batch_edges, floats, margin_of_mean, share_of
 
 _EVENTS = "times that it left live blocks"
 
@@ -43,18 +44,6 @@ def _gather(born: Floats, weight: Floats, amount: Floats) -> _Events:
     capped = np.minimum(1, Age.MOST_SAMPLES_FACTOR * np.median(samples) / samples)
     blocks = np.bincount(event, weight).astype(float) * capped
     return _Events(at, blocks, np.bincount(event, weight * amount).astype(float))
-
-
-def _bursts(at: Floats) -> Floats:
-    """Return when each burst began if the events come in bursts, or else the events."""
-    gaps = np.diff(at)
-    if len(gaps) < 2:
-        return at
-    long = gaps > gaps.max() / Age.BURST_GAP_FACTOR
-    is_brief = gaps[~long].sum() <= Age.MOST_BURST_TIME_SHARE * gaps.sum()
-    if not is_brief or long.mean() > Age.MOST_BURST_START_SHARE:
-        return at
-    return np.concatenate([at[:1], at[1:][long]])
 
 
 def _is_clockwork(at: Floats) -> bool:
@@ -108,7 +97,7 @@ def _has_knee(events: _Events, first: float, start: float, end: float) -> bool:
 
 def _measure(events: _Events, shape: Shape, since: float, start: float, end: float) -> Trend:
     part = events.between(start, end)
-    bursts = _bursts(events.between(since, end).at)
+    bursts = bursts_of(events.between(since, end).at)
     if _is_clockwork(bursts) and len(bursts) < end - since:
         # Whole periods, so that the rate does not depend on where the run happened to end.
         whole = events.between(bursts[0], bursts[-1])
@@ -123,63 +112,43 @@ def _measure(events: _Events, shape: Shape, since: float, start: float, end: flo
     return Trend(shape, rate, max(0.0, rate - margin), rate + margin, since, end, start)
 
 
-def _stopped(events: _Events) -> Trend:
-    return Trend(Shape.LEVELLED, since=float(events.at[0]), until=float(events.at[-1]))
+def _without_trend(events: _Events, end: float, text: str, *figures: Figure) -> Trend:
+    rises = Rises(events.at, events.amount, end, are_births=True)
+    trend = Trend(
+        Shape.LEVELLED, since=float(events.at[0]), until=float(events.at[-1]), rises=rises
+    )
+    return trend.because("age", text, *figures)
+
+
+def _too_seldom(events: _Events, count: int, end: float) -> Trend:
+    text = "It left live blocks too seldom for a trend."
+    return _without_trend(events, end, text, Figure(_EVENTS, count, Age.CONVINCING_EVENTS))
 
 
 def _judge_silence(events: _Events, end: float) -> Trend | None:
-    """Return a trend if the events have stopped, and otherwise None."""
-    first, last = float(events.at[0]), float(events.at[-1])
-    middle = events.at.searchsorted((first + last) / 2) - 1
-    recent = events.at[max(0, min(len(events.at) - Age.LEAST_RECENT_EVENTS, middle)) :]
-    patience = max(Age.SILENCE_FACTOR * float(np.diff(recent).max()), Age.LEAST_SILENCE_SHARE * end)
-    if (silence := end - last) <= patience:
+    """Return a trend if the events have broken off, and otherwise None."""
+    later_half = events.at[events.at.searchsorted((events.at[0] + events.at[-1]) / 2) - 1 :]
+    # Even a leak in every iteration pauses for a moment, between two of its samples.
+    usual = max(float(np.diff(later_half).max()), Age.STEADY_DEVIATION * end / Quiet.SILENCE_FACTOR)
+    if (silence := end - events.at[-1]) <= Quiet.SILENCE_FACTOR * usual:
         return None
-    quiet = "share of the run since it last left any"
-    is_slight = (
-        len(events.at) < Age.CONVINCING_EVENTS or last - first < Span.LEAST_GROWING_SHARE * end
-    )
-    if is_slight or silence >= Span.LEAST_QUIET_SHARE * end:
-        text = "It stopped leaving live blocks, for far longer than any recent gap."
-        return _stopped(events).because("age", text, share_of(quiet, silence / end, patience / end))
-    trend = _measure(events, Shape.UNCLEAR, first, np.floor((first + last) / 2), last + 1)
-    text = "It stopped leaving live blocks so late that this may be a pause."
-    return trend.because("age", text, share_of(quiet, silence / end, Span.LEAST_QUIET_SHARE))
-
-
-def _judge_few(events: _Events, count: int, end: float) -> Trend:
-    """Clear a few one-off events, unless they are large, alike, and may not be over."""
-    first, total = float(events.at[0]), events.amount.sum()
-    large = events.at[events.amount >= events.amount.max() / Age.ALIKE_SIZE_FACTOR]
-    if (
-        len(large) >= Age.LARGE_EVENTS
-        and total >= Age.LARGE_TOTAL_BYTES
-        and large[-1] - large[0] >= Age.LEAST_STEADY_SHARE * end
-        and end - large[-1] <= Age.LARGE_OVERDUE_FACTOR * np.diff(large).max()
-    ):
-        return _measure(events, Shape.UNCLEAR, first, first, end).because(
-            "age",
-            "It left large blocks a few times, and may not have finished.",
-            Figure(_EVENTS, len(large), Age.LARGE_EVENTS),
-            Figure("their total", total, Age.LARGE_TOTAL_BYTES, "bytes"),
-        )
-    text = "It left live blocks too seldom for a trend."
-    return _stopped(events).because("age", text, Figure(_EVENTS, count, Age.DOUBTFUL_EVENTS))
+    gaps = Figure("silence, in its longest recent gaps", silence / usual, Quiet.SILENCE_FACTOR)
+    return _without_trend(events, end, "It stopped leaving live blocks.", gaps)
 
 
 def _judge_clockwork(events: _Events, end: float) -> Trend | None:
     """Return a trend if a few events or bursts are evenly spaced, and otherwise None."""
-    bursts = _bursts(events.at)
+    bursts = bursts_of(events.at)
     # The first may be start-up's, and out of step with the rest.
     even = bursts if _is_clockwork(bursts) else bursts[1:]
     if not _is_clockwork(even) or len(bursts) >= Age.MOST_CLOCKWORK_FACTOR * Age.CONVINCING_EVENTS:
         return None
     wait, gap = end - bursts[-1], bursts[-1] - bursts[-2]
     count = Figure(_EVENTS, len(even), Age.CLOCKWORK_EVENTS)
-    late = Figure("intervals since the last", wait / gap, Age.CLOCKWORK_OVERDUE_FACTOR)
+    late = Figure("intervals since the last", wait / gap, 1 + Age.CLOCKWORK_TOLERANCE)
     text = "It left live blocks at even intervals"
-    if wait > Age.CLOCKWORK_OVERDUE_FACTOR * gap:
-        return _stopped(events).because("age", f"{text}, but the next is overdue.", count, late)
+    if wait > (1 + Age.CLOCKWORK_TOLERANCE) * gap:
+        return _without_trend(events, end, f"{text}, but the next is overdue.", count, late)
     if end - events.at[0] < Age.LEAST_STEADY_SHARE * end:
         return None
     trend = _measure(events, Shape.GROWING, float(even[0]), float(even[0]), end)
@@ -191,7 +160,7 @@ def _judge_pace(events: _Events, start: float, end: float) -> Trend:
     first = float(events.at[0])
     candidates = np.floor(np.linspace(first, end, Age.ONSETS_TRIED + 1)[:-1])
     since = next((float(at) for at in candidates if _is_straight(events, at, end)), candidates[-1])
-    count = len(_bursts(events.between(since, end).at))
+    count = len(bursts_of(events.between(since, end).at))
     lean, error = _lean(events, max(start, first - (end - first) / len(events.at)), end)
     is_many = count >= Age.MANY_EVENTS_FACTOR * Age.CONVINCING_EVENTS
     least_lean = -max(
@@ -200,13 +169,20 @@ def _judge_pace(events: _Events, start: float, end: float) -> Trend:
     is_steady = lean > least_lean if since == first else _has_knee(events, first, since, end)
     change = share_of("change of pace over the run", lean, least_lean if since == first else None)
     if not (is_steady or _has_stopped_falling(events, first, end)):
+        start_up = max(start, Span.START_UP_SHARE * end)
+        late_count = len(bursts_of(events.between(start_up, end).at))
+        if late_count < Age.CONVINCING_EVENTS:  # so few seem to fade by chance
+            return _too_seldom(events, late_count, end)
         quarter = float(np.floor(end - (end - first) / 4))
-        trend = _measure(events, Shape.SLOWING, first, max(quarter, first), end)
+        # A hint of a fade withholds the alarm, but only a sure one may be cleared.
+        lean, error = _lean(events, max(start_up, first), end)
+        shape = Shape.SLOWING if lean < -Age.SURE_SIGMAS * error else Shape.UNCLEAR
+        trend = _measure(events, shape, first, max(quarter, first), end)
         return trend.because("age", "It leaves live blocks at a falling pace.", change)
     if since != first and end - since < Age.LEAST_STEADY_SHARE * (end - first):
-        count = len(_bursts(events.at))  # its rate wanders, so all of it counts
+        count = len(bursts_of(events.at))  # its rate wanders, so all of it counts
     if count < Age.DOUBTFUL_EVENTS:
-        return _judge_few(events, count, end)
+        return _too_seldom(events, count, end)
     shape, text = Shape.GROWING, "It kept leaving live blocks, at a pace that did not fade."
     if count < Age.CONVINCING_EVENTS or end - first < Span.LEAST_GROWING_SHARE * end:
         shape, text = Shape.UNCLEAR, "It left live blocks too seldom or too briefly to be sure."
@@ -227,7 +203,7 @@ def judge_by_age(born: Floats, weight: Floats, amount: Floats, start: float, end
         return FLAT
     events = _gather(born[inside], weight[inside], amount[inside])
     if len(events.at) < Age.CLOCKWORK_EVENTS:
-        return _judge_few(events, len(events.at), end)
+        return _too_seldom(events, len(events.at), end)
     return (
         _judge_silence(events, end)
         or _judge_clockwork(events, end)

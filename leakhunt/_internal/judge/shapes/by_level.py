@@ -4,7 +4,7 @@ import numpy as np
 
 from ...model.result import Figure
 from ..thresholds import Age, Level, Size, Span, Steps
-from .trend import FLAT, Floats, Shape, Trend, batch_edges, margin_of_mean, share_of
+from .trend import FLAT, Floats, Rises, Shape, Trend, batch_edges, margin_of_mean, share_of
 
 
 def lasting(floor: Floats, live: Floats) -> Floats:
@@ -45,7 +45,11 @@ def _levelled(at: Floats, live: Floats, floor: Floats, sampling_error: float) ->
     until = float(at[np.argmax(high >= plateau - noise)])
     quiet = share_of("share of the run spent on the plateau", 1 - until / at[-1])
     text = "The level rose after start-up, but shows no sure rise at the end."
-    return Trend(Shape.LEVELLED, since=since, until=until).because("level", text, quiet)
+    rose = 1 + np.flatnonzero((np.diff(high) > 0) & (at[1:] <= until))
+    rises = Rises(at[rose], np.diff(high)[rose - 1], float(at[-1]))
+    return Trend(Shape.LEVELLED, since=since, until=until, rises=rises).because(
+        "level", text, quiet
+    )
 
 
 def _measure(at: Floats, live: Floats, shape: Shape, since: float, start: float) -> Trend:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ...model.axis import counts_for_itself
+from ...model.domains import is_bytes
 from ...model.recording import History, Recording
 from ...model.result import Figure
 from ..thresholds import Counters, Sites
@@ -80,6 +81,20 @@ def check_by_counters(
     fall = Figure("fall of the total", first.min() - last.max(), least_fall)
     text = "The exact total is shrinking, so this may only be taking the place of something else."
     return trend.at_most(Shape.UNCLEAR, "counters", text, fall)
+
+
+def is_confirmed(history: History, series: SiteSeries, trend: Trend) -> bool:
+    """Say whether the floor of its size classes rose as much as a few samples claim."""
+    at = floats(history.iteration)
+    counts = history.class_bytes if is_bytes(series.kind) else history.class_blocks
+    counter = class_total(history, counts, series.classes_since(0))
+    first = max(0, int(at.searchsorted(trend.measured_from, "right")) - 1)
+    after = min(len(at) - 1, int(at.searchsorted(trend.until, "right")))
+    gain = counter[after:].min() - counter[first : max(after, first + 1)].min()
+    claimed = trend.rate * (at[-1] - at[first])
+    # A pool reserves far more than it uses, and is judged by what is resident in it.
+    is_reserve = series.kind == "mmap" and trend.quiet_from and claimed > max(history.rss)
+    return bool(gain >= Counters.LEAST_CONFIRMED_SHARE * claimed and not is_reserve)
 
 
 def _is_scattered(recording: Recording, suspect: Suspect) -> bool:

@@ -1,13 +1,15 @@
 """Gives a recording's sites and exact counters as arrays, and finds the user's lines in stacks."""
 
+import bisect
 import functools
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import structs
 
 from ...model.domains import CLASSES_OF, Kind, is_bytes
-from ...model.recording import Frame, History, Inspection, Recording, Site
+from ...model.recording import Frame, History, Inspection, Levels, Recording, Site, Survivors
 from ...model.result import Figure, Place
 from .trend import Floats, Shape, Trend, floats
 
@@ -53,6 +55,31 @@ def exact_total(history: History, kind: Kind) -> Floats:
     """Return the exact counters' bytes, or their number of descriptors or threads."""
     counts = history.class_bytes if is_bytes(kind) else history.class_blocks
     return class_total(history, counts, CLASSES_OF[kind])
+
+
+def _site_until(site: Site, checkpoints: int, iterations: int) -> Site:
+    moves = bisect.bisect_left(site.levels.checkpoint, checkpoints)
+    born = bisect.bisect_left(site.survivors.iteration, iterations)
+    return structs.replace(
+        site,
+        levels=Levels(*(column[:moves] for column in structs.astuple(site.levels))),
+        survivors=Survivors(*(column[:born] for column in structs.astuple(site.survivors))),
+    )
+
+
+def first_checkpoints(recording: Recording, count: int) -> Recording:
+    """Cut a recording short. Its survivors are still those that lived to the true end."""
+    columns = {
+        name: {key: each[:count] for key, each in column.items()}
+        if isinstance(column, dict)
+        else column[:count]
+        for name, column in structs.asdict(recording.history).items()
+    }
+    end = recording.history.iteration[count - 1]
+    sites = [_site_until(site, count, end) for site in recording.sites]
+    return structs.replace(
+        recording, history=structs.replace(recording.history, **columns), sites=sites
+    )
 
 
 def largest_of(sites: Iterable[Site]) -> Site:

@@ -1,4 +1,4 @@
-"""Finds all that grew: site by site, then in groups of sites, then in the exact counters."""
+"""Finds all that grew: site by site, then in groups of sites, then by exact size classes."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -8,13 +8,13 @@ import numpy as np
 
 from ...model.domains import CLASSES_OF, DESCRIPTOR_CLASS, Kind, is_bytes
 from ...model.recording import Recording, Site
-from ...model.result import Figure
 from ..caches import check_capacities
 from ..runtime import OwnMemory, Runtime, own_memory_of
 from ..thresholds import Age, Counters, Level, Sites, Span, Steps
 from .by_age import judge_by_age, judge_by_work
-from .by_level import judge_by_level, judge_by_size, judge_by_steps, lasting
-from .checks import check_by_counters, check_by_repetition
+from .by_level import judge_by_level, judge_by_size, judge_by_steps
+from .checks import check_by_counters, check_by_repetition, is_confirmed
+from .quiet import check_quiet, start_up_of
 from .series import SiteSeries, Suspect, class_total, exact_total, largest_of, stack_of
 from .trend import FLAT, Floats, Shape, Trend, floats, gravest, share_of
 
@@ -26,6 +26,7 @@ class _SiteJudge:
         self.recording, self.own = recording, own
         self.at = floats(recording.history.iteration)
         self.start = float(recording.warmup_iterations or 0)
+        self._totals = {kind: exact_total(recording.history, kind) for kind in CLASSES_OF}
         self._judged = slice(min(int(self.at.searchsorted(self.start)), len(self.at) - 2), None)
 
     def level_of(self, live: Floats, floor: Floats, sampling_error: float = 0.0) -> Trend:
@@ -87,14 +88,31 @@ class _SiteJudge:
         end = self._descriptors_ran_out_at() if series.kind == "fd" else float(self.at[-1])
         if (by_age := self._by_age(series, start, end)).shape == Shape.GROWING:
             return by_age
-        return gravest([*(rule(self, series, start, end) for rule in self._SHAPE_RULES), by_age])
+        trends = [rule(self, series, start, end) for rule in self._SHAPE_RULES]
+        return gravest([self._if_quiet(series, each) for each in (*trends, by_age)])
+
+    def _if_quiet(self, series: SiteSeries, trend: Trend) -> Trend:
+        checked = check_quiet(self.recording, series.kind, trend)
+        is_denied = checked.quiet_from and not is_confirmed(self.recording.history, series, checked)
+        return trend if is_denied else checked
+
+    def is_confirmed(self, suspect: Suspect) -> bool:
+        """Say whether the exact counters rose with it. A runtime's own blocks can hide that."""
+        series = SiteSeries(suspect.sites)
+        return bool(self.own) or is_confirmed(self.recording.history, series, suspect.trend)
 
     def suspect(self, sites: list[Site], start: float) -> Suspect:
         series = SiteSeries(sites, len(self.at))
         trend = self._shape(series, start)
         live, blocks, _ = series.levels
+        # An estimate from samples may exceed the exact total of which it is a part.
+        live = (
+            np.minimum(live, self._totals[series.kind])
+            if series.weight.max(initial=1) > 1
+            else live
+        )
         blocks_per_iteration = 0.0
-        if trend.shape > Shape.LEVELLED:
+        if trend.shape > Shape.LEVELLED and not trend.quiet_from:
             recent = series.born >= trend.measured_from
             amount = float((series.weight * series.amount)[recent].sum())
             is_many = blocks[-1] > Steps.MOST_STAIRCASE_BLOCKS or not series.oldest_death
@@ -146,7 +164,8 @@ def _pooled(
         if len(sites) > 1:
             suspect = judge.suspect(sites, start)
             # Unrelated stragglers, a few of them large, give a rate that may as well be none.
-            if suspect.trend.shape == Shape.GROWING and suspect.trend.low > 0:
+            is_sure = suspect.trend.shape == Shape.GROWING and suspect.trend.low > 0
+            if is_sure and judge.is_confirmed(suspect):
                 yield suspect
 
 
@@ -180,11 +199,12 @@ def _by_sites(judge: _SiteJudge) -> list[Suspect]:
     families = [_with_relatives(judge, each, found) for each in growing]
     found = _replacing(found, sorted(families, key=lambda each: -len(each.sites)))
     # One leak can be spread over many stacks: by recursion, by many callers of one function,
-    # or by a free list that any line may have filled.
+    # by a free list that any line may have filled, or by one container that many lines fill.
     keys: list[Callable[[Suspect], Hashable]] = [
         lambda single: single.route[-1:],
         lambda single: tuple(single.sites[0].stack[-1:]),
         lambda single: max(single.sites[0].survivors.size_class, default=None),
+        lambda single: single.sites[0].oldest_death_iterations < start_up_of(judge.recording),
     ]
     for key in keys:
         found = _replacing(found, list(_pooled(judge, found, key)))
@@ -217,26 +237,6 @@ def _by_classes(judge: _SiteJudge, kind: Kind, known: list[Suspect]) -> Iterator
             yield Suspect(kind, scaled, live, trend.rate, frozenset([size_class]))
 
 
-def _by_total(judge: _SiteJudge, kind: Kind) -> Iterator[Suspect]:
-    """Doubt a heap that kept growing by far more than its samples did."""
-    total = exact_total(judge.recording.history, kind)
-    sites = [site for site in judge.recording.sites if site.kind == kind]
-    sampled = SiteSeries(sites, len(judge.at)).levels[0]
-    end = float(judge.at[-1])
-    edges = judge.start + (end - judge.start) * np.array([0.5, 0.75, 1])
-    gains, seen = (
-        np.diff(np.interp(edges, judge.at, lasting(each, each))) for each in (total, sampled)
-    )
-    least = float(max(Counters.LEAST_UNSAMPLED_BYTES, Counters.UNSAMPLED_FACTOR * seen.sum()))
-    if gains.min() > 0 and gains.sum() > least:
-        trend = Trend(Shape.UNCLEAR, float(gains.sum() / (end - edges[0])), until=end).because(
-            "total",
-            "The heap's exact total grew by far more than its samples did.",
-            Figure("gain in the second half", gains.sum(), least, "bytes"),
-        )
-        yield Suspect(kind, trend, total)
-
-
 def find_suspects(recording: Recording, runtimes: Sequence[Runtime]) -> list[Suspect]:
     if len(recording.history.iteration) < Span.LEAST_CHECKPOINTS:
         return []
@@ -253,10 +253,8 @@ def find_suspects(recording: Recording, runtimes: Sequence[Runtime]) -> list[Sus
         known = [
             each
             for each in found
-            if each.kind == kind and (each.trend.shape > Shape.LEVELLED or each.cache)
+            if each.kind == kind
+            and (each.cache or (each.trend.shape > Shape.LEVELLED and not each.trend.quiet_from))
         ]
-        unseen = list(_by_classes(judge, kind, known))
-        is_heap = kind in ("native", "python")
-        is_quiet = not any(each.trend.shape == Shape.GROWING for each in (*known, *unseen))
-        found += [*unseen, *(_by_total(judge, kind) if is_heap and is_quiet else ())]
+        found += _by_classes(judge, kind, known)
     return [check_by_repetition(recording, each) for each in found]

@@ -31,6 +31,16 @@ class Shape(IntEnum):
 
 
 @dataclass(frozen=True)
+class Rises:
+    """When something grew and by how much, as far as `end`."""
+
+    at: Floats
+    amount: Floats
+    end: float
+    are_births: bool = False  # each is an iteration that left blocks which still live
+
+
+@dataclass(frozen=True)
 class Trend:
     shape: Shape
     rate: float = 0.0  # per iteration, at present
@@ -42,6 +52,8 @@ class Trend:
     in_steps: bool = False  # a few blocks that are replaced by larger ones
     step_factor: float = 1.0  # each step's height over the one before
     opinions: tuple[Opinion, ...] = ()  # the first decided the shape
+    quiet_from: int = 0  # if it only awaits a longer silence, the length that would give one
+    rises: Rises | None = None  # of growth that shows no trend, and so may have stopped
 
     def because(self, rule: str, text: str, *figures: Figure) -> "Trend":
         """Record which rule gave this trend its shape, and on which figures."""
@@ -85,9 +97,12 @@ def batch_edges(start: float, end: float) -> Floats:
     return np.unique(np.round(np.linspace(start, end, Span.BATCHES + 1)))
 
 
+def t_quantile(degrees_of_freedom: int) -> float:
+    return _T_QUANTILES[min(degrees_of_freedom, len(_T_QUANTILES)) - 1]
+
+
 def margin_of_mean(rates: Floats) -> float:
     """Return half the 95% interval of batches' rates. It suits regular and random leaks."""
     if len(rates) < 2:
         return float(np.abs(rates).sum())
-    quantile = _T_QUANTILES[min(len(rates) - 1, len(_T_QUANTILES)) - 1]
-    return quantile * float(rates.std(ddof=1)) / float(np.sqrt(len(rates)))
+    return t_quantile(len(rates) - 1) * float(rates.std(ddof=1)) / float(np.sqrt(len(rates)))

@@ -1,6 +1,6 @@
 """Describes a command's tree of processes as a whole."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -11,6 +11,13 @@ from ...model.recording import Recording, Run, derive
 from ...model.result import CommandResult, RunResult, verdict_rank
 from ..shapes.trend import steady_level
 from ..thresholds import Idle
+
+# How the bounds of two processes make a bound for both.
+_BOUNDS: dict[str, Callable[[list[float]], float]] = {
+    "smallest_visible_per_iteration": sum,
+    "smallest_visible_per_hour": sum,
+    "rarest_visible_every_iterations": min,
+}
 
 
 class Tree(NamedTuple):
@@ -97,7 +104,10 @@ def with_children_joined(runs: Iterable[RunResult]) -> list[RunResult]:
         # The one that is least sure gives the words, since they say why the tree is not cleared.
         is_unsure = own.smallest_visible_per_iteration is None
         words = own if is_unsure or (visible and gravity(own) <= gravity(run)) else run
-        visible = visible and own.smallest_visible_per_iteration
+        bounds = {
+            name: combine(both) if all(both := [getattr(own, name), getattr(run, name)]) else None
+            for name, combine in _BOUNDS.items()
+        }
         ending = own if run.status == "completed" else run
         joined[-1] = replace(
             own,
@@ -105,7 +115,7 @@ def with_children_joined(runs: Iterable[RunResult]) -> list[RunResult]:
             **{name: getattr(ending, name) for name in ("status", "stop_reason", "failure")},
             findings=own.findings + run.findings,
             undecided=own.undecided + run.undecided,
-            smallest_visible_per_iteration=visible,
+            **bounds,
         )
     return joined
 

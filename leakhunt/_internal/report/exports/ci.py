@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 from ...judge.tree.commands import process_label
 from ...model.result import Check, Finding, Gate, Result, RunResult
 from ...privacy.quotes import quoted_lines
-from ..facts import check_text, title_of
+from ..facts import check_text, growth_text, title_of
 from ..processes import tree_lines
 from ..text import frame_label, plain
 
@@ -120,6 +120,19 @@ def _suite(scenario: str, checks: list[Check], runs: list[RunResult]) -> Element
     return suite
 
 
+def _remarks(run: RunResult) -> list[str]:
+    """Return all that the terminal says of a process besides its leaks and its measurements."""
+    subject = ", ".join(filter(None, (run.allocator, process_label(run))))
+    growths = (*run.undecided, *run.levelled)
+    remarks = [
+        run.summary,
+        *(f"{growth_text(it)}." for it in growths),
+        *run.suggestions,
+        *run.notes,
+    ]
+    return [f"{subject}: {each}" for each in remarks]
+
+
 def render_junit(result: Result) -> str:
     """Write a test suite for each scenario, with a case for each check."""
     assert result.gate is not None
@@ -128,9 +141,10 @@ def render_junit(result: Result) -> str:
         checks = [check for check in result.gate.checks if check.scenario == name]
         own = [result.runs[at] for cell in result.cells if cell.name == name for at in cell.runs]
         title = name or (result.scenario if result.is_of_scenario else title_of(result))
-        suites.append(_suite(title, checks, own if result.cells else result.runs))
-    if lines := [line for each in result.commands for line in tree_lines(result, each.tree)]:
-        for suite in suites:
+        runs = own if result.cells else result.runs
+        suites.append(suite := _suite(title, checks, runs))
+        lines = [line for each in result.commands for line in tree_lines(result, each.tree)]
+        if lines := [*lines, *(line for run in runs for line in _remarks(run))]:
             ElementTree.SubElement(suite, "system-out").text = "\n".join(map(plain, lines))
     ElementTree.indent(suites)
     return ElementTree.tostring(suites, encoding="unicode", xml_declaration=True) + "\n"

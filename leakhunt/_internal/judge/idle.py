@@ -1,0 +1,60 @@
+"""Finds where a command's work ended, since growth that stops along with the work has not stopped.
+
+This is needed only where the clock counts. Requests and marks stand still when the work does.
+"""
+
+import numpy as np
+
+from ..model.domains import CLASSES_OF
+from ..model.recording import History, Recording
+from .shapes.series import class_total, first_checkpoints
+from .shapes.trend import floats
+from .thresholds import Age, Idle, Level, Span, Stopping
+
+
+def _idle_seconds(history: History) -> float:
+    """Return for how long, at the end, the process did far less than before."""
+    if len(history.iteration) < Span.LEAST_CHECKPOINTS or not history.allocations:
+        return 0.0
+    seconds, cpu = floats(history.seconds), floats(history.cpu_seconds)
+    work = floats(history.allocations) - history.allocations[0]
+    if work[-1] < Idle.LEAST_ALLOCATIONS:
+        return np.inf if cpu[-1] < Idle.LEAST_CPU_SHARE * seconds[-1] else 0.0
+    knee = int(np.argmax(work / work[-1] - seconds / seconds[-1]))
+    busy, idle = seconds[knee], seconds[-1] - seconds[knee]
+    most_work = Level.STOPPED_SHARE * work[knee] / max(busy, 1e-9) * idle
+    most_cpu = max(Idle.LEAST_CPU_SHARE, Level.STOPPED_SHARE * cpu[knee] / max(busy, 1e-9)) * idle
+    return (
+        float(idle) if work[-1] - work[knee] < most_work and cpu[-1] - cpu[knee] < most_cpu else 0.0
+    )
+
+
+def was_mostly_loading(busy: Recording) -> bool:
+    """Say whether it kept much of what it allocated, as when it reads data into memory."""
+    history = busy.history
+    classes = (*CLASSES_OF["native"], *CLASSES_OF["python"])
+    kept = np.ptp(class_total(history, history.class_blocks, classes))
+    made = history.allocations[-1] - history.allocations[0]
+    return bool(made < Age.LEAST_ALLOCATIONS_PER_SURVIVOR * kept)
+
+
+def may_have_been_starting(busy: Recording) -> bool:
+    return was_mostly_loading(busy) or busy.history.seconds[-1] < Stopping.LEAST_SECONDS
+
+
+def before_idle_ending(recording: Recording, tree: list[Recording]) -> Recording | None:
+    """Return the recording up to where its whole tree fell idle, or None if that did not happen."""
+    living = [each for each in tree if each.history.iteration and not each.has_ended] or [recording]
+    if recording.has_ended or any(each.counted_by != "clock" for each in (recording, *living)):
+        return None
+    history = recording.history
+    idle_seconds = min(_idle_seconds(each.history) for each in living)
+    if not history.allocations or idle_seconds < Span.LEAST_QUIET_SHARE * history.seconds[-1]:
+        return None
+    count = int(np.searchsorted(history.seconds, history.seconds[-1] - idle_seconds + 1e-6))
+    if count < Span.LEAST_CHECKPOINTS:
+        return None
+    busy = first_checkpoints(recording, count)
+    # Real work may well be lighter than the loading before it.
+    still_works = history.allocations[-1] - history.allocations[count - 1] >= Idle.LEAST_ALLOCATIONS
+    return None if still_works and was_mostly_loading(busy) else busy
