@@ -115,3 +115,9 @@ def vocabulary(iterations, keys, generator, **how):
 
 def replaced_buffer(born, size):
     return Blocks(born, [*born[1:], NEVER], size)
+
+
+def look_at(stopper, run, seconds=10):
+    """Return the stopper's reason to stop at this look, if it has one."""
+    stopper.take_look(run, seconds)
+    return stopper.answer(run, seconds)

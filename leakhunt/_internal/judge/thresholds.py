@@ -84,11 +84,9 @@ class Level:
     PRECISE_SHARE = 0.03  # With an error this small, two equal quarters rule out a fade.
     ONSET_SHARE = 0.1  # The rate skips this first part of a rise, which may be gradual.
     LEAST_GAINED_SHARE = 0.05  # A full cache drifts this much as its entries are replaced.
-    LEAST_PLATEAU_SHARE = 0.9  # A plateau is this near the record, which noise may have set.
     PLATEAU_SIGMAS = 2  # A level within this much noise of the plateau has reached it.
     LEAST_NOISE_SHARE = 0.03  # Of the rise. The last of a cache fills very slowly.
     MOST_NOISE_SHARE = 0.15  # Of the rise. A saw's teeth must not date its plateau too early.
-    MOST_SAMPLING_NOISE_SHARE = 0.12  # The same cap, for the noise of few samples.
 
 
 class Steps:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scripted import leak, record
+from scripted import leak, look_at, record
 
 from leakhunt._internal.judge.gate.budgets import Budgets
 from leakhunt._internal.judge.gate.gate import apply_gate
@@ -72,7 +72,12 @@ def gated(run, **budgets):
 def test_healthy_growth_is_no_leak(name, readings):
     verdicts = [judge(recorded(HEALTHY[name], seed, readings)).verdict for seed in SEEDS]
     assert "leak" not in verdicts
-    if readings == 400 and name not in ("fragmenting cache", "cache that fades"):
+    # These three really do go on growing, ever more seldom.
+    if readings == 400 and name not in (
+        "fragmenting cache",
+        "cache that fades",
+        "caching allocator",
+    ):
         assert verdicts.count("inconclusive") <= 3
 
 
@@ -128,6 +133,6 @@ def test_a_gpu_leak_needs_two_looks_of_its_own():
     run, stopper = judge(recorded(LEAKING["fast"][0])), Stopper()
     counters_only = record(LENGTH, leak(LENGTH))
     counters_only.sites = []
-    assert not stopper.reason_to_stop(judge(counters_only), 10)
-    assert not stopper.reason_to_stop(run, 14)
-    assert stopper.reason_to_stop(run, 20)
+    assert not look_at(stopper, judge(counters_only))
+    assert not look_at(stopper, run, 14)
+    assert look_at(stopper, run, 20)

@@ -49,8 +49,8 @@ def test_the_first_opinion_decides_and_the_others_are_kept(recording, verdict, n
     [
         (leak(N), "findings", "age", "growing"),
         (replaced_buffer(DOUBLINGS, 1000 * DOUBLINGS), "findings", "steps", "growing"),
-        (ring(N, 2000), "levelled", "level", "levelled"),
-        (Blocks(np.arange(2000)), "levelled", "age", "levelled"),
+        (ring(N, 2000), "levelled", "quiet", "levelled"),
+        (Blocks([1000, 3000], size=10**6), "undecided", "quiet", "unclear"),
         (vocabulary(N, 3000, np.random.default_rng(0)), "undecided", "fade", "slowing"),
     ],
 )

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scripted import Blocks, leak, record, replaced_buffer, ring, sawtooth, vocabulary
+from scripted import Blocks, leak, look_at, record, replaced_buffer, ring, sawtooth, vocabulary
 
 from leakhunt._internal.judge.shapes.by_age import judge_by_age
 from leakhunt._internal.judge.shapes.trend import Shape
@@ -34,7 +34,8 @@ def test_a_steady_leak_has_its_rate_its_hour_and_its_time_to_the_limit():
         (Blocks([]), "clean"),
         (Blocks(np.arange(300), size=5000), "clean"),
         (Blocks([9000], size=10**7), "bounded"),
-        (Blocks([2000, 3100, 9700], size=10**6), "bounded"),
+        (Blocks([2000, 3100, 9700], size=10**6), "inconclusive"),
+        (Blocks([1000, 2100, 3000], size=10**6), "bounded"),
         (Blocks(np.arange(10_500)), "bounded"),
         (Blocks(np.arange(11_600)), "inconclusive"),
         (leak(N, start=11_500), "inconclusive"),
@@ -48,7 +49,15 @@ def test_a_steady_leak_has_its_rate_its_hour_and_its_time_to_the_limit():
         (sawtooth(N, 7000, size=500), "bounded"),
     ],
     ids=[
-        *("nothing", "start-up", "one step", "three steps", "stopped late", "paused just now"),
+        *(
+            "nothing",
+            "start-up",
+            "one step",
+            "three steps",
+            "three early steps",
+            "stopped late",
+            "paused just now",
+        ),
         *("began just now", "late onset", "clockwork", "few and irregular", "bursts"),
         *("after a fast start", "accelerating", "a queue", "the last tooth"),
     ],
@@ -78,6 +87,7 @@ def test_a_doubling_buffer_leaks_at_the_rate_that_fills_it_until_it_is_overdue()
     steps = 2 ** np.arange(3, 14)
     (finding,) = judge(record(N, replaced_buffer(steps, 600 * steps))).findings
     assert finding.per_iteration == pytest.approx(300)
+    assert judge(record(7 * N // 4, replaced_buffer(steps, 600 * steps))).verdict == "inconclusive"
     assert judge(record(2 * N, replaced_buffer(steps, 600 * steps))).verdict == "bounded"
 
 
@@ -259,7 +269,7 @@ class TestStopping:
     )
     def test_a_leak_must_show_twice_in_a_row(self, looks, stops):
         stopper = Stopper()
-        reasons = [stopper.reason_to_stop(getattr(self, look), 10) for look in looks.split()]
+        reasons = [look_at(stopper, getattr(self, look)) for look in looks.split()]
         assert [reason is not None for reason in reasons] == stops
 
     def test_looking_again_and_again_raises_no_alarm_on_a_fading_cache(self):
@@ -268,7 +278,7 @@ class TestStopping:
             born = vocabulary(60_000, int(generator.integers(50, 3000)), generator).born
             for length in (3000 * 1.4 ** np.arange(9)).astype(int):
                 run = judge(record(length, Blocks(born, size=2000), seed=seed))
-                if stopper.reason_to_stop(run, 10):
+                if look_at(stopper, run):
                     break
             assert run.verdict in ("clean", "bounded")
 

@@ -1,6 +1,7 @@
 """The JSON of a result: what old runs give, and what is null where the clock counted."""
 
 import json
+import re
 
 import pytest
 from places import ROOT, STORED
@@ -14,6 +15,10 @@ from leakhunt._internal.verdict.process import judge
 
 # What release 2dc3a9f gave for each stored run folder. It is never regenerated.
 RELEASED = json.loads((ROOT / "tests/released_results.json").read_text())
+# That release claimed more for a pass than its evidence bore out.
+CORRECTED = re.compile(
+    r".*\.(\w+_visible_\w+: [\d.]+ became [\d.]|summary: 'No leak.* became 'No leak)"
+)
 TYPES = {"iteration_log.Entry": 0.75, "interval": 0.25}
 
 
@@ -30,7 +35,8 @@ def differences(old, new, path=""):
 
 @pytest.mark.parametrize("folder", RELEASED)
 def test_a_stored_run_gives_the_released_json_but_for_added_fields(folder):
-    assert list(differences(RELEASED[folder], leakhunt.load(STORED / folder).to_dict())) == []
+    changed = differences(RELEASED[folder], leakhunt.load(STORED / folder).to_dict())
+    assert [each for each in changed if not CORRECTED.match(each)] == []
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scripted import leak, record, ring, vocabulary
+from scripted import leak, look_at, record, ring, vocabulary
 
 from leakhunt._internal.judge.gate.budgets import parse_rules
 from leakhunt._internal.judge.gate.gate import Budgets, GateStopper, apply_gate
@@ -32,7 +32,7 @@ FADING = vocabulary(N, N, np.random.default_rng(0), size=500)
         (record(N, FADING, slack=10**9), Budgets(), 4),
         (record(N, FADING), Budgets(leak_bytes_per_iteration=1000), 0),
         (record(20), Budgets(), 4),
-        (record(100), Budgets(leak_bytes_per_iteration=1), 4),
+        (record(100), Budgets(leak_bytes_per_iteration=0.1), 4),
         (record(N, status="crashed"), Budgets(), 3),
         (record(N, leak(N), status="interrupted"), Budgets(), 130),
     ],
@@ -64,7 +64,7 @@ def outcomes(gate):
         (record(N, leak(N)), "63kB/s", 1, "Leaks 220 MiB an hour at app.py:1; 216 MiB allowed"),
         (record(N, leak(N)), "63 B/iteration", 1, "64 B an iteration at app.py:1; 63 B allowed"),
         (record(N), "1MB/h", 0, "No leak"),
-        (record(N), "100kB/h", 4, "too short to see a leak of 97.7 KiB an hour. Soak for 47 s"),
+        (record(N), "5kB/h", 4, "shows only that any is under 14.8 KiB an hour. Soak for 37 s"),
     ],
 )
 def test_rates(recording, budget, status, words):
@@ -92,7 +92,7 @@ def test_p99(timed, stage, budget, status):
     ("looks", "settings", "stops"),
     [
         ([record(N)], {}, [True]),
-        ([record(N), record(2 * N)], {"max_leak": "0.1B"}, [False, True]),
+        ([record(N), record(2 * N)], {"max_leak": "0.003B"}, [False, True]),
         ([record(N, leak(N))] * 2, {}, [False, True]),
         ([record(N, leak(N), FADING)] * 2 + [record(N, leak(N))], {"max_leak": 70}, [0, 0, 1]),
         ([record(N, leak(N))] + [record(N, leak(N), leak(N))] * 2, {"max_leak": 70}, [0, 0, 1]),
@@ -100,7 +100,7 @@ def test_p99(timed, stage, budget, status):
 )
 def test_with_no_length_it_soaks_until_the_gate_has_an_answer(looks, settings, stops):
     stopper = GateStopper(read_budgets(**settings))
-    assert [bool(stopper.reason_to_stop(judge(each), 10)) for each in looks] == stops
+    assert [bool(look_at(stopper, judge(each))) for each in looks] == stops
 
 
 @pytest.mark.parametrize(

@@ -29,24 +29,18 @@ def _levelled(at: Floats, live: Floats, floor: Floats, sampling_error: float) ->
     early = float(np.interp(Span.START_UP_SHARE * at[-1], at, high))
     if high[-1] <= early:
         return FLAT
-    # Sampling noise makes a plateau set a new record now and then.
-    late = live[-len(live) // 4 :]
-    plateau = min(
-        float(high[-1]), max(float(np.median(late)), Level.LEAST_PLATEAU_SHARE * high[-1])
-    )
-    rise = plateau - early
-    noise = max(
-        Level.LEAST_NOISE_SHARE * rise,
-        min(Level.PLATEAU_SIGMAS * float(np.std(late)), Level.MOST_NOISE_SHARE * rise),
-        # Samples that live long make that noise too slow to show in one quarter.
-        min(Level.PLATEAU_SIGMAS * sampling_error, Level.MOST_SAMPLING_NOISE_SHARE * rise),
-    )
+    # A plateau sets a new record now and then, but by no more than it also falls.
+    rise, late = float(high[-1]) - early, live[len(live) // 2 :]
+    fall = float((np.maximum.accumulate(late) - late).max())
+    # Samples that live long make that noise too slow to show.
+    noise = max(fall, Level.PLATEAU_SIGMAS * sampling_error, Level.LEAST_NOISE_SHARE * rise)
     since = float(at[np.argmax(high > high[0])])
-    until = float(at[np.argmax(high >= plateau - noise)])
+    until = float(at[np.argmax(high >= high[-1] - min(noise, Level.MOST_NOISE_SHARE * rise))])
     quiet = share_of("share of the run spent on the plateau", 1 - until / at[-1])
     text = "The level rose after start-up, but shows no sure rise at the end."
-    rose = 1 + np.flatnonzero((np.diff(high) > 0) & (at[1:] <= until))
+    rose = 1 + np.flatnonzero((np.diff(high) > 0) & (high[:-1] < high[-1] - noise))
     rises = Rises(at[rose], np.diff(high)[rose - 1], float(at[-1]))
+    until = min(until, float(at[rose[-1]])) if len(rose) and sampling_error else until
     return Trend(Shape.LEVELLED, since=since, until=until, rises=rises).because(
         "level", text, quiet
     )

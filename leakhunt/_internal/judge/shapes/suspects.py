@@ -253,8 +253,7 @@ def find_suspects(recording: Recording, runtimes: Sequence[Runtime]) -> list[Sus
         known = [
             each
             for each in found
-            if each.kind == kind
-            and (each.cache or (each.trend.shape > Shape.LEVELLED and not each.trend.quiet_from))
+            if each.kind == kind and (each.cache or each.trend.shape > Shape.LEVELLED)
         ]
         found += _by_classes(judge, kind, known)
     return [check_by_repetition(recording, each) for each in found]

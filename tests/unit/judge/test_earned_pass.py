@@ -1,0 +1,235 @@
+"""What a pass needs: totals that balance, a long enough silence, and work that was covered."""
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+from scripted import Blocks, leak, look_at, record, replaced_buffer, ring, sawtooth, vocabulary
+
+from leakhunt._internal.judge.gate.gate import Budgets, apply_gate
+from leakhunt._internal.judge.stopping import Stopper
+from leakhunt._internal.model.recording import Inspection, Manifest, Run, Work
+from leakhunt._internal.report.exports.ci import render_junit
+from leakhunt._internal.report.text import limit_text
+from leakhunt._internal.verdict.process import judge
+from leakhunt._internal.verdict.run import judge_run
+
+N = 12_000
+MB = 10**6
+FIRST_LOOK = 3000
+PASSES = ("clean", "bounded")
+
+
+def soak_until_decided(*sites, seed=0, most_looks=11):
+    """Judge at each look, as a soak with no length does. Return the last verdict's run."""
+    stopper = Stopper()
+    for length in (FIRST_LOOK * 1.4 ** np.arange(most_looks)).astype(int):
+        run = judge(record(int(length), *sites, seed=seed, is_open_ended=True))
+        if look_at(stopper, run):
+            break
+    return run
+
+
+def gated(recording, **budgets):
+    result = judge_run(Run(Manifest(1, "", "app.py", ""), [recording]))
+    result.gate = apply_gate(result, Budgets(**budgets))
+    return result
+
+
+@pytest.mark.parametrize("size", [48, 10 * MB])
+def test_no_leak_passes_that_struck_twice_before_the_first_look(size):
+    verdicts = []
+    for seed in range(60):
+        generator = np.random.default_rng(seed)
+        born = np.cumsum(generator.exponential(FIRST_LOOK / generator.uniform(1, 6), 300)).round()
+        if born[1] < FIRST_LOOK:
+            verdicts.append(soak_until_decided(Blocks(born, size=size), seed=seed).verdict)
+    assert len(verdicts) > 40
+    assert set(verdicts).isdisjoint(PASSES)
+    assert verdicts.count("leak") > 0.9 * len(verdicts)
+
+
+def test_one_late_step_is_cleared_after_three_times_the_wait_for_it():
+    run = soak_until_decided(Blocks([2000], size=30 * MB))
+    assert run.verdict == "bounded"
+    assert 8000 <= run.iterations < 1.4 * 8000
+    assert run.rarest_visible_every_iterations == (run.iterations - 2000) / 3
+
+
+def test_a_doubling_buffer_never_seems_to_have_stopped():
+    steps = 100 * 2 ** np.arange(12)
+    for length in range(3300, 13_000, 700):
+        run = judge(record(length, replaced_buffer(steps, 500 * steps), is_open_ended=True))
+        assert run.verdict not in PASSES
+
+
+def scattered(length, lines=30, every=50):
+    generator = np.random.default_rng(2)
+    born = np.flatnonzero(generator.random(length) < 1 / every)
+    line, size = generator.integers(lines, size=len(born)), 2 ** generator.uniform(4, 16, len(born))
+    sites = [Blocks(born[line == at], size=size[line == at].round()) for at in range(lines)]
+    recording = record(length, *sites)
+    for number, site in enumerate(recording.sites):  # each line's blocks are of its own size class
+        site.survivors.size_class = [10 + number] * len(site.survivors.size_class)
+        at = np.array(recording.history.iteration)
+        recording.history.class_blocks[10 + number] = (
+            sites[number].live(np.ones(len(sites[number].born)), at)[at].tolist()
+        )
+        recording.history.class_bytes[10 + number] = (
+            sites[number].live(sites[number].size, at)[at].tolist()
+        )
+    del recording.history.class_blocks[4], recording.history.class_bytes[4]
+    return recording, size.sum() / length
+
+
+@pytest.mark.parametrize("length", [7000, 25_000, 100_000])
+def test_all_of_a_leak_from_many_lines_is_found_at_any_length(length):
+    recording, rate = scattered(length)
+    run = judge(recording)
+    assert sum(each.per_iteration for each in run.findings) == pytest.approx(rate, rel=0.3)
+    assert gated(recording, leak_bytes_per_iteration=rate / 2).gate.exit_status != 0
+
+
+def test_a_total_that_rises_with_no_stack_withholds_the_pass():
+    recording, _ = scattered(7000)
+    recording.sites.clear()
+    assert judge(recording).verdict not in PASSES
+
+
+def test_the_bound_holds_in_19_runs_of_20():
+    wrong = 0
+    for seed in range(150):
+        generator = np.random.default_rng(seed)
+        every, size = N / generator.uniform(0.3, 12), int(2 ** generator.uniform(4, 24))
+        born = np.cumsum(generator.exponential(every, 60)).round()
+        run = judge(record(N, Blocks(born, size=size), sawtooth(N, 700), seed=seed))
+        if run.verdict in PASSES:
+            is_rarer = every > run.rarest_visible_every_iterations
+            wrong += not is_rarer and size / every > run.smallest_visible_per_iteration
+    assert wrong <= 0.05 * 150
+
+
+def test_a_pass_says_what_it_proved():
+    work = Work(done=4200, inputs=300, cycle=300)
+    result = gated(record(4200, work=work, counted_by="own-requests", notes=["It was slow."]))
+    assert result.runs[0].summary == (
+        "No leak in 4,200 requests: at most 0.012 B a request, or 1,015 KiB a day at this pace. A "
+        "leak rarer than 1 request in 1,330 could have been missed. All 300 inputs were sent."
+    )
+    assert result.runs[0].summary in render_junit(result)
+    assert "It was slow." in render_junit(result)
+
+
+@pytest.mark.parametrize(
+    ("work", "rule"),
+    [
+        (Work(done=N, inputs=20_000, cycle=20_000), "inputs"),
+        (Work(done=N, failed=2, last_failed=9000), "failures"),
+        (Work(done=N, failed=2, last_failed=3), "no-growth"),
+        (Work(done=N, failed=40, last_failed=11_000), "no-growth"),
+        (Work(done=N, concurrency=64, most_in_flight=32), "concurrency"),
+    ],
+)
+def test_work_that_was_not_covered_is_named(work, rule):
+    assert judge(record(N, work=work)).opinions[0].rule == rule
+
+
+def test_growth_from_the_first_inputs_has_not_stopped_until_they_are_sent_again():
+    first_inputs = Blocks(np.arange(2000), size=3000)
+    work = Work(done=N, inputs=11_000, cycle=11_000)
+    assert judge(record(N, first_inputs, work=work)).verdict == "inconclusive"
+    assert judge(record(N, first_inputs, work=replace(work, cycle=9000))).verdict == "bounded"
+
+
+@pytest.mark.parametrize(
+    ("busy", "allocations_each", "heartbeat", "verdict"),
+    [
+        (10_000, 200, 0, "leak"),
+        (10_000, 200, 5, "leak"),
+        (3000, 200, 5, "inconclusive"),
+        (10_000, 2, 0, "inconclusive"),
+        (3000, 2, 0.1, "bounded"),
+    ],
+    ids=["idle", "a heartbeat", "little work", "only loading", "light work after loading"],
+)
+def test_growth_that_stops_with_the_work_has_not_stopped(
+    busy, allocations_each, heartbeat, verdict
+):
+    recording = record(16_000, leak(busy, size=700), counted_by="clock", mode="command")
+    at = np.array(recording.history.iteration)
+    recording.history.cpu_seconds = (at / 10**6).tolist()
+    made = allocations_each * np.minimum(at, busy) + heartbeat * at
+    recording.history.allocations = made.astype(int).tolist()
+    run = judge(recording)
+    assert run.verdict == verdict
+    assert [each.per_iteration for each in run.findings] == [pytest.approx(700, rel=0.05)] * (
+        verdict == "leak"
+    )
+
+
+def test_the_headline_is_what_matters_most_decided_or_not():
+    memo = vocabulary(N, 2 * N, np.random.default_rng(0), size=1000)
+    run = judge(record(N, leak(N, every=300, size=16), memo))
+    assert run.verdict == "leak"
+    assert run.summary.startswith("8.99 MiB")
+    assert "at app.py:2 is still growing, but more slowly. Beside that, it leaks" in run.summary
+    stopper = Stopper()
+    assert [look_at(stopper, run), look_at(stopper, run)] == [None, None]
+
+
+def held_by(name, examined):
+    return Inspection(examined=examined, reachable=examined, owners=examined, holder=[name])
+
+
+def test_a_leaking_container_takes_its_own_table_with_it():
+    steps = np.array([700, 2800, 7000])
+    recording = record(N, leak(N), replaced_buffer(steps, 100 * steps))
+    recording.sites[1].stack = recording.sites[0].stack
+    run = judge(recording)
+    assert (len(run.findings), run.levelled, run.undecided) == (1, [], [])
+
+
+def test_a_thin_part_of_an_undecided_memo_is_no_leak_of_its_own():
+    memo = vocabulary(N, 2 * N, np.random.default_rng(0), size=1000)
+    recording = record(N, leak(N, every=300, size=16), memo)
+    for site in recording.sites:
+        site.inspection = held_by("app.MEMO (dict)", 40)
+    run = judge(recording)
+    assert run.verdict == "inconclusive"
+    assert "kept by app.MEMO" in run.advice
+
+
+def test_untouched_memory_is_not_given_as_room_to_leave():
+    recording = record(N, Blocks([2000], size=1000 * MB))
+    for column in (recording.history.rss, recording.history.rss_anonymous):
+        column[:] = [column[0] + MB * (each > column[0]) for each in column]
+    (growth,) = judge(recording).levelled
+    assert growth.amount == pytest.approx(MB, rel=0.1)
+
+
+def test_the_limit_that_is_reached_first_stands_beside_its_leak():
+    recording = record(N, leak(N, size=5 * MB), leak(N, every=100), memory_limit=10**15)
+    recording.sites[1].kind, recording.descriptor_limit = "fd", 1024
+    recording.sites[1].survivors.amount = [1] * (N // 100)
+    recording.sites[1].survivors.size_class = [418] * (N // 100)
+    recording.history.class_blocks[418] = [at // 100 for at in recording.history.iteration]
+    run = judge(recording)
+    memory, descriptors = run.findings
+    assert run.seconds_to_limit == descriptors.seconds_to_limit == pytest.approx(90.4, rel=0.02)
+    assert limit_text(run, memory) is None
+    assert limit_text(run, descriptors).startswith("1,024 descriptors would be reached in")
+
+
+@pytest.mark.parametrize(
+    ("budgets", "limit", "status"),
+    [
+        ({}, 1000 * MB, 0),
+        ({}, 200 * MB, 1),
+        ({"peak_rss_bytes": 400 * MB}, 1000 * MB, 0),
+        ({"steady_rss_bytes": 200 * MB}, 1000 * MB, 1),
+    ],
+)
+def test_a_cache_fails_a_gate_only_if_its_full_size_does(budgets, limit, status):
+    result = judge_run(Run(Manifest(1, "", "", ""), [record(N, ring(N, 3000), memory_limit=limit)]))
+    (growth,) = result.runs[0].levelled
+    growth.full_amount = 300 * MB
+    assert apply_gate(result, Budgets(**budgets)).exit_status == status
