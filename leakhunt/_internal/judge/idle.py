@@ -49,12 +49,14 @@ def before_idle_ending(recording: Recording, tree: list[Recording]) -> Recording
         return None
     history = recording.history
     idle_seconds = min(_idle_seconds(each.history) for each in living)
-    if not history.allocations or idle_seconds < Span.LEAST_QUIET_SHARE * history.seconds[-1]:
+    seconds = sum(history.seconds[-1:])
+    if not (history.allocations and Span.LEAST_QUIET_SHARE * seconds < idle_seconds < seconds):
         return None
-    count = int(np.searchsorted(history.seconds, history.seconds[-1] - idle_seconds + 1e-6))
+    # The work may have ended early in its last window, which is therefore left out too.
+    count = int(np.argmin(np.abs(history.seconds[-1] - idle_seconds - floats(history.seconds))))
     if count < Span.LEAST_CHECKPOINTS:
         return None
     busy = first_checkpoints(recording, count)
     # Real work may well be lighter than the loading before it.
-    still_works = history.allocations[-1] - history.allocations[count - 1] >= Idle.LEAST_ALLOCATIONS
+    still_works = history.allocations[-1] - history.allocations[count] >= Idle.LEAST_ALLOCATIONS
     return None if still_works and was_mostly_loading(busy) else busy
