@@ -26,7 +26,7 @@ class Stopper:
     """Judges a process at each look, and again once it has been stopped and inspected."""
 
     waits_for_rare_leaks: ClassVar[bool] = True
-    next_look_seconds: float = Stopping.LEAST_SECONDS
+    _next_look_seconds: float = 0.0
     _next_look_used_share: float = Stopping.HASTY_USED_SHARE
     _last_leaks: frozenset[int | str] = frozenset()
     _confirmed: frozenset[int | str] = frozenset()
@@ -41,7 +41,7 @@ class Stopper:
         if used_share >= self._next_look_used_share:
             self._next_look_used_share = used_share * Stopping.LOOK_FACTOR
             return True
-        return seconds >= self.next_look_seconds and self._has_least_length(seconds, iterations)
+        return seconds >= self._next_look_seconds and self._has_least_length(seconds, iterations)
 
     def has_confirmed(self, finding: Finding) -> bool:
         """Say whether the finding showed at both of the last two looks."""
@@ -52,7 +52,7 @@ class Stopper:
         return False
 
     def take_look(self, run: RunResult, seconds: float) -> None:
-        self.next_look_seconds = max(Stopping.LEAST_SECONDS, seconds * Stopping.LOOK_FACTOR)
+        self._next_look_seconds = seconds * Stopping.LOOK_FACTOR
         leaks = frozenset(sign for finding in run.findings for sign in _signs(finding))
         self._confirmed, self._last_leaks = leaks & self._last_leaks, leaks
 

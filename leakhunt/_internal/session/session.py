@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -101,13 +102,14 @@ class Looks:
         return judged
 
     @staticmethod
-    def _is_warm(run: RunResult) -> bool:
+    def _is_warm(run: RunResult, at: Progress) -> bool:
         """Allow for a slow server, each of whose workers sees only its share of the requests."""
-        return run.mode != "command" or 2 * run.iterations >= Stopping.LEAST_ITERATIONS
+        is_enough = min(2 * run.iterations, at.iterations or math.inf) >= Stopping.LEAST_ITERATIONS
+        return run.mode != "command" or is_enough
 
     def _answer(self, judged: list[tuple[Stopper, RunResult]], at: Progress) -> str | None:
         """Answer with a leak that any process has shown twice, or when all of them are settled."""
-        answers = [self._is_warm(run) and it.answer(run, at.seconds) for it, run in judged]
+        answers = [self._is_warm(run, at) and it.answer(run, at.seconds) for it, run in judged]
         for answer, (stopper, run) in zip(answers, judged, strict=True):
             # A leak that a gate excuses is no reason to stop waiting for the other processes.
             if answer and run.findings and (all(answers) or not stopper.excuses(run)):
@@ -117,7 +119,7 @@ class Looks:
     def reason_to_stop(self, snapshot: Run, at: Progress) -> str | None:
         self.due_seconds = max(Stopping.LEAST_SECONDS, Stopping.LOOK_FACTOR * at.seconds)
         judged = self._judged(snapshot, at)
-        warm = [(stopper, run) for stopper, run in judged if self._is_warm(run)]
+        warm = [(stopper, run) for stopper, run in judged if self._is_warm(run, at)]
         for stopper, run in warm:
             if run.mode == "child":
                 stopper.is_due(at.seconds, at.iterations, at.used_share)
