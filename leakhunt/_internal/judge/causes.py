@@ -105,10 +105,9 @@ def is_part_of(pair: tuple[Cause, Cause]) -> bool:
 
 def _is_table(suspect: Suspect) -> bool:
     """Say whether this is a buffer that is replaced by a larger one now and then."""
-    is_waiting = suspect.trend.quiet_from and all(
-        site.oldest_death_iterations and len(site.survivors.weight) == 1 for site in suspect.sites
-    )
-    return suspect.trend.step_factor > Causes.LONG_STEP_FACTOR or bool(is_waiting and suspect.sites)
+    is_one_block = sum(len(site.survivors.weight) for site in suspect.sites) == 1
+    is_waiting = is_one_block and bool(suspect.trend.quiet_from)
+    return is_waiting or suspect.trend.step_factor > Causes.LONG_STEP_FACTOR
 
 
 def indexes_a_cache(suspect: Suspect, suspects: list[Suspect]) -> bool:

@@ -106,7 +106,7 @@ def _settled(recording: Recording, suspect: Suspect, suspects: list[Suspect]) ->
 def add_plateaus(
     recording: Recording, suspects: list[Suspect], causes: list[Cause], run: RunResult
 ) -> list[Suspect]:
-    """Add the growth that is no leak to the run, and return the suspects that were added."""
+    """Add the growth that is no leak to the run, and return the suspects that it accounts for."""
     is_start_up = floats(recording.history.iteration) <= start_up_of(recording)
     blamed = {each for cause in causes for each in (*cause.members, *cause.absorbed)}
     # An arena's earlier extensions hold the same leaked bytes that the finding already counts.
@@ -119,7 +119,7 @@ def add_plateaus(
         and each.live[-1]  # or else it was garbage that waited for the last collection
     }
     others = list(originals)
-    added = [each for each in suspects if each.cache]
+    added = [each for each in suspects if each.cache or each.route in arena_routes]
     run.levelled += describe_caches(recording, suspects)
     for group in _by_line([each for each in others if each.trend.shape <= Shape.LEVELLED]):
         grown = sum(_plateau(each) - each.live[is_start_up].max() for each in group)

@@ -140,6 +140,13 @@ def test_growth_from_the_first_inputs_has_not_stopped_until_they_are_sent_again(
     assert judge(record(N, first_inputs, work=replace(work, cycle=9000))).verdict == "bounded"
 
 
+def test_growth_that_comes_again_with_the_same_inputs_is_a_leak():
+    born = np.flatnonzero(np.arange(N) % 5000 >= 4500)
+    run = judge(record(N, Blocks(born, size=3000), work=Work(done=N, inputs=5000, cycle=5000)))
+    assert [each.per_iteration for each in run.findings] == [pytest.approx(300)]
+    assert judge(record(N, Blocks(born, size=3000))).verdict == "inconclusive"
+
+
 @pytest.mark.parametrize(
     ("busy", "allocations_each", "heartbeat", "verdict"),
     [

@@ -26,10 +26,11 @@ class _Events:
     at: Floats
     blocks: Floats
     amount: Floats
+    cycle: float  # the iterations after which the same inputs come round again, or 0
 
     def between(self, start: float, end: float) -> "_Events":
         part = slice(self.at.searchsorted(start), self.at.searchsorted(end))
-        return _Events(self.at[part], self.blocks[part], self.amount[part])
+        return _Events(self.at[part], self.blocks[part], self.amount[part], self.cycle)
 
     def pace(self, start: float, end: float) -> tuple[float, float]:
         """Return the blocks for each iteration, and the standard error if they came at random."""
@@ -37,17 +38,24 @@ class _Events:
         return float(blocks.sum()) / span, float(np.sqrt(np.square(blocks).sum())) / span
 
 
-def _gather(born: Floats, weight: Floats, amount: Floats) -> _Events:
+def _gather(born: Floats, weight: Floats, amount: Floats, cycle: float) -> _Events:
     at, event, samples = np.unique(born, return_inverse=True, return_counts=True)
     # One huge iteration would make every test of steadiness blind. It is the samples that are
     # capped, not their weights, which rightly keep doubling as a long leak is thinned.
     capped = np.minimum(1, Age.MOST_SAMPLES_FACTOR * np.median(samples) / samples)
     blocks = np.bincount(event, weight).astype(float) * capped
-    return _Events(at, blocks, np.bincount(event, weight * amount).astype(float))
+    return _Events(at, blocks, np.bincount(event, weight * amount).astype(float), cycle)
 
 
-def _is_clockwork(at: Floats) -> bool:
+def _is_clockwork(at: Floats, events: _Events) -> bool:
     gaps = np.diff(at)
+    # A cache of the inputs would gain nothing when they are sent again, so two such bursts will do.
+    if (
+        len(gaps)
+        and len(events.at) > len(at)
+        and np.allclose(gaps, events.cycle, Age.CLOCKWORK_TOLERANCE)
+    ):
+        return True
     return len(at) >= Age.CLOCKWORK_EVENTS and np.ptp(gaps) <= Age.CLOCKWORK_TOLERANCE * gaps.mean()
 
 
@@ -98,7 +106,7 @@ def _has_knee(events: _Events, first: float, start: float, end: float) -> bool:
 def _measure(events: _Events, shape: Shape, since: float, start: float, end: float) -> Trend:
     part = events.between(start, end)
     bursts = bursts_of(events.between(since, end).at)
-    if _is_clockwork(bursts) and len(bursts) < end - since:
+    if _is_clockwork(bursts, events) and len(bursts) < end - since:
         # Whole periods, so that the rate does not depend on where the run happened to end.
         whole = events.between(bursts[0], bursts[-1])
         rate = float(whole.amount.sum()) / float(bursts[-1] - bursts[0])
@@ -140,8 +148,11 @@ def _judge_clockwork(events: _Events, end: float) -> Trend | None:
     """Return a trend if a few events or bursts are evenly spaced, and otherwise None."""
     bursts = bursts_of(events.at)
     # The first may be start-up's, and out of step with the rest.
-    even = bursts if _is_clockwork(bursts) else bursts[1:]
-    if not _is_clockwork(even) or len(bursts) >= Age.MOST_CLOCKWORK_FACTOR * Age.CONVINCING_EVENTS:
+    even = bursts if _is_clockwork(bursts, events) else bursts[1:]
+    if (
+        not _is_clockwork(even, events)
+        or len(bursts) >= Age.MOST_CLOCKWORK_FACTOR * Age.CONVINCING_EVENTS
+    ):
         return None
     wait, gap = end - bursts[-1], bursts[-1] - bursts[-2]
     count = Figure(_EVENTS, len(even), Age.CLOCKWORK_EVENTS)
@@ -196,17 +207,19 @@ def _judge_pace(events: _Events, start: float, end: float) -> Trend:
     )
 
 
-def judge_by_age(born: Floats, weight: Floats, amount: Floats, start: float, end: float) -> Trend:
+def judge_by_age(
+    born: Floats, weight: Floats, amount: Floats, start: float, end: float, cycle: float = 0.0
+) -> Trend:
     """Judge the survivors born from `start` to `end`. Younger ones may yet be released."""
     inside = (born >= start) & (born < end)
     if not inside.any():
         return FLAT
-    events = _gather(born[inside], weight[inside], amount[inside])
+    events = _gather(born[inside], weight[inside], amount[inside], cycle)
     if len(events.at) < Age.CLOCKWORK_EVENTS:
         return _too_seldom(events, len(events.at), end)
     return (
-        _judge_silence(events, end)
-        or _judge_clockwork(events, end)
+        _judge_clockwork(events, end)
+        or _judge_silence(events, end)
         or _judge_pace(events, start, end)
     )
 

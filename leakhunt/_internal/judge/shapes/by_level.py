@@ -40,7 +40,6 @@ def _levelled(at: Floats, live: Floats, floor: Floats, sampling_error: float) ->
     text = "The level rose after start-up, but shows no sure rise at the end."
     rose = 1 + np.flatnonzero((np.diff(high) > 0) & (high[:-1] < high[-1] - noise))
     rises = Rises(at[rose], np.diff(high)[rose - 1], float(at[-1]))
-    until = min(until, float(at[rose[-1]])) if len(rose) and sampling_error else until
     return Trend(Shape.LEVELLED, since=since, until=until, rises=rises).because(
         "level", text, quiet
     )

@@ -42,7 +42,7 @@ def bursts_of(at: Floats) -> Floats:
     return np.concatenate([at[:1], at[1:][long]])
 
 
-def _cycle_of(recording: Recording) -> float:
+def cycle_of(recording: Recording) -> float:
     """Return how many of this process's iterations it takes to send every input once."""
     work = recording.work
     if not (work and work.done) or recording.workers > 1:
@@ -57,7 +57,7 @@ def _silence_needed(recording: Recording, at: Floats, earlier_rises: int, end: f
     # The wait for the first rise is a gap too.
     gaps = np.diff(at, prepend=0 if recording.is_open_ended else at[0])
     # Growth that followed from some inputs has stopped only once they have been sent again.
-    needs = [Quiet.SILENCE_FACTOR * gaps.max(), Span.LEAST_QUIET_SHARE * end, _cycle_of(recording)]
+    needs = [Quiet.SILENCE_FACTOR * gaps.max(), Span.LEAST_QUIET_SHARE * end, cycle_of(recording)]
     if recording.is_open_ended and (strikes := bursts_of(np.append(0, at))[1:]).size > 1:
         # A steady leak's n strikes all fall in the first part x of a run with a chance of x ** n.
         count = (earlier_rises + len(at)) / (at >= strikes[-1]).sum()

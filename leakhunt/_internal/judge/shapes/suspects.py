@@ -14,7 +14,7 @@ from ..thresholds import Age, Counters, Level, Sites, Span, Steps
 from .by_age import judge_by_age, judge_by_work
 from .by_level import judge_by_level, judge_by_size, judge_by_steps
 from .checks import check_by_counters, check_by_repetition, is_confirmed
-from .quiet import check_quiet, start_up_of
+from .quiet import check_quiet, cycle_of, start_up_of
 from .series import SiteSeries, Suspect, class_total, exact_total, largest_of, stack_of
 from .trend import FLAT, Floats, Shape, Trend, floats, gravest, share_of
 
@@ -44,7 +44,14 @@ class _SiteJudge:
         unproven = np.ceil(Age.KEPT_AGE_FACTOR * series.oldest_death) + 1
         if unproven >= Age.LONGEST_LIFE_SHARE * end:
             return FLAT
-        trend = judge_by_age(series.born, series.weight, series.amount, start, end - unproven)
+        trend = judge_by_age(
+            series.born,
+            series.weight,
+            series.amount,
+            start,
+            end - unproven,
+            cycle_of(self.recording),
+        )
         if trend.shape in (Shape.SLOWING, Shape.UNCLEAR):
             return judge_by_work(self.recording, series, start, end - unproven) or trend
         return trend
