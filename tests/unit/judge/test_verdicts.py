@@ -87,7 +87,7 @@ def test_a_doubling_buffer_leaks_at_the_rate_that_fills_it_until_it_is_overdue()
     steps = 2 ** np.arange(3, 14)
     (finding,) = judge(record(N, replaced_buffer(steps, 600 * steps))).findings
     assert finding.per_iteration == pytest.approx(300)
-    assert judge(record(7 * N // 4, replaced_buffer(steps, 600 * steps))).verdict == "inconclusive"
+    assert judge(record(5 * N // 3, replaced_buffer(steps, 600 * steps))).verdict == "inconclusive"
     assert judge(record(2 * N, replaced_buffer(steps, 600 * steps))).verdict == "bounded"
 
 
