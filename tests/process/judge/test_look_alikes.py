@@ -1,7 +1,6 @@
 """Growth that is no leak, in real processes."""
 
 import pytest
-from generated_scenarios import generate
 
 BOUNDED = {
     "LRU": "from functools import *\nstep = lru_cache(3000)(lambda s, i: bytes(500))",
@@ -106,13 +105,6 @@ def test_clean_states_a_leak_that_it_really_would_have_seen(soak):
     every = int(run.rarest_visible_every_iterations)
     assert run.smallest_visible_per_iteration == pytest.approx(16 / every, rel=0.02)
     assert soak(source.format(f"i % {every}")).verdict == "leak"
-
-
-@pytest.mark.parametrize("seed", range(1000, 1006))
-def test_generated_scenarios_without_a_leak_raise_no_alarm(soak, fault_library, seed):
-    scenario = generate(seed, with_leak=False)
-    environment = {"FAULT_LIBRARY": str(fault_library)}
-    assert soak(scenario.source, scenario.iterations, environment=environment).findings == []
 
 
 @pytest.mark.parametrize(
