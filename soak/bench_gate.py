@@ -90,17 +90,22 @@ def _times(trials: list[Trial]) -> str:
 
 
 @click.command(help=__doc__)
-@click.option("--runs", default=50, help="How many clean runs, and how many leaking ones.")
-def main(runs: int) -> None:
+@click.option("--runs", default=50, help="Clean runs, as many leaking, and half as many busy.")
+@click.option("--clean-only", is_flag=True, help="Leave out the leaking runs and the busy ones.")
+def main(runs: int, clean_only: bool) -> None:
     model, trials = str(download_model()), []
     for number in range(runs):
-        is_busy = number % 2 == 1
-        with _busy_cores(len(os.sched_getaffinity(0)) if is_busy else 0):
-            trials.append(_trial("clean, every core busy" if is_busy else "clean", 0, model))
+        trials.append(_trial("clean", 0, model))
+        if clean_only:
+            continue
         trials.append(_trial(f"{LEAK_BYTES}-byte leak", LEAK_BYTES, model))
+        if number % 2 == 1:
+            with _busy_cores(len(os.sched_getaffinity(0))):
+                trials.append(_trial("clean, every core busy", 0, model))
     for group in sorted({each.group for each in trials}):
         own = [each for each in trials if each.group == group]
-        click.echo(f"{group}: {sum(each.is_right for each in own)} of {len(own)} right")
+        outcome = "passed" if group.startswith("clean") else "failed, with the right line"
+        click.echo(f"{group}: {sum(each.is_right for each in own)} of {len(own)} {outcome}")
         click.echo(f"  all:   {_times(own)}")
         click.echo(f"  quiet: {_times([each for each in own if each.other_cores < _QUIET_CORES])}")
 
