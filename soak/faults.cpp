@@ -92,6 +92,25 @@ FAULT void append_to_log(size_t bytes, int release) {
   log.insert(log.end(), bytes, 'x');
 }
 
+// Hands out bytes of a slab, and takes another when that is full, each `factor` times the last.
+// With `release` set, it uses the same slab again. Returns whether the pool grew after its first.
+FAULT int take_from_pool(size_t bytes, size_t first_bytes, int factor, int is_mapped, int release) {
+  static char *slab;
+  static size_t slab_bytes, used_bytes;
+  if (release) used_bytes = 0;
+  bool is_full = slab && used_bytes + bytes > slab_bytes;
+  if (!slab || is_full) {
+    slab_bytes = slab ? slab_bytes * factor : first_bytes;
+    slab = static_cast<char *>(is_mapped ? mmap(nullptr, slab_bytes, PROT_READ | PROT_WRITE,
+                                                MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                                         : std::malloc(slab_bytes));
+    used_bytes = 0;
+  }
+  observed(std::memset(slab + used_bytes, 7, bytes));
+  used_bytes += bytes;
+  return is_full;
+}
+
 FAULT void register_name(long key, int release) {
   static std::map<long, std::string> names;
   names[key].assign(80, 'n');
