@@ -341,7 +341,8 @@ int64_t status_field(const char *status, const char *label);
 int64_t count_descriptors(void);
 int64_t resident_bytes(uintptr_t start, size_t bytes);
 bool page_is_readable(uintptr_t address);
-void let_others_run(unsigned turn);  // in a loop that waits for another thread
+char *append_number(char *end, unsigned number);  // safe in a signal handler; adds no NUL
+void let_others_run(unsigned turn);               // in a loop that waits for another thread
 
 // ---- the hooks' shares of a checkpoint
 
@@ -363,8 +364,17 @@ int64_t count_pymalloc(struct count *classes);  // returns the bytes of pools in
 void start_mappings(void);
 void count_mappings(struct count *totals);
 int64_t resident_mapping_bytes(struct jvm_sizes *jvms_share);
+extern int highest_descriptor;
 void forget_closed_descriptors(void);
 int64_t resident_stack_bytes(void);
+
+// ---- shared memory; core/shm.h has the rest
+
+int opened_file(int descriptor, int flags);  // returns the descriptor
+void note_opened_file(int descriptor, int flags);
+void note_mapped_file(int descriptor);
+void inherit_shm(pid_t pid);
+struct count measure_shm(bool is_thorough);  // with the lock held
 
 // ---- iterations.c, watcher.c, python_host.c, python_start_up.c
 

@@ -17,11 +17,12 @@ enum {
   CLASS_FILE_MAPPING,
   CLASS_DESCRIPTOR,
   CLASS_THREAD,
+  CLASS_SHM,
   CLASS_COUNT,
 };
 
 // Each is named as its kind is in a recording.
-enum domain { DOMAIN_NATIVE, DOMAIN_PYTHON, DOMAIN_MMAP, DOMAIN_FD, DOMAIN_THREAD };
+enum domain { DOMAIN_NATIVE, DOMAIN_PYTHON, DOMAIN_MMAP, DOMAIN_FD, DOMAIN_SHM, DOMAIN_THREAD };
 
 enum {
   THREAD_SLOTS = 256,
@@ -38,7 +39,7 @@ struct count {
   int64_t blocks, bytes;
 };
 
-// A live block, mapping, descriptor or thread whose stack was taken.
+// A live block, mapping, descriptor, thread or object of shared memory whose stack was taken.
 struct sample {
   uint64_t address;  // 0 in an unused entry
   uint64_t bytes;    // as asked for
@@ -154,6 +155,7 @@ enum record_type {
   RECORD_STAGE,           // u64 index, name
   RECORD_JAVA_FRAME,      // u64 id, i64 line, then its class, method and file, each ended by NUL
   RECORD_SYMBOL,          // u64 frame, i64 its distance from the function's start, name, NUL
+  RECORD_SHM_NAME,        // u64 site, the path of one of its objects of shared memory
 };
 
 // A frame is a Python or Java frame's id with this bit set, or a module index and an offset in it.

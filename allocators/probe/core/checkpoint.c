@@ -62,6 +62,7 @@ static void record(struct checkpoint *checkpoint, int64_t held_bytes, bool final
   checkpoint->pymalloc_bytes = count_pymalloc(checkpoint->totals + CLASS_PYTHON_SMALL);
   count_mappings(checkpoint->totals);
   read_status(checkpoint);
+  checkpoint->totals[CLASS_SHM] = measure_shm(final || checkpoint->ends_pause);
   read_residency(checkpoint, final || checkpoint->ends_pause);
   forget_closed_descriptors();
   look_for_peak();

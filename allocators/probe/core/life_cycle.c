@@ -153,6 +153,7 @@ bool start_recording(const struct policy *chosen, const char *agent_path) {
   dlerror();                       // a failed look-up of ours must not show up as the program's
   STORE_RELEASE(recording, true);  // an earlier constructor may have started threads
   if (policy.has_watcher) check_for_own_malloc();
+  inherit_shm(tables_pid);  // from the program that this process ran before
   begin_checkpoints();
   return true;
 }

@@ -62,6 +62,12 @@ size_t lock_and_read_small_file(const char *path, char *text, size_t capacity) {
   return bytes;
 }
 
+char *append_number(char *end, unsigned number) {
+  if (number >= 10) end = append_number(end, number / 10);
+  *end = (char)('0' + number % 10);
+  return end + 1;
+}
+
 int64_t status_field(const char *status, const char *label) {
   const char *line = strstr(status, label);
   return line ? strtoll(line + strlen(label), NULL, 10) : 0;

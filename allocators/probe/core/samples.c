@@ -61,7 +61,8 @@ void unlock_tables(void) { STORE_RELEASE(pool.held, false); }
 
 // Descriptors and threads are measured by their number, all else in bytes.
 static int64_t amount_of(const struct sample *sample) {
-  return sample->weight * (sample->size_class >= CLASS_DESCRIPTOR ? 1 : (int64_t)sample->bytes);
+  bool is_counted = sample->size_class == CLASS_DESCRIPTOR || sample->size_class == CLASS_THREAD;
+  return sample->weight * (is_counted ? 1 : (int64_t)sample->bytes);
 }
 
 struct sample describe_sample(uint32_t site, uintptr_t address, size_t bytes, unsigned size_class) {
@@ -157,12 +158,14 @@ void unlink_sample(uintptr_t address) {
   remove_link(link);
 }
 
-// Evicts a sample from a full table, so that a mapping, which is counted by its entry, has room.
+// Evicts a sample from a full table, to make room for a mapping or an object of shared memory.
+// Those are counted by their entries.
 void free_an_entry(void) {
   if (!is_full()) return;
   const struct sample *sample;
   do sample = &shared->samples[pool.last_evicted++ % (SAMPLE_CAPACITY - 1) + 1];
-  while (sample->size_class == CLASS_ANONYMOUS_MAPPING || sample->size_class == CLASS_FILE_MAPPING);
+  while (sample->size_class == CLASS_ANONYMOUS_MAPPING ||
+         sample->size_class == CLASS_FILE_MAPPING || sample->size_class == CLASS_SHM);
   note_dropped_sample();
   remove_link(find_link(sample->address));
 }

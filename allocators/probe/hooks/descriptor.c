@@ -25,7 +25,7 @@
 // No block has an odd address, so descriptors can share the table of samples.
 #define KEY_OF(descriptor) ((uintptr_t)(descriptor) << 4 | 1)
 
-static int highest_descriptor = -1;
+int highest_descriptor = -1;
 
 static int opened(int descriptor) {
   // The child of a vfork shares this memory, but its descriptors are its own.
@@ -36,13 +36,19 @@ static int opened(int descriptor) {
   return descriptor;
 }
 
+int opened_file(int descriptor, int flags) {
+  if (opened(descriptor) >= 0) note_opened_file(descriptor, flags);
+  return descriptor;
+}
+
 static int opened_pair(int result, const int *pair) {
   if (result == 0) opened(pair[0]), opened(pair[1]);
   return result;
 }
 
-static FILE *opened_stream(FILE *stream) {
-  if (stream) opened(fileno(stream));
+static FILE *opened_stream(FILE *stream, const char *mode) {
+  if (stream)
+    opened_file(fileno(stream), *mode == 'a' ? O_CREAT | O_APPEND : *mode == 'w' ? O_CREAT : 0);
   return stream;
 }
 
@@ -75,22 +81,30 @@ void forget_closed_descriptors(void) {
 #define HOOK(name, parameters, ...) \
   EXPORT int name parameters { return opened(NEXT(name)(__VA_ARGS__)); }
 
-HOOK(open, (const char *path, int flags, ...), path, flags, OPTIONAL_AFTER(flags))
-HOOK(open64, (const char *path, int flags, ...), path, flags, OPTIONAL_AFTER(flags))
-HOOK(openat, (int at, const char *path, int flags, ...), at, path, flags, OPTIONAL_AFTER(flags))
-HOOK(openat64, (int at, const char *path, int flags, ...), at, path, flags, OPTIONAL_AFTER(flags))
-HOOK(__open_2, (const char *path, int flags), path, flags)
-HOOK(__open64_2, (const char *path, int flags), path, flags)
-HOOK(creat, (const char *path, mode_t mode), path, mode)
-HOOK(mkstemp, (char *pattern), pattern)
-HOOK(mkstemp64, (char *pattern), pattern)
+#define FILE_HOOK(name, open_flags, parameters, ...) \
+  EXPORT int name parameters { return opened_file(NEXT(name)(__VA_ARGS__), open_flags); }
+
+FILE_HOOK(open, flags, (const char *path, int flags, ...), path, flags, OPTIONAL_AFTER(flags))
+FILE_HOOK(open64, flags, (const char *path, int flags, ...), path, flags, OPTIONAL_AFTER(flags))
+FILE_HOOK(openat, flags, (int at, const char *path, int flags, ...), at, path, flags,
+          OPTIONAL_AFTER(flags))
+FILE_HOOK(openat64, flags, (int at, const char *path, int flags, ...), at, path, flags,
+          OPTIONAL_AFTER(flags))
+FILE_HOOK(__open_2, flags, (const char *path, int flags), path, flags)
+FILE_HOOK(__open64_2, flags, (const char *path, int flags), path, flags)
+FILE_HOOK(creat, O_CREAT, (const char *path, mode_t mode), path, mode)
+FILE_HOOK(creat64, O_CREAT, (const char *path, mode_t mode), path, mode)
+FILE_HOOK(mkstemp, O_CREAT, (char *pattern), pattern)
+FILE_HOOK(mkstemp64, O_CREAT, (char *pattern), pattern)
+FILE_HOOK(mkostemp, O_CREAT, (char *pattern, int flags), pattern, flags)
+FILE_HOOK(mkostemp64, O_CREAT, (char *pattern, int flags), pattern, flags)
+FILE_HOOK(memfd_create, O_CREAT, (const char *name, unsigned flags), name, flags)
 HOOK(socket, (int family, int type, int protocol), family, type, protocol)
 HOOK(dup, (int original), original)
 HOOK(eventfd, (unsigned count, int flags), count, flags)
 HOOK(epoll_create, (int size), size)
 HOOK(epoll_create1, (int flags), flags)
 HOOK(inotify_init1, (int flags), flags)
-HOOK(memfd_create, (const char *name, unsigned flags), name, flags)
 HOOK(timerfd_create, (int clock, int flags), clock, flags)
 
 static int accepted(int descriptor) {
@@ -134,13 +148,17 @@ static FILE *stat_for_python(const char *path, void *caller) {
 
 EXPORT FILE *fopen(const char *path, const char *mode) {
   return stat_for_python(path, __builtin_return_address(0))
-             ?: opened_stream(NEXT(fopen)(path, mode));
+             ?: opened_stream(NEXT(fopen)(path, mode), mode);
 }
 
 EXPORT FILE *fopen64(const char *path, const char *mode) {
   return stat_for_python(path, __builtin_return_address(0))
-             ?: opened_stream(NEXT(fopen64)(path, mode));
+             ?: opened_stream(NEXT(fopen64)(path, mode), mode);
 }
+
+EXPORT FILE *tmpfile(void) { return opened_stream(NEXT(tmpfile)(), "w"); }
+
+EXPORT FILE *tmpfile64(void) { return opened_stream(NEXT(tmpfile64)(), "w"); }
 
 EXPORT DIR *opendir(const char *path) {
   DIR *folder = NEXT(opendir)(path);

@@ -167,23 +167,24 @@ static void record_mapping(void *start, size_t bytes, unsigned size_class, uint1
   (are_next_functions_known() ? NEXT(name)(__VA_ARGS__) \
                               : (__typeof__(name(__VA_ARGS__)))syscall(system_call, __VA_ARGS__))
 
-static void *mapped(void *caller, void *start, size_t bytes, int protection, int flags) {
+static void *mapped(void *caller, void *start, size_t bytes, int protection, int flags, int file) {
   if (start == MAP_FAILED || !is_programs(caller)) return start;
   unsigned size_class = flags & MAP_ANONYMOUS ? CLASS_ANONYMOUS_MAPPING : CLASS_FILE_MAPPING;
+  uint16_t owner = owner_of(caller, protection, flags);
+  if (size_class == CLASS_FILE_MAPPING && owner == PROGRAMS) note_mapped_file(file);
   // A bare reservation costs no memory. What is later committed inside it shows in RSS.
-  record_mapping(start, bytes, protection == PROT_NONE ? 0 : size_class,
-                 owner_of(caller, protection, flags));
+  record_mapping(start, bytes, protection == PROT_NONE ? 0 : size_class, owner);
   return start;
 }
 
 EXPORT void *mmap(void *hint, size_t bytes, int protection, int flags, int file, off_t offset) {
   void *start = PASS_ON(mmap, SYS_mmap, hint, bytes, protection, flags, file, offset);
-  return mapped(__builtin_return_address(0), start, bytes, protection, flags);
+  return mapped(__builtin_return_address(0), start, bytes, protection, flags, file);
 }
 
 EXPORT void *mmap64(void *hint, size_t bytes, int protection, int flags, int file, off64_t offset) {
   void *start = PASS_ON(mmap64, SYS_mmap, hint, bytes, protection, flags, file, offset);
-  return mapped(__builtin_return_address(0), start, bytes, protection, flags);
+  return mapped(__builtin_return_address(0), start, bytes, protection, flags, file);
 }
 
 // The lock is held across a call that may fail, and the table changes afterwards.

@@ -1,8 +1,11 @@
-// Tells the supervisor which signal ended a process. Only that process's parent is ever told.
+// Tells the supervisor which signal ended a process, since only its parent is ever told, and takes
+// on the shared memory that it left.
 //
-// Programs wait inside their handlers of SIGCHLD, so nothing here takes a lock or allocates.
+// Programs wait inside their handlers of SIGCHLD, so nothing here allocates. The lock is taken only
+// if a child made shared memory, and never by a thread that was interrupted inside the probe.
 #include <errno.h>
 #include <fcntl.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -10,12 +13,6 @@
 #include <unistd.h>
 
 #include "probe.h"
-
-static char *append_number(char *end, unsigned number) {
-  if (number >= 10) end = append_number(end, number / 10);
-  *end = (char)('0' + number % 10);
-  return end + 1;
-}
 
 // Records the signal in the name of a link, which needs neither a descriptor nor room for content.
 static void note_signal(pid_t child, int number) {
@@ -32,6 +29,7 @@ static void note_signal(pid_t child, int number) {
 
 static pid_t noted(pid_t child, const int *status) {
   if (child > 0 && WIFSIGNALED(*status)) note_signal(child, WTERMSIG(*status));
+  if (child > 0 && (WIFSIGNALED(*status) || WIFEXITED(*status))) inherit_shm(child);
   return child;
 }
 
@@ -51,8 +49,19 @@ WAIT(wait4, (pid_t pid, int *status, int options, struct rusage *usage), pid, st
 
 EXPORT int waitid(idtype_t kind, id_t id, siginfo_t *info, int options) {
   int result = NEXT(waitid)(kind, id, info, options);
-  if (!result && info && info->si_pid &&
-      (info->si_code == CLD_KILLED || info->si_code == CLD_DUMPED))
-    note_signal(info->si_pid, info->si_status);
+  if (result || !info || !info->si_pid) return result;
+  bool was_killed = info->si_code == CLD_KILLED || info->si_code == CLD_DUMPED;
+  if (was_killed) note_signal(info->si_pid, info->si_status);
+  if (was_killed || info->si_code == CLD_EXITED) inherit_shm(info->si_pid);
   return result;
 }
+
+// These two wait inside the C library, and do not say for whom.
+static int waited(int status) {
+  inherit_shm(0);
+  return status;
+}
+
+EXPORT int system(const char *command) { return waited(NEXT(system)(command)); }
+
+EXPORT int pclose(FILE *stream) { return waited(NEXT(pclose)(stream)); }

@@ -3,10 +3,11 @@
 import os
 from collections.abc import Iterator
 
-from ..model.domains import DOMAINS
+from ..model.domains import DOMAINS, Kind
 from ..model.names import NAMELESS, function_in_library, is_named, short_function, short_library
 from ..model.recording import PLUMBING_LIBRARIES, Frame, Recording
 from ..model.result import Finding, Growth, PeakHolder, Place
+from .shm_names import DELETED, SYSTEM_V
 from .thresholds import Rss
 
 # The setting with which each allocator gives pages back sooner.
@@ -76,6 +77,42 @@ def _advise_on_python(finding: Finding) -> str:
     return "Find what keeps the objects made on this line, and release them."
 
 
+def _advise_on_shm(finding: Finding) -> str:
+    target = finding.targets[0] if finding.targets else "*"
+    kept = f" They are kept by {holder_name(finding)}." if finding.holder else ""
+    if target == SYSTEM_V:
+        return (
+            "A System V segment stays in memory until it is removed, even after its process ends. "
+            "Call shmctl(id, IPC_RMID) for each one made here, and shmdt where it is attached."
+        )
+    if target.endswith(DELETED):
+        return (
+            "A memfd or a deleted file in a tmpfs stays in memory while it is open or mapped. "
+            f"Close and unmap what is made here, or truncate it if it is one that grows.{kept}"
+        )
+    if "*" not in target:
+        return (
+            "This file is in a tmpfs, so all that is written to it stays in memory. Truncate or "
+            "rotate it, or put it on a disk."
+        )
+    if any(frame.file and frame.file.endswith("/shared_memory.py") for frame in finding.stack):
+        return (
+            "A SharedMemory stays in memory until one process calls its unlink(). close() is not "
+            f"enough. Call both when it is done with, on every path, errors included.{kept}"
+        )
+    return (
+        "Files in a tmpfs stay in memory until they are deleted, even after their process ends. "
+        "Delete those made here on every path, errors included (with shm_unlink, if shm_open made "
+        f"them), or put them on a disk.{kept}"
+    )
+
+
+def advise_on_handles(kinds: set[Kind]) -> str:
+    """Return a sentence to add if descriptors or mappings leak along with shared memory."""
+    names = " and ".join(DOMAINS[kind].name for kind in ("fd", "mmap") if kind in kinds)
+    return f" Their {names} leak with them, and may run out before memory does." if names else ""
+
+
 def advise_on_finding(finding: Finding) -> str:
     if not finding.sites:
         return (
@@ -84,6 +121,8 @@ def advise_on_finding(finding: Finding) -> str:
         )
     if finding.kind == "python":
         return _advise_on_python(finding)
+    if finding.kind == "shm":
+        return _advise_on_shm(finding)
     if finding.kind == "fd":
         return "Close what is opened here on every path, errors included: in Python, use `with`."
     if finding.kind == "thread":

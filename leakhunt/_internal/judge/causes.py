@@ -7,6 +7,7 @@ from ..model.domains import CLASSES_OF, Kind, is_bytes
 from ..model.recording import Recording, Site
 from .shapes.series import Suspect, is_recycled, largest_of
 from .shapes.trend import Shape
+from .shm_names import are_open_on
 from .thresholds import Causes
 
 
@@ -118,6 +119,13 @@ def _indexes_a_cache(suspect: Suspect, suspects: list[Suspect]) -> bool:
     )
 
 
+def _is_born_with(suspect: Suspect, resource: Suspect) -> bool:
+    births, resource_births = _births(suspect), _births(resource)
+    # Sampling thins a fast leak of the resource, so its births are then not all known.
+    is_thinned = any(max(site.survivors.weight, default=1) > 1 for site in resource.sites)
+    return is_thinned or len(births & resource_births) > Causes.MOST * len(births)
+
+
 def _comes_with(suspect: Suspect, resource: Suspect) -> bool:
     """Say whether this memory only accompanies leaked threads or descriptors."""
     if not suspect.sites or not resource.sites:
@@ -129,12 +137,8 @@ def _comes_with(suspect: Suspect, resource: Suspect) -> bool:
             return True
     if not _nested(suspect.route, resource.route):
         return False
-    births, resource_births = _births(suspect), _births(resource)
-    # Sampling thins a fast leak of the resource, so its births are then not all known.
-    is_thinned = any(max(site.survivors.weight, default=1) > 1 for site in resource.sites)
-    together = is_thinned or len(births & resource_births) > Causes.MOST * len(births)
     per_resource_bytes = suspect.trend.rate / resource.trend.rate
-    return together and (
+    return _is_born_with(suspect, resource) and (
         suspect.kind == "python" or per_resource_bytes < Causes.MOST_COMPANION_BYTES
     )
 
@@ -179,7 +183,30 @@ def _accompanies(suspect: Suspect, cause: Cause) -> bool:
     )
 
 
+def _holds_shm(suspect: Suspect, cause: Cause) -> bool:
+    """Say whether these are the descriptors, mappings or small wrappers of leaked shared memory."""
+    if not suspect.sites or suspect.kind in ("shm", "thread"):
+        return False
+    if suspect.kind in ("fd", "mmap"):
+        return are_open_on(suspect.sites, cause.sites) and any(
+            _is_born_with(suspect, member) for member in cause.members
+        )
+    objects = sum(member.blocks_per_iteration for member in cause.members)
+    # What is absorbed is in no rate, so it must be slight beside what is.
+    if rate_of(suspect) >= min(Causes.MOST_COMPANION_BYTES * objects, cause.rate):
+        return False
+    handles = [each for each in cause.absorbed if each.kind in ("fd", "mmap")]
+    holder = holder_of(suspect)
+    return (
+        any(_nested(holder, holder_of(each)) for each in cause.absorbed)
+        or any(_nested(suspect.route, each.route) for each in handles)
+        or (bool(handles) and is_misplaced(suspect))
+    )
+
+
 def _explains(recording: Recording, cause: Cause, suspect: Suspect) -> bool:
+    if cause.kind == "shm":
+        return _holds_shm(suspect, cause)
     if not is_bytes(cause.kind):
         is_other = suspect.kind not in (cause.kind, "thread")
         return is_other and _accompanies(suspect, cause)
@@ -196,15 +223,17 @@ def _adds_to(cause: Cause, suspect: Suspect, kind: Kind) -> bool:
     return cause.kind == kind and cause.members[0].route == suspect.route
 
 
-def _placing_order(suspect: Suspect) -> tuple[int, bool, bool, float]:
+def _placing_order(suspect: Suspect, shared: list[Site]) -> tuple[int, bool, bool, float]:
     """Order holders first and arenas last, so that each finds what explains it."""
-    kind = ["thread", "fd", "python", *CLASSES_OF].index(suspect.kind)
+    is_handle = suspect.kind == "mmap" and are_open_on(suspect.sites, shared)
+    kind = ["shm", "thread", "fd", "python", *CLASSES_OF].index("fd" if is_handle else suspect.kind)
     return kind, is_recycled(suspect.sites), suspect.trend.in_steps, -rate_of(suspect)
 
 
 def find_causes(recording: Recording, suspects: list[Suspect]) -> list[Cause]:
     causes: list[Cause] = []
-    for suspect in sorted(suspects, key=_placing_order):
+    shared = [site for each in suspects if each.kind == "shm" for site in each.sites]
+    for suspect in sorted(suspects, key=lambda each: _placing_order(each, shared)):
         if suspect.trend.shape != Shape.GROWING or _indexes_a_cache(suspect, suspects):
             continue
         kind = "python" if holder_of(suspect) else suspect.kind

@@ -11,10 +11,11 @@ from ..model.axis import TICKS_PER_SECOND
 from ..model.domains import Kind, is_bytes
 from ..model.recording import Recording
 from ..model.result import Finding, Retention
-from .advice import advise_on_finding
+from .advice import advise_on_finding, advise_on_handles
 from .causes import Cause, holder_of, is_lost, is_misplaced, is_part_of, rate_of, share
 from .shapes.series import Route, Suspect, largest_of, place_in, stage_of
 from .shapes.trend import Trend
+from .shm_names import pattern_of
 from .thresholds import Causes, Findings
 
 _NAMES_SHOWN = 4
@@ -49,6 +50,12 @@ def _large_companions(cause: Cause) -> list[Cause]:
     return [Cause("python", large)] if large and not is_bytes(cause.kind) else []
 
 
+def _descriptors_of_shm(cause: Cause) -> list[Cause]:
+    """Return the descriptors that leak with shared memory, which have a limit of their own."""
+    descriptors = [each for each in cause.absorbed if each.kind == "fd"]
+    return [Cause("fd", descriptors)] if descriptors and cause.kind == "shm" else []
+
+
 def split_cause(recording: Recording, cause: Cause) -> list[Cause]:
     """Split a cause into its separate faults. Return an empty list if it is one fault."""
     least_rate = Findings.LEAST_PART_SHARE * cause.rate
@@ -71,7 +78,7 @@ def split_cause(recording: Recording, cause: Cause) -> list[Cause]:
         whole.members += part.members
     parts = parts or [Cause(cause.kind)]
     parts[0].members += remainder
-    parts += _large_companions(cause)
+    parts += _large_companions(cause) + _descriptors_of_shm(cause)
     return parts if len(parts) > 1 else []
 
 
@@ -179,6 +186,8 @@ def _describe(recording: Recording, cause: Cause) -> Finding:
     sites = [site for member in members for site in member.sites]
     finding.retention = _retention(cause)
     finding.targets = _commonest([site.targets for site in sites])
+    if cause.kind == "shm":
+        finding.targets = _commonest([{name: 1} for name in map(pattern_of, sites) if name])
     finding.threads = _commonest([site.threads for site in sites])
     finding.sites = [site.id for each in (*members, *cause.absorbed) for site in each.sites]
     holders: dict[tuple[str, ...], float] = defaultdict(float)
@@ -199,6 +208,8 @@ def _describe(recording: Recording, cause: Cause) -> Finding:
     if not sites and cause.kind == "thread":
         finding.threads = _commonest([recording.threads])
     finding.advice = advise_on_finding(finding)
+    if cause.kind == "shm":
+        finding.advice += advise_on_handles({each.kind for each in cause.absorbed})
     return finding
 
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-Kind = Literal["native", "python", "mmap", "fd", "thread", "gpu"]
+Kind = Literal["native", "python", "mmap", "fd", "thread", "gpu", "shm"]
 Unit = Literal["bytes", "descriptors", "threads"]
 
 # Size classes, as the probe numbers them.
@@ -12,6 +12,7 @@ NATIVE_CLASSES = range(192)
 PYTHON_LARGE_CLASSES = range(192, 384)
 PYTHON_SMALL_CLASSES = range(384, 416)
 ANONYMOUS_MAPPING_CLASS, FILE_MAPPING_CLASS, DESCRIPTOR_CLASS, THREAD_CLASS = range(416, 420)
+SHM_CLASS = 420
 # Groups of mappings whose number follows the heap or the imports, and so proves nothing.
 ANONYMOUS_MAPPINGS, LIBRARY_MAPPINGS = "anonymous memory", "libraries"
 _LEAST_LEAKED_COUNT = 20  # A pool or a burst of connections easily adds fewer.
@@ -24,6 +25,7 @@ class Domain(Struct, frozen=True):
     is_resident: bool = True  # its bytes count against the host's memory limit
     lies_in: Kind | None = None  # the domain whose bytes include its own, as a heap does a pool's
     classes: range = range(0)  # the probe's, if the probe counts it and takes its stacks
+    has_addresses: bool = False  # its samples are blocks, whose holders can be searched for
     # The rest applies where only a series of totals is known, with no stacks.
     is_counted: bool = False  # the series is an exact count, so any steady rise is a leak
     least_growth: int = 1  # less is noise, in the unit of the series
@@ -36,12 +38,18 @@ class Domain(Struct, frozen=True):
 
 
 _DECLARED = (
-    Domain("native", "native memory", classes=NATIVE_CLASSES),
-    Domain("python", "Python objects", classes=range(NATIVE_CLASSES.stop, ANONYMOUS_MAPPING_CLASS)),
+    Domain("native", "native memory", classes=NATIVE_CLASSES, has_addresses=True),
+    Domain(
+        "python",
+        "Python objects",
+        classes=range(NATIVE_CLASSES.stop, ANONYMOUS_MAPPING_CLASS),
+        has_addresses=True,
+    ),
     Domain(
         "mmap",
         "memory mappings",
         classes=range(ANONYMOUS_MAPPING_CLASS, FILE_MAPPING_CLASS + 1),
+        has_addresses=True,
         is_counted=True,
         least_growth=_LEAST_LEAKED_COUNT,
         excused_groups=(ANONYMOUS_MAPPINGS, LIBRARY_MAPPINGS),
@@ -68,6 +76,7 @@ _DECLARED = (
         least_growth=_LEAST_LEAKED_COUNT,
         remedy="Let them end and join them, or reuse a pool of fixed size.",
     ),
+    Domain("shm", "shared memory", classes=range(SHM_CLASS, SHM_CLASS + 1)),
     Domain(
         "gpu",
         "device memory",

@@ -15,7 +15,7 @@ from ..model.axis import axis_of
 from ..model.domains import DOMAINS
 from ..model.recording import Recording
 from ..model.result import GpuUse, RunResult
-from ..model.series import WATCHED_COUNTS, Series
+from ..model.series import MEMORY, WATCHED_COUNTS, Series
 from ..model.units import format_size
 from ..runtimes.registry import RUNTIMES, runtimes_in
 from .facts import Facts
@@ -102,6 +102,8 @@ def gpu_text(use: GpuUse | None) -> str | None:
 
 def source_columns(recording: Recording) -> Iterator[tuple[str, str, list[float | None]]]:
     """Yield the kind and name of each column of a probed process, and its values by checkpoint."""
+    if (shared := exact_total(recording.history, "shm")).any():
+        yield "shm", MEMORY, [*whole(shared)]
     for kind, series in recording.series.items():
         columns: dict[str, Sequence[Any]] = {**series.levels, **series.shares}
         for name, column in columns.items():
@@ -110,7 +112,8 @@ def source_columns(recording: Recording) -> Iterator[tuple[str, str, list[float 
 
 def source_charts(recording: Recording) -> Iterator[dict[str, Any]]:
     for kind, name, values in source_columns(recording):
-        domain, is_share = DOMAINS[kind], name in recording.series[kind].shares
+        domain, series = DOMAINS[kind], recording.series.get(kind)
+        is_share = series is not None and name in series.shares
         label = domain.chart_titles.get(name) or (name if is_share else domain.name).capitalize()
         scale = "share" if is_share else "bytes" if domain.unit == "bytes" else "count"
         if set(values) - {None}:

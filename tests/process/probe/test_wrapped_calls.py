@@ -26,7 +26,7 @@ FLAGS = ["-fno-builtin", "-Wall", "-Werror", "-D_GNU_SOURCE", "-pthread"]
 def build_program(output, *flags, compiler="c++"):
     sources = sorted(SOURCES.glob("*.cpp"))
     subprocess.run(
-        [compiler, "-std=c++17", *FLAGS, *flags, *sources, "-o", output, "-ldl"], check=True
+        [compiler, "-std=c++17", *FLAGS, *flags, *sources, "-o", output, "-ldl", "-lrt"], check=True
     )
     return output
 
@@ -143,7 +143,7 @@ def test_no_other_wrapped_function_has_versions_that_differ():
     """One that has must name its version, as the hook of realpath does."""
     addresses = collections.defaultdict(set)
     for mapping in psutil.Process().memory_maps():
-        if re.search(r"/lib(c|pthread|dl)[.-]", mapping.path):
+        if re.search(r"/lib(c|pthread|dl|rt)[.-]", mapping.path):
             for symbol in defined_functions(mapping.path):
                 addresses[symbol.name, mapping.path].add(symbol["st_value"])
     ambiguous = {name for (name, _), each in addresses.items() if len(each) > 1}

@@ -9,11 +9,12 @@ const DIFFERENCE_LEGEND = {
 const ALL = "all";
 // Bytes, descriptors and threads cannot be added up, so no choice mixes them.
 const KIND_CHOICES = {
-  "all memory": ["native", "python", "mmap"],
+  "all memory": ["native", "python", "mmap", "shm"],
   "both heaps": ["native", "python"],
   "native heap": ["native"],
   "Python heap": ["python"],
   mappings: ["mmap"],
+  "shared memory": ["shm"],
   descriptors: ["fd"],
   threads: ["thread"],
 };

@@ -16,6 +16,7 @@ from .layout import KINDS, STRUCTS, Record
 _HEAD = struct.Struct("II")
 # A target that writes faster than this reads must not keep the supervisor from its other duties.
 _MOST_SEGMENTS_AT_ONCE = 256
+_MOST_SHM_NAMES = 16  # of a site: its first and its latest
 _ENCODINGS = {1: "latin-1", 2: "utf-16", 4: "utf-32"}
 
 
@@ -42,6 +43,7 @@ class Journal:
         self.java_frames: dict[int, tuple[str, str, str, int]] = {}  # class, method, file, line
         self.symbols: dict[int, tuple[str, int]] = {}  # function, and the frame's distance into it
         self.sites: dict[int, RawSite] = {}
+        self.shm_names: dict[int, list[str]] = {}  # by site
         self.history = ThinnedHistory()
         self._stem = stem
         self._segment = 0
@@ -106,6 +108,11 @@ class Journal:
         elif record == Record.CHECKPOINT:
             self.history.add(np.frombuffer(payload, STRUCTS["checkpoint"])[0], self._levels)
             self._levels = {}
+        elif record == Record.SHM_NAME:
+            names = self.shm_names.setdefault(struct.unpack_from("Q", payload)[0], [])
+            if (name := printable(os.fsdecode(payload[8:]))) not in names:
+                names.append(name)
+                del names[_MOST_SHM_NAMES // 2 : -_MOST_SHM_NAMES // 2]
         elif record == Record.MODULE:
             self.modules[struct.unpack_from("Q", payload)[0]] = os.fsdecode(payload[8:])
         elif record == Record.SERVER:

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from ...model.domains import FILE_MAPPING_CLASS, is_bytes
+from ...model.domains import DOMAINS, FILE_MAPPING_CLASS, is_bytes
 from ...model.names import as_on_disk, printable
 from ...model.recording import (
     CodePlaces,
@@ -137,6 +137,7 @@ class Recorder:
         raw = self._journal.sites[number]
         samples = self.reading.samples_by_site.get(number, _NO_SAMPLES)
         is_counted = not is_bytes(raw.kind)
+        is_in_rss = DOMAINS[raw.kind].has_addresses
         site = Site(
             id=number,
             kind=raw.kind,
@@ -151,7 +152,7 @@ class Recorder:
             ),
             oldest_death_iterations=self.reading.oldest_deaths[number],
             collected=self.reading.collected.get(number, 0),
-            live_at_peak=0 if is_counted else self.reading.live_at_peak.get(number, 0),
+            live_at_peak=self.reading.live_at_peak.get(number, 0) if is_in_rss else 0,
         )
         thread_ids = samples["thread_id"].tolist()
         site.threads = _tally(map(self._thread_name, thread_ids))
@@ -161,6 +162,8 @@ class Recorder:
             site.targets = _tally(self._descriptors[n] for n in numbers if n in self._descriptors)
         elif raw.kind == "mmap":
             site.targets = _tally(map(self._mapping_target, samples))
+        elif raw.kind == "shm":
+            site.targets = dict.fromkeys(self._journal.shm_names.get(number, ()), 1)
         return site
 
     def fill(self, recording: Recording) -> Recording:

@@ -33,6 +33,7 @@ void call_jemalloc_functions();
 void call_operators(bool may_fail);
 void call_descriptor_functions();
 void call_path_functions();
+void call_shared_memory_functions();
 void call_mapping_functions();
 void call_thread_functions();
 void call_loader_functions();

@@ -21,6 +21,7 @@ int main(int count, char **arguments) {
   call_operators(strcmp(arguments[2], "mimalloc"));
   call_descriptor_functions();
   call_path_functions();
+  call_shared_memory_functions();
   call_mapping_functions();
   call_thread_functions();
   call_loader_functions();
