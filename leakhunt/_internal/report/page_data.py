@@ -98,7 +98,8 @@ def process_data(profile: Profile, label: str, stacks: StackTable) -> dict[str, 
     recording, result = profile.process.recording, profile.process.result
     timeline = timeline_of(recording)
     stages = timeline.stage_mean_seconds | timeline.stage_shares if timeline else {}
-    leaks = [each for each in result.findings if DOMAINS[each.kind].is_resident]
+    # Shared memory need not be in RSS, and has a chart of its own.
+    leaks = [it for it in result.findings if DOMAINS[it.kind].is_resident and it.kind != "shm"]
     # Python objects have native buffers, and the top of the native band is that of both heaps.
     leaked_part = "mappings" if any(each.kind == "mmap" for each in leaks) else "native_heap"
     return {

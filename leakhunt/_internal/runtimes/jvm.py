@@ -226,7 +226,7 @@ def _advise_on_jni(finding: Finding, source: str) -> str:
 def _explain(finding: Finding) -> str:
     """Set a finding's advice in Java's terms, and return any sentence to add to a summary."""
     method, function = _jni_entry(finding.stack)
-    if not method and not function:
+    if finding.kind == "shm" or not (method or function):
         return ""
     if finding.kind in _RESOURCE_ADVICE:
         finding.advice = _RESOURCE_ADVICE[finding.kind]

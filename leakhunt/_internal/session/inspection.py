@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..agent.messages import Answers, Cost, Request, SiteAnswer
-from ..model.domains import is_bytes
+from ..model.domains import DOMAINS
 from ..model.names import function_in_library, printable, short_library
 from ..model.recording import Frame, HolderSearch, Inspection, Recording, Site, TracedGrowth
 from ..sources import procfs
@@ -89,7 +89,7 @@ class Inquiry:
             number: _choose_blocks(samples, self._sites[number], recording.history.iteration[-1])
             for number in list(suspects)[:_MOST_SITES]
             if (samples := recorder.reading.samples_by_site.get(number)) is not None
-            and is_bytes(self._sites[number].kind)
+            and DOMAINS[self._sites[number].kind].has_addresses
         }
         self._regions = procfs.regions(pid)
         code = {region.path for region in self._regions if "x" in region.permissions}
@@ -99,7 +99,7 @@ class Inquiry:
             _Sampled(address, size_bytes, number, weight)
             for number, samples in recorder.reading.samples_by_site.items()
             if self._blocks and number in self._sites
-            if is_bytes(self._sites[number].kind)
+            if DOMAINS[self._sites[number].kind].has_addresses
             for address, size_bytes, weight in samples[["address", "bytes", "weight"]].tolist()
         )
         sizes = {

@@ -134,7 +134,9 @@ def sort_leaks(run: RunResult, budgets: Budgets) -> Sorted:
     rules = budgets.suppressions
     parts = [part for finding in run.findings for part in finding.parts or [finding]]
     possible = [_as_possible_leak(growth, run) for growth in run.undecided]
-    found = _unsuppressed(run.findings, rules) if rules or budgets.baseline else run.findings
+    # The descriptors of shared memory are a part of its finding, but have their own check.
+    is_split = rules or budgets.baseline or any(each.kind == "shm" for each in run.findings)
+    found = _unsuppressed(run.findings, rules) if is_split else run.findings
     leaks = Sorted(
         counted=[(None, leak) for leak in found],
         undecided=list(_unsuppressed(possible, rules)),
