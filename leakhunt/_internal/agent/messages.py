@@ -27,10 +27,11 @@ class Orders(NamedTuple):
 
 class SiteQuestion(TypedDict):
     is_python: bool
-    live_bytes: int
     blocks_per_iteration: float
     # Each sampled block's address and size, and where pointers to it were seen.
     blocks: list[tuple[_Address, int, list[_Address]]]
+    # For each block, where pointers were seen that lead to it through other blocks, nearest first.
+    far_pointers: list[list[_Address]]
 
 
 class Request(TypedDict):
@@ -47,8 +48,22 @@ class Request(TypedDict):
     most_extra_iterations: int
 
 
+class CacheAnswer(TypedDict):
+    """A cache that states a bound, and which of one site's blocks it alone holds."""
+
+    address: _Address
+    holder: list[str]
+    capacity: float
+    room_factor: float
+    sampled_share: float
+    own_bytes: int
+    own_full_bytes: int
+    # Each block's number, and the address of its entry, which is 0 in the cache's own containers.
+    blocks: list[tuple[int, _Address]]
+
+
 class SiteAnswer(TypedDict):
-    """The fields that a recording's `Inspection` takes over, and one that it does not."""
+    """The fields that a recording's `Inspection` takes over, and then three that it does not."""
 
     types: dict[str, int]
     owners: int
@@ -56,11 +71,12 @@ class SiteAnswer(TypedDict):
     in_garbage: int
     holder: list[str]
     is_cut_short: bool
-    room_factor: float
     arena_bytes: float
     arena_sites: list[int]
     is_recycled: bool
     object_addresses: list[_Address | None]  # one for each block
+    caches: list[CacheAnswer]
+    uncached: list[int]  # the numbers of the blocks that something other than a cache holds
 
 
 class Origin(NamedTuple):

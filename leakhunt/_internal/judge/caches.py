@@ -1,75 +1,288 @@
 """Clears growth that fills a cache or a table with a known capacity, and says how full it is."""
 
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from ..model.recording import Recording
+import numpy as np
+
+from ..model.recording import CacheShare, Inspection, Recording, Site
 from ..model.result import Figure, Growth
-from .shapes.series import Suspect, largest_of, place_in
-from .shapes.trend import Shape, share_of
-from .thresholds import Sites
+from ..model.units import format_size
+from .shapes.series import SiteSeries, Suspect, largest_of, place_in
+from .shapes.trend import Shape, floats, share_of
+
+# Stale pointers hide the owners of some native blocks, as of one in twenty behind a tensor.
+_CACHED_SHARE = 0.8
+# A table in global variables points at nearly all of its blocks.
+_GLOBAL_SHARE = 0.9
+# A program may keep a few of a cache's objects elsewhere too, such as the best result so far.
+_MOST_STRAY_BLOCKS = 3
+# Fewer blocks may seem to hang from a table by chance.
+_LEAST_TABLE_BLOCKS = 10
+# Entries differ and samples are noisy, so an estimated size may be passed by this factor.
+_LEEWAY_FACTOR = 1.25
+# An arena doubles and rounds its pieces up, so it may grow by this many times what it lends.
+_ARENA_FACTOR = 4
+# A larger table would not be seen to fill in any run, and is more likely reserved than fixed.
+_MOST_DOUBTED_SLOTS = 1 << 17
+# A table replaces entries of any age. A block that dies younger than this was only a temporary.
+_REPLACED_AGE_SHARE = 0.1
+# A table that is filled at random slows as it fills. One that will be enlarged does not.
+_FADED_PACE_SHARE = 0.85
+# Once its blocks have doubled, a table may have been enlarged, and must be looked at again.
+_STALE_FACTOR = 2
+
+_Holder = tuple[str, ...]
 
 
-def _cache_of(suspect: Suspect) -> str | None:
-    """Name the lru_cache or deque that holds the suspect, if it has a capacity."""
-    found = suspect.inspections
-    return found[0].holder[0] if found and all(each.room_factor for each in found) else None
+@dataclass(frozen=True)
+class _Table:
+    """Identifies a table of fixed size, by the first site that fills it."""
+
+    site: int
+    full_bytes: int | None = None
 
 
-def _caches_when_full(suspects: list[Suspect]) -> dict[str, float]:
-    """Estimate the bytes that each cache with a capacity would hold when full."""
-    when_full: dict[str, float] = defaultdict(float)
-    for suspect in suspects:
-        if cache := _cache_of(suspect):
-            found = suspect.inspections[0]
-            in_arenas = found.arena_bytes * suspect.blocks_per_iteration * suspect.trend.until
-            when_full[cache] += (suspect.live[-1] + in_arenas) * found.room_factor
-    return when_full
+@dataclass(frozen=True, eq=False)
+class _Portion:
+    """What one site has in one cache."""
+
+    site: Site
+    found: Inspection
+    cache: CacheShare
+    share: float  # of the site's blocks
+
+    @property
+    def holder(self) -> _Holder:
+        return tuple(self.cache.holder)
+
+    @property
+    def lent_bytes(self) -> float:
+        """Return what its objects now keep alive inside an arena."""
+        return self.share * self.found.arena_bytes * self.site.levels.blocks[-1]
+
+    @property
+    def live_bytes(self) -> float:
+        return self.share * self.site.levels.live[-1] + self.lent_bytes
+
+    @property
+    def inspected_bytes(self) -> float:
+        return self.live_bytes / _growth_since_inspection(self.site)
+
+    @property
+    def full_bytes(self) -> float:
+        return self.inspected_bytes * self.cache.room_factor / self.cache.sampled_share
 
 
-def _check_capacity(suspect: Suspect, when_full: dict[str, float]) -> Suspect:
-    """Clear growth that fills a bounded cache, or a library's global table of fixed size."""
-    examined = sum(each.examined for each in suspect.inspections)
-    in_table = sum(each.pointed_from_globals - each.reachable for each in suspect.inspections)
-    is_many = examined >= Sites.LEAST_TABLE_BLOCKS and not suspect.trend.in_steps
-    if is_many and in_table >= Sites.TABLE_SHARE * examined:
-        text = "A library's global variables point at its blocks, so they fill a fixed table."
-        figure = share_of("blocks so pointed at", in_table / examined, Sites.TABLE_SHARE)
-    elif (cache := _cache_of(suspect)) and when_full[cache] < Sites.MOST_CACHE_BYTES:
-        text = "It fills a cache that has a capacity."
-        figure = Figure("size when full", when_full[cache], Sites.MOST_CACHE_BYTES, "bytes")
-    else:
+def _growth_since_inspection(site: Site) -> float:
+    inspected_bytes = site.inspection and site.inspection.live_bytes
+    return max(1, site.levels.live[-1]) / inspected_bytes if inspected_bytes else 1.0
+
+
+def _portions(suspect: Suspect) -> Iterator[_Portion]:
+    for site in suspect.sites:
+        if not (found := site.inspection):
+            continue
+        if found.room_factor:  # an older recording, which tells only this
+            yield _Portion(site, found, CacheShare(found.holder[:1], found.room_factor, 1), 1.0)
+        for cache in found.caches:
+            share = (cache.entry_blocks + cache.own_blocks) / max(1, found.examined)
+            yield _Portion(site, found, cache, share)
+
+
+def _outgrows_its_entries(recording: Recording, suspect: Suspect, portions: list[_Portion]) -> bool:
+    """Say whether it grows in a way that the number of a cache's entries does not bound."""
+    portions = [each for each in portions if each.found.caches and each.cache.entry_blocks]
+    if not portions:
+        return False
+    at = floats(recording.history.iteration)
+    series = SiteSeries(suspect.sites, len(at))
+    live, blocks, _ = series.levels
+    middle = min(int(at.searchsorted((suspect.trend.since + at[-1]) / 2)), len(at) - 1)
+    are_swelling = live[-1] * blocks[middle] > _LEEWAY_FACTOR * live[middle] * blocks[-1]
+    if suspect.trend.in_steps or (are_swelling and series.oldest_death):
+        return True
+    full_bytes = sum(each.full_bytes for each in portions)
+    if sum(each.live_bytes for each in portions) > _LEEWAY_FACTOR * full_bytes:
+        return True
+    # A cache has been full since its first entry died, and should have grown no more.
+    is_full = all(each.cache.room_factor == 1 for each in portions)
+    when_filled = np.interp(at[(live > 0).argmax()] + series.oldest_death, at, live)
+    is_rising = suspect.trend.shape == Shape.GROWING
+    return bool(is_full and is_rising and live[-1] > _LEEWAY_FACTOR * when_filled)
+
+
+def _check_cache(recording: Recording, suspect: Suspect) -> Suspect:
+    portions = list(_portions(suspect))
+    if not portions or _outgrows_its_entries(recording, suspect, portions):
         return suspect
+    cached = sum(each.share * each.site.levels.live[-1] for each in portions)
+    share = cached / max(1.0, float(suspect.live[-1]))
+    strays = sum(each.uncached for each in suspect.inspections)
+    figure = share_of("blocks that only the cache holds", share, _CACHED_SHARE)
+    if share >= _CACHED_SHARE and strays <= _MOST_STRAY_BLOCKS:
+        cleared = suspect.at_most(Shape.LEVELLED, "capacity", "It fills a bounded cache.", figure)
+        return replace(cleared, cache=max(portions, key=lambda each: each.live_bytes).holder)
+    if not 0 < share < 1:
+        return suspect
+    text = "A part of it fills a bounded cache, and is left out of its rate."
     return replace(
-        suspect.at_most(Shape.LEVELLED, "capacity", text, figure),
-        cache=_cache_of(suspect) or "a table",
+        suspect,
+        trend=suspect.trend.scaled(1 - share).because("capacity", text, figure),
+        blocks_per_iteration=suspect.blocks_per_iteration * (1 - share),
     )
+
+
+def _has_faded(recording: Recording, suspect: Suspect) -> bool:
+    at = floats(recording.history.iteration)
+    thirds = np.linspace(at[(suspect.live > 0).argmax()], at[-1], 4)
+    first, _, last = np.diff(np.interp(thirds, at, suspect.live))
+    return bool(last < _FADED_PACE_SHARE * first)
+
+
+def _check_table(recording: Recording, suspect: Suspect) -> Suspect:
+    """Clear growth that fills a table of fixed size, and doubt growth that may."""
+    found = suspect.inspections
+    is_stale = any(_growth_since_inspection(site) > _STALE_FACTOR for site in suspect.sites)
+    if not found or suspect.trend.in_steps:
+        return suspect
+    examined = sum(each.examined for each in found)
+    in_globals = sum(each.pointed_from_globals - each.reachable for each in found)
+    if examined >= _LEAST_TABLE_BLOCKS and in_globals >= _GLOBAL_SHARE * examined:
+        text = "A library's global variables point at its blocks, so they fill a fixed table."
+        figure = share_of("blocks so pointed at", in_globals / examined, _GLOBAL_SHARE)
+        cleared = suspect.at_most(Shape.LEVELLED, "capacity", text, figure)
+        return suspect if is_stale else replace(cleared, cache=_Table(0))
+    # Python's own sets and dicts all grow, so a table that Python can reach is not fixed.
+    is_reachable = 2 * sum(each.reachable for each in found) > examined
+    slots = min((it.table_slots for it in found if it.examined >= _LEAST_TABLE_BLOCKS), default=0)
+    if is_reachable or not slots:
+        return suspect
+    series, figure = SiteSeries(suspect.sites), Figure("slots", slots, _MOST_DOUBTED_SLOTS)
+    blocks = max(1.0, float(series.weight.sum()))
+    if blocks > _LEEWAY_FACTOR * slots:
+        return suspect
+    is_replacing = series.oldest_death > _REPLACED_AGE_SHARE * recording.history.iteration[-1]
+    if is_replacing and _has_faded(recording, suspect):
+        text = "Its blocks hang from one table, which replaces them and is filling more slowly."
+        table = _Table(suspect.sites[0].id, int(suspect.live[-1] * max(1, slots / blocks)))
+        cleared = suspect.at_most(Shape.LEVELLED, "capacity", text, Figure("slots", slots))
+        return replace(cleared, cache=table)
+    if is_stale or slots > _MOST_DOUBTED_SLOTS:
+        return suspect
+    text = "Its blocks hang from one table, which may be of fixed size."
+    return suspect.at_most(Shape.UNCLEAR, "capacity", text, figure)
+
+
+def _library_of(recording: Recording, site: Site) -> str | None:
+    return recording.frames[site.stack[-1]].library if site.stack else None
+
+
+def _check_arenas(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
+    """Give a cache the arenas that its entries borrow from, if they explain how those grew."""
+    lenders = [it for each in suspects if each.cache for it in _portions(each) if it.lent_bytes]
+    if not lenders:
+        return suspects
+    arenas = {site for each in lenders for site in each.found.arena_sites}
+    libraries = {_library_of(recording, it) for it in recording.sites if it.id in arenas} - {None}
+    # An arena's own bookkeeping doubles along with it.
+    parts = [
+        each
+        for each in suspects
+        if any(site.id in arenas for site in each.sites)
+        or (each.trend.in_steps and _library_of(recording, largest_of(each.sites)) in libraries)
+    ]
+    grown_bytes = sum(each.live[-1] - each.live[0] for each in parts)
+    if grown_bytes > _ARENA_FACTOR * sum(each.lent_bytes for each in lenders):
+        return suspects
+    holder = max(lenders, key=lambda each: each.lent_bytes).holder
+    text = "It is an arena, from which the entries of a bounded cache borrow."
+    return [
+        replace(each.at_most(Shape.LEVELLED, "capacity", text), cache=holder)
+        if each in parts
+        else each
+        for each in suspects
+    ]
 
 
 def check_capacities(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
     """Return the suspects in the same order, with `cache` set on those that have an end."""
-    when_full = _caches_when_full(suspects)
-    return [_check_capacity(each, when_full) for each in suspects]
+    checked = [_check_cache(recording, each) for each in suspects]
+    checked = [each if each.cache else _check_table(recording, each) for each in checked]
+    return _check_arenas(recording, checked)
+
+
+def _how_full(noun: str, share: float, full_bytes: int) -> str:
+    if round(share, 2) >= 1:
+        return f"is in {noun} that is full"
+    filled = f"{share:.0%}" if share >= 0.01 else "under 1%"
+    return f"is in {noun} that is {filled} full, about {format_size(full_bytes)} when full"
+
+
+def _growth(recording: Recording, members: list[Suspect], lead: Suspect) -> Growth:
+    return Growth(
+        kind=lead.kind,
+        amount=int(sum(each.live[-1] for each in members)),
+        until_iteration=round(lead.trend.until),
+        per_iteration=float(sum(each.trend.rate for each in members)),
+        stage=largest_of(lead.sites).stage,
+        stack=list(lead.stack),
+        place=place_in(recording, lead.stack),
+        reason="is filling a table of fixed size",
+        sites=[site.id for each in members for site in each.sites],
+        opinions=list(lead.trend.opinions),
+    )
+
+
+def _describe_table(recording: Recording, table: object, members: list[Suspect]) -> Growth:
+    growth = _growth(recording, members, max(members, key=lambda each: each.live[-1]))
+    if isinstance(table, _Table) and table.full_bytes:
+        share = growth.amount / table.full_bytes
+        growth.reason = _how_full("a table of fixed size", share, table.full_bytes)
+        growth.full_amount = table.full_bytes
+    return growth
+
+
+def _describe_cache(
+    recording: Recording, portions: dict[_Portion, Suspect], members: list[Suspect]
+) -> Growth:
+    # The cache's own containers were measured whole, so their samples are not added.
+    entries = [each for each in portions if each.cache.entry_blocks >= each.cache.own_blocks]
+    gauges = entries or list(portions)
+    growth = _growth(recording, members, portions[max(gauges, key=lambda each: each.live_bytes)])
+    # The run may have gone on since the inspection, and the cache with it.
+    share = sum(
+        each.full_bytes / each.cache.room_factor + each.live_bytes - each.inspected_bytes
+        for each in gauges
+    ) / max(1.0, sum(each.full_bytes for each in gauges))
+    entry_bytes = sum(each.full_bytes for each in entries)
+    latest = max((each.cache for each in portions), key=lambda each: each.own_bytes)
+    own_bytes = max(latest.own_bytes, sum(it.live_bytes for it in portions if it not in entries))
+    growth.amount = int(share * entry_bytes + own_bytes)
+    growth.full_amount = max(growth.amount, int(entry_bytes + latest.own_full_bytes))
+    growth.reason = _how_full("a cache", share, growth.full_amount)
+    growth.holder = list(latest.holder)
+    return growth
 
 
 def describe_caches(recording: Recording, suspects: list[Suspect]) -> list[Growth]:
-    """Return one growth for each cache that the suspects fill."""
-    growths = []
-    for cache in dict.fromkeys(each.cache for each in suspects if each.cache):
-        members = [each for each in suspects if each.cache == cache]
-        lead = max(members, key=lambda each: each.live[-1])
-        growths.append(
-            Growth(
-                kind=lead.kind,
-                amount=int(sum(each.live[-1] for each in members)),
-                until_iteration=round(lead.trend.until),
-                per_iteration=float(sum(each.trend.rate for each in members)),
-                stage=largest_of(lead.sites).stage,
-                stack=list(lead.stack),
-                place=place_in(recording, lead.stack),
-                reason="is filling a cache or a table of fixed size",
-                sites=[site.id for each in members for site in each.sites],
-                opinions=list(lead.trend.opinions),
-            )
-        )
-    return growths
+    """Return one growth for each cache that the suspects fill, the largest when full first."""
+    members: dict[object, list[Suspect]] = defaultdict(list)
+    portions: dict[object, dict[_Portion, Suspect]] = defaultdict(dict)
+    cached = [each for each in suspects if each.cache]
+    arenas = {site for each in cached for it in each.inspections for site in it.arena_sites}
+    for suspect in cached:
+        # What the entries borrow from an arena is counted with them.
+        own = [each for each in _portions(suspect) if each.site.id not in arenas]
+        for key in {suspect.cache, *(each.holder for each in own)}:
+            members[key].append(suspect)
+        for each in own:
+            portions[each.holder][each] = suspect
+    growths = [
+        _describe_cache(recording, portions[key], each)
+        if key in portions
+        else _describe_table(recording, key, each)
+        for key, each in members.items()
+    ]
+    return sorted(growths, key=lambda each: (-(each.full_amount or each.amount), each.holder))

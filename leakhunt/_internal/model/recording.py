@@ -7,7 +7,7 @@ threads they are counts.
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from .domains import Kind
 from .launch import Launch, Status
@@ -76,6 +76,19 @@ class Survivors(Struct, omit_defaults=True):
     size_class: list[int] = []
 
 
+class CacheShare(Struct, omit_defaults=True):
+    """A cache that states a bound, as it was when some of a site's blocks were found in it."""
+
+    holder: list[str]  # the references that lead to it
+    room_factor: Annotated[float, Meta(ge=1)]  # its capacity over its size
+    entry_blocks: int = 0  # of those examined, how many belong to its keys, values and links
+    own_blocks: int = 0  # and how many to its own containers, such as a dict's table
+    # The share of its entries that samples stand for. The others came outside the measurement.
+    sampled_share: Annotated[float, Meta(gt=0)] = 1.0
+    own_bytes: int = 0  # in all of its own containers
+    own_full_bytes: int = 0  # the same when it is full, by estimate
+
+
 class Inspection(Struct, omit_defaults=True):
     """What was learnt, after the measurement, about some of a growing site's survivors."""
 
@@ -91,7 +104,13 @@ class Inspection(Struct, omit_defaults=True):
     in_garbage: int = 0  # blocks in cycles that a disabled collector would have freed
     holder: list[str] = []  # the references that lead to what holds most of them
     is_cut_short: bool = False  # no holder was found, but the search did not see every object
-    room_factor: float = 0.0  # if that is a cache with a capacity, that over its present size
+    # If that is a cache with a capacity, that over its present size. Only in older recordings.
+    room_factor: float = 0.0
+    caches: list[CacheShare] = []
+    uncached: int = 0  # beside those, blocks that are surely lost or held by something else
+    # If the blocks hang at scattered places from one block that is older than they, its slots.
+    table_slots: int = 0
+    live_bytes: int = 0  # the site's at the time, since the run may have gone on; 0 if unknown
     # What each block keeps alive inside an arena or pool, on average, and those arenas' sites.
     arena_bytes: float = 0.0
     arena_sites: list[int] = []

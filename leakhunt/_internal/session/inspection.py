@@ -3,7 +3,7 @@
 import bisect
 import os
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,20 +15,22 @@ from ..model.domains import is_bytes
 from ..model.names import function_in_library, printable, short_library
 from ..model.recording import Frame, HolderSearch, Inspection, Recording, Site, TracedGrowth
 from ..sources import procfs
-from ..sources.probe.pointer_scan import Pointer, drop_chance_pointers, find_pointers
+from ..sources.probe.pointer_scan import Pointer, drop_chance_pointers, find_pointers, follow_back
 from ..sources.probe.recorder import Recorder
 from ..sources.symbols.elf import open_library
 from ..verdict.assembly import is_own, with_own_code
 from ..verdict.process import worth_inspecting
+from .capacities import cache_shares, established_caches, table_slots
 from .limits import LEAST_ROOM_BYTES
 
 _BLOCKS_PER_SITE = 600
 # The target needs up to about this much for each block that it is asked about, and the blocks of
 # all sites together may take this share of its room, up to a fixed number.
-_BYTES_PER_BLOCK = 1200
+_BYTES_PER_BLOCK = 2000
 _REQUEST_SHARE = 0.15
 _MOST_BLOCKS = 8000
 _MOST_ARENAS = 4000
+_SAMPLED_FIELDS = ["address", "bytes", "weight", "iteration"]
 _GLOBAL = "a global variable of "
 _MOST_SITES = 128
 _LEAST_ARENA_BYTES = 256 << 10
@@ -49,6 +51,9 @@ _SHORTFALLS = {
     ),
 }
 _SITES_PER_SUSPECT = 8
+# A site with a few blocks of this size may be a cache's table, in the long wait between two steps.
+_LEAST_TABLE_BYTES = 4096
+_MOST_TABLES_PER_SITE = 8
 
 
 class _Sampled(NamedTuple):
@@ -56,13 +61,40 @@ class _Sampled(NamedTuple):
     size_bytes: int
     site: int
     weight: int
+    iteration: int
+
+
+def _may_be_tables(site: Site) -> bool:
+    survivors = site.survivors
+    return (
+        site.kind == "python"
+        and 0 < len(survivors.amount) <= _MOST_TABLES_PER_SITE
+        and min(survivors.amount) >= _LEAST_TABLE_BYTES
+        and survivors.iteration[0] > 0
+    )
+
+
+def _choose_sites(recording: Recording) -> dict[int, float]:
+    """Return each growing site's blocks per iteration, the gravest first, and then their kin."""
+    suspects = worth_inspecting(recording)
+    chosen = {
+        site.id: suspect.blocks_per_iteration / len(suspect.sites)
+        for part in (slice(_SITES_PER_SUSPECT), slice(_SITES_PER_SUSPECT, None))
+        for suspect in suspects
+        for site in sorted(suspect.sites, key=lambda each: -each.levels.live[-1])[part]
+    }
+    if any(suspect.kind == "python" for suspect in suspects):
+        for site in filter(_may_be_tables, recording.sites):
+            chosen.setdefault(site.id, 0.0)
+    return chosen
 
 
 def _choose_blocks(samples: NDArray[np.void], site: Site, iterations: int) -> NDArray[np.void]:
     """Choose blocks from all over the run that are older than any which was released."""
     settled = samples["iteration"] < iterations - site.oldest_death_iterations
     samples = samples[settled] if settled.sum() > 8 else samples
-    return samples[:: -(-len(samples) // _BLOCKS_PER_SITE)]
+    # An even stride could fall in step with a leak of every tenth block, and miss it altogether.
+    return samples[np.sort(np.random.default_rng(0).permutation(len(samples))[:_BLOCKS_PER_SITE])]
 
 
 class Inquiry:
@@ -75,15 +107,11 @@ class Inquiry:
         self.search: HolderSearch | None = None
         self._note = note
         self._recorder = recorder
+        self._samples_by_site = recorder.reading.samples_by_site
         self._code = snapshot.code
         self._recording = recording = with_own_code(snapshot)
         pid = recording.pid
-        # Each growing site's blocks per iteration, the gravest first.
-        self._suspects = suspects = {
-            site.id: suspect.blocks_per_iteration / len(suspect.sites)
-            for suspect in worth_inspecting(recording)
-            for site in suspect.sites[:_SITES_PER_SUSPECT]
-        }
+        self._suspects = suspects = _choose_sites(recording)
         self._sites = {site.id: site for site in recording.sites}
         self._blocks = {
             number: _choose_blocks(samples, self._sites[number], recording.history.iteration[-1])
@@ -96,11 +124,11 @@ class Inquiry:
         starts = {region.path: region.start for region in reversed(self._regions)}
         self._library_starts = sorted((starts[path], path) for path in code if path[:1] == "/")
         self._sampled = sorted(
-            _Sampled(address, size_bytes, number, weight)
+            _Sampled(address, size_bytes, number, *rest)
             for number, samples in recorder.reading.samples_by_site.items()
             if self._blocks and number in self._sites
             if is_bytes(self._sites[number].kind)
-            for address, size_bytes, weight in samples[["address", "bytes", "weight"]].tolist()
+            for address, size_bytes, *rest in samples[_SAMPLED_FIELDS].tolist()
         )
         sizes = {
             address: size_bytes
@@ -112,6 +140,20 @@ class Inquiry:
             drop_chance_pointers(self._pointers or {}, blocks["address"].tolist())
         if self._pointers is None:
             note("The target's memory could not be scanned, so lost and held are not told apart.")
+        self._far_pointers = self._follow_back(pid)
+
+    def _follow_back(self, pid: int) -> dict[int, list[int]]:
+        """Look further only if Python's objects grew too, since those are what it would lead to."""
+        if not any(self._sites[number].kind == "python" for number in self._blocks):
+            return {}
+
+        def start_of(location: int) -> int | None:
+            return sample.address if (sample := self._sample_around(location)) else None
+
+        locations = {
+            at: [it.location for it in each] for at, each in (self._pointers or {}).items()
+        }
+        return follow_back(pid, self._regions, locations, start_of)
 
     @property
     def has_questions(self) -> bool:
@@ -152,7 +194,6 @@ class Inquiry:
             "sites": {
                 str(number): {
                     "is_python": self._sites[number].kind == "python",
-                    "live_bytes": self._sites[number].levels.live[-1],
                     "blocks_per_iteration": self._suspects[number],
                     "blocks": [
                         (
@@ -161,6 +202,10 @@ class Inquiry:
                             [each.location for each in self._pointers_to(address)],
                         )
                         for address, size_bytes in blocks[["address", "bytes"]].tolist()
+                    ],
+                    "far_pointers": [
+                        self._far_pointers.get(address, [])
+                        for address in blocks["address"].tolist()
                     ],
                 }
                 for number, blocks in self._blocks.items()
@@ -207,26 +252,57 @@ class Inquiry:
         stages = {site.stage for site in self._recording.sites if frames.intersection(site.stack)}
         return stages.pop() if len(stages) == 1 else None
 
-    def _file_site(self, number: int, answer: SiteAnswer | None) -> Inspection:
+    def _table_slots(self, number: int, locations: list[list[int]]) -> int:
+        """Return the slots of the table that the site's blocks hang from, or 0 if there is none."""
+        # Nodes with a second pointer are a chain, which can grow while its table stays the same.
+        if 2 * sum(len(each) > 1 for each in locations) > len(locations):
+            return 0
+        births = self._blocks[number]["iteration"].tolist()
+        by_table: dict[_Sampled, list[tuple[int, int]]] = {}
+        for born, each in zip(births, locations, strict=True):
+            for table, location in {self._sample_around(at): at for at in each}.items():
+                if table:
+                    by_table.setdefault(table, []).append((born, location))
+        tables = by_table.items()
+        return max((table_slots(it.iteration, each, len(births)) for it, each in tables), default=0)
+
+    def _file_site(
+        self, number: int, answer: SiteAnswer | None, established: Set[int] = frozenset()
+    ) -> Inspection:
         found: dict[str, Any] = {**answer} if answer else {}
         addresses = self._blocks[number]["address"].tolist()
         object_addresses = found.pop("object_addresses", [None] * len(addresses))
         sources: Counter[str] = Counter()
         owning_sites: Counter[int] = Counter()
-        pointed_at = 0
+        locations = []
         for address, object_address in zip(addresses, object_addresses, strict=True):
             # The collector's own lists point at an object's header; they hold nothing.
             pointers = [
                 it for it in self._pointers_to(address) if object_address in (None, it.value)
             ]
-            pointed_at += bool(pointers)
+            locations.append([each.location for each in pointers])
             sources.update({self._describe_location(each.location, number) for each in pointers})
             owners = filter(None, (self._sample_around(each.location) for each in pointers))
             owning_sites.update({each.site: each.weight for each in owners})
         from_globals = (count for name, count in sources.items() if name.startswith(_GLOBAL))
+        lost = [at for at, each in enumerate(locations) if not each and self._pointers is not None]
+        found["caches"], found["uncached"] = cache_shares(
+            found.get("caches", []),
+            {*found.get("uncached", []), *lost},
+            self._blocks[number]["iteration"].tolist(),
+            established,
+        )
+        # The site's youngest blocks may not have been examined, but they are measured all the same.
+        samples = self._samples_by_site[number]
+        is_older = samples["iteration"] <= self._blocks[number]["iteration"][-1]
+        examined_share = float(samples["weight"][is_older].sum() / samples["weight"].sum())
+        for cache in found["caches"]:
+            cache.sampled_share = min(1.0, cache.sampled_share / examined_share)
         self._recorder.inspections[number] = inspection = Inspection(
             examined=len(addresses),
-            pointed_at=None if self._pointers is None else pointed_at,
+            live_bytes=sum(self._sites[number].levels.live[-1:]),
+            table_slots=self._table_slots(number, locations),
+            pointed_at=None if self._pointers is None else sum(map(bool, locations)),
             pointed_from_globals=max(from_globals, default=0),
             pointers_from=dict(sources.most_common(4)),
             owning_sites=dict(owning_sites.most_common(4)),
@@ -242,8 +318,13 @@ class Inquiry:
 
     def file_answers(self, answers: Answers, cost: Cost) -> list[TracedGrowth]:
         self._file_cost(cost)
+        established = {
+            address
+            for key, answer in answers.sites.items()
+            for address in established_caches(answer["caches"], len(self._blocks[int(key)]))
+        }
         for key, answer in answers.sites.items():
-            inspection = self._file_site(int(key), answer)
+            inspection = self._file_site(int(key), answer, established)
             if origin := answers.origins.get(key):
                 stack = [Frame(*frame) for frame in origin.stack]
                 self._recorder.retraced_stacks[int(key)] = stack

@@ -88,20 +88,23 @@ class BlockReader:
                 around.append(start)
         return around
 
+    def owners_at(self, locations: list[int]) -> list[int]:
+        """Return what seem to be the objects with fields at these addresses, in their order."""
+        self._budget.check()
+        return [owner for each in locations for owner in self._objects_around(each)][:_OWNERS_KEPT]
+
     def read(self, is_python: bool, address: int, size_bytes: int, locations: list[int]) -> Block:
         """Read a block. `locations` held pointers to it when the supervisor looked, if not now."""
-        self._budget.check()
         offsets = _HEADER_BYTES if is_python else ()
         starts = [address + each for each in offsets if each + _OBJECT_HEAD.size <= size_bytes]
-        owners = [
-            owner
+        current = [
+            location
             for location in locations
             for value in self._memory.words(location, 1)
             if address <= value < address + size_bytes
-            for owner in self._objects_around(location)
         ]
         found = self._object_in(address, starts)
-        return Block(address, size_bytes, found, starts, owners[:_OWNERS_KEPT])
+        return Block(address, size_bytes, found, starts, self.owners_at(current))
 
 
 def _array_buffers(array: Any) -> list[Buffer]:

@@ -4,8 +4,8 @@ import functools
 import os
 import sys
 import types
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from importlib.machinery import SourceFileLoader
 from typing import Any, NamedTuple
 
@@ -18,7 +18,8 @@ AGENT_FOLDER = os.path.dirname(os.path.dirname(__file__))
 _WALK_SHARE = 0.8
 # After a fork, each of the three groups of roots may copy shared pages up to a further such share.
 _COPYING_SHARE = 0.15
-_LEAST_QUEUE_RATIO, _MOST_QUEUE_RATIO = 0.7, 1.4
+# Reading the inner blocks of every small container would slow the walk down.
+_LEAST_READ_LENGTH = 16
 
 
 class Namespace(NamedTuple):
@@ -94,22 +95,28 @@ class ObjectGraph:
     """Searches for chains to given addresses. The user's roots go first, so their names win.
 
     Each goal is a list of addresses, and the search ends once it has reached one of each. It also
-    reports whichever of `also_wanted` it meets, and a deque of about each of `queue_sizes` bytes.
+    reports whichever of `also_wanted` it meets. A goal in `inner` is no object, and is reached
+    with the deque or the OrderedDict that it is a block of.
     """
 
     def __init__(
-        self, goals: list[list[int]], also_wanted: list[int], queue_sizes: Mapping[int, bool]
+        self,
+        referents: Referents,
+        goals: list[list[int]],
+        also_wanted: Iterable[int] = (),
+        inner: Iterable[int] = (),
     ) -> None:
-        """`queue_sizes` says of each size whether the search must go on until it is found."""
         self.objects: dict[int, Any] = {}
-        self.queues: dict[int, Any] = {}
+        self.containers: dict[int, int] = {}  # their addresses, by those of their inner blocks
+        self.has_run_out = False
+        self._referents = referents
         self.is_complete = False
         self._goals_by_address: dict[int, list[int]] = {address: [] for address in also_wanted}
         for number, goal in enumerate(goals):
             for address in goal:
                 self._goals_by_address.setdefault(address, []).append(number)
         self._open_goals = set(range(len(goals)))
-        self._open_sizes = dict(queue_sizes)
+        self._open_inner = set(inner)
         self.chains: dict[int, Chain] = {}  # only the beginning of one that is very long
         self._ranks: dict[int, tuple[int, int]] = {}  # each chain's group of roots, and length
         self._namespaces: dict[int, Namespace] = {}
@@ -119,9 +126,10 @@ class ObjectGraph:
         self,
         scenario: types.ModuleType,
         roots: Mapping[str, object],
-        referents: Referents,
         budget: Budget,
+        fenced: Iterable[object] = (),
     ) -> None:
+        referents = self._referents
         if self._is_satisfied and not self._goals_by_address:
             self.is_complete = True
             return
@@ -129,6 +137,7 @@ class ObjectGraph:
         walk = Walk(referents, budget, check, self._goals_by_address.keys(), self._note)
         # A module is entered only as a root, so that no chain runs through an import.
         walk.fence_off(each for it in loaded_modules().values() for each in (it, globals_of(it)))
+        walk.fence_off(fenced)
         own, installed = split_modules(scenario)
         groups: list[Callable[[], list[Namespace]]] = [
             lambda: [*own, Namespace(dict(roots))],
@@ -144,6 +153,7 @@ class ObjectGraph:
             self._group = len(groups)
             walk.run_last()
         except OutOfBudgetError:
+            self.has_run_out = True
             return
         self.is_complete = self._is_satisfied or not referents.has_left_out
 
@@ -162,17 +172,25 @@ class ObjectGraph:
 
     @property
     def _is_satisfied(self) -> bool:
-        return not self._open_goals and not any(self._open_sizes.values())
+        return not self._open_goals
+
+    def _note_inner_blocks(self, found: Any) -> bool:
+        """Say whether it is a container that has some of the wanted inner blocks."""
+        base: Any = dict if type(found) is OrderedDict else deque
+        if not issubclass(type(found), base) or base.__len__(found) < _LEAST_READ_LENGTH:
+            return False
+        addresses = list(self._referents.inner_blocks(found, self._open_inner))
+        for address in addresses:
+            self.containers[address] = id(found)
+            self._open_inner.discard(address)
+            self._open_goals.difference_update(self._goals_by_address.get(address, ()))
+        return bool(addresses)
 
     def _note(self, found: Any, owner: Trail) -> bool:
         address = id(found)
         is_wanted = address in self._goals_by_address
-        if type(found) is deque:
-            for size_bytes in list(self._open_sizes):
-                ratio = sys.getsizeof(found) / (size_bytes or 1)
-                if _LEAST_QUEUE_RATIO < ratio < _MOST_QUEUE_RATIO:
-                    del self._open_sizes[size_bytes]
-                    self.queues[size_bytes], is_wanted = found, True
+        if self._open_inner and self._note_inner_blocks(found):
+            is_wanted = True
         rank = (self._group, owner.depth)
         if is_wanted and (address not in self._ranks or rank < self._ranks[address]):
             self.objects[address] = found

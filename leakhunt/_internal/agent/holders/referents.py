@@ -9,13 +9,14 @@ import gc
 import sys
 import types
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from itertools import chain, compress, islice, repeat
 from operator import and_, is_
 from typing import Any
 
 from .borrowed import WORD_BYTES, OwnMemory, TableCursor, Traverser, traverse_function
 from .budget import PAGE_BYTES, Budget, page_faults
+from .layouts import LRU_CACHE, inner_blocks, lru_index
 
 # Each object of a chunk may cost a copy of its page, so this bounds what one step can add.
 CHUNK_OBJECTS = 256
@@ -56,8 +57,10 @@ def _in_chunks(found: list[Any]) -> _Chunks:
 
 
 class Referents:
-    def __init__(self, memory: OwnMemory, budget: Budget) -> None:
+    def __init__(self, memory: OwnMemory, budget: Budget, shut: Set[int] = frozenset()) -> None:
+        """`shut` has the addresses of lru_caches whose entries are to be left out."""
         self.has_left_out = False
+        self._shut = shut
         self._memory = memory
         self._budget = budget
         self._traverser = Traverser()
@@ -88,6 +91,11 @@ class Referents:
             yield self._first(owner, CHUNK_OBJECTS, spares_shared)[0]
         if kind is self._array_type:
             yield from self._of_array(owner, spares_shared)
+        elif kind is LRU_CACHE:
+            if id(owner) not in self._shut:
+                yield from self._of_any(owner, spares_shared)
+                yield [lru_index(owner, self._memory)]  # which comes too late in a large one
+            yield [vars(owner)]
         elif base is None:
             yield from self._of_any(owner, spares_shared)
         elif base is deque:
@@ -98,6 +106,12 @@ class Referents:
             yield from self._of_shared_table(owner)
         else:
             yield from self._of_table(owner, base)
+
+    def inner_blocks(self, container: object, wanted: Set[int]) -> Iterator[int]:
+        """Yield those of the wanted addresses that are a deque's or an OrderedDict's own blocks."""
+        for addresses in inner_blocks(container, self._memory):
+            self._budget.check()
+            yield from filter(wanted.__contains__, addresses)
 
     def first_few(self, owner: object) -> list[object]:
         return self._first(owner, _FEW_REFERENTS, spares_shared=False)[0]

@@ -3,11 +3,10 @@
 import bisect
 import contextlib
 import ctypes
-import functools
 import gc
 import sys
 import types
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ from ..type_names import type_name
 from .blocks import Block, BlockReader, foreign_buffers, may_lend
 from .borrowed import OwnMemory
 from .budget import Budget, OutOfBudgetError
+from .cache_contents import CacheContents
 from .chains import ChainWriter, WrittenNames
 from .object_graph import Chain, ObjectGraph, split_modules
 from .referents import Referents
@@ -23,7 +23,6 @@ from .retrace import Holder, Retracer, is_recycled
 
 # The newest object or two may still be held by something else as well.
 _HOLDER_SHARE = 0.7
-_LRU_CACHE: Any = type(functools.lru_cache(id))
 # A holder with fewer entries than this did not grow for a whole soak by gaining entries.
 _LEAST_ENTRIES = 16
 
@@ -52,19 +51,6 @@ def _common_chain(chains: list[Chain]) -> Chain:
         length += 1
 
 
-def _room_factor(holders: list[Any]) -> float:
-    """Return how many times its size the innermost holder can grow to, or 0 if it is unbounded."""
-    if len(holders) > 1 and type(holders[-1]) is dict:
-        holders = holders[:-1]  # an lru_cache's own index
-    holder, size, capacity = holders[-1], 0, None
-    if type(holder) is deque:
-        size, capacity = len(holder), holder.maxlen
-    elif type(holder) is _LRU_CACHE:
-        *_, capacity, size = holder.cache_info()
-    # If the holder is full, then what grows is something inside its entries.
-    return capacity / size if capacity and _LEAST_ENTRIES <= size < capacity else 0.0
-
-
 def _may_collect(request: Request, budget: Budget) -> bool:
     """Say whether to collect, which writes to every tracked object and so copies shared pages.
 
@@ -87,26 +73,28 @@ class _Inspector:
             for key, site in request["sites"].items()
         }
         referents = Referents(memory, budget)
-        self._graph = self._new_graph()
-        self._graph.search(subject.module, subject.roots, referents, budget)
+        self._graph = self._new_graph(referents)
+        self._graph.search(subject.module, subject.roots, budget)
         names = WrittenNames(split_modules(subject.module)[0], referents, budget)
         self._writer = ChainWriter(referents, None if request["keeps_private"] else names.has)
         self._arenas = sorted(request["arenas"])  # address, bytes, site
         self._arena_starts = [arena[0] for arena in self._arenas]
         self._lent: set[int] = set()
+        self._contents = CacheContents(subject.module, subject.roots, memory, budget)
 
-    def _new_graph(self) -> ObjectGraph:
+    def _new_graph(self, referents: Referents) -> ObjectGraph:
         goals: list[list[int]] = []
-        also_wanted, queue_sizes = [], {}
+        also_wanted, inner = [], []
         for key, blocks in self._blocks.items():
-            site = self._request["sites"][key]
             own_goals = [[each.found[0]] if each.found else each.owners for each in blocks]
             goals += filter(None, own_goals)
             also_wanted += [at for each in blocks for at in (*each.starts, *each.owners)]
-            # A deque's blocks point only at each other, so it is known by its size.
-            if site["is_python"]:
-                queue_sizes[site["live_bytes"]] = 2 * own_goals.count([]) > len(blocks)
-        return ObjectGraph(goals, also_wanted, queue_sizes)
+            # No object points at most of a deque's blocks, or of an OrderedDict's nodes.
+            if self._request["sites"][key]["is_python"]:
+                unowned = [each.address for each in blocks if not (each.found or each.owners)]
+                inner += unowned
+                goals += [[at] for at in unowned] if 2 * len(unowned) > len(blocks) else []
+        return ObjectGraph(referents, goals, also_wanted, inner)
 
     def _reached(self, addresses: list[int]) -> tuple[int, type] | None:
         objects = self._graph.objects
@@ -136,15 +124,10 @@ class _Inspector:
     def _object_of(self, block: Block) -> tuple[int, type] | None:
         return self._reached(block.starts) or block.found
 
-    def _owners_of(self, key: str) -> _Owners:
-        site, blocks = self._request["sites"][key], self._blocks[key]
+    def _owner_of(self, block: Block) -> tuple[int, type] | None:
         # An object that the walk missed may hang from one that hides it from the collector.
-        found = (self._reached(each.starts + each.owners) or each.found for each in blocks)
-        owners = list(filter(None, found))
-        queue = self._graph.queues.get(site["live_bytes"]) if site["is_python"] else None
-        if queue is not None and 2 * len(owners) < len(blocks):
-            return [(id(queue), deque)] * len(blocks)
-        return owners
+        container = self._graph.containers.get(block.address, 0)
+        return self._reached([*block.starts, *block.owners, container]) or block.found
 
     def _inspect(self, key: str, owners: _Owners) -> SiteAnswer:
         site, graph = self._request["sites"][key], self._graph
@@ -157,13 +140,15 @@ class _Inspector:
                 arena_sites |= sites
         held = [address for address, _ in owners if address in graph.objects]
         holder: list[str] = []
-        room_factor = 0.0
         # A walk that did not finish has seen only a part of what the holder keeps.
         is_enough = not graph.is_complete and len(set(held)) >= _LEAST_ENTRIES
         if 2 * len(held) > len(owners) or is_enough:
-            chains = [graph.chains[address] for address in held]
+            # If some are in a bounded cache and many are not, the holder of those is at fault.
+            uncached = [address for address in held if address not in self._contents.places]
+            blamed = uncached if len(uncached) >= _LEAST_ENTRIES else held
+            chains = [graph.chains[address] for address in blamed]
             chain = _common_chain(chains)
-            holder, room_factor = self._writer.describe(chain), _room_factor(chain.objects)
+            holder = self._writer.describe(chain)
             depth = max(len(each.objects) for each in chains) - len(chain.objects)
             self.holders[key] = Holder(chain.objects[-1], depth)
         blocks = self._blocks[key]
@@ -178,7 +163,8 @@ class _Inspector:
             "in_garbage": 0,
             "holder": holder,
             "is_cut_short": is_cut_short,
-            "room_factor": room_factor,
+            "caches": self._contents.describe(key, self._writer),
+            "uncached": self._contents.uncached.get(key, []),
             "arena_bytes": arena_bytes / max(1, len(objects)),
             "arena_sites": sorted(arena_sites),
             "object_addresses": [each[0] if each else None for each in objects],
@@ -204,11 +190,13 @@ class _Inspector:
             answers[key]["in_garbage"] = gone
 
     def answers(self) -> dict[str, SiteAnswer]:
-        owners = {key: self._owners_of(key) for key in self._blocks}
+        by_block = {key: list(map(self._owner_of, each)) for key, each in self._blocks.items()}
+        owners = {key: list(filter(None, each)) for key, each in by_block.items()}
+        is_whole = self._contents.search(self._graph, self._reader, self._request, by_block)
         answers = {key: self._inspect(key, owners[key]) for key in self._blocks}
         if not self._request["collector_enabled"]:
             self._count_garbage(answers, owners)
-        if any(each["is_cut_short"] for each in answers.values()):
+        if not is_whole or any(each["is_cut_short"] for each in answers.values()):
             self._budget.note_shortfall()
         else:
             self._budget.stopped_by = None  # what the walk left unseen did not matter

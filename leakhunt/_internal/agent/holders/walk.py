@@ -8,7 +8,7 @@ it holds a reference, so another thread cannot free one under it.
 import functools
 import gc
 import sys
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Set
 from itertools import compress, repeat
 from operator import is_
@@ -34,6 +34,7 @@ _LARGE_LENGTH = 4096
 # Reading a dict or a set without touching its items is slow, so a longer one is read last.
 _LONGEST_SHARED_TABLE = 1_000_000
 _TABLES = (dict, set, frozenset)
+_DEQUE_LENGTH = deque.__len__
 # The references of a container, of a chunk that was read from it, and of the call that counts.
 _ONE_OWNER_COUNT = 3
 # Objects that can refer to others take 32 bytes or more, so one bit for each 32 tells them apart.
@@ -116,7 +117,7 @@ def _flip(bitmap: defaultdict[int, bytearray], found: Iterable[Any], to: bool) -
 class Walk:
     """Walks the heap, and calls `on_found` with each wanted object and its owner's trail.
 
-    Every deque is passed to it too, once. It returns True when nothing more is wanted.
+    Every deque and OrderedDict is passed to it too, once. It returns True when no more is wanted.
     """
 
     def __init__(
@@ -196,7 +197,8 @@ class Walk:
             if not region[at] & bit:
                 region[at] |= bit
                 unseen.append(each)
-                if kind is deque and self._on_found(each, owner):
+                has_inner_blocks = sizer is _DEQUE_LENGTH or kind is OrderedDict
+                if has_inner_blocks and self._on_found(each, owner):
                     raise _WalkEndedError
         self._steps_to_check -= len(found) + 1
         if self._steps_to_check < 0:

@@ -3,7 +3,7 @@
 import mmap
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -20,6 +20,13 @@ _NEAR_BYTES = 256
 _REACH_BYTES = 64 << 10
 _POINTERS_KEPT = 8
 _WORD_BYTES = 8
+# A tensor's data is three blocks away from its Python object, and a wrapper adds one or two.
+_MOST_FURTHER_HOPS = 4
+_HOPS_PATIENCE_SECONDS = 15
+_POINTERS_PER_HOP = 4
+# Where a block's extent is unknown, its start is looked for no further than this before a field.
+_LARGEST_STRUCT_BYTES = 512
+_LARGEST_HEADER_BYTES = 32
 
 
 class Pointer(NamedTuple):
@@ -83,6 +90,71 @@ def find_pointers(
     except OSError:
         return None
     return dict(found)
+
+
+def _pointers_into(
+    pid: int, regions: list[Region], spans: set[tuple[int, int]], deadline: float
+) -> dict[tuple[int, int], list[int]]:
+    """For each span, find the last address in it that is pointed at, and return from where."""
+    lows, highs = np.array(sorted(spans, key=lambda each: each[1]), np.int64).T
+    hits = [np.zeros((2, 0), np.int64)]
+    for base, words in _resident_words(pid, regions):
+        if time.monotonic() > deadline:
+            return {}
+        places = np.flatnonzero((words >= lows.min()) & (words <= highs[-1]) & (words & 7 == 0))
+        values = words[places]
+        places = places[highs[highs.searchsorted(values)] - values <= _LARGEST_STRUCT_BYTES]
+        places = places[words[places].argsort()]
+        # An address such as a type's has millions of pointers, which must not all be kept.
+        ranks = np.arange(len(places)) - words[places].searchsorted(words[places])
+        places = places[ranks < _POINTERS_PER_HOP]
+        hits.append(np.stack([words[places], base + _WORD_BYTES * places]))
+    every = np.concatenate(hits, axis=1)
+    values, locations = every[:, every[0].argsort()]
+    found = {}
+    for low, high, end in zip(lows, highs, values.searchsorted(highs, "right"), strict=True):
+        if end and values[end - 1] >= low:
+            start = max(values.searchsorted(values[end - 1]), end - _POINTERS_PER_HOP)
+            found[int(low), int(high)] = locations[start:end].tolist()
+    return found
+
+
+def follow_back(
+    pid: int,
+    regions: list[Region],
+    locations: dict[int, list[int]],
+    start_of: Callable[[int], int | None],
+) -> dict[int, list[int]]:
+    """Given where pointers to each block lie, find those that lead to them, nearest first.
+
+    `start_of` gives the start of the block around an address, if it is known. Otherwise the nearest
+    earlier address that anything points at stands for it. If the block is held at all, that address
+    is inside it, so a neighbour's owner is not taken for its own.
+    """
+
+    def span_of(location: int) -> tuple[int, int]:
+        if (start := start_of(location)) is None:
+            return location - _LARGEST_STRUCT_BYTES, location
+        return start, min(location, start + _LARGEST_HEADER_BYTES)
+
+    found: dict[int, list[int]] = {block: [] for block in locations}
+    latest, deadline = locations, time.monotonic() + _HOPS_PATIENCE_SECONDS
+    for _ in range(_MOST_FURTHER_HOPS):
+        spans = {at: span_of(at) for each in latest.values() for at in each}
+        try:
+            into = _pointers_into(pid, regions, set(spans.values()), deadline) if spans else {}
+        except OSError:
+            break
+        reached = {
+            block: dict.fromkeys(it for at in each for it in into.get(spans[at], ()))
+            for block, each in latest.items()
+        }
+        latest = {}
+        for block, each in reached.items():
+            new = [at for at in each if at not in found[block] and at not in locations[block]]
+            latest[block] = new[:_POINTERS_PER_HOP]
+            found[block] += latest[block]
+    return found
 
 
 def drop_chance_pointers(found: dict[int, list[Pointer]], addresses: list[int]) -> None:

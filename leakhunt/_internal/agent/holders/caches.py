@@ -1,0 +1,176 @@
+"""Recognises caches that state a bound, and finds the entry that a chain of references is in."""
+
+import contextlib
+import math
+from collections import OrderedDict, deque
+from collections.abc import Iterator, Set
+from dataclasses import dataclass
+from itertools import chain as concatenated
+from typing import Any, NamedTuple
+
+from .borrowed import OwnMemory, TableCursor
+from .budget import Budget
+from .layouts import LRU_CACHE, deque_blocks, lru_index
+from .object_graph import Chain
+from .referents import CHUNK_OBJECTS
+
+# No machine holds this many entries, so a bound such as `sys.maxsize` means that there is none.
+_NO_BOUND = 1 << 40
+# A dict is replaced when two thirds of its slots have been used, by one with three for each entry.
+_SLOTS_WHILE_FILLING, _SLOTS_WHILE_EVICTING = 1.5, 3
+_NODE_BYTES = 32  # of an OrderedDict
+_MOST_LINKS = 1000
+# Fewer sampled entries say little about where in the cache the others are.
+_LEAST_SPANNING_ENTRIES = 16
+
+
+def _slots(wanted: float) -> float:
+    return float(2 ** math.ceil(math.log2(max(8, wanted))))
+
+
+@dataclass(eq=False)
+class Cache:
+    chain: Chain  # which ends at the cache
+    size: float  # in the unit of its capacity, which need not be entries
+    capacity: float
+    index: Any  # the dict or deque that has an item for each entry
+    parts: dict[int, Any]  # the containers that it is made of, by address
+
+    def __post_init__(self) -> None:
+        is_dict = type(self.index) is dict
+        self.entries = max(1, len(self.index) if is_dict else deque.__len__(self.index))
+
+    @property
+    def room_factor(self) -> float:
+        return max(1.0, self.capacity / self.size)
+
+    def own_bytes(self) -> tuple[int, int]:
+        """Return the size of its containers now, and once it is full and has been evicting."""
+        room, entries = self.room_factor, self.entries
+        table_factor = _slots(_SLOTS_WHILE_EVICTING * entries * room) / _slots(
+            (_SLOTS_WHILE_FILLING if room > 1 else _SLOTS_WHILE_EVICTING) * entries
+        )
+        table_bytes = other_bytes = 0
+        for part in self.parts.values():
+            for base in (OrderedDict, dict, set, list, deque):
+                if issubclass(type(part), base):
+                    size_bytes = base.__sizeof__(part)
+                    node_bytes = _NODE_BYTES * dict.__len__(part) if base is OrderedDict else 0
+                    even_bytes = size_bytes if base in (list, deque) else node_bytes
+                    other_bytes += even_bytes
+                    table_bytes += size_bytes - even_bytes
+                    break
+        return table_bytes + other_bytes, int(table_bytes * table_factor + other_bytes * room)
+
+
+class Place(NamedTuple):
+    cache: Cache
+    entry: int  # the address of the key, value or link; 0 in the cache's own containers
+
+
+def _is_of_cachetools(kind: type) -> bool:
+    module = type.__getattribute__(kind, "__dict__").get("__module__")
+    return type(module) is str and "cachetools" in module.split(".")
+
+
+def _ring_of(root: Any) -> Iterator[Any]:
+    """Yield the root of a ring of links. An LFU cache's links hold its keys, so yield those too."""
+    yield root
+    link = root
+    with contextlib.suppress(AttributeError):
+        for _ in range(_MOST_LINKS):
+            yield from (link.keys, link)
+            if (link := link.next) is root:
+                return
+
+
+def _read_cachetools(chain: Chain) -> Cache | None:
+    """Read its private attributes, since a subclass may have replaced the public ones."""
+    bases = filter(_is_of_cachetools, type.__getattribute__(type(chain.objects[-1]), "__mro__"))
+    prefixes = tuple(f"_{base.__name__.lstrip('_')}__" for base in bases)
+    if "_Cache__" not in prefixes:
+        return None
+    attributes: Any = dict.copy(object.__getattribute__(chain.objects[-1], "__dict__"))
+    size, capacity = attributes.get("_Cache__currsize"), attributes.get("_Cache__maxsize")
+    index = attributes.get("_Cache__data")
+    if type(size) not in (int, float) or type(capacity) not in (int, float):
+        return None
+    parts: list[Any] = []
+    for name, value in attributes.items():
+        if type(name) is str and name.startswith(prefixes):
+            if name.endswith("__root") and _is_of_cachetools(type(value)):
+                parts += _ring_of(value)
+            elif issubclass(type(value), dict | list):
+                parts.append(value)
+    by_address = {id(each): each for each in parts}
+    return Cache(chain, size, capacity, index, by_address) if type(index) is dict else None
+
+
+class CacheReader:
+    def __init__(self, memory: OwnMemory, budget: Budget) -> None:
+        self._memory = memory
+        self._budget = budget
+        self._known: dict[int, Cache | None] = {}  # the chains keep these addresses in use
+
+    def _read(self, chain: Chain) -> Cache | None:
+        found = chain.objects[-1]
+        if issubclass(type(found), deque):
+            capacity = vars(deque)["maxlen"].__get__(found) or math.inf
+            return Cache(chain, deque.__len__(found), capacity, found, {id(found): found})
+        if type(found) is LRU_CACHE:
+            *_, capacity, size = LRU_CACHE.cache_info(found)
+            index = lru_index(found, self._memory)
+            return Cache(chain, size, capacity or math.inf, index, {id(index): index})
+        return _read_cachetools(chain)
+
+    def _cache_at(self, chain: Chain, at: int) -> Cache | None:
+        if (address := id(chain.objects[at])) not in self._known:
+            cache = self._read(Chain(chain.namespace, chain.objects[: at + 1]))
+            is_bounded = cache and cache.size > 0 and cache.entries * cache.room_factor < _NO_BOUND
+            self._known[address] = cache if is_bounded else None
+        return self._known[address]
+
+    def _places(self, chain: Chain, owner: object) -> Iterator[Place]:
+        for at, found in enumerate(chain.objects):
+            if not (cache := self._cache_at(chain, at)):
+                continue
+            rest = chain.objects[at:]
+            last_part = max((n for n, it in enumerate(rest) if id(it) in cache.parts), default=None)
+            if last_part is None and type(found) is LRU_CACHE and len(rest) > 1:
+                # It refers straight to its keys and results, and also to its function.
+                attributes = vars(found)
+                if rest[1] is not attributes and rest[1] is not attributes.get("__wrapped__"):
+                    yield Place(cache, id(rest[1]))
+            elif last_part is not None and last_part + 1 < len(rest):
+                yield Place(cache, id(rest[last_part + 1]))
+            elif last_part is not None and rest[-1] is owner:  # or else the chain was cut short
+                yield Place(cache, 0)
+
+    def place_of(self, chain: Chain, owner: object) -> Place | None:
+        """Find the owner's cache. Of nested ones, that with most entries is the one that fills."""
+        self._budget.check()
+        return max(self._places(chain, owner), key=lambda each: each.cache.entries, default=None)
+
+    def _addresses_in_order(self, index: Any) -> Iterator[list[Any]]:
+        if type(index) is not dict:
+            yield from ([(it,) for it in items] for _, items in deque_blocks(index, self._memory))
+            return
+        cursor = TableCursor(index)
+        while rows := cursor.next_addresses(CHUNK_OBJECTS):
+            yield [row[2:] for row in rows]
+
+    def sampled_share(self, cache: Cache, entries: Set[int]) -> float:
+        """Return the share of the cache that the sampled entries stand for.
+
+        It may have been loaded before the measurement, or have gone on filling since.
+        """
+        first = last = count = 0
+        rows = concatenated.from_iterable(self._addresses_in_order(cache.index))
+        for position, addresses in enumerate(rows):
+            if not entries.isdisjoint(addresses):
+                first, last, count = first if count else position, position, count + 1
+            if position % CHUNK_OBJECTS == 0:
+                self._budget.check()
+        if count < _LEAST_SPANNING_ENTRIES:
+            return 1.0
+        return min(1.0, (last - first) * (count + 1) / (count - 1) / cache.entries)

@@ -1,0 +1,66 @@
+"""What is said of caches and tables when the inspection is old, or from an older recording."""
+
+import numpy as np
+import pytest
+from scripted import Blocks, leak, record, ring
+
+from leakhunt._internal.model.recording import CacheShare, Inspection
+from leakhunt._internal.verdict.process import judge
+
+HOLDER = ["app.CACHE (collections.deque)"]
+BLOCK_BYTES = 1000
+
+
+def judged(iterations, blocks, **found):
+    recording = record(iterations, blocks)
+    recording.sites[0].inspection = Inspection(examined=100, **found)
+    return judge(recording)
+
+
+def in_cache(size, capacity):
+    share = CacheShare(HOLDER, capacity / size, entry_blocks=100)
+    return {"caches": [share], "live_bytes": size * BLOCK_BYTES}
+
+
+@pytest.mark.parametrize(
+    ("iterations", "reason"),
+    [
+        (1000, "is in a cache that is 10% full, about 9.54 MiB when full"),
+        (6000, "is in a cache that is 60% full, about 9.54 MiB when full"),
+        (10_200, "is in a cache that is full"),
+        (30_000, "is in a cache that is full"),
+    ],
+)
+def test_the_figures_follow_a_cache_that_goes_on_filling_after_its_inspection(iterations, reason):
+    run = judged(iterations, ring(iterations, 10_000, size=BLOCK_BYTES), **in_cache(1000, 10_000))
+    (growth,) = run.levelled
+    assert (run.verdict, growth.reason, growth.holder) == ("bounded", reason, HOLDER)
+    assert growth.amount == pytest.approx(min(iterations, 10_000) * BLOCK_BYTES, rel=0.01)
+    assert growth.full_amount == pytest.approx(10_000 * BLOCK_BYTES, rel=0.01)
+
+
+def test_growth_past_the_size_of_the_full_cache_is_a_leak():
+    run = judged(15_000, leak(15_000, size=BLOCK_BYTES), **in_cache(1000, 10_000))
+    assert run.verdict == "leak"
+
+
+def test_a_full_cache_does_not_excuse_blocks_that_are_never_released():
+    assert judged(5000, leak(5000, size=BLOCK_BYTES), **in_cache(5000, 5000)).verdict == "leak"
+
+
+def test_an_older_recording_is_judged_by_its_room_factor():
+    run = judged(5000, leak(5000, size=BLOCK_BYTES), holder=HOLDER, room_factor=100.0)
+    (growth,) = run.levelled
+    assert (run.verdict, growth.full_amount) == ("bounded", 500_000_000)
+
+
+@pytest.mark.parametrize(("iterations", "verdict"), [(3000, "inconclusive"), (7000, "leak")])
+def test_a_table_withholds_the_alarm_only_until_its_blocks_have_doubled(iterations, verdict):
+    run = judged(iterations, leak(iterations), table_slots=16_384, live_bytes=3000 * 64)
+    assert run.verdict == verdict
+
+
+def test_a_table_that_loses_some_entries_and_does_not_slow_is_not_cleared():
+    born = np.arange(6000)
+    blocks = Blocks(born, np.where(born % 50, np.inf, born + 700))
+    assert judged(6000, blocks, table_slots=16_384).verdict == "inconclusive"
