@@ -120,11 +120,11 @@ def test_generated_scenarios_without_a_leak_raise_no_alarm(soak, fault_library, 
     [
         ("functools.lru_cache(100_000)(make)", "bounded"),
         ("lambda i, kept=collections.deque(maxlen=100_000): kept.append(make(i))", "bounded"),
-        ("functools.lru_cache(100_000_000)(make)", "leak"),
+        ("functools.lru_cache(100_000_000)(make)", "bounded"),
         ("functools.lru_cache(None)(make)", "leak"),
     ],
 )
-def test_a_cache_that_is_still_filling_is_bounded_if_its_capacity_is_modest(soak, holder, verdict):
+def test_a_cache_that_is_still_filling_is_bounded_if_it_has_a_capacity(soak, holder, verdict):
     run = soak(f"""
         import collections, functools
         def make(i):
