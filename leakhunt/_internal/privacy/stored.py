@@ -171,6 +171,8 @@ class Scrubber:
             site.threads = _scrubbed_keys(site.threads, self.thread_name)
             if site.inspection:
                 site.inspection.holder = list(map(self.code, site.inspection.holder))
+                for cache in site.inspection.caches:
+                    cache.holder = list(map(self.code, cache.holder))
         if failure := recording.failure:
             is_ours = failure.message == recording.stop_reason
             message = failure.message if is_ours else self.text(failure.message)
