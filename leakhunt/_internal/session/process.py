@@ -241,7 +241,15 @@ class Member:
         last, final = self.recorder.fill(self.recording), self.recorder.reading
         if not (self.is_measured and self._earlier and _has_let_go(self._earlier[0], final)):
             return [last]
-        self.recorder.reading, self.recorder.inspections = self._earlier[0], {}
+        # A cache that has not shrunk since held the same sites' blocks then.
+        in_caches = {
+            site: found
+            for site, found in self.recorder.inspections.items()
+            if (found.caches or found.table_slots)
+            and len(self._earlier[0].samples_by_site.get(site, ()))
+            <= len(final.samples_by_site.get(site, ()))
+        }
+        self.recorder.reading, self.recorder.inspections = self._earlier[0], in_caches
         self.recorder.read_source_lines()
         earlier = self.recorder.fill(replace(self.recording, role="before-exit"))
         for site in earlier.sites:
