@@ -38,7 +38,7 @@ def find(sites, room_bytes=1 << 30, keeps_private=False):
     """Return each site's holder, and the cost. A site is a list of the addresses of payloads."""
     request = {
         "sites": {
-            name: {"is_python": True, "live_bytes": 1, "blocks": [(at, 133, []) for at in found]}
+            name: {"is_python": True, "blocks": [(at, 133, []) for at in found]}
             for name, found in sites.items()
         },
         "arenas": [],

@@ -252,11 +252,14 @@ class Inquiry:
         stages = {site.stage for site in self._recording.sites if frames.intersection(site.stack)}
         return stages.pop() if len(stages) == 1 else None
 
+    def _examined_share(self, number: int) -> float:
+        """Return the share of a site's blocks that were old enough to be chosen."""
+        samples = self._samples_by_site[number]
+        is_older = samples["iteration"] <= self._blocks[number]["iteration"][-1]
+        return float(samples["weight"][is_older].sum() / samples["weight"].sum())
+
     def _table_slots(self, number: int, locations: list[list[int]]) -> int:
         """Return the slots of the table that the site's blocks hang from, or 0 if there is none."""
-        # Nodes with a second pointer are a chain, which can grow while its table stays the same.
-        if 2 * sum(len(each) > 1 for each in locations) > len(locations):
-            return 0
         births = self._blocks[number]["iteration"].tolist()
         by_table: dict[_Sampled, list[tuple[int, int]]] = {}
         for born, each in zip(births, locations, strict=True):
@@ -292,16 +295,14 @@ class Inquiry:
             self._blocks[number]["iteration"].tolist(),
             established,
         )
-        # The site's youngest blocks may not have been examined, but they are measured all the same.
-        samples = self._samples_by_site[number]
-        is_older = samples["iteration"] <= self._blocks[number]["iteration"][-1]
-        examined_share = float(samples["weight"][is_older].sum() / samples["weight"].sum())
         for cache in found["caches"]:
-            cache.sampled_share = min(1.0, cache.sampled_share / examined_share)
+            cache.sampled_share = min(1.0, cache.sampled_share / self._examined_share(number))
+        # Blocks that point at each other are nodes, which can multiply while their table is fixed.
+        is_chained = 2 * owning_sites[number] > len(addresses)
         self._recorder.inspections[number] = inspection = Inspection(
             examined=len(addresses),
             live_bytes=sum(self._sites[number].levels.live[-1:]),
-            table_slots=self._table_slots(number, locations),
+            table_slots=0 if is_chained else self._table_slots(number, locations),
             pointed_at=None if self._pointers is None else sum(map(bool, locations)),
             pointed_from_globals=max(from_globals, default=0),
             pointers_from=dict(sources.most_common(4)),
