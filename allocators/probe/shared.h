@@ -67,7 +67,8 @@ struct site {
   uint32_t peak_serial;
   uint32_t samples;
   uint32_t next_changed;
-  uint32_t run_left, run_pick;  // thinning keeps one sample, at random, of each run of them
+  uint32_t run_left;  // thinning keeps one sample, at random, of each run of them
+  uint16_t run_pick, runs_since_halving;
   uint8_t changed, domain, stage, halvings;
 };
 

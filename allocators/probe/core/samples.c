@@ -186,10 +186,17 @@ static uint32_t thin_out(struct site *site, uint32_t weight) {
     uint32_t per_halving = SAMPLES_PER_HALVING;
     if (pool.live > SAMPLE_CAPACITY / 2) per_halving /= 8;
     if (pool.live > SAMPLE_CAPACITY / 4 * 3) per_halving /= 8;
-    uint32_t halvings = site->samples / per_halving;
-    site->halvings = (uint8_t)(halvings < MOST_HALVINGS ? halvings : MOST_HALVINGS);
+    uint32_t wanted = site->samples / per_halving;
+    if (wanted < site->halvings) site->halvings = (uint8_t)wanted;
+    // It halves once at a time. Many halvings at once would make a steady leak seem to stop.
+    if (site->runs_since_halving < per_halving) site->runs_since_halving++;
+    if (wanted > site->halvings && site->halvings < MOST_HALVINGS &&
+        site->runs_since_halving >= per_halving) {
+      site->halvings++;
+      site->runs_since_halving = 0;
+    }
     site->run_left = 1u << site->halvings;
-    site->run_pick = (uint32_t)((uint64_t)next_random(&self.random) * site->run_left >> 32);
+    site->run_pick = (uint16_t)((uint64_t)next_random(&self.random) * site->run_left >> 32);
   }
   return --site->run_left == site->run_pick ? weight << site->halvings : 0;
 }

@@ -126,12 +126,9 @@ class Counters:
 
 
 class Sites:
-    """Sites taken together, and those that have an end in sight."""
+    """Sites taken together."""
 
     THIN_EVENTS_FACTOR = 2  # Sites under this many times CONVINCING_EVENTS are also pooled.
-    LEAST_TABLE_BLOCKS = 10  # Fewer blocks may have pointers in global variables by chance.
-    TABLE_SHARE = 0.9  # A fixed table points at nearly all of its blocks.
-    MOST_CACHE_BYTES = 256 * MIB  # A larger cache may kill a process before it is full.
     LEAST_SCATTERED_SECONDS = 60.0  # Imports can last this long. The probe waits as long for them.
     MOST_MODULE_BODIES = 2  # The program's own and one for its loop. More are imports.
 

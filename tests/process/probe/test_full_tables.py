@@ -106,3 +106,13 @@ def test_threads_beyond_the_slots_are_counted_exactly(soak_outcome):
     (recording,) = soak_outcome(source, iterations=200).run.recordings
     assert 3000 in map(growth, recording.history.class_blocks.values())
     assert recording.samples_dropped == 0
+
+
+def test_steady_leaks_that_crowd_the_table_are_still_sampled_to_the_end(soak_outcome):
+    lines = "".join(f"    faults.allocate({16 + number}, 0)\n" for number in range(24))
+    outcome = soak_outcome(f"def step(state, i):\n{lines}", 20_000, environment=EVERY_STACK)
+    recording, run = outcome.lead
+    assert sum(len(site.survivors.weight) for site in recording.sites) > 65_536
+    assert (len(run.findings), run.levelled, run.undecided) == (24, [], [])
+    rate = sum(each.per_iteration for each in run.findings)
+    assert rate == pytest.approx(sum(range(16, 40)), rel=0.05)

@@ -176,7 +176,9 @@ class Recorder:
             return [indexes.setdefault(frame, len(indexes)) for frame in stack]
 
         sites = []
-        for number in sorted({*levels, *reading.live_at_peak} & journal.sites.keys()):
+        for number in sorted(
+            {*levels, *reading.live_at_peak, *reading.collected} & journal.sites.keys()
+        ):
             stack = index_frames(self.stacks.stack_of(number))
             sites.append(self._site(number, levels.get(number, Levels()), stack))
             if inspection := self.inspections.get(number):
