@@ -121,6 +121,7 @@ static bool is_in_tmpfs(long descriptor, dev_t device) {
 
 // Returns a descriptor that only names it, or -1 if it is not in a tmpfs. No lock is held, and the
 // program's own call looks up the same path, so this waits for no server that that would not.
+// Unlike any other, such a descriptor can be closed without releasing the program's file locks.
 static long open_if_in_tmpfs(int at, const char *path, struct stat *status) {
   long file = syscall(SYS_openat, at, path, O_PATH | O_NOFOLLOW | O_CLOEXEC);
   if (file < 0 || (!fstat((int)file, status) && is_in_tmpfs(file, status->st_dev))) return file;

@@ -26,7 +26,7 @@ def test_the_stored_size_classes_and_the_agents_stages_are_the_probes():
         domains.PYTHON_LARGE_CLASSES.start,
         domains.PYTHON_SMALL_CLASSES.start,
         domains.ANONYMOUS_MAPPING_CLASS,
-        domains.THREAD_CLASS + 1,
+        domains.SHM_CLASS + 1,
         STAGES.index("step"),
     ] == [
         CONSTANTS[name]

@@ -11,10 +11,12 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from passive_probe import run_probed
 from playwright.sync_api import sync_playwright
 
 import leakhunt
 from leakhunt._internal.judge.shapes.series import exact_total
+from leakhunt._internal.model.domains import SHM_CLASS
 from leakhunt._internal.model.units import KIB
 from leakhunt._internal.store.folder import load_run
 
@@ -252,6 +254,19 @@ def test_a_command_that_cleans_up_only_as_it_ends(fault, is_mended, run_json, so
     )
 
 
+def test_a_pause_is_left_out_and_the_count_goes_on_after_it(source, tmp_path):
+    script = """
+step(None, 0); libc.leakhunt_checkpoint(1)
+step(None, 1); step(None, 2); libc.leakhunt_resume()
+step(None, 3); libc.leakhunt_checkpoint(1)
+teardown(None)
+"""
+    (tmp_path / "app.py").write_text(source("path.write_bytes(DATA)") + script)
+    with run_probed([sys.executable, tmp_path / "app.py"]) as (_, root):
+        last = root.journal.history.checkpoints[-1]
+        assert last["totals"][SHM_CLASS].item() == (2, 2 * SIZE)
+
+
 def test_it_reaches_the_gate_the_exports_and_the_page(cli, source, write_scenario, tmp_path):
     scenario = write_scenario(source("path.write_bytes(DATA)"))
     result = leakhunt.gate(scenario, iterations=300, max_leak="32KiB", out=tmp_path / "run")
@@ -263,7 +278,7 @@ def test_it_reaches_the_gate_the_exports_and_the_page(cli, source, write_scenari
 
     timeline = cli("report", result.folder, "--format", "csv", "--timeline").stdout
     assert int(list(csv.DictReader(io.StringIO(timeline)))[-1]["shm_memory"]) == 300 * SIZE
-    assert ",shm,bytes," in cli("report", result.folder, "--format", "csv").stdout
+    assert '"shm","bytes"' in cli("report", result.folder, "--format", "csv").stdout
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
         errors = []
