@@ -77,16 +77,15 @@ def limit_amount(leak: Finding) -> str:
 
 def limit_text(run: RunResult, leak: Finding) -> str | None:
     """Say when a limit would be reached, if this leak reaches one before any other does."""
-    if leak is not first_to_its_limit(run):
+    if not (first := first_to_its_limit(run)) or first not in (leak, *leak.parts):
         return None
-    time_left = format_duration(leak.seconds_to_limit or 0)
-    return f"{limit_amount(leak)} would be reached in {time_left} at this pace"
+    time_left = format_duration(first.seconds_to_limit or 0)
+    return f"{limit_amount(first)} would be reached in {time_left} at this pace"
 
 
 def findings_shown(run: RunResult, count: int) -> list[Finding]:
     """Return the gravest findings, and the one that reaches a limit first."""
-    first = first_to_its_limit(run)
-    return [each for at, each in enumerate(run.findings) if at < count or each is first]
+    return [each for at, each in enumerate(run.findings) if at < count or limit_text(run, each)]
 
 
 def full_label(frame: Frame) -> str:
