@@ -97,6 +97,7 @@ test-tools:
 	@.ci/need 'c++ --version && addr2line --version' g++ binutils
 	@.ci/need 'gdb --version && setpriv --version && unshare --version' gdb util-linux
 	@.ci/need 'javac -version' default-jdk-headless
+	@.ci/need 'node --version' nodejs
 	@.ci/need 'musl-gcc --version' musl-tools
 	@.ci/need '/sbin/ldconfig -p | grep -q libunwind.so.8' libunwind8
 	@.ci/need 'chromium --version' chromium

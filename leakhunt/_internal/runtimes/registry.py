@@ -3,10 +3,11 @@
 from ..judge.runtime import Runtime
 from ..model.recording import Recording
 from ..model.result import RunResult
-from . import arrow, dask, djl, jvm, numpy, onnxruntime, pytest, torch
+from . import arrow, dask, djl, jvm, numpy, onnxruntime, pytest, torch, unread_heaps
 
-RUNTIMES = tuple(
-    each.RUNTIME for each in (pytest, jvm, dask, numpy, onnxruntime, arrow, torch, djl)
+RUNTIMES = (
+    *(each.RUNTIME for each in (pytest, jvm, dask, numpy, onnxruntime, arrow, torch, djl)),
+    *unread_heaps.RUNTIMES,
 )
 
 
