@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ..model.result import Finding, Growth, RunResult
-from .rules import is_led_by_leak, needs_more_time
+from .rules import is_blind, is_led_by_leak, needs_more_time
 from .thresholds import Stopping
 
 LEAKED_TWICE = "the same growth showed at two looks in a row"
 PASS_EARNED = "nothing live was still growing"
+_OUT_OF_SIGHT = "a longer run would show no more"
 _WORTH_INSPECTING = "it was paused to see what holds its growth"
 
 
@@ -63,7 +64,9 @@ class Stopper:
             return LEAKED_TWICE if is_sure else None
         # The verdict lags the loop by a window, hence the allowance.
         is_long_enough = self._has_least_length(seconds, 2 * run.iterations)
-        return PASS_EARNED if is_long_enough and not needs_more_time(run) else None
+        if not is_long_enough or needs_more_time(run):
+            return None
+        return _OUT_OF_SIGHT if is_blind(run) else PASS_EARNED
 
     def reason_to_inspect(self, run: RunResult) -> str | None:
         """Ask once about growth that is slowing at two looks, since its holder may have a bound."""

@@ -114,7 +114,9 @@ class Looks:
             # A leak that a gate excuses is no reason to stop waiting for the other processes.
             if answer and run.findings and (all(answers) or not stopper.excuses(run)):
                 return answer
-        return PASS_EARNED if all(answers) and not at.may_have_stalled else None
+        if not all(answers) or at.may_have_stalled:
+            return None
+        return next((each for each in answers if each and each != PASS_EARNED), PASS_EARNED)
 
     def reason_to_stop(self, snapshot: Run, at: Progress) -> str | None:
         self.due_seconds = max(Stopping.LEAST_SECONDS, Stopping.LOOK_FACTOR * at.seconds)
