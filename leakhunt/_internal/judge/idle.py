@@ -44,13 +44,17 @@ def may_have_been_starting(busy: Recording) -> bool:
 
 def before_idle_ending(recording: Recording, tree: list[Recording]) -> Recording | None:
     """Return the recording up to where its whole tree fell idle, or None if that did not happen."""
-    living = [each for each in tree if each.history.iteration and not each.has_ended] or [recording]
-    if recording.has_ended or any(each.counted_by != "clock" for each in (recording, *living)):
+    measured = [each for each in tree if each.history.iteration]
+    living = [each for each in measured if not each.has_ended]
+    if recording.has_ended and living:
+        return None  # its history does not end when theirs do
+    living = living or measured or [recording]
+    if any(each.counted_by != "clock" for each in (recording, *living)):
         return None
     history = recording.history
     idle_seconds = min(_idle_seconds(each.history) for each in living)
     seconds = sum(history.seconds[-1:])
-    if not (history.allocations and Span.LEAST_QUIET_SHARE * seconds < idle_seconds < seconds):
+    if not (history.allocations and Age.STEADY_DEVIATION * seconds < idle_seconds < seconds):
         return None
     # The work may have ended early in its last window, which is therefore left out too.
     count = int(np.argmin(np.abs(history.seconds[-1] - idle_seconds - floats(history.seconds))))

@@ -112,7 +112,7 @@ class Ledger:
         # A small leak that strikes seldom may have missed the later half.
         slight = set(suspects).difference(self._judged)
         rises = filter(None, (each.trend.rises for each in slight if is_bytes(each.kind)))
-        strikes = (each.amount[each.at > start] for each in rises if each.are_births)
+        strikes = (each.amount[each.at > start] for each in rises if each.are_kept)
         largest = max((each.max(initial=0) for each in strikes), default=0)
         strike_bytes = np.clip(largest, Sensitivity.SMALLEST_BLOCK_BYTES, notable("native"))
         rate += Sensitivity.EXPECTED_STRIKES * float(strike_bytes) / max(1, end - start)

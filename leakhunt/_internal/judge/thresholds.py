@@ -38,6 +38,7 @@ class Quiet:
     SILENCE_FACTOR = 3  # The silence must be this many times the longest gap between two rises.
     # Where leakhunt chooses the length, a steady leak may fall silent so early only this rarely.
     MOST_CHANCE = 0.001
+    LEAST_STRIKES = 2  # What happened once may well be a lazy start.
     NOTABLE_BYTES = 64 * KIB  # Less growth after start-up goes into the bound that a pass states.
     NOTABLE_RESOURCES = 4  # The same, for descriptors and threads.
 
@@ -95,6 +96,7 @@ class Steps:
     SLOPES_NEEDED = 3  # Two steps can keep time by chance.
     SLOPE_TOLERANCE = 1.3  # A dict's widening index bends its staircase by up to a fifth.
     LEAST_GROWTH_FACTOR = 1.05  # Steps that grow by less are equal, and need twice as many.
+    LEAST_DOUBLING_FACTOR = 1.5  # A cache's steps are only a little higher each.
     OVERDUE_FACTOR = 1.2  # A buffer whose next step is this late has stopped filling.
     LEAST_COVERED_SHARE = 0.2  # Of the run. A shorter staircase may be a warm-up.
     LOW_RATE_SHARE = 0.95  # Widens the interval, because the growth factor is an estimate.
@@ -194,7 +196,6 @@ class Staircase:
 
     LEAST_COVERED_SHARE = 0.25  # Of the run. A series that began later is still warming up.
     WINDOWS = 32  # The level is the least of each, which leaves out what a request borrows.
-    LEAST_ARENA_FACTOR = 1.5  # An arena doubles. A cache's steps are only a little higher each.
     CONVINCING_LATE_STEPS = 12  # A fragmenting cache has several steps in the second half too.
     SAME_ONSET_SHARE = 0.15  # Leaks that began this near each other may have one cause.
     LEAST_POOLED_LIVES = 8  # So many short-lived workers fill each other's gaps in readings.

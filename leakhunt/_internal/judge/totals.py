@@ -104,7 +104,7 @@ def _judge_staircase(at: Floats, live: Floats, floor: Floats) -> Trend:
         is_even = trend.in_steps and (step_at > trend.since).sum() >= 2 * Steps.SLOPES_NEEDED
         is_proven = (
             late_rises >= Staircase.CONVINCING_LATE_STEPS
-            or trend.step_factor >= Staircase.LEAST_ARENA_FACTOR
+            or trend.step_factor >= Steps.LEAST_DOUBLING_FACTOR
             or (is_even and trend.since < Steps.LEAST_COVERED_SHARE * end)
         )
         if not (is_proven and read_share >= Staircase.LEAST_COVERED_SHARE):

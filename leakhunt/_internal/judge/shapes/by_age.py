@@ -121,7 +121,7 @@ def _measure(events: _Events, shape: Shape, since: float, start: float, end: flo
 
 
 def _without_trend(events: _Events, end: float, text: str, *figures: Figure) -> Trend:
-    rises = Rises(events.at, events.amount, end, are_births=True)
+    rises = Rises(events.at, events.amount, end, are_kept=True)
     trend = Trend(
         Shape.LEVELLED, since=float(events.at[0]), until=float(events.at[-1]), rises=rises
     )

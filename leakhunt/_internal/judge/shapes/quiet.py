@@ -61,7 +61,7 @@ def _silence_needed(recording: Recording, at: Floats, earlier_rises: int, end: f
     if recording.is_open_ended and (strikes := bursts_of(np.append(0, at))[1:]).size > 1:
         # A steady leak's n strikes all fall in the first part x of a run with a chance of x ** n.
         count = (earlier_rises + len(at)) / (at >= strikes[-1]).sum()
-        needs.append(at[-1] * (Quiet.MOST_CHANCE ** (-1 / max(2, count)) - 1))
+        needs.append(at[-1] * (Quiet.MOST_CHANCE ** (-1 / max(Quiet.LEAST_STRIKES, count)) - 1))
     return float(max(needs))
 
 
@@ -70,8 +70,9 @@ def _that_matter(recording: Recording, kind: Kind, rises: Rises) -> Floats:
     is_late = rises.at > start_up_of(recording)
     at, amount = rises.at[is_late], rises.amount[is_late]
     strikes = len(bursts_of(np.append(0, at))) - 1
-    if rises.are_births and strikes >= (2 if recording.is_open_ended else Age.DOUBTFUL_EVENTS):
-        return at  # one stack that keeps leaving blocks behind matters however small they are
+    least_strikes = Quiet.LEAST_STRIKES if recording.is_open_ended else Age.DOUBTFUL_EVENTS
+    if rises.are_kept and strikes >= least_strikes:
+        return at  # what keeps leaving something behind matters, however little that is
     slightest_first = np.lexsort((-at, amount))
     is_slight = np.cumsum(amount[slightest_first]) < notable(kind)
     return np.sort(at[slightest_first[~is_slight]])

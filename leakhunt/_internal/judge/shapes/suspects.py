@@ -1,6 +1,7 @@
 """Finds all that grew: site by site, then in groups of sites, then by exact size classes."""
 
-from collections import defaultdict
+import functools
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 
@@ -10,13 +11,20 @@ from ...model.domains import CLASSES_OF, DESCRIPTOR_CLASS, Kind, is_bytes
 from ...model.recording import Recording, Site
 from ..caches import check_capacities
 from ..runtime import OwnMemory, Runtime, own_memory_of
-from ..thresholds import Age, Counters, Level, Sites, Span, Steps
+from ..thresholds import Age, Counters, Level, Quiet, Sites, Span, Steps
 from .by_age import judge_by_age, judge_by_work
 from .by_level import judge_by_level, judge_by_size, judge_by_steps
 from .checks import check_by_counters, check_by_repetition, is_confirmed
 from .quiet import check_quiet, cycle_of, start_up_of
 from .series import SiteSeries, Suspect, class_total, exact_total, largest_of, stack_of
-from .trend import FLAT, Floats, Shape, Trend, floats, gravest, share_of
+from .trend import FLAT, Floats, Rises, Shape, Trend, floats, gravest, share_of
+
+
+def _is_filling(series: SiteSeries, rises: Rises, start_up: float) -> bool:
+    """Say whether one buffer keeps being enlarged, more than new largest requests would explain."""
+    amounts = rises.amount[rises.at > start_up]
+    is_doubling = len(amounts) > 1 and amounts[-1] >= Steps.LEAST_DOUBLING_FACTOR * amounts[-2]
+    return len(series.weight) == 1 and (is_doubling or len(amounts) >= Age.DOUBTFUL_EVENTS)
 
 
 class _SiteJudge:
@@ -67,7 +75,10 @@ class _SiteJudge:
         trend = judge_by_steps(step_at[step_at >= start], height[step_at >= start], end)
         # A brief block that is sampled ever more thinly weighs more each time it is caught.
         is_glimpsed = series.weight.max(initial=0) > 1 and not all(live[self.at > trend.since])
-        return FLAT if is_glimpsed else trend
+        # Many blocks that come and go are a queue or a cache, which the level judges.
+        gained_blocks = blocks[-1] - np.interp(trend.since, self.at, blocks)
+        is_queue = series.oldest_death and gained_blocks > Steps.SLOPES_NEEDED
+        return FLAT if is_glimpsed or is_queue else trend
 
     def _by_size(self, series: SiteSeries, start: float, end: float) -> Trend:
         if not is_bytes(series.kind) or not series.oldest_death:
@@ -80,6 +91,8 @@ class _SiteJudge:
         live, _, floor = series.levels
         variance = (series.weight * (series.weight - 1) * np.square(series.amount)).sum()
         trend = self.level_of(live, floor, float(np.sqrt(max(0, variance))))
+        if trend.rises and _is_filling(series, trend.rises, start_up_of(self.recording)):
+            trend = replace(trend, rises=replace(trend.rises, are_kept=True))
         gain = trend.rate * (end - trend.measured_from)
         if trend.shape != Shape.GROWING or gain >= Level.LEAST_GAINED_SHARE * live[-1]:
             return trend
@@ -102,6 +115,31 @@ class _SiteJudge:
         checked = check_quiet(self.recording, series.kind, trend)
         is_denied = checked.quiet_from and not is_confirmed(self.recording.history, series, checked)
         return trend if is_denied else checked
+
+    def check_unsampled(self, kind: Kind, size_class: int, trend: Trend) -> Trend:
+        """Hold a class that only ever rises to the rule of silence, if no sample explains that.
+
+        A rare loss on a busy line is seldom sampled, but the counter has every one.
+        """
+        start, history = start_up_of(self.recording), self.recording.history
+        blocks = floats(history.class_blocks[size_class])[max(0, self.at.searchsorted(start) - 1) :]
+        if not trend.rises or np.diff(blocks).min(initial=0) < 0:
+            return trend
+        if blocks[-1] - blocks[0] - self._sampled_late[size_class] < Quiet.LEAST_STRIKES:
+            return trend
+        rises = replace(trend.rises, are_kept=True)
+        return check_quiet(self.recording, kind, replace(trend, rises=rises))
+
+    @functools.cached_property
+    def _sampled_late(self) -> Counter[int]:
+        """Count, by size class, the sampled blocks that were left after start-up."""
+        start = start_up_of(self.recording)
+        return Counter(
+            size_class
+            for each in (site.survivors for site in self.recording.sites)
+            for born, size_class in zip(each.iteration, each.size_class, strict=True)
+            if born > start
+        )
 
     def is_confirmed(self, suspect: Suspect) -> bool:
         """Say whether the exact counters rose with it. A runtime's own blocks can hide that."""
@@ -227,7 +265,9 @@ def _by_classes(judge: _SiteJudge, kind: Kind, known: list[Suspect]) -> Iterator
     for size_class in (history.class_blocks.keys() & set(CLASSES_OF[kind])) - explained:
         blocks = floats(history.class_blocks[size_class])
         trend = judge.level_of(blocks, blocks)
-        if trend.shape != Shape.GROWING or blocks[-1] <= 0:
+        if trend.shape == Shape.LEVELLED:
+            trend = judge.check_unsampled(kind, size_class, trend)
+        if (trend.shape != Shape.GROWING and not trend.quiet_from) or blocks[-1] <= 0:
             continue
         # glibc may round one request up by a class or two, so replaced blocks drift between them.
         classes = range(

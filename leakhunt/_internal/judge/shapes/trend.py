@@ -37,7 +37,7 @@ class Rises:
     at: Floats
     amount: Floats
     end: float
-    are_births: bool = False  # each is an iteration that left blocks which still live
+    are_kept: bool = False  # nothing of them was given back, so none is noise, however small
 
 
 @dataclass(frozen=True)
