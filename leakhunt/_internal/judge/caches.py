@@ -38,7 +38,7 @@ _Holder = tuple[str, ...]
 
 @dataclass(frozen=True)
 class _Table:
-    """Identifies a table of fixed size, by the first site that fills it."""
+    """Identifies a table of fixed size, by the first site that fills it. Global ones share 0."""
 
     site: int
     full_bytes: int | None = None
@@ -153,7 +153,8 @@ def _check_table(recording: Recording, suspect: Suspect) -> Suspect:
         text = "A library's global variables point at its blocks, so they fill a fixed table."
         figure = share_of("blocks so pointed at", in_globals / examined, _GLOBAL_SHARE)
         cleared = suspect.at_most(Shape.LEVELLED, "capacity", text, figure)
-        return suspect if is_stale else replace(cleared, cache=_Table(0))
+        is_filling = suspect.trend.shape > Shape.LEVELLED and not is_stale
+        return replace(cleared, cache=_Table(0)) if is_filling else suspect
     # Python's own sets and dicts all grow, so a table that Python can reach is not fixed.
     is_reachable = 2 * sum(each.reachable for each in found) > examined
     slots = min((it.table_slots for it in found if it.examined >= _LEAST_TABLE_BLOCKS), default=0)

@@ -51,9 +51,10 @@ _SHORTFALLS = {
     ),
 }
 _SITES_PER_SUSPECT = 8
-# A site with a few blocks of this size may be a cache's table, in the long wait between two steps.
-_LEAST_TABLE_BYTES = 4096
-_MOST_TABLES_PER_SITE = 8
+# Parts of a cache may seem level: its table between two steps, or its entries once it is full.
+# So the largest of the other sites that the work filled are looked at too.
+_MOST_LEVEL_SITES = 16
+_LEAST_LEVEL_BYTES = 16 << 10
 
 
 class _Sampled(NamedTuple):
@@ -64,18 +65,13 @@ class _Sampled(NamedTuple):
     iteration: int
 
 
-def _may_be_tables(site: Site) -> bool:
-    survivors = site.survivors
-    return (
-        site.kind == "python"
-        and 0 < len(survivors.amount) <= _MOST_TABLES_PER_SITE
-        and min(survivors.amount) >= _LEAST_TABLE_BYTES
-        and survivors.iteration[0] > 0
-    )
+def _gained_bytes(site: Site) -> float:
+    rows = zip(site.survivors.iteration, site.survivors.amount, site.survivors.weight, strict=True)
+    return sum(amount * weight for born, amount, weight in rows if born > 0)
 
 
 def _choose_sites(recording: Recording) -> dict[int, float]:
-    """Return each growing site's blocks per iteration, the gravest first, and then their kin."""
+    """Return each growing site's blocks per iteration, the gravest first, and then level sites."""
     suspects = worth_inspecting(recording)
     chosen = {
         site.id: suspect.blocks_per_iteration / len(suspect.sites)
@@ -84,8 +80,9 @@ def _choose_sites(recording: Recording) -> dict[int, float]:
         for site in sorted(suspect.sites, key=lambda each: -each.levels.live[-1])[part]
     }
     if any(suspect.kind == "python" for suspect in suspects):
-        for site in filter(_may_be_tables, recording.sites):
-            chosen.setdefault(site.id, 0.0)
+        level = (it for it in recording.sites if it.id not in chosen and is_bytes(it.kind))
+        gains = sorted(((_gained_bytes(site), site.id) for site in level), reverse=True)
+        chosen |= {at: 0.0 for gain, at in gains[:_MOST_LEVEL_SITES] if gain >= _LEAST_LEVEL_BYTES}
     return chosen
 
 
@@ -258,6 +255,16 @@ class Inquiry:
         is_older = samples["iteration"] <= self._blocks[number]["iteration"][-1]
         return float(samples["weight"][is_older].sum() / samples["weight"].sum())
 
+    def _allow_for_young_blocks(self, answers: Answers) -> None:
+        """Raise each cache's sampled share by the blocks that were sampled but not examined."""
+        caches = [(int(key), it) for key, each in answers.sites.items() for it in each["caches"]]
+        least: dict[int, float] = {}
+        for number, cache in caches:
+            address = cache["address"]
+            least[address] = min(least.get(address, 1.0), self._examined_share(number))
+        for _, cache in caches:
+            cache["sampled_share"] = min(1.0, cache["sampled_share"] / least[cache["address"]])
+
     def _table_slots(self, number: int, locations: list[list[int]]) -> int:
         """Return the slots of the table that the site's blocks hang from, or 0 if there is none."""
         births = self._blocks[number]["iteration"].tolist()
@@ -295,8 +302,6 @@ class Inquiry:
             self._blocks[number]["iteration"].tolist(),
             established,
         )
-        for cache in found["caches"]:
-            cache.sampled_share = min(1.0, cache.sampled_share / self._examined_share(number))
         # Blocks that point at each other are nodes, which can multiply while their table is fixed.
         is_chained = 2 * owning_sites[number] > len(addresses)
         self._recorder.inspections[number] = inspection = Inspection(
@@ -319,6 +324,7 @@ class Inquiry:
 
     def file_answers(self, answers: Answers, cost: Cost) -> list[TracedGrowth]:
         self._file_cost(cost)
+        self._allow_for_young_blocks(answers)
         established = {
             address
             for key, answer in answers.sites.items()

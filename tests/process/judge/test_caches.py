@@ -193,6 +193,13 @@ def test_a_leak_beside_a_cache_has_its_own_rate_and_holder(soak, keep, rate_byte
     assert finding.per_iteration == pytest.approx(rate_bytes, rel=0.4)
 
 
+def test_a_cache_that_filled_long_ago_is_measured_whole(soak):
+    source = TOOLS + "keep = storing(cachetools.RRCache(3000))"
+    growth = only_growth(soak(scenario(source), 6000))
+    assert growth.reason == "is in a cache that is full"
+    assert growth.full_amount == pytest.approx(bytes_when_full(source), rel=0.25)
+
+
 def test_no_code_of_a_subclass_runs(soak, tmp_path):
     source = f"""
         import cachetools

@@ -168,7 +168,9 @@ class _Inspector:
             "arena_bytes": arena_bytes / max(1, len(objects)),
             "arena_sites": sorted(arena_sites),
             "object_addresses": [each[0] if each else None for each in objects],
-            "is_recycled": bool(kinds) and is_recycled(kinds.most_common(1)[0][0], site),
+            "is_recycled": bool(kinds)
+            and is_recycled(kinds.most_common(1)[0][0], site)
+            and site["blocks_per_iteration"] > 0,
         }
 
     def _count_garbage(self, answers: dict[str, SiteAnswer], owners: dict[str, _Owners]) -> None:
