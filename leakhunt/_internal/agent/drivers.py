@@ -147,25 +147,28 @@ class ThreadedDriver:
 
     def __init__(self, probe: IterationSource, new_driver: Callable[[], Driver], size: int) -> None:
         self._probe = probe
-        self._barrier = threading.Barrier(size + 1)
+        # Each thread's two are held until it may start, and until it has finished. To wait at a
+        # barrier would allocate, in the heap that is being measured.
+        self._signals = [(threading.Lock(), threading.Lock()) for _ in range(size)]
         self._turning = threading.Lock()
         self._state: Any = None
         self._next_window: Callable[[], bool] = bool
         self._errors: list[ScenarioError] = []
         self._pid = os.getpid()
-        for number in range(size):
-            name, work = f"soak-{number + 1}", partial(self._work, new_driver())
+        for number, (start, finish) in enumerate(self._signals):
+            start.acquire()
+            finish.acquire()
+            name, work = f"soak-{number + 1}", partial(self._work, new_driver(), start, finish)
             threading.Thread(target=work, name=name, daemon=True).start()
 
     def _goes_on(self) -> bool:
         if os.getpid() != self._pid:
-            os._exit(0)  # in a forked child, no other thread will come to the barrier
+            os._exit(0)  # in a forked child, no other thread waits for this one
         with self._turning:
             return not self._errors and self._next_window()
 
-    def _work(self, driver: Driver) -> None:
-        while True:
-            self._barrier.wait()
+    def _work(self, driver: Driver, start: threading.Lock, finish: threading.Lock) -> None:
+        while start.acquire():
             try:
                 driver.run_window(self._state)
                 driver.run_windows(self._state, self._goes_on)
@@ -175,12 +178,14 @@ class ThreadedDriver:
                 with self._turning:
                     self._errors.append(error)
                     self._probe.close_window()
-            self._barrier.wait()
+            finish.release()
 
     def _run(self, state: Any, next_window: Callable[[], bool]) -> None:
         self._state, self._next_window = state, next_window
-        self._barrier.wait()
-        self._barrier.wait()
+        for start, _ in self._signals:
+            start.release()
+        for _, finish in self._signals:
+            finish.acquire()
         if self._errors:
             raise self._errors.pop(0)
 

@@ -131,8 +131,11 @@ class Session:
         orders, channel, can_go_on = self._orders, self._channel, True
 
         def run_windows(next_window: Callable[[], bool]) -> None:
-            loop.runner.run_windows(loop.state, next_window)
-            channel.end_if_forked()
+            def next_window_here() -> bool:
+                channel.end_if_forked()
+                return next_window()
+
+            loop.runner.run_windows(loop.state, next_window_here)
 
         try:
             self._probe.run_loop(run_windows, loop.first_stage, orders.iterations, orders.seconds)

@@ -108,7 +108,13 @@ def _outgrows_its_entries(recording: Recording, suspect: Suspect, portions: list
         return True
     # A cache has been full since its first entry died, and should have grown no more.
     is_full = all(each.cache.room_factor == 1 for each in portions)
-    when_filled = np.interp(at[(live > 0).argmax()] + series.oldest_death, at, live)
+    holders = {each.holder for each in portions}
+    entry_life = max(
+        site.oldest_death_iterations
+        for site in recording.sites
+        if site.inspection and any(tuple(it.holder) in holders for it in site.inspection.caches)
+    )
+    when_filled = np.interp(at[(live > 0).argmax()] + entry_life, at, live)
     is_rising = suspect.trend.shape == Shape.GROWING
     return bool(is_full and is_rising and live[-1] > _LEEWAY_FACTOR * when_filled)
 

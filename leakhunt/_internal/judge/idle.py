@@ -20,13 +20,13 @@ def _idle_seconds(history: History) -> float:
     work = floats(history.allocations) - history.allocations[0]
     if work[-1] < Idle.LEAST_ALLOCATIONS:
         return np.inf if cpu[-1] < Idle.LEAST_CPU_SHARE * seconds[-1] else 0.0
-    knee = int(np.argmax(work / work[-1] - seconds / seconds[-1]))
-    busy, idle = seconds[knee], seconds[-1] - seconds[knee]
-    most_work = Level.STOPPED_SHARE * work[knee] / max(busy, 1e-9) * idle
-    most_cpu = max(Idle.LEAST_CPU_SHARE, Level.STOPPED_SHARE * cpu[knee] / max(busy, 1e-9)) * idle
-    return (
-        float(idle) if work[-1] - work[knee] < most_work and cpu[-1] - cpu[knee] < most_cpu else 0.0
-    )
+    # Each checkpoint is tried as the last of the work.
+    idle = seconds[-1] - seconds
+    most_share = Level.STOPPED_SHARE * idle / np.maximum(seconds, 1e-9)
+    most_cpu = np.maximum(Idle.LEAST_CPU_SHARE * idle, most_share * cpu)
+    fits = (work[-1] - work < most_share * work) & (cpu[-1] - cpu < most_cpu)
+    lead = np.where(fits, work / work[-1] - seconds / seconds[-1], -np.inf)
+    return float(idle[np.argmax(lead)]) if fits.any() else 0.0
 
 
 def was_mostly_loading(busy: Recording) -> bool:

@@ -77,8 +77,9 @@ class Ledger:
         """`judged` is the growth that is reported, whose size classes the totals leave out."""
         self._recording, self._own = recording, own
         self._judged = judged = list(judged)
-        history, half = recording.history, recording.history.iteration[-1] / 2
-        late = [it for it in judged if it.trend.shape > Shape.LEVELLED or it.trend.until > half]
+        # The floors of the later half are held against those of the batches just before it.
+        history, recent = recording.history, recording.history.iteration[-1] / 3
+        late = [it for it in judged if it.trend.shape > Shape.LEVELLED or it.trend.until > recent]
         explained = {
             each for it in late for each in it.classes | SiteSeries(it.sites).classes_since(0)
         }

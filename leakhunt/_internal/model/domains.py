@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-Kind = Literal["native", "python", "mmap", "fd", "thread", "gpu", "shm"]
+Kind = Literal["native", "python", "mmap", "fd", "thread", "shm", "gpu"]
 Unit = Literal["bytes", "descriptors", "threads"]
 
 # Size classes, as the probe numbers them.

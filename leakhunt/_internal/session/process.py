@@ -228,8 +228,7 @@ class Member:
         """Have it take its measurement up again. What the inspection found is kept."""
         for name in (REQUEST, CALL_OFF):
             (self.process.mailbox / name).unlink(missing_ok=True)
-        highs = (int(each["rss_high"]) for each in self.recorder.reading.history.checkpoints)
-        self.recorder.highest_rss = max([self.recorder.highest_rss, *highs])
+        self.recorder.peak_before_pause = self.recorder.fill(self.recording).peak.rss
         procfs.reset_highest_rss(self.process.pid)  # the search's memory is not the workload's
         self._is_read_for_good = False
         self.order(Order.RESUME)

@@ -99,7 +99,8 @@ def test_churn_is_cleared(run_service, collector, allocator):
 
 def test_a_growing_java_heap_is_shown_apart_and_is_no_native_leak(run_service, cli):
     result, outcome = run_service("objects", flags=["-XX:+UseG1GC", "-Xmx256m"])
-    assert result.verdict in CLEARED, result.summary
+    assert (result.verdict, result.findings) == ("inconclusive", [])
+    assert "on the Java heap" in result.summary
     assert any("Java heap still grows" in note for note in result.notes)
     jvm = result.jvm
     assert jvm.java_heap > jvm.live_objects > 16 * MIB

@@ -17,9 +17,9 @@ CACHE_AND_STEP = """
     def step(state, i):
         global began
         began = began or time.monotonic()
-        RECENT.append(bytes(100 + i % 2))
+        RECENT.append(bytes(1000 + i % 2))
         if time.monotonic() - began > 1.2 and not MODELS:
-            MODELS.append(bytearray(b"x" * 5_000_000))
+            MODELS.append(bytearray(b"x" * 200_000))
         time.sleep(0.001)
 """
 
@@ -33,7 +33,7 @@ def assert_went_on_to_a_pass(recording, run):
     assert (run.verdict, run.stop_reason) == ("bounded", "nothing live was still growing")
     step, cache = sorted(run.levelled, key=lambda each: each.full_amount is not None)
     assert run.iterations >= 4 * step.until_iteration
-    assert cache.full_amount == pytest.approx(500_000 * 145, rel=0.3)
+    assert cache.full_amount == pytest.approx(500_000 * 1045, rel=0.3)
     # Neither the search's memory nor its time is part of the measurement.
     assert run.peak_rss < run.rss + 2 * 2**20
     assert recording.history.iteration == sorted(set(recording.history.iteration))

@@ -69,7 +69,9 @@ def _that_matter(recording: Recording, kind: Kind, rises: Rises) -> Floats:
     """Return the times of the rises after start-up, less the slightest, which the bound covers."""
     is_late = rises.at > start_up_of(recording)
     at, amount = rises.at[is_late], rises.amount[is_late]
-    strikes = len(bursts_of(np.append(0, at))) - 1
+    # One burst is most often a lazy start. It matters if there is time to wait, or inputs to blame.
+    is_wary = recording.is_open_ended or cycle_of(recording) > 1
+    strikes = len(at) if is_wary else len(bursts_of(np.append(0, at))) - 1
     least_strikes = Quiet.LEAST_STRIKES if recording.is_open_ended else Age.DOUBTFUL_EVENTS
     if rises.are_kept and strikes >= least_strikes:
         return at  # what keeps leaving something behind matters, however little that is

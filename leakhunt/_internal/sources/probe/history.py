@@ -30,9 +30,16 @@ class ThinnedHistory:
     def iterations(self) -> int:
         return int(self.checkpoints[-1]["iteration"]) if self.checkpoints else 0
 
+    @property
+    def paused_rss(self) -> int:
+        """What the inspections in mid-run have left resident."""
+        paused = self._paused.view(STRUCTS["checkpoint"])[0]
+        return int(paused["rss_anonymous"] + paused["rss_files"] + paused["rss_shared"])
+
     def copy(self) -> "ThinnedHistory":
         copy = ThinnedHistory()
         copy.checkpoints, copy._changes = self.checkpoints.copy(), self._changes.copy()
+        copy._paused = self._paused
         return copy
 
     def _without_pauses(self, checkpoint: np.void) -> np.void:

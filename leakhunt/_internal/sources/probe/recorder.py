@@ -76,7 +76,7 @@ class Recorder:
         self.inspections: dict[int, Inspection] = {}
         self.retraced_stacks: dict[int, list[Frame]] = {}
         self.python_thread_names: dict[int, str] = {}
-        self.highest_rss = 0
+        self.highest_rss = self.peak_before_pause = 0
         sources = (make(process.pid) for make in SOURCES)
         self.trails = {source.kind: Trail(source, tables) for source in sources}
         self._pid = process.pid
@@ -195,6 +195,7 @@ class Recorder:
         probe_bytes = tables.header("probe_bytes")
         highs = [int(each["rss_high"]) for each in reading.history.checkpoints]
         peak_rss = max(reading.peak.rss, self.highest_rss, *highs) - probe_bytes
+        peak_rss = max(self.peak_before_pause, peak_rss - max(0, reading.history.paused_rss))
         return replace(
             recording,
             probe_bytes=probe_bytes,
