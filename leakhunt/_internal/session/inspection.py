@@ -80,7 +80,9 @@ def _choose_sites(recording: Recording) -> dict[int, float]:
         for site in sorted(suspect.sites, key=lambda each: -each.levels.live[-1])[part]
     }
     if any(suspect.kind == "python" for suspect in suspects):
-        level = (it for it in recording.sites if it.id not in chosen and is_bytes(it.kind))
+        level = (
+            it for it in recording.sites if it.id not in chosen and DOMAINS[it.kind].has_addresses
+        )
         gains = sorted(((_gained_bytes(site), site.id) for site in level), reverse=True)
         chosen |= {at: 0.0 for gain, at in gains[:_MOST_LEVEL_SITES] if gain >= _LEAST_LEVEL_BYTES}
     return chosen
