@@ -8,6 +8,8 @@
 // A JVM gets more, since its heap is most of RSS and swings from one window to the next.
 enum { RESIDENCY_COST_RATIO = 500, JVM_RESIDENCY_COST_RATIO = 10, KIB = 1024 };
 
+enum { WAITING_DISCOUNT = 10 };
+
 PER_PROCESS bool tracing_densely;
 uint16_t window_serial;
 
@@ -74,10 +76,12 @@ static void record(struct checkpoint *checkpoint, int64_t held_bytes, bool final
   memcpy(shared->totals, checkpoint->totals, sizeof checkpoint->totals);
   if (!previous_ns) shared->header.released_bytes = shared->header.released_large_bytes = 0;
   window_serial++;
-  // Time spent waiting, for a core or for input, earns no budget.
+  // Time spent waiting, for a core or for input, earns little budget. With none, a service that
+  // mostly waits would have too few stacks to catch a rare loss.
   int64_t window_ns = previous_ns ? checkpoint->time_ns - previous_ns : 0;
-  if (checkpoint->cpu_ns - previous_cpu_ns < window_ns)
-    window_ns = checkpoint->cpu_ns - previous_cpu_ns;
+  int64_t cpu_ns = checkpoint->cpu_ns - previous_cpu_ns;
+  if (cpu_ns < window_ns)
+    window_ns = cpu_ns > window_ns / WAITING_DISCOUNT ? cpu_ns : window_ns / WAITING_DISCOUNT;
   if (checkpoint->ends_pause) window_ns = 0;
   if (!final) tracing_densely = plan_next_window(checkpoint, window_ns);
   STORE_RELEASE(shared->header.phase, final ? MEASURED : RUNNING);

@@ -8,8 +8,8 @@
 #include "shm.h"
 
 enum {
-  CAPACITY = 1 << 15,
-  INDEX_SLOTS = 2 * CAPACITY,
+  SHM_CAPACITY = 1 << 15,
+  INDEX_SLOTS = 2 * SHM_CAPACITY,
   RECORDS_BYTES = 16 << 20,
   // Temporary files would fill the table between two checkpoints.
   ADDED_BETWEEN_SEARCHES = 1024,
@@ -74,7 +74,7 @@ static void store(struct shm_object *object) {
   object->is_settled = object->was_missed = false;
   added_count++;
   struct shm_object *earlier = find_shm(object->device, object->inode);
-  if (used_bytes > RECORDS_BYTES || (!earlier && object_count == CAPACITY))
+  if (used_bytes > RECORDS_BYTES || (!earlier && object_count == SHM_CAPACITY))
     return note_dropped_sample();
   if (earlier) {
     earlier->is_replaced = true;
@@ -194,7 +194,7 @@ static void measure(bool is_thorough) {
 // After the last checkpoint the samples stand still, unless the table would otherwise overflow.
 void measure_shm_if_due(void) {
   bool is_running = shared->header.phase == RUNNING;
-  if (added_count >= (is_running ? ADDED_BETWEEN_SEARCHES : CAPACITY / 2)) measure(false);
+  if (added_count >= (is_running ? ADDED_BETWEEN_SEARCHES : SHM_CAPACITY / 2)) measure(false);
 }
 
 struct count measure_shm(bool is_thorough) {

@@ -91,6 +91,10 @@ def test_the_page_has_the_numbers_of_the_code():
         "Sites": [in_probe("SITE_CAPACITY")],
         "Mappings": [in_probe("MAPPING_CAPACITY")],
         "Arenas of small Python objects, of a MiB each": [in_probe("ARENA_CAPACITY")],
+        "Files in a tmpfs, memfds and System V segments": [
+            in_probe("SHM_CAPACITY"),
+            in_probe("SHM_PATH_BYTES") - 1,
+        ],
         "Libraries": [in_probe("MODULE_CAPACITY")],
         "Stages that a process names": [
             in_probe("STAGE_CAPACITY") - in_probe("FIRST_NAMED_STAGE"),
