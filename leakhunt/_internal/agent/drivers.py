@@ -75,8 +75,11 @@ class Driver:
         return self._loop.run_until_complete(outcome)
 
     def run_windows(self, state: Any, next_window: Callable[[], bool]) -> None:
-        while next_window():
+        """Run the window that is open, and those that `next_window` opens, from one stack."""
+        goes_on = True
+        while goes_on:
             self.run_window(state)
+            goes_on = next_window()
 
     def run_window(self, state: Any) -> None:
         try:
@@ -170,7 +173,6 @@ class ThreadedDriver:
     def _work(self, driver: Driver, start: threading.Lock, finish: threading.Lock) -> None:
         while start.acquire():
             try:
-                driver.run_window(self._state)
                 driver.run_windows(self._state, self._goes_on)
             except ScenarioError as error:
                 if os.getpid() != self._pid:
@@ -180,7 +182,7 @@ class ThreadedDriver:
                     self._probe.close_window()
             finish.release()
 
-    def _run(self, state: Any, next_window: Callable[[], bool]) -> None:
+    def run_windows(self, state: Any, next_window: Callable[[], bool]) -> None:
         self._state, self._next_window = state, next_window
         for start, _ in self._signals:
             start.release()
@@ -190,8 +192,4 @@ class ThreadedDriver:
             raise self._errors.pop(0)
 
     def run_window(self, state: Any) -> None:
-        self._run(state, lambda: False)
-
-    def run_windows(self, state: Any, next_window: Callable[[], bool]) -> None:
-        if next_window():
-            self._run(state, next_window)
+        self.run_windows(state, lambda: False)

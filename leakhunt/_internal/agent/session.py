@@ -135,7 +135,8 @@ class Session:
                 channel.end_if_forked()
                 return next_window()
 
-            loop.runner.run_windows(loop.state, next_window_here)
+            if next_window():
+                loop.runner.run_windows(loop.state, next_window_here)
 
         try:
             self._probe.run_loop(run_windows, loop.first_stage, orders.iterations, orders.seconds)

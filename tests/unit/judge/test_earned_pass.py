@@ -240,3 +240,11 @@ def test_a_cache_fails_a_gate_only_if_its_full_size_does(budgets, limit, status)
     (growth,) = result.runs[0].levelled
     growth.full_amount = 300 * MB
     assert apply_gate(result, Budgets(**budgets)).exit_status == status
+
+
+def test_a_model_that_is_loaded_late_is_no_part_of_a_scattered_leak():
+    born = np.arange(0, N, 100)
+    lines = [Blocks(born[line::30], size=1000) for line in range(30)]
+    (finding,) = judge(record(N, Blocks([1000], size=30 * MB), *lines)).findings
+    assert finding.place.line > 1
+    assert finding.per_iteration == pytest.approx(10, rel=0.1)

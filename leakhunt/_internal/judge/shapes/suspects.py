@@ -198,6 +198,11 @@ def _with_relatives(judge: _SiteJudge, suspect: Suspect, singles: list[Suspect])
     return together
 
 
+def _outweighs_the_rest(site: Site, sites: list[Site]) -> bool:
+    is_rare = len(set(site.survivors.iteration)) < Age.CLOCKWORK_EVENTS
+    return is_rare and 2 * site.levels.live[-1] > sum(each.levels.live[-1] for each in sites)
+
+
 def _pooled(
     judge: _SiteJudge, found: list[Suspect], key: Callable[[Suspect], Hashable]
 ) -> Iterator[Suspect]:
@@ -206,6 +211,9 @@ def _pooled(
         groups[single.kind, key(single)] += single.sites
     start = max(judge.start, Span.START_UP_SHARE * judge.at[-1])
     for sites in groups.values():
+        # One that outweighs all the rest, such as a model that was loaded late, is its own matter.
+        while len(sites) > 1 and _outweighs_the_rest(largest_of(sites), sites):
+            sites.remove(largest_of(sites))
         if len(sites) > 1:
             suspect = judge.suspect(sites, start)
             # Unrelated stragglers, a few of them large, give a rate that may as well be none.
