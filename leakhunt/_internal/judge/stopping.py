@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from ..model.result import Finding, Growth, RunResult
 from .rules import is_blind, is_led_by_leak, needs_more_time
-from .thresholds import Stopping
+from .thresholds import Sensitivity, Stopping
 
 LEAKED_TWICE = "the same growth showed at two looks in a row"
 PASS_EARNED = "nothing live was still growing"
@@ -33,6 +33,7 @@ class Stopper:
     _confirmed: frozenset[int | str] = frozenset()
     _last_fading: frozenset[int] = frozenset()
     _inspected: frozenset[int] = frozenset()
+    _first_pass_iterations: int = 0
 
     def _has_least_length(self, seconds: float, iterations: int) -> bool:
         return seconds >= Stopping.LEAST_SECONDS and iterations >= Stopping.LEAST_ITERATIONS
@@ -56,6 +57,16 @@ class Stopper:
         self._next_look_seconds = seconds * Stopping.LOOK_FACTOR
         leaks = frozenset(sign for finding in run.findings for sign in _signs(finding))
         self._confirmed, self._last_leaks = leaks & self._last_leaks, leaks
+        if not (run.findings or needs_more_time(run) or self._first_pass_iterations):
+            self._first_pass_iterations = run.iterations
+
+    def _wants_a_better_bound(self, run: RunResult) -> bool:
+        """Double a run whose pass leaves room for a block lost in every iteration.
+
+        A small buffer that doubles then takes another step, and a noisy bound is halved.
+        """
+        is_weak = (run.smallest_visible_per_iteration or 0) > Sensitivity.SMALLEST_BLOCK_BYTES
+        return is_weak and run.iterations < 2 * (self._first_pass_iterations or run.iterations)
 
     def answer(self, run: RunResult, seconds: float) -> str | None:
         """Say why the verdict can stand, or return None if more time could change it."""
@@ -64,7 +75,7 @@ class Stopper:
             return LEAKED_TWICE if is_sure else None
         # The verdict lags the loop by a window, hence the allowance.
         is_long_enough = self._has_least_length(seconds, 2 * run.iterations)
-        if not is_long_enough or needs_more_time(run):
+        if not is_long_enough or needs_more_time(run) or self._wants_a_better_bound(run):
             return None
         return _OUT_OF_SIGHT if is_blind(run) else PASS_EARNED
 

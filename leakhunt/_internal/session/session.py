@@ -147,6 +147,7 @@ class Session:
         has_length = policy.iterations or policy.seconds
         self._looks = Looks(policy.new_stopper) if policy.new_stopper and not has_length else None
         self._stopped_at: Progress | None = None  # by a look
+        self._paused_seconds = 0.0  # which add no evidence, so the looks leave them out
 
     def supervise(self, interruption: Interruption) -> str | None:
         """Return why leakhunt itself could not go on, if it could not."""
@@ -157,11 +158,13 @@ class Session:
             launch.tree = len(self._folder.manifest.launches)
             while True:
                 trouble = self._measure(interruption)
+                stopped = time.monotonic()
                 workload.stop()
                 self._save()  # the inspection may take long, and must not put the readings at risk
                 workload.inspect()
                 if interruption.count or not self._goes_on():
                     break
+                self._paused_seconds += time.monotonic() - stopped
             workload.release()
             self._save()
         return trouble
@@ -199,6 +202,7 @@ class Session:
         self._report_progress(at)
         if launch.status:
             return
+        at = replace(at, seconds=at.seconds - self._paused_seconds)
         if looks and looks.is_due(launch, at):
             if reason := looks.reason_to_stop(assemble(self._save()), at):
                 launch.end("completed", reason)

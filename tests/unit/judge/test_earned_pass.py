@@ -248,3 +248,13 @@ def test_a_model_that_is_loaded_late_is_no_part_of_a_scattered_leak():
     (finding,) = judge(record(N, Blocks([1000], size=30 * MB), *lines)).findings
     assert finding.place.line > 1
     assert finding.per_iteration == pytest.approx(10, rel=0.1)
+
+
+def test_a_weak_pass_is_given_twice_the_length():
+    def look(stopper, length):
+        recording = record(length, Blocks([length // 4 * 3], size=40_000), is_open_ended=True)
+        recording.sites.clear()
+        return look_at(stopper, judge(recording))
+
+    stopper = Stopper()
+    assert [bool(look(stopper, length)) for length in (500, 700, 1000)] == [False, False, True]
