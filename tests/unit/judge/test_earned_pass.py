@@ -258,3 +258,9 @@ def test_a_weak_pass_is_given_twice_the_length():
 
     stopper = Stopper()
     assert [bool(look(stopper, length)) for length in (500, 700, 1000)] == [False, False, True]
+
+
+def test_the_counters_convict_a_rare_loss_that_few_samples_caught():
+    (finding,) = judge(record(N, leak(N, every=100, size=20_000, period=12))).findings
+    assert finding.place.line == 1
+    assert finding.per_iteration == pytest.approx(200, rel=0.05)

@@ -240,6 +240,26 @@ def _is_thin(suspect: Suspect) -> bool:
     return len(suspect.sites) == 1 and suspect.trend.shape < Shape.GROWING and is_open
 
 
+def _by_its_classes(judge: _SiteJudge, suspect: Suspect) -> Suspect:
+    """Let the exact counters judge a site that has too few samples, if those explain them."""
+    series, history = SiteSeries(suspect.sites), judge.recording.history
+    is_thin = 0 < len(series.weight) < min(Age.CONVINCING_EVENTS, series.weight.sum())
+    if suspect.trend.shape != Shape.UNCLEAR or not is_thin or judge.own:
+        return suspect
+    blocks = class_total(history, history.class_blocks, series.classes_since(0))
+    trend = judge.level_of(blocks, blocks)
+    share = series.weight.sum() / max(1, blocks[-1] - blocks[0])
+    if trend.shape != Shape.GROWING or min(share, 1 / share) < Counters.LEAST_CONFIRMED_SHARE:
+        return suspect
+    text = "Its samples are few, but explain a steady rise of the exact counters."
+    exact = trend.scaled(float(series.amount.mean())).because(
+        "counters",
+        text,
+        share_of("share of the rise that they explain", share, Counters.LEAST_CONFIRMED_SHARE),
+    )
+    return replace(suspect, trend=exact, blocks_per_iteration=trend.rate)
+
+
 def _by_sites(judge: _SiteJudge) -> list[Suspect]:
     found = [
         judge.suspect([site], judge.start)
@@ -261,6 +281,11 @@ def _by_sites(judge: _SiteJudge) -> list[Suspect]:
     ]
     for key in keys:
         found = _replacing(found, list(_pooled(judge, found, key)))
+    grown = Counter(at for it in found if it.trend.shape > Shape.LEVELLED for at in it.classes)
+    found = [
+        _by_its_classes(judge, each) if all(grown[at] == 1 for at in each.classes) else each
+        for each in found
+    ]
     return [each for each in found if each.trend.shape > Shape.FLAT]
 
 
