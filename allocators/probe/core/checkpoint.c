@@ -35,12 +35,12 @@ static void read_status(struct checkpoint *checkpoint) {
 static void read_residency(struct checkpoint *checkpoint, bool final) {
   PER_PROCESS static int64_t due_ns, mappings, stacks;
   PER_PROCESS static struct jvm_sizes jvms_share;
-  int64_t began_ns = checkpoint->cpu_ns;
-  if (final || began_ns >= due_ns) {
+  if (final || checkpoint->time_ns >= due_ns) {
+    int64_t began_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID);
     mappings = resident_mapping_bytes(&jvms_share);
     stacks = resident_stack_bytes();
     int64_t ratio = has_jvm() ? JVM_RESIDENCY_COST_RATIO : RESIDENCY_COST_RATIO;
-    due_ns = began_ns + (clock_ns(CLOCK_PROCESS_CPUTIME_ID) - began_ns) * ratio;
+    due_ns = checkpoint->time_ns + (clock_ns(CLOCK_THREAD_CPUTIME_ID) - began_ns) * ratio;
   }
   checkpoint->mappings_resident = mappings;
   checkpoint->stacks_resident = stacks;

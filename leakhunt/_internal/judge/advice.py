@@ -107,6 +107,13 @@ def _advise_on_shm(finding: Finding) -> str:
     )
 
 
+def advise_inside_cache(finding: Finding) -> str:
+    return (
+        f"They are reached through {holder_name(finding)}, whose bound does not limit them. Look "
+        "for something that grows inside its entries, or that keeps them after they are evicted."
+    )
+
+
 def advise_on_handles(kinds: set[Kind]) -> str:
     """Return a sentence to add if descriptors or mappings leak along with shared memory."""
     names = " and ".join(DOMAINS[kind].name for kind in ("fd", "mmap") if kind in kinds)

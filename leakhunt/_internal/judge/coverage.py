@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..model.axis import axis_of
-from ..model.recording import Recording, Work
+from ..model.recording import Failures, Recording, Work
 from ..model.result import Figure, RunResult
 from .plateaus import round_up
 from .thresholds import Age, Idle, Span
@@ -32,13 +32,20 @@ def _too_short(recording: Recording, run: RunResult) -> Gap:
     return Gap("too-short", text, advice, length)
 
 
-def _has_too_few_failures(work: Work) -> bool:
-    """Say whether a leak on the path of errors could have gone unseen, beyond start-up's errors."""
-    is_over = work.last_failed is not None and work.last_failed <= Span.START_UP_SHARE * work.done
-    return 0 < work.failed < min(work.done, Age.CONVINCING_EVENTS) and not is_over
+def _rarest_failures(work: Work, has_recycling: bool) -> Failures | None:
+    """Return a way of failing that came too seldom for a leak on its path to show."""
+    rare = [
+        each
+        for each in work.failures
+        if each.count < min(work.done, Age.CONVINCING_EVENTS)
+        and (each.last is None or each.last > Span.START_UP_SHARE * work.done)
+        # A worker that is replaced drops a connection now and then, which is no path of its code.
+        and (each.had_reply or not has_recycling)
+    ]
+    return min(rare, key=lambda each: each.count, default=None)
 
 
-def _gaps_in(work: Work) -> Iterator[Gap]:
+def _gaps_in(work: Work, has_recycling: bool) -> Iterator[Gap]:
     if work.done < work.cycle:
         sent = work.inputs * work.done // work.cycle
         yield Gap(
@@ -47,14 +54,15 @@ def _gaps_in(work: Work) -> Iterator[Gap]:
             f"Give --iterations {round_up(2 * work.cycle)}, or fewer inputs.",
             Figure("inputs sent", sent, work.inputs),
         )
-    if _has_too_few_failures(work):
-        needed = round_up(work.done * Age.CONVINCING_EVENTS / work.failed)
+    if rare := _rarest_failures(work, has_recycling):
+        needed = round_up(work.done * Age.CONVINCING_EVENTS / rare.count)
+        way = f" with {rare.way}" if rare.way else ""
         yield Gap(
             "failures",
-            f"Only {work.failed} of {work.done:,} requests failed, too few to tell whether "
-            "failures leak.",
-            f"Add more inputs that fail, remove those that do, or give --iterations {needed}.",
-            Figure("requests that failed", work.failed, Age.CONVINCING_EVENTS),
+            f"Only {rare.count} of {work.done:,} requests failed{way}, too few to tell whether "
+            "that path leaks.",
+            f"Add more inputs that fail so, remove those that do, or give --iterations {needed}.",
+            Figure("requests that failed so", rare.count, Age.CONVINCING_EVENTS),
         )
     if work.most_in_flight < work.concurrency:
         yield Gap(
@@ -68,7 +76,8 @@ def _gaps_in(work: Work) -> Iterator[Gap]:
 def find_gaps(recording: Recording, run: RunResult, tree: Tree | None) -> Iterator[Gap]:
     if run.smallest_visible_per_iteration is None:
         yield _too_short(recording, run)
-    yield from _gaps_in(recording.work) if recording.work else ()
+    has_recycling = bool(tree and any(it.ended_count for it in tree.launch.families.values()))
+    yield from _gaps_in(recording.work, has_recycling) if recording.work else ()
     if tree and is_idle(tree.recordings):
         most = max(map(allocations_of, tree.recordings), default=0)
         yield Gap(
@@ -79,11 +88,16 @@ def find_gaps(recording: Recording, run: RunResult, tree: Tree | None) -> Iterat
         )
 
 
-def covered_text(work: Work | None) -> str:
+def covered_text(work: Work | None, run: RunResult) -> str:
     """Say what a pass covered, in sentences that each begin with a space."""
     if not work:
         return ""
     text = f" All {work.inputs:,} inputs were sent." if work.inputs > 1 else ""
-    if work.failed >= Age.CONVINCING_EVENTS:
-        text += f" That includes {work.failed:,} requests that failed."
-    return text
+    failed = sum(each.count for each in work.failures)
+    # A worker sees only its share of the requests.
+    if (
+        work.done > (1 + Span.START_UP_SHARE) * run.iterations + work.concurrency
+        and "requests" in run.counted_by
+    ):
+        return f" The whole service had {work.done:,}, of which {failed:,} failed.{text}"
+    return text + f" {failed:,} requests failed." * (failed > 1)

@@ -11,7 +11,7 @@ from ..model.axis import TICKS_PER_SECOND
 from ..model.domains import Kind, is_bytes
 from ..model.recording import Recording
 from ..model.result import Finding, Growth, Retention
-from .advice import advise_on_finding, advise_on_handles
+from .advice import advise_inside_cache, advise_on_finding, advise_on_handles
 from .causes import Cause, holder_of, is_lost, is_misplaced, is_part_of, rate_of, share
 from .shapes.series import Route, Suspect, largest_of, place_in, stage_of
 from .shapes.trend import Trend
@@ -208,6 +208,9 @@ def _describe(recording: Recording, cause: Cause) -> Finding:
     if not sites and cause.kind == "thread":
         finding.threads = _commonest([recording.threads])
     finding.advice = advise_on_finding(finding)
+    caches = (it for each in members for found in each.inspections for it in found.caches)
+    if any(finding.holder[: len(each.holder)] == each.holder for each in caches):
+        finding.advice = advise_inside_cache(finding)
     if cause.kind == "shm":
         finding.advice += advise_on_handles({each.kind for each in cause.absorbed})
     return finding

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..model.domains import CLASSES_OF, Kind, is_bytes
+from ..model.domains import CLASSES_OF, CLASSES_PER_DOUBLING, Kind, is_bytes
 from ..model.recording import Recording
 from ..model.result import Figure, RunResult
 from .runtime import OwnMemory
@@ -70,6 +70,13 @@ def judge_total(recording: Recording, kind: Kind, total: Floats, least: float) -
     return Suspect(kind, trend.because("ledger", text, figure), total)
 
 
+def _classes_of(suspect: Suspect) -> set[int]:
+    """Return its size classes. A buffer also passed through those of its last two doublings."""
+    classes = suspect.classes | SiteSeries(suspect.sites).classes_since(0)
+    passed = 2 * CLASSES_PER_DOUBLING if suspect.trend.in_steps else 0
+    return {each - back for each in classes for back in range(passed + 1)}
+
+
 class Ledger:
     def __init__(
         self, recording: Recording, own: OwnMemory | None, judged: Iterable[Suspect]
@@ -80,9 +87,7 @@ class Ledger:
         # The floors of the later half are held against those of the batches just before it.
         history, recent = recording.history, recording.history.iteration[-1] / 3
         late = [it for it in judged if it.trend.shape > Shape.LEVELLED or it.trend.until > recent]
-        explained = {
-            each for it in late for each in it.classes | SiteSeries(it.sites).classes_since(0)
-        }
+        explained = {each for it in late for each in _classes_of(it)}
         self._totals = {
             kind: class_total(
                 history,
@@ -103,12 +108,23 @@ class Ledger:
             if found := judge_total(self._recording, kind, total, least):
                 yield found
 
-    def state_bound(self, run: RunResult, suspects: Iterable[Suspect], pooled: Floats) -> None:
-        """Give the run its 95% bounds. `pooled` is what is resident in mappings."""
+    def _beside_a_runtime(self) -> list[Floats]:
+        """Return the runtime's collected heap, and the program's own blocks as samples tell."""
+        if not (own := self._own):
+            return []
+        judged = own.sites | {site.id for each in self._judged for site in each.sites}
+        sites = [it for it in self._recording.sites if it.kind == "native" and it.id not in judged]
+        sampled = SiteSeries(sites, len(self._recording.history.iteration)).levels[0]
+        return [sampled] if own.managed is None else [sampled, own.managed]
+
+    def state_bound(self, run: RunResult, suspects: Iterable[Suspect], pages: list[Floats]) -> None:
+        """Give the run its 95% bounds. `pages` become resident with no block to show for it."""
         recording = self._recording
         end, start = recording.history.iteration[-1], start_up_of(recording)
         totals = [total for kind, total in self._totals.items() if is_bytes(kind)]
-        rate = _Floors.of(recording, sum(totals, pooled)).most_late_rate
+        # Each is bounded apart, or a fall in one could hide a rise in another.
+        lines = [np.sum(totals, axis=0), *pages, *self._beside_a_runtime()]
+        rate = sum(_Floors.of(recording, each).most_late_rate for each in lines)
         rate += sum(each.per_iteration for each in run.levelled if each.full_amount is None)
         # A small leak that strikes seldom may have missed the later half.
         slight = set(suspects).difference(self._judged)

@@ -68,6 +68,14 @@ def pooled_bytes(history: History, own: OwnMemory | None) -> Floats:
     return np.maximum(0, floats(history.mappings_resident) - (own.mapped if own else 0))
 
 
+def filled_pages(history: History, own: OwnMemory | None) -> list[Floats]:
+    """Return what is resident in pools, and in heap blocks that were reserved and not touched."""
+    reserved = exact_total(history, "native") + exact_total(history, "python")
+    parts = split_rss(history)
+    untouched = reserved - parts["native_heap"] - parts["python_heap"]
+    return [pooled_bytes(history, own), -untouched]
+
+
 def _unseen_growth(recording: Recording, parts: dict[str, Floats], pooled: Floats) -> Growth | None:
     """Return RSS that rose where the probe sees no blocks, with a rate of 0 if it stopped."""
     at = floats(recording.history.iteration)

@@ -160,7 +160,10 @@ def _advise_on_pass(run: RunResult) -> str:
             "If production still grows, soak for longer, with its real inputs and its error paths."
         )
     much = format_size(full) if (full := run.levelled[0].full_amount) else "that much"
-    return f"Nothing to fix, if you can afford {much}. Leave room for it in the memory limit."
+    advice = f"Nothing to fix, if you can afford {much}. Leave room for it in the memory limit."
+    if full and full > run.levelled[0].amount:
+        advice += " Whether it frees what it evicts shows only once it is full."
+    return advice
 
 
 def _passed(evidence: Evidence) -> Opinion | None:
@@ -178,7 +181,7 @@ def _passed(evidence: Evidence) -> Opinion | None:
         "levelled" if run.levelled else "no-growth",
         "growth",
         "bounded" if run.levelled else "clean",
-        text + covered_text(evidence.recording.work),
+        text + covered_text(evidence.recording.work, run),
         _advise_on_pass(run),
         figures,
     )
@@ -189,8 +192,8 @@ RULES: tuple[Callable[[Evidence], Opinion | None], ...] = (
     _leak,
     _fragmentation,
     _out_of_sight,
-    _uncovered,
     _undecided,
+    _uncovered,
     _more_processes,
     _passed,
 )

@@ -20,6 +20,7 @@ class OwnMemory:
     sites: frozenset[int]
     mapped: Floats  # its resident mappings, at each checkpoint
     slack_bytes: float  # the allocator's slack that it explains
+    managed: Floats | None = None  # what is live on its collected heap, if that can be read
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -39,6 +39,7 @@ class Quiet:
     # Where leakhunt chooses the length, a steady leak may fall silent so early only this rarely.
     MOST_CHANCE = 0.001
     LEAST_STRIKES = 2  # What happened once may well be a lazy start.
+    YOUNG_FIRST_LOOKS = 10  # So few small strikes hold a run only up to this many first looks.
     NOTABLE_BYTES = 64 * KIB  # Less growth after start-up goes into the bound that a pass states.
     NOTABLE_RESOURCES = 4  # The same, for descriptors and threads.
 
@@ -97,6 +98,7 @@ class Steps:
     SLOPE_TOLERANCE = 1.3  # A dict's widening index bends its staircase by up to a fifth.
     LEAST_GROWTH_FACTOR = 1.05  # Steps that grow by less are equal, and need twice as many.
     LEAST_DOUBLING_FACTOR = 1.5  # A cache's steps are only a little higher each.
+    LEAST_BUFFER_BYTES = KIB  # Smaller blocks come from free lists, and climb by chance.
     OVERDUE_FACTOR = 1.2  # A buffer whose next step is this late has stopped filling.
     LEAST_COVERED_SHARE = 0.2  # Of the run. A shorter staircase may be a warm-up.
     LOW_RATE_SHARE = 0.95  # Widens the interval, because the growth factor is an estimate.

@@ -8,6 +8,7 @@ Kind = Literal["native", "python", "mmap", "fd", "thread", "shm", "gpu"]
 Unit = Literal["bytes", "descriptors", "threads"]
 
 # Size classes, as the probe numbers them.
+CLASSES_PER_DOUBLING = 4  # from 1 KiB up
 NATIVE_CLASSES = range(192)
 PYTHON_LARGE_CLASSES = range(192, 384)
 PYTHON_SMALL_CLASSES = range(384, 416)

@@ -200,14 +200,22 @@ class Replies(Struct):
     first_error: Failure | None = None
 
 
+class Failures(Struct, omit_defaults=True):
+    """The requests that failed in one way, such as with one status."""
+
+    count: int
+    way: str = ""
+    last: int | None = None  # its number, where that is known
+    had_reply: bool = True
+
+
 class Work(Struct, omit_defaults=True):
     """The requests or iterations that leakhunt gave to the whole tree."""
 
     done: int = 0
     inputs: int = 0  # which are sent in turn, again and again
     cycle: int = 0  # how many requests it takes to send each of them once
-    failed: int = 0
-    last_failed: int | None = None  # its number, where that is known
+    failures: list[Failures] = []
     concurrency: int = 1  # as asked for
     most_in_flight: int = 1
 

@@ -21,7 +21,7 @@ def _describe(recording: Recording, run: RunResult) -> None:
 
 def _amend(run: RunResult) -> None:
     first = run.undecided[0] if run.opinions[0].rule == "undecided" else None
-    if first and first.kind == "mmap" and not first.sites:
+    if first and first.kind == "mmap" and not first.sites and "mapping" in first.reason:
         run.advice += (
             " If you use Arrow, ARROW_DEFAULT_MEMORY_POOL=system lets the probe see inside."
         )

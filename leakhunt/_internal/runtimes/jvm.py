@@ -9,7 +9,7 @@ from ..judge.plateaus import growth_of
 from ..judge.runtime import OwnMemory, Runtime
 from ..judge.shapes.series import SiteSeries, Suspect, exact_total, first_checkpoints, stack_of
 from ..judge.shapes.trend import Floats, Shape, floats
-from ..judge.thresholds import Rss
+from ..judge.thresholds import Plateau, Rss
 from ..model.domains import Kind
 from ..model.names import function_in_library
 from ..model.recording import JVM_ITSELF, Frame, History, Recording, Site
@@ -63,6 +63,8 @@ _RESOURCE_ADVICE: dict[Kind, str] = {
     "fd": "Close what is opened here on every path, errors included: use try-with-resources.",
     "thread": "Let the threads started here end, or share one executor and shut it down.",
 }
+_ON_HEAP = "is still growing on the Java heap, after full collections"
+_HEAP_DUMP = "To see what holds the objects, take a heap dump (jcmd PID GC.heap_dump FILE)."
 _UNCOLLECTED = (
     "No full collection could be forced late in the run, so memory that is kept is not told from "
     "garbage. Soak for longer, with a collector that collects."
@@ -169,6 +171,7 @@ def _own_memory(recording: Recording) -> OwnMemory:
         mapped=floats(history.jvm_data_resident) + floats(history.jvm_code_resident),
         # Slack is expected where garbage comes and goes, and where the JIT has freed its own.
         slack_bytes=float(np.ptp(programs) + own.max() - np.median(own[late])),
+        managed=_live_objects(history),
     )
 
 
@@ -252,17 +255,15 @@ def _add_own_growth(recording: Recording, run: RunResult) -> None:
     """Hold the Java heap to the ledger. The JVM's other areas warm up for minutes, so get notes."""
     history = recording.history
 
-    def growth_in(levels: Floats) -> Suspect | None:
-        found = judge_total(recording, "mmap", levels, _LEAST_LATE_GAIN_BYTES)
+    def growth_in(levels: Floats, least_bytes: float) -> Suspect | None:
+        found = judge_total(recording, "mmap", levels, least_bytes)
         return found if found and found.trend.shape > Shape.LEVELLED else None
 
-    if run.rarest_visible_every_iterations and (heap := growth_in(_live_objects(history))):
-        reason = "is still growing on the Java heap, after full collections"
-        run.undecided.append(growth_of("mmap", np.ptp(heap.live), heap.trend, reason))
-        run.notes.append(
-            "The Java heap still grows after full collections. That is no native leak. To see what "
-            "holds the objects, take a heap dump (jcmd PID GC.heap_dump FILE)."
-        )
+    heap = growth_in(_live_objects(history), Plateau.NEGLIGIBLE_BYTES)
+    if heap and run.rarest_visible_every_iterations:
+        reason = _ON_HEAP
+        run.undecided.insert(0, growth_of("mmap", np.ptp(heap.live), heap.trend, reason))
+        run.notes.append(f"The Java heap still grows, which is no native leak. {_HEAP_DUMP}")
     for levels, text in (
         (
             floats(history.jvm_metaspace),
@@ -275,7 +276,7 @@ def _add_own_growth(recording: Recording, run: RunResult) -> None:
             "If that outlasts warm-up, break it down with -XX:NativeMemoryTracking=summary.",
         ),
     ):
-        if growth_in(levels):
+        if growth_in(levels, _LEAST_LATE_GAIN_BYTES):
             run.notes.append(text.format(format_size(levels[-1] - levels[len(levels) // 2])))
 
 
@@ -308,6 +309,8 @@ def _describe(recording: Recording, run: RunResult) -> None:
 def _amend(run: RunResult) -> None:
     if run.findings:
         run.summary += _explain(run.findings[0])
+    if run.verdict == "inconclusive" and run.undecided and _ON_HEAP in run.undecided[0].reason:
+        run.advice = _HEAP_DUMP
     if run.verdict == "inconclusive" and run.undecided and run.undecided[0].kind == "thread":
         run.advice += " A pool of threads looks like a leak until it is full."
     if run.jvm and (garbage := run.jvm.direct_buffers_collected) >= Rss.LEAST_GARBAGE_BYTES:

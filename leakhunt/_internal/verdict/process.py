@@ -12,7 +12,7 @@ from ..judge.idle import before_idle_ending, may_have_been_starting
 from ..judge.latency import stage_latencies
 from ..judge.ledger import Ledger
 from ..judge.limits import add_times_to_limits
-from ..judge.memory import add_resident_growth, describe_peak, pooled_bytes, split_rss
+from ..judge.memory import add_resident_growth, describe_peak, filled_pages, split_rss
 from ..judge.outputs import fail_if_only_errors
 from ..judge.plateaus import add_plateaus
 from ..judge.rules import Evidence, apply_rules, decide
@@ -93,7 +93,7 @@ def _describe_growth(
     add_series_growth(recording, run)  # last, since its advice names the leaks that have stacks
     run.undecided.sort(key=gravity, reverse=True)
     add_times_to_limits(recording, run)
-    ledger.state_bound(run, suspects, pooled_bytes(recording.history, own))
+    ledger.state_bound(run, suspects, filled_pages(recording.history, own))
     per_hour = iterations_per_second(recording) * 3600
     run.smallest_visible_per_hour = (run.smallest_visible_per_iteration or 0) * per_hour
 

@@ -24,7 +24,7 @@ from ..launch.output import last_words
 from ..launch.preload import agent_command
 from ..launch.signals import Interruption
 from ..model.names import default_name, printable
-from ..model.recording import Event, Failure, Finiteness, Recording, Replies, Work
+from ..model.recording import Event, Failure, Failures, Finiteness, Recording, Replies, Work
 from ..model.units import format_duration
 from ..options.soak import SoakOptions
 from ..pacing import Pace
@@ -368,7 +368,8 @@ class ScenarioWorkload(ProbedWorkload):
             self._read_outputs()
         root.recording.status, root.recording.stop_reason = launch.status, launch.stop_reason
         replies, work = root.recording.replies, replace(self._harness.work)
-        work.done, work.failed = root.iterations, replies.errors if replies else 0
+        work.done = root.iterations
+        work.failures = [Failures(replies.errors)] if replies and replies.errors else []
         work.concurrency = self._options.threads
         work.most_in_flight = root.tables.header("most_in_flight")
         recordings = [root.snapshot(), *self._registry.recordings()]

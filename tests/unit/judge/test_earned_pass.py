@@ -7,7 +7,7 @@ from scripted import Blocks, leak, look_at, record, replaced_buffer, ring, sawto
 
 from leakhunt._internal.judge.gate.gate import Budgets, apply_gate
 from leakhunt._internal.judge.stopping import Stopper
-from leakhunt._internal.model.recording import Inspection, Manifest, Run, Work
+from leakhunt._internal.model.recording import Failures, Inspection, Manifest, Run, Work
 from leakhunt._internal.report.exports.ci import render_junit
 from leakhunt._internal.report.text import limit_text
 from leakhunt._internal.verdict.process import judge
@@ -53,6 +53,19 @@ def test_one_late_step_is_cleared_after_three_times_the_wait_for_it():
     assert run.verdict == "bounded"
     assert 8000 <= run.iterations < 1.4 * 8000
     assert run.rarest_visible_every_iterations == (run.iterations - 2000) / 3
+
+
+def test_a_few_losses_on_different_lines_are_added_up():
+    lines = [Blocks([at], size=40_000) for at in (700, 1900, 2600)]
+    assert judge(record(3000, *lines, is_open_ended=True)).verdict == "inconclusive"
+
+
+def test_a_few_small_stragglers_hold_only_a_young_run():
+    def verdict(length):
+        stragglers = Blocks([length // 5, length // 2], size=1000)
+        return judge(record(length, stragglers, is_open_ended=True)).verdict
+
+    assert (verdict(20_000), verdict(100_000)) == ("inconclusive", "clean")
 
 
 def test_a_doubling_buffer_never_seems_to_have_stopped():
@@ -123,9 +136,10 @@ def test_a_pass_says_what_it_proved():
     ("work", "rule"),
     [
         (Work(done=N, inputs=20_000, cycle=20_000), "inputs"),
-        (Work(done=N, failed=2, last_failed=9000), "failures"),
-        (Work(done=N, failed=2, last_failed=3), "no-growth"),
-        (Work(done=N, failed=40, last_failed=11_000), "no-growth"),
+        (Work(done=N, failures=[Failures(2, last=9000)]), "failures"),
+        (Work(done=N, failures=[Failures(2, last=3)]), "no-growth"),
+        (Work(done=N, failures=[Failures(40)]), "no-growth"),
+        (Work(done=N, failures=[Failures(400, "422"), Failures(1, "400", 700)]), "failures"),
         (Work(done=N, concurrency=64, most_in_flight=32), "concurrency"),
     ],
 )

@@ -13,7 +13,7 @@ from ...model.axis import axis_of
 from ...model.domains import Kind, is_bytes
 from ...model.recording import Recording
 from ...model.result import Figure
-from ..thresholds import Age, Quiet, Sensitivity, Span
+from ..thresholds import Age, Quiet, Sensitivity, Span, Stopping
 from .trend import Floats, Rises, Shape, Trend
 
 RULE = "quiet"
@@ -65,18 +65,32 @@ def _silence_needed(recording: Recording, at: Floats, earlier_rises: int, end: f
     return float(max(needs))
 
 
+def _recurs(recording: Recording, at: Floats, may_be_recycled: bool) -> bool:
+    """Say whether rises are too many for the stragglers that any clean program has."""
+    # One burst is most often a lazy start. It matters if there is time to wait, or inputs to blame.
+    is_wary = recording.is_open_ended or cycle_of(recording) > 1
+    if (len(at) if is_wary else len(bursts_of(np.append(0, at))) - 1) >= Age.DOUBTFUL_EVENTS:
+        return True
+    # A leak that struck twice before the first look soon has that many, so the wait is limited.
+    history = recording.history
+    first_looks = min(
+        history.seconds[-1] / Stopping.LEAST_SECONDS,
+        history.iteration[-1] / Stopping.LEAST_ITERATIONS,
+    )
+    is_young = recording.is_open_ended and first_looks < Quiet.YOUNG_FIRST_LOOKS
+    return is_young and len(at) >= Quiet.LEAST_STRIKES and not may_be_recycled
+
+
 def _that_matter(recording: Recording, kind: Kind, rises: Rises) -> Floats:
     """Return the times of the rises after start-up, less the slightest, which the bound covers."""
     is_late = rises.at > start_up_of(recording)
     at, amount = rises.at[is_late], rises.amount[is_late]
-    # One burst is most often a lazy start. It matters if there is time to wait, or inputs to blame.
-    is_wary = recording.is_open_ended or cycle_of(recording) > 1
-    strikes = len(at) if is_wary else len(bursts_of(np.append(0, at))) - 1
-    least_strikes = Quiet.LEAST_STRIKES if recording.is_open_ended else Age.DOUBTFUL_EVENTS
-    if rises.are_kept and strikes >= least_strikes:
+    if rises.are_kept and _recurs(recording, at, rises.may_be_recycled):
         return at  # what keeps leaving something behind matters, however little that is
+    if amount.sum() < notable(kind):
+        return at[:0]
     slightest_first = np.lexsort((-at, amount))
-    is_slight = np.cumsum(amount[slightest_first]) < notable(kind)
+    is_slight = np.cumsum(amount[slightest_first]) < min(notable(kind), amount.sum() / 4)
     return np.sort(at[slightest_first[~is_slight]])
 
 
@@ -84,7 +98,11 @@ def check_quiet(recording: Recording, kind: Kind, trend: Trend) -> Trend:
     """Leave growth open until it has been quiet for long enough."""
     if trend.shape != Shape.LEVELLED or not (rises := trend.rises):
         return trend
-    if not len(at := _that_matter(recording, kind, rises)):
+    at = _that_matter(recording, kind, rises)
+    # Noise may set a last record, which must not be given as the end of the growth.
+    if len(rises.at) and trend.until > (1 - Span.LEAST_QUIET_SHARE) * rises.end:
+        trend = replace(trend, until=min(trend.until, float((at if len(at) else rises.at)[-1])))
+    if not len(at):
         return trend
     start, end = start_up_of(recording), rises.end
     needed = _silence_needed(recording, at, int((rises.at <= start).sum()), end)

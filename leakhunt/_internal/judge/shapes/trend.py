@@ -38,6 +38,7 @@ class Rises:
     amount: Floats
     end: float
     are_kept: bool = False  # nothing of them was given back, so none is noise, however small
+    may_be_recycled: bool = False  # free lists scatter such blocks, so a few of them prove nothing
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,8 @@ class Tally:
     answered: int = 0
     replied: int = 0  # of those, with any status at all
     unreplied_in_a_row: int = 0
-    last_failed: int = 0  # the request's number
+    # For each way of failing, the last such request's number and whether it had a reply.
+    last_failed: dict[str, tuple[int, bool]] = field(default_factory=dict)
     most_in_flight: int = 0
     busy_seconds: float = 0.0  # summed over the connections
     failures: collections.Counter[str] = field(default_factory=collections.Counter)
@@ -122,11 +123,12 @@ class _Sender:
                 tally.busy_seconds += time.perf_counter() - began
                 tally.latencies[round(math.log2(seconds) * _STEPS_PER_OCTAVE)] += 1
                 if status is None or status >= 300:
-                    tally.last_failed = number
                     is_listed = (
                         words in tally.failures or len(tally.failures) < _MOST_KINDS_OF_FAILURE
                     )
-                    tally.failures[words if is_listed else "others"] += 1
+                    way = words if is_listed else "others"
+                    tally.failures[way] += 1
+                    tally.last_failed[way] = number, status is not None
 
 
 def main() -> None:

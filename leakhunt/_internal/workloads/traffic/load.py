@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from ...errors import LeakhuntError
 from ...launch.tree import Tree
 from ...model.launch import Requests
-from ...model.recording import Work
+from ...model.recording import Failures, Work
 from ...model.traffic import Traffic
 from ...paths import PACKAGE
 from ...sources.probe.layout import STRUCTS, Counter
@@ -86,8 +86,10 @@ class HttpLoad:
             done=tally.answered,
             inputs=len(traffic.bodies),
             cycle=len(traffic.bodies),
-            failed=tally.failures.total(),
-            last_failed=tally.last_failed,
+            failures=[
+                Failures(count, way, *tally.last_failed[way])
+                for way, count in tally.failures.items()
+            ],
             concurrency=traffic.concurrency,
             most_in_flight=tally.most_in_flight,
         )
