@@ -278,3 +278,11 @@ def test_the_counters_convict_a_rare_loss_that_few_samples_caught():
     (finding,) = judge(record(N, leak(N, every=100, size=20_000, period=12))).findings
     assert finding.place.line == 1
     assert finding.per_iteration == pytest.approx(200, rel=0.05)
+
+
+def test_a_pool_that_doubles_is_one_leak_whichever_stack_extends_it():
+    steps = 700 * 2 ** np.arange(5)
+    sites = [Blocks(each, size=100 * each) for each in (steps[[0, 1, 3, 4]], steps[[2]])]
+    recording = record(N, *sites)
+    recording.sites[1].stack = recording.sites[0].stack
+    assert len(judge(recording).findings) == 1

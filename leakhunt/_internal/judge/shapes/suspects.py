@@ -44,9 +44,12 @@ def _with_relatives(judge: SiteJudge, suspect: Suspect, singles: list[Suspect]) 
 
 
 def _outweighs_the_rest(site: Site, sites: list[Site]) -> bool:
-    is_rare = len(set(site.survivors.iteration)) < Age.CLOCKWORK_EVENTS
-    # A pool that doubles has half of its size in its last step.
-    return is_rare and site.levels.live[-1] > Causes.MOST * sum(it.levels.live[-1] for it in sites)
+    """Say whether it left most of their bytes at once. A pool that doubles leaves only half."""
+    series = SiteSeries([site])
+    steps = np.bincount(
+        np.unique(series.born, return_inverse=True)[1], series.weight * series.amount
+    )
+    return bool(steps.max(initial=0) > Causes.MOST * sum(each.levels.live[-1] for each in sites))
 
 
 def _pooled(
