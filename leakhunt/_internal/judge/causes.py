@@ -243,13 +243,16 @@ def _is_outweighed(suspect: Suspect, unsure: list[Suspect], sure: list[Suspect])
     def kept(among: list[Suspect]) -> float:
         return sum(each.live[-1] for each in among if holder_of(each) == holder_of(suspect))
 
-    entries = [each for each in unsure if not _is_table(each)]
+    # Steps of its table, or of an arena that it borrows from, say nothing of its entries.
+    entries = [each for each in unsure if not (_is_table(each) or each.trend.quiet_from)]
     return bool(holder_of(suspect)) and kept(entries) > kept(sure)
 
 
-def _take_in(cause: Cause, suspect: Suspect) -> bool:
-    """Add to a leak the undecided rest of what its holder keeps, and its container's table."""
-    if holder_of(suspect) and holder_of(suspect) in map(holder_of, cause.members):
+def _take_in(recording: Recording, cause: Cause, suspect: Suspect) -> bool:
+    """Add to a leak the undecided rest of what its holder keeps, its table and its arena."""
+    if suspect.sites and _is_arena_of(recording, suspect, cause):
+        cause.absorbed.append(suspect)
+    elif holder_of(suspect) and holder_of(suspect) in map(holder_of, cause.members):
         cause.members.append(suspect)
     elif _is_table(suspect) and any(each.route == suspect.route for each in cause.members):
         cause.absorbed.append(suspect)
@@ -281,5 +284,5 @@ def find_causes(recording: Recording, suspects: list[Suspect]) -> list[Cause]:
             is_explained = _explains(recording, whole, member)
             (whole.absorbed if is_explained else whole.members).append(member)
     for suspect in unsure:
-        any(_take_in(cause, suspect) for cause in causes)
+        any(_take_in(recording, cause, suspect) for cause in causes)
     return causes

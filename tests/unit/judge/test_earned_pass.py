@@ -286,3 +286,12 @@ def test_a_pool_that_doubles_is_one_leak_whichever_stack_extends_it():
     recording = record(N, *sites)
     recording.sites[1].stack = recording.sites[0].stack
     assert len(judge(recording).findings) == 1
+
+
+def test_an_arena_that_kept_objects_borrow_from_neither_hides_them_nor_counts_again():
+    recording = record(N, leak(N, size=100), Blocks([4000, 8500], size=np.array([4, 8]) * MB))
+    objects, arena = recording.sites
+    objects.inspection = replace(held_by("app.KEPT (list)", 40), arena_bytes=900, arena_sites=[1])
+    arena.inspection = held_by("app.KEPT (list)", 2)
+    run = judge(recording)
+    assert ([round(each.per_iteration) for each in run.findings], run.undecided) == ([1000], [])
