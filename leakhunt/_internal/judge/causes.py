@@ -284,5 +284,7 @@ def find_causes(recording: Recording, suspects: list[Suspect]) -> list[Cause]:
             is_explained = _explains(recording, whole, member)
             (whole.absorbed if is_explained else whole.members).append(member)
     for suspect in unsure:
-        any(_take_in(recording, cause, suspect) for cause in causes)
+        for cause in causes:
+            if _take_in(recording, cause, suspect):
+                break
     return causes

@@ -76,8 +76,9 @@ def _gaps_in(work: Work, has_recycling: bool) -> Iterator[Gap]:
 def find_gaps(recording: Recording, run: RunResult, tree: Tree | None) -> Iterator[Gap]:
     if run.smallest_visible_per_iteration is None:
         yield _too_short(recording, run)
-    has_recycling = bool(tree and any(it.ended_count for it in tree.launch.families.values()))
-    yield from _gaps_in(recording.work, has_recycling) if recording.work else ()
+    if recording.work:
+        has_recycling = bool(tree and any(it.ended_count for it in tree.launch.families.values()))
+        yield from _gaps_in(recording.work, has_recycling)
     if tree and is_idle(tree.recordings):
         most = max(map(allocations_of, tree.recordings), default=0)
         yield Gap(

@@ -57,7 +57,8 @@ def growth_of(kind: Kind, amount: float, trend: Trend, reason: str) -> Growth:
 
 def _describe(recording: Recording, group: list[Suspect]) -> Growth:
     lead = max(group, key=_plateau)
-    rate, high = (sum(getattr(each.trend, name) for each in group) for name in ("rate", "high"))
+    rate = sum(each.trend.rate for each in group)
+    high = sum(each.trend.high for each in group)
     trend = replace(lead.trend, rate=rate, high=max(rate, high))
     reason = reason_for(recording, lead.kind, trend)
     if not lead.sites:

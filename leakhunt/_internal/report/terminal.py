@@ -221,7 +221,8 @@ def _soak(result: Result) -> Iterator[RenderableType]:
         is_said_below = result.allocators and result.allocators.summary == lead.advice
         if not (is_led_by_leak(lead) or lead.failure or is_said_below):
             yield fact_rows(("Next", lead.advice))
-            yield from [Text()] * bool(lead.findings)
+            if lead.findings:
+                yield Text()
         for finding in (shown := findings_shown(lead, _FINDINGS_SHOWN)):
             yield _finding(finding, lead)
             yield Text()

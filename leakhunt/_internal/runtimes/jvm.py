@@ -261,8 +261,7 @@ def _add_own_growth(recording: Recording, run: RunResult) -> None:
 
     heap = growth_in(_live_objects(history), Plateau.NEGLIGIBLE_BYTES)
     if heap and run.rarest_visible_every_iterations:
-        reason = _ON_HEAP
-        run.undecided.insert(0, growth_of("mmap", np.ptp(heap.live), heap.trend, reason))
+        run.undecided.insert(0, growth_of("mmap", np.ptp(heap.live), heap.trend, _ON_HEAP))
         run.notes.append(f"The Java heap still grows, which is no native leak. {_HEAP_DUMP}")
     for levels, text in (
         (

@@ -115,7 +115,7 @@ class Inquiry:
         self._blocks = {
             number: _choose_blocks(samples, self._sites[number], recording.history.iteration[-1])
             for number in list(suspects)[:_MOST_SITES]
-            if (samples := recorder.reading.samples_by_site.get(number)) is not None
+            if (samples := self._samples_by_site.get(number)) is not None
             and DOMAINS[self._sites[number].kind].has_addresses
         }
         self._regions = procfs.regions(pid)
@@ -124,7 +124,7 @@ class Inquiry:
         self._library_starts = sorted((starts[path], path) for path in code if path[:1] == "/")
         self._sampled = sorted(
             _Sampled(address, size_bytes, number, *rest)
-            for number, samples in recorder.reading.samples_by_site.items()
+            for number, samples in self._samples_by_site.items()
             if self._blocks and number in self._sites
             if DOMAINS[self._sites[number].kind].has_addresses
             for address, size_bytes, *rest in samples[_SAMPLED_FIELDS].tolist()

@@ -13,11 +13,14 @@ from .process import judge
 
 def _share_the_limit(launch: Launch, runs: list[RunResult]) -> None:
     """Work out when a scenario's processes will reach its memory limit together."""
+    if launch.mode != "scenario" or not launch.readings:
+        return
     leaks = [(run, each) for run in runs for each in leaks_of_memory(run)]
-    for run, leak in leaks if launch.mode == "scenario" and launch.readings else ():
+    bytes_per_hour = sum(each.per_hour for _, each in leaks)
+    for run, leak in leaks:
         if leak.limit and leak.seconds_to_limit:
             room_bytes = max(0, leak.limit - launch.readings[-1].pss)
-            seconds = room_bytes / sum(each.per_hour for _, each in leaks) * 3600
+            seconds = room_bytes / bytes_per_hour * 3600
             set_time_to_limit(run, leak, leak.limit, min(seconds, leak.seconds_to_limit))
 
 
