@@ -11,27 +11,7 @@ from ..model.result import Figure, Growth
 from ..model.units import format_size
 from .shapes.series import SiteSeries, Suspect, largest_of, place_in
 from .shapes.trend import Shape, floats, share_of
-
-# Stale pointers hide the owners of some native blocks, as of one in twenty behind a tensor.
-_CACHED_SHARE = 0.8
-# A table in global variables points at nearly all of its blocks.
-_GLOBAL_SHARE = 0.9
-# A program may keep a few of a cache's objects elsewhere too, such as the best result so far.
-_MOST_STRAY_BLOCKS = 3
-# Fewer blocks may seem to hang from a table by chance.
-_LEAST_TABLE_BLOCKS = 10
-# Entries differ and samples are noisy, so an estimated size may be passed by this factor.
-_LEEWAY_FACTOR = 1.25
-# An arena doubles and rounds its pieces up, so it may grow by this many times what it lends.
-_ARENA_FACTOR = 4
-# A larger table would not be seen to fill in any run, and is more likely reserved than fixed.
-_MOST_DOUBTED_SLOTS = 1 << 17
-# A table replaces entries of any age. A block that dies younger than this was only a temporary.
-_REPLACED_AGE_SHARE = 0.1
-# A table that is filled at random slows as it fills. One that will be enlarged does not.
-_FADED_PACE_SHARE = 0.85
-# Once its blocks have doubled, a table may have been enlarged, and must be looked at again.
-_STALE_FACTOR = 2
+from .thresholds import Age, Caches, Tables
 
 _Holder = tuple[str, ...]
 
@@ -56,6 +36,12 @@ class _Portion:
     @property
     def holder(self) -> _Holder:
         return tuple(self.cache.holder)
+
+    @property
+    def has_turned_over(self) -> bool:
+        """Say whether the cache is full, with no stretch of entries from before the measurement."""
+        missing_samples = (1 - self.cache.sampled_share) * self.cache.entry_blocks
+        return self.cache.room_factor == 1 and missing_samples < Age.DOUBTFUL_EVENTS
 
     @property
     def lent_bytes(self) -> float:
@@ -91,6 +77,17 @@ def _portions(suspect: Suspect) -> Iterator[_Portion]:
             yield _Portion(site, found, cache, share)
 
 
+def is_cached(suspect: Suspect) -> bool:
+    """Say whether bounded caches hold nearly all of its bytes, and are all that holds them."""
+    strays = sum(each.uncached for each in suspect.inspections)
+    return _cached_share(suspect) >= Caches.CACHED_SHARE and strays <= Caches.MOST_STRAY_BLOCKS
+
+
+def _cached_share(suspect: Suspect) -> float:
+    cached = sum(each.share * each.site.levels.live[-1] for each in _portions(suspect))
+    return cached / max(1.0, float(suspect.live[-1]))
+
+
 def _outgrows_its_entries(recording: Recording, suspect: Suspect, portions: list[_Portion]) -> bool:
     """Say whether it grows in a way that the number of a cache's entries does not bound."""
     portions = [each for each in portions if each.found.caches and each.cache.entry_blocks]
@@ -100,14 +97,14 @@ def _outgrows_its_entries(recording: Recording, suspect: Suspect, portions: list
     series = SiteSeries(suspect.sites, len(at))
     live, blocks, _ = series.levels
     middle = min(int(at.searchsorted((suspect.trend.since + at[-1]) / 2)), len(at) - 1)
-    are_swelling = live[-1] * blocks[middle] > _LEEWAY_FACTOR * live[middle] * blocks[-1]
+    are_swelling = live[-1] * blocks[middle] > Caches.LEEWAY_FACTOR * live[middle] * blocks[-1]
     if suspect.trend.in_steps or (are_swelling and series.oldest_death):
         return True
     full_bytes = sum(each.full_bytes for each in portions)
-    if sum(each.live_bytes for each in portions) > _LEEWAY_FACTOR * full_bytes:
+    if sum(each.live_bytes for each in portions) > Caches.LEEWAY_FACTOR * full_bytes:
         return True
     # A cache has been full since its first entry died, and should have grown no more.
-    is_full = all(each.cache.room_factor == 1 for each in portions)
+    is_full = all(each.has_turned_over for each in portions)
     holders = {each.holder for each in portions}
     entry_life = max(
         site.oldest_death_iterations
@@ -116,18 +113,16 @@ def _outgrows_its_entries(recording: Recording, suspect: Suspect, portions: list
     )
     when_filled = np.interp(at[(live > 0).argmax()] + entry_life, at, live)
     is_rising = suspect.trend.shape == Shape.GROWING
-    return bool(is_full and is_rising and live[-1] > _LEEWAY_FACTOR * when_filled)
+    return bool(is_full and is_rising and live[-1] > Caches.LEEWAY_FACTOR * when_filled)
 
 
 def _check_cache(recording: Recording, suspect: Suspect) -> Suspect:
     portions = list(_portions(suspect))
     if not portions or _outgrows_its_entries(recording, suspect, portions):
         return suspect
-    cached = sum(each.share * each.site.levels.live[-1] for each in portions)
-    share = cached / max(1.0, float(suspect.live[-1]))
-    strays = sum(each.uncached for each in suspect.inspections)
-    figure = share_of("blocks that only the cache holds", share, _CACHED_SHARE)
-    if share >= _CACHED_SHARE and strays <= _MOST_STRAY_BLOCKS:
+    share = _cached_share(suspect)
+    figure = share_of("blocks that only the cache holds", share, Caches.CACHED_SHARE)
+    if is_cached(suspect):
         cleared = suspect.at_most(Shape.LEVELLED, "capacity", "It fills a bounded cache.", figure)
         return replace(cleared, cache=max(portions, key=lambda each: each.live_bytes).holder)
     if not 0 < share < 1:
@@ -144,39 +139,39 @@ def _has_faded(recording: Recording, suspect: Suspect) -> bool:
     at = floats(recording.history.iteration)
     thirds = np.linspace(at[(suspect.live > 0).argmax()], at[-1], 4)
     first, _, last = np.diff(np.interp(thirds, at, suspect.live))
-    return bool(last < _FADED_PACE_SHARE * first)
+    return bool(last < Tables.FADED_PACE_SHARE * first)
 
 
 def _check_table(recording: Recording, suspect: Suspect) -> Suspect:
     """Clear growth that fills a table of fixed size, and doubt growth that may."""
     found = suspect.inspections
-    is_stale = any(_growth_since_inspection(site) > _STALE_FACTOR for site in suspect.sites)
+    is_stale = any(_growth_since_inspection(site) > Tables.STALE_FACTOR for site in suspect.sites)
     if not found or suspect.trend.in_steps:
         return suspect
     examined = sum(each.examined for each in found)
     in_globals = sum(each.pointed_from_globals - each.reachable for each in found)
-    if examined >= _LEAST_TABLE_BLOCKS and in_globals >= _GLOBAL_SHARE * examined:
+    if examined >= Tables.LEAST_BLOCKS and in_globals >= Tables.POINTED_SHARE * examined:
         text = "A library's global variables point at its blocks, so they fill a fixed table."
-        figure = share_of("blocks so pointed at", in_globals / examined, _GLOBAL_SHARE)
+        figure = share_of("blocks so pointed at", in_globals / examined, Tables.POINTED_SHARE)
         cleared = suspect.at_most(Shape.LEVELLED, "capacity", text, figure)
         is_filling = suspect.trend.shape > Shape.LEVELLED and not is_stale
         return replace(cleared, cache=_Table(0)) if is_filling else suspect
     # Python's own sets and dicts all grow, so a table that Python can reach is not fixed.
     is_reachable = 2 * sum(each.reachable for each in found) > examined
-    slots = min((it.table_slots for it in found if it.examined >= _LEAST_TABLE_BLOCKS), default=0)
+    slots = min((it.table_slots for it in found if it.examined >= Tables.LEAST_BLOCKS), default=0)
     if is_reachable or not slots:
         return suspect
-    series, figure = SiteSeries(suspect.sites), Figure("slots", slots, _MOST_DOUBTED_SLOTS)
+    series, figure = SiteSeries(suspect.sites), Figure("slots", slots, Tables.MOST_DOUBTED_SLOTS)
     blocks = max(1.0, float(series.weight.sum()))
-    if blocks > _LEEWAY_FACTOR * slots:
+    if blocks > Caches.LEEWAY_FACTOR * slots:
         return suspect
-    is_replacing = series.oldest_death > _REPLACED_AGE_SHARE * recording.history.iteration[-1]
+    is_replacing = series.oldest_death > Tables.REPLACED_AGE_SHARE * recording.history.iteration[-1]
     if is_replacing and _has_faded(recording, suspect):
         text = "Its blocks hang from one table, which replaces them and is filling more slowly."
         table = _Table(suspect.sites[0].id, int(suspect.live[-1] * max(1, slots / blocks)))
         cleared = suspect.at_most(Shape.LEVELLED, "capacity", text, Figure("slots", slots))
         return replace(cleared, cache=table)
-    if is_stale or slots > _MOST_DOUBTED_SLOTS:
+    if is_stale or slots > Tables.MOST_DOUBTED_SLOTS:
         return suspect
     text = "Its blocks hang from one table, which may be of fixed size."
     return suspect.at_most(Shape.UNCLEAR, "capacity", text, figure)
@@ -201,7 +196,7 @@ def _check_arenas(recording: Recording, suspects: list[Suspect]) -> list[Suspect
         or (each.trend.in_steps and _library_of(recording, largest_of(each.sites)) in libraries)
     ]
     grown_bytes = sum(each.live[-1] - each.live[0] for each in parts)
-    if grown_bytes > _ARENA_FACTOR * sum(each.lent_bytes for each in lenders):
+    if grown_bytes > Caches.ARENA_FACTOR * sum(each.lent_bytes for each in lenders):
         return suspects
     holder = max(lenders, key=lambda each: each.lent_bytes).holder
     text = "It is an arena, from which the entries of a bounded cache borrow."

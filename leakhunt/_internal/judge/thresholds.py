@@ -155,6 +155,30 @@ class Causes:
     LONG_STEP_FACTOR = 1.3  # With shorter steps, a full table soon shows as overdue by itself.
 
 
+class Caches:
+    """Caches that state a bound."""
+
+    CACHED_SHARE = 0.8  # Stale pointers hide some blocks' owners, as of 1 in 20 behind a tensor.
+    MOST_STRAY_BLOCKS = 3  # A few of its objects may be kept elsewhere too, such as the best yet.
+    LEEWAY_FACTOR = 1.25  # Entries differ and samples are noisy, so an estimate may be passed.
+    ARENA_FACTOR = 4  # An arena doubles and rounds up, so it grows by more than it lends.
+    APART_SHARE = 0.05  # Of a site's span. Blocks born so far apart are not one request's.
+    LEAST_TELLING_BLOCKS = 8  # A few from a free list may be far older than their entry.
+    EDGE_SHARE = 0.1  # The oldest blocks may be start-up's, and the newest may be in use.
+
+
+class Tables:
+    """Native tables of fixed size."""
+
+    POINTED_SHARE = 0.9  # A table points at nearly all of its blocks.
+    LEAST_BLOCKS = 10  # Fewer may seem to hang from a table, or to be scattered, by chance.
+    MOST_ORDERED_SHARE = 0.75  # At random, a block lies after the one before half of the time.
+    MOST_DOUBTED_SLOTS = 1 << 17  # A larger one would not be seen to fill, and is likely reserved.
+    REPLACED_AGE_SHARE = 0.1  # Of the run. A block that dies younger was only a temporary.
+    FADED_PACE_SHARE = 0.85  # One that fills at random slows. One that will be enlarged does not.
+    STALE_FACTOR = 2  # Once its blocks have doubled, it may have been enlarged.
+
+
 class Findings:
     """How a leak is divided, described and ranked."""
 

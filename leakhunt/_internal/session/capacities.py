@@ -9,20 +9,8 @@ from collections.abc import Set
 import numpy as np
 
 from ..agent.messages import CacheAnswer
+from ..judge.thresholds import Caches, Tables
 from ..model.recording import CacheShare
-
-# Blocks that are born this share of a site's span apart were not made by the same request.
-_APART_SHARE = 0.05
-# A block or two from a free list may have been born long before the rest of their entry.
-_LEAST_TELLING_BLOCKS = 8
-# The oldest blocks may be start-up's, and the newest may still be in use. A leak has others too.
-_EDGE_SHARE = 0.1
-# A table points at nearly all of its blocks.
-_TABLE_SHARE = 0.9
-# With fewer blocks, places that are filled in order could look scattered.
-_LEAST_TABLE_BLOCKS = 10
-# In a scattered table, each block lies after the one before it half of the time.
-_MOST_ORDERED_SHARE = 0.75
 
 
 def established_caches(caches: list[CacheAnswer], examined: int) -> list[int]:
@@ -44,10 +32,10 @@ def _in_growing_entries(caches: list[CacheAnswer], births: list[int]) -> set[int
         for number, entry in cache["blocks"]:
             by_entry[entry].append(number)
     several = [each for entry, each in by_entry.items() if entry and len(each) > 1]
-    apart = _APART_SHARE * (births[-1] - births[0])
+    apart = Caches.APART_SHARE * (births[-1] - births[0])
     growing = [each for each in several if births[max(each)] - births[min(each)] > apart]
     # An entry with one sample cannot show it, so those with several speak for the rest.
-    if 2 * sum(map(len, growing)) > max(sum(map(len, several)), _LEAST_TELLING_BLOCKS):
+    if 2 * sum(map(len, growing)) > max(sum(map(len, several)), Caches.LEAST_TELLING_BLOCKS):
         growing = [each for entry, each in by_entry.items() if entry]
     return {number for each in growing for number in each}
 
@@ -73,7 +61,7 @@ def cache_shares(
                 own_full_bytes=cache["own_full_bytes"],
             )
             shares.append(share)
-    edge = _EDGE_SHARE * len(births)
+    edge = Caches.EDGE_SHARE * len(births)
     return shares, sum(edge <= number < len(births) - 1 - edge for number in uncached | growing)
 
 
@@ -82,11 +70,11 @@ def table_slots(table_born: int, pointers: list[tuple[int, int]], examined: int)
 
     `pointers` are those that lie in it, each as its target's birth and its own address.
     """
-    if len(pointers) < max(_LEAST_TABLE_BLOCKS, _TABLE_SHARE * examined):
+    if len(pointers) < max(Tables.LEAST_BLOCKS, Tables.POINTED_SHARE * examined):
         return 0
     births, locations = np.array(pointers).T
     steps = np.diff(locations)
-    was_replaced = table_born > births[0] + _APART_SHARE * np.ptp(births)
-    if was_replaced or max((steps > 0).mean(), (steps < 0).mean()) > _MOST_ORDERED_SHARE:
+    was_replaced = table_born > births[0] + Caches.APART_SHARE * np.ptp(births)
+    if was_replaced or max((steps > 0).mean(), (steps < 0).mean()) > Tables.MOST_ORDERED_SHARE:
         return 0
     return int(np.ptp(locations) // np.gcd.reduce(steps)) + 1

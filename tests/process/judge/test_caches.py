@@ -178,9 +178,10 @@ def test_caches_are_read_in_other_versions_of_python(soak, name, version):
         ("(cached(i), app.log.append(make(i)))", 310),
         ("app.log.append(cached(i))", 310),
         ("(cached(i), i % 10 or app.log.append(cached(i)))", 31),
+        ("(cached(i), i % 50 or app.log.append(cached(i)))", 6.2),
         ("(queue if i % 2 else app.log).append(make(i))", 155),
     ],
-    ids=["on the same line", "the same objects", "a tenth of them", "from the same call"],
+    ids=["on the same line", "the same objects", "a tenth", "a fiftieth", "from the same call"],
 )
 def test_a_leak_beside_a_cache_has_its_own_rate_and_holder(soak, keep, rate_bytes):
     source = f"""
@@ -191,6 +192,17 @@ def test_a_leak_beside_a_cache_has_its_own_rate_and_holder(soak, keep, rate_byte
     (finding,) = soak(scenario(source), ITERATIONS).findings
     assert finding.holder[-1] == ".log (list)"
     assert finding.per_iteration == pytest.approx(rate_bytes, rel=0.4)
+
+
+def test_a_cache_that_was_full_beforehand_is_no_leak_while_its_entries_are_replaced(soak):
+    """The other cache fills the same size class, so the exact counters cannot clear it."""
+    source = """
+        full, roomy = collections.deque(map(make, range(4000)), 4000), collections.deque(maxlen=N)
+        def keep(i):
+            full.append(make(i))
+            roomy.append(make(i))
+    """
+    assert soak(scenario(source), ITERATIONS).verdict == "bounded"
 
 
 def test_a_cache_that_filled_long_ago_is_measured_whole(soak):

@@ -64,3 +64,13 @@ def test_a_table_that_loses_some_entries_and_does_not_slow_is_not_cleared():
     born = np.arange(6000)
     blocks = Blocks(born, np.where(born % 50, np.inf, born + 700))
     assert judged(6000, blocks, table_slots=16_384).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_stragglers_do_not_borrow_the_shape_of_a_thinly_sampled_cache(seed):
+    """Each site has too few samples to stand alone, so the two could be judged as one."""
+    born = np.sort(np.random.default_rng(seed).choice(10_000, 18, replace=False))
+    recording = record(10_000, Blocks(born[np.arange(18) % 6 > 0]), Blocks(born[::6], size=200))
+    share = CacheShare(HOLDER, 50.0, entry_blocks=15)
+    recording.sites[0].inspection = Inspection(examined=15, caches=[share])
+    assert judge(recording).findings == []

@@ -25,6 +25,8 @@ from .retrace import Holder, Retracer, is_recycled
 _HOLDER_SHARE = 0.7
 # A holder with fewer entries than this did not grow for a whole soak by gaining entries.
 _LEAST_ENTRIES = 16
+# A program may keep a few of a cache's objects elsewhere too, such as the best result so far.
+_MOST_STRAYS = 3
 
 _Owners = list[tuple[int, type]]
 
@@ -143,9 +145,9 @@ class _Inspector:
         # A walk that did not finish has seen only a part of what the holder keeps.
         is_enough = not graph.is_complete and len(set(held)) >= _LEAST_ENTRIES
         if 2 * len(held) > len(owners) or is_enough:
-            # If some are in a bounded cache and many are not, the holder of those is at fault.
+            # If some are in a bounded cache and others are not, the holder of those is at fault.
             uncached = [address for address in held if address not in self._contents.places]
-            blamed = uncached if len(uncached) >= _LEAST_ENTRIES else held
+            blamed = uncached if len(uncached) > _MOST_STRAYS else held
             chains = [graph.chains[address] for address in blamed]
             chain = _common_chain(chains)
             holder = self._writer.describe(chain)

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...model.domains import CLASSES_OF, Kind, is_bytes
 from ...model.recording import Recording, Site
-from ..caches import check_capacities
+from ..caches import check_capacities, is_cached
 from ..runtime import Runtime, own_memory_of
 from ..thresholds import Age, Causes, Counters, Sites, Span
 from .checks import check_by_repetition
@@ -108,7 +108,9 @@ def _is_thin(suspect: Suspect) -> bool:
     events = len(set(suspect.sites[0].survivors.iteration))
     is_rare = 0 < events < Sites.THIN_EVENTS_FACTOR * Age.CONVINCING_EVENTS
     is_open = is_rare or suspect.trend.shape == Shape.UNCLEAR
-    return len(suspect.sites) == 1 and suspect.trend.shape < Shape.GROWING and is_open
+    # A cache's steady filling would lend its shape to any stragglers that were pooled with it.
+    is_alone = len(suspect.sites) == 1 and not is_cached(suspect)
+    return is_alone and suspect.trend.shape < Shape.GROWING and is_open
 
 
 def _by_its_classes(judge: SiteJudge, suspect: Suspect) -> Suspect:
