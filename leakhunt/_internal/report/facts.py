@@ -151,9 +151,10 @@ def search_text(result: RunResult) -> str | None:
 
 def extent_text(result: RunResult) -> str:
     seconds = format_duration(result.seconds)
+    lives = f", in each of {result.workers} lives" if result.workers > 1 else ""
     if axis_of(result).is_clock:
-        return seconds
-    return f"{result.iterations:,} {counted_noun(result)} in {seconds}"
+        return seconds + lives
+    return f"{result.iterations:,} {counted_noun(result)} in {seconds}{lives}"
 
 
 def environment_facts(manifest: Manifest, recording: Recording) -> Facts:

@@ -61,6 +61,8 @@ def _together(
         return None, siblings
     usual = statistics.median(map(length_of, ended))
     shortest, longest = Workers.LEAST_SHARE_OF_USUAL * usual, Workers.ELDER_FACTOR * usual
+    # The mean ends with its shortest part, so a life that is not over yet must not cut it short.
+    shortest = min(length for length in map(length_of, ended) if length >= shortest)
     alike = [each for each in siblings if shortest <= length_of(each) <= longest]
     if len(alike) < Workers.LEAST_TOGETHER or any(
         len(each.history.iteration) < Span.LEAST_CHECKPOINTS for each in alike
