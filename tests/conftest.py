@@ -13,7 +13,7 @@ from ports import unused_port
 from leakhunt._internal.options.soak import SoakOptions
 from leakhunt._internal.workflows.soak import soak as run_soak
 
-pytest_plugins = ["isolation"]
+pytest_plugins = ["browser", "isolation"]
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

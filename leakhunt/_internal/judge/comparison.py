@@ -14,7 +14,8 @@ from ..model.comparison import Change, Comparison, Figures, Metric, MetricName, 
 from ..model.domains import Kind, Unit, kinds_in
 from ..model.result import RESULT_FORMAT, RunResult
 from ..model.units import format_duration, format_in, format_number, format_size
-from .thresholds import Comparing, Sensitivity
+from .plateaus import length_to_settle
+from .thresholds import Comparing
 
 _QUANTILE_GRID = 20_001
 # Keeps a hopeless interval finite: a factor of a million either way.
@@ -229,9 +230,7 @@ def compare_leaks(base: list[RunResult], new: list[RunResult]) -> list[Metric]:
     """Compare leak rates. Descriptors and threads are listed only if a side's grow."""
     runs = [*base, *new]
     visible = [run.smallest_visible_per_iteration for run in runs]
-    length = max(
-        run.settle_iterations or Sensitivity.LONGER_FACTOR * run.iterations for run in runs
-    )
+    length = max(map(length_to_settle, runs))
     remedy = f"Soak for longer: use --iterations {length}."
     metrics = []
     for name, unit in _UNITS.items():

@@ -16,7 +16,7 @@ from .shapes.fade import judge_fade, settling_length
 from .shapes.quiet import notable, start_up_of
 from .shapes.series import Route, Suspect, largest_of, place_in
 from .shapes.trend import Shape, Trend, floats
-from .thresholds import Plateau
+from .thresholds import Plateau, Sensitivity
 
 
 def _plateau(suspect: Suspect) -> float:
@@ -136,6 +136,11 @@ def add_plateaus(
         run.settle_iterations = max(run.settle_iterations or 0, length)
         added += [originals[each] for each in group]
     return added
+
+
+def length_to_settle(run: RunResult) -> int:
+    """Return the iterations to advise for a run that left something open."""
+    return run.settle_iterations or Sensitivity.LONGER_FACTOR * run.iterations
 
 
 def round_up(iterations: float) -> int:

@@ -15,6 +15,7 @@ from .advice import holder_name, where
 from .coverage import covered_text, find_gaps
 from .findings import gravity
 from .garbage import GARBAGE_ADVICE
+from .plateaus import length_to_settle
 from .proof import bound_text, length_text, rarity_text
 from .thresholds import Rss, Sensitivity, Workers
 from .tree.commands import Tree
@@ -51,8 +52,7 @@ def is_led_by_leak(run: RunResult) -> bool:
 
 def _advise_on_undecided(run: RunResult) -> str:
     held = f"It is kept by {holder_name(top)}. " if (top := run.undecided[0]).holder else ""
-    longer = run.settle_iterations or Sensitivity.LONGER_FACTOR * run.iterations
-    return f"{held}Soak for {axis_of(run).length(longer)} to settle it."
+    return f"{held}Soak for {axis_of(run).length(length_to_settle(run))} to settle it."
 
 
 def _leak(evidence: Evidence) -> Opinion | None:

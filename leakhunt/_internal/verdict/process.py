@@ -14,7 +14,7 @@ from ..judge.ledger import Ledger
 from ..judge.limits import add_times_to_limits
 from ..judge.memory import add_resident_growth, describe_peak, filled_pages, split_rss
 from ..judge.outputs import fail_if_only_errors
-from ..judge.plateaus import add_plateaus
+from ..judge.plateaus import add_plateaus, length_to_settle
 from ..judge.rules import Evidence, apply_rules, decide
 from ..judge.runtime import Runtime, own_memory_of
 from ..judge.shapes.checks import iterations_to_trust
@@ -167,8 +167,7 @@ def _judge(recording: Recording, tree: Tree | None, busy: Recording | None = Non
     for runtime in runtimes:
         runtime.describe(recording, run)
     if run.undecided and not run.findings:
-        longer = run.settle_iterations or Sensitivity.LONGER_FACTOR * run.iterations
-        run.settle_iterations = max(longer, iterations_to_trust(recording))
+        run.settle_iterations = max(length_to_settle(run), iterations_to_trust(recording))
     unread_heap = next((each.unread_heap for each in runtimes if each.unread_heap), None)
     apply_rules(Evidence(recording, run, tree, unread_heap))
     for runtime in runtimes:

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import pytest
 from passive_probe import run_probed
-from playwright.sync_api import sync_playwright
 
 import leakhunt
 from leakhunt._internal.judge.shapes.series import exact_total
@@ -267,7 +266,9 @@ teardown(None)
         assert last["totals"][SHM_CLASS].item() == (2, 2 * SIZE)
 
 
-def test_it_reaches_the_gate_the_exports_and_the_page(cli, source, write_scenario, tmp_path):
+def test_it_reaches_the_gate_the_exports_and_the_page(
+    cli, source, write_scenario, tmp_path, open_page
+):
     scenario = write_scenario(source("path.write_bytes(DATA)"))
     result = leakhunt.gate(scenario, iterations=300, max_leak="32KiB", out=tmp_path / "run")
     assert result.exit_status == 1
@@ -279,14 +280,9 @@ def test_it_reaches_the_gate_the_exports_and_the_page(cli, source, write_scenari
     timeline = cli("report", result.folder, "--format", "csv", "--timeline").stdout
     assert int(list(csv.DictReader(io.StringIO(timeline)))[-1]["shm_memory"]) == 300 * SIZE
     assert '"shm","bytes"' in cli("report", result.folder, "--format", "csv").stdout
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        errors = []
-        page.on("pageerror", lambda error: errors.append(str(error)))
-        page.goto((result.folder / "report.html").as_uri())
-        assert "Shared memory" in page.inner_text("#shm-memory-chart")
-        assert "shared memory" in page.inner_text("#kind")
-        assert not errors
+    page = open_page((result.folder / "report.html").read_text())
+    assert "Shared memory" in page.inner_text("#shm-memory-chart")
+    assert "shared memory" in page.inner_text("#kind")
 
 
 def test_a_budget_of_bytes_does_not_excuse_its_descriptors(source, write_scenario, tmp_path):

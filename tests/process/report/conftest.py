@@ -1,15 +1,13 @@
-"""Real soaks, made once, and a Chromium with no network to read their reports in."""
+"""Real soaks, made once, whose reports the tests read."""
 
 import copy
 import os
-import shutil
 import subprocess
 import sys
 import textwrap
 
 import pytest
 from msgspec.structs import replace
-from playwright.sync_api import sync_playwright
 
 from leakhunt._internal.store.folder import RunFolder
 from leakhunt._internal.workflows.outcome import open_run
@@ -134,36 +132,3 @@ def crashed(soaked):
             ctypes.CDLL(None).malloc(640) if i < 3000 else os.kill(os.getpid(), signal.SIGKILL)
     """
     return soaked("crashed", source, status=3)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    """Not for the session: while Playwright runs, no other test could start an event loop."""
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    assert chromium, "These tests need chromium on PATH. On Debian: apt-get install chromium."
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
-
-
-@pytest.fixture
-def open_page(browser, tmp_path):
-    """Opens a file's content. The test fails if the page logs, throws or asks for anything."""
-    contexts, problems = [], []
-
-    def open_(content, name="report.html", **options):
-        path = tmp_path / name
-        path.write_text(content, encoding="utf-8")
-        options.setdefault("viewport", {"width": 1280, "height": 800})
-        contexts.append(browser.new_context(offline=True, **options))
-        page = contexts[-1].new_page()
-        page.set_default_timeout(10_000)
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("pageerror", lambda error: problems.append(error.stack))
-        page.on("request", lambda each: each.url == path.as_uri() or problems.append(each.url))
-        page.goto(path.as_uri())
-        return page
-
-    yield open_
-    for context in contexts:
-        context.close()
-    assert problems == []

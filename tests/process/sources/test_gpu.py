@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import shutil
 import subprocess
 import sys
 import textwrap
@@ -11,7 +10,6 @@ import textwrap
 import psutil
 import pytest
 from mishaps import has_ended, wait_until
-from playwright.sync_api import sync_playwright
 from stand_in_gpu import LOAD_CUDA, install_driver
 
 from leakhunt._internal.model.units import MIB
@@ -70,7 +68,7 @@ def gate_steady(cli, write_scenario):
     return gate
 
 
-def test_a_leak_is_found_gated_and_drawn(cli, write_scenario, tmp_path):
+def test_a_leak_is_found_gated_and_drawn(cli, write_scenario, tmp_path, open_page):
     scenario = write_scenario(LEAKY)
     options = ("--iterations", 80, "--max-leak", "1KiB", "--max-gpu", "1GiB", "--out", "run")
     done = cli("gate", scenario, *options, **install_driver(tmp_path))
@@ -102,15 +100,10 @@ def test_a_leak_is_found_gated_and_drawn(cli, write_scenario, tmp_path):
     last = list(csv.DictReader(io.StringIO(table)))[-1]
     assert (int(last["gpu_memory"]), last["gpu_utilisation"]) == (run["gpu"]["memory"], "0.6")
 
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        errors = []
-        page.on("pageerror", lambda error: errors.append(str(error)))
-        page.goto((tmp_path / "run/report.html").as_uri())
-        assert f"{run['gpu']['memory'] // MIB} MiB" in page.inner_text("#gpu-memory-chart")
-        assert "60%" in page.inner_text("#gpu-utilisation-chart")
-        assert "MiB" in page.inner_text(".evidence .level")
-        assert not errors
+    page = open_page((tmp_path / "run/report.html").read_text())
+    assert f"{run['gpu']['memory'] // MIB} MiB" in page.inner_text("#gpu-memory-chart")
+    assert "60%" in page.inner_text("#gpu-utilisation-chart")
+    assert "MiB" in page.inner_text(".evidence .level")
 
 
 def test_mig_instances_are_read_in_place_of_their_parent(gate_steady, tmp_path):

@@ -3,10 +3,8 @@
 import csv
 import io
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 import leakhunt
 from leakhunt._internal.cli.main import command_line
@@ -53,7 +51,7 @@ def gate(monkeypatch, tmp_path, write_scenario):
     return gate
 
 
-def test_a_folder_that_fills_is_a_leak_everywhere(gate, capsys):
+def test_a_folder_that_fills_is_a_leak_everywhere(gate, capsys, open_page):
     result = gate(appends=True)
     (leak,) = result.findings
     assert (result.exit_status, leak.kind) == (1, "folder")
@@ -71,15 +69,10 @@ def test_a_folder_that_fills_is_a_leak_everywhere(gate, capsys):
     rows = list(csv.DictReader(io.StringIO(report("--format", "csv", "--timeline"))))
     assert int(rows[-1]["folder_memory"]) == pytest.approx(5_000_000, rel=0.1)
 
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        errors = []
-        page.on("pageerror", lambda error: errors.append(str(error)))
-        page.goto((result.folder / "report.html").as_uri())
-        assert "of scratch files" in page.inner_text("h1")
-        assert re.search(r"Scratch files\s+4\.\d+ MiB", page.inner_text("#folder-memory-chart"))
-        assert "MiB" in page.inner_text(".evidence .level")
-        assert not errors
+    page = open_page((result.folder / "report.html").read_text())
+    assert "of scratch files" in page.inner_text("h1")
+    assert re.search(r"Scratch files\s+4\.\d+ MiB", page.inner_text("#folder-memory-chart"))
+    assert "MiB" in page.inner_text(".evidence .level")
 
 
 def test_a_file_that_is_overwritten_is_clean(gate):

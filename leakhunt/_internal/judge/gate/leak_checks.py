@@ -14,9 +14,9 @@ from ...model.units import format_duration, format_in
 from ...privacy.commands import is_former_name
 from ..advice import culprit, where
 from ..identity import is_same_leak, pair_findings
-from ..plateaus import round_up
+from ..plateaus import length_to_settle, round_up
 from ..proof import bound_text, rarity_text
-from ..thresholds import Findings, Sameness, Sensitivity
+from ..thresholds import Findings, Sameness
 from ..tree.commands import with_children_joined
 from .budgets import Budgets, Rule
 
@@ -261,10 +261,9 @@ def _check_rate(run: RunResult, leaks: Sorted, allowance: _Allowance, budgets: B
     elif high > allowed:
         check.message += " The budget lies within the margin of error: soak for longer."
     elif undecided and (not allowed or high + open_rate > allowed):
-        longer = run.settle_iterations or Sensitivity.LONGER_FACTOR * run.iterations
         check.message += (
             f" Something{_site(undecided[0])} is still growing, or has only just stopped. "
-            f"Soak for {axis_of(run).length(longer)} to settle it."
+            f"Soak for {axis_of(run).length(length_to_settle(run))} to settle it."
         )
     elif reason := _too_short(run, allowance):
         check.message += f" {reason}"
