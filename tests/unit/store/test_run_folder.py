@@ -19,3 +19,15 @@ def test_a_long_history_is_thinned_evenly_and_keeps_its_floors():
     levels = history.site_levels()[7]
     assert levels.live == [each // 10 for each in at]
     assert levels.floor[np.searchsorted(at, 12_340)] == 0
+
+
+def test_what_a_search_left_resident_counts_again_as_the_program_fills_it():
+    """The search leaves 50 free bytes resident, so RSS stands still while live bytes gain 50."""
+    history = ThinnedHistory()
+    for window, (live, rss) in enumerate([(0, 100), (10, 110), (10, 160), (40, 160), (90, 190)]):
+        checkpoint = np.zeros(1, STRUCTS["checkpoint"])
+        checkpoint["iteration"], checkpoint["ends_pause"] = window, window == 2
+        checkpoint["totals"]["bytes"][0, 4], checkpoint["rss_anonymous"] = live, rss
+        history.add(checkpoint[0], {})
+    assert history.to_record(0, {}).rss == [100, 110, 110, 140, 190]
+    assert history.paused_rss == 0

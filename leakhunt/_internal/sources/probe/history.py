@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...model.domains import CLASSES_OF
 from ...model.recording import History, Levels
 from ..thinning import surplus
 from .layout import STRUCTS
 
 MOST_CHECKPOINTS = 160
 _NOT_CUMULATIVE = ("iteration", "rss_high", "dense", "ends_pause", "jvm")
+_HEAP_CLASSES = [*CLASSES_OF["native"], *CLASSES_OF["python"]]
 
 
 class Level(NamedTuple):  # in the order of the columns of `Levels`
@@ -25,6 +27,7 @@ class ThinnedHistory:
         self.checkpoints: list[np.void] = []
         self._changes: list[dict[int, Level]] = []
         self._paused = np.zeros(STRUCTS["checkpoint"].itemsize // 8, np.int64)
+        self._before_pause: np.void | None = None
 
     @property
     def iterations(self) -> int:
@@ -39,15 +42,29 @@ class ThinnedHistory:
     def copy(self) -> "ThinnedHistory":
         copy = ThinnedHistory()
         copy.checkpoints, copy._changes = self.checkpoints.copy(), self._changes.copy()
-        copy._paused = self._paused
+        copy._paused, copy._before_pause = self._paused, self._before_pause
         return copy
+
+    def _give_back_reused(self, rebased: np.void) -> None:
+        """Count the pages that an inspection left free again, as the program's blocks fill them."""
+        if (before := self._before_pause) is None:
+            return
+        live_gain = (rebased["totals"]["bytes"] - before["totals"]["bytes"])[_HEAP_CLASSES].sum()
+        self._paused = self._paused.copy()  # a copy of the history may share it
+        paused = self._paused.view(rebased.dtype)[0]
+        resident_gain = rebased["rss_anonymous"] - before["rss_anonymous"]
+        reused = max(0, min(paused["rss_anonymous"], live_gain - resident_gain))
+        paused["rss_anonymous"] -= reused
+        rebased["rss_anonymous"] += reused
 
     def _without_pauses(self, checkpoint: np.void) -> np.void:
         """Take out the time and the memory that went to an inspection in mid-run."""
         words = np.array([checkpoint]).view(np.int64)
         if checkpoint["ends_pause"] and self.checkpoints:
             self._paused = words - np.array(self.checkpoints[-1:]).view(np.int64)
+            self._before_pause = self.checkpoints[-1]
         rebased: np.void = (words - self._paused).view(checkpoint.dtype)[0]
+        self._give_back_reused(rebased)
         for name in _NOT_CUMULATIVE:
             rebased[name] = checkpoint[name]
         return rebased
