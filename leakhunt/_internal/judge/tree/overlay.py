@@ -44,6 +44,10 @@ def _site_id(key: _Key) -> int:
     return zlib.crc32(repr(key).encode())
 
 
+def _examined(site: Site) -> int:
+    return site.inspection.examined if site.inspection else -1
+
+
 def _common_start(stacks: Iterable[Iterable[Any]]) -> list[Any]:
     columns = zip(*stacks, strict=False)
     return [column[0] for column in takewhile(lambda column: len(set(column)) == 1, columns)]
@@ -128,6 +132,15 @@ class _Overlay:
     def _indexes(self, worker: Recording, stack: list[int]) -> list[int]:
         return [self.frames.setdefault(worker.frames[at], len(self.frames)) for at in stack]
 
+    def _live_when_inspected(self, worker: Recording, site: Site, mean: Levels) -> int:
+        """Return the mean's bytes at the age at which this worker's site was inspected."""
+        assert site.inspection is not None
+        at = floats(worker.history.iteration)
+        own = SiteSeries([site], len(at)).levels[0]
+        age = at[own <= site.inspection.live_bytes].max(initial=0)
+        index = int(self._at[mean.checkpoint].searchsorted(age, "right"))
+        return mean.live[index - 1] if index and site.inspection.live_bytes else 0
+
     def site(self, key: _Key, parts: list[tuple[Recording, Site]]) -> Site:
         count, end = len(self._workers), self._at[-1]
         rows = sorted(
@@ -141,11 +154,13 @@ class _Overlay:
         is_chance = events < Workers.LEAST_EVENTS_PER_LIFE and not oldest_death
         if is_chance:
             rows = [(-1, *row[1:]) for row in rows]
-        worker, lead = max(parts, key=lambda each: (bool(each[1].inspection), len(each[1].stack)))
+        worker, lead = max(parts, key=lambda each: (_examined(each[1]), len(each[1].stack)))
+        levels = self._levels(parts, is_chance)
         if found := lead.inspection:
             ids = {site.id: _site_id(_key(worker, site)) for site in worker.sites}
             found = replace(
                 found,
+                live_bytes=self._live_when_inspected(worker, lead, levels),
                 retraced_stack=self._indexes(worker, found.retraced_stack),
                 owning_sites={ids.get(at, 0): each for at, each in found.owning_sites.items()},
                 arena_sites=[ids.get(at, 0) for at in found.arena_sites],
@@ -154,7 +169,7 @@ class _Overlay:
             lead,
             id=_site_id(key),
             stack=self._indexes(worker, lead.stack),
-            levels=self._levels(parts, is_chance),
+            levels=levels,
             survivors=Survivors(*map(list, zip(*rows, strict=True))),
             oldest_death_iterations=oldest_death,
             targets=dict(sum((Counter(site.targets) for _, site in parts), Counter())),
