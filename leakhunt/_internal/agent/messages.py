@@ -56,6 +56,7 @@ class CacheAnswer(TypedDict):
     capacity: float
     room_factor: float
     sampled_share: float
+    is_linked: bool
     own_bytes: int
     own_full_bytes: int
     # Each block's number, and the address of its entry, which is 0 in the cache's own containers.

@@ -9,9 +9,13 @@ import numpy as np
 from ..model.recording import CacheShare, Inspection, Recording, Site
 from ..model.result import Figure, Growth
 from ..model.units import format_size
+from .causes import holder_of
 from .shapes.series import SiteSeries, Suspect, largest_of, place_in
 from .shapes.trend import Shape, floats, share_of
 from .thresholds import Age, Caches, Tables
+
+# A WeakKeyDictionary is not among them, since its values can keep their keys alive.
+_WEAK_HOLDERS = (".WeakValueDictionary)", ".WeakSet)")
 
 _Holder = tuple[str, ...]
 
@@ -88,6 +92,27 @@ def _cached_share(suspect: Suspect) -> float:
     return cached / max(1.0, float(suspect.live[-1]))
 
 
+def _are_swelling(recording: Recording, suspect: Suspect, least_blocks: int = 0) -> bool:
+    """Say whether its blocks are larger, on average, than half way through its growth."""
+    at = floats(recording.history.iteration)
+    live, blocks, _ = SiteSeries(suspect.sites, len(at)).levels
+    middle = min(int(at.searchsorted((suspect.trend.since + at[-1]) / 2)), len(at) - 1)
+    is_larger = live[-1] * blocks[middle] > Caches.LEEWAY_FACTOR * live[middle] * blocks[-1]
+    return bool(is_larger and blocks[middle] >= least_blocks)
+
+
+def _doubt_of(recording: Recording, suspect: Suspect, portions: list[_Portion]) -> str | None:
+    """Say why a bound on the number of entries may not bound this growth."""
+    entries = [each for each in portions if each.cache.entry_blocks]
+    if not entries or suspect.trend.shape <= Shape.LEVELLED:
+        return None
+    if any(each.cache.is_linked for each in entries):
+        return "It fills a bounded cache, whose entries refer to one another and may outlive it."
+    if _are_swelling(recording, suspect, Age.CONVINCING_EVENTS):
+        return "It fills a bounded cache, with entries that keep getting larger."
+    return None
+
+
 def _outgrows_its_entries(recording: Recording, suspect: Suspect, portions: list[_Portion]) -> bool:
     """Say whether it grows in a way that the number of a cache's entries does not bound."""
     portions = [each for each in portions if each.found.caches and each.cache.entry_blocks]
@@ -95,10 +120,8 @@ def _outgrows_its_entries(recording: Recording, suspect: Suspect, portions: list
         return False
     at = floats(recording.history.iteration)
     series = SiteSeries(suspect.sites, len(at))
-    live, blocks, _ = series.levels
-    middle = min(int(at.searchsorted((suspect.trend.since + at[-1]) / 2)), len(at) - 1)
-    are_swelling = live[-1] * blocks[middle] > Caches.LEEWAY_FACTOR * live[middle] * blocks[-1]
-    if suspect.trend.in_steps or (are_swelling and series.oldest_death):
+    live = series.levels[0]
+    if suspect.trend.in_steps or (series.oldest_death and _are_swelling(recording, suspect)):
         return True
     full_bytes = sum(each.full_bytes for each in portions)
     if sum(each.live_bytes for each in portions) > Caches.LEEWAY_FACTOR * full_bytes:
@@ -122,6 +145,8 @@ def _check_cache(recording: Recording, suspect: Suspect) -> Suspect:
         return suspect
     share = _cached_share(suspect)
     figure = share_of("blocks that only the cache holds", share, Caches.CACHED_SHARE)
+    if is_cached(suspect) and (doubt := _doubt_of(recording, suspect, portions)):
+        return suspect.at_most(Shape.UNCLEAR, "capacity", doubt, figure)
     if is_cached(suspect):
         cleared = suspect.at_most(Shape.LEVELLED, "capacity", "It fills a bounded cache.", figure)
         return replace(cleared, cache=max(portions, key=lambda each: each.live_bytes).holder)
@@ -208,11 +233,25 @@ def _check_arenas(recording: Recording, suspects: list[Suspect]) -> list[Suspect
     ]
 
 
+def _check_weak_holders(suspects: list[Suspect]) -> list[Suspect]:
+    """Doubt a weak container's growth beside a filling cache, whose evictions would shrink it."""
+    portions = (it for each in suspects if each.cache for it in _portions(each))
+    if not any(each.cache.room_factor > 1 for each in portions):
+        return suspects
+    text = "A weak container holds it, and may only be following a cache that is filling."
+    return [
+        each.at_most(Shape.UNCLEAR, "capacity", text)
+        if any(link.endswith(_WEAK_HOLDERS) for link in holder_of(each))
+        else each
+        for each in suspects
+    ]
+
+
 def check_capacities(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
     """Return the suspects in the same order, with `cache` set on those that have an end."""
     checked = [_check_cache(recording, each) for each in suspects]
     checked = [each if each.cache else _check_table(recording, each) for each in checked]
-    return _check_arenas(recording, checked)
+    return _check_weak_holders(_check_arenas(recording, checked))
 
 
 def _how_full(noun: str, share: float, full_bytes: int) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..model.axis import axis_of
+from ..model.axis import axis_of, counts_for_itself
 from ..model.recording import Failures, Recording, Work
 from ..model.result import Figure, RunResult
 from .plateaus import round_up
@@ -23,6 +23,11 @@ def _too_short(recording: Recording, run: RunResult) -> Gap:
     axis = axis_of(run)
     judged = max(0, run.iterations - (recording.warmup_iterations or 0))
     length = axis.figure("length after warm-up", judged, least_iterations(recording))
+    is_worker = recording.role == "member" and counts_for_itself(recording.counted_by)
+    if run.mode == "command" and is_worker and recording.has_ended:
+        text = f"Its workers end after about {axis.length(run.iterations)}, too soon to judge."
+        advice = "Let each live longer, as by turning off gunicorn's --max-requests for the soak."
+        return Gap("too-short", text, advice, length)
     if run.mode != "child":
         text = f"A run of {axis.length(run.iterations)} is too short to judge."
         advice = f"Soak for {axis.length(run.settle_iterations or 0)} to settle it."

@@ -17,7 +17,7 @@ from .findings import gravity
 from .garbage import GARBAGE_ADVICE
 from .plateaus import length_to_settle
 from .proof import bound_text, length_text, rarity_text
-from .thresholds import Rss, Sensitivity, Workers
+from .thresholds import Quiet, Rss, Sensitivity, Workers
 from .tree.commands import Tree
 from .tree.roster import least_iterations
 from .watched import summarise_watch
@@ -64,6 +64,9 @@ def _leak(evidence: Evidence) -> Opinion | None:
     more = f", and {len(findings) - 1} more" if len(findings) > 1 else ""
     amount, count = axis.amount(top.kind, top.per_iteration), Figure("leaks found", len(findings))
     text, advice = f"{amount}{noun} {axis.period}{where(top)}{more}.", top.advice
+    if more_processes := _more_processes(evidence):  # each of them outweighs most leaks
+        text = f"{more_processes.text} Beside that, it leaks {text}"
+        return Opinion("leak", "growth", "leak", text, more_processes.advice, [count])
     if is_led_by_leak(run):
         return Opinion("leak", "growth", "leak", f"Leaks {text}", advice, [count])
     text = f"{_growth_text(run.undecided[0])} Beside that, it leaks {text}"
@@ -134,21 +137,32 @@ def _undecided(evidence: Evidence) -> Opinion | None:
 
 
 def _more_processes(evidence: Evidence) -> Opinion | None:
-    """Doubt a scenario whose children multiply, since each of them alone may be level."""
-    if evidence.run.mode != "scenario" or not evidence.tree:
+    """Doubt a tree whose processes multiply, since each of them alone may be level."""
+    recording, tree = evidence.recording, evidence.tree
+    # A command that is not driven may be a build, which starts as many jobs as it likes.
+    is_driven = tree and (tree.launch.mode == "scenario" or tree.launch.requests)
+    if not (tree and is_driven) or recording.pid != tree.recordings[0].pid:
         return None
-    counts = [each.processes for each in evidence.tree.launch.readings]
+    launch = tree.launch
+    readings = [
+        each
+        for each in launch.readings
+        if each.seconds >= launch.readings[-1].seconds - launch.seconds  # since the work began
+    ]
+    counts = [each.processes + each.zombies for each in readings]
     # A pool that is started once, or again for each epoch, does not raise the floor twice.
     _, *floors = (int(min(each, default=0)) for each in np.array_split(counts, 4))
-    if (gain := floors[2] - floors[0]) < Workers.LEAST_MULTIPLIED or min(np.diff(floors)) <= 0:
+    least = Quiet.LEAST_STRIKES if recording.is_open_ended else Workers.LEAST_MULTIPLIED
+    if (gain := floors[2] - floors[0]) < least or min(np.diff(floors)) <= 0:
         return None
+    zombies = f", of which {count:,} are zombies" if (count := readings[-1].zombies) > 1 else ""
     return Opinion(
         "more-processes",
         _COVERAGE,
         "inconclusive",
-        f"Its processes kept multiplying, to {counts[-1]:,}.",
+        f"Its processes kept multiplying, to {counts[-1]:,}{zombies}.",
         "End and wait for each process that it starts. If they are a pool, soak until it is full.",
-        [Figure("processes gained late in the run", gain, Workers.LEAST_MULTIPLIED)],
+        [Figure("processes gained late in the run", gain, least)],
     )
 
 

@@ -58,6 +58,7 @@ class Keeper:
         on_signal: Callable[[int, int], None],
     ) -> None:
         self.command_pid = 0
+        self.zombie_count = 0  # as of the last call to `running`
         self.exit_code: int | None = None  # the command's own; negative for a signal
         self._spool = spool
         self._is_isolated = is_isolated
@@ -155,7 +156,9 @@ class Keeper:
             self.catch_up()
             if self._has_finished:
                 return []
-            running = list(filter(_is_running, self._candidates()))
+            candidates = self._candidates()
+            running = list(filter(_is_running, candidates))
+            self.zombie_count = len(candidates) - len(running)
             if running or self.is_lost or time.monotonic() > deadline:
                 return running
             time.sleep(_RESCAN_PAUSE_SECONDS)

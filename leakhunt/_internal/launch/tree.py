@@ -199,6 +199,11 @@ class Tree:
             raise LeakhuntError(KEEPER_LOST)
         return running
 
+    @property
+    def zombie_count(self) -> int:
+        """How many had ended with nobody waiting for them, when `processes` was last called."""
+        return self._keeper.zombie_count if self._keeper else 0
+
     def signal_command(self, number: int) -> None:
         if self._keeper and self._keeper.command_pid:
             self._keeper.signal_command(number)

@@ -28,6 +28,7 @@ class TreeReading(Struct):
     pss: int  # each shared page counted once
     rss: int
     cgroup: CgroupReading | None = None
+    zombies: int = 0  # they have ended, but count against a limit of processes until waited for
 
 
 class Requests(Struct):

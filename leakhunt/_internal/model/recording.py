@@ -87,6 +87,7 @@ class CacheShare(Struct, omit_defaults=True):
     sampled_share: Annotated[float, Meta(gt=0)] = 1.0
     own_bytes: int = 0  # in all of its own containers
     own_full_bytes: int = 0  # the same when it is full, by estimate
+    is_linked: bool = False  # its entries refer to one another
 
 
 class Inspection(Struct, omit_defaults=True):

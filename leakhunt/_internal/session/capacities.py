@@ -57,6 +57,7 @@ def cache_shares(
                 entry_blocks=len(entries) - entries.count(0),
                 own_blocks=entries.count(0),
                 sampled_share=cache["sampled_share"],
+                is_linked=cache["is_linked"],
                 own_bytes=cache["own_bytes"],
                 own_full_bytes=cache["own_full_bytes"],
             )

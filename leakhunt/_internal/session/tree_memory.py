@@ -40,7 +40,7 @@ class TreeMemory:
         self._resident_bytes = 0  # when the shares were read
         self._due = 0.0
 
-    def read(self, pids: list[int]) -> dict[int, int]:
+    def read(self, pids: list[int], zombie_count: int) -> dict[int, int]:
         """Add a reading to the launch, and return each process's PSS."""
         if not pids:
             return {}
@@ -49,7 +49,7 @@ class TreeMemory:
             sizes = {pid: procfs.proportional_bytes(pid, self._spool) for pid in pids}
             pss, rss = map(sum, zip(*sizes.values(), strict=True))
             if rss:  # or else they have all just ended
-                reading = TreeReading(seconds, len(pids), pss, rss, read_cgroup())
+                reading = TreeReading(seconds, len(pids), pss, rss, read_cgroup(), zombie_count)
                 add_tree_reading(self._launch, reading)
         return {pid: own_pss for pid, (own_pss, _) in sizes.items() if own_pss}
 

@@ -85,11 +85,15 @@ class ProbedWorkload:
         """Tell whether there has been a second Ctrl-C."""
         return self._interruption.count > 1
 
+    def _read_pss(self) -> dict[int, int]:
+        pids = [each.pid for each in self._registry.established]
+        return self._memory.read(pids, self._tree.zombie_count)
+
     def _read_tree(self, members: list[Member], reads_pss: bool = True) -> None:
         registry = self._registry
         self._memory.processes = registry.running
         is_due = reads_pss and self._memory.pace.is_due
-        pss_of = self._memory.read([each.pid for each in registry.established if is_due])
+        pss_of = self._read_pss() if is_due else {}
         for member in members:
             self._privacy.notice_command(member.recording.command, member.process.pid)
             member.recording.pss = pss_of.get(member.process.pid, member.recording.pss)
@@ -107,4 +111,5 @@ class ProbedWorkload:
     def _measure_tree(self, reads_pss: bool = True) -> None:
         """Take the last checkpoints, and a last reading of PSS, since a leak peaks at the end."""
         self._registry.measure(is_stalled=self.launch.status == "stalled")
-        self._memory.read([each.pid for each in self._registry.established if reads_pss])
+        if reads_pss:
+            self._read_pss()

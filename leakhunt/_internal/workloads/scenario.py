@@ -276,7 +276,7 @@ class ScenarioWorkload(ProbedWorkload):
             with pace.working():
                 registry.follow()
         # Reading PSS holds up the scenario's own calls to mmap, and alone it has its RSS.
-        reads_pss = self._has_children or bool(self.launch.readings)
+        reads_pss = self._has_children or bool(self.launch.readings) or self._tree.zombie_count > 1
         self._read_tree([self._root, *registry.members], reads_pss)
         self._moved += time.monotonic() - began  # it may have waited for a child that we held up
 

@@ -288,3 +288,52 @@ def test_pydantics_table_of_strings_is_never_a_leak(soak, iterations, verdict):
 def test_a_table_that_will_be_enlarged_is_never_cleared(soak, native, function, slots, verdict):
     source = native + f"keep = lambda i: native.{function}(i, {slots})"
     assert soak(scenario(source), ITERATIONS).verdict == verdict
+
+
+# Each fills 2,000 entries. Before that, its bound says nothing of what it will come to hold.
+DOUBTFUL = {
+    "a chain of events": """
+        recent = collections.deque([None], 2000)
+        keep = lambda i: recent.append(types.SimpleNamespace(body=make(i), previous=recent[-1]))
+    """,
+    "a parent in each value": TOOLS
+    + "cache = cachetools.LRUCache(2000)\n"
+    + "keep = lambda i: cache.update({i: {'body': make(i), 'parent': cache.get(i - 1)}})",
+    "ever larger entries": """
+        recent = collections.deque(maxlen=2000)
+        keep = lambda i: recent.append(bytes(100 + 4 * i))
+    """,
+}
+
+
+@pytest.mark.parametrize("name", DOUBTFUL)
+@pytest.mark.parametrize(("iterations", "verdict"), [(1000, "inconclusive"), (8000, "leak")])
+def test_a_bound_on_entries_that_does_not_bound_memory(soak, name, iterations, verdict):
+    assert soak(scenario(DOUBTFUL[name]), iterations).verdict == verdict
+
+
+@pytest.mark.parametrize(("iterations", "verdict"), [(1000, "inconclusive"), (8000, "bounded")])
+def test_a_weak_index_of_a_cache_is_no_leak(soak, iterations, verdict):
+    source = """
+        import weakref
+        class Document: pass
+        recent, index = collections.deque(maxlen=1500), weakref.WeakValueDictionary()
+        def keep(i):
+            index[str(i)] = document = Document()
+            document.body = make(i)
+            recent.append(document)
+    """
+    assert soak(scenario(source), iterations).verdict == verdict
+
+
+def test_expiry_bounds_a_cache_before_its_maxsize_does(soak):
+    """By its own clock, one entry comes each second and lives for 30,000."""
+    source = """
+        import cachetools
+        now = [0]
+        store = storing(cachetools.TTLCache(10**9, N, timer=lambda: now[0]))
+        def keep(i):
+            now[0] = i
+            store(i)
+    """
+    assert "10% full" in only_growth(soak(scenario(source), ITERATIONS)).reason

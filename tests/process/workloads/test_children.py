@@ -200,18 +200,20 @@ def test_a_recycled_workers_growth_matters_by_what_one_life_gathers(soak_outcome
     assert verdict in (["leak"] if is_leak else ["clean", "bounded"])
 
 
-def test_children_that_multiply_are_no_pass(soak_outcome):
+@pytest.mark.parametrize("seconds", ["60", "0"], ids=["sleeping", "zombies"])
+def test_children_that_multiply_are_no_pass(soak_outcome, seconds):
     outcome = soak_outcome(
-        """
+        f"""
         import os, time
         def step(state, i):
             if i % 10 == 0:
-                os.spawnl(os.P_NOWAIT, "/bin/sleep", "sleep", "60")
+                os.spawnl(os.P_NOWAIT, "/bin/sleep", "sleep", "{seconds}")
             time.sleep(0.025)
         """,
         iterations=200,
     )
     assert outcome.result.runs[0].opinions[0].rule == "more-processes"
+    assert ("zombies" in outcome.result.runs[0].summary) == (seconds == "0")
 
 
 def test_no_more_children_get_tables_than_there_is_memory_for(soak_outcome, monkeypatch):

@@ -10,6 +10,7 @@ from .borrowed import OwnMemory
 from .budget import Budget, OutOfBudgetError
 from .caches import Cache, CacheReader, Place
 from .chains import ChainWriter
+from .linked_entries import are_linked
 from .object_graph import ObjectGraph
 from .referents import Referents
 
@@ -40,6 +41,7 @@ class CacheContents:
         self._reader = CacheReader(memory, budget)
         self._blocks: dict[str, dict[Cache, list[tuple[int, int]]]] = {}
         self._sampled_shares: dict[Cache, float] = {}
+        self._linked: set[Cache] = set()
         self._graphs: list[ObjectGraph] = []  # which keep every address here in use
 
     def _walk(self, goals: list[list[int]], shut: Iterable[Cache] = ()) -> ObjectGraph:
@@ -117,9 +119,11 @@ class CacheContents:
             return
         far = self._far_owners(graph, reader, request, owners)
         self._drop_those_held_elsewhere(graph)
-        entries = defaultdict(set)
+        entries: dict[Cache, dict[int, object]] = defaultdict(dict)
         for place in self.places.values():
-            entries[place.cache].add(place.entry)
+            entries[place.cache] |= {place.entry: place.held} if place.entry else {}
+        shut = {at for cache in entries for at in (id(cache.chain.objects[-1]), *cache.parts)}
+        referents = Referents(self._memory, self._budget)
         for key, addresses in near.items():
             self._blocks[key] = self._sort(
                 [far.get((key, number), at) for number, at in enumerate(addresses)]
@@ -131,8 +135,10 @@ class CacheContents:
             ]
             for cache in self._blocks[key].keys() - self._sampled_shares.keys():
                 self._sampled_shares[cache] = self._reader.sampled_share(
-                    cache, entries[cache] - {0}
+                    cache, entries[cache].keys()
                 )
+                if are_linked(entries[cache], shut, referents, self._budget):
+                    self._linked.add(cache)
 
     def search(
         self, graph: ObjectGraph, reader: BlockReader, request: Request, owners: _Owners
@@ -157,6 +163,7 @@ class CacheContents:
                     "capacity": cache.capacity,
                     "room_factor": cache.room_factor,
                     "sampled_share": self._sampled_shares[cache],
+                    "is_linked": cache in self._linked,
                     "own_bytes": own_bytes,
                     "own_full_bytes": own_full_bytes,
                     "blocks": blocks,

@@ -65,7 +65,8 @@ class Cache:
 
 class Place(NamedTuple):
     cache: Cache
-    entry: int  # the address of the key, value or link; 0 in the cache's own containers
+    entry: int = 0  # the address of the key, value or link; 0 in the cache's own containers
+    held: object = None  # the key or value at that address, but never the cache's own link
 
 
 def _is_of_cachetools(kind: type) -> bool:
@@ -84,6 +85,18 @@ def _ring_of(root: Any) -> Iterator[Any]:
                 return
 
 
+def _share_of_life_lived(attributes: dict[str, Any]) -> float:
+    """Return how much of a TTLCache's time to live its entries took to come, or 0 if unknown."""
+    root, lifetime = attributes.get("_TTLCache__root"), attributes.get("_TTLCache__ttl")
+    if not _is_of_cachetools(type(root)):
+        return 0.0
+    first, last = (getattr(getattr(root, end), "expires", None) for end in ("next", "prev"))
+    times: list[Any] = [first, last, lifetime]
+    if not all(type(each) in (int, float) for each in times) or times[2] <= 0:
+        return 0.0
+    return float((times[1] - times[0]) / times[2])
+
+
 def _read_cachetools(chain: Chain) -> Cache | None:
     """Read its private attributes, since a subclass may have replaced the public ones."""
     bases = filter(_is_of_cachetools, type.__getattribute__(type(chain.objects[-1]), "__mro__"))
@@ -93,8 +106,11 @@ def _read_cachetools(chain: Chain) -> Cache | None:
     attributes: Any = dict.copy(object.__getattribute__(chain.objects[-1], "__dict__"))
     size, capacity = attributes.get("_Cache__currsize"), attributes.get("_Cache__maxsize")
     index = attributes.get("_Cache__data")
-    if type(size) not in (int, float) or type(capacity) not in (int, float):
+    if type(index) is not dict or not all(type(it) in (int, float) for it in (size, capacity)):
         return None
+    # At this pace, entries expire as fast as they come once the oldest has lived its time.
+    if (lived := _share_of_life_lived(attributes)) > 0 and len(index) >= _LEAST_SPANNING_ENTRIES:
+        capacity = min(capacity, size / lived)
     parts: list[Any] = []
     for name, value in attributes.items():
         if type(name) is str and name.startswith(prefixes):
@@ -103,7 +119,7 @@ def _read_cachetools(chain: Chain) -> Cache | None:
             elif issubclass(type(value), dict | list):
                 parts.append(value)
     by_address = {id(each): each for each in parts}
-    return Cache(chain, size, capacity, index, by_address) if type(index) is dict else None
+    return Cache(chain, size, capacity, index, by_address)
 
 
 class CacheReader:
@@ -140,11 +156,12 @@ class CacheReader:
                 # It refers straight to its keys and results, and also to its function.
                 attributes = vars(found)
                 if rest[1] is not attributes and rest[1] is not attributes.get("__wrapped__"):
-                    yield Place(cache, id(rest[1]))
+                    yield Place(cache, id(rest[1]), rest[1])
             elif last_part is not None and last_part + 1 < len(rest):
-                yield Place(cache, id(rest[last_part + 1]))
+                entry = rest[last_part + 1]
+                yield Place(cache, id(entry), None if _is_of_cachetools(type(entry)) else entry)
             elif last_part is not None and rest[-1] is owner:  # or else the chain was cut short
-                yield Place(cache, 0)
+                yield Place(cache)
 
     def place_of(self, chain: Chain, owner: object) -> Place | None:
         """Find the owner's cache. Of nested ones, that with most entries is the one that fills."""
