@@ -79,14 +79,20 @@ class Looks:
     """Judges each process now and then, with a stopper of its own."""
 
     def __init__(self, new_stopper: Callable[[], Stopper]) -> None:
-        self.due_seconds = Stopping.LEAST_SECONDS
+        self._due_seconds = Stopping.LEAST_SECONDS
         self.wait_for_rare_leaks = new_stopper().waits_for_rare_leaks
         self._stoppers: dict[int | str, Stopper] = collections.defaultdict(new_stopper)
 
     def is_due(self, launch: Launch, at: Progress) -> bool:
         if launch.mode == "scenario":
             return self._stoppers[launch.pid].is_due(at.seconds, at.iterations, at.used_share)
-        return at.seconds >= self.due_seconds  # a command's iterations may be unknown
+        return at.seconds >= self._due_seconds  # a command's iterations may be unknown
+
+    def seconds_to_next(self, launch: Launch, at: Progress) -> float:
+        """Estimate the wait for the next look. A slow scenario's first waits for its iterations."""
+        is_short = launch.mode == "scenario" and 0 < at.iterations < Stopping.LEAST_ITERATIONS
+        warm_seconds = at.seconds * Stopping.LEAST_ITERATIONS / at.iterations if is_short else 0
+        return max(self._due_seconds, warm_seconds, at.seconds) - at.seconds
 
     def _judged(self, snapshot: Run, at: Progress) -> list[tuple[Stopper, RunResult]]:
         judged = []
@@ -119,7 +125,7 @@ class Looks:
         return next((each for each in answers if each and each != PASS_EARNED), PASS_EARNED)
 
     def reason_to_stop(self, snapshot: Run, at: Progress) -> str | None:
-        self.due_seconds = max(Stopping.LEAST_SECONDS, Stopping.LOOK_FACTOR * at.seconds)
+        self._due_seconds = max(Stopping.LEAST_SECONDS, Stopping.LOOK_FACTOR * at.seconds)
         judged = self._judged(snapshot, at)
         warm = [(stopper, run) for stopper, run in judged if self._is_warm(run, at)]
         for stopper, run in warm:
@@ -213,13 +219,14 @@ class Session:
             time.sleep(at.pause_seconds)
 
     def _report_progress(self, at: Progress) -> None:
-        share = goal_share = self._policy.done_share(at)
+        launch, share = self._workload.launch, self._policy.done_share(at)
+        left = at.seconds * (1 - share) / share if share else None
         if self._looks:
-            goal_share = min(1.0, at.seconds / self._looks.due_seconds)
-        left = at.seconds * (1 - goal_share) / goal_share if goal_share else None
-        allocator = self._workload.launch.allocator
+            worked = replace(at, seconds=at.seconds - self._paused_seconds)
+            to_cap = max(0.0, self._policy.most_seconds - at.seconds)
+            left = min(self._looks.seconds_to_next(launch, worked), to_cap)
         self._listener.on_progress(
-            replace(at, allocator=allocator, done_share=share, seconds_left=left)
+            replace(at, allocator=launch.allocator, done_share=share, seconds_left=left)
         )
 
     def _save(self) -> Run:
