@@ -12,20 +12,21 @@ DIST ?= dist
 # auditwheel can check a wheel for any processor, but offers only the tags of the one that it is on.
 AUDITWHEEL := $(BIN)/python -c 'import platform; platform.machine = lambda: "$(MACHINE)"; \
 	import auditwheel.main; exit(auditwheel.main.main())'
+TEST_NEEDS := allocators test-tools .tools/pythons .tools/actionlint .tools/prometheus \
+	.tools/manylinux-$(MACHINE)
 export ORT_DISABLE_TELEMETRY := 1
 # The tests start hundreds of interpreters, which would each compile all that they import.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: soak soak-nightly demo test test-unit lint format bench allocators test-tools clean dist
 .PHONY: check-suites check-endurance check-manual check-tables check-hazards check-reader
-.PHONY: check-platforms
+.PHONY: check-platforms check-long
 
 demo: .venv/installed $(PROBE)
 	-@$(BIN)/leakhunt allocators install jemalloc mimalloc >/dev/null
 	@$(BIN)/leakhunt demo $(ARGS)
 
-test: lint allocators test-tools .tools/pythons .tools/actionlint .tools/prometheus \
-	.tools/manylinux-$(MACHINE)
+test: lint $(TEST_NEEDS)
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 test-unit: .venv/installed-dev
@@ -62,6 +63,9 @@ bench: .venv/installed-dev $(PROBE) allocators test-tools
 	$(BIN)/python soak/bench_compare.py
 	$(BIN)/python soak/bench_server.py
 
+check-long: .venv/installed-dev $(TEST_NEEDS)
+	$(BIN)/pytest -n 3 --dist worksteal -m long --ignore tests/process/project/test_manual.py $(ARGS)
+
 check-suites: .venv/installed $(PROBE) allocators .tools/pythons .tools/suites/installed
 	$(BIN)/python soak/check_suites.py $(ARGS)
 
@@ -69,7 +73,7 @@ check-endurance: .venv/installed $(PROBE)
 	$(BIN)/python soak/check_endurance.py $(ARGS)
 
 check-hazards: .venv/installed-dev $(PROBE) allocators test-tools .tools/pythons
-	HAZARD_ROUNDS=300 $(BIN)/pytest -n 2 tests/process/probe/hazards/test_hazards.py $(ARGS)
+	HAZARD_ROUNDS=300 $(BIN)/pytest -n 2 -m '' tests/process/probe/hazards/test_hazards.py $(ARGS)
 
 check-reader: .venv/installed-dev
 	$(BIN)/python soak/fuzz_reader.py $(ARGS)

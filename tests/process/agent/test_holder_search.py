@@ -9,6 +9,7 @@ import textwrap
 import pytest
 from bench_holders import measure
 from get_pythons import VERSIONS, link_for
+from long_cases import each_python
 from places import PROGRAMS
 
 from leakhunt._internal.judge.identity import _is_same_holder
@@ -60,7 +61,7 @@ def test_a_forked_worker_finds_its_own_objects_inside_shared_containers(version)
     assert found["copied_bytes"] < 12 * MIB
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@each_python
 def test_the_garbage_of_other_threads_does_not_pile_up_during_a_search(version):
     found = search(version, "littered")
     assert found["holder"] == ["kept in littered() (list)"]

@@ -11,7 +11,8 @@ from pathlib import Path
 import jsonschema
 import psutil
 import pytest
-from get_pythons import VERSIONS, link_for
+from get_pythons import link_for
+from long_cases import each_allocator, each_python
 from mishaps import CONTAINER, LEAKHUNT, wait_until
 from places import ROOT
 
@@ -42,6 +43,7 @@ def ticking(tmp_path_factory):
     return folder
 
 
+@each_allocator
 def test_each_process_of_a_tree_gets_its_own_verdict(run_json, ticking, allocator):
     script = f"{ticking}/ticking 0 & (exec {ticking}/ticking 72) & /bin/true; wait"
     status, result = run_json(
@@ -60,7 +62,7 @@ def test_each_process_of_a_tree_gets_its_own_verdict(run_json, ticking, allocato
     assert not any(psutil.pid_exists(run["pid"]) for run in result["runs"])
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@each_python
 def test_python_lines_and_holders_after_a_fork(run_json, write_scenario, version):
     program = write_scenario("""
         import os, sys

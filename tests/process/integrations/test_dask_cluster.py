@@ -180,6 +180,7 @@ def test_ctrl_c_cancels_and_keeps_what_came_back(address, project):
     wait_until(lambda: all(map(has_ended, pids)))
 
 
+@pytest.mark.long
 def test_a_plan_gives_the_local_verdicts_though_a_worker_is_killed(address, cli, project):
     with _start(project, "gate", "project/plan.toml", "--scheduler", address) as process:
         pids = _paused_pids(project)

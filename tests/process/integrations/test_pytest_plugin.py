@@ -173,6 +173,7 @@ def test_other_outcomes_stand(run_pytest):
     assert "Did you mean iterations?" in outcomes["test_misspelt"]
 
 
+@pytest.mark.long
 def test_a_sweep_skips_what_it_cannot_judge(run_pytest):
     done, outcomes = run_pytest(
         """

@@ -7,6 +7,7 @@ import tracemalloc
 
 import pytest
 from get_pythons import VERSIONS, link_for
+from long_cases import each_allocator, long_among, long_case
 from places import PROGRAMS
 
 ITERATIONS, CAPACITY = 3000, 30_000
@@ -148,7 +149,7 @@ native.new_tensor.restype = Tensor
 """
 
 
-@pytest.mark.parametrize("name", CACHES)
+@pytest.mark.parametrize("name", long_among(CACHES, "func", "cached", "TLRU", "RR", "FIFO"))
 def test_all_parts_of_a_cache_are_one_growth_with_its_size_when_full(soak, name):
     run = soak(scenario(CACHES[name]), ITERATIONS)
     growth, *others = run.levelled
@@ -160,13 +161,13 @@ def test_all_parts_of_a_cache_are_one_growth_with_its_size_when_full(soak, name)
     assert growth.holder[0].startswith("scenario.")
 
 
-@pytest.mark.parametrize("name", LEAKS)
+@pytest.mark.parametrize("name", long_among(LEAKS, "an lru_cache for each request"))
 def test_what_only_looks_like_a_bounded_cache_is_a_leak(soak, name):
     assert soak(scenario(LEAKS[name]), ITERATIONS).verdict == "leak"
 
 
 @pytest.mark.parametrize("version", [VERSIONS[0], VERSIONS[-1]])
-@pytest.mark.parametrize("name", ["a method with tuple keys", "deque"])
+@pytest.mark.parametrize("name", [long_case("a method with tuple keys"), "deque"])
 def test_caches_are_read_in_other_versions_of_python(soak, name, version):
     run = soak(scenario(CACHES[name]), ITERATIONS, python=str(link_for(version)))
     assert "10% full" in only_growth(run).reason
@@ -224,6 +225,7 @@ def test_no_code_of_a_subclass_runs(soak, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@each_allocator
 def test_a_buffer_three_pointers_away_counts_with_its_cache(soak, native, allocator):
     source = native + "keep = functools.lru_cache(N)(lambda i: native.new_tensor(4000))"
     growth = only_growth(soak(scenario(source), ITERATIONS, allocator))

@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from get_pythons import VERSIONS, link_for
+from long_cases import long_case
 
 from leakhunt._internal.workflows.starting.small_model import write_small_model
 
@@ -297,7 +298,8 @@ def model(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("maker", "arena"), [("output", True), ("output", False), ("value", True), ("binding", True)]
+    ("maker", "arena"),
+    [("output", True), ("output", False), ("value", True), long_case("binding", True)],
 )
 def test_what_is_kept_inside_onnxruntimes_arena_counts_in_full_and_once(soak, model, maker, arena):
     (finding,) = soak(ONNX.format(model=model, maker=maker, arena=arena, then="")).findings

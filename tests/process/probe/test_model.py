@@ -2,9 +2,10 @@
 
 import pytest
 from check_tables import ALLOCATORS, SANITIZERS, build, check
+from long_cases import long_among
 
 
-@pytest.mark.parametrize("sanitizer", SANITIZERS)
+@pytest.mark.parametrize("sanitizer", long_among(SANITIZERS, "thread"))
 def test_random_calls_are_accounted_for_with_no_fault_or_race(tmp_path, sanitizer):
     build(tmp_path, sanitizer)
     for seed, allocator in enumerate(ALLOCATORS):

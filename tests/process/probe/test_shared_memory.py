@@ -11,6 +11,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from long_cases import long_case
 from passive_probe import run_probed
 
 import leakhunt
@@ -242,7 +243,7 @@ def test_very_many_files_are_thinned(is_ring, soak_outcome, source):
 
 
 @pytest.mark.parametrize("fault", ["path.write_bytes(DATA)  # made", COPY], ids=["own", "child's"])
-@pytest.mark.parametrize("is_mended", [False, True])
+@pytest.mark.parametrize("is_mended", [False, long_case(True)])
 def test_a_command_that_cleans_up_only_as_it_ends(fault, is_mended, run_json, source, tmp_path):
     loop = "for i in range(300):\n    libc.leakhunt_mark(None); step(None, i)\nteardown(None)\n"
     (tmp_path / "app.py").write_text(source(fault, "path.unlink()" * is_mended, pause=0.01) + loop)

@@ -216,6 +216,7 @@ def test_two_processes_of_one_run_can_be_compared(page):
     expect(page.locator("#flame-caption")).to_contain_text(re.compile("against .* in jemalloc"))
 
 
+@pytest.mark.long
 def test_against_another_run_a_new_leak_is_more_and_a_mended_one_less(
     open_page, command, leaking, mended
 ):

@@ -9,6 +9,7 @@ import textwrap
 
 import psutil
 import pytest
+from long_cases import long_case
 from mishaps import has_ended, wait_until
 from stand_in_gpu import LOAD_CUDA, install_driver
 
@@ -118,10 +119,10 @@ def test_mig_instances_are_read_in_place_of_their_parent(gate_steady, tmp_path):
     [
         ("no-value", "does not say how much"),
         ("host-pids", "--pid=host"),
-        ("old", "too old"),
-        ("mig-refused", "Insufficient Permissions"),
+        long_case("old", "too old"),
+        long_case("mig-refused", "Insufficient Permissions"),
         ("lost", "GPU is lost"),
-        ("not-loaded", "Driver Not Loaded"),
+        long_case("not-loaded", "Driver Not Loaded"),
         ("no-library", "libnvidia-ml.so.1 is missing"),
         ("no-binding", "`gpu` extra"),
     ],
@@ -151,7 +152,8 @@ def processes_with(driver):
 
 
 @pytest.mark.parametrize(
-    ("fault", "surveys"), [("hang-load", 0), ("hang-init", 0), ("hang-query", 6), ("crash", 6)]
+    ("fault", "surveys"),
+    [long_case("hang-load", 0), ("hang-init", 0), ("hang-query", 6), ("crash", 6)],
 )
 def test_a_driver_that_stops_answering_passes_no_budget(gate_steady, tmp_path, fault, surveys):
     """With six surveys, the first five are good, and the soak is over before the last is late."""

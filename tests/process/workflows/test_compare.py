@@ -314,6 +314,7 @@ def copy_stored_run(folder, repeats=3, **machine):
     return str(folder)
 
 
+@pytest.mark.long
 def test_a_filling_cache_on_both_sides_does_not_hide_a_new_leak(write_scenario, tmp_path):
     source = """
         import time

@@ -75,6 +75,7 @@ def test_a_wrong_budget_is_refused_before_the_soak(
     assert not (tmp_path / "leakhunt-runs").exists()
 
 
+@pytest.mark.long
 def test_an_excused_function_does_not_cover_another_on_its_line(cli, write_scenario, tmp_path):
     source = """
         import os

@@ -198,6 +198,7 @@ def test_the_process_is_never_woken_and_its_secrets_are_not_stored(start, tmp_pa
             assert secret not in path.read_text()
 
 
+@pytest.mark.long
 def test_it_follows_an_exec_and_ends_with_the_process(start, watch):
     target = start(IDLE + "; import os; os.execvp('cat', ['cat'])")
     watcher = watch(target.pid, "--json")

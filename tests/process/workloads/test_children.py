@@ -9,6 +9,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from long_cases import long_case
 
 from leakhunt._internal.session import registry
 from leakhunt._internal.store.folder import load_run
@@ -48,7 +49,7 @@ def verdicts(outcome):
     return [(run.mode, run.verdict) for run in outcome.result.runs]
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("method", ["fork", "spawn", long_case("forkserver")])
 def test_a_workers_leak_has_its_line_its_holder_and_the_scenarios_rate(soak_outcome, method):
     outcome = soak_outcome(pool("KEPT.append(bytearray(10_000))", method), iterations=2500)
     own, *children = outcome.result.runs
@@ -179,6 +180,7 @@ def test_budgets_of_memory_apply_to_the_whole_tree(cli, write_scenario):
     assert gate(cli, scenario, "--max-leak", "16KiB") == (1, [("leak", None)])
 
 
+@pytest.mark.long
 def test_a_baseline_is_held_against_the_whole_trees_leak(soak_outcome, cli):
     def leaking(workers, size):
         source = pool(f"KEPT.append(bytearray({size}))", workers=workers)

@@ -13,6 +13,7 @@ import hazard_catalogue as catalogue
 import pytest
 from build_probe import compile_probe
 from get_pythons import VERSIONS, link_for
+from long_cases import each_allocator, each_python
 
 from leakhunt._internal.launch import preload
 from leakhunt._internal.options.soak import RunOptions, SoakOptions
@@ -146,12 +147,13 @@ def test_in_each_python(provoke, mode, hazards, version):
 
 
 @in_both_modes
-@pytest.mark.parametrize("version", VERSIONS)
+@each_python
 def test_shutdown_with_freed_memory_poisoned(provoke, mode, version):
     provoke(mode, [catalogue.SHUTDOWN], python=link_for(version), **POISONED)
 
 
 @in_both_modes
+@each_allocator
 @each_of(catalogue.LIBUNWIND, catalogue.COVERAGE)
 def test_beside_other_tools(provoke, mode, hazards, allocator):
     """Sampling is as usual, or importing coverage would make some ten thousand stacks."""
@@ -172,6 +174,7 @@ def test_a_native_hard_exit(provoke, mode, allocator, way):
     provoke(mode, [catalogue.HARD_EXIT], allocator, status=7, HAZARD_EXIT=way)
 
 
+@pytest.mark.long
 def test_the_unwinder_for_other_processors(provoke, soak, tmp_path, monkeypatch):
     source = "def step(state, i):\n    faults.allocate_with_new(100, 0)"
     usual = soak(source).findings[0].stack
@@ -182,6 +185,7 @@ def test_the_unwinder_for_other_processors(provoke, soak, tmp_path, monkeypatch)
     provoke("soak", [*catalogue.OF_EXCEPTIONS, *catalogue.OF_THE_LOADER])
 
 
+@each_allocator
 def test_in_a_jvm(environment, hazard_folder, java_home, tmp_path, allocator):
     """Asking a JVM for its stack uses thread-local data, so that hazard is its own too."""
     command = [java_home / "bin/java", "-XX:+UseSerialGC", "-XX:-CreateCoredumpOnCrash"]

@@ -9,6 +9,7 @@ import textwrap
 import psutil
 import pytest
 from get_pythons import VERSIONS, link_for
+from long_cases import long_except
 
 from leakhunt._internal.options.soak import RunOptions
 from leakhunt._internal.workflows.run import run
@@ -208,7 +209,7 @@ WITH_SUBINTERPRETERS = """
 """
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("version", long_except(VERSIONS, "3.14"))
 def test_the_group_can_be_changed_from_any_interpreter_with_or_without_the_gil(run_python, version):
     source = """
         def work_and_change_group():
