@@ -58,6 +58,7 @@ class _SoakSettings(_CommonSettings, total=False):
     duration: str
     repeat: int
     input: _Path | Sequence[_Path]
+    header: str | Sequence[str]
     check_finite: bool
     memory_limit: _Amount
     tracemalloc: bool

@@ -35,6 +35,10 @@ _FIRST_ERROR_CODE = 300
 _BATCH_KEY = re.compile(r"batch_\d+\.")
 # When traffic is light DJL sends a request unbatched, which takes another path through a model.
 _LONE_REQUEST_EVERY = 10
+_NOT_ENVELOPED = (
+    "an async handler's reply is not in DJL's binary envelope. Return "
+    'Output().add(Output.binary_encode({"data": text, "last": True}))'
+)
 
 
 class ModelSettings(NamedTuple):
@@ -44,6 +48,7 @@ class ModelSettings(NamedTuple):
     is_async: bool
     batch_size: int
     properties: dict[str, str]  # of the first call
+    headers: dict[str, str]  # of every request
 
 
 def iterations_to_send(requests: int, settings: ModelSettings) -> int:
@@ -129,7 +134,10 @@ def read_envelope(content: bytes) -> dict[str, bytes]:
     message, fields = io.BytesIO(content), []
     try:
         for _ in range(2 * _COUNT.unpack(message.read(_COUNT.size))[0]):
-            fields.append(message.read(_LENGTH.unpack(message.read(_LENGTH.size))[0]))
+            (length,) = _LENGTH.unpack(message.read(_LENGTH.size))
+            fields.append(message.read(length))
+            if len(fields[-1]) != length:
+                return {}
     except struct.error:
         return {}
     pairs = zip(fields[::2], fields[1::2], strict=True)
@@ -207,9 +215,13 @@ class _Worker:
             inputs.properties.setdefault(name, value)
         return inputs
 
-    def _lone_input(self, number: int, **properties: str) -> Any:
+    def _request(self, number: int) -> tuple[bytes, dict[str, str]]:
         body, content_type = self._file.request(number)
-        return self._input({"Content-Type": content_type, **properties}, {"data": body})
+        return body, {"Content-Type": content_type, **self._settings.headers}
+
+    def _lone_input(self, number: int, **properties: str) -> Any:
+        body, headers = self._request(number)
+        return self._input(headers | properties, {"data": body})
 
     def _as_output(self, outcome: Any) -> Any:
         if outcome is None:
@@ -246,8 +258,8 @@ class _SyncWorker(_Worker):
     def _batch_input(self, first: int, size: int) -> Any:
         properties, content = {"batch_size": str(size)}, {}
         for index in range(size):
-            body, properties[f"batch_{index:03}.Content-Type"] = self._file.request(first + index)
-            content[f"batch_{index:03}.data"] = body
+            content[f"batch_{index:03}.data"], headers = self._request(first + index)
+            properties |= {f"batch_{index:03}.{name}": text for name, text in headers.items()}
         return self._input(properties, content)
 
     def _check_batch(self, output: Any, size: int) -> None:
@@ -290,14 +302,14 @@ class _AsyncWorker(_Worker):
         return self._service.invoke_handler_async(self._settings.handler, inputs)
 
     def _send_enveloped(self, outcome: Any) -> None:
-        for content in self._send(outcome).content.get_values():
-            envelope = read_envelope(content)
-            code = envelope.get("code", b"")
-            if code.isdigit() and int(code) >= _FIRST_ERROR_CODE:
-                self.replies.fail(
-                    f"{int(code)} {envelope.get('error', b'').decode(errors='replace')}"
-                )
-            self.replies.add(envelope.get("data", content))
+        # DJL reads only the first part of a reply.
+        content = next(iter(self._send(outcome).content.get_values()), b"")
+        if not (envelope := read_envelope(content)):
+            self.replies.fail(_NOT_ENVELOPED)
+        code = envelope.get("code", b"")
+        if code.isdigit() and int(code) >= _FIRST_ERROR_CODE:
+            self.replies.fail(f"{int(code)} {envelope.get('error', b'').decode(errors='replace')}")
+        self.replies.add(envelope.get("data", content))
 
     async def setup(self) -> None:
         outcome = await self._invoke(self._input(self._settings.properties, {}))

@@ -18,7 +18,7 @@ from ..options import settings
 from ..options.budgets import BUDGETS, COMMAND_BUDGETS, budgets_for
 from ..options.settings import Fields, Options, option, options_of
 from ..options.soak import AttachOptions, RunOptions, SoakOptions
-from ..options.traffic import TrafficOptions, plan_traffic
+from ..options.traffic import TrafficOptions
 from ..report.exports.ci import render_junit
 from ..session.listener import Listener
 from ..store.folder import is_run_folder
@@ -94,14 +94,6 @@ def _run_options(
 ) -> RunOptions:
     """Read a command's flags. With no length, `new_stopper` ends it once there is an answer."""
     options = RunOptions(command=command, logs_output=flags["as_json"], **read_flags(flags, _RUN))
-    if url := options.url:
-        traffic = plan_traffic(
-            url, options.method, options.headers, options.inputs, options.concurrency
-        )
-        options = replace(options, traffic=traffic)
-    else:
-        shaping = {key: _RUN[key] for key in (*_TRAFFIC, "input") if key != "url"}
-        _refuse(flags, shaping, "shapes requests, so it needs --url.")
     return options if options.has_length else replace(options, new_stopper=new_stopper)
 
 
@@ -138,7 +130,7 @@ def run(command: tuple[str, ...], **flags: Any) -> int:
     With no length, it lasts until the command ends, or with --url until it can decide. The
     command keeps standard input and output, and the summary goes to standard error.
     """
-    options = _run_options(command, flags, Stopper if flags["url"] else None)
+    options = _run_options(command, flags, Stopper if any(flags["url"]) else None)
     with _listening(flags, not options.logs_output, options.is_endless) as listener:
         outcome = run_module.run(options, listener)
     print_outcome(outcome, flags["as_json"], to_stderr=True)

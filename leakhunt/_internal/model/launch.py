@@ -31,13 +31,22 @@ class TreeReading(Struct):
     zombies: int = 0  # they have ended, but count against a limit of processes until waited for
 
 
+class RouteRequests(Struct):
+    route: str  # the method and the path's safe parts, such as `POST /rerank`
+    sent: int = 0
+    failures: dict[str, int] = {}
+    p50_seconds: float = 0.0
+    p99_seconds: float = 0.0
+
+
 class Requests(Struct):
-    url: str  # only its safe parts, unless the user asked to keep private values
+    url: str  # the first, with only its safe parts unless the user asked to keep private values
     sent: int = 0
     failures: dict[str, int] = {}  # by status or error
     per_second: float = 0.0
     p50_seconds: float = 0.0
     p99_seconds: float = 0.0
+    routes: list[RouteRequests] = []
 
     @property
     def have_all_failed(self) -> bool:

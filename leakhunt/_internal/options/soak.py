@@ -12,9 +12,11 @@ from ..judge.stopping import Stopper
 from ..model.traffic import Traffic
 from ..model.units import parse_memory_limit
 from ..privacy.stored import Privacy, stored_parameters, stored_variables
+from ..privacy.values import REDACTED
 from . import settings
+from .headers import parse_headers
 from .settings import COUNT, DURATION, SWITCH, option, options_of, write_flags
-from .traffic import TrafficOptions
+from .traffic import TrafficOptions, plan_traffic
 
 DEFAULT_STALL_SECONDS = 600.0
 MOST_THREADS = 1024
@@ -52,6 +54,12 @@ class SharedOptions(StorageOptions):
         settings.many(settings.path("FILE")),
         "The body of a request, or a .jsonl file of them. May be repeated.",
         key="input",
+        not_in=("marker",),
+    )
+    headers: tuple[str, ...] = option(
+        settings.many(settings.text("'NAME: VALUE'")),
+        "A header of every request. May be repeated.",
+        key="header",
         not_in=("marker",),
     )
     allocators: tuple[str, ...] = option(
@@ -179,13 +187,28 @@ def check_length(options: SharedOptions) -> None:
         raise UsageError("--warmup leaves nothing to judge: --iterations includes it. Raise that.")
 
 
+def with_traffic(options: RunOptions) -> RunOptions:
+    """Add the requests that the options describe. Raise for any that needs a missing --url."""
+    # An empty one is what an unset shell variable leaves.
+    options = replace(options, urls=tuple(filter(None, options.urls)))
+    if options.urls:
+        return replace(options, traffic=plan_traffic(options, options.headers, options.inputs))
+    declared = options_of(options)
+    for each in (declared[key] for key in (*options_of(TrafficOptions), "input", "header")):
+        if getattr(options, each.field) != each.default:
+            raise UsageError(f"{each.flag} shapes requests, so it needs --url.")
+    return options
+
+
 _Options = TypeVar("_Options", SoakOptions, RunOptions)
 
 
 def _as_stored(options: _Options, allocators: list[Allocator]) -> _Options:
     """Put private values in their stored form."""
+    hidden_headers = tuple(f"{name}: {REDACTED}" for name in parse_headers(options.headers))
     return replace(
         options,
+        headers=options.headers if options.keeps_private else hidden_headers,
         allocators=tuple(each.name for each in allocators),
         environment=stored_variables(options.environment, options.keeps_private),
     )
@@ -200,10 +223,7 @@ def repeating_soak(
 
 
 def repeating_run(options: RunOptions, allocators: list[Allocator], privacy: Privacy) -> list[str]:
-    stored = replace(_as_stored(options, allocators), url=None, headers=())
-    if traffic := options.traffic:
-        url, headers = privacy.url(traffic.url), privacy.headers(traffic.headers)
-        stored = replace(stored, url=url, headers=tuple(map(": ".join, headers.items())))
+    stored = replace(_as_stored(options, allocators), urls=tuple(map(privacy.url, options.urls)))
     return ["leakhunt", "run", *write_flags(stored), "--", *privacy.command(options.command)]
 
 

@@ -15,7 +15,9 @@ from msgspec.structs import replace
 
 from ..model.names import as_on_disk, printable
 from ..model.recording import Recording
+from ..model.traffic import Request
 from .commands import SafeCommand, safe_command
+from .routes import route_names, spelt_in_source
 from .values import (
     REDACTED,
     Surroundings,
@@ -47,6 +49,8 @@ _INNER_SETTING = re.compile(
 
 # A build or a script may run any number of commands.
 _MOST_REMEMBERED_COMMANDS = 1024
+# Each value is searched for in every log, and a file may hold a hundred thousand requests.
+_MOST_VALUES_OF_REQUESTS = 500
 
 
 def _inner_settings(text: str) -> Iterator[Withheld]:
@@ -224,6 +228,19 @@ def stored_parameters(
     }
 
 
+def _withheld_from(requests: Sequence[Request], may_store: Callable[[str], bool]) -> list[Withheld]:
+    """List the credentials in the requests' headers, and the values in their paths and queries."""
+    headers = dict.fromkeys(pair for each in requests for pair in each.headers.items())
+    segments = dict.fromkeys(part for each in requests for part in each.path.split("/"))
+    queries = (each.target.partition("?")[2] for each in requests)
+    fields = dict.fromkeys(field for query in queries for field in query.split("&"))
+    return [
+        *(Withheld(name, value) for name, value in headers if is_secret_name(name)),
+        *(Withheld(*field.partition("=")[::2]) for field in fields),
+        *(Withheld("", segment) for segment in segments if not may_store(segment)),
+    ]
+
+
 def surroundings_of(pid: int) -> Surroundings:
     """Read a process's surroundings from /proc. They are valid for as long as it lives."""
     try:
@@ -293,11 +310,20 @@ class Privacy:
             self.scrubber.learn([each], spares_words=not each.name)
         return safe_url(url)
 
-    def headers(self, headers: Mapping[str, str]) -> dict[str, str]:
+    def notice_headers(self, headers: Mapping[str, str]) -> None:
+        if not self.keeps_private:
+            self.scrubber.learn(map(Withheld._make, headers.items()))
+
+    def routes(self, requests: Sequence[Request], command: Sequence[str]) -> list[str]:
+        """Return each request's route. A server may log what is left out, so that is looked for."""
         if self.keeps_private:
-            return dict(headers)
-        self.scrubber.learn(map(Withheld._make, headers.items()))
-        return dict.fromkeys(headers, REDACTED)
+            return route_names(requests, lambda _: True)
+        may_store = spelt_in_source(command)
+        withheld = sorted(
+            _withheld_from(requests, may_store), key=lambda each: not is_secret_name(each.name)
+        )
+        self.scrubber.learn(withheld[:_MOST_VALUES_OF_REQUESTS], spares_words=True)
+        return route_names(requests, may_store)
 
     def recordings(self, recordings: Sequence[Recording]) -> list[Recording]:
         """Return the stored forms. All commands are reduced first, since one may quote another."""

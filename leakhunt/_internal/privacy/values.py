@@ -170,7 +170,7 @@ def is_safe_parameter(name: str, value: str, scenario_file: str | None) -> bool:
     return not is_secret_name(name) and bool(scenario_file and code_mentions(scenario_file, value))
 
 
-def _is_safe_segment(segment: str) -> bool:
+def is_safe_segment(segment: str) -> bool:
     return not segment or segment.lower() in SAFE_WORDS or is_safe_number(segment)
 
 
@@ -180,14 +180,14 @@ def safe_url(url: str) -> str:
         parts = urlsplit(url)
     except ValueError:
         return REDACTED
-    path = "/".join(each if _is_safe_segment(each) else REDACTED for each in parts.path.split("/"))
+    path = "/".join(each if is_safe_segment(each) else REDACTED for each in parts.path.split("/"))
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{path}"
 
 
 def withheld_from_url(url: str) -> list[Withheld]:
     """List what `safe_url` leaves out, in each form in which a server may log it."""
     parts = urlsplit(url)
-    segments = [each for each in parts.path.split("/") if not _is_safe_segment(each)]
+    segments = [each for each in parts.path.split("/") if not is_safe_segment(each)]
     whole = [parts.path if segments else "", parts.query, parts.fragment]
     return [
         *(Withheld("", each) for each in (*whole, *segments)),

@@ -35,6 +35,7 @@ from .processes import (
     overlaid,
     process_table,
     processes_of,
+    route_table,
     tree_timeline_of,
 )
 from .profile import VIEW_TITLES, profile_of
@@ -115,6 +116,7 @@ def templates() -> jinja2.Environment:
         runtime_figures=runtime_figures,
         command_facts=command_facts,
         process_table=process_table,
+        route_table=route_table,
         watch_facts=watch_facts,
         amount=format_amount,
         where=where,

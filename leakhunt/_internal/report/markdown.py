@@ -16,7 +16,7 @@ from ..model.units import format_amount, format_size
 from ..privacy.quotes import quoted_lines
 from ..runtimes.registry import runtime_facts
 from . import facts
-from .processes import Process, command_facts, process_table, tree_table, verdict_text
+from .processes import Process, command_facts, process_table, route_table, tree_table, verdict_text
 from .text import findings_shown, full_label, limit_text, plain, rate_text
 from .timeline import PART_NAMES, gpu_text, watch_facts
 
@@ -129,6 +129,8 @@ def _trees(result: Result, launches: list[Launch]) -> Iterator[str]:
             yield f"{hidden} more are left out."
         else:
             yield _table(table)
+        if routes := route_table(command):
+            yield _table(routes)
         if pairs := command_facts(command):
             yield _bullets(pairs)
         for launch in launches:

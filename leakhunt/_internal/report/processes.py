@@ -129,9 +129,25 @@ def overlaid(process: Process, own: list[Process], other_run: list[Process]) -> 
     return chosen + tree[: max(0, _MOST_OVERLAID - len(chosen))]
 
 
+def _kinds_of(failures: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {words}" for words, count in failures.items())
+
+
+def route_table(command: CommandResult) -> Table | None:
+    """Tabulate the requests by route, if there are several routes."""
+    if not command.requests or len(routes := command.requests.routes) < 2:
+        return None
+    rows = []
+    for each in routes:
+        failed = f"{sum(each.failures.values()):,}"
+        failed += f" ({_kinds_of(each.failures)})" * bool(each.failures)
+        times = (format_duration(it) if it else "" for it in (each.p50_seconds, each.p99_seconds))
+        rows.append([each.route, f"{each.sent:,}", failed, *times])
+    return Table(["Route", "Requests", "Failed", "p50", "p99"], rows)
+
+
 def _requests(requests: Requests) -> str:
-    failed = sum(requests.failures.values())
-    kinds = ", ".join(f"{count:,} {words}" for words, count in requests.failures.items())
+    failed, kinds = sum(requests.failures.values()), _kinds_of(requests.failures)
     return (
         f"{requests.sent:,} sent, {f'{failed:,} failed ({kinds})' if failed else 'none failed'}; "
         f"{format_number(requests.per_second)} a second, "

@@ -18,7 +18,7 @@ from ..model.units import format_amount, format_duration, format_number, format_
 from ..privacy.quotes import quoted_lines
 from ..runtimes.registry import runtime_facts
 from . import facts
-from .processes import command_facts, process_table, verdict_text
+from .processes import command_facts, process_table, route_table, verdict_text
 from .screen import COLOURS, badge, borderless_table, fact_rows, literal, stack_lines
 from .text import findings_shown, held_by_text, limit_text, rate_text
 from .timeline import gpu_text, watch_facts
@@ -234,6 +234,9 @@ def _soak(result: Result) -> Iterator[RenderableType]:
             yield Text()
             yield _verdict_table(process_table(result, lead.tree))
             yield Text()
+            if routes := route_table(command):
+                yield _verdict_table(routes)
+                yield Text()
             yield fact_rows(*command_facts(command))
     if len({run.tree for run in result.runs}) > 1:
         yield Text()

@@ -42,6 +42,7 @@ def with_sealed_values(options: SoakOptions, scenario_file: str | None) -> SoakO
     """Return options that are fit to be hashed, whatever the order of their settings."""
     return replace(
         options,
+        headers=tuple(map(_sealed, options.headers)),
         environment={
             name: value if is_safe_variable(name, value) else _sealed(value)
             for name, value in sorted(options.environment.items())

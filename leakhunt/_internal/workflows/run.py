@@ -9,7 +9,14 @@ from ..errors import UsageError
 from ..launch.interpreter import find_interpreter
 from ..launch.programs import Obstacle, find_obstacle
 from ..launch.tree import try_allocator
-from ..options.soak import AttachOptions, RunOptions, check_length, repeating_attach, repeating_run
+from ..options.soak import (
+    AttachOptions,
+    RunOptions,
+    check_length,
+    repeating_attach,
+    repeating_run,
+    with_traffic,
+)
 from ..privacy.commands import process_name
 from ..privacy.stored import Privacy
 from ..session.listener import Listener
@@ -53,11 +60,13 @@ def run(options: RunOptions, listener: Listener | None = None) -> Outcome:
     """Raise for wrong input before anything is written. A command that fails is an outcome."""
     listener = listener or Listener()
     check_length(options)
+    options = with_traffic(options)
     program_path = _check_command(options, listener)
     allocators = choose_allocators(options.allocators, listener.on_remark)
     for allocator in {each.library: each for each in allocators}.values():
         try_allocator(allocator, find_interpreter(None))
     privacy = Privacy(options.keeps_private, options.environment)
+    privacy.notice_headers(options.traffic.headers if options.traffic else {})
     command = privacy.command(options.command)
     manifest = new_manifest(shlex.join(command), repeating_run(options, allocators, privacy))
     path = options.out or fresh_folder(process_name(options.command, program_path))

@@ -28,14 +28,14 @@ from ..session.process import Member
 from ..sources.outside.py_spy import dump_python_stacks
 from ..sources.probe.layout import Counter
 from .probed import ProbedWorkload
-from .traffic.client import REPLY_PATIENCE_SECONDS, Tally
 from .traffic.load import WITHOUT_END, HttpLoad
+from .traffic.tally import REPLY_PATIENCE_SECONDS, Tally
 
 _POLL_SECONDS = 0.05
 # Each look at the tree reads /proc for every process, which a long run should not pay so often.
 _SETTLED_POLL_SECONDS = 0.3
 _DRAIN_SECONDS = 65.0  # a little over what one request may take
-# After this many failures and no success, the request itself is surely wrong.
+# After this many failures and no success, with every input sent, the requests are surely wrong.
 _HOPELESS_REQUESTS = 100
 # How long --iterations waits for a program's first mark.
 _UNMARKED_SECONDS = 120.0
@@ -116,6 +116,8 @@ class CommandWorkload(ProbedWorkload):
             options.stall_seconds or (math.inf if options.is_endless else DEFAULT_STALL_SECONDS),
             options.traffic.concurrency if options.traffic else 0,
         )
+        inputs = len(options.traffic.requests) if options.traffic else 0
+        self._hopeless_requests = max(_HOPELESS_REQUESTS, inputs)
         self._stacks = self._last_output = ""
         self._notes: list[str] = []
 
@@ -123,8 +125,10 @@ class CommandWorkload(ProbedWorkload):
         options, tree = self._options, self._open_tree(cleanup, interruption)
         tree.set_policy(counter=Counter.CLOCK, counts_marks=1)
         if traffic := options.traffic:
-            most_requests, url = options.iterations or WITHOUT_END, self._privacy.url(traffic.url)
-            self._load = cleanup.enter_context(HttpLoad(traffic, tree, most_requests, url))
+            url = self._privacy.url(options.urls[0])
+            routes = self._privacy.routes(traffic.requests, options.command)
+            load = HttpLoad(traffic, tree, options.iterations or WITHOUT_END, url, routes)
+            self._load = cleanup.enter_context(load)
             self._is_sending = True
         self._relay = cleanup.enter_context(SignalRelay(tree.signal_command))
         with interruption.ignoring_as_before():
@@ -183,13 +187,15 @@ class CommandWorkload(ProbedWorkload):
         marks = self._registry.marks
         if tally is None or tally.is_ready:
             self._began = self._began or time.monotonic()
+        elif tally.lasting_refusal:
+            end("failed", tally.lasting_refusal)
         elif time.monotonic() - self._launched > self._options.ready_seconds:
             waited, reply = format_duration(self._options.ready_seconds), tally.last_refusal
             end("stalled", f"the server was not ready in {waited} ({reply or 'no reply'})")
         is_unmarked = self._options.iterations and not self._load and not marks
         if is_unmarked and self._seconds > _UNMARKED_SECONDS:
             end("stalled", "it marked no iteration; give --duration or --url, not --iterations")
-        if tally and tally.failures.total() == tally.answered >= _HOPELESS_REQUESTS:
+        if tally and tally.failures.total() == tally.answered >= self._hopeless_requests:
             end("failed", "every request failed")
         self._stalls.take(tally, marks, self._registry.members)
         if self._stalls.has_stopped:

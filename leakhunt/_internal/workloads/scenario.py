@@ -26,6 +26,7 @@ from ..launch.signals import Interruption
 from ..model.names import default_name, printable
 from ..model.recording import Event, Failure, Failures, Finiteness, Recording, Replies, Work
 from ..model.units import format_duration
+from ..options.headers import parse_headers
 from ..options.soak import SoakOptions
 from ..pacing import Pace
 from ..paths import AGENT_FOLDER
@@ -78,6 +79,7 @@ class ScenarioWorkload(ProbedWorkload):
     ) -> None:
         withheld = secrets_in_parameters(options.parameters, scenario_path)
         privacy = Privacy(options.keeps_private, options.environment, withheld)
+        privacy.notice_headers(parse_headers(options.headers))
         super().__init__(options, allocator, privacy, "scenario")
         self._options = options
         self._harness = harness

@@ -11,7 +11,6 @@ import pytest
 from places import PROGRAMS
 
 from leakhunt._internal.options.soak import RunOptions
-from leakhunt._internal.options.traffic import plan_traffic
 from leakhunt._internal.workflows.run import run
 
 SOURCES = PROGRAMS / "jvm"
@@ -150,9 +149,9 @@ def test_with_no_collection_garbage_is_not_called_a_leak(run_service):
 def test_a_server_counts_its_own_requests(run_service):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    traffic = plan_traffic(f"http://127.0.0.1:{port}/", None, (), (), 2)
+    traffic = {"urls": (f"http://127.0.0.1:{port}/",), "concurrency": 2}
     result, _ = run_service(
-        "jni", flags=[f"-Dport={port}"], traffic=traffic, iterations=2000, duration_seconds=None
+        "jni", flags=[f"-Dport={port}"], iterations=2000, duration_seconds=None, **traffic
     )
     assert result.counted_by == "own-requests"
     assert result.iterations == pytest.approx(2000, abs=5)

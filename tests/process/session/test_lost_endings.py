@@ -11,7 +11,6 @@ from mishaps import ENDING, PROGRAM, WORKER, names_the_leak, read_result, with_o
 
 from leakhunt._internal.launch.output import last_words
 from leakhunt._internal.options.soak import RunOptions, SoakOptions
-from leakhunt._internal.options.traffic import plan_traffic
 from leakhunt._internal.session.listener import Listener
 from leakhunt._internal.sources.procfs import memory_status
 from leakhunt._internal.workflows.run import run
@@ -134,8 +133,8 @@ def test_a_server_that_stops_answering(tmp_path, free_port, requests):
     (tmp_path / "in.jsonl").write_text('"fine"\n' * 400 + '"hang"\n' * 400)
     server = ("--", sys.executable, ENDING.with_name("prefork_server.py"), free_port, 80, 10**9)
     url = f"http://127.0.0.1:{free_port}/predict"
-    traffic = plan_traffic(url, None, (), [tmp_path / "in.jsonl"], 2)
-    result = run_until("none", server, traffic=traffic, stall_seconds=4, iterations=requests)
+    traffic = {"urls": (url,), "inputs": (tmp_path / "in.jsonl",), "concurrency": 2}
+    result = run_until("none", server, stall_seconds=4, iterations=requests, **traffic)
     first = result["runs"][0]
     assert (first["status"], result["verdict"]) == ("stalled", "leak")
     assert "gave no reply" in first["stop_reason"]

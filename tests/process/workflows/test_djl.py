@@ -188,6 +188,33 @@ def test_the_model_is_called_as_djl_calls_it(tmp_path, write_model, soak_model):
     assert "a batch of 2 needs a part for each request" in run.replies.first_error.message
 
 
+def test_headers_reach_lone_and_batched_requests_and_are_not_stored(
+    tmp_path, write_model, soak_model
+):
+    source = """
+        def handle(inputs):
+            output = Output()
+            for index, item in enumerate([] if inputs.is_empty() else inputs.get_batches()):
+                print(item.get_properties())
+                assert item.get_properties()["Accept"] == "text/" + "yranac"[::-1]
+                output.add("fine", batch_index=index if inputs.is_batch() else None)
+            return output
+        """
+    write_model(source, "batch_size=2")
+    (run,) = soak_model(20, headers=("accept: text/canary",))
+    assert (run.replies.count, run.replies.errors) == (20, 0)
+    for path in filter(Path.is_file, (tmp_path / "run").rglob("*")):
+        assert b"canary" not in path.read_bytes(), path
+
+
+@pytest.mark.parametrize("reply", ["Output().add_as_json([1])", "None"])
+def test_an_async_reply_outside_the_envelope_is_an_error(write_model, soak_model, reply):
+    write_model(f"async def handle(inputs):\n    return None if inputs.is_empty() else {reply}")
+    (run,) = soak_model(100)
+    assert (run.status, run.replies.errors) == ("failed", run.replies.count)
+    assert "binary envelope" in run.replies.first_error.message
+
+
 def test_nothing_but_errors_is_not_clean(tmp_path, write_model, cli):
     write_model(
         "def handle(inputs):\n"

@@ -80,7 +80,7 @@ def test_stored_fingerprints_stay_valid():
             threads=2,
             check_finite=True,
         ),
-        RunOptions(command=("a",), url="http://127.0.0.1/", headers=("A: b",), concurrency=2),
+        RunOptions(command=("a",), urls=("http://127.0.0.1/",), headers=("A: b",), concurrency=2),
         AttachOptions(pid=1, duration_seconds=5, memray=True, keeps_private=True),
     ],
     ids=["soak", "run", "attach"],

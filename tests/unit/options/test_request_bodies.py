@@ -3,8 +3,8 @@
 import pytest
 
 from leakhunt._internal.errors import UsageError
-from leakhunt._internal.options import traffic
-from leakhunt._internal.options.traffic import read_request_bodies
+from leakhunt._internal.options import bodies as limits
+from leakhunt._internal.options.bodies import read_request_bodies
 
 
 def read(folder, files):
@@ -60,8 +60,8 @@ def test_a_byte_order_mark_is_taken_off_text_alone(tmp_path, encoding):
     ],
 )
 def test_a_wrong_file_is_named(tmp_path, monkeypatch, files, complaint):
-    monkeypatch.setattr(traffic, "MOST_BYTES", 100)
-    monkeypatch.setattr(traffic, "MOST_REQUESTS", 3)
+    monkeypatch.setattr(limits, "MOST_BYTES", 100)
+    monkeypatch.setattr(limits, "MOST_REQUESTS", 3)
     with pytest.raises(UsageError, match=complaint):
         read(tmp_path, files)
 

@@ -6,12 +6,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ...model.axis import counts_for_itself
-from ...model.launch import Launch
+from ...model.launch import Launch, Requests
 from ...model.recording import Recording, Run, derive
 from ...model.result import CommandResult, RunResult, verdict_rank
 from ..shapes.trend import steady_level
 from ..thresholds import Idle
 
+_ROUTES_NAMED = 5
 # How the bounds of two processes make a bound for both.
 _BOUNDS: dict[str, Callable[[list[float]], float]] = {
     "smallest_visible_per_iteration": sum,
@@ -25,6 +26,19 @@ class Tree(NamedTuple):
     recordings: list[Recording]
 
 
+def _routes_that_only_failed(requests: Requests) -> list[str]:
+    failed = [
+        each.route for each in requests.routes if 0 < each.sent == sum(each.failures.values())
+    ]
+    if not failed:
+        return []
+    more = f" and {len(failed) - _ROUTES_NAMED} more" * (len(failed) > _ROUTES_NAMED)
+    return [
+        f"Every request to {', '.join(failed[:_ROUTES_NAMED])}{more} failed, so a leak in one that "
+        "succeeds could not show. Correct those requests, unless they are meant to fail."
+    ]
+
+
 def _notes(launch: Launch, recordings: list[Recording]) -> list[str]:
     notes = list(launch.notes)
     is_own = any(each.counted_by in ("own-requests", "marks") for each in recordings)
@@ -33,6 +47,8 @@ def _notes(launch: Launch, recordings: list[Recording]) -> list[str]:
             "No process was seen to accept a connection for each request, so each rate is by all "
             "the requests that were sent. Check that the URL leads to this command."
         )
+    if launch.requests and not launch.requests.have_all_failed:
+        notes += _routes_that_only_failed(launch.requests)
     cgroups = [each.cgroup for each in launch.readings if each.cgroup]
     if cgroups and (kills := cgroups[-1].oom_kills - cgroups[0].oom_kills):
         notes.append(f"The OOM killer ended {kills} of this cgroup's processes during the run.")

@@ -16,8 +16,9 @@ from ...agent.djl import ModelSettings, iterations_to_send, write_model_file
 from ...agent.scenario import MODEL_SUFFIX
 from ...errors import LeakhuntError, UsageError
 from ...model.recording import Work
+from ...options.bodies import read_request_bodies
+from ...options.headers import parse_headers
 from ...options.soak import SoakOptions
-from ...options.traffic import read_request_bodies
 from ...user_files import MOST_TYPED_BYTES, read_bytes
 from .scenarios import DEFAULT_ENTRY_POINT, Located, find_ready_made_model, is_onnx_model
 
@@ -170,6 +171,7 @@ def read_model(
         is_async=_is_true(options.get("async_mode")),
         batch_size=batch_size,
         properties=for_server | options,
+        headers={},
     )
     return settings, variables
 
@@ -211,10 +213,13 @@ def prepared_model(options: SoakOptions) -> Iterator[PreparedModel | None]:
     is_package = os.path.isfile(folder / "__init__.py")
     has_model = any(os.path.isfile(folder / name) for name in (PROPERTIES, DEFAULT_ENTRY_POINT))
     if not options.inputs and (is_package or not has_model):
+        if options.headers:
+            raise UsageError("--header is for a DJL model's or a server's requests. Leave it out.")
         yield None
         return
     _check_options(options, folder)
     settings, variables = read_model(folder, {**os.environ, **options.environment})
+    settings = settings._replace(headers=parse_headers(options.headers))
     with contextlib.ExitStack() as stack:
         try:
             file = stack.enter_context(

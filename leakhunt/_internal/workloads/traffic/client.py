@@ -1,97 +1,127 @@
 """Sends requests from a process of its own, since the supervisor's work would stall them.
 
-It sends to one URL, through no proxy, and follows no redirect.
+It uses no proxy, follows no redirect and keeps no cookies.
 """
 
-import collections
 import http.client
-import math
 import mmap
 import os
 import pickle
 import signal
+import ssl
 import sys
 import threading
 import time
-from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import urlsplit
+from typing import NamedTuple
 
-from ...model.traffic import Traffic
+import httpcore2
 
-REPLY_PATIENCE_SECONDS = 60
+from ...model.traffic import Request, Traffic
+from .tally import REPLY_PATIENCE_SECONDS, Answers, Tally
+
 _RETRY_SECONDS = 0.1
 _IDLE_SECONDS = 0.01
 _PUBLISH_SECONDS = 0.05
+_FIRST_FAILING_STATUS = 300
 _NOT_READY = (502, 503, 504)
-_STEPS_PER_OCTAVE = 32
-_MOST_KINDS_OF_FAILURE = 20
+_DEFAULT_HEADERS = {"Connection": "close", "User-Agent": "leakhunt", "Accept-Encoding": "identity"}
+# Some servers refuse these unless they state a length, even of nothing.
+_METHODS_WITH_BODIES = ("POST", "PUT", "PATCH")
+_TIMEOUTS = {"timeout": dict.fromkeys(("connect", "read", "write"), REPLY_PATIENCE_SECONDS)}
+_ERRORS = (httpcore2.NetworkError, httpcore2.ProtocolError, httpcore2.TimeoutException)
 
 
-@dataclass
-class Tally:
-    is_ready: bool = False
-    last_refusal: str = ""
-    answered: int = 0
-    replied: int = 0  # of those, with any status at all
-    unreplied_in_a_row: int = 0
-    # For each way of failing, the last such request's number and whether it had a reply.
-    last_failed: dict[str, tuple[int, bool]] = field(default_factory=dict)
-    most_in_flight: int = 0
-    busy_seconds: float = 0.0  # summed over the connections
-    failures: collections.Counter[str] = field(default_factory=collections.Counter)
-    latencies: collections.Counter[int] = field(default_factory=collections.Counter)
+class _Answer(NamedTuple):
+    status: int | None
+    failure: str | None
+    cause: object = None  # the exception that the client's own was raised for
 
-    def latency_seconds(self, quantile: float) -> float:
-        left = quantile * self.answered
-        for step, count in sorted(self.latencies.items()):
-            if (left := left - count) <= 0:
-                return float(2 ** (step / _STEPS_PER_OCTAVE))
-        return 0.0
+
+def _status_words(status: int) -> str:
+    return f"{status} {http.client.responses.get(status, '')}".strip()
+
+
+def _error_words(error: Exception, cause: object) -> str:
+    """Name an error. Its own message may quote the server's bytes, so it is not used."""
+    if isinstance(error, httpcore2.TimeoutException):
+        return "TimeoutError"
+    if isinstance(error, httpcore2.RemoteProtocolError):
+        return "RemoteDisconnected" if isinstance(cause, str) else "Malformed reply"
+    return getattr(cause, "strerror", None) or type(cause).__name__
+
+
+def _lasting_refusal(cause: object) -> str:
+    if isinstance(cause, ssl.SSLCertVerificationError):
+        return (
+            f"the server's certificate is not trusted ({cause.verify_message.rstrip('.')}). Set "
+            "SSL_CERT_FILE to the certificate that signed it, and put one of its names in --url"
+        )
+    if isinstance(cause, ssl.SSLError) and cause.reason == "WRONG_VERSION_NUMBER":
+        return "the server does not speak TLS. Begin --url with http://"
+    return ""
 
 
 class _Client:
-    def __init__(self, traffic: Traffic) -> None:
-        self._traffic = traffic
-        url = urlsplit(traffic.url)
-        kind = http.client.HTTPSConnection if url.scheme == "https" else http.client.HTTPConnection
-        self._connection = kind(url.hostname or "", url.port, timeout=REPLY_PATIENCE_SECONDS)
-        self._target = (url.path or "/") + f"?{url.query}" * bool(url.query)
+    """Sends one request at a time."""
 
-    def send(self, number: int) -> tuple[int | None, str]:
-        """Return the reply's status, and the words for it or for what went wrong."""
-        traffic, body = self._traffic, None
-        headers = {"Connection": "close", "User-Agent": "leakhunt"}
-        if traffic.bodies:
-            body, headers["Content-Type"] = traffic.bodies[number % len(traffic.bodies)]
+    def __init__(self, traffic: Traffic, tls: ssl.SSLContext | None) -> None:
+        self._headers = traffic.headers
+        self._pool = httpcore2.ConnectionPool(
+            ssl_context=tls, max_keepalive_connections=None if traffic.keeps_alive else 0
+        )
+
+    def send(self, request: Request) -> _Answer:
+        """Send a request, and read its reply to the end."""
+        scheme, host, port = request.origin
+        url = httpcore2.URL(scheme=scheme, host=host, port=port, target=request.target)
+        headers = _DEFAULT_HEADERS | request.headers | self._headers
+        has_body = request.body is not None or request.method in _METHODS_WITH_BODIES
+        status = None
         try:
-            self._connection.request(traffic.method, self._target, body, headers | traffic.headers)
-            reply = self._connection.getresponse()
-            while reply.read(1 << 16):
-                pass
-        except (OSError, http.client.HTTPException) as error:
-            self._connection.close()
-            return None, getattr(error, "strerror", None) or type(error).__name__
-        if not traffic.keeps_alive:
-            self._connection.close()
-        return reply.status, f"{reply.status} {http.client.responses.get(reply.status, '')}".strip()
+            with self._pool.stream(
+                request.method,
+                url,
+                headers=[(name, value.encode()) for name, value in headers.items()],
+                content=request.body or b"" if has_body else None,
+                extensions=_TIMEOUTS,
+            ) as reply:
+                status = reply.status
+                for _ in reply.iter_stream():
+                    pass
+        except _ERRORS as error:
+            if status:
+                return _Answer(status, f"{_status_words(status)}, but cut short")
+            cause = error.args[0] if error.args else error
+            return _Answer(None, _error_words(error, cause), cause)
+        return _Answer(status, _status_words(status) if status >= _FIRST_FAILING_STATUS else None)
 
 
 class _Sender:
-    def __init__(self, traffic: Traffic, board_file: Path, words: dict[str, int]) -> None:
-        """`words` says which 64-bit word of the board each of its fields is."""
+    def __init__(
+        self, traffic: Traffic, routes: list[str], board_file: Path, words: dict[str, int]
+    ) -> None:
+        """Take each request's route. `words` says which 64-bit word of the board each field is."""
         self._words = words
-        self.tally = Tally()
+        self.tally = Tally(routes={name: Answers() for name in dict.fromkeys(routes)})
         self.lock = threading.Lock()
-        self._traffic = traffic
+        self._traffic, self._routes = traffic, routes
+        self._first_requests = {each.origin: each for each in reversed(traffic.requests)}
+        has_tls = any(origin.scheme == "https" for origin in self._first_requests)
+        self._tls = ssl.create_default_context() if has_tls else None
         with board_file.open("r+b") as file:
             self._board = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
 
     def run(self) -> None:
-        client = _Client(self._traffic)
-        while (answer := client.send(0))[0] in (None, *_NOT_READY):
-            self.tally.last_refusal = answer[1]
-            time.sleep(_RETRY_SECONDS)
+        client = _Client(self._traffic, self._tls)
+        for request in self._first_requests.values():
+            while (answer := client.send(request)).status in (None, *_NOT_READY):
+                port = f" at port {request.origin.port}" * (len(self._first_requests) > 1)
+                self.tally.last_refusal = f"{answer.failure}{port}"
+                if refusal := _lasting_refusal(answer.cause):
+                    self.tally.lasting_refusal = refusal
+                    return
+                time.sleep(_RETRY_SECONDS)
         self.tally.is_ready = True
         for _ in range(self._traffic.concurrency):
             threading.Thread(target=self._keep_sending, daemon=True).start()
@@ -106,37 +136,35 @@ class _Sender:
             return number
 
     def _keep_sending(self) -> None:
-        client, tally = _Client(self._traffic), self.tally
+        client, requests = _Client(self._traffic, self._tls), self._traffic.requests
         while True:
             if (number := self._take_number()) is None:
                 time.sleep(_IDLE_SECONDS)
                 continue
             began = time.perf_counter()
-            status, words = client.send(number)
+            status, failure, _ = client.send(requests[number % len(requests)])
             seconds = time.perf_counter() - began
             if status is None:
                 time.sleep(_RETRY_SECONDS)  # or a server that is down would use up the soak
             with self.lock:
-                tally.answered += 1
-                tally.replied += status is not None
-                tally.unreplied_in_a_row = 0 if status else tally.unreplied_in_a_row + 1
-                tally.busy_seconds += time.perf_counter() - began
-                tally.latencies[round(math.log2(seconds) * _STEPS_PER_OCTAVE)] += 1
-                if status is None or status >= 300:
-                    is_listed = (
-                        words in tally.failures or len(tally.failures) < _MOST_KINDS_OF_FAILURE
-                    )
-                    way = words if is_listed else "others"
-                    tally.failures[way] += 1
-                    tally.last_failed[way] = number, status is not None
+                route = self._routes[number % len(requests)]
+                self.tally.count(number, route, seconds, failure, had_reply=status is not None)
+                self.tally.busy_seconds += time.perf_counter() - began
+
+
+def _end_process(failure: threading.ExceptHookArgs) -> None:
+    """End at once, which the supervisor notices. A lost thread would look like a stalled server."""
+    threading.__excepthook__(failure)
+    os._exit(1)
 
 
 def main() -> None:
     """Read the orders from standard input, and send for as long as the parent lives."""
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    traffic, board_file, words, tally_file, parent_pid = pickle.load(sys.stdin.buffer)
-    sender = _Sender(traffic, board_file, words)
+    threading.excepthook = _end_process
+    traffic, routes, board_file, words, tally_file, parent_pid = pickle.load(sys.stdin.buffer)
+    sender = _Sender(traffic, routes, board_file, words)
     threading.Thread(target=sender.run, daemon=True).start()
     while os.getppid() == parent_pid:
         with sender.lock:

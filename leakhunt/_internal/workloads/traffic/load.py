@@ -7,44 +7,51 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from ...errors import LeakhuntError
 from ...launch.tree import Tree
-from ...model.launch import Requests
+from ...model.launch import Requests, RouteRequests
 from ...model.recording import Failures, Work
 from ...model.traffic import Traffic
 from ...paths import PACKAGE
 from ...sources.probe.layout import STRUCTS, Counter
-from .client import Tally
+from .tally import Tally
 
 WITHOUT_END = 1 << 62
 
 _START = """
 import sys
-sys.path.append(sys.argv[1])
+sys.path += sys.argv[1:]
 from leakhunt._internal.workloads.traffic.client import main
 main()
 """
 
 
+def _library_folders() -> list[str]:
+    """Return our import path, less the working folder, whose modules are the user's."""
+    return [each for each in sys.path if os.path.abspath(each) != os.getcwd()]
+
+
 class HttpLoad:
     """Make it before the tree starts, and use it in a `with`."""
 
-    def __init__(self, traffic: Traffic, tree: Tree, most_requests: int, stored_url: str) -> None:
+    def __init__(
+        self, traffic: Traffic, tree: Tree, most_requests: int, stored_url: str, routes: list[str]
+    ) -> None:
+        """`routes` has the stored name of each request's route."""
         self._stored_url = stored_url
         self._traffic = traffic
         self._board = tree.board
-        url = urlsplit(traffic.url)
-        port = url.port or {"http": 80, "https": 443}[url.scheme]
+        port, *other_ports = {each.origin.port for each in traffic.requests}
         # With connections kept alive, those that a process accepts are not its requests.
-        tree.set_policy(counter=Counter.ALL_REQUESTS, port=0 if traffic.keeps_alive else port)
+        is_countable = not (traffic.keeps_alive or other_ports)
+        tree.set_policy(counter=Counter.ALL_REQUESTS, port=port if is_countable else 0)
         self.allow(most_requests)
         # Not in the spool, which a server's workers can write to.
         self._scratch = tempfile.TemporaryDirectory(prefix="leakhunt-")
         self._tally_file = Path(self._scratch.name, "tally")
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _START, PACKAGE.parent],
+            [sys.executable, "-I", "-S", "-c", _START, PACKAGE.parent, *_library_folders()],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             start_new_session=True,
@@ -54,7 +61,8 @@ class HttpLoad:
         fields: Any = STRUCTS["board"].fields
         words = {name: fields[name][1] // 8 for name in ("begun", "allowed")}
         with self._process.stdin as orders:
-            pickle.dump((traffic, tree.board_file, words, self._tally_file, os.getpid()), orders)
+            files = (tree.board_file, words, self._tally_file)
+            pickle.dump((traffic, routes, *files, os.getpid()), orders)
 
     def __enter__(self) -> "HttpLoad":
         return self
@@ -82,10 +90,11 @@ class HttpLoad:
 
     def work(self) -> Work:
         tally, traffic = self.tally(), self._traffic
+        inputs = len(traffic.requests) if len(traffic.requests) > 1 else 0
         return Work(
             done=tally.answered,
-            inputs=len(traffic.bodies),
-            cycle=len(traffic.bodies),
+            inputs=inputs,
+            cycle=inputs,
             failures=[
                 Failures(count, way, *tally.last_failed[way])
                 for way, count in tally.failures.items()
@@ -103,4 +112,14 @@ class HttpLoad:
             per_second=tally.answered * self._traffic.concurrency / (tally.busy_seconds or 1),
             p50_seconds=tally.latency_seconds(0.5),
             p99_seconds=tally.latency_seconds(0.99),
+            routes=[
+                RouteRequests(
+                    route=route,
+                    sent=each.answered,
+                    failures=dict(each.failures.most_common()),
+                    p50_seconds=each.latency_seconds(0.5),
+                    p99_seconds=each.latency_seconds(0.99),
+                )
+                for route, each in tally.routes.items()
+            ],
         )

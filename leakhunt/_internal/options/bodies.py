@@ -1,0 +1,110 @@
+"""Reads the bodies of requests from files, for a command or a DJL model."""
+
+import codecs
+import functools
+import json
+import mimetypes
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import UsageError
+from ..model.units import MIB, format_size
+from ..user_files import decode_text, read_bytes
+
+# Requests are held in memory and sent again and again, so a sample does as well as a data set.
+MOST_BYTES = 128 * MIB
+MOST_REQUESTS = 100_000
+
+JSON_TYPE = "application/json"
+_JSON_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+# Kinds that inference servers take, and that Python's own table lacks in some version.
+_MORE_TYPES = {
+    ".flac": "audio/flac",
+    ".ndlist": "tensor/ndlist",
+    ".npy": "application/x-npy",
+    ".npz": "tensor/npz",
+    ".webp": "image/webp",
+}
+
+
+class RequestBody(NamedTuple):
+    content: bytes
+    content_type: str
+
+
+class Allowance:
+    """Holds all the files of one run to the limits, so that too much is refused as it is read."""
+
+    def __init__(self) -> None:
+        self._bytes = self._requests = 0
+
+    def take(self, path: Path, size_bytes: int = 0, requests: int = 0) -> None:
+        self._bytes += size_bytes
+        self._requests += requests
+        if self._bytes > MOST_BYTES:
+            problem = f"the requests come to more than {format_size(MOST_BYTES)}"
+        elif self._requests > MOST_REQUESTS:
+            problem = f"there are more than {MOST_REQUESTS:,} requests"
+        else:
+            return
+        raise UsageError(
+            f"With {path}, {problem}. Give a sample of them: they are sent again and again."
+        )
+
+    def read(self, path: Path) -> bytes:
+        content = read_bytes(path, MOST_BYTES)
+        self.take(path, len(content))
+        return content
+
+
+def _as_utf8(path: Path, content: bytes) -> bytes:
+    """Convert text from Windows, whose byte order mark and UTF-16 servers refuse."""
+    return decode_text(path, content).encode()
+
+
+def _json_lines(path: Path, content: bytes) -> Iterator[RequestBody]:
+    for line in re.finditer(rb"\S[^\r\n]*", content):
+        try:
+            json.loads(line[0])
+        except (ValueError, RecursionError) as error:
+            number = 1 + max(content.count(end, 0, line.start()) for end in (b"\n", b"\r"))
+            raise UsageError(
+                f"{path}, line {number} is not JSON: {getattr(error, 'msg', error)}. Put one whole "
+                "request on each line, or name the file .json if it is a single request."
+            ) from None
+        yield RequestBody(line[0].rstrip(), JSON_TYPE)
+
+
+@functools.cache
+def _known_types() -> dict[str, str]:
+    # A fresh table ignores /etc/mime.types, which differs between machines.
+    return mimetypes.MimeTypes().types_map[True] | _MORE_TYPES
+
+
+def whole_body(path: Path, content: bytes) -> RequestBody:
+    """Type a file by its suffix. JSON is not parsed, since a malformed body soaks an error path."""
+    content_type = _known_types().get(path.suffix.lower(), "application/octet-stream")
+    is_marked = content_type.startswith("text/") and content.startswith(_BYTE_ORDER_MARKS)
+    is_text = is_marked or content_type == JSON_TYPE
+    return RequestBody(_as_utf8(path, content) if is_text else content, content_type)
+
+
+def read_request_bodies(
+    paths: Iterable[Path], allowance: Allowance | None = None
+) -> list[RequestBody]:
+    """Read a request from each line of a JSON Lines file, and one from any other file."""
+    bodies: list[RequestBody] = []
+    allowance = allowance or Allowance()
+    for path in paths:
+        content, count_before = allowance.read(path), len(bodies)
+        has_lines = path.suffix.lower() in _JSON_LINES_SUFFIXES
+        found = _json_lines(path, _as_utf8(path, content)) if has_lines else None
+        for body in found or [whole_body(path, content)]:
+            allowance.take(path, requests=1)
+            bodies += [body] if body.content else []
+        if len(bodies) == count_before:
+            raise UsageError(f"{path} holds no request. Put a request's body in it.")
+    return bodies
