@@ -102,6 +102,7 @@ test-tools:
 	@.ci/need 'gdb --version && setpriv --version && unshare --version' gdb util-linux
 	@.ci/need 'javac -version' default-jdk-headless
 	@.ci/need 'node --version' nodejs
+	@.ci/need 'openssl version' openssl
 	@.ci/need 'musl-gcc --version' musl-tools
 	@.ci/need '/sbin/ldconfig -p | grep -q libunwind.so.8' libunwind8
 	@.ci/need 'chromium --version' chromium

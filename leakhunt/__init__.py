@@ -7,7 +7,7 @@ Only the names in ``__all__`` are public. Everything in ``_internal`` is private
 TYPE_CHECKING = False
 
 if TYPE_CHECKING:
-    from leakhunt._internal.api import compare, gate, load, soak
+    from leakhunt._internal.api import compare, gate, load, run, soak
     from leakhunt._internal.errors import LeakhuntError, UsageError
     from leakhunt._internal.integrations.dask.plugin import dask_setup
     from leakhunt._internal.marks import mark
@@ -39,6 +39,7 @@ __all__ = [
     "gate",
     "load",
     "mark",
+    "run",
     "soak",
 ]
 

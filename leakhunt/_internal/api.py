@@ -11,37 +11,47 @@ from . import public_results as public
 from .errors import ExitStatus, UsageError
 from .model.result import Result
 from .options.baselines import read_result
-from .options.budgets import read_gate_settings
+from .options.budgets import COMMAND_SETTINGS, GATE_SETTINGS, budgets_for, read_gate_settings
 from .options.compare import CompareOptions, Settings
-from .options.settings import options_of, read_settings
-from .options.soak import SoakOptions
+from .options.settings import Fields, options_of, read_settings
+from .options.soak import RunOptions, SoakOptions, read_command, subject_of
 from .report.comparison import comparison_screen, render_comparison_fragment
 from .report.json import render_json
 from .report.screen import printed_html, printed_text
 from .report.terminal import result_screen
 from .session.listener import Listener
+from .workflows import run as run_module
 from .workflows import soak as soak_module
 from .workflows.cells.work import status_of
 from .workflows.comparison import compare as compare_module
-from .workflows.gate.gate import is_saved_run, soak_or_gate
+from .workflows.gate.gate import PlanOutcome, gate_command, is_saved_run, soak_or_gate
+from .workflows.outcome import Outcome
 
 _Path = str | os.PathLike[str]
+_Command = Sequence[_Path | int]
 _Amount = str | float  # such as "2GiB", or a number of bytes
 
 
 # Type checkers cannot see declared options, so these repeat their keys. A test compares the two.
-class _ProcessSettings(TypedDict, total=False):
-    param: Mapping[str, _Path | float | Sequence[str | float]]
-    python: _Path
-    threads: int
+class _Variables(TypedDict, total=False):
     env: Mapping[str, str | int]
 
 
-class _CommonSettings(_ProcessSettings, total=False):
+class _ProcessSettings(_Variables, total=False):
+    param: Mapping[str, _Path | float | Sequence[str | float]]
+    python: _Path
+    threads: int
+
+
+class _LengthSettings(_Variables, total=False):
     iterations: int
     warmup: int
     stall_timeout: str
     keep_private: bool
+
+
+class _CommonSettings(_ProcessSettings, _LengthSettings, total=False):
+    pass
 
 
 class Side(_ProcessSettings, total=False):
@@ -53,19 +63,30 @@ class _CompareSettings(Side, _CommonSettings, total=False):
     pass
 
 
-class _SoakSettings(_CommonSettings, total=False):
+class _SharedSettings(TypedDict, total=False):
     allocator: str | Sequence[str]
     duration: str
-    repeat: int
     input: _Path | Sequence[_Path]
     header: str | Sequence[str]
-    check_finite: bool
     memory_limit: _Amount
+
+
+class _SoakSettings(_CommonSettings, _SharedSettings, total=False):
+    repeat: int
+    check_finite: bool
     tracemalloc: bool
     memray: bool
 
 
-class _GateSettings(_SoakSettings, total=False):
+class _RunSettings(_LengthSettings, _SharedSettings, total=False):
+    url: str | Sequence[str]
+    requests: _Path | Sequence[_Path]
+    method: str
+    concurrency: int
+    ready_timeout: str
+
+
+class _GateSettings(_SoakSettings, _RunSettings, total=False):
     max_leak: _Amount
     max_peak: _Amount
     max_steady: _Amount
@@ -110,6 +131,12 @@ def _result_fields(result: Result, folder: Path) -> dict[str, Any]:
     }
 
 
+def _public_result(outcome: Outcome) -> public.Result:
+    result = public.Result(**_result_fields(outcome.result, outcome.folder))
+    _raise_if_interrupted(result.exit_status, outcome.folder)
+    return result
+
+
 def soak(
     scenario: _Path, *, out: _Path | None = None, **settings: Unpack[_SoakSettings]
 ) -> public.Result:
@@ -121,25 +148,52 @@ def soak(
     options = SoakOptions(
         scenario=_name(scenario), out=_path("out", out) if out else None, **fields
     )
-    outcome = soak_module.soak(options)
-    result = public.Result(**_result_fields(outcome.result, outcome.folder))
-    _raise_if_interrupted(result.exit_status, outcome.folder)
-    return result
+    return _public_result(soak_module.soak(options))
+
+
+def _run_options(command: object, out: _Path | None, fields: Fields) -> RunOptions:
+    folder = _path("out", out) if out else None
+    return RunOptions(command=read_command(command), out=folder, logs_output=True, **fields)
+
+
+def run(
+    command: _Command, *, out: _Path | None = None, **settings: Unpack[_RunSettings]
+) -> public.Result:
+    """Soak a program unchanged, and judge each process. See `leakhunt run`.
+
+    Its output goes to a log in the run folder.
+    """
+    fields = read_settings(settings, options_of(RunOptions, "plan"))
+    return _public_result(run_module.run(_run_options(command, out, fields)))
+
+
+def _gate_outcome(
+    target: object, out: _Path | None, settings: Mapping[str, object]
+) -> Outcome | PlanOutcome:
+    is_command = isinstance(target, list | tuple)
+    known = COMMAND_SETTINGS if is_command else GATE_SETTINGS
+    for key in sorted(settings.keys() & {*COMMAND_SETTINGS, *GATE_SETTINGS} - known.keys()):
+        other = "a scenario" if is_command else "a command, which is given as a list of its words"
+        raise UsageError(f"{key} is for {other}. Leave it out.")
+    fields, budget_fields = read_gate_settings(settings, Path(), known=known)
+    if is_command:
+        options = _run_options(target, out, fields)
+        return gate_command(options, budgets_for(budget_fields, subject_of(options)))
+    fields |= {"out": _path("out", out)} if out else {}
+    return soak_or_gate(_name(target), fields, budget_fields, Listener())
 
 
 def gate(
-    target: _Path, *, out: _Path | None = None, **settings: Unpack[_GateSettings]
+    target: _Path | _Command, *, out: _Path | None = None, **settings: Unpack[_GateSettings]
 ) -> public.GateResult:
-    """Pass or fail a scenario, a saved run or a plan. See `leakhunt gate`.
+    """Pass or fail a scenario, a saved run, a plan, or a command as a list. See `leakhunt gate`.
 
     The result is true only if it passed.
     """
-    soak_fields, budget_fields = read_gate_settings(settings, Path())
-    soak_fields |= {"out": _path("out", out)} if out else {}
-    outcome = soak_or_gate(_name(target), soak_fields, budget_fields, Listener())
+    outcome = _gate_outcome(target, out, settings)
     decided = outcome.result.gate
     assert decided is not None
-    if not is_saved_run(_name(target)):
+    if isinstance(target, list | tuple) or not is_saved_run(_name(target)):
         _raise_if_interrupted(decided.exit_status, outcome.folder)
     return public.GateResult(
         **_result_fields(outcome.result, outcome.folder),

@@ -2,8 +2,8 @@
 
 import contextlib
 import shutil
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,7 @@ import click
 from ..errors import UsageError
 from ..integrations.dask.cluster import connect
 from ..integrations.prometheus.server import Address, parse_address, serve_metrics
-from ..judge.gate.gate import GateStopper, gravest_status, run_exit_status
-from ..judge.stopping import Stopper
+from ..judge.gate.gate import gravest_status, run_exit_status
 from ..options import settings
 from ..options.budgets import BUDGETS, COMMAND_BUDGETS, budgets_for
 from ..options.settings import Fields, Options, option, options_of
@@ -24,8 +23,7 @@ from ..session.listener import Listener
 from ..store.folder import is_run_folder
 from ..workflows import run as run_module
 from ..workflows.cells.runners import Scheduling, local_runner
-from ..workflows.cells.work import conclude
-from ..workflows.gate.gate import PlanOutcome, is_saved_run, soak_or_gate
+from ..workflows.gate.gate import PlanOutcome, gate_command, is_saved_run, soak_or_gate
 from ..workflows.gate.plan import SENT_PATHS
 from ..workflows.outcome import Outcome
 from .flags import Flags, flags_for, given_flags, json_flag, read_flags
@@ -89,12 +87,8 @@ def _hunt(target: str | None, flags: Flags, budgets: Fields | None) -> Outcome |
         return soak_or_gate(target, fields, budgets, listener, scheduling)
 
 
-def _run_options(
-    command: tuple[str, ...], flags: Flags, new_stopper: Callable[[], Stopper] | None
-) -> RunOptions:
-    """Read a command's flags. With no length, `new_stopper` ends it once there is an answer."""
-    options = RunOptions(command=command, logs_output=flags["as_json"], **read_flags(flags, _RUN))
-    return options if options.has_length else replace(options, new_stopper=new_stopper)
+def _run_options(command: tuple[str, ...], flags: Flags) -> RunOptions:
+    return RunOptions(command=command, logs_output=flags["as_json"], **read_flags(flags, _RUN))
 
 
 @click.command(epilog="Example: leakhunt soak scenario.py --duration 2m --allocator jemalloc")
@@ -130,7 +124,7 @@ def run(command: tuple[str, ...], **flags: Any) -> int:
     With no length, it lasts until the command ends, or with --url until it can decide. The
     command keeps standard input and output, and the summary goes to standard error.
     """
-    options = _run_options(command, flags, Stopper if any(flags["url"]) else None)
+    options = _run_options(command, flags)
     with _listening(flags, not options.logs_output, options.is_endless) as listener:
         outcome = run_module.run(options, listener)
     print_outcome(outcome, flags["as_json"], to_stderr=True)
@@ -169,9 +163,9 @@ def _gate_command(command: tuple[str, ...], flags: Flags) -> Outcome:
     _refuse(flags, _CELLS, "is for a scenario or a plan, not a command. Leave it out.")
     unfit = {key: each for key, each in _SOAK.items() if key not in _RUN}
     _refuse(flags, unfit, "is for a scenario, not a command. Leave it out.")
-    options = _run_options(command, flags, lambda: GateStopper(budgets))
+    options = _run_options(command, flags)
     with _listening(flags, is_shared=not options.logs_output) as listener:
-        return conclude(run_module.run(options, listener), budgets)
+        return gate_command(options, budgets, listener)
 
 
 def _gate_target(target: str | None, flags: Flags) -> Outcome | PlanOutcome:

@@ -12,8 +12,8 @@ from ..model.units import parse_rate
 from ..user_files import MOST_TYPED_BYTES, nearest, read_text
 from . import settings
 from .baselines import baseline_runs, read_result
-from .settings import COUNT, SIZE, Fields, Folder, Option, ValueType
-from .soak import SoakOptions
+from .settings import COUNT, SIZE, Fields, Folder, Option, Options, ValueType
+from .soak import RunOptions, SoakOptions
 
 
 def _read_p99(value: object, folder: Folder) -> dict[str, float]:
@@ -69,8 +69,12 @@ BUDGETS = {key: replace(each, key=key, field=each.field or key) for key, each in
 COMMAND_BUDGETS = BUDGETS | {
     "max_p99": replace(BUDGETS["max_p99"], type=ValueType("STAGE=TIME", _read_p99, is_many=True))
 }
-# What a plan, a marker or `leakhunt.gate` may set.
+# What a plan, a marker or `leakhunt.gate` may set, for a scenario and for a command.
 GATE_SETTINGS = {**settings.with_aliases(settings.options_of(SoakOptions, "plan")), **BUDGETS}
+COMMAND_SETTINGS = {
+    **settings.with_aliases(settings.options_of(RunOptions, "plan")),
+    **COMMAND_BUDGETS,
+}
 
 
 def budgets_for(fields: Fields, scenario: str, name: str = "") -> Budgets:
@@ -83,12 +87,15 @@ def budgets_for(fields: Fields, scenario: str, name: str = "") -> Budgets:
 
 
 def read_gate_settings(
-    given: Mapping[str, object], folder: Path, label: Callable[[str], str] = str
+    given: Mapping[str, object],
+    folder: Path,
+    label: Callable[[str], str] = str,
+    known: Options = GATE_SETTINGS,
 ) -> tuple[Fields, Fields]:
-    """Return the fields of `SoakOptions` and those of `Budgets`, from a mixture of their keys."""
+    """Return the fields of the options and those of `Budgets`, from a mixture of their keys."""
     budgets = {key: value for key, value in given.items() if key in BUDGETS}
     others = {key: value for key, value in given.items() if key not in BUDGETS}
     return (
-        settings.read_settings(others, GATE_SETTINGS, folder, label),
-        settings.read_settings(budgets, GATE_SETTINGS, folder, label),
+        settings.read_settings(others, known, folder, label),
+        settings.read_settings(budgets, known, folder, label),
     )

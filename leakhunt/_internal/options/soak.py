@@ -1,6 +1,7 @@
 """The options of `soak`, `run` and `attach`, and the commands that repeat each of them."""
 
 import math
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ from ..errors import UsageError
 from ..judge.stopping import Stopper
 from ..model.traffic import Traffic
 from ..model.units import parse_memory_limit
+from ..privacy.commands import process_name
 from ..privacy.stored import Privacy, stored_parameters, stored_variables
 from ..privacy.values import REDACTED
 from . import settings
@@ -161,7 +163,11 @@ class RunOptions(TrafficOptions, SharedOptions):
 
     @property
     def is_endless(self) -> bool:
-        return not (self.has_length or self.new_stopper)
+        return not (self.has_length or self.new_stopper or any(self.urls))
+
+    def until_decided(self, new_stopper: Callable[[], Stopper]) -> "RunOptions":
+        """Return options that end the command once there is an answer, unless it has a length."""
+        return self if self.has_length else replace(self, new_stopper=new_stopper)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -185,6 +191,24 @@ def check_length(options: SharedOptions) -> None:
         raise UsageError("Give either --iterations or --duration, not both.")
     if options.iterations and (options.warmup_iterations or 0) >= options.iterations:
         raise UsageError("--warmup leaves nothing to judge: --iterations includes it. Raise that.")
+
+
+def subject_of(options: SoakOptions | RunOptions) -> str:
+    """Return the scenario as it was given, or the name of the command's program."""
+    return options.scenario if isinstance(options, SoakOptions) else process_name(options.command)
+
+
+def read_command(value: object) -> tuple[str, ...]:
+    """Read a command's words from a list, or split a text into them as a shell would."""
+    problem = 'Give the program and its arguments, as in ["gunicorn", "-w", "2", "app:app"].'
+    try:
+        given = shlex.split(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise UsageError(f"{error}. {problem}") from None
+    words = tuple(map(str, settings.convert(given, list[str | int | float], problem)))
+    if not words or "\0" in "".join(words):
+        raise UsageError(problem)
+    return words
 
 
 def with_traffic(options: RunOptions) -> RunOptions:

@@ -6,6 +6,7 @@ import shlex
 import shutil
 
 from ..errors import UsageError
+from ..judge.stopping import Stopper
 from ..launch.interpreter import find_interpreter
 from ..launch.programs import Obstacle, find_obstacle
 from ..launch.tree import try_allocator
@@ -56,11 +57,17 @@ def _check_command(options: RunOptions, listener: Listener) -> str:
     raise UsageError(f"{program} is not a program that can be run. {remedy}")
 
 
+def check_run(options: RunOptions) -> None:
+    """Raise now what a run would raise about its command and its requests."""
+    _check_command(with_traffic(options), Listener())
+
+
 def run(options: RunOptions, listener: Listener | None = None) -> Outcome:
     """Raise for wrong input before anything is written. A command that fails is an outcome."""
     listener = listener or Listener()
     check_length(options)
     options = with_traffic(options)
+    options = options.until_decided(options.new_stopper or Stopper) if options.traffic else options
     program_path = _check_command(options, listener)
     allocators = choose_allocators(options.allocators, listener.on_remark)
     for allocator in {each.library: each for each in allocators}.values():

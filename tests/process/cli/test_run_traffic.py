@@ -9,6 +9,8 @@ import pytest
 from places import PROGRAMS
 from ports import unused_port
 
+import leakhunt
+
 SERVER = (sys.executable, PROGRAMS / "routes_server.py")
 
 
@@ -146,3 +148,39 @@ def test_the_remedy_for_an_untrusted_certificate_works(drive, certificate, monke
 def test_a_server_without_tls_is_named_at_once(drive):
     status, result = drive({"path": "/fine"}, scheme="https")
     assert (status, "does not speak TLS" in result["commands"][0]["stop_reason"]) == (3, True)
+
+
+def test_a_plan_gates_commands_beside_a_scenario(cli, tmp_path, free_port, write_scenario):
+    (tmp_path / "plans").mkdir()
+    write_scenario("def step(state, i): pass", "plans/steady.py")
+    for route in ("fine", "leaky"):
+        (tmp_path / f"plans/{route}.jsonl").write_text(json.dumps({"path": f"/{route}"}))
+    command = [*map(str, SERVER), free_port]
+    (tmp_path / "plans/plan.toml").write_text(f"""
+        iterations = 600
+        url = "http://127.0.0.1:{free_port}"
+        threads = 2
+        scenarios = [
+            "steady.py",
+            {{ command = {json.dumps(command)}, requests = "leaky.jsonl" }},
+            {{ command = "{" ".join(map(str, command))}", requests = "fine.jsonl", name = "fine" }},
+        ]
+    """)
+    done = cli("gate", "plans/plan.toml", "--out", "out", "--junit", "junit.xml")
+    cells = json.loads((tmp_path / "out/result.json").read_text())["cells"]
+    assert [(each["name"], each["exit_status"]) for each in cells] == [
+        ("steady", 0),
+        ("routes_server", 1),
+        ("fine", 0),
+    ]
+    assert (done.returncode, "libc.malloc(400)" in done.stdout) == (1, True)
+
+
+def test_the_api_runs_a_command_and_gates_it_against_that_run(tmp_path, free_port, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("traffic.jsonl").write_text('{"path": "/leaky"}\n{"path": "/fine"}')
+    settings = {"url": f"http://127.0.0.1:{free_port}", "requests": "traffic.jsonl"}
+    result = leakhunt.run([*SERVER, free_port], iterations=600, **settings)
+    assert [round(each.per_iteration, -1) for each in result.findings] == [200]
+    assert not leakhunt.gate(result.folder)
+    assert leakhunt.gate([*SERVER, free_port], iterations=600, baseline=result.folder, **settings)

@@ -84,6 +84,7 @@ def template(tmp_path_factory):
     np.savez(folder / "real.npz", **{each.name: ones for each in model.graph.input})
     texts = {
         "request.json": '{"text": "one"}',
+        "traffic.jsonl": '{"path": "/embed", "json": {"text": "one"}}\n',
         "photo.jpg": "not decoded",
         "reviews.csv": "text\nA good film\nA long and dull one\n",
         "texts.txt": "A good film\nA long and dull one\n",

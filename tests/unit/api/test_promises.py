@@ -19,7 +19,7 @@ from leakhunt._internal.errors import ExitStatus
 from leakhunt._internal.integrations.prometheus.metrics import HELP
 from leakhunt._internal.model.bisection import Bisection
 from leakhunt._internal.model.comparison import Comparison
-from leakhunt._internal.options.budgets import GATE_SETTINGS
+from leakhunt._internal.options.budgets import COMMAND_SETTINGS, GATE_SETTINGS
 from leakhunt._internal.report.json import render_schema
 
 
@@ -78,7 +78,7 @@ def json_surface():
 
 
 def other_surfaces():
-    yield from (f"setting {key}" for key in GATE_SETTINGS)
+    yield from (f"setting {key}" for key in GATE_SETTINGS | COMMAND_SETTINGS)
     yield from (f"metric leakhunt_{name}" for name in HELP)
     action = yaml.safe_load((ROOT / "action.yml").read_text())
     yield from (f"action {side} {name}" for side in ("inputs", "outputs") for name in action[side])

@@ -100,7 +100,9 @@ def keywords_of(function):
 def test_the_apis_types_name_the_declared_options():
     soak = {*options_of(SoakOptions, "plan"), "out"}
     assert keywords_of(leakhunt.soak) == soak
-    assert keywords_of(leakhunt.gate) == soak | BUDGETS.keys()
+    run = {*options_of(RunOptions, "plan"), "out"}
+    assert keywords_of(leakhunt.run) == run
+    assert keywords_of(leakhunt.gate) == soak | run | BUDGETS.keys()
     assert Side.__annotations__.keys() == options_of(Settings).keys()
     compare = {*options_of(CompareOptions), *options_of(Settings), "base_settings", "new_settings"}
     assert keywords_of(leakhunt.compare) == compare

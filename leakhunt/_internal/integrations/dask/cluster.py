@@ -229,7 +229,7 @@ class Cluster(CellRunner):
 
     def check(self, cells: list[PlannedCell]) -> None:
         for cell in cells:
-            python, groups = _python_of(cell.options), self._files.groups(cell)
+            python, groups = _python_of(cell.soak_options), self._files.groups(cell)
             staying = [each for each in groups if each.stays and not each.is_guess]
             large = [Need("path", str(path)) for each in staying for path in each.paths]
             self._needs[cell.folder] = needs = [
@@ -249,7 +249,9 @@ class Cluster(CellRunner):
     def _job_for(self, cell: PlannedCell) -> CellJob:
         groups, tunings_file = self._files.groups(cell), user_tunings_file()
         allocator = os.path.expanduser(cell.allocator)
-        options = replace(cell.options, python=_python_of(cell.options), allocators=(allocator,))
+        options = replace(
+            cell.soak_options, python=_python_of(cell.soak_options), allocators=(allocator,)
+        )
         return CellJob(
             replace(cell, options=options),
             Path.cwd(),

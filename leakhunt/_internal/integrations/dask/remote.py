@@ -126,7 +126,7 @@ def _moved_cell(job: CellJob, root: Path) -> PlannedCell:
         is_whole = Path(text) in job.named
         return moved(text) if is_whole else separator.join(map(moved, text.split(separator)))
 
-    options = job.cell.options
+    options = job.cell.soak_options
     parameters = options.parameters
     options = replace(
         options,

@@ -12,6 +12,7 @@ import leakhunt
 
 from ...allocators.catalogue import is_library_path, tunings
 from ...model.units import MIB
+from ...options.soak import RunOptions
 from ...store.folder import CELLS, MANIFEST
 from ..fingerprints import HashedOptions
 from ..loading.scenarios import find_ready_made
@@ -70,7 +71,7 @@ def _digest(file: Path, is_read: bool) -> str:
 
 
 def _named_by_options(cell: PlannedCell) -> Iterator[Path]:
-    options = cell.options
+    options = cell.soak_options
     yield from (Path(options.scenario), *options.inputs, *cell.sent)
     if is_library_path(cell.allocator):
         yield Path(cell.allocator).expanduser()
@@ -107,7 +108,7 @@ class CellFiles:
         self._mentioned = functools.cache(_mentioned_in)
 
     def groups(self, cell: PlannedCell) -> list[FileGroup]:
-        roots, code = scenario_code(cell.options.scenario, cell.options.environment)
+        roots, code = scenario_code(cell.soak_options.scenario, cell.soak_options.environment)
         named = [Path(os.path.abspath(each)) for each in (*code, *_named_by_options(cell))]
         found = {path: self._group(path) for path in named if os.path.exists(path)}
         unread, read = list(code), set(code)
@@ -128,7 +129,9 @@ class CellFiles:
 
     def fingerprint(self, cell: PlannedCell) -> str | None:
         """Hash all that shapes the cell's soak. Return None if a change could go unseen."""
-        options, groups = cell.options, self.groups(cell)
+        if isinstance(cell.options, RunOptions):
+            return None  # a command may read any file
+        options, groups = cell.soak_options, self.groups(cell)
         ready_made = find_ready_made(options.scenario)
         _, code = scenario_code(options.scenario, options.environment)
         is_seen = os.path.exists(options.scenario) or code

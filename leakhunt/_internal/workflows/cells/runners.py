@@ -1,6 +1,7 @@
 """Runs cells, which are independent soaks, in turn or side by side on this machine."""
 
 import ctypes
+import functools
 import os
 import pickle
 import re
@@ -22,15 +23,17 @@ import psutil
 from ...errors import LeakhuntError
 from ...judge.gate.budgets import Budgets
 from ...judge.gate.gate import GateStopper
+from ...judge.stopping import Stopper
 from ...launch.cores import confine_threads
 from ...launch.interpreter import find_interpreter
 from ...launch.signals import Interruption
-from ...options.soak import SoakOptions
+from ...options.soak import RunOptions, SoakOptions
 from ...paths import PACKAGE
 from ...session.listener import Listener, Progress
 from ...store.folder import CELLS
 from ...workloads.scenario import Harness
 from ..allocators import choose_allocators
+from ..run import run
 from ..soak import soak
 
 Say = Callable[[str], None]
@@ -54,17 +57,23 @@ def cell_folder(name: str, allocator: str) -> str:
 
 @dataclass(frozen=True)
 class PlannedCell:
-    """One scenario under one allocator, which needs nothing from any other cell."""
+    """One scenario or command under one allocator, which needs nothing from any other cell."""
 
     name: str
     folder: str  # relative to the plan's folder
-    options: SoakOptions
+    options: SoakOptions | RunOptions
     budgets: Budgets | None  # None if it is only soaked, and not gated
     sent: tuple[Path, ...] = ()  # files that it needs, beyond those that its source names
 
     @property
     def allocator(self) -> str:
         return self.options.allocators[0]
+
+    @property
+    def soak_options(self) -> SoakOptions:
+        """Return a scenario's options. A command is never sent elsewhere, or fingerprinted."""
+        assert isinstance(self.options, SoakOptions)
+        return self.options
 
     @property
     def label(self) -> str:
@@ -91,10 +100,13 @@ class RunContext:
 
 
 def soak_cell(cell: PlannedCell, out: Path, listener: Listener) -> LeakhuntError | None:
-    budgets = cell.budgets
-    harness = Harness(new_stopper=lambda: GateStopper(budgets)) if budgets else Harness()
+    budgets, options = cell.budgets, replace(cell.options, out=out)
+    new_stopper = functools.partial(GateStopper, budgets) if budgets else Stopper
     try:
-        soak(replace(cell.options, out=out), listener, harness)
+        if isinstance(options, RunOptions):
+            run(options.until_decided(new_stopper), listener)
+        else:
+            soak(options, listener, Harness(new_stopper=new_stopper))
     except LeakhuntError as error:
         return error
     except Exception:  # a bug that one cell meets must not stop the others

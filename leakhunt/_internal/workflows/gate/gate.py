@@ -21,7 +21,7 @@ from ...model.result import (
 from ...options.baselines import read_result
 from ...options.budgets import budgets_for
 from ...options.settings import Fields
-from ...options.soak import SoakOptions
+from ...options.soak import RunOptions, SoakOptions, subject_of
 from ...report.html import render_plan_html
 from ...report.json import render_json
 from ...session.listener import Listener
@@ -37,6 +37,7 @@ from ..cells.work import (
     soak_as_cells,
 )
 from ..outcome import Outcome, open_run, stored_error
+from ..run import run
 from ..soak import soak
 from .plan import Plan, find_plan, is_plan, read_plan
 
@@ -77,6 +78,12 @@ def gate(options: SoakOptions, budgets: Budgets, listener: Listener | None = Non
     return conclude(soak(options, listener, harness), budgets)
 
 
+def gate_command(
+    options: RunOptions, budgets: Budgets, listener: Listener | None = None
+) -> Outcome:
+    return conclude(run(options.until_decided(lambda: GateStopper(budgets)), listener), budgets)
+
+
 def _gate_of(plan: Plan, cells: list[Cell], checks: list[Check], runs: list[RunResult]) -> Gate:
     # A suppression is unused only if no cell uses it.
     checks = [check for check in checks if check.name != "unused-suppression"]
@@ -115,7 +122,7 @@ def _joined(plan: Plan, done: dict[str, _CellResult]) -> Result:
         cells.append(
             Cell(
                 name=cell.name,
-                scenario=printable(cell.options.scenario),
+                scenario=printable(subject_of(cell.options)),
                 allocator=printable(cell.allocator),
                 exit_status=part.exit_status,
                 folder=cell.folder if part.runs else None,

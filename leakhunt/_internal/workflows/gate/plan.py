@@ -1,5 +1,6 @@
 """Reads a plan, and checks all of it before any time is spent."""
 
+import functools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -10,11 +11,13 @@ import msgspec
 
 from ...errors import UsageError
 from ...model.names import default_name, printable
-from ...options.budgets import GATE_SETTINGS, budgets_for, read_gate_settings
+from ...options.budgets import COMMAND_SETTINGS, GATE_SETTINGS, budgets_for, read_gate_settings
 from ...options.settings import Fields, Folder, ValueType, many, path_from
-from ...options.soak import SoakOptions, check_length
+from ...options.soak import RunOptions, SoakOptions, check_length, read_command, subject_of
 from ...user_files import KeyPath, line_of, nearest, read_toml
-from ..cells.runners import PlannedCell, Scheduling, cell_folder, folder_name
+from ..allocators import choose_allocators
+from ..cells.runners import CellRunner, PlannedCell, Scheduling, cell_folder, folder_name
+from ..run import check_run
 from ..soak import check_scenario
 
 PLAN_FORMAT = 1
@@ -24,7 +27,8 @@ MOST_CELLS = 1000
 
 DEFAULT_PLAN = Path("leakhunt.toml")
 _PLAN_KEYS = ("format", "scenarios", "send")
-_ENTRY_KEYS = ("scenario", "name", "send")
+_ENTRY_KEYS = ("scenario", "command", "name", "send")
+_SETTINGS_OF = {"scenario": GATE_SETTINGS, "command": COMMAND_SETTINGS}
 _LENGTHS = ("iterations", "duration_seconds")
 _EXAMPLE = 'scenarios = ["scenario.py"]'
 _Text = Annotated[str, msgspec.Meta(pattern=r"\S")]
@@ -80,7 +84,7 @@ class _Table:
     def __init__(self, file: Path, keys: KeyPath, content: Any, own_keys: tuple[str, ...]) -> None:
         self._file, self.keys = file, keys
         self._spelt: dict[str, str] = {}
-        known = (*own_keys, *GATE_SETTINGS)
+        known = (*own_keys, *GATE_SETTINGS, *COMMAND_SETTINGS)
         for spelt in content:
             key = spelt.lower().replace("-", "_")
             is_repeated, self._spelt[key] = key in self._spelt, spelt
@@ -102,14 +106,22 @@ class _Table:
     def refuse(self, problem: str, key: str | None = None) -> NoReturn:
         raise UsageError(f"{self.position(key)}: {problem}")
 
-    def fields(self) -> tuple[Fields, Fields]:
-        """Return the fields of `SoakOptions` and those of `Budgets`."""
+    def fields(self, kind: str) -> tuple[Fields, Fields]:
+        """Return the fields of the options and of the budgets that suit a scenario or a command."""
         if "iterations" in self.values and "duration" in self.values:
             self.refuse("Give either iterations or duration, not both.", "duration")
-        given = {key: value for key, value in self.values.items() if key in GATE_SETTINGS}
+        known = _SETTINGS_OF[kind]
+        given = {key: value for key, value in self.values.items() if key in known}
         return read_gate_settings(
-            given, self._file.parent, lambda key: f"{self.position(key)}: {key}"
+            given, self._file.parent, lambda key: f"{self.position(key)}: {key}", known
         )
+
+    def check_suits(self, kinds: set[str]) -> None:
+        """Refuse a setting that none of these kinds of entry would use."""
+        for kind in _SETTINGS_OF.keys() - kinds:
+            for key in self.values:
+                if key in _SETTINGS_OF[kind] and not any(key in _SETTINGS_OF[it] for it in kinds):
+                    self.refuse(f"{key} applies only to an entry with a {kind}. Remove it.", key)
 
     def sent(self) -> tuple[Path, ...]:
         try:
@@ -164,10 +176,45 @@ def _entries(path: Path, defaults: _Table) -> Iterator[_Table]:
 
 def _scenario_of(entry: _Table, folder: Path) -> str:
     if (scenario := entry.text("scenario")) is None:
-        entry.refuse('This entry has no scenario. Add scenario = "scenario.py".')
+        entry.refuse('This entry has no scenario. Add scenario = "scenario.py", or a command.')
     is_local = (folder / scenario).exists() and not (folder / scenario / "__init__.py").exists()
     is_path = "/" in scenario or scenario.endswith(".py") or is_local
     return path_from(folder, scenario) if is_path else scenario
+
+
+def _command_of(entry: _Table) -> tuple[str, ...]:
+    if "scenario" in entry.values:
+        entry.refuse("This entry has both a scenario and a command. Keep one.", "command")
+    try:
+        return read_command(entry.values["command"])
+    except UsageError as error:
+        entry.refuse(f"command: {error}", "command")
+
+
+def _options_of(entry: _Table, folder: Path, fields: Fields) -> SoakOptions | RunOptions:
+    if "command" not in entry.values:
+        return SoakOptions(scenario=_scenario_of(entry, folder), **fields)
+    # A flag such as --threads is meant for the plan's scenarios.
+    own = {each.field for each in COMMAND_SETTINGS.values()}
+    fields = {name: value for name, value in fields.items() if name in own}
+    return RunOptions(command=_command_of(entry), logs_output=True, **fields)
+
+
+def _checked_allocators(
+    options: SoakOptions | RunOptions, runner: CellRunner, say: Callable[[str], None]
+) -> list[str]:
+    """Raise for what would stop the entry's soaks, and return the allocators of its cells."""
+    check_length(options)
+    if isinstance(options, SoakOptions):
+        check_scenario(options)
+        return runner.allocators_for(options, say)
+    if not runner.runs_in_turn:
+        raise UsageError(
+            "A command runs only in turn and on this machine, since its cells would share a port. "
+            "Leave out --jobs and --scheduler, or give it a plan of its own."
+        )
+    check_run(options)
+    return [each.name for each in choose_allocators(options.allocators, say)]
 
 
 def read_plan(
@@ -183,26 +230,27 @@ def read_plan(
     """
     scheduling = scheduling or Scheduling()
     defaults = _defaults(path)
-    default_soak, default_budgets = defaults.fields()
+    default_fields = functools.cache(defaults.fields)
     cells: dict[str, PlannedCell] = {}
     names: set[str] = set()
+    kinds: set[str] = set()
     for entry in _entries(path, defaults):
-        scenario = _scenario_of(entry, path.parent)
-        name = entry.text("name") or printable(default_name(scenario))
+        kinds.add(kind := "command" if "command" in entry.values else "scenario")
+        entry.check_suits({kind})
+        (default_soak, default_budgets), (soak, budgets) = default_fields(kind), entry.fields(kind)
+        options = _options_of(entry, path.parent, _layered(default_soak, soak, soak_flags))
+        subject = subject_of(options)
+        name = entry.text("name") or printable(default_name(subject))
         if folder_name(name) in names:
             entry.refuse(f'Two entries are named {name}. Give one another: name = "...".', "name")
         names.add(folder_name(name))
-        soak, budgets = entry.fields()
-        options = SoakOptions(scenario=scenario, **_layered(default_soak, soak, soak_flags))
         try:
-            check_length(options)
-            check_scenario(options)
-            allocators = scheduling.runner.allocators_for(options, say)
+            allocators = _checked_allocators(options, scheduling.runner, say)
         except UsageError as error:
             entry.refuse(f"{name}: {error}")
         allowed = None
         if budget_flags is not None:
-            allowed = budgets_for(_layered(default_budgets, budgets, budget_flags), scenario, name)
+            allowed = budgets_for(_layered(default_budgets, budgets, budget_flags), subject, name)
         sent = (*defaults.sent(), *entry.sent(), *scheduling.sent)
         for allocator in allocators:
             folder = cell_folder(name, allocator)
@@ -212,5 +260,6 @@ def read_plan(
             alone = replace(options, allocators=(allocator,))
             cells[folder] = PlannedCell(name, folder, alone, allowed, sent)
         _check_size(defaults, len(cells))
+    defaults.check_suits(kinds)
     scheduling.runner.check(list(cells.values()))
     return Plan(path, list(cells.values()))
