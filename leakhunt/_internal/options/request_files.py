@@ -131,7 +131,7 @@ class _HarRequest(msgspec.Struct, rename="camel"):
     url: str
     headers: list[_HarPair] = []
     post_data: _HarBody | None = None
-    body_size: int | None = None
+    body_size: float | None = None
 
 
 class _HarEntry(msgspec.Struct):

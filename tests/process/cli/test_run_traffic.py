@@ -47,7 +47,8 @@ def test_a_leak_behind_the_first_of_several_urls_fails_the_gate(
     assert any(each.startswith("Every request to GET /status failed") for each in warnings)
     row = "GET /status 500 500 (404 Not Found)".replace(" ", "")
     markdown = cli("report", "out", "--format", "markdown").stdout
-    page = open_page(tmp_path / "out/report.html").get_by_label("Requests by route").inner_text()
+    html = (tmp_path / "out/report.html").read_text()
+    page = open_page(html).get_by_label("Requests by route").inner_text()
     for text in (done.stdout, markdown.replace("|", "").replace("\\", ""), page):
         assert row in "".join(text.split())
 
@@ -159,7 +160,7 @@ def test_a_plan_gates_commands_beside_a_scenario(cli, tmp_path, free_port, write
     (tmp_path / "plans/plan.toml").write_text(f"""
         iterations = 600
         url = "http://127.0.0.1:{free_port}"
-        threads = 2
+        check_finite = true
         scenarios = [
             "steady.py",
             {{ command = {json.dumps(command)}, requests = "leaky.jsonl" }},
