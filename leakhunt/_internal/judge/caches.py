@@ -76,7 +76,9 @@ def _portions(suspect: Suspect) -> Iterator[_Portion]:
             continue
         if found.room_factor:  # an older recording, which tells only this
             yield _Portion(site, found, CacheShare(found.holder[:1], found.room_factor, 1), 1.0)
-        for cache in found.caches:
+        # Where most blocks have no pointer, the few that lead to a cache are stale.
+        is_lost = found.pointed_at is not None and 2 * found.pointed_at < found.examined
+        for cache in [] if is_lost else found.caches:
             share = (cache.entry_blocks + cache.own_blocks) / max(1, found.examined)
             yield _Portion(site, found, cache, share)
 
@@ -150,6 +152,10 @@ def _check_cache(recording: Recording, suspect: Suspect) -> Suspect:
     if is_cached(suspect):
         cleared = suspect.at_most(Shape.LEVELLED, "capacity", "It fills a bounded cache.", figure)
         return replace(cleared, cache=max(portions, key=lambda each: each.live_bytes).holder)
+    strays = [each for each in suspect.inspections if each.uncached]
+    if strays and all(each.are_uncached_young for each in strays):
+        text = "It fills a bounded cache. Only its newest blocks are held elsewhere, as by a batch."
+        return suspect.at_most(Shape.UNCLEAR, "capacity", text, figure)
     if not 0 < share < 1:
         return suspect
     text = "A part of it fills a bounded cache, and is left out of its rate."

@@ -109,6 +109,7 @@ class Inspection(Struct, omit_defaults=True):
     room_factor: float = 0.0
     caches: list[CacheShare] = []
     uncached: int = 0  # beside those, blocks that are surely lost or held by something else
+    are_uncached_young: bool = False  # none of those is among the older half of its blocks
     # If the blocks hang at scattered places from one block that is older than they, its slots.
     table_slots: int = 0
     live_bytes: int = 0  # the site's at the time, since the run may have gone on; 0 if unknown

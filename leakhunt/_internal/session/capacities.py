@@ -42,10 +42,10 @@ def _in_growing_entries(caches: list[CacheAnswer], births: list[int]) -> set[int
 
 def cache_shares(
     caches: list[CacheAnswer], uncached: set[int], births: list[int], established: Set[int]
-) -> tuple[list[CacheShare], int]:
-    """Return what each cache bounds of a site's blocks, and how many are surely not bounded."""
+) -> tuple[list[CacheShare], list[int]]:
+    """Return what each cache bounds of a site's blocks, and those that are surely not bounded."""
     if not caches or _are_multiplying(caches, established):
-        return [], 0
+        return [], []
     growing = _in_growing_entries(caches, births)
     shares = []
     for cache in caches:
@@ -63,7 +63,9 @@ def cache_shares(
             )
             shares.append(share)
     edge = Caches.EDGE_SHARE * len(births)
-    return shares, sum(edge <= number < len(births) - 1 - edge for number in uncached | growing)
+    return shares, [
+        number for number in uncached | growing if edge <= number < len(births) - 1 - edge
+    ]
 
 
 def table_slots(table_born: int, pointers: list[tuple[int, int]], examined: int) -> int:

@@ -298,12 +298,14 @@ class Inquiry:
             owning_sites.update({each.site: each.weight for each in owners})
         from_globals = (count for name, count in sources.items() if name.startswith(_GLOBAL))
         lost = [at for at, each in enumerate(locations) if not each and self._pointers is not None]
-        found["caches"], found["uncached"] = cache_shares(
+        found["caches"], strays = cache_shares(
             found.get("caches", []),
             {*found.get("uncached", []), *lost},
             self._blocks[number]["iteration"].tolist(),
             established,
         )
+        found["uncached"] = len(strays)
+        found["are_uncached_young"] = 2 * min(strays, default=0) >= max(1, len(addresses))
         # Blocks that point at each other are nodes, which can multiply while their table is fixed.
         is_chained = 2 * owning_sites[number] > len(addresses)
         self._recorder.inspections[number] = inspection = Inspection(

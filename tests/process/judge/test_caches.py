@@ -339,3 +339,14 @@ def test_expiry_bounds_a_cache_before_its_maxsize_does(soak):
             store(i)
     """
     assert "10% full" in only_growth(soak(scenario(source), ITERATIONS)).reason
+
+
+@pytest.mark.parametrize(("iterations", "verdict"), [(1900, "inconclusive"), (5200, "bounded")])
+def test_a_batch_of_a_caches_newest_entries_is_no_leak(soak, iterations, verdict):
+    source = """
+        cached, batch = functools.lru_cache(N)(make), []
+        def keep(i):
+            i % 500 or batch.clear()
+            batch.append(cached(i))
+    """
+    assert soak(scenario(source), iterations).verdict == verdict

@@ -74,3 +74,10 @@ def test_stragglers_do_not_borrow_the_shape_of_a_thinly_sampled_cache(seed):
     share = CacheShare(HOLDER, 50.0, entry_blocks=15)
     recording.sites[0].inspection = Inspection(examined=15, caches=[share])
     assert judge(recording).findings == []
+
+
+def test_stale_pointers_from_a_cache_take_nothing_off_the_rate_of_lost_blocks():
+    share = CacheShare(HOLDER, 6.0, entry_blocks=22)
+    found = {"caches": [share], "pointed_at": 23, "uncached": 60, "live_bytes": 3000 * BLOCK_BYTES}
+    (finding,) = judged(3000, leak(3000, size=BLOCK_BYTES), **found).findings
+    assert finding.per_iteration == pytest.approx(BLOCK_BYTES, rel=0.02)
