@@ -130,7 +130,9 @@ def overlaid(process: Process, own: list[Process], other_run: list[Process]) -> 
 
 
 def _kinds_of(failures: dict[str, int]) -> str:
-    return ", ".join(f"{count:,} {words}" for words, count in failures.items())
+    if len(failures) == 1:
+        return next(iter(failures))
+    return ", ".join(f"{count:,} with {words}" for words, count in failures.items())
 
 
 def route_table(command: CommandResult) -> Table | None:

@@ -160,7 +160,7 @@ def test_a_plan_gates_commands_beside_a_scenario(cli, tmp_path, free_port, write
     (tmp_path / "plans/plan.toml").write_text(f"""
         iterations = 600
         url = "http://127.0.0.1:{free_port}"
-        check_finite = true
+        repeat = 1
         scenarios = [
             "steady.py",
             {{ command = {json.dumps(command)}, requests = "leaky.jsonl" }},

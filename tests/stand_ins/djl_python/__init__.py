@@ -60,7 +60,8 @@ class Input:
         items = [Input() for _ in range(int(self.properties["batch_size"]))]
         for index, item in enumerate(items):
             prefix = f"batch_{index:03}."
-            item.properties["Content-Type"] = self.properties[prefix + "Content-Type"]
+            for name in filter(lambda each: each.startswith(prefix), self.properties):
+                item.properties[name.removeprefix(prefix)] = self.properties[name]
             item.content.append(("data", dict(self.content)[prefix + "data"]))
         return items
 
