@@ -21,7 +21,7 @@ from leakhunt._internal.errors import UsageError
 from leakhunt._internal.judge.gate import budgets
 from leakhunt._internal.judge.thresholds import Workers
 from leakhunt._internal.launch import interpreter, output, spool
-from leakhunt._internal.options import compare, requirements, traffic
+from leakhunt._internal.options import bodies, compare, headers, requirements, traffic
 from leakhunt._internal.options.soak import MOST_REPEATS, MOST_THREADS, RunOptions
 from leakhunt._internal.session import families, inspection
 from leakhunt._internal.store import consistency
@@ -68,9 +68,9 @@ def test_the_page_has_the_numbers_of_the_code():
             consistency._MOST_READINGS,
             consistency._DEEPEST_STACK,
         ],
-        "Requests, from all `--input` files": [
-            traffic.MOST_BYTES,
-            traffic.MOST_REQUESTS,
+        "Requests, from all `--input` and `--requests` files and their bodies' files": [
+            bodies.MOST_BYTES,
+            bodies.MOST_REQUESTS,
         ],
         "An ONNX model": [scenarios.MOST_MODEL_BYTES],
         "A model's arrays": [onnx["MOST_BYTES"], onnx["MOST_SHAPES"]],
@@ -84,7 +84,7 @@ def test_the_page_has_the_numbers_of_the_code():
         "`--repeat`": [MOST_REPEATS],
         "`--pairs`": [compare._MOST_PAIRS],
         "`--concurrency`": [traffic._MOST_CONCURRENCY],
-        "`--header`": [traffic._MOST_HEADERS],
+        "`--header`, and the headers of a recorded request": [headers._MOST_HEADERS],
         "Stack depth": [in_probe(f"{kind}_DEPTH") for kind in ("NATIVE", "PYTHON", "JAVA")],
         "Threads with counters of their own": [in_probe("THREAD_SLOTS") - 1],
         "Live samples": [in_probe("SAMPLE_CAPACITY")],

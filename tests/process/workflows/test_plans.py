@@ -1,10 +1,12 @@
 """Plans: how they are read, and what gating one leaves."""
 
 import json
+import os
 import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -132,11 +134,11 @@ ENTRY = '[[scenarios]]\nscenario = "a.py"\n'
         (f"{ENTRY}{ENTRY}", ":3: Two entries are named a"),
         (f"{ENTRY}[[scenarios]]\nname = 'b'", ":3: This entry has no scenario"),
         ('\nscenarios = ["a.py", "b.py"]', "b.py does not exist"),
-        ("allocator = 'a'\nallocators = 'b'", ":2: allocators is the same as allocator"),
-        ("env.A = '''\nthreads = 1\n'''\nthreads = 'x'", ":4: threads"),
+        (f"allocator = 'a'\nallocators = 'b'\n{ENTRY}", ":2: allocators is the same as allocator"),
+        (f"env.A = '''\nthreads = 1\n'''\nthreads = 'x'\n{ENTRY}", ":4: threads"),
         ("threads =\xa02", "(at line 1, column 10). Retype the no-break space"),
         pytest.param("a = " + "[" * 5000, "is not valid TOML", id="nested without end"),
-        ('python = "a\\u0000"', ":1: python: 'a\\x00' holds a null character"),
+        (f'python = "a\\u0000"\n{ENTRY}', ":1: python: 'a\\x00' holds a null character"),
         ("scenarios = [1]", ":1: scenario must be a text"),
         ("", "needs a list of scenarios"),
         ("format = 2\nnew_key = 1", "upgrade leakhunt"),
@@ -171,10 +173,12 @@ def test_two_libraries_never_share_a_cell(plan, tmp_path):
         read_plan(plan(f'{ENTRY}allocators = ["a b.so", "a:b.so"]'), {}, {}, print)
 
 
-def test_the_plans_of_this_project_and_its_manual_are_valid(plan, tmp_path):
+def test_the_plans_of_this_project_and_its_manual_are_valid(plan, tmp_path, monkeypatch):
     assert len(read_plan(ROOT / "soak/pull-request.toml", {}, {}, print).cells) == 4
     assert len(read_plan(ROOT / "soak/nightly.toml", {}, {}, print).cells) == 26
     (example,) = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/ci.md").read_text(), re.DOTALL)
     for name in ("embed.py", "rerank.py", "known.supp"):
         (tmp_path / name).touch()
-    assert len(read_plan(plan(example), {}, {}, print).cells) == 3
+    (tmp_path / "traffic.jsonl").write_text('{"path": "/"}')
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    assert len(read_plan(plan(example), {}, {}, print).cells) == 5

@@ -39,7 +39,7 @@ def test_java_syntax(read, newline):
 
 def test_the_file_is_optional(read):
     settings, variables = read(None)
-    assert settings[1:] == (["model.py"], "handle", False, 1, {})
+    assert settings[1:] == (["model.py"], "handle", False, 1, {}, {})
     assert variables == {}
 
 
