@@ -50,13 +50,17 @@ def _rarest_failures(work: Work, has_recycling: bool) -> Failures | None:
     return min(rare, key=lambda each: each.count, default=None)
 
 
-def _gaps_in(work: Work, has_recycling: bool) -> Iterator[Gap]:
-    if work.done < work.cycle:
-        sent = work.inputs * work.done // work.cycle
+def _gaps_in(work: Work, warmup: int | None, has_recycling: bool) -> Iterator[Gap]:
+    # What an input leaves during start-up is not reported, so it must be sent again afterwards.
+    start_up = warmup or int(Span.START_UP_SHARE * work.done)
+    if work.cycle > 1 and work.done - start_up < work.cycle:
+        is_once = work.done >= work.cycle
+        sent = work.inputs * max(0, work.done - start_up * is_once) // work.cycle
+        when = " after start-up" if is_once else ""
         yield Gap(
             "inputs",
-            f"Only {sent:,} of the {work.inputs:,} inputs were sent, so the rest could leak.",
-            f"Give --iterations {round_up(2 * work.cycle)}, or fewer inputs.",
+            f"Only {sent:,} of the {work.inputs:,} inputs were sent{when}, so the rest could leak.",
+            f"Give --iterations {round_up(2 * work.cycle + (warmup or 0))}, or fewer inputs.",
             Figure("inputs sent", sent, work.inputs),
         )
     if rare := _rarest_failures(work, has_recycling):
@@ -83,7 +87,7 @@ def find_gaps(recording: Recording, run: RunResult, tree: Tree | None) -> Iterat
         yield _too_short(recording, run)
     if recording.work:
         has_recycling = bool(tree and any(it.ended_count for it in tree.launch.families.values()))
-        yield from _gaps_in(recording.work, has_recycling)
+        yield from _gaps_in(recording.work, recording.warmup_iterations, has_recycling)
     if tree and is_idle(tree.recordings):
         most = max(map(allocations_of, tree.recordings), default=0)
         yield Gap(

@@ -125,6 +125,7 @@ class Counters:
     LEAST_WINDOW_SAMPLES = 4  # A window with fewer makes too rough a claim to check.
     LEAST_TELLING_WINDOWS = 8  # A majority of fewer windows could be chance.
     STILL_SHARE = 0.5  # Samples are overruled if the counter stood still in most windows.
+    ROUNDING_ERROR_SHARE = 0.05  # A total is in rounded sizes, so it gives a rate no better.
     DRIFT_CLASSES = 2  # glibc may round a request up by this many size classes.
     DESCRIPTOR_HEADROOM = 8  # This near its limit, a leak stops because opening fails.
 

@@ -295,3 +295,22 @@ def test_an_arena_that_kept_objects_borrow_from_neither_hides_them_nor_counts_ag
     arena.inspection = held_by("app.KEPT (list)", 2)
     run = judge(recording)
     assert ([round(each.per_iteration) for each in run.findings], run.undecided) == ([1000], [])
+
+
+def test_the_exact_total_corrects_a_rate_that_a_few_large_samples_decide():
+    born = np.arange(0, N, 10)
+    size = (2 ** np.random.default_rng(0).uniform(4, 16, len(born))).round()
+    late_rate = size[born >= N / 2].sum() / (N / 2)
+    for seed in range(20):
+        (finding,) = judge(record(N, Blocks(born, size=size, period=6), seed=seed)).findings
+        assert finding.per_iteration == pytest.approx(late_rate, rel=0.12)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("length", [N, N * 11 // 10, N * 3 // 2])
+@pytest.mark.parametrize("lines", [range(5), range(N // 10), range(N - 5, N)])
+def test_leaking_inputs_do_not_pass_wherever_they_are_in_a_long_file(lines, length, workers):
+    born = [at for at in range(length) if at % N in lines]
+    work = Work(done=length, inputs=N, cycle=N)
+    run = judge(record(length, Blocks(born, size=20_000), work=work, workers=workers))
+    assert run.verdict not in PASSES

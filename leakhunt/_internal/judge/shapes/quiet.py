@@ -42,22 +42,26 @@ def bursts_of(at: Floats) -> Floats:
     return np.concatenate([at[:1], at[1:][long]])
 
 
-def cycle_of(recording: Recording) -> float:
+def _round_of(recording: Recording) -> float:
     """Return how many of this process's iterations it takes to send every input once."""
     work = recording.work
-    if not (work and work.done) or recording.workers > 1:
-        return 0.0
-    return work.cycle * recording.history.iteration[-1] / work.done
+    return work.cycle * recording.history.iteration[-1] / work.done if work and work.done else 0.0
+
+
+def cycle_of(recording: Recording) -> float:
+    """Return after how many iterations the same inputs come again, or 0 if workers share them."""
+    return 0.0 if recording.workers > 1 else _round_of(recording)
 
 
 def _silence_needed(recording: Recording, at: Floats, earlier_rises: int, end: float) -> float:
+    # Growth that followed from some inputs has stopped only once they have been sent again.
+    one_round = _round_of(recording)
     is_one_step = at[-1] - at[0] <= Span.LEAST_QUIET_SHARE * end
     if is_one_step and not recording.is_open_ended:
-        return 0.0  # it is far more often a lazy start than a leak, and the bound allows for it
+        return one_round  # it is far more often a lazy start than a leak; the bound allows for it
     # The wait for the first rise is a gap too.
     gaps = np.diff(at, prepend=0 if recording.is_open_ended else at[0])
-    # Growth that followed from some inputs has stopped only once they have been sent again.
-    needs = [Quiet.SILENCE_FACTOR * gaps.max(), Span.LEAST_QUIET_SHARE * end, cycle_of(recording)]
+    needs = [Quiet.SILENCE_FACTOR * gaps.max(), Span.LEAST_QUIET_SHARE * end, one_round]
     if recording.is_open_ended and (strikes := bursts_of(np.append(0, at))[1:]).size > 1:
         # A steady leak's n strikes all fall in the first part x of a run with a chance of x ** n.
         count = (earlier_rises + len(at)) / (at >= strikes[-1]).sum()

@@ -13,6 +13,7 @@ from ..runtime import Runtime, own_memory_of
 from ..thresholds import Age, Causes, Counters, Sites, Span
 from .checks import check_by_repetition
 from .quiet import notable, start_up_of
+from .rates import correct_rate
 from .series import SiteSeries, Suspect, class_total, largest_of, stack_of
 from .sites import SiteJudge
 from .trend import Rises, Shape, Trend, floats, share_of
@@ -210,4 +211,10 @@ def find_suspects(recording: Recording, runtimes: Sequence[Runtime]) -> list[Sus
             if each.kind == kind and (each.cache or each.trend.shape > Shape.LEVELLED)
         ]
         found += _by_classes(judge, kind, known)
+    found = [
+        each
+        if each.kind == "native" and judge.own
+        else correct_rate(recording.history, each, found)
+        for each in found
+    ]
     return [check_by_repetition(recording, each) for each in found]
