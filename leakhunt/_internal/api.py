@@ -13,7 +13,7 @@ from .model.result import Result
 from .options.baselines import read_result
 from .options.budgets import COMMAND_SETTINGS, GATE_SETTINGS, budgets_for, read_gate_settings
 from .options.compare import CompareOptions, Settings
-from .options.settings import Fields, options_of, read_settings
+from .options.settings import Fields, options_of, read_settings, with_aliases
 from .options.soak import RunOptions, SoakOptions, read_command, subject_of
 from .report.comparison import comparison_screen, render_comparison_fragment
 from .report.json import render_json
@@ -163,7 +163,12 @@ def run(
 
     Its output goes to a log in the run folder.
     """
-    fields = read_settings(settings, options_of(RunOptions, "plan"))
+    known = options_of(RunOptions, "plan")
+    for key in sorted(settings.keys() & COMMAND_SETTINGS.keys() - with_aliases(known).keys()):
+        raise UsageError(
+            f"{key} is a budget. Give it to leakhunt.gate, with the command as a list."
+        )
+    fields = read_settings(settings, known)
     return _public_result(run_module.run(_run_options(command, out, fields)))
 
 
@@ -173,8 +178,9 @@ def _gate_outcome(
     is_command = isinstance(target, list | tuple)
     known = COMMAND_SETTINGS if is_command else GATE_SETTINGS
     for key in sorted(settings.keys() & {*COMMAND_SETTINGS, *GATE_SETTINGS} - known.keys()):
-        other = "a scenario" if is_command else "a command, which is given as a list of its words"
-        raise UsageError(f"{key} is for {other}. Leave it out.")
+        if is_command:
+            raise UsageError(f"{key} is for a scenario. Leave it out.")
+        raise UsageError(f"{key} is for a command. Give the command as a list of its words.")
     fields, budget_fields = read_gate_settings(settings, Path(), known=known)
     if is_command:
         options = _run_options(target, out, fields)

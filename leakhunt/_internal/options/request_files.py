@@ -138,7 +138,17 @@ class _HarEntry(msgspec.Struct):
     request: _HarRequest
 
 
-def _body_in_har(request: _HarRequest) -> RequestBody | None:
+def _not_saved() -> UsageError:
+    return UsageError(
+        "its body was not saved whole. Remove the entry, or write the request as a line of JSON "
+        "with a body_file. If you shortened the body yourself, remove its Content-Length."
+    )
+
+
+def _body_in_har(request: _HarRequest, headers: dict[str, str]) -> RequestBody | None:
+    # A browser leaves out a large body, and the files of a form. Its header still counts them.
+    length = headers.get("content-length", "")
+    sent_bytes = int(length) if re.fullmatch(r"[0-9]{1,18}", length) else 0
     saved = request.post_data or _HarBody()
     content_type = saved.mime_type or ""
     if saved.text and saved.encoding == "base64":
@@ -147,26 +157,27 @@ def _body_in_har(request: _HarRequest) -> RequestBody | None:
         except ValueError:
             raise UsageError("its body is not valid base64. Remove the entry.") from None
     if saved.text:
-        return RequestBody(_encoded(saved.text), content_type)
+        if len(content := _encoded(saved.text)) < sent_bytes and "content-encoding" not in headers:
+            raise _not_saved()
+        return RequestBody(content, content_type)
     if saved.params and content_type.startswith(_FORM_TYPE):
         fields = [(_encoded(each.name), _encoded(each.value)) for each in saved.params]
         return RequestBody(urlencode(fields).encode(), content_type)
-    if saved.params or (request.body_size or 0) > 0:
-        raise UsageError(
-            "its body was not saved. Remove the entry, or write the request as a line of JSON with "
-            "a body_file."
-        )
+    if saved.params or sent_bytes or (request.body_size or 0) > 0:
+        raise _not_saved()
     return None
 
 
 def _from_har_entry(entry: object) -> RecordedRequest | None:
     request: _HarRequest = _typed(entry, _HarEntry).request
+    headers = {each.name.lower(): each.value.strip().lower() for each in request.headers}
+    is_http = _WEB_ADDRESS.match(request.url) or request.url.startswith("/")
     # A browser also lists WebSockets and data: addresses, and a proxy lists its tunnels.
-    if not _WEB_ADDRESS.match(request.url) or request.method.upper() == "CONNECT":
+    if not is_http or request.method.upper() == "CONNECT" or headers.get("upgrade") == "websocket":
         return None
-    body = _body_in_har(request)
+    body = _body_in_har(request, headers)
     pairs = [(it.name, it.value) for it in request.headers if it.name.lower() not in _NOT_FROM_HAR]
-    if body and body.content_type and "content-type" not in (name.lower() for name, _ in pairs):
+    if body and body.content_type and "content-type" not in headers:
         pairs.append(("Content-Type", body.content_type))
     return _recorded(request.method, request.url, headers_to_replay(pairs), body)
 

@@ -141,7 +141,9 @@ def read_word(value: object) -> str:
     """Return a text or a number as the text that a flag would take."""
     if isinstance(value, datetime.timedelta):
         return f"{value.total_seconds()}s"
-    problem = f"{value!r} is not a text or a number. Give one value, in quotes."
+    # A table may be one of headers or a whole request, and so hold a secret.
+    shown = "A table" if isinstance(value, Mapping) else repr(value)
+    problem = f"{shown} is not a text or a number. Give one value, in quotes."
     word = convert(value, str | int | float, problem)
     if not (text := str(int(word) if isinstance(word, float) and word % 1 == 0 else word).strip()):
         raise UsageError("It is empty. Give it a value, or leave it out.")
@@ -231,10 +233,12 @@ def one(
     return ValueType(metavar, lambda value, _: parse(read_word(value)), write)
 
 
-def many(item: ValueType) -> ValueType:
+def many(item: ValueType, needs_one: bool = False) -> ValueType:
     """Make the type of a flag that may be repeated. Its key takes a list, or a single item."""
 
     def read(value: object, folder: Folder) -> tuple[object, ...]:
+        if needs_one and folder and not listed(value):
+            raise UsageError("The list is empty. Give at least one, or leave it out.")
         return tuple(item.read(each, folder) for each in listed(value))
 
     return ValueType(item.metavar, read, item.write, is_many=True, default=())

@@ -28,7 +28,7 @@ class TrafficOptions:
         key="url",
     )
     request_files: tuple[Path, ...] = option(
-        many(path("FILE")),
+        many(path("FILE"), needs_one=True),
         "Send the requests in this JSON Lines or HAR file, to --url. May be repeated.",
         key="requests",
     )

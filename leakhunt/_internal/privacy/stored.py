@@ -229,15 +229,15 @@ def stored_parameters(
 
 
 def _withheld_from(requests: Sequence[Request], may_store: Callable[[str], bool]) -> list[Withheld]:
-    """List the credentials in the requests' headers, their queries, and their private paths."""
+    """List the values of the requests' headers, their queries, and their private paths."""
     headers = dict.fromkeys(pair for each in requests for pair in each.headers.items())
     paths = dict.fromkeys(each.path for each in requests)
     queries = (each.target.partition("?")[2] for each in requests)
     fields = dict.fromkeys(field for query in queries for field in query.split("&"))
     return [
-        *(Withheld(name, value) for name, value in headers if is_secret_name(name)),
-        *(Withheld(*field.partition("=")[::2]) for field in fields),
+        *(Withheld(*each.split("=", 1)) if "=" in each else Withheld("", each) for each in fields),
         *(Withheld("", path) for path in paths if not all(map(may_store, path.split("/")))),
+        *(Withheld(*each) for each in headers if not each[0].startswith(("Accept", "Content-"))),
     ]
 
 

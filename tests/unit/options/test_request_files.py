@@ -5,11 +5,13 @@ import json
 
 import pytest
 
+import leakhunt
 from leakhunt._internal.errors import UsageError
 from leakhunt._internal.options.traffic import TrafficOptions, plan_traffic
 from leakhunt._internal.privacy.stored import Privacy
 
 URL = "http://127.0.0.1:8000"
+LENGTH = {"name": "content-length", "value": "5000"}
 
 
 @pytest.fixture
@@ -97,7 +99,7 @@ def test_a_har_file_is_replayed_without_what_belongs_to_its_connections(plan, na
     headers = [
         {"name": name, "value": value}
         for name, value in (
-            *((":authority", "prod.invalid"), ("content-length", "9"), ("if-none-match", "x")),
+            *((":authority", "prod.invalid"), ("content-length", "0"), ("if-none-match", "x")),
             *(("cookie", "a=1"), ("cookie", "b=2"), ("Connection", "keep-alive")),
         )
     ]
@@ -105,7 +107,12 @@ def test_a_har_file_is_replayed_without_what_belongs_to_its_connections(plan, na
     form = "application/x-www-form-urlencoded"
     content = har(
         {"url": "https://prod.invalid/a?q=1", "headers": headers, "bodySize": -1},
+        {"url": "/relative"},
         {"url": "wss://prod.invalid/socket"},
+        {
+            "url": "https://prod.invalid/live",
+            "headers": [{"name": "Upgrade", "value": "WebSocket"}],
+        },
         {"url": "data:image/png;base64,AAAA"},
         {"url": "https://prod.invalid:443", "method": "CONNECT"},
         {**post, "postData": {"mimeType": "application/json", "text": "{}"}},
@@ -114,6 +121,7 @@ def test_a_har_file_is_replayed_without_what_belongs_to_its_connections(plan, na
     )
     assert [each[1:] for each in plan(content, name=name)] == [
         ("GET", "/a?q=1", {"Cookie": "a=1; b=2"}, None),
+        ("GET", "/relative", {}, None),
         ("POST", "/b", {"Content-Type": "application/json"}, b"{}"),
         ("POST", "/b", {"Content-Type": form}, b"a+b=%26"),
         ("POST", "/b", {}, b"\xff"),
@@ -152,6 +160,8 @@ def test_a_bad_line_is_named_and_no_value_is_quoted(plan, line, words):
         (har({"url": "data:,"}), "holds no HTTP request"),
         (har({"url": URL}, {}), "entry 2: Object missing required field `url`"),
         (har({"url": URL, "bodySize": 70}), "entry 1: its body was not saved"),
+        (har({"url": URL, "bodySize": -1, "headers": [LENGTH]}), "its body was not saved"),
+        (har({"url": URL, "headers": [LENGTH], "postData": {"text": "--x"}}), "not saved whole"),
     ],
 )
 def test_a_bad_har_file_is_explained(plan, content, words):
@@ -195,3 +205,32 @@ def test_very_many_routes_are_joined(routes):
     }
     names = routes("/embed", "/embed", *(f"/a{n}" for n in range(99)), keeps_private=True)
     assert (len(set(names)), names[0], names[-1]) == (50, "GET /embed", "other routes")
+
+
+def test_cookies_add_up_and_the_client_states_the_length():
+    given = ["Cookie: a=1", "cookie: b=2", "A: 1", "A: 2", "Content-Length: 5"]
+    traffic = plan_traffic(TrafficOptions(urls=(URL,)), given)
+    assert traffic.headers == {"Cookie": "a=1; b=2", "A": "2"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"requests": []}, "requests: The list is empty"),
+        ({"requests": [{"path": "/swordfish"}]}, "requests: A table is not a text"),
+        ({"header": {"A": "swordfish"}}, "header: A table is not a text"),
+        ({"max_leak": "1B"}, "Give it to leakhunt.gate"),
+    ],
+)
+def test_the_api_explains_wrong_traffic(settings, words):
+    with pytest.raises(UsageError, match=words) as refused:
+        leakhunt.run(["true"], url=URL, **settings)
+    assert "swordfish" not in str(refused.value)
+
+
+def test_what_an_access_log_repeats_of_a_request_is_removed(plan):
+    headers = {"Referer": "https://shop.invalid/?t=R3f8Ud72", "Accept": "text/plain"}
+    privacy = Privacy(False, {})
+    privacy.routes(plan([{"path": "/health?B4re83Kd9", "headers": headers}]), ["true"])
+    logged = "GET /health?B4re83Kd9 https://shop.invalid/?t=R3f8Ud72 text/plain"
+    assert privacy.scrubber.text(logged) == "GET /health?[redacted] [redacted] text/plain"

@@ -45,7 +45,8 @@ def _notes(launch: Launch, recordings: list[Recording]) -> list[str]:
     if launch.requests and launch.requests.sent and not is_own:
         notes.append(
             "No process was seen to accept a connection for each request, so each rate is by all "
-            "the requests that were sent. Check that the URL leads to this command."
+            "the requests that were sent. That is expected with keep-alive or several ports. Check "
+            "that each URL leads to this command."
         )
     if launch.requests and not launch.requests.have_all_failed:
         notes += _routes_that_only_failed(launch.requests)

@@ -3,6 +3,7 @@
 It uses no proxy, follows no redirect and keeps no cookies.
 """
 
+import functools
 import http.client
 import mmap
 import os
@@ -12,6 +13,7 @@ import ssl
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,7 +57,8 @@ def _lasting_refusal(cause: object) -> str:
     if isinstance(cause, ssl.SSLCertVerificationError):
         return (
             f"the server's certificate is not trusted ({cause.verify_message.rstrip('.')}). Set "
-            "SSL_CERT_FILE to the certificate that signed it, and put one of its names in --url"
+            "SSL_CERT_FILE, in leakhunt's own environment, to the certificate that signed it, and "
+            "put one of its names in --url"
         )
     if isinstance(cause, ssl.SSLError) and cause.reason == "WRONG_VERSION_NUMBER":
         return "the server does not speak TLS. Begin --url with http://"
@@ -71,7 +74,7 @@ class _Client:
             ssl_context=tls, max_keepalive_connections=None if traffic.keeps_alive else 0
         )
 
-    def send(self, request: Request) -> _Answer:
+    def send(self, request: Request, on_status: Callable[[int], None] | None = None) -> _Answer:
         """Send a request, and read its reply to the end."""
         scheme, host, port = request.origin
         url = httpcore2.URL(scheme=scheme, host=host, port=port, target=request.target)
@@ -87,6 +90,8 @@ class _Client:
                 extensions=_TIMEOUTS,
             ) as reply:
                 status = reply.status
+                if on_status:
+                    on_status(status)
                 for _ in reply.iter_stream():
                     pass
         except _ERRORS as error:
@@ -112,10 +117,15 @@ class _Sender:
         with board_file.open("r+b") as file:
             self._board = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
 
+    def _note_unended_reply(self, status: int) -> None:
+        if status not in _NOT_READY:
+            self.tally.last_refusal = "its reply to the first request has begun, but not ended"
+
     def run(self) -> None:
         client = _Client(self._traffic, self._tls)
         for request in self._first_requests.values():
-            while (answer := client.send(request)).status in (None, *_NOT_READY):
+            send = functools.partial(client.send, request, self._note_unended_reply)
+            while (answer := send()).status in (None, *_NOT_READY):
                 port = f" at port {request.origin.port}" * (len(self._first_requests) > 1)
                 self.tally.last_refusal = f"{answer.failure}{port}"
                 if refusal := _lasting_refusal(answer.cause):
