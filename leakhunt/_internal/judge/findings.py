@@ -13,7 +13,7 @@ from ..model.recording import Recording
 from ..model.result import Finding, Growth, Retention
 from .advice import advise_inside_cache, advise_on_finding, advise_on_handles
 from .causes import Cause, holder_of, is_lost, is_misplaced, is_part_of, rate_of, share
-from .shapes.series import Route, Suspect, largest_of, place_in, stage_of
+from .shapes.series import Route, Suspect, largest_of, place_in, stack_of, stage_of
 from .shapes.trend import Trend
 from .shm_names import pattern_of
 from .thresholds import Causes, Findings
@@ -91,9 +91,23 @@ def iterations_per_second(recording: Recording) -> float:
     return (at[-1] - at[middle]) / max(seconds[-1] - seconds[middle], 1e-9)
 
 
-def _lead(cause: Cause) -> Suspect | None:
+def _through_own_code(recording: Recording, member: Suspect) -> Suspect:
+    """Narrow a pool of sites to one with the user's line, if its largest is a library's thread.
+
+    Work that is shared among threads, as by OpenMP, makes the same call on the caller's thread too.
+    """
+    if any(frame.own for frame in member.stack):
+        return member
+    for site in sorted(member.sites, key=lambda each: -each.levels.live[-1]):
+        stack = tuple(stack_of(recording, site))
+        if stack[-1:] == member.stack[-1:] and any(frame.own for frame in stack):
+            return replace(member, sites=(site,), stack=stack)
+    return member
+
+
+def _lead(recording: Recording, cause: Cause) -> Suspect | None:
     """Choose the member to show: the largest among those that pass through the user's code."""
-    placed = [member for member in cause.members if member.sites]
+    placed = [_through_own_code(recording, each) for each in cause.members if each.sites]
     by_route: dict[Route, float] = defaultdict(float)
     for member in placed:
         by_route[member.route] += rate_of(member)
@@ -180,7 +194,7 @@ def _describe(recording: Recording, cause: Cause) -> Finding:
         high += member.trend.high * scale + margin
     trend = replace(members[0].trend, rate=rate, low=max(0.0, low), high=high)
     finding = finding_of(recording, cause.kind, trend)
-    if lead := _lead(cause):
+    if lead := _lead(recording, cause):
         finding.stage, finding.stack = _stage(cause, lead), list(lead.stack)
         finding.place = place_in(recording, finding.stack)
     sites = [site for member in members for site in member.sites]

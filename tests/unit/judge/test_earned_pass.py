@@ -7,7 +7,7 @@ from scripted import Blocks, leak, look_at, record, replaced_buffer, ring, sawto
 
 from leakhunt._internal.judge.gate.gate import Budgets, apply_gate
 from leakhunt._internal.judge.stopping import Stopper
-from leakhunt._internal.model.recording import Failures, Inspection, Manifest, Run, Work
+from leakhunt._internal.model.recording import Failures, Frame, Inspection, Manifest, Run, Work
 from leakhunt._internal.report.exports.ci import render_junit
 from leakhunt._internal.report.text import limit_text
 from leakhunt._internal.verdict.process import judge
@@ -314,3 +314,14 @@ def test_leaking_inputs_do_not_pass_wherever_they_are_in_a_long_file(lines, leng
     work = Work(done=length, inputs=N, cycle=N)
     run = judge(record(length, Blocks(born, size=20_000), work=work, workers=workers))
     assert run.verdict not in PASSES
+
+
+def test_a_leak_that_a_librarys_thread_shares_is_shown_at_the_users_line():
+    born = np.arange(0, N, N // 24)
+    recording = record(N, Blocks(born[::2], size=9000), Blocks(born[1::2], size=7000))
+    recording.frames[0] = Frame("worker", library="libgomp.so")
+    recording.frames.append(Frame("grow", library="libblas.so"))
+    for site in recording.sites:
+        site.stack.append(2)
+    (finding,) = judge(recording).findings
+    assert (finding.place.line, len(finding.sites)) == (2, 2)
