@@ -317,7 +317,7 @@ def test_leaking_inputs_do_not_pass_wherever_they_are_in_a_long_file(lines, leng
 
 
 def test_a_leak_that_a_librarys_thread_shares_is_shown_at_the_users_line():
-    born = np.arange(0, N, N // 24)
+    born = np.sort(np.random.default_rng(0).choice(N, 24, replace=False))
     recording = record(N, Blocks(born[::2], size=9000), Blocks(born[1::2], size=7000))
     recording.frames[0] = Frame("worker", library="libgomp.so")
     recording.frames.append(Frame("grow", library="libblas.so"))
