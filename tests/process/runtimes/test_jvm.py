@@ -120,9 +120,9 @@ def test_a_jvm_that_exits_by_itself_is_judged_as_of_its_last_collection(run_serv
 
 def test_other_leaks_are_named_in_a_locked_down_jvm_which_prints_nothing(run_service):
     flags = ["-Xrs", "-XX:+DisableAttachMechanism", "-XX:-UsePerfData", "-Xcheck:jni"]
-    result, outcome = run_service(
-        "deflaters", "files", "references", "executors", "pool", flags=flags
-    )
+    faults = ("deflaters", "files", "references", "executors", "pool")
+    # Even on a busy machine the executors must outnumber any pool, and the pool must not fill.
+    result, outcome = run_service(*faults, flags=flags, duration_seconds=8)
     found = by_fault(result)
     assert {name: each.kind for name, each in found.items()} == {
         "deflaters": "native",

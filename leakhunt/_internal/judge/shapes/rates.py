@@ -56,13 +56,16 @@ def correct_rate(history: History, suspect: Suspect, suspects: list[Suspect]) ->
     noise = wobble**2 + (Counters.ROUNDING_ERROR_SHARE * float(np.ptp(total))) ** 2
     noise += sum(_sampling_variance(each, at[first]) for each in others)
     factor = 1 + (share - 1) * variance / (variance + noise)
-    corrected = trend.scaled(factor)
-    # The interval only widens, since the samples alone gave a valid one.
-    low, high = min(trend.low, corrected.low), max(trend.high, corrected.high)
-    corrected = replace(corrected, low=low, high=high)
-    if abs(factor - 1) > Counters.ROUNDING_ERROR_SHARE:
-        text = "Its samples give a rough rate, which the exact total corrects."
-        figure = share_of("gain of the total, of what the samples claim", share)
-        (opinion, *_) = corrected.because("counters", text, figure).opinions
-        corrected = replace(corrected, opinions=(*trend.opinions, opinion))
+    if abs(factor - 1) <= Counters.ROUNDING_ERROR_SHARE:
+        return suspect
+    text = "Its samples give a rough rate, which the exact total corrects."
+    figure = share_of("gain of the total, of what the samples claim", share)
+    corrected = trend.scaled(factor).because("counters", text, figure)
+    corrected = replace(
+        corrected,
+        # The interval only widens, since the samples alone gave a valid one.
+        low=min(trend.low, corrected.low),
+        high=max(trend.high, corrected.high),
+        opinions=(*trend.opinions, corrected.opinions[0]),  # the first must still be the shape's
+    )
     return replace(suspect, trend=corrected)
