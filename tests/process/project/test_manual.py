@@ -135,7 +135,8 @@ def test_the_commands_work(commands, template, tmp_path, free_port):
         "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
         "PYTHONPATH": os.pathsep.join(filter(None, (stand_ins, os.environ.get("PYTHONPATH")))),
         "PORT": str(free_port),
-        "GUNICORN_CMD_ARGS": f"--bind 127.0.0.1:{free_port}",
+        # Its master would still be importing the code of that socket when a shortened run ends.
+        "GUNICORN_CMD_ARGS": f"--bind 127.0.0.1:{free_port} --no-control-socket",
     }
     with contextlib.ExitStack() as stack:
         real = {
