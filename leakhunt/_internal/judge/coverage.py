@@ -54,9 +54,11 @@ def _gaps_in(work: Work, warmup: int | None, has_recycling: bool) -> Iterator[Ga
     # What an input leaves during start-up is not reported, so it must be sent again afterwards.
     start_up = warmup or int(Span.START_UP_SHARE * work.done)
     if work.cycle > 1 and work.done - start_up < work.cycle:
-        is_once = work.done >= work.cycle
-        sent = work.inputs * max(0, work.done - start_up * is_once) // work.cycle
-        when = " after start-up" if is_once else ""
+        if work.done < work.cycle:
+            counted, when = work.done, ""
+        else:
+            counted, when = max(0, work.done - start_up), " after start-up"
+        sent = work.inputs * counted // work.cycle
         yield Gap(
             "inputs",
             f"Only {sent:,} of the {work.inputs:,} inputs were sent{when}, so the rest could leak.",

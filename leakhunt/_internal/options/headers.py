@@ -38,7 +38,7 @@ def parse_headers(texts: Sequence[str]) -> dict[str, str]:
         raise UsageError('--header takes a name and a value in ASCII, as in "Accept: text/plain".')
     headers: dict[str, str] = {}
     for match in filter(None, matches):
-        # Of any other name, the last one given stands, so that a script can override its own.
+        # Cookies add up. Of any other header the last stands, so that a script can override it.
         if (name := match[1].title()) == "Cookie":
             _add(headers, name, match[2])
         elif name not in _OF_A_BODY:

@@ -49,7 +49,7 @@ def test_commands_never_run_side_by_side(tmp_path):
 
 
 def test_a_call_says_which_kind_of_target_a_setting_is_for():
-    with pytest.raises(UsageError, match="Give the command as a list"):
+    with pytest.raises(UsageError, match=r"url is for a command\. Give the command as a list"):
         leakhunt.gate("gunicorn app:app", url="http://127.0.0.1:1")
     with pytest.raises(UsageError, match="threads is for a scenario"):
         leakhunt.gate(["true"], threads=2)

@@ -16,12 +16,6 @@ from .series import SiteSeries, Suspect, exact_total
 from .trend import Shape, floats, share_of
 
 
-def _sampling_variance(suspect: Suspect, since: float) -> float:
-    series = SiteSeries(suspect.sites)
-    each = series.weight * (series.weight - 1) * np.square(series.amount)
-    return float(each[series.born >= since].sum())
-
-
 def _rounding_factor(history: History, suspect: Suspect) -> float:
     """Return the bytes that the allocator gave for each byte that was asked for."""
     asked = given = 0.0
@@ -44,7 +38,7 @@ def correct_rate(history: History, suspect: Suspect, suspects: list[Suspect]) ->
     at = floats(history.iteration)
     first = max(0, int(at.searchsorted(trend.measured_from, "right")) - 1)
     claimed = trend.rate * float(at[-1] - at[first])
-    if not claimed or not (variance := _sampling_variance(suspect, at[first])):
+    if not claimed or not (variance := SiteSeries(suspect.sites).sampling_variance(at[first])):
         return suspect
     others = [each for each in suspects if each.kind == suspect.kind and each is not suspect]
     total = exact_total(history, suspect.kind)[first:] / _rounding_factor(history, suspect)
@@ -54,7 +48,7 @@ def correct_rate(history: History, suspect: Suspect, suspects: list[Suspect]) ->
         return suspect  # chance does not explain so large a difference, so something else does
     wobble = float((np.maximum.accumulate(rest) - rest).max())
     noise = wobble**2 + (Counters.ROUNDING_ERROR_SHARE * float(np.ptp(total))) ** 2
-    noise += sum(_sampling_variance(each, at[first]) for each in others)
+    noise += sum(SiteSeries(each.sites).sampling_variance(at[first]) for each in others)
     factor = 1 + (share - 1) * variance / (variance + noise)
     if abs(factor - 1) <= Counters.ROUNDING_ERROR_SHARE:
         return suspect

@@ -157,5 +157,10 @@ class SiteSeries:
         risen = 1 + np.flatnonzero(live[1:] > np.maximum.accumulate(live)[:-1])
         return np.where(exact[risen] >= at[risen - 1], exact[risen], at[risen]), live[risen]
 
+    def sampling_variance(self, since: float = -np.inf) -> float:
+        """Return the variance that sampling gives the amount of the survivors born since then."""
+        each = self.weight * (self.weight - 1) * np.square(self.amount)
+        return float(each[self.born >= since].sum())
+
     def classes_since(self, iteration: float) -> set[int]:
         return set(self._size_class[self.born >= iteration].astype(int).tolist())

@@ -87,8 +87,7 @@ class SiteJudge:
         if not series.oldest_death:
             return FLAT
         live, _, floor = series.levels
-        variance = (series.weight * (series.weight - 1) * np.square(series.amount)).sum()
-        trend = self.level_of(live, floor, float(np.sqrt(max(0, variance))))
+        trend = self.level_of(live, floor, float(np.sqrt(max(0, series.sampling_variance()))))
         if trend.rises and _is_filling(series, trend.rises, start_up_of(self.recording)):
             trend = replace(trend, rises=replace(trend.rises, are_kept=True))
         gain = trend.rate * (end - trend.measured_from)
