@@ -3,7 +3,6 @@
 import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 
 @pytest.fixture(scope="module")
@@ -11,6 +10,9 @@ def browser():
     """Not for the session: while Playwright runs, no other test could start an event loop."""
     chromium = shutil.which("chromium") or shutil.which("chromium-browser")
     assert chromium, "These tests need chromium on PATH. On Debian: apt-get install chromium."
+    # Imported late, since every run of the tests loads this plugin, even where it is not installed.
+    from playwright.sync_api import sync_playwright
+
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium)
 
