@@ -189,9 +189,11 @@ def _check_table(recording: Recording, suspect: Suspect) -> Suspect:
         return replace(cleared, cache=_Table(0)) if is_filling else suspect
     # Python's own sets and dicts all grow, so a table that Python can reach is not fixed.
     is_reachable = 2 * sum(each.reachable for each in found) > examined
-    slots = min((it.table_slots for it in found if it.examined >= Tables.LEAST_BLOCKS), default=0)
-    if is_reachable or not slots:
+    estimates = [each.table_slots for each in found if each.examined >= Tables.LEAST_BLOCKS]
+    if is_reachable or not min(estimates, default=0):
         return suspect
+    # Each is the span of the pointers that were found, so one from a few blocks is too low.
+    slots = max(estimates)
     series, figure = SiteSeries(suspect.sites), Figure("slots", slots, Tables.MOST_DOUBTED_SLOTS)
     blocks = max(1.0, float(series.weight.sum()))
     if blocks > Caches.LEEWAY_FACTOR * slots:

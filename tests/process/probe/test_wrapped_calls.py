@@ -97,9 +97,11 @@ def test_a_programs_own_operators_are_still_called(compare_calls, tmp_path):
 
 def test_a_users_own_preload_still_sees_the_calls(compare_calls, program, tmp_path):
     library = tmp_path / "libwrappers.so"
+    # It is linked to libc alone. The program starts this machine's shell, which loads it too, and
+    # cannot load the libpthread or libdl of another glibc.
+    flags = [each for each in FLAGS if each != "-pthread"]
     subprocess.run(
-        ["cc", *FLAGS, "-shared", "-fPIC", SOURCES / "own_wrappers.c", "-o", library, "-ldl"],
-        check=True,
+        ["cc", *flags, "-shared", "-fPIC", SOURCES / "own_wrappers.c", "-o", library], check=True
     )
     lines = compare_calls(program, LD_PRELOAD=str(library))
     seen = {line.split()[-1] for line in lines if line.startswith("the user's library")}
