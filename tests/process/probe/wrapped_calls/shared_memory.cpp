@@ -21,6 +21,18 @@ static std::string removed(int segment) {
   return segment < 0 ? std::to_string(segment) : (shmctl(segment, IPC_RMID, nullptr), "a segment");
 }
 
+// Under an emulator the shell is another processor's, whose loader complains of each preload.
+static void run_shells() {
+  int errors = dup(STDERR_FILENO), nowhere = open("/dev/null", O_WRONLY);
+  dup2(nowhere, STDERR_FILENO);
+  SHOW(system("echo left > left; exit 3"));
+  SHOW(system(nullptr));
+  SHOW(pclose(popen("echo left > piped; exit 4", "w")));
+  dup2(errors, STDERR_FILENO);
+  close(nowhere);
+  close(errors);
+}
+
 static void move_files() {
   const char *nowhere = opaque((const char *)8);
   std::string too_long(8192, 'x');
@@ -43,9 +55,7 @@ static void move_files() {
     SHOW(rename(path, "linked"));
     SHOW(link("moved", path));
   }
-  SHOW(system("echo left > left; exit 3"));
-  SHOW(system(nullptr));
-  SHOW(pclose(popen("echo left > piped; exit 4", "w")));
+  run_shells();
   // The lowest free descriptor shows whether the probe has kept one.
   int lowest = dup(STDOUT_FILENO);
   close(lowest);
