@@ -42,14 +42,14 @@ lint: .venv/installed-dev
 	$(BIN)/python allocators/build_probe.py -Werror
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run -Werror $(C_SOURCES)
+	@$(BIN)/clang-format --dry-run -Werror $(C_SOURCES)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 format: .venv/installed-dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(C_SOURCES)
+	@$(BIN)/clang-format -i $(C_SOURCES)
 
 bench: .venv/installed-dev $(PROBE) allocators test-tools
 	@.ci/need 'heaptrack --version && valgrind --version' heaptrack valgrind

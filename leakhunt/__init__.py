@@ -20,6 +20,8 @@ if TYPE_CHECKING:
         Metric,
         Result,
         Run,
+        Trigger,
+        TriggerInput,
     )
 
 __all__ = [
@@ -32,6 +34,8 @@ __all__ = [
     "Metric",
     "Result",
     "Run",
+    "Trigger",
+    "TriggerInput",
     "UsageError",
     "__version__",
     "compare",

@@ -256,6 +256,12 @@ def setup() -> tuple[Any, list[Feed]]:
     return session, feeds
 
 
+def leakhunt_inputs(state: tuple[Any, list[Feed]]) -> list[str]:
+    """With these, leakhunt can say which shapes leak."""
+    _, feeds = state
+    return [describe(feed) for feed in feeds]
+
+
 def preprocess(state: tuple[Any, list[Feed]], i: int) -> Feed:
     _, feeds = state
     # Fresh arrays, as a service has, so that a runtime that kept them would show.

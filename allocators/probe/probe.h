@@ -93,7 +93,9 @@ struct thread {
   uint32_t slot, id;
   uint8_t busy;
   bool registered, has_stage, is_collecting, is_watcher, has_own_descriptors;
+  bool marks_tasks;  // its last mark was a Python task's, and holds for that task alone
   uint8_t stage;
+  uint8_t route;  // as of the last stack that it took
   int64_t iteration, stage_began_ns;
 };
 
@@ -181,7 +183,8 @@ static inline bool is_sampling(void) { return LOAD(thresholds[CLASS_THREAD]); }
 
 void start_rates(void);
 void stop_sampling(void);
-void resume_sampling(void);  // the next window's plan then sets each class's rate
+void resume_sampling(void);                   // the next window's plan then sets each class's rate
+void sample_evenly(const uint32_t *periods);  // by class alone, for trials
 void consider_sample(void *block, size_t bytes, unsigned size_class, uintptr_t call_point);
 void note_caller_samples(uint16_t caller, int change);  // with the lock held
 int64_t count_window_allocations(void);                 // by estimate
@@ -225,6 +228,7 @@ void unlink_sample(uintptr_t address);
 uint32_t store_sample(const struct sample *sample);  // counts it, without hashing it; 0 if full
 void note_dropped_sample(void);
 void free_an_entry(void);
+void forget_heap_samples(void);
 void release_sample(uint32_t index);
 struct sample describe_sample(uint32_t site, uintptr_t address, size_t bytes, unsigned size_class);
 
@@ -259,7 +263,17 @@ struct java_frame {
   void *method;
 };
 
+// What a Python task is doing. It lies in a context variable, so the tasks that it starts have it.
+struct label {
+  int64_t stage_began_ns;
+  const void *timed_context;  // the one that began the stage, and alone may end its timing
+  pid_t pid;                  // a forked child numbers its stages and routes anew
+  uint8_t stage, route;
+  bool has_stage;
+};
+
 struct stack {
+  struct label label;
   uintptr_t base;
   unsigned native_depth, python_depth, java_depth;
   bool is_jvms_own;
@@ -282,6 +296,25 @@ void end_python_walk(void);
 uintptr_t python_call_point(void);  // the running instruction; only with the GIL held
 uint64_t python_frame_id(const struct python_frame *frame);
 void journal_python_frame(const struct python_frame *frame);  // with the lock held
+
+// ---- python_labels.c
+
+void *label_variable(void);  // with the GIL held; null if this Python's contexts cannot be read
+struct label label_of(const char *thread_state);  // the calling thread's own; needs no GIL
+struct label current_label(void);                 // these three need the GIL
+void set_label(struct label label);
+const void *current_context(void);
+
+// ---- names.c
+
+unsigned number_stage(const char *name);  // once the table is full, a new name counts as no stage
+unsigned number_route(const char *name);
+
+// ---- trials.c
+
+extern bool is_in_trials;
+
+EXPORT void leakhunt_attend_trials(void);
 
 // ---- java_frames.c, jvm.c: only where there is a watcher
 
@@ -388,6 +421,7 @@ EXPORT int64_t leakhunt_iterations(void);
 void count_by(enum counter source);
 void close_window_if_due(bool is_overdue);
 void note_accepted(int descriptor);
+void enter_route(const char *name);  // with the GIL held; null leaves the route
 void start_watcher(void);
 bool stop_watcher(void);
 void resume_watcher(void);
@@ -408,6 +442,10 @@ void offer_to_collect(void);
 void collect_python_garbage(bool is_last);
 void collect_between_iterations(void);
 void inspect_python(bool is_exiting);
+EXPORT void leakhunt_collect(void);
+bool is_running_main_interpreter(void);  // on this thread, which then holds the GIL
+void want_labels(void);
+void install_labels_if_wanted(void);
 
 // ---- loop.c
 
@@ -418,6 +456,7 @@ void switch_stage(unsigned stage);
 void collect_stage_times(int64_t *stage_ns);
 
 static inline int64_t current_iteration(void) {
+  if (UNLIKELY(LOAD(is_in_trials))) return clock_ns(CLOCK_MONOTONIC);
   return self.has_stage && policy.counter == BY_LOOP ? self.iteration
                                                      : LOAD(shared->header.started) - 1;
 }

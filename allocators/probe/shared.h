@@ -29,6 +29,7 @@ enum {
   SAMPLE_CAPACITY = 1 << 17,
   SITE_CAPACITY = 48 << 10,
   STAGE_CAPACITY = 64,
+  ROUTE_CAPACITY = 256,  // the first stands for no route
   STEP_STAGE = 2,
   FIRST_NAMED_STAGE = 8,  // those before are the agent's
   LATENCY_STEPS_PER_OCTAVE = 32,
@@ -41,15 +42,16 @@ struct count {
 
 // A live block, mapping, descriptor, thread or object of shared memory whose stack was taken.
 struct sample {
-  uint64_t address;  // 0 in an unused entry
-  uint64_t bytes;    // as asked for
-  int64_t iteration;
+  uint64_t address;   // 0 in an unused entry
+  uint64_t bytes;     // as asked for
+  int64_t iteration;  // during trials, the monotonic clock's nanoseconds
   uint32_t site;
   uint32_t weight;  // how many allocations it stands for
   uint32_t next;
   uint32_t thread_id;
   uint16_t size_class;
-  uint16_t flags;
+  uint8_t flags;
+  uint8_t route;  // of the request that it was made for
   uint16_t window, caller;
 };
 
@@ -94,10 +96,20 @@ struct policy {
   int64_t has_watcher;           // a thread of the probe's own takes the checkpoints
   int64_t counter;               // an enum counter, for use until the program gives a better one
   int64_t counts_marks;          // leakhunt_mark begins iterations and stages
+  int64_t labels_routes;         // a Python server's framework says which route is being served
   int64_t port;                  // a connection that is accepted on this port is an iteration
   int64_t forces_collections;    // of Python's and Java's garbage
   int64_t follows_children;      // whether they are forked or run another program
   int64_t ends_with_supervisor;  // or else the probe stops, and the program goes on
+};
+
+// After the measurement, the supervisor may try some requests apart from the others. It raises
+// `serial` before each reading, and a process answers in its header once its tables are up to date.
+struct trials {
+  int64_t serial;  // 0 until they begin
+  int64_t collects_garbage;
+  int64_t forgets_samples;        // those of the heaps, to make room for more
+  uint32_t periods[CLASS_COUNT];  // one allocation in this many is sampled, or none if it is 0
 };
 
 // The board is one small file for each tree of processes, which all of them map. It holds the
@@ -109,6 +121,7 @@ struct board {
   int64_t is_full;  // memory is too short for any more processes to share their tables
   int64_t begun;    // requests that have been sent, or iterations of the scenario
   int64_t allowed;  // how far `begun` may go; for a scenario, once its measurement is over
+  struct trials trials;
 };
 
 struct header {
@@ -132,6 +145,8 @@ struct header {
   int64_t most_in_flight;  // iterations of the agent's loop, at once
   // Of the work's garbage: what our own collections have released, in all and at most in one.
   int64_t collected_bytes, most_collected_bytes;
+  int64_t routed_requests;  // those that a framework has told of
+  int64_t trials_serial;
 };
 
 struct shared {
@@ -140,6 +155,7 @@ struct shared {
   // Slot 0 is updated atomically, by threads that have none of their own.
   struct count slots[THREAD_SLOTS][2 * HEAP_CLASSES];
   int64_t latency[2][STAGE_CAPACITY][LATENCY_BUCKETS];  // [0] thin, [1] dense tracing
+  int64_t route_requests[ROUTE_CAPACITY];
   struct site sites[SITE_CAPACITY];
   struct sample samples[SAMPLE_CAPACITY];  // entry 0 is never used: it ends a chain
 };
@@ -157,6 +173,7 @@ enum record_type {
   RECORD_JAVA_FRAME,      // u64 id, i64 line, then its class, method and file, each ended by NUL
   RECORD_SYMBOL,          // u64 frame, i64 its distance from the function's start, name, NUL
   RECORD_SHM_NAME,        // u64 site, the path of one of its objects of shared memory
+  RECORD_ROUTE,           // u64 index, name
 };
 
 // A frame is a Python or Java frame's id with this bit set, or a module index and an offset in it.
@@ -180,7 +197,7 @@ struct checkpoint {
   int64_t iteration, time_ns, cpu_ns;
   int64_t rss_anonymous, rss_files, rss_shared, rss_high;
   int64_t pymalloc_bytes, mappings_resident, stacks_resident;
-  int64_t allocator_held, dense, allocations;
+  int64_t allocator_held, dense, allocations, routed_requests;
   int64_t ends_pause;  // all that changed since the checkpoint before was not the measurement's
   struct jvm_sizes jvm;
   int64_t stage_ns[STAGE_CAPACITY];

@@ -69,6 +69,7 @@ class _SharedSettings(TypedDict, total=False):
     input: _Path | Sequence[_Path]
     header: str | Sequence[str]
     memory_limit: _Amount
+    trigger_search: str | bool
 
 
 class _SoakSettings(_CommonSettings, _SharedSettings, total=False):

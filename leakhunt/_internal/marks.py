@@ -13,7 +13,9 @@ def _probe_function() -> Callable[[bytes | None], object] | None:
     import ctypes
 
     function: Callable[[bytes | None], object] | None
-    function = getattr(ctypes.PyDLL(None), "leakhunt_mark", None)
+    # The program's copy of this package may be newer than the leakhunt that runs it.
+    probe = ctypes.PyDLL(None)
+    function = getattr(probe, "leakhunt_mark_task", None) or getattr(probe, "leakhunt_mark", None)
     return function
 
 
@@ -36,7 +38,7 @@ _STAGE_END = _StageEnd()
 def mark(stage: str | None = None) -> AbstractContextManager[None]:
     """Begin an iteration, or with a name, a stage. Outside `leakhunt run` this does nothing.
 
-    A stage lasts until this thread's next mark or, in a `with`, until the block ends.
+    A stage lasts until this task's or thread's next mark or, in a `with`, until the block ends.
     """
     if function := _probe_function():
         function(None if stage is None else stage.encode(errors="replace"))

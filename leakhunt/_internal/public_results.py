@@ -16,6 +16,26 @@ class Frame:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TriggerInput:
+    """A line of one of your files, or an input that a scenario has named."""
+
+    file: str | None
+    line: int | None
+    name: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trigger:
+    """What sets a leak off."""
+
+    routes: tuple[str, ...]
+    inputs: tuple[TriggerInput, ...]  # empty if all of those routes' inputs leak
+    on_failure: bool
+    is_complete: bool  # if not, others may leak too, and empty `inputs` means unknown
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Finding:
     """One leak. Rates are bytes that the program asked for, or descriptors, or threads."""
 
@@ -28,6 +48,7 @@ class Finding:
     stack: tuple[Frame, ...] = field(repr=False)  # from the outermost frame to the allocation
     holder: tuple[str, ...] = field(repr=False)
     advice: str = field(repr=False)
+    trigger: Trigger | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)

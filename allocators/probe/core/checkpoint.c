@@ -57,6 +57,7 @@ static void record(struct checkpoint *checkpoint, int64_t held_bytes, bool final
                           .cpu_ns = clock_ns(CLOCK_PROCESS_CPUTIME_ID),
                           .allocator_held = held_bytes,
                           .allocations = checkpoint->allocations + count_window_allocations(),
+                          .routed_requests = LOAD(shared->header.routed_requests),
                           .dense = tracing_densely,
                           .ends_pause = shared->header.phase != RUNNING};
   collect_stage_times(checkpoint->stage_ns);

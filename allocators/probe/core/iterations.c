@@ -4,7 +4,6 @@
 // accepted; then the whole tree's count (on the board, see shared.h); then the clock.
 #include <math.h>
 #include <netinet/in.h>
-#include <string.h>
 #include <sys/socket.h>
 
 #include "probe.h"
@@ -14,13 +13,10 @@ enum {
   OPEN_ENDED_DIVISOR = 40,  // with no known length, a window is this part of the run so far
   // Windows of one length could beat against a cycle in the program, and look like a slow trend.
   JITTER_PERCENT = 30,
-  STAGE_NAME_BYTES = 64,
 };
 
 PER_PROCESS static struct {
   int64_t began_ns, due_iteration;
-  unsigned stage_count;
-  char stage_names[STAGE_CAPACITY][STAGE_NAME_BYTES];
 } course;
 
 void advance_iterations(void) {
@@ -109,6 +105,7 @@ static void begin_iteration(enum counter source) {
 
 // Counts an accepted connection as a request, since leakhunt's traffic opens one for each.
 void note_accepted(int descriptor) {
+  if (policy.labels_routes) want_labels();
   if (!policy.port || !observing()) return;
   struct sockaddr_in6 address;  // its port lies where IPv4's does
   socklen_t bytes = sizeof address;
@@ -117,37 +114,45 @@ void note_accepted(int descriptor) {
   if (is_internet && ntohs(address.sin6_port) == policy.port) begin_iteration(BY_OWN_REQUESTS);
 }
 
-static unsigned find_stage(const char *name) {
-  unsigned count = LOAD_ACQUIRE(course.stage_count);
-  for (unsigned stage = FIRST_NAMED_STAGE; stage < FIRST_NAMED_STAGE + count; stage++)
-    if (!strncmp(course.stage_names[stage], name, STAGE_NAME_BYTES - 1)) return stage;
-  return 0;
-}
-
-// Returns a stage's number. Once the table is full, a new name counts as no stage.
-static unsigned number_stage(const char *name) {
-  if (!strcmp(name, "step")) return STEP_STAGE;
-  uint64_t stage = *name ? find_stage(name) : 0;
-  if (stage || !*name) return (unsigned)stage;
-  enter_probe();
-  lock_tables();
-  if (!(stage = find_stage(name)) && FIRST_NAMED_STAGE + course.stage_count < STAGE_CAPACITY) {
-    stage = FIRST_NAMED_STAGE + course.stage_count;
-    char *kept = strncpy(course.stage_names[stage], name, STAGE_NAME_BYTES - 1);
-    STORE_RELEASE(course.stage_count, course.stage_count + 1);
-    begin_record(RECORD_STAGE, sizeof stage + strlen(kept));
-    journal_bytes(&stage, sizeof stage);
-    journal_bytes(kept, strlen(kept));
-  }
-  unlock_tables();
-  leave_probe();
-  return (unsigned)stage;
+static void mark(const char *stage) {
+  switch_stage(0);  // so that a checkpoint is not timed as the program's
+  if (!stage) begin_iteration(BY_MARKS);
+  switch_stage(stage ? number_stage(stage) : STEP_STAGE);
 }
 
 // Programs call this. Null begins an iteration, a name begins a stage, and "" ends the stage.
 EXPORT void leakhunt_mark(const char *stage) {
   if (!policy.counts_marks || !observing()) return;
-  switch_stage(0);  // so that a checkpoint is not timed as the program's
-  if (!stage) begin_iteration(BY_MARKS);
-  switch_stage(stage ? number_stage(stage) : STEP_STAGE);
+  if (self.marks_tasks) self.stage_began_ns = 0;
+  self.marks_tasks = false;
+  mark(stage);
+}
+
+// The same from Python, with the GIL held. The stage is that of the running task.
+EXPORT void leakhunt_mark_task(const char *stage) {
+  if (!policy.counts_marks || !observing()) return;
+  if (!is_running_main_interpreter() || !label_variable()) return leakhunt_mark(stage);
+  want_labels();
+  struct label label = current_label();
+  if (self.marks_tasks) {
+    self.stage = label.stage;
+    self.stage_began_ns = label.timed_context == current_context() ? label.stage_began_ns : 0;
+  }
+  self.marks_tasks = true;
+  mark(stage);
+  label.has_stage = true;
+  label.stage = self.stage;
+  label.stage_began_ns = self.stage_began_ns;
+  label.timed_context = current_context();
+  set_label(label);
+}
+
+void enter_route(const char *name) {
+  if (!observing() || !is_running_main_interpreter()) return;
+  struct label label = current_label();
+  label.route = name ? (uint8_t)number_route(name) : 0;
+  set_label(label);
+  if (!name || LOAD(shared->header.phase) != RUNNING) return;
+  ADD(shared->route_requests[label.route], 1);
+  ADD(shared->header.routed_requests, 1);
 }

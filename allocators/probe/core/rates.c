@@ -111,6 +111,12 @@ void stop_sampling(void) {
 
 void resume_sampling(void) { STORE(thresholds[CLASS_THREAD], UINT32_MAX); }
 
+void sample_evenly(const uint32_t *periods) {
+  for (unsigned size_class = 0; size_class < SAMPLED_CLASSES; size_class++)
+    if (periods[size_class]) set_class_period(size_class, periods[size_class]);
+  resume_sampling();
+}
+
 // Threads race here and below. That only blurs the moment at which a period changes.
 static bool exceeds_quota(struct rate *rate, uint32_t quota) {
   STORE(rate->taken, LOAD(rate->taken) + 1);
@@ -120,6 +126,8 @@ static bool exceeds_quota(struct rate *rate, uint32_t quota) {
 void consider_sample(void *block, size_t bytes, unsigned size_class, uintptr_t call_point) {
   struct rate *rate = &class_rates[size_class];
   uint32_t weight = LOAD(rate->period), most = classes[size_class].most_weight;
+  if (UNLIKELY(LOAD(is_in_trials)))
+    return take_sample((uintptr_t)block, bytes, size_class, weight, NO_CALLER);
   STORE(rate->calls, LOAD(rate->calls) + weight);
   if (exceeds_quota(rate, LOAD(rate->quota)) && is_sampling())
     set_class_period(size_class, 2 * (int64_t)weight);

@@ -73,6 +73,7 @@ struct sample describe_sample(uint32_t site, uintptr_t address, size_t bytes, un
                          .weight = 1,
                          .thread_id = self.id,
                          .size_class = (uint16_t)size_class,
+                         .route = self.route,
                          .window = window_serial,
                          .caller = NO_CALLER};
 }
@@ -86,6 +87,7 @@ static void write_entry(struct sample *entry, const struct sample *sample) {
   entry->thread_id = sample->thread_id;
   entry->size_class = sample->size_class;
   entry->flags = sample->flags;
+  entry->route = sample->route;
   entry->window = sample->window;
   entry->caller = sample->caller;
   STORE(entry->next, sample->next);
@@ -170,6 +172,14 @@ void free_an_entry(void) {
   remove_link(find_link(sample->address));
 }
 
+void forget_heap_samples(void) {
+  for (int64_t index = 1; index < shared->header.samples_used; index++) {
+    const struct sample *sample = &shared->samples[index];
+    if (sample->address && sample->size_class < CLASS_ANONYMOUS_MAPPING)
+      remove_link(find_link(sample->address));
+  }
+}
+
 static void link_sample(struct sample sample) {
   uint32_t bucket = bucket_of(sample.address);
   sample.next = heads[bucket];
@@ -222,7 +232,9 @@ static enum domain domain_of(unsigned size_class) {
 void take_sample(uintptr_t address, size_t bytes, unsigned size_class, uint32_t weight,
                  uint16_t caller) {
   if (!is_sampling() || !observing()) return;
-  if (size_class < CLASS_ANONYMOUS_MAPPING && !(weight = thin_out_burst(weight, bytes))) return;
+  bool may_thin = !LOAD(is_in_trials);  // a trial must not miss the one request that leaks
+  if (may_thin && size_class < CLASS_ANONYMOUS_MAPPING && !(weight = thin_out_burst(weight, bytes)))
+    return;
   int saved_errno = errno;
   enter_probe();
   bool timed = next_random(&self.random) < UINT32_MAX / COST_MEASURED_EVERY;
@@ -231,7 +243,8 @@ void take_sample(uintptr_t address, size_t bytes, unsigned size_class, uint32_t 
   struct sample sample = describe_sample(site, address, bytes, size_class);
   shared->header.samples_taken++;
   unlink_sample(address);  // left over if it was released by a call that no hook sees
-  sample.weight = bytes >= NEVER_THINNED_BYTES ? weight : thin_out(&shared->sites[site], weight);
+  may_thin = may_thin && bytes < NEVER_THINNED_BYTES;
+  sample.weight = may_thin ? thin_out(&shared->sites[site], weight) : weight;
   sample.caller = caller;
   if (sample.weight) link_sample(sample);
   unlock_tables();

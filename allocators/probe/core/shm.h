@@ -23,7 +23,7 @@ struct shm_object {
   uint32_t sample;  // 0 while it occupies nothing
   uint16_t record_bytes;
   uint8_t counted_by;  // what `iteration` is a count of
-  uint8_t found_by;
+  uint8_t found_by, route;
   bool is_settled, is_replaced, was_missed;
   char path[SHM_PATH_BYTES];
 };

@@ -104,12 +104,13 @@ void add_shm(struct shm_object *object, uint32_t site) {
     }
   }
   // Only the agent's loop keeps the iterations of a pause in its count.
-  bool is_left_out = shared->header.phase != RUNNING && policy.counter != BY_LOOP;
+  bool is_left_out = shared->header.phase != RUNNING && policy.counter != BY_LOOP && !is_in_trials;
   object->iteration = is_left_out ? -1 : current_iteration();
   object->counted_by = (uint8_t)shared->header.counted_by;
   object->sample = known ? known->sample : 0;
   object->site = site;
   object->thread_id = self.id;
+  object->route = self.route;
   store(object);
 }
 
@@ -151,8 +152,9 @@ static void update_sample(struct shm_object *object) {
   sample.iteration = is_from_start_up(object) ? -1 : object->iteration;
   sample.weight = object->weight;
   sample.thread_id = object->thread_id;
+  sample.route = object->route;
   if (old) {
-    sample.iteration = LOAD(shared->header.started) - 1;
+    sample.iteration = is_in_trials ? current_iteration() : LOAD(shared->header.started) - 1;
     tally(old, -1);
     note_death(old);
     release_sample(object->sample);

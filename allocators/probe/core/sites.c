@@ -102,13 +102,20 @@ uint32_t site_without_stack(enum domain domain) {
   return intern_stack(&empty, hash_stack(&empty, domain, stage), domain, stage);
 }
 
+// A thread that runs many tasks is in no stage of its own.
+static uint8_t stage_under(const struct label *label) {
+  if (self.has_stage && !self.marks_tasks) return self.stage;
+  return label->has_stage || self.marks_tasks ? label->stage : current_stage();
+}
+
 static uint32_t take_stack(struct stack *stack, enum domain domain) {
   // The stack is taken before the lock: the unwinder may need the loader's.
   unwind_native(stack);
   begin_python_walk(stack);
   stack->java_depth = stack->is_jvms_own = 0;
   if (UNLIKELY(has_jvm())) add_java_frames(stack, domain);
-  uint8_t stage = current_stage();
+  uint8_t stage = stage_under(&stack->label);
+  self.route = stack->label.route;
   uint64_t hash = hash_stack(stack, domain, stage);
   lock_tables();
   uint32_t site = intern_stack(stack, hash, domain, stage);

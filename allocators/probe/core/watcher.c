@@ -16,6 +16,7 @@
 // A process that ends sooner than this leaves nothing to read, and costs next to nothing.
 #define SHARED_FROM_NS (100 * MS)
 #define LEAST_START_UP_NS (20 * MS)
+#define TRIALS_NAP_NS (2 * MS)
 #define LIFE_CHECK_NS (1000 * MS)
 // How long an exiting process waits for the supervisor to scan its memory.
 #define FAREWELL_PATIENCE_NS (45000 * MS)
@@ -117,6 +118,16 @@ void watch_for_exit(void) {
   if (!__atomic_exchange_n(&is_registered, true, __ATOMIC_RELAXED)) atexit(say_farewell);
 }
 
+// A process that is born during the trials has no measurement to finish.
+static void attend_trials(void) {
+  if (!share_tables()) return;
+  if (!__atomic_exchange_n(&life.is_finishing, true, __ATOMIC_ACQ_REL)) {
+    count_by(policy.counter);
+    leakhunt_checkpoint(true);
+  }
+  leakhunt_attend_trials();
+}
+
 // The supervisor holds a lock on the spool for as long as it lives.
 static void look_for_supervisor(void *result) {
   bool *is_alive = result;
@@ -178,8 +189,14 @@ static void *watch(void *unused) {
         return NULL;
       }
     }
+    if (observing() && LOAD(board->trials.serial)) {
+      attend_trials();
+      sleep_ns(TRIALS_NAP_NS);
+      continue;
+    }
     if (observing() && !LOAD(life.is_finishing) && (age_ns < SHARED_FROM_NS || share_tables())) {
       if (LOAD(shared->header.order) == CARRY_ON) {
+        install_labels_if_wanted();
         keep_windows(now_ns);
         tend_jvm();
       } else if (finish()) {

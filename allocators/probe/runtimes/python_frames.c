@@ -100,6 +100,7 @@ void begin_python_walk(struct stack *stack) {
   stack->python_depth = 0;
   __atomic_fetch_add(&walks_in_flight, 1, __ATOMIC_SEQ_CST);
   const char *thread = __atomic_load_n(&enabled, __ATOMIC_SEQ_CST) ? this_thread_state() : NULL;
+  stack->label = label_of(thread);
   if (!thread) return;
   const char *cframe = cframe_of(thread), *frame = top_frame(thread);
   unsigned placed = 0;

@@ -1,5 +1,5 @@
-// Calls into the program's CPython. Until the measurement is over it imports no file, and
-// runs no code but the collector's.
+// Calls into the program's CPython. Until the measurement is over it imports no file. It runs no
+// code but the collector's and, in a server or a program that marks, the agent's labels.py.
 //
 // A thread that so much as waits for the GIL shows in a dump of all threads, so the watcher has
 // the main thread do the work wherever it can.
@@ -47,6 +47,7 @@ enum { FIRST_ATTENTIVE_MINOR = 13 };
   X(void *, PyTuple_GetItem, void *, ssize_t)                             \
   X(void *, PyDict_GetItemString, void *, const char *)                   \
   X(ssize_t, PyLong_AsSsize_t, void *)                                    \
+  X(const char *, PyUnicode_AsUTF8, void *)                               \
   X(ssize_t, PyDict_Size, void *)                                         \
   X(void *, PyCFunction_NewEx, struct method *, void *, void *)           \
   X(void *, PyRun_StringFlags, const char *, int, void *, void *, void *) \
@@ -73,7 +74,8 @@ PER_PROCESS static struct {
   pthread_mutex_t gate;  // held while the watcher is inside Python, which must not then shut down
   void *main_thread;
   bool is_usable, is_collection_pending, is_main_thread_away;
-  ssize_t module_count, full_collections;
+  bool wants_labels;
+  ssize_t module_count, labelled_module_count, full_collections;
   int64_t collection_cost_ns, collection_due_ns, wanted_since_ns;
 } host;
 
@@ -110,7 +112,7 @@ static void *state_holding_gil(void) {
 }
 
 // The objects that the probe keeps are the main interpreter's, and no other may touch them.
-static bool is_running_main_interpreter(void) {
+bool is_running_main_interpreter(void) {
   void *state = state_holding_gil();
   return state && PyThreadState_GetInterpreter(state) == PyInterpreterState_Main();
 }
@@ -402,4 +404,47 @@ static void run_agent(bool is_exiting) {
 
 void inspect_python(bool is_exiting) {
   if (is_exiting_python || !is_exiting) with_python(run_agent, is_exiting);
+}
+
+static void *on_route(void *module, void *name) {
+  (void)module;
+  const char *text = PyUnicode_AsUTF8(name);
+  PyErr_Clear();
+  enter_route(text && *text ? text : NULL);
+  return Py_BuildValue("");
+}
+
+// The file is run, and not imported, so that the program's own modules stay as they are.
+static void install_labels(bool labels_routes) {
+  static struct method route_method = {"leakhunt_on_route", on_route, METH_O, NULL};
+  static void *globals;
+  if (!globals && label_variable()) {
+    globals =
+        Py_BuildValue("{sysssOsN}", "agent", agent_path, "__name__", "_leakhunt_labels", "label",
+                      label_variable(), "on_route", PyCFunction_NewEx(&route_method, NULL, NULL));
+    if (globals)
+      Py_DecRef(PyRun_StringFlags(
+          "import os\n"
+          "path = os.path.join(os.path.dirname(os.fsdecode(agent)), 'labels.py')\n"
+          "with open(path, 'rb') as file:\n"
+          "    exec(compile(file.read(), path, 'exec'))\n"
+          "labels = Labels(label, on_route)\n",
+          FILE_INPUT, globals, globals, NULL));
+    PyErr_Clear();
+  }
+  const char *order = labels_routes ? "labels.follow_routes()" : "labels.follow_executors()";
+  if (globals) Py_DecRef(PyRun_StringFlags(order, FILE_INPUT, globals, globals, NULL));
+  PyErr_Clear();
+}
+
+void want_labels(void) { STORE(host.wants_labels, true); }
+
+// Looks for frameworks again after each import, but never while a module is half made.
+void install_labels_if_wanted(void) {
+  if (!LOAD(host.wants_labels)) return;
+  bool is_due = pass_gate() && modules && import_locks && !PyDict_Size(import_locks) &&
+                PyDict_Size(modules) != host.labelled_module_count;
+  if (is_due) host.labelled_module_count = PyDict_Size(modules);
+  pthread_mutex_unlock(&host.gate);
+  if (is_due) with_python(install_labels, policy.labels_routes);
 }

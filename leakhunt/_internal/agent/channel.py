@@ -12,6 +12,7 @@ REQUEST = "request.json"
 OUTPUTS = "outputs.json"
 # The supervisor writes this file to end a search for holders, when memory has run short.
 CALL_OFF = "call-off.json"
+END_OF_TRIALS = "end-of-trials.json"
 # A timed process waits on named pipes, since polling would take the core from the other side.
 TURNS, ANSWERS = "turns", "answers"
 STAGES = (None, "setup", "step", "preprocess", "infer", "postprocess", "teardown")
@@ -23,6 +24,10 @@ POLL_SECONDS = 0.005
 
 def message_name(number: int) -> str:
     return f"message-{number}.json"
+
+
+def trial_name(number: int) -> str:
+    return f"trial-{number}.json"
 
 
 class Channel:

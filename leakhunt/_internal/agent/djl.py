@@ -74,7 +74,7 @@ class ModelFile:
     def __init__(self, path: str) -> None:
         with open(path, "rb") as file:
             line = file.readline()
-        fields, self._count = json.loads(line)
+        fields, self.count = json.loads(line)
         self.settings = ModelSettings(*fields)
         self._table_offset = len(line)
         self._path = path
@@ -91,7 +91,7 @@ class ModelFile:
     def request(self, number: int) -> tuple[bytes, str]:
         """Return a request's body and content type. After the last comes the first again."""
         self._reopen_if_closed()
-        entry = self._table_offset + _OFFSET.size * (number % self._count)
+        entry = self._table_offset + _OFFSET.size * (number % self.count)
         start, end = _SPAN.unpack(os.pread(self._descriptor, _SPAN.size, entry))
         content_type, _, body = os.pread(self._descriptor, end - start, start).partition(b"\n")
         return body, content_type.decode()
@@ -196,6 +196,7 @@ class _Worker:
     def __init__(self, file: ModelFile, module: ModuleType, loader: Any) -> None:
         self.replies = ReplyCounter()
         self._file = file
+        self._is_batching = True
         self._settings = settings = file.settings
         self._djl: Any = sys.modules["djl_python"]
         self._service = loader.ModelService(module, settings.folder)
@@ -207,6 +208,10 @@ class _Worker:
         for name in ("output_formatter", "input_formatter"):
             if formatter := loader.get_annotated_function(settings.folder, f"is_{name}"):
                 self._additions[name] = formatter
+
+    def stop_batching(self) -> None:
+        """From now on, let iteration i send request i alone."""
+        self._is_batching = False
 
     def _input(self, properties: dict[str, str], content: dict[str, bytes]) -> Any:
         inputs = self._djl.Input()
@@ -273,7 +278,7 @@ class _SyncWorker(_Worker):
         self._accept_first(self._invoke(self._input(self._settings.properties, {})))
 
     def step(self, _state: None, i: int) -> None:
-        full = self._settings.batch_size
+        full = self._settings.batch_size if self._is_batching else 1
         lone_so_far, turn = divmod(i, _LONE_REQUEST_EVERY)
         first = lone_so_far + (i - lone_so_far) * full
         size = 1 if turn == _LONE_REQUEST_EVERY - 1 else full
@@ -348,4 +353,5 @@ def load_model(label: str, path: str) -> Scenario:
     worker = (_AsyncWorker if is_async else _SyncWorker)(file, module, loader)
     scenario = Scenario(module, label, functions=worker)
     scenario.replies = worker.replies
+    scenario.input_count, scenario.before_trials = file.count, worker.stop_batching
     return scenario

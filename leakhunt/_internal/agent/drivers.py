@@ -95,6 +95,14 @@ class Driver:
             if self._watch:
                 self._watch.publish()
 
+    def run_chosen(self, state: Any, next_iteration: Callable[[], int]) -> None:
+        """Run the iterations that this function gives, until it gives a negative one."""
+        usual, self._next_iteration = self._next_iteration, next_iteration
+        try:
+            self.run_window(state)
+        finally:
+            self._next_iteration = usual
+
     def _run_plainly(self, state: Any) -> None:
         next_iteration, enter_stage = self._next_iteration, self._probe.enter_stage
         (first_stage, first_call), *later_stages = self._stages

@@ -115,6 +115,12 @@ class Loaded(NamedTuple):
     file: str | None
 
 
+class InputsNamed(NamedTuple):
+    """Iteration i is given input i, counted round and round."""
+
+    names: list[str]
+
+
 class Failed(NamedTuple):
     message: str
     details: str
@@ -140,6 +146,11 @@ class Inspected(NamedTuple):
     problem: str | None  # the type of an exception that ended the search
 
 
+class Tried(NamedTuple):
+    # Each input, when it began and ended, and whether its reply was an error. None if one raised.
+    rows: list[tuple[int, int, int, bool]] | None
+
+
 class Finished(NamedTuple):
     pass
 
@@ -159,4 +170,16 @@ class Timed(NamedTuple):
     tallies: dict[str, dict[int, int]]  # by stage, how often each duration in ns was seen
 
 
-Message = Invalid | Loaded | Failed | Measured | More | Inspected | Finished | TurnTaken | Timed
+Message = (
+    Invalid
+    | Loaded
+    | InputsNamed
+    | Failed
+    | Measured
+    | More
+    | Inspected
+    | Tried
+    | Finished
+    | TurnTaken
+    | Timed
+)

@@ -84,8 +84,10 @@ class Probe:
             self._collect()
             self._checkpoint(True)
 
-    def await_resumption(self) -> bool:
+    def await_resumption(self, meanwhile: Callable[[], None]) -> bool:
         """Wait for the supervisor's last order, and say whether it is to go on with the loop."""
         while not (answer := self._library.leakhunt_resumption_wanted()):
+            self._library.leakhunt_attend_trials()
+            meanwhile()
             real.sleep(POLL_SECONDS)
         return bool(answer > 0)

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 MODEL_SUFFIX = ".djl-model"
 # Compiling takes up to a few hundred times as much memory.
 MOST_SOURCE_BYTES = 16 << 20
+_MOST_INPUTS, _LONGEST_INPUT_NAME = 100_000, 300
 PIPELINE = ("preprocess", "infer", "postprocess")
 _ARGUMENTS = {
     "setup": (),
@@ -26,6 +27,7 @@ _ARGUMENTS = {
     "infer": ("state", "x"),
     "postprocess": ("state", "y"),
     "teardown": ("state",),
+    "leakhunt_inputs": ("state",),
 }
 
 
@@ -40,6 +42,8 @@ class Scenario:
         self.replies: ReplyCounter | None = None
         self.watch: OutputWatch | None = None
         self.may_refuse = False
+        self.input_count = 0  # where iterations take their inputs in turn from a known set
+        self.before_trials: Callable[[], None] = lambda: None
         self._pid = os.getpid()
         owner = functions or module
         found = {name: getattr(owner, name) for name in _ARGUMENTS if hasattr(owner, name)}
@@ -56,10 +60,11 @@ class Scenario:
                 f"{label} lacks `{'` and `'.join(missing)}`. Define all three stages, "
                 "or one `step(state, i)`."
             )
-        for name in found.keys() & {"setup", "teardown", *names}:
+        for name in found.keys() & {"setup", "teardown", "leakhunt_inputs", *names}:
             _check_function(label, name, found[name])
         self.setup: Callable[[], Any] | None = found.get("setup")
         self.teardown: Callable[[Any], Any] | None = found.get("teardown")
+        self.leakhunt_inputs: Callable[[Any], Any] | None = found.get("leakhunt_inputs")
         self.stages: dict[str, Callable[[Any, Any], Any]] = {name: found[name] for name in names}
 
     def set_up(self, complete: Callable[[Any], Any]) -> Any:
@@ -70,6 +75,19 @@ class Scenario:
             if self.may_refuse and isinstance(error.code, str) and os.getpid() == self._pid:
                 raise InvalidScenarioError(error.code) from None
             raise
+
+    def name_inputs(self, state: Any) -> list[str]:
+        """Return what `leakhunt_inputs` calls each input, if the scenario has that function."""
+        if not self.leakhunt_inputs:
+            return []
+        names = self.leakhunt_inputs(state)
+        if not (isinstance(names, list | tuple) and 0 < len(names) <= _MOST_INPUTS):
+            raise InvalidScenarioError(
+                f"`leakhunt_inputs` must return a list of 1 to {_MOST_INPUTS:,} texts, one for "
+                "each input that the iterations take in turn."
+            )
+        self.input_count = len(names)
+        return [str(each)[:_LONGEST_INPUT_NAME] for each in names]
 
     def watch_outputs(self, channel: Channel, checks_finite: bool, keeps_private: bool) -> None:
         """Start to check results and replies, if there is need. Call it before a driver is made."""

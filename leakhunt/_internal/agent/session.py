@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 from .channel import DUMP_SIGNAL, ORDERS, POLL_SECONDS, REQUEST, Channel
 from .drivers import Driver, ScenarioError, ThreadedDriver
 from .guest import answer_request, thread_names
-from .messages import Failed, Finished, Invalid, Loaded, Measured, Orders
+from .messages import Failed, Finished, InputsNamed, Invalid, Loaded, Measured, Orders
 from .probe import Probe
 from .scenario import InvalidScenarioError, Scenario, load_scenario
+from .trials import TrialRunner
 from .unpatched import real
 
 _PR_SET_PDEATHSIG = 1
@@ -88,6 +89,8 @@ class Session:
             scenario.watch_outputs(self._channel, orders.check_finite, orders.keeps_private)
             driver = Driver(self._probe, scenario)
             state = scenario.set_up(driver.complete)
+            if names := scenario.name_inputs(state):
+                self._channel.send(InputsNamed(names))
         except InvalidScenarioError as error:
             self._channel.send(Invalid(str(error)))
             return
@@ -112,7 +115,9 @@ class Session:
         orders, probe, channel = self._orders, self._probe, self._channel
         channel.end_if_forked()
         self.is_soaking = True
-        runner: Driver | ThreadedDriver = driver or Driver(probe, scenario)
+        driver = driver or Driver(probe, scenario)
+        runner: Driver | ThreadedDriver = driver
+        trials = TrialRunner(channel, scenario, driver, state)
         if orders.threads > 1:
             runner = ThreadedDriver(probe, lambda: Driver(probe, scenario), orders.threads)
         loop = _Loop(scenario, state, state_name, runner)
@@ -121,7 +126,7 @@ class Session:
             limits = resource.getrlimit(resource.RLIMIT_NOFILE)
             channel.send(Measured(_lift_descriptor_limit(), thread_names()))
             self._answer(loop, can_go_on)
-            if not probe.await_resumption():
+            if not probe.await_resumption(lambda: trials.run_if_asked(probe.iterations_begun())):
                 break
             resource.setrlimit(resource.RLIMIT_NOFILE, limits)
         self.is_soaking = False

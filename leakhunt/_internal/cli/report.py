@@ -17,8 +17,12 @@ from ..report.profile import View
 from ..report.terminal import explanation_screen
 from ..store.folder import CELLS
 from ..workflows.gate.gate import PlanOutcome, open_plan
+from ..workflows.guilty_requests import render_guilty_requests
 from ..workflows.outcome import open_run
 from .output import check_writable, print_outcome, say, show, write_file
+
+# This one is read from the user's own files, and not drawn from the run.
+_REQUESTS = "requests"
 
 
 def _print_schema(context: click.Context, _: click.Parameter, is_wanted: bool) -> None:
@@ -70,7 +74,7 @@ def _deliver(rendered: str | bytes, output: Path | None) -> None:
 @click.option(
     "--format",
     "format_name",
-    type=click.Choice(list(FORMATS), case_sensitive=False),
+    type=click.Choice([*FORMATS, _REQUESTS], case_sensitive=False),
     help="Default: by the name of --output, or else the summary that the soak ended on.",
 )
 @click.option(
@@ -144,7 +148,8 @@ def report(
         return
     if output:
         check_writable(output)
-        format_name = format_name or format_of_file(output)
+        is_of_requests = output.suffix.lower() == ".jsonl"
+        format_name = format_name or (_REQUESTS if is_of_requests else format_of_file(output))
     compared = against or against_process
     _refuse_unused(
         format_name,
@@ -155,6 +160,9 @@ def report(
         return
     if isinstance(outcome, PlanOutcome):
         _deliver(_render_plan(outcome, format_name, output, bool(process or compared)), output)
+        return
+    if format_name == _REQUESTS:
+        _deliver(render_guilty_requests(outcome, output), output)
         return
     if format_name == "pprof" and not output and sys.stdout.isatty():
         raise UsageError("pprof is a binary format. Add --output profile.pb.gz, or redirect it.")

@@ -15,7 +15,6 @@ from ..options.settings import options_of
 from ..options.soak import SoakOptions
 from ..user_files import nearest
 from ..workflows.allocators import install_missing, survey_allocators
-from ..workflows.gate.plan import DEFAULT_PLAN
 from ..workflows.loading.scenario_python import read_needs
 from ..workflows.loading.scenarios import ONNX_SCENARIO, is_onnx_model, ready_made_scenarios
 from ..workflows.loading.sources import describe_parameters, parse_source, read_source
@@ -97,22 +96,23 @@ def doctor(python: str | None) -> int:
     return ExitStatus.INTERNAL if is_broken else ExitStatus.DONE
 
 
-@click.command(epilog="Example: leakhunt init app/model.py:predict")
+@click.command(epilog="Example: leakhunt init app/main.py:app")
+@click.option("--url", metavar="URL", help="Where the server listens. Its command follows --.")
 @click.argument(
-    "target", metavar="[MODEL.onnx|DJL_DIR|module:function|file.py:function]", required=False
+    "words", metavar="[MODEL.onnx|DJL_DIR|module:name|file.py:name|-- COMMAND]", nargs=-1
 )
-def init(target: str | None) -> None:
-    """Write a scenario, a plan and a CI job for your model.
+def init(url: str | None, words: tuple[str, ...]) -> None:
+    """Write a plan and a CI job for your model, function or service.
 
-    The job is for GitLab if the repository uses that, and otherwise for GitHub. No file is ever
-    overwritten. With no argument, the scenario is one to fill in.
+    The name is a function's, or a web application's such as `app`. With no argument, you get a
+    scenario to fill in. The job is for GitLab if the repository uses that, and otherwise for
+    GitHub. No file is ever overwritten.
     """
-    files, advice = initialise(target)
+    files, advice = initialise(*words, url=url)
     for path in files:
         click.echo(f"Wrote {click.format_filename(path)}")
     for text in advice:
         click.echo(f"\n{text}")
-    click.echo(f"\nNext: leakhunt gate {DEFAULT_PLAN}")
 
 
 def _docstring(path: Path) -> str:

@@ -17,6 +17,7 @@ from .shapes.series import Route, Suspect, largest_of, place_in, stack_of, stage
 from .shapes.trend import Trend
 from .shm_names import pattern_of
 from .thresholds import Causes, Findings
+from .triggers.observed import trigger_of
 
 _NAMES_SHOWN = 4
 _TYPES_SHOWN = 8
@@ -239,4 +240,5 @@ def describe_causes(recording: Recording, causes: list[Cause]) -> list[Finding]:
     findings = [_describe(recording, cause) for cause in causes]
     for finding, cause in zip(findings, causes, strict=True):
         finding.parts = [_describe(recording, part) for part in split_cause(recording, cause)]
+        finding.trigger = trigger_of(recording, cause.kind, cause.sites)
     return sorted(findings, key=gravity, reverse=True)

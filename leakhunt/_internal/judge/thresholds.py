@@ -194,6 +194,45 @@ class Findings:
     LEAST_TYPE_SHARE = 0.01  # So are rarer types.
 
 
+class Trials:
+    """The search for the inputs that set a leak off. A strike is one request that leaks."""
+
+    ENOUGH_STRIKES = 3  # Fewer say too little of how often it strikes.
+    CLEARING_STRIKES = 5  # What is expected this many times fails to come in under 1% of trials.
+    COMPARED_STRIKES = 20  # Enough to tell a rate from its half.
+    GUILTY_GAINS = 3  # A cache's first entry, or a late block of another input, comes only once.
+    MOST_CHANCE = 0.002  # That the strikes fell on failed requests by luck.
+    EXCESS_FACTOR = 2  # Inputs that keep this much more apart than together depend on each other.
+    OVERLAPPING_ROUNDS = 4  # Requests for each connection, before they surely overlap.
+    LEAST_LAG_SECONDS = 0.002  # A server tidies up for about this long after its reply.
+    LEAST_PAUSE_SECONDS = 0.02  # A busy machine may keep it from doing so for this long.
+    PAUSE_FACTOR = 1.5  # The longest lag that was seen need not be the longest.
+    LONG_PAUSE_SECONDS = 1.0  # Enough for a task in the background or a batch.
+    IDLE_SECONDS = (0.3, 0.6, 1.2, 2.4)  # Growth through all of these is no request's backlog.
+    IDLE_SHARE = 0.08  # Of the time left, the most that one of those waits may take...
+    REPRODUCING_SHARE = 0.3  # ...and the most for making it leak again.
+    CHEAP_COUNT = 100  # If this many requests clear an input, inputs are simply tried in turn.
+    SAMPLED_INPUTS = 20  # If they all leak, so do at least six in seven of a route's...
+    SAMPLING_SECONDS = 2.0  # ...and a fast server has this long to show more.
+    LEAST_HALVED_INPUTS = 4  # Fewer, or a group in which more leak, are quicker tried one by one.
+    MOST_ROUNDS = 4  # Each round names at least one more input, and the rest still leak.
+    PATIENCE_FACTOR = 3  # An input that was missed may leak only sometimes, so it is sent more.
+    USUAL_STRIKE_SHARE = 0.8  # Sampling misses a request now and then, even where all of them leak.
+    EVEN_FACTOR = 1.1  # Amounts this close are one amount.
+
+
+class Observed:
+    """Triggers that are read from the survivors alone."""
+
+    LEAST_MOMENTS = 3  # One or two survivors may be a first request's, or a last one's.
+    STRAY_SHARE = 0.02  # A route with fewer of the births has only work in hand, if it is busy.
+    LEAST_LABELLED_SHARE = 0.1  # With less, the leak lies outside the routes, as in a middleware.
+    LONGEST_CYCLE = 1024  # Of inputs in a scenario. Each length is tried in turn.
+    LEAST_CYCLES = 3  # Two births are always some distance apart.
+    MOST_CHANCE = 1e-7  # It is small because every length of cycle gets its chance.
+    MOST_TELLING_SHARE = 0.5  # If more iterations leak, examples of them say nothing.
+
+
 class Plateau:
     """Growth that has stopped or is fading."""
 

@@ -13,6 +13,7 @@ from .domains import Kind
 from .launch import Launch, Status
 from .launch import Mode as Mode
 from .series import Series
+from .trigger import FoundTrigger
 
 FORMAT = 2
 
@@ -131,6 +132,13 @@ class HolderSearch(Struct):
     stopped_by: Literal["room", "memory", "time"] | None = None
 
 
+class RouteShare(Struct):
+    """The survivors of one site that were made for requests to one route."""
+
+    amount: int
+    moments: int  # in how many different iterations they were born
+
+
 class Site(Struct, omit_defaults=True):
     """One distinct stack in one stage."""
 
@@ -148,6 +156,8 @@ class Site(Struct, omit_defaults=True):
     targets: dict[str, int] = {}  # survivors by what they are open on, or map
     inspection: Inspection | None = None
     is_garbage: bool = False  # a collection after the recording's end released its survivors
+    routes: dict[str, RouteShare] = {}  # where a framework told the probe of them
+    trigger: int | None = None  # an index of the recording's triggers
 
 
 class History(Struct, omit_defaults=True):
@@ -164,6 +174,7 @@ class History(Struct, omit_defaults=True):
     allocator_held: list[int] = []  # by its own statistics; -1 where it has none
     dense: list[bool] = []  # whether stacks were taken densely in the window that ends here
     allocations: list[int] = []  # so far, by estimate; empty in older recordings
+    routed_requests: list[int] = []  # so far; empty unless a framework told the probe of any
     stage_seconds: dict[str, list[float]] = {}  # cumulative
     class_blocks: dict[int, list[int]] = {}  # classes that were never used are left out
     class_bytes: dict[int, list[int]] = {}  # as the allocator rounded them
@@ -314,6 +325,8 @@ class Recording(Struct, omit_defaults=True):
     descriptor_limit: int | None = None
     thread_limit: int | None = None
     work: Work | None = None  # none where leakhunt gave it none, and in older recordings
+    route_requests: dict[str, int] = {}  # by the framework's pattern, under another's traffic
+    triggers: list[FoundTrigger] = []
     is_open_ended: bool = False  # leakhunt chose the length, and could wait for a rare leak
     collector_enabled: bool = True
     keeps_private: bool = False  # the user asked for arguments, URLs and keys to be stored whole

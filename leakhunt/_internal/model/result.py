@@ -17,6 +17,7 @@ from .recording import (
     Replies,
     TracedGrowth,
 )
+from .trigger import Trigger
 
 RESULT_FORMAT = 1
 
@@ -92,6 +93,7 @@ class Finding(Struct, kw_only=True):
     opinions: list[Opinion] = []  # on its largest part; the first decided
     limit: int | None = None  # of memory, descriptors or threads, whichever it uses up
     seconds_to_limit: float | None = None  # together with the other leaks that count against it
+    trigger: Trigger | None = None  # none where it is not known
 
 
 class Growth(Struct, kw_only=True):

@@ -2,14 +2,16 @@
 
 import codecs
 import functools
+import hashlib
+import io
 import json
 import mimetypes
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import UsageError
+from ..model.traffic import InputFile, Source
 from ..model.units import MIB, format_size
 from ..user_files import decode_text, read_bytes
 
@@ -33,6 +35,7 @@ _MORE_TYPES = {
 class RequestBody(NamedTuple):
     content: bytes
     content_type: str
+    source: Source | None = None
 
 
 class Allowance:
@@ -65,17 +68,23 @@ def _as_utf8(path: Path, content: bytes) -> bytes:
     return decode_text(path, content).encode()
 
 
-def _json_lines(path: Path, content: bytes) -> Iterator[RequestBody]:
-    for line in re.finditer(rb"\S[^\r\n]*", content):
+def digest_of(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _json_lines(file: InputFile, content: bytes) -> Iterator[RequestBody]:
+    lines = io.TextIOWrapper(io.BytesIO(content), "latin-1")  # which reads every ending of a line
+    for number, text in enumerate(lines, start=1):
+        if not (line := text.encode("latin-1").strip()):
+            continue
         try:
-            json.loads(line[0])
+            json.loads(line)
         except (ValueError, RecursionError) as error:
-            number = 1 + max(content.count(end, 0, line.start()) for end in (b"\n", b"\r"))
             raise UsageError(
-                f"{path}, line {number} is not JSON: {getattr(error, 'msg', error)}. Put one whole "
-                "request on each line, or name the file .json if it is a single request."
+                f"{file.path}, line {number} is not JSON: {getattr(error, 'msg', error)}. Put one "
+                "whole request on each line, or name the file .json if it is a single request."
             ) from None
-        yield RequestBody(line[0].rstrip(), JSON_TYPE)
+        yield RequestBody(line, JSON_TYPE, Source(file, number))
 
 
 @functools.cache
@@ -101,8 +110,9 @@ def read_request_bodies(
     for path in paths:
         content, count_before = allowance.read(path), len(bodies)
         has_lines = path.suffix.lower() in _JSON_LINES_SUFFIXES
-        found = _json_lines(path, _as_utf8(path, content)) if has_lines else None
-        for body in found or [whole_body(path, content)]:
+        file = InputFile(path, digest_of(content), "bodies", "line" if has_lines else "file")
+        found = _json_lines(file, _as_utf8(path, content)) if has_lines else None
+        for body in found or [whole_body(path, content)._replace(source=Source(file, 1))]:
             allowance.take(path, requests=1)
             bodies += [body] if body.content else []
         if len(bodies) == count_before:

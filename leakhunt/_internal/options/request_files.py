@@ -6,7 +6,7 @@ import io
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode, urlsplit
@@ -14,8 +14,9 @@ from urllib.parse import quote, urlencode, urlsplit
 import msgspec
 
 from ..errors import UsageError
+from ..model.traffic import InputFile, Source
 from ..user_files import decode_text, nearest
-from .bodies import JSON_TYPE, Allowance, RequestBody, whole_body
+from .bodies import JSON_TYPE, Allowance, RequestBody, digest_of, whole_body
 from .headers import checked_method, headers_to_replay
 
 _EXAMPLE = '{"path": "/embed", "json": {"text": "a"}}'
@@ -35,6 +36,7 @@ class RecordedRequest(NamedTuple):
     had_host: bool  # its path is whole, and may begin with that of --url
     headers: dict[str, str]
     body: bytes | None
+    source: Source | None = None
 
 
 def _recorded(
@@ -195,34 +197,62 @@ def _har_entries(path: Path, text: str) -> list[object]:
 
 def _readers(
     path: Path, allowance: Allowance
-) -> Iterator[tuple[str, Callable[[], RecordedRequest | None]]]:
+) -> Iterator[tuple[Source, Callable[[], RecordedRequest | None]]]:
     """Yield the place of each request in the file, and a function that reads it."""
 
     @functools.cache
     def read_body(name: str) -> RequestBody:
         if not name.isprintable():
             raise UsageError("its body_file has a control code. Write / between folders.")
-        file = path.parent / os.path.expanduser(name)
-        return whole_body(file, allowance.read(file))
+        body_file = path.parent / os.path.expanduser(name)
+        return whole_body(body_file, allowance.read(body_file))
 
-    text = decode_text(path, allowance.read(path))
+    text = decode_text(path, content := allowance.read(path))
+    file = InputFile(path, digest_of(content), "requests", "line")
     if path.suffix.lower() == ".har" or _HAR_START.match(text):
+        file = file._replace(unit="entry")
         for number, entry in enumerate(_har_entries(path, text), start=1):
-            yield f"entry {number}", functools.partial(_from_har_entry, entry)
+            yield Source(file, number), functools.partial(_from_har_entry, entry)
         return
     for number, line in enumerate(io.StringIO(text, newline=None), start=1):
         if line.strip():
-            yield f"line {number}", functools.partial(_from_line, line, read_body)
+            yield Source(file, number), functools.partial(_from_line, line, read_body)
+
+
+def copy_requests(path: Path, lines: Container[int]) -> Iterator[dict[str, Any]]:
+    """Yield some of a file's requests as lines for --requests, which hold in any folder."""
+    texts = io.StringIO(decode_text(path, Allowance().read(path)), newline=None).readlines()
+    for each in read_recorded_requests(path, Allowance()):
+        assert each.source is not None
+        if each.source.line not in lines:
+            continue
+        if each.source.file.unit == "line":
+            line = json.loads(texts[each.source.line - 1])
+            if name := line.get("body_file"):
+                line["body_file"] = os.path.abspath(path.parent / os.path.expanduser(name))
+            yield line
+            continue
+        # Its path is whole, which a host says. No request goes to that host.
+        line = {"method": each.method, "path": "http://localhost" * each.had_host + each.target}
+        try:
+            body = {} if each.body is None else {"body": each.body.decode()}
+        except UnicodeDecodeError:
+            raise UsageError(
+                f"{path}, entry {each.source.line} leaks, but its body is binary and cannot be "
+                "written on a line. Copy the entries that leak into a HAR file of their own."
+            ) from None
+        yield line | {"headers": each.headers} | body
 
 
 def read_recorded_requests(path: Path, allowance: Allowance) -> list[RecordedRequest]:
     requests = []
-    for place, read in _readers(path, allowance):
+    for source, read in _readers(path, allowance):
         allowance.take(path, requests=1)
         try:
-            requests.append(read())
+            if request := read():
+                requests.append(request._replace(source=source))
         except UsageError as error:
-            raise UsageError(f"{path}, {place}: {error}") from None
-    if not (found := list(filter(None, requests))):
+            raise UsageError(f"{path}, {source.file.unit} {source.line}: {error}") from None
+    if not requests:
         raise UsageError(f"{path} holds no HTTP request. Write one on each line, as in {_EXAMPLE}.")
-    return found
+    return requests

@@ -11,13 +11,13 @@ from ..allocators.catalogue import Allocator
 from ..errors import UsageError
 from ..judge.stopping import Stopper
 from ..model.traffic import Traffic
-from ..model.units import parse_memory_limit
+from ..model.units import parse_duration, parse_memory_limit
 from ..privacy.commands import process_name
 from ..privacy.stored import Privacy, stored_parameters, stored_variables
 from ..privacy.values import REDACTED
 from . import settings
 from .headers import parse_headers
-from .settings import COUNT, DURATION, SWITCH, option, options_of, write_flags
+from .settings import COUNT, DURATION, SWITCH, ValueType, option, options_of, write_flags
 from .traffic import TrafficOptions, plan_traffic
 
 DEFAULT_STALL_SECONDS = 600.0
@@ -27,6 +27,15 @@ MOST_REPEATS = 100
 _MOST_MEMRAY_SECONDS = 60
 THREADS = settings.count(1, MOST_THREADS)
 ITERATIONS = settings.count(1, 2**53 - 1)  # a float still counts these exactly
+
+
+def _read_search_budget(value: object, _: settings.Folder) -> float:
+    if value is False or (word := settings.read_word(value)).lower() in ("off", "0", "0s"):
+        return 0.0
+    try:
+        return parse_duration(word)
+    except UsageError as error:
+        raise UsageError(f"{error} For no search, write off.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +104,13 @@ class SharedOptions(StorageOptions):
         settings.one("SIZE", parse_memory_limit, "{}B".format),
         "Stop at this much memory, and say when a leak would reach it.",
         key="memory_limit",
+    )
+    trigger_search_seconds: float | None = option(
+        ValueType("DURATION", _read_search_budget, lambda it: f"{it:g}s" if it else "off"),
+        "How long to look for the inputs that leak, after the verdict, or off. "
+        "Default: twice the run's length, from 1m to 10m.",
+        key="trigger_search",
+        not_in=("marker", "bisect"),
     )
 
     @property

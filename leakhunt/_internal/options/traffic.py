@@ -77,8 +77,8 @@ def _joined_target(url: SplitResult, recorded: RecordedRequest) -> str:
 def _read_files(options: TrafficOptions, inputs: Sequence[Path]) -> list[RecordedRequest]:
     allowance = Allowance()
     recorded = [
-        RecordedRequest(None, "", False, {"Content-Type": body.content_type}, body.content)
-        for body in read_request_bodies(inputs, allowance)
+        RecordedRequest(None, "", False, {"Content-Type": it.content_type}, it.content, it.source)
+        for it in read_request_bodies(inputs, allowance)
     ]
     for file in options.request_files:
         recorded += read_recorded_requests(file, allowance)
@@ -104,6 +104,7 @@ def plan_traffic(
             _joined_target(url, each),
             each.headers,
             each.body,
+            each.source,
         )
         for each in recorded
         for origin, url in urls

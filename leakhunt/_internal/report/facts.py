@@ -94,8 +94,13 @@ def growth_text(growth: Growth) -> str:
     return f"{format_amount(growth.kind, growth.amount)}{where(growth)} {growth.reason}"
 
 
+def trigger_text(finding: Finding) -> str | None:
+    return finding.trigger.text if finding.trigger else None
+
+
 def finding_facts(finding: Finding) -> Facts:
     return present(
+        ("Trigger", trigger_text(finding)),
         ("Stage", finding.stage),
         ("Thread", ", ".join(finding.threads)),
         ("Types", types_text(finding)),

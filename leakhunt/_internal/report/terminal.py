@@ -46,6 +46,7 @@ def _finding(finding: Finding, run: RunResult) -> RenderableType:
         ("Stage", finding.stage),
         ("Thread", ", ".join(finding.threads) if is_off_loop else None),
         ("Where", stack_lines(finding)),
+        ("Trigger", facts.trigger_text(finding)),
         ("Types", facts.types_text(finding)),
         ("Target", ", ".join(finding.targets)),
         ("Held by", held_by_text(finding)),
@@ -175,7 +176,10 @@ def _plan(result: Result) -> Iterator[RenderableType]:
     for leak in facts.leaks_to_fix(result)[:_FINDINGS_SHOWN]:
         yield badge("leak") + literal(f" {rate_text(leak)}", "bold")
         yield fact_rows(
-            ("Where", stack_lines(leak)), ("Held by", held_by_text(leak)), ("Next", leak.advice)
+            ("Where", stack_lines(leak)),
+            ("Trigger", facts.trigger_text(leak)),
+            ("Held by", held_by_text(leak)),
+            ("Next", leak.advice),
         )
         yield Text()
     yield _verdict_table(facts.grid_table(result))

@@ -28,7 +28,7 @@ from .listener import Listener, Progress
 class Workload(Protocol):
     """A tree of processes. The kinds differ in how they are started and how they are let go.
 
-    The session calls the first six methods in order, and `poll` until the launch has a status.
+    The session calls the first seven methods in order, and `poll` until the launch has a status.
     After `resume` it polls again, and it skips that method if the run needs no more time.
     """
 
@@ -49,6 +49,9 @@ class Workload(Protocol):
 
     def resume(self) -> bool:
         """Go on with the measurement and take the launch's status away, or say that it cannot."""
+
+    def find_triggers(self, save: Callable[[], Run], announce: Callable[[], None]) -> None:
+        """Search for the inputs that set the leaks off. What was measured must stay as it is."""
 
     def release(self) -> None:
         """End what leakhunt started, and let go of what it did not."""
@@ -153,6 +156,7 @@ class Session:
         has_length = policy.iterations or policy.seconds
         self._looks = Looks(policy.new_stopper) if policy.new_stopper and not has_length else None
         self._stopped_at: Progress | None = None  # by a look
+        self._progress: Progress | None = None  # the last that the listener heard of
         self._paused_seconds = 0.0  # which add no evidence, so the looks leave them out
 
     def supervise(self, interruption: Interruption) -> str | None:
@@ -171,9 +175,16 @@ class Session:
                 if interruption.count or not self._goes_on():
                     break
                 self._paused_seconds += time.monotonic() - stopped
+            if launch.status == "completed" and not interruption.count:
+                workload.find_triggers(self._save, self._announce_search)
             workload.release()
             self._save()
         return trouble
+
+    def _announce_search(self) -> None:
+        if self._progress:
+            activity = "looking for the inputs that leak"
+            self._listener.on_progress(replace(self._progress, activity=activity, done_share=None))
 
     def _measure(self, interruption: Interruption) -> str | None:
         launch, self._stopped_at = self._workload.launch, None
@@ -225,9 +236,10 @@ class Session:
             worked = replace(at, seconds=at.seconds - self._paused_seconds)
             to_cap = max(0.0, self._policy.most_seconds - at.seconds)
             left = min(self._looks.seconds_to_next(launch, worked), to_cap)
-        self._listener.on_progress(
-            replace(at, allocator=launch.allocator, done_share=share, seconds_left=left)
+        self._progress = replace(
+            at, allocator=launch.allocator, done_share=share, seconds_left=left
         )
+        self._listener.on_progress(self._progress)
 
     def _save(self) -> Run:
         workload, folder = self._workload, self._folder

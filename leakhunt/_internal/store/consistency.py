@@ -115,7 +115,7 @@ def find_inconsistency(recording: Recording) -> str | None:
     history = recording.history
     checkpoints = len(history.iteration)
     for name, column in asdict(history).items():
-        is_optional = name == "allocations" or (
+        is_optional = name in ("allocations", "routed_requests") or (
             name.startswith("jvm_") and not history.jvm_code_resident
         )
         for series in column.values() if isinstance(column, dict) else [column]:
@@ -129,7 +129,9 @@ def find_inconsistency(recording: Recording) -> str | None:
     if max([checkpoints, *(len(each.at) for each in recording.series.values())]) > _MOST_READINGS:
         return f"it has over {_MOST_READINGS:,} readings"
     for site in recording.sites:
-        if not _site_is_whole(site, checkpoints, len(recording.frames)):
+        if not _site_is_whole(site, checkpoints, len(recording.frames)) or (
+            site.trigger is not None and not _within([site.trigger], len(recording.triggers))
+        ):
             return f"site {site.id} refers to what is not there"
     for tally in (*recording.latency_thin.values(), *recording.latency_dense.values()):
         if len(tally.count) != len(tally.nanoseconds) or min(tally.count, default=0) < 0:

@@ -8,6 +8,7 @@ import re
 
 from msgspec.structs import replace
 
+from ..judge.by_requests import counted_by_requests
 from ..judge.thresholds import Workers
 from ..judge.tree.overlay import length_of
 from ..judge.tree.roster import choose_recordings
@@ -65,6 +66,17 @@ def _before_wind_down(last: Recording, earlier: Recording | None) -> Recording:
     return replace(earlier, **facts, notes=[*earlier.notes, _LET_GO])
 
 
+def _by_requests_if_fit(recording: Recording) -> Recording:
+    """Count by the framework's requests, unless the clock shows something that they do not."""
+    if not (recounted := counted_by_requests(recording)):
+        return recording
+    by_clock, by_requests = judge(recording), judge(recounted)
+    is_alike = by_requests.verdict in (by_clock.verdict, "leak")
+    return (
+        recounted if is_alike and len(by_requests.findings) >= len(by_clock.findings) else recording
+    )
+
+
 def _is_bounded_by_its_life(child: Recording) -> bool:
     """Tell whether it is a scenario's child that ended before it surely leaked much."""
     is_gone = child.workers > 1 or (child.status == "completed" and not child.is_unseen)
@@ -102,6 +114,7 @@ def _assemble_tree(launch: Launch, stored: list[Recording]) -> tuple[Launch, lis
         chosen.remove(each)
         count = launch.families[each.family].ended_count if each.workers > 1 else 1
         too_brief[each.name] = too_brief.get(each.name, 0) + count
+    chosen = list(map(_by_requests_if_fit, chosen))
     launch = replace(launch, is_assembled=True, too_brief=too_brief)
     speaker = chosen[0]
     # A brief helper that crashed may have been meant to, as in a suite of tests.

@@ -68,7 +68,7 @@ def _soak(
     options = replace(options, parameters=scenario.parameters)
     if model:
         options = replace(options, environment=model.environment)
-        harness = replace(harness, work=model.work)
+        harness = replace(harness, work=model.work, inputs=model.inputs)
     path = options.out or fresh_folder(options.scenario)
     policy = StopPolicy(
         iterations=options.iterations,

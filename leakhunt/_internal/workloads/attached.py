@@ -16,7 +16,7 @@ from ..judge.thresholds import Attached
 from ..judge.watched import rss_of
 from ..launch.signals import Interruption
 from ..model.launch import Launch, TreeReading
-from ..model.recording import Recording
+from ..model.recording import Recording, Run
 from ..model.units import format_duration, format_size
 from ..options.soak import AttachOptions
 from ..pacing import Pace
@@ -235,6 +235,9 @@ class AttachedWorkload:
 
     def resume(self) -> bool:
         return False  # it is watched for a given time
+
+    def find_triggers(self, save: Callable[[], Run], announce: Callable[[], None]) -> None:
+        pass  # it is sent nothing
 
     def release(self) -> None:
         for member in self._members.values():

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import time
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
@@ -17,7 +18,7 @@ from ..launch.signals import Interruption, SignalRelay, has_reached_command
 from ..launch.tree import GRACE_SECONDS
 from ..model.axis import counts_for_itself
 from ..model.names import printable
-from ..model.recording import Recording, Work
+from ..model.recording import Recording, Run, Work
 from ..model.units import format_duration
 from ..options.soak import DEFAULT_STALL_SECONDS, RunOptions
 from ..privacy.commands import process_name
@@ -25,6 +26,7 @@ from ..privacy.stored import Privacy
 from ..session.crashes import FAULT_SIGNALS
 from ..session.listener import Progress
 from ..session.process import Member
+from ..session.trigger_search import Subject
 from ..sources.outside.py_spy import dump_python_stacks
 from ..sources.probe.layout import Counter
 from .probed import ProbedWorkload
@@ -123,7 +125,7 @@ class CommandWorkload(ProbedWorkload):
 
     def start(self, cleanup: contextlib.ExitStack, interruption: Interruption) -> None:
         options, tree = self._options, self._open_tree(cleanup, interruption)
-        tree.set_policy(counter=Counter.CLOCK, counts_marks=1)
+        tree.set_policy(counter=Counter.CLOCK, counts_marks=1, labels_routes=not options.traffic)
         if traffic := options.traffic:
             url = self._privacy.url(options.urls[0])
             routes = self._privacy.routes(traffic.requests, options.command)
@@ -255,6 +257,21 @@ class CommandWorkload(ProbedWorkload):
             self._is_sending = True
         return True
 
+    def find_triggers(self, save: Callable[[], Run], announce: Callable[[], None]) -> None:
+        load, traffic = self._load, self._options.traffic
+        if load and traffic and self._may_find_triggers(save, traffic.concurrency):
+            announce()
+            self._drain(load)  # the search for holders may have asked for more requests
+            subject = Subject(
+                tree=self._tree,
+                members=self._registry.members,
+                sender=load,
+                inputs=load.inputs(),
+                concurrency=traffic.concurrency,
+                soaked_count=load.sent,
+            )
+            self._find_triggers(subject)
+
     def release(self) -> None:
         """Signal the command first, so that it can wind its own workers down."""
         self._registry.release()
@@ -275,7 +292,7 @@ class CommandWorkload(ProbedWorkload):
             command = self._options.command
             name = printable(process_name(command, executable=command[0]))
             recordings.append(replace(self._root_facts, name=name, role="placeholder"))
-        recordings = self._privacy.recordings([replace(it, work=self._work) for it in recordings])
+        recordings = self._stored(recordings, self._work)
         launch.last_output = self._privacy.scrubber.text(self._last_output)
         return recordings
 

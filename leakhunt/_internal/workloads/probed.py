@@ -1,23 +1,29 @@
 """What a scenario and a command share: a tree that leakhunt starts, with the probe in it."""
 
 import contextlib
+from collections.abc import Callable
+
+from msgspec.structs import replace
 
 from ..allocators.catalogue import Allocator
 from ..launch.signals import Interruption
 from ..launch.tree import Tree
 from ..model.launch import Launch, Mode
 from ..model.names import printable
-from ..model.recording import CodePlaces, Recording
+from ..model.recording import CodePlaces, Recording, Run, Work
 from ..options.soak import SharedOptions
 from ..paths import PACKAGE
 from ..privacy.stored import Privacy, stored_settings
+from ..session.bench import Limits
 from ..session.crashes import SignalExplainer
 from ..session.limits import MemoryGuard, find_room_bytes
 from ..session.process import Member
 from ..session.registry import ProcessRegistry, Questioner
 from ..session.tree_memory import TreeMemory
+from ..session.trigger_search import Subject, TriggerSearch, default_budget_seconds
 from ..sources.cgroup import memory_limit_bytes
 from ..store.folder import SavePace
+from ..verdict.assembly import assemble
 
 
 class ProbedWorkload:
@@ -34,6 +40,7 @@ class ProbedWorkload:
         self._limit_bytes = options.memory_limit_bytes or memory_limit_bytes()
         self._questioner = Questioner(self._room_bytes, self._is_hurried)
         self._guard: MemoryGuard | None = None
+        self._trigger_search = TriggerSearch()
 
     def _open_tree(self, cleanup: contextlib.ExitStack, interruption: Interruption) -> Tree:
         self._interruption, is_isolated = interruption, self.launch.mode == "scenario"
@@ -84,6 +91,27 @@ class ProbedWorkload:
     def _is_hurried(self) -> bool:
         """Tell whether there has been a second Ctrl-C."""
         return self._interruption.count > 1
+
+    def _may_find_triggers(self, save: Callable[[], Run], concurrency: int) -> bool:
+        is_on = self._shared_options.trigger_search_seconds != 0
+        return is_on and self._trigger_search.choose_leaks(assemble(save()), concurrency)
+
+    def _find_triggers(self, subject: Subject) -> None:
+        given_seconds = self._shared_options.trigger_search_seconds
+        limits = Limits(
+            given_seconds or default_budget_seconds(self.launch.seconds),
+            lambda: self._room_bytes(self._tree.pid),
+            lambda: bool(self._interruption.count),
+        )
+        self._registry.release()
+        try:
+            self._trigger_search.run(subject, limits)
+        finally:
+            subject.sender.end_trials()
+
+    def _stored(self, recordings: list[Recording], work: Work | None) -> list[Recording]:
+        marked = map(self._trigger_search.mark, recordings)
+        return self._privacy.recordings([replace(each, work=work) for each in marked])
 
     def _read_pss(self) -> dict[int, int]:
         pids = [each.pid for each in self._registry.established]

@@ -5,7 +5,7 @@ import json
 import math
 import signal
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,7 +24,8 @@ from ..launch.output import last_words
 from ..launch.preload import agent_command
 from ..launch.signals import Interruption
 from ..model.names import default_name, printable
-from ..model.recording import Event, Failure, Failures, Finiteness, Recording, Replies, Work
+from ..model.recording import Event, Failure, Failures, Finiteness, Recording, Replies, Run, Work
+from ..model.traffic import Input
 from ..model.units import format_duration
 from ..options.headers import parse_headers
 from ..options.soak import SoakOptions
@@ -33,11 +34,13 @@ from ..paths import AGENT_FOLDER
 from ..privacy.stored import Privacy, secrets_in_parameters
 from ..session.listener import Progress
 from ..session.process import Member
+from ..session.trigger_search import Subject
 from ..sources import procfs
 from ..sources.probe.layout import Counter, Order
 from ..sources.probe.process import send_file
 from ..store.folder import OUTPUT_LOG
 from .probed import ProbedWorkload
+from .scenario_trials import AgentSender
 
 _POLL_SECONDS = 0.025
 # Following children reads the whole machine's list of processes, so it slows down once none has
@@ -57,6 +60,7 @@ class Harness:
     modules: tuple[str, ...] = ()  # a test runner's, whose own records are not the test's leaks
     unset_variables: tuple[str, ...] = ()
     work: Work = field(default_factory=Work)  # its inputs, if it has any
+    inputs: Sequence[Input] = ()
     # For a soak with no given length:
     new_stopper: Callable[[], Stopper] = Stopper
     most_seconds: float = Stopping.MOST_SECONDS
@@ -83,6 +87,7 @@ class ScenarioWorkload(ProbedWorkload):
         super().__init__(options, allocator, privacy, "scenario")
         self._options = options
         self._harness = harness
+        self._inputs = harness.inputs
         self._interpreter = interpreter
         self._scenario_path = scenario_path
         self._busy_pace, self._settled_pace = Pace(*_BUSY_PACE), Pace(*_SETTLED_PACE)
@@ -174,6 +179,8 @@ class ScenarioWorkload(ProbedWorkload):
                 raise ScenarioRefusedError(scrubber.text(message.message))
             case messages.Loaded():
                 self._code.scenario_file = message.file
+            case messages.InputsNamed():
+                self._inputs = [Input(name=scrubber.text(each)) for each in message.names]
             case messages.Failed():
                 root.recording.failure = Failure(*message)
                 raised = scrubber.code(message.message.partition(":")[0])
@@ -354,6 +361,24 @@ class ScenarioWorkload(ProbedWorkload):
         self._is_measured, self._moved = False, time.monotonic()
         return True
 
+    def find_triggers(self, save: Callable[[], Run], announce: Callable[[], None]) -> None:
+        root, threads = self._root, self._options.threads
+        is_there = root.can_resume and not self._is_exit_explained
+        if len(self._inputs) > 1 and is_there and self._may_find_triggers(save, threads):
+            announce()
+            sender = AgentSender(self._tree, root)
+            subject = Subject(
+                tree=self._tree,
+                members=[root, *self._registry.members],
+                sender=sender,
+                inputs=self._inputs,
+                concurrency=1,
+                soaked_count=root.iterations,
+            )
+            self._find_triggers(subject)
+            if sender.is_under_way:  # the verdict stands without its teardown
+                self._is_finished, self._kill_due = True, 0.0
+
     def release(self) -> None:
         """Let it tear down and exit, and then end whatever it has left running."""
         self._registry.release()
@@ -375,7 +400,7 @@ class ScenarioWorkload(ProbedWorkload):
         work.concurrency = self._options.threads
         work.most_in_flight = root.tables.header("most_in_flight")
         recordings = [root.snapshot(), *self._registry.recordings()]
-        return self._privacy.recordings([replace(each, work=work) for each in recordings])
+        return self._stored(recordings, work)
 
     def logs(self, root_folder: str) -> dict[str, bytes]:
         output = self._privacy.scrubber.output(self._tree.output.content())

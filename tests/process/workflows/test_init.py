@@ -74,14 +74,12 @@ def test_a_model_gets_a_scenario_that_runs_from_anywhere(tmp_path, cli, monkeypa
         ("my-app.py", "def step(body: bytes):\n    yield len(body)", "[5]"),
         ("lib/app.py", "def step(x: 'np.ndarray', n): return x.shape, n", "((1, 1), 1)"),
         ("app.py", "from os.path import basename as step", "word "),
-        (None, "", "['request', 'number', '0']"),
     ],
 )
 def test_the_scenario_calls_the_function(tmp_path, file, source, returned):
-    if file:
-        (tmp_path / file).parent.mkdir(exist_ok=True)
-        (tmp_path / file).write_text(source)
-    initialise(file and f"{file}:step")
+    (tmp_path / file).parent.mkdir(exist_ok=True)
+    (tmp_path / file).write_text(source)
+    initialise(f"{file}:step")
     call = "import leak_scenario as it; print(it.step(getattr(it, 'setup', dict)(), 0))"
     assert subprocess.check_output([sys.executable, "-c", call], text=True) == f"{returned}\n"
 
@@ -117,7 +115,7 @@ def test_ci_installs_leakhunt_from_where_it_came(tmp_path, monkeypatch, origin, 
         (record / "direct_url.json").write_text(json.dumps(origin))
     monkeypatch.syspath_prepend(record.parent)
     assert importlib.metadata.version("leakhunt-profiler") == "1.2"
-    initialise(None)
+    initialise()
     job = yaml.safe_load((tmp_path / WORKFLOW).read_text())["jobs"]["leaks"]
     assert job["env"] == {"LEAKHUNT_SOURCE": source}
 
@@ -125,11 +123,11 @@ def test_ci_installs_leakhunt_from_where_it_came(tmp_path, monkeypatch, origin, 
 def test_nothing_is_overwritten(tmp_path):
     DEFAULT_PLAN.write_text("theirs")
     with pytest.raises(UsageError, match=r"leakhunt\.toml already exists"):
-        initialise(None)
+        initialise()
     assert sorted(os.listdir()) == [".git", "leakhunt.toml"]
     (tmp_path / WORKFLOW).parent.mkdir(parents=True)
     DEFAULT_PLAN.rename(WORKFLOW)
-    assert "left as it is" in initialise(None)[1][-1]
+    assert "left as it is" in initialise()[1][-2]
     assert (tmp_path / WORKFLOW).read_text() == "theirs"
     assert tomllib.loads(DEFAULT_PLAN.read_text())["scenarios"]
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import asdict, astuple, replace
 
-from ...model.recording import Frame, History, Levels, Recording, Site, Survivors
+from ...model.recording import Frame, History, Levels, Recording, RouteShare, Site, Survivors
 from ...model.series import MEMORY, Series
 from ..shapes.series import SiteSeries
 from ..shapes.trend import Floats, floats
@@ -86,6 +86,17 @@ def _from_their_fork(workers: Sequence[Recording]) -> list[Recording]:
         ]
         trimmed.append(replace(worker, sites=sites))
     return trimmed
+
+
+def _mean_routes(sites: list[Site], workers: int) -> dict[str, RouteShare]:
+    shares: dict[str, list[RouteShare]] = defaultdict(list)
+    for site in sites:
+        for route, share in site.routes.items():
+            shares[route].append(share)
+    return {
+        route: RouteShare(sum(it.amount for it in each) // workers, sum(it.moments for it in each))
+        for route, each in shares.items()
+    }
 
 
 class _Overlay:
@@ -174,6 +185,8 @@ class _Overlay:
             oldest_death_iterations=oldest_death,
             targets=dict(sum((Counter(site.targets) for _, site in parts), Counter())),
             inspection=found,
+            routes=_mean_routes([site for _, site in parts], count),
+            trigger=next((it.trigger for _, it in parts if it.trigger is not None), None),
             is_garbage=any(site.is_garbage for _, site in parts),
         )
 
@@ -213,6 +226,7 @@ def overlay(workers: Sequence[Recording]) -> Recording:
     sources: dict[str, dict[int, str]] = defaultdict(dict)
     lives: dict[str, list[Series]] = defaultdict(list)
     length = min(map(length_of, workers))
+    requests = sum((Counter(each.route_requests) for each in workers), Counter[str]())
     for worker in workers:
         for kind, series in worker.series.items():
             lives[kind].append(series)
@@ -226,5 +240,6 @@ def overlay(workers: Sequence[Recording]) -> Recording:
         sites=[site for site in sites if site.levels.checkpoint or site.live_at_peak],
         frames=list(merged.frames),
         sources=dict(sources),
+        route_requests={route: -(-count // len(workers)) for route, count in requests.items()},
         peak=max((each.peak for each in workers), key=lambda peak: peak.rss),
     )

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 from ...judge.tree.commands import process_label
 from ...model.result import Check, Finding, Gate, Result, RunResult
 from ...privacy.quotes import quoted_lines
-from ..facts import check_text, growth_text, title_of
+from ..facts import check_text, growth_text, title_of, trigger_text
 from ..processes import tree_lines
 from ..text import frame_label, plain
 
@@ -89,7 +89,8 @@ def _seconds(runs: list[RunResult]) -> float:
 def _evidence(check: Check, runs: list[RunResult]) -> str:
     lines = [_message(check)]
     for finding in check.findings:
-        lines += ["", *(f"  {frame_label(frame)}" for frame in finding.stack), finding.advice]
+        lines += ["", *(f"  {frame_label(frame)}" for frame in finding.stack)]
+        lines += filter(None, (trigger_text(finding), finding.advice))
     for run in runs if check.name == "workload" else ():
         if run.failure and run.allocator == check.allocator:
             lines += ["", *quoted_lines(run.failure)]

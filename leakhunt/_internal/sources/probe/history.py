@@ -112,6 +112,7 @@ class ThinnedHistory:
             allocator_held=rows["allocator_held"].tolist(),
             dense=(rows["dense"] != 0).tolist(),
             allocations=rows["allocations"].tolist(),
+            routed_requests=rows["routed_requests"].tolist() if rows["routed_requests"][-1] else [],
             jvm_data_resident=jvm["data_resident"].tolist(),
             jvm_code_resident=jvm["code_resident"].tolist(),
             jvm_shared_resident=jvm["shared_resident"].tolist(),

@@ -38,6 +38,7 @@ class Journal:
         self.program = self.python_version = ""
         self.command: list[str] = []
         self.stages = {number: name for number, name in enumerate(STAGES) if name}
+        self.routes: dict[int, str] = {}
         self.modules: dict[int, str] = {}
         self.python_frames: dict[int, tuple[str, str, int]] = {}  # function, file, line
         self.java_frames: dict[int, tuple[str, str, str, int]] = {}  # class, method, file, line
@@ -122,8 +123,11 @@ class Journal:
             self.program, *self.command = os.fsdecode(payload).removesuffix("\0").split("\0")
         elif record == Record.PYTHON_VERSION:
             self.python_version = payload.decode(errors="replace").partition(" ")[0]
-        elif record == Record.STAGE:
-            self.stages[struct.unpack_from("Q", payload)[0]] = payload[8:].decode(errors="replace")
+        elif record in (Record.STAGE, Record.ROUTE):
+            names_by_number = self.stages if record == Record.STAGE else self.routes
+            names_by_number[struct.unpack_from("Q", payload)[0]] = payload[8:].decode(
+                errors="replace"
+            )
 
 
 def _read_text(data: bytes) -> tuple[str, bytes]:

@@ -44,6 +44,14 @@ class Tables:
     def header(self, name: str) -> int:
         return int(self._shared["header"][name][0])
 
+    def copy_header(self) -> np.void:
+        header: np.void = np.array(self._shared["header"])[0]
+        return header
+
+    def route_requests(self) -> dict[int, int]:
+        counts = np.array(self._shared["route_requests"][0])
+        return {int(route): int(counts[route]) for route in np.flatnonzero(counts)}
+
     def set_header(self, name: str, value: int) -> None:
         self._shared["header"][name][0] = value
 

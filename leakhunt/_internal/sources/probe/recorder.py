@@ -16,13 +16,16 @@ from ...model.names import as_on_disk, printable
 from ...model.recording import (
     CodePlaces,
     Frame,
+    Histogram,
     Inspection,
     Levels,
     Peak,
     Recording,
+    RouteShare,
     Site,
     Survivors,
 )
+from ...privacy.routes import OTHER_ROUTES
 from ...verdict.assembly import is_own
 from .. import procfs
 from ..gpu.source import GpuSource
@@ -46,6 +49,10 @@ _READABLE_PYTHON_HEAP = (
     "Run it with PYTHONMALLOC unset, or with --env PYTHONMALLOC=malloc. Objects that leak under "
     "one allocator leak under all."
 )
+_FROM_HEADER = (
+    *("samples_taken", "samples_dropped", "late_samples_dropped", "stacks_dropped"),
+    *("most_collected_bytes", "released_bytes", "released_large_bytes"),
+)
 _NO_SAMPLES: NDArray[np.void] = np.zeros(0, STRUCTS["sample"])
 
 
@@ -67,6 +74,10 @@ class Reading:
     live_at_peak: dict[int, int] = field(default_factory=dict)
     collected: dict[int, int] = field(default_factory=dict)
     peak: Peak = field(default_factory=Peak)
+    header: np.void = field(default_factory=lambda: np.zeros(1, STRUCTS["header"])[0])
+    latency_thin: dict[str, Histogram] = field(default_factory=dict)
+    latency_dense: dict[str, Histogram] = field(default_factory=dict)
+    route_requests: dict[int, int] = field(default_factory=dict)
 
 
 class Recorder:
@@ -106,6 +117,10 @@ class Recorder:
             collected=tables.collected(),
             oldest_deaths=tables.oldest_deaths(),  # after those, so that it has each of their sites
             peak=Peak(tables.header("peak_rss"), iteration if iteration >= 0 else None, stage),
+            header=tables.copy_header(),
+            latency_thin=tables.latency(self._journal.stages, dense=False),
+            latency_dense=tables.latency(self._journal.stages, dense=True),
+            route_requests=tables.route_requests(),
         )
         if regions := procfs.regions(pid):  # a dead process keeps its last reading
             self._regions = regions
@@ -133,6 +148,19 @@ class Recorder:
         after = bisect.bisect_right(self._regions, sample["address"], key=lambda each: each.start)
         return printable(self._regions[after - 1].path) if after else "a file"
 
+    def _route_name(self, route: int) -> str:
+        return self._journal.routes.get(route, OTHER_ROUTES)
+
+    def _route_shares(self, samples: NDArray[np.void], is_counted: bool) -> dict[str, RouteShare]:
+        shares = {}
+        for route in np.unique(samples["route"]).tolist():
+            if route:
+                own = samples[samples["route"] == route]
+                amount = (own["weight"] * (1 if is_counted else own["bytes"])).sum()
+                moments = len(np.unique(own["iteration"]))
+                shares[self._route_name(route)] = RouteShare(int(amount), moments)
+        return shares
+
     def _site(self, number: int, levels: Levels, stack: list[int]) -> Site:
         raw = self._journal.sites[number]
         samples = self.reading.samples_by_site.get(number, _NO_SAMPLES)
@@ -154,6 +182,8 @@ class Recorder:
             collected=self.reading.collected.get(number, 0),
             live_at_peak=self.reading.live_at_peak.get(number, 0) if is_in_rss else 0,
         )
+        if self.reading.route_requests:
+            site.routes = self._route_shares(samples, is_counted)
         thread_ids = samples["thread_id"].tolist()
         site.threads = _tally(map(self._thread_name, thread_ids))
         site.thread_ids = sorted(set(thread_ids))
@@ -199,13 +229,7 @@ class Recorder:
         return replace(
             recording,
             probe_bytes=probe_bytes,
-            samples_taken=tables.header("samples_taken"),
-            samples_dropped=tables.header("samples_dropped"),
-            late_samples_dropped=tables.header("late_samples_dropped"),
-            stacks_dropped=tables.header("stacks_dropped"),
-            most_collected_bytes=tables.header("most_collected_bytes"),
-            released_bytes=tables.header("released_bytes"),
-            released_large_bytes=tables.header("released_large_bytes"),
+            **{name: int(reading.header[name]) for name in _FROM_HEADER},
             peak=replace(reading.peak, rss=max(0, peak_rss)),
             history=reading.history.to_record(probe_bytes, journal.stages),
             series={
@@ -219,8 +243,11 @@ class Recorder:
             sources=_read_sources(each for each in indexes if is_own(each, code)),
             descriptors=_tally(self._descriptors.values()),
             threads=_tally(map(self._thread_name, self._thread_names)),
-            latency_thin=tables.latency(journal.stages, dense=False),
-            latency_dense=tables.latency(journal.stages, dense=True),
+            latency_thin=reading.latency_thin,
+            latency_dense=reading.latency_dense,
+            route_requests={
+                self._route_name(route): count for route, count in reading.route_requests.items()
+            },
         )
 
 

@@ -200,7 +200,9 @@ class ReleaseTester:
 
     def measure(self, installed: Installed, iterations: int | None = None) -> Measured:
         out = self.folder.run_folder(installed.version, iterations)
-        options = dataclasses.replace(self.options, python=str(installed.python), out=out)
+        options = dataclasses.replace(
+            self.options, python=str(installed.python), out=out, trigger_search_seconds=0
+        )
         if iterations:
             options = dataclasses.replace(options, iterations=iterations, duration_seconds=None)
         outcome = reopen_or_clear(out) or soak(options, self.listener)

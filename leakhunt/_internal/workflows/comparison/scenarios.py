@@ -195,6 +195,7 @@ class ScenarioComparison:
             threads=subject.threads,
             environment=subject.environment,
             stall_seconds=subject.stall_seconds,
+            trigger_search_seconds=0,
             out=out,
             keeps_private=self._options.keeps_private,
         )

@@ -196,8 +196,14 @@ def _options_of(entry: _Table, folder: Path, fields: Fields) -> SoakOptions | Ru
         return SoakOptions(scenario=_scenario_of(entry, folder), **fields)
     # A flag such as --threads is meant for the plan's scenarios.
     own = {each.field for each in COMMAND_SETTINGS.values()}
-    fields = {name: value for name, value in fields.items() if name in own}
-    return RunOptions(command=_command_of(entry), logs_output=True, **fields)
+    python, fields = fields.get("python"), {name: fields[name] for name in fields.keys() & own}
+    options = RunOptions(command=_command_of(entry), logs_output=True, **fields)
+    if not (python and "/" in python):
+        return options
+    # As in an activated environment, its `python` and its servers are found first.
+    path = options.environment.get("PATH") or os.environ.get("PATH", os.defpath)
+    path = os.pathsep.join((os.path.dirname(os.path.abspath(python)), path))
+    return replace(options, environment={**options.environment, "PATH": path})
 
 
 def _checked_allocators(

@@ -16,6 +16,7 @@ from ...agent.djl import ModelSettings, iterations_to_send, write_model_file
 from ...agent.scenario import MODEL_SUFFIX
 from ...errors import LeakhuntError, UsageError
 from ...model.recording import Work
+from ...model.traffic import Input
 from ...options.bodies import read_request_bodies
 from ...options.headers import parse_headers
 from ...options.soak import SoakOptions
@@ -181,6 +182,7 @@ class PreparedModel(NamedTuple):
     environment: dict[str, str]  # the model's own variables, and over them the user's
     handler: Located  # its file may declare what it needs
     work: Work
+    inputs: list[Input]
 
 
 def _check_options(options: SoakOptions, folder: Path) -> None:
@@ -226,7 +228,7 @@ def prepared_model(options: SoakOptions) -> Iterator[PreparedModel | None]:
                 tempfile.NamedTemporaryFile(prefix="leakhunt-", suffix=MODEL_SUFFIX)
             )
             bodies = read_request_bodies(options.inputs)
-            write_model_file(file, settings, bodies)
+            write_model_file(file, settings, [(it.content, it.content_type) for it in bodies])
         except OSError as error:
             raise LeakhuntError(
                 f"Cannot store the requests in {tempfile.gettempdir()}: {error.strerror}. "
@@ -234,4 +236,5 @@ def prepared_model(options: SoakOptions) -> Iterator[PreparedModel | None]:
             ) from error
         handler = Located(str(folder / settings.entry_points[0]), None, bool(ready_made))
         work = Work(inputs=len(bodies), cycle=iterations_to_send(len(bodies), settings))
-        yield PreparedModel(file.name, {**variables, **options.environment}, handler, work)
+        inputs = [Input(source=each.source, body=each.content) for each in bodies]
+        yield PreparedModel(file.name, {**variables, **options.environment}, handler, work, inputs)

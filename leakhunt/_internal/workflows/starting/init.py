@@ -1,4 +1,4 @@
-"""Starts a project off with a scenario, a plan and a CI job, and overwrites no file."""
+"""Starts a project off with a plan, what it soaks, and a CI job, and overwrites no file."""
 
 import ast
 import json
@@ -6,10 +6,12 @@ import keyword
 import os
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...errors import UsageError
+from ...options.traffic import TrafficOptions, plan_traffic
 from ...user_files import nearest
 from ..gate.plan import DEFAULT_PLAN
 from ..loading.djl import PROPERTIES
@@ -21,6 +23,7 @@ from ..loading.scenarios import (
 )
 from ..loading.sources import parse_source, read_source
 from .init_ci import ci_job
+from .init_service import URL, guessed_requests, server_for
 
 _TEXT = '"word " * size'
 _ARRAY = "numpy.ones((1, size), dtype=numpy.float32)"
@@ -48,13 +51,13 @@ _BLANK = '''"""One request to your service. leakhunt runs it many times."""
 
 def setup():
     """Load your model here. What this returns is `state`."""
-    return {"model": str.split}
 
 
 def step(state, i):
     """Make request number i here. Cycle through a fixed set, so that caches can fill."""
-    return state["model"](f"request number {i % 16}")
+    raise NotImplementedError("This scenario soaks nothing yet. Fill in its setup and step.")
 '''
+_VIRTUAL_ENVIRONMENTS = (".venv", "venv")
 _PLAN = """# The options of `leakhunt gate`, as keys. With no budget, any leak fails.
 format = 1
 # allocators = ["system", "jemalloc"]
@@ -62,7 +65,6 @@ format = 1
 
 [[scenarios]]
 name = {name}
-scenario = {scenario}
 """
 
 
@@ -159,7 +161,7 @@ class _Starter:
 
     name: str
     files: dict[Path, str]
-    scenario: Path = _SCENARIO
+    scenario: Path | None = _SCENARIO  # none for a service, whose plan has a command
     plan_lines: str = ""
     installs: list[str] | None  # pip's arguments in CI; none if the scenario declares its needs
     advice: list[str] = field(default_factory=list)
@@ -199,6 +201,49 @@ def _start_from_djl(folder: Path) -> _Starter:
     )
 
 
+def _start_from_service(
+    name: str, command: Sequence[str], url: str, guesses: str = "", server: str | None = None
+) -> _Starter:
+    if _REQUESTS.exists():
+        advice = f"The plan sends the requests that {_REQUESTS} already holds."
+    elif guesses:
+        advice = (
+            f"The requests in {_REQUESTS} are guesses. Make them like your real ones, and add long "
+            "ones and some that fail. A leak is then put down to its route and its lines."
+        )
+    else:
+        advice = (
+            f"{_REQUESTS} is empty, so the gate cannot pass yet. Write a request on each line, as "
+            'in {"path": "/embed", "json": {"text": "a"}}, or name a HAR file in the plan.'
+        )
+    words = ", ".join(map(_quoted, command))
+    return _Starter(
+        name=name,
+        files={} if _REQUESTS.exists() else {_REQUESTS: guesses},
+        scenario=None,
+        plan_lines=f"command = [{words}]\nurl = {_quoted(url)}\nrequests = {_quoted(_REQUESTS)}\n",
+        installs=[*_project_installs(), *filter(None, [server])],
+        advice=[advice],
+    )
+
+
+def _start_from_application(where: str, name: str) -> _Starter | None:
+    module, file, root = _locate(where)
+    tree = parse_source(read_source(file))
+    if not (server := server_for(tree, module, name, root)):
+        return None
+    return _start_from_service(module, server.command, URL, guessed_requests(tree), server.package)
+
+
+def _start_from_command(command: Sequence[str], url: str) -> _Starter:
+    if not command:
+        raise UsageError("--url needs the server's command, as in: --url URL -- java -jar app.jar")
+    if not all(each.isprintable() for each in (url, *command)):
+        raise UsageError("The command or the URL has a control code, which a plan cannot hold.")
+    plan_traffic(TrafficOptions(urls=(url,)))
+    return _start_from_service("service", command, url)
+
+
 def _start_from(target: str | None) -> _Starter:
     if target is None:
         advice = f"{_SCENARIO} soaks nothing of yours yet. Fill in its setup and step."
@@ -218,6 +263,8 @@ def _start_from(target: str | None) -> _Starter:
             f"{target} {problem}. Give an .onnx file, a DJL model's folder, module:function or "
             "file.py:function."
         )
+    if service := _start_from_application(where, function):
+        return service
     source, has_arguments = _function_scenario(where, function)
     advice = f"The arguments in {_SCENARIO} are guesses. Make them like your real ones."
     return _Starter(
@@ -242,10 +289,26 @@ def _write_all(files: dict[Path, str]) -> None:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Nothing was changed.") from error
 
 
-def initialise(target: str | None) -> tuple[list[Path], list[str]]:
-    """Write a scenario, a plan and a CI job. Return their paths, and advice for the user."""
-    start = _start_from(target)
-    plan = _PLAN.format(name=_quoted(start.name), scenario=_quoted(start.scenario))
+def _next_command(start: _Starter) -> str:
+    """Return the gate's command, with the project's own Python if its code needs that."""
+    pythons = (Path(name, "bin/python") for name in _VIRTUAL_ENVIRONMENTS)
+    python = None if start.installs is None else next(filter(Path.exists, pythons), None)
+    return f"leakhunt gate {DEFAULT_PLAN}" + f" --python {python}" * bool(python)
+
+
+def initialise(*words: str, url: str | None = None) -> tuple[list[Path], list[str]]:
+    """Write a plan, its files and a CI job. Return their paths, and advice for the user.
+
+    The words are one model, function or application or, with a URL, the command of a server.
+    """
+    if url is None and len(words) > 1:
+        raise UsageError(
+            "Give one model, function or application. A server's command needs --url, as in: "
+            "leakhunt init --url http://127.0.0.1:8000 -- java -jar app.jar"
+        )
+    start = _start_from(next(iter(words), None)) if url is None else _start_from_command(words, url)
+    plan = _PLAN.format(name=_quoted(start.name))
+    plan += f"scenario = {_quoted(start.scenario)}\n" if start.scenario else ""
     files = {**start.files, DEFAULT_PLAN: plan + start.plan_lines}
     for path in filter(os.path.lexists, files):
         raise UsageError(
@@ -258,4 +321,4 @@ def initialise(target: str | None) -> tuple[list[Path], list[str]]:
     else:
         files[job.path] = job.text
     _write_all(files)
-    return list(files), start.advice + advice
+    return list(files), [*start.advice, *advice, f"Next: {_next_command(start)}"]

@@ -3,6 +3,7 @@
 It uses no proxy, follows no redirect and keeps no cookies.
 """
 
+import contextlib
 import functools
 import http.client
 import mmap
@@ -13,13 +14,14 @@ import ssl
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
 import httpcore2
 
-from ...model.traffic import Request, Traffic
+from ...model.traffic import Request, Sent, Traffic
 from .tally import REPLY_PATIENCE_SECONDS, Answers, Tally
 
 _RETRY_SECONDS = 0.1
@@ -73,6 +75,9 @@ class _Client:
         self._pool = httpcore2.ConnectionPool(
             ssl_context=tls, max_keepalive_connections=None if traffic.keeps_alive else 0
         )
+
+    def close(self) -> None:
+        self._pool.close()
 
     def send(self, request: Request, on_status: Callable[[int], None] | None = None) -> _Answer:
         """Send a request, and read its reply to the end."""
@@ -161,6 +166,29 @@ class _Sender:
                 self.tally.count(number, route, seconds, failure, had_reply=status is not None)
                 self.tally.busy_seconds += time.perf_counter() - began
 
+    def _send_share(self, waiting: Iterator[int], rest_seconds: float, sent: list[Sent]) -> None:
+        with contextlib.closing(_Client(self._traffic, self._tls)) as client:
+            for number in waiting:
+                began_ns = time.monotonic_ns()
+                status, failure, _ = client.send(self._traffic.requests[number])
+                sent.append(Sent(number, began_ns, time.monotonic_ns(), failure, bool(status)))
+                if failure:
+                    time.sleep(rest_seconds if status else _RETRY_SECONDS)
+
+    def run_trials(self, orders: Connection) -> None:
+        """Send the requests that the supervisor chooses. They are in no tally, and on no board."""
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                numbers, concurrency, rest_seconds = orders.recv()
+                sent: list[Sent] = []
+                share = functools.partial(self._send_share, iter(numbers), rest_seconds, sent)
+                threads = [threading.Thread(target=share, daemon=True) for _ in range(concurrency)]
+                for thread in threads:
+                    thread.start()
+                for thread in threads:
+                    thread.join()
+                orders.send(sent)
+
 
 def _end_process(failure: threading.ExceptHookArgs) -> None:
     """End at once, which the supervisor notices. A lost thread would look like a stalled server."""
@@ -173,9 +201,11 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     threading.excepthook = _end_process
-    traffic, routes, board_file, words, tally_file, parent_pid = pickle.load(sys.stdin.buffer)
+    orders = Connection(sys.stdin.fileno())
+    traffic, routes, board_file, words, tally_file, parent_pid = orders.recv()
     sender = _Sender(traffic, routes, board_file, words)
     threading.Thread(target=sender.run, daemon=True).start()
+    threading.Thread(target=sender.run_trials, args=(orders,), daemon=True).start()
     while os.getppid() == parent_pid:
         with sender.lock:
             content = pickle.dumps(sender.tally)

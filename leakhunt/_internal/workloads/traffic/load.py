@@ -1,18 +1,22 @@
 """Drives a server: starts the process that sends requests, holds it back, and reads its tally."""
 
+import contextlib
+import multiprocessing
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ...errors import LeakhuntError
+from ...judge.triggers.trials import SearchEndedError
 from ...launch.tree import Tree
 from ...model.launch import Requests, RouteRequests
 from ...model.recording import Failures, Work
-from ...model.traffic import Traffic
+from ...model.traffic import Input, Sent, Traffic
 from ...paths import PACKAGE
 from ...sources.probe.layout import STRUCTS, Counter
 from .tally import Tally
@@ -40,7 +44,7 @@ class HttpLoad:
     ) -> None:
         """`routes` has the stored name of each request's route."""
         self._stored_url = stored_url
-        self._traffic = traffic
+        self._traffic, self._routes = traffic, routes
         self._board = tree.board
         port, *other_ports = {each.origin.port for each in traffic.requests}
         # With connections kept alive, those that a process accepts are not its requests.
@@ -50,19 +54,18 @@ class HttpLoad:
         # Not in the spool, which a server's workers can write to.
         self._scratch = tempfile.TemporaryDirectory(prefix="leakhunt-")
         self._tally_file = Path(self._scratch.name, "tally")
-        self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", "-c", _START, PACKAGE.parent, *_library_folders()],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.DEVNULL,
-            start_new_session=True,
-        )
+        self._orders, theirs = multiprocessing.Pipe()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _START, PACKAGE.parent, *_library_folders()],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                start_new_session=True,
+            )
         tree.outsiders.add(self._process.pid)
-        assert self._process.stdin is not None
         fields: Any = STRUCTS["board"].fields
         words = {name: fields[name][1] // 8 for name in ("begun", "allowed")}
-        with self._process.stdin as orders:
-            files = (tree.board_file, words, self._tally_file)
-            pickle.dump((traffic, routes, *files, os.getpid()), orders)
+        self._orders.send((traffic, routes, tree.board_file, words, self._tally_file, os.getpid()))
 
     def __enter__(self) -> "HttpLoad":
         return self
@@ -70,6 +73,7 @@ class HttpLoad:
     def __exit__(self, *_: object) -> None:
         self._process.kill()
         self._process.wait()
+        self._orders.close()
         self._scratch.cleanup()
 
     @property
@@ -87,6 +91,31 @@ class HttpLoad:
             pickle.loads(self._tally_file.read_bytes()) if self._tally_file.exists() else Tally()
         )
         return tally
+
+    def inputs(self) -> list[Input]:
+        return [
+            Input(
+                route=route,
+                source=each.source,
+                body=each.body,
+                headers=each.headers,
+                query=each.target.partition("?")[2],
+            )
+            for each, route in zip(self._traffic.requests, self._routes, strict=True)
+        ]
+
+    def begin_trial(self, inputs: Sequence[int], concurrency: int, rest_seconds: float) -> None:
+        with contextlib.suppress(OSError):  # the wait for its answer says that it has ended
+            self._orders.send((inputs, concurrency, rest_seconds))
+
+    def await_trial(self, seconds: float) -> list[Sent] | None:
+        try:
+            return self._orders.recv() if self._orders.poll(seconds) else None
+        except (EOFError, OSError):
+            raise SearchEndedError("ended with the process that sent its requests") from None
+
+    def end_trials(self) -> None:
+        self._process.kill()
 
     def work(self) -> Work:
         tally, traffic = self.tally(), self._traffic

@@ -1,0 +1,178 @@
+"""Tells the probe which route a server is serving, and carries a task's label into thread pools.
+
+The probe runs this file in the middle of a program, on a thread of its own. So it imports nothing
+that is not loaded already, and looks only at the frameworks that the program has imported. Each
+hook returns before the program's handler runs, and so appears in none of its tracebacks.
+"""
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from contextvars import ContextVar
+    from typing import Any
+
+_NO_ROUTE = "(no route)"
+# A client can make up any method, and each would take a place among the routes.
+_METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "*")
+
+
+def _http_route(method: str, pattern: "str | None") -> str:
+    return f"{method if method in _METHODS else 'OTHER'} {pattern}" if pattern else _NO_ROUTE
+
+
+def _starlette_route(route: "Any", scope: "Any") -> str:
+    # FastAPI keeps the prefixes of included routers apart from the route itself.
+    included = scope.get("fastapi", {}).get("effective_route_context")
+    pattern = getattr(included, "path_format", None) or route.path_format
+    root = scope.get("root_path", "")
+    mounts = root.removeprefix(scope.get("app_root_path", root))
+    for name, value in scope.get("path_params", {}).items() if mounts else ():
+        if f"{{{name}}}" not in pattern:
+            mounts = mounts.replace(f"/{value}", f"/{{{name}}}", 1)
+    return _http_route(scope["method"], mounts + pattern)
+
+
+class Labels:
+    def __init__(self, label: "ContextVar[bytes]", on_route: "Callable[[str], None]") -> None:
+        """`on_route` counts a request and labels the running task, or with "" ends its route."""
+        self._label = label
+        self._on_route = on_route
+        self._hooked: set[str] = set()
+
+    def _hook(self, module_name: str, install: "Callable[[Any], None]") -> None:
+        if module_name not in self._hooked and (module := sys.modules.get(module_name)):
+            self._hooked.add(module_name)
+            try:  # noqa: SIM105 (contextlib may not be loaded)
+                install(module)
+            except Exception:  # a release that is built otherwise goes without labels
+                pass
+
+    def _enter(self, find_route: "Callable[[], str]") -> None:
+        try:  # noqa: SIM105
+            self._on_route(find_route())
+        except Exception:  # no request may fail for the sake of its label
+            pass
+
+    def _leave(self, *_: object, **__: object) -> None:
+        self._on_route("")
+
+    def follow_executors(self) -> None:
+        self._hook("concurrent.futures.thread", self._hook_thread_pools)
+
+    def follow_routes(self) -> None:
+        self.follow_executors()
+        self._hook("starlette.routing", lambda module: self._hook_asgi_route(module.Route))
+        self._hook("fastapi.routing", lambda module: self._hook_asgi_route(module.APIRoute))
+        self._hook("flask", self._hook_flask)
+        self._hook("django.core.handlers.base", self._hook_django)
+        self._hook("aiohttp.web_urldispatcher", self._hook_aiohttp)
+        self._hook("grpc._server", self._hook_grpc)
+        self._hook("grpc.aio._server", self._hook_async_grpc)
+
+    def _carrying(self, value: bytes, function: "Any") -> "Callable[..., Any]":
+        """Return `function`, made to run under a label in whichever context it is called."""
+
+        def with_leakhunt_label(*arguments: "Any", **keywords: "Any") -> "Any":
+            token = self._label.set(value)
+            try:
+                return function(*arguments, **keywords)
+            finally:
+                self._label.reset(token)
+
+        return with_leakhunt_label
+
+    def _hook_thread_pools(self, module: "Any") -> None:
+        """`run_in_executor` does not hand the task's context on, as `asyncio.to_thread` does."""
+        pool_type, original = module.ThreadPoolExecutor, module.ThreadPoolExecutor.submit
+
+        def submit(pool: "Any", function: "Any", /, *arguments: "Any", **keywords: "Any") -> "Any":
+            # A subclass may look at the function, or send it to another interpreter.
+            if type(pool) is pool_type and (value := self._label.get(None)):
+                function = self._carrying(value, function)
+            return original(pool, function, *arguments, **keywords)
+
+        pool_type.submit = submit
+
+    def _hook_asgi_route(self, route_type: "Any") -> None:
+        if not (original := vars(route_type).get("handle")):
+            return
+
+        def handle(route: "Any", scope: "Any", receive: "Any", send: "Any") -> "Any":
+            # Where a subclass is hooked too and calls this, the request has been counted.
+            own = (vars(each).get("handle") for each in type(route).__mro__)
+            if next(it for it in own if getattr(it, "__code__", 0) is handle.__code__) is handle:
+                self._enter(lambda: _starlette_route(route, scope))
+            return original(route, scope, receive, send)
+
+        route_type.handle = handle
+
+    def _hook_flask(self, flask: "Any") -> None:
+        def on_request(*_: object, **__: object) -> None:
+            request = flask.request
+            self._enter(lambda: _http_route(request.method, getattr(request.url_rule, "rule", "")))
+
+        flask.request_tearing_down.connect(self._leave, weak=False)
+        flask.request_started.connect(on_request, weak=False)
+
+    def _hook_django(self, module: "Any") -> None:
+        original = module.BaseHandler.resolve_request
+
+        def route_of(request: "Any") -> str:
+            match = request.resolver_match
+            return _http_route(request.method, match and f"/{match.route.removeprefix('^')}")
+
+        def resolve_request(handler: "Any", request: "Any") -> "Any":
+            try:
+                return original(handler, request)
+            finally:
+                self._enter(lambda: route_of(request))
+
+        sys.modules["django.core.signals"].request_finished.connect(self._leave, weak=False)
+        module.BaseHandler.resolve_request = resolve_request
+
+    def _hook_aiohttp(self, module: "Any") -> None:
+        original = module.UrlMappingMatchInfo.freeze
+
+        def route_of(route: "Any") -> str:
+            return _http_route(route.method, getattr(route.resource, "canonical", None))
+
+        def freeze(match: "Any") -> None:
+            """aiohttp calls this once for each request, in its task, when it has been routed."""
+            self._enter(lambda: route_of(match.route))
+            original(match)
+
+        module.UrlMappingMatchInfo.freeze = freeze
+
+    def _hook_grpc(self, module: "Any") -> None:
+        original = module._find_method_handler
+
+        def labelled(handler: "Any", event: "Any", state: "Any", method: "Any") -> "Any":
+            name = hasattr(method, "name") and method.name()
+            route = (name or event.call_details.method.decode()) if handler else _NO_ROUTE
+            state.context.run(self._on_route, route)
+            # The request is decoded on the server's polling thread, outside the call's context.
+            if handler and (decode := handler.request_deserializer):
+                value = state.context[self._label]
+                return handler._replace(request_deserializer=self._carrying(value, decode))
+            return handler
+
+        def find_method_handler(*arguments: "Any") -> "Any":
+            handler = original(*arguments)
+            try:
+                return labelled(handler, *arguments[:3])
+            except Exception:  # as in `_enter`
+                return handler
+
+        module._find_method_handler = find_method_handler
+
+    def _hook_async_grpc(self, module: "Any") -> None:
+        original = module.cygrpc._find_method_handler
+
+        async def find_method_handler(method: str, *arguments: "Any") -> "Any":
+            handler = await original(method, *arguments)
+            self._enter(lambda: method if handler else _NO_ROUTE)
+            return handler
+
+        module.cygrpc._find_method_handler = find_method_handler

@@ -1,0 +1,171 @@
+"""Turns a search's conclusion into a trigger, with the sentences that a user reads."""
+
+import itertools
+import statistics
+from collections.abc import Sequence
+
+from ...model.domains import Kind
+from ...model.names import printable
+from ...model.traffic import Input
+from ...model.trigger import GuiltyInput, Trigger
+from ...model.units import format_amount
+from ..thresholds import Trials
+from .likeness import describe_likeness
+from .search import Conclusion, Guilt
+
+_MOST_LISTED = 8
+_NO_SINGLE_INPUT = "No single input explains it"
+_PLURALS = {"line": "lines", "entry": "entries"}
+
+
+def listed(words: Sequence[str], separator: str = ", ") -> str:
+    if len(words) > _MOST_LISTED:
+        words = [*words[: _MOST_LISTED - 1], f"{len(words) - _MOST_LISTED + 1:,} more"]
+    return " and ".join(filter(None, (separator.join(words[:-1]), words[-1])))
+
+
+def leak_verb(subjects: Sequence[object]) -> str:
+    return "leaks" if len(subjects) == 1 else "leak"
+
+
+def _places(guilty: list[Input], names_files: bool) -> str:
+    if not all(each.source for each in guilty):
+        return listed([each.name or "one of the URLs" for each in guilty], "; ")
+    sources = dict.fromkeys(each.source for each in guilty if each.source)
+    places = []
+    for file, group in itertools.groupby(sources, lambda each: each.file):
+        name, lines = printable(str(file.path)), [str(each.line) for each in group]
+        if file.unit == "file":
+            places.append(name)
+        else:
+            unit = file.unit if len(lines) == 1 else _PLURALS[file.unit]
+            places.append(f"{unit} {listed(lines)}" + f" of {name}" * names_files)
+    return listed(places)
+
+
+class _Describer:
+    def __init__(
+        self, found: Conclusion, inputs: Sequence[Input], kind: Kind, scale: float
+    ) -> None:
+        self._found, self._inputs, self._kind, self._scale = found, inputs, kind, scale
+        self._routes = list(dict.fromkeys(each.route for each in inputs))
+        self._names_files = len({each.source.file for each in inputs if each.source}) > 1
+
+    def _amount_each(self, guilt: Guilt) -> str:
+        """Say how much a request that leaks leaves behind, and how often one does."""
+        tried = [guilt.alone] if guilt.extent == "all" else list(guilt.named.values())
+        gaining = [trial for each in tried for trial in each.trials if trial.gained_amount > 0]
+        strike_share = sum(it.strikes for it in tried) / sum(it.sent_count for it in tried)
+        if not gaining or strike_share < Trials.USUAL_STRIKE_SHARE:
+            return ", though not each time that they are sent" if guilt.extent != "all" else ""
+        # Medians, since the array that holds them grows in steps.
+        amounts = [
+            statistics.median(each.gained_amount / len(each.sent) for each in own)
+            for evidence in tried
+            if (own := [each for each in evidence.trials if each.gained_amount > 0])
+        ]
+        amount = format_amount(self._kind, self._scale * statistics.mean(amounts))
+        is_even = len(amounts) > 1 and max(amounts) < Trials.EVEN_FACTOR * min(amounts)
+        if len(guilt.guilty) == 1:
+            return f", {amount} each time"
+        return f", {amount} each" if is_even else f", about {amount} each"
+
+    def _extent(self, guilt: Guilt, whose: str) -> str:
+        total = len(guilt.inputs)
+        if guilt.extent == "all":
+            is_always = guilt.alone.strikes >= Trials.USUAL_STRIKE_SHARE * guilt.alone.sent_count
+            if not is_always:
+                return "in some requests" + ", whatever the input" * (total > 1)
+            return "in every request" + self._amount_each(guilt).replace(" time", "")
+        if guilt.named:
+            places = _places([self._inputs[at] for at in guilt.guilty], self._names_files)
+            count = "at least " * (guilt.extent != "named") + f"{len(guilt.named):,}"
+            return f"{count} of {whose} {total:,} inputs, {places}{self._amount_each(guilt)}"
+        return {
+            "overlap": "only when its requests overlap",
+            "combination": "only when different inputs follow each other",
+            None: "for inputs that were not found",
+        }[None if guilt.extent == "named" else guilt.extent]
+
+    def _likeness(self) -> str | None:
+        guilts = list(self._found.guilt.values())
+        if any(each.extent != "named" for each in guilts):
+            return None
+        guilty = [self._inputs[at] for each in guilts for at in each.guilty]
+        innocent = [self._inputs[at] for it in guilts for at in it.inputs if at not in it.named]
+        return describe_likeness(guilty, innocent)
+
+    def _of_inputs(self, is_complete: bool) -> list[str | None]:
+        guilt, failures = self._found.guilt, self._found.failures
+        routes = [each for each in self._routes if each in guilt]
+        only = "Only " * (is_complete and len(routes) < len(self._routes))
+        if routes == [""]:
+            sentences = [f"It leaks: {self._extent(guilt[''], 'the')}."]
+        elif len(routes) == 1:
+            sentences = [f"{only}{routes[0]} leaks: {self._extent(guilt[routes[0]], 'its')}."]
+        elif len(routes) == len(self._routes) and all(it.extent == "all" for it in guilt.values()):
+            sentences = ["Every route leaks, whatever the input."]
+        else:
+            sentences = [f"{only}{listed(routes)} leak."]
+            sentences += [
+                f"{it}: {self._extent(guilt[it], 'its')}." for it in routes[:_MOST_LISTED]
+            ]
+        failing = f"Only requests that fail leak: {listed(failures)}." if failures else None
+        return [*sentences, self._likeness(), failing]
+
+    def _of_several(self) -> str:
+        found = self._found
+        if found.is_released_by_others:
+            return f"{_NO_SINGLE_INPUT}: most of what some requests keep, others release."
+        routes = [each for each in (*found.joint_routes, *found.guilt) if each]
+        requests = f"requests to {listed(routes)}" if routes else "different requests"
+        how = "overlap" if found.basis == "overlap" else "follow each other"
+        different = "different " * bool(routes and found.guilt and found.basis != "overlap")
+        return f"{_NO_SINGLE_INPUT}: it leaks only when {different}{requests} {how}."
+
+    def trigger(self) -> Trigger:
+        found = self._found
+        assert found.basis is not None
+        extents = {each.extent for each in found.guilt.values()}
+        is_settled = found.basis != "inputs" or extents <= {"all", "named"}
+        is_complete = is_settled and not found.cut_short
+        sentences: list[str | None]
+        if found.basis == "inputs":
+            sentences = self._of_inputs(is_complete)
+        elif found.basis == "no-request":
+            sentences = ["No request sets it off: it goes on leaking while none is sent."]
+        else:
+            sentences = [self._of_several()]
+        if found.cut_short:
+            sentences.append(f"The search {found.cut_short}, so this may not be all.")
+        elif not is_complete:
+            sentences.append("Other inputs leak too, though not when each is sent alone.")
+        named = (
+            guilty_inputs(found, self._inputs) if any(extents - {"all"}) or None in extents else []
+        )
+        return Trigger(
+            routes=[it for it in self._routes if it and it in (*found.guilt, *found.joint_routes)],
+            inputs=list(dict.fromkeys(filter(None, map(_as_published, named)))),
+            on_failure=bool(found.failures),
+            basis=found.basis,
+            is_complete=is_complete,
+            text=" ".join(filter(None, sentences)),
+        )
+
+
+def _as_published(given: Input) -> GuiltyInput | None:
+    if source := given.source:
+        return GuiltyInput(printable(str(source.file.path)), source.line)
+    return GuiltyInput(name=given.name) if given.name else None
+
+
+def guilty_inputs(found: Conclusion, inputs: Sequence[Input]) -> list[Input]:
+    numbers = (number for each in found.guilt.values() for number in each.guilty)
+    return [inputs[number] for number in sorted(numbers)]
+
+
+def describe_trigger(
+    found: Conclusion, inputs: Sequence[Input], kind: Kind, scale: float
+) -> Trigger:
+    """`scale` is the finding's rate over that of the sites which the trials watched."""
+    return _Describer(found, inputs, kind, scale).trigger()

@@ -1,0 +1,185 @@
+"""After the verdict, searches a live workload for the inputs that set each leak off."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from msgspec.structs import replace
+
+from ..judge.findings import gravity
+from ..judge.tree.commands import tree_of
+from ..judge.triggers.observed import telling_sites
+from ..judge.triggers.search import Search
+from ..judge.triggers.wording import describe_trigger, guilty_inputs
+from ..launch.tree import Tree
+from ..model.domains import CLASSES_OF
+from ..model.names import printable
+from ..model.recording import Recording, Run, Site
+from ..model.result import Finding
+from ..model.traffic import Input, InputFile
+from ..model.trigger import FoundTrigger, GuiltyLines
+from ..verdict.process import judge
+from .bench import Limits, LiveBench, Sender
+from .gauge import Gauge, Signature, Watched, signature_of
+from .process import Member
+
+_LEAST_SECONDS, _MOST_SECONDS = 60.0, 600.0
+_MOST_LEAKS = 5
+# A request that leaks leaves at least the mean, and with this many samples none is missed.
+_SAMPLES_PER_REQUEST = 8
+# Workers are started from different lines of their master, so a stack's outer end is left out.
+_FRAMES_WITHOUT_OWN_CODE = 24
+# The sites' own sum is a sample's, so a smaller difference from the finding's rate is noise.
+_LEAST_SCALE = 1.25
+
+
+def default_budget_seconds(run_seconds: float) -> float:
+    """Allow for a slow server, whose search needs about as many requests as its run did."""
+    return min(_MOST_SECONDS, max(_LEAST_SECONDS, 2 * run_seconds))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Subject:
+    """A workload whose measurement is over, and whose processes have been released."""
+
+    tree: Tree
+    members: list[Member]
+    sender: Sender
+    inputs: Sequence[Input]
+    concurrency: int
+    soaked_count: int  # of the inputs that the measurement sent
+
+
+def _ending_of(recording: Recording, site: Site) -> Signature:
+    stack = [recording.frames[at] for at in site.stack]
+    first_own = next((at for at, frame in enumerate(stack) if frame.own), None)
+    return signature_of(stack[-_FRAMES_WITHOUT_OWN_CODE if first_own is None else first_own :])
+
+
+def _born_in_run(sites: list[Site], since: int) -> Iterator[tuple[float, float]]:
+    for site in sites:
+        rows = zip(
+            site.survivors.iteration, site.survivors.weight, site.survivors.amount, strict=True
+        )
+        yield from ((weight, weight * amount) for born, weight, amount in rows if born >= since)
+
+
+def _watch(
+    recording: Recording, finding: Finding, concurrency: int
+) -> tuple[Watched, float] | None:
+    """Return how to watch a leak, and the factor by which its rate exceeds what is watched."""
+    ids, kind, since = set(finding.sites), finding.kind, finding.since_iteration
+    own = [each for each in recording.sites if each.id in ids and each.kind == kind]
+    # A free list's blocks are born at whichever site finds it empty, so then all are watched.
+    sites = [each for each in telling_sites(kind, own) if each.stack]
+    classes = [size for each in sites or own for size in each.survivors.size_class]
+    if not classes:
+        return None
+    blocks, amount = np.sum([(0, 0), *_born_in_run(sites or own, since)], axis=0)
+    iterations = max(1, recording.history.iteration[-1] - since)
+    scale = finding.per_iteration * iterations / max(1, amount)
+    # An array that grows will pass into larger classes.
+    is_array = blocks < _SAMPLES_PER_REQUEST
+    leak = Watched(
+        kind=kind,
+        endings={_ending_of(recording, each) for each in sites} or {()},
+        classes=CLASSES_OF[kind] if is_array else range(min(classes), max(classes) + 1),
+        period=max(1, int(blocks / iterations / _SAMPLES_PER_REQUEST)),
+        may_be_garbage=not sites
+        or any(each.collected or each.oldest_death_iterations > 2 * concurrency for each in sites),
+    )
+    return leak, scale if scale > _LEAST_SCALE and not is_array else 1.0
+
+
+def _join(leak: Watched, other: Watched) -> None:
+    """Add what another worker shows of the same leak."""
+    leak.endings |= other.endings
+    ends = leak.classes.start, leak.classes.stop, other.classes.start, other.classes.stop
+    leak.classes, leak.period = range(min(ends), max(ends)), min(leak.period, other.period)
+    leak.may_be_garbage |= other.may_be_garbage
+
+
+def _lines_of(guilty: list[Input]) -> list[GuiltyLines]:
+    by_file: dict[InputFile, set[int]] = {}
+    for source in filter(None, (each.source for each in guilty)):
+        by_file.setdefault(source.file, set()).add(source.line)
+    return [
+        GuiltyLines(
+            printable(str(file.path)),
+            printable(os.path.abspath(file.path)),
+            file.digest,
+            file.holds,
+            sorted(lines),
+        )
+        for file, lines in by_file.items()
+    ]
+
+
+@dataclass
+class TriggerSearch:
+    """It finds nothing until it is run, and then marks each save's recordings with its results."""
+
+    _scales: dict[Watched, float] = field(default_factory=dict)
+    _found: dict[Watched, FoundTrigger] = field(default_factory=dict)
+    _notes: dict[Watched, str] = field(default_factory=dict)
+    # The leak of each site in its findings, by kind and stack.
+    _marks: dict[tuple[str, Signature], Watched] = field(default_factory=dict)
+
+    def choose_leaks(self, snapshot: Run, concurrency: int) -> bool:
+        """Choose the gravest leaks of an assembled run, and say whether there are any."""
+        findings = [
+            (finding, each)
+            for each in snapshot.recordings
+            if each.history.iteration
+            for finding in judge(each, tree_of(snapshot, each)).findings
+        ]
+        for finding, recording in sorted(findings, key=lambda each: -gravity(each[0])):
+            if not (watched := _watch(recording, finding, concurrency)):
+                continue
+            leak = watched[0]
+            same = (it for it in self._scales if it.kind == leak.kind and it.endings & leak.endings)
+            if known := next(same, None):
+                _join(known, leak)
+            elif len(self._scales) < _MOST_LEAKS:
+                self._scales[known := leak] = watched[1]
+            else:
+                continue
+            for site in (each for each in recording.sites if each.id in finding.sites):
+                self._marks[site.kind, _ending_of(recording, site)] = known
+        return bool(self._scales)
+
+    def run(self, subject: Subject, limits: Limits) -> None:
+        processes = [(each.process, each.recorder.stacks) for each in subject.members]
+        gauge, inputs = Gauge(subject.tree, list(self._scales), processes), subject.inputs
+        for leak, scale in self._scales.items():
+            bench = LiveBench(subject.sender, subject.concurrency, gauge, leak, limits)
+            found = Search(bench, [each.route for each in inputs], subject.soaked_count).run()
+            if found.basis:
+                trigger = describe_trigger(found, inputs, leak.kind, scale)
+                self._found[leak] = FoundTrigger(trigger, _lines_of(guilty_inputs(found, inputs)))
+            else:
+                why = found.cut_short or "could not make it leak again with any part of the inputs"
+                self._notes[leak] = f"What sets a leak off is not known: the search {why}."
+            if bench.has_ended:
+                break
+
+    def mark(self, recording: Recording) -> Recording:
+        """Return the recording with each trigger on the sites that it is about."""
+        if not (self._found or self._notes):
+            return recording
+        sites = []
+        notes = dict.fromkeys(recording.notes)
+        for site in recording.sites:
+            signature = signature_of([recording.frames[at] for at in site.stack])
+            keys = ((site.kind, signature[at:]) for at in range(max(1, len(signature))))
+            leak = next(filter(None, map(self._marks.get, keys)), None)
+            if leak in self._notes:
+                notes[self._notes[leak]] = None
+            is_found = leak is not None and leak in self._found
+            sites.append(
+                replace(site, trigger=list(self._found).index(leak)) if leak and is_found else site
+            )
+        # Each has all of them, so that the sites of several workers can be laid over each other.
+        triggers = list(self._found.values())
+        return replace(recording, sites=sites, triggers=triggers, notes=list(notes))
