@@ -75,7 +75,7 @@ PER_PROCESS static struct {
   void *main_thread;
   bool is_usable, is_collection_pending, is_main_thread_away;
   bool wants_labels;
-  ssize_t module_count, labelled_module_count, full_collections;
+  ssize_t module_count, labelled_imports, full_collections;
   int64_t collection_cost_ns, collection_due_ns, wanted_since_ns;
 } host;
 
@@ -439,12 +439,13 @@ static void install_labels(bool labels_routes) {
 
 void want_labels(void) { STORE(host.wants_labels, true); }
 
-// Looks for frameworks again after each import, but never while a module is half made.
+// Looks for frameworks again whenever an import has begun or ended.
 void install_labels_if_wanted(void) {
   if (!LOAD(host.wants_labels)) return;
-  bool is_due = pass_gate() && modules && import_locks && !PyDict_Size(import_locks) &&
-                PyDict_Size(modules) != host.labelled_module_count;
-  if (is_due) host.labelled_module_count = PyDict_Size(modules);
+  ssize_t imports_before = host.labelled_imports;
+  if (pass_gate() && modules && import_locks)
+    host.labelled_imports = PyDict_Size(modules) << 16 | PyDict_Size(import_locks);
+  bool is_due = host.labelled_imports != imports_before;
   pthread_mutex_unlock(&host.gate);
   if (is_due) with_python(install_labels, policy.labels_routes);
 }

@@ -42,7 +42,9 @@ class Labels:
         self._hooked: set[str] = set()
 
     def _hook(self, module_name: str, install: "Callable[[Any], None]") -> None:
-        if module_name not in self._hooked and (module := sys.modules.get(module_name)):
+        module = sys.modules.get(module_name)
+        is_half_made = getattr(getattr(module, "__spec__", None), "_initializing", False)
+        if module and not is_half_made and module_name not in self._hooked:
             self._hooked.add(module_name)
             try:  # noqa: SIM105 (contextlib may not be loaded)
                 install(module)

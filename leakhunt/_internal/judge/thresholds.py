@@ -199,6 +199,7 @@ class Trials:
 
     ENOUGH_STRIKES = 3  # Fewer say too little of how often it strikes.
     CLEARING_STRIKES = 5  # What is expected this many times fails to come in under 1% of trials.
+    CERTAIN_CYCLES = 2  # An input that always leaks shows in one, unless sampling misses it.
     COMPARED_STRIKES = 20  # Enough to tell a rate from its half.
     GUILTY_GAINS = 3  # A cache's first entry, or a late block of another input, comes only once.
     MOST_CHANCE = 0.002  # That the strikes fell on failed requests by luck.

@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from long_cases import long_case
 from places import PROGRAMS
 
 from leakhunt._internal.options.soak import RunOptions
@@ -158,3 +159,20 @@ def test_a_server_counts_its_own_requests(run_service):
     (finding,) = result.findings
     assert finding.per_iteration == pytest.approx(200, rel=0.1)
     assert finding.stack[-1].function == "Java_acme_Service_tokenize"
+    assert (finding.trigger.routes, finding.trigger.on_failure) == (["GET /"], False)
+
+
+@pytest.mark.parametrize("fault", ["jni", long_case("buffers")])
+def test_the_request_that_leaks_is_named(run_service, tmp_path, free_port, fault):
+    queries = [f"{fault if line == 7 else 'line'}={line}" for line in range(1, 11)]
+    (tmp_path / "traffic.jsonl").write_text("".join(f'{{"path": "/?{it}"}}\n' for it in queries))
+    traffic = {
+        "urls": (f"http://127.0.0.1:{free_port}",),
+        "request_files": (tmp_path / "traffic.jsonl",),
+    }
+    result, _ = run_service(
+        flags=[f"-Dport={free_port}"], iterations=5000, duration_seconds=None, **traffic
+    )
+    trigger = result.findings[0].trigger
+    assert ([each.line for each in trigger.inputs], trigger.is_complete) == ([7], True)
+    assert trigger.text.endswith(f"Only it has the query parameter {fault}.")

@@ -258,3 +258,23 @@ def test_a_scenario_takes_no_requests(write_scenario):
     path = write_scenario("def step(state, i): pass")
     with pytest.raises(UsageError, match="--input is for a DJL model"):
         soak(SoakOptions(scenario=str(path), inputs=(path,)))
+
+
+@pytest.mark.parametrize("style", ["batch", "async"])
+def test_the_input_lines_that_leak_are_named_and_can_be_written_out(
+    write_model, soak_model, cli, style
+):
+    source, properties = STYLES[style]
+    source += """
+def postprocess(item):
+    faults.allocate(208, "rare" not in item.get_as_json())
+    return {}
+"""
+    requests = [{"x": line} | ({"rare": 1} if line in (5, 22) else {}) for line in range(1, 31)]
+    write_model(source, properties, requests)
+    (run,) = soak_model()
+    assert run.findings[0].trigger.text == (
+        "2 of the 30 inputs leak: lines 5 and 22, 208 B each. Only they have the field rare."
+    )
+    written = cli("report", "run", "--format", "requests").stdout
+    assert list(map(json.loads, written.splitlines())) == [requests[4], requests[21]]

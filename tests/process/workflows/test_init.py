@@ -146,3 +146,64 @@ def test_a_wrong_target_writes_nothing(tmp_path, target, message):
     with pytest.raises(UsageError, match=message):
         initialise(target)
     assert sorted(os.listdir()) == [".git", "app.py"]
+
+
+def test_the_blank_scenario_does_not_pass_its_gate(cli):
+    initialise()
+    done = cli("gate", "leakhunt.toml")
+    assert done.returncode not in (0, 1)
+    assert "soaks nothing yet" in done.stdout
+
+
+SERVICE = """
+from fastapi import FastAPI
+from pydantic import BaseModel
+
+app, KEPT = FastAPI(), []
+
+class Query(BaseModel):
+    texts: list[str]
+    top: int
+    lang: str = "en"
+
+@app.get("/healthz")
+def health(): ...
+
+@app.get("/items/{number}")
+def item(number: int): ...
+
+@app.post("/rerank")
+def rerank(query: Query):
+    KEPT.append(bytes(500 * query.top))
+
+@app.delete("/items")
+def clear(): ...
+"""
+
+
+def test_a_service_is_gated_by_the_suggested_command_in_its_own_environment(
+    cli, tmp_path, free_port
+):
+    (tmp_path / "src").mkdir()
+    (tmp_path / "src/shop.py").write_text(SERVICE)
+    (tmp_path / ".venv").symlink_to(sys.prefix)
+    suggested = cli("init", "shop:app").stdout.rpartition("Next: leakhunt ")[2].split()
+    assert suggested == ["gate", "leakhunt.toml", "--python", ".venv/bin/python"]
+    assert list(map(json.loads, Path("leak_requests.jsonl").read_text().splitlines())) == [
+        {"path": "/items/1"},
+        {"method": "POST", "path": "/rerank", "json": {"texts": ["A short text."] * 2, "top": 1}},
+    ]
+    assert "pip install uvicorn" in Path(WORKFLOW).read_text()
+    plan = DEFAULT_PLAN.read_text().replace("18000", str(free_port))
+    DEFAULT_PLAN.write_text(f"{plan}iterations = 1000\n")
+    done = cli(*suggested, PATH="/usr/bin:/bin")
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert "Only POST /rerank leaks" in done.stdout
+
+
+def test_any_servers_command_gets_a_plan_that_cannot_pass_without_requests(cli):
+    cli("init", "--url", "http://127.0.0.1:9", "--", "sh", "-c", 'echo "a b"')
+    (entry,) = tomllib.loads(DEFAULT_PLAN.read_text())["scenarios"]
+    assert (entry["command"], entry["url"]) == (["sh", "-c", 'echo "a b"'], "http://127.0.0.1:9")
+    done = cli("gate", "leakhunt.toml")
+    assert (done.returncode, "holds no HTTP request" in done.stderr) == (2, True)

@@ -60,7 +60,8 @@ public class Service {
     var server = HttpServer.create(new InetSocketAddress(InetAddress.getLoopbackAddress(), port), 0);
     server.createContext("/", exchange -> {
       try (exchange) {
-        handle(faults, 1);
+        String query = exchange.getRequestURI().getQuery();
+        handle(query == null ? faults : Set.of(query.split("=")[0]), 1);
         exchange.sendResponseHeaders(204, -1);
       } catch (Exception error) {
         error.printStackTrace();

@@ -4,8 +4,9 @@ The births of surviving blocks say where to look. They never decide: an input is
 has leaked alone, again and again, and the answer is complete only once the rest have not.
 """
 
+import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -28,6 +29,18 @@ class Guilt:
     @property
     def guilty(self) -> list[int]:
         return self.inputs if self.extent == "all" else sorted(self.named)
+
+    @property
+    def is_certain(self) -> bool:
+        return bool(self.named) and all(each.is_each_time for each in self.named.values())
+
+    def clearing_count(self, inputs: int) -> int:
+        """Return how many requests clear this many other inputs.
+
+        Where the guilty leak each time that they are sent, another like them would show at once.
+        """
+        most_count = Trials.CERTAIN_CYCLES * inputs if self.is_certain else math.inf
+        return int(min(self.evidence.clearing_count, most_count))
 
     @property
     def gain_per_cycle(self) -> float:
@@ -57,6 +70,7 @@ class Search:
         self._soaked_count = soaked_count
         self._random = random.Random(0)
         self._mix = Evidence()
+        self._knows_lag = False  # from a request that leaks, with nothing sent after it
         self._found = Conclusion()
 
     def run(self) -> Conclusion:
@@ -77,7 +91,13 @@ class Search:
             found.basis = "no-request"
             return
         self._find_guilty_routes()
-        if found.is_released_by_others or self._is_released_by_others(self._gain_per_cycle()):
+        if not (found.guilt or found.is_released_by_others) and self._reproduce_again():
+            self._find_guilty_routes()
+        apart = [it for each in found.guilt.values() for it in (each.alone, *each.named.values())]
+        apart = [each for each in apart if each.trials and each.is_each_time]
+        if found.is_released_by_others or self._is_released_by_others(
+            self._gain_per_cycle(), apart
+        ):
             found.basis, found.guilt = "combination", {}
         elif not found.guilt:
             self._explain_mix()
@@ -106,6 +126,13 @@ class Search:
             sent_count = self._mix.sent_count
         return self._mix.gain > 0
 
+    def _reproduce_again(self) -> bool:
+        """Learn more of the mix, which may have struck often only by good luck."""
+        count = Trials.ENOUGH_STRIKES * self._mix.sent_count
+        return (
+            self._tester.add(self._mix, self._tester.send(self._tester.batch(self._all, count))) > 0
+        )
+
     def _leaks_when_idle(self) -> bool:
         """Wait with nothing sent. What stops after a while shows how late a request can leak."""
         tester, trials = self._tester, self._mix.trials
@@ -126,9 +153,10 @@ class Search:
     def _exceeds_mix(self, gain_per_cycle: float) -> bool:
         return gain_per_cycle > Trials.EXCESS_FACTOR * self._mix.gain_per_request * len(self._all)
 
-    def _is_released_by_others(self, gain_per_cycle: float) -> bool:
+    def _is_released_by_others(self, gain_per_cycle: float, apart: Iterable[Evidence]) -> bool:
         """Say whether inputs keep far more apart than in the mix, as an open with no close does."""
-        if not self._exceeds_mix(gain_per_cycle):
+        is_sure = sum(each.strikes for each in apart) >= 2 * Trials.CLEARING_STRIKES
+        if not (is_sure and self._exceeds_mix(gain_per_cycle)):
             return False
         # The mix was sent only until it had struck a few times, which may have been by bad luck.
         strikes_per_cycle = gain_per_cycle * self._mix.strikes / self._mix.gain
@@ -144,23 +172,25 @@ class Search:
         if len(self._inputs_of) == 1:
             return dict.fromkeys(self._inputs_of, self._mix)
         tester, tried = self._tester, {}
-        cycles = Trials.ENOUGH_STRIKES / (self._mix.strike_share * len(self._all))
+        cycles = Trials.ENOUGH_STRIKES * self._mix.sent_count / self._mix.strikes / len(self._all)
+        pause = Trials.LONG_PAUSE_SECONDS / len(self._inputs_of)
         for route, inputs in self._inputs_of.items():
-            tried[route] = Evidence()
-            tester.add(tried[route], tester.send(tester.batch(inputs, round(cycles) * len(inputs))))
+            tried[route], batch = Evidence(), tester.batch(inputs, round(cycles) * len(inputs))
+            tester.add(tried[route], tester.send(batch, pause=pause))
         return tried
 
     def _find_guilty_routes(self) -> None:
         tester, guilt, tried = self._tester, self._found.guilt, self._try_each_route()
         suspects = {route: each for route, each in tried.items() if each.gain > 0}
         gains = (it.gain_per_request * len(self._inputs_of[name]) for name, it in suspects.items())
-        if self._is_released_by_others(sum(gains)):
+        if self._is_released_by_others(sum(gains), suspects.values()):
             return
         for is_last_round in (False, False, True):
             for route in sorted(suspects, key=lambda each: -suspects[each].gain):
                 self._narrow_route(route, suspects[route], 1 / len(suspects))
             others = [route for route in self._inputs_of if route not in guilt]
-            counts = (each.evidence.clearing_count for each in guilt.values())
+            inputs = sum(len(self._inputs_of[route]) for route in others)
+            counts = (each.clearing_count(inputs) for each in guilt.values())
             count = max(counts, default=self._mix.clearing_count)
             is_cleared = suspects.keys() <= guilt.keys() and all(
                 len(others) * tried[route].sent_count >= count for route in others
@@ -199,11 +229,17 @@ class Search:
             if not (rest := [each for each in guilt.inputs if each not in guilt.named]):
                 guilt.extent, guilt.alone = "all", next(iter(guilt.named.values()))
                 return
-            if not (latest := tester.test(rest, count)).leaks:
+            needed = guilt.clearing_count(len(rest))
+            latest = tester.test(rest, needed, pause=Trials.LONG_PAUSE_SECONDS, first_count=needed)
+            if not latest.leaks:
                 guilt.extent = "named"
                 return
             self._found.guilt[route] = guilt
-            if len(guilt.named) == named_count and not self._look_harder(guilt, rest, effort):
+            if guilt.is_certain and len(guilt.named) > named_count:
+                continue
+            if not guilt.is_certain:  # it strikes by chance, and this says better how often
+                guilt.evidence, count = latest, latest.clearing_count
+            if not self._look_harder(guilt, rest, effort):
                 return
 
     def _all_leak(self, guilt: Guilt, inputs: list[int], effort: float) -> bool:
@@ -239,6 +275,9 @@ class Search:
             if evidence.leaks:
                 guilt.named[each] = evidence
                 self._found.guilt[route] = guilt
+            if evidence.leaks and not self._knows_lag:
+                self._knows_lag = True
+                tester.learn_lag(tester.send([each], True, Trials.LONG_PAUSE_SECONDS))
 
     def _look_harder(self, guilt: Guilt, rest: list[int], effort: float) -> bool:
         """Explain inputs that leak together though no suspect did alone. Say whether one does."""

@@ -89,7 +89,12 @@ class Evidence:
 
     @property
     def strike_share(self) -> float:
-        return max(1.0, self.strikes) / self.sent_count
+        """Leave one strike out, since sending stops at a strike, and a few may be good luck."""
+        return max(0.5, self.strikes - 1) / self.sent_count
+
+    @property
+    def is_each_time(self) -> bool:
+        return self.strikes >= Trials.USUAL_STRIKE_SHARE * self.sent_count
 
     @property
     def gain_per_request(self) -> float:
@@ -152,12 +157,13 @@ class Tester:
         gains: int = 2,
         is_in_turn: bool = False,
         pause: float = 0.0,
+        first_count: float = 1.0,
     ) -> Evidence:
         """Send until the level has risen in `gains` trials, or has stood for `clearing_count`.
 
         What a program keeps only until its next request raises the level once, and not again.
         """
-        evidence, count, quiet_count = Evidence(), 1.0, 0
+        evidence, count, quiet_count = Evidence(), first_count, 0
         highest, falls = 0.0, 0
         while gains and quiet_count < clearing_count:
             trial = self.send(self.batch(inputs, count, is_in_turn), is_in_turn, pause)

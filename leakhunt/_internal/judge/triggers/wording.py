@@ -54,16 +54,16 @@ class _Describer:
     def _amount_each(self, guilt: Guilt) -> str:
         """Say how much a request that leaks leaves behind, and how often one does."""
         tried = [guilt.alone] if guilt.extent == "all" else list(guilt.named.values())
-        gaining = [trial for each in tried for trial in each.trials if trial.gained_amount > 0]
-        strike_share = sum(it.strikes for it in tried) / sum(it.sent_count for it in tried)
-        if not gaining or strike_share < Trials.USUAL_STRIKE_SHARE:
-            return ", though not each time that they are sent" if guilt.extent != "all" else ""
+        if not all(each.is_each_time for each in tried):
+            return ", though not each time that they are sent"
         # Medians, since the array that holds them grows in steps.
         amounts = [
             statistics.median(each.gained_amount / len(each.sent) for each in own)
             for evidence in tried
             if (own := [each for each in evidence.trials if each.gained_amount > 0])
         ]
+        if not amounts:  # they replaced larger blocks
+            return ""
         amount = format_amount(self._kind, self._scale * statistics.mean(amounts))
         is_even = len(amounts) > 1 and max(amounts) < Trials.EVEN_FACTOR * min(amounts)
         if len(guilt.guilty) == 1:
@@ -73,8 +73,7 @@ class _Describer:
     def _extent(self, guilt: Guilt, whose: str) -> str:
         total = len(guilt.inputs)
         if guilt.extent == "all":
-            is_always = guilt.alone.strikes >= Trials.USUAL_STRIKE_SHARE * guilt.alone.sent_count
-            if not is_always:
+            if not guilt.alone.is_each_time:
                 return "in some requests" + ", whatever the input" * (total > 1)
             return "in every request" + self._amount_each(guilt).replace(" time", "")
         if guilt.named:
@@ -86,6 +85,13 @@ class _Describer:
             "combination": "only when different inputs follow each other",
             None: "for inputs that were not found",
         }[None if guilt.extent == "named" else guilt.extent]
+
+    def _without_routes(self, guilt: Guilt) -> str:
+        extent = self._extent(guilt, "the")
+        if guilt.extent == "all" or not guilt.named:
+            return f"It leaks {extent.replace('request', 'iteration')}."
+        extent = extent.replace(" inputs, ", f" inputs {leak_verb(guilt.guilty)}: ", 1)
+        return f"{extent[0].upper()}{extent[1:]}."
 
     def _likeness(self) -> str | None:
         guilts = list(self._found.guilt.values())
@@ -100,7 +106,7 @@ class _Describer:
         routes = [each for each in self._routes if each in guilt]
         only = "Only " * (is_complete and len(routes) < len(self._routes))
         if routes == [""]:
-            sentences = [f"It leaks: {self._extent(guilt[''], 'the')}."]
+            sentences = [self._without_routes(guilt[""])]
         elif len(routes) == 1:
             sentences = [f"{only}{routes[0]} leaks: {self._extent(guilt[routes[0]], 'its')}."]
         elif len(routes) == len(self._routes) and all(it.extent == "all" for it in guilt.values()):
