@@ -27,7 +27,7 @@ demo: .venv/installed $(PROBE)
 	@$(BIN)/leakhunt demo $(ARGS)
 
 test: lint $(TEST_NEEDS)
-	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal -rfER $(ARGS)
 
 test-unit: .venv/installed-dev
 	$(BIN)/pytest tests/unit $(ARGS)
@@ -64,7 +64,7 @@ bench: .venv/installed-dev $(PROBE) allocators test-tools
 	$(BIN)/python soak/bench_server.py
 
 check-long: .venv/installed-dev $(TEST_NEEDS)
-	$(BIN)/pytest -n 3 --dist worksteal -m long --ignore tests/process/project/test_manual.py $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal -rfER -m long --ignore tests/process/project/test_manual.py $(ARGS)
 
 check-suites: .venv/installed $(PROBE) allocators .tools/pythons .tools/suites/installed
 	$(BIN)/python soak/check_suites.py $(ARGS)

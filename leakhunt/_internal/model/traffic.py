@@ -14,7 +14,7 @@ class Origin(NamedTuple):
 
 class InputFile(NamedTuple):
     path: Path
-    digest: str  # SHA-256 of what was read
+    digest: str  # shows whether its lines have moved
     holds: Literal["requests", "bodies"]
     unit: Literal["line", "entry", "file"]  # what one input is in it
 

@@ -31,7 +31,7 @@ class GuiltyLines(Struct):
 
     file: str  # as the user gave it
     absolute_path: str
-    digest: str  # SHA-256 of the whole file
+    digest: str  # of the lengths of its lines
     holds: Literal["requests", "bodies"]
     lines: list[int]
 

@@ -1,5 +1,6 @@
 """Reads the bodies of requests from files, for a command or a DJL model."""
 
+import array
 import codecs
 import functools
 import hashlib
@@ -69,7 +70,9 @@ def _as_utf8(path: Path, content: bytes) -> bytes:
 
 
 def digest_of(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+    """Hash only the lengths of the lines, so that no guess at a secret can be tested against it."""
+    lengths = array.array("q", map(len, content.rstrip().splitlines()))
+    return hashlib.sha256(lengths).hexdigest()
 
 
 def _json_lines(file: InputFile, content: bytes) -> Iterator[RequestBody]:

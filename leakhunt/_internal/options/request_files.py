@@ -4,6 +4,7 @@ import base64
 import functools
 import io
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Container, Iterator
@@ -83,9 +84,15 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
+def _finite(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise UsageError("a number is too large for a float. To send it as written, use body.")
+    return number
+
+
 def _parse_line(text: str) -> _Line:
     try:
-        content = json.loads(text, object_pairs_hook=_without_repeats)
+        content = json.loads(text, object_pairs_hook=_without_repeats, parse_float=_finite)
     except (ValueError, RecursionError) as error:
         raise UsageError(
             f"it is not JSON ({getattr(error, 'msg', error)}). Put one whole request on each line, "

@@ -9,12 +9,13 @@ from pathlib import Path
 from places import ROOT
 
 
-def test_the_tutorial(tmp_path):
+def test_the_tutorial(tmp_path, free_port):
     text = (ROOT / "docs/tutorial.md").read_text()
-    (scenario,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
-    (tmp_path / "scenario.py").write_text(scenario)
+    for name, source in re.findall(r"Save this as `(.+?)`.*?```python\n(.*?)```", text, re.DOTALL):
+        (tmp_path / name).write_text(source)
+    commands = "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))
     shown = subprocess.run(
-        ["sh", "-e", "-c", "".join(re.findall(r"```sh\n(.*?)```", text, re.DOTALL))],
+        ["sh", "-e", "-c", "exec 2>&1\n" + commands.replace("8000", str(free_port))],
         cwd=tmp_path,
         env=os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"},
         capture_output=True,
@@ -25,6 +26,8 @@ def test_the_tutorial(tmp_path):
         assert words in text
         assert words in shown
     assert "GATE PASSED" in shown
+    assert re.search(r"Trigger +(.*)", text)[1] in " ".join(shown.split())
+    assert len((tmp_path / "guilty.jsonl").read_text().splitlines()) == 3
 
 
 def test_the_python_api_page(tmp_path, write_scenario):

@@ -97,3 +97,18 @@ def test_arrays_may_supply_some_inputs(feeds_for, tmp_path):
 def test_what_is_wrong_is_named(feeds_for, graph, parameters, message):
     with pytest.raises(SystemExit, match=message):
         feeds_for(graph, **parameters)
+
+
+def test_the_shapes_that_leak_are_named(tmp_path, run_json):
+    write_small_model(tmp_path)
+    fault = "    kept.extend([bytes(900)] if feed['input_ids'].shape[1] == 12 else [])\n"
+    source = bundled("scenarios/onnx_model.py").read_text() + "kept = []\n"
+    line = "    return session.run(None, feed)"
+    (tmp_path / "copy.py").write_text(source.replace(line, fault + line))
+    _, result = run_json(
+        *("copy.py", "--param", "model=onnx/model.onnx", "--iterations", 3000),
+        *("--param", "axes=batch=1,length=10..17"),
+        command="soak",
+    )
+    (guilty,) = result["runs"][0]["findings"][0]["trigger"]["inputs"]
+    assert guilty["name"].startswith("input_ids int64[1, 12]")

@@ -159,7 +159,8 @@ SERVICE = """
 from fastapi import FastAPI
 from pydantic import BaseModel
 
-app, KEPT = FastAPI(), []
+app = FastAPI()
+KEPT = []
 
 class Query(BaseModel):
     texts: list[str]

@@ -10,7 +10,7 @@ from leakhunt._internal.options.bodies import read_request_bodies
 def read(folder, files):
     for name, content in files.items():
         (folder / name).write_bytes(content)
-    return read_request_bodies(folder / name for name in files)
+    return [each[:2] for each in read_request_bodies(folder / name for name in files)]
 
 
 @pytest.mark.parametrize(

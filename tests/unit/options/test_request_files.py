@@ -119,7 +119,7 @@ def test_a_har_file_is_replayed_without_what_belongs_to_its_connections(plan, na
         {**post, "postData": {"mimeType": form, "params": [{"name": "a b", "value": "&"}]}},
         {**post, "postData": {"text": base64.b64encode(b"\xff").decode(), "encoding": "base64"}},
     )
-    assert [each[1:] for each in plan(content, name=name)] == [
+    assert [each[1:5] for each in plan(content, name=name)] == [
         ("GET", "/a?q=1", {"Cookie": "a=1; b=2"}, None),
         ("GET", "/relative", {}, None),
         ("POST", "/b", {"Content-Type": "application/json"}, b"{}"),

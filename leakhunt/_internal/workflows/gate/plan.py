@@ -30,6 +30,7 @@ _PLAN_KEYS = ("format", "scenarios", "send")
 _ENTRY_KEYS = ("scenario", "command", "name", "send")
 _SETTINGS_OF = {"scenario": GATE_SETTINGS, "command": COMMAND_SETTINGS}
 _LENGTHS = ("iterations", "duration_seconds")
+_ADDED_UP = ("suppressions", "headers")
 _EXAMPLE = 'scenarios = ["scenario.py"]'
 _Text = Annotated[str, msgspec.Meta(pattern=r"\S")]
 
@@ -65,7 +66,7 @@ SENT_PATHS = many(ValueType("PATH", _read_sent_path))
 
 
 def _layered(*layers: Fields) -> Fields:
-    """Merge layers of settings. A later one wins, except that tables and suppressions add up."""
+    """Merge layers of settings. A later one wins, except that tables and some lists add up."""
     fields: Fields = {}
     for layer in layers:
         if any(name in layer for name in _LENGTHS):
@@ -74,7 +75,7 @@ def _layered(*layers: Fields) -> Fields:
             if name in fields and isinstance(value, dict):
                 fields[name] = {**fields[name], **value}
             else:
-                fields[name] = fields.get(name, ()) + value if name == "suppressions" else value
+                fields[name] = fields.get(name, ()) + value if name in _ADDED_UP else value
     return fields
 
 
@@ -202,7 +203,8 @@ def _options_of(entry: _Table, folder: Path, fields: Fields) -> SoakOptions | Ru
         return options
     # As in an activated environment, its `python` and its servers are found first.
     path = options.environment.get("PATH") or os.environ.get("PATH", os.defpath)
-    path = os.pathsep.join((os.path.dirname(os.path.abspath(python)), path))
+    programs = Path(python, "bin") if os.path.isdir(python) else Path(python).parent
+    path = os.pathsep.join((os.path.abspath(programs), path))
     return replace(options, environment={**options.environment, "PATH": path})
 
 
