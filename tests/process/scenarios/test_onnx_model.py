@@ -104,9 +104,9 @@ def test_the_shapes_that_leak_are_named(tmp_path, run_json):
     fault = "    kept.extend([bytes(900)] if feed['input_ids'].shape[1] == 12 else [])\n"
     source = bundled("scenarios/onnx_model.py").read_text() + "kept = []\n"
     line = "    return session.run(None, feed)"
-    (tmp_path / "copy.py").write_text(source.replace(line, fault + line))
+    (tmp_path / "faulty.py").write_text(source.replace(line, fault + line))
     _, result = run_json(
-        *("copy.py", "--param", "model=onnx/model.onnx", "--iterations", 3000),
+        *("faulty.py", "--param", "model=onnx/model.onnx", "--iterations", 3000),
         *("--param", "axes=batch=1,length=10..17"),
         command="soak",
     )

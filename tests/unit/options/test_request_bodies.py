@@ -1,5 +1,7 @@
 """Files of requests, as people save them."""
 
+from unittest.mock import ANY
+
 import pytest
 
 from leakhunt._internal.errors import UsageError
@@ -10,7 +12,7 @@ from leakhunt._internal.options.bodies import read_request_bodies
 def read(folder, files):
     for name, content in files.items():
         (folder / name).write_bytes(content)
-    return [each[:2] for each in read_request_bodies(folder / name for name in files)]
+    return read_request_bodies(folder / name for name in files)
 
 
 @pytest.mark.parametrize(
@@ -27,7 +29,7 @@ def read(folder, files):
     ],
 )
 def test_a_file_is_one_request_typed_by_its_suffix(tmp_path, name, content_type):
-    assert read(tmp_path, {name: b"one\r\ntwo\n"}) == [(b"one\r\ntwo\n", content_type)]
+    assert read(tmp_path, {name: b"one\r\ntwo\n"}) == [(b"one\r\ntwo\n", content_type, ANY)]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
