@@ -95,7 +95,8 @@ struct thread {
   bool registered, has_stage, is_collecting, is_watcher, has_own_descriptors;
   bool marks_tasks;  // its last mark was a Python task's, and holds for that task alone
   uint8_t stage;
-  uint8_t route;  // as of the last stack that it took
+  uint8_t route;  // these two are as of the last stack that it took
+  uint16_t request;
   int64_t iteration, stage_began_ns;
 };
 
@@ -268,6 +269,7 @@ struct label {
   int64_t stage_began_ns;
   const void *timed_context;  // the one that began the stage, and alone may end its timing
   pid_t pid;                  // a forked child numbers its stages and routes anew
+  uint16_t request;
   uint8_t stage, route;
   bool has_stage;
 };

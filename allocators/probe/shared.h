@@ -51,8 +51,9 @@ struct sample {
   uint32_t thread_id;
   uint16_t size_class;
   uint8_t flags;
-  uint8_t route;  // of the request that it was made for
-  uint16_t window, caller;
+  uint8_t route;      // of the request that it was made for
+  uint16_t occasion;  // tells requests apart where it has a route, and else windows
+  uint16_t caller;
 };
 
 // One distinct stack in one stage. Amounts are weighted, so they estimate all allocations.

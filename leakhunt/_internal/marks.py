@@ -3,7 +3,11 @@
 import functools
 import os
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from contextvars import ContextVar
 
 
 @functools.cache
@@ -23,16 +27,28 @@ def is_marking() -> bool:
     return _probe_function() is not None
 
 
-class _StageEnd(AbstractContextManager[None]):
+@functools.cache
+def _block_stage() -> "ContextVar[bytes]":
+    """Return the variable that holds the stage of the innermost `with`."""
+    from contextvars import ContextVar
+
+    return ContextVar("leakhunt_block_stage", default=b"")
+
+
+class _Block(AbstractContextManager[None]):
+    def __init__(self, function: Callable[[bytes | None], object], stage: bytes) -> None:
+        self._function, self._stage, self._outer_stage = function, stage, b""
+
     def __enter__(self) -> None:
-        pass
+        self._outer_stage = _block_stage().get()
+        _block_stage().set(self._stage)
 
     def __exit__(self, *_: object) -> None:
-        if function := _probe_function():
-            function(b"")
+        _block_stage().set(self._outer_stage)
+        self._function(self._outer_stage)
 
 
-_STAGE_END = _StageEnd()
+_NO_BLOCK = nullcontext()
 
 
 def mark(stage: str | None = None) -> AbstractContextManager[None]:
@@ -40,6 +56,8 @@ def mark(stage: str | None = None) -> AbstractContextManager[None]:
 
     A stage lasts until this task's or thread's next mark or, in a `with`, until the block ends.
     """
-    if function := _probe_function():
-        function(None if stage is None else stage.encode(errors="replace"))
-    return _STAGE_END
+    if not (function := _probe_function()):
+        return _NO_BLOCK
+    name = None if stage is None else stage.encode(errors="replace")
+    function(name)
+    return _Block(function, b"step" if name is None else name)

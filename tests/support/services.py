@@ -40,4 +40,5 @@ def write_traffic(path):
     with path.open("w") as file:
         for line in range(1, 61):
             text = "word " * (150 if line % 15 in (0, 1, 2) and 10 < line < 50 else line)
+            text += "!" * (line == 30)
             print(json.dumps({"path": PATHS[(line - 1) % 3], "json": {"text": text}}), file=file)

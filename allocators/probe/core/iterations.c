@@ -150,9 +150,11 @@ EXPORT void leakhunt_mark_task(const char *stage) {
 void enter_route(const char *name) {
   if (!observing() || !is_running_main_interpreter()) return;
   struct label label = current_label();
+  if (!name && !label.route) return;
   label.route = name ? (uint8_t)number_route(name) : 0;
+  if (name && LOAD(shared->header.phase) == RUNNING) {
+    ADD(shared->route_requests[label.route], 1);
+    label.request = (uint16_t)ADD(shared->header.routed_requests, 1);
+  }
   set_label(label);
-  if (!name || LOAD(shared->header.phase) != RUNNING) return;
-  ADD(shared->route_requests[label.route], 1);
-  ADD(shared->header.routed_requests, 1);
 }

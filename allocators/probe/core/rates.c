@@ -113,7 +113,8 @@ void resume_sampling(void) { STORE(thresholds[CLASS_THREAD], UINT32_MAX); }
 
 void sample_evenly(const uint32_t *periods) {
   for (unsigned size_class = 0; size_class < SAMPLED_CLASSES; size_class++)
-    if (periods[size_class]) set_class_period(size_class, periods[size_class]);
+    periods[size_class] ? set_class_period(size_class, periods[size_class])
+                        : (void)STORE(thresholds[size_class], 0);
   resume_sampling();
 }
 

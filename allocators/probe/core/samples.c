@@ -74,7 +74,7 @@ struct sample describe_sample(uint32_t site, uintptr_t address, size_t bytes, un
                          .thread_id = self.id,
                          .size_class = (uint16_t)size_class,
                          .route = self.route,
-                         .window = window_serial,
+                         .occasion = self.route ? self.request : window_serial,
                          .caller = NO_CALLER};
 }
 
@@ -88,7 +88,7 @@ static void write_entry(struct sample *entry, const struct sample *sample) {
   entry->size_class = sample->size_class;
   entry->flags = sample->flags;
   entry->route = sample->route;
-  entry->window = sample->window;
+  entry->occasion = sample->occasion;
   entry->caller = sample->caller;
   STORE(entry->next, sample->next);
   STORE(entry->address, sample->address);

@@ -21,7 +21,7 @@ struct shm_object {
   int64_t iteration;
   uint32_t site, weight, thread_id;
   uint32_t sample;  // 0 while it occupies nothing
-  uint16_t record_bytes;
+  uint16_t record_bytes, request;
   uint8_t counted_by;  // what `iteration` is a count of
   uint8_t found_by, route;
   bool is_settled, is_replaced, was_missed;

@@ -111,6 +111,7 @@ void add_shm(struct shm_object *object, uint32_t site) {
   object->site = site;
   object->thread_id = self.id;
   object->route = self.route;
+  object->request = self.request;
   store(object);
 }
 
@@ -153,6 +154,7 @@ static void update_sample(struct shm_object *object) {
   sample.weight = object->weight;
   sample.thread_id = object->thread_id;
   sample.route = object->route;
+  sample.occasion = object->request;
   if (old) {
     sample.iteration = is_in_trials ? current_iteration() : LOAD(shared->header.started) - 1;
     tally(old, -1);

@@ -116,6 +116,7 @@ static uint32_t take_stack(struct stack *stack, enum domain domain) {
   if (UNLIKELY(has_jvm())) add_java_frames(stack, domain);
   uint8_t stage = stage_under(&stack->label);
   self.route = stack->label.route;
+  self.request = stack->label.request;
   uint64_t hash = hash_stack(stack, domain, stage);
   lock_tables();
   uint32_t site = intern_stack(stack, hash, domain, stage);

@@ -24,11 +24,9 @@ EXPORT void leakhunt_attend_trials(void) {
   if (self.is_watcher) tend_jvm();
   enter_probe();
   lock_tables();
-  if (!is_in_trials) {
-    STORE(is_in_trials, true);
-    sample_evenly(trials->periods);
-    restart_small_countdowns();
-  }
+  STORE(is_in_trials, true);
+  sample_evenly(trials->periods);
+  restart_small_countdowns();
   if (LOAD(trials->forgets_samples)) forget_heap_samples();
   forget_closed_descriptors();
   if (trials->periods[CLASS_SHM]) measure_shm(true);

@@ -98,7 +98,8 @@ static void insert(struct sample mapping) {
   size_t position = first_starting_below(mapping.address);
   if (mapping_count >= JOINED_FROM && position) {
     const struct sample *above = mapping_at(position - 1);
-    if (can_join(&mapping, above) && above->site == mapping.site && above->window == mapping.window)
+    if (can_join(&mapping, above) && above->site == mapping.site &&
+        above->occasion == mapping.occasion)
       mapping.bytes += remove_at(--position).bytes;
   }
   free_an_entry();

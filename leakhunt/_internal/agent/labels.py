@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from typing import Any
 
 _NO_ROUTE = "(no route)"
+_MOUNTS = "leakhunt.mounts"  # in an ASGI scope, the patterns of the mounts that it has passed
 # A client can make up any method, and each would take a place among the routes.
 _METHODS = ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS", "*")
 
@@ -26,12 +27,16 @@ def _starlette_route(route: "Any", scope: "Any") -> str:
     # FastAPI keeps the prefixes of included routers apart from the route itself.
     included = scope.get("fastapi", {}).get("effective_route_context")
     pattern = getattr(included, "path_format", None) or route.path_format
-    root = scope.get("root_path", "")
-    mounts = root.removeprefix(scope.get("app_root_path", root))
-    for name, value in scope.get("path_params", {}).items() if mounts else ():
-        if f"{{{name}}}" not in pattern:
-            mounts = mounts.replace(f"/{value}", f"/{{{name}}}", 1)
-    return _http_route(scope["method"], mounts + pattern)
+    return _http_route(scope["method"], scope.get(_MOUNTS, "") + pattern)
+
+
+def _flask_route(request: "Any") -> str:
+    # The path at which the application is mounted may hold a value, such as a tenant's name.
+    parts = request.script_root.split("/")[1:]
+    mount = "".join(
+        f"/{it}" if it == "api" or (it[1:].isdigit() and it[0] == "v") else "/*" for it in parts
+    )
+    return _http_route(request.method, request.url_rule and mount + request.url_rule.rule)
 
 
 class Labels:
@@ -40,6 +45,7 @@ class Labels:
         self._label = label
         self._on_route = on_route
         self._hooked: set[str] = set()
+        self._route_types: list[type] = []
 
     def _hook(self, module_name: str, install: "Callable[[Any], None]") -> None:
         module = sys.modules.get(module_name)
@@ -65,7 +71,8 @@ class Labels:
 
     def follow_routes(self) -> None:
         self.follow_executors()
-        self._hook("starlette.routing", lambda module: self._hook_asgi_route(module.Route))
+        self._hook("starlette.routing", self._hook_starlette)
+        self._hook("starlette.middleware.errors", self._hook_asgi_entry)
         self._hook("fastapi.routing", lambda module: self._hook_asgi_route(module.APIRoute))
         self._hook("flask", self._hook_flask)
         self._hook("django.core.handlers.base", self._hook_django)
@@ -87,15 +94,16 @@ class Labels:
 
     def _hook_thread_pools(self, module: "Any") -> None:
         """`run_in_executor` does not hand the task's context on, as `asyncio.to_thread` does."""
-        pool_type, original = module.ThreadPoolExecutor, module.ThreadPoolExecutor.submit
+        original = module.ThreadPoolExecutor.submit
 
         def submit(pool: "Any", function: "Any", /, *arguments: "Any", **keywords: "Any") -> "Any":
-            # A subclass may look at the function, or send it to another interpreter.
-            if type(pool) is pool_type and (value := self._label.get(None)):
+            # A pool of interpreters pickles the function.
+            modules = (each.__module__ for each in type(pool).__mro__)
+            if "concurrent.futures.interpreter" not in modules and (value := self._label.get(None)):
                 function = self._carrying(value, function)
             return original(pool, function, *arguments, **keywords)
 
-        pool_type.submit = submit
+        module.ThreadPoolExecutor.submit = submit
 
     def _hook_asgi_route(self, route_type: "Any") -> None:
         if not (original := vars(route_type).get("handle")):
@@ -103,17 +111,37 @@ class Labels:
 
         def handle(route: "Any", scope: "Any", receive: "Any", send: "Any") -> "Any":
             # Where a subclass is hooked too and calls this, the request has been counted.
-            own = (vars(each).get("handle") for each in type(route).__mro__)
-            if next(it for it in own if getattr(it, "__code__", 0) is handle.__code__) is handle:
+            if [each for each in self._route_types if isinstance(route, each)][-1:] == [route_type]:
                 self._enter(lambda: _starlette_route(route, scope))
             return original(route, scope, receive, send)
 
+        self._route_types.append(route_type)
         route_type.handle = handle
+
+    def _hook_starlette(self, module: "Any") -> None:
+        original = module.Mount.handle
+
+        def handle(mount: "Any", scope: "Any", receive: "Any", send: "Any") -> "Any":
+            # The scope's own root_path has the values, and not the pattern.
+            scope[_MOUNTS] = scope.get(_MOUNTS, "") + getattr(mount, "path", "")
+            return original(mount, scope, receive, send)
+
+        module.Mount.handle = handle
+        self._hook_asgi_route(module.Route)
+
+    def _hook_asgi_entry(self, module: "Any") -> None:
+        """asyncio can start a request in a copy of the context of the last on its connection."""
+        original = module.ServerErrorMiddleware.__call__
+
+        def call(outermost: "Any", scope: "Any", receive: "Any", send: "Any") -> "Any":
+            self._leave()
+            return original(outermost, scope, receive, send)
+
+        module.ServerErrorMiddleware.__call__ = call
 
     def _hook_flask(self, flask: "Any") -> None:
         def on_request(*_: object, **__: object) -> None:
-            request = flask.request
-            self._enter(lambda: _http_route(request.method, getattr(request.url_rule, "rule", "")))
+            self._enter(lambda: _flask_route(flask.request))
 
         flask.request_tearing_down.connect(self._leave, weak=False)
         flask.request_started.connect(on_request, weak=False)
@@ -123,7 +151,7 @@ class Labels:
 
         def route_of(request: "Any") -> str:
             match = request.resolver_match
-            return _http_route(request.method, match and f"/{match.route.removeprefix('^')}")
+            return _http_route(request.method, match and f"/{match.route.lstrip('^').rstrip('$')}")
 
         def resolve_request(handler: "Any", request: "Any") -> "Any":
             try:

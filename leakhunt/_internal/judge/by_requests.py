@@ -4,7 +4,7 @@ The probe keeps to the clock under another's traffic, since a leak need not wait
 notes the count of requests at each checkpoint, and moments between two are placed in proportion.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from msgspec.structs import asdict, replace
 
 from ..model.recording import History, Levels, Recording, Site
 from ..model.series import Series
+from .shapes.series import SiteSeries
 from .thresholds import Span
 
 
@@ -34,6 +35,8 @@ class _Recount:
             return column and [column[at] for at in self.kept]
 
         columns = {name: thinned(column) for name, column in asdict(history).items()}
+        # The pace is that of the load, and not of the rest after it.
+        columns["seconds"][-1] = history.seconds[int(self._requests.argmax())]
         for name in ("seconds", "cpu_seconds"):
             columns[name] = [each - columns[name][0] for each in columns[name]]
         return History(**columns | {"iteration": self._requests[self.kept].tolist()})
@@ -62,6 +65,15 @@ class _Recount:
         at = np.add(self.moments(series.at), 1)
         kept = np.flatnonzero(np.diff(at, append=np.inf))
         return replace(series.select(kept.tolist()), axis="iterations", at=at[kept].tolist())
+
+
+def share_grown_without_requests(recording: Recording, site_ids: Collection[int]) -> float:
+    """Return the share of these sites' growth, since the first request, that came between them."""
+    requests = recording.history.routed_requests
+    sites = [each for each in recording.sites if each.id in site_ids]
+    gains = np.diff(SiteSeries(sites, len(requests)).levels[0])
+    has_begun, is_idle = np.array(requests[1:]) > requests[0], np.diff(requests) == 0
+    return float(gains[has_begun & is_idle].sum() / max(1.0, gains[has_begun].sum()))
 
 
 def counted_by_requests(recording: Recording) -> Recording | None:

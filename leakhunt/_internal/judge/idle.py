@@ -42,6 +42,18 @@ def may_have_been_starting(busy: Recording) -> bool:
     return was_mostly_loading(busy) or busy.history.seconds[-1] < Stopping.LEAST_SECONDS
 
 
+def _without_heartbeats(living: list[Recording]) -> list[Recording]:
+    """Leave out a process such as a master, which ticks over at one pace whatever the load."""
+    histories = [each.history for each in living]
+    works = [it.allocations[-1] - it.allocations[0] if it.allocations else 0 for it in histories]
+    return [
+        each
+        for each, history, work in zip(living, histories, works, strict=True)
+        if work >= Level.STOPPED_SHARE * max(works)
+        or sum(history.cpu_seconds[-1:]) >= Idle.LEAST_CPU_SHARE * sum(history.seconds[-1:])
+    ]
+
+
 def before_idle_ending(recording: Recording, tree: list[Recording]) -> Recording | None:
     """Return the recording up to where its whole tree fell idle, or None if that did not happen."""
     measured = [each for each in tree if each.history.iteration]
@@ -52,7 +64,7 @@ def before_idle_ending(recording: Recording, tree: list[Recording]) -> Recording
     if any(each.counted_by != "clock" for each in (recording, *living)):
         return None
     history = recording.history
-    idle_seconds = min(_idle_seconds(each.history) for each in living)
+    idle_seconds = min(_idle_seconds(each.history) for each in _without_heartbeats(living))
     seconds = sum(history.seconds[-1:])
     if not (history.allocations and Age.STEADY_DEVIATION * seconds < idle_seconds < seconds):
         return None

@@ -199,7 +199,7 @@ class Trials:
 
     ENOUGH_STRIKES = 3  # Fewer say too little of how often it strikes.
     CLEARING_STRIKES = 5  # What is expected this many times fails to come in under 1% of trials.
-    CERTAIN_CYCLES = 2  # An input that always leaks shows in one, unless sampling misses it.
+    CERTAIN_CYCLES = 2  # An input that always leaks shows in one, unless its block comes late.
     COMPARED_STRIKES = 20  # Enough to tell a rate from its half.
     GUILTY_GAINS = 3  # A cache's first entry, or a late block of another input, comes only once.
     MOST_CHANCE = 0.002  # That the strikes fell on failed requests by luck.
@@ -210,6 +210,8 @@ class Trials:
     PAUSE_FACTOR = 1.5  # The longest lag that was seen need not be the longest.
     LONG_PAUSE_SECONDS = 1.0  # Enough for a task in the background or a batch.
     IDLE_SECONDS = (0.3, 0.6, 1.2, 2.4)  # Growth through all of these is no request's backlog.
+    TIMED_SHARE = 0.5  # If less of the growth goes on while idle, requests cause the most of it.
+    OUTLASTING_FACTOR = 1.25  # The longest life that was seen in a cache need not be the longest.
     IDLE_SHARE = 0.08  # Of the time left, the most that one of those waits may take...
     REPRODUCING_SHARE = 0.3  # ...and the most for making it leak again.
     CHEAP_COUNT = 100  # If this many requests clear an input, inputs are simply tried in turn.
@@ -218,16 +220,19 @@ class Trials:
     LEAST_HALVED_INPUTS = 4  # Fewer, or a group in which more leak, are quicker tried one by one.
     MOST_ROUNDS = 4  # Each round names at least one more input, and the rest still leak.
     PATIENCE_FACTOR = 3  # An input that was missed may leak only sometimes, so it is sent more.
-    USUAL_STRIKE_SHARE = 0.8  # Sampling misses a request now and then, even where all of them leak.
+    USUAL_STRIKE_SHARE = 0.8  # A late block may fall into the next trial, though all requests leak.
     EVEN_FACTOR = 1.1  # Amounts this close are one amount.
 
 
 class Observed:
-    """Triggers that are read from the survivors alone."""
+    """Triggers that are read from the survivors alone, and requests that a framework counted."""
 
-    LEAST_MOMENTS = 3  # One or two survivors may be a first request's, or a last one's.
+    LEAST_STRIKES = 3  # Fewer may be a first request, a last one, or one that began a lasting task.
     STRAY_SHARE = 0.02  # A route with fewer of the births has only work in hand, if it is busy.
     LEAST_LABELLED_SHARE = 0.1  # With less, the leak lies outside the routes, as in a middleware.
+    MOST_IDLE_SHARE = 0.2  # Of a leak. If more of it comes between requests, it goes by the clock.
+    LEAST_RATE_SHARE = 0.5  # Of the clock's. The two differ by their last half's pace, and no more.
+    MOST_PLACES = 8  # In a cycle. More are not read, and are likely two cycles or a sampler's beat.
     LONGEST_CYCLE = 1024  # Of inputs in a scenario. Each length is tried in turn.
     LEAST_CYCLES = 3  # Two births are always some distance apart.
     MOST_CHANCE = 1e-7  # It is small because every length of cycle gets its chance.

@@ -136,7 +136,7 @@ class RouteShare(Struct):
     """The survivors of one site that were made for requests to one route."""
 
     amount: int
-    moments: int  # in how many different iterations they were born
+    requests: int  # that they were made for
 
 
 class Site(Struct, omit_defaults=True):

@@ -49,20 +49,31 @@ def _entries_under(roots: Sequence[str]) -> Iterator[str]:
             )
 
 
-def _words_of_paths_in_source(command: Sequence[str]) -> set[str]:
-    """Return the words of the paths that are quoted in the code that a command may run."""
+def _sources(command: Sequence[str]) -> Iterator[bytes]:
+    """Yield the code that a command may run."""
     named = [piece for word in command for piece in re.split(r"[=,:]", word)]
     entries = _entries_under([*filter(os.path.exists, named), os.curdir])
-    words: set[str] = set()
     room_bytes = _MOST_SOURCE_BYTES
     for path in itertools.islice(entries, _MOST_ENTRIES):
         if path.endswith(_SOURCE_SUFFIXES) and room_bytes and os.path.isfile(path):
             with contextlib.suppress(OSError), Path(path).open("rb") as file:
                 room_bytes -= len(source := file.read(min(room_bytes, MIB)))
-                words.update(
-                    *(re.split(r"[/^$]", it.decode()) for it in _QUOTED_PATH.findall(source))
-                )
-    return words
+                yield source
+
+
+def _words_of_paths_in_source(command: Sequence[str]) -> set[str]:
+    paths = (path for source in _sources(command) for path in _QUOTED_PATH.findall(source))
+    return {word for path in paths for word in re.split(r"[/^$]", path.decode())}
+
+
+def named_in_source(command: Sequence[str]) -> Callable[[str], bool]:
+    """Return a test of a field's name. One that the code does not have may be a user's data."""
+
+    @functools.cache
+    def names() -> set[bytes]:
+        return {name for source in _sources(command) for name in re.findall(rb"[\w-]+", source)}
+
+    return lambda name: is_plain_name(name) and name.encode() in names()
 
 
 def spelt_in_source(command: Sequence[str]) -> Callable[[str], bool]:

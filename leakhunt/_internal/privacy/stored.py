@@ -17,7 +17,7 @@ from ..model.names import as_on_disk, printable
 from ..model.recording import Recording
 from ..model.traffic import Request
 from .commands import SafeCommand, safe_command
-from .routes import route_names, spelt_in_source
+from .routes import named_in_source, route_names, spelt_in_source
 from .values import (
     REDACTED,
     Surroundings,
@@ -324,6 +324,10 @@ class Privacy:
         )
         self.scrubber.learn(withheld[:_MOST_VALUES_OF_REQUESTS], spares_words=True)
         return route_names(requests, may_store)
+
+    def field_test(self, command: Sequence[str]) -> Callable[[str], bool]:
+        """Return a test of whether the name of a request's field may be stored."""
+        return str.isprintable if self.keeps_private else named_in_source(command)
 
     def recordings(self, recordings: Sequence[Recording]) -> list[Recording]:
         """Return the stored forms. All commands are reduced first, since one may quote another."""

@@ -1,6 +1,7 @@
 """Runs trials on a live workload, within a budget of time and of memory."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -8,6 +9,7 @@ from typing import Protocol
 import psutil
 
 from ..judge.triggers.trials import SearchEndedError, Trial
+from ..model.domains import CLASSES_OF
 from ..model.traffic import Sent
 from ..model.units import format_duration
 from ..pacing import Pace
@@ -16,6 +18,8 @@ from .gauge import Gauge, Reading, Watched
 
 _POLL_SECONDS = 0.02
 _ROOM_COST_RATIO = 10
+# A trial whose samples did not fit is made again, with one allocation in the next of these sampled.
+_PERIODS = (1, 16, 256, 4096)
 # The inputs that leak are sent more often than in the run, so they may use only a part of the room.
 _ROOM_SHARE = 0.5
 # A server that has run out of descriptors leaks no more, which would clear every input.
@@ -75,20 +79,27 @@ class LiveBench:
     def __init__(
         self, sender: Sender, concurrency: int, gauge: Gauge, leak: Watched, limits: Limits
     ) -> None:
-        self.concurrency = concurrency
+        self.concurrency, self.longest_life = concurrency, leak.longest_life
         self.has_ended = False  # a trial was cut off, and may still be under way
         self._sender, self._gauge, self._leak, self._limits = sender, gauge, leak, limits
         self._answered: set[int] = set()
-        gauge.refresh(collects_garbage=leak.may_be_garbage)
-        self._level = self._read_level()
+        self._classes = leak.classes
+        self._level = self._sample_afresh(1)
 
     @property
     def seconds_left(self) -> float:
         return self._limits.seconds_left
 
-    def _read_level(self) -> Reading:
+    def _sample_afresh(self, period: int) -> Reading:
+        """Set the sampling, and return the level from which the next gain counts."""
+        self._gauge.sample(self._classes, period)
+        self._gauge.refresh(collects_garbage=self._leak.may_be_garbage)
         self._gauge.make_room()
         return self._gauge.read(self._leak, time.monotonic_ns())
+
+    def watch_all_sizes(self) -> None:
+        self._classes = set(CLASSES_OF[self._leak.kind])
+        self._level = self._sample_afresh(1)
 
     def _run(self, inputs: Sequence[int], is_in_turn: bool, pause_seconds: float) -> list[Sent]:
         sent: list[Sent] | None = None if inputs else []
@@ -112,21 +123,38 @@ class LiveBench:
             raise SearchEndedError("ended when the server stopped replying")
         self._answered.update(each.input for each in sent if each.had_reply)
 
-    def send(self, inputs: Sequence[int], is_in_turn: bool, pause_seconds: float) -> Trial:
+    def _try(
+        self, inputs: Sequence[int], is_in_turn: bool, pause_seconds: float, later: Sequence[int]
+    ) -> Trial:
         gauge, leak, before = self._gauge, self._leak, self._level
-        began_ns, dropped_samples = time.monotonic_ns(), gauge.dropped_samples
-        self.has_ended = True
-        sent = self._run(inputs, is_in_turn, pause_seconds)
-        self._check_replies(sent)
+        began_ns = time.monotonic_ns()
+        self._check_replies(sent := self._run(inputs, is_in_turn, pause_seconds))
+        ended_ns = time.monotonic_ns() if later else math.inf
+        self._run(later, False, pause_seconds * bool(later))
         gauge.refresh()
-        after = gauge.read(leak, began_ns)
-        if leak.may_be_garbage and after.amount > before.amount:
+        after = gauge.read(leak, began_ns, ended_ns)
+        if leak.may_be_garbage and (after.born_blocks if later else after.amount > before.amount):
             gauge.refresh(collects_garbage=True)
-            after = gauge.read(leak, began_ns)
-        if gauge.dropped_samples > dropped_samples and after.amount <= before.amount:
-            raise SearchEndedError("ended when the probe's tables were full")
-        self.has_ended = False
-        gauge.forget_ended()
-        self._level = self._read_level() if gauge.make_room() else after
-        gains = after.blocks - before.blocks, after.amount - before.amount
+            after = gauge.read(leak, began_ns, ended_ns)
+        self._level = after
+        net_gains = after.blocks - before.blocks, after.amount - before.amount
+        gains = (after.born_blocks, after.born_amount) if later else net_gains
         return Trial(sent, after.births_ns, after.born_blocks, *gains)
+
+    def send(
+        self, inputs: Sequence[int], is_in_turn: bool, pause_seconds: float, later: Sequence[int]
+    ) -> Trial:
+        """Sample every block, if the tables allow, so that a small leak shows beside a large."""
+        self.has_ended = True
+        for period in _PERIODS:
+            if period > 1:
+                self._level = self._sample_afresh(period)
+            dropped_samples = self._gauge.dropped_samples
+            trial = self._try(inputs, is_in_turn, pause_seconds, later)
+            if self._gauge.dropped_samples <= dropped_samples:
+                self._gauge.forget_ended()
+                if self._gauge.make_room() or period > 1:
+                    self._level = self._sample_afresh(1)
+                self.has_ended = False
+                return trial
+        raise SearchEndedError("ended when the probe's tables were full")

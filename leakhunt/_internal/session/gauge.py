@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..launch.tree import Tree
-from ..model.domains import Kind, is_bytes
+from ..model.domains import CLASSES_OF, Kind, is_bytes
 from ..model.recording import Frame
 from ..sources import procfs
 from ..sources.probe.layout import CONSTANTS
@@ -40,8 +40,8 @@ class Watched:
 
     kind: Kind
     endings: set[Signature]  # an empty one stands for every stack
-    classes: range
-    period: int  # one of this many allocations is sampled
+    classes: set[int]  # the sizes to sample at first
+    longest_life: int  # in requests, of a block that was released
     may_be_garbage: bool  # some of its sites' blocks outlive their request, and are then released
 
 
@@ -57,8 +57,9 @@ def leak_of(leaks: Sequence[Watched], kind: Kind, stack: Sequence[Frame]) -> Wat
 class Reading(NamedTuple):
     blocks: float
     amount: float
-    births_ns: NDArray[np.int64]  # of the samples that were born since a given moment
+    births_ns: NDArray[np.int64]  # of the samples that were born between two given moments
     born_blocks: float
+    born_amount: float
 
 
 @dataclass(eq=False)
@@ -81,8 +82,12 @@ class Gauge:
         self._ended_blocks: Counter[Watched] = Counter()
         self._ended_amounts: Counter[Watched] = Counter()
         self._orders = tree.board["trials"]
-        for leak in sorted(leaks, key=lambda each: -each.period):
-            self._orders["periods"][0, leak.classes] = leak.period
+
+    def sample(self, classes: Collection[int], period: int) -> None:
+        """From the next refresh, sample one allocation in `period` of these sizes, and no others."""
+        self._orders["periods"][0] = period * np.isin(
+            np.arange(CONSTANTS["CLASS_COUNT"]), [*classes]
+        )
 
     def _living(self) -> list[_Process]:
         return [each for each in self._processes if _is_alive(each.probed.pid)]
@@ -140,26 +145,30 @@ class Gauge:
         if not process.probed.tables:
             return None
         samples = process.probed.tables.live_samples()
+        classes = [*leak.classes] if () in leak.endings else CLASSES_OF[leak.kind]
         # An older sample may stand for many blocks, and its death would swamp a trial's gain.
-        is_exact = (samples["iteration"] >= self._began_ns) | (samples["weight"] <= leak.period)
-        samples = samples[is_exact & np.isin(samples["size_class"], leak.classes)]
+        is_exact = (samples["iteration"] >= self._began_ns) | (samples["weight"] == 1)
+        samples = samples[is_exact & np.isin(samples["size_class"], classes)]
         sites = np.unique(samples["site"]).tolist()
         own: NDArray[np.void] = samples[
             np.isin(samples["site"], [it for it in sites if self._leak_at(process, it) is leak])
         ]
         return own
 
-    def read(self, leak: Watched, since_ns: int) -> Reading:
+    def read(self, leak: Watched, since_ns: int, until_ns: float = np.inf) -> Reading:
         blocks, amount = self._ended_blocks[leak], self._ended_amounts[leak]
-        births, born_blocks = [np.zeros(0, np.int64)], 0
+        births, born_blocks, born_amount = [np.zeros(0, np.int64)], 0, 0
         for process in self._processes:
             if (samples := self._samples_of(process, leak)) is not None:
                 blocks += int(samples["weight"].sum())
                 amount += _amount_of(samples, leak.kind)
-                born = samples[samples["iteration"] >= since_ns]
+                born = samples[
+                    (samples["iteration"] >= since_ns) & (samples["iteration"] < until_ns)
+                ]
                 births.append(born["iteration"])
                 born_blocks += int(born["weight"].sum())
-        return Reading(blocks, amount, np.sort(np.concatenate(births)), born_blocks)
+                born_amount += _amount_of(born, leak.kind)
+        return Reading(blocks, amount, np.sort(np.concatenate(births)), born_blocks, born_amount)
 
     def forget_ended(self) -> None:
         """Remove the files of workers that came and went, since each has megabytes of them."""

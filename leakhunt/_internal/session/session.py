@@ -177,6 +177,8 @@ class Session:
                 self._paused_seconds += time.monotonic() - stopped
             if launch.status == "completed" and not interruption.count:
                 workload.find_triggers(self._save, self._announce_search)
+                if interruption.count:
+                    launch.end("interrupted", "it was interrupted")
             workload.release()
             self._save()
         return trouble

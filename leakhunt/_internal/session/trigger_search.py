@@ -1,13 +1,14 @@
 """After the verdict, searches a live workload for the inputs that set each leak off."""
 
+import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from ..judge.findings import gravity
+from ..judge.thresholds import Observed
 from ..judge.tree.commands import tree_of
 from ..judge.triggers.observed import telling_sites
 from ..judge.triggers.search import Search
@@ -26,8 +27,6 @@ from .process import Member
 
 _LEAST_SECONDS, _MOST_SECONDS = 60.0, 600.0
 _MOST_LEAKS = 5
-# A request that leaks leaves at least the mean, and with this many samples none is missed.
-_SAMPLES_PER_REQUEST = 8
 # Workers are started from different lines of their master, so a stack's outer end is left out.
 _FRAMES_WITHOUT_OWN_CODE = 24
 # The sites' own sum is a sample's, so a smaller difference from the finding's rate is noise.
@@ -49,6 +48,7 @@ class Subject:
     inputs: Sequence[Input]
     concurrency: int
     soaked_count: int  # of the inputs that the measurement sent
+    may_name: Callable[[str], bool]  # whether the name of a field may be stored
 
 
 def _ending_of(recording: Recording, site: Site) -> Signature:
@@ -57,46 +57,60 @@ def _ending_of(recording: Recording, site: Site) -> Signature:
     return signature_of(stack[-_FRAMES_WITHOUT_OWN_CODE if first_own is None else first_own :])
 
 
-def _born_in_run(sites: list[Site], since: int) -> Iterator[tuple[float, float]]:
-    for site in sites:
-        rows = zip(
-            site.survivors.iteration, site.survivors.weight, site.survivors.amount, strict=True
-        )
-        yield from ((weight, weight * amount) for born, weight, amount in rows if born >= since)
+def _is_array(site: Site) -> bool:
+    return (
+        len(site.survivors.iteration) < Observed.LEAST_STRIKES and site.oldest_death_iterations > 0
+    )
 
 
-def _watch(
-    recording: Recording, finding: Finding, concurrency: int
-) -> tuple[Watched, float] | None:
-    """Return how to watch a leak, and the factor by which its rate exceeds what is watched."""
-    ids, kind, since = set(finding.sites), finding.kind, finding.since_iteration
+def _watch(recording: Recording, finding: Finding, concurrency: int) -> Watched | None:
+    ids, kind = set(finding.sites), finding.kind
     own = [each for each in recording.sites if each.id in ids and each.kind == kind]
     # A free list's blocks are born at whichever site finds it empty, so then all are watched.
-    sites = [each for each in telling_sites(kind, own) if each.stack]
-    classes = [size for each in sites or own for size in each.survivors.size_class]
-    if not classes:
+    telling = [each for each in telling_sites(kind, own) if each.stack]
+    steady = [each for each in telling if not _is_array(each)]
+    sizes = [set(each.survivors.size_class) for each in steady or telling or own]
+    if not any(sizes):
         return None
-    blocks, amount = np.sum([(0, 0), *_born_in_run(sites or own, since)], axis=0)
-    iterations = max(1, recording.history.iteration[-1] - since)
-    scale = finding.per_iteration * iterations / max(1, amount)
-    # An array that grows will pass into larger classes.
-    is_array = blocks < _SAMPLES_PER_REQUEST
-    leak = Watched(
+    # A size that varies, or that of an array, may be any other in a trial.
+    is_fixed = not telling or (steady and max(map(len, sizes)) == 1)
+    life = max((each.oldest_death_iterations for each in steady), default=0)
+    # A worker counts only its own share of the requests.
+    share = recording.history.iteration[-1] / max(1, recording.work.done if recording.work else 0)
+    return Watched(
         kind=kind,
-        endings={_ending_of(recording, each) for each in sites} or {()},
-        classes=CLASSES_OF[kind] if is_array else range(min(classes), max(classes) + 1),
-        period=max(1, int(blocks / iterations / _SAMPLES_PER_REQUEST)),
-        may_be_garbage=not sites
-        or any(each.collected or each.oldest_death_iterations > 2 * concurrency for each in sites),
+        endings={_ending_of(recording, each) for each in steady or telling} or {()},
+        classes=set().union(*sizes) if is_fixed else set(CLASSES_OF[kind]),
+        longest_life=math.ceil(life / min(1, share))
+        if recording.workers == 1
+        else life * concurrency,
+        may_be_garbage=not telling or life > 2 * concurrency or any(it.collected for it in steady),
     )
-    return leak, scale if scale > _LEAST_SCALE and not is_array else 1.0
+
+
+def _scale_of(recording: Recording, finding: Finding, leak: Watched) -> float | None:
+    """Return the factor by which a leak's rate exceeds what is watched, or None if unknown."""
+    since, ids = finding.since_iteration, set(finding.sites)
+    sites = (
+        it for it in recording.sites if it.id in ids and _ending_of(recording, it) in leak.endings
+    )
+    amount = sum(
+        size * weight
+        for site in sites
+        for born, size, weight, _ in zip(*astuple(site.survivors), strict=True)
+        if born >= since
+    )
+    if not amount or () in leak.endings:
+        return None
+    scale: float = finding.per_iteration * (recording.history.iteration[-1] - since) / amount
+    return scale if scale > _LEAST_SCALE else 1.0
 
 
 def _join(leak: Watched, other: Watched) -> None:
     """Add what another worker shows of the same leak."""
     leak.endings |= other.endings
-    ends = leak.classes.start, leak.classes.stop, other.classes.start, other.classes.stop
-    leak.classes, leak.period = range(min(ends), max(ends)), min(leak.period, other.period)
+    leak.classes |= other.classes
+    leak.longest_life = max(leak.longest_life, other.longest_life)
     leak.may_be_garbage |= other.may_be_garbage
 
 
@@ -120,7 +134,7 @@ def _lines_of(guilty: list[Input]) -> list[GuiltyLines]:
 class TriggerSearch:
     """It finds nothing until it is run, and then marks each save's recordings with its results."""
 
-    _scales: dict[Watched, float] = field(default_factory=dict)
+    _scales: dict[Watched, float | None] = field(default_factory=dict)
     _found: dict[Watched, FoundTrigger] = field(default_factory=dict)
     _notes: dict[Watched, str] = field(default_factory=dict)
     # The leak of each site in its findings, by kind and stack.
@@ -135,14 +149,13 @@ class TriggerSearch:
             for finding in judge(each, tree_of(snapshot, each)).findings
         ]
         for finding, recording in sorted(findings, key=lambda each: -gravity(each[0])):
-            if not (watched := _watch(recording, finding, concurrency)):
+            if not (leak := _watch(recording, finding, concurrency)):
                 continue
-            leak = watched[0]
             same = (it for it in self._scales if it.kind == leak.kind and it.endings & leak.endings)
             if known := next(same, None):
                 _join(known, leak)
             elif len(self._scales) < _MOST_LEAKS:
-                self._scales[known := leak] = watched[1]
+                self._scales[known := leak] = _scale_of(recording, finding, leak)
             else:
                 continue
             for site in (each for each in recording.sites if each.id in finding.sites):
@@ -155,12 +168,16 @@ class TriggerSearch:
         for leak, scale in self._scales.items():
             bench = LiveBench(subject.sender, subject.concurrency, gauge, leak, limits)
             found = Search(bench, [each.route for each in inputs], subject.soaked_count).run()
-            if found.basis:
-                trigger = describe_trigger(found, inputs, leak.kind, scale)
+            # A scenario's inputs go with its numbers, on which a leak may depend in their place.
+            is_by_number = inputs[0].name and not all(
+                it.is_each_time for it in found.guilt.values()
+            )
+            if found.basis and not is_by_number:
+                trigger = describe_trigger(found, inputs, leak.kind, scale, subject.may_name)
                 self._found[leak] = FoundTrigger(trigger, _lines_of(guilty_inputs(found, inputs)))
-            else:
-                why = found.cut_short or "could not make it leak again with any part of the inputs"
-                self._notes[leak] = f"What sets a leak off is not known: the search {why}."
+            elif not found.basis:
+                why = found.cut_short or "could not make any of them leak again"
+                self._notes[leak] = f"The search for the inputs that leak {why}."
             if bench.has_ended:
                 break
 

@@ -8,8 +8,8 @@ import re
 
 from msgspec.structs import replace
 
-from ..judge.by_requests import counted_by_requests
-from ..judge.thresholds import Workers
+from ..judge.by_requests import counted_by_requests, share_grown_without_requests
+from ..judge.thresholds import Observed, Workers
 from ..judge.tree.overlay import length_of
 from ..judge.tree.roster import choose_recordings
 from ..model.domains import is_bytes
@@ -71,10 +71,17 @@ def _by_requests_if_fit(recording: Recording) -> Recording:
     if not (recounted := counted_by_requests(recording)):
         return recording
     by_clock, by_requests = judge(recording), judge(recounted)
-    is_alike = by_requests.verdict in (by_clock.verdict, "leak")
-    return (
-        recounted if is_alike and len(by_requests.findings) >= len(by_clock.findings) else recording
+    timed = (share_grown_without_requests(recording, set(it.sites)) for it in by_clock.findings)
+    clocks_rate, own_rate = (
+        sum(it.per_hour for it in run.findings) for run in (by_clock, by_requests)
     )
+    is_fit = (
+        by_requests.verdict in (by_clock.verdict, "leak")
+        and len(by_requests.findings) >= len(by_clock.findings)
+        and own_rate >= Observed.LEAST_RATE_SHARE * clocks_rate
+        and max(timed, default=0) < Observed.MOST_IDLE_SHARE
+    )
+    return recounted if is_fit else recording
 
 
 def _is_bounded_by_its_life(child: Recording) -> bool:

@@ -269,6 +269,7 @@ class CommandWorkload(ProbedWorkload):
                 inputs=load.inputs(),
                 concurrency=traffic.concurrency,
                 soaked_count=load.sent,
+                may_name=self._privacy.field_test(self._options.command),
             )
             self._find_triggers(subject)
 

@@ -374,6 +374,7 @@ class ScenarioWorkload(ProbedWorkload):
                 inputs=self._inputs,
                 concurrency=1,
                 soaked_count=root.iterations,
+                may_name=self._privacy.field_test([self._options.scenario]),
             )
             self._find_triggers(subject)
             if sender.is_under_way:  # the verdict stands without its teardown

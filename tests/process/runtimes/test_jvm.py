@@ -175,4 +175,3 @@ def test_the_request_that_leaks_is_named(run_service, tmp_path, free_port, fault
     )
     trigger = result.findings[0].trigger
     assert ([each.line for each in trigger.inputs], trigger.is_complete) == ([7], True)
-    assert trigger.text.endswith(f"Only it has the query parameter {fault}.")

@@ -51,6 +51,21 @@ def await_server(send, port):
     pytest.fail("The server did not start.")
 
 
+def serve_and_load(folder, flags, port, send, idle_seconds=0):
+    """Returns the first finding of each process that leaks."""
+    command = [sys.executable, "-m", "leakhunt", "run", "--out", "out", *flags]
+    with subprocess.Popen(command, cwd=folder) as hunt:
+        try:
+            await_server(send, port)
+            with ThreadPoolExecutor(4) as pool:
+                list(pool.map(lambda first: send(port, range(first, REQUESTS, 4)), range(4)))
+            time.sleep(idle_seconds)
+        finally:
+            hunt.send_signal(signal.SIGTERM)
+    runs = json.loads((folder / "out/result.json").read_text())["runs"]
+    return [each["findings"][0] for each in runs if each["findings"]]
+
+
 @pytest.mark.parametrize(
     ("framework", "fault", "route"),
     [
@@ -66,26 +81,71 @@ def await_server(send, port):
 def test_the_route_is_named_and_the_rate_is_by_the_request(
     tmp_path, free_port, framework, fault, route
 ):
-    command = [sys.executable, "-m", "leakhunt", "run", "--out", tmp_path / "out"]
     send = send_grpc if "grpc" in framework else send_http
-    with subprocess.Popen(
-        [*command, *flags_to_serve(framework, free_port, fault)], cwd=tmp_path
-    ) as hunt:
-        try:
-            await_server(send, free_port)
-            with ThreadPoolExecutor(4) as pool:
-                list(pool.map(lambda first: send(free_port, range(first, REQUESTS, 4)), range(4)))
-        finally:
-            hunt.send_signal(signal.SIGTERM)
-    stored = (tmp_path / "out/result.json").read_text()
-    findings = [each["findings"][0] for each in json.loads(stored)["runs"] if each["findings"]]
+    findings = serve_and_load(
+        tmp_path, flags_to_serve(framework, free_port, fault), free_port, send
+    )
     assert findings
     for finding in findings:
         assert finding["trigger"]["routes"] == [route], finding["trigger"]
         assert finding["counted_by"] == "own-requests"
         lost_bytes = 3000 if fault == "native" else sys.getsizeof(TEXT) + 8
         assert finding["per_iteration"] == pytest.approx(lost_bytes / 3, rel=0.15)
-    assert "secret-" not in stored
+    assert "secret-" not in (tmp_path / "out/result.json").read_text()
+
+
+HAZARDS = """
+import asyncio, ctypes, functools, threading, time
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.responses import Response
+from starlette.routing import Route
+libc, queue, batcher, count = ctypes.CDLL(None), asyncio.Queue(), [], 0
+
+async def batch():
+    while True:
+        if await queue.get():
+            libc.malloc(3000)
+
+async def serve(request):
+    global count
+    await request.body()
+    if (count := count + 1) > 500 and not batcher:  # as tracing that is turned on late does
+        original = Route.handle
+        Route.handle = functools.wraps(original)(lambda *arguments: original(*arguments))
+    if count > 500 and not batcher and request.url.path == "/embed":
+        batcher.append(asyncio.create_task(batch()))
+    queue.put_nowait(count > 500 and request.url.path == "/classify") if batcher else None
+    return Response("ok")
+
+def tick():
+    while not time.sleep(0.02):
+        libc.malloc(20_000)
+
+threading.Thread(target=tick, daemon=True).start() if "{fault}" == "timer" else None
+app = Starlette(routes=[Route(each, serve, methods=["POST"]) for each in ("/embed", "/classify", "/{a:path}")])
+"""
+
+
+@pytest.mark.parametrize("fault", ["batcher", long_case("timer")])
+def test_work_that_outlives_its_request_is_put_down_to_no_route(tmp_path, free_port, fault):
+    (tmp_path / "hazards.py").write_text(HAZARDS.replace("{fault}", fault))
+    server = "-m", "uvicorn", "--log-level", "error", "--port", str(free_port), "hazards:app"
+    idle_seconds = 10 if fault == "timer" else 0
+    findings = serve_and_load(
+        tmp_path, ("--", sys.executable, *server), free_port, send_http, idle_seconds
+    )
+    assert [each["trigger"] for each in findings] == [None]
+    assert findings[0]["counted_by"] == ("clock" if fault == "timer" else "own-requests")
+
+
+def test_a_leak_is_not_cleared_when_the_load_ends_beside_a_masters_heartbeat(tmp_path, free_port):
+    source = "KEPT = []\ndef app(environ, start):\n    KEPT.append(environ['wsgi.input'].read())\n"
+    (tmp_path / "plain.py").write_text(source + "    start('200 OK', [])\n    return [b'ok']\n")
+    server = "-m", "gunicorn", "--no-control-socket", "-b", f"127.0.0.1:{free_port}", "plain:app"
+    serve_and_load(tmp_path, ("--", sys.executable, *server), free_port, send_http, 4)
+    verdict = json.loads((tmp_path / "out/result.json").read_text())["verdict"]
+    assert verdict in ("leak", "inconclusive")
 
 
 TASKS = """
@@ -99,7 +159,8 @@ def lose():
 
 async def leaky():
     with leakhunt.mark("leaky"):
-        await asyncio.sleep(0)
+        with leakhunt.mark("inner"):
+            await asyncio.sleep(0)
         libc.malloc(300)
         await asyncio.get_running_loop().run_in_executor(None, lose)
 

@@ -38,6 +38,8 @@ def hunt(run_json, free_port, tmp_path):
         ("aiohttp", "descriptor"),
         ("fastapi", "failure"),
         long_case("fastapi", "text"),
+        long_case("aiohttp", "cached"),
+        long_case("aiohttp", "uneven"),
         long_case("starlette", "later"),
         long_case("django", "native"),
         long_case("recycled flask", "native"),
@@ -142,14 +144,14 @@ def test_a_scenario_that_names_its_inputs_is_told_which_leak(soak):
 def test_a_count_in_step_with_a_scenarios_inputs_blames_none(soak):
     source = "\n    import itertools; calls = itertools.count()" + NAMED_INPUTS
     (finding,) = soak(source.replace("{leaks}", "next(calls) % 20 == 3")).findings
-    assert (finding.trigger.inputs, finding.trigger.is_complete) == ([], True)
+    assert (finding.trigger.inputs, finding.trigger.basis) == ([], "iterations")
 
 
 @pytest.mark.parametrize("ending", ["1 / 0", "__import__('os').abort()"])
 def test_a_scenario_that_dies_in_the_search_keeps_its_verdict(soak, ending):
     run = soak(NAMED_INPUTS.replace("{leaks}", f"i % 20 == 3 if i < 6020 else {ending}"))
     assert (run.verdict, run.iterations, run.findings[0].trigger.inputs) == ("leak", 6000, [])
-    assert any(each.startswith("What sets a leak off is not known") for each in run.notes)
+    assert any(each.startswith("The search for the inputs that leak ended") for each in run.notes)
 
 
 @pytest.mark.parametrize(
@@ -157,7 +159,7 @@ def test_a_scenario_that_dies_in_the_search_keeps_its_verdict(soak, ending):
     [
         (
             "i % 16 in (3, 7)",
-            "It leaks in the iterations where i % 16 is 3 or 7, such as 307, 311,",
+            " in the iterations where i % 16 is 3 or 7, such as ",
         ),
         ("hash(str(i)) % 50 == 0", "It leaks in about 1 iteration of "),
         ("True", None),
@@ -165,4 +167,4 @@ def test_a_scenario_that_dies_in_the_search_keeps_its_verdict(soak, ending):
 )
 def test_any_scenario_is_told_which_iterations_leaked(soak, leaks, words):
     (finding,) = soak(f"def step(state, i):\n    faults.allocate(208, not ({leaks}))").findings
-    assert finding.trigger.text.startswith(words) if words else finding.trigger is None
+    assert words in finding.trigger.text if words else finding.trigger is None

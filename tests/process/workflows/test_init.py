@@ -191,7 +191,6 @@ def test_a_service_is_gated_by_the_suggested_command_in_its_own_environment(
     suggested = cli("init", "shop:app").stdout.rpartition("Next: leakhunt ")[2].split()
     assert suggested == ["gate", "leakhunt.toml", "--python", ".venv/bin/python"]
     assert list(map(json.loads, Path("leak_requests.jsonl").read_text().splitlines())) == [
-        {"path": "/items/1"},
         {"method": "POST", "path": "/rerank", "json": {"texts": ["A short text."] * 2, "top": 1}},
     ]
     assert "pip install uvicorn" in Path(WORKFLOW).read_text()
@@ -208,3 +207,27 @@ def test_any_servers_command_gets_a_plan_that_cannot_pass_without_requests(cli):
     assert (entry["command"], entry["url"]) == (["sh", "-c", 'echo "a b"'], "http://127.0.0.1:9")
     done = cli("gate", "leakhunt.toml")
     assert (done.returncode, "holds no HTTP request" in done.stderr) == (2, True)
+
+
+def test_a_factory_is_served_and_its_routers_and_models_are_followed(tmp_path):
+    (tmp_path / "shop.py").write_text(
+        "class Base(BaseModel):\n    top: int\n"
+        "class Query(Base):\n    text: str\n"
+        "router = APIRouter(prefix='/v1')\n"
+        "@router.post('/models/{name}')\ndef predict(name, query: Query): ...\n"
+        "def create():\n    app = FastAPI()\n    app.include_router(router, prefix='/api')\n"
+    )
+    initialise("shop:create")
+    (entry,) = tomllib.loads(DEFAULT_PLAN.read_text())["scenarios"]
+    assert entry["command"][3:] == ["shop:create", "--port", "18000", "--factory"]
+    assert json.loads(Path("leak_requests.jsonl").read_text()) == {
+        "method": "POST",
+        "path": "/api/v1/models/1",
+        "json": {"top": 1, "text": "A short text."},
+    }
+
+
+def test_an_application_from_elsewhere_is_not_called_as_a_function(tmp_path):
+    (tmp_path / "shop.py").write_text("from parts import build\napp = build()")
+    with pytest.raises(UsageError, match="leakhunt init --url"):
+        initialise("shop:app")

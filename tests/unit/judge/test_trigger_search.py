@@ -22,7 +22,8 @@ SEEDS = range(8)
 class Server:
     """Calls `serve(server, line)` for each request, on a clock of its own. True is a failure."""
 
-    def __init__(self, serve, seed, per_second=200, budget_seconds=60, tick=None):
+    def __init__(self, serve, seed, per_second=200, budget_seconds=60, tick=None, longest_life=0):
+        self.longest_life = longest_life
         self.concurrency, self.random = 4, random.Random(seed)
         self.now = self.count = 0
         self.previous = self.overlaps = None
@@ -38,8 +39,11 @@ class Server:
     def keep(self, key=None, after_seconds=0.0):
         self.blocks[object() if key is None else key] = self._moment + after_seconds
 
-    def send(self, inputs, is_in_turn, pause_seconds):
-        began, sent = self.now, []
+    def watch_all_sizes(self):
+        pass
+
+    def _serve_all(self, inputs, is_in_turn, pause_seconds):
+        sent = []
         free = [self.now] * (1 if is_in_turn else self.concurrency)
         for number in inputs:
             start = heapq.heappop(free)
@@ -54,14 +58,23 @@ class Server:
             sent.append(Sent(number, int(start * 1e9), int(end * 1e9), failure))
             heapq.heappush(free, end + (pause_seconds if failure and is_in_turn else 1e-4))
         self.now = max(free) + pause_seconds
+        return sent
+
+    def send(self, inputs, is_in_turn, pause_seconds, later):
+        began, sent = self.now, self._serve_all(inputs, is_in_turn, pause_seconds)
+        ended = self.now
+        self._serve_all(later, False, 0)
         while self._tick and self._ticks * self._tick < self.now:
             self.blocks[object()] = self._ticks * self._tick
             self._ticks += 1
         if self.seconds_left < 0:
             raise SearchEndedError("ran out of time")
         live = [each for each in self.blocks.values() if each < self.now]
-        births = np.sort([int(each * 1e9) for each in live if each >= began]).astype(np.int64)
+        births = np.sort([int(each * 1e9) for each in live if began <= each < ended]).astype(
+            np.int64
+        )
         gain, self._level = len(live) - self._level, len(live)
+        gain = len(births) if later else gain
         return Trial(sent, births, len(births), gain, gain * BLOCK_BYTES)
 
 
@@ -71,7 +84,7 @@ def search(serve, seed, lines=180, routes=ROUTES, **settings):
     ]
     server = Server(serve, seed, **settings)
     found = Search(server, [each.route for each in inputs], 3000).run()
-    return found.basis and describe_trigger(found, inputs, "native", 1.0)
+    return found.basis and describe_trigger(found, inputs, "native", 1.0, str.isalpha)
 
 
 def lines_of(trigger):
@@ -159,6 +172,22 @@ def test_results_that_are_kept_only_for_a_while_blame_nobody(seed):
     assert lines_of(search(serve, seed)) == [30, 90]
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("capacity", [1, 4, 100])
+def test_a_cache_that_holds_the_leaked_block_for_a_while_blames_no_later_input(seed, capacity):
+    guilty_counts = set()
+
+    def serve(server, line):
+        server.keep(key=server.count)
+        if line in (30, 90):
+            guilty_counts.add(server.count)
+        if (oldest := server.count - capacity) not in guilty_counts:
+            server.blocks.pop(oldest, None)
+
+    trigger = search(serve, seed, longest_life=capacity)
+    assert (lines_of(trigger), trigger.is_complete) == ([30, 90], True)
+
+
 def after_another(first, second):
     return lambda it, line: (it.previous, line) == (first, second) and it.keep()
 
@@ -196,6 +225,10 @@ def test_a_sequence_or_an_overlap_names_no_input(seed, serve, routes, basis, wor
 def test_a_leak_on_a_timer_is_put_down_to_no_request(tick):
     trigger = search(lambda *_: None, 0, tick=tick)
     assert (trigger.basis, trigger.routes) == ("no-request", [])
+
+
+def test_a_timer_that_is_a_small_part_of_the_leak_is_not_called_all_of_it():
+    assert "hides which requests" in search(leaking(set(range(1, 60))), 0, tick=0.2).text
 
 
 def test_a_leak_that_does_not_come_again_has_no_trigger():
@@ -244,4 +277,4 @@ def body(text):
     ],
 )
 def test_what_the_guilty_inputs_share_is_said_without_a_value(guilty, innocent, sentence):
-    assert describe_likeness(guilty, innocent) == sentence
+    assert describe_likeness(guilty, innocent, str.isalpha) == sentence

@@ -94,7 +94,7 @@ def _mean_routes(sites: list[Site], workers: int) -> dict[str, RouteShare]:
         for route, share in site.routes.items():
             shares[route].append(share)
     return {
-        route: RouteShare(sum(it.amount for it in each) // workers, sum(it.moments for it in each))
+        route: RouteShare(sum(it.amount for it in each) // workers, sum(it.requests for it in each))
         for route, each in shares.items()
     }
 

@@ -8,36 +8,34 @@ from urllib.parse import parse_qsl
 from ...model.traffic import Input
 from ...privacy.values import is_plain_name
 
-# A header that only describes the body adds nothing, and deeper fields would not be read.
-_DERIVED_HEADERS = ("Content-Length",)
 _DEEPEST_FIELD = 3
+_ONE = {"they": "it", "They": "It", "have": "has", "lack": "lacks", "are": "is"}
 _NUMBER_WORDS = ("", "", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
 _Parts = dict[str, object]
+_NameTest = Callable[[str], bool]
 
 
-def _fields(content: object, path: str, depth: int) -> Iterator[tuple[str, object]]:
+def _fields(
+    content: object, may_name: _NameTest, path: str = "", depth: int = _DEEPEST_FIELD
+) -> Iterator[tuple[str, object]]:
     if isinstance(content, dict) and depth:
-        for name, value in content.items():
-            # A key may be a user's data, such as an e-mail address.
-            if is_plain_name(name):
-                yield f"the field {path}{name}", value
-                yield from _fields(value, f"{path}{name}.", depth - 1)
+        for name in filter(may_name, content):
+            yield f"the field {path}{name}", content[name]
+            yield from _fields(content[name], may_name, f"{path}{name}.", depth - 1)
 
 
-def _parts_of(given: Input) -> _Parts:
+def _parts_of(given: Input, may_name: _NameTest) -> _Parts:
     """Return an input's headers, parameters and fields, by the words that name each."""
-    parts: _Parts = {
-        f"the {name} header": value
-        for name, value in given.headers.items()
-        if is_plain_name(name) and name not in _DERIVED_HEADERS
-    }
+    headers = filter(is_plain_name, given.headers)
+    parts: _Parts = {f"the {name} header": given.headers[name] for name in headers}
     for name, value in parse_qsl(given.query, keep_blank_values=True):
-        if is_plain_name(name):
+        if may_name(name):
             parts[f"the query parameter {name}"] = value
     with contextlib.suppress(ValueError, RecursionError):
-        parts |= _fields(json.loads(given.body or b""), "", _DEEPEST_FIELD)
-    return parts
+        parts |= _fields(json.loads(given.body or b""), may_name)
+    # The names go into a format.
+    return {name.replace("{", "{{").replace("}", "}}"): value for name, value in parts.items()}
 
 
 def _extreme(guilty: Sequence[float], innocent: Sequence[float], high: str, low: str) -> str | None:
@@ -85,30 +83,24 @@ def _by_measure(name: str, guilty: list[_Parts], innocent: list[_Parts]) -> str 
 def _by_size(guilty: Sequence[Input], innocent: Sequence[Input]) -> str | None:
     own, others = ([len(it.body or it.query) for it in side] for side in (guilty, innocent))
     count = _NUMBER_WORDS[len(own)] if len(own) < len(_NUMBER_WORDS) else f"{len(own):,}"
-    extreme = _extreme(own, others, "longest", "shortest")
+    # A longer word in one field makes the body longer too, but only by a little.
+    is_plain = max(*own, *others) >= 2 * min(*own, *others)
+    extreme = _extreme(own, others, "longest", "shortest") if is_plain else None
     return extreme and " ".join(filter(None, ("{They} {are} the", count, f"{extreme}.")))
 
 
-def describe_likeness(guilty: Sequence[Input], innocent: Sequence[Input]) -> str | None:
+def describe_likeness(
+    guilty: Sequence[Input], innocent: Sequence[Input], may_name: _NameTest
+) -> str | None:
     """Return a sentence on the plainest thing that sets the guilty inputs apart, if any does."""
     if not (guilty and innocent):
         return None
-    own, others = ([_parts_of(each) for each in side] for side in (guilty, innocent))
+    own, others = ([_parts_of(each, may_name) for each in side] for side in (guilty, innocent))
     names = list(dict.fromkeys([*own[0], *others[0]]))
 
     def first_by(rule: Callable[[str, list[_Parts], list[_Parts]], str | None]) -> str | None:
         return next(filter(None, (rule(name, own, others) for name in names)), None)
 
-    size, value = _by_size(guilty, innocent), first_by(_by_value)
-    # A longer word in one field makes the body longer too, but only by a little.
-    sizes = sorted(len(each.body or each.query) for each in (*guilty, *innocent))
-    is_size_plain = sizes[-1] >= 2 * sizes[0]
-    ranked = (size, value) if is_size_plain else (value, size)
-    sentence = next(filter(None, (first_by(_by_presence), *ranked, first_by(_by_measure))), None)
-    if len(guilty) == 1:
-        return sentence and sentence.format(
-            they="it", They="It", have="has", lack="lacks", are="is"
-        )
-    return sentence and sentence.format(
-        they="they", They="They", have="have", lack="lack", are="are"
-    )
+    sentence = first_by(_by_presence) or _by_size(guilty, innocent)
+    sentence = sentence or first_by(_by_value) or first_by(_by_measure)
+    return sentence and sentence.format_map(_ONE if len(guilty) == 1 else {it: it for it in _ONE})

@@ -11,6 +11,7 @@ from ...model.domains import Kind
 from ...model.recording import Recording, Site
 from ...model.trigger import Trigger
 from ...model.units import format_amount
+from ...privacy.routes import OTHER_ROUTES
 from ..shapes.series import is_recycled
 from ..thresholds import Observed, Span
 from .wording import leak_verb, listed
@@ -23,41 +24,40 @@ def _amount_of(site: Site) -> float:
     return float(np.dot(site.survivors.amount, site.survivors.weight))
 
 
-def _by_labels(recording: Recording, kind: Kind, sites: list[Site]) -> Trigger | None:
+def _by_labels(recording: Recording, kind: Kind, sites: Sequence[Site]) -> Trigger | None:
     """Go by the sites that lie inside requests. A server makes some objects before it routes."""
-    inside = [
-        it for it in sites if 2 * sum(of.amount for of in it.routes.values()) > _amount_of(it)
-    ]
     amounts: Counter[str] = Counter()
-    moments: Counter[str] = Counter()
-    for site in inside:
-        for route, share in site.routes.items():
-            amounts[route] += share.amount
-            moments[route] = max(moments[route], share.moments)
-    if amounts.total() < Observed.LEAST_LABELLED_SHARE * sum(map(_amount_of, sites)):
-        return None
+    strikes: Counter[str] = Counter()
+    for site in telling_sites(kind, sites):
+        if 2 * sum(each.amount for each in site.routes.values()) > _amount_of(site):
+            for route, share in site.routes.items():
+                amounts[route] += share.amount
+                strikes[route] = max(strikes[route], share.requests)
     # The latest requests of any route may have left something that is yet to be released.
-    least_moments = max(
-        Observed.LEAST_MOMENTS, Observed.STRAY_SHARE * max(moments.values(), default=0)
+    requests, stray_count = (
+        recording.route_requests,
+        Observed.STRAY_SHARE * max([0, *strikes.values()]),
     )
-    requests = recording.route_requests
     routes = [
         route
         for route, _ in amounts.most_common()
-        if moments[route] >= least_moments
-        or moments[route] >= max(Observed.LEAST_MOMENTS, requests.get(route, math.inf) / 2)
+        if strikes[route]
+        >= max(Observed.LEAST_STRIKES, min(stray_count, requests.get(route, 0) / 2))
     ]
-    if not routes:
+    total = sum(map(_amount_of, sites))
+    if not routes or sum(amounts[each] for each in routes) < Observed.LEAST_LABELLED_SHARE * total:
         return None
     served = f"the {len(requests):,} routes that had requests"
-    if len(requests) == 1:
+    if OTHER_ROUTES in routes:
+        text = f"Only {len(requests) - 1} routes can be told apart, and some of the others leak."
+    elif len(requests) == 1:
         text = f"{routes[0]} leaks. No other route had requests."
     elif len(routes) >= len(requests):
         text = f"All of {served} leak."
     else:
         text = f"Of {served}, only {listed(routes)} {leak_verb(routes)}."
     if len(routes) == 1 < len(requests) and (count := requests.get(routes[0])):
-        amount = format_amount(kind, sum(map(_amount_of, sites)) / count)
+        amount = format_amount(kind, total / count)
         text += f" It loses about {amount} for each of its {count:,} requests."
     return Trigger(routes=routes, basis="labels", is_complete=False, text=text)
 
@@ -70,6 +70,8 @@ def _cycle_of(births: NDArray[np.int64], span: int) -> tuple[int, list[int]] | N
         places = np.flatnonzero(counts)
         share = len(places) / length
         if share >= (len(best[1]) / best[0] if best else 1) or counts[places].min() < 2:
+            continue
+        if len(places) > Observed.MOST_PLACES:
             continue
         # The chance that births would miss the other places, among those that the best allows.
         allowed = round(length * len(best[1]) / best[0]) if best else length
@@ -84,23 +86,29 @@ def _by_iterations(recording: Recording, sites: list[Site]) -> Trigger | None:
     first = max(recording.warmup_iterations or 0, int(Span.START_UP_SHARE * end))
     born, is_whole = [], True
     # An array has one survivor, which says little, and a young block may yet be released.
-    for site in (each for each in sites if len(each.survivors.iteration) >= Observed.LEAST_MOMENTS):
+    for site in (each for each in sites if len(each.survivors.iteration) >= Observed.LEAST_STRIKES):
         last = end - 1 - site.oldest_death_iterations
         born += [each for each in site.survivors.iteration if first <= each < last]
         is_whole = is_whole and max(site.survivors.weight) == 1
     births = np.unique(np.array(born, np.int64))
-    if len(births) < Observed.LEAST_MOMENTS:
+    if len(births) < Observed.LEAST_STRIKES:
         return None
     span = int(np.ptp(births)) + 1
     examples = ", ".join(map(str, births[:_ITERATIONS_SHOWN]))
     if cycle := _cycle_of(births, span):
         places = listed(list(map(str, cycle[1]))).replace(" and ", " or ")
-        text = f"It leaks in the iterations where i % {cycle[0]} is {places}, such as {examples}."
+        leaks = "leaks" if is_whole else "was seen to leak"
+        text = f"It {leaks} in the iterations where i % {cycle[0]} is {places}, such as {examples}."
     elif is_whole and len(births) < Observed.MOST_TELLING_SHARE * span:
         text = f"It leaks in about 1 iteration of {span / len(births):,.0f}, such as {examples}."
     else:
         return None
-    return Trigger(iterations=births[:_ITERATIONS_KEPT].tolist(), basis="iterations", text=text)
+    return Trigger(
+        iterations=births[:_ITERATIONS_KEPT].tolist(),
+        basis="iterations",
+        is_complete=is_whole,
+        text=text,
+    )
 
 
 def telling_sites(kind: Kind, sites: Sequence[Site]) -> list[Site]:
@@ -112,7 +120,7 @@ def trigger_of(recording: Recording, kind: Kind, sites: Sequence[Site]) -> Trigg
     if searched := Counter(each.trigger for each in sites if each.trigger is not None):
         return recording.triggers[searched.most_common(1)[0][0]].trigger
     if recording.route_requests:
-        return _by_labels(recording, kind, telling_sites(kind, sites))
-    if recording.counted_by in ("loop", "marks") and recording.workers == 1:
+        return _by_labels(recording, kind, sites)
+    if recording.counted_by == "loop":  # a mark's number is not its task's, where tasks overlap
         return _by_iterations(recording, telling_sites(kind, sites))
     return None

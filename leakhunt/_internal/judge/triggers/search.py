@@ -4,6 +4,7 @@ The births of surviving blocks say where to look. They never decide: an input is
 has leaked alone, again and again, and the answer is complete only once the rest have not.
 """
 
+import itertools
 import math
 import random
 from collections.abc import Iterable, Sequence
@@ -34,6 +35,10 @@ class Guilt:
     def is_certain(self) -> bool:
         return bool(self.named) and all(each.is_each_time for each in self.named.values())
 
+    @property
+    def is_each_time(self) -> bool:
+        return self.alone.is_each_time if self.extent == "all" else self.is_certain
+
     def clearing_count(self, inputs: int) -> int:
         """Return how many requests clear this many other inputs.
 
@@ -55,6 +60,8 @@ class Conclusion:
     guilt: dict[str, Guilt] = field(default_factory=dict)  # by route
     joint_routes: list[str] = field(default_factory=list)  # they leak only together
     is_released_by_others: bool = False
+    counts_blocks: bool = True  # or else it is an array, which takes a step only now and then
+    idle_share: float = 0.0  # of its pace under load, with no request
     failures: list[str] = field(default_factory=list)  # if only requests that fail so leak
     cut_short: str = ""  # why, in words that follow "The search"
 
@@ -81,13 +88,16 @@ class Search:
             found.cut_short = str(error)
             if found.guilt and not found.basis and not self._exceeds_mix(self._gain_per_cycle()):
                 found.basis = "inputs"
+        found.counts_blocks = self._tester.counts_blocks
         return found
 
     def _search(self) -> None:
         found = self._found
+        self._allow_for_cache()
         if not self._reproduce():
             return
-        if self._leaks_when_idle():
+        found.idle_share = self._share_while_idle()
+        if found.idle_share:
             found.basis = "no-request"
             return
         self._find_guilty_routes()
@@ -109,6 +119,21 @@ class Search:
             extents = {each.extent for each in found.guilt.values()}
             found.basis = "overlap" if extents == {"overlap"} else "combination"
 
+    def _allow_for_cache(self) -> None:
+        """See whether the leak's sites also fill a cache, or a variable for the latest result.
+
+        A leaked block then adds to the level only when the cache lets go of it, during some other
+        input's trial. So each trial is followed by enough requests to turn the cache over.
+        """
+        tester, life = self._tester, math.ceil(Trials.OUTLASTING_FACTOR * self._bench.longest_life)
+        if not life:
+            return
+        turnover = list(itertools.islice(itertools.cycle(self._all), life))
+        tester.send(turnover)  # the measurement sampled only some of what the cache holds
+        count = Trials.OVERLAPPING_ROUNDS * self._bench.concurrency
+        trial = tester.send(self._random.choices(self._all, k=count))
+        tester.later = turnover if trial.born_blocks > trial.gained_blocks else []
+
     def _reproduce(self) -> bool:
         """Send everything as the measurement did, to learn how often it leaks."""
         tester, least_left = self._tester, (1 - Trials.REPRODUCING_SHARE) * self._bench.seconds_left
@@ -128,24 +153,29 @@ class Search:
 
     def _reproduce_again(self) -> bool:
         """Learn more of the mix, which may have struck often only by good luck."""
+        self._bench.watch_all_sizes()
         count = Trials.ENOUGH_STRIKES * self._mix.sent_count
         return (
             self._tester.add(self._mix, self._tester.send(self._tester.batch(self._all, count))) > 0
         )
 
-    def _leaks_when_idle(self) -> bool:
-        """Wait with nothing sent. What stops after a while shows how late a request can leak."""
+    def _share_while_idle(self) -> float:
+        """Wait with nothing sent, and return the share of its pace at which it goes on leaking.
+
+        What stops after a while shows how late a request can leak.
+        """
         tester, trials = self._tester, self._mix.trials
         tester.learn_lag(trials[-1])
         busy_seconds = sum(it.sent[-1].ended_ns - it.sent[0].began_ns for it in trials) / 1e9
+        busy_seconds += len(trials) * Trials.LEAST_PAUSE_SECONDS
         usual_seconds = Trials.ENOUGH_STRIKES * busy_seconds / self._mix.strikes
         usual_seconds = min(usual_seconds, Trials.IDLE_SHARE * self._bench.seconds_left)
         for least_seconds in Trials.IDLE_SECONDS:
-            trial = tester.send([], pause=max(least_seconds, usual_seconds))
-            if tester.gain_of(trial) <= 0:
-                return False
+            trial = tester.send([], pause=(seconds := max(least_seconds, usual_seconds)))
+            if (gain := tester.gain_of(trial)) <= 0:
+                return 0.0
             tester.learn_lag(trial)
-        return True
+        return gain / seconds / (self._mix.gain / busy_seconds)
 
     def _gain_per_cycle(self) -> float:
         return sum(each.gain_per_cycle for each in self._found.guilt.values())
@@ -287,6 +317,7 @@ class Search:
             Trials.LONG_PAUSE_SECONDS,
         )
         is_serial = self._bench.concurrency == 1
+        self._bench.watch_all_sizes()  # a batch of one, say, has a size that the run never had
         if not (is_serial or tester.test(rest, 2 * count, 1, True, pause).leaks):
             guilt.extent = "overlap"
             return False

@@ -70,8 +70,20 @@ class Bench(Protocol):
     @property
     def seconds_left(self) -> float: ...
 
-    def send(self, inputs: Sequence[int], is_in_turn: bool, pause_seconds: float) -> Trial:
-        """Send these and pause, or raise SearchEndedError. In turn, a failure has a pause too."""
+    @property
+    def longest_life(self) -> int:
+        """The most requests that a block from the leak's sites outlived, and was then released."""
+
+    def send(
+        self, inputs: Sequence[int], is_in_turn: bool, pause_seconds: float, later: Sequence[int]
+    ) -> Trial:
+        """Send these and pause, or raise SearchEndedError. In turn, a failure has a pause too.
+
+        Any `later` inputs are sent afterwards. The gain is then what outlives those too.
+        """
+
+    def watch_all_sizes(self) -> None:
+        """Look beyond the sizes that leaked in the measurement, whatever that costs."""
 
 
 @dataclass
@@ -114,6 +126,7 @@ class Tester:
         # An array that grows gains no blocks. Otherwise blocks are the surer, since sizes vary.
         self.counts_blocks = True
         self.outcomes: dict[int, Counter[str | None]] = defaultdict(Counter)  # None is success
+        self.later: list[int] = []  # sent after each trial, where a cache holds the same blocks
         self._last_reply_ns = 0
 
     @property
@@ -124,7 +137,8 @@ class Tester:
         return trial.gained_blocks if self.counts_blocks else trial.gained_amount
 
     def send(self, inputs: Sequence[int], is_in_turn: bool = False, pause: float = 0.0) -> Trial:
-        trial = self.bench.send(inputs, is_in_turn, max(pause, self.pause_seconds))
+        later = self.later if inputs else []
+        trial = self.bench.send(inputs, is_in_turn, max(pause, self.pause_seconds), later)
         for each in trial.sent:
             self.outcomes[each.input][each.failure] += 1
             self._last_reply_ns = max(self._last_reply_ns, each.ended_ns)

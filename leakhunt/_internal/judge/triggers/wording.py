@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...model.domains import Kind
 from ...model.names import printable
@@ -18,10 +18,12 @@ _NO_SINGLE_INPUT = "No single input explains it"
 _PLURALS = {"line": "lines", "entry": "entries"}
 
 
-def listed(words: Sequence[str], separator: str = ", ") -> str:
+def listed(words: Sequence[str]) -> str:
     if len(words) > _MOST_LISTED:
         words = [*words[: _MOST_LISTED - 1], f"{len(words) - _MOST_LISTED + 1:,} more"]
-    return " and ".join(filter(None, (separator.join(words[:-1]), words[-1])))
+    if any(", " in each for each in words):
+        return "; ".join(words)
+    return " and ".join(filter(None, (", ".join(words[:-1]), words[-1])))
 
 
 def leak_verb(subjects: Sequence[object]) -> str:
@@ -30,13 +32,13 @@ def leak_verb(subjects: Sequence[object]) -> str:
 
 def _places(guilty: list[Input], names_files: bool) -> str:
     if not all(each.source for each in guilty):
-        return listed([each.name or "one of the URLs" for each in guilty], "; ")
+        return listed([each.name or "one of the URLs" for each in guilty])
     sources = dict.fromkeys(each.source for each in guilty if each.source)
     places = []
     for file, group in itertools.groupby(sources, lambda each: each.file):
         name, lines = printable(str(file.path)), [str(each.line) for each in group]
         if file.unit == "file":
-            places.append(name)
+            places.insert(0, name)
         else:
             unit = file.unit if len(lines) == 1 else _PLURALS[file.unit]
             places.append(f"{unit} {listed(lines)}" + f" of {name}" * names_files)
@@ -45,8 +47,14 @@ def _places(guilty: list[Input], names_files: bool) -> str:
 
 class _Describer:
     def __init__(
-        self, found: Conclusion, inputs: Sequence[Input], kind: Kind, scale: float
+        self,
+        found: Conclusion,
+        inputs: Sequence[Input],
+        kind: Kind,
+        scale: float | None,
+        may_name: Callable[[str], bool],
     ) -> None:
+        self._may_name = may_name
         self._found, self._inputs, self._kind, self._scale = found, inputs, kind, scale
         self._routes = list(dict.fromkeys(each.route for each in inputs))
         self._names_files = len({each.source.file for each in inputs if each.source}) > 1
@@ -54,9 +62,10 @@ class _Describer:
     def _amount_each(self, guilt: Guilt) -> str:
         """Say how much a request that leaks leaves behind, and how often one does."""
         tried = [guilt.alone] if guilt.extent == "all" else list(guilt.named.values())
-        if not all(each.is_each_time for each in tried):
-            return ", though not each time that they are sent"
-        # Medians, since the array that holds them grows in steps.
+        if not (self._found.counts_blocks and self._scale):
+            return ""
+        if not guilt.is_each_time:
+            return ", though not every time"
         amounts = [
             statistics.median(each.gained_amount / len(each.sent) for each in own)
             for evidence in tried
@@ -65,17 +74,20 @@ class _Describer:
         if not amounts:  # they replaced larger blocks
             return ""
         amount = format_amount(self._kind, self._scale * statistics.mean(amounts))
-        is_even = len(amounts) > 1 and max(amounts) < Trials.EVEN_FACTOR * min(amounts)
-        if len(guilt.guilty) == 1:
-            return f", {amount} each time"
-        return f", {amount} each" if is_even else f", about {amount} each"
+        is_even = self._scale == 1 and max(amounts) < Trials.EVEN_FACTOR * min(amounts)
+        return f", {'about ' * (not is_even)}{amount} each{' time' * (len(guilt.named) == 1)}"
 
     def _extent(self, guilt: Guilt, whose: str) -> str:
         total = len(guilt.inputs)
         if guilt.extent == "all":
             if not guilt.alone.is_each_time:
-                return "in some requests" + ", whatever the input" * (total > 1)
-            return "in every request" + self._amount_each(guilt).replace(" time", "")
+                is_seldom = self._found.counts_blocks
+                return "in some requests, " * is_seldom + "whatever the input"
+            tried = {each.input for trial in guilt.alone.trials for each in trial.sent}
+            if len(tried | guilt.named.keys()) < total:
+                share = f"all {len(tried):,} that were tried of {whose} {total:,} inputs"
+                return f"for {share}{self._amount_each(guilt)}"
+            return f"in every request{self._amount_each(guilt)}"
         if guilt.named:
             places = _places([self._inputs[at] for at in guilt.guilty], self._names_files)
             count = "at least " * (guilt.extent != "named") + f"{len(guilt.named):,}"
@@ -99,7 +111,7 @@ class _Describer:
             return None
         guilty = [self._inputs[at] for each in guilts for at in each.guilty]
         innocent = [self._inputs[at] for it in guilts for at in it.inputs if at not in it.named]
-        return describe_likeness(guilty, innocent)
+        return describe_likeness(guilty, innocent, self._may_name)
 
     def _of_inputs(self, is_complete: bool) -> list[str | None]:
         guilt, failures = self._found.guilt, self._found.failures
@@ -111,6 +123,8 @@ class _Describer:
             sentences = [f"{only}{routes[0]} leaks: {self._extent(guilt[routes[0]], 'its')}."]
         elif len(routes) == len(self._routes) and all(it.extent == "all" for it in guilt.values()):
             sentences = ["Every route leaks, whatever the input."]
+        elif all(each.extent == "all" for each in guilt.values()):
+            sentences = [f"{only}{listed(routes)} leak, whatever the input."]
         else:
             sentences = [f"{only}{listed(routes)} leak."]
             sentences += [
@@ -129,22 +143,34 @@ class _Describer:
         different = "different " * bool(routes and found.guilt and found.basis != "overlap")
         return f"{_NO_SINGLE_INPUT}: it leaks only when {different}{requests} {how}."
 
+    def _of_no_request(self) -> str:
+        share = self._found.idle_share
+        if share >= Trials.TIMED_SHARE:
+            return (
+                "It goes on for seconds with no request sent, as from a timer or a backlog of work."
+            )
+        return (
+            f"About {max(0.01, share):.0%} of it goes on with no request sent, as from a timer. "
+            "That hides which requests cause the rest."
+        )
+
     def trigger(self) -> Trigger:
         found = self._found
         assert found.basis is not None
         extents = {each.extent for each in found.guilt.values()}
         is_settled = found.basis != "inputs" or extents <= {"all", "named"}
-        is_complete = is_settled and not found.cut_short
+        # A backlog of work that outlasts the wait looks just like a timer.
+        is_complete = is_settled and not found.cut_short and found.basis != "no-request"
         sentences: list[str | None]
         if found.basis == "inputs":
             sentences = self._of_inputs(is_complete)
         elif found.basis == "no-request":
-            sentences = ["No request sets it off: it goes on leaking while none is sent."]
+            sentences = [self._of_no_request()]
         else:
             sentences = [self._of_several()]
         if found.cut_short:
             sentences.append(f"The search {found.cut_short}, so this may not be all.")
-        elif not is_complete:
+        elif not is_settled:
             sentences.append("Other inputs leak too, though not when each is sent alone.")
         named = (
             guilty_inputs(found, self._inputs) if any(extents - {"all"}) or None in extents else []
@@ -171,7 +197,11 @@ def guilty_inputs(found: Conclusion, inputs: Sequence[Input]) -> list[Input]:
 
 
 def describe_trigger(
-    found: Conclusion, inputs: Sequence[Input], kind: Kind, scale: float
+    found: Conclusion,
+    inputs: Sequence[Input],
+    kind: Kind,
+    scale: float | None,
+    may_name: Callable[[str], bool],
 ) -> Trigger:
-    """`scale` is the finding's rate over that of the sites which the trials watched."""
-    return _Describer(found, inputs, kind, scale).trigger()
+    """`scale` is the finding's rate over that of the sites which the trials watched, if known."""
+    return _Describer(found, inputs, kind, scale, may_name).trigger()

@@ -157,8 +157,8 @@ class Recorder:
             if route:
                 own = samples[samples["route"] == route]
                 amount = (own["weight"] * (1 if is_counted else own["bytes"])).sum()
-                moments = len(np.unique(own["iteration"]))
-                shares[self._route_name(route)] = RouteShare(int(amount), moments)
+                requests = len(np.unique(own["occasion"]))
+                shares[self._route_name(route)] = RouteShare(int(amount), requests)
         return shares
 
     def _site(self, number: int, levels: Levels, stack: list[int]) -> Site:
