@@ -84,7 +84,7 @@ class Gauge:
         self._orders = tree.board["trials"]
 
     def sample(self, classes: Collection[int], period: int) -> None:
-        """From the next refresh, sample one allocation in `period` of these sizes, and no others."""
+        """From the next refresh, sample one allocation in `period` of these sizes alone."""
         self._orders["periods"][0] = period * np.isin(
             np.arange(CONSTANTS["CLASS_COUNT"]), [*classes]
         )

@@ -123,7 +123,8 @@ def tick():
         libc.malloc(20_000)
 
 threading.Thread(target=tick, daemon=True).start() if "{fault}" == "timer" else None
-app = Starlette(routes=[Route(each, serve, methods=["POST"]) for each in ("/embed", "/classify", "/{a:path}")])
+paths = "/embed", "/classify", "/{rest:path}"
+app = Starlette(routes=[Route(each, serve, methods=["POST"]) for each in paths])
 """
 
 

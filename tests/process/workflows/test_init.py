@@ -198,7 +198,7 @@ def test_a_service_is_gated_by_the_suggested_command_in_its_own_environment(
     DEFAULT_PLAN.write_text(f"{plan}iterations = 1000\n")
     done = cli(*suggested, PATH="/usr/bin:/bin")
     assert done.returncode == 1, done.stdout + done.stderr
-    assert "Only POST /rerank leaks" in done.stdout
+    assert "POST /rerank leaks: in every request" in done.stdout
 
 
 def test_any_servers_command_gets_a_plan_that_cannot_pass_without_requests(cli):

@@ -20,6 +20,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from ..drivers import ScenarioError
+from ..free_lists import FREE_LISTED, LARGEST_RECYCLED_BYTES
 from ..messages import Answers, Origin, Request, SiteAnswer, SiteQuestion
 from ..unpatched import real
 from .borrowed import OwnMemory
@@ -34,9 +35,7 @@ _LONGEST_ENTERED = 100_000
 # The public function is Python code around this one, and much slower.
 _traceback_of = vars(tracemalloc)["_get_object_traceback"]
 
-_FREE_LISTED = (dict, list, tuple, float, slice, range)
 _NUMPY_CACHED_BYTES = 1024
-_LARGEST_RECYCLED_BYTES = 256
 _FRAMES = 32
 _LEAST_ITERATIONS = 200
 _OBJECTS_WANTED = 20
@@ -131,7 +130,7 @@ class TracedObjects:
 def is_recycled(kind: type, site: SiteQuestion) -> bool:
     largest_bytes = max(size_bytes for _, size_bytes, _ in site["blocks"])
     if site["is_python"]:
-        return kind in _FREE_LISTED and largest_bytes <= _LARGEST_RECYCLED_BYTES
+        return kind in FREE_LISTED and largest_bytes <= LARGEST_RECYCLED_BYTES
     return kind.__name__ == "ndarray" and largest_bytes < _NUMPY_CACHED_BYTES
 
 
@@ -281,7 +280,7 @@ class Retracer:
                 budget.note_shortfall("time")
                 raise OutOfBudgetError
 
-        kinds = {kind for kind in _FREE_LISTED if kind.__name__ in type_names}
+        kinds = {kind for kind in FREE_LISTED if kind.__name__ in type_names}
         objects = TracedObjects(kinds, self._referents, budget.is_much_shared, check)
         try:
             with budget.collecting_at_checks():

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from ...agent.free_lists import FREE_LISTED, LARGEST_RECYCLED_BYTES
 from ...model.domains import Kind
 from ...model.recording import Recording, Site
 from ...model.trigger import Trigger
@@ -18,6 +19,7 @@ from .wording import leak_verb, listed
 
 _ITERATIONS_SHOWN = 5
 _ITERATIONS_KEPT = 20
+_RECYCLED_NAMES = (None, *(each.__name__ for each in FREE_LISTED))  # or an unknown type
 
 
 def _amount_of(site: Site) -> float:
@@ -84,12 +86,13 @@ def _cycle_of(births: NDArray[np.int64], span: int) -> tuple[int, list[int]] | N
 def _by_iterations(recording: Recording, sites: list[Site]) -> Trigger | None:
     end = recording.history.iteration[-1]
     first = max(recording.warmup_iterations or 0, int(Span.START_UP_SHARE * end))
-    born, is_whole = [], True
+    born, is_whole, most_blocks = [], True, 0.0
     # An array has one survivor, which says little, and a young block may yet be released.
     for site in (each for each in sites if len(each.survivors.iteration) >= Observed.LEAST_STRIKES):
         last = end - 1 - site.oldest_death_iterations
         born += [each for each in site.survivors.iteration if first <= each < last]
         is_whole = is_whole and max(site.survivors.weight) == 1
+        most_blocks = max(most_blocks, sum(site.survivors.weight))
     births = np.unique(np.array(born, np.int64))
     if len(births) < Observed.LEAST_STRIKES:
         return None
@@ -101,6 +104,8 @@ def _by_iterations(recording: Recording, sites: list[Site]) -> Trigger | None:
         text = f"It {leaks} in the iterations where i % {cycle[0]} is {places}, such as {examples}."
     elif is_whole and len(births) < Observed.MOST_TELLING_SHARE * span:
         text = f"It leaks in about 1 iteration of {span / len(births):,.0f}, such as {examples}."
+    elif max(most_blocks, len(births)) < Observed.MOST_TELLING_SHARE * span:
+        text = f"It leaks in only some iterations, such as {examples}."
     else:
         return None
     return Trigger(
@@ -111,9 +116,21 @@ def _by_iterations(recording: Recording, sites: list[Site]) -> Trigger | None:
     )
 
 
+def _may_be_recycled(site: Site) -> bool:
+    types = site.inspection.types if site.inspection else {}
+    is_small = max(site.survivors.amount, default=0) <= LARGEST_RECYCLED_BYTES
+    return site.kind == "python" and is_small and next(iter(types), None) in _RECYCLED_NAMES
+
+
 def telling_sites(kind: Kind, sites: Sequence[Site]) -> list[Site]:
-    """Return the sites whose births are the leak's. A free list's blocks are born elsewhere."""
-    return [each for each in sites if each.kind == kind and not is_recycled([each])]
+    """Return the sites whose births are the leak's. A free list's blocks are born elsewhere.
+
+    An inspection marks only the sites that grew steadily, and such a leak also has many strays.
+    """
+    own = [each for each in sites if each.kind == kind]
+    if not is_recycled(own):
+        return own
+    return [each for each in own if not (is_recycled([each]) or _may_be_recycled(each))]
 
 
 def trigger_of(recording: Recording, kind: Kind, sites: Sequence[Site]) -> Trigger | None:
