@@ -317,6 +317,7 @@ unsigned number_route(const char *name);
 extern bool is_in_trials;
 
 EXPORT void leakhunt_attend_trials(void);
+void pause_trials(bool is_paused);
 
 // ---- java_frames.c, jvm.c: only where there is a watcher
 
@@ -345,6 +346,7 @@ uint32_t lock_and_find_site(enum domain domain);  // takes the stack; returns wi
 uint32_t site_without_stack(enum domain domain);
 void change_site(uint32_t site, int64_t amount, int64_t blocks);
 void note_death(const struct sample *sample);
+void allow_new_sites(void);
 void journal_site_levels(void);
 
 // ---- peak.c, with the lock held

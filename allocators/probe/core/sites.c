@@ -184,12 +184,17 @@ void note_death(const struct sample *sample) {
   if (sample->bytes >= GLIBC_MMAP_THRESHOLD_BYTES) shared->header.released_large_bytes += bytes;
 }
 
-// Journals the levels that changed since the last report, so temporaries cost nothing here.
-void journal_site_levels(void) {
+// Gives the next window, or the next trial, its part of the room that is left.
+void allow_new_sites(void) {
   int64_t allowance =
       (SITE_CAPACITY - EMPTY_STACK_SITES - shared->header.sites_used) / WINDOW_DIVISOR;
   short_from = shared->header.sites_used + allowance;
   empty_from = short_from + allowance / 4;
+}
+
+// Journals the levels that changed since the last report, so temporaries cost nothing here.
+void journal_site_levels(void) {
+  allow_new_sites();
   while (first_changed != END_OF_CHANGED) {
     uint32_t index = first_changed;
     struct site *site = &shared->sites[index];

@@ -14,6 +14,11 @@ static void collect_garbage(void) {
   collect_java_garbage(true);
 }
 
+void pause_trials(bool is_paused) {
+  is_paused ? stop_sampling() : sample_evenly(board->trials.periods);
+  restart_small_countdowns();
+}
+
 // Brings the tables up to date, if the supervisor has asked. The watcher or the agent calls this.
 EXPORT void leakhunt_attend_trials(void) {
   const struct trials *trials = &board->trials;
@@ -25,8 +30,8 @@ EXPORT void leakhunt_attend_trials(void) {
   enter_probe();
   lock_tables();
   STORE(is_in_trials, true);
-  sample_evenly(trials->periods);
-  restart_small_countdowns();
+  pause_trials(false);
+  allow_new_sites();
   if (LOAD(trials->forgets_samples)) forget_heap_samples();
   forget_closed_descriptors();
   if (trials->periods[CLASS_SHM]) measure_shm(true);

@@ -30,7 +30,7 @@ PER_PROCESS static struct {
   pid_t pid, thread_id;
   pthread_t thread;
   uint32_t stop_request;
-  bool is_running, is_finishing;
+  bool is_running, is_finishing, is_born_in_trials;
 } life;
 
 static void sleep_ns(int64_t ns) {
@@ -122,10 +122,13 @@ void watch_for_exit(void) {
 static void attend_trials(void) {
   if (!share_tables()) return;
   if (!__atomic_exchange_n(&life.is_finishing, true, __ATOMIC_ACQ_REL)) {
+    life.is_born_in_trials = true;
     count_by(policy.counter);
     leakhunt_checkpoint(true);
   }
   leakhunt_attend_trials();
+  // Its imports would fill the table of sites, if every block of theirs had its stack taken.
+  if (life.is_born_in_trials) pause_trials(has_been_importing());
 }
 
 // The supervisor holds a lock on the spool for as long as it lives.

@@ -8,6 +8,7 @@ from typing import Protocol
 
 import psutil
 
+from ..judge.thresholds import Trials
 from ..judge.triggers.trials import SearchEndedError, Trial
 from ..model.domains import CLASSES_OF
 from ..model.traffic import Sent
@@ -20,6 +21,8 @@ _POLL_SECONDS = 0.02
 _ROOM_COST_RATIO = 10
 # A trial whose samples did not fit is made again, with one allocation in the next of these sampled.
 _PERIODS = (1, 16, 256, 4096)
+# Where every site is watched, the level wanders by some blocks with a server's own timers.
+_NOISE_BLOCKS = 12
 # The inputs that leak are sent more often than in the run, so they may use only a part of the room.
 _ROOM_SHARE = 0.5
 # A server that has run out of descriptors leaks no more, which would clear every input.
@@ -123,29 +126,47 @@ class LiveBench:
             raise SearchEndedError("ended when the server stopped replying")
         self._answered.update(each.input for each in sent if each.had_reply)
 
+    def _read(self, began_ns: int, ended_ns: float) -> Reading:
+        """Read what a trial has left, without its garbage."""
+        gauge, leak = self._gauge, self._leak
+        gauge.refresh(collects_garbage=leak.is_at_any_site)
+        reading = gauge.read(leak, began_ns, ended_ns)
+        if leak.may_be_garbage and not leak.is_at_any_site and reading.born_blocks:
+            gauge.refresh(collects_garbage=True)
+            reading = gauge.read(leak, began_ns, ended_ns)
+        return reading
+
+    def _turn_cache_over(self, inputs: Sequence[int]) -> None:
+        """A cache may let go by the clock, and may look at that only when it is used."""
+        due = time.monotonic() + Trials.OUTLASTING_FACTOR * self._leak.longest_life_seconds
+        self._run(inputs, False, 0)
+        self._run([], False, due - time.monotonic())
+        self._run(inputs[: Trials.OVERLAPPING_ROUNDS * self.concurrency], False, 0)
+
     def _try(
         self, inputs: Sequence[int], is_in_turn: bool, pause_seconds: float, later: Sequence[int]
     ) -> Trial:
-        gauge, leak, before = self._gauge, self._leak, self._level
-        began_ns = time.monotonic_ns()
+        before, began_ns = self._level, time.monotonic_ns()
         self._check_replies(sent := self._run(inputs, is_in_turn, pause_seconds))
-        ended_ns = time.monotonic_ns() if later else math.inf
-        self._run(later, False, pause_seconds * bool(later))
-        gauge.refresh()
-        after = gauge.read(leak, began_ns, ended_ns)
-        if leak.may_be_garbage and (after.born_blocks if later else after.amount > before.amount):
-            gauge.refresh(collects_garbage=True)
-            after = gauge.read(leak, began_ns, ended_ns)
-        self._level = after
-        net_gains = after.blocks - before.blocks, after.amount - before.amount
-        gains = (after.born_blocks, after.born_amount) if later else net_gains
-        return Trial(sent, after.births_ns, after.born_blocks, *gains)
+        self._level = after = self._read(began_ns, math.inf)
+        if later and after.born_blocks:
+            ended_ns = time.monotonic_ns()
+            self._turn_cache_over(later)
+            self._level = self._read(began_ns, ended_ns)
+        if later:
+            births_ns, blocks, amount = self._level[2:]
+            return Trial(sent, births_ns, blocks, blocks, amount, after.born_blocks - blocks)
+        gains = after.blocks - before.blocks, after.amount - before.amount
+        is_noise = self._leak.is_at_any_site and abs(gains[0]) < _NOISE_BLOCKS
+        return Trial(sent, after.births_ns, after.born_blocks, *((0, 0) if is_noise else gains))
 
     def send(
         self, inputs: Sequence[int], is_in_turn: bool, pause_seconds: float, later: Sequence[int]
     ) -> Trial:
         """Sample every block, if the tables allow, so that a small leak shows beside a large."""
         self.has_ended = True
+        if self._leak.is_at_any_site:  # so that an input which leaks one block outdoes the noise
+            inputs = list(inputs) * (_NOISE_BLOCKS + _NOISE_BLOCKS // 2)
         for period in _PERIODS:
             if period > 1:
                 self._level = self._sample_afresh(period)

@@ -42,7 +42,12 @@ class Watched:
     endings: set[Signature]  # an empty one stands for every stack
     classes: set[int]  # the sizes to sample at first
     longest_life: int  # in requests, of a block that was released
+    longest_life_seconds: float
     may_be_garbage: bool  # some of its sites' blocks outlive their request, and are then released
+
+    @property
+    def is_at_any_site(self) -> bool:
+        return () in self.endings
 
 
 def leak_of(leaks: Sequence[Watched], kind: Kind, stack: Sequence[Frame]) -> Watched | None:
@@ -145,7 +150,7 @@ class Gauge:
         if not process.probed.tables:
             return None
         samples = process.probed.tables.live_samples()
-        classes = [*leak.classes] if () in leak.endings else CLASSES_OF[leak.kind]
+        classes = [*leak.classes] if leak.is_at_any_site else CLASSES_OF[leak.kind]
         # An older sample may stand for many blocks, and its death would swamp a trial's gain.
         is_exact = (samples["iteration"] >= self._began_ns) | (samples["weight"] == 1)
         samples = samples[is_exact & np.isin(samples["size_class"], classes)]

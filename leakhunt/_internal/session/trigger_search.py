@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import astuple, replace
 
-from ..judge.findings import gravity
+from ..judge.findings import gravity, iterations_per_second
+from ..judge.shapes.series import is_recycled
 from ..judge.thresholds import Observed
 from ..judge.tree.commands import tree_of
 from ..judge.triggers.observed import telling_sites
@@ -58,33 +59,34 @@ def _ending_of(recording: Recording, site: Site) -> Signature:
 
 
 def _is_array(site: Site) -> bool:
-    return (
-        len(site.survivors.iteration) < Observed.LEAST_STRIKES and site.oldest_death_iterations > 0
-    )
+    return sum(site.survivors.weight) < Observed.LEAST_STRIKES and site.oldest_death_iterations > 0
 
 
 def _watch(recording: Recording, finding: Finding, concurrency: int) -> Watched | None:
     ids, kind = set(finding.sites), finding.kind
     own = [each for each in recording.sites if each.id in ids and each.kind == kind]
+    steady = [each for each in telling_sites(kind, own) if each.stack and not _is_array(each)]
     # A free list's blocks are born at whichever site finds it empty, so then all are watched.
-    telling = [each for each in telling_sites(kind, own) if each.stack]
-    steady = [each for each in telling if not _is_array(each)]
-    sizes = [set(each.survivors.size_class) for each in steady or telling or own]
-    if not any(sizes):
+    recycled = [] if steady else [each for each in own if is_recycled([each])]
+    sites = steady or recycled or [each for each in own if each.stack]
+    if not any(sizes := [set(each.survivors.size_class) for each in sites]):
         return None
     # A size that varies, or that of an array, may be any other in a trial.
-    is_fixed = not telling or (steady and max(map(len, sizes)) == 1)
+    is_fixed = recycled or (steady and max(map(len, sizes)) == 1)
     life = max((each.oldest_death_iterations for each in steady), default=0)
     # A worker counts only its own share of the requests.
     share = recording.history.iteration[-1] / max(1, recording.work.done if recording.work else 0)
     return Watched(
         kind=kind,
-        endings={_ending_of(recording, each) for each in steady or telling} or {()},
+        endings={()} if recycled else {_ending_of(recording, each) for each in sites},
         classes=set().union(*sizes) if is_fixed else set(CLASSES_OF[kind]),
         longest_life=math.ceil(life / min(1, share))
         if recording.workers == 1
         else life * concurrency,
-        may_be_garbage=not telling or life > 2 * concurrency or any(it.collected for it in steady),
+        longest_life_seconds=life / iterations_per_second(recording),
+        may_be_garbage=bool(recycled)
+        or life > 2 * concurrency
+        or any(it.collected for it in steady),
     )
 
 
@@ -100,7 +102,7 @@ def _scale_of(recording: Recording, finding: Finding, leak: Watched) -> float | 
         for born, size, weight, _ in zip(*astuple(site.survivors), strict=True)
         if born >= since
     )
-    if not amount or () in leak.endings:
+    if not amount or leak.is_at_any_site:
         return None
     scale: float = finding.per_iteration * (recording.history.iteration[-1] - since) / amount
     return scale if scale > _LEAST_SCALE else 1.0
@@ -111,6 +113,7 @@ def _join(leak: Watched, other: Watched) -> None:
     leak.endings |= other.endings
     leak.classes |= other.classes
     leak.longest_life = max(leak.longest_life, other.longest_life)
+    leak.longest_life_seconds = max(leak.longest_life_seconds, other.longest_life_seconds)
     leak.may_be_garbage |= other.may_be_garbage
 
 
@@ -168,6 +171,8 @@ class TriggerSearch:
         for leak, scale in self._scales.items():
             bench = LiveBench(subject.sender, subject.concurrency, gauge, leak, limits)
             found = Search(bench, [each.route for each in inputs], subject.soaked_count).run()
+            if leak.is_at_any_site and found.guilt and not found.cut_short:
+                found.cut_short = "can count small dicts, lists, tuples and floats only roughly"
             # A scenario's inputs go with its numbers, on which a leak may depend in their place.
             is_by_number = inputs[0].name and not all(
                 it.is_each_time for it in found.guilt.values()

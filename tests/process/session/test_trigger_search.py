@@ -159,7 +159,7 @@ def test_a_scenario_that_dies_in_the_search_keeps_its_verdict(soak, ending):
     [
         (
             "i % 16 in (3, 7)",
-            " in the iterations where i % 16 is 3 or 7, such as ",
+            " only where i % 16 is 3 or 7, such as ",
         ),
         ("hash(str(i)) % 50 == 0", ", such as "),
         ("True", None),

@@ -63,6 +63,7 @@ class Server:
     def send(self, inputs, is_in_turn, pause_seconds, later):
         began, sent = self.now, self._serve_all(inputs, is_in_turn, pause_seconds)
         ended = self.now
+        born = sum(began <= each < ended for each in self.blocks.values())
         self._serve_all(later, False, 0)
         while self._tick and self._ticks * self._tick < self.now:
             self.blocks[object()] = self._ticks * self._tick
@@ -75,7 +76,7 @@ class Server:
         )
         gain, self._level = len(live) - self._level, len(live)
         gain = len(births) if later else gain
-        return Trial(sent, births, len(births), gain, gain * BLOCK_BYTES)
+        return Trial(sent, births, len(births), gain, gain * BLOCK_BYTES, born - len(births))
 
 
 def search(serve, seed, lines=180, routes=ROUTES, **settings):

@@ -75,10 +75,11 @@ def _together(
         f"{family.ended_count:,} of these workers ended early. The figures are of one life: "
         f"the mean of {merged.workers}, each counted from its birth."
     )
+    shared_notes = [it for it in merged.notes if all(it in each.notes for each in alike)]
     unseen = next((each for each in alike if each.is_unseen), None)
     return replace(
         merged,
-        notes=[*unseen.notes, note] if unseen else [note],
+        notes=[*(unseen.notes if unseen else shared_notes), note],
         is_unseen=unseen is not None,
         unseen_remedy=unseen.unseen_remedy if unseen else "",
         samples_dropped=sum(each.samples_dropped for each in alike),

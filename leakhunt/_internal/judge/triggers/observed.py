@@ -101,7 +101,7 @@ def _by_iterations(recording: Recording, sites: list[Site]) -> Trigger | None:
     if cycle := _cycle_of(births, span):
         places = listed(list(map(str, cycle[1]))).replace(" and ", " or ")
         leaks = "leaks" if is_whole else "was seen to leak"
-        text = f"It {leaks} in the iterations where i % {cycle[0]} is {places}, such as {examples}."
+        text = f"It {leaks} only where i % {cycle[0]} is {places}, such as {examples}."
     elif is_whole and len(births) < Observed.MOST_TELLING_SHARE * span:
         text = f"It leaks in about 1 iteration of {span / len(births):,.0f}, such as {examples}."
     elif max(most_blocks, len(births)) < Observed.MOST_TELLING_SHARE * span:

@@ -128,11 +128,10 @@ class Search:
         tester, life = self._tester, math.ceil(Trials.OUTLASTING_FACTOR * self._bench.longest_life)
         if not life:
             return
-        turnover = list(itertools.islice(itertools.cycle(self._all), life))
-        tester.send(turnover)  # the measurement sampled only some of what the cache holds
+        tester.later = list(itertools.islice(itertools.cycle(self._all), life))
         count = Trials.OVERLAPPING_ROUNDS * self._bench.concurrency
-        trial = tester.send(self._random.choices(self._all, k=count))
-        tester.later = turnover if trial.born_blocks > trial.gained_blocks else []
+        if not tester.send(self._random.choices(self._all, k=count)).released_blocks:
+            tester.later = []
 
     def _reproduce(self) -> bool:
         """Send everything as the measurement did, to learn how often it leaks."""

@@ -28,6 +28,7 @@ class Trial:
     born_blocks: float  # that those stand for
     gained_blocks: float  # net, so that what only replaced an older block does not count
     gained_amount: float
+    released_blocks: float = 0.0  # of its own, while any later inputs were sent
 
     def _times(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         times = np.array([(each.began_ns, each.ended_ns) for each in self.sent], np.int64)
@@ -145,7 +146,9 @@ class Tester:
         return trial
 
     def learn_lag(self, trial: Trial) -> None:
-        if len(trial.births_ns) and self.gain_of(trial) > 0:
+        # Where many blocks only replace others, the latest birth need not be the leak's.
+        is_plain = trial.gained_blocks >= Trials.USUAL_STRIKE_SHARE * trial.born_blocks
+        if len(trial.births_ns) and is_plain:
             late_seconds = (int(trial.births_ns[-1]) - self._last_reply_ns) / _NS
             self.lag_seconds = max(self.lag_seconds, late_seconds)
 

@@ -34,7 +34,7 @@ def _places(guilty: list[Input], names_files: bool) -> str:
     if not all(each.source for each in guilty):
         return listed([each.name or "one of the URLs" for each in guilty])
     sources = dict.fromkeys(each.source for each in guilty if each.source)
-    places = []
+    places: list[str] = []
     for file, group in itertools.groupby(sources, lambda each: each.file):
         name, lines = printable(str(file.path)), [str(each.line) for each in group]
         if file.unit == "file":
