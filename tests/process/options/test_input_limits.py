@@ -100,6 +100,10 @@ def test_the_page_has_the_numbers_of_the_code():
             in_probe("STAGE_CAPACITY") - in_probe("FIRST_NAMED_STAGE"),
             in_probe("STAGE_NAME_BYTES") - 1,
         ],
+        "Routes that a framework names": [
+            in_probe("ROUTE_CAPACITY") - 2,
+            in_probe("ROUTE_NAME_BYTES") - 1,
+        ],
         "Sites whose holders are looked for": [inspection._MOST_SITES],
         "A workload's output": [output._KEPT_BYTES],
         "Kinds of process in one tree": [families._MOST_FAMILIES],

@@ -71,7 +71,7 @@ def serve_and_load(folder, flags, port, send, idle_seconds=0):
     [
         ("fastapi", "native", "POST /models/{model}/rerank"),
         ("flask", "text", "POST /models/<model>/rerank"),
-        ("aiohttp", "native", "POST /models/{model}/rerank"),
+        long_case("aiohttp", "native", "POST /models/{model}/rerank"),
         ("grpc", "text", "/acme.Model/Rerank"),
         long_case("starlette", "text", "POST /models/{model}/rerank"),
         long_case("django", "native", "POST /models/<model>/rerank"),
@@ -140,6 +140,7 @@ def test_work_that_outlives_its_request_is_put_down_to_no_route(tmp_path, free_p
     assert findings[0]["counted_by"] == ("clock" if fault == "timer" else "own-requests")
 
 
+@pytest.mark.long
 def test_a_leak_is_not_cleared_when_the_load_ends_beside_a_masters_heartbeat(tmp_path, free_port):
     source = "KEPT = []\ndef app(environ, start):\n    KEPT.append(environ['wsgi.input'].read())\n"
     (tmp_path / "plain.py").write_text(source + "    start('200 OK', [])\n    return [b'ok']\n")

@@ -36,7 +36,7 @@ def hunt(run_json, free_port, tmp_path):
     [
         ("flask", "tokens"),
         ("aiohttp", "descriptor"),
-        ("fastapi", "failure"),
+        long_case("fastapi", "failure"),
         long_case("fastapi", "text"),
         long_case("aiohttp", "cached"),
         long_case("aiohttp", "uneven"),
@@ -147,7 +147,7 @@ def test_a_count_in_step_with_a_scenarios_inputs_blames_none(soak):
     assert (finding.trigger.inputs, finding.trigger.basis) == ([], "iterations")
 
 
-@pytest.mark.parametrize("ending", ["1 / 0", "__import__('os').abort()"])
+@pytest.mark.parametrize("ending", [long_case("1 / 0"), "__import__('os').abort()"])
 def test_a_scenario_that_dies_in_the_search_keeps_its_verdict(soak, ending):
     run = soak(NAMED_INPUTS.replace("{leaks}", f"i % 20 == 3 if i < 6020 else {ending}"))
     assert (run.verdict, run.iterations, run.findings[0].trigger.inputs) == ("leak", 6000, [])

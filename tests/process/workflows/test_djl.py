@@ -6,6 +6,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from long_cases import long_case
 from places import STAND_INS
 
 from leakhunt._internal.errors import UsageError
@@ -260,7 +261,7 @@ def test_a_scenario_takes_no_requests(write_scenario):
         soak(SoakOptions(scenario=str(path), inputs=(path,)))
 
 
-@pytest.mark.parametrize("style", ["batch", "async"])
+@pytest.mark.parametrize("style", ["batch", long_case("async")])
 def test_the_input_lines_that_leak_are_named_and_can_be_written_out(
     write_model, soak_model, cli, style
 ):
