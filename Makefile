@@ -62,6 +62,7 @@ bench: .venv/installed-dev $(PROBE) allocators test-tools
 	$(BIN)/python soak/bench_gate.py
 	$(BIN)/python soak/bench_compare.py
 	$(BIN)/python soak/bench_server.py
+	$(BIN)/python soak/bench_trigger.py
 
 check-long: .venv/installed-dev $(TEST_NEEDS)
 	$(BIN)/pytest -n 3 --dist worksteal -rfER -m long --ignore tests/process/project/test_manual.py $(ARGS)

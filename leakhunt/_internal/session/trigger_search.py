@@ -28,6 +28,7 @@ from .process import Member
 
 _LEAST_SECONDS, _MOST_SECONDS = 60.0, 600.0
 _MOST_LEAKS = 5
+_NOTE = "The search for the inputs that leak {}."
 # Workers are started from different lines of their master, so a stack's outer end is left out.
 _FRAMES_WITHOUT_OWN_CODE = 24
 # The sites' own sum is a sample's, so a smaller difference from the finding's rate is noise.
@@ -182,9 +183,13 @@ class TriggerSearch:
                 self._found[leak] = FoundTrigger(trigger, _lines_of(guilty_inputs(found, inputs)))
             elif not found.basis:
                 why = found.cut_short or "could not make any of them leak again"
-                self._notes[leak] = f"The search for the inputs that leak {why}."
+                self._notes[leak] = _NOTE.format(why)
             if bench.has_ended:
                 break
+
+    def give_up(self, why: str) -> None:
+        for leak in self._scales.keys() - self._found.keys():
+            self._notes.setdefault(leak, _NOTE.format(why))
 
     def mark(self, recording: Recording) -> Recording:
         """Return the recording with each trigger on the sites that it is about."""

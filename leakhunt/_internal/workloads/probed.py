@@ -106,6 +106,8 @@ class ProbedWorkload:
         self._registry.release()
         try:
             self._trigger_search.run(subject, limits)
+        except Exception as error:  # the verdict stands without it, and must not be lost
+            self._trigger_search.give_up(f"raised {type(error).__name__}")
         finally:
             subject.sender.end_trials()
 
