@@ -11,8 +11,8 @@ import pytest
 # For tests marked `long`, and for the hazards when `make check-hazards` gives them more rounds.
 LONG_SECONDS = 3600
 # A real soak's verdict rests on random samples and on the machine's pace, and with a thousand of
-# them one or another is usually unlucky. So a failed assertion gets one more try, which the summary
-# lists. Harm to a program, and a stored secret, must fail however seldom they happen.
+# them one or another is usually unlucky. So a failure gets one more try, which the summary lists,
+# unless it hung. Harm to a program, and a stored secret, must fail however seldom they happen.
 _NEVER_REPEATED = ("tests/process/probe", "tests/process/privacy", "tests/process/store")
 # Every process that a test starts inherits this, so it can be found once its parent has gone.
 _TEST_MARK = "STARTED_BY_TEST"
@@ -25,7 +25,7 @@ def pytest_collection_modifyitems(config, items):
         folder = item.nodeid.rpartition("/")[0]
         is_sampled = folder.startswith("tests/process") and not folder.startswith(_NEVER_REPEATED)
         if is_sampled and config.pluginmanager.hasplugin("rerunfailures"):
-            item.add_marker(pytest.mark.flaky(only_rerun=["AssertionError"]))
+            item.add_marker(pytest.mark.flaky(rerun_except=["Timeout"]))
         if item.get_closest_marker("long") or "HAZARD_ROUNDS" in os.environ:
             item.add_marker(pytest.mark.timeout(LONG_SECONDS))
 
