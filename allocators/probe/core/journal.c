@@ -3,7 +3,6 @@
 // The file is opened anew for each write, since a program may close any descriptor that it
 // finds. It comes in numbered segments, so that the supervisor can delete what it has read.
 #include <fcntl.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -21,7 +20,8 @@ void start_journal(void) { buffer = reserve_table(BUFFER_BYTES); }
 
 static long open_segment(void) {
   static char path[4200];
-  snprintf(path, sizeof path, "%s.%u.journal", file_stem, segment);
+  // This may run on a signal handler's small stack, of which snprintf would take 2 KiB.
+  strcpy(append_number(stpcpy(stpcpy(path, file_stem), "."), segment), ".journal");
   return open_privately(path, O_WRONLY | O_CREAT | O_APPEND);
 }
 

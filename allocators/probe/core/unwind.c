@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 #include <link.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "frame_rules.h"
@@ -18,8 +19,9 @@
 #endif
 
 enum { CACHE_BITS = 15, PAGE_BYTES = 4096, WORD_BYTES = 8, LARGEST_FRAME_BYTES = 1 << 23 };
-// Whatever the stack's limit, the kernel maps nothing else this close to its top.
-enum { MAIN_STACK_BYTES = 64 << 20 };
+// An emulator maps other things right below the main stack, and makes that 8 MiB if it has no
+// limit. A deeper call is treated as one on a stack that is not known, which is only slower.
+enum { MAIN_STACK_BYTES = 8 << 20 };
 enum { ROOMY_STACK_BYTES = 4 * sizeof(struct stack) };
 
 // All that is known of one return address, in one word so that threads can share it.
@@ -78,7 +80,11 @@ bool is_stack_roomy(void) {
 void find_unwinder_functions(void) {
   extern void *__libc_stack_end;
   find_object = dlsym(RTLD_DEFAULT, "_dl_find_object");
-  note_own_stack((uintptr_t)__libc_stack_end, MAIN_STACK_BYTES);
+  struct rlimit limit = {MAIN_STACK_BYTES, 0};
+  getrlimit(RLIMIT_STACK, &limit);
+  size_t bytes = limit.rlim_cur < MAIN_STACK_BYTES ? limit.rlim_cur : MAIN_STACK_BYTES;
+  // The arguments and the environment lie above this point, and may take a quarter of the limit.
+  note_own_stack((uintptr_t)__libc_stack_end, bytes / 4 * 3);
 }
 
 void start_unwinder(void) { cache = reserve_table(sizeof *cache << CACHE_BITS); }

@@ -14,6 +14,7 @@
 #include "hazard.h"
 
 extern "C" void __register_frame(void *), __deregister_frame(void *);
+extern "C" void *__libc_stack_end;
 
 namespace {
 
@@ -49,8 +50,8 @@ struct FencedStack {
   const size_t page_bytes = getpagesize(), bytes;
   char *bottom;
 
-  explicit FencedStack(size_t bytes) : bytes(bytes) {
-    bottom = (char *)mmap(nullptr, mapped_bytes(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  explicit FencedStack(size_t bytes, void *hint = nullptr) : bytes(bytes) {
+    bottom = (char *)mmap(hint, mapped_bytes(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     mprotect(bottom += page_bytes, bytes, PROT_READ | PROT_WRITE);
   }
   ~FencedStack() { munmap(bottom - page_bytes, mapped_bytes()); }
@@ -124,9 +125,9 @@ EXPORTED void leak_on_signal_stack(int) {
 }
 
 // As much room as SIGSTKSZ leaves, once the kernel has saved the registers.
-static void handle_a_signal() {
+static void handle_a_signal(void *stack_hint) {
   enum { SIGNAL_FRAME_BYTES = 51 };  // AT_MINSIGSTKSZ, which older headers lack
-  FencedStack stack((getauxval(SIGNAL_FRAME_BYTES) ?: MINSIGSTKSZ) + 4608);
+  FencedStack stack((getauxval(SIGNAL_FRAME_BYTES) ?: MINSIGSTKSZ) + 4608, stack_hint);
   stack_t ours = {stack.bottom, 0, stack.bytes}, before;
   struct sigaction action = {}, action_before;
   action.sa_handler = leak_on_signal_stack;
@@ -172,5 +173,7 @@ EXPORTED void custom_stacks() {
   run_a_fibre_whose_neighbour_ends();
 #endif
   run_a_coroutine();
-  handle_a_signal();
+  handle_a_signal(nullptr);
+  // An emulator or a sandbox puts ordinary mappings right below the main thread's stack.
+  handle_a_signal((char *)__libc_stack_end - (16 << 20));
 }
