@@ -7,7 +7,12 @@ from typing import Any
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 BUNDLED = (
-    *("allocators/build/*.so", "allocators/*.toml", "allocators/probe/shared.h"),
+    *(
+        "allocators/build/*.so",
+        "allocators/*.toml",
+        "allocators/probe/shared.h",
+        "allocators/probe/leakhunt_pool.h",
+    ),
     *("scenarios/*.py", "scenarios/djl_*/*.*"),
 )
 

@@ -63,6 +63,9 @@ def open_session() -> Any:
             f"This onnxruntime has no provider {PARAMS['provider']}, only {', '.join(known)}. "
             "Give --python an environment whose build has it, such as onnxruntime-gpu."
         )
+    if provider == "CUDAExecutionProvider" or "tensorrt" in provider.lower():
+        # The loader does not look where pip puts CUDA's libraries. Releases before 1.21 cannot.
+        getattr(onnxruntime, "preload_dlls", lambda: None)()
     options = onnxruntime.SessionOptions()
     options.enable_cpu_mem_arena = PARAMS["arena"]
     options.enable_mem_pattern = PARAMS["memory_pattern"]

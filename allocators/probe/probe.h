@@ -95,6 +95,7 @@ struct thread {
   bool registered, has_stage, is_collecting, is_watcher, has_own_descriptors;
   bool marks_tasks;  // its last mark was a Python task's, and holds for that task alone
   uint8_t stage;
+  uint8_t pool;   // whose block is being sampled, or whose own memory is being allocated
   uint8_t route;  // these two are as of the last stack that it took
   uint16_t request;
   int64_t iteration, stage_began_ns;
@@ -129,6 +130,10 @@ extern pid_t tables_pid;  // of the process that the tables describe
 
 bool map_blank_tables(void);
 void *reserve_table(size_t bytes);  // start-up only
+// For tables that only some programs need. The memory is left out of RSS, and no child has it.
+void *map_own_memory(size_t bytes);
+void unmap_own_memory(void *start, size_t bytes);
+extern int64_t own_mapped_bytes;
 bool claim_file(void);
 bool may_write_file_of(size_t bytes);
 bool share_tables(void);  // false if they could not be
@@ -179,6 +184,11 @@ enum { ALWAYS_SAMPLED_BYTES = 64 << 10 };
 
 #define NO_CALLER UINT16_MAX
 
+// Says whether a class is one of a heap or a pool, whose blocks are many and so are sampled.
+static inline bool is_block_class(unsigned size_class) {
+  return size_class < CLASS_ANONYMOUS_MAPPING || size_class >= CLASS_POOL;
+}
+
 // Threads are always sampled, so their threshold doubles as the switch.
 static inline bool is_sampling(void) { return LOAD(thresholds[CLASS_THREAD]); }
 
@@ -226,6 +236,7 @@ void restore_sample(const struct sample *copy);
 struct sample *find_sample(uintptr_t address);
 void start_window_of_samples(void);
 void unlink_sample(uintptr_t address);
+bool keep_sample(struct sample sample, uint32_t weight, bool may_thin);  // false if it was not kept
 uint32_t store_sample(const struct sample *sample);  // counts it, without hashing it; 0 if full
 void note_dropped_sample(void);
 void free_an_entry(void);
@@ -279,6 +290,7 @@ struct stack {
   uintptr_t base;
   unsigned native_depth, python_depth, java_depth;
   bool is_jvms_own;
+  uint8_t pool;
   struct native_frame native[NATIVE_DEPTH];
   struct python_frame python[PYTHON_DEPTH];
   struct java_frame java[JAVA_DEPTH];
@@ -344,10 +356,17 @@ void start_sites(void);
 uint32_t lock_and_find_site(enum domain domain);  // takes the stack; returns with the lock held
 // With the lock held:
 uint32_t site_without_stack(enum domain domain);
+uint32_t site_of_stack(struct stack *stack, enum domain domain, uint8_t stage);
 void change_site(uint32_t site, int64_t amount, int64_t blocks);
 void note_death(const struct sample *sample);
 void allow_new_sites(void);
 void journal_site_levels(void);
+
+// ---- pools.c, pool_hooks.c; core/pools.h has the rest
+
+void start_pools(void);
+void count_pools(struct checkpoint *checkpoint);
+void hook_pools_in(const char *path, uintptr_t address);  // without the lock
 
 // ---- peak.c, with the lock held
 

@@ -18,11 +18,25 @@ enum {
   CLASS_DESCRIPTOR,
   CLASS_THREAD,
   CLASS_SHM,
-  CLASS_COUNT,
+  CLASS_JAVA,  // which has samples alone
+  CLASS_POOL,
+  CLASS_COUNT = CLASS_POOL + HEAP_CLASSES,
 };
 
-// Each is named as its kind is in a recording.
-enum domain { DOMAIN_NATIVE, DOMAIN_PYTHON, DOMAIN_MMAP, DOMAIN_FD, DOMAIN_SHM, DOMAIN_THREAD };
+// Each is named as its kind is in a recording, but for the blocks inside pools, which are native.
+enum domain {
+  DOMAIN_NATIVE,
+  DOMAIN_PYTHON,
+  DOMAIN_MMAP,
+  DOMAIN_FD,
+  DOMAIN_SHM,
+  DOMAIN_THREAD,
+  DOMAIN_JAVA,
+  DOMAIN_POOL,
+};
+
+// Whether a pool's blocks can be trusted. The probe stays out of an unknown release of a library.
+enum pool_state { POOL_UNPROVEN, POOL_PROVEN, POOL_UNKNOWN, POOL_DISPROVED };
 
 enum {
   THREAD_SLOTS = 256,
@@ -30,6 +44,8 @@ enum {
   SITE_CAPACITY = 48 << 10,
   STAGE_CAPACITY = 64,
   ROUTE_CAPACITY = 256,  // the first stands for no route
+  POOL_CAPACITY = 8,     // the first stands for no pool
+  POOL_SHIFT = 56,       // a pool's number is in the address of its samples, from this bit up
   STEP_STAGE = 2,
   FIRST_NAMED_STAGE = 8,  // those before are the agent's
   LATENCY_STEPS_PER_OCTAVE = 32,
@@ -148,6 +164,7 @@ struct header {
   int64_t collected_bytes, most_collected_bytes;
   int64_t routed_requests;  // those that a framework has told of
   int64_t trials_serial;
+  int64_t pool_states[POOL_CAPACITY];
 };
 
 struct shared {
@@ -165,7 +182,7 @@ enum record_type {
   RECORD_SERVER = 1,      // function name, NUL, path of the library that serves it
   RECORD_MODULE,          // u64 index, path
   RECORD_PYTHON_FRAME,    // u64 id, i64 line, two strings of {u32 unit bytes, u32 bytes, data}
-  RECORD_SITE,            // u64 index, domain, stage, then frames, innermost first
+  RECORD_SITE,            // u64 index, domain, stage, pool, then frames, innermost first
   RECORD_SITE_LEVEL,      // struct site_level, belonging to the next checkpoint
   RECORD_CHECKPOINT,      // struct checkpoint
   RECORD_COMMAND,         // the program's path and its arguments, each ended by NUL
@@ -175,6 +192,7 @@ enum record_type {
   RECORD_SYMBOL,          // u64 frame, i64 its distance from the function's start, name, NUL
   RECORD_SHM_NAME,        // u64 site, the path of one of its objects of shared memory
   RECORD_ROUTE,           // u64 index, name
+  RECORD_POOL,            // u64 index, name
 };
 
 // A frame is a Python or Java frame's id with this bit set, or a module index and an offset in it.
@@ -201,6 +219,7 @@ struct checkpoint {
   int64_t allocator_held, dense, allocations, routed_requests;
   int64_t ends_pause;  // all that changed since the checkpoint before was not the measurement's
   struct jvm_sizes jvm;
+  int64_t pool_bytes[POOL_CAPACITY];  // in the live blocks of each
   int64_t stage_ns[STAGE_CAPACITY];
   struct count totals[CLASS_COUNT];
 };

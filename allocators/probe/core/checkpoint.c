@@ -24,10 +24,10 @@ void sum_slots(struct count *totals) {
 static void read_status(struct checkpoint *checkpoint) {
   static char status[8192];
   read_small_file("/proc/self/status", status, sizeof status);
-  checkpoint->rss_anonymous = KIB * status_field(status, "\nRssAnon:");
+  checkpoint->rss_anonymous = KIB * status_field(status, "\nRssAnon:") - LOAD(own_mapped_bytes);
   checkpoint->rss_files = KIB * status_field(status, "\nRssFile:");
   checkpoint->rss_shared = KIB * status_field(status, "\nRssShmem:");
-  checkpoint->rss_high = KIB * status_field(status, "\nVmHWM:");
+  checkpoint->rss_high = KIB * status_field(status, "\nVmHWM:") - LOAD(own_mapped_bytes);
   checkpoint->totals[CLASS_THREAD].blocks = programs_threads_in(status);
   checkpoint->totals[CLASS_DESCRIPTOR].blocks = count_descriptors();
 }
@@ -64,6 +64,7 @@ static void record(struct checkpoint *checkpoint, int64_t held_bytes, bool final
   sum_slots(checkpoint->totals);
   checkpoint->pymalloc_bytes = count_pymalloc(checkpoint->totals + CLASS_PYTHON_SMALL);
   count_mappings(checkpoint->totals);
+  count_pools(checkpoint);
   read_status(checkpoint);
   checkpoint->totals[CLASS_SHM] = measure_shm(final || checkpoint->ends_pause);
   read_residency(checkpoint, final || checkpoint->ends_pause);

@@ -74,6 +74,7 @@ static void start_tables(void) {
   start_unwinder();
   start_python_frames();
   start_rates();
+  start_pools();
   restart_small_countdowns();
   shared->header.parent_pid = getppid();
   shared->header.counted_by = policy.counter == BY_LOOP ? BY_LOOP : BY_NOTHING;

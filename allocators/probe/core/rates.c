@@ -13,7 +13,6 @@
 enum tier { QUIET, RISING, SURVIVING, SURVIVING_LARGE, TIERS };
 
 enum {
-  SAMPLED_CLASSES = CLASS_ANONYMOUS_MAPPING,
   // A runtime has thousands of callers of small blocks. Those of large ones, which lose far more
   // with each, share neither an entry nor, if their samples survive, a budget with them.
   LARGE_BYTES = 1024,
@@ -31,6 +30,10 @@ enum {
   // Tracing counts as dense when it is planned to cost more than this share of the time.
   DENSE_PER_MILLE = 15,
 };
+
+#define FOR_EACH_BLOCK_CLASS(size_class)                                \
+  for (unsigned size_class = 0; size_class < CLASS_COUNT; size_class++) \
+    if (is_block_class(size_class))
 
 // It is a share of the window's time, with a minimum: a slow run beats one that shows nothing.
 struct budget {
@@ -61,14 +64,15 @@ struct caller_state {
 
 uint32_t thresholds[CLASS_COUNT];
 
-PER_PROCESS static struct rate class_rates[SAMPLED_CLASSES], *caller_rates;
-PER_PROCESS static struct class_state classes[SAMPLED_CLASSES];
+PER_PROCESS static struct rate class_rates[CLASS_COUNT], *caller_rates;
+PER_PROCESS static struct class_state classes[CLASS_COUNT];
 static struct caller_state *callers;
 PER_PROCESS static bool is_active[CALLERS];  // spares each checkpoint a walk over the whole table
 PER_PROCESS static uint32_t window, opening_quota;
 static int64_t stack_cost_ns = 500;
 
 static size_t least_bytes(unsigned size_class) {
+  if (size_class >= CLASS_POOL) size_class -= CLASS_POOL;
   if (size_class >= CLASS_PYTHON_SMALL) return 16 * (size_class - CLASS_PYTHON_SMALL + 1);
   unsigned index = size_class % HEAP_CLASSES;
   if (index < 64) return index ? 16 * index : 8;
@@ -93,7 +97,7 @@ void start_rates(void) {
   // Our own stress tests take stacks everywhere and at all times, whatever that costs.
   const char *forced = getenv("_LEAKHUNT_STACK_EVERY");
   uint32_t forced_weight = forced ? (uint32_t)strtoul(forced, NULL, 10) : 0;
-  for (unsigned size_class = 0; size_class < SAMPLED_CLASSES; size_class++) {
+  FOR_EACH_BLOCK_CLASS(size_class) {
     size_t bytes = least_bytes(size_class);
     classes[size_class].most_weight =
         bytes >= ALWAYS_SAMPLED_BYTES ? 1 : (uint32_t)(MOST_BYTES_PER_SAMPLE / bytes);
@@ -112,9 +116,9 @@ void stop_sampling(void) {
 void resume_sampling(void) { STORE(thresholds[CLASS_THREAD], UINT32_MAX); }
 
 void sample_evenly(const uint32_t *periods) {
-  for (unsigned size_class = 0; size_class < SAMPLED_CLASSES; size_class++)
-    periods[size_class] ? set_class_period(size_class, periods[size_class])
-                        : (void)STORE(thresholds[size_class], 0);
+  FOR_EACH_BLOCK_CLASS(size_class)
+  periods[size_class] ? set_class_period(size_class, periods[size_class])
+                      : (void)STORE(thresholds[size_class], 0);
   resume_sampling();
 }
 
@@ -196,8 +200,8 @@ static bool is_surviving(struct caller_state *state, int64_t iteration) {
 
 int64_t count_window_allocations(void) {
   int64_t calls = 0;
-  for (unsigned size_class = 0; size_class < SAMPLED_CLASSES; size_class++)
-    calls += LOAD(class_rates[size_class].calls);
+  FOR_EACH_BLOCK_CLASS(size_class)
+  calls += LOAD(class_rates[size_class].calls);
   return calls;
 }
 
@@ -249,19 +253,19 @@ bool plan_next_window(const struct checkpoint *checkpoint, int64_t window_ns) {
   enum { FIRST_QUOTA = 128 };
   static struct rate *members[CALLERS];
   int64_t look_shares[TIERS] = {0}, stack_shares[TIERS] = {0};
-  for (unsigned size_class = 0; size_class < SAMPLED_CLASSES; size_class++) {
-    struct rate *rate = members[size_class] = &class_rates[size_class];
+  size_t count = 0;
+  FOR_EACH_BLOCK_CLASS(size_class) {
+    struct rate *rate = members[count++] = &class_rates[size_class];
     update_forecast(rate);
     int64_t blocks = checkpoint->totals[size_class].blocks;
     rate->tier = is_rising(&classes[size_class], blocks, checkpoint->iteration) ? RISING : QUIET;
   }
   int64_t look_ns = LOAD(stack_cost_ns) / LOOKS_PER_STACK + 1;
-  int64_t cost_ns =
-      share_out(members, SAMPLED_CLASSES, look_budgets, window_ns, look_ns, look_shares);
-  for (unsigned size_class = 0; size_class < SAMPLED_CLASSES; size_class++)
-    set_class_period(size_class, period_for(&class_rates[size_class], look_shares));
+  int64_t cost_ns = share_out(members, count, look_budgets, window_ns, look_ns, look_shares);
+  FOR_EACH_BLOCK_CLASS(size_class)
+  set_class_period(size_class, period_for(&class_rates[size_class], look_shares));
 
-  size_t count = 0;
+  count = 0;
   for (size_t caller = 0; caller < CALLERS; caller++) {
     struct rate *rate = &caller_rates[caller];
     if (!LOAD(is_active[caller])) continue;

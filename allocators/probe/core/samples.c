@@ -175,18 +175,19 @@ void free_an_entry(void) {
 void forget_heap_samples(void) {
   for (int64_t index = 1; index < shared->header.samples_used; index++) {
     const struct sample *sample = &shared->samples[index];
-    if (sample->address && sample->size_class < CLASS_ANONYMOUS_MAPPING)
+    if (sample->address && is_block_class(sample->size_class))
       remove_link(find_link(sample->address));
   }
 }
 
-static void link_sample(struct sample sample) {
+static bool link_sample(struct sample sample) {
   uint32_t bucket = bucket_of(sample.address);
   sample.next = heads[bucket];
   uint32_t index = store_sample(&sample);
-  if (!index) return;
+  if (!index) return false;
   STORE_RELEASE(heads[bucket], index);
   change_filter(sample.address, 1);
+  return true;
 }
 
 // Returns the weight with which the sample is kept, or 0.
@@ -226,27 +227,31 @@ static uint32_t thin_out_burst(uint32_t weight, size_t bytes) {
 static enum domain domain_of(unsigned size_class) {
   if (size_class < CLASS_PYTHON_LARGE) return DOMAIN_NATIVE;
   if (size_class < CLASS_ANONYMOUS_MAPPING) return DOMAIN_PYTHON;
+  if (size_class >= CLASS_POOL) return DOMAIN_POOL;
   return size_class == CLASS_DESCRIPTOR ? DOMAIN_FD : DOMAIN_THREAD;
+}
+
+bool keep_sample(struct sample sample, uint32_t weight, bool may_thin) {
+  shared->header.samples_taken++;
+  unlink_sample(sample.address);  // left over if it was released by a call that no hook sees
+  may_thin = may_thin && sample.bytes < NEVER_THINNED_BYTES;
+  sample.weight = may_thin ? thin_out(&shared->sites[sample.site], weight) : weight;
+  return sample.weight && link_sample(sample);
 }
 
 void take_sample(uintptr_t address, size_t bytes, unsigned size_class, uint32_t weight,
                  uint16_t caller) {
   if (!is_sampling() || !observing()) return;
   bool may_thin = !LOAD(is_in_trials);  // a trial must not miss the one request that leaks
-  if (may_thin && size_class < CLASS_ANONYMOUS_MAPPING && !(weight = thin_out_burst(weight, bytes)))
-    return;
+  if (may_thin && is_block_class(size_class) && !(weight = thin_out_burst(weight, bytes))) return;
   int saved_errno = errno;
   enter_probe();
   bool timed = next_random(&self.random) < UINT32_MAX / COST_MEASURED_EVERY;
   int64_t began_ns = timed ? clock_ns(CLOCK_MONOTONIC) : 0;
   uint32_t site = lock_and_find_site(domain_of(size_class));
   struct sample sample = describe_sample(site, address, bytes, size_class);
-  shared->header.samples_taken++;
-  unlink_sample(address);  // left over if it was released by a call that no hook sees
-  may_thin = may_thin && bytes < NEVER_THINNED_BYTES;
-  sample.weight = may_thin ? thin_out(&shared->sites[site], weight) : weight;
   sample.caller = caller;
-  if (sample.weight) link_sample(sample);
+  keep_sample(sample, weight, may_thin);
   unlock_tables();
   if (timed) note_sample_cost(clock_ns(CLOCK_MONOTONIC) - began_ns);
   leave_probe();

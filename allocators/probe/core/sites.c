@@ -12,8 +12,9 @@ enum {
   SHORT_JAVA_DEPTH = 6,
   GLIBC_MMAP_THRESHOLD_BYTES = 128 << 10,
   END_OF_CHANGED = SITE_CAPACITY,
-  // Room is kept for an empty stack in each domain and stage, a JVM's own or not.
-  EMPTY_STACK_SITES = (DOMAIN_THREAD + 1) * STAGE_CAPACITY * 2,
+  // Room is kept for an empty stack in each domain and stage, a JVM's own or not. A pool's blocks
+  // and its own blocks and mappings have theirs too.
+  EMPTY_STACK_SITES = (2 * DOMAIN_POOL + 3 * POOL_CAPACITY) * STAGE_CAPACITY,
 };
 
 static uint16_t *site_index;  // a site's number plus one, or 0
@@ -30,7 +31,7 @@ void start_sites(void) {
 // Interpreter frames are never shown. Those below the innermost Python frame still count,
 // since they tell a list's growing array from the objects made on the same line.
 static uint64_t hash_stack(const struct stack *stack, enum domain domain, uint8_t stage) {
-  uint64_t hash = mix(domain, stage + 256u);
+  uint64_t hash = mix(domain | (uint64_t)stack->pool << 32, stage + 256u);
   uint32_t python_height = stack->python_depth ? stack->python[0].stack_height : UINT32_MAX;
   for (unsigned i = 0; i < stack->native_depth; i++) {
     const struct native_frame *frame = &stack->native[i];
@@ -46,9 +47,10 @@ static uint64_t hash_stack(const struct stack *stack, enum domain domain, uint8_
 // Python frames go where their evaluation loop lies on the native stack. That needs no
 // symbols, and an incomplete walk of either kind still leaves the other whole.
 static void journal_site(uint32_t site, const struct stack *stack) {
-  static uint64_t words[3 + NATIVE_DEPTH + PYTHON_DEPTH + JAVA_DEPTH];
+  static uint64_t words[4 + NATIVE_DEPTH + PYTHON_DEPTH + JAVA_DEPTH];
   words[0] = site, words[1] = shared->sites[site].domain, words[2] = shared->sites[site].stage;
-  unsigned count = 3, native = 0, python = 0;
+  words[3] = stack->pool;
+  unsigned count = 4, native = 0, python = 0;
   while (native < stack->native_depth || python < stack->python_depth) {
     bool python_next = native == stack->native_depth ||
                        (python < stack->python_depth &&
@@ -96,10 +98,13 @@ static uint32_t intern_stack(struct stack *stack, uint64_t hash, enum domain dom
   return site;
 }
 
+uint32_t site_of_stack(struct stack *stack, enum domain domain, uint8_t stage) {
+  return intern_stack(stack, hash_stack(stack, domain, stage), domain, stage);
+}
+
 uint32_t site_without_stack(enum domain domain) {
   static struct stack empty;
-  uint8_t stage = current_stage();
-  return intern_stack(&empty, hash_stack(&empty, domain, stage), domain, stage);
+  return site_of_stack(&empty, domain, current_stage());
 }
 
 // A thread that runs many tasks is in no stage of its own.
@@ -114,6 +119,8 @@ static uint32_t take_stack(struct stack *stack, enum domain domain) {
   begin_python_walk(stack);
   stack->java_depth = stack->is_jvms_own = 0;
   if (UNLIKELY(has_jvm())) add_java_frames(stack, domain);
+  bool may_be_pools = domain == DOMAIN_POOL || domain == DOMAIN_NATIVE || domain == DOMAIN_MMAP;
+  stack->pool = may_be_pools && !stack->is_jvms_own ? self.pool : 0;
   uint8_t stage = stage_under(&stack->label);
   self.route = stack->label.route;
   self.request = stack->label.request;

@@ -43,6 +43,30 @@ void *reserve_table(size_t bytes) {
   return (char *)shared + start;
 }
 
+PER_PROCESS int64_t own_mapped_bytes;
+
+static int64_t in_whole_pages(size_t bytes) {
+  size_t page_mask = (size_t)getpagesize() - 1;
+  return (int64_t)((bytes + page_mask) & ~page_mask);
+}
+
+void *map_own_memory(size_t bytes) {
+  int saved_errno = errno;
+  long address = syscall(SYS_mmap, NULL, bytes, PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+  if (address != -1) {
+    madvise((void *)address, bytes, MADV_DONTFORK);
+    ADD(own_mapped_bytes, in_whole_pages(bytes));
+  }
+  errno = saved_errno;
+  return address == -1 ? NULL : (void *)address;
+}
+
+void unmap_own_memory(void *start, size_t bytes) {
+  syscall(SYS_munmap, start, bytes);
+  ADD(own_mapped_bytes, -in_whole_pages(bytes));
+}
+
 // Files are named by process and exec, so that an exec does not overwrite what came before.
 // The supervisor deletes those that it has read, and takes the next number's file for an exec.
 bool claim_file(void) {

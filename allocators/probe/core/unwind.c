@@ -128,13 +128,14 @@ static bool find_module(uintptr_t address, struct module *module) {
 }
 
 // The path is journalled now, because the library may be gone by the time of the report.
-static unsigned number_module(const struct module *module) {
+static unsigned number_module(const struct module *module, uintptr_t address) {
   uint64_t identity = module->bias, index = 0;
   for (const char *letter = module->path; *letter; letter++)
     identity = mix(identity, (uint8_t)*letter);
   lock_tables();
   while (index < module_count && modules[index].identity != identity) index++;
-  if (index == module_count && index < MODULE_CAPACITY) {
+  bool is_new = index == module_count && index < MODULE_CAPACITY;
+  if (is_new) {
     modules[module_count].bias = module->bias;
     modules[module_count++].identity = identity;
     note_module_owner((unsigned)index, module->path, (struct span){module->start, module->end});
@@ -143,6 +144,7 @@ static unsigned number_module(const struct module *module) {
     journal_bytes(module->path, strlen(module->path));
   }
   unlock_tables();
+  if (is_new) hook_pools_in(module->path, address);
   return (unsigned)index;
 }
 
@@ -154,7 +156,7 @@ COLD static union code_point study(uintptr_t address) {
   union code_point point = {0};
   struct module module;
   if (!find_module(address, &module)) return point;
-  unsigned number = number_module(&module);
+  unsigned number = number_module(&module, address);
   if (number == MODULE_CAPACITY) return point;
   point.known = true;
   point.module = number % MODULE_CAPACITY;

@@ -15,6 +15,7 @@ enum {
   MOST_UNSAFE_FRAMES = 3,
   LONGEST_JNI_FUNCTION_BYTES = 1024,
   COLLECTOR_IS_ACTIVE = -2,
+  OBJECTS_CLASS = INT32_MIN,  // as a bytecode index, it marks a frame that stands for a class
   NAME_SLOTS = 1 << 16,
   NAME_CAPACITY = NAME_SLOTS / 4 * 3,
 };
@@ -115,14 +116,16 @@ uint64_t java_frame_id(const struct java_frame *frame) {
   return mix(mix(0, (uintptr_t)frame->method), (uint32_t)frame->bytecode_index) | PYTHON_FRAME_BIT;
 }
 
-static void queue_name(struct unnamed frame) {
+// Returns false if the frame has been queued before.
+static bool queue_name(struct unnamed frame) {
   size_t slot = mix(0, frame.id) % NAME_SLOTS;
   while (name_index[slot] && names[name_index[slot] - 1].id != frame.id)
     slot = (slot + 1) % NAME_SLOTS;
-  if (name_index[slot] || names_queued == NAME_CAPACITY) return;
+  if (name_index[slot] || names_queued == NAME_CAPACITY) return false;
   names[names_queued] = frame;
   name_index[slot] = (uint16_t)(names_queued + 1);
   STORE_RELEASE(names_queued, names_queued + 1);
+  return true;
 }
 
 // A JNI library is often unpacked, loaded and deleted, and then only the loader knows its names.
@@ -170,6 +173,7 @@ static int64_t line_of(const struct unnamed *frame) {
 static void name_method(const struct unnamed *frame) {
   void *class;
   char *texts[3] = {0};
+  if (frame->bytecode_index == OBJECTS_CLASS) return;  // it was named as it was made
   if (!frame->place || CALL(int, jvm.tool, GET_DECLARING_CLASS, frame->place, &class)) return;
   CALL(int, jvm.tool, GET_CLASS_SIGNATURE, class, &texts[0], NULL);
   CALL(int, jvm.tool, GET_METHOD_NAME, frame->place, &texts[1], NULL, NULL);
@@ -177,6 +181,28 @@ static void name_method(const struct unnamed *frame) {
   journal_name(RECORD_JAVA_FRAME, frame->id, line_of(frame), texts, 3);
   for (size_t i = 0; i < 3; i++) CALL(int, jvm.tool, DEALLOCATE, texts[i]);
   CALL(void, jvm.env, DELETE_LOCAL_REF, class);
+}
+
+// Makes a frame that has a class and no method, so that each class has sites of its own.
+bool frame_for_class_of(void *reference, struct java_frame *frame) {
+  void *object = CALL(void *, jvm.env, NEW_LOCAL_REF, reference);
+  if (!object) return false;
+  void *class = CALL(void *, jvm.env, GET_OBJECT_CLASS, object);
+  char *texts[3] = {0};
+  CALL(int, jvm.tool, GET_CLASS_SIGNATURE, class, &texts[0], NULL);
+  uint64_t hash = 0;
+  for (const char *letter = texts[0] ?: ""; *letter; letter++) hash = mix(hash, (uint8_t)*letter);
+  *frame = (struct java_frame){OBJECTS_CLASS, (void *)hash};
+  enter_probe();
+  lock_tables();
+  bool is_new = queue_name((struct unnamed){java_frame_id(frame), NULL, OBJECTS_CLASS});
+  unlock_tables();
+  leave_probe();
+  if (is_new) journal_name(RECORD_JAVA_FRAME, java_frame_id(frame), 0, texts, 3);
+  CALL(int, jvm.tool, DEALLOCATE, texts[0]);
+  CALL(void, jvm.env, DELETE_LOCAL_REF, class);
+  CALL(void, jvm.env, DELETE_LOCAL_REF, object);
+  return true;
 }
 
 static void name_function(const struct unnamed *frame) {
@@ -212,12 +238,15 @@ static void on_death(void) {
 }
 
 static void listen_to_jvm(void) {
-  enum { FIRST_EVENT = 50, DEATH, CLASS_LOADED = 55, CLASS_PREPARED, ENABLE = 1 };
-  void *callbacks[] = {[DEATH - FIRST_EVENT] = on_death,
-                       [CLASS_LOADED - FIRST_EVENT] = on_class_loaded,
-                       [CLASS_PREPARED - FIRST_EVENT] = on_class_prepared};
+  enum { FIRST_EVENT = 50, DEATH, CLASS_LOADED = 55, CLASS_PREPARED, OBJECT_SAMPLED = 86 };
+  enum { ENABLE = 1 };
+  void *callbacks[] = {
+      [DEATH - FIRST_EVENT] = on_death,
+      [CLASS_LOADED - FIRST_EVENT] = on_class_loaded,
+      [CLASS_PREPARED - FIRST_EVENT] = on_class_prepared,
+      [OBJECT_SAMPLED - FIRST_EVENT] = start_java_heap() ? on_object_sampled : NULL};
   CALL(int, jvm.tool, SET_EVENT_CALLBACKS, callbacks, (int)sizeof callbacks);
-  for (int event = FIRST_EVENT; event <= CLASS_PREPARED; event++)
+  for (int event = FIRST_EVENT; event <= OBJECT_SAMPLED; event++)
     if (callbacks[event - FIRST_EVENT]) CALL(int, jvm.tool, SET_EVENT_MODE, ENABLE, event, NULL);
 }
 

@@ -189,9 +189,11 @@ void collect_java_garbage(bool is_last) {
   if (!policy.forces_collections || LOAD(host.state) != JOINED || LOAD(shared->header.is_exiting))
     return;
   if (is_last) collect();
+  begin_java_collection();
   if (!collect()) return;
   // All that survives a full collection is in the old generation.
   STORE(host.live_bytes, read_counter("sun.gc.generation.1.space.0.used"));
+  end_java_collection();
   ADD(host.collections, 1);
   name_java_frames();
 }
@@ -221,6 +223,7 @@ void tend_jvm(void) {
   if (LOAD_ACQUIRE(host.state) == LOADED) join_if_ready();
   if (LOAD(host.state) != JOINED) return;
   STORE(host.metaspace_bytes, read_counter("sun.gc.metaspace.capacity"));
+  tend_java_heap();
   name_java_frames();
   if (LOAD(shared->header.counted_by) != BY_NOTHING) collect_if_due();
 }

@@ -17,6 +17,8 @@ enum jni_function {
   NEW_GLOBAL_REF = 21,
   DELETE_LOCAL_REF = 23,
   IS_SAME_OBJECT = 24,
+  NEW_LOCAL_REF = 25,
+  GET_OBJECT_CLASS = 31,
   GET_METHOD_ID = 33,
   GET_STATIC_METHOD_ID = 113,
   CALL_STATIC_BOOLEAN_METHOD = 119,
@@ -41,9 +43,13 @@ enum jvmti_function {
   GET_DECLARING_CLASS = 65 - 1,
   GET_LINE_TABLE = 70 - 1,
   GET_LOADED_CLASSES = 78 - 1,
+  GET_VERSION = 88 - 1,
+  GET_STACK_TRACE = 104 - 1,
   FORCE_COLLECTION = 108 - 1,
   SET_EVENT_CALLBACKS = 122 - 1,
+  GET_SYSTEM_PROPERTY = 131 - 1,
   ADD_CAPABILITIES = 142 - 1,
+  SET_HEAP_SAMPLING_INTERVAL = 156 - 1,
 };
 
 // None of these functions takes a float, so all arguments travel as words.
@@ -64,5 +70,15 @@ void *find_java_method(const char *class_name, const char *name, const char *sig
 void start_java_frames(void);
 void give_up_on_jvm(void);
 void name_java_frames(void);
+bool frame_for_class_of(void *reference, struct java_frame *frame);  // false if its object is gone
+
+// ---- java_heap.c. All but the first run on the watcher's thread.
+
+void on_object_sampled(jvm_interface tool, jvm_interface env, void *thread, void *object,
+                       void *class, int64_t bytes);
+bool start_java_heap(void);
+void tend_java_heap(void);
+void begin_java_collection(void);
+void end_java_collection(void);
 
 #pragma GCC visibility pop

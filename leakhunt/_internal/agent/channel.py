@@ -12,6 +12,8 @@ REQUEST = "request.json"
 OUTPUTS = "outputs.json"
 # The supervisor writes this file to end a search for holders, when memory has run short.
 CALL_OFF = "call-off.json"
+# The supervisor's reply to `MayKeep`.
+KEEPERS = "keepers.json"
 END_OF_TRIALS = "end-of-trials.json"
 # A timed process waits on named pipes, since polling would take the core from the other side.
 TURNS, ANSWERS = "turns", "answers"

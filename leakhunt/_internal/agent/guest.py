@@ -10,10 +10,13 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from .channel import CALL_OFF, POLL_SECONDS, REQUEST, Channel
-from .messages import Answers, Inspected, More, Request
+from .channel import CALL_OFF, KEEPERS, POLL_SECONDS, REQUEST, Channel
+from .messages import Answers, Inspected, MayKeep, More, Request
 from .probe import Probe
 from .unpatched import real
+
+# The supervisor follows the pointers of one process at a time.
+_KEEPERS_PATIENCE_NS = 40_000_000_000
 
 
 def thread_names() -> dict[int, str]:
@@ -35,11 +38,22 @@ def answer_request(
     request: Request = channel.receive(REQUEST)
     # It comes first, so that it counts the next import.
     budget = Budget(request["room_bytes"], lambda: channel.has(CALL_OFF))
-    answers, problem = Answers({}, {}, []), None
+    answers, problem = Answers({}, {}, [], {}), None
+
+    def ask_for_keepers(question: MayKeep) -> list[int]:
+        channel.send(question)
+        end_ns = real.monotonic_ns() + _KEEPERS_PATIENCE_NS
+        while not channel.has(KEEPERS):
+            if channel.has(CALL_OFF) or real.monotonic_ns() > end_ns:
+                return []
+            real.sleep(POLL_SECONDS)
+        return list(channel.receive(KEEPERS))
+
     try:
         from .holders.search import Subject, inspect_after_soak
 
-        answers = inspect_after_soak(request, Subject(module, roots, stages), budget, run_more)
+        subject = Subject(module, roots, stages)
+        answers = inspect_after_soak(request, subject, budget, run_more, ask_for_keepers)
     except Exception as error:  # it reads arbitrary objects; the verdict stands without it
         problem = type(error).__name__
     return Inspected(answers, budget.cost(), names, problem)

@@ -46,6 +46,7 @@ class Request(TypedDict):
     iteration_bytes: int
     tracemalloc: bool
     most_extra_iterations: int
+    has_native_growth: bool
 
 
 class CacheAnswer(TypedDict):
@@ -91,6 +92,14 @@ class Answers(NamedTuple):
     sites: dict[str, SiteAnswer]
     origins: dict[str, Origin]
     traced_lines: list[tuple[str, int, float]]  # file, line and bytes per iteration
+    keepers: dict[int, list[str]]  # the chain to each one that was asked for
+
+
+class Entries(NamedTuple):
+    """The objects in one growing container that may keep native memory, the newest first."""
+
+    objects: list[tuple[_Address, int]]  # each with its size
+    total: int  # with those that are not listed
 
 
 Shortfall = Literal["room", "memory", "time"]
@@ -139,6 +148,13 @@ class More(NamedTuple):
     iterations: int
 
 
+class MayKeep(NamedTuple):
+    """The search waits while their pointers are followed, and is told whose chains are wanted."""
+
+    containers: list[Entries]
+    lone_objects: list[tuple[_Address, int]]
+
+
 class Inspected(NamedTuple):
     answers: Answers
     cost: Cost
@@ -177,6 +193,7 @@ Message = (
     | Failed
     | Measured
     | More
+    | MayKeep
     | Inspected
     | Tried
     | Finished

@@ -139,10 +139,10 @@ def _position(progress: Progress) -> str:
 
 
 def _memory(progress: Progress) -> str:
+    python = f", Python heap {format_size(progress.python_bytes)}" * bool(progress.python_bytes)
     return (
         f"RSS {format_size(progress.memory_bytes)}, "
-        f"native heap {format_size(progress.native_bytes)}, "
-        f"Python heap {format_size(progress.python_bytes)}"
+        f"native heap {format_size(progress.native_bytes)}{python}"
     )
 
 

@@ -51,6 +51,16 @@ def holder_name(finding: Finding | Growth) -> str:
     return f"something inside {root}"
 
 
+def kept_text(finding: Finding) -> str:
+    """Return a sentence that names the holder, and a space. It is empty if there is none."""
+    if not finding.holder:
+        return ""
+    if finding.kind != "python":
+        return f"It grows inside {holder_name(finding)}. "
+    added = f", which grows at {short_place(finding.kept_at)}" if finding.kept_at else ""
+    return f"They are kept by {holder_name(finding)}{added}. "
+
+
 def _advise_on_python(finding: Finding) -> str:
     if finding.retention == "garbage":
         return (
@@ -58,9 +68,8 @@ def _advise_on_python(finding: Finding) -> str:
             "Break the cycles, or call gc.collect() from time to time."
         )
     if finding.holder:
-        added = f", which grows at {short_place(finding.kept_at)}" if finding.kept_at else ""
         return (
-            f"They are kept by {holder_name(finding)}{added}. Remove them when they are done with, "
+            f"{kept_text(finding)}Remove them when they are done with, "
             "or bound it, as with deque(maxlen=...) or lru_cache(maxsize=...)."
         )
     if finding.retention == "lost":
@@ -138,6 +147,7 @@ def advise_on_finding(finding: Finding) -> str:
     release = "munmap" if finding.kind == "mmap" else "free or delete"
     if finding.retention == "held":
         return (
+            f"{kept_text(finding)}"
             f"The memory is still referenced: {maker} keeps adding to something that is never "
             "pruned. Bound it, or recreate the object that owns it from time to time."
         )

@@ -9,7 +9,7 @@ import numpy as np
 from ..model.recording import CacheShare, Inspection, Recording, Site
 from ..model.result import Figure, Growth
 from ..model.units import format_size
-from .causes import holder_of
+from .causes import holder_of, keeper_of
 from .shapes.series import SiteSeries, Suspect, largest_of, place_in
 from .shapes.trend import Shape, floats, share_of
 from .thresholds import Age, Caches, Tables
@@ -241,6 +241,33 @@ def _check_arenas(recording: Recording, suspects: list[Suspect]) -> list[Suspect
     ]
 
 
+def _is_kept_natively(suspect: Suspect) -> bool:
+    keeper = keeper_of(suspect)
+    return bool(keeper and keeper.holder and not keeper.is_lone) and not any(_portions(suspect))
+
+
+def _check_kept_memory(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
+    """Give a cache that is filling the native memory which its entries keep, however far away."""
+    filling, others = {}, set()
+    for each in (it for it in suspects if it.kind == "python" and not it.trend.in_steps):
+        middle = np.interp(
+            recording.history.iteration[-1] / 2, recording.history.iteration, each.live
+        )
+        if each.cache and each.live[-1] > Caches.LEEWAY_FACTOR * middle:
+            filling[holder_of(each)] = each.cache
+        elif each.trend.shape > Shape.LEVELLED:
+            others.add(holder_of(each))
+    text = "The entries of a bounded cache keep it."
+    return [
+        replace(each.at_most(Shape.LEVELLED, "capacity", text), cache=filling[holder_of(each)])
+        if _is_kept_natively(each)
+        and holder_of(each) in filling.keys() - others
+        and not (each.trend.in_steps or _are_swelling(recording, each, Age.CONVINCING_EVENTS))
+        else each
+        for each in suspects
+    ]
+
+
 def _check_weak_holders(suspects: list[Suspect]) -> list[Suspect]:
     """Doubt a weak container's growth beside a filling cache, whose evictions would shrink it."""
     portions = (it for each in suspects if each.cache for it in _portions(each))
@@ -259,7 +286,7 @@ def check_capacities(recording: Recording, suspects: list[Suspect]) -> list[Susp
     """Return the suspects in the same order, with `cache` set on those that have an end."""
     checked = [_check_cache(recording, each) for each in suspects]
     checked = [each if each.cache else _check_table(recording, each) for each in checked]
-    return _check_weak_holders(_check_arenas(recording, checked))
+    return _check_weak_holders(_check_arenas(recording, _check_kept_memory(recording, checked)))
 
 
 def _how_full(noun: str, share: float, full_bytes: int) -> str:
@@ -306,6 +333,7 @@ def _describe_cache(
         for each in gauges
     ) / max(1.0, sum(each.full_bytes for each in gauges))
     entry_bytes = sum(each.full_bytes for each in entries)
+    entry_bytes += sum(it.live[-1] for it in members if _is_kept_natively(it)) / (share or 1)
     latest = max((each.cache for each in portions), key=lambda each: each.own_bytes)
     own_bytes = max(latest.own_bytes, sum(it.live_bytes for it in portions if it not in entries))
     growth.amount = int(share * entry_bytes + own_bytes)

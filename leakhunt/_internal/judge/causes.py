@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import permutations
 
 from ..model.domains import CLASSES_OF, Kind, is_bytes
-from ..model.recording import Recording, Site
+from ..model.recording import Keeper, Recording, Site
 from .shapes.series import Suspect, is_recycled, largest_of
 from .shapes.trend import Shape
 from .shm_names import are_open_on
@@ -33,13 +33,35 @@ def share(suspect: Suspect, count: str) -> float:
     return sum(getattr(each, count) or 0 for each in found) / examined if examined else 0.0
 
 
+def keeper_of(suspect: Suspect) -> Keeper | None:
+    """Return what keeps most of its native blocks. It has no holder if nothing was found to."""
+    known = [(site.keeper, sum(site.levels.live[-1:])) for site in suspect.sites if site.keeper]
+    if not known:
+        return None
+    kept_bytes = sum(keeper.share * live for keeper, live in known)
+    if kept_bytes <= Causes.KEPT_SHARE * sum(live for _, live in known):
+        return Keeper()
+    return max(known, key=lambda each: each[0].share * each[1])[0]
+
+
+def lone_keeper_of(suspect: Suspect) -> tuple[str, ...]:
+    """Return the chain to the one long-lived object inside which it grows, if there is one."""
+    return tuple(keeper.holder) if (keeper := keeper_of(suspect)) and keeper.is_lone else ()
+
+
+def _is_out_of_reach(suspect: Suspect, cause: Cause) -> bool:
+    """Say whether the objects in the cause's holder were followed, and do not keep these blocks."""
+    has_holder = any(map(holder_of, cause.members))
+    return has_holder and keeper_of(suspect) is not None and not holder_of(suspect)
+
+
 def is_lost(suspect: Suspect) -> bool:
     found = suspect.inspections
     was_scanned = bool(found) and all(each.pointed_at is not None for each in found)
     return (
         was_scanned
         and share(suspect, "pointed_at") < Causes.LOST_SHARE
-        and not is_held_by_python(suspect)
+        and not (holder_of(suspect) or lone_keeper_of(suspect))
     )
 
 
@@ -56,7 +78,8 @@ def is_held_by_python(suspect: Suspect) -> bool:
 
 def holder_of(suspect: Suspect) -> tuple[str, ...]:
     if not is_held_by_python(suspect):
-        return ()
+        keeper = keeper_of(suspect)
+        return tuple(keeper.holder) if keeper and not keeper.is_lone else ()
     return tuple(max(suspect.inspections, key=lambda each: each.reachable).holder)
 
 
@@ -89,6 +112,8 @@ def is_part_of(pair: tuple[Cause, Cause]) -> bool:
     if "thread" in (part.kind, whole.kind) or "fd" in (part.kind, whole.kind):
         return False
     if part.kind == "python" and (whole.kind != "python" or any(map(holder_of, part.members))):
+        return False
+    if all(_is_out_of_reach(each, whole) for each in part.members):
         return False
     sites = {site.id for site in whole.sites}
     # A structure's root may be any of its members, but not a very small one.
@@ -152,6 +177,8 @@ def _comes_with(suspect: Suspect, resource: Suspect) -> bool:
 
 def _belongs_to_python(suspect: Suspect, cause: Cause) -> bool:
     holder, route = holder_of(suspect), suspect.route
+    if _is_out_of_reach(suspect, cause):
+        return False
     for member in cause.members:
         if _nested(holder, holder_of(member)):
             return True
@@ -227,7 +254,9 @@ def _explains(recording: Recording, cause: Cause, suspect: Suspect) -> bool:
 def _adds_to(cause: Cause, suspect: Suspect, kind: Kind) -> bool:
     if cause.kind == "python" and suspect.sites and is_bytes(suspect.kind):
         return _belongs_to_python(suspect, cause)
-    return cause.kind == kind and cause.members[0].route == suspect.route
+    # What holds Java's objects is not known, and an entry and its value come from different lines.
+    is_together = kind == "java" or _nested(*map(lone_keeper_of, (suspect, cause.members[0])))
+    return cause.kind == kind and (cause.members[0].route == suspect.route or is_together)
 
 
 def _placing_order(suspect: Suspect, shared: list[Site]) -> tuple[int, bool, bool, float]:

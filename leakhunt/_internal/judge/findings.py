@@ -1,9 +1,10 @@
 """Describes each cause as a finding, with its separate parts, and ranks the findings."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from itertools import permutations
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,7 +13,16 @@ from ..model.domains import Kind, is_bytes
 from ..model.recording import Recording
 from ..model.result import Finding, Growth, Retention
 from .advice import advise_inside_cache, advise_on_finding, advise_on_handles
-from .causes import Cause, holder_of, is_lost, is_misplaced, is_part_of, rate_of, share
+from .causes import (
+    Cause,
+    holder_of,
+    is_lost,
+    is_misplaced,
+    is_part_of,
+    lone_keeper_of,
+    rate_of,
+    share,
+)
 from .shapes.series import Route, Suspect, largest_of, place_in, stack_of, stage_of
 from .shapes.trend import Trend
 from .shm_names import pattern_of
@@ -21,6 +31,7 @@ from .triggers.observed import trigger_of
 
 _NAMES_SHOWN = 4
 _TYPES_SHOWN = 8
+_Key = TypeVar("_Key")
 
 
 def _origin(cause: Cause, member: Suspect) -> Hashable:
@@ -134,7 +145,7 @@ def _retention(cause: Cause) -> Retention | None:
     examined = [member for member in cause.members if member.inspections]
     if any(share(member, "in_garbage") > Causes.GARBAGE_SHARE for member in examined):
         return "garbage"
-    if any(holder_of(member) for member in examined):
+    if any(holder_of(member) or lone_keeper_of(member) for member in cause.members):
         return "held"
     # A lost structure's parts point at each other, so one lost part says that all are.
     if any(is_lost(member) for member in examined):
@@ -163,6 +174,14 @@ def _types(cause: Cause, rate: float) -> dict[str, float]:
                 shares[name] = shares.get(name, 0.0) + rate_of(member) / rate * count / examined
     ranked = sorted(shares.items(), key=lambda item: -item[1])[:_TYPES_SHOWN]
     return {name: round(float(it), 3) for name, it in ranked if it >= Findings.LEAST_TYPE_SHARE}
+
+
+def _most_of(members: list[Suspect], key: Callable[[Suspect], _Key]) -> _Key | None:
+    """Return the key that the members with over half of the rate share, if they do."""
+    rates: dict[_Key, float] = defaultdict(float)
+    for member in members:
+        rates[key(member)] += rate_of(member)
+    return next((it for it, rate in rates.items() if 2 * rate > sum(rates.values())), None)
 
 
 def finding_of(recording: Recording, kind: Kind, trend: Trend) -> Finding:
@@ -209,8 +228,12 @@ def _describe(recording: Recording, cause: Cause) -> Finding:
     for member in filter(holder_of, (*members, *cause.absorbed)):
         holders[holder_of(member)] += rate_of(member)
     finding.holder = list(max(holders, key=holders.__getitem__, default=()))
+    finding.holder = finding.holder or list(_most_of(members, lone_keeper_of) or ())
+    finding.pool = _most_of(members, lambda each: next((it.pool for it in each.sites), None))
     if cause.kind == "python" and rate:
         finding.types = _types(cause, rate)
+        own_rate = sum(each.trend.rate for each in members if each.kind == "python")
+        finding.native_share = round(float(1 - own_rate / rate), 4)
     for member in members:
         if member.trend.in_steps and holder_of(member):
             place = place_in(recording, member.stack)

@@ -14,7 +14,15 @@ from .plateaus import growth_of
 from .runtime import OwnMemory
 from .shapes.by_level import judge_by_level
 from .shapes.quiet import check_quiet, notable
-from .shapes.series import Route, class_total, exact_total, place_in, route_of, stack_of
+from .shapes.series import (
+    Route,
+    class_total,
+    exact_total,
+    native_heap,
+    place_in,
+    route_of,
+    stack_of,
+)
 from .shapes.trend import Floats, Shape, floats, steady_level
 from .thresholds import Counters, Plateau, Rss, Span
 
@@ -33,7 +41,7 @@ def split_rss(history: History) -> dict[str, Floats]:
         left[:] -= granted
         return granted
 
-    python, native = exact_total(history, "python"), exact_total(history, "native")
+    python, native = exact_total(history, "python"), native_heap(history)
     small_objects = class_total(history, history.class_bytes, PYTHON_SMALL_CLASSES)
     parts = {
         "stacks": claim(floats(history.stacks_resident)),
@@ -70,7 +78,7 @@ def pooled_bytes(history: History, own: OwnMemory | None) -> Floats:
 
 def filled_pages(history: History, own: OwnMemory | None) -> list[Floats]:
     """Return what is resident in pools, and in heap blocks that were reserved and not touched."""
-    reserved = exact_total(history, "native") + exact_total(history, "python")
+    reserved = native_heap(history) + exact_total(history, "python")
     parts = split_rss(history)
     untouched = reserved - parts["native_heap"] - parts["python_heap"]
     return [pooled_bytes(history, own), -untouched]

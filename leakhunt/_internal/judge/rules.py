@@ -17,9 +17,9 @@ from .findings import gravity
 from .garbage import GARBAGE_ADVICE
 from .plateaus import length_to_settle
 from .proof import bound_text, length_text, rarity_text
-from .thresholds import Quiet, Rss, Sensitivity, Workers
+from .thresholds import Findings, Quiet, Rss, Sensitivity, Workers
 from .tree.commands import Tree
-from .tree.roster import least_iterations
+from .tree.roster import is_chosen, least_iterations
 from .watched import summarise_watch
 
 # An opinion about either of these says that a leak could have gone unseen, whatever else was found.
@@ -64,6 +64,15 @@ def _leak(evidence: Evidence) -> Opinion | None:
     more = f", and {len(findings) - 1} more" if len(findings) > 1 else ""
     amount, count = axis.amount(top.kind, top.per_iteration), Figure("leaks found", len(findings))
     text, advice = f"{amount}{noun} {axis.period}{where(top)}{more}.", top.advice
+    if top.native_share > Findings.LEAST_NATIVE_SHARE:
+        objects, buffers = (
+            axis.amount(top.kind, share * top.per_iteration)
+            for share in (1 - top.native_share, top.native_share)
+        )
+        kept = f"{objects} of Python objects, and {buffers} of native memory that they keep"
+        text = f"{amount} {axis.period}{where(top)}{more}: {kept}."
+    if top.cause:
+        text += f" The likely cause is {top.cause}."
     if more_processes := _more_processes(evidence):  # each of them outweighs most leaks
         text = f"{more_processes.text} Beside that, it leaks {text}"
         return Opinion("leak", "growth", "leak", text, more_processes.advice, [count])
@@ -166,6 +175,19 @@ def _more_processes(evidence: Evidence) -> Opinion | None:
     )
 
 
+def _none_chosen(evidence: Evidence) -> Opinion | None:
+    if not (tree := evidence.tree) or any(is_chosen(tree.launch, it) for it in tree.recordings):
+        return None
+    names = ", ".join(dict.fromkeys(each.name for each in tree.recordings))
+    return Opinion(
+        "none-chosen",
+        _COVERAGE,
+        "inconclusive",
+        "No process that --judge names ran for long enough to be judged.",
+        f"Give a pattern that matches one of these, or run for longer: {names}.",
+    )
+
+
 def _advise_on_pass(run: RunResult) -> str:
     if garbage := [each for each in run.suggestions if each.endswith(GARBAGE_ADVICE)]:
         return garbage[0]
@@ -205,6 +227,7 @@ def _passed(evidence: Evidence) -> Opinion | None:
 RULES: tuple[Callable[[Evidence], Opinion | None], ...] = (
     _leak,
     _fragmentation,
+    _none_chosen,
     _out_of_sight,
     _undecided,
     _uncovered,

@@ -1,10 +1,11 @@
 """Defines what the judge may be told about a framework. The files under `runtimes/` tell it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import dataclass, field
 
 from ..model.recording import Frame, History, Recording, Site
 from ..model.result import RunResult
+from .remedies import Remedy
 from .shapes.series import Suspect
 from .shapes.trend import Floats
 from .thresholds import Rss
@@ -29,6 +30,8 @@ class Runtime:
 
     # Claims a frame that would otherwise be taken for the user's. It is asked of every recording.
     owns: Callable[[Frame], bool] = lambda frame: False
+    # Picks, from a recording's frames, those of dependencies that no single frame gives away.
+    find_dependencies: Callable[[Recording], Set[Frame]] = lambda recording: frozenset()
     is_in: Callable[[Recording], bool] = lambda recording: True
     # Names a heap that it keeps and the probe cannot read, and gives the remedy.
     unread_heap: tuple[str, str] | None = None
@@ -43,6 +46,8 @@ class Runtime:
     review: Callable[[Recording, list[Suspect], list[str]], list[Suspect]] | None = None
     # Adds measurements, suggestions and advice, before the rules see the result.
     describe: Callable[[Recording, RunResult], None] = lambda recording, run: None
+    # Its usual faults, the most particular first. One that applies replaces a finding's advice.
+    remedies: tuple[Remedy, ...] = ()
     # Adds to the summary and the advice, once there is a verdict. It must not change that.
     amend: Callable[[RunResult], None] = lambda run: None
     # For reports: labelled rows, and bands that are added to the chart of RSS or replace its own.

@@ -143,6 +143,7 @@ class Causes:
 
     MOST = 0.7  # A clear majority. Free lists lend some of any line's blocks to others.
     HELD_SHARE = 0.9  # Every block that is held has a pointer to it.
+    KEPT_SHARE = 0.5  # of native blocks, above which what leads to them is their holder.
     LOST_SHARE = 0.6  # Lost blocks have stale pointers in freed memory: a fifth, under an arena.
     GARBAGE_SHARE = 0.5  # A leak is garbage if most of it is in unreachable cycles.
     LEAST_OWNERS_SHARE = 0.3  # Objects for each block. With fewer, one object's native side grows.
@@ -191,6 +192,7 @@ class Findings:
     BYTES_PER_RESOURCE = 1 << 20  # Ranks a descriptor or a thread by its share of a usual limit.
     ONE_STAGE_SHARE = 0.6  # A stage is blamed for a library's thread only if it has most of it.
     LEAST_NAME_SHARE = 0.1  # Rarer targets and threads are noise.
+    LEAST_NATIVE_SHARE = 0.1  # of a Python leak, above which the headline tells the two apart.
     LEAST_TYPE_SHARE = 0.01  # So are rarer types.
 
 

@@ -1,10 +1,11 @@
 """Declares each kind of thing that can leak. Every table of kinds is derived from `DOMAINS`."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from msgspec import Struct
 
-Kind = Literal["native", "python", "mmap", "fd", "thread", "shm", "gpu"]
+Kind = Literal["native", "python", "mmap", "fd", "thread", "shm", "java", "gpu"]
 Unit = Literal["bytes", "descriptors", "threads"]
 
 # Size classes, as the probe numbers them.
@@ -13,7 +14,8 @@ NATIVE_CLASSES = range(192)
 PYTHON_LARGE_CLASSES = range(192, 384)
 PYTHON_SMALL_CLASSES = range(384, 416)
 ANONYMOUS_MAPPING_CLASS, FILE_MAPPING_CLASS, DESCRIPTOR_CLASS, THREAD_CLASS = range(416, 420)
-SHM_CLASS = 420
+SHM_CLASS, JAVA_CLASS = 420, 421
+POOL_CLASSES = range(422, 614)  # blocks inside pools, which lie in blocks or mappings of the pool's
 # Groups of mappings whose number follows the heap or the imports, and so proves nothing.
 ANONYMOUS_MAPPINGS, LIBRARY_MAPPINGS = "anonymous memory", "libraries"
 _LEAST_LEAKED_COUNT = 20  # A pool or a burst of connections easily adds fewer.
@@ -25,7 +27,8 @@ class Domain(Struct, frozen=True):
     unit: Unit = "bytes"
     is_resident: bool = True  # its bytes count against the host's memory limit
     lies_in: Kind | None = None  # the domain whose bytes include its own, as a heap does a pool's
-    classes: range = range(0)  # the probe's, if the probe counts it and takes its stacks
+    classes: Sequence[int] = ()  # the probe's, if the probe takes its stacks
+    has_counters: bool = True  # the probe also counts each of those classes exactly
     has_addresses: bool = False  # its samples are blocks, whose holders can be searched for
     # The rest applies where only a series of totals is known, with no stacks.
     is_counted: bool = False  # the series is an exact count, so any steady rise is a leak
@@ -39,7 +42,7 @@ class Domain(Struct, frozen=True):
 
 
 _DECLARED = (
-    Domain("native", "native memory", classes=NATIVE_CLASSES, has_addresses=True),
+    Domain("native", "native memory", classes=(*NATIVE_CLASSES, *POOL_CLASSES), has_addresses=True),
     Domain(
         "python",
         "Python objects",
@@ -78,6 +81,7 @@ _DECLARED = (
         remedy="Let them end and join them, or reuse a pool of fixed size.",
     ),
     Domain("shm", "shared memory", classes=range(SHM_CLASS, SHM_CLASS + 1)),
+    Domain("java", "Java objects", classes=(JAVA_CLASS,), has_counters=False),
     Domain(
         "gpu",
         "device memory",

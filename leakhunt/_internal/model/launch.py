@@ -87,6 +87,7 @@ class Launch(Struct):
     notes: list[str] = []
     families: dict[int, Family] = {}
     crashes: list[Crash] = []
+    judged_names: list[str] = []  # patterns of the processes that decide; with none, all do
     last_output: str = ""  # of a command that failed, with the stacks of one that stalled
 
     def end(self, status: Status, reason: str) -> None:

@@ -25,6 +25,9 @@ CountedBy = Literal["loop", "marks", "own-requests", "all-requests", "scenario",
 # the probe was not in, a process as it was just before it wound down, or a root with no tables.
 Role = Literal["root", "member", "unprobed", "before-exit", "placeholder"]
 
+# Whether the probe's hook into a pool can be trusted. It stays out of an unknown build.
+PoolState = Literal["unproven", "proven", "unknown", "disproved"]
+
 # Marks a field that counts iterations, or is a rate by them. Where the clock counted, it holds
 # ticks, which mean nothing to a user, so it is published as null.
 _T = TypeVar("_T")
@@ -122,6 +125,14 @@ class Inspection(Struct, omit_defaults=True):
     retraced_stage: str | None = None
 
 
+class Keeper(Struct, omit_defaults=True):
+    """What Python objects lead to a site's blocks through native memory, and alone keep them."""
+
+    share: float = 0.0  # of the blocks, by estimate
+    holder: list[str] = []  # empty if pointers were followed, and none led to them
+    is_lone: bool = False  # they are inside one long-lived object, and not one for each entry
+
+
 class HolderSearch(Struct):
     """What the search for holders cost the process. No peak or level includes it."""
 
@@ -155,6 +166,9 @@ class Site(Struct, omit_defaults=True):
     thread_ids: list[int] = []
     targets: dict[str, int] = {}  # survivors by what they are open on, or map
     inspection: Inspection | None = None
+    keeper: Keeper | None = None  # none where that is not known
+    pool: str | None = None  # that its blocks lie in
+    grows_pool: str | None = None  # whose own memory they are
     is_garbage: bool = False  # a collection after the recording's end released its survivors
     routes: dict[str, RouteShare] = {}  # where a framework told the probe of them
     trigger: int | None = None  # an index of the recording's triggers
@@ -178,6 +192,7 @@ class History(Struct, omit_defaults=True):
     stage_seconds: dict[str, list[float]] = {}  # cumulative
     class_blocks: dict[int, list[int]] = {}  # classes that were never used are left out
     class_bytes: dict[int, list[int]] = {}  # as the allocator rounded them
+    pool_bytes: dict[str, list[int]] = {}  # in live blocks, by each pool whose hook is trusted
     # Empty unless it is a JVM. The first two are its share of `mappings_resident`.
     jvm_data_resident: list[int] = []
     jvm_code_resident: list[int] = []
@@ -325,6 +340,7 @@ class Recording(Struct, omit_defaults=True):
     descriptor_limit: int | None = None
     thread_limit: int | None = None
     work: Work | None = None  # none where leakhunt gave it none, and in older recordings
+    pool_states: dict[str, PoolState] = {}
     route_requests: dict[str, int] = {}  # by the framework's pattern, under another's traffic
     triggers: list[FoundTrigger] = []
     is_open_ended: bool = False  # leakhunt chose the length, and could wait for a rare leak

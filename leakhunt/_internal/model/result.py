@@ -82,7 +82,7 @@ class Finding(Struct, kw_only=True):
     counted_by: CountedBy = "loop"
     hourly_interval: tuple[float, float] | None = None
     retention: Retention | None = None  # none where it was not examined, or is unclear
-    types: dict[str, float] = {}  # Python types, with each one's share of the rate
+    types: dict[str, float] = {}  # Python types or Java classes, with each one's share of the rate
     holder: list[str] = []  # the chain of references, from a module or a frame
     pointers_from: list[str] = []  # the libraries or blocks that point at the memory
     targets: list[str] = []  # of descriptors and mappings
@@ -94,6 +94,10 @@ class Finding(Struct, kw_only=True):
     limit: int | None = None  # of memory, descriptors or threads, whichever it uses up
     seconds_to_limit: float | None = None  # together with the other leaks that count against it
     trigger: Trigger | None = None  # none where it is not known
+    pool: str | None = None  # the private pool that most of it lies in
+    # Of a leak of Python objects, the share of the rate that is native memory which they keep.
+    native_share: float = 0.0
+    cause: str | None = None  # a framework's usual fault, if it is recognised as one
 
 
 class Growth(Struct, kw_only=True):
@@ -142,9 +146,17 @@ class Jvm(Struct, kw_only=True):
     metaspace: int | None  # none where it is unknown, and then counted with the heap
     code_cache: int
     live_objects: int | None  # on the Java heap, after the last full collection
+    # These two are none where the JVM gives no Java stacks, as Java 8 does not.
     direct_buffers_kept: int | None  # those that outlived it; none if there was no collection
-    direct_buffers_collected: int  # the most that one collection freed
+    direct_buffers_collected: int | None  # the most that one collection freed
     forced_collections: int
+
+
+class Pool(Struct, kw_only=True):
+    """A library's private pool, such as ONNX Runtime's arena."""
+
+    name: str
+    live_bytes: int | None  # in its blocks at the end; none if they could not be counted
 
 
 class Latency(Struct, kw_only=True):
@@ -230,6 +242,7 @@ class RunResult(Struct, kw_only=True):
     memory: Memory | None = None
     gpu: GpuUse | None = None  # none where no use of a GPU was seen
     jvm: Jvm | None = None
+    pools: list[Pool] = []
     memory_limit: int | None = None
     seconds_to_limit: float | None = None  # the soonest of its findings'
     latency: list[Latency] = []

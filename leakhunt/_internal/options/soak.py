@@ -173,6 +173,11 @@ class RunOptions(TrafficOptions, SharedOptions):
         key="stall_timeout",
         not_in=("repetition",),
     )
+    judged_names: tuple[str, ...] = option(
+        settings.many(settings.text("NAME")),
+        "Let only the processes with this in their name decide the verdict. May be repeated.",
+        key="judge",
+    )
     traffic: Traffic | None = None  # the requests that the TrafficOptions describe
     logs_output: bool = False  # into the run folder, in place of our own streams
     new_stopper: Callable[[], Stopper] | None = None  # for a run that ends once it can decide

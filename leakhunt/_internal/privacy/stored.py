@@ -173,6 +173,8 @@ class Scrubber:
         for site in recording.sites:
             site.targets = _scrubbed_keys(site.targets, self.text)
             site.threads = _scrubbed_keys(site.threads, self.thread_name)
+            if site.keeper:
+                site.keeper.holder = list(map(self.code, site.keeper.holder))
             if site.inspection:
                 site.inspection.holder = list(map(self.code, site.inspection.holder))
                 for cache in site.inspection.caches:

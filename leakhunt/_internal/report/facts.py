@@ -104,6 +104,7 @@ def finding_facts(finding: Finding) -> Facts:
         ("Stage", finding.stage),
         ("Thread", ", ".join(finding.threads)),
         ("Types", types_text(finding)),
+        ("Pool", finding.pool),
         ("Target", ", ".join(finding.targets)),
         ("Held by", held_by_text(finding)),
     )

@@ -120,6 +120,17 @@ class _GrowthAllotter:
             row.per_iteration += share * max(0.0, growth.per_iteration) * is_growing
 
 
+def _leave_only_spare_room(rows: list[Row]) -> None:
+    """Take the blocks in each pool out of the pool's own memory, which would count them again."""
+    sites = [(row, row.site) for row in rows if row.site]
+    for pool in {site.pool for _, site in sites} - {None}:
+        own = [row for row, site in sites if site.grows_pool == pool]
+        used_bytes = sum(row.end for row, site in sites if site.pool == pool)
+        spare_share = max(0.0, 1 - used_bytes / max(1, sum(row.end for row in own)))
+        for row in own:
+            row.end = round(row.end * spare_share)
+
+
 def profile_of(process: Process) -> Profile:
     """Weigh each stack. Growth counts the leaks, or with none, what is undecided or levelled."""
     recording, result = process.recording, process.result
@@ -128,6 +139,7 @@ def profile_of(process: Process) -> Profile:
         end = sum(map(mul, site.survivors.amount, site.survivors.weight))
         stack = stack_of(recording, site) or [NO_STACK]
         profile.rows.append(Row(site.kind, stage_of(site), stack, site, end, site.live_at_peak))
+    _leave_only_spare_room(profile.rows)
     if result.mode == "attached":
         return profile  # its sites are memray's, and its findings have no stacks
     growth = _GrowthAllotter(profile)

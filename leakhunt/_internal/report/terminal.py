@@ -74,10 +74,11 @@ def _peak(run: RunResult) -> RenderableType | None:
 def _measurements(run: RunResult) -> RenderableType:
     memory = None
     if parts := run.memory:
+        python = f"Python heap {format_size(parts.python_heap)}, " * bool(parts.python_heap)
         memory = (
             f"RSS {format_size(run.rss)} (peak {format_size(run.peak_rss)}): "
-            f"native heap {format_size(parts.native_heap)}, Python heap "
-            f"{format_size(parts.python_heap)}, slack {format_size(parts.allocator_slack)}"
+            f"native heap {format_size(parts.native_heap)}, {python}"
+            f"slack {format_size(parts.allocator_slack)}"
         )
     latency = [
         literal(

@@ -1,12 +1,27 @@
-"""Lists the runtimes, in the order in which they review suspects and add suggestions."""
+"""Lists the runtimes, in the order in which they review suspects and offer advice."""
 
 from ..judge.runtime import Runtime
 from ..model.recording import Recording
 from ..model.result import RunResult
-from . import arrow, dask, djl, jvm, numpy, onnxruntime, pytest, torch, unread_heaps
+from . import (
+    arrow,
+    clients,
+    dask,
+    djl,
+    jax,
+    jvm,
+    numpy,
+    onnxruntime,
+    polars,
+    pools,
+    pytest,
+    torch,
+    unread_heaps,
+)
 
 RUNTIMES = (
-    *(each.RUNTIME for each in (pytest, jvm, dask, numpy, onnxruntime, arrow, torch, djl)),
+    *(each.RUNTIME for each in (pytest, pools, jvm, dask, numpy)),
+    *(each.RUNTIME for each in (torch, jax, djl, onnxruntime, arrow, polars, clients)),
     *unread_heaps.RUNTIMES,
 )
 

@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..agent.messages import Answers, Cost, Request, SiteAnswer
+from ..agent.messages import Answers, Cost, MayKeep, Request, SiteAnswer
+from ..judge.shapes.series import Suspect
 from ..model.domains import DOMAINS
 from ..model.names import function_in_library, printable, short_library
-from ..model.recording import Frame, HolderSearch, Inspection, Recording, Site, TracedGrowth
+from ..model.recording import Frame, HolderSearch, Inspection, Keeper, Recording, Site, TracedGrowth
 from ..sources import procfs
 from ..sources.probe.pointer_scan import Pointer, drop_chance_pointers, find_pointers, follow_back
 from ..sources.probe.recorder import Recorder
@@ -21,6 +22,7 @@ from ..sources.symbols.elf import open_library
 from ..verdict.assembly import is_own, with_own_code
 from ..verdict.process import worth_inspecting
 from .capacities import cache_shares, established_caches, table_slots
+from .keepers import Share, find_keepers
 from .limits import LEAST_ROOM_BYTES
 
 _BLOCKS_PER_SITE = 600
@@ -70,9 +72,8 @@ def _gained_bytes(site: Site) -> float:
     return sum(amount * weight for born, amount, weight in rows if born > 0)
 
 
-def _choose_sites(recording: Recording) -> dict[int, float]:
+def _choose_sites(recording: Recording, suspects: list[Suspect]) -> dict[int, float]:
     """Return each growing site's blocks per iteration, the gravest first, and then level sites."""
-    suspects = worth_inspecting(recording)
     chosen = {
         site.id: suspect.blocks_per_iteration / len(suspect.sites)
         for part in (slice(_SITES_PER_SUSPECT), slice(_SITES_PER_SUSPECT, None))
@@ -105,12 +106,16 @@ class Inquiry:
         """Scan the process for pointers to the blocks of the sites that grew."""
         self.search: HolderSearch | None = None
         self._note = note
+        self._room_bytes = 0
+        self._shares: dict[int, Share] = {}
         self._recorder = recorder
         self._samples_by_site = recorder.reading.samples_by_site
         self._code = snapshot.code
         self._recording = recording = with_own_code(snapshot)
         pid = recording.pid
-        self._suspects = suspects = _choose_sites(recording)
+        growing = worth_inspecting(recording)
+        self._growing = {site.id for each in growing for site in each.sites}
+        self._suspects = suspects = _choose_sites(recording, growing)
         self._sites = {site.id: site for site in recording.sites}
         self._blocks = {
             number: _choose_blocks(samples, self._sites[number], recording.history.iteration[-1])
@@ -188,7 +193,14 @@ class Inquiry:
             self._file_cost(Cost(0, 0.0, "room"))
             return None
         self._thin_blocks(room_bytes)
-        arenas = [each[:3] for each in self._sampled if each.size_bytes >= _LEAST_ARENA_BYTES]
+        self._room_bytes = room_bytes
+        # Where the probe sees inside a pool, its blocks have sites of their own.
+        arenas = [
+            each[:3]
+            for each in self._sampled
+            if each.size_bytes >= _LEAST_ARENA_BYTES
+            and not (self._sites[each.site].grows_pool or self._sites[each.site].pool)
+        ]
         return {
             "sites": {
                 str(number): {
@@ -217,7 +229,22 @@ class Inquiry:
             "iteration_bytes": self._iteration_bytes(),
             "tracemalloc": with_tracemalloc,
             "most_extra_iterations": max(self._recording.history.iteration, default=0) // 4,
+            "has_native_growth": bool(self._native_samples()),
         }
+
+    def _native_samples(self) -> dict[int, NDArray[np.void]]:
+        """Return the samples of the growing sites that are neither Python's nor a pool's own."""
+        return {
+            number: self._samples_by_site[number]
+            for number in self._growing & self._samples_by_site.keys()
+            if self._sites[number].kind in ("native", "mmap") and not self._sites[number].grows_pool
+        }
+
+    def follow_pointers(self, asked: MayKeep) -> list[int]:
+        """Find what keeps the native blocks, and return the numbers of those objects."""
+        samples, room_bytes = self._native_samples(), self._room_bytes // 2
+        self._shares = find_keepers(self._recording, samples, asked, room_bytes)
+        return sorted({it.keeper for it in self._shares.values() if it.keeper is not None})
 
     def _file_cost(self, cost: Cost) -> None:
         self.search = HolderSearch(*cost)
@@ -329,6 +356,11 @@ class Inquiry:
     def file_answers(self, answers: Answers, cost: Cost) -> list[TracedGrowth]:
         self._file_cost(cost)
         self._allow_for_young_blocks(answers)
+        self._recorder.keepers |= {
+            site: Keeper(share, [] if keeper is None else answers.keepers[keeper], is_lone)
+            for site, (keeper, share, is_lone) in self._shares.items()
+            if keeper is None or keeper in answers.keepers
+        }
         established = {
             address
             for key, answer in answers.sites.items()

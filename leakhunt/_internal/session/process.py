@@ -8,8 +8,8 @@ import time
 
 from msgspec.structs import replace
 
-from ..agent.channel import CALL_OFF, REQUEST
-from ..agent.messages import Inspected, Message
+from ..agent.channel import CALL_OFF, KEEPERS, REQUEST
+from ..agent.messages import Inspected, MayKeep, Message
 from ..launch.interpreter import NEWEST, OLDEST
 from ..model.names import printable
 from ..model.recording import CountedBy, Recording
@@ -200,6 +200,10 @@ class Member:
         """Return its agent's new messages, having filed any answer among them."""
         messages = list(self.process.messages())
         for message in messages:
+            if isinstance(message, MayKeep):
+                wanted = self._inquiry.follow_pointers(message) if self._inquiry else []
+                with contextlib.suppress(OSError):
+                    send_file(self.process.mailbox, KEEPERS, wanted)
             if isinstance(message, Inspected) and self._inquiry:
                 if message.problem:
                     self.note(f"Inspecting it raised {message.problem}, so holders are not known.")
@@ -226,7 +230,7 @@ class Member:
 
     def resume(self) -> None:
         """Have it take its measurement up again. What the inspection found is kept."""
-        for name in (REQUEST, CALL_OFF):
+        for name in (REQUEST, CALL_OFF, KEEPERS):
             (self.process.mailbox / name).unlink(missing_ok=True)
         self.recorder.peak_before_pause = self.recorder.fill(self.recording).peak.rss
         procfs.reset_highest_rss(self.process.pid)  # the search's memory is not the workload's

@@ -15,7 +15,7 @@ from ..judge.triggers.observed import telling_sites
 from ..judge.triggers.search import Search
 from ..judge.triggers.wording import describe_trigger, guilty_inputs
 from ..launch.tree import Tree
-from ..model.domains import CLASSES_OF
+from ..model.domains import CLASSES_OF, DOMAINS
 from ..model.names import printable
 from ..model.recording import Recording, Run, Site
 from ..model.result import Finding
@@ -70,6 +70,8 @@ def _watch(recording: Recording, finding: Finding, concurrency: int) -> Watched 
     # A free list's blocks are born at whichever site finds it empty, so then all are watched.
     recycled = [] if steady else [each for each in own if is_recycled([each])]
     sites = steady or recycled or [each for each in own if each.stack]
+    if not DOMAINS[kind].has_counters:
+        return None  # a trial must see every block, and the JVM gives only samples
     if not any(sizes := [set(each.survivors.size_class) for each in sites]):
         return None
     # A size that varies, or that of an array, may be any other in a trial.

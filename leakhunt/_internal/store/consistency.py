@@ -23,7 +23,7 @@ _LARGEST_UNBOUNDED = 1e150
 _MOST_READINGS = 2000
 _DEEPEST_STACK = 2000
 _INSIDE_CELLS = re.compile(r"cells(/(?!\.\.?(/|$))[^/]+)+")  # with no `.` or `..`
-_CLASSES = range(max(each.stop for each in CLASSES_OF.values()))
+_CLASSES = range(1 + max(map(max, CLASSES_OF.values())))
 
 
 def _numbers(value: Any, name: str = "") -> Iterator[tuple[str, list[float]]]:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ..judge.by_requests import counted_by_requests, share_grown_without_requests
 from ..judge.thresholds import Observed, Workers
 from ..judge.tree.overlay import length_of
-from ..judge.tree.roster import choose_recordings
+from ..judge.tree.roster import choose_recordings, is_chosen
 from ..model.domains import is_bytes
 from ..model.launch import Launch
 from ..model.recording import CodePlaces, Failure, Frame, Recording, Run
@@ -42,7 +42,11 @@ def with_own_code(recording: Recording) -> Recording:
     """Mark the user's frames, and cut off a test runner's, which all lie outside the test's."""
     if (code := recording.code) is None:
         return recording
-    frames = [replace(each, own=True) if is_own(each, code) else each for each in recording.frames]
+    foreign = {frame for each in RUNTIMES for frame in each.find_dependencies(recording)}
+    frames = [
+        replace(each, own=True) if is_own(each, code) and each not in foreign else each
+        for each in recording.frames
+    ]
 
     def trimmed(stack: list[int]) -> list[int]:
         return stack[next((at for at, index in enumerate(stack) if frames[index].own), 0) :]
@@ -109,6 +113,12 @@ def _with_status(recording: Recording, launch: Launch, is_speaker: bool) -> Reco
     return replace(recording, status=launch.status, stop_reason=launch.stop_reason, failure=failure)
 
 
+def _left_out_notes(left_out: list[Recording]) -> list[str]:
+    """Name the processes that --judge leaves out, so that a leak in one is not lost from sight."""
+    verdicts = dict.fromkeys(f"{each.name} ({judge(each).verdict})" for each in left_out)
+    return [f"These do not decide the verdict, by --judge: {', '.join(verdicts)}."] * bool(verdicts)
+
+
 def _assemble_tree(launch: Launch, stored: list[Recording]) -> tuple[Launch, list[Recording]]:
     earlier = {(it.pid, it.exec_number): it for it in stored if it.role == "before-exit"}
     processes = [
@@ -121,8 +131,12 @@ def _assemble_tree(launch: Launch, stored: list[Recording]) -> tuple[Launch, lis
         chosen.remove(each)
         count = launch.families[each.family].ended_count if each.workers > 1 else 1
         too_brief[each.name] = too_brief.get(each.name, 0) + count
-    chosen = list(map(_by_requests_if_fit, chosen))
-    launch = replace(launch, is_assembled=True, too_brief=too_brief)
+    wanted = [each for each in chosen if is_chosen(launch, each)] or chosen
+    notes = launch.notes + _left_out_notes(
+        [it for it in chosen if not any(it is w for w in wanted)]
+    )
+    chosen = list(map(_by_requests_if_fit, wanted))
+    launch = replace(launch, is_assembled=True, too_brief=too_brief, notes=notes)
     speaker = chosen[0]
     # A brief helper that crashed may have been meant to, as in a suite of tests.
     crashed = {each.name: each for each in reversed(chosen) if each.status == "crashed"}

@@ -15,10 +15,11 @@ from ..judge.limits import add_times_to_limits
 from ..judge.memory import add_resident_growth, describe_peak, filled_pages, split_rss
 from ..judge.outputs import fail_if_only_errors
 from ..judge.plateaus import add_plateaus, length_to_settle
+from ..judge.remedies import apply_remedies
 from ..judge.rules import Evidence, apply_rules, decide
 from ..judge.runtime import Runtime, own_memory_of
 from ..judge.shapes.checks import iterations_to_trust
-from ..judge.shapes.series import Suspect, exact_total
+from ..judge.shapes.series import Suspect, exact_total, native_heap
 from ..judge.shapes.suspects import find_suspects
 from ..judge.shapes.trend import Shape, floats, steady_level
 from ..judge.thresholds import Sensitivity, Span
@@ -38,7 +39,7 @@ def _detect_warmup(recording: Recording) -> int:
     """Return when the heaps had made most of their start-up rise, steady growth aside."""
     history = recording.history
     at = floats(history.iteration)
-    live = exact_total(history, "native") + exact_total(history, "python")
+    live = native_heap(history) + exact_total(history, "python")
     late_rate = (live[-1] - np.interp(at[-1] / 2, at, live)) / max(1, at[-1] / 2)
     rise = (live - live[0] - max(0, late_rate) * at)[at <= Span.START_UP_SHARE * at[-1]]
     return int(at[np.argmax(rise >= Span.WARM_SHARE * rise.max())]) if len(rise) else 0
@@ -166,6 +167,9 @@ def _judge(recording: Recording, tree: Tree | None, busy: Recording | None = Non
         _describe_probed(recording, runtimes, run, busy)
     for runtime in runtimes:
         runtime.describe(recording, run)
+    remedies = [remedy for runtime in runtimes for remedy in runtime.remedies]
+    for finding in (each for it in run.findings for each in (it, *it.parts)):
+        apply_remedies(recording, finding, remedies)
     if run.undecided and not run.findings:
         run.settle_iterations = max(length_to_settle(run), iterations_to_trust(recording))
     unread_heap = next((each.unread_heap for each in runtimes if each.unread_heap), None)

@@ -108,6 +108,7 @@ def stacks_of_stalled(members: list[Member]) -> str:
 class CommandWorkload(ProbedWorkload):
     def __init__(self, options: RunOptions, allocator: Allocator, privacy: Privacy) -> None:
         super().__init__(options, allocator, privacy, "command")
+        self.launch.judged_names = list(map(printable, options.judged_names))
         self._options = options
         self._load: HttpLoad | None = None
         self._work: Work | None = None

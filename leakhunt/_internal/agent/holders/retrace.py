@@ -352,7 +352,7 @@ class Retracer:
             self._budget.check_room_for(_TRACED_SWING_FACTOR * request["iteration_bytes"])
             grown, done = self._measure(max(_LEAST_ITERATIONS, iterations), holders, type_names)
         except (OutOfBudgetError, ScenarioError):  # it may not be written to go past its length
-            return Answers(sites, {}, [])
+            return Answers(sites, {}, [], {})
         origins = {}
         for key, type_name in recycled.items():
             expected = asked[key]["blocks_per_iteration"] * done
@@ -364,4 +364,4 @@ class Retracer:
             if isinstance(mark, int):
                 by_line[stack[-1]] += mark * count
         lines = [(*line, total / max(1, done)) for line, total in by_line.most_common(_LINES_SHOWN)]
-        return Answers(sites, origins, lines)
+        return Answers(sites, origins, lines, {})

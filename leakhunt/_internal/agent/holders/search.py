@@ -10,14 +10,15 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ..messages import Answers, Request, SiteAnswer
+from ..messages import Answers, MayKeep, Request, SiteAnswer
 from ..type_names import type_name
 from .blocks import Block, BlockReader, foreign_buffers, may_lend
 from .borrowed import OwnMemory
 from .budget import Budget, OutOfBudgetError
 from .cache_contents import CacheContents
 from .chains import ChainWriter, WrittenNames
-from .object_graph import Chain, ObjectGraph, split_modules
+from .keepers import extent_of, find_lone_objects, list_entries, may_keep_native
+from .object_graph import Chain, Namespace, ObjectGraph, split_modules
 from .referents import Referents
 from .retrace import Holder, Retracer, is_recycled
 
@@ -29,6 +30,7 @@ _LEAST_ENTRIES = 16
 _MOST_STRAYS = 3
 
 _Owners = list[tuple[int, type]]
+_AskForKeepers = Callable[[MayKeep], list[int]]
 
 
 class Subject(NamedTuple):
@@ -37,6 +39,14 @@ class Subject(NamedTuple):
     module: types.ModuleType
     roots: Mapping[str, object]
     stages: Mapping[str, Callable[..., Any]]
+
+
+class _Keeping(NamedTuple):
+    """A holder of objects that may keep native memory."""
+
+    chain: Chain
+    depths: list[int]
+    kinds: set[type]
 
 
 def _common_chain(chains: list[Chain]) -> Chain:
@@ -74,7 +84,9 @@ class _Inspector:
             key: [self._reader.read(site["is_python"], *block) for block in site["blocks"]]
             for key, site in request["sites"].items()
         }
-        referents = Referents(memory, budget)
+        self._referents = referents = Referents(memory, budget)
+        self._subject = subject
+        self._keeping: dict[int, _Keeping] = {}  # by the container's address
         self._graph = self._new_graph(referents)
         self._graph.search(subject.module, subject.roots, budget)
         names = WrittenNames(split_modules(subject.module)[0], referents, budget)
@@ -153,6 +165,12 @@ class _Inspector:
             holder = self._writer.describe(chain)
             depth = max(len(each.objects) for each in chains) - len(chain.objects)
             self.holders[key] = Holder(chain.objects[-1], depth)
+            if depth and (wrappers := {kind for _, kind in owners if may_keep_native(kind)}):
+                keeping = self._keeping.setdefault(
+                    id(chain.objects[-1]), _Keeping(chain, [], set())
+                )
+                keeping.depths.append(depth)
+                keeping.kinds.update(wrappers)
         blocks = self._blocks[key]
         owned_count = sum(bool(block.owners) for block in blocks)
         may_have_holder = site["is_python"] or 2 * owned_count > len(blocks)
@@ -206,15 +224,33 @@ class _Inspector:
             self._budget.stopped_by = None  # what the walk left unseen did not matter
         return answers
 
+    def keepers(self, ask: _AskForKeepers) -> dict[int, list[str]]:
+        """Have the supervisor find what keeps native blocks, and describe the chains to that."""
+        referents, budget, subject = self._referents, self._budget, self._subject
+        chains, containers = [], []
+        for chain, depths, kinds in self._keeping.values():
+            if entries := list_entries(chain.objects[-1], max(depths), kinds, referents, budget):
+                chains.append(chain)
+                containers.append(entries)
+        namespaces = [*split_modules(subject.module)[0], Namespace(dict(subject.roots))]
+        lone = find_lone_objects(namespaces, referents, budget, self._keeping.keys())
+        question = MayKeep(containers, [extent_of(each.objects[-1]) for each in lone])
+        chains += lone
+        return {at: self._writer.describe(chains[at]) for at in (ask(question) if chains else ())}
+
 
 def _search(
-    request: Request, subject: Subject, memory: OwnMemory, budget: Budget
-) -> tuple[dict[str, SiteAnswer], dict[str, Holder]]:
-    """Return the answer for each site, and the object that holds each site's blocks."""
+    request: Request, subject: Subject, memory: OwnMemory, budget: Budget, ask: _AskForKeepers
+) -> tuple[Answers, dict[str, Holder]]:
+    """Return the answers, and the object that holds each site's blocks."""
+    answers, holders = Answers({}, {}, [], {}), {}
     with budget.collecting_at_checks(), contextlib.suppress(OutOfBudgetError):
-        inspector = _Inspector(request, subject, memory, budget)
-        return inspector.answers(), inspector.holders
-    return {}, {}
+        if request["sites"]:
+            inspector = _Inspector(request, subject, memory, budget)
+            answers, holders = answers._replace(sites=inspector.answers()), inspector.holders
+            if request["has_native_growth"]:
+                answers = answers._replace(keepers=inspector.keepers(ask))
+    return answers, holders
 
 
 def inspect_after_soak(
@@ -222,15 +258,17 @@ def inspect_after_soak(
     subject: Subject,
     budget: Budget,
     run_more: Callable[[int, int], int] | None,
+    ask_for_keepers: _AskForKeepers,
 ) -> Answers:
     with contextlib.closing(OwnMemory()) as memory:
-        sites, holders = _search(request, subject, memory, budget) if request["sites"] else ({}, {})
-        recycled = [key for key, found in sites.items() if found["is_recycled"]]
+        answers, holders = _search(request, subject, memory, budget, ask_for_keepers)
+        recycled = [key for key, found in answers.sites.items() if found["is_recycled"]]
         if not (run_more and (recycled or request["tracemalloc"])):
-            return Answers(sites, {}, [])
+            return answers
         # Sites that share a holder need one search under it, as deep as the deepest of them.
         holders = {key: each for key, each in holders.items() if key in recycled}
         by_depth = sorted(holders.values(), key=lambda each: each.depth)
         distinct = list({id(each.container): each for each in by_depth}.values())
         retracer = Retracer(run_more, memory, budget, _may_collect(request, budget))
-        return retracer.retrace(sites, distinct, request, subject.stages)
+        retraced = retracer.retrace(answers.sites, distinct, request, subject.stages)
+        return retraced._replace(keepers=answers.keepers)

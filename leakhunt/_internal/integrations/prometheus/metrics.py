@@ -199,7 +199,7 @@ def _add_leaks(metrics: _Metrics, labels: _Labels, status: ProcessStatus) -> Non
             metrics.add(labels, leak_descriptors_per_second=per_second)
         elif kind == "thread":
             metrics.add(labels, leak_threads_per_second=per_second)
-        elif domain.classes or leaks or (series and not series.unknown):
+        elif (domain.classes and domain.has_counters) or leaks or (series and not series.unknown):
             per_iteration = sum(each.per_iteration for each in leaks)
             metrics.add(
                 labels | {"kind": kind},

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from msgspec import structs
 
-from ...model.domains import CLASSES_OF, Kind, is_bytes
+from ...model.domains import CLASSES_OF, NATIVE_CLASSES, Kind, is_bytes
 from ...model.recording import Frame, History, Inspection, Levels, Recording, Site, Survivors
 from ...model.result import Figure, Place
 from .trend import Floats, Shape, Trend, floats
@@ -55,6 +55,11 @@ def exact_total(history: History, kind: Kind) -> Floats:
     """Return the exact counters' bytes, or their number of descriptors or threads."""
     counts = history.class_bytes if is_bytes(kind) else history.class_blocks
     return class_total(history, counts, CLASSES_OF[kind])
+
+
+def native_heap(history: History) -> Floats:
+    """Return the native bytes from malloc, without the blocks that pools carve out of them."""
+    return class_total(history, history.class_bytes, NATIVE_CLASSES)
 
 
 def _site_until(site: Site, checkpoints: int, iterations: int) -> Site:

@@ -6,7 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...model.domains import CLASSES_OF, DESCRIPTOR_CLASS, PYTHON_SMALL_CLASSES, Kind, is_bytes
+from ...model.domains import (
+    CLASSES_OF,
+    DESCRIPTOR_CLASS,
+    DOMAINS,
+    PYTHON_SMALL_CLASSES,
+    Kind,
+    is_bytes,
+)
 from ...model.recording import Recording, Site
 from ..runtime import OwnMemory
 from ..thresholds import Age, Counters, Level, Quiet, Steps
@@ -150,11 +157,9 @@ class SiteJudge:
         trend = self._shape(series, start)
         live, blocks, _ = series.levels
         # An estimate from samples may exceed the exact total of which it is a part.
-        live = (
-            np.minimum(live, self._totals[series.kind])
-            if series.weight.max(initial=1) > 1
-            else live
-        )
+        has_counters = DOMAINS[series.kind].has_counters
+        if has_counters and series.weight.max(initial=1) > 1:
+            live = np.minimum(live, self._totals[series.kind])
         blocks_per_iteration = 0.0
         if trend.shape > Shape.LEVELLED and not trend.quiet_from:
             recent = series.born >= trend.measured_from
@@ -166,7 +171,8 @@ class SiteJudge:
                 gained = blocks[-1] - np.interp(trend.measured_from, self.at, blocks)
                 blocks_per_iteration = max(0.0, float(gained / (self.at[-1] - trend.measured_from)))
             history, is_shared = self.recording.history, self.own is not None
-            trend = check_by_counters(history, series, trend, blocks_per_iteration, is_shared)
+            if has_counters:
+                trend = check_by_counters(history, series, trend, blocks_per_iteration, is_shared)
         classes = frozenset(series.classes_since(trend.measured_from))
         stack = tuple(stack_of(self.recording, largest_of(sites)))
         return Suspect(series.kind, trend, live, blocks_per_iteration, classes, tuple(sites), stack)

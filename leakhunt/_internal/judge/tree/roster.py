@@ -1,5 +1,6 @@
 """Decides which of a tree's processes get a verdict: alone, together, or not at all."""
 
+import fnmatch
 import statistics
 from collections import Counter, defaultdict
 
@@ -17,6 +18,12 @@ _MOST_NAMES_LISTED = 12
 
 def least_iterations(recording: Recording) -> int:
     return Workers.LEAST_ITERATIONS_TOGETHER if recording.workers > 1 else Workers.LEAST_ITERATIONS
+
+
+def is_chosen(launch: Launch, recording: Recording) -> bool:
+    """Say whether it is among the processes that the user wants to decide the verdict."""
+    patterns = launch.judged_names or ["*"]
+    return any(fnmatch.fnmatchcase(recording.name, f"*{each}*") for each in patterns)
 
 
 def is_real_part_of_run(unseen_seconds: float, run_seconds: float) -> bool:

@@ -9,10 +9,11 @@ const DIFFERENCE_LEGEND = {
 const ALL = "all";
 // Bytes, descriptors and threads cannot be added up, so no choice mixes them.
 const KIND_CHOICES = {
-  "all memory": ["native", "python", "mmap", "shm"],
+  "all memory": ["native", "python", "mmap", "shm", "java"],
   "both heaps": ["native", "python"],
   "native heap": ["native"],
   "Python heap": ["python"],
+  "Java heap": ["java"],
   mappings: ["mmap"],
   "shared memory": ["shm"],
   descriptors: ["fd"],

@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...model.domains import CLASSES_OF
+from ...model.domains import CLASSES_OF, NATIVE_CLASSES
 from ...model.recording import History, Levels
 from ..thinning import surplus
 from .layout import STRUCTS
 
 MOST_CHECKPOINTS = 160
 _NOT_CUMULATIVE = ("iteration", "rss_high", "dense", "ends_pause", "jvm")
-_HEAP_CLASSES = [*CLASSES_OF["native"], *CLASSES_OF["python"]]
+_HEAP_CLASSES = [*NATIVE_CLASSES, *CLASSES_OF["python"]]
 
 
 class Level(NamedTuple):  # in the order of the columns of `Levels`
@@ -92,7 +92,9 @@ class ThinnedHistory:
                 rows.setdefault(site, []).append((checkpoint, *level))
         return {site: Levels(*map(list, zip(*each, strict=True))) for site, each in rows.items()}
 
-    def to_record(self, probe_bytes: int, stages: Mapping[int, str]) -> History:
+    def to_record(
+        self, probe_bytes: int, stages: Mapping[int, str], pools: Mapping[int, str]
+    ) -> History:
         if not self.checkpoints:
             return History()
         rows = np.array(self.checkpoints, dtype=STRUCTS["checkpoint"])
@@ -124,6 +126,7 @@ class ThinnedHistory:
                 for number, stage in stages.items()
                 if rows["stage_ns"][-1, number]
             },
+            pool_bytes={name: rows["pool_bytes"][:, at].tolist() for at, name in pools.items()},
             class_blocks={size_class: blocks[size_class].tolist() for size_class in used},
             class_bytes={size_class: live_bytes[size_class].tolist() for size_class in used},
         )

@@ -11,7 +11,7 @@ from ...agent.channel import STAGES
 from ...model.domains import Kind
 from ...model.names import printable
 from .history import Level, ThinnedHistory
-from .layout import KINDS, STRUCTS, Record
+from .layout import KINDS, STRUCTS, Domain, Record
 
 _HEAD = struct.Struct("II")
 # A target that writes faster than this reads must not keep the supervisor from its other duties.
@@ -25,6 +25,8 @@ class RawSite:
     kind: Kind
     stage: str | None
     packed_frames: bytes
+    pool: int = 0
+    is_in_pool: bool = False  # or else it is that pool's own memory
 
     @property
     def frames(self) -> list[int]:
@@ -39,6 +41,7 @@ class Journal:
         self.command: list[str] = []
         self.stages = {number: name for number, name in enumerate(STAGES) if name}
         self.routes: dict[int, str] = {}
+        self.pools: dict[int, str] = {}
         self.modules: dict[int, str] = {}
         self.python_frames: dict[int, tuple[str, str, int]] = {}  # function, file, line
         self.java_frames: dict[int, tuple[str, str, str, int]] = {}  # class, method, file, line
@@ -93,8 +96,10 @@ class Journal:
             site, *level = np.frombuffer(payload, STRUCTS["site_level"])[0].item()
             self._levels[site] = Level(*level)
         elif record == Record.SITE:
-            site, domain, stage = struct.unpack_from("3Q", payload)
-            self.sites[site] = RawSite(KINDS[domain], self.stages.get(stage), payload[24:])
+            site, domain, stage, pool = struct.unpack_from("4Q", payload)
+            self.sites[site] = RawSite(
+                KINDS[domain], self.stages.get(stage), payload[32:], pool, domain == Domain.POOL
+            )
         elif record == Record.PYTHON_FRAME:
             frame_id, line = struct.unpack_from("Qq", payload)
             function, rest = _read_text(payload[16:])
@@ -123,9 +128,9 @@ class Journal:
             self.program, *self.command = os.fsdecode(payload).removesuffix("\0").split("\0")
         elif record == Record.PYTHON_VERSION:
             self.python_version = payload.decode(errors="replace").partition(" ")[0]
-        elif record in (Record.STAGE, Record.ROUTE):
-            names_by_number = self.stages if record == Record.STAGE else self.routes
-            names_by_number[struct.unpack_from("Q", payload)[0]] = payload[8:].decode(
+        else:
+            tables = {Record.STAGE: self.stages, Record.ROUTE: self.routes, Record.POOL: self.pools}
+            tables[record][struct.unpack_from("Q", payload)[0]] = payload[8:].decode(
                 errors="replace"
             )
 

@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 
 from ...model.domains import Kind
-from ...model.recording import CountedBy
+from ...model.recording import CountedBy, PoolState
 from ...paths import bundled
 
 _HEADER = bundled("allocators/probe/shared.h").read_bytes()
@@ -56,7 +56,9 @@ def _enum(name: str, prefix: str = "") -> Any:
 
 Record = _enum("record_type", "RECORD_")
 Order, Phase, Counter = _enum("order"), _enum("phase"), _enum("counter", "BY_")
-KINDS = cast("list[Kind]", [each.name.lower() for each in _enum("domain", "DOMAIN_")])
+Domain = _enum("domain", "DOMAIN_")
+KINDS = cast("list[Kind]", ["native" if it == Domain.POOL else it.name.lower() for it in Domain])
+POOL_STATES = cast("list[PoolState]", [each.name.lower() for each in _enum("pool_state", "POOL_")])
 COUNTERS = cast(
     "list[CountedBy | None]",
     [each.name.lower().replace("_", "-") if each else None for each in Counter],

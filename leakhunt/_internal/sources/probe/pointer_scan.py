@@ -47,7 +47,7 @@ def _resident_spans(region: Region, page_map: BinaryIO) -> Iterator[tuple[int, i
         yield from zip(edges[::2].tolist(), edges[1::2].tolist(), strict=True)
 
 
-def _resident_words(pid: int, regions: list[Region]) -> Iterator[tuple[int, NDArray[np.int64]]]:
+def resident_words(pid: int, regions: list[Region]) -> Iterator[tuple[int, NDArray[np.int64]]]:
     with (
         open(f"/proc/{pid}/mem", "rb", buffering=0) as memory,
         open(f"/proc/{pid}/pagemap", "rb", buffering=0) as page_map,
@@ -75,7 +75,7 @@ def find_pointers(
     found: dict[int, list[Pointer]] = defaultdict(list)
     deadline = time.monotonic() + _PATIENCE_SECONDS
     try:
-        for base, words in _resident_words(pid, regions):
+        for base, words in resident_words(pid, regions):
             if time.monotonic() > deadline:
                 return None
             places = np.flatnonzero((words >= starts[0]) & (words < starts[-1] + _REACH_BYTES))
@@ -98,7 +98,7 @@ def _pointers_into(
     """For each span, find the last address in it that is pointed at, and return from where."""
     lows, highs = np.array(sorted(spans, key=lambda each: each[1]), np.int64).T
     hits = [np.zeros((2, 0), np.int64)]
-    for base, words in _resident_words(pid, regions):
+    for base, words in resident_words(pid, regions):
         if time.monotonic() > deadline:
             return {}
         places = np.flatnonzero((words >= lows.min()) & (words <= highs[-1]) & (words & 7 == 0))

@@ -73,6 +73,7 @@ class Tables:
     def live_samples(self) -> NDArray[np.void]:
         samples = np.array(self._shared["samples"][0, : self.header("samples_used")])
         live: NDArray[np.void] = samples[(samples["address"] != 0) & (samples["weight"] != 0)]
+        live["address"] &= (1 << CONSTANTS["POOL_SHIFT"]) - 1
         return live
 
     def _sites(self) -> NDArray[np.void]:

@@ -18,8 +18,10 @@ from ...model.recording import (
     Frame,
     Histogram,
     Inspection,
+    Keeper,
     Levels,
     Peak,
+    PoolState,
     Recording,
     RouteShare,
     Site,
@@ -32,7 +34,7 @@ from ..gpu.source import GpuSource
 from ..symbols.stacks import StackReader
 from ..trail import Source, Trail
 from .history import ThinnedHistory
-from .layout import STRUCTS
+from .layout import POOL_STATES, STRUCTS
 from .process import ProbedProcess, Tables
 
 # Each of these is made with a pid, and followed in every probed process.
@@ -85,6 +87,7 @@ class Recorder:
         self.stacks = StackReader(process, bool(tables.header("hooks_python")))
         self.reading = Reading()
         self.inspections: dict[int, Inspection] = {}
+        self.keepers: dict[int, Keeper] = {}
         self.retraced_stacks: dict[int, list[Frame]] = {}
         self.python_thread_names: dict[int, str] = {}
         self.highest_rss = self.peak_before_pause = 0
@@ -161,11 +164,18 @@ class Recorder:
                 shares[self._route_name(route)] = RouteShare(int(amount), requests)
         return shares
 
+    def _pool_state(self, pool: int) -> PoolState:
+        return POOL_STATES[int(self.reading.header["pool_states"][pool])]
+
+    def _trusted_pools(self) -> dict[int, str]:
+        pools = self._journal.pools.items()
+        return {pool: name for pool, name in pools if self._pool_state(pool) == "proven"}
+
     def _site(self, number: int, levels: Levels, stack: list[int]) -> Site:
         raw = self._journal.sites[number]
         samples = self.reading.samples_by_site.get(number, _NO_SAMPLES)
         is_counted = not is_bytes(raw.kind)
-        is_in_rss = DOMAINS[raw.kind].has_addresses
+        is_in_rss = DOMAINS[raw.kind].has_addresses and not raw.is_in_pool
         site = Site(
             id=number,
             kind=raw.kind,
@@ -181,7 +191,10 @@ class Recorder:
             oldest_death_iterations=self.reading.oldest_deaths[number],
             collected=self.reading.collected.get(number, 0),
             live_at_peak=self.reading.live_at_peak.get(number, 0) if is_in_rss else 0,
+            keeper=self.keepers.get(number),
         )
+        if pool := raw.pool and self._trusted_pools().get(raw.pool):
+            site.pool, site.grows_pool = (pool, None) if raw.is_in_pool else (None, pool)
         if self.reading.route_requests:
             site.routes = self._route_shares(samples, is_counted)
         thread_ids = samples["thread_id"].tolist()
@@ -205,10 +218,12 @@ class Recorder:
         def index_frames(stack: list[Frame]) -> list[int]:
             return [indexes.setdefault(frame, len(indexes)) for frame in stack]
 
-        sites = []
+        sites, pools = [], self._trusted_pools()
         for number in sorted(
             {*levels, *reading.live_at_peak, *reading.collected} & journal.sites.keys()
         ):
+            if journal.sites[number].is_in_pool and journal.sites[number].pool not in pools:
+                continue
             stack = index_frames(self.stacks.stack_of(number))
             sites.append(self._site(number, levels.get(number, Levels()), stack))
             if inspection := self.inspections.get(number):
@@ -231,7 +246,8 @@ class Recorder:
             probe_bytes=probe_bytes,
             **{name: int(reading.header[name]) for name in _FROM_HEADER},
             peak=replace(reading.peak, rss=max(0, peak_rss)),
-            history=reading.history.to_record(probe_bytes, journal.stages),
+            history=reading.history.to_record(probe_bytes, journal.stages, pools),
+            pool_states={name: self._pool_state(pool) for pool, name in journal.pools.items()},
             series={
                 kind: series
                 for kind, trail in self.trails.items()

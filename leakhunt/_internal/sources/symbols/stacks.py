@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ...model.names import NAMELESS, printable
 from ...model.recording import JVM_ITSELF, Frame
 from ...paths import AGENT_FOLDER
-from ...runtimes.jvm import UNNAMED_FRAME, java_frame
+from ...runtimes.java_frames import UNNAMED_FRAME, java_frame
 from .. import procfs
 from ..probe.layout import CONSTANTS
 from ..probe.process import ProbedProcess

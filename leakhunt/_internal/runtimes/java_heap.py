@@ -1,0 +1,115 @@
+"""Judges a JVM's heap: by its sampled objects, held against what outlives each full collection."""
+
+from collections import Counter
+
+import numpy as np
+
+from ..judge.ledger import judge_total
+from ..judge.plateaus import growth_of
+from ..judge.shapes.series import SiteSeries, Suspect, place_in, stack_of
+from ..judge.shapes.trend import Floats, Shape, floats
+from ..judge.thresholds import Counters, Findings, Plateau
+from ..model.recording import History, Recording
+from ..model.result import Finding, RunResult
+from .java_frames import NEW
+
+_ON_HEAP = "is still growing on the Java heap, after full collections"
+_HEAP_DUMP = "To see what holds the objects, take a heap dump (jcmd PID GC.heap_dump FILE)."
+_ADVICE = (
+    "These objects outlived full collections, so the program keeps them: look for a static map or "
+    "list, a listener or a ThreadLocal that they are added to. Remove them when they are done "
+    f"with, or bound it, as with LinkedHashMap.removeEldestEntry. {_HEAP_DUMP}"
+)
+_UNSAMPLED = (
+    "The heap's objects were not sampled, so they have no line. That needs Java 11.0.23, 17.0.11, "
+    "21.0.3 or later, and no other tool that samples the heap."
+)
+_CLASSES_SHOWN = 8
+
+
+def collection_checkpoints(history: History) -> list[int]:
+    """Return the first checkpoint after each forced collection."""
+    indexes: list[int] = (1 + np.flatnonzero(np.diff(history.jvm_collections) > 0)).tolist()
+    return indexes
+
+
+def live_objects(history: History) -> Floats:
+    """Interpolate the Java heap's live bytes, which are known only at collections."""
+    at, collected = floats(history.iteration), collection_checkpoints(history)
+    if not collected:
+        return 0 * at
+    return np.interp(at, at[collected], floats(history.jvm_live)[collected])
+
+
+def _heap_growth(recording: Recording) -> Suspect | None:
+    found = judge_total(
+        recording, "java", live_objects(recording.history), Plateau.NEGLIGIBLE_BYTES
+    )
+    return found if found and found.trend.shape > Shape.LEVELLED else None
+
+
+def _is_confirmed(recording: Recording, suspect: Suspect) -> bool:
+    """Say whether the heap's total rose with it. A JVM with no counters cannot deny that."""
+    history, trend = recording.history, suspect.trend
+    live = live_objects(history)
+    gain = live[-1] - np.interp(trend.measured_from, history.iteration, live)
+    claimed = trend.rate * (history.iteration[-1] - trend.measured_from)
+    return history.jvm_live[-1] < 0 or bool(gain >= Counters.LEAST_CONFIRMED_SHARE * claimed)
+
+
+def review_objects(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
+    """Keep only the Java sites that surely leak. The heap's total speaks for all the others.
+
+    Servers and the JDK keep a little for each connection or task until a timer clears it. So growth
+    that does not pass through the user's code counts only if the total's is notable.
+    """
+    is_notable = _heap_growth(recording) is not None
+
+    def is_leak(suspect: Suspect) -> bool:
+        counts = is_notable or any(frame.own for frame in suspect.stack)
+        return suspect.trend.shape == Shape.GROWING and counts and _is_confirmed(recording, suspect)
+
+    return [each for each in suspects if each.kind != "java" or is_leak(each)]
+
+
+def _gained_bytes(recording: Recording, since: float, ids: set[int] | None = None) -> Counter[int]:
+    gains: Counter[int] = Counter()
+    for index, site in enumerate(recording.sites):
+        if site.kind == "java" and (ids is None or site.id in ids):
+            series = SiteSeries([site])
+            gains[index] = int((series.weight * series.amount)[series.born >= since].sum())
+    return +gains
+
+
+def _name_classes(recording: Recording, finding: Finding) -> None:
+    by_class: Counter[str] = Counter()
+    for index, gain in _gained_bytes(recording, finding.since_iteration, {*finding.sites}).items():
+        for frame in stack_of(recording, recording.sites[index])[-1:]:
+            by_class[frame.function.removeprefix(NEW)] += gain
+    shares = (
+        (name, gain / by_class.total()) for name, gain in by_class.most_common(_CLASSES_SHOWN)
+    )
+    finding.types = {name: round(it, 3) for name, it in shares if it >= Findings.LEAST_TYPE_SHARE}
+    finding.retention, finding.advice, finding.threads = "held", _ADVICE, []
+
+
+def describe_heap(recording: Recording, run: RunResult) -> None:
+    """Name the classes that leak. With none, leave open any growth of the total."""
+    leaks = [each for each in run.findings if each.kind == "java"]
+    for finding in (each for it in leaks for each in (it, *it.parts)):
+        _name_classes(recording, finding)
+    if leaks or not run.rarest_visible_every_iterations or not (heap := _heap_growth(recording)):
+        return
+    growth = growth_of("java", np.ptp(heap.live), heap.trend, _ON_HEAP)
+    for index, gain in _gained_bytes(recording, run.iterations / 2).most_common(1):
+        if gain >= Counters.LEAST_CONFIRMED_SHARE * np.ptp(heap.live[len(heap.live) // 2 :]):
+            growth.stack = stack_of(recording, recording.sites[index])
+            growth.place = place_in(recording, growth.stack)
+    run.undecided.insert(0, growth)
+    is_sampled = any(site.kind == "java" for site in recording.sites)
+    run.notes += [_UNSAMPLED] * (not is_sampled)
+
+
+def advise_on_undecided(run: RunResult) -> None:
+    if run.verdict == "inconclusive" and run.undecided and _ON_HEAP in run.undecided[0].reason:
+        run.advice += f" {_HEAP_DUMP}"
