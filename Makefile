@@ -20,7 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: soak soak-nightly demo test test-unit lint format bench allocators test-tools clean dist
 .PHONY: check-suites check-endurance check-manual check-tables check-hazards check-reader
-.PHONY: check-platforms check-long
+.PHONY: check-platforms check-long check-frameworks
 
 demo: .venv/installed $(PROBE)
 	-@$(BIN)/leakhunt allocators install jemalloc mimalloc >/dev/null
@@ -65,7 +65,11 @@ bench: .venv/installed-dev $(PROBE) allocators test-tools
 	$(BIN)/python soak/bench_trigger.py
 
 check-long: .venv/installed-dev $(TEST_NEEDS)
-	$(BIN)/pytest -n 3 --dist worksteal -rfER -m long --ignore tests/process/project/test_manual.py $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal -rfER -m long --ignore tests/frameworks \
+	  --ignore tests/process/project/test_manual.py $(ARGS)
+
+check-frameworks: .venv/installed-dev $(PROBE) allocators test-tools .tools/java-8
+	$(BIN)/pytest -n 2 --dist worksteal -rfE -m long tests/frameworks $(ARGS)
 
 check-suites: .venv/installed $(PROBE) allocators .tools/pythons .tools/suites/installed
 	$(BIN)/python soak/check_suites.py $(ARGS)
@@ -144,6 +148,9 @@ $(PROBE): $(wildcard allocators/probe/* allocators/probe/*/*) allocators/build_p
 
 .tools/python-%: | .venv/installed-dev
 	$(FROM_CONDA_FORGE) --platform $(call conda_platform,$*) python=3.12 libstdcxx
+
+.tools/java-%: | .venv/installed-dev
+	$(FROM_CONDA_FORGE) openjdk=$*
 
 .tools/patchelf: | .venv/installed-dev
 	$(FROM_CONDA_FORGE) patchelf

@@ -142,9 +142,7 @@ void tend_java_heap(void) {
   bool is_crowded = live > WAITING_CAPACITY / 2;
   if (is_crowded) {
     FOR_EACH_WAITING(entry)
-            next_random(&self.random) >> 31
-        ? drop(entry)
-        : (void)(entry->weight *= 2);
+    next_random(&self.random) >> 31 ? drop(entry) : (void)(entry->weight *= 2);
   }
   if (!is_crowded && samples <= affordable) return;
   heap.was_crowded = true;

@@ -167,11 +167,16 @@ def _commonest(tallies: list[dict[str, int]]) -> list[str]:
 
 def _types(cause: Cause, rate: float) -> dict[str, float]:
     shares: dict[str, float] = {}
+    # What the objects keep through other native blocks has no type, and is shared out among them.
+    far = (it for it in cause.members if not any(each.types for each in it.inspections))
+    rate -= sum(rate_of(each) for each in far if holder_of(each))
     for member in cause.members:
         examined = sum(each.examined for each in member.inspections)
         for found in member.inspections:
             for name, count in found.types.items():
-                shares[name] = shares.get(name, 0.0) + rate_of(member) / rate * count / examined
+                shares[name] = (
+                    shares.get(name, 0.0) + rate_of(member) / (rate or 1) * count / examined
+                )
     ranked = sorted(shares.items(), key=lambda item: -item[1])[:_TYPES_SHOWN]
     return {name: round(float(it), 3) for name, it in ranked if it >= Findings.LEAST_TYPE_SHARE}
 
@@ -202,7 +207,7 @@ def finding_of(recording: Recording, kind: Kind, trend: Trend) -> Finding:
     )
 
 
-def _describe(recording: Recording, cause: Cause) -> Finding:
+def describe_cause(recording: Recording, cause: Cause) -> Finding:
     members = sorted(cause.members, key=rate_of, reverse=True)
     rate = sum(map(rate_of, members))
     # Sites of one cause strike together, so their errors add up and do not cancel.
@@ -260,8 +265,8 @@ def gravity(finding: Finding | Growth) -> float:
 
 def describe_causes(recording: Recording, causes: list[Cause]) -> list[Finding]:
     """Return a finding for each cause, with the one to fix first at the front."""
-    findings = [_describe(recording, cause) for cause in causes]
+    findings = [describe_cause(recording, cause) for cause in causes]
     for finding, cause in zip(findings, causes, strict=True):
-        finding.parts = [_describe(recording, part) for part in split_cause(recording, cause)]
+        finding.parts = [describe_cause(recording, part) for part in split_cause(recording, cause)]
         finding.trigger = trigger_of(recording, cause.kind, cause.sites)
     return sorted(findings, key=gravity, reverse=True)

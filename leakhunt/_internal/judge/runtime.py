@@ -62,6 +62,10 @@ def own_memory_of(recording: Recording, runtimes: Iterable[Runtime]) -> OwnMemor
     return next((each.own_memory(recording) for each in runtimes if each.own_memory), None)
 
 
+def remedies_of(runtimes: Iterable[Runtime]) -> list[Remedy]:
+    return [remedy for runtime in runtimes for remedy in runtime.remedies]
+
+
 def sites_in(recording: Recording, library: str) -> list[Site]:
     """Return the sites that allocate in a library whose name contains `library`."""
     frames = {at for at, frame in enumerate(recording.frames) if library in (frame.library or "")}

@@ -1,13 +1,15 @@
 """Judges a JVM's heap: by its sampled objects, held against what outlives each full collection."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
 from ..judge.ledger import judge_total
 from ..judge.plateaus import growth_of
+from ..judge.shapes.rates import corrected_by
 from ..judge.shapes.series import SiteSeries, Suspect, place_in, stack_of
-from ..judge.shapes.trend import Floats, Shape, floats
+from ..judge.shapes.trend import Floats, Shape, floats, share_of
 from ..judge.thresholds import Counters, Findings, Plateau
 from ..model.recording import History, Recording
 from ..model.result import Finding, RunResult
@@ -25,6 +27,7 @@ _UNSAMPLED = (
     "21.0.3 or later, and no other tool that samples the heap."
 )
 _CLASSES_SHOWN = 8
+_MOST_CORRECTION = 1.3  # a larger difference is not the sampling's
 
 
 def collection_checkpoints(history: History) -> list[int]:
@@ -57,6 +60,21 @@ def _is_confirmed(recording: Recording, suspect: Suspect) -> bool:
     return history.jvm_live[-1] < 0 or bool(gain >= Counters.LEAST_CONFIRMED_SHARE * claimed)
 
 
+def _scaled_to_total(recording: Recording, leaks: list[Suspect]) -> list[Suspect]:
+    """Correct the rates by the heap's total, since the JVM samples large objects too seldom."""
+    at = floats(recording.history.iteration)
+    collected = [it for it in collection_checkpoints(recording.history) if 2 * at[it] >= at[-1]]
+    claimed = sum(each.trend.rate for each in leaks)
+    if len(collected) < 2 or not claimed:
+        return leaks
+    share = np.polyfit(at[collected], live_objects(recording.history)[collected], 1)[0] / claimed
+    if not 1 / _MOST_CORRECTION < share < _MOST_CORRECTION:
+        return leaks
+    text = "Its samples give a rough rate, which the heap's total corrects."
+    figure = share_of("gain of the total, of what the samples claim", share)
+    return [replace(it, trend=corrected_by(it.trend, share, text, figure)) for it in leaks]
+
+
 def review_objects(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
     """Keep only the Java sites that surely leak. The heap's total speaks for all the others.
 
@@ -69,7 +87,8 @@ def review_objects(recording: Recording, suspects: list[Suspect]) -> list[Suspec
         counts = is_notable or any(frame.own for frame in suspect.stack)
         return suspect.trend.shape == Shape.GROWING and counts and _is_confirmed(recording, suspect)
 
-    return [each for each in suspects if each.kind != "java" or is_leak(each)]
+    leaks = [each for each in suspects if each.kind == "java" and is_leak(each)]
+    return [each for each in suspects if each.kind != "java"] + _scaled_to_total(recording, leaks)
 
 
 def _gained_bytes(recording: Recording, since: float, ids: set[int] | None = None) -> Counter[int]:

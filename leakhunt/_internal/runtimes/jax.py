@@ -6,6 +6,7 @@ from ..judge.runtime import Runtime
 _REMEDIES = (
     Remedy(
         cause="a function that is compiled for each new shape",
+        is_scattered=True,
         frames=r"/jax/_src/(compiler|interpreters/(pxla|mlir|partial_eval))\.py|"
         r"(xla::cpu::|llvm::|mlir::)\S+.* lib(jax|xla)",
         advice="jax keeps a program for every shape, and for every function that jax.jit is given. "

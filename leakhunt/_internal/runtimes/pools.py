@@ -56,7 +56,11 @@ def _whole_pool(recording: Recording, finding: Finding) -> str | None:
     known = next((pool for pool, name in _LIBRARIES.items() if name in libraries), None)
     if any(_ALLOCATORS_OWN.match(frame.function) for frame in inner):
         return known or inner[-1].library
-    return known if known in recording.pool_states and finding.targets == ["anonymous memory"] else None
+    return (
+        known
+        if known in recording.pool_states and finding.targets == ["anonymous memory"]
+        else None
+    )
 
 
 def _describe(recording: Recording, run: RunResult) -> None:

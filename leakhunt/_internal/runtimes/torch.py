@@ -22,12 +22,14 @@ _REMEDIES = (
     ),
     Remedy(
         cause="a model that is traced or scripted again and again",
+        is_scattered=True,
         frames=r"/torch/jit/_(trace|script)\.py",
         advice="TorchScript never frees what it has compiled. Call torch.jit.trace or "
         "torch.jit.script once, at start-up, and reuse the result.",
     ),
     Remedy(
         cause="a model that is compiled for each new shape",
+        is_scattered=True,
         frames=r"/torch/_dynamo/convert_frame\.py",
         advice="Call torch.compile once, with dynamic=True, or pad the inputs to a few shapes. "
         "TORCH_LOGS=recompiles says why it compiles again.",

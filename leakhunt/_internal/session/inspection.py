@@ -16,6 +16,7 @@ from ..model.domains import DOMAINS
 from ..model.names import function_in_library, printable, short_library
 from ..model.recording import Frame, HolderSearch, Inspection, Keeper, Recording, Site, TracedGrowth
 from ..sources import procfs
+from ..sources.probe.heap import TraceAbandonedError
 from ..sources.probe.pointer_scan import Pointer, drop_chance_pointers, find_pointers, follow_back
 from ..sources.probe.recorder import Recorder
 from ..sources.symbols.elf import open_library
@@ -52,6 +53,10 @@ _SHORTFALLS = {
         "Run it with less data loaded, or with fewer workers."
     ),
 }
+_NOT_FOLLOWED = (
+    "Its heap was too large to follow pointers through, so native memory is put with the Python "
+    "objects of the same line, which may not be what keeps it. Run it with less data loaded."
+)
 _SITES_PER_SUSPECT = 8
 # Parts of a cache may seem level: its table between two steps, or its entries once it is full.
 # So the largest of the other sites that the work filled are looked at too.
@@ -243,7 +248,10 @@ class Inquiry:
     def follow_pointers(self, asked: MayKeep) -> list[int]:
         """Find what keeps the native blocks, and return the numbers of those objects."""
         samples, room_bytes = self._native_samples(), self._room_bytes // 2
-        self._shares = find_keepers(self._recording, samples, asked, room_bytes)
+        try:
+            self._shares = find_keepers(self._recording, samples, asked, room_bytes)
+        except TraceAbandonedError:
+            self._note(_NOT_FOLLOWED)
         return sorted({it.keeper for it in self._shares.values() if it.keeper is not None})
 
     def _file_cost(self, cost: Cost) -> None:

@@ -15,9 +15,9 @@ from ..judge.limits import add_times_to_limits
 from ..judge.memory import add_resident_growth, describe_peak, filled_pages, split_rss
 from ..judge.outputs import fail_if_only_errors
 from ..judge.plateaus import add_plateaus, length_to_settle
-from ..judge.remedies import apply_remedies
+from ..judge.remedies import apply_remedies, join_scattered
 from ..judge.rules import Evidence, apply_rules, decide
-from ..judge.runtime import Runtime, own_memory_of
+from ..judge.runtime import Runtime, own_memory_of, remedies_of
 from ..judge.shapes.checks import iterations_to_trust
 from ..judge.shapes.series import Suspect, exact_total, native_heap
 from ..judge.shapes.suspects import find_suspects
@@ -82,7 +82,7 @@ def _describe_growth(
     if may_be_start_up:
         text = "It grew for as long as there was work, but that may all have been start-up."
         suspects = [each.at_most(Shape.UNCLEAR, "idle", text) for each in suspects]
-    causes = find_causes(recording, suspects)
+    causes = join_scattered(recording, find_causes(recording, suspects), remedies_of(runtimes))
     run.findings = describe_causes(recording, causes)
     judged = add_plateaus(recording, suspects, causes, run)
     judged += [each for cause in causes for each in (*cause.members, *cause.absorbed)]
@@ -167,9 +167,8 @@ def _judge(recording: Recording, tree: Tree | None, busy: Recording | None = Non
         _describe_probed(recording, runtimes, run, busy)
     for runtime in runtimes:
         runtime.describe(recording, run)
-    remedies = [remedy for runtime in runtimes for remedy in runtime.remedies]
     for finding in (each for it in run.findings for each in (it, *it.parts)):
-        apply_remedies(recording, finding, remedies)
+        apply_remedies(recording, finding, remedies_of(runtimes))
     if run.undecided and not run.findings:
         run.settle_iterations = max(length_to_settle(run), iterations_to_trust(recording))
     unread_heap = next((each.unread_heap for each in runtimes if each.unread_heap), None)

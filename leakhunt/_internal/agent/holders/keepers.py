@@ -12,8 +12,9 @@ from .budget import Budget
 from .object_graph import Chain, Namespace
 from .referents import Referents
 
+_HEAP_TYPE = 1 << 9
 _MOST_ENTRY_OBJECTS = 8000
-_LONGEST_LISTING_NS = 4_000_000_000
+_LONGEST_LISTING_NS = 2_000_000_000
 _MOST_LONE_OBJECTS = 1000
 _MOST_VISITED = 20_000
 _DEEPEST_LONE_OBJECT = 4
@@ -24,7 +25,9 @@ _MOST_REFERENTS = 200
 def may_keep_native(kind: type) -> bool:
     """Say whether it is a class from outside the standard library, or one of its wrappers."""
     package = type_name(kind).partition(".")[0]
-    is_standard = package in sys.stdlib_module_names or "." not in type_name(kind)
+    # A class from Rust often claims to be one of the built-in types, but those are all static.
+    is_built_in = "." not in type_name(kind) and not kind.__flags__ & _HEAP_TYPE
+    is_standard = is_built_in or package in sys.stdlib_module_names
     return not is_standard or package in ("ctypes", "_ctypes", "PyCapsule")
 
 

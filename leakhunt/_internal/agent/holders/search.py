@@ -28,6 +28,7 @@ _HOLDER_SHARE = 0.7
 _LEAST_ENTRIES = 16
 # A program may keep a few of a cache's objects elsewhere too, such as the best result so far.
 _MOST_STRAYS = 3
+_MOST_FOLLOWED_HOLDERS = 6
 
 _Owners = list[tuple[int, type]]
 _AskForKeepers = Callable[[MayKeep], list[int]]
@@ -228,7 +229,8 @@ class _Inspector:
         """Have the supervisor find what keeps native blocks, and describe the chains to that."""
         referents, budget, subject = self._referents, self._budget, self._subject
         chains, containers = [], []
-        for chain, depths, kinds in self._keeping.values():
+        fullest = sorted(self._keeping.values(), key=lambda each: -len(each.depths))
+        for chain, depths, kinds in fullest[:_MOST_FOLLOWED_HOLDERS]:
             if entries := list_entries(chain.objects[-1], max(depths), kinds, referents, budget):
                 chains.append(chain)
                 containers.append(entries)

@@ -11,9 +11,10 @@ import numpy as np
 
 from ...model.domains import is_bytes
 from ...model.recording import History
+from ...model.result import Figure
 from ..thresholds import Counters
 from .series import SiteSeries, Suspect, exact_total
-from .trend import Shape, floats, share_of
+from .trend import Shape, Trend, floats, share_of
 
 
 def _rounding_factor(history: History, suspect: Suspect) -> float:
@@ -28,6 +29,17 @@ def _rounding_factor(history: History, suspect: Suspect) -> float:
                 asked += weight * amount
                 given += weight * history.class_bytes[size_class][-1] / blocks
     return max(1.0, given / asked) if asked else 1.0
+
+
+def corrected_by(trend: Trend, factor: float, text: str, figure: Figure) -> Trend:
+    corrected = trend.scaled(factor).because("counters", text, figure)
+    return replace(
+        corrected,
+        # The interval only widens, since the samples alone gave a valid one.
+        low=min(trend.low, corrected.low),
+        high=max(trend.high, corrected.high),
+        opinions=(*trend.opinions, corrected.opinions[0]),  # the first must still be the shape's
+    )
 
 
 def correct_rate(history: History, suspect: Suspect, suspects: list[Suspect]) -> Suspect:
@@ -54,12 +66,4 @@ def correct_rate(history: History, suspect: Suspect, suspects: list[Suspect]) ->
         return suspect
     text = "Its samples give a rough rate, which the exact total corrects."
     figure = share_of("gain of the total, of what the samples claim", share)
-    corrected = trend.scaled(factor).because("counters", text, figure)
-    corrected = replace(
-        corrected,
-        # The interval only widens, since the samples alone gave a valid one.
-        low=min(trend.low, corrected.low),
-        high=max(trend.high, corrected.high),
-        opinions=(*trend.opinions, corrected.opinions[0]),  # the first must still be the shape's
-    )
-    return replace(suspect, trend=corrected)
+    return replace(suspect, trend=corrected_by(trend, factor, text, figure))
