@@ -10,7 +10,7 @@ pytestmark = pytest.mark.long
 COLUMN_BYTES = 10_000 * 8
 RELEASES = [
     *(
-        (faults.KEPT_OUTPUTS, "onnxruntime", 20 * TOKEN_BYTES, packages)
+        (faults.KEPT_VALUES, "onnxruntime", 20 * TOKEN_BYTES, packages)
         for packages in (
             ("onnxruntime==1.17.3", "numpy<2"),
             *((f"onnxruntime=={it}",) for it in ("1.20.1", "1.22.1", "1.23.2", "1.26.0", "1.32.0")),
@@ -43,7 +43,7 @@ def test_kept_blocks_are_counted_once_and_freed_ones_not_at_all(
     assert 1 <= finding.per_iteration / block_bytes < 1.08
     (counted,) = run.pools
     assert 1 <= counted.live_bytes / (1500 * block_bytes) < 1.05
-    assert not (run.undecided or run.notes)
+    assert (run.undecided, run.notes) == ([], [])
     dropped = fault.leaky.replace("KEPT.append", "id")
     assert soak(fault.source(dropped, tmp_path), 1500, python=python).verdict in (
         "clean",

@@ -66,7 +66,7 @@ KEPT_OUTPUTS = Fault(
 )
 OF_ONNXRUNTIME = [
     KEPT_OUTPUTS,
-    Fault(
+    KEPT_VALUES := Fault(
         "values",
         ONNXRUNTIME,
         "KEPT.append(SESSION.run_with_ort_values(None, VALUES)[0])",
@@ -107,9 +107,9 @@ OF_SERVICES = [
     ),
     Fault(
         "clients",
-        "import urllib3; SHARED = urllib3.PoolManager()",
-        "KEPT.append(urllib3.PoolManager()); KEPT[-1].connection_from_url('http://localhost')",
-        "SHARED.connection_from_url('http://localhost')",
+        "import httpx2; SHARED = httpx2.Client(verify=False)",
+        "KEPT.append(httpx2.Client(verify=False)); KEPT[-1].build_request('GET', 'http://localhost')",
+        "SHARED.build_request('GET', 'http://localhost')",
         "a client that is made",
         "Make one at start-up",
         "KEPT",
@@ -150,7 +150,6 @@ RUNNING_TOTAL = Fault(
     "a running total",
     "item()",
     "TOTAL",
-    "native",
 )
 OF_TORCH = [
     KEPT_GRAPHS,

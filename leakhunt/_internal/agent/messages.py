@@ -153,6 +153,7 @@ class MayKeep(NamedTuple):
 
     containers: list[Entries]
     lone_objects: list[tuple[_Address, int]]
+    types: list[tuple[_Address, int]]  # each with the bytes of an instance that are to be followed
 
 
 class Inspected(NamedTuple):

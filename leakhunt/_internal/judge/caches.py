@@ -9,7 +9,7 @@ import numpy as np
 from ..model.recording import CacheShare, Inspection, Recording, Site
 from ..model.result import Figure, Growth
 from ..model.units import format_size
-from .causes import holder_of, keeper_of
+from .causes import holder_of, is_held_by_python, keeper_of
 from .shapes.series import SiteSeries, Suspect, largest_of, place_in
 from .shapes.trend import Shape, floats, share_of
 from .thresholds import Age, Caches, Tables
@@ -243,7 +243,8 @@ def _check_arenas(recording: Recording, suspects: list[Suspect]) -> list[Suspect
 
 def _is_kept_natively(suspect: Suspect) -> bool:
     keeper = keeper_of(suspect)
-    return bool(keeper and keeper.holder and not keeper.is_lone) and not any(_portions(suspect))
+    is_far = not (is_held_by_python(suspect) or any(_portions(suspect)))
+    return bool(keeper and keeper.holder and not keeper.is_lone) and is_far
 
 
 def _check_kept_memory(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
@@ -255,7 +256,7 @@ def _check_kept_memory(recording: Recording, suspects: list[Suspect]) -> list[Su
         )
         if each.cache and each.live[-1] > Caches.LEEWAY_FACTOR * middle:
             filling[holder_of(each)] = each.cache
-        elif each.trend.shape > Shape.LEVELLED:
+        elif each.trend.shape > Shape.LEVELLED and not _is_kept_natively(each):
             others.add(holder_of(each))
     text = "The entries of a bounded cache keep it."
     return [

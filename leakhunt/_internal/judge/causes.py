@@ -46,13 +46,21 @@ def keeper_of(suspect: Suspect) -> Keeper | None:
 
 def lone_keeper_of(suspect: Suspect) -> tuple[str, ...]:
     """Return the chain to the one long-lived object inside which it grows, if there is one."""
-    return tuple(keeper.holder) if (keeper := keeper_of(suspect)) and keeper.is_lone else ()
+    keeper = keeper_of(suspect)
+    return tuple(keeper.holder) if keeper and keeper.is_lone and not holder_of(suspect) else ()
+
+
+def _may_have_holder(cause: Cause) -> bool:
+    """Lost objects are not followed, and nor are those inside one long-lived object."""
+    return cause.kind == "python" and not any(
+        is_lost(each) or lone_keeper_of(each) for each in cause.members
+    )
 
 
 def _is_out_of_reach(suspect: Suspect, cause: Cause) -> bool:
     """Say whether the objects in the cause's holder were followed, and do not keep these blocks."""
-    has_holder = any(map(holder_of, cause.members))
-    return has_holder and keeper_of(suspect) is not None and not holder_of(suspect)
+    was_followed = suspect.kind != "python" and keeper_of(suspect) is not None
+    return was_followed and not holder_of(suspect) and _may_have_holder(cause)
 
 
 def is_lost(suspect: Suspect) -> bool:
@@ -113,19 +121,31 @@ def is_part_of(pair: tuple[Cause, Cause]) -> bool:
         return False
     if part.kind == "python" and (whole.kind != "python" or any(map(holder_of, part.members))):
         return False
-    if all(_is_out_of_reach(each, whole) for each in part.members):
-        return False
     sites = {site.id for site in whole.sites}
     # A structure's root may be any of its members, but not a very small one.
     least_rate = Causes.LEAST_ROOT_SHARE * sum(
         each.trend.rate for each in part.members if not each.trend.in_steps
     )
-    return any(
+    is_pointed_at = any(
         sum(count for site, count in found.owning_sites.items() if site in sites)
         > Causes.MOST * max(found.examined, Causes.LEAST_OWNED_BLOCKS)
         for member in part.members
         if member.trend.rate >= least_rate
         for found in member.inspections
+    )
+    unreached = (rate_of(each) for each in part.members if _is_out_of_reach(each, whole))
+    return is_pointed_at and sum(unreached) <= Causes.KEPT_SHARE * part.rate
+
+
+def _is_bookkeeping(pair: tuple[Cause, Cause]) -> bool:
+    """Say whether the first is only what a binding notes of each object that the second keeps."""
+    part, whole = pair
+    return (
+        (part.kind, whole.kind) == ("native", "python")
+        and part.rate < Causes.BOOKKEEPING_SHARE * whole.rate
+        and any(map(holder_of, whole.members))
+        and not any(map(is_lost, part.members))
+        and {each.route for each in part.members} <= {each.route for each in whole.members}
     )
 
 
@@ -180,7 +200,7 @@ def _belongs_to_python(suspect: Suspect, cause: Cause) -> bool:
     if _is_out_of_reach(suspect, cause):
         return False
     for member in cause.members:
-        if _nested(holder, holder_of(member)):
+        if _nested(holder, holder_of(member)) or _nested(*map(lone_keeper_of, (suspect, member))):
             return True
         if is_misplaced(suspect) and is_lost(suspect) and is_lost(member):
             return True
@@ -305,7 +325,9 @@ def find_causes(recording: Recording, suspects: list[Suspect]) -> list[Cause]:
             cause.members.append(suspect)
         else:
             causes.append(Cause(kind, [suspect]))
-    while pair := next(filter(is_part_of, permutations(causes, 2)), None):
+    while pair := next(
+        (it for it in permutations(causes, 2) if is_part_of(it) or _is_bookkeeping(it)), None
+    ):
         part, whole = pair
         causes.remove(part)
         whole.absorbed += part.absorbed

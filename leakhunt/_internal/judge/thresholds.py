@@ -143,6 +143,7 @@ class Causes:
 
     MOST = 0.7  # A clear majority. Free lists lend some of any line's blocks to others.
     HELD_SHARE = 0.9  # Every block that is held has a pointer to it.
+    BOOKKEEPING_SHARE = 0.05  # A binding's index of the objects that a holder keeps is smaller.
     KEPT_SHARE = 0.5  # of native blocks, above which what leads to them is their holder.
     LOST_SHARE = 0.6  # Lost blocks have stale pointers in freed memory: a fifth, under an arena.
     GARBAGE_SHARE = 0.5  # A leak is garbage if most of it is in unreachable cycles.

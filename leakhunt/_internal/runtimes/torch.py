@@ -35,19 +35,18 @@ _REMEDIES = (
         "TORCH_LOGS=recompiles says why it compiles again.",
     ),
     Remedy(
+        cause="a running total that keeps its autograd graph",
+        frames=_GRAPH,
+        holder=r"\(torch\.Tensor\)$",
+        advice="Each step adds its graph to that tensor's. Add loss.item() or loss.detach() "
+        "instead, or serve under torch.inference_mode(), which records no graph.",
+    ),
+    Remedy(
         cause="tensors that are kept with their autograd graph",
         kinds=("python",),
         frames=_GRAPH,
         advice="Each tensor keeps the whole graph that made it. Store tensor.item() or "
         "tensor.detach(), or serve under torch.inference_mode(), which records no graph.",
-    ),
-    Remedy(
-        cause="a running total that keeps its autograd graph",
-        kinds=("native",),
-        frames=_GRAPH,
-        holder=r"\(torch\.Tensor\)$",
-        advice="Each step adds its graph to that tensor's. Add loss.item() or loss.detach() "
-        "instead, or serve under torch.inference_mode(), which records no graph.",
     ),
     Remedy(
         cause="tensors that are cached for each session, and never evicted",

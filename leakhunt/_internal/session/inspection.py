@@ -234,20 +234,23 @@ class Inquiry:
             "iteration_bytes": self._iteration_bytes(),
             "tracemalloc": with_tracemalloc,
             "most_extra_iterations": max(self._recording.history.iteration, default=0) // 4,
-            "has_native_growth": bool(self._native_samples()),
+            "has_native_growth": any(
+                self._sites[it].kind != "python" for it in self._growing_samples()
+            ),
         }
 
-    def _native_samples(self) -> dict[int, NDArray[np.void]]:
-        """Return the samples of the growing sites that are neither Python's nor a pool's own."""
+    def _growing_samples(self) -> dict[int, NDArray[np.void]]:
+        """Return the samples of the sites that grew, but for a pool's own memory."""
         return {
             number: self._samples_by_site[number]
             for number in self._growing & self._samples_by_site.keys()
-            if self._sites[number].kind in ("native", "mmap") and not self._sites[number].grows_pool
+            if DOMAINS[self._sites[number].kind].has_addresses
+            and not self._sites[number].grows_pool
         }
 
     def follow_pointers(self, asked: MayKeep) -> list[int]:
         """Find what keeps the native blocks, and return the numbers of those objects."""
-        samples, room_bytes = self._native_samples(), self._room_bytes // 2
+        samples, room_bytes = self._growing_samples(), self._room_bytes // 2
         try:
             self._shares = find_keepers(self._recording, samples, asked, room_bytes)
         except TraceAbandonedError:

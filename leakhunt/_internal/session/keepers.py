@@ -47,9 +47,9 @@ class _Samples:
             KnownBlock(address, size_bytes, site in in_pools)
             for address, size_bytes, site in self._rows[["address", "bytes", "site"]].tolist()
         ]
-        self.by_line: dict[Route, list[int]] = defaultdict(list)
+        self.by_line: dict[tuple[bool, Route], list[int]] = defaultdict(list)
         for site in sites:
-            self.by_line[route_of(stack_of(recording, site))].append(site.id)
+            self.by_line[site.kind == "python", route_of(stack_of(recording, site))].append(site.id)
 
     def count_of(self, sites: Iterable[int]) -> int:
         return sum(len(self._by_site[site]) for site in sites)
@@ -140,6 +140,7 @@ def find_keepers(
         recording.pid,
         procfs.regions(recording.pid),
         samples.blocks,
+        dict(asked.types),
         os.path.basename(recording.allocator_library).startswith(("libc.so", "libc-")),
         min(_MOST_BYTES, room_bytes),
         time.monotonic() + _SCAN_SECONDS,

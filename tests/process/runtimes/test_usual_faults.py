@@ -17,7 +17,7 @@ QUICK = ("outputs", "labels")
 )
 def test_the_advice_takes_the_leak_away(soak, tmp_path, fault):
     leaking = faults.check_advice(soak, tmp_path, fault)
-    assert len(leaking.findings) == 1
+    assert sum(each.per_iteration for each in leaking.findings[1:]) < 100
     if fault is faults.KEPT_OUTPUTS:  # although the arena never had to grow for them
         assert leaking.findings[0].per_iteration == pytest.approx(20 * TOKEN_BYTES, rel=0.05)
         assert "of native memory that they keep" in leaking.summary

@@ -2,6 +2,7 @@
 
 import struct
 import sys
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from .borrowed import WORD_BYTES, OwnMemory
@@ -50,6 +51,10 @@ class BlockReader:
         self._memory = memory
         self._budget = budget
         self._types = _all_types(budget)
+
+    @property
+    def types(self) -> Iterable[type]:
+        return self._types.values()
 
     def type_at(self, address: int) -> type | None:
         """Return the type of the live object that seems to start here."""

@@ -13,6 +13,7 @@ from .object_graph import Chain, Namespace
 from .referents import Referents
 
 _HEAP_TYPE = 1 << 9
+_PLAIN_PACKAGES = ("collections", "datetime", "functools", "types", "typing", "weakref")
 _MOST_ENTRY_OBJECTS = 8000
 _LONGEST_LISTING_NS = 2_000_000_000
 _MOST_LONE_OBJECTS = 1000
@@ -23,16 +24,25 @@ _MOST_REFERENTS = 200
 
 
 def may_keep_native(kind: type) -> bool:
-    """Say whether it is a class from outside the standard library, or one of its wrappers."""
-    package = type_name(kind).partition(".")[0]
+    """Say whether it is other than Python's own values and containers."""
+    package, dot, _ = type_name(kind).partition(".")
     # A class from Rust often claims to be one of the built-in types, but those are all static.
-    is_built_in = "." not in type_name(kind) and not kind.__flags__ & _HEAP_TYPE
-    is_standard = is_built_in or package in sys.stdlib_module_names
-    return not is_standard or package in ("ctypes", "_ctypes", "PyCapsule")
+    is_built_in = not (dot or kind.__flags__ & _HEAP_TYPE or package == "PyCapsule")
+    return not (is_built_in or package in _PLAIN_PACKAGES)
 
 
 def extent_of(found: object) -> tuple[int, int]:
     return id(found), type(found).__basicsize__
+
+
+def followed_bytes(kinds: Iterable[type], budget: Budget) -> list[tuple[int, int]]:
+    """Return each type's address, and how much of an instance may point into native memory."""
+    found = []
+    for kind in kinds:
+        budget.check()
+        is_followed = may_keep_native(kind) and not issubclass(kind, type)
+        found.append((id(kind), kind.__basicsize__ * is_followed))
+    return found
 
 
 def _referents_of(referents: Referents, owner: object, spares_shared: bool) -> Iterator[object]:

@@ -17,7 +17,7 @@ from .borrowed import OwnMemory
 from .budget import Budget, OutOfBudgetError
 from .cache_contents import CacheContents
 from .chains import ChainWriter, WrittenNames
-from .keepers import extent_of, find_lone_objects, list_entries, may_keep_native
+from .keepers import extent_of, find_lone_objects, followed_bytes, list_entries, may_keep_native
 from .object_graph import Chain, Namespace, ObjectGraph, split_modules
 from .referents import Referents
 from .retrace import Holder, Retracer, is_recycled
@@ -236,7 +236,8 @@ class _Inspector:
                 containers.append(entries)
         namespaces = [*split_modules(subject.module)[0], Namespace(dict(subject.roots))]
         lone = find_lone_objects(namespaces, referents, budget, self._keeping.keys())
-        question = MayKeep(containers, [extent_of(each.objects[-1]) for each in lone])
+        extents = [extent_of(each.objects[-1]) for each in lone]
+        question = MayKeep(containers, extents, followed_bytes(self._reader.types, budget))
         chains += lone
         return {at: self._writer.describe(chains[at]) for at in (ask(question) if chains else ())}
 

@@ -4,7 +4,7 @@ import bisect
 import mmap
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -45,12 +45,16 @@ class Heap:
         pid: int,
         regions: list[Region],
         known: Sequence[KnownBlock],
+        object_bytes: Mapping[int, int],
         is_glibc: bool,
         most_bytes: int,
         deadline: float,
     ) -> None:
-        """`known` are the sampled blocks, in the order of their addresses."""
-        self.known = known
+        """`known` are the sampled blocks, in the order of their addresses.
+
+        `object_bytes` says, by the address of its type, how much of a Python object to follow.
+        """
+        self.known, self._object_bytes = known, object_bytes
         self.most_blocks = int((1 - _COUNTS_SHARE) * most_bytes / _BYTES_PER_BLOCK)
         self._known_starts = [each.address for each in known]
         self._is_glibc = is_glibc
@@ -133,7 +137,9 @@ class Heap:
         words = self._words(address - WORD_BYTES, WORD_BYTES + FIRST_READ_BYTES)
         if not words:  # it starts a mapping, or is no longer there
             words = memoryview(bytes(WORD_BYTES) + self._words(address, FIRST_READ_BYTES)).cast("q")
-        size_bytes = size_bytes or self._size_at(address, words[0])
+        size_bytes = size_bytes or self._size_at(address, sum(words[:1]))
+        # Python's own containers lead to all of its heap, which the agent has searched already.
+        size_bytes = self._object_bytes.get(sum(words[2:3]), size_bytes)
         words = words[1 : 1 + size_bytes // WORD_BYTES]
         # A tensor's data has no pointer near its start, and a table has.
         if size_bytes > FIRST_READ_BYTES and any(low <= each < high for each in words):

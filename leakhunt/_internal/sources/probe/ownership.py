@@ -8,7 +8,7 @@ pointers, so a block is left out only if most of the blocks in the same position
 
 import array
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from .heap import FIRST_READ_BYTES, GRAIN_BYTES, MOST_COUNT, WORD_BYTES, Heap
 # Types, models and other things that all entries share have at least this many pointers to them.
 _LEAST_SHARED_COUNT = 16
 _FIRST_ENTRIES = 24
+_MOST_RECENT_OBJECTS = 1000
 _FIRST_BLOCKS = 2000
 _GROWTH_FACTOR = 2
 _SETTLED_FACTOR = 1.1
@@ -67,7 +68,9 @@ class Trace:
         self._others = array.array("q", [0] * len(objects))  # pointers to it that may be an owner's
         self._sources, self._targets = array.array("q"), array.array("q")
         self._locations = array.array("q")  # of those pointers
-        self._entered = 0
+        self._unmet = array.array("q", self._others)  # of those, the ones not yet met
+        self._entered, self._next = 0, deque(range(len(objects)))
+        self._doubted: OrderedDict[int, tuple[int, int]] = OrderedDict()  # the blocks under each
         self._known: dict[int, int] = {}
 
     def __len__(self) -> int:
@@ -81,39 +84,54 @@ class Trace:
         if not 0 < count < (self._shared_count if is_usual or is_near else 2):
             return None
         self._numbers[address] = number = len(self)
-        # A binding keeps an index of the objects that it has wrapped, and a pool one of its blocks.
-        is_indexed, size_bytes = is_near, 0
+        size_bytes = 0
         if (known := heap.known_around(address)) is not None:
             self._known[number], block = known, heap.known[known]
             if address - block.address < _LARGEST_HEADER_BYTES:
                 size_bytes = block.address + block.size_bytes - address
-            is_indexed |= block.is_in_pool or block.size_bytes >= _LARGE_BYTES
+            count -= block.is_in_pool or block.size_bytes >= _LARGE_BYTES  # an allocator's index
         self._addresses.append(address)
         self._sizes.append(size_bytes)
         self._positions.append(position)
-        self._others.append(count - is_indexed)
+        # What an object itself points at is its own, though its binding keeps an index of those.
+        self._others.append(0 if is_near else count)
+        self._unmet.append(self._others[-1])
         return number
 
     def _enter(self, source: int) -> None:
         start, path = self._addresses[source], self._positions[source] << 8 & _POSITION_MASK
         size_bytes, fields = self._heap.read_block(start, self._sizes[source])
+        first_new = len(self)
         for offset, address in fields:
             target = self._numbers.get(address)
             if target is None and not start <= address < start + size_bytes:
                 field = 0xFF if size_bytes > FIRST_READ_BYTES else 1 + offset
                 target = self._add(address, source, path | field)
-            if target is not None:
-                self._sources.append(source)
-                self._targets.append(target)
-                self._locations.append(start + WORD_BYTES * offset)
+            if target is None:
+                continue
+            self._sources.append(source)
+            self._targets.append(target)
+            self._locations.append(start + WORD_BYTES * offset)
+            self._unmet[target] -= 1
+            if self._unmet[target] == 0:
+                self._next += range(*self._doubted.pop(target, (0, 0)))
+        if self._unmet[source] <= 0:
+            self._next += range(first_new, len(self))
+        elif first_new < len(self):
+            self._doubted[source] = first_new, len(self)
 
-    def _grow_to(self, most_blocks: int, deadline: float) -> bool:
-        """Enter blocks, the nearest first. Return False if there is no time or room for more."""
-        while self._entered < len(self) < most_blocks:
+    def _grow_to(self, most_entered: int, deadline: float) -> bool:
+        """Enter more blocks. Return False if there is no time or room for that.
+
+        What hangs from a block waits for as long as some pointer to that block has not been met.
+        """
+        while (self._next or self._doubted) and self._entered < most_entered:
             is_large = max(len(self), len(self._sources) // 4) >= self._heap.most_blocks
             if is_large or time.monotonic() > deadline:
                 return False
-            self._enter(self._entered)
+            if not self._next:
+                self._next += range(*self._doubted.popitem(last=False)[1])
+            self._enter(self._next.popleft())
             self._entered += 1
         return True
 
@@ -178,11 +196,14 @@ class Trace:
                 )
                 usual = set(positions[alike > 1].tolist())
                 return Kept(keepers, self._object_count, count, is_whole, usual)
-            most_blocks, last_count = _GROWTH_FACTOR * len(self), count
+            most_blocks, last_count = _GROWTH_FACTOR * self._entered, count
 
 
 def kept_by_entries(heap: Heap, objects: Sequence[tuple[int, int]], deadline: float) -> Kept:
     """Follow a few of a container's objects, and then as many as that shows there is room for."""
+    # The allocator's caches and the stacks still have stale pointers into the newest entries.
+    newest = min(_MOST_RECENT_OBJECTS, len(objects) // 3)
+    objects = [*objects[newest:], *objects[:newest]]
     shared_count, began = max(_LEAST_SHARED_COUNT, len(objects) // 2), time.monotonic()
     trace = Trace(heap, objects[:_FIRST_ENTRIES], shared_count)
     first = trace.follow(deadline, least_alike=1, margin_factor=_MARGIN_FACTOR)
