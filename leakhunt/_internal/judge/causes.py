@@ -60,7 +60,10 @@ def _may_have_holder(cause: Cause) -> bool:
 def _is_out_of_reach(suspect: Suspect, cause: Cause) -> bool:
     """Say whether the objects in the cause's holder were followed, and do not keep these blocks."""
     was_followed = suspect.kind != "python" and keeper_of(suspect) is not None
-    return was_followed and not holder_of(suspect) and _may_have_holder(cause)
+    # Causes are still being gathered, so a holder may be yet to come. A lone keeper rules that out.
+    has_holder = any(map(holder_of, cause.members))
+    is_other = has_holder or (_may_have_holder(cause) and not lone_keeper_of(suspect))
+    return was_followed and is_other and not holder_of(suspect)
 
 
 def is_lost(suspect: Suspect) -> bool:

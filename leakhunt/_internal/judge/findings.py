@@ -19,6 +19,7 @@ from .causes import (
     is_lost,
     is_misplaced,
     is_part_of,
+    keeper_of,
     lone_keeper_of,
     rate_of,
     share,
@@ -233,7 +234,9 @@ def describe_cause(recording: Recording, cause: Cause) -> Finding:
     for member in filter(holder_of, (*members, *cause.absorbed)):
         holders[holder_of(member)] += rate_of(member)
     finding.holder = list(max(holders, key=holders.__getitem__, default=()))
-    finding.holder = finding.holder or list(_most_of(members, lone_keeper_of) or ())
+    followed = [each for each in members if keeper_of(each)]
+    if sum(map(rate_of, followed)) >= Findings.LEAST_PART_SHARE * rate:
+        finding.holder = finding.holder or list(_most_of(followed, lone_keeper_of) or ())
     finding.pool = _most_of(members, lambda each: next((it.pool for it in each.sites), None))
     if cause.kind == "python" and rate:
         finding.types = _types(cause, rate)

@@ -77,6 +77,11 @@ def _gained_bytes(site: Site) -> float:
     return sum(amount * weight for born, amount, weight in rows if born > 0)
 
 
+def _is_replaced_buffer(site: Site) -> bool:
+    is_one_block = len(site.survivors.amount) == 1 and site.survivors.iteration[0] > 0
+    return is_one_block and site.kind == "native" and site.oldest_death_iterations > 0
+
+
 def _choose_sites(recording: Recording, suspects: list[Suspect]) -> dict[int, float]:
     """Return each growing site's blocks per iteration, the gravest first, and then level sites."""
     chosen = {
@@ -235,15 +240,20 @@ class Inquiry:
             "tracemalloc": with_tracemalloc,
             "most_extra_iterations": max(self._recording.history.iteration, default=0) // 4,
             "has_native_growth": any(
-                self._sites[it].kind != "python" for it in self._growing_samples()
+                self._sites[it].kind != "python"
+                for it in self._growing & self._growing_samples().keys()
             ),
         }
 
     def _growing_samples(self) -> dict[int, NDArray[np.void]]:
-        """Return the samples of the sites that grew, but for a pool's own memory."""
+        """Return the samples of the sites that grew, but for a pool's own memory.
+
+        A table that doubles may seem level between two steps, and be the true owner of the rest.
+        """
+        tables = {site.id for site in self._sites.values() if _is_replaced_buffer(site)}
         return {
             number: self._samples_by_site[number]
-            for number in self._growing & self._samples_by_site.keys()
+            for number in (self._growing | tables) & self._samples_by_site.keys()
             if DOMAINS[self._sites[number].kind].has_addresses
             and not self._sites[number].grows_pool
         }

@@ -18,12 +18,14 @@ from ..sources import procfs
 from ..sources.probe.heap import Heap, KnownBlock
 from ..sources.probe.ownership import kept_by_each, kept_by_entries
 
+_FIELDS = ["address", "bytes", "site", "weight"]
 _MOST_BYTES = 60 << 20
 _SCAN_SECONDS = 10
 _CONTAINERS_SECONDS = 8
 _LONE_OBJECTS_SECONDS = 2
 # If fewer of a site's samples than this were due to be met, meeting none says nothing.
 _LEAST_EXPECTED_SAMPLES = 4
+_LEAST_CHAINED_SAMPLES = 32
 # Fewer objects than this are long-lived ones that grow inside, and not what each request left.
 _LEAST_ENTRIES = 16
 
@@ -44,8 +46,8 @@ class _Samples:
         self._rows = every[np.argsort(every["address"])]
         self._by_site = by_site
         self.blocks = [
-            KnownBlock(address, size_bytes, site in in_pools)
-            for address, size_bytes, site in self._rows[["address", "bytes", "site"]].tolist()
+            KnownBlock(address, size_bytes, site in in_pools, weight)
+            for address, size_bytes, site, weight in self._rows[_FIELDS].tolist()
         ]
         self.by_line: dict[tuple[bool, Route], list[int]] = defaultdict(list)
         for site in sites:
@@ -54,16 +56,20 @@ class _Samples:
     def count_of(self, sites: Iterable[int]) -> int:
         return sum(len(self._by_site[site]) for site in sites)
 
-    def shares(self, numbers: Collection[int], is_whole: bool = True) -> dict[int, float]:
-        """Return the share of each site that these are. Of a part, only its own span counts."""
+    def shares(self, numbers: Collection[int], of_their_time: bool = False) -> dict[int, float]:
+        """Return the share of each site that these are, or of those that were born among them.
+
+        The second is for a long chain, which could be followed only part of the way back.
+        """
         rows, shares = self._rows[list(numbers)], {}
         for site in np.unique(rows["site"]).tolist():
             own, every = rows[rows["site"] == site], self._by_site[site]
-            if not is_whole:
-                if len(own) < _LEAST_EXPECTED_SAMPLES:
-                    continue
-                born = every["iteration"]
-                every = every[(born >= own["iteration"].min()) & (born <= own["iteration"].max())]
+            if of_their_time and len(own) >= _LEAST_CHAINED_SAMPLES:
+                first, last = np.quantile(own["iteration"], [0.25, 0.75])
+                own, every = (
+                    it[(it["iteration"] >= first) & (it["iteration"] <= last)]
+                    for it in (own, every)
+                )
             shares[site] = float(own["weight"].sum() / every["weight"].sum())
         return shares
 
@@ -120,7 +126,7 @@ def _in_lone_objects(
     return {
         site: Share(len(asked.containers) + number, share, is_lone=True)
         for number, blocks in by_object.items()
-        for site, share in samples.shares(blocks, kept.is_whole).items()
+        for site, share in samples.shares(blocks, of_their_time=True).items()
         if share > Causes.KEPT_SHARE
     }
 

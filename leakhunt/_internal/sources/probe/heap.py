@@ -1,6 +1,8 @@
 """Reads the blocks of a resting process from outside, and counts the pointers to each."""
 
+import array
 import bisect
+import functools
 import mmap
 import os
 import time
@@ -8,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..procfs import Region
 from .pointer_scan import resident_words
@@ -22,6 +25,8 @@ _PAGE_BITS = 12
 _ROW_BYTES = 1 << (_PAGE_BITS - _GRAIN_BITS)
 _COUNTS_SHARE = 0.65  # of the memory. The rest is for a trace
 _BYTES_PER_BLOCK = 300  # that a trace takes
+_MOST_READ_SAMPLES = 30_000
+_MOST_SAMPLED_POINTERS = 300_000
 _SMALLEST_CHUNK_BYTES = 32
 _LARGEST_CHUNK_BYTES = 64 << 20
 _CHUNK_FLAGS, _PREVIOUS_IS_IN_USE = 7, 1
@@ -31,6 +36,7 @@ class KnownBlock(NamedTuple):
     address: int
     size_bytes: int
     is_in_pool: bool
+    weight: int
 
 
 class TraceAbandonedError(Exception):
@@ -72,6 +78,18 @@ class Heap:
             self._memory = os.open(f"/proc/{pid}/mem", os.O_RDONLY)
         except (OSError, ValueError):
             raise TraceAbandonedError from None
+
+    @functools.cached_property
+    def sampled_pointers(self) -> tuple[NDArray[np.int64], ...]:
+        """Return the pointers in the known blocks: each one's block, target and weight."""
+        found = array.array("q")
+        step = 1 + len(self.known) // _MOST_READ_SAMPLES
+        for number, (address, size_bytes, _, weight) in enumerate(self.known):
+            is_large = size_bytes > FIRST_READ_BYTES
+            if (is_large or number % step == 0) and len(found) < 3 * _MOST_SAMPLED_POINTERS:
+                for _, target in self.read_block(address, size_bytes)[1]:
+                    found.extend((number, target, weight * (1 if is_large else step)))
+        return tuple(np.array(found, np.int64).reshape(-1, 3).T)
 
     def close(self) -> None:
         os.close(self._memory)
@@ -129,7 +147,7 @@ class Heap:
                 return size_bytes - WORD_BYTES
         counts = self._rest_of_row(address)
         counts = counts[1:] + self._rest_of_row(address + (len(counts) << _GRAIN_BITS))
-        return (1 + len(counts) - len(counts.lstrip(b"\0"))) << _GRAIN_BITS
+        return min(FIRST_READ_BYTES, (1 + len(counts) - len(counts.lstrip(b"\0"))) << _GRAIN_BITS)
 
     def read_block(self, address: int, size_bytes: int) -> tuple[int, list[tuple[int, int]]]:
         """Return its size, if that is given as 0, and each field that may point into the heap."""

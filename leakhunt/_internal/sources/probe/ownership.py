@@ -3,12 +3,13 @@
 Reaching a block is not enough, since an object may only refer to what a registry owns. So this
 does what CPython's collector does: it counts all pointers to each block, takes away those that
 come from inside, and leaves out the blocks that still have some. Freed memory is full of stale
-pointers, so a block is left out only if most of the blocks in the same position have others.
+pointers, so a block is left out only if most of the blocks in the same position have others, and
+sampled blocks, which are surely live, show that those are an owner's.
 """
 
 import array
 import time
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
@@ -25,8 +26,11 @@ _FIRST_BLOCKS = 2000
 _GROWTH_FACTOR = 2
 _SETTLED_FACTOR = 1.1
 _MARGIN_FACTOR = 8
+_ENTERED_PER_DOUBTED = 32  # so that a long chain does not keep the others waiting for ever
 _PLANNED_SHARE = 0.6  # of the time and the memory. The rest is for where stale pointers lead
 _LEAST_ALIKE_BLOCKS = 8
+_TRUSTED_DEPTH = 7
+_LEAST_WITNESSES = 3
 _MOST_ROUNDS = 200
 # A block's position is told by the last four fields that lead to it, with a byte for each.
 _POSITION_MASK = 0xFFFFFFFF
@@ -69,6 +73,9 @@ class Trace:
         self._sources, self._targets = array.array("q"), array.array("q")
         self._locations = array.array("q")  # of those pointers
         self._unmet = array.array("q", self._others)  # of those, the ones not yet met
+        self._is_entered, self._depths = bytearray(len(objects)), bytearray(len(objects))
+        # By position: how many more blocks had all their pointers met than were given up on.
+        self._lead_of_met: Counter[int] = Counter()
         self._entered, self._next = 0, deque(range(len(objects)))
         self._doubted: OrderedDict[int, tuple[int, int]] = OrderedDict()  # the blocks under each
         self._known: dict[int, int] = {}
@@ -93,9 +100,10 @@ class Trace:
         self._addresses.append(address)
         self._sizes.append(size_bytes)
         self._positions.append(position)
-        # What an object itself points at is its own, though its binding keeps an index of those.
-        self._others.append(0 if is_near else count)
-        self._unmet.append(self._others[-1])
+        self._others.append(count)
+        self._depths.append(min(self._depths[parent] + 1, _TRUSTED_DEPTH + 1))
+        self._unmet.append(0 if is_near else count)
+        self._is_entered.append(False)
         return number
 
     def _enter(self, source: int) -> None:
@@ -115,7 +123,10 @@ class Trace:
             self._unmet[target] -= 1
             if self._unmet[target] == 0:
                 self._next += range(*self._doubted.pop(target, (0, 0)))
-        if self._unmet[source] <= 0:
+                self._lead_of_met[self._positions[target]] += 2 * self._is_entered[target]
+        position, self._is_entered[source] = self._positions[source], True
+        self._lead_of_met[position] += self._unmet[source] <= 0
+        if self._unmet[source] <= 0 or self._lead_of_met[position] >= _LEAST_ALIKE_BLOCKS:
             self._next += range(first_new, len(self))
         elif first_new < len(self):
             self._doubted[source] = first_new, len(self)
@@ -123,14 +134,17 @@ class Trace:
     def _grow_to(self, most_entered: int, deadline: float) -> bool:
         """Enter more blocks. Return False if there is no time or room for that.
 
-        What hangs from a block waits for as long as some pointer to that block has not been met.
+        What hangs from a block waits for as long as some pointer to that block has not been met,
+        unless that is rare in its position, and so is likely to be a stale one.
         """
         while (self._next or self._doubted) and self._entered < most_entered:
             is_large = max(len(self), len(self._sources) // 4) >= self._heap.most_blocks
             if is_large or time.monotonic() > deadline:
                 return False
-            if not self._next:
-                self._next += range(*self._doubted.popitem(last=False)[1])
+            if self._doubted and (not self._next or self._entered % _ENTERED_PER_DOUBTED == 0):
+                doubted, under = self._doubted.popitem(last=False)
+                self._next += range(*under)
+                self._lead_of_met[self._positions[doubted]] -= 1
             self._enter(self._next.popleft())
             self._entered += 1
         return True
@@ -151,31 +165,52 @@ class Trace:
                     queue.append(target)
         return np.array(owners, np.int64)
 
-    def _sole_owners(self, least_alike: int) -> _Indexes:
+    def _pointers_from_samples(self) -> tuple[_Indexes, _Indexes, _Indexes]:
+        """Return each one's sample, as a block of this trace or 0, its target and its weight."""
+        samples, addresses, weights = self._heap.sampled_pointers
+        reached = np.array(self._addresses)
+        order = reached.argsort()
+        targets = order[np.minimum(reached[order].searchsorted(addresses), len(order) - 1)]
+        is_here = reached[targets] == addresses
+        blocks = np.zeros(len(self._heap.known), np.int64)
+        blocks[list(self._known.values())] = list(self._known)
+        return blocks[samples[is_here]], targets[is_here], weights[is_here]
+
+    def _sole_owners(self, trusted_depth: int) -> _Indexes:
         """Return the object that alone keeps each block, or -1."""
+        sources, targets, others = map(np.array, (self._sources, self._targets, self._others))
+        # What an object itself points at is its own, though its binding keeps an index of those.
+        others[np.frombuffer(self._depths, np.uint8) <= trusted_depth] = 0
         # A pointer to the middle of a block makes a second block of its rest.
-        is_first = np.zeros(len(self._locations), bool)
+        is_first = np.zeros(len(sources), bool)
         is_first[np.unique(np.array(self._locations), return_index=True)[1]] = True
-        sources, targets = np.array(self._sources), np.array(self._targets)
-        others = np.array(self._others)
-        others[: self._object_count] = 0
-        positions, position = np.unique(np.array(self._positions), return_inverse=True)
-        is_kept, usually_shared = np.ones(len(self), bool), np.zeros(len(positions), bool)
+        samples, sampled_targets, weights = self._pointers_from_samples()
+        _, position = np.unique(np.array(self._positions), return_inverse=True)
+        is_kept, is_owned_elsewhere = np.ones(len(self), bool), np.zeros(position.max() + 1, bool)
+
+        def by_position(blocks: _Indexes, amounts: _Indexes | None = None) -> _Indexes:
+            return np.bincount(position[blocks], amounts, len(is_owned_elsewhere))
+
+        is_rare = by_position(np.arange(len(self))) < _LEAST_ALIKE_BLOCKS
         for turn in range(1, _MOST_ROUNDS):
             from_inside = np.bincount(targets[is_kept[sources] & is_first], minlength=len(self))
             is_shared = is_kept & (others > from_inside)
-            alike = np.bincount(position, is_kept)
-            is_usual = (2 * np.bincount(position, is_shared) > alike) & (alike >= least_alike)
-            usually_shared |= is_usual & (alike >= _LEAST_ALIKE_BLOCKS)
-            is_shut = is_shared & (is_usual | usually_shared)[position]
-            if not is_shut.any():
+            is_outer = ((samples == 0) | ~is_kept[samples]) & is_shared[sampled_targets]
+            outer = sampled_targets[is_outer]
+            owned = by_position(outer, weights[is_outer]) * (by_position(outer) >= _LEAST_WITNESSES)
+            owned = owned + by_position(np.unique(targets[~is_kept[sources] & is_shared[targets]]))
+            most = by_position(np.flatnonzero(is_kept)) / 2
+            is_owned_elsewhere |= (by_position(np.flatnonzero(is_shared)) > most) & (
+                is_rare | (owned > most)
+            )
+            if not (is_shut := is_shared & is_owned_elsewhere[position]).any():
                 break
             is_kept &= ~is_shut
             if turn & (turn - 1) == 0:  # this is slow, and only hastens the end
                 is_kept = self._owners(sources, targets, is_kept) >= 0
         return self._owners(sources, targets, is_kept)
 
-    def follow(self, deadline: float, least_alike: int, margin_factor: float) -> Kept:
+    def follow(self, deadline: float, trusted_depth: int, margin_factor: float) -> Kept:
         """Follow pointers until all that the objects keep has been seen, and more beyond it.
 
         Stale pointers lead all over the heap, so the trace itself never comes to an end. The margin
@@ -184,7 +219,7 @@ class Trace:
         most_blocks, last_count = max(_FIRST_BLOCKS, _GROWTH_FACTOR * self._object_count), 0
         while True:
             has_room = self._grow_to(most_blocks, deadline)
-            owners = self._sole_owners(least_alike)
+            owners = self._sole_owners(trusted_depth)
             count = int((owners >= 0).sum())
             # Freed blocks point at each other too, so a few more always seem to be kept.
             is_whole = self._entered == len(self) or count < _SETTLED_FACTOR * last_count
@@ -206,14 +241,14 @@ def kept_by_entries(heap: Heap, objects: Sequence[tuple[int, int]], deadline: fl
     objects = [*objects[newest:], *objects[:newest]]
     shared_count, began = max(_LEAST_SHARED_COUNT, len(objects) // 2), time.monotonic()
     trace = Trace(heap, objects[:_FIRST_ENTRIES], shared_count)
-    first = trace.follow(deadline, least_alike=1, margin_factor=_MARGIN_FACTOR)
+    first = trace.follow(deadline, trusted_depth=1, margin_factor=_MARGIN_FACTOR)
     now = time.monotonic()
     affordable = min(heap.most_blocks, len(trace) * (deadline - now) / (now - began))
     count = min(len(objects), int(_PLANNED_SHARE * affordable / first.blocks * first.followed))
     if count <= first.followed:
         return first
     trace = Trace(heap, objects[:count], shared_count, first.positions)
-    second = trace.follow(deadline, least_alike=1, margin_factor=1)
+    second = trace.follow(deadline, trusted_depth=1, margin_factor=1)
     return second if second.is_whole else first
 
 
@@ -221,4 +256,4 @@ def kept_by_each(heap: Heap, objects: Sequence[tuple[int, int]], deadline: float
     """Follow objects that have nothing to do with each other."""
     trace = Trace(heap, objects, _LEAST_SHARED_COUNT)
     # The first few blocks of a structure have no others like them, which could outvote chance.
-    return trace.follow(deadline, _LEAST_ALIKE_BLOCKS, _MARGIN_FACTOR)
+    return trace.follow(deadline, trusted_depth=_TRUSTED_DEPTH, margin_factor=_MARGIN_FACTOR)
