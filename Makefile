@@ -155,9 +155,9 @@ $(PROBE): $(wildcard allocators/probe/* allocators/probe/*/*) allocators/build_p
 .tools/patchelf: | .venv/installed-dev
 	$(FROM_CONDA_FORGE) patchelf
 
-.tools/suites/installed:
+.tools/suites/installed: Makefile
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install -q torch==2.13.0 numpy pyarrow polars pytest hypothesis
+	$(@D)/bin/pip install -q torch==2.13.0 numpy onnxruntime pyarrow polars pytest hypothesis
 	@touch $@
 
 .tools/minilm.onnx: | .venv/installed

@@ -23,6 +23,7 @@ _PACKAGES = [
     "greenlet",
     "onnx",
     "onnxruntime",
+    "pyarrow",
     "hypothesis",
     "pytest",
     "pytest-timeout",
@@ -33,10 +34,14 @@ _TESTS = [
     "tests/process/probe/test_external_data.py",
     "tests/process/probe/test_probe_counts.py",
     "tests/process/probe/test_probe_safety.py",
+    "tests/process/probe/test_pools.py",
     "tests/process/judge/test_native_leaks.py",
     "tests/process/judge/test_python_leaks.py::test_the_holder_is_named_and_the_twin_is_cleared",
     "tests/process/probe/hazards/test_hazards.py::test_under_each_allocator",
 ]
+# A hook depends on how the processor passes arguments. polars cannot be hooked on Arm.
+_POOL_TEST = "tests/process/probe/hazards/test_hazards.py::test_in_a_librarys_pool"
+_POOL_TESTS = [f"{_POOL_TEST}[{library}-system]" for library in ("onnxruntime", "pyarrow")]
 # These bring an interpreter or a compiler of their own, and so would not test the platform.
 _NEVER = ["test_python_objects_are_counted_once", "test_under_the_oldest_glibc"]
 # The emulator's own memory is in RSS and grows with each thread. It maps no library as executable.
@@ -152,9 +157,15 @@ def _check(platform: Platform, pytest_arguments: list[str]) -> bool:
     else:
         _run(*python, "-m", "leakhunt", "allocators", "install", environment=environment)
     selection = " and ".join(f"not {name}" for name in left_out)
-    command = [*python, "-m", "pytest", "-q", "-n", "2", "-k", selection, *_TESTS]
-    done = subprocess.run([*command, *pytest_arguments], cwd=ROOT, env=environment, check=False)
-    return done.returncode == 0
+    pytest = [*python, "-m", "pytest", "-q", "-n", "2"]
+    commands = [[*pytest, "-k", selection, *_TESTS]]
+    if platform.glibc == OLDEST_GLIBC:
+        commands.append([*pytest, "-m", "", *_POOL_TESTS])
+    runs = [
+        subprocess.run([*each, *pytest_arguments], cwd=ROOT, env=environment, check=False)
+        for each in commands
+    ]
+    return not any(each.returncode for each in runs)
 
 
 def main() -> None:

@@ -63,7 +63,7 @@ def all_suites(cpython: str) -> dict[str, Suite]:
     modules = [f"numpy._core.tests.test_{name}" for name in NUMPY_TESTS.split()]
     pytest = [LIBRARIES_PYTHON, "-m", "pytest", "-q", "-m", "not slow", "--pyargs"]
     suites["numpy"] = Suite([*pytest, *modules, "--junitxml"], read_junit)
-    for name in ("torch", "pyarrow", "polars"):
+    for name in ("torch", "onnxruntime", "pyarrow", "polars"):
         command = [LIBRARIES_PYTHON, str(HERE / "library_workloads.py"), name]
         suites[name] = Suite(command, read_digests, is_steady=True)
     return suites

@@ -1,4 +1,4 @@
-"""Work for PyTorch, pyarrow or polars, named on the command line. It writes a digest of each round.
+"""Work for one library, which is named on the command line. It writes a digest of each round.
 
 Each library has threads and an allocator of its own, which is what makes it a test of the probe.
 """
@@ -9,6 +9,7 @@ import json
 import sys
 import tempfile
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -72,7 +73,26 @@ def polars_queries(scratch: Path) -> Round:
     return run
 
 
-WORKLOADS = {"torch": torch_inference, "pyarrow": pyarrow_tables, "polars": polars_queries}
+def onnxruntime_inference(_: Path) -> Round:
+    import onnxruntime
+    from onnxruntime.datasets import get_example
+
+    session = onnxruntime.InferenceSession(get_example("sigmoid.onnx"))
+    threads = ThreadPoolExecutor(3)
+
+    def infer(seed: int) -> bytes:
+        values = np.random.default_rng(seed).random((3, 4, 5), np.float32)
+        return bytes(session.run(None, {"x": values})[0].tobytes())
+
+    return lambda i: b"".join(threads.map(infer, range(i, i + 20)))
+
+
+WORKLOADS = {
+    "torch": torch_inference,
+    "onnxruntime": onnxruntime_inference,
+    "pyarrow": pyarrow_tables,
+    "polars": polars_queries,
+}
 
 
 def main(name: str, digests_file: str) -> None:

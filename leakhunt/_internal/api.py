@@ -84,6 +84,7 @@ class _RunSettings(_LengthSettings, _SharedSettings, total=False):
     requests: _Path | Sequence[_Path]
     method: str
     concurrency: int
+    judge: str | Sequence[str]
     ready_timeout: str
 
 

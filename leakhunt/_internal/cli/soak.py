@@ -53,6 +53,7 @@ class _MetricsOptions:
 
 
 _SOAK, _RUN, _TRAFFIC = map(options_of, (SoakOptions, RunOptions, TrafficOptions))
+_CHOICE = {"judge": _RUN["judge"]}
 _ATTACH, _CELLS, _METRICS = map(options_of, (AttachOptions, _CellOptions, _MetricsOptions))
 
 
@@ -171,6 +172,7 @@ def _gate_command(command: tuple[str, ...], flags: Flags) -> Outcome:
 def _gate_target(target: str | None, flags: Flags) -> Outcome | PlanOutcome:
     budgets = read_flags(flags, COMMAND_BUDGETS if target and is_saved_run(target) else BUDGETS)
     _refuse(flags, _TRAFFIC, "drives a server. Add its command, after --.")
+    _refuse(flags, _CHOICE, "chooses among a command's processes. Add the command, after --.")
     if given_flags(flags, _METRICS) and is_run_folder(Path(target or "-")):
         raise UsageError(f"{target} is a saved run, so --metrics-port has nothing to serve.")
     return _hunt(target, flags, budgets)
@@ -180,7 +182,7 @@ def _gate_target(target: str | None, flags: Flags) -> Outcome | PlanOutcome:
     cls=_GateCommand, epilog="Example: leakhunt gate scenario.py --max-peak 2GiB --junit leaks.xml"
 )
 @click.argument("target", metavar="[SCENARIO|RUN|PLAN.toml | -- COMMAND...]", required=False)
-@flags_for(_SOAK, _METRICS, _CELLS, _TRAFFIC, BUDGETS)
+@flags_for(_SOAK, _METRICS, _CELLS, _TRAFFIC, _CHOICE, BUDGETS)
 @json_flag
 @click.option("--junit", type=click.Path(path_type=Path), metavar="FILE", help="Write JUnit XML.")
 def gate(target: str | None, junit: Path | None, **flags: Any) -> int:

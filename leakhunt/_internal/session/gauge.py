@@ -95,7 +95,7 @@ class Gauge:
         )
 
     def _living(self) -> list[_Process]:
-        return [each for each in self._processes if _is_alive(each.probed.pid)]
+        return [each for each in self._processes if procfs.is_alive(each.probed.pid)]
 
     @property
     def pids(self) -> list[int]:
@@ -123,7 +123,11 @@ class Gauge:
             while tables and tables.header("trials_serial") < serial:
                 # One that has run another program, or has stopped recording, never answers.
                 is_silent = tables.header("trials_serial") == process.silent_at_serial
-                if is_silent or time.monotonic() > deadline or not _is_alive(process.probed.pid):
+                if (
+                    is_silent
+                    or time.monotonic() > deadline
+                    or not procfs.is_alive(process.probed.pid)
+                ):
                     process.silent_at_serial = tables.header("trials_serial")
                     break
                 time.sleep(_POLL_SECONDS)
@@ -177,17 +181,15 @@ class Gauge:
 
     def forget_ended(self) -> None:
         """Remove the files of workers that came and went, since each has megabytes of them."""
-        for process in [it for it in self._processes if it.is_new and not _is_alive(it.probed.pid)]:
+        for process in [
+            it for it in self._processes if it.is_new and not procfs.is_alive(it.probed.pid)
+        ]:
             for leak in self._leaks:
                 if (samples := self._samples_of(process, leak)) is not None:
                     self._ended_blocks[leak] += int(samples["weight"].sum())
                     self._ended_amounts[leak] += _amount_of(samples, leak.kind)
             self._processes.remove(process)
             self._tree.forget(process.probed)
-
-
-def _is_alive(pid: int) -> bool:
-    return bool(procfs.memory_status(pid).get("VmRSS"))
 
 
 def _amount_of(samples: NDArray[np.void], kind: Kind) -> int:

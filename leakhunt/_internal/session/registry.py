@@ -58,7 +58,7 @@ class Questioner:
             if self._is_hurried():
                 return
             time.sleep(_POLL_SECONDS)
-            members = [it for it in members if procfs.memory_status(it.process.pid).get("VmRSS")]
+            members = [it for it in members if procfs.is_alive(it.process.pid)]
 
     def _start_searches(self, members: list[Member]) -> None:
         """Share the room among the searches. If it is short, the first get it."""

@@ -44,6 +44,11 @@ def memory_status(pid: int) -> dict[str, int]:
     return _kibibyte_fields(f"/proc/{pid}/status")
 
 
+def is_alive(pid: int) -> bool:
+    """A zombie has no memory, and so counts as gone."""
+    return bool(memory_status(pid).get("VmRSS"))
+
+
 def resident_bytes(pid: int, with_files: bool) -> int:
     status = memory_status(pid)
     return status.get("VmRSS", 0) - status.get("RssFile", 0) * (not with_files)

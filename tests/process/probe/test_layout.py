@@ -26,13 +26,15 @@ def test_the_stored_size_classes_and_the_agents_stages_are_the_probes():
         domains.PYTHON_LARGE_CLASSES.start,
         domains.PYTHON_SMALL_CLASSES.start,
         domains.ANONYMOUS_MAPPING_CLASS,
-        domains.SHM_CLASS + 1,
+        domains.JAVA_CLASS,
+        domains.POOL_CLASSES.start,
+        domains.POOL_CLASSES.stop,
         STAGES.index("step"),
     ] == [
         CONSTANTS[name]
         for name in (
             *("CLASS_PYTHON_LARGE", "CLASS_PYTHON_SMALL", "CLASS_ANONYMOUS_MAPPING"),
-            *("CLASS_COUNT", "STEP_STAGE"),
+            *("CLASS_JAVA", "CLASS_POOL", "CLASS_COUNT", "STEP_STAGE"),
         )
     ]
     assert len(STAGES) <= CONSTANTS["FIRST_NAMED_STAGE"]

@@ -97,11 +97,12 @@ def test_churn_is_cleared(run_service, collector, allocator):
     assert not result.notes
 
 
-def test_a_growing_java_heap_is_shown_apart_and_is_no_native_leak(run_service, cli):
+def test_a_growing_java_heap_is_a_leak_with_its_class_and_line(run_service, cli):
     result, outcome = run_service("objects", flags=["-XX:+UseG1GC", "-Xmx256m"])
-    assert (result.verdict, result.findings) == ("inconclusive", [])
-    assert "on the Java heap" in result.summary
-    assert any("Java heap still grows" in note for note in result.notes)
+    assert [(name, each.kind) for name, each in by_fault(result).items()] == [("objects", "java")]
+    assert result.findings[0].types["byte[]"] > 0.9
+    assert result.findings[0].per_hour == pytest.approx((16 << 10) * REQUESTS_PER_HOUR, rel=0.2)
+    assert "Python heap" not in cli("report", outcome.folder).stdout
     jvm = result.jvm
     assert jvm.java_heap > jvm.live_objects > 16 * MIB
     assert 0 < jvm.metaspace < 16 * MIB

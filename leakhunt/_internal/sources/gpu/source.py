@@ -38,7 +38,7 @@ class GpuSource(Source):
         self._earlier_unanswered_seconds = 0.0
 
     def _is_alive(self) -> bool:
-        return bool(procfs.memory_status(self._pid).get("VmRSS"))
+        return procfs.is_alive(self._pid)
 
     def _has_loaded_driver(self) -> bool:
         """Look for the driver, since without it an entry with this PID is another process's."""

@@ -5,6 +5,7 @@ process of its own, for that many rounds.
 """
 
 import ctypes.util
+import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -12,8 +13,11 @@ from pathlib import Path
 import hazard_catalogue as catalogue
 import pytest
 from build_probe import compile_probe
+from embedding_model import save_embedding_model
+from framework_environments import python_with
 from get_pythons import VERSIONS, link_for
-from long_cases import each_allocator, each_python
+from long_cases import each_allocator, each_python, long_except
+from places import PROGRAMS
 
 from leakhunt._internal.launch import preload
 from leakhunt._internal.options.soak import RunOptions, SoakOptions
@@ -183,6 +187,29 @@ def test_the_unwinder_for_other_processors(provoke, soak, tmp_path, monkeypatch)
     assert soak(source).findings[0].stack == usual
     assert len(usual) >= 3
     provoke("soak", [*catalogue.OF_EXCEPTIONS, *catalogue.OF_THE_LOADER])
+
+
+@each_allocator
+@pytest.mark.parametrize(
+    "library", long_except(["onnxruntime", "pyarrow", "polars"], "onnxruntime")
+)
+def test_in_a_librarys_pool(tmp_path, library, allocator):
+    """Its hooks meet threads, forks, exceptions, failed calls and pools that are destroyed."""
+    is_here = importlib.util.find_spec(library)
+    python = sys.executable if is_here else python_with(library)
+    rounds, model = max(ROUNDS, 150), save_embedding_model(tmp_path / "model.onnx")
+    outcome = run(
+        RunOptions(
+            command=tuple(map(str, (python, PROGRAMS / "busy_pools.py", library, rounds, model))),
+            allocators=(allocator,),
+            environment={"_LEAKHUNT_STACK_EVERY": "64", "PYTHONWARNINGS": "ignore"},
+            logs_output=True,
+            out=tmp_path / "out",
+        )
+    )
+    assert (outcome.result.commands[0].exit_status, output_of(outcome)) == (0, "")
+    (pool,) = outcome.result.runs[0].pools
+    assert pool.live_bytes == pytest.approx(rounds * (64 << 10), rel=0.08)
 
 
 @each_allocator
