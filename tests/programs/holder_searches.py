@@ -45,10 +45,11 @@ def find(sites, room_bytes=1 << 30, keeps_private=False):
         "collector_enabled": True,
         "keeps_private": keeps_private,
         "tracemalloc": False,
+        "has_native_growth": False,
     }
     budget = budgets.Budget(room_bytes)
     subject = inspection.Subject(sys.modules["__main__"], {}, {})
-    answer = inspection.inspect_after_soak(request, subject, budget, None)
+    answer = inspection.inspect_after_soak(request, subject, budget, None, lambda _: [])
     return {name: found["holder"] for name, found in answer.sites.items()}, budget.cost()._asdict()
 
 

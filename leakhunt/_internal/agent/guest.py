@@ -44,8 +44,9 @@ def answer_request(
         channel.send(question)
         end_ns = real.monotonic_ns() + _KEEPERS_PATIENCE_NS
         while not channel.has(KEEPERS):
-            if channel.has(CALL_OFF) or real.monotonic_ns() > end_ns:
+            if real.monotonic_ns() > end_ns:
                 return []
+            budget.check()  # which also collects the garbage that other threads make meanwhile
             real.sleep(POLL_SECONDS)
         return list(channel.receive(KEEPERS))
 

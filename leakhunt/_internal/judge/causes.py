@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from itertools import permutations
 
-from ..model.domains import CLASSES_OF, Kind, is_bytes
+from ..model.domains import CLASSES_OF, DOMAINS, Kind, is_bytes
 from ..model.recording import Keeper, Recording, Site
 from .shapes.series import Suspect, is_recycled, largest_of
 from .shapes.trend import Shape
@@ -277,8 +277,11 @@ def _explains(recording: Recording, cause: Cause, suspect: Suspect) -> bool:
 def _adds_to(cause: Cause, suspect: Suspect, kind: Kind) -> bool:
     if cause.kind == "python" and suspect.sites and is_bytes(suspect.kind):
         return _belongs_to_python(suspect, cause)
-    # What holds Java's objects is not known, and an entry and its value come from different lines.
-    is_together = kind == "java" or _nested(*map(lone_keeper_of, (suspect, cause.members[0])))
+    if DOMAINS[kind].is_managed:
+        # An entry and its value come from different lines, and a buffer's wrapper from its own.
+        is_wrapper = cause.kind in ("native", "mmap") and rate_of(suspect) < cause.rate
+        return cause.kind == kind or (is_wrapper and cause.members[0].route == suspect.route)
+    is_together = _nested(*map(lone_keeper_of, (suspect, cause.members[0])))
     return cause.kind == kind and (cause.members[0].route == suspect.route or is_together)
 
 

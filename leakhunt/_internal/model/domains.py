@@ -29,6 +29,7 @@ class Domain(Struct, frozen=True):
     lies_in: Kind | None = None  # the domain whose bytes include its own, as a heap does a pool's
     classes: Sequence[int] = ()  # the probe's, if the probe takes its stacks
     has_counters: bool = True  # the probe also counts each of those classes exactly
+    is_managed: bool = False  # objects on a collected heap, whose holders are not known
     has_addresses: bool = False  # its samples are blocks, whose holders can be searched for
     # The rest applies where only a series of totals is known, with no stacks.
     is_counted: bool = False  # the series is an exact count, so any steady rise is a leak
@@ -81,7 +82,7 @@ _DECLARED = (
         remedy="Let them end and join them, or reuse a pool of fixed size.",
     ),
     Domain("shm", "shared memory", classes=range(SHM_CLASS, SHM_CLASS + 1)),
-    Domain("java", "Java objects", classes=(JAVA_CLASS,), has_counters=False),
+    Domain("java", "Java objects", classes=(JAVA_CLASS,), has_counters=False, is_managed=True),
     Domain(
         "gpu",
         "device memory",

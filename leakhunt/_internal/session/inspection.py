@@ -1,6 +1,7 @@
 """After the measurement, asks what holds the blocks of the sites that grew."""
 
 import bisect
+import contextlib
 import os
 from collections import Counter
 from collections.abc import Callable, Set
@@ -54,8 +55,9 @@ _SHORTFALLS = {
     ),
 }
 _NOT_FOLLOWED = (
-    "Its heap was too large to follow pointers through, so native memory is put with the Python "
-    "objects of the same line, which may not be what keeps it. Run it with less data loaded."
+    "Following its pointers would have taken too much time or memory, so native memory is put with "
+    "the Python objects of the same line, which may not be what keeps it. Run it with less data "
+    "loaded, or with fewer workers."
 )
 _SITES_PER_SUSPECT = 8
 # Parts of a cache may seem level: its table between two steps, or its entries once it is full.
@@ -258,14 +260,16 @@ class Inquiry:
             and not self._sites[number].grows_pool
         }
 
-    def follow_pointers(self, asked: MayKeep) -> list[int]:
+    def follow_pointers(self, asked: MayKeep, has_time: bool) -> list[int]:
         """Find what keeps the native blocks, and return the numbers of those objects."""
         samples, room_bytes = self._growing_samples(), self._room_bytes // 2
-        try:
-            self._shares = find_keepers(self._recording, samples, asked, room_bytes)
-        except TraceAbandonedError:
+        with contextlib.suppress(TraceAbandonedError):
+            if has_time:
+                self._shares = find_keepers(self._recording, samples, asked, room_bytes)
+                return sorted({it.keeper for it in self._shares.values() if it.keeper is not None})
+        if asked.containers:
             self._note(_NOT_FOLLOWED)
-        return sorted({it.keeper for it in self._shares.values() if it.keeper is not None})
+        return []
 
     def _file_cost(self, cost: Cost) -> None:
         self.search = HolderSearch(*cost)

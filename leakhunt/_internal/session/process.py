@@ -200,8 +200,9 @@ class Member:
         """Return its agent's new messages, having filed any answer among them."""
         messages = list(self.process.messages())
         for message in messages:
-            if isinstance(message, MayKeep):
-                wanted = self._inquiry.follow_pointers(message) if self._inquiry else []
+            if isinstance(message, MayKeep) and self._inquiry:
+                is_waiting = message is messages[-1]  # or it has given up, behind other workers
+                wanted = self._inquiry.follow_pointers(message, is_waiting)
                 with contextlib.suppress(OSError):
                     send_file(self.process.mailbox, KEEPERS, wanted)
             if isinstance(message, Inspected) and self._inquiry:
