@@ -99,6 +99,7 @@ struct thread {
   uint8_t route;  // these two are as of the last stack that it took
   uint16_t request;
   int64_t iteration, stage_began_ns;
+  uintptr_t pool_frame;  // of the hook that set `pool`, or 0 if the pool itself did
 };
 
 extern __thread struct thread self __attribute__((tls_model("initial-exec")));
@@ -289,7 +290,7 @@ struct stack {
   struct label label;
   uintptr_t base;
   unsigned native_depth, python_depth, java_depth;
-  bool is_jvms_own;
+  bool is_jvms_own, has_pool_frame;
   uint8_t pool;
   struct native_frame native[NATIVE_DEPTH];
   struct python_frame python[PYTHON_DEPTH];

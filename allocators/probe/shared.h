@@ -209,6 +209,7 @@ struct jvm_sizes {
   int64_t shared_resident;               // ZGC keeps its heap in shared memory
   int64_t metaspace_bytes;               // committed; -1 if unknown
   int64_t live_bytes;                    // on its heap after the last collection; -1 if unknown
+  int64_t most_live_bytes;               // that its heap can hold; -1 if unknown
   int64_t collections;                   // full ones, that the probe forced
 };
 

@@ -53,3 +53,29 @@ def test_arrow(soak, tmp_path):
 
 def test_polars(soak, tmp_path):
     check_advice(soak, tmp_path, faults.POLARS_FRAMES, python=python_with("polars==2.2.0"))
+
+
+@pytest.mark.parametrize(
+    ("packages", "preamble", "step"),
+    [
+        (
+            (TORCH, "numpy", "cachetools"),
+            faults.TORCH
+            + "    MODEL.register_forward_hook(lambda *it, to=[]: to.append(it[2] + 0))\n",
+            "with torch.no_grad(): MODEL(BATCH)",
+        ),
+        (
+            (TORCH, "numpy", "cachetools"),
+            faults.TORCH + "    STATES['scores'] = []\n",
+            "STATES['scores'].append(BATCH + i)",
+        ),
+        (("jax==0.10.2",), "import jax, numpy", "KEPT.append(jax.device_put(numpy.ones(2000)))"),
+    ],
+    ids=["list-in-a-hook", "list-in-a-dict", "jax-arrays"],
+)
+def test_a_fault_that_only_looks_like_a_usual_one_gets_plain_advice(
+    soak, tmp_path, packages, preamble, step
+):
+    source = faults.KEPT_GRAPHS._replace(preamble=preamble).source(step, tmp_path)
+    run = soak(source, 1500, python=python_with(*packages))
+    assert (run.findings[0].cause, run.advice[:16]) == (None, "They are kept by")

@@ -223,6 +223,7 @@ void leakhunt_pool_remove_block(int pool, const void *block) {
 
 void leakhunt_pool_begin_growth(int pool) {
   self.pool = (unsigned)pool < LOAD_ACQUIRE(pool_count) ? (uint8_t)pool : 0;
+  self.pool_frame = 0;
 }
 
 void leakhunt_pool_end_growth(void) { self.pool = 0; }

@@ -115,12 +115,13 @@ static uint8_t stage_under(const struct label *label) {
 
 static uint32_t take_stack(struct stack *stack, enum domain domain) {
   // The stack is taken before the lock: the unwinder may need the loader's.
+  stack->has_pool_frame = !self.pool_frame;
   unwind_native(stack);
   begin_python_walk(stack);
   stack->java_depth = stack->is_jvms_own = 0;
   if (UNLIKELY(has_jvm())) add_java_frames(stack, domain);
-  bool may_be_pools = domain == DOMAIN_POOL || domain == DOMAIN_NATIVE || domain == DOMAIN_MMAP;
-  stack->pool = may_be_pools && !stack->is_jvms_own ? self.pool : 0;
+  bool is_pools_own = (domain == DOMAIN_NATIVE || domain == DOMAIN_MMAP) && stack->has_pool_frame;
+  stack->pool = (domain == DOMAIN_POOL || is_pools_own) && !stack->is_jvms_own ? self.pool : 0;
   uint8_t stage = stage_under(&stack->label);
   self.route = stack->label.route;
   self.request = stack->label.request;

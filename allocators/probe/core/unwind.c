@@ -191,7 +191,12 @@ HOT union code_point look_up(uintptr_t address) {
 }
 
 HOT void add_frame(struct stack *stack, uintptr_t address, union code_point point, uintptr_t top) {
-  if (point.in_probe) return;
+  enum { LARGEST_HOOK_BYTES = 256 };
+  if (point.in_probe) {
+    bool is_there = top - self.pool_frame + LARGEST_HOOK_BYTES < 2 * LARGEST_HOOK_BYTES;
+    stack->has_pool_frame |= is_there && stack->native_depth;
+    return;
+  }
   stack->native[stack->native_depth++] = (struct native_frame){
       address, (uint32_t)(top - stack->base), point.module, point.in_interpreter};
 }

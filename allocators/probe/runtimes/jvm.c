@@ -33,7 +33,7 @@ PER_PROCESS static struct {
   void *reference_class, *await_references;
   const char *counters;
   int64_t first_asked_ns, collection_due_ns, collected_iteration;
-  int64_t collections, live_bytes, metaspace_bytes;
+  int64_t collections, live_bytes, most_live_bytes, metaspace_bytes;
 } host;
 
 void look_for_java_launcher(void) { is_launcher = dlsym(RTLD_DEFAULT, "JLI_Launch"); }
@@ -193,6 +193,7 @@ void collect_java_garbage(bool is_last) {
   if (!collect()) return;
   // All that survives a full collection is in the old generation.
   STORE(host.live_bytes, read_counter("sun.gc.generation.1.space.0.used"));
+  STORE(host.most_live_bytes, read_counter("sun.gc.generation.1.maxCapacity"));
   end_java_collection();
   ADD(host.collections, 1);
   name_java_frames();
@@ -231,5 +232,6 @@ void tend_jvm(void) {
 void describe_jvm(struct jvm_sizes *sizes) {
   sizes->collections = LOAD(host.collections);
   sizes->live_bytes = sizes->collections ? LOAD(host.live_bytes) : -1;
+  sizes->most_live_bytes = LOAD(host.most_live_bytes) ?: -1;
   sizes->metaspace_bytes = LOAD(host.metaspace_bytes) ?: -1;
 }

@@ -25,12 +25,13 @@ static const struct hooked_class *class_of_object(void *object) {
 }
 
 // What the pool takes from malloc or mmap during this call is its own memory. If the call throws,
-// the mark stays until the thread's next call, which is a release as the stack is unwound.
-#define INSIDE(pool_number, call)       \
-  do {                                  \
-    self.pool = (uint8_t)(pool_number); \
-    call;                               \
-    self.pool = 0;                      \
+// the mark stays, so it counts only in a stack that still has this frame.
+#define INSIDE(pool_number, call)                            \
+  do {                                                       \
+    self.pool = (uint8_t)(pool_number);                      \
+    self.pool_frame = (uintptr_t)__builtin_frame_address(0); \
+    call;                                                    \
+    self.pool = 0;                                           \
   } while (0)
 
 // ---- ONNX Runtime

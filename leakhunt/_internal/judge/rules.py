@@ -70,6 +70,8 @@ def _leak(evidence: Evidence) -> Opinion | None:
             for share in (1 - top.native_share, top.native_share)
         )
         kept = f"{objects} of Python objects, and {buffers} of native memory that they keep"
+        if (1 - top.native_share) * top.per_iteration < 1:
+            kept = "native memory that a Python object keeps as it grows inside"
         text = f"{amount} {axis.period}{where(top)}{more}: {kept}."
     if top.cause:
         text += f" The likely cause is {top.cause}."

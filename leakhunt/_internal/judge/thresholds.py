@@ -193,6 +193,7 @@ class Findings:
     BYTES_PER_RESOURCE = 1 << 20  # Ranks a descriptor or a thread by its share of a usual limit.
     ONE_STAGE_SHARE = 0.6  # A stage is blamed for a library's thread only if it has most of it.
     LEAST_NAME_SHARE = 0.1  # Rarer targets and threads are noise.
+    LEAST_MENTIONED_SHARE = 0.01  # A smaller part with a holder of its own is left to the report.
     LEAST_NATIVE_SHARE = 0.1  # of a Python leak, above which the headline tells the two apart.
     LEAST_TYPE_SHARE = 0.01  # So are rarer types.
 

@@ -199,6 +199,7 @@ class History(Struct, omit_defaults=True):
     jvm_shared_resident: list[int] = []  # ZGC's heap
     jvm_metaspace: list[int] = []  # committed; -1 where it is unknown
     jvm_live: list[int] = []  # on the Java heap, after the last forced collection; or -1
+    jvm_most_live: list[int] = []  # what that heap can hold, or -1; empty in older recordings
     jvm_collections: list[int] = []  # how many full ones had been forced
 
 

@@ -6,11 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from ..judge.ledger import judge_total
+from ..judge.limits import set_time_to_limit
 from ..judge.plateaus import growth_of
+from ..judge.shapes.by_level import judge_by_level
 from ..judge.shapes.rates import corrected_by
 from ..judge.shapes.series import SiteSeries, Suspect, place_in, stack_of
-from ..judge.shapes.trend import Floats, Shape, floats, share_of
-from ..judge.thresholds import Counters, Findings, Plateau
+from ..judge.shapes.trend import Floats, Shape, Trend, floats, share_of
+from ..judge.thresholds import Counters, Findings, Plateau, Span
 from ..model.recording import History, Recording
 from ..model.result import Finding, RunResult
 from .java_frames import NEW
@@ -20,7 +22,8 @@ _HEAP_DUMP = "To see what holds the objects, take a heap dump (jcmd PID GC.heap_
 _ADVICE = (
     "These objects outlived full collections, so the program keeps them: look for a static map or "
     "list, a listener or a ThreadLocal that they are added to. Remove them when they are done "
-    f"with, or bound it, as with LinkedHashMap.removeEldestEntry. {_HEAP_DUMP}"
+    f"with, or bound it, as with LinkedHashMap.removeEldestEntry. If they are meant to expire, "
+    f"soak for longer than that takes. {_HEAP_DUMP}"
 )
 _UNSAMPLED = (
     "The heap's objects were not sampled, so they have no line. That needs Java 11.0.23, 17.0.11, "
@@ -51,44 +54,67 @@ def _heap_growth(recording: Recording) -> Suspect | None:
     return found if found and found.trend.shape > Shape.LEVELLED else None
 
 
-def _is_confirmed(recording: Recording, suspect: Suspect) -> bool:
-    """Say whether the heap's total rose with it. A JVM with no counters cannot deny that."""
+def _is_denied(recording: Recording, suspect: Suspect) -> bool:
+    """Say whether the heap's total leaves no room for it.
+
+    A collector that runs beside the program, such as ZGC, counts new garbage in that total. So
+    only its lowest reading before and its highest after are compared.
+    """
     history, trend = recording.history, suspect.trend
-    live = live_objects(history)
-    gain = live[-1] - np.interp(trend.measured_from, history.iteration, live)
+    live, is_later = live_objects(history), floats(history.iteration) > trend.measured_from
     claimed = trend.rate * (history.iteration[-1] - trend.measured_from)
-    return history.jvm_live[-1] < 0 or bool(gain >= Counters.LEAST_CONFIRMED_SHARE * claimed)
+    room = live[is_later].max(initial=0) - live[~is_later].min(initial=live[0])
+    return history.jvm_live[-1] >= 0 and bool(room < Counters.LEAST_CONFIRMED_SHARE * claimed)
 
 
-def _scaled_to_total(recording: Recording, leaks: list[Suspect]) -> list[Suspect]:
-    """Correct the rates by the heap's total, since the JVM samples large objects too seldom."""
-    at = floats(recording.history.iteration)
-    collected = [it for it in collection_checkpoints(recording.history) if 2 * at[it] >= at[-1]]
-    claimed = sum(each.trend.rate for each in leaks)
-    if len(collected) < 2 or not claimed:
-        return leaks
-    share = np.polyfit(at[collected], live_objects(recording.history)[collected], 1)[0] / claimed
-    if not 1 / _MOST_CORRECTION < share < _MOST_CORRECTION:
-        return leaks
-    text = "Its samples give a rough rate, which the heap's total corrects."
-    figure = share_of("gain of the total, of what the samples claim", share)
-    return [replace(it, trend=corrected_by(it.trend, share, text, figure)) for it in leaks]
+def _exact_trend(recording: Recording) -> Trend | None:
+    """Return the total's trend from one collection to the next, if it rises steadily."""
+    collected = collection_checkpoints(recording.history)
+    if len(collected) < Span.LEAST_CHECKPOINTS:
+        return None
+    at = floats(recording.history.iteration)[collected]
+    live = live_objects(recording.history)[collected]
+    trend = judge_by_level(at, live, live)
+    is_steady = trend.shape == Shape.GROWING and not trend.in_steps
+    return trend if is_steady and trend.high < _MOST_CORRECTION * trend.low else None
+
+
+def _by_total(recording: Recording, trend: Trend) -> list[Suspect]:
+    """Let the total prove a leak that is too thinly sampled, as it is among much garbage."""
+    gains = _gained_bytes(recording, trend.measured_from)
+    gain = trend.rate * (recording.history.iteration[-1] - trend.measured_from)
+    if not gains or gains.total() < Counters.LEAST_CONFIRMED_SHARE * gain:
+        return []
+    sites = tuple(recording.sites[index] for index, _ in gains.most_common())
+    text = "Its samples are few, but explain a steady rise of the heap's total."
+    live, stack = live_objects(recording.history), tuple(stack_of(recording, sites[0]))
+    return [Suspect("java", trend.because("counters", text), live, sites=sites, stack=stack)]
 
 
 def review_objects(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
     """Keep only the Java sites that surely leak. The heap's total speaks for all the others.
 
     Servers and the JDK keep a little for each connection or task until a timer clears it. So growth
-    that does not pass through the user's code counts only if the total's is notable.
+    that does not pass through the user's code counts only if it is notable.
     """
-    is_notable = _heap_growth(recording) is not None
-
-    def is_leak(suspect: Suspect) -> bool:
-        counts = is_notable or any(frame.own for frame in suspect.stack)
-        return suspect.trend.shape == Shape.GROWING and counts and _is_confirmed(recording, suspect)
-
-    leaks = [each for each in suspects if each.kind == "java" and is_leak(each)]
-    return [each for each in suspects if each.kind != "java"] + _scaled_to_total(recording, leaks)
+    half = recording.history.iteration[-1] / 2
+    leaks = [
+        each
+        for each in suspects
+        if each.kind == "java" and each.trend.shape == Shape.GROWING
+        if each.trend.rate * half >= Plateau.NEGLIGIBLE_BYTES or any(it.own for it in each.stack)
+        if not _is_denied(recording, each)
+    ]
+    if total := _exact_trend(recording):
+        share = total.rate / (sum(each.trend.rate for each in leaks) or np.inf)
+        # The JVM samples large objects a little too seldom.
+        if 1 / _MOST_CORRECTION < share < _MOST_CORRECTION:
+            text = "Its samples give a rough rate, which the heap's total corrects."
+            figure = share_of("gain of the total, of what the samples claim", share)
+            leaks = [replace(it, trend=corrected_by(it.trend, share, text, figure)) for it in leaks]
+        elif share * Counters.LEAST_CONFIRMED_SHARE > 1 or not leaks:
+            leaks = (_by_total(recording, total) if _heap_growth(recording) else []) or leaks
+    return [each for each in suspects if each.kind != "java"] + leaks
 
 
 def _gained_bytes(recording: Recording, since: float, ids: set[int] | None = None) -> Counter[int]:
@@ -117,6 +143,11 @@ def describe_heap(recording: Recording, run: RunResult) -> None:
     leaks = [each for each in run.findings if each.kind == "java"]
     for finding in (each for it in leaks for each in (it, *it.parts)):
         _name_classes(recording, finding)
+    history = recording.history
+    if leaks and (limit := sum(history.jvm_most_live[-1:])) > 0:
+        seconds = max(0, limit - history.jvm_live[-1]) / leaks[0].per_hour * 3600
+        if seconds < (leaks[0].seconds_to_limit or np.inf):
+            set_time_to_limit(run, leaks[0], limit, seconds)
     if leaks or not run.rarest_visible_every_iterations or not (heap := _heap_growth(recording)):
         return
     growth = growth_of("java", np.ptp(heap.live), heap.trend, _ON_HEAP)

@@ -7,8 +7,7 @@ _REMEDIES = (
     Remedy(
         cause="a function that is compiled for each new shape",
         is_scattered=True,
-        frames=r"/jax/_src/(compiler|interpreters/(pxla|mlir|partial_eval))\.py|"
-        r"(xla::cpu::|llvm::|mlir::)\S+.* lib(jax|xla)",
+        frames=r"/jax/_src/compiler\.py|^trace_to_jaxpr\w* \S*/jax/|\b(llvm|mlir)::.* lib(jax|xla)",
         advice="jax keeps a program for every shape, and for every function that jax.jit is given. "
         "Pad the inputs to a few shapes, and call jax.jit once. JAX_LOG_COMPILES=1 shows each "
         "compilation.",

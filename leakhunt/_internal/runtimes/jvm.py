@@ -5,6 +5,7 @@ import numpy as np
 from ..judge.causes import is_lost
 from ..judge.ledger import judge_total
 from ..judge.memory import split_rss
+from ..judge.plateaus import growth_of
 from ..judge.runtime import OwnMemory, Runtime
 from ..judge.shapes.series import (
     SiteSeries,
@@ -14,7 +15,7 @@ from ..judge.shapes.series import (
     stack_of,
 )
 from ..judge.shapes.trend import Floats, Shape, floats
-from ..judge.thresholds import Rss
+from ..judge.thresholds import Plateau, Rss
 from ..model.recording import JVM_ITSELF, History, Recording, Site
 from ..model.result import Figure, Jvm, RunResult
 from ..model.units import MIB, format_size
@@ -179,6 +180,16 @@ def _add_own_growth(recording: Recording, run: RunResult) -> None:
             run.notes.append(text.format(format_size(levels[-1] - levels[len(levels) // 2])))
 
 
+def _doubt_uncollected_heap(recording: Recording, run: RunResult) -> None:
+    resident = _areas(recording.history)["java_heap"]
+    if not run.rarest_visible_every_iterations or any(it.kind == "java" for it in run.undecided):
+        return
+    found = judge_total(recording, "java", resident, Plateau.NEGLIGIBLE_BYTES)
+    if found and found.trend.shape > Shape.LEVELLED:
+        reason = "of the Java heap was never collected, and may be kept objects or garbage"
+        run.undecided.append(growth_of("java", np.ptp(resident), found.trend, reason))
+
+
 def _measure(recording: Recording) -> Jvm:
     history = recording.history
     areas = {name: int(each[-1]) for name, each in _areas(history).items()}
@@ -202,7 +213,9 @@ def _describe(recording: Recording, run: RunResult) -> None:
             advise_in_java(each)
     describe_heap(recording, run)
     _add_own_growth(recording, run)
-    run.notes += [_UNCOLLECTED] * (not _was_collected_late(recording.history))
+    if not _was_collected_late(recording.history):
+        run.notes.append(_UNCOLLECTED)
+        _doubt_uncollected_heap(recording, run)
     run.notes += [_NO_COUNTERS] * (run.jvm.metaspace is None)
 
 

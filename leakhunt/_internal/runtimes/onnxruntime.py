@@ -1,5 +1,7 @@
 """Advises on ONNX Runtime's usual leaks, and on settings for its arena and its memory plans."""
 
+from dataclasses import replace
+
 from ..judge.remedies import Remedy
 from ..judge.runtime import Runtime, sites_in, worthwhile_bytes
 from ..judge.shapes.series import SiteSeries
@@ -35,6 +37,7 @@ def _not_closed(name: str, frames: str, statement: str, more: str = "") -> Remed
     )
 
 
+_OPEN_RESULT = _not_closed("OrtSession.Result", r"OrtSession\.run ", "result = session.run(inputs)")
 _REMEDIES = (
     _not_closed(
         "OrtSession",
@@ -42,7 +45,9 @@ _REMEDIES = (
         "session = environment.createSession(...)",
         " Better still, make one session at start-up and share it.",
     ),
-    _not_closed("OrtSession.Result", r"OrtSession\.run ", "result = session.run(inputs)"),
+    # Other things can grow during a run too, such as a profile. Those are neither of these.
+    replace(_OPEN_RESULT, retention="lost"),
+    replace(_OPEN_RESULT, pool="^onnxruntime$"),
     _not_closed("OnnxTensor", r"OnnxTensor\.createTensor", "input = OnnxTensor.createTensor(...)"),
     Remedy(
         cause="a session that is made for each request",

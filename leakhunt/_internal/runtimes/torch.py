@@ -35,10 +35,10 @@ _REMEDIES = (
         "TORCH_LOGS=recompiles says why it compiles again.",
     ),
     Remedy(
-        cause="a running total that keeps its autograd graph",
+        cause="a running total or a carried state that keeps its autograd graph",
         frames=_GRAPH,
         holder=r"\(torch\.Tensor\)$",
-        advice="Each step adds its graph to that tensor's. Add loss.item() or loss.detach() "
+        advice="Each step adds its graph to that tensor's. Carry loss.item() or state.detach() "
         "instead, or serve under torch.inference_mode(), which records no graph.",
     ),
     Remedy(

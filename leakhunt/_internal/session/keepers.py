@@ -108,7 +108,7 @@ def _share_of(sites: list[int], samples: _Samples, containers: list[_Container])
 
 
 def _in_containers(samples: _Samples, containers: list[_Container]) -> dict[int, Share]:
-    """A site with too few samples for an answer of its own gets that of its line."""
+    """Return each site's share. One with too few samples for an answer gets that of its line."""
     found: dict[int, Share] = {}
     for sites in samples.by_line.values() if containers else ():
         of_line = _share_of(sites, samples, containers) or Share(None, 0.0)

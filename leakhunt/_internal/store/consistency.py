@@ -115,7 +115,7 @@ def find_inconsistency(recording: Recording) -> str | None:
     history = recording.history
     checkpoints = len(history.iteration)
     for name, column in asdict(history).items():
-        is_optional = name in ("allocations", "routed_requests") or (
+        is_optional = name in ("allocations", "routed_requests", "jvm_most_live") or (
             name.startswith("jvm_") and not history.jvm_code_resident
         )
         for series in column.values() if isinstance(column, dict) else [column]:

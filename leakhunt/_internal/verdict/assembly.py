@@ -20,6 +20,7 @@ from ..runtimes.registry import RUNTIMES
 from .process import judge
 
 _LET_GO = "It let go of what grew only as it ended, so it is judged as it was just before."
+_NONE_CHOSEN = "No process that was judged has a name that --judge gives, so all of them are shown."
 # Packages, the standard library, a zipped one such as PySpark, and a package's launching script.
 _INSTALLED = re.compile(
     r"/(site-packages|dist-packages)/|/lib(64)?/python3\.\d+/|\.zip/|/bin/[^/.]+$"
@@ -135,6 +136,7 @@ def _assemble_tree(launch: Launch, stored: list[Recording]) -> tuple[Launch, lis
     notes = launch.notes + _left_out_notes(
         [it for it in chosen if not any(it is w for w in wanted)]
     )
+    notes += [_NONE_CHOSEN] * (not is_chosen(launch, wanted[0]))
     chosen = list(map(_by_requests_if_fit, wanted))
     launch = replace(launch, is_assembled=True, too_brief=too_brief, notes=notes)
     speaker = chosen[0]

@@ -167,7 +167,7 @@ def _judge(recording: Recording, tree: Tree | None, busy: Recording | None = Non
         _describe_probed(recording, runtimes, run, busy)
     for runtime in runtimes:
         runtime.describe(recording, run)
-    for finding in (each for it in run.findings for each in (it, *it.parts)):
+    for finding in run.findings:
         apply_remedies(recording, finding, remedies_of(runtimes))
     if run.undecided and not run.findings:
         run.settle_iterations = max(length_to_settle(run), iterations_to_trust(recording))

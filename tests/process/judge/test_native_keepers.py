@@ -45,3 +45,10 @@ def test_one_object_that_grows_inside_is_named(soak, trees):
     (finding,) = soak(trees + "trees.grow_tree(ONE)", 3000).findings
     assert (finding.kind, finding.holder) == ("native", ["scenario.ONE (scenario.Tree)"])
     assert finding.advice.startswith("It grows inside scenario.ONE.")
+
+
+def test_a_second_holder_on_the_same_line_is_named_too(soak, trees):
+    step = "KEPT.append(trees.plant_tree(0)); OTHERS.append(bytes(9000))\nOTHERS = []"
+    advice = soak(trees + step, 1000).advice
+    assert "kept by scenario.KEPT" in advice
+    assert "kept by scenario.OTHERS" in advice

@@ -102,6 +102,7 @@ def test_a_growing_java_heap_is_a_leak_with_its_class_and_line(run_service, cli)
     assert [(name, each.kind) for name, each in by_fault(result).items()] == [("objects", "java")]
     assert result.findings[0].types["byte[]"] > 0.9
     assert result.findings[0].per_hour == pytest.approx((16 << 10) * REQUESTS_PER_HOUR, rel=0.2)
+    assert result.findings[0].limit == pytest.approx(256 * MIB, rel=0.001)
     assert "Python heap" not in cli("report", outcome.folder).stdout
     jvm = result.jvm
     assert jvm.java_heap > jvm.live_objects > 16 * MIB
@@ -111,6 +112,12 @@ def test_a_growing_java_heap_is_a_leak_with_its_class_and_line(run_service, cli)
     assert areas == pytest.approx(result.memory.mappings, abs=MIB)
     stored = cli("report", outcome.folder, "--format", "markdown")
     assert re.search(r"Java heap [\d.]+ MiB.*metaspace.*code cache", stored.stdout), stored.stderr
+
+
+def test_a_total_that_counts_garbage_does_not_hide_a_leak(run_service):
+    result, _ = run_service("objects", flags=["-XX:+UseZGC", "-Xmx256m"], duration_seconds=6)
+    (finding,) = (each for each in result.findings if each.kind == "java")
+    assert finding.per_hour == pytest.approx((16 << 10) * REQUESTS_PER_HOUR, rel=0.3)
 
 
 def test_a_jvm_that_exits_by_itself_is_judged_as_of_its_last_collection(run_service):
@@ -146,6 +153,7 @@ def test_with_no_collection_garbage_is_not_called_a_leak(run_service):
     result, _ = run_service(flags=flags, duration_seconds=3)
     assert result.verdict == "inconclusive", result.summary
     assert result.jvm.direct_buffers_kept is None
+    assert "java" in [each.kind for each in result.undecided]
     assert any("No full collection" in note for note in result.notes)
 
 

@@ -120,6 +120,7 @@ class ThinnedHistory:
             jvm_shared_resident=jvm["shared_resident"].tolist(),
             jvm_metaspace=jvm["metaspace_bytes"].tolist(),
             jvm_live=jvm["live_bytes"].tolist(),
+            jvm_most_live=jvm["most_live_bytes"].tolist(),
             jvm_collections=jvm["collections"].tolist(),
             stage_seconds={
                 stage: (rows["stage_ns"][:, number] / 1e9).tolist()

@@ -20,18 +20,19 @@ from .heap import FIRST_READ_BYTES, GRAIN_BYTES, MOST_COUNT, WORD_BYTES, Heap
 
 # Types, models and other things that all entries share have at least this many pointers to them.
 _LEAST_SHARED_COUNT = 16
-_FIRST_ENTRIES = 24
-_MOST_RECENT_OBJECTS = 1000
+_FIRST_ENTRIES = 24  # a trial, which shows what each entry costs to follow
+_MOST_RECENT_OBJECTS = 1000  # these are followed last
+# A trace doubles until that no longer adds to what is kept, and it has seen several times as much.
 _FIRST_BLOCKS = 2000
 _GROWTH_FACTOR = 2
 _SETTLED_FACTOR = 1.1
 _MARGIN_FACTOR = 8
 _ENTERED_PER_DOUBTED = 32  # so that a long chain does not keep the others waiting for ever
 _PLANNED_SHARE = 0.6  # of the time and the memory. The rest is for where stale pointers lead
-_LEAST_ALIKE_BLOCKS = 8
-_TRUSTED_DEPTH = 7
-_LEAST_WITNESSES = 3
-_MOST_ROUNDS = 200
+_LEAST_ALIKE_BLOCKS = 8  # in one position, for a vote among them to mean something
+_TRUSTED_DEPTH = 7  # of the blocks under a lone object that are taken for its own without a vote
+_LEAST_WITNESSES = 3  # one or two pointers from live blocks may be left-overs in their padding
+_MOST_ROUNDS = 200  # of leaving blocks out, each of which may show more that have other owners
 # A block's position is told by the last four fields that lead to it, with a byte for each.
 _POSITION_MASK = 0xFFFFFFFF
 # A pointer further into a block than this is to something that has been carved out of it.
