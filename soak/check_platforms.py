@@ -160,7 +160,9 @@ def _check(platform: Platform, pytest_arguments: list[str]) -> bool:
     pytest = [*python, "-m", "pytest", "-q", "-n", "2"]
     commands = [[*pytest, "-k", selection, *_TESTS]]
     if platform.glibc == OLDEST_GLIBC:
-        commands.append([*pytest, "-m", "", *_POOL_TESTS])
+        # pyarrow has a search path of its own, which hides the interpreter's libstdc++ from it.
+        path = f"LD_LIBRARY_PATH={TOOLS}/python-{platform.machine}/lib"
+        commands.insert(0, ["env", path, *pytest, "-m", "", *_POOL_TESTS])
     runs = [
         subprocess.run([*each, *pytest_arguments], cwd=ROOT, env=environment, check=False)
         for each in commands

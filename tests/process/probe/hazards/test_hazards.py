@@ -207,7 +207,9 @@ def test_in_a_librarys_pool(tmp_path, library, allocator):
             out=tmp_path / "out",
         )
     )
-    assert (outcome.result.commands[0].exit_status, output_of(outcome)) == (0, "")
+    # onnxruntime does not know the maker of an emulated processor, and says so.
+    complaints = [line for line in output_of(outcome).splitlines() if "cpuid_info" not in line]
+    assert (outcome.result.commands[0].exit_status, complaints) == (0, [])
     (pool,) = outcome.result.runs[0].pools
     assert pool.live_bytes == pytest.approx(rounds * (64 << 10), rel=0.08)
 
