@@ -5,7 +5,7 @@ from itertools import permutations
 
 from ..model.domains import CLASSES_OF, DOMAINS, Kind, is_bytes
 from ..model.recording import Keeper, Recording, Site
-from .shapes.series import Suspect, is_recycled, largest_of
+from .shapes.series import Suspect, is_recycled, largest_of, may_be_recycled
 from .shapes.trend import Shape
 from .shm_names import are_open_on
 from .thresholds import Causes
@@ -232,7 +232,10 @@ def _accompanies(suspect: Suspect, cause: Cause) -> bool:
         return True
     if holder := holder_of(suspect):
         return any(_nested(holder, holder_of(each)) for each in cause.absorbed)
-    # A recycled block's age means nothing, so only its line and its rate are compared.
+    # A recycled block's age means nothing. A few of them can look like steps, with no rate of
+    # blocks, and of more only the line and the rate are compared.
+    if suspect.trend.in_steps and suspect.sites and all(map(may_be_recycled, suspect.sites)):
+        return not is_lost(suspect)
     return is_recycled(suspect.sites) and any(
         suspect.blocks_per_iteration < Causes.MOST_COMPANION_OBJECTS * member.trend.rate
         and (is_misplaced(suspect) or _nested(suspect.route, member.route))

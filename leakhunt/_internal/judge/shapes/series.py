@@ -8,10 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from msgspec import structs
 
+from ...agent.free_lists import FREE_LISTED, LARGEST_RECYCLED_BYTES
 from ...model.domains import CLASSES_OF, NATIVE_CLASSES, Kind, is_bytes
 from ...model.recording import Frame, History, Inspection, Levels, Recording, Site, Survivors
 from ...model.result import Figure, Place
 from .trend import Floats, Shape, Trend, floats
+
+_RECYCLED_NAMES = (None, *(each.__name__ for each in FREE_LISTED))  # or an unknown type
 
 # The user's own lines in a stack, outermost first.
 Route = tuple[tuple[str | None, int | None], ...]
@@ -104,6 +107,13 @@ def stage_of(site: Site) -> str | None:
 def is_recycled(sites: Iterable[Site]) -> bool:
     """Say whether the blocks come from a free list, so that age and stack prove little."""
     return any(site.inspection.is_recycled for site in sites if site.inspection)
+
+
+def may_be_recycled(site: Site) -> bool:
+    """An inspection marks only the sites that grew steadily, and a leak also has many strays."""
+    types = site.inspection.types if site.inspection else {}
+    is_small = max(site.survivors.amount, default=0) <= LARGEST_RECYCLED_BYTES
+    return site.kind == "python" and is_small and next(iter(types), None) in _RECYCLED_NAMES
 
 
 def route_of(stack: Sequence[Frame]) -> Route:

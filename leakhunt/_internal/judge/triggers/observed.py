@@ -7,19 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from ...agent.free_lists import FREE_LISTED, LARGEST_RECYCLED_BYTES
 from ...model.domains import Kind
 from ...model.recording import Recording, Site
 from ...model.trigger import Trigger
 from ...model.units import format_amount
 from ...privacy.routes import OTHER_ROUTES
-from ..shapes.series import is_recycled
+from ..shapes.series import is_recycled, may_be_recycled
 from ..thresholds import Observed, Span
 from .wording import leak_verb, listed
 
 _ITERATIONS_SHOWN = 5
 _ITERATIONS_KEPT = 20
-_RECYCLED_NAMES = (None, *(each.__name__ for each in FREE_LISTED))  # or an unknown type
 
 
 def _amount_of(site: Site) -> float:
@@ -116,21 +114,12 @@ def _by_iterations(recording: Recording, sites: list[Site]) -> Trigger | None:
     )
 
 
-def _may_be_recycled(site: Site) -> bool:
-    types = site.inspection.types if site.inspection else {}
-    is_small = max(site.survivors.amount, default=0) <= LARGEST_RECYCLED_BYTES
-    return site.kind == "python" and is_small and next(iter(types), None) in _RECYCLED_NAMES
-
-
 def telling_sites(kind: Kind, sites: Sequence[Site]) -> list[Site]:
-    """Return the sites whose births are the leak's. A free list's blocks are born elsewhere.
-
-    An inspection marks only the sites that grew steadily, and such a leak also has many strays.
-    """
+    """Return the sites whose births are the leak's. A free list's blocks are born elsewhere."""
     own = [each for each in sites if each.kind == kind]
     if not is_recycled(own):
         return own
-    return [each for each in own if not (is_recycled([each]) or _may_be_recycled(each))]
+    return [each for each in own if not (is_recycled([each]) or may_be_recycled(each))]
 
 
 def trigger_of(recording: Recording, kind: Kind, sites: Sequence[Site]) -> Trigger | None:
