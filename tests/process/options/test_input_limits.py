@@ -89,6 +89,8 @@ def test_the_page_has_the_numbers_of_the_code():
         "Threads with counters of their own": [in_probe("THREAD_SLOTS") - 1],
         "Live samples": [in_probe("SAMPLE_CAPACITY")],
         "Sites": [in_probe("SITE_CAPACITY")],
+        "Private pools": [in_probe("POOL_CAPACITY") - 1, in_probe("NAME_BYTES") - 1],
+        "Java objects that await a collection as samples": [in_probe("WAITING_CAPACITY")],
         "Mappings": [in_probe("MAPPING_CAPACITY")],
         "Arenas of small Python objects, of a MiB each": [in_probe("ARENA_CAPACITY")],
         "Files in a tmpfs, memfds and System V segments": [
