@@ -181,6 +181,10 @@ def _is_born_with(suspect: Suspect, resource: Suspect) -> bool:
     return is_thinned or len(births & resource_births) > Causes.MOST * len(births)
 
 
+def _is_slight_for_each(suspect: Suspect, resource: Suspect) -> bool:
+    return suspect.trend.rate < Causes.MOST_COMPANION_BYTES * resource.trend.rate
+
+
 def _comes_with(suspect: Suspect, resource: Suspect) -> bool:
     """Say whether this memory only accompanies leaked threads or descriptors."""
     if not suspect.sites or not resource.sites:
@@ -192,9 +196,8 @@ def _comes_with(suspect: Suspect, resource: Suspect) -> bool:
             return True
     if not _nested(suspect.route, resource.route):
         return False
-    per_resource_bytes = suspect.trend.rate / resource.trend.rate
     return _is_born_with(suspect, resource) and (
-        suspect.kind == "python" or per_resource_bytes < Causes.MOST_COMPANION_BYTES
+        suspect.kind == "python" or _is_slight_for_each(suspect, resource)
     )
 
 
@@ -295,6 +298,10 @@ def _placing_order(suspect: Suspect, shared: list[Site]) -> tuple[int, bool, boo
     return kind, is_recycled(suspect.sites), suspect.trend.in_steps, -rate_of(suspect)
 
 
+def _is_undecided(suspect: Suspect) -> bool:
+    return Shape.LEVELLED < suspect.trend.shape < Shape.GROWING
+
+
 def _is_outweighed(suspect: Suspect, unsure: list[Suspect], sure: list[Suspect]) -> bool:
     """Say whether most of what its holder keeps is undecided, so that this part proves nothing."""
 
@@ -304,6 +311,20 @@ def _is_outweighed(suspect: Suspect, unsure: list[Suspect], sure: list[Suspect])
     # Steps of its table, or of an arena that it borrows from, say nothing of its entries.
     entries = [each for each in unsure if not (_is_table(each) or each.trend.quiet_from)]
     return bool(holder_of(suspect)) and kept(entries) > kept(sure)
+
+
+def reason_to_doubt(suspect: Suspect, suspects: list[Suspect]) -> str | None:
+    """Say why steady growth proves nothing, if it is a part of something that is undecided."""
+    unsure = list(filter(_is_undecided, suspects))
+    sure = [each for each in suspects if each.trend.shape == Shape.GROWING]
+    if _is_outweighed(suspect, unsure, sure):
+        return "Most of what its holder keeps is not growing steadily."
+    pools = (
+        it for it in unsure if not is_bytes(it.kind) and it.route and it.route == suspect.route
+    )
+    if is_bytes(suspect.kind) and any(_is_slight_for_each(suspect, each) for each in pools):
+        return "The same line makes threads or descriptors, which may only be filling a pool."
+    return None
 
 
 def _take_in(recording: Recording, cause: Cause, suspect: Suspect) -> bool:
@@ -322,10 +343,9 @@ def _take_in(recording: Recording, cause: Cause, suspect: Suspect) -> bool:
 def find_causes(recording: Recording, suspects: list[Suspect]) -> list[Cause]:
     causes: list[Cause] = []
     sure = [each for each in suspects if each.trend.shape == Shape.GROWING]
-    unsure = [each for each in suspects if Shape.LEVELLED < each.trend.shape < Shape.GROWING]
     shared = [site for each in suspects if each.kind == "shm" for site in each.sites]
     for suspect in sorted(sure, key=lambda each: _placing_order(each, shared)):
-        if indexes_a_cache(suspect, suspects) or _is_outweighed(suspect, unsure, sure):
+        if indexes_a_cache(suspect, suspects) or reason_to_doubt(suspect, suspects):
             continue
         kind = "python" if holder_of(suspect) else suspect.kind
         if cause := next((each for each in causes if _explains(recording, each, suspect)), None):
@@ -343,7 +363,7 @@ def find_causes(recording: Recording, suspects: list[Suspect]) -> list[Cause]:
         for member in part.members:
             is_explained = _explains(recording, whole, member)
             (whole.absorbed if is_explained else whole.members).append(member)
-    for suspect in unsure:
+    for suspect in filter(_is_undecided, suspects):
         for cause in causes:
             if _take_in(recording, cause, suspect):
                 break

@@ -11,7 +11,7 @@ from ..model.recording import Recording
 from ..model.result import Growth, RunResult
 from ..model.units import format_amount
 from .caches import describe_caches
-from .causes import Cause, holder_of, indexes_a_cache
+from .causes import Cause, holder_of, indexes_a_cache, reason_to_doubt
 from .shapes.fade import judge_fade, settling_length
 from .shapes.quiet import notable, start_up_of
 from .shapes.series import Route, Suspect, largest_of, place_in
@@ -98,9 +98,8 @@ def _settled(recording: Recording, suspect: Suspect, suspects: list[Suspect]) ->
         text = "It is the table of a cache on the same line, and that cache has levelled off."
         trend = replace(suspect.trend, rate=0.0, quiet_from=0)
         return replace(suspect, trend=trend.at_most(Shape.LEVELLED, "cache-table", text))
-    if suspect.trend.shape == Shape.GROWING:  # `find_causes` leaves out no other growth
-        text = "Most of what its holder keeps is not growing steadily."
-        return suspect.at_most(Shape.UNCLEAR, "holder", text)
+    if suspect.trend.shape == Shape.GROWING and (doubt := reason_to_doubt(suspect, suspects)):
+        return suspect.at_most(Shape.UNCLEAR, "holder", doubt)
     return replace(suspect, trend=judge_fade(recording, suspect))
 
 

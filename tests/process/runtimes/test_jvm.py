@@ -140,7 +140,8 @@ def test_other_leaks_are_named_in_a_locked_down_jvm_which_prints_nothing(run_ser
         "references": "native",
         "executors": "thread",
     }
-    assert [each.kind for each in result.undecided] == ["thread"]  # the pool, which is filling
+    filling = {SERVICE_LINES[each.place.line - 1].split('"')[1] for each in result.undecided}
+    assert (result.undecided[0].kind, filling) == ("thread", {"pool"})
     assert "acme.Service.pin" in found["references"].advice  # a tail call hides its C frame
     assert "end()" in found["deflaters"].advice
     assert result.jvm.metaspace is None
