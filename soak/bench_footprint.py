@@ -33,7 +33,7 @@ def main(iterations: int) -> None:
             "FAULT_LIBRARY": str(build_faults(scratch)),
             "SMALL_MODEL": str(write_small_model(scratch / "model")),
             "WORKLOAD": "small pipeline",
-            "LEAK": "1",
+            "LEAKS_BLOCKS": "1",
         }
         first: tuple[int, float] | None = None
         for length in (iterations, 10 * iterations, 100 * iterations):

@@ -1,8 +1,8 @@
 """The workloads of the overhead benchmark. WORKLOAD chooses one.
 
 This file is both a scenario and, run as a script, the bare loop that other tools watch. If TURNS
-is set, it runs in slices: it waits for its turn on one pipe, and reports the slice's time,
-checkpoints included, on another.
+is set, it runs in slices: it waits for its turn on one pipe, and reports the slice's wall and CPU
+time, checkpoints included, on another.
 """
 
 import contextlib
@@ -20,12 +20,12 @@ Stage = Callable[[Any, Any], Any]
 
 ITERATIONS = int(os.environ["ITERATIONS"])
 SLICE_ITERATIONS = int(os.environ.get("SLICE_ITERATIONS", "1"))
-LEAKS = "LEAK" in os.environ
+LEAKS = "LEAKS_BLOCKS" in os.environ
 CHURN_PAIRS = 20_000
 
 faults = ctypes.CDLL(os.environ["FAULT_LIBRARY"])
 pipes = [os.open(path, os.O_RDWR) for path in os.environ.get("TURNS", "").split()]
-slice_began = 0.0
+slice_began = (0.0, 0.0)
 
 
 def _minilm() -> tuple[Any, Stage, Stage, Stage]:
@@ -33,6 +33,12 @@ def _minilm() -> tuple[Any, Stage, Stage, Stage]:
     import text_embedding as text
 
     return text.setup(), text.preprocess, text.infer, text.postprocess
+
+
+def _transformers() -> tuple[Any, Stage, Stage, Stage]:
+    from framework_loops import transformers_pipeline
+
+    return transformers_pipeline(), lambda _, i: i, lambda step, i: step(i), lambda *_: None
 
 
 def _small_pipeline() -> tuple[Any, Stage, Stage, Stage]:
@@ -72,6 +78,7 @@ def _churn(threads: int) -> tuple[Any, Stage, Stage, Stage]:
 
 _BUILDERS: dict[str, Callable[[], tuple[Any, Stage, Stage, Stage]]] = {
     "MiniLM": _minilm,
+    "transformers": _transformers,
     "small pipeline": _small_pipeline,
     "pure Python": _pure_python,
     "C++, 1 thread": lambda: _churn(1),
@@ -88,9 +95,10 @@ def setup() -> Any:
 
 def _take_turn() -> None:
     global slice_began  # noqa: PLW0603
-    os.write(pipes[1], b"%r\n" % (time.perf_counter() - slice_began))
+    spent = time.perf_counter() - slice_began[0], time.process_time() - slice_began[1]
+    os.write(pipes[1], json.dumps([*spent, os.getpid()]).encode())
     os.read(pipes[0], 1)
-    slice_began = time.perf_counter()
+    slice_began = time.perf_counter(), time.process_time()
 
 
 def preprocess(state: Any, i: int) -> Any:

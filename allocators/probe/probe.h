@@ -80,6 +80,8 @@ struct allocator {
   void *(*realloc)(void *, size_t);
   size_t (*usable_size)(void *);
   bool is_glibc, leaves_links;
+  // From `self` to jemalloc's count of the bytes that this thread has freed, or 0.
+  ptrdiff_t freed_bytes_offset;
   struct span code;
 };
 
@@ -131,10 +133,13 @@ extern pid_t tables_pid;  // of the process that the tables describe
 
 bool map_blank_tables(void);
 void *reserve_table(size_t bytes);  // start-up only
+// With the lock held, before the first `count` entries of the samples or the sites are used.
+void grow_table(void *table, size_t entry_bytes, int64_t count, int64_t *count_in_file);
 // For tables that only some programs need. The memory is left out of RSS, and no child has it.
 void *map_own_memory(size_t bytes);
 void unmap_own_memory(void *start, size_t bytes);
 extern int64_t own_mapped_bytes;
+int64_t tables_resident_bytes(void);
 bool claim_file(void);
 bool may_write_file_of(size_t bytes);
 bool share_tables(void);  // false if they could not be
@@ -175,6 +180,15 @@ HOT uint32_t next_random(uint64_t *state) {
   *state = *state * 0xd1342543de82ef95ull + 1;
   return (uint32_t)(*state >> 32);
 }
+
+// ---- block_sizes.c
+
+enum { SMALL_BYTES = 1024 };
+
+// What the allocator gives for each small request, or 0 where it must be asked.
+extern uint16_t given_bytes[SMALL_BYTES];
+
+void learn_block_sizes(void);
 
 // ---- rates.c: how often each class is sampled
 
@@ -312,6 +326,12 @@ uintptr_t python_call_point(void);  // the running instruction; only with the GI
 uint64_t python_frame_id(const struct python_frame *frame);
 void journal_python_frame(const struct python_frame *frame);  // with the lock held
 
+// ---- python_garbage.c
+
+void note_heap_level(const struct checkpoint *checkpoint);  // with the lock held
+bool is_collection_worthwhile(int64_t cost_ns);
+void note_collection(int64_t released_bytes);
+
 // ---- python_labels.c
 
 void *label_variable(void);  // with the GIL held; null if this Python's contexts cannot be read
@@ -353,7 +373,12 @@ void collect_java_garbage(bool is_last);
 
 // ---- sites.c
 
+static inline uint32_t place_of_site(uint32_t id) { return id % (1u << SITE_ID_SHIFT); }
+
+static inline struct site *site_of(uint32_t id) { return &shared->sites[place_of_site(id)]; }
+
 void start_sites(void);
+uint32_t halvings_for_room(void);  // by which to thin samples while sites are short of room
 uint32_t lock_and_find_site(enum domain domain);  // takes the stack; returns with the lock held
 // With the lock held:
 uint32_t site_without_stack(enum domain domain);
@@ -368,6 +393,10 @@ void journal_site_levels(void);
 void start_pools(void);
 void count_pools(struct checkpoint *checkpoint);
 void hook_pools_in(const char *path, uintptr_t address);  // without the lock
+
+// ---- pauses.c
+
+void note_pause(int64_t began_ns);
 
 // ---- peak.c, with the lock held
 

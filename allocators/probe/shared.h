@@ -45,6 +45,7 @@ enum {
   STAGE_CAPACITY = 64,
   ROUTE_CAPACITY = 256,  // the first stands for no route
   POOL_CAPACITY = 8,     // the first stands for no pool
+  SITE_ID_SHIFT = 16,    // below this bit, a site's id is its place in the table
   POOL_SHIFT = 56,       // a pool's number is in the address of its samples, from this bit up
   STEP_STAGE = 2,
   FIRST_NAMED_STAGE = 8,  // those before are the agent's
@@ -74,7 +75,7 @@ struct sample {
 
 // One distinct stack in one stage. Amounts are weighted, so they estimate all allocations.
 struct site {
-  uint64_t hash;
+  uint64_t hash;  // 0 once its place has been given back
   int64_t live, live_blocks;
   int64_t floor;  // the least that was live between two iterations of this window
   int64_t high, high_iteration;
@@ -83,12 +84,14 @@ struct site {
   int64_t reported_live;
   int64_t collected;     // what our own collections have released, of the work's garbage
   int64_t live_at_peak;  // valid if peak_serial is current; otherwise `live` has not changed since
+  uint32_t id;           // a place that is used again gets a new one
   uint32_t peak_serial;
   uint32_t samples;
   uint32_t next_changed;
   uint32_t run_left;  // thinning keeps one sample, at random, of each run of them
   uint16_t run_pick, runs_since_halving;
   uint8_t changed, domain, stage, halvings;
+  uint8_t was_reported, was_met_again;  // the second, since the last sweep
 };
 
 // What counts as an iteration. A later one replaces an earlier one as soon as it is seen.
@@ -143,11 +146,12 @@ struct board {
 
 struct header {
   int64_t layout_checksum;  // written last: the rest is ready once this is set
-  int64_t probe_bytes;      // all that it has made resident
+  int64_t probe_bytes;      // all that it has made resident, which grows with the tables
   int64_t stop_requested;   // written by the supervisor
   int64_t started;          // iterations begun
   int64_t stage;
   int64_t slots_used, samples_used, sites_used;
+  int64_t samples_in_file, sites_in_file;  // fewer than those, if the file could not grow
   int64_t samples_taken, samples_dropped;
   int64_t peak_rss, peak_iteration, peak_stage, peak_serial;
   int64_t journal_broken;
@@ -162,7 +166,8 @@ struct header {
   int64_t most_in_flight;  // iterations of the agent's loop, at once
   // Of the work's garbage: what our own collections have released, in all and at most in one.
   int64_t collected_bytes, most_collected_bytes;
-  int64_t routed_requests;  // those that a framework has told of
+  int64_t routed_requests;                      // those that a framework has told of
+  int64_t pauses, pauses_ns, longest_pause_ns;  // for which the measurement held the program up
   int64_t trials_serial;
   int64_t pool_states[POOL_CAPACITY];
 };
@@ -182,7 +187,7 @@ enum record_type {
   RECORD_SERVER = 1,      // function name, NUL, path of the library that serves it
   RECORD_MODULE,          // u64 index, path
   RECORD_PYTHON_FRAME,    // u64 id, i64 line, two strings of {u32 unit bytes, u32 bytes, data}
-  RECORD_SITE,            // u64 index, domain, stage, pool, then frames, innermost first
+  RECORD_SITE,            // u64 id, domain, stage, pool, then frames, innermost first
   RECORD_SITE_LEVEL,      // struct site_level, belonging to the next checkpoint
   RECORD_CHECKPOINT,      // struct checkpoint
   RECORD_COMMAND,         // the program's path and its arguments, each ended by NUL
@@ -215,7 +220,7 @@ struct jvm_sizes {
 
 struct checkpoint {
   int64_t iteration, time_ns, cpu_ns;
-  int64_t rss_anonymous, rss_files, rss_shared, rss_high;
+  int64_t rss_anonymous, rss_files, rss_shared, rss_high;  // without the probe's own memory
   int64_t pymalloc_bytes, mappings_resident, stacks_resident;
   int64_t allocator_held, dense, allocations, routed_requests;
   int64_t ends_pause;  // all that changed since the checkpoint before was not the measurement's

@@ -26,8 +26,9 @@ static void read_status(struct checkpoint *checkpoint) {
   read_small_file("/proc/self/status", status, sizeof status);
   checkpoint->rss_anonymous = KIB * status_field(status, "\nRssAnon:") - LOAD(own_mapped_bytes);
   checkpoint->rss_files = KIB * status_field(status, "\nRssFile:");
-  checkpoint->rss_shared = KIB * status_field(status, "\nRssShmem:");
-  checkpoint->rss_high = KIB * status_field(status, "\nVmHWM:") - LOAD(own_mapped_bytes);
+  checkpoint->rss_shared = KIB * status_field(status, "\nRssShmem:") - tables_resident_bytes();
+  checkpoint->rss_high =
+      KIB * status_field(status, "\nVmHWM:") - LOAD(own_mapped_bytes) - tables_resident_bytes();
   checkpoint->totals[CLASS_THREAD].blocks = programs_threads_in(status);
   checkpoint->totals[CLASS_DESCRIPTOR].blocks = count_descriptors();
 }
@@ -68,6 +69,7 @@ static void record(struct checkpoint *checkpoint, int64_t held_bytes, bool final
   read_status(checkpoint);
   checkpoint->totals[CLASS_SHM] = measure_shm(final || checkpoint->ends_pause);
   read_residency(checkpoint, final || checkpoint->ends_pause);
+  note_heap_level(checkpoint);
   forget_closed_descriptors();
   look_for_peak();
   journal_site_levels();
@@ -97,6 +99,7 @@ static void take_checkpoint(enum occasion occasion) {
   if (!observing() || !share_tables()) return;
   int saved_errno = errno;
   enter_probe();
+  int64_t began_ns = clock_ns(CLOCK_MONOTONIC);
   if (occasion == FINAL) stop_sampling();
   int64_t held_bytes = allocator_held_bytes(occasion != WINDOW);
   lock_tables();
@@ -107,6 +110,7 @@ static void take_checkpoint(enum occasion occasion) {
   }
   if (resumes || header->phase == RUNNING) record(&checkpoint, held_bytes, occasion == FINAL);
   unlock_tables();
+  if (occasion == WINDOW) note_pause(began_ns);
   // Without the GIL this races with Python's allocations, which only blurs one countdown.
   restart_small_countdowns();
   leave_probe();

@@ -14,7 +14,6 @@ enum { BUFFER_BYTES = 64 << 10, SEGMENT_BYTES = 1 << 20 };
 static char *buffer;
 PER_PROCESS static size_t buffered_bytes, segment_bytes;
 PER_PROCESS static unsigned segment;
-PER_PROCESS static bool broken;
 
 void start_journal(void) { buffer = reserve_table(BUFFER_BYTES); }
 
@@ -27,6 +26,7 @@ static long open_segment(void) {
 
 static void write_buffer(void *unused) {
   (void)unused;
+  bool broken = shared->header.journal_broken;
   long file = broken || !may_write_file_of(segment_bytes + buffered_bytes) ? -1 : open_segment();
   size_t written = 0;
   while (file >= 0 && written < buffered_bytes) {
@@ -36,7 +36,7 @@ static void write_buffer(void *unused) {
   }
   if (file >= 0) syscall(SYS_close, file);
   // After a gap nothing could be parsed, so the journal ends here and the header says so.
-  if (written < buffered_bytes) shared->header.journal_broken = broken = true;
+  if (written < buffered_bytes) shared->header.journal_broken = true;
   buffered_bytes = 0;
   if ((segment_bytes += written) >= SEGMENT_BYTES) {
     segment++;

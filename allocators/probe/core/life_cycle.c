@@ -28,6 +28,7 @@ static void look_up_once(void) {
   if (version) python_version = version();
   find_unwinder_functions();
   start_held_bytes();
+  learn_block_sizes();
   look_for_java_launcher();
 }
 

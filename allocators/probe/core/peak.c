@@ -26,8 +26,8 @@ void look_for_peak(void) {
   char statm[128], *rest;
   if (!read_small_file("/proc/self/statm", statm, sizeof statm)) return;
   strtoll(statm, &rest, 10);
-  int64_t rss = strtoll(rest, NULL, 10) * getpagesize() - LOAD(own_mapped_bytes);
-  if (!header->layout_checksum) rss += header->probe_bytes;  // which will be taken out again
+  int64_t rss =
+      strtoll(rest, NULL, 10) * getpagesize() - LOAD(own_mapped_bytes) - tables_resident_bytes();
   // An allocator may keep the peak's pages, and the crumbs added later must not take its place.
   if (rss <= header->peak_rss + header->peak_rss / 128) return;
   header->peak_rss = rss;

@@ -29,6 +29,9 @@ enum {
   OUTLIER_FACTOR = 6,
   // Tracing counts as dense when it is planned to cost more than this share of the time.
   DENSE_PER_MILLE = 15,
+  // Once a window has taken this many times its budget, only rare callers keep their period.
+  OVERSPENT_FACTOR = 2,
+  OVERSPENT_QUOTA = 2,
 };
 
 #define FOR_EACH_BLOCK_CLASS(size_class)                                \
@@ -69,6 +72,7 @@ PER_PROCESS static struct class_state classes[CLASS_COUNT];
 static struct caller_state *callers;
 PER_PROCESS static bool is_active[CALLERS];  // spares each checkpoint a walk over the whole table
 PER_PROCESS static uint32_t window, opening_quota;
+PER_PROCESS static struct rate all_callers;
 static int64_t stack_cost_ns = 500;
 
 static size_t least_bytes(unsigned size_class) {
@@ -106,7 +110,7 @@ void start_rates(void) {
     class_rates[size_class].quota = UINT32_MAX;
     set_class_period(size_class, INT64_MAX);
   }
-  opening_quota = thresholds[CLASS_THREAD] = UINT32_MAX;
+  all_callers.quota = opening_quota = thresholds[CLASS_THREAD] = UINT32_MAX;
 }
 
 void stop_sampling(void) {
@@ -151,8 +155,10 @@ void consider_sample(void *block, size_t bytes, unsigned size_class, uintptr_t c
   if (period > 1 && (uint64_t)next_random(&self.random) * period >> 32) return;
   if (period > 1) weight *= period;
   STORE(callers[caller].size_class, (uint16_t)size_class);
-  if (exceeds_quota(rate, LOAD(rate->quota) ? LOAD(rate->quota) : LOAD(opening_quota)))
-    set_period(rate, 2 * (int64_t)weight);
+  // The spare quotas of thousands of callers would add up to many times the budget.
+  bool is_overspent = exceeds_quota(&all_callers, LOAD(all_callers.quota));
+  uint32_t quota = is_overspent ? OVERSPENT_QUOTA : LOAD(rate->quota) ?: LOAD(opening_quota);
+  if (exceeds_quota(rate, quota)) set_period(rate, 2 * (int64_t)weight);
   take_sample((uintptr_t)block, bytes, size_class, weight, caller);
 }
 
@@ -212,6 +218,11 @@ static void update_forecast(struct rate *rate) {
   if (calls > rate->expected_calls) rate->expected_calls = calls;
 }
 
+static int64_t count_affordable(struct budget budget, int64_t window_ns, int64_t cost_ns) {
+  int64_t count = window_ns / 1000 * budget.per_mille / cost_ns;
+  return count > budget.least ? count : budget.least;
+}
+
 // Sets the most samples that any one member of each tier may take, given that quiet members pass on
 // what they do not need. Returns the time that this is expected to cost.
 static int64_t share_out(struct rate *const *members, size_t count, const struct budget *budgets,
@@ -228,8 +239,7 @@ static int64_t share_out(struct rate *const *members, size_t count, const struct
     }
     spent = 0;
     for (int tier = 0; tier < TIERS; tier++) {
-      int64_t budget = window_ns / 1000 * budgets[tier].per_mille / cost_ns;
-      if (budget < budgets[tier].least) budget = budgets[tier].least;
+      int64_t budget = count_affordable(budgets[tier], window_ns, cost_ns);
       int64_t share = hungry[tier] ? (budget - satisfied[tier]) / hungry[tier] : budget;
       if (share > shares[tier]) shares[tier] = share;
       spent += hungry[tier] ? budget : satisfied[tier];
@@ -283,6 +293,11 @@ bool plan_next_window(const struct checkpoint *checkpoint, int64_t window_ns) {
   }
   cost_ns += share_out(members, count, stack_budgets, window_ns, LOAD(stack_cost_ns), stack_shares);
   for (size_t i = 0; i < count; i++) set_period(members[i], period_for(members[i], stack_shares));
+  int64_t affordable = 0;
+  for (int tier = 0; tier < TIERS; tier++)
+    affordable += count_affordable(stack_budgets[tier], window_ns, LOAD(stack_cost_ns));
+  STORE(all_callers.quota, (uint32_t)(OVERSPENT_FACTOR * affordable));
+  STORE(all_callers.taken, 0);
   STORE(opening_quota, FIRST_QUOTA);
   window++;
   return cost_ns > window_ns / 1000 * DENSE_PER_MILLE;

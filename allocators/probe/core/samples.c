@@ -27,10 +27,18 @@ PER_PROCESS static struct {
 // Odd while an entry is being unlinked, which is all that can mislead a reader without the lock.
 PER_PROCESS static _Alignas(64) uint64_t unlink_serial;
 
+static uint32_t add_entry(void) {
+  struct header *header = &shared->header;
+  grow_table(shared->samples, sizeof *shared->samples, header->samples_used + 1,
+             &header->samples_in_file);
+  STORE_RELEASE(header->samples_used, header->samples_used + 1);
+  return (uint32_t)header->samples_used - 1;
+}
+
 void start_samples(void) {
   static bool recorded_before;
   heads = reserve_table(sizeof *heads << BUCKET_BITS);
-  shared->header.samples_used = 1;
+  add_entry();
   // Made resident now, like all else of the probe's, so that it does not look like growth.
   // A forked child has no samples, but keeps the marks that are for ever.
   for (size_t slot = 0; slot < FILTER_SLOTS; slot += 4096) ADD(sample_filter[slot], 0);
@@ -112,10 +120,10 @@ uint32_t store_sample(const struct sample *sample) {
   if (index)
     pool.first_unused = shared->samples[index].next;
   else
-    index = (uint32_t)shared->header.samples_used++;
+    index = add_entry();
   STORE(pool.live, pool.live + 1);
   write_entry(&shared->samples[index], sample);
-  shared->sites[sample->site].samples++;
+  site_of(sample->site)->samples++;
   note_caller_samples(sample->caller, 1);
   change_site(sample->site, amount_of(sample), sample->weight);
   return index;
@@ -123,7 +131,7 @@ uint32_t store_sample(const struct sample *sample) {
 
 void release_sample(uint32_t index) {
   struct sample *sample = &shared->samples[index];
-  shared->sites[sample->site].samples--;
+  site_of(sample->site)->samples--;
   note_caller_samples(sample->caller, -1);
   change_site(sample->site, -amount_of(sample), -(int64_t)sample->weight);
   STORE(sample->address, 0);
@@ -217,8 +225,9 @@ void start_window_of_samples(void) { STORE(pool.live_at_checkpoint, pool.live); 
 // Thins the samples of all sites together in one window, as when a large package is imported.
 static uint32_t thin_out_burst(uint32_t weight, size_t bytes) {
   int32_t gained = (int32_t)(LOAD(pool.live) - LOAD(pool.live_at_checkpoint));
-  if (gained < SAMPLES_PER_BURST_HALVING || bytes >= ALWAYS_SAMPLED_BYTES) return weight;
-  uint32_t halvings = (uint32_t)gained / SAMPLES_PER_BURST_HALVING;
+  if (bytes >= ALWAYS_SAMPLED_BYTES) return weight;
+  uint32_t halvings =
+      (gained > 0 ? (uint32_t)gained / SAMPLES_PER_BURST_HALVING : 0) + halvings_for_room();
   while (halvings && (halvings > MOST_HALVINGS || (uint64_t)weight << halvings > 1 << 15))
     halvings--;
   return halvings && next_random(&self.random) >> (32 - halvings) ? 0 : weight << halvings;
@@ -235,7 +244,7 @@ bool keep_sample(struct sample sample, uint32_t weight, bool may_thin) {
   shared->header.samples_taken++;
   unlink_sample(sample.address);  // left over if it was released by a call that no hook sees
   may_thin = may_thin && sample.bytes < NEVER_THINNED_BYTES;
-  sample.weight = may_thin ? thin_out(&shared->sites[sample.site], weight) : weight;
+  sample.weight = may_thin ? thin_out(site_of(sample.site), weight) : weight;
   return sample.weight && link_sample(sample);
 }
 
@@ -288,7 +297,8 @@ void restore_sample(const struct sample *copy) {
   int saved_errno = errno;
   enter_probe();
   lock_tables();
-  link_sample(*copy);
+  const struct site *site = site_of(copy->site);
+  if (site->hash && site->id == copy->site) link_sample(*copy);  // or it was swept meanwhile
   unlock_tables();
   leave_probe();
   errno = saved_errno;

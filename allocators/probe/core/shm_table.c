@@ -78,10 +78,10 @@ static void store(struct shm_object *object) {
     return note_dropped_sample();
   if (earlier) {
     earlier->is_replaced = true;
-    table->objects_of[earlier->site]--;
+    table->objects_of[place_of_site(earlier->site)]--;
   }
   STORE(object_count, object_count + !earlier);
-  table->objects_of[object->site]++;
+  table->objects_of[place_of_site(object->site)]++;
   memcpy(record_at(used_bytes), object, object->record_bytes);
   *slot_of(object->device, object->inode) = used_bytes + 1;
   used_bytes += object->record_bytes;
@@ -97,7 +97,7 @@ void add_shm(struct shm_object *object, uint32_t site) {
     object->weight = known->weight;
   } else {
     // The choice goes by the inode, so that opening a file again gives it no second chance.
-    uint32_t stands_for = 1u << table->objects_of[site] / OBJECTS_PER_HALVING;
+    uint32_t stands_for = 1u << table->objects_of[place_of_site(site)] / OBJECTS_PER_HALVING;
     if (stands_for > object->weight) {
       if ((hash_of(object->device, object->inode) >> 32) % stands_for) return;
       object->weight = stands_for;
@@ -164,7 +164,7 @@ static void update_sample(struct shm_object *object) {
   free_an_entry();
   if (!(object->sample = bytes ? store_sample(&sample) : 0)) return;
   tally(&sample, 1);
-  uint32_t samples = shared->sites[object->site].samples;
+  uint32_t samples = site_of(object->site)->samples;
   if (samples <= FIRST_NAMES || samples % NAMED_EVERY == 0) journal_name(object);
 }
 
@@ -188,7 +188,7 @@ static void measure(bool is_thorough) {
       kept_bytes += object->record_bytes;
     } else {
       STORE(object_count, object_count - 1);
-      table->objects_of[object->site]--;
+      table->objects_of[place_of_site(object->site)]--;
     }
   }
   used_bytes = kept_bytes;

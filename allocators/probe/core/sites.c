@@ -1,30 +1,40 @@
 // Keeps the sites: distinct stacks, each journalled once, with what is live there now.
+//
+// Most stacks only ever make temporaries. Whenever the sites have doubled, a sweep gives back those
+// that hold nothing, so the table grows with what the program keeps and not with what it runs.
+#include <string.h>
+
 #include "probe.h"
 
 enum {
   INDEX_SLOTS = 1 << 17,
   SPARE_STACKS = 32,
-  // An import in mid-run makes tens of thousands of stacks, once. So a window may take only a
-  // part of the room that is left; then its new stacks are cut short, and then left empty.
-  WINDOW_DIVISOR = 8,
+  // A compiler or an import may keep blocks from tens of thousands of stacks. So a window may take
+  // only a part of the room that is left. Then its new stacks lose their outer native frames, and
+  // each further part of its allowance halves its samples.
+  WINDOW_DIVISOR = 16,
+  HALVINGS_PER_ALLOWANCE = 8,
   SHORT_NATIVE_DEPTH = 6,
-  SHORT_PYTHON_DEPTH = 2,
-  SHORT_JAVA_DEPTH = 6,
+  FIRST_SWEEP_SITES = 2048,
+  // The judge may want the history of a site that has ever held this much.
+  NOTABLE_BYTES = 16 << 10,
   GLIBC_MMAP_THRESHOLD_BYTES = 128 << 10,
   END_OF_CHANGED = SITE_CAPACITY,
   // Room is kept for an empty stack in each domain and stage, a JVM's own or not. A pool's blocks
   // and its own blocks and mappings have theirs too.
   EMPTY_STACK_SITES = (2 * DOMAIN_POOL + 3 * POOL_CAPACITY) * STAGE_CAPACITY,
+  MOST_STACKS = SITE_CAPACITY - EMPTY_STACK_SITES,
 };
 
-static uint16_t *site_index;  // a site's number plus one, or 0
-static int64_t short_from, empty_from;
-static uint32_t first_changed;
+static uint16_t *site_index;  // a site's place plus one, or 0
+static int32_t in_use, sweep_at, short_from, allowance;
+static uint32_t first_changed, first_maybe_free;
 
 void start_sites(void) {
   site_index = reserve_table(INDEX_SLOTS * sizeof *site_index);
-  short_from = SITE_CAPACITY / 4;
-  empty_from = SITE_CAPACITY / 3;
+  in_use = first_maybe_free = 0;
+  sweep_at = FIRST_SWEEP_SITES;
+  short_from = allowance = SITE_CAPACITY / 4;
   first_changed = END_OF_CHANGED;
 }
 
@@ -41,14 +51,14 @@ static uint64_t hash_stack(const struct stack *stack, enum domain domain, uint8_
   for (unsigned i = 0; i < stack->python_depth; i++)
     hash = mix(hash, python_frame_id(&stack->python[i]));
   for (unsigned i = 0; i < stack->java_depth; i++) hash = mix(hash, java_frame_id(&stack->java[i]));
-  return stack->is_jvms_own ? mix(hash, JVMS_OWN_FRAME) : hash;
+  return (stack->is_jvms_own ? mix(hash, JVMS_OWN_FRAME) : hash) | 1ull << 63;
 }
 
 // Python frames go where their evaluation loop lies on the native stack. That needs no
 // symbols, and an incomplete walk of either kind still leaves the other whole.
-static void journal_site(uint32_t site, const struct stack *stack) {
+static void journal_site(const struct site *site, const struct stack *stack) {
   static uint64_t words[4 + NATIVE_DEPTH + PYTHON_DEPTH + JAVA_DEPTH];
-  words[0] = site, words[1] = shared->sites[site].domain, words[2] = shared->sites[site].stage;
+  words[0] = site->id, words[1] = site->domain, words[2] = site->stage;
   words[3] = stack->pool;
   unsigned count = 4, native = 0, python = 0;
   while (native < stack->native_depth || python < stack->python_depth) {
@@ -76,26 +86,94 @@ static uint16_t *index_slot(uint64_t hash) {
   return &site_index[slot];
 }
 
+// Says whether the site holds nothing, and has nothing to tell the supervisor either.
+static bool is_spent(const struct site *site) {
+  const struct header *header = &shared->header;
+  bool is_of_heap = site->domain <= DOMAIN_PYTHON || site->domain >= DOMAIN_JAVA;
+  bool held_at_peak = site->peak_serial == header->peak_serial && site->live_at_peak;
+  if (!is_of_heap || site->samples || site->collected || held_at_peak) return false;
+  // A program may let go as it ends, and is then judged as it was a little earlier.
+  bool is_long_idle = header->phase == RUNNING && site->touched_iteration < header->started / 4 * 3;
+  return !site->was_reported ||
+         (is_long_idle && !site->reported_live && site->high < NOTABLE_BYTES);
+}
+
+// A stack that has come again since the last sweep stays, or it would be journalled over and over.
+static void sweep(void) {
+  int32_t before = in_use;
+  memset(site_index, 0, INDEX_SLOTS * sizeof *site_index);
+  for (uint32_t place = 0; place < shared->header.sites_used; place++) {
+    struct site *site = &shared->sites[place];
+    if (site->hash && !site->was_met_again && is_spent(site)) {
+      site->hash = 0;
+      STORE(in_use, in_use - 1);
+    }
+    site->was_met_again = false;
+    if (site->hash) *index_slot(site->hash) = (uint16_t)(place + 1);
+  }
+  // What went may have been there when the window began, and gives it no further allowance.
+  if (in_use + allowance < short_from) STORE(short_from, in_use + allowance);
+  first_maybe_free = 0;
+  sweep_at = 2 * in_use > before ? 2 * in_use : before;
+}
+
+static struct site *free_place(void) {
+  struct header *header = &shared->header;
+  while (first_maybe_free < header->sites_used && shared->sites[first_maybe_free].hash)
+    first_maybe_free++;
+  if (first_maybe_free < header->sites_used) {
+    shared->sites[first_maybe_free].id += 1u << SITE_ID_SHIFT;
+  } else {
+    grow_table(shared->sites, sizeof *shared->sites, ++header->sites_used, &header->sites_in_file);
+    shared->sites[first_maybe_free].id = first_maybe_free;
+  }
+  return &shared->sites[first_maybe_free];
+}
+
+// Sweeps when the sites have doubled, and before a window's allowance is taken to be spent.
+static void sweep_if_due(void) {
+  PER_PROCESS static int32_t met_since_sweep;
+  bool is_crowded = in_use >= short_from && met_since_sweep > in_use / WINDOW_DIVISOR;
+  met_since_sweep++;
+  if (in_use < sweep_at && !is_crowded) return;
+  met_since_sweep = 0;
+  sweep();
+}
+
 static uint32_t intern_stack(struct stack *stack, uint64_t hash, enum domain domain,
                              uint8_t stage) {
+  if (!*index_slot(hash)) sweep_if_due();
   uint16_t *slot = index_slot(hash);
-  if (!*slot && shared->header.sites_used >= short_from) {
-    if (stack->native_depth > SHORT_NATIVE_DEPTH) stack->native_depth = SHORT_NATIVE_DEPTH;
-    if (stack->python_depth > SHORT_PYTHON_DEPTH) stack->python_depth = SHORT_PYTHON_DEPTH;
-    if (stack->java_depth > SHORT_JAVA_DEPTH) stack->java_depth = SHORT_JAVA_DEPTH;
+  if (!*slot && in_use >= short_from && stack->native_depth > SHORT_NATIVE_DEPTH) {
+    stack->native_depth = SHORT_NATIVE_DEPTH;
     slot = index_slot(hash = hash_stack(stack, domain, stage));
   }
-  if (!*slot && shared->header.sites_used >= empty_from) {
+  if (!*slot && in_use >= MOST_STACKS) {
     stack->native_depth = stack->python_depth = stack->java_depth = 0;
     shared->header.stacks_dropped += LOAD(shared->header.started) > 0;
     slot = index_slot(hash = hash_stack(stack, domain, stage));
   }
-  if (*slot) return *slot - 1u;
-  uint32_t site = (uint32_t)shared->header.sites_used++;
-  shared->sites[site] = (struct site){.hash = hash, .domain = (uint8_t)domain, .stage = stage};
-  *slot = (uint16_t)(site + 1);
+  if (*slot) {
+    shared->sites[*slot - 1].was_met_again = true;
+    return shared->sites[*slot - 1].id;
+  }
+  struct site *site = free_place();
+  // Its place may still be on the list of those that changed.
+  *site = (struct site){.hash = hash,
+                        .id = site->id,
+                        .next_changed = site->next_changed,
+                        .changed = site->changed,
+                        .domain = (uint8_t)domain,
+                        .stage = stage};
+  *slot = (uint16_t)(place_of_site(site->id) + 1);
+  STORE(in_use, in_use + 1);
   journal_site(site, stack);
-  return site;
+  return site->id;
+}
+
+uint32_t halvings_for_room(void) {
+  int32_t excess = LOAD(in_use) - LOAD(short_from);
+  return excess > 0 ? (uint32_t)(excess * HALVINGS_PER_ALLOWANCE / LOAD(allowance)) : 0;
 }
 
 uint32_t site_of_stack(struct stack *stack, enum domain domain, uint8_t stage) {
@@ -150,16 +228,15 @@ uint32_t lock_and_find_site(enum domain domain) {
   return site;
 }
 
-static void mark_changed(uint32_t index) {
-  struct site *site = &shared->sites[index];
+static void mark_changed(struct site *site) {
   if (site->changed) return;
   site->changed = true;
   site->next_changed = first_changed;
-  first_changed = index;
+  first_changed = place_of_site(site->id);
 }
 
-void change_site(uint32_t index, int64_t amount, int64_t blocks) {
-  struct site *site = &shared->sites[index];
+void change_site(uint32_t id, int64_t amount, int64_t blocks) {
+  struct site *site = site_of(id);
   int64_t iteration = LOAD(shared->header.started) - 1;
   if (site->domain < DOMAIN_FD) note_sampled_bytes(amount);
   if (site->peak_serial != shared->header.peak_serial) {
@@ -175,11 +252,11 @@ void change_site(uint32_t index, int64_t amount, int64_t blocks) {
     site->high = site->live;
     site->high_iteration = iteration;
   }
-  mark_changed(index);
+  mark_changed(site);
 }
 
 void note_death(const struct sample *sample) {
-  struct site *site = &shared->sites[sample->site];
+  struct site *site = site_of(sample->site);
   int64_t age = LOAD(shared->header.started) - 1 - sample->iteration;
   if (age > site->oldest_death) site->oldest_death = age;
   int64_t bytes = (int64_t)sample->bytes * sample->weight;
@@ -194,23 +271,23 @@ void note_death(const struct sample *sample) {
 
 // Gives the next window, or the next trial, its part of the room that is left.
 void allow_new_sites(void) {
-  int64_t allowance =
-      (SITE_CAPACITY - EMPTY_STACK_SITES - shared->header.sites_used) / WINDOW_DIVISOR;
-  short_from = shared->header.sites_used + allowance;
-  empty_from = short_from + allowance / 4;
+  int32_t room = in_use < MOST_STACKS ? MOST_STACKS - in_use : 0;
+  STORE(allowance, room / WINDOW_DIVISOR + 1);
+  STORE(short_from, in_use + allowance);
 }
 
 // Journals the levels that changed since the last report, so temporaries cost nothing here.
 void journal_site_levels(void) {
   allow_new_sites();
   while (first_changed != END_OF_CHANGED) {
-    uint32_t index = first_changed;
-    struct site *site = &shared->sites[index];
+    struct site *site = &shared->sites[first_changed];
     int64_t floor = site->floor < site->live ? site->floor : site->live;
     if (site->live != site->reported_live || floor != site->live) {
-      struct site_level level = {index, site->live, site->live_blocks, floor, site->high_iteration};
+      struct site_level level = {site->id, site->live, site->live_blocks, floor,
+                                 site->high_iteration};
       begin_record(RECORD_SITE_LEVEL, sizeof level);
       journal_bytes(&level, sizeof level);
+      site->was_reported = true;
     }
     site->reported_live = site->floor = site->live;
     site->changed = false;

@@ -1,11 +1,13 @@
 // The memory of the tables. It starts private, and becomes a file that the supervisor maps too.
 //
-// The probe's private tables lie in the same file as the shared ones. All of its memory is
-// then one constant, resident from the moment it is shared, that is easily taken out of RSS.
+// The probe's private tables lie in the same file as the shared ones. The file is sparse, and
+// each chunk is made resident before it is used. So the probe's memory is known exactly, and is
+// easily taken out of RSS.
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -13,8 +15,9 @@
 
 #include "probe.h"
 
-enum { PRIVATE_TABLE_BYTES = 4 << 20, EXEC_LIMIT = 1000 };
+enum { PRIVATE_TABLE_BYTES = 4 << 20, CHUNK_BYTES = 64 << 10, EXEC_LIMIT = 1000 };
 #define MAPPED_BYTES ((sizeof(struct shared) + PRIVATE_TABLE_BYTES + 0xffff) & ~0xffffull)
+#define CHUNKS (MAPPED_BYTES / CHUNK_BYTES)
 
 struct shared *shared;
 char spool_folder[4096];
@@ -23,7 +26,45 @@ pid_t tables_pid;
 
 PER_PROCESS static char path[4200];
 PER_PROCESS static size_t reserved_bytes;
-PER_PROCESS static bool is_shared;
+PER_PROCESS static bool is_shared, is_chunk_used[CHUNKS];
+
+// A store to a page that a full disk cannot supply would be a SIGBUS. When the kernel makes the
+// store, in any system call that has a result to write, it is only an error.
+static bool make_resident(char *chunk) {
+  for (char *page = chunk; page < chunk + CHUNK_BYTES; page += getpagesize()) {
+    if (syscall(SYS_clock_getres, CLOCK_MONOTONIC, page)) return false;
+    memset(page, 0, sizeof(struct timespec));
+  }
+  return true;
+}
+
+static void use_range(const void *start, size_t bytes) {
+  size_t offset = (size_t)((const char *)start - (char *)shared);
+  for (size_t chunk = offset / CHUNK_BYTES; chunk * CHUNK_BYTES < offset + bytes; chunk++) {
+    if (is_chunk_used[chunk]) continue;
+    is_chunk_used[chunk] = true;
+    char *address = (char *)shared + chunk * CHUNK_BYTES;
+    int saved_errno = errno;
+    if (is_shared && !make_resident(address)) {
+      // The recording ends here, as it does if the journal finds no room. The program goes on.
+      shared->header.journal_broken = true;
+      syscall(SYS_mmap, address, CHUNK_BYTES, PROT_READ | PROT_WRITE,
+              MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_POPULATE, -1, 0);
+    }
+    errno = saved_errno;
+    STORE(shared->header.probe_bytes, shared->header.probe_bytes + CHUNK_BYTES);
+  }
+}
+
+void grow_table(void *table, size_t entry_bytes, int64_t count, int64_t *count_in_file) {
+  use_range((char *)table + (size_t)(count - 1) * entry_bytes, entry_bytes);
+  if (!shared->header.journal_broken) STORE_RELEASE(*count_in_file, count);
+}
+
+// Until they are shared, the tables have only the few pages that have been touched.
+int64_t tables_resident_bytes(void) {
+  return LOAD(is_shared) ? LOAD(shared->header.probe_bytes) : 0;
+}
 
 // In a forked child they replace the parent's, at the same address.
 bool map_blank_tables(void) {
@@ -31,7 +72,6 @@ bool map_blank_tables(void) {
                          MAP_PRIVATE | MAP_ANONYMOUS | (shared ? MAP_FIXED : 0), -1, 0);
   if (address == -1) return false;
   shared = (struct shared *)address;
-  shared->header.probe_bytes = MAPPED_BYTES;
   shared->header.slots_used = 1;
   return true;
 }
@@ -40,6 +80,7 @@ void *reserve_table(size_t bytes) {
   size_t start = ((sizeof(struct shared) + 63) & ~(size_t)63) + reserved_bytes;
   reserved_bytes += (bytes + 63) & ~(size_t)63;
   if (start + bytes > MAPPED_BYTES) abort();  // the sizes are constants: any run shows this mistake
+  use_range((char *)shared + start, bytes);
   return (char *)shared + start;
 }
 
@@ -89,20 +130,29 @@ bool may_write_file_of(size_t bytes) {
   return getrlimit(RLIMIT_FSIZE, &limit) || limit.rlim_cur >= bytes;
 }
 
-// Every page is written now: one that a full disk could not supply later would be a SIGBUS.
+static bool write_used_chunks(long file) {
+  for (size_t at = 0; at < MAPPED_BYTES; at += CHUNK_BYTES)
+    if (is_chunk_used[at / CHUNK_BYTES] &&
+        syscall(SYS_pwrite64, file, (char *)shared + at, CHUNK_BYTES, at) != CHUNK_BYTES)
+      return false;
+  return !syscall(SYS_ftruncate, file, MAPPED_BYTES);
+}
+
 // Counts that other threads change meanwhile are lost, which only shifts their level.
 static void move_to_file(void *result) {
-  long file = may_write_file_of(MAPPED_BYTES) ? open_privately(path, O_RDWR) : -1, count = 1;
+  long file = may_write_file_of(MAPPED_BYTES) ? open_privately(path, O_RDWR) : -1;
   if (file < 0) return;
-  size_t written = 0;
-  for (; written < MAPPED_BYTES && count > 0; written += count > 0 ? (size_t)count : 0)
-    count = syscall(SYS_write, file, (char *)shared + written, MAPPED_BYTES - written);
+  use_range(shared, offsetof(struct shared, sites));
   bool is_moved =
-      written == MAPPED_BYTES && syscall(SYS_mmap, shared, MAPPED_BYTES, PROT_READ | PROT_WRITE,
-                                         MAP_SHARED | MAP_FIXED | MAP_POPULATE, file, 0) != -1;
+      write_used_chunks(file) && syscall(SYS_mmap, shared, MAPPED_BYTES, PROT_READ | PROT_WRITE,
+                                         MAP_SHARED | MAP_FIXED, file, 0) != -1;
   if (!is_moved) syscall(SYS_ftruncate, file, 0);
   syscall(SYS_close, file);
   *(bool *)result = is_moved;
+  if (!is_moved) return;
+  madvise(shared, MAPPED_BYTES, MADV_NOHUGEPAGE);
+  for (size_t at = 0; at < MAPPED_BYTES; at += (size_t)getpagesize())
+    if (is_chunk_used[at / CHUNK_BYTES]) (void)LOAD(((char *)shared)[at]);
 }
 
 // Moves the tables into the shared file. If there is no room, the process goes on unrecorded.

@@ -10,6 +10,7 @@ void free_slowly(void *block);
 void *count_any_block(void *block, size_t asked_bytes, void *call_point);
 void *count_raw_block(void *block, size_t asked_bytes, void *call_point);
 void free_any_block(void *block);
+void free_jemalloc_block(void *block);
 #pragma GCC visibility pop
 
 // glibc keeps a chunk's size, and three flags, in the word before it.
@@ -58,12 +59,24 @@ HOT void *count_sized_block(void *block, size_t bytes, size_t asked_bytes, void 
   return block;
 }
 
+// mimalloc and tcmalloc leave their free list's link in a block's first word. In blocks that are
+// never written, those links would make lost memory look as if it were held.
+HOT void wipe_link(void *block) {
+  if (real.leaves_links) *(void **)block = NULL;
+}
+
+// A block that `has_content` may also have been aligned, and so be larger than usual.
 HOT void *count_new_block(void *block, size_t asked_bytes, bool has_content) {
   size_t bytes;
   if (UNLIKELY(!block)) return NULL;
   if (UNLIKELY(!self.counts)) return count_block_slowly(block, asked_bytes);
-  if (LIKELY(real.is_glibc && (bytes = small_glibc_bytes(block)) < 1024))
+  if (LIKELY(real.is_glibc && (bytes = small_glibc_bytes(block)) < SMALL_BYTES))
     return count_sized_block(block, bytes, asked_bytes, __builtin_return_address(0));
+  if (LIKELY(asked_bytes < SMALL_BYTES && (bytes = given_bytes[asked_bytes]) && !has_content)) {
+    if (bytes >= SMALL_BYTES) __builtin_unreachable();
+    wipe_link(block);
+    return count_sized_block(block, bytes, asked_bytes, __builtin_return_address(0));
+  }
   return (has_content ? count_any_block : count_raw_block)(block, asked_bytes,
                                                            __builtin_return_address(0));
 }
@@ -80,8 +93,9 @@ HOT void counted_free(void *block) {
   size_t bytes;
   if (UNLIKELY(!block)) return;
   if (UNLIKELY(!self.counts || maybe_sampled(block))) return free_slowly(block);
-  if (UNLIKELY(!real.is_glibc || (bytes = small_glibc_bytes(block)) >= 1024))
-    return free_any_block(block);
+  if (!real.is_glibc)
+    return real.freed_bytes_offset ? free_jemalloc_block(block) : free_any_block(block);
+  if (UNLIKELY((bytes = small_glibc_bytes(block)) >= SMALL_BYTES)) return free_any_block(block);
   adjust(bytes, -1);
   real.free(block);
 }

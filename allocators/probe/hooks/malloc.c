@@ -70,17 +70,23 @@ __attribute__((noinline)) void *count_any_block(void *block, size_t asked_bytes,
   return count_sized_block(block, block_bytes(block), asked_bytes, call_point);
 }
 
-// mimalloc and tcmalloc leave their free list's link in a block's first word. In blocks that are
-// never written, those links would make lost memory look as if it were held.
 __attribute__((noinline)) void *count_raw_block(void *block, size_t asked_bytes, void *call_point) {
   size_t bytes = block_bytes(block);
-  if (real.leaves_links && bytes <= LARGEST_LINKED_BYTES) *(void **)block = NULL;
+  if (bytes <= LARGEST_LINKED_BYTES) wipe_link(block);
   return count_sized_block(block, bytes, asked_bytes, call_point);
 }
 
 __attribute__((noinline)) void free_any_block(void *block) {
   adjust(block_bytes(block), -1);
   real.free(block);
+}
+
+// jemalloc looks the size up in any case, and adds it to a count that each thread has.
+__attribute__((noinline)) void free_jemalloc_block(void *block) {
+  const volatile uint64_t *freed_bytes = (const void *)((char *)&self + real.freed_bytes_offset);
+  uint64_t before = *freed_bytes;
+  real.free(block);
+  adjust(*freed_bytes - before, -1);
 }
 
 void *first_malloc(size_t bytes) {

@@ -172,12 +172,14 @@ static void await_cleaners(void) {
 }
 
 // A request may be ignored, so it counts only if an object made for the purpose is gone.
-static bool collect(void) {
+static bool collect(bool is_last) {
   void *object = CALL(void *, jvm.env, NEW_STRING, "leakhunt");
   void *witness = has_thrown() ? NULL : CALL(void *, jvm.env, NEW_WEAK_GLOBAL_REF, object);
   if (!witness) return has_thrown(), false;
   CALL(void, jvm.env, DELETE_LOCAL_REF, object);
+  int64_t began_ns = clock_ns(CLOCK_MONOTONIC);
   CALL(int, jvm.tool, FORCE_COLLECTION);
+  if (!is_last) note_pause(began_ns);
   bool is_gone = CALL(uint8_t, jvm.env, IS_SAME_OBJECT, witness, NULL);
   CALL(void, jvm.env, DELETE_WEAK_GLOBAL_REF, witness);
   if (is_gone) await_cleaners();
@@ -188,9 +190,9 @@ static bool collect(void) {
 void collect_java_garbage(bool is_last) {
   if (!policy.forces_collections || LOAD(host.state) != JOINED || LOAD(shared->header.is_exiting))
     return;
-  if (is_last) collect();
+  if (is_last) collect(is_last);
   begin_java_collection();
-  if (!collect()) return;
+  if (!collect(is_last)) return;
   // All that survives a full collection is in the old generation.
   STORE(host.live_bytes, read_counter("sun.gc.generation.1.space.0.used"));
   STORE(host.most_live_bytes, read_counter("sun.gc.generation.1.maxCapacity"));

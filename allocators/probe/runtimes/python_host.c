@@ -296,7 +296,7 @@ static void collect(bool is_forced) {
   if (!note_full_collections() || is_forced) {
     if (!LOAD(header->is_collector_off)) PyGC_Collect();
     note_full_collections();
-    host.collection_cost_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID) - began_ns;
+    STORE(host.collection_cost_ns, clock_ns(CLOCK_THREAD_CPUTIME_ID) - began_ns);
   }
   self.is_collecting = false;
   int64_t released_bytes = LOAD(header->collected_bytes) - before;
@@ -314,12 +314,18 @@ void collect_between_iterations(void) {
   static int64_t due_ns;
   int64_t now_ns = clock_ns(CLOCK_PROCESS_CPUTIME_ID);
   if (now_ns < due_ns) return;
+  int64_t began_ns = clock_ns(CLOCK_MONOTONIC);
   leakhunt_collect();
+  note_pause(began_ns);
   due_ns = now_ns + host.collection_cost_ns * LOOP_COST_RATIO;
 }
 
 static void collect_and_rest(bool is_last) {
+  int64_t began_ns = clock_ns(CLOCK_MONOTONIC);
+  int64_t collected_before = LOAD(shared->header.collected_bytes);
   collect(is_last);
+  note_collection(LOAD(shared->header.collected_bytes) - collected_before);
+  if (!is_last) note_pause(began_ns);
   int64_t cost_ns = host.collection_cost_ns ?: USUAL_COLLECTION_NS,
           now_ns = clock_ns(CLOCK_MONOTONIC);
   int64_t rest_ns = (now_ns - LOAD(shared->header.began_ns)) / 4;
@@ -385,7 +391,10 @@ void collect_python_garbage(bool is_last) {
   int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
   // A thread that calls exit from C may hold the GIL, for which the watcher may be waiting.
   if (!policy.forces_collections || (!is_exiting_python && LOAD(shared->header.is_exiting))) return;
-  if (is_last || (now_ns > LOAD(host.collection_due_ns) && !ask_main_thread(now_ns)))
+  bool is_due =
+      now_ns > LOAD(host.collection_due_ns) &&
+      (LOAD(host.wanted_since_ns) || is_collection_worthwhile(LOAD(host.collection_cost_ns)));
+  if (is_last || (is_due && !ask_main_thread(now_ns)))
     with_python(collect_on_a_fit_thread, is_last);
 }
 

@@ -22,6 +22,7 @@ from rich.text import Text
 from ..errors import UsageError, refusing_os_errors
 from ..model.result import Result
 from ..model.units import format_duration, format_size
+from ..pacing import Pace
 from ..report.exports.ci import render_annotations
 from ..report.json import render_json
 from ..report.markdown import render_gate_summary
@@ -35,7 +36,7 @@ from ..workflows.outcome import Outcome
 # A write fails with these after `| head`, or once a terminal has hung up.
 _READER_HAS_GONE = (errno.EPIPE, errno.EIO, errno.ECONNRESET)
 _WIDEST = 110
-_REDRAW_SECONDS = 0.2
+_REDRAW_SECONDS, _REDRAW_COST_RATIO = 0.2, 300
 _PLAIN_LINE_SECONDS = 10.0
 
 
@@ -157,9 +158,12 @@ def _draw(progress: Progress) -> Group:
 class _PlainProgress(Listener):
     def __init__(self, first_line_seconds: float) -> None:
         self._due = time.monotonic() + first_line_seconds
+        self._shown: str | None = None
 
     def on_progress(self, progress: Progress) -> None:
-        if time.monotonic() >= self._due:
+        # A run that is too short for a line needs none to say how it is ending either.
+        if time.monotonic() >= self._due or self._shown not in (None, progress.activity):
+            self._shown = progress.activity
             self._due = time.monotonic() + _PLAIN_LINE_SECONDS
             say(f"{progress.allocator}: {_position(progress)}; {_memory(progress)}")
 
@@ -170,12 +174,14 @@ class _PlainProgress(Listener):
 class _LiveProgress(Listener):
     def __init__(self, live: Live) -> None:
         self._live = live
-        self._due = 0.0
+        self._pace = Pace(_REDRAW_SECONDS, _REDRAW_COST_RATIO)
+        self._shown = ""
 
     def on_progress(self, progress: Progress) -> None:
-        if time.monotonic() >= self._due:
-            self._due = time.monotonic() + _REDRAW_SECONDS
-            self._live.update(_draw(progress), refresh=True)
+        if self._pace.is_due or progress.activity != self._shown:
+            self._shown = progress.activity
+            with self._pace.working():
+                self._live.update(_draw(progress), refresh=True)
 
     def on_remark(self, text: str) -> None:
         self._live.console.print(Text(text))

@@ -1,5 +1,6 @@
 """Groups growing sites by cause, so that one fault is one finding and no byte counts twice."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import permutations
 
@@ -225,9 +226,11 @@ def _is_arena_of(recording: Recording, suspect: Suspect, cause: Cause) -> bool:
     arenas = {site for each in cause.members for it in each.inspections for site in it.arena_sites}
     if any(site.id in arenas for site in suspect.sites):
         return True
+    if not (arenas and suspect.trend.in_steps):
+        return False
     # The arena's own bookkeeping doubles along with it.
     libraries = {library_of(site) for site in recording.sites if site.id in arenas} - {None}
-    return suspect.trend.in_steps and library_of(largest_of(suspect.sites)) in libraries
+    return library_of(largest_of(suspect.sites)) in libraries
 
 
 def _accompanies(suspect: Suspect, cause: Cause) -> bool:
@@ -302,29 +305,26 @@ def _is_undecided(suspect: Suspect) -> bool:
     return Shape.LEVELLED < suspect.trend.shape < Shape.GROWING
 
 
-def _is_outweighed(suspect: Suspect, unsure: list[Suspect], sure: list[Suspect]) -> bool:
-    """Say whether most of what its holder keeps is undecided, so that this part proves nothing."""
-
-    def kept(among: list[Suspect]) -> float:
-        return sum(each.live[-1] for each in among if holder_of(each) == holder_of(suspect))
-
-    # Steps of its table, or of an arena that it borrows from, say nothing of its entries.
-    entries = [each for each in unsure if not (_is_table(each) or each.trend.quiet_from)]
-    return bool(holder_of(suspect)) and kept(entries) > kept(sure)
-
-
-def reason_to_doubt(suspect: Suspect, suspects: list[Suspect]) -> str | None:
-    """Say why steady growth proves nothing, if it is a part of something that is undecided."""
+def reasons_to_doubt(suspects: list[Suspect]) -> dict[Suspect, str]:
+    """Return the steady growth that proves nothing, as a part of something that is undecided."""
     unsure = list(filter(_is_undecided, suspects))
     sure = [each for each in suspects if each.trend.shape == Shape.GROWING]
-    if _is_outweighed(suspect, unsure, sure):
-        return "Most of what its holder keeps is not growing steadily."
-    pools = (
-        it for it in unsure if not is_bytes(it.kind) and it.route and it.route == suspect.route
-    )
-    if is_bytes(suspect.kind) and any(_is_slight_for_each(suspect, each) for each in pools):
-        return "The same line makes threads or descriptors, which may only be filling a pool."
-    return None
+    undecided_lead: dict[tuple[str, ...], float] = defaultdict(float)  # by holder
+    for each in unsure:
+        # Steps of its table, or of an arena that it borrows from, say nothing of its entries.
+        if not (_is_table(each) or each.trend.quiet_from):
+            undecided_lead[holder_of(each)] += each.live[-1]
+    for each in sure:
+        undecided_lead[holder_of(each)] -= each.live[-1]
+    pools = [each for each in unsure if not is_bytes(each.kind) and each.route]
+    reasons = {}
+    for each in sure:
+        on_its_line = (it for it in pools if it.route == each.route)
+        if holder_of(each) and undecided_lead[holder_of(each)] > 0:
+            reasons[each] = "Most of what its holder keeps is not growing steadily."
+        elif is_bytes(each.kind) and any(_is_slight_for_each(each, it) for it in on_its_line):
+            reasons[each] = "Its line makes threads or descriptors that may only be filling a pool."
+    return reasons
 
 
 def _take_in(recording: Recording, cause: Cause, suspect: Suspect) -> bool:
@@ -343,9 +343,10 @@ def _take_in(recording: Recording, cause: Cause, suspect: Suspect) -> bool:
 def find_causes(recording: Recording, suspects: list[Suspect]) -> list[Cause]:
     causes: list[Cause] = []
     sure = [each for each in suspects if each.trend.shape == Shape.GROWING]
+    doubted = reasons_to_doubt(suspects)
     shared = [site for each in suspects if each.kind == "shm" for site in each.sites]
     for suspect in sorted(sure, key=lambda each: _placing_order(each, shared)):
-        if indexes_a_cache(suspect, suspects) or reason_to_doubt(suspect, suspects):
+        if indexes_a_cache(suspect, suspects) or suspect in doubted:
             continue
         kind = "python" if holder_of(suspect) else suspect.kind
         if cause := next((each for each in causes if _explains(recording, each, suspect)), None):

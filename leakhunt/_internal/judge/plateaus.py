@@ -11,7 +11,7 @@ from ..model.recording import Recording
 from ..model.result import Growth, RunResult
 from ..model.units import format_amount
 from .caches import describe_caches
-from .causes import Cause, holder_of, indexes_a_cache, reason_to_doubt
+from .causes import Cause, holder_of, indexes_a_cache, reasons_to_doubt
 from .shapes.fade import judge_fade, settling_length
 from .shapes.quiet import notable, start_up_of
 from .shapes.series import Route, Suspect, largest_of, place_in
@@ -93,12 +93,14 @@ def _may_be_part_of_leak(suspect: Suspect, causes: list[Cause]) -> bool:
     )
 
 
-def _settled(recording: Recording, suspect: Suspect, suspects: list[Suspect]) -> Suspect:
+def _settled(
+    recording: Recording, suspect: Suspect, suspects: list[Suspect], doubt: str | None
+) -> Suspect:
     if indexes_a_cache(suspect, suspects):
         text = "It is the table of a cache on the same line, and that cache has levelled off."
         trend = replace(suspect.trend, rate=0.0, quiet_from=0)
         return replace(suspect, trend=trend.at_most(Shape.LEVELLED, "cache-table", text))
-    if suspect.trend.shape == Shape.GROWING and (doubt := reason_to_doubt(suspect, suspects)):
+    if doubt:
         return suspect.at_most(Shape.UNCLEAR, "holder", doubt)
     return replace(suspect, trend=judge_fade(recording, suspect))
 
@@ -112,8 +114,9 @@ def add_plateaus(
     # An arena's earlier extensions hold the same leaked bytes that the finding already counts.
     members = [member for cause in causes for member in cause.members]
     arena_routes = {it.route for it in members if any(each.arena_sites for each in it.inspections)}
+    doubts = reasons_to_doubt(suspects)
     originals = {
-        _settled(recording, each, suspects): each
+        _settled(recording, each, suspects, doubts.get(each)): each
         for each in suspects
         if not (each in blamed or each.cache or each.route in arena_routes)
         and each.live[-1]  # or else it was garbage that waited for the last collection

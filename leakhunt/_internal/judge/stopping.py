@@ -8,9 +8,10 @@ from .rules import is_blind, is_led_by_leak, needs_more_time
 from .thresholds import Sensitivity, Stopping
 
 LEAKED_TWICE = "the same growth showed at two looks in a row"
+LOST = "nothing points to the blocks that it kept allocating"
 PASS_EARNED = "nothing live was still growing"
 _OUT_OF_SIGHT = "a longer run would show no more"
-_WORTH_INSPECTING = "it was paused to see what holds its growth"
+WORTH_INSPECTING = "it was paused to see what holds its growth"
 
 
 def _signs(finding: Finding) -> frozenset[int | str]:
@@ -68,11 +69,24 @@ class Stopper:
         is_weak = (run.smallest_visible_per_iteration or 0) > Sensitivity.SMALLEST_BLOCK_BYTES
         return is_weak and run.iterations < 2 * (self._first_pass_iterations or run.iterations)
 
+    def may_be_plain_loss(self, run: RunResult, seconds: float) -> bool:
+        """Say whether it would settle the run to find that nothing points to the blocks.
+
+        The second look is there to let a cache fill, and a cache points to its entries.
+        """
+        are_native = all(each.kind == "native" and each.sites for each in run.findings)
+        is_long_enough = self._has_least_length(seconds, 2 * run.iterations)
+        return bool(run.findings) and are_native and not run.undecided and is_long_enough
+
+    def _is_plain_loss(self, run: RunResult, seconds: float) -> bool:
+        are_lost = all(each.retention == "lost" for each in run.findings)
+        return are_lost and self.may_be_plain_loss(run, seconds)
+
     def answer(self, run: RunResult, seconds: float) -> str | None:
         """Say why the verdict can stand, or return None if more time could change it."""
         if run.findings:
             is_sure = any(map(self.has_confirmed, run.findings)) and is_led_by_leak(run)
-            return LEAKED_TWICE if is_sure else None
+            return LEAKED_TWICE if is_sure else LOST if self._is_plain_loss(run, seconds) else None
         # The verdict lags the loop by a window, hence the allowance.
         is_long_enough = self._has_least_length(seconds, 2 * run.iterations)
         if not is_long_enough or needs_more_time(run) or self._wants_a_better_bound(run):
@@ -89,7 +103,7 @@ class Stopper:
             if self._inspected.isdisjoint(each.sites) and not before.isdisjoint(each.sites)
         ]
         self._inspected |= self._last_fading if unasked else frozenset()
-        return _WORTH_INSPECTING if unasked else None
+        return WORTH_INSPECTING if unasked else None
 
 
 @dataclass

@@ -133,6 +133,7 @@ class Counters:
 class Sites:
     """Sites taken together."""
 
+    MOST_JUDGED_ALONE = 128  # Of one line's sites, by each measure. No model has more that grow.
     THIN_EVENTS_FACTOR = 2  # Sites under this many times CONVINCING_EVENTS are also pooled.
     LEAST_SCATTERED_SECONDS = 60.0  # Imports can last this long. The probe waits as long for them.
     MOST_MODULE_BODIES = 2  # The program's own and one for its loop. More are imports.

@@ -143,6 +143,14 @@ class HolderSearch(Struct):
     stopped_by: Literal["room", "memory", "time"] | None = None
 
 
+class Pauses(Struct):
+    """The checkpoints and forced garbage collections that could hold the program up in mid-run."""
+
+    count: int
+    seconds: float  # in all
+    longest_seconds: float
+
+
 class RouteShare(Struct):
     """The survivors of one site that were made for requests to one route."""
 
@@ -368,6 +376,7 @@ class Recording(Struct, omit_defaults=True):
     latency_dense: dict[str, Histogram] = {}
     tracemalloc: list[TracedGrowth] | None = None
     holder_search: HolderSearch | None = None  # none if no Python was asked
+    pauses: Pauses | None = None  # none without the probe
     harness_modules: list[str] = []  # a test runner's, as prefixes of its types' names
     is_contended: bool = False  # other soaks ran on its machine meanwhile
     host: str = ""  # where it ran, if that was a cluster's worker

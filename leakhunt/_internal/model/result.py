@@ -14,6 +14,7 @@ from .recording import (
     Frame,
     HolderSearch,
     Mode,
+    Pauses,
     Replies,
     TracedGrowth,
 )
@@ -249,6 +250,7 @@ class RunResult(Struct, kw_only=True):
     contended: bool = False  # as in its latencies; its pace, and so its hourly rates, may be low
     tracemalloc: list[TracedGrowth] | None = None
     holder_search: HolderSearch | None = None  # none if no Python was asked
+    pauses: Pauses | None = None  # none without the probe
     failure: Failure | None = None
     replies: Replies | None = None  # of a DJL model
     finiteness: Finiteness | None = None  # with --check-finite

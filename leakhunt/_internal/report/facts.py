@@ -155,6 +155,13 @@ def search_text(result: RunResult) -> str | None:
     return f"Looking for holders added {cost}, which the peak leaves out"
 
 
+def pauses_text(result: RunResult, least_seconds: float = 0.0) -> str | None:
+    if not (pauses := result.pauses) or not pauses.count or pauses.longest_seconds < least_seconds:
+        return None
+    longest, total = format_duration(pauses.longest_seconds), format_duration(pauses.seconds)
+    return f"leakhunt's checkpoints and garbage collections took {total}, and the longest {longest}"
+
+
 def extent_text(result: RunResult) -> str:
     seconds = format_duration(result.seconds)
     lives = f", in each of {result.workers} lives" if result.workers > 1 else ""

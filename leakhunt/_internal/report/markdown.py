@@ -105,6 +105,7 @@ def _measurements(result: RunResult) -> Iterator[str]:
         place = holder.place and f" at {short_path(holder.place.file)}:{holder.place.line}"
         pairs.append(("At the peak", format_amount(holder.kind, holder.amount) + (place or "")))
     pairs += facts.present(
+        ("Pauses", facts.pauses_text(result)),
         ("Search", facts.search_text(result)),
         ("GPU", gpu_text(result.gpu)),
     )

@@ -23,6 +23,7 @@ from .screen import COLOURS, badge, borderless_table, fact_rows, literal, stack_
 from .text import findings_shown, held_by_text, limit_text, rate_text
 from .timeline import gpu_text, watch_facts
 
+_NOTABLE_PAUSE_SECONDS = 0.02
 _FINDINGS_SHOWN = 3
 _GROWTHS_SHOWN = 3
 
@@ -110,6 +111,7 @@ def _measurements(run: RunResult) -> RenderableType:
         ("Peak", _peak(run)),
         *(("Saving", each) for each in run.suggestions if each not in run.advice),
         ("Latency", Group(*latency) if latency else None),
+        ("Pauses", facts.pauses_text(run, _NOTABLE_PAUSE_SECONDS)),
         ("Search", facts.search_text(run)),
         ("Looked at", f"{facts.extent_text(run)}; {run.stop_reason}" if run.iterations else None),
         *(("Note", note) for note in run.notes),

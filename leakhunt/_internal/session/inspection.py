@@ -2,6 +2,7 @@
 
 import bisect
 import contextlib
+import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Set
@@ -139,6 +140,7 @@ class Inquiry:
         code = {region.path for region in self._regions if "x" in region.permissions}
         starts = {region.path: region.start for region in reversed(self._regions)}
         self._library_starts = sorted((starts[path], path) for path in code if path[:1] == "/")
+        self._memory_bytes_of = functools.cache(lambda path: open_library(Path(path)).memory_bytes)
         self._sampled = sorted(
             _Sampled(address, size_bytes, number, *rest)
             for number, samples in self._samples_by_site.items()
@@ -146,6 +148,7 @@ class Inquiry:
             if DOMAINS[self._sites[number].kind].has_addresses
             for address, size_bytes, *rest in samples[_SAMPLED_FIELDS].tolist()
         )
+        self._sampled_starts = [each.address for each in self._sampled]
         sizes = {
             address: size_bytes
             for blocks in self._blocks.values()
@@ -243,12 +246,13 @@ class Inquiry:
             "most_extra_iterations": max(self._recording.history.iteration, default=0) // 4,
             "has_native_growth": any(
                 self._sites[it].kind != "python"
-                for it in self._growing & self._growing_samples().keys()
+                for it in self._growing & self._growing_samples.keys()
             ),
         }
 
+    @functools.cached_property
     def _growing_samples(self) -> dict[int, NDArray[np.void]]:
-        """Return the samples of the sites that grew, but for a pool's own memory.
+        """The samples of the sites that grew, but for a pool's own memory.
 
         A table that doubles may seem level between two steps, and be the true owner of the rest.
         """
@@ -262,7 +266,7 @@ class Inquiry:
 
     def follow_pointers(self, asked: MayKeep, has_time: bool) -> list[int]:
         """Find what keeps the native blocks, and return the numbers of those objects."""
-        samples, room_bytes = self._growing_samples(), self._room_bytes // 2
+        samples, room_bytes = self._growing_samples, self._room_bytes // 2
         with contextlib.suppress(TraceAbandonedError):
             if has_time:
                 self._shares = find_keepers(self._recording, samples, asked, room_bytes)
@@ -277,7 +281,7 @@ class Inquiry:
             self._note(_SHORTFALLS[cost.stopped_by])
 
     def _sample_around(self, location: int) -> _Sampled | None:
-        after = bisect.bisect_right(self._sampled, location, key=lambda each: each.address)
+        after = bisect.bisect_right(self._sampled_starts, location)
         sample = self._sampled[after - 1] if after else None
         return sample if sample and location < sample.address + sample.size_bytes else None
 
@@ -290,7 +294,7 @@ class Inquiry:
         # Its zeroed data lies in an unnamed region, so the library itself is asked where it ends.
         if after := bisect.bisect_right(self._library_starts, location, key=lambda each: each[0]):
             start, path = self._library_starts[after - 1]
-            if location < start + open_library(Path(path)).memory_bytes:
+            if location < start + self._memory_bytes_of(path):
                 return _GLOBAL + printable(short_library(os.path.basename(path)))
         return "a block on the heap"
 

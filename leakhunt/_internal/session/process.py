@@ -17,7 +17,8 @@ from ..sources import procfs
 from ..sources.cgroup import task_limit
 from ..sources.probe.layout import COUNTERS, Order, Phase
 from ..sources.probe.process import ProbedProcess, send_file
-from ..sources.probe.recorder import Reading, Recorder
+from ..sources.probe.reading import Reading
+from ..sources.probe.recorder import Recorder
 from .inspection import Inquiry
 
 # A program frees what it held as it winds down, so a reading from just before that is kept.
@@ -118,12 +119,12 @@ class Member:
             "native blocks, with no Python lines."
         )
 
-    def read(self) -> None:
+    def read(self, is_routine: bool = False) -> None:
         recording, header = self.recording, self.tables.header
         if not self._is_read_for_good:
             self._is_read_for_good = self.is_measured
             self.process.catch_up()
-            self.recorder.read_target()
+            self.recorder.read_target(is_routine and not self._is_read_for_good)
             recording.age_seconds = time.monotonic() - self.born
         self._notice_unread_python()
         recording.counted_by = self.counted_by or recording.counted_by
@@ -155,7 +156,7 @@ class Member:
         if is_due and has_moved and not self.is_measured:
             self._read_at = now
             self._forget_start_up()
-            self.read()
+            self.read(is_routine=True)
             self._earlier.append(self.recorder.reading)
 
     def _forget_start_up(self) -> None:

@@ -162,6 +162,10 @@ class ProcessRegistry:
             return True
         if not process.tables:
             return False
+        # Its maps are slow to read, and only a probe that is still there counts iterations.
+        before, process.seen_iterations = process.seen_iterations, process.tables.header("started")
+        if before is not None and before != process.seen_iterations:
+            return False
         if maps := procfs.read_text(f"/proc/{process.pid}/maps"):
             return str(process.tables_file) not in maps
         # The exec of a setuid program hides them.
@@ -237,6 +241,8 @@ class ProcessRegistry:
 
     def measure(self, is_stalled: bool) -> None:
         """Have each process take its last checkpoint."""
+        for member in self.members:
+            member.process.seen_iterations = None
         self.follow()
         for member in self.members:
             member.order(Order.FINISH)

@@ -11,7 +11,7 @@ from typing import Protocol
 from msgspec import structs
 
 from ..errors import LeakhuntError, UsageError
-from ..judge.stopping import PASS_EARNED, Stopper
+from ..judge.stopping import PASS_EARNED, WORTH_INSPECTING, Stopper
 from ..judge.thresholds import Stopping
 from ..judge.tree.commands import tree_of
 from ..launch.signals import Interruption
@@ -56,6 +56,9 @@ class Workload(Protocol):
     def release(self) -> None:
         """End what leakhunt started, and let go of what it did not."""
 
+    def seem_lost(self, pid: int, sites: list[int]) -> bool:
+        """Say whether a quick scan of the running process finds no pointers to these blocks."""
+
     def recordings(self) -> list[Recording]:
         """Return one or more, as they may be stored, with the root's first."""
 
@@ -81,7 +84,9 @@ class StopPolicy:
 class Looks:
     """Judges each process now and then, with a stopper of its own."""
 
-    def __init__(self, new_stopper: Callable[[], Stopper]) -> None:
+    def __init__(self, new_stopper: Callable[[], Stopper], workload: Workload) -> None:
+        self._workload = workload
+        self._has_scanned = False
         self._due_seconds = Stopping.LEAST_SECONDS
         self.wait_for_rare_leaks = new_stopper().waits_for_rare_leaks
         self._stoppers: dict[int | str, Stopper] = collections.defaultdict(new_stopper)
@@ -136,7 +141,19 @@ class Looks:
                 stopper.is_due(at.seconds, at.iterations, at.used_share)
             stopper.take_look(run, at.seconds)
         reasons = [self._answer(judged, at), *(it.reason_to_inspect(run) for it, run in warm)]
-        return next(filter(None, reasons), None)
+        return next(filter(None, reasons), None) or self._reason_in_pointers(warm, at)
+
+    def _reason_in_pointers(
+        self, judged: list[tuple[Stopper, RunResult]], at: Progress
+    ) -> str | None:
+        """Scan once, at the first leak. Only the inspection, of a resting process, decides."""
+        for stopper, run in judged:
+            is_apt = run.workers == 1 and stopper.may_be_plain_loss(run, at.seconds)
+            if is_apt and not self._has_scanned and not stopper.excuses(run):
+                self._has_scanned = True
+                if all(self._workload.seem_lost(run.pid, each.sites) for each in run.findings):
+                    return WORTH_INSPECTING
+        return None
 
     def final_answer(self, snapshot: Run, at: Progress) -> str | None:
         """Judge again, with the last readings and all that the inspection found."""
@@ -154,7 +171,9 @@ class Session:
         self._folder = folder
         self._listener = listener
         has_length = policy.iterations or policy.seconds
-        self._looks = Looks(policy.new_stopper) if policy.new_stopper and not has_length else None
+        self._looks = (
+            Looks(policy.new_stopper, workload) if policy.new_stopper and not has_length else None
+        )
         self._stopped_at: Progress | None = None  # by a look
         self._progress: Progress | None = None  # the last that the listener heard of
         self._paused_seconds = 0.0  # which add no evidence, so the looks leave them out
@@ -169,23 +188,27 @@ class Session:
             while True:
                 trouble = self._measure(interruption)
                 stopped = time.monotonic()
+                self._announce("taking the last readings")
                 workload.stop()
                 self._save()  # the inspection may take long, and must not put the readings at risk
+                self._announce("looking for what holds any growth")
                 workload.inspect()
                 if interruption.count or not self._goes_on():
                     break
                 self._paused_seconds += time.monotonic() - stopped
             if launch.status == "completed" and not interruption.count:
-                workload.find_triggers(self._save, self._announce_search)
+                workload.find_triggers(
+                    self._save, lambda: self._announce("looking for the inputs that leak")
+                )
                 if interruption.count:
                     launch.end("interrupted", "it was interrupted")
+            self._announce("finishing")
             workload.release()
             self._save()
         return trouble
 
-    def _announce_search(self) -> None:
+    def _announce(self, activity: str) -> None:
         if self._progress:
-            activity = "looking for the inputs that leak"
             self._listener.on_progress(replace(self._progress, activity=activity, done_share=None))
 
     def _measure(self, interruption: Interruption) -> str | None:

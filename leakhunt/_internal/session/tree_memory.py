@@ -14,8 +14,8 @@ from ..sources.thinning import surplus
 
 _MOST_READINGS = 200
 _LEAST_INTERVAL_SECONDS = 0.25
-# The kernel walks every page for PSS, which may take this share of one core.
-_COST_RATIO = 50
+# The kernel walks every page for PSS, which may take these shares of one core.
+_COST_RATIO, _SETTLED_COST_RATIO = 50, 400
 # A shared page that is written to becomes two, which changes nobody's RSS.
 _LONGEST_UNREAD_SECONDS = 2.0
 
@@ -33,7 +33,7 @@ class TreeMemory:
         self._launch = launch
         self._spool = str(spool)
         self._began = time.monotonic()
-        self.pace = Pace(_LEAST_INTERVAL_SECONDS, _COST_RATIO)
+        self.pace = Pace(_LEAST_INTERVAL_SECONDS, _COST_RATIO, _SETTLED_COST_RATIO)
         # The rest is for the memory guard's thread.
         self.processes: list[psutil.Process] = []  # replaced whole
         self._shares: dict[psutil.Process, int] = {}

@@ -44,6 +44,7 @@ _USUAL_COST_RATIO = 25
 # A kill loses all since the last save, so past this pause saving may take a larger share.
 _LONGEST_USUAL_PAUSE_SECONDS = 6.0
 _LEAST_COST_RATIO = 5
+_SETTLED_COST_RATIO = 200  # once such a pause is a small part of the run
 
 
 class Versioned(msgspec.Struct):
@@ -220,7 +221,7 @@ def pause_between_saves(least_seconds: float, cost_seconds: float) -> float:
 
 class SavePace(Pace):
     def __init__(self, least_seconds: float = 3.0, is_due: bool = False) -> None:
-        super().__init__(least_seconds, _USUAL_COST_RATIO)
+        super().__init__(least_seconds, _LEAST_COST_RATIO, _SETTLED_COST_RATIO)
         self._due = 0.0 if is_due else time.monotonic() + least_seconds
         self._last_cost_seconds = 0.0
 
@@ -228,7 +229,8 @@ class SavePace(Pace):
         # One slow save, as of a library's symbols for the first time, says nothing of the next.
         usual_seconds = min(self._last_cost_seconds, cost_seconds)
         self._last_cost_seconds = cost_seconds
-        return pause_between_saves(self._least_seconds, usual_seconds)
+        young_seconds = pause_between_saves(self._least_seconds, usual_seconds)
+        return max(young_seconds, super()._rest_seconds(usual_seconds))
 
 
 def _write_all(folder: Path, files: Mapping[str, bytes]) -> None:

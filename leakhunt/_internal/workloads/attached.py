@@ -239,6 +239,9 @@ class AttachedWorkload:
     def find_triggers(self, save: Callable[[], Run], announce: Callable[[], None]) -> None:
         pass  # it is sent nothing
 
+    def seem_lost(self, pid: int, sites: list[int]) -> bool:
+        return False  # no blocks are known
+
     def release(self) -> None:
         for member in self._members.values():
             member.spy.stop()

@@ -21,6 +21,7 @@ from ..model.names import printable
 from ..model.recording import Recording, Run, Work
 from ..model.units import format_duration
 from ..options.soak import DEFAULT_STALL_SECONDS, RunOptions
+from ..pacing import pause_between_polls
 from ..privacy.commands import process_name
 from ..privacy.stored import Privacy
 from ..session.crashes import FAULT_SIGNALS
@@ -156,10 +157,11 @@ class CommandWorkload(ProbedWorkload):
             raise
         heaps = [each.tables.heap_bytes() for each in registry.members]
         is_settled = registry.is_settled and not self._options.iterations
+        settled_seconds = pause_between_polls(_SETTLED_POLL_SECONDS, self._seconds)
         return Progress(
             activity="soaking" if self._began else "waiting for the server",
             seconds=self._seconds,
-            pause_seconds=_SETTLED_POLL_SECONDS if is_settled else _POLL_SECONDS,
+            pause_seconds=settled_seconds if is_settled else _POLL_SECONDS,
             iterations=self._load.sent if self._load else registry.marks,
             memory_bytes=launch.readings[-1].pss if launch.readings else 0,
             native_bytes=sum(native for native, _ in heaps),

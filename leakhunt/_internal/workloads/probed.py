@@ -17,6 +17,7 @@ from ..privacy.stored import Privacy, stored_settings
 from ..session.bench import Limits
 from ..session.crashes import SignalExplainer
 from ..session.limits import MemoryGuard, find_room_bytes
+from ..session.lost_blocks import seem_lost
 from ..session.process import Member
 from ..session.registry import ProcessRegistry, Questioner
 from ..session.tree_memory import TreeMemory
@@ -91,6 +92,14 @@ class ProbedWorkload:
     def _is_hurried(self) -> bool:
         """Tell whether there has been a second Ctrl-C."""
         return self._interruption.count > 1
+
+    def _members(self) -> list[Member]:
+        return self._registry.members
+
+    def seem_lost(self, pid: int, sites: list[int]) -> bool:
+        return any(
+            it.process.pid == pid and seem_lost(it.recorder, sites) for it in self._members()
+        )
 
     def _may_find_triggers(self, save: Callable[[], Run], concurrency: int) -> bool:
         is_on = self._shared_options.trigger_search_seconds != 0

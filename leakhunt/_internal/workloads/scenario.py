@@ -29,7 +29,7 @@ from ..model.traffic import Input
 from ..model.units import format_duration
 from ..options.headers import parse_headers
 from ..options.soak import SoakOptions
-from ..pacing import Pace
+from ..pacing import Pace, pause_between_polls
 from ..paths import AGENT_FOLDER
 from ..privacy.stored import Privacy, secrets_in_parameters
 from ..session.listener import Progress
@@ -45,7 +45,7 @@ from .scenario_trials import AgentSender
 _POLL_SECONDS = 0.025
 # Following children reads the whole machine's list of processes, so it slows down once none has
 # been born for a while. Each is the least pause in seconds, and a multiple of the cost.
-_BUSY_PACE, _SETTLED_PACE = (0.05, 10), (0.3, 100)
+_BUSY_PACE, _SETTLED_PACE = (0.05, 10), (0.3, 100, 500)
 # How long it gets to finish its iteration once it must stop, and to exit once it has finished.
 _GRACE_SECONDS = 5.0
 
@@ -151,6 +151,9 @@ class ScenarioWorkload(ProbedWorkload):
         tree_bytes = super()._measure(with_files, limit_bytes) if self._has_children else 0
         return max(self._rss_bytes(with_files), tree_bytes)
 
+    def _members(self) -> list[Member]:
+        return [self._root, *super()._members()]
+
     def _kill(self) -> None:
         self._tree.signal_command(signal.SIGKILL)
         for process in self._registry.running:
@@ -229,8 +232,7 @@ class ScenarioWorkload(ProbedWorkload):
             self._loop_began = now
         assert guard is not None
         if not self._is_measured:
-            highest_rss = procfs.memory_status(self._tree.pid).get("VmHWM", 0)
-            root.recorder.highest_rss = max(root.recorder.highest_rss, highest_rss)
+            root.recorder.note_highest_rss(procfs.memory_status(self._tree.pid).get("VmHWM", 0))
             root.recorder.follow_sources()
         if guard.has_killed or (guard.is_exceeded and not self._is_measured):
             self._end_over_limit(guard.highest_bytes, guard.reason)
@@ -250,8 +252,7 @@ class ScenarioWorkload(ProbedWorkload):
         if launch.readings:
             launch.peak_pss = max(launch.peak_pss, highest_bytes)
         elif not self._is_measured:
-            highest_rss = highest_bytes + root.tables.header("probe_bytes")
-            root.recorder.highest_rss = max(root.recorder.highest_rss, highest_rss)
+            root.recorder.note_highest_rss(highest_bytes + root.tables.header("probe_bytes"))
 
     def _explain_exit(self, code: int) -> None:
         if self._is_exit_explained:
@@ -286,7 +287,7 @@ class ScenarioWorkload(ProbedWorkload):
                 registry.follow()
         # Reading PSS holds up the scenario's own calls to mmap, and alone it has its RSS.
         reads_pss = self._has_children or bool(self.launch.readings) or self._tree.zombie_count > 1
-        self._read_tree([self._root, *registry.members], reads_pss)
+        self._read_tree(self._members(), reads_pss)
         self._moved += time.monotonic() - began  # it may have waited for a child that we held up
 
     @property
@@ -301,12 +302,12 @@ class ScenarioWorkload(ProbedWorkload):
             launch.end("interrupted", "the probe could no longer write its journal")
             raise LeakhuntError(self._tree.spool.trouble)
         self._follow_children()
-        heaps = [each.tables.heap_bytes() for each in (root, *self._registry.members)]
+        heaps = [each.tables.heap_bytes() for each in self._members()]
         memory_bytes = max([self._rss_bytes(), *(each.pss for each in launch.readings[-1:])])
         return Progress(
             activity="soaking" if self._loop_began else "setting up",
             seconds=self._seconds,
-            pause_seconds=_POLL_SECONDS,
+            pause_seconds=pause_between_polls(_POLL_SECONDS, self._seconds),
             iterations=self._place[0],
             memory_bytes=memory_bytes,
             native_bytes=sum(native for native, _ in heaps),
@@ -369,7 +370,7 @@ class ScenarioWorkload(ProbedWorkload):
             sender = AgentSender(self._tree, root)
             subject = Subject(
                 tree=self._tree,
-                members=[root, *self._registry.members],
+                members=self._members(),
                 sender=sender,
                 inputs=self._inputs,
                 concurrency=1,

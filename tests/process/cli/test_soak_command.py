@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+from long_cases import long_case
 
 LEAKY = """
     def step(state, i):
@@ -72,16 +73,19 @@ def test_a_terminal_gets_live_progress(write_scenario, tmp_path):
         assert words in shown
 
 
-def test_with_no_length_it_stops_by_itself_and_says_why(soak):
-    run = soak(
-        "import time\n" + "def step(state, i):\n    faults.allocate(9, 0); time.sleep(1e-3)",
-        iterations=None,
-    )
-    assert (run.verdict, run.stop_reason) == (
-        "leak",
-        "the same growth showed at two looks in a row",
-    )
-    assert run.seconds >= 10
+@pytest.mark.parametrize(
+    ("step", "reason", "least_seconds"),
+    [
+        ("faults.allocate(9, 0)", "nothing points to the blocks that it kept allocating", 8),
+        long_case("KEPT.append(bytes(99))", "the same growth showed at two looks in a row", 11),
+    ],
+    ids=["lost", "held"],
+)
+def test_with_no_length_it_stops_by_itself_and_says_why(soak, step, reason, least_seconds):
+    source = f"import time\nKEPT = []\ndef step(state, i):\n    {step}; time.sleep(1e-3)"
+    run = soak(source, iterations=None)
+    assert (run.verdict, run.stop_reason) == ("leak", reason)
+    assert run.seconds >= least_seconds
 
 
 def test_a_fast_leak_is_settled_before_it_reaches_the_limit(soak):

@@ -28,7 +28,7 @@ def test_every_allocation_function_is_counted_exactly(known_totals, allocator):
     with run_probed([known_totals], allocator) as (target, root):
         assert target.exit_code == 0
         own = np.array([line.split() for line in target.output.content().splitlines()], int)
-        history = root.journal.history.to_record(0, {}, {})
+        history = root.journal.history.to_record({}, {})
     blocks = class_total(history, history.class_blocks, NATIVE_CLASSES)
     assert len(own) == 6
     # The C and C++ runtimes keep a few blocks of their own, all made by the first checkpoint.

@@ -13,7 +13,7 @@ def test_a_long_history_is_thinned_evenly_and_keeps_its_floors():
         checkpoint["iteration"] = 10 * window
         floor = 0 if window == 1234 else window
         history.add(checkpoint[0], {7: Level(window, 1, floor, 0)})
-    at = history.to_record(0, {}, {}).iteration
+    at = history.to_record({}, {}).iteration
     assert (len(at), at[0], at[-1]) == (MOST_CHECKPOINTS, 0, 29_990)
     assert np.diff(at).max() < 0.02 * at[-1]
     levels = history.site_levels()[7]
@@ -29,5 +29,5 @@ def test_what_a_search_left_resident_counts_again_as_the_program_fills_it():
         checkpoint["iteration"], checkpoint["ends_pause"] = window, window == 2
         checkpoint["totals"]["bytes"][0, 4], checkpoint["rss_anonymous"] = live, rss
         history.add(checkpoint[0], {})
-    assert history.to_record(0, {}, {}).rss == [100, 110, 110, 140, 190]
+    assert history.to_record({}, {}).rss == [100, 110, 110, 140, 190]
     assert history.paused_rss == 0

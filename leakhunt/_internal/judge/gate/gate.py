@@ -11,7 +11,7 @@ from ...model.units import format_amount, format_duration, format_size
 from ..advice import where
 from ..outputs import output_checks
 from ..rules import is_blind, needs_more_time
-from ..stopping import LEAKED_TWICE, Stopper
+from ..stopping import LEAKED_TWICE, LOST, Stopper
 from ..thresholds import Timing
 from ..tree.commands import process_label, tree_levels, with_children_joined
 from .budgets import Budgets, Rule
@@ -297,6 +297,6 @@ class GateStopper(Stopper):
         if "failed" in outcomes:
             # The leak that showed twice may be an excused one. A failure needs its own two looks.
             is_sure = self._failures_in_a_row > 1 and any(map(self.has_confirmed, run.findings))
-            return LEAKED_TWICE if is_sure else None
+            return LEAKED_TWICE if is_sure else LOST if self._is_plain_loss(run, seconds) else None
         is_open = "inconclusive" in outcomes and (needs_more_time(run) or not is_blind(run))
         return None if is_open else super().answer(run, seconds)

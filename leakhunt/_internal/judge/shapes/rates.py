@@ -5,11 +5,12 @@ chance. The total has every one of them, but also whatever else was allocated. E
 trusted in inverse proportion to its variance.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
 
-from ...model.domains import is_bytes
+from ...model.domains import Kind, is_bytes
 from ...model.recording import History
 from ...model.result import Figure
 from ..thresholds import Counters
@@ -42,8 +43,29 @@ def corrected_by(trend: Trend, factor: float, text: str, figure: Figure) -> Tren
     )
 
 
-def correct_rate(history: History, suspect: Suspect, suspects: list[Suspect]) -> Suspect:
-    """`suspects` is all that grew, whose gains are taken out of the total."""
+class _Together:
+    """All that grew of one kind."""
+
+    def __init__(self, history: History, kind: Kind, suspects: list[Suspect]) -> None:
+        of_kind = [each for each in suspects if each.kind == kind]
+        self.exact_total = exact_total(history, kind)
+        self.live = sum((each.live for each in of_kind), 0 * self.exact_total)
+        self.series = SiteSeries([site for each in of_kind for site in each.sites])
+
+
+def correct_rates(
+    history: History, suspects: list[Suspect], kinds: Collection[Kind]
+) -> list[Suspect]:
+    """Correct those of these kinds. The gains of the others that grew are taken out of the total."""
+    present = {each.kind for each in suspects}.intersection(kinds)
+    together = {kind: _Together(history, kind, suspects) for kind in present}
+    return [
+        _correct_rate(history, each, together[each.kind]) if each.kind in together else each
+        for each in suspects
+    ]
+
+
+def _correct_rate(history: History, suspect: Suspect, together: _Together) -> Suspect:
     trend = suspect.trend
     if trend.shape != Shape.GROWING or trend.in_steps or not is_bytes(suspect.kind):
         return suspect
@@ -52,15 +74,14 @@ def correct_rate(history: History, suspect: Suspect, suspects: list[Suspect]) ->
     claimed = trend.rate * float(at[-1] - at[first])
     if not claimed or not (variance := SiteSeries(suspect.sites).sampling_variance(at[first])):
         return suspect
-    others = [each for each in suspects if each.kind == suspect.kind and each is not suspect]
-    total = exact_total(history, suspect.kind)[first:] / _rounding_factor(history, suspect)
-    rest = total - sum(each.live[first:] for each in others)
+    total = together.exact_total[first:] / _rounding_factor(history, suspect)
+    rest = total - (together.live - suspect.live)[first:]
     share = float(rest[-1] - rest[0]) / claimed
     if not Counters.LEAST_CONFIRMED_SHARE < share < 1 / Counters.LEAST_CONFIRMED_SHARE:
         return suspect  # chance does not explain so large a difference, so something else does
     wobble = float((np.maximum.accumulate(rest) - rest).max())
     noise = wobble**2 + (Counters.ROUNDING_ERROR_SHARE * float(np.ptp(total))) ** 2
-    noise += sum(SiteSeries(each.sites).sampling_variance(at[first]) for each in others)
+    noise += max(0.0, together.series.sampling_variance(at[first]) - variance)
     factor = 1 + (share - 1) * variance / (variance + noise)
     if abs(factor - 1) <= Counters.ROUNDING_ERROR_SHARE:
         return suspect

@@ -38,7 +38,7 @@ class Suspect:
     def route(self) -> Route:
         return route_of(self.stack)
 
-    @property
+    @functools.cached_property
     def inspections(self) -> list[Inspection]:
         return [site.inspection for site in self.sites if site.inspection]
 

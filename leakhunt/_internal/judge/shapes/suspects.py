@@ -1,5 +1,6 @@
 """Finds all that grew: site by site, then in groups of sites, then by exact size classes."""
 
+import heapq
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -13,8 +14,8 @@ from ..runtime import Runtime, own_memory_of
 from ..thresholds import Age, Causes, Counters, Sites, Span
 from .checks import check_by_repetition
 from .quiet import notable, start_up_of
-from .rates import correct_rate
-from .series import SiteSeries, Suspect, class_total, largest_of, stack_of
+from .rates import correct_rates
+from .series import SiteSeries, Suspect, class_total, largest_of, route_of, stack_of
 from .sites import SiteJudge
 from .trend import Rises, Shape, Trend, floats, share_of
 
@@ -134,14 +135,43 @@ def _by_its_classes(judge: SiteJudge, suspect: Suspect) -> Suspect:
     return replace(suspect, trend=exact, blocks_per_iteration=trend.rate)
 
 
+def _apart_from_crowds(
+    recording: Recording, sites: list[Site]
+) -> tuple[list[Site], list[list[Site]]]:
+    """Return the sites to judge one by one, and groups of the rest.
+
+    One line that runs a compiler has thousands of sites. Only those with the most survivors or the
+    most bytes could be a finding of their own.
+    """
+    by_line: dict[Hashable, list[Site]] = defaultdict(list)
+    for site in sites if len(sites) > 2 * Sites.MOST_JUDGED_ALONE else ():
+        by_line[site.kind, site.pool, route_of(stack_of(recording, site))].append(site)
+    start, crowds = start_up_of(recording), defaultdict(list)
+    ranks: list[Callable[[Site], int]] = [
+        lambda site: sum(born > start for born in site.survivors.iteration),
+        lambda site: site.levels.live[-1],
+    ]
+    for line, on_line in by_line.items():
+        if len(on_line) > 2 * Sites.MOST_JUDGED_ALONE:
+            leading = (heapq.nlargest(Sites.MOST_JUDGED_ALONE, on_line, key) for key in ranks)
+            alone = {site.id for each in leading for site in each}
+            for site in (each for each in on_line if each.id not in alone):
+                is_kept = site.oldest_death_iterations < start
+                crowds[line, is_kept, bool(site.levels.live[-1])].append(site)
+    crowded = {site.id for crowd in crowds.values() for site in crowd}
+    return [site for site in sites if site.id not in crowded], list(crowds.values())
+
+
 def _by_sites(judge: SiteJudge) -> list[Suspect]:
-    found = [
-        judge.suspect([site], judge.start)
+    moving = [
+        site
         for site in judge.recording.sites
         if site.levels.checkpoint
         and judge.at[site.levels.checkpoint[-1]] > Span.START_UP_SHARE * judge.at[-1]
         and not (judge.own and site.id in judge.own.sites)
     ]
+    alone, crowds = _apart_from_crowds(judge.recording, moving)
+    found = [judge.suspect([site], judge.start) for site in alone]
     growing = [each for each in found if each.trend.shape == Shape.GROWING]
     families = [_with_relatives(judge, each, found) for each in growing]
     found = _replacing(found, sorted(families, key=lambda each: -len(each.sites)))
@@ -156,6 +186,8 @@ def _by_sites(judge: SiteJudge) -> list[Suspect]:
     for key in keys:
         found = _replacing(found, list(_pooled(judge, found, key)))
     found = _replacing(found, list(_strays(judge, found)))
+    late = max(judge.start, start_up_of(judge.recording))
+    found += [judge.suspect(crowd, late) for crowd in crowds]
     grown = Counter(at for it in found if it.trend.shape > Shape.LEVELLED for at in it.classes)
     found = [
         _by_its_classes(judge, each) if all(grown[at] == 1 for at in each.classes) else each
@@ -211,10 +243,6 @@ def find_suspects(recording: Recording, runtimes: Sequence[Runtime]) -> list[Sus
             if each.kind == kind and (each.cache or each.trend.shape > Shape.LEVELLED)
         ]
         found += _by_classes(judge, kind, known)
-    found = [
-        each
-        if each.kind == "native" and judge.own
-        else correct_rate(recording.history, each, found)
-        for each in found
-    ]
+    kinds = [kind for kind in CLASSES_OF if not (kind == "native" and judge.own)]
+    found = correct_rates(recording.history, found, kinds)
     return [check_by_repetition(recording, each) for each in found]

@@ -1,6 +1,6 @@
 """Keeps a bounded number of checkpoints, however long the run."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -77,13 +77,19 @@ class ThinnedHistory:
         for index in surplus(at, MOST_CHECKPOINTS, keeps_start=True):
             self._fold_into_next(index)
 
+    def forget(self, sites: Set[int]) -> None:
+        """Drop the levels of sites that the probe has given back."""
+        self._changes = [
+            {site: each[site] for site in each.keys() - sites} for each in self._changes
+        ]
+
     def _fold_into_next(self, index: int) -> None:
         del self.checkpoints[index]
         earlier = self._changes.pop(index)
         later = self._changes[index] = self._changes[index].copy()  # a copy may share it
         for site, level in earlier.items():
-            last = later.get(site, level)
-            later[site] = last._replace(floor=min(level.floor, last.floor))
+            if (last := later.setdefault(site, level)).floor > level.floor:
+                later[site] = last._replace(floor=level.floor)
 
     def site_levels(self) -> dict[int, Levels]:
         rows: dict[int, list[tuple[int, ...]]] = {}
@@ -92,15 +98,13 @@ class ThinnedHistory:
                 rows.setdefault(site, []).append((checkpoint, *level))
         return {site: Levels(*map(list, zip(*each, strict=True))) for site, each in rows.items()}
 
-    def to_record(
-        self, probe_bytes: int, stages: Mapping[int, str], pools: Mapping[int, str]
-    ) -> History:
+    def to_record(self, stages: Mapping[int, str], pools: Mapping[int, str]) -> History:
         if not self.checkpoints:
             return History()
         rows = np.array(self.checkpoints, dtype=STRUCTS["checkpoint"])
         blocks, live_bytes = rows["totals"]["blocks"].T, rows["totals"]["bytes"].T
         used = np.flatnonzero(blocks.any(axis=1)).tolist()
-        rss = rows["rss_anonymous"] + rows["rss_files"] + rows["rss_shared"] - probe_bytes
+        rss = rows["rss_anonymous"] + rows["rss_files"] + rows["rss_shared"]
         jvm = rows["jvm"] if rows["jvm"]["code_resident"].any() else rows["jvm"][:0]
         return History(
             iteration=rows["iteration"].tolist(),

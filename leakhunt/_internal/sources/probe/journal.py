@@ -11,7 +11,7 @@ from ...agent.channel import STAGES
 from ...model.domains import Kind
 from ...model.names import printable
 from .history import Level, ThinnedHistory
-from .layout import KINDS, STRUCTS, Domain, Record
+from .layout import CONSTANTS, KINDS, STRUCTS, Domain, Record
 
 _HEAD = struct.Struct("II")
 # A target that writes faster than this reads must not keep the supervisor from its other duties.
@@ -54,6 +54,7 @@ class Journal:
         self._offset = 0
         self._unparsed = b""
         self._levels: dict[int, Level] = {}
+        self._vacated: set[int] = set()
 
     def _path(self, segment: int) -> Path:
         return self._stem.with_name(f"{self._stem.name}.{segment}.journal")
@@ -91,12 +92,21 @@ class Journal:
             at = end
         self._unparsed = data[at:]
 
+    def _vacate_place_of(self, site: int) -> None:
+        """Forget the site that had this one's place in the probe's table."""
+        if self.sites.pop(earlier := site - (1 << CONSTANTS["SITE_ID_SHIFT"]), None):
+            self._vacated.add(earlier)
+        if len(self._vacated) > len(self.sites):
+            self.history.forget(self._vacated)
+            self._vacated = set()
+
     def _take(self, record: int, payload: bytes) -> None:
         if record == Record.SITE_LEVEL:
-            site, *level = np.frombuffer(payload, STRUCTS["site_level"])[0].item()
+            site, *level = memoryview(payload).cast("q")
             self._levels[site] = Level(*level)
         elif record == Record.SITE:
             site, domain, stage, pool = struct.unpack_from("4Q", payload)
+            self._vacate_place_of(site)
             self.sites[site] = RawSite(
                 KINDS[domain], self.stages.get(stage), payload[32:], pool, domain == Domain.POOL
             )

@@ -20,6 +20,7 @@ _NEAR_BYTES = 256
 _REACH_BYTES = 64 << 10
 _POINTERS_KEPT = 8
 _WORD_BYTES = 8
+_SIEVE_GRAIN_BITS, _SIEVE_SLOTS = 8, 1 << 21
 # A tensor's data is three blocks away from its Python object, and a wrapper adds one or two.
 _MOST_FURTHER_HOPS = 4
 _HOPS_PATIENCE_SECONDS = 15
@@ -32,6 +33,22 @@ _LARGEST_HEADER_BYTES = 32
 class Pointer(NamedTuple):
     location: int
     value: int
+
+
+class _Sieve:
+    """Rules out, at one look-up for each word, nearly all that point into none of some spans."""
+
+    def __init__(self, lows: NDArray[np.int64], highs: NDArray[np.int64]) -> None:
+        self._low, self._high = lows.min(), highs.max()
+        self._is_near = np.zeros(_SIEVE_SLOTS, bool)
+        firsts, lasts = lows >> _SIEVE_GRAIN_BITS, highs >> _SIEVE_GRAIN_BITS
+        for step in range((lasts - firsts).max() + 1):
+            self._is_near[np.minimum(firsts + step, lasts) & (_SIEVE_SLOTS - 1)] = True
+
+    def places_in(self, words: NDArray[np.int64]) -> NDArray[np.intp]:
+        places = np.flatnonzero((words >= self._low) & (words <= self._high))
+        slots = (words[places] >> _SIEVE_GRAIN_BITS) & (_SIEVE_SLOTS - 1)
+        return places[self._is_near.take(slots)]
 
 
 def _resident_spans(region: Region, page_map: BinaryIO) -> Iterator[tuple[int, int]]:
@@ -65,7 +82,7 @@ def resident_words(pid: int, regions: list[Region]) -> Iterator[tuple[int, NDArr
 
 
 def find_pointers(
-    pid: int, regions: list[Region], blocks: dict[int, int]
+    pid: int, regions: list[Region], blocks: dict[int, int], seconds: float = _PATIENCE_SECONDS
 ) -> dict[int, list[Pointer]] | None:
     """Find pointers to `blocks`, given as sizes by address. None if the scan was cut short."""
     starts = np.array(sorted(blocks), np.int64)
@@ -73,20 +90,20 @@ def find_pointers(
     # glibc's free lists point at a block's last word, which doubles as its neighbour's header.
     reach = np.clip(sizes - _WORD_BYTES, 1, _REACH_BYTES)
     found: dict[int, list[Pointer]] = defaultdict(list)
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    sieve, deadline = _Sieve(starts, starts + reach), time.monotonic() + seconds
     try:
         for base, words in resident_words(pid, regions):
             if time.monotonic() > deadline:
                 return None
-            places = np.flatnonzero((words >= starts[0]) & (words < starts[-1] + _REACH_BYTES))
+            places = sieve.places_in(words)
             values, locations = words[places], base + _WORD_BYTES * places
             block = starts.searchsorted(values, "right") - 1
             from_inside = (locations >= starts[block]) & (locations < starts[block] + sizes[block])
-            for hit in np.flatnonzero((values < starts[block] + reach[block]) & ~from_inside):
-                pointers = found[int(starts[block[hit]])]
-                is_near = values[hit] - starts[block[hit]] < _NEAR_BYTES
-                if len(pointers) < _POINTERS_KEPT * (2 if is_near else 1):
-                    pointers.append(Pointer(int(locations[hit]), int(values[hit])))
+            is_hit = (values < starts[block] + reach[block]) & ~from_inside
+            hits = (each[is_hit].tolist() for each in (starts[block], locations, values))
+            for start, location, value in zip(*hits, strict=True):
+                if len(found[start]) < _POINTERS_KEPT * (2 if value - start < _NEAR_BYTES else 1):
+                    found[start].append(Pointer(location, value))
     except OSError:
         return None
     return dict(found)
@@ -97,13 +114,12 @@ def _pointers_into(
 ) -> dict[tuple[int, int], list[int]]:
     """For each span, find the last address in it that is pointed at, and return from where."""
     lows, highs = np.array(sorted(spans, key=lambda each: each[1]), np.int64).T
-    hits = [np.zeros((2, 0), np.int64)]
+    sieve, hits = _Sieve(lows, highs), [np.zeros((2, 0), np.int64)]
     for base, words in resident_words(pid, regions):
         if time.monotonic() > deadline:
             return {}
-        places = np.flatnonzero((words >= lows.min()) & (words <= highs[-1]) & (words & 7 == 0))
-        values = words[places]
-        places = places[highs[highs.searchsorted(values)] - values <= _LARGEST_STRUCT_BYTES]
+        places = sieve.places_in(words)
+        places = places[words[places] & 7 == 0]
         places = places[words[places].argsort()]
         # An address such as a type's has millions of pointers, which must not all be kept.
         ranks = np.arange(len(places)) - words[places].searchsorted(words[places])
@@ -111,12 +127,13 @@ def _pointers_into(
         hits.append(np.stack([words[places], base + _WORD_BYTES * places]))
     every = np.concatenate(hits, axis=1)
     values, locations = every[:, every[0].argsort()]
-    found = {}
-    for low, high, end in zip(lows, highs, values.searchsorted(highs, "right"), strict=True):
-        if end and values[end - 1] >= low:
-            start = max(values.searchsorted(values[end - 1]), end - _POINTERS_PER_HOP)
-            found[int(low), int(high)] = locations[start:end].tolist()
-    return found
+    if not len(values):
+        return {}
+    ends = values.searchsorted(highs, "right")
+    starts = np.maximum(values.searchsorted(values[ends - 1]), ends - _POINTERS_PER_HOP)
+    is_found = (ends > 0) & (values[ends - 1] >= lows)
+    rows = zip(*(each[is_found].tolist() for each in (lows, highs, starts, ends)), strict=True)
+    return {(low, high): locations[start:end].tolist() for low, high, start, end in rows}
 
 
 def follow_back(
@@ -140,7 +157,7 @@ def follow_back(
     found: dict[int, list[int]] = {block: [] for block in locations}
     latest, deadline = locations, time.monotonic() + _HOPS_PATIENCE_SECONDS
     for _ in range(_MOST_FURTHER_HOPS):
-        spans = {at: span_of(at) for each in latest.values() for at in each}
+        spans = {at: span_of(at) for at in set().union(*latest.values())}
         try:
             into = _pointers_into(pid, regions, set(spans.values()), deadline) if spans else {}
         except OSError:

@@ -28,9 +28,16 @@ def _bucket_middle_ns(bucket: int) -> int:
     return ((bucket - shift * steps) << shift) + (1 << shift) // 2
 
 
+def live_among(samples: NDArray[np.void]) -> NDArray[np.void]:
+    live: NDArray[np.void] = samples[(samples["address"] != 0) & (samples["weight"] != 0)]
+    live["address"] &= (1 << CONSTANTS["POOL_SHIFT"]) - 1
+    return live
+
+
 class Tables:
     def __init__(self, path: Path) -> None:
-        self._shared = np.memmap(path, dtype=STRUCTS["shared"], mode="r+", shape=(1,))
+        mapped = np.memmap(path, dtype=STRUCTS["shared"], mode="r+", shape=(1,))
+        self._shared = np.asarray(mapped)  # indexing the subclass takes several times as long
 
     @classmethod
     def open_if_ready(cls, path: Path) -> "Tables | None":
@@ -70,36 +77,25 @@ class Tables:
         python_bytes = live_bytes[PYTHON_LARGE_CLASSES].sum() + small_bytes
         return int(live_bytes[NATIVE_CLASSES].sum()), int(python_bytes)
 
+    def _copy(self, table: str) -> NDArray[np.void]:
+        """Copy it as plain bytes, since numpy would go field by field."""
+        entries = self._shared[table][0, : self.header(f"{table}_in_file")]
+        return np.frombuffer(entries.view(np.uint8).tobytes(), entries.dtype)
+
+    def copy_samples(self) -> NDArray[np.void]:
+        return self._copy("samples")
+
+    def copy_sites(self) -> NDArray[np.void]:
+        return self._copy("sites")
+
     def live_samples(self) -> NDArray[np.void]:
-        samples = np.array(self._shared["samples"][0, : self.header("samples_used")])
-        live: NDArray[np.void] = samples[(samples["address"] != 0) & (samples["weight"] != 0)]
-        live["address"] &= (1 << CONSTANTS["POOL_SHIFT"]) - 1
-        return live
-
-    def _sites(self) -> NDArray[np.void]:
-        return self._shared["sites"][0, : self.header("sites_used")]
-
-    def oldest_deaths(self) -> list[int]:
-        ages: list[int] = self._sites()["oldest_death"].tolist()
-        return ages
-
-    def collected(self) -> dict[int, int]:
-        """Return, by site, the bytes that the probe's garbage collections have released so far."""
-        amounts = np.array(self._sites()["collected"])
-        return {int(site): int(amounts[site]) for site in np.flatnonzero(amounts)}
-
-    def live_at_peak(self) -> dict[int, int]:
-        sites = np.array(self._sites())
-        saved = sites["peak_serial"] == self.header("peak_serial")
-        live = np.where(saved, sites["live_at_peak"], sites["live"])
-        return {int(site): int(live[site]) for site in np.flatnonzero(live)}
+        return live_among(self.copy_samples())
 
     def latency(self, stages: Mapping[int, str], dense: bool) -> dict[str, Histogram]:
         histograms = {}
-        # A copy, since numpy raises if an array changes while it looks for what is not zero.
-        by_stage = np.array(self._shared["latency"][0, int(dense)])
         for number, stage in stages.items():
-            counts = by_stage[number]
+            # A copy, since numpy raises if an array changes while it looks for what is not zero.
+            counts = np.array(self._shared["latency"][0, int(dense), number])
             if used := np.flatnonzero(counts).tolist():
                 middles = [_bucket_middle_ns(bucket) for bucket in used]
                 histograms[stage] = Histogram(middles, counts[used].tolist())
@@ -136,6 +132,7 @@ class ProbedProcess:
         self.tables: Tables | None = None
         self.tables_file = stem.with_suffix(".tables")
         self.mailbox = stem.with_suffix(".mail")
+        self.seen_iterations: int | None = None  # when it was last known to be running
         self._received = 0
 
     def catch_up(self) -> None:

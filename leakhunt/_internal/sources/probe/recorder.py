@@ -5,7 +5,6 @@ import linecache
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
 
 import numpy as np
 from msgspec.structs import replace
@@ -16,32 +15,33 @@ from ...model.names import as_on_disk, printable
 from ...model.recording import (
     CodePlaces,
     Frame,
-    Histogram,
     Inspection,
     Keeper,
     Levels,
-    Peak,
+    Pauses,
     PoolState,
     Recording,
     RouteShare,
     Site,
     Survivors,
 )
+from ...pacing import Pace
 from ...privacy.routes import OTHER_ROUTES
 from ...verdict.assembly import is_own
 from .. import procfs
 from ..gpu.source import GpuSource
 from ..symbols.stacks import StackReader
 from ..trail import Source, Trail
-from .history import ThinnedHistory
 from .layout import POOL_STATES, STRUCTS
 from .process import ProbedProcess, Tables
+from .reading import Reading
 
 # Each of these is made with a pid, and followed in every probed process.
 SOURCES: list[Callable[[int], Source]] = [GpuSource]
 
 _CONTEXT_LINES = 3
 _NAMES_KEPT = 8
+_NAMING_COST_RATIO = 1000
 _MOST_SITES_WITH_LINES = 192
 _UNREAD_PYTHON_HEAP = (
     "Python's objects were not counted, since they come from an allocator that leakhunt cannot "
@@ -53,7 +53,7 @@ _READABLE_PYTHON_HEAP = (
 )
 _FROM_HEADER = (
     *("samples_taken", "samples_dropped", "late_samples_dropped", "stacks_dropped"),
-    *("most_collected_bytes", "released_bytes", "released_large_bytes"),
+    *("most_collected_bytes", "released_bytes", "released_large_bytes", "probe_bytes"),
 )
 _NO_SAMPLES: NDArray[np.void] = np.zeros(0, STRUCTS["sample"])
 
@@ -63,23 +63,7 @@ def _tally(names: Iterable[str]) -> dict[str, int]:
     counts = Counter(names)
     if len(counts) > _NAMES_KEPT:
         counts = Counter(re.sub(r"\d+", "*", name) for name in counts.elements())
-    return dict(counts.most_common(_NAMES_KEPT))
-
-
-@dataclass(frozen=True)
-class Reading:
-    """A copy of the probe's tables, which change as the process goes on."""
-
-    history: ThinnedHistory = field(default_factory=ThinnedHistory)
-    samples_by_site: dict[int, NDArray[np.void]] = field(default_factory=dict)
-    oldest_deaths: list[int] = field(default_factory=list)
-    live_at_peak: dict[int, int] = field(default_factory=dict)
-    collected: dict[int, int] = field(default_factory=dict)
-    peak: Peak = field(default_factory=Peak)
-    header: np.void = field(default_factory=lambda: np.zeros(1, STRUCTS["header"])[0])
-    latency_thin: dict[str, Histogram] = field(default_factory=dict)
-    latency_dense: dict[str, Histogram] = field(default_factory=dict)
-    route_requests: dict[int, int] = field(default_factory=dict)
+    return dict(counts.most_common()[:_NAMES_KEPT])
 
 
 class Recorder:
@@ -90,10 +74,11 @@ class Recorder:
         self.keepers: dict[int, Keeper] = {}
         self.retraced_stacks: dict[int, list[Frame]] = {}
         self.python_thread_names: dict[int, str] = {}
-        self.highest_rss = self.peak_before_pause = 0
+        self.peak_before_pause = self._highest_rss = 0
+        self._naming_pace = Pace(0, 0, _NAMING_COST_RATIO)
         sources = (make(process.pid) for make in SOURCES)
         self.trails = {source.kind: Trail(source, tables) for source in sources}
-        self._pid = process.pid
+        self.pid = process.pid
         self._journal = process.journal
         self._tables = tables
         self._thread_names: dict[int, str] = {}
@@ -104,31 +89,20 @@ class Recorder:
         for trail in self.trails.values():
             trail.follow()
 
-    def read_target(self) -> None:
-        tables, pid, history = self._tables, self._pid, self._journal.history.copy()
-        samples = tables.live_samples()
-        iteration = tables.header("peak_iteration")
-        stage = self._journal.stages.get(tables.header("peak_stage"))
-        # Those born since the last checkpoint are in no reading of the counters.
-        samples = samples[samples["iteration"] < history.iterations]
-        samples = samples[np.lexsort((samples["iteration"], samples["site"]))]
-        sites, starts = np.unique(samples["site"], return_index=True)
-        self.reading = Reading(
-            history,
-            dict(zip(sites.tolist(), np.split(samples, starts[1:]), strict=False)),
-            live_at_peak=tables.live_at_peak(),
-            collected=tables.collected(),
-            oldest_deaths=tables.oldest_deaths(),  # after those, so that it has each of their sites
-            peak=Peak(tables.header("peak_rss"), iteration if iteration >= 0 else None, stage),
-            header=tables.copy_header(),
-            latency_thin=tables.latency(self._journal.stages, dense=False),
-            latency_dense=tables.latency(self._journal.stages, dense=True),
-            route_requests=tables.route_requests(),
-        )
-        if regions := procfs.regions(pid):  # a dead process keeps its last reading
-            self._regions = regions
-            self._thread_names = procfs.thread_names(pid)
-            self._descriptors = procfs.descriptor_targets(pid)
+    def read_target(self, is_routine: bool = False) -> None:
+        """A routine reading is only in case the process dies, and may keep older names."""
+        self.reading = Reading.take(self._tables, self._journal)
+        if is_routine and not self._naming_pace.is_due:
+            return
+        with self._naming_pace.working():
+            if regions := procfs.regions(self.pid):  # a dead process keeps its last reading
+                self._regions = regions
+                self._thread_names = procfs.thread_names(self.pid)
+                self._descriptors = procfs.descriptor_targets(self.pid)
+
+    def note_highest_rss(self, rss_bytes: int) -> None:
+        """Take a figure that was read from outside, and so includes the probe's memory."""
+        self._highest_rss = max(self._highest_rss, rss_bytes - self._tables.header("probe_bytes"))
 
     def read_source_lines(self) -> None:
         """Read debug information, which is slow, only for the sites with most survivors."""
@@ -171,7 +145,7 @@ class Recorder:
         pools = self._journal.pools.items()
         return {pool: name for pool, name in pools if self._pool_state(pool) == "proven"}
 
-    def _site(self, number: int, levels: Levels, stack: list[int]) -> Site:
+    def _site(self, number: int, levels: Levels, stack: list[int], pools: dict[int, str]) -> Site:
         raw = self._journal.sites[number]
         samples = self.reading.samples_by_site.get(number, _NO_SAMPLES)
         is_counted = not is_bytes(raw.kind)
@@ -188,12 +162,12 @@ class Recorder:
                 weight=samples["weight"].tolist(),
                 size_class=samples["size_class"].tolist(),
             ),
-            oldest_death_iterations=self.reading.oldest_deaths[number],
+            oldest_death_iterations=self.reading.oldest_deaths.get(number, 0),
             collected=self.reading.collected.get(number, 0),
             live_at_peak=self.reading.live_at_peak.get(number, 0) if is_in_rss else 0,
             keeper=self.keepers.get(number),
         )
-        if pool := raw.pool and self._trusted_pools().get(raw.pool):
+        if pool := pools.get(raw.pool):
             site.pool, site.grows_pool = (pool, None) if raw.is_in_pool else (None, pool)
         if self.reading.route_requests:
             site.routes = self._route_shares(samples, is_counted)
@@ -213,21 +187,16 @@ class Recorder:
         """Return the recording with all that was measured as of the last `read_target`."""
         journal, tables, reading = self._journal, self._tables, self.reading
         levels, end = reading.history.site_levels(), reading.history.iterations
-        indexes: dict[Frame, int] = {}
-
-        def index_frames(stack: list[Frame]) -> list[int]:
-            return [indexes.setdefault(frame, len(indexes)) for frame in stack]
-
-        sites, pools = [], self._trusted_pools()
+        sites, pools, numbering = [], self._trusted_pools(), self.stacks.numbering()
         for number in sorted(
             {*levels, *reading.live_at_peak, *reading.collected} & journal.sites.keys()
         ):
             if journal.sites[number].is_in_pool and journal.sites[number].pool not in pools:
                 continue
-            stack = index_frames(self.stacks.stack_of(number))
-            sites.append(self._site(number, levels.get(number, Levels()), stack))
+            stack = self.stacks.numbered_stack_of(number)
+            sites.append(self._site(number, levels.get(number) or Levels(), stack, pools))
             if inspection := self.inspections.get(number):
-                retraced = index_frames(self.retraced_stacks.get(number, []))
+                retraced = numbering.number(self.retraced_stacks.get(number, []))
                 sites[-1].inspection = replace(inspection, retraced_stack=retraced)
         if tables.header("has_unread_python_heap"):
             recording = replace(
@@ -237,26 +206,29 @@ class Recorder:
                 notes=[*recording.notes, _UNREAD_PYTHON_HEAP],
             )
         code = replace(recording.code or CodePlaces(), program=self.stacks.program)
-        probe_bytes = tables.header("probe_bytes")
         highs = [int(each["rss_high"]) for each in reading.history.checkpoints]
-        peak_rss = max(reading.peak.rss, self.highest_rss, *highs) - probe_bytes
+        peak_rss = max(reading.peak.rss, self._highest_rss, *highs)
         peak_rss = max(self.peak_before_pause, peak_rss - max(0, reading.history.paused_rss))
         return replace(
             recording,
-            probe_bytes=probe_bytes,
+            pauses=Pauses(
+                int(reading.header["pauses"]),
+                float(reading.header["pauses_ns"] / 1e9),
+                float(reading.header["longest_pause_ns"] / 1e9),
+            ),
             **{name: int(reading.header[name]) for name in _FROM_HEADER},
             peak=replace(reading.peak, rss=max(0, peak_rss)),
-            history=reading.history.to_record(probe_bytes, journal.stages, pools),
+            history=reading.history.to_record(journal.stages, pools),
             pool_states={name: self._pool_state(pool) for pool, name in journal.pools.items()},
             series={
                 kind: series
                 for kind, trail in self.trails.items()
                 if (series := trail.series(end, recording.counted_by, self._regions))
             },
-            frames=list(indexes),
+            frames=list(numbering.frames),
             code=code,
             sites=sites,
-            sources=_read_sources(each for each in indexes if is_own(each, code)),
+            sources=_read_sources(each for each in numbering.frames if is_own(each, code)),
             descriptors=_tally(self._descriptors.values()),
             threads=_tally(map(self._thread_name, self._thread_names)),
             latency_thin=reading.latency_thin,

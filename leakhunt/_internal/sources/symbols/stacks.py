@@ -23,6 +23,17 @@ _CALL_MACHINERY = ("_ctypes.", "libffi.", "libffi-", "_cffi_backend.", "_asyncio
 _STARTERS = ("libc.so", "libpthread.so", "libstdc++.so", "ld-linux")
 
 
+class FrameNumbering:
+    """Numbers the frames of a recording, and remembers each site's stack from save to save."""
+
+    def __init__(self) -> None:
+        self.frames: dict[Frame, int] = {}
+        self.stacks: dict[int, list[int]] = {}
+
+    def number(self, stack: list[Frame]) -> list[int]:
+        return [self.frames.setdefault(frame, len(self.frames)) for frame in stack]
+
+
 class StackReader:
     def __init__(self, process: ProbedProcess, is_python: bool) -> None:
         self.program: str | None = None  # the executable's name, if it has debug information
@@ -32,6 +43,7 @@ class StackReader:
         self._libraries: dict[int, Library] = {}
         self._frames: dict[int, tuple[Frame, ...]] = {}
         self._stacks: dict[int, list[Frame]] = {}
+        self._numbering = FrameNumbering()
         self._named_late: set[int] = set()
 
     def _library(self, module: int) -> Library:
@@ -77,7 +89,22 @@ class StackReader:
             for word in (journal.java_frames.keys() | journal.symbols.keys()) - self._named_late:
                 self._named_late.add(word)
                 self._frames.pop(word, None)
-            self._stacks.clear()
+            self._forget_stacks()
+
+    def _forget_stacks(self) -> None:
+        self._stacks, self._numbering = {}, FrameNumbering()
+
+    def numbering(self) -> FrameNumbering:
+        """Return the numbering that `numbered_stack_of` goes by, until the journal is next read."""
+        self._forget_if_named_since()
+        if len(self._stacks) > 2 * len(self._stacks.keys() & self._journal.sites.keys()):
+            self._forget_stacks()  # most were those of sites that have been given back
+        return self._numbering
+
+    def numbered_stack_of(self, site: int) -> list[int]:
+        if site not in self._numbering.stacks:
+            self._numbering.stacks[site] = self._numbering.number(self.stack_of(site))
+        return self._numbering.stacks[site]
 
     def stack_of(self, site: int) -> list[Frame]:
         """Return its frames, outermost first, without the interpreter's or leakhunt's."""
@@ -88,7 +115,9 @@ class StackReader:
                 if word not in self._frames:
                     self._frames[word] = self._resolve(word)
                 for frame in self._frames[word]:
-                    if frame.library is None and (frame.file or "").startswith(_AGENT_FOLDER):
+                    if frame.library and stack:  # by far the commonest case
+                        stack.append(frame)
+                    elif frame.library is None and (frame.file or "").startswith(_AGENT_FOLDER):
                         stack.clear()
                     elif not _is_plumbing(frame, is_outermost=not stack):
                         stack.append(frame)
@@ -108,7 +137,7 @@ class StackReader:
             for offset, calls in self._library(module).lines_at(wanted).items():
                 word = module << MODULE_SHIFT | offset
                 self._frames[word] = tuple(_frames_of(calls, self._frames[word][0]))
-        self._stacks.clear()
+                self._forget_stacks()
 
 
 def _frames_of(calls: list[SourceLine], plain: Frame) -> Iterator[Frame]:

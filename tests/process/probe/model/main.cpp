@@ -54,10 +54,12 @@ static void check_sites() {
   for (int64_t i = 1; i < tables->header.samples_used; i++) {
     const sample &each = tables->samples[i];
     if (!each.address) continue;
-    CHECK(each.site < sites && each.weight && each.size_class != CLASS_THREAD);
-    sums[each.site].samples++;
-    sums[each.site].live_blocks += each.weight;
-    sums[each.site].live += each.weight * (each.size_class == CLASS_DESCRIPTOR ? 1 : each.bytes);
+    uint32_t place = each.site % (1 << SITE_ID_SHIFT);
+    CHECK(place < sites && each.weight && each.size_class != CLASS_THREAD);
+    CHECK(tables->sites[place].id == each.site && tables->sites[place].hash);
+    sums[place].samples++;
+    sums[place].live_blocks += each.weight;
+    sums[place].live += each.weight * (each.size_class == CLASS_DESCRIPTOR ? 1 : each.bytes);
   }
   for (int64_t i = 0; i < sites; i++) {
     const site &each = tables->sites[i];

@@ -1,19 +1,21 @@
-"""Makes an environment for each release of a framework that the long tests soak."""
+"""Makes an environment for each release of a framework that the long tests and benchmarks soak."""
 
 import fcntl
 import subprocess
 import sys
 
-from places import ROOT
+from toolchains import TOOLS
 
-FOLDER = ROOT / ".tools/frameworks"
+FOLDER = TOOLS / "frameworks"
 TORCH = "torch==2.13.0"
+JAX = "jax==0.10.2"
+WITH_TRANSFORMERS = (TORCH, "transformers")
 
 
-def python_with(*packages):
+def python_with(*packages: str) -> str:
     """Returns an interpreter that has these packages, and no leakhunt."""
     folder = FOLDER / "+".join(packages).replace("==", "-").replace("<", "-below-")
-    python = folder / "bin/python"
+    python = str(folder / "bin/python")
     FOLDER.mkdir(parents=True, exist_ok=True)
     with (FOLDER / f"{folder.name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -25,4 +27,4 @@ def python_with(*packages):
                 tool = ["uv", "pip", "install", "--python", python]
             subprocess.run([sys.executable, "-m", *tool, "-q", *packages], check=True)
             (folder / "ready").touch()
-    return str(python)
+    return python
