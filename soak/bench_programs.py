@@ -57,10 +57,11 @@ def measure(name: str, leaks: bool, seconds: float, scratch: Path) -> str:
     if not is_run_folder(out):
         raise click.ClickException(f"{name} could not be run: {' '.join(program.command)}")
     recording, run = open_run(out).lead
+    longest_pause = run.pauses.longest_seconds if run.pauses else 0.0
     return (
         f"{name + ', leaking' * leaks:22}{run.verdict:14}{share:>10.1%}{ending_seconds:>10.1f} s"
         f"{share_without_stack(recording):>11.2%}"
-        f"{format_size(recording.probe_bytes):>10}{format_duration(run.pauses.longest_seconds):>10} {recording.stacks_dropped} {len(recording.sites)} {run.iterations} {run.pauses.count} {run.holder_search} {out}"
+        f"{format_size(recording.probe_bytes):>10}{format_duration(longest_pause):>10}"
     )
 
 

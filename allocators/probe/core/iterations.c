@@ -83,6 +83,9 @@ void count_by(enum counter source) {
     for (int64_t index = 0; index < header->sites_used; index++)
       shared->sites[index].oldest_death = 0;
     header->peak_iteration = -1;
+    STORE(header->pauses, 0);
+    STORE(header->pauses_ns, 0);
+    STORE(header->longest_pause_ns, 0);
     header->began_ns = course.began_ns = clock_ns(CLOCK_MONOTONIC);
     header->counted_from = LOAD(board->begun);
     STORE(course.due_iteration, INT64_MAX);

@@ -7,7 +7,7 @@
 #define SHORT_PAUSE_NS (15 * MS)
 
 enum {
-  NS_PER_SMALL_OBJECT = 100,  // which stands in until a collection has been timed
+  NS_PER_SMALL_OBJECT = 100,  // for those that were made since the last collection
   LEAST_RISE_BYTES = 256 << 10,
   // An open file or a thread that only garbage keeps should be noticed after a few.
   BYTES_PER_HANDLE = 32 << 10,
@@ -16,7 +16,7 @@ enum {
 };
 
 PER_PROCESS static struct {
-  int64_t levels[FLOOR_CHECKPOINTS], small_objects;
+  int64_t levels[FLOOR_CHECKPOINTS], small_objects, timed_objects;
   int64_t floor, settled_floor;  // of the last few levels: now, and at its lowest since collecting
   unsigned checkpoints, doublings;
 } garbage;
@@ -46,7 +46,8 @@ static int64_t rise_bytes(void) { return LOAD(garbage.floor) - LOAD(garbage.sett
 
 // `cost_ns` is that of the last collection, or 0.
 bool is_collection_worthwhile(int64_t cost_ns) {
-  if (!cost_ns) cost_ns = LOAD(garbage.small_objects) * NS_PER_SMALL_OBJECT;
+  int64_t new_objects = LOAD(garbage.small_objects) - LOAD(garbage.timed_objects);
+  if (new_objects > 0) cost_ns += new_objects * NS_PER_SMALL_OBJECT;
   return cost_ns < SHORT_PAUSE_NS || rise_bytes() >= LEAST_RISE_BYTES << LOAD(garbage.doublings);
 }
 
@@ -57,4 +58,5 @@ void note_collection(int64_t released_bytes) {
   if (was_garbage || (rise_bytes() >= LEAST_RISE_BYTES && doublings < MOST_DOUBLINGS))
     STORE(garbage.doublings, was_garbage ? 0 : doublings + 1);
   STORE(garbage.settled_floor, LOAD(garbage.floor));
+  STORE(garbage.timed_objects, LOAD(garbage.small_objects));
 }

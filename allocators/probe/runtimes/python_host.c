@@ -295,6 +295,7 @@ static void collect(bool is_forced) {
   STORE(header->is_collector_off, is_collector_off());
   if (!note_full_collections() || is_forced) {
     if (!LOAD(header->is_collector_off)) PyGC_Collect();
+    note_collection(LOAD(header->collected_bytes) - before);
     note_full_collections();
     STORE(host.collection_cost_ns, clock_ns(CLOCK_THREAD_CPUTIME_ID) - began_ns);
   }
@@ -322,9 +323,7 @@ void collect_between_iterations(void) {
 
 static void collect_and_rest(bool is_last) {
   int64_t began_ns = clock_ns(CLOCK_MONOTONIC);
-  int64_t collected_before = LOAD(shared->header.collected_bytes);
   collect(is_last);
-  note_collection(LOAD(shared->header.collected_bytes) - collected_before);
   if (!is_last) note_pause(began_ns);
   int64_t cost_ns = host.collection_cost_ns ?: USUAL_COLLECTION_NS,
           now_ns = clock_ns(CLOCK_MONOTONIC);

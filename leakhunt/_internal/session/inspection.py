@@ -35,6 +35,7 @@ _BYTES_PER_BLOCK = 2000
 _REQUEST_SHARE = 0.15
 _MOST_BLOCKS = 8000
 _MOST_ARENAS = 4000
+_LEAST_REACHED_SHARE = 0.2  # a keeper must lead to half, and the scan leaves some pointers out
 _SAMPLED_FIELDS = ["address", "bytes", "weight", "iteration"]
 _GLOBAL = "a global variable of "
 _MOST_SITES = 128
@@ -245,10 +246,17 @@ class Inquiry:
             "tracemalloc": with_tracemalloc,
             "most_extra_iterations": max(self._recording.history.iteration, default=0) // 4,
             "has_native_growth": any(
-                self._sites[it].kind != "python"
+                self._sites[it].kind != "python" and self._may_be_reached(it)
                 for it in self._growing & self._growing_samples.keys()
             ),
         }
+
+    def _may_be_reached(self, number: int) -> bool:
+        """Say whether enough of a site's blocks have pointers for a keeper to be found."""
+        found = self._recorder.inspections.get(number)
+        if found is None or found.pointed_at is None:
+            return True
+        return found.pointed_at > _LEAST_REACHED_SHARE * found.examined
 
     @functools.cached_property
     def _growing_samples(self) -> dict[int, NDArray[np.void]]:

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from msgspec import structs
 
+from ..agent.holders.budget import collector_paused
 from ..errors import LeakhuntError, UsageError
 from ..judge.stopping import PASS_EARNED, WORTH_INSPECTING, Stopper
 from ..judge.thresholds import Stopping
@@ -84,8 +85,12 @@ class StopPolicy:
 class Looks:
     """Judges each process now and then, with a stopper of its own."""
 
-    def __init__(self, new_stopper: Callable[[], Stopper], workload: Workload) -> None:
-        self._workload = workload
+    def __init__(
+        self,
+        new_stopper: Callable[[], Stopper],
+        seem_lost: Callable[[int, list[int]], bool] = lambda _pid, _sites: False,
+    ) -> None:
+        self._seem_lost = seem_lost
         self._has_scanned = False
         self._due_seconds = Stopping.LEAST_SECONDS
         self.wait_for_rare_leaks = new_stopper().waits_for_rare_leaks
@@ -151,7 +156,7 @@ class Looks:
             is_apt = run.workers == 1 and stopper.may_be_plain_loss(run, at.seconds)
             if is_apt and not self._has_scanned and not stopper.excuses(run):
                 self._has_scanned = True
-                if all(self._workload.seem_lost(run.pid, each.sites) for each in run.findings):
+                if all(self._seem_lost(run.pid, each.sites) for each in run.findings):
                     return WORTH_INSPECTING
         return None
 
@@ -172,7 +177,9 @@ class Session:
         self._listener = listener
         has_length = policy.iterations or policy.seconds
         self._looks = (
-            Looks(policy.new_stopper, workload) if policy.new_stopper and not has_length else None
+            Looks(policy.new_stopper, workload.seem_lost)
+            if policy.new_stopper and not has_length
+            else None
         )
         self._stopped_at: Progress | None = None  # by a look
         self._progress: Progress | None = None  # the last that the listener heard of
@@ -268,7 +275,8 @@ class Session:
 
     def _save(self) -> Run:
         workload, folder = self._workload, self._folder
-        with workload.pace.working():
+        # A recording is very many objects with no cycles, which the collector would go through.
+        with workload.pace.working(), collector_paused():
             recordings, tree = workload.recordings(), workload.launch.tree
             if self._looks and self._looks.wait_for_rare_leaks:
                 recordings = [structs.replace(each, is_open_ended=True) for each in recordings]

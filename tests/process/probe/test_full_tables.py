@@ -75,17 +75,52 @@ def test_with_no_room_for_samples_the_counters_still_find_a_leak(soak_outcome, c
     assert run.findings[0].per_iteration == pytest.approx(3000, rel=0.02)
 
 
-def test_stacks_beyond_the_table_are_counted_and_a_leak_keeps_its_line(soak_outcome, cli):
+def test_stacks_that_keep_nothing_take_no_room(soak_outcome):
+    """Three times as many as the table has room for, and then a leak on a stack of its own."""
     source = """
-        many_lines = compile("faults.allocate(100, 1)\\n" * 9000, "generated", "exec")
         def step(state, i):
-            i == 20 and exec(many_lines)
-            faults.allocate(3000, 0)
+            if i < 300:
+                for path in range(500): faults.allocate_recursively(40, 1, 500 * i + path, 18)
+            else:
+                faults.allocate_recursively(3000, 0, 0, 20)
     """
-    outcome = soak_outcome(source, iterations=600, environment=EVERY_STACK)
+    outcome = soak_outcome(source, iterations=900, environment=EVERY_STACK)
+    (recording,), (run,) = outcome.run.recordings, outcome.result.runs
+    assert recording.samples_taken > 150_000
+    assert (recording.stacks_dropped, recording.probe_bytes < 8 << 20) == (0, True)
+    (finding,) = run.findings
+    assert (finding.per_iteration, finding.place.line) == (pytest.approx(3000, rel=0.02), 6)
+    assert sum("allocate_recursively" in each.function for each in finding.stack) >= 20
+
+
+def test_a_line_that_keeps_blocks_from_ever_new_stacks_is_named(soak_outcome):
+    source = """
+        def step(state, i):
+            for path in range(200): faults.allocate_recursively(100, 0, 200 * i + path, 18)
+    """
+    outcome = soak_outcome(source, iterations=500, environment=EVERY_STACK)
+    (recording,), (run,) = outcome.run.recordings, outcome.result.runs
+    assert (recording.stacks_dropped, recording.samples_dropped) == (0, 0)
+    (finding,) = run.findings
+    assert (finding.per_iteration, finding.place.line) == (pytest.approx(20_000, rel=0.15), 3)
+
+
+def test_stacks_beyond_the_table_are_counted(soak_outcome, cli):
+    """Descriptors' sites are never given back, and these differ in their Python lines."""
+    source = """
+        many_lines = compile("faults.open_descriptor(1)\\n" * 50_000, "generated", "exec")
+        def step(state, i): i == 20 and exec(many_lines)
+    """
+    outcome = soak_outcome(source)
     assert said_everywhere(outcome, cli, r"([\d,]+) samples lost theirs") > 1000
-    (finding,) = outcome.result.runs[0].findings
-    assert (finding.per_iteration, finding.place.line) == (pytest.approx(3000, rel=0.02), 5)
+
+
+def test_tables_that_grow_are_left_out_of_the_memory_that_is_reported(soak_outcome):
+    source = MAP_PAIRS + "    def step(state, i): i >= 100 and map_pairs(100)"
+    (recording,) = soak_outcome(source, iterations=400).run.recordings
+    assert recording.probe_bytes > 9 << 20
+    rss = recording.history.rss
+    assert abs(rss[-1] - rss[len(rss) // 4]) < 512 << 10
 
 
 def test_threads_beyond_the_slots_are_counted_exactly(soak_outcome):

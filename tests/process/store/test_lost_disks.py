@@ -121,6 +121,22 @@ def test_a_full_spool_does_a_command_no_harm(tmp_path, allocator):
     assert names_the_leak(result)
 
 
+def test_tables_that_cannot_grow_do_a_command_no_harm(tmp_path):
+    program = (
+        "import mmap, os, time; time.sleep(1)\n"
+        f"os.system('{FILL.format('/dev/shm')}')\n"
+        "kept = [(mmap.mmap(-1, 1, mmap.MAP_PRIVATE),\n"
+        "         mmap.mmap(-1, 1, mmap.MAP_PRIVATE)) for _ in range(10_000)]\n"
+        "time.sleep(1); print('whole')"
+    )
+    command = ("run", "--json", "--out", "out", "--", sys.executable, "-c", program)
+    done = with_own_mounts(tmp_path, SMALL_SPOOL, *command)
+    result = json.loads(done.stdout)
+    assert (result["commands"][0]["exit_status"], result["verdict"]) == (0, "inconclusive")
+    assert (tmp_path / "out/output-system.log").read_text() == "whole\n"
+    assert "could no longer write its journal" in done.stdout
+
+
 def test_a_spool_that_vanishes(tmp_path, monkeypatch, run_json):
     monkeypatch.chdir(tmp_path)
     hook = 'until ls {}/processes/*/*.json; do sleep 0.2; done; rm -r "$LEAKHUNT_WORKLOAD"'

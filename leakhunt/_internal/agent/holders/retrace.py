@@ -17,6 +17,7 @@ import tracemalloc
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import chain
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from ..drivers import ScenarioError
@@ -32,6 +33,8 @@ from .referents import CHUNK_OBJECTS, CONTAINERS, Referents
 _USUAL_REFERENTS = 8
 # In a longer container there is time to enter only the items that are themselves new.
 _LONGEST_ENTERED = 100_000
+# Every instance refers to its class, which would be searched again for each of them.
+_SHARED_BY_ALL = (type, ModuleType)
 # The public function is Python code around this one, and much slower.
 _traceback_of = vars(tracemalloc)["_get_object_traceback"]
 
@@ -92,6 +95,12 @@ class TracedObjects:
         self._check = check
         self._sizers: dict[type, Callable[[Any], int] | None] = {}
 
+    def search_under(self, holder: Holder) -> None:
+        if issubclass(type(holder.container), _SHARED_BY_ALL) and holder.depth:
+            self.search(gc.get_referents(holder.container), holder.depth - 1)
+        else:
+            self.search([holder.container], holder.depth)
+
     def search(self, objects: list[Any], depth: int) -> None:
         self._check()
         small: list[Any] = []
@@ -106,7 +115,8 @@ class TracedObjects:
             if not depth:
                 continue
             if kind not in self._sizers:
-                self._sizers[kind] = self._referents.sizer_for(kind)
+                is_shared = issubclass(kind, _SHARED_BY_ALL)
+                self._sizers[kind] = None if is_shared else self._referents.sizer_for(kind)
             if not (sizer := self._sizers[kind]):
                 continue
             length = sizer(each)
@@ -285,7 +295,7 @@ class Retracer:
         try:
             with budget.collecting_at_checks():
                 for holder in holders if kinds and self._has_counted_objects else ():
-                    objects.search([holder.container], holder.depth)
+                    objects.search_under(holder)
         except OutOfBudgetError:
             self._has_counted_objects = False
         return list(objects.found.values())

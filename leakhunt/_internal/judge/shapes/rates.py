@@ -56,7 +56,7 @@ class _Together:
 def correct_rates(
     history: History, suspects: list[Suspect], kinds: Collection[Kind]
 ) -> list[Suspect]:
-    """Correct those of these kinds. The gains of the others that grew are taken out of the total."""
+    """Correct those of these kinds. What the others gained is taken out of the total."""
     present = {each.kind for each in suspects}.intersection(kinds)
     together = {kind: _Together(history, kind, suspects) for kind in present}
     return [

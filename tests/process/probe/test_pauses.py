@@ -1,0 +1,39 @@
+"""A collection that takes long is forced only where garbage could be taken for a leak."""
+
+import sys
+
+LARGE_HEAP = """
+import ctypes, gc, time
+gc.set_threshold(10**9)
+with open('heap.py', 'w') as file:  # an import is start-up, in which nothing is collected
+    file.write('heap = [[] for _ in range(1_000_000)]')
+import heap
+mark = ctypes.PyDLL(None).leakhunt_mark
+mark(None)
+first = gc.get_stats()[2]["collections"]
+for i in range(3000):
+    mark(None)
+    time.sleep(0.001)
+    {step}
+print(gc.get_stats()[2]["collections"] - first, flush=True)
+"""
+
+
+def run_with_large_heap(run_json, tmp_path, step):
+    (tmp_path / "app.py").write_text(LARGE_HEAP.format(step=step))
+    _, result = run_json("--", sys.executable, "app.py")
+    return result["runs"][0], int((tmp_path / "out/output-system.log").read_text())
+
+
+def test_a_steady_program_is_not_collected(run_json, tmp_path):
+    run, collections = run_with_large_heap(run_json, tmp_path, "[bytes(2000)] * 9")
+    assert (run["verdict"] in ("clean", "bounded"), collections) == (True, 0)
+    assert run["pauses"]["count"] > 10  # the checkpoints
+
+
+def test_garbage_that_piles_up_is_collected_and_the_pause_is_reported(run_json, tmp_path, cli):
+    step = "cycle = [bytes(4000)]; cycle.append(cycle)"
+    run, collections = run_with_large_heap(run_json, tmp_path, step)
+    assert (run["findings"], collections > 0) == ([], True)
+    assert 0 < run["pauses"]["longest_seconds"] < run["pauses"]["seconds"]
+    assert "garbage collections took" in cli("report", "out", "--format", "markdown").stdout
