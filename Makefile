@@ -62,6 +62,8 @@ bench: .venv/installed-dev $(PROBE) allocators test-tools
 	$(BIN)/python soak/bench_gate.py
 	$(BIN)/python soak/bench_compare.py
 	$(BIN)/python soak/bench_server.py
+	$(BIN)/python soak/bench_programs.py
+	$(BIN)/python soak/bench_scale.py
 	$(BIN)/python soak/bench_trigger.py
 
 check-long: .venv/installed-dev $(TEST_NEEDS)

@@ -1,4 +1,4 @@
-"""Runs real programs under `leakhunt run`, ends each with Ctrl-C, and shows what that cost."""
+"""Runs real programs under `leakhunt run`, interrupts each, and shows what leakhunt cost."""
 
 import os
 import signal
@@ -36,7 +36,7 @@ def _cpu_seconds(process: psutil.Process) -> float:
 
 
 def measure(name: str, leaks: bool, seconds: float, scratch: Path) -> str:
-    program, out = real_programs.program(name, scratch), Path(tempfile.mkdtemp(dir=scratch))
+    program, out = real_programs.program(name, scratch), scratch / "out"
     flags = ["--out", str(out), "--duration", "1h", *program.traffic_flags(scratch)]
     with psutil.Popen(
         [sys.executable, "-m", "leakhunt", "run", *flags, "--", *program.command],
@@ -58,22 +58,22 @@ def measure(name: str, leaks: bool, seconds: float, scratch: Path) -> str:
         raise click.ClickException(f"{name} could not be run: {' '.join(program.command)}")
     recording, run = open_run(out).lead
     longest_pause = run.pauses.longest_seconds if run.pauses else 0.0
+    stackless = f", {share_without_stack(recording):.2%} of its growth without a stack" * leaks
     return (
-        f"{name + ', leaking' * leaks:22}{run.verdict:14}{share:>10.1%}{ending_seconds:>10.1f} s"
-        f"{share_without_stack(recording):>11.2%}"
-        f"{format_size(recording.probe_bytes):>10}{format_duration(longest_pause):>10}"
+        f"{name + ', leaking' * leaks:22}{run.verdict}{stackless}; supervisor {share:.1%} of a "
+        f"core; longest pause {format_duration(longest_pause)}; probe "
+        f"{format_size(recording.probe_bytes)}; verdict after {ending_seconds:.1f} s"
     )
 
 
 @click.command(help=__doc__)
 @click.option("--program", "names", multiple=True, type=click.Choice(real_programs.NAMES))
-@click.option("--seconds", default=60.0, help="The supervisor is timed in the second half.")
-@click.option("--leaking-only", is_flag=True)
-def main(names: tuple[str, ...], seconds: float, leaking_only: bool) -> None:
-    scratch = tempfile.mkdtemp(prefix="bp")
+@click.option("--seconds", default=60, help="Of a clean run. One that leaks is half as long.")
+def main(names: tuple[str, ...], seconds: int) -> None:
     for name in names or real_programs.NAMES:
-        for leaks in (True,) if leaking_only else (False, True):
-            click.echo(measure(name, leaks, seconds, Path(scratch)))
+        for leaks in (False, True):
+            with tempfile.TemporaryDirectory() as scratch:
+                click.echo(measure(name, leaks, seconds / (1 + leaks), Path(scratch)))
 
 
 if __name__ == "__main__":

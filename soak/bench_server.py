@@ -1,58 +1,76 @@
-"""The throughput of MiniLM under gunicorn with `leakhunt run`, as a ratio to the bare server's.
+"""A server's time for each request under `leakhunt run`, as a ratio to the bare server's.
 
-All the servers are up at once, and one client gives each a turn of a second, round after round,
-so that a drift in the machine falls on them alike.
+All the servers of a kind are up at once, and one client gives each a turn of a second, round after
+round, so that a drift in the machine falls on them alike.
 """
 
 import contextlib
 import http.client
 import json
 import os
-import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
+from intervals import with_interval
+from real_programs import BODIES, START_SECONDS, Program, environment, fastapi_server, jvm_server
 
-ROOT = Path(__file__).resolve().parents[1]
 ROUNDS = 25
 TURN_SECONDS = 1.0
 CONNECTIONS = 4
-START_SECONDS = 300
-BODIES = [json.dumps({"text": "a word " * count}) for count in range(2, 16)]
-# Whether it runs under leakhunt, and what each request leaks.
-SERVERS = {"bare": (False, 0), "measuring": (True, 0), "tracing a leak": (True, 64)}
+KINDS: dict[str, Callable[[Path], Program]] = {
+    "MiniLM under gunicorn": lambda _: fastapi_server(workers=2),
+    "A JVM service": jvm_server,
+}
+# Whether it runs under leakhunt, and whether it leaks.
+SERVERS = {"bare": (False, False), "measuring": (True, False), "tracing a leak": (True, True)}
+
+
+class Server(NamedTuple):
+    port: int
+    process: psutil.Process
+
+    def cpu_seconds(self) -> float:
+        """Count the server's processes and all of leakhunt's."""
+        tree = [self.process, *self.process.children(recursive=True)]
+        return float(sum(sum(each.cpu_times()[:2]) for each in tree))
+
+
+class Turn(NamedTuple):
+    """The seconds for each request."""
+
+    wall: float
+    cpu: float
 
 
 @contextlib.contextmanager
-def serving(is_watched: bool, leak_bytes: int) -> Iterator[tuple[int, psutil.Process]]:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "gunicorn", "-w", "2", "-k", "uvicorn_worker.UvicornWorker"]
-    command += ["-b", f"127.0.0.1:{port}", "--pythonpath", f"{ROOT}/soak,{ROOT}/scenarios"]
-    command += ["--timeout", str(START_SECONDS), "embedding_server:app"]
-    environment = os.environ | {"SERVER_LEAK_BYTES": str(leak_bytes), "ORT_DISABLE_TELEMETRY": "1"}
-    with tempfile.TemporaryDirectory() as out:
-        wrapper = [sys.executable, "-m", "leakhunt", "run", "--out", out, "--"] * is_watched
+def serving(kind: Callable[[Path], Program], is_watched: bool, leaks: bool) -> Iterator[Server]:
+    with tempfile.TemporaryDirectory() as scratch:
+        program = kind(Path(scratch))
+        assert program.port is not None
+        wrapper = [sys.executable, "-m", "leakhunt", "run", "--out", f"{scratch}/out", "--"]
         with subprocess.Popen(
-            [*wrapper, *command], env=environment, stderr=subprocess.DEVNULL
+            wrapper * is_watched + program.command,
+            env=os.environ | environment(leaks),
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
         ) as server:
             try:
-                yield port, psutil.Process(server.pid)
+                yield Server(program.port, psutil.Process(server.pid))
             finally:
                 server.terminate()
 
 
 def send_until(port: int, deadline: float) -> int:
-    for count, body in enumerate(cycle(BODIES)):
+    for count, body in enumerate(cycle(map(json.dumps, BODIES))):
         if time.monotonic() > deadline:
             return count
         with contextlib.closing(
@@ -65,44 +83,47 @@ def send_until(port: int, deadline: float) -> int:
     raise AssertionError
 
 
-def requests_per_second(port: int, seconds: float) -> float:
-    began = time.monotonic()
+def take_turn(server: Server, seconds: float) -> Turn:
+    cpu_before, began = server.cpu_seconds(), time.monotonic()
     with ThreadPoolExecutor(CONNECTIONS) as pool:
-        sent = sum(pool.map(send_until, [port] * CONNECTIONS, [began + seconds] * CONNECTIONS))
-    return sent / (time.monotonic() - began)
+        ports, deadlines = [server.port] * CONNECTIONS, [began + seconds] * CONNECTIONS
+        sent = sum(pool.map(send_until, ports, deadlines))
+    return Turn((time.monotonic() - began) / sent, (server.cpu_seconds() - cpu_before) / sent)
 
 
-def warm_up(port: int) -> None:
+def warm_up(server: Server) -> None:
     deadline = time.monotonic() + START_SECONDS
     while time.monotonic() < deadline:
         with contextlib.suppress(ConnectionError):
-            requests_per_second(port, TURN_SECONDS)
-            requests_per_second(port, 5 * TURN_SECONDS)
+            take_turn(server, TURN_SECONDS)
+            take_turn(server, 8 * TURN_SECONDS)
             return
         time.sleep(0.2)
     sys.exit("A server did not start.")
 
 
-def main() -> None:
+def measure(kind: Callable[[Path], Program]) -> dict[str, list[Turn]]:
     with contextlib.ExitStack() as stack:
-        servers = {name: stack.enter_context(serving(*how)) for name, how in SERVERS.items()}
-        for port, _ in servers.values():
-            warm_up(port)
-        began = time.monotonic()
-        cpu_before = {name: sum(first.cpu_times()[:2]) for name, (_, first) in servers.items()}
-        paces: dict[str, list[float]] = {name: [] for name in servers}
+        servers = {name: stack.enter_context(serving(kind, *how)) for name, how in SERVERS.items()}
+        for server in servers.values():
+            warm_up(server)
+        turns: dict[str, list[Turn]] = {name: [] for name in servers}
         for number in range(ROUNDS):
             for name in list(servers)[:: -1 if number % 2 else 1]:
-                paces[name].append(requests_per_second(servers[name][0], TURN_SECONDS))
-        print("server          requests/s  ratio (quartiles)   supervisor's share of a core")
-        for name, (_, first) in servers.items():
-            ratios = [own / bare for own, bare in zip(paces[name], paces["bare"], strict=True)]
-            low, middle, high = statistics.quantiles(ratios)
-            share = (sum(first.cpu_times()[:2]) - cpu_before[name]) / (time.monotonic() - began)
-            print(
-                f"{name:<15} {statistics.median(paces[name]):>10.0f}  "
-                f"{middle:.2f} ({low:.2f} to {high:.2f})  {share * SERVERS[name][0]:.1%}"
-            )
+                turns[name].append(take_turn(servers[name], TURN_SECONDS))
+    return turns
+
+
+def main() -> None:
+    for title, kind in KINDS.items():
+        turns = measure(kind)
+        pace = 1 / statistics.median(each.wall for each in turns["bare"])
+        print(f"{title}: {pace:,.0f} requests a second when bare")
+        for name in list(SERVERS)[1:]:
+            pairs = list(zip(turns[name], turns["bare"], strict=True))
+            wall = with_interval([own.wall / bare.wall for own, bare in pairs])
+            cpu = with_interval([own.cpu / bare.cpu for own, bare in pairs])
+            print(f"  {name:16}wall {wall}  CPU {cpu}")
 
 
 if __name__ == "__main__":
