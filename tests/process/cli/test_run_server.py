@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 
 import pytest
-from long_cases import long_case
 from places import ROOT
 
 from leakhunt._internal.workflows.starting.demo import find_model
@@ -87,7 +86,8 @@ def test_a_server_that_never_listens(run_json, free_port):
     assert "not ready in 3 s" in result["runs"][0]["stop_reason"]
 
 
-@pytest.mark.parametrize(("route", "leaks"), [("embed", True), long_case("length", False)])
+@pytest.mark.long
+@pytest.mark.parametrize(("route", "leaks"), [("embed", True), ("length", False)])
 def test_minilm_under_gunicorn(run_json, free_port, tmp_path, route, leaks):
     texts = [json.dumps({"text": "a word " * count}) for count in range(1, 7)]
     (tmp_path / "texts.jsonl").write_text("\n".join(texts))

@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 from dask_cluster import running, scheduler, worker_command
 from places import PROGRAMS
 
@@ -11,6 +12,7 @@ from leakhunt._internal.model.recording import Recording
 CLIENT = PROGRAMS / "dask_client.py"
 
 
+@pytest.mark.long
 def test_the_tasks_that_leak_are_named_and_nothing_else_is(run_json, tmp_path, monkeypatch):
     monkeypatch.setenv("DASK_TEMPORARY_DIRECTORY", str(tmp_path))
     with (

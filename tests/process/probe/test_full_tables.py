@@ -93,6 +93,7 @@ def test_stacks_that_keep_nothing_take_no_room(soak_outcome):
     assert sum("allocate_recursively" in each.function for each in finding.stack) >= 20
 
 
+@pytest.mark.long
 def test_a_line_that_keeps_blocks_from_ever_new_stacks_is_named(soak_outcome):
     source = """
         def step(state, i):
@@ -105,6 +106,7 @@ def test_a_line_that_keeps_blocks_from_ever_new_stacks_is_named(soak_outcome):
     assert (finding.per_iteration, finding.place.line) == (pytest.approx(20_000, rel=0.15), 3)
 
 
+@pytest.mark.long
 def test_stacks_beyond_the_table_are_counted(soak_outcome, cli):
     """Descriptors' sites are never given back, and these differ in their Python lines."""
     source = """

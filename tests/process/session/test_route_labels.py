@@ -70,9 +70,9 @@ def serve_and_load(folder, flags, port, send, idle_seconds=0):
     ("framework", "fault", "route"),
     [
         ("fastapi", "native", "POST /models/{model}/rerank"),
-        ("flask", "text", "POST /models/<model>/rerank"),
+        long_case("flask", "text", "POST /models/<model>/rerank"),
         long_case("aiohttp", "native", "POST /models/{model}/rerank"),
-        ("grpc", "text", "/acme.Model/Rerank"),
+        long_case("grpc", "text", "/acme.Model/Rerank"),
         long_case("starlette", "text", "POST /models/{model}/rerank"),
         long_case("django", "native", "POST /models/<model>/rerank"),
         long_case("async grpc", "native", "/acme.Model/Rerank"),

@@ -34,7 +34,7 @@ def hunt(run_json, free_port, tmp_path):
 @pytest.mark.parametrize(
     ("framework", "fault"),
     [
-        ("flask", "tokens"),
+        long_case("flask", "tokens"),
         ("aiohttp", "descriptor"),
         long_case("fastapi", "failure"),
         long_case("fastapi", "text"),

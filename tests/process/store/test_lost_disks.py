@@ -139,7 +139,11 @@ def test_tables_that_cannot_grow_do_a_command_no_harm(tmp_path):
 
 def test_a_spool_that_vanishes(tmp_path, monkeypatch, run_json):
     monkeypatch.chdir(tmp_path)
-    hook = 'until ls {}/processes/*/*.json; do sleep 0.2; done; rm -r "$LEAKHUNT_WORKLOAD"'
+    # It is moved first, since rm would race with the processes that make files in it.
+    hook = (
+        "until ls {}/processes/*/*.json; do sleep 0.2; done\n"
+        'mv "$LEAKHUNT_WORKLOAD" "$LEAKHUNT_WORKLOAD.gone"; rm -r "$LEAKHUNT_WORKLOAD.gone"'
+    )
     Path("hook.sh").write_text(hook.format("soaked"))
     with pytest.raises(LeakhuntError, match=r"full or gone.*kept in soaked"):
         leakhunt.soak(ENDING, iterations=3000, out="soaked")

@@ -174,6 +174,7 @@ def gate(cli, scenario, *options):
     return done.returncode, [(each["name"], each["process"]) for each in failed]
 
 
+@pytest.mark.long
 def test_budgets_of_memory_apply_to_the_whole_tree(cli, write_scenario):
     scenario = write_scenario(pool("KEPT.append(b'x' * (10_000 + i % 2))", workers=2))
     assert gate(cli, scenario, "--max-leak", "1MiB", "--max-peak", "40MiB") == (1, [("peak", None)])

@@ -8,9 +8,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
-
-import javaproperties
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...agent.djl import ModelSettings, iterations_to_send, write_model_file
 from ...agent.scenario import MODEL_SUFFIX
@@ -22,6 +20,9 @@ from ...options.headers import parse_headers
 from ...options.soak import SoakOptions
 from ...user_files import MOST_TYPED_BYTES, read_bytes
 from .scenarios import DEFAULT_ENTRY_POINT, Located, find_ready_made_model, is_onnx_model
+
+if TYPE_CHECKING:
+    from javaproperties import KeyValue
 
 PROPERTIES = "serving.properties"
 
@@ -35,8 +36,10 @@ _SOAK_THE_SERVER = "Soak the whole server with `leakhunt run`."
 _READY_MADE_REQUESTS = "requests.jsonl"
 
 
-def _elements(path: Path) -> Iterator[tuple[int, javaproperties.KeyValue]]:
+def _elements(path: Path) -> Iterator[tuple[int, "KeyValue"]]:
     """Yield each property with the number of its line."""
+    import javaproperties  # which would add a tenth of a second to every command
+
     content = read_bytes(path, MOST_TYPED_BYTES).removeprefix(codecs.BOM_UTF8)
     if b"\0" in content:
         raise UsageError(f"{path} is UTF-16 or binary, which DJL cannot read. Save it as ASCII.")
