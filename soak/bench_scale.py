@@ -36,8 +36,9 @@ def main() -> None:
             outcome = open_run(Path(out))
         usual_added_seconds = usual_added_seconds or added_seconds
         probe_bytes = max(each.probe_bytes for each in outcome.run.recordings)
+        title = f"{FACTOR} times the {scaled}" if scaled else "usual"
         click.echo(
-            f"{f'{FACTOR} times the {scaled}' if scaled else 'usual':26}bare {bare_seconds:5.1f} s, "
+            f"{title:26}bare {bare_seconds:5.1f} s, "
             f"added {added_seconds:5.1f} s ({added_seconds / usual_added_seconds:.1f} times); "
             f"probe {format_size(probe_bytes)}; {outcome.result.verdict}"
         )

@@ -91,7 +91,8 @@ struct site {
   uint32_t run_left;  // thinning keeps one sample, at random, of each run of them
   uint16_t run_pick, runs_since_halving;
   uint8_t changed, domain, stage, halvings;
-  uint8_t was_reported, was_met_again;  // the second, since the last sweep
+  uint8_t was_reported;
+  uint8_t was_met_again;  // since the last sweep
 };
 
 // What counts as an iteration. A later one replaces an earlier one as soon as it is seen.
@@ -151,7 +152,7 @@ struct header {
   int64_t started;          // iterations begun
   int64_t stage;
   int64_t slots_used, samples_used, sites_used;
-  int64_t samples_in_file, sites_in_file;  // fewer than those, if the file could not grow
+  int64_t samples_in_file, sites_in_file;  // as many as are used, unless the file could not grow
   int64_t samples_taken, samples_dropped;
   int64_t peak_rss, peak_iteration, peak_stage, peak_serial;
   int64_t journal_broken;

@@ -11,7 +11,7 @@ enum {
   SPARE_STACKS = 32,
   // A compiler or an import may keep blocks from tens of thousands of stacks. So a window may take
   // only a part of the room that is left. Then its new stacks lose their outer native frames, and
-  // each further part of its allowance halves its samples.
+  // each further eighth of its allowance halves its samples.
   WINDOW_DIVISOR = 16,
   HALVINGS_PER_ALLOWANCE = 8,
   SHORT_NATIVE_DEPTH = 6,
@@ -92,7 +92,7 @@ static bool is_spent(const struct site *site) {
   bool is_of_heap = site->domain <= DOMAIN_PYTHON || site->domain >= DOMAIN_JAVA;
   bool held_at_peak = site->peak_serial == header->peak_serial && site->live_at_peak;
   if (!is_of_heap || site->samples || site->collected || held_at_peak) return false;
-  // A program may let go as it ends, and is then judged as it was a little earlier.
+  // Recent sites stay, since a program that frees all as it ends is judged as it was just before.
   bool is_long_idle = header->phase == RUNNING && site->touched_iteration < header->started / 4 * 3;
   return !site->was_reported ||
          (is_long_idle && !site->reported_live && site->high < NOTABLE_BYTES);
@@ -111,7 +111,7 @@ static void sweep(void) {
     site->was_met_again = false;
     if (site->hash) *index_slot(site->hash) = (uint16_t)(place + 1);
   }
-  // What went may have been there when the window began, and gives it no further allowance.
+  // Sweeping older sites must not enlarge this window's allowance.
   if (in_use + allowance < short_from) STORE(short_from, in_use + allowance);
   first_maybe_free = 0;
   sweep_at = 2 * in_use > before ? 2 * in_use : before;

@@ -65,28 +65,28 @@ HOT void wipe_link(void *block) {
   if (real.leaves_links) *(void **)block = NULL;
 }
 
-// A block that `has_content` may also have been aligned, and so be larger than usual.
-HOT void *count_new_block(void *block, size_t asked_bytes, bool has_content) {
+// A block that is not `from_malloc` may have content, and may be larger than usual for alignment.
+HOT void *count_new_block(void *block, size_t asked_bytes, bool from_malloc) {
   size_t bytes;
   if (UNLIKELY(!block)) return NULL;
   if (UNLIKELY(!self.counts)) return count_block_slowly(block, asked_bytes);
   if (LIKELY(real.is_glibc && (bytes = small_glibc_bytes(block)) < SMALL_BYTES))
     return count_sized_block(block, bytes, asked_bytes, __builtin_return_address(0));
-  if (LIKELY(asked_bytes < SMALL_BYTES && (bytes = given_bytes[asked_bytes]) && !has_content)) {
+  if (LIKELY(asked_bytes < SMALL_BYTES && (bytes = given_bytes[asked_bytes]) && from_malloc)) {
     if (bytes >= SMALL_BYTES) __builtin_unreachable();
     wipe_link(block);
     return count_sized_block(block, bytes, asked_bytes, __builtin_return_address(0));
   }
-  return (has_content ? count_any_block : count_raw_block)(block, asked_bytes,
+  return (from_malloc ? count_raw_block : count_any_block)(block, asked_bytes,
                                                            __builtin_return_address(0));
 }
 
 HOT void *count_block(void *block, size_t asked_bytes) {
-  return count_new_block(block, asked_bytes, true);
+  return count_new_block(block, asked_bytes, false);
 }
 
 // Until the real allocator has been found, `real.malloc` is a stand-in that finds it.
-HOT void *counted_malloc(size_t bytes) { return count_new_block(real.malloc(bytes), bytes, false); }
+HOT void *counted_malloc(size_t bytes) { return count_new_block(real.malloc(bytes), bytes, true); }
 
 // The block is forgotten before it is freed: afterwards another thread may own its address.
 HOT void counted_free(void *block) {

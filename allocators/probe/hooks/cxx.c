@@ -57,7 +57,7 @@ COLD static void *retry_new(size_t bytes) {
 
 void *new_object(size_t bytes) {
   void *block = real.malloc(bytes);
-  return LIKELY(block) ? count_new_block(block, bytes, false) : retry_new(bytes);
+  return LIKELY(block) ? count_new_block(block, bytes, true) : retry_new(bytes);
 }
 
 void *new_object_aligned(size_t bytes, size_t alignment) {

@@ -161,7 +161,7 @@ class _PlainProgress(Listener):
         self._shown: str | None = None
 
     def on_progress(self, progress: Progress) -> None:
-        # A run that is too short for a line needs none to say how it is ending either.
+        # A new activity is announced only if a line has been shown already.
         if time.monotonic() >= self._due or self._shown not in (None, progress.activity):
             self._shown = progress.activity
             self._due = time.monotonic() + _PLAIN_LINE_SECONDS

@@ -323,7 +323,7 @@ def reasons_to_doubt(suspects: list[Suspect]) -> dict[Suspect, str]:
         if holder_of(each) and undecided_lead[holder_of(each)] > 0:
             reasons[each] = "Most of what its holder keeps is not growing steadily."
         elif is_bytes(each.kind) and any(_is_slight_for_each(each, it) for it in on_its_line):
-            reasons[each] = "Its line makes threads or descriptors that may only be filling a pool."
+            reasons[each] = "It comes with threads or descriptors, and stops if those fill a pool."
     return reasons
 
 

@@ -28,6 +28,7 @@ class Stopper:
     """Judges a process at each look, and again once it has been stopped and inspected."""
 
     waits_for_rare_leaks: ClassVar[bool] = True
+    has_seen_loss: bool = False  # a scan at the last look found no pointers to the leaks' blocks
     _next_look_seconds: float = 0.0
     _next_look_used_share: float = Stopping.HASTY_USED_SHARE
     _last_leaks: frozenset[int | str] = frozenset()
@@ -55,7 +56,7 @@ class Stopper:
         return False
 
     def take_look(self, run: RunResult, seconds: float) -> None:
-        self._next_look_seconds = seconds * Stopping.LOOK_FACTOR
+        self._next_look_seconds, self.has_seen_loss = seconds * Stopping.LOOK_FACTOR, False
         leaks = frozenset(sign for finding in run.findings for sign in _signs(finding))
         self._confirmed, self._last_leaks = leaks & self._last_leaks, leaks
         if not (run.findings or needs_more_time(run) or self._first_pass_iterations):
@@ -70,7 +71,7 @@ class Stopper:
         return is_weak and run.iterations < 2 * (self._first_pass_iterations or run.iterations)
 
     def may_be_plain_loss(self, run: RunResult, seconds: float) -> bool:
-        """Say whether it would settle the run to find that nothing points to the blocks.
+        """Say whether finding no pointers to the leaks' blocks would settle the run.
 
         The second look is there to let a cache fill, and a cache points to its entries.
         """
@@ -80,7 +81,7 @@ class Stopper:
 
     def _is_plain_loss(self, run: RunResult, seconds: float) -> bool:
         are_lost = all(each.retention == "lost" for each in run.findings)
-        return are_lost and self.may_be_plain_loss(run, seconds)
+        return self.has_seen_loss and are_lost and self.may_be_plain_loss(run, seconds)
 
     def answer(self, run: RunResult, seconds: float) -> str | None:
         """Say why the verdict can stand, or return None if more time could change it."""

@@ -133,7 +133,7 @@ class Counters:
 class Sites:
     """Sites taken together."""
 
-    MOST_JUDGED_ALONE = 128  # Of one line's sites, by each measure. No model has more that grow.
+    MOST_JUDGED_ALONE = 128  # A line has thousands of sites only when it runs a compiler.
     THIN_EVENTS_FACTOR = 2  # Sites under this many times CONVINCING_EVENTS are also pooled.
     LEAST_SCATTERED_SECONDS = 60.0  # Imports can last this long. The probe waits as long for them.
     MOST_MODULE_BODIES = 2  # The program's own and one for its loop. More are imports.
@@ -328,6 +328,7 @@ class Stopping:
     LEAST_ITERATIONS = 500  # The same, for a slow workload.
     MOST_SECONDS = 300.0  # A CI job must get an answer, if only `inconclusive`.
     LOOK_FACTOR = 1.4  # Looks are far apart, so that two in a row are separate evidence.
+    STALE_POINTERS_SHARE = 0.25  # Of lost blocks. If more have pointers, it takes a second look.
     HASTY_USED_SHARE = 0.3  # Of the room under the memory limit. Look before a leak fills it.
     SWEEP_MOST_SECONDS = 30.0  # A sweep soaks every test of a suite.
     FIRST_GLANCE_SECONDS = 0.3  # A sweep asks whether each call leaks...

@@ -16,7 +16,7 @@ from . import sweeper
 
 _PREFIX = "leakhunt-spool-"
 _NEEDED_BYTES = 32 << 20
-# Each process's tables take 19 MiB, and a container's /dev/shm has 64 unless it was told otherwise.
+# Each process's tables take up to 19 MiB, and a container's /dev/shm usually has only 64.
 _WANTED_BYTES = 1 << 30
 # A younger folder may be one whose owner has not yet locked it.
 _ABANDONED_SECONDS = 60

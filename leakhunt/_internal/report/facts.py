@@ -159,7 +159,8 @@ def pauses_text(result: RunResult, least_seconds: float = 0.0) -> str | None:
     if not (pauses := result.pauses) or not pauses.count or pauses.longest_seconds < least_seconds:
         return None
     longest, total = format_duration(pauses.longest_seconds), format_duration(pauses.seconds)
-    return f"leakhunt's checkpoints and garbage collections took {total}, and the longest {longest}"
+    work = "leakhunt's checkpoints and garbage collections"
+    return f"{work} took {total} in all; the longest took {longest}"
 
 
 def extent_text(result: RunResult) -> str:

@@ -1,8 +1,8 @@
 """Takes a quick look, while a process runs, at whether anything points to a leak's blocks."""
 
-from ..judge.thresholds import Causes
+from ..judge.thresholds import Stopping
 from ..sources import procfs
-from ..sources.probe.pointer_scan import drop_chance_pointers, find_pointers
+from ..sources.probe.pointer_scan import count_pointed_at
 from ..sources.probe.recorder import Recorder
 
 _MOST_BLOCKS = 200
@@ -16,8 +16,5 @@ def seem_lost(recorder: Recorder, sites: list[int]) -> bool:
     blocks = [block for each in sampled for block in each[["address", "bytes"]].tolist()]
     if not (sizes := dict(blocks[:: len(blocks) // _MOST_BLOCKS + 1])):
         return False
-    pointers = find_pointers(recorder.pid, procfs.regions(recorder.pid), sizes, _PATIENCE_SECONDS)
-    if pointers is None:
-        return False
-    drop_chance_pointers(pointers, list(sizes))
-    return sum(map(bool, pointers.values())) < Causes.LOST_SHARE * len(sizes)
+    count = count_pointed_at(recorder.pid, procfs.regions(recorder.pid), sizes, _PATIENCE_SECONDS)
+    return count is not None and count < Stopping.STALE_POINTERS_SHARE * len(sizes)

@@ -162,7 +162,7 @@ class ProcessRegistry:
             return True
         if not process.tables:
             return False
-        # Its maps are slow to read, and only a probe that is still there counts iterations.
+        # If its count has moved, it has not called exec, and its maps are slow to read.
         before, process.seen_iterations = process.seen_iterations, process.tables.header("started")
         if before is not None and before != process.seen_iterations:
             return False

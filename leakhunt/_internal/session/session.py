@@ -151,12 +151,13 @@ class Looks:
     def _reason_in_pointers(
         self, judged: list[tuple[Stopper, RunResult]], at: Progress
     ) -> str | None:
-        """Scan once, at the first leak. Only the inspection, of a resting process, decides."""
+        """Scan once, at the first leak. The inspection must then find the blocks lost too."""
         for stopper, run in judged:
             is_apt = run.workers == 1 and stopper.may_be_plain_loss(run, at.seconds)
             if is_apt and not self._has_scanned and not stopper.excuses(run):
                 self._has_scanned = True
                 if all(self._seem_lost(run.pid, each.sites) for each in run.findings):
+                    stopper.has_seen_loss = True
                     return WORTH_INSPECTING
         return None
 

@@ -42,3 +42,9 @@ def test_a_small_leak_is_not_lost_among_larger_temporaries():
 def test_temporaries_and_what_start_up_left_are_no_leak():
     started = [Blocks([at % 200]) for at in range(600)]
     assert judge(on_one_line(*temporaries(300), *started)).verdict in ("clean", "bounded")
+
+
+def test_a_rare_leak_is_not_lost_among_caches_that_have_filled():
+    filled = [Blocks(np.arange(300 + at % 20, 1100, 20), size=1000) for at in range(320)]
+    (finding,) = judge(on_one_line(*filled, leak(ITERATIONS, every=100, size=1000))).findings
+    assert finding.sites == [320]

@@ -140,8 +140,8 @@ def _apart_from_crowds(
 ) -> tuple[list[Site], list[list[Site]]]:
     """Return the sites to judge one by one, and groups of the rest.
 
-    One line that runs a compiler has thousands of sites. Only those with the most survivors or the
-    most bytes could be a finding of their own.
+    One line that runs a compiler has thousands of sites. Only those with the most survivors, the
+    most bytes or the latest survivors could be a finding of their own.
     """
     by_line: dict[Hashable, list[Site]] = defaultdict(list)
     for site in sites if len(sites) > 2 * Sites.MOST_JUDGED_ALONE else ():
@@ -150,6 +150,7 @@ def _apart_from_crowds(
     ranks: list[Callable[[Site], int]] = [
         lambda site: sum(born > start for born in site.survivors.iteration),
         lambda site: site.levels.live[-1],
+        lambda site: max(site.survivors.iteration, default=-1),
     ]
     for line, on_line in by_line.items():
         if len(on_line) > 2 * Sites.MOST_JUDGED_ALONE:

@@ -20,6 +20,7 @@ _NEAR_BYTES = 256
 _REACH_BYTES = 64 << 10
 _POINTERS_KEPT = 8
 _WORD_BYTES = 8
+_ADDRESS_MASK = (1 << 48) - 1
 _SIEVE_GRAIN_BITS, _SIEVE_SLOTS = 8, 1 << 21
 # A tensor's data is three blocks away from its Python object, and a wrapper adds one or two.
 _MOST_FURTHER_HOPS = 4
@@ -82,7 +83,7 @@ def resident_words(pid: int, regions: list[Region]) -> Iterator[tuple[int, NDArr
 
 
 def find_pointers(
-    pid: int, regions: list[Region], blocks: dict[int, int], seconds: float = _PATIENCE_SECONDS
+    pid: int, regions: list[Region], blocks: dict[int, int]
 ) -> dict[int, list[Pointer]] | None:
     """Find pointers to `blocks`, given as sizes by address. None if the scan was cut short."""
     starts = np.array(sorted(blocks), np.int64)
@@ -90,7 +91,7 @@ def find_pointers(
     # glibc's free lists point at a block's last word, which doubles as its neighbour's header.
     reach = np.clip(sizes - _WORD_BYTES, 1, _REACH_BYTES)
     found: dict[int, list[Pointer]] = defaultdict(list)
-    sieve, deadline = _Sieve(starts, starts + reach), time.monotonic() + seconds
+    sieve, deadline = _Sieve(starts, starts + reach), time.monotonic() + _PATIENCE_SECONDS
     try:
         for base, words in resident_words(pid, regions):
             if time.monotonic() > deadline:
@@ -107,6 +108,32 @@ def find_pointers(
     except OSError:
         return None
     return dict(found)
+
+
+def count_pointed_at(
+    pid: int, regions: list[Region], blocks: dict[int, int], seconds: float
+) -> int | None:
+    """Count the blocks whose start anything may point at, even with a tag or from a packed struct.
+
+    Return None if the scan was cut short.
+    """
+    starts = np.array(sorted(blocks), np.int64)
+    sizes = np.array([blocks[start] for start in starts.tolist()], np.int64)
+    ends = starts + np.clip(sizes - _WORD_BYTES, 1, _NEAR_BYTES)
+    is_pointed_at, sieve = np.zeros(len(starts), bool), _Sieve(starts, ends)
+    deadline = time.monotonic() + seconds
+    try:
+        for _, words in resident_words(pid, regions):
+            if time.monotonic() > deadline:
+                return None
+            for view in (words, words.view(np.int32)[1:-1].view(np.int64)):
+                untagged = view & _ADDRESS_MASK
+                values = untagged[sieve.places_in(untagged)]
+                block = starts.searchsorted(values, "right") - 1
+                is_pointed_at[block[values < ends[block]]] = True
+    except OSError:
+        return None
+    return int(is_pointed_at.sum())
 
 
 def _pointers_into(

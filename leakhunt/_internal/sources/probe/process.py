@@ -132,7 +132,7 @@ class ProbedProcess:
         self.tables: Tables | None = None
         self.tables_file = stem.with_suffix(".tables")
         self.mailbox = stem.with_suffix(".mail")
-        self.seen_iterations: int | None = None  # when it was last known to be running
+        self.seen_iterations: int | None = None  # its count when it was last checked for an exec
         self._received = 0
 
     def catch_up(self) -> None:
