@@ -149,13 +149,18 @@ class Keeper:
                 marked.append(psutil.Process(pid))
         return marked
 
-    def running(self) -> list[psutil.Process]:
-        """Return the processes that still run. Without the keeper, only marked ones are known."""
+    def running(self, known: Sequence[psutil.Process] = ()) -> list[psutil.Process]:
+        """Return the processes that still run. Without the keeper, only marked ones are known.
+
+        If all of `known` still run, they are returned without a search of the machine for others.
+        """
         deadline = time.monotonic() + _RESCAN_SECONDS
         while True:
             self.catch_up()
             if self._has_finished:
                 return []
+            if known and all(map(_is_running, known)):
+                return list(known)
             candidates = self._candidates()
             running = list(filter(_is_running, candidates))
             self.zombie_count = len(candidates) - len(running)

@@ -186,14 +186,14 @@ class Tree:
         process.tables_file.unlink(missing_ok=True)
         self._known.discard(process.tables_file.name)
 
-    def _running(self) -> list[psutil.Process]:
+    def _running(self, known: Sequence[psutil.Process] = ()) -> list[psutil.Process]:
         assert self._keeper is not None
         self._strays.reap()
-        return self._keeper.running()
+        return self._keeper.running(known)
 
-    def processes(self) -> list[psutil.Process]:
+    def processes(self, known: Sequence[psutil.Process] = ()) -> list[psutil.Process]:
         """Return those that still run. If the keeper has been killed, raise that, once."""
-        running = self._running()
+        running = self._running(known)
         if self.is_lost and not self._has_reported_loss:
             self._has_reported_loss = True
             raise LeakhuntError(KEEPER_LOST)

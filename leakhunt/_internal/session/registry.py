@@ -37,6 +37,7 @@ _QUESTIONED_PER_FAMILY = 2
 _SETTLED_SECONDS = 5.0
 _EXIT_SECONDS = 5.0
 _POLL_SECONDS = 0.01
+_SETTLED_SEARCH_COST_RATIO = 500  # a search for new processes reads all those of the machine
 _INSPECTION_SECONDS = 90.0
 # While searches run, reading the tree's memory may take one part in this many of a core.
 _ROOM_COST_RATIO = 10
@@ -123,6 +124,7 @@ class ProcessRegistry:
         self._families = Families(launch)
         self._crashes = CrashLog()
         self._unprobed = Unprobed(tree.folder, self._blank_recording)
+        self._search_pace = Pace(0, 0, _SETTLED_SEARCH_COST_RATIO)
         self._retired_marks = 0
         self._recordings_by_pid: collections.Counter[int] = collections.Counter()
 
@@ -210,7 +212,12 @@ class ProcessRegistry:
         own_pids = {self._tree.pid} if self._is_of_children else set()
         # In this order, since a process's files come after the process.
         newcomers = list(self._tree.newcomers())
-        seen_before, self.running = set(self.running), self._tree.processes()
+        seen_before = set(self.running)
+        if newcomers or self._newborn or self._search_pace.is_due:
+            with self._search_pace.working():
+                self.running = self._tree.processes()
+        else:  # only a process without the probe could have been born unseen
+            self.running = self._tree.processes(self.running)
         self.established = [each for each in self.running if each in seen_before]
         running = {process.pid: process for process in self.running}
         self._launch.processes_seen += len(newcomers)
@@ -243,6 +250,7 @@ class ProcessRegistry:
         """Have each process take its last checkpoint."""
         for member in self.members:
             member.process.seen_iterations = None
+        self._search_pace = Pace(0, 0, _SETTLED_SEARCH_COST_RATIO)
         self.follow()
         for member in self.members:
             member.order(Order.FINISH)

@@ -69,16 +69,39 @@ def regions(pid: int) -> list[Region]:
     return found
 
 
-def descriptor_targets(pid: int) -> dict[int, str]:
+class SocketNames:
+    """Remembers the names of one process's sockets.
+
+    The kernel's tables list every connection of the machine, and those that have just closed too.
+    So unless `all_now` is given, they are read only for a socket that has lasted between two looks.
+    """
+
+    def __init__(self, pid: int) -> None:
+        self._pid = pid
+        self._names: dict[str, str | None] = {}  # by inode
+
+    def of(self, inodes: list[str], all_now: bool) -> dict[str, str | None]:
+        unnamed = (each for each in inodes if not self._names.get(each))
+        if any(all_now or each in self._names for each in unnamed):
+            kinds = _socket_kinds(self._pid)
+            self._names = {each: kinds.get(each, "socket") for each in inodes}
+        self._names = {each: self._names.get(each) for each in inodes}
+        return self._names
+
+
+def descriptor_targets(
+    pid: int, known: SocketNames | None = None, all_now: bool = True
+) -> dict[int, str]:
     """Name what each is open on. Sockets and pipes lose their inodes, so that they add up."""
     targets = {}
     for name in _list(f"/proc/{pid}/fd"):
         with contextlib.suppress(OSError):
             targets[int(name)] = printable(os.readlink(f"/proc/{pid}/fd/{name}"))
-    sockets = _socket_kinds(pid) if any("socket:[" in each for each in targets.values()) else {}
+    inodes = [each[8:-1] for each in targets.values() if each.startswith("socket:[")]
+    sockets = (known or SocketNames(pid)).of(inodes, all_now)
     for number, target in targets.items():
         if target.startswith("socket:["):
-            targets[number] = sockets.get(target[8:-1], "socket")
+            targets[number] = sockets[target[8:-1]] or "socket"
         elif target.startswith("pipe:["):
             targets[number] = "pipe"
         elif target.startswith("anon_inode:"):

@@ -32,7 +32,7 @@ from .. import procfs
 from ..gpu.source import GpuSource
 from ..symbols.stacks import StackReader
 from ..trail import Source, Trail
-from .layout import POOL_STATES, STRUCTS
+from .layout import POOL_STATES, STRUCTS, Phase
 from .process import ProbedProcess, Tables
 from .reading import Reading
 
@@ -83,6 +83,7 @@ class Recorder:
         self._tables = tables
         self._thread_names: dict[int, str] = {}
         self._descriptors: dict[int, str] = {}
+        self._sockets = procfs.SocketNames(process.pid)
         self._regions: list[procfs.Region] = []
 
     def follow_sources(self) -> None:
@@ -94,11 +95,12 @@ class Recorder:
         self.reading = Reading.take(self._tables, self._journal)
         if is_routine and not self._naming_pace.is_due:
             return
+        is_last = bool(self.reading.header["phase"] >= Phase.MEASURED)
         with self._naming_pace.working():
             if regions := procfs.regions(self.pid):  # a dead process keeps its last reading
                 self._regions = regions
                 self._thread_names = procfs.thread_names(self.pid)
-                self._descriptors = procfs.descriptor_targets(self.pid)
+                self._descriptors = procfs.descriptor_targets(self.pid, self._sockets, is_last)
 
     def note_highest_rss(self, rss_bytes: int) -> None:
         """Take a figure that was read from outside, and so includes the probe's memory."""
