@@ -41,3 +41,17 @@ class Pace:
         began = time.thread_time()
         yield
         self._due = time.monotonic() + self._rest_seconds(time.thread_time() - began)
+
+
+class UsualPace(Pace):
+    """Goes by the lesser of the last two costs, since one slow turn says nothing of the next."""
+
+    _last_cost_seconds = 0.0
+
+    def _rest_seconds(self, cost_seconds: float) -> float:
+        usual_seconds = min(self._last_cost_seconds, cost_seconds)
+        self._last_cost_seconds = cost_seconds
+        return self._usual_rest_seconds(usual_seconds)
+
+    def _usual_rest_seconds(self, usual_seconds: float) -> float:
+        return super()._rest_seconds(usual_seconds)

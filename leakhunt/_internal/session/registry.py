@@ -17,7 +17,7 @@ from ..launch.tree import Tree
 from ..model.launch import Launch
 from ..model.names import FORKED, printable
 from ..model.recording import Recording
-from ..pacing import Pace
+from ..pacing import Pace, UsualPace
 from ..privacy.commands import process_name
 from ..privacy.stored import stored_settings
 from ..sources import procfs
@@ -124,7 +124,7 @@ class ProcessRegistry:
         self._families = Families(launch)
         self._crashes = CrashLog()
         self._unprobed = Unprobed(tree.folder, self._blank_recording)
-        self._search_pace = Pace(0, 0, _SETTLED_SEARCH_COST_RATIO)
+        self._search_pace = UsualPace(0, 0, _SETTLED_SEARCH_COST_RATIO)
         self._retired_marks = 0
         self._recordings_by_pid: collections.Counter[int] = collections.Counter()
 
@@ -250,7 +250,7 @@ class ProcessRegistry:
         """Have each process take its last checkpoint."""
         for member in self.members:
             member.process.seen_iterations = None
-        self._search_pace = Pace(0, 0, _SETTLED_SEARCH_COST_RATIO)
+        self._search_pace = UsualPace(0, 0, _SETTLED_SEARCH_COST_RATIO)
         self.follow()
         for member in self.members:
             member.order(Order.FINISH)

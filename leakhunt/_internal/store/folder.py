@@ -20,7 +20,7 @@ import msgspec
 
 from ..errors import LeakhuntError, UsageError
 from ..model.recording import FORMAT, Manifest, Recording, Run
-from ..pacing import Pace
+from ..pacing import UsualPace
 from ..user_files import MOST_GENERATED_BYTES
 from .consistency import find_inconsistency, find_manifest_flaw
 from .migrations import RecordingOfFormat1, upgrade_run
@@ -219,18 +219,14 @@ def pause_between_saves(least_seconds: float, cost_seconds: float) -> float:
     return max(least_seconds, usual, _LEAST_COST_RATIO * cost_seconds)
 
 
-class SavePace(Pace):
+class SavePace(UsualPace):
     def __init__(self, least_seconds: float = 3.0, is_due: bool = False) -> None:
         super().__init__(least_seconds, _LEAST_COST_RATIO, _SETTLED_COST_RATIO)
         self._due = 0.0 if is_due else time.monotonic() + least_seconds
-        self._last_cost_seconds = 0.0
 
-    def _rest_seconds(self, cost_seconds: float) -> float:
-        # One slow save, as of a library's symbols for the first time, says nothing of the next.
-        usual_seconds = min(self._last_cost_seconds, cost_seconds)
-        self._last_cost_seconds = cost_seconds
+    def _usual_rest_seconds(self, usual_seconds: float) -> float:
         young_seconds = pause_between_saves(self._least_seconds, usual_seconds)
-        return max(young_seconds, super()._rest_seconds(usual_seconds))
+        return max(young_seconds, super()._usual_rest_seconds(usual_seconds))
 
 
 def _write_all(folder: Path, files: Mapping[str, bytes]) -> None:

@@ -29,7 +29,7 @@ from ..model.traffic import Input
 from ..model.units import format_duration
 from ..options.headers import parse_headers
 from ..options.soak import SoakOptions
-from ..pacing import Pace, pause_between_polls
+from ..pacing import UsualPace, pause_between_polls
 from ..paths import AGENT_FOLDER
 from ..privacy.stored import Privacy, secrets_in_parameters
 from ..session.listener import Progress
@@ -90,7 +90,7 @@ class ScenarioWorkload(ProbedWorkload):
         self._inputs = harness.inputs
         self._interpreter = interpreter
         self._scenario_path = scenario_path
-        self._busy_pace, self._settled_pace = Pace(*_BUSY_PACE), Pace(*_SETTLED_PACE)
+        self._busy_pace, self._settled_pace = UsualPace(*_BUSY_PACE), UsualPace(*_SETTLED_PACE)
         self._is_measured = self._is_finished = self._is_exit_explained = False
         self._launched = self._moved = time.monotonic()
         self._loop_began: float | None = None
