@@ -51,20 +51,22 @@ format: .venv/installed-dev
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(C_SOURCES)
 
+# The benchmarks that need quiet cores come last.
 bench: .venv/installed-dev $(PROBE) allocators test-tools
 	@.ci/need 'heaptrack --version && valgrind --version' heaptrack valgrind
-	$(BIN)/python soak/bench_overhead.py
+	$(BIN)/python soak/bench_overhead.py --rounds 3
 	$(BIN)/python soak/bench_overhead.py --instructions
-	$(BIN)/python soak/bench_accuracy.py
-	$(BIN)/python soak/bench_footprint.py
 	$(BIN)/python soak/bench_holders.py
-	$(BIN)/python soak/bench_report.py
-	$(BIN)/python soak/bench_gate.py
-	$(BIN)/python soak/bench_compare.py
-	$(BIN)/python soak/bench_server.py
+	$(BIN)/python soak/bench_holders.py --workers 2
+	$(BIN)/python soak/bench_compare.py --same 10 --slower 4
+	$(BIN)/python soak/bench_accuracy.py --first-seed 12000 --count 300 --jobs 22
 	$(BIN)/python soak/bench_programs.py
+	$(BIN)/python soak/bench_gate.py --runs 6
+	$(BIN)/python soak/bench_server.py
+	$(BIN)/python soak/bench_report.py
 	$(BIN)/python soak/bench_scale.py
-	$(BIN)/python soak/bench_trigger.py
+	$(BIN)/python soak/bench_trigger.py --seeds 2
+	$(BIN)/python soak/bench_footprint.py
 
 check-long: .venv/installed-dev $(TEST_NEEDS)
 	$(BIN)/pytest -n 3 --dist worksteal -rfER -m long --ignore tests/frameworks \

@@ -49,6 +49,7 @@ class Questioner:
         """Take a function that says how much the tree of a given pid may still grow."""
         self._room_bytes = room_bytes
         self._is_hurried = is_hurried
+        self.announce: Callable[[], None] = lambda: None  # is called while a search goes on
 
     def wait_for(
         self, members: list[Member], is_busy: Callable[[Member], bool], seconds: float
@@ -78,6 +79,7 @@ class Questioner:
 
         def is_answering(member: Member) -> bool:
             was_answering = member.is_answering
+            self.announce()
             if was_answering and pace.is_due:
                 # A search sees only its own process, and the others may be growing too.
                 with pace.working():

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -45,8 +46,11 @@ class Workload(Protocol):
     def stop(self) -> None:
         """Take the last readings."""
 
-    def inspect(self) -> None:
-        """Learn what only the living processes can tell, such as what holds their blocks."""
+    def inspect(self, announce: Callable[[], None]) -> None:
+        """Learn what only the living processes can tell, such as what holds their blocks.
+
+        Call `announce` now and then, so that the user sees that a long search is going on.
+        """
 
     def resume(self) -> bool:
         """Go on with the measurement and take the launch's status away, or say that it cannot."""
@@ -199,8 +203,9 @@ class Session:
                 self._announce("taking the last readings")
                 workload.stop()
                 self._save()  # the inspection may take long, and must not put the readings at risk
-                self._announce("looking for what holds any growth")
-                workload.inspect()
+                announce = functools.partial(self._announce, "looking for what holds any growth")
+                announce()
+                workload.inspect(announce)
                 if interruption.count or not self._goes_on():
                     break
                 self._paused_seconds += time.monotonic() - stopped

@@ -213,7 +213,7 @@ class AttachedWorkload:
             member.spy.store()
         self._is_sampling = False
 
-    def inspect(self) -> None:
+    def inspect(self, announce: Callable[[], None]) -> None:
         """Track it with memray, whose own memory and threads would have shown in the watch."""
         root, interruption = self.root, self._interruption
         if not self._options.memray:

@@ -246,7 +246,8 @@ class CommandWorkload(ProbedWorkload):
         if self._load and isinstance(message, More):
             self._load.allow(WITHOUT_END)  # the one that asked may get only a share of them
 
-    def inspect(self) -> None:
+    def inspect(self, announce: Callable[[], None]) -> None:
+        self._questioner.announce = announce
         self._registry.inspect(self._take)
         if self._load:
             self._load.allow(0)

@@ -343,7 +343,8 @@ class ScenarioWorkload(ProbedWorkload):
             self._kill_due = math.inf
         self._measure_tree(reads_pss=bool(launch.readings))
 
-    def inspect(self) -> None:
+    def inspect(self, announce: Callable[[], None]) -> None:
+        self._questioner.announce = announce
         root = self._root
         # Only a soak that ended well is asked for more iterations.
         root.tables.request_stop(self.launch.status != "completed")

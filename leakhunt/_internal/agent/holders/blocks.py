@@ -3,6 +3,7 @@
 import struct
 import sys
 from collections.abc import Iterable
+from itertools import chain, compress, count, islice
 from typing import Any, NamedTuple
 
 from .borrowed import WORD_BYTES, OwnMemory
@@ -80,14 +81,14 @@ class BlockReader:
             first = location - location % PAGE_BYTES
             words = self._memory.words(first, (location - first) // WORD_BYTES)
         around = []
-        for at in reversed(range(1, len(words))):
-            if words[at] in self._types:
-                start = first + (at - 1) * WORD_BYTES
-                kind = self._types[words[at]]
-                # A compact string is shorter than its type says, and would claim its neighbour.
-                covers = kind is not str and location < start + kind.__basicsize__
-                if covers and self.type_at(start) is kind:
-                    around.append(start)
+        typed = compress(count(1), map(self._types.__contains__, words[1:]))
+        for at in reversed(list(typed)):
+            start = first + (at - 1) * WORD_BYTES
+            kind = self._types[words[at]]
+            # A compact string is shorter than its type says, and would claim its neighbour.
+            covers = kind is not str and location < start + kind.__basicsize__
+            if covers and self.type_at(start) is kind:
+                around.append(start)
         for start in (location + offset for offset in _VALUES_POINTER_BYTES):
             if (after := self.type_at(start)) is not None and after.__dictoffset__ < 0:
                 around.append(start)
@@ -96,7 +97,7 @@ class BlockReader:
     def owners_at(self, locations: list[int]) -> list[int]:
         """Return what seem to be the objects with fields at these addresses, in their order."""
         self._budget.check()
-        return [owner for each in locations for owner in self._objects_around(each)][:_OWNERS_KEPT]
+        return list(islice(chain.from_iterable(map(self._objects_around, locations)), _OWNERS_KEPT))
 
     def read(self, is_python: bool, address: int, size_bytes: int, locations: list[int]) -> Block:
         """Read a block. `locations` held pointers to it when the supervisor looked, if not now."""
