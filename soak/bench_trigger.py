@@ -36,7 +36,8 @@ class _SearchClock(Listener):
     began = 0.0
 
     def on_progress(self, progress: Progress) -> None:
-        self.began = time.monotonic()  # the last that a run tells is that its search begins
+        if progress.activity == "looking for the inputs that leak" and not self.began:
+            self.began = time.monotonic()
 
 
 def _measure(folder: Path, seed: int, routes: int) -> str:
@@ -56,6 +57,7 @@ def _measure(folder: Path, seed: int, routes: int) -> str:
         logs_output=True,
     )
     result = run(options, clock := _SearchClock()).result
+    assert clock.began, "The run never said that its search had begun."
     seconds, (command,) = time.monotonic() - clock.began, result.commands
     triggers = [it.trigger for each in result.runs for it in each.findings if it.trigger]
     is_right = [([it.line for it in each.inputs], each.is_complete) for each in triggers]
