@@ -2,10 +2,20 @@
 groups:
   - name: leakhunt
     rules:
-      # leakhunt exports a leak only once two looks in a row have found it. A cache that fills at
-      # a steady pace still looks like one until it is full: keep `for` longer than that takes.
+      # A leak has the same `leak` label in every replica of a job.
+      - record: leak:leakhunt_leaking_replicas:count
+        expr: |
+          count by (job, process, leak, kind, place) (
+            max by (job, instance, process, leak, kind, place) (leakhunt_leak_info)
+          )
+
+      - record: job:leakhunt_replicas:count
+        expr: count by (job) (max by (job, instance) (leakhunt_verdict))
+
+      # A cache that fills at a steady pace looks like a leak until it is full: keep `for` longer
+      # than that takes.
       - alert: LeakhuntLeak
-        expr: max without (worker) (leakhunt_leak_info)
+        expr: leak:leakhunt_leaking_replicas:count
         for: 15m
         labels:
           severity: warning
@@ -13,6 +23,29 @@ groups:
           summary: >-
             {{ $labels.process }} has a {{ $labels.kind }} leak{{ with $labels.place }} at {{ . }}{{ end }}
           description: Run `leakhunt report` on the run's folder for the rate, the stack and what to do.
+
+      - alert: LeakhuntLeakInAllReplicas
+        expr: |
+          leak:leakhunt_leaking_replicas:count
+          == on (job) group_left () (job:leakhunt_replicas:count > 1)
+        for: 15m
+        labels:
+          severity: info
+        annotations:
+          summary: All {{ $value }} replicas of {{ $labels.job }} have leak {{ $labels.leak }}
+          description: Ordinary traffic sets it off. Look at the latest release, or roll it back.
+
+      - alert: LeakhuntLeakInOneReplica
+        expr: |
+          max by (job, instance, process, leak, kind, place) (leakhunt_leak_info)
+          and on (job, process, leak, kind, place) leak:leakhunt_leaking_replicas:count == 1
+          and on (job) job:leakhunt_replicas:count > 1
+        for: 15m
+        labels:
+          severity: info
+        annotations:
+          summary: Of the replicas of {{ $labels.job }}, only {{ $labels.instance }} has leak {{ $labels.leak }}
+          description: Look at what is different there, such as its clients, its release or its host.
 
       # GPU memory is not charged to the host's limit, and a recycled worker's leak ends with it.
       - alert: LeakhuntLeakNearsLimit

@@ -29,6 +29,33 @@ tests:
           - exp_labels: { severity: warning, process: api, kind: gpu }
             exp_annotations: { summary: api has a gpu leak, description: *report }
 
+  - name: a leak in all replicas is told from one in a single replica
+    interval: 1m
+    input_series:
+      - { series: 'leakhunt_verdict{job="api", instance="a", verdict="leak"}', values: 1x30 }
+      - { series: 'leakhunt_verdict{job="api", instance="b", verdict="leak"}', values: 1x30 }
+      - { series: 'leakhunt_verdict{job="batch", instance="c", verdict="leak"}', values: 1x30 }
+      - { series: 'leakhunt_leak_info{job="api", instance="a", leak="1f", worker="0"}', values: 1x30 }
+      - { series: 'leakhunt_leak_info{job="api", instance="a", leak="1f", worker="1"}', values: 1x30 }
+      - { series: 'leakhunt_leak_info{job="api", instance="b", leak="1f", worker="0"}', values: 1x30 }
+      - { series: 'leakhunt_leak_info{job="api", instance="b", leak="2e", worker="0"}', values: 1x30 }
+      - { series: 'leakhunt_leak_info{job="batch", instance="c", leak="3d"}', values: 1x30 }
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: LeakhuntLeakInAllReplicas
+        exp_alerts:
+          - exp_labels: { severity: info, job: api, leak: 1f }
+            exp_annotations:
+              summary: All 2 replicas of api have leak 1f
+              description: Ordinary traffic sets it off. Look at the latest release, or roll it back.
+      - eval_time: 20m
+        alertname: LeakhuntLeakInOneReplica
+        exp_alerts:
+          - exp_labels: { severity: info, job: api, instance: b, leak: 2e }
+            exp_annotations:
+              summary: Of the replicas of api, only b has leak 2e
+              description: Look at what is different there, such as its clients, its release or its host.
+
   - name: a cache that is full after ten minutes pages nobody
     interval: 1m
     input_series:

@@ -24,6 +24,7 @@ import psutil
 from fault_library import build_faults
 from framework_environments import WITH_TRANSFORMERS, python_with
 from intervals import with_interval
+from real_programs import with_helpers
 
 from leakhunt._internal.agent.channel import ORDERS
 from leakhunt._internal.agent.messages import Orders
@@ -43,11 +44,14 @@ TOOLS = {
     "bare again": "bare",
     "leakhunt": "bare",
     "leakhunt, dense": "bare",
+    "monitor": "bare",
+    "monitor, dense": "bare",
     "memray": "bare",
     "heaptrack": "bare",
     "tracemalloc": "bare",
     "bare jemalloc": "bare jemalloc",
     "leakhunt, jemalloc": "bare jemalloc",
+    "monitor, jemalloc": "bare jemalloc",
     "jemalloc's profiler": "bare jemalloc",
     "bare mimalloc": "bare mimalloc",
     "leakhunt, mimalloc": "bare mimalloc",
@@ -92,6 +96,7 @@ class _Runner:
         self.slices = slices
         self._tool, self._process, self._iterations = tool, process, iterations
         self._go, self._done = (os.open(pipe, os.O_RDWR) for pipe in pipes)
+        self._run_folder = pipes[0].with_name("run")
         self._wall: list[float] = []
         self._cpu: list[float] = []
         self._target_pid = 0
@@ -104,7 +109,7 @@ class _Runner:
         return wall_seconds, cpu_seconds
 
     def _mark(self) -> None:
-        tree = [self._process, *self._process.children(recursive=True)]
+        tree = with_helpers(self._process, self._run_folder)
         helpers = (each for each in tree if each.pid != self._target_pid)
         self._marks.append((time.monotonic(), sum(sum(it.cpu_times()[:2]) for it in helpers)))
 
@@ -124,7 +129,7 @@ class _Runner:
         os.close(self._done)
         elapsed_seconds, helpers_seconds = np.subtract(self._marks[1], self._marks[0])
         # Our supervisor works by the clock, and so also during the other tools' turns.
-        is_ours = self._tool.startswith("leakhunt")
+        is_ours = self._tool.startswith(("leakhunt", "monitor"))
         share = helpers_seconds / (
             elapsed_seconds if is_ours else sum(self._wall) * self._iterations
         )
@@ -163,6 +168,9 @@ class Bench:
             command = ["heaptrack", "-o", settings["TRACE_FILE"], *command]
         elif allocator != "system":
             settings["LD_PRELOAD"] = str(find_allocator(allocator).library)
+        if tool.startswith("monitor"):
+            monitor = [sys.executable, "-m", "leakhunt", "monitor", "--out", str(folder / "run")]
+            command = [*monitor, "--", *command]
         if "profiler" in tool:
             settings["MALLOC_CONF"] = "prof:true"
         quiet = subprocess.DEVNULL
@@ -269,7 +277,7 @@ def main(
     needed = "valgrind" if instructions else "heaptrack" if "heaptrack" in chosen else None
     if needed and not shutil.which(needed):
         raise click.ClickException(f"{needed} is not installed. Run `apt-get install {needed}`.")
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         bench = Bench(Path(scratch))
         for workload in workloads or WORKLOADS:
             if not instructions:

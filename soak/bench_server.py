@@ -1,4 +1,4 @@
-"""A server's time for each request under `leakhunt run`, as a ratio to the bare server's.
+"""A server's time for each request under `run` and `monitor`, as a ratio to the bare server's.
 
 All the servers of a kind are up at once, and one client gives each a turn of a second, round after
 round, so that a drift in the machine falls on them alike.
@@ -19,28 +19,43 @@ from itertools import cycle
 from pathlib import Path
 from typing import NamedTuple
 
+import click
 import psutil
 from intervals import with_interval
-from real_programs import BODIES, START_SECONDS, Program, environment, fastapi_server, jvm_server
+from real_programs import (
+    BODIES,
+    START_SECONDS,
+    Program,
+    environment,
+    fastapi_server,
+    jvm_server,
+    with_helpers,
+)
 
-ROUNDS = 25
 TURN_SECONDS = 1.0
 CONNECTIONS = 4
 KINDS: dict[str, Callable[[Path], Program]] = {
     "MiniLM under gunicorn": lambda _: fastapi_server(workers=2),
     "A JVM service": jvm_server,
 }
-# Whether it runs under leakhunt, and whether it leaks.
-SERVERS = {"bare": (False, False), "measuring": (True, False), "tracing a leak": (True, True)}
+# The command of leakhunt's that it runs under, and whether it leaks.
+SERVERS = {
+    "bare": (None, False),
+    "measuring": ("run", False),
+    "tracing a leak": ("run", True),
+    "monitor": ("monitor", False),
+    "monitor, tracing": ("monitor", True),
+}
 
 
 class Server(NamedTuple):
     port: int
     process: psutil.Process
+    folder: Path
 
     def cpu_seconds(self) -> float:
         """Count the server's processes and all of leakhunt's."""
-        tree = [self.process, *self.process.children(recursive=True)]
+        tree = with_helpers(self.process, self.folder)
         return float(sum(sum(each.cpu_times()[:2]) for each in tree))
 
 
@@ -52,19 +67,20 @@ class Turn(NamedTuple):
 
 
 @contextlib.contextmanager
-def serving(kind: Callable[[Path], Program], is_watched: bool, leaks: bool) -> Iterator[Server]:
-    with tempfile.TemporaryDirectory() as scratch:
+def serving(kind: Callable[[Path], Program], mode: str | None, leaks: bool) -> Iterator[Server]:
+    # A monitor's judge may still be writing its report when the server has ended.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         program = kind(Path(scratch))
         assert program.port is not None
-        wrapper = [sys.executable, "-m", "leakhunt", "run", "--out", f"{scratch}/out", "--"]
+        wrapper = [sys.executable, "-m", "leakhunt", mode or "", "--out", f"{scratch}/out", "--"]
         with subprocess.Popen(
-            wrapper * is_watched + program.command,
+            wrapper * bool(mode) + program.command,
             env=os.environ | environment(leaks),
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
         ) as server:
             try:
-                yield Server(program.port, psutil.Process(server.pid))
+                yield Server(program.port, psutil.Process(server.pid), Path(scratch, "out"))
             finally:
                 server.terminate()
 
@@ -102,28 +118,30 @@ def warm_up(server: Server) -> None:
     sys.exit("A server did not start.")
 
 
-def measure(kind: Callable[[Path], Program]) -> dict[str, list[Turn]]:
+def measure(kind: Callable[[Path], Program], rounds: int) -> dict[str, list[Turn]]:
     with contextlib.ExitStack() as stack:
         servers = {name: stack.enter_context(serving(kind, *how)) for name, how in SERVERS.items()}
         for server in servers.values():
             warm_up(server)
         turns: dict[str, list[Turn]] = {name: [] for name in servers}
-        for number in range(ROUNDS):
+        for number in range(rounds):
             for name in list(servers)[:: -1 if number % 2 else 1]:
                 turns[name].append(take_turn(servers[name], TURN_SECONDS))
     return turns
 
 
-def main() -> None:
+@click.command(help=__doc__)
+@click.option("--rounds", default=25)
+def main(rounds: int) -> None:
     for title, kind in KINDS.items():
-        turns = measure(kind)
+        turns = measure(kind, rounds)
         pace = 1 / statistics.median(each.wall for each in turns["bare"])
         print(f"{title}: {pace:,.0f} requests a second when bare")
         for name in list(SERVERS)[1:]:
             pairs = list(zip(turns[name], turns["bare"], strict=True))
             wall = with_interval([own.wall / bare.wall for own, bare in pairs])
             cpu = with_interval([own.cpu / bare.cpu for own, bare in pairs])
-            print(f"  {name:16}wall {wall}  CPU {cpu}")
+            print(f"  {name:18}wall {wall}  CPU {cpu}")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,10 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 from framework_environments import JAX, WITH_TRANSFORMERS, python_with
+
+from leakhunt._internal.store.folder import MONITOR_PID
 
 SOAK = Path(__file__).resolve().parent
 START_SECONDS = 300
@@ -35,7 +38,14 @@ def environment(leaks: bool) -> dict[str, str]:
     return quiet | leak | {"PYTHONPATH": f"{SOAK}:{SOAK.parent}/scenarios"}
 
 
-def _free_port() -> int:
+def with_helpers(process: psutil.Process, folder: Path) -> list[psutil.Process]:
+    """Return a process, its descendants, and the judge of a monitor's folder, which is none."""
+    judge = folder / MONITOR_PID
+    judges = [psutil.Process(int(judge.read_text()))] if judge.exists() else []
+    return [process, *process.children(recursive=True), *judges]
+
+
+def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port: int = listener.getsockname()[1]
         return port
@@ -43,7 +53,7 @@ def _free_port() -> int:
 
 def fastapi_server(workers: int = 0) -> Program:
     """Serve MiniLM from one process, or from workers under gunicorn."""
-    port = _free_port()
+    port = free_port()
     server = ["uvicorn", "--port", str(port), "--no-access-log"]
     if workers:
         server = ["gunicorn", "-w", str(workers), "-k", "uvicorn_worker.UvicornWorker"]
@@ -51,9 +61,14 @@ def fastapi_server(workers: int = 0) -> Program:
     return Program([sys.executable, "-m", *server, "embedding_server:app"], port)
 
 
+def torch_server() -> Program:
+    python, port = python_with(*WITH_TRANSFORMERS), free_port()
+    return Program([python, str(SOAK / "torch_server.py"), str(port)], port)
+
+
 def jvm_server(scratch: Path) -> Program:
     subprocess.run(["javac", "-d", scratch, SOAK / "EmbeddingService.java"], check=True)
-    port, flags = _free_port(), ["-Xmx256m", "-Dsun.net.httpserver.nodelay=true"]
+    port, flags = free_port(), ["-Xmx256m", "-Dsun.net.httpserver.nodelay=true"]
     return Program(["java", *flags, "-cp", str(scratch), "EmbeddingService", str(port)], port)
 
 

@@ -50,6 +50,9 @@ struct next {
 
 // A forked child starts these from zero again.
 #define PER_PROCESS __attribute__((section("per_process")))
+// So does each new recording of a live service. Other threads run meanwhile, so these must be used
+// only by the watcher or with the tables' lock held.
+#define PER_RECORDING __attribute__((section("per_recording")))
 
 // CPython's description of a built-in function.
 enum { METH_NOARGS = 4, METH_O = 8 };
@@ -80,6 +83,7 @@ struct allocator {
   void *(*realloc)(void *, size_t);
   size_t (*usable_size)(void *);
   bool is_glibc, leaves_links;
+  bool is_overridden;  // by an allocator that is linked into the program
   // From `self` to jemalloc's count of the bytes that this thread has freed, or 0.
   ptrdiff_t freed_bytes_offset;
   struct span code;
@@ -112,8 +116,15 @@ extern bool is_wiped_in_child;  // whether the kernel sees to the last of those
 extern struct policy policy;  // all off until the recording starts
 extern struct board *board;   // read-only in all but the root of the tree and its forks
 
+extern bool is_injected;  // into a running process, and not preloaded
+
+bool map_board(bool is_writable);
+void prepare_process(const char *agent_path);
 bool start_recording(const struct policy *chosen, const char *agent_path);
 void stop_recording(void);
+// On the watcher's thread:
+bool discard_recording(void);
+bool start_late_recording(void);
 bool ask_for_wiping(void);
 void start_thread_slots(void);
 bool start_probe(void);  // false while the real allocator is still being looked up
@@ -124,6 +135,24 @@ void *look_up_next(const struct next *next);
 struct span segment_around(void *address);
 void register_thread(void);
 void recount_slots(void);
+
+// ---- attach.c, imports.c
+
+extern EXPORT enum attachment leakhunt_attachment;  // the supervisor reads this from outside
+
+bool prepare_service(void);  // these three run on the watcher's thread
+void enter_process(void);
+void leave_process(void);
+void *programs_function(const char *name);  // the one that it calls while no hook is in
+void redirect_imports(void);                // of the libraries that are new since the last call
+void restore_imports(void);
+
+// ---- service.c, growth.c
+
+void watch_service(void);  // returns when the watcher is to end
+bool is_called_off(void);  // whether a search for holders should end at once
+void note_growth(const struct checkpoint *checkpoint);
+bool is_tracing(void);  // false while a monitored process is level
 
 // ---- tables.c
 
@@ -247,6 +276,10 @@ void take_sample(uintptr_t address, size_t bytes, unsigned size_class, uint32_t 
                  uint16_t caller);
 bool forget_sample(uintptr_t address, struct sample *copy);  // `copy` may be null
 void restore_sample(const struct sample *copy);
+// In a live service, these two let waiting allocations pass during slow work. Otherwise they do
+// nothing. The tables may have changed by the second.
+void step_out_of_lock(void);
+void step_into_lock(void);
 // With the lock held:
 struct sample *find_sample(uintptr_t address);
 void start_window_of_samples(void);
@@ -255,7 +288,7 @@ bool keep_sample(struct sample sample, uint32_t weight, bool may_thin);  // fals
 uint32_t store_sample(const struct sample *sample);  // counts it, without hashing it; 0 if full
 void note_dropped_sample(void);
 void free_an_entry(void);
-void forget_heap_samples(void);
+void forget_samples(unsigned first_class, unsigned end_class);  // those of blocks alone
 void release_sample(uint32_t index);
 struct sample describe_sample(uint32_t site, uintptr_t address, size_t bytes, unsigned size_class);
 
@@ -313,6 +346,8 @@ struct stack {
 
 void find_unwinder_functions(void);
 void start_unwinder(void);
+void note_module_at(uintptr_t address);  // as a stack through it would
+void note_main_stack(void);
 void note_own_stack(uintptr_t top, size_t bytes);
 bool is_stack_roomy(void);
 void unwind_native(struct stack *stack);
@@ -331,6 +366,17 @@ void journal_python_frame(const struct python_frame *frame);  // with the lock h
 void note_heap_level(const struct checkpoint *checkpoint);  // with the lock held
 bool is_collection_worthwhile(int64_t cost_ns);
 void note_collection(int64_t released_bytes);
+
+// ---- python_arenas.c, python_cycles.c
+
+enum { ARENA_BYTES = 1 << 20, POOL_BYTES = 16 << 10 };
+
+void hook_arenas(bool is_wanted);
+void forget_arenas(void);  // with the lock held
+void find_earlier_arenas(void);
+bool in_arena(const void *block);               // with the GIL held
+int64_t count_pymalloc(struct count *classes);  // returns the bytes of pools in use so far
+void look_for_cycles(bool unused);              // with the GIL held
 
 // ---- python_labels.c
 
@@ -369,6 +415,9 @@ void describe_jvm(struct jvm_sizes *sizes);
 // On the watcher's thread:
 bool jvm_is_starting(void);
 void tend_jvm(void);
+void leave_jvm(void);
+void forget_java_samples(void);
+void restart_java_names(void);
 void collect_java_garbage(bool is_last);
 
 // ---- sites.c
@@ -393,6 +442,8 @@ void journal_site_levels(void);
 void start_pools(void);
 void count_pools(struct checkpoint *checkpoint);
 void hook_pools_in(const char *path, uintptr_t address);  // without the lock
+void set_pool_hooks(bool is_wanted);
+void empty_pools(void);
 
 // ---- pauses.c
 
@@ -409,6 +460,7 @@ void start_journal(void);
 void begin_record(enum record_type type, size_t bytes);
 void journal_bytes(const void *data, size_t bytes);
 void flush_journal(void);
+bool is_journal_crowded(void);  // a live service's, which only the watcher may empty
 
 // ---- own_descriptors.c, with the lock held, so that no count of threads meets the brief one
 
@@ -446,9 +498,10 @@ void start_python_heap(void);
 extern bool has_lost_python_hooks;  // to Python's debug allocators
 extern bool has_unread_python_heap;
 void restart_small_countdowns(void);
-int64_t count_pymalloc(struct count *classes);  // returns the bytes of pools in use so far
+void hook_small_objects(bool is_wanted);
+void hook_python_heap(bool is_wanted);
 void start_mappings(void);
-void count_mappings(struct count *totals);
+void count_mappings(struct checkpoint *checkpoint);
 int64_t resident_mapping_bytes(struct jvm_sizes *jvms_share);
 extern int highest_descriptor;
 void forget_closed_descriptors(void);
@@ -460,6 +513,7 @@ int opened_file(int descriptor, int flags);  // returns the descriptor
 void note_opened_file(int descriptor, int flags);
 void note_mapped_file(int descriptor);
 void inherit_shm(pid_t pid);
+void forget_shm(void);                       // with the lock held
 struct count measure_shm(bool is_thorough);  // with the lock held
 
 // ---- iterations.c, watcher.c, python_host.c, python_start_up.c
@@ -475,9 +529,14 @@ void count_by(enum counter source);
 void close_window_if_due(bool is_overdue);
 void note_accepted(int descriptor);
 void enter_route(const char *name);  // with the GIL held; null leaves the route
-void start_watcher(void);
+bool start_watcher(void);
+bool is_watcher_stopping(void);  // these four run on its own thread
+void rest_watcher(int64_t longest_ns);
+void keep_windows(int64_t now_ns);
+bool has_supervisor(void);
+bool abandon_watcher(void);  // false if another thread is waiting for it to stop
 bool stop_watcher(void);
-void resume_watcher(void);
+bool resume_watcher(void);
 FILE *open_stat_without_watcher(void);  // null if there is no watcher to leave out
 void watch_for_exit(void);
 bool is_watched(void);
@@ -499,6 +558,12 @@ EXPORT void leakhunt_collect(void);
 bool is_running_main_interpreter(void);  // on this thread, which then holds the GIL
 void want_labels(void);
 void install_labels_if_wanted(void);
+// These run on the watcher's thread.
+bool is_python_exiting(void);
+void adopt_live_python(void);
+void remove_labels(void);
+void with_python(void (*work)(bool), bool argument);
+void while_python_lives(void (*work)(bool), bool argument);  // without the GIL
 
 // ---- loop.c
 

@@ -57,6 +57,9 @@ struct count {
   int64_t blocks, bytes;
 };
 
+// A flag of a Python object's sample: only a cycle that awaits the collector keeps the object.
+enum { SAMPLE_IS_GARBAGE = 4 };
+
 // A live block, mapping, descriptor, thread or object of shared memory whose stack was taken.
 struct sample {
   uint64_t address;   // 0 in an unused entry
@@ -108,8 +111,12 @@ enum counter {
 #define TICK_NS 10000000ll
 
 // After FINISH, a process waits for one of the later orders. RESUME takes the measurement up again.
-enum order { CARRY_ON, FINISH, INSPECT, RELEASE, RESUME };
+// BEGIN_AGAIN has a monitored process start a new recording.
+enum order { CARRY_ON, FINISH, INSPECT, RELEASE, RESUME, BEGIN_AGAIN };
 enum phase { RUNNING, MEASURED, ANSWERED, RELEASED };
+
+// Of a probe that was loaded into a running process.
+enum attachment { LOADING, DETACHED, ATTACHED };
 
 // What the probe does in one process. The switches are independent. With all of them off, it only
 // counts and samples, and takes a checkpoint when the program asks for one.
@@ -122,6 +129,11 @@ struct policy {
   int64_t forces_collections;    // of Python's and Java's garbage
   int64_t follows_children;      // whether they are forked or run another program
   int64_t ends_with_supervisor;  // or else the probe stops, and the program goes on
+  // The program is a live service. Only the watcher takes checkpoints, it uses no file while it
+  // holds the tables' lock, and nothing holds up the program's exit.
+  int64_t spares_service;
+  // The recording has no end. Sampling is thin, and a recording that breaks is begun again.
+  int64_t is_monitored;
 };
 
 // After the measurement, the supervisor may try some requests apart from the others. It raises
@@ -139,8 +151,9 @@ struct board {
   struct policy for_root, for_others;
   int64_t root_pid;  // claimed by the first process that starts the probe
   int64_t supervisor_pid;
-  int64_t is_full;  // memory is too short for any more processes to share their tables
-  int64_t begun;    // requests that have been sent, or iterations of the scenario
+  int64_t supervisor_seen_ns;  // by the monotonic clock; a monitor's judge renews it as it works
+  int64_t is_full;             // memory is too short for any more processes to share their tables
+  int64_t begun;               // requests that have been sent, or iterations of the scenario
   int64_t allowed;  // how far `begun` may go; for a scenario, once its measurement is over
   struct trials trials;
 };
@@ -170,6 +183,8 @@ struct header {
   int64_t routed_requests;                      // those that a framework has told of
   int64_t pauses, pauses_ns, longest_pause_ns;  // for which the measurement held the program up
   int64_t trials_serial;
+  int64_t began_late;  // the process had run for a while, so the totals are only what changed since
+  int64_t searches_done;  // for holders, in a live service
   int64_t pool_states[POOL_CAPACITY];
 };
 
@@ -216,7 +231,8 @@ struct jvm_sizes {
   int64_t metaspace_bytes;               // committed; -1 if unknown
   int64_t live_bytes;                    // on its heap after the last collection; -1 if unknown
   int64_t most_live_bytes;               // that its heap can hold; -1 if unknown
-  int64_t collections;                   // full ones, that the probe forced
+  int64_t collections;  // full ones that the probe forced, or in a live service the JVM's own
+  int64_t is_present;
 };
 
 struct checkpoint {
@@ -225,6 +241,8 @@ struct checkpoint {
   int64_t pymalloc_bytes, mappings_resident, stacks_resident;
   int64_t allocator_held, dense, allocations, routed_requests;
   int64_t ends_pause;  // all that changed since the checkpoint before was not the measurement's
+  // What has been released so far that the probe never saw being made.
+  int64_t unknown_pool_blocks, unknown_mapped_bytes;
   struct jvm_sizes jvm;
   int64_t pool_bytes[POOL_CAPACITY];  // in the live blocks of each
   int64_t stage_ns[STAGE_CAPACITY];

@@ -23,6 +23,7 @@ void sum_slots(struct count *totals) {
 
 static void read_status(struct checkpoint *checkpoint) {
   static char status[8192];
+  step_out_of_lock();
   read_small_file("/proc/self/status", status, sizeof status);
   checkpoint->rss_anonymous = KIB * status_field(status, "\nRssAnon:") - LOAD(own_mapped_bytes);
   checkpoint->rss_files = KIB * status_field(status, "\nRssFile:");
@@ -31,16 +32,18 @@ static void read_status(struct checkpoint *checkpoint) {
       KIB * status_field(status, "\nVmHWM:") - LOAD(own_mapped_bytes) - tables_resident_bytes();
   checkpoint->totals[CLASS_THREAD].blocks = programs_threads_in(status);
   checkpoint->totals[CLASS_DESCRIPTOR].blocks = count_descriptors();
+  step_into_lock();
 }
 
 static void read_residency(struct checkpoint *checkpoint, bool final) {
-  PER_PROCESS static int64_t due_ns, mappings, stacks;
-  PER_PROCESS static struct jvm_sizes jvms_share;
+  PER_RECORDING static int64_t due_ns, mappings, stacks;
+  PER_RECORDING static struct jvm_sizes jvms_share;
   if (final || checkpoint->time_ns >= due_ns) {
     int64_t began_ns = clock_ns(CLOCK_THREAD_CPUTIME_ID);
     mappings = resident_mapping_bytes(&jvms_share);
     stacks = resident_stack_bytes();
-    int64_t ratio = has_jvm() ? JVM_RESIDENCY_COST_RATIO : RESIDENCY_COST_RATIO;
+    int64_t ratio =
+        has_jvm() && !policy.is_monitored ? JVM_RESIDENCY_COST_RATIO : RESIDENCY_COST_RATIO;
     due_ns = checkpoint->time_ns + (clock_ns(CLOCK_THREAD_CPUTIME_ID) - began_ns) * ratio;
   }
   checkpoint->mappings_resident = mappings;
@@ -64,12 +67,13 @@ static void record(struct checkpoint *checkpoint, int64_t held_bytes, bool final
   collect_stage_times(checkpoint->stage_ns);
   sum_slots(checkpoint->totals);
   checkpoint->pymalloc_bytes = count_pymalloc(checkpoint->totals + CLASS_PYTHON_SMALL);
-  count_mappings(checkpoint->totals);
+  count_mappings(checkpoint);
   count_pools(checkpoint);
   read_status(checkpoint);
   checkpoint->totals[CLASS_SHM] = measure_shm(final || checkpoint->ends_pause);
   read_residency(checkpoint, final || checkpoint->ends_pause);
   note_heap_level(checkpoint);
+  note_growth(checkpoint);
   forget_closed_descriptors();
   look_for_peak();
   journal_site_levels();
@@ -94,7 +98,7 @@ static void record(struct checkpoint *checkpoint, int64_t held_bytes, bool final
 enum occasion { WINDOW, FINAL, RESUMPTION };
 
 static void take_checkpoint(enum occasion occasion) {
-  PER_PROCESS static struct checkpoint checkpoint;
+  PER_RECORDING static struct checkpoint checkpoint;
   struct header *header = &shared->header;
   if (!observing() || !share_tables()) return;
   int saved_errno = errno;
@@ -110,7 +114,7 @@ static void take_checkpoint(enum occasion occasion) {
   }
   if (resumes || header->phase == RUNNING) record(&checkpoint, held_bytes, occasion == FINAL);
   unlock_tables();
-  if (occasion == WINDOW) note_pause(began_ns);
+  if (occasion == WINDOW && !policy.spares_service) note_pause(began_ns);
   // Without the GIL this races with Python's allocations, which only blurs one countdown.
   restart_small_countdowns();
   leave_probe();

@@ -16,6 +16,7 @@ static int (*ask_jemalloc)(const char *, void *, size_t *, void *, size_t);
 static int (*ask_tcmalloc)(const char *, size_t *);
 
 void start_held_bytes(void) {
+  if (real.is_overridden) return;
   if (real.is_glibc) {
     ask_glibc = next_function("mallinfo2");
   } else {
@@ -27,6 +28,7 @@ void start_held_bytes(void) {
 // Release builds of mimalloc keep no figure that can be trusted.
 static int64_t ask_allocator(void) {
   size_t bytes = 1, size = sizeof bytes;
+  if (ask_glibc && policy.spares_service) return UNKNOWN;  // it locks each arena, and walks it
   if (ask_glibc) {
     struct heap_totals totals = ask_glibc();
     return (int64_t)(totals.arena + totals.hblkhd);

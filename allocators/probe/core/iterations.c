@@ -15,7 +15,7 @@ enum {
   JITTER_PERCENT = 30,
 };
 
-PER_PROCESS static struct {
+PER_RECORDING static struct {
   int64_t began_ns, due_iteration;
 } course;
 

@@ -15,7 +15,7 @@ struct names {
 
 PER_PROCESS static char stage_texts[STAGE_CAPACITY * STAGE_NAME_BYTES],
     route_texts[ROUTE_CAPACITY * ROUTE_NAME_BYTES];
-PER_PROCESS static unsigned stage_count, route_count;
+PER_RECORDING static unsigned stage_count, route_count;
 
 static unsigned find(const struct names *names, const char *name) {
   unsigned end = names->first + LOAD_ACQUIRE(*names->count);

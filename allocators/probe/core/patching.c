@@ -29,16 +29,21 @@ static bool is_constant(const struct image *image, const void *address) {
   return has_flags(image, address, PF_R | PF_W, PF_R);
 }
 
-// `wanted->bias` holds the address to look for.
-static int match_image(struct dl_phdr_info *info, size_t size, void *wanted) {
-  (void)size;
+struct image image_of(const struct dl_phdr_info *info) {
   struct image found = {info->dlpi_addr, info->dlpi_name, info->dlpi_phdr, info->dlpi_phnum, {0}};
-  if (!segment_of(&found, ((struct image *)wanted)->bias)) return 0;
   for (size_t i = 0; i < found.segment_count; i++) {
     uintptr_t start = found.bias + found.segments[i].p_vaddr;
     if (found.segments[i].p_type == PT_GNU_RELRO)
       found.relocated = (struct span){(start + 7) & ~7ul, start + found.segments[i].p_filesz};
   }
+  return found;
+}
+
+// `wanted->bias` holds the address to look for.
+static int match_image(struct dl_phdr_info *info, size_t size, void *wanted) {
+  (void)size;
+  struct image found = image_of(info);
+  if (!segment_of(&found, ((struct image *)wanted)->bias)) return 0;
   *(struct image *)wanted = found;
   return 1;
 }
@@ -91,8 +96,9 @@ void **find_vtable(const struct image *image, const char *type_name, unsigned *s
 bool write_slot(const struct image *image, void **slot, void *function) {
   size_t page_bytes = (size_t)getpagesize();
   uintptr_t page = (uintptr_t)slot & ~(page_bytes - 1);
-  bool is_protected = page + page_bytes <= image->relocated.end;
-  if (mprotect((void *)page, page_bytes, PROT_READ | PROT_WRITE)) return false;
+  bool is_protected =
+      page + page_bytes > image->relocated.start && page + page_bytes <= image->relocated.end;
+  if (is_protected && mprotect((void *)page, page_bytes, PROT_READ | PROT_WRITE)) return false;
   STORE_RELEASE(*slot, function);
   if (is_protected) mprotect((void *)page, page_bytes, PROT_READ);
   return true;
@@ -178,8 +184,10 @@ void find_local_functions(const struct image *image, const char *prefix, const c
   struct symbol_search search = {
       image, prefix, names, functions, count, -1, map_own_memory(BUFFER_BYTES), {0}};
   if (!search.buffer) return;
-  if (self.is_watcher) lock_tables();  // its brief threads must take turns
+  // No other thread may count threads while the watcher's brief one runs.
+  bool needs_lock = self.is_watcher && !policy.spares_service;
+  if (needs_lock) lock_tables();
   with_own_descriptors(search_file, &search);
-  if (self.is_watcher) unlock_tables();
+  if (needs_lock) unlock_tables();
   unmap_own_memory(search.buffer, BUFFER_BYTES);
 }

@@ -10,10 +10,10 @@
 // this much has been allocated since the last reading.
 enum { RISE_WORTH_A_LOOK_BYTES = 1 << 20 };
 
-PER_PROCESS static int64_t sampled_bytes, low_bytes;
+PER_RECORDING static int64_t sampled_bytes, low_bytes;
 
 void look_for_peak(void) {
-  PER_PROCESS static int64_t inherited_high_kib, last_high_kib;
+  PER_RECORDING static int64_t inherited_high_kib, last_high_kib;
   struct header *header = &shared->header;
   low_bytes = sampled_bytes;
   if (header->phase != RUNNING) return;
@@ -24,7 +24,10 @@ void look_for_peak(void) {
   if (usage.ru_maxrss > inherited_high_kib && usage.ru_maxrss == last_high_kib) return;
   last_high_kib = usage.ru_maxrss;
   char statm[128], *rest;
-  if (!read_small_file("/proc/self/statm", statm, sizeof statm)) return;
+  step_out_of_lock();
+  bool is_read = read_small_file("/proc/self/statm", statm, sizeof statm);
+  step_into_lock();
+  if (!is_read) return;
   strtoll(statm, &rest, 10);
   int64_t rss =
       strtoll(rest, NULL, 10) * getpagesize() - LOAD(own_mapped_bytes) - tables_resident_bytes();
@@ -37,6 +40,7 @@ void look_for_peak(void) {
 }
 
 void note_sampled_bytes(int64_t change) {
+  if (policy.spares_service) return;  // its own threads read no files for us
   if (change < 0 && sampled_bytes - low_bytes >= RISE_WORTH_A_LOOK_BYTES) look_for_peak();
   sampled_bytes += change;
   if (sampled_bytes < low_bytes) low_bytes = sampled_bytes;

@@ -28,7 +28,7 @@ struct entry {
 };
 
 struct tally {
-  int64_t added, removed, conflicts, bytes;
+  int64_t added, removed, conflicts, bytes, unknown;
 };
 
 PER_PROCESS static struct shard {
@@ -80,11 +80,22 @@ static uint64_t key_of(unsigned pool, const void *block) {
 
 static uint64_t hash_of(uint64_t key) { return mix(0, key); }
 
-static struct shard *lock_shard(uint64_t key) {
-  struct shard *shard = &shards[hash_of(key) >> (64 - SHARD_BITS)];
+static struct shard *lock_shard(struct shard *shard) {
   for (unsigned turn = 0; __atomic_exchange_n(&shard->is_locked, true, __ATOMIC_ACQUIRE);)
     let_others_run(turn++);
   return shard;
+}
+
+static struct shard *shard_of(uint64_t key) { return &shards[hash_of(key) >> (64 - SHARD_BITS)]; }
+
+void empty_pools(void) {
+  for (struct shard *shard = shards; shard < shards + (1 << SHARD_BITS); shard++) {
+    lock_shard(shard);
+    if (shard->entries) unmap_own_memory(shard->entries, shard->capacity * sizeof *shard->entries);
+    memset(&shard->entries, 0, sizeof *shard - offsetof(struct shard, entries));
+    STORE_RELEASE(shard->is_locked, false);
+  }
+  for (unsigned pool = 0; pool < POOL_CAPACITY; pool++) STORE(pools[pool].is_disproved, false);
 }
 
 // Returns the key's entry, or the empty one where it belongs.
@@ -139,7 +150,7 @@ static bool is_counted(unsigned pool) {
 void add_pool_block(unsigned pool, const void *block, size_t bytes, void *call_point) {
   if (!block || !bytes || !is_counted(pool)) return;
   uint64_t key = key_of(pool, block);
-  struct shard *shard = lock_shard(key);
+  struct shard *shard = lock_shard(shard_of(key));
   bool is_conflict = false;
   if (make_room(shard)) {
     struct entry *entry = entry_for(shard, key);
@@ -164,13 +175,15 @@ void add_pool_block(unsigned pool, const void *block, size_t bytes, void *call_p
 size_t remove_pool_block(unsigned pool, const void *block) {
   if (!block || !is_counted(pool)) return 0;
   uint64_t key = key_of(pool, block);
-  struct shard *shard = lock_shard(key);
+  struct shard *shard = lock_shard(shard_of(key));
   struct entry *entry = shard->capacity ? entry_for(shard, key) : NULL;
   size_t bytes = entry ? entry->bytes : 0;
   if (bytes) {
     erase(shard, entry);
     count(shard, pool, bytes, -1);
     RAISE(shard->tallies[pool].removed, 1);
+  } else {
+    RAISE(shard->tallies[pool].unknown, 1);
   }
   STORE_RELEASE(shard->is_locked, false);
   if (bytes && maybe_sampled((void *)key)) forget_sample(key, NULL);
@@ -199,6 +212,7 @@ void count_pools(struct checkpoint *checkpoint) {
       totals[pool].added += LOAD(shard->tallies[pool].added);
       totals[pool].removed += LOAD(shard->tallies[pool].removed);
       totals[pool].conflicts += LOAD(shard->tallies[pool].conflicts);
+      checkpoint->unknown_pool_blocks += LOAD(shard->tallies[pool].unknown);
       checkpoint->pool_bytes[pool] += LOAD(shard->tallies[pool].bytes);
     }
   }

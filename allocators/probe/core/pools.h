@@ -24,6 +24,7 @@ struct image {
   struct span relocated;  // the data that the loader fills in and then makes read-only
 };
 
+struct image image_of(const struct dl_phdr_info *info);
 bool find_image(uintptr_t address, struct image *image);
 void **find_vtable(const struct image *image, const char *type_name, unsigned *slot_count);
 void find_local_functions(const struct image *image, const char *prefix, const char *const *names,

@@ -22,6 +22,11 @@ enum {
   CALLERS = FIRST_LARGE_CALLER + (1 << LARGE_CALLER_BITS),
   // However busy a class is, a stack is taken for about every this many bytes.
   MOST_BYTES_PER_SAMPLE = 256 << 10,
+  MONITORED_BYTES_PER_SAMPLE = 32 << 20,
+  MOST_MONITORED_WEIGHT = 1 << 15,
+  // A monitor has these parts of each budget, while it traces growth and while all is level.
+  TRACING_DIVISOR = 6,
+  LEVEL_DIVISOR = 20,
   MEMORY_WINDOWS = 16,
   SWING_BLOCKS = 64,
   LOOKS_PER_STACK = 24,  // as costs go
@@ -67,11 +72,13 @@ struct caller_state {
 
 uint32_t thresholds[CLASS_COUNT];
 
+// Hooks read these without the lock, so a new recording must not blank them.
 PER_PROCESS static struct rate class_rates[CLASS_COUNT], *caller_rates;
 PER_PROCESS static struct class_state classes[CLASS_COUNT];
 static struct caller_state *callers;
 PER_PROCESS static bool is_active[CALLERS];  // spares each checkpoint a walk over the whole table
-PER_PROCESS static uint32_t window, opening_quota;
+PER_RECORDING static uint32_t window;
+PER_PROCESS static uint32_t opening_quota;
 PER_PROCESS static struct rate all_callers;
 static int64_t stack_cost_ns = 500;
 
@@ -94,6 +101,11 @@ static void set_class_period(unsigned size_class, int64_t period) {
   STORE(thresholds[size_class], UINT32_MAX / LOAD(class_rates[size_class].period));
 }
 
+static uint32_t most_monitored_weight(size_t bytes) {
+  size_t weight = MONITORED_BYTES_PER_SAMPLE / bytes ?: 1;
+  return weight < MOST_MONITORED_WEIGHT ? (uint32_t)weight : MOST_MONITORED_WEIGHT;
+}
+
 // Imports and setup are sampled by size alone: enough to say what holds their memory.
 void start_rates(void) {
   caller_rates = reserve_table(CALLERS * sizeof *caller_rates);
@@ -105,6 +117,7 @@ void start_rates(void) {
     size_t bytes = least_bytes(size_class);
     classes[size_class].most_weight =
         bytes >= ALWAYS_SAMPLED_BYTES ? 1 : (uint32_t)(MOST_BYTES_PER_SAMPLE / bytes);
+    if (policy.is_monitored) classes[size_class].most_weight = most_monitored_weight(bytes);
     if (forced_weight && classes[size_class].most_weight > forced_weight)
       classes[size_class].most_weight = forced_weight;
     class_rates[size_class].quota = UINT32_MAX;
@@ -220,7 +233,8 @@ static void update_forecast(struct rate *rate) {
 
 static int64_t count_affordable(struct budget budget, int64_t window_ns, int64_t cost_ns) {
   int64_t count = window_ns / 1000 * budget.per_mille / cost_ns;
-  return count > budget.least ? count : budget.least;
+  if (count < budget.least) count = budget.least;
+  return policy.is_monitored ? count / (is_tracing() ? TRACING_DIVISOR : LEVEL_DIVISOR) : count;
 }
 
 // Sets the most samples that any one member of each tier may take, given that quiet members pass on

@@ -20,8 +20,8 @@ enum {
 uint8_t sample_filter[FILTER_SLOTS];
 
 static uint32_t *heads;
-PER_PROCESS static struct {
-  _Alignas(64) bool held;
+PER_PROCESS static _Alignas(64) bool is_locked;
+PER_RECORDING static struct {
   uint32_t first_unused, live, live_at_checkpoint, last_evicted;
 } pool;
 // Odd while an entry is being unlinked, which is all that can mislead a reader without the lock.
@@ -37,7 +37,7 @@ static uint32_t add_entry(void) {
 
 void start_samples(void) {
   static bool recorded_before;
-  heads = reserve_table(sizeof *heads << BUCKET_BITS);
+  STORE(heads, reserve_table(sizeof *heads << BUCKET_BITS));
   add_entry();
   // Made resident now, like all else of the probe's, so that it does not look like growth.
   // A forked child has no samples, but keeps the marks that are for ever.
@@ -59,13 +59,21 @@ static void change_filter(uintptr_t address, int change) {
 }
 
 void lock_tables(void) {
-  while (__atomic_exchange_n(&pool.held, true, __ATOMIC_ACQUIRE))
-    for (unsigned spins = 0; LOAD(pool.held); spins++)
+  while (__atomic_exchange_n(&is_locked, true, __ATOMIC_ACQUIRE))
+    for (unsigned spins = 0; LOAD(is_locked); spins++)
       if (spins > SPINS_BEFORE_YIELD) let_others_run(spins - SPINS_BEFORE_YIELD);
   if (policy.has_watcher) advance_iterations();
 }
 
-void unlock_tables(void) { STORE_RELEASE(pool.held, false); }
+void unlock_tables(void) { STORE_RELEASE(is_locked, false); }
+
+void step_out_of_lock(void) {
+  if (policy.spares_service) unlock_tables();
+}
+
+void step_into_lock(void) {
+  if (policy.spares_service) lock_tables();
+}
 
 // Descriptors and threads are measured by their number, all else in bytes.
 static int64_t amount_of(const struct sample *sample) {
@@ -180,10 +188,13 @@ void free_an_entry(void) {
   remove_link(find_link(sample->address));
 }
 
-void forget_heap_samples(void) {
+void forget_samples(unsigned first_class, unsigned end_class) {
+  enum { SAMPLES_AT_ONCE = 2048 };
   for (int64_t index = 1; index < shared->header.samples_used; index++) {
+    if (index % SAMPLES_AT_ONCE == 0) step_out_of_lock(), step_into_lock();
     const struct sample *sample = &shared->samples[index];
-    if (sample->address && is_block_class(sample->size_class))
+    bool is_chosen = sample->size_class >= first_class && sample->size_class < end_class;
+    if (sample->address && is_chosen && is_block_class(sample->size_class))
       remove_link(find_link(sample->address));
   }
 }

@@ -26,8 +26,8 @@ PER_PROCESS static struct {
   uint16_t objects_of[SITE_CAPACITY];
   _Alignas(struct shm_object) char records[RECORDS_BYTES + sizeof(struct shm_object)];
 } *table;
-PER_PROCESS static uint32_t used_bytes, object_count, added_count;
-PER_PROCESS static struct count total;
+PER_RECORDING static uint32_t used_bytes, object_count, added_count;
+PER_RECORDING static struct count total;
 PER_PROCESS int shm_moves_under_way;
 
 static bool has_table(void) {
@@ -38,6 +38,10 @@ static bool has_table(void) {
   table = (void *)address;
   madvise(table, sizeof *table, MADV_NOHUGEPAGE);  // or it would add to RSS in large steps
   return true;
+}
+
+void forget_shm(void) {
+  if (table) madvise(table, sizeof *table, MADV_DONTNEED);
 }
 
 static struct shm_object *record_at(uint32_t offset) { return (void *)(table->records + offset); }

@@ -22,7 +22,8 @@ PER_PROCESS static size_t will_bytes;
 
 // A pid of 0 gives the folder of all wills.
 static bool find_will(char *path, pid_t pid) {
-  if (!policy.follows_children || strlen(spool_folder) + sizeof "/shm/4294967295" > WILL_PATH_BYTES)
+  if (!policy.follows_children || policy.spares_service ||
+      strlen(spool_folder) + sizeof "/shm/4294967295" > WILL_PATH_BYTES)
     return false;
   char *end = stpcpy(stpcpy(path, spool_folder), "/shm/");
   if (pid) *append_number(end, (unsigned)pid) = 0;

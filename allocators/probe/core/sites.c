@@ -18,6 +18,7 @@ enum {
   FIRST_SWEEP_SITES = 2048,
   // The judge may want the history of a site that has ever held this much.
   NOTABLE_BYTES = 16 << 10,
+  LONGEST_IDLE_TICKS = 600000 * MS / TICK_NS,  // in a recording that has no end
   GLIBC_MMAP_THRESHOLD_BYTES = 128 << 10,
   END_OF_CHANGED = SITE_CAPACITY,
   // Room is kept for an empty stack in each domain and stage, a JVM's own or not. A pool's blocks
@@ -93,7 +94,10 @@ static bool is_spent(const struct site *site) {
   bool held_at_peak = site->peak_serial == header->peak_serial && site->live_at_peak;
   if (!is_of_heap || site->samples || site->collected || held_at_peak) return false;
   // Recent sites stay, since a program that frees all as it ends is judged as it was just before.
-  bool is_long_idle = header->phase == RUNNING && site->touched_iteration < header->started / 4 * 3;
+  int64_t idle_from = header->started / 4 * 3;
+  if (policy.is_monitored && idle_from < header->started - LONGEST_IDLE_TICKS)
+    idle_from = header->started - LONGEST_IDLE_TICKS;
+  bool is_long_idle = header->phase == RUNNING && site->touched_iteration < idle_from;
   return !site->was_reported ||
          (is_long_idle && !site->reported_live && site->high < NOTABLE_BYTES);
 }
@@ -148,7 +152,7 @@ static uint32_t intern_stack(struct stack *stack, uint64_t hash, enum domain dom
     stack->native_depth = SHORT_NATIVE_DEPTH;
     slot = index_slot(hash = hash_stack(stack, domain, stage));
   }
-  if (!*slot && in_use >= MOST_STACKS) {
+  if (!*slot && (in_use >= MOST_STACKS || is_journal_crowded())) {
     stack->native_depth = stack->python_depth = stack->java_depth = 0;
     shared->header.stacks_dropped += LOAD(shared->header.started) > 0;
     slot = index_slot(hash = hash_stack(stack, domain, stage));
@@ -280,6 +284,10 @@ void allow_new_sites(void) {
 void journal_site_levels(void) {
   allow_new_sites();
   while (first_changed != END_OF_CHANGED) {
+    if (is_journal_crowded()) {
+      flush_journal();
+      continue;
+    }
     struct site *site = &shared->sites[first_changed];
     int64_t floor = site->floor < site->live ? site->floor : site->live;
     if (site->live != site->reported_live || floor != site->live) {

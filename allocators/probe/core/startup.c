@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <link.h>
 #include <pthread.h>
+#include <sys/auxv.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -21,7 +22,7 @@ struct allocator real = {.malloc = first_malloc};
 #endif
 static _Alignas(LARGEST_PAGE_BYTES) bool wiped_page[LARGEST_PAGE_BYTES];
 extern bool recording __attribute__((alias("wiped_page")));
-bool is_wiped_in_child;
+bool is_wiped_in_child, is_injected;
 
 // Sandboxes may refuse this advice. Older releases of qemu accept any, even nonsense, and ignore
 // it.
@@ -36,7 +37,7 @@ PER_PROCESS static bool slot_taken[THREAD_SLOTS];
 
 void *next_function(const char *name) {
   int saved_errno = errno;
-  void *function = dlsym(RTLD_NEXT, name);
+  void *function = is_injected ? programs_function(name) : dlsym(RTLD_NEXT, name);
   errno = saved_errno;
   return function;
 }
@@ -69,7 +70,8 @@ static void *find_next(const struct next *next) {
       !is_within(segment_around(function), next_function("gnu_get_libc_version")))
     return function;
   int saved_errno = errno;
-  function = dlvsym(RTLD_NEXT, next->name, next->glibc_version) ?: function;
+  void *scope = is_injected ? RTLD_DEFAULT : RTLD_NEXT;
+  function = dlvsym(scope, next->name, next->glibc_version) ?: function;
   errno = saved_errno;
   return function;
 }
@@ -79,6 +81,16 @@ bool are_next_functions_known(void) { return phase == RESOLVED; }
 // An allocator's constructor may call a hook before anything has been allocated.
 void *look_up_next(const struct next *next) {
   return phase == RESOLVED ? next->function : find_next(next);
+}
+
+// Says whether this is the program's own code. One that only takes malloc's address has a stub
+// there.
+static bool defines_malloc(void *function) {
+  Dl_info found;
+  const ElfW(Sym) * symbol;
+  return is_within(segment_around((void *)getauxval(AT_ENTRY)), function) &&
+         dladdr1(function, &found, (void **)&symbol, RTLD_DL_SYMENT) && symbol &&
+         symbol->st_shndx != SHN_UNDEF;
 }
 
 // The first allocation comes from the loader or a constructor, before any second thread.
@@ -99,6 +111,7 @@ bool start_probe(void) {
   real.code = segment_around(found.malloc);
   real.is_glibc = is_within(real.code, next_function("gnu_get_libc_version"));
   real.leaves_links = !real.is_glibc && (next_function("mi_malloc") || next_function("tc_malloc"));
+  real.is_overridden = defines_malloc(is_injected ? found.malloc : dlsym(RTLD_DEFAULT, "malloc"));
   phase = RESOLVED;
   return true;
 }
@@ -131,6 +144,7 @@ void register_thread(void) {
   self.registered = true;
   enter_probe();
   self.id = (uint32_t)syscall(SYS_gettid);
+  if (is_injected && (pid_t)self.id == tables_pid) note_main_stack();
   self.random = mix(self.id, (uint64_t)clock_ns(CLOCK_MONOTONIC));
   for (uint32_t slot = 1; slot < THREAD_SLOTS && !self.slot; slot++)
     if (!__atomic_exchange_n(&slot_taken[slot], true, __ATOMIC_ACQUIRE)) self.slot = slot;

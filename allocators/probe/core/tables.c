@@ -21,12 +21,12 @@ enum { PRIVATE_TABLE_BYTES = 4 << 20, CHUNK_BYTES = 64 << 10, EXEC_LIMIT = 1000 
 
 struct shared *shared;
 char spool_folder[4096];
-PER_PROCESS char file_stem[4160];
+PER_RECORDING char file_stem[4160];
 pid_t tables_pid;
 
-PER_PROCESS static char path[4200];
-PER_PROCESS static size_t reserved_bytes;
-PER_PROCESS static bool is_shared, is_chunk_used[CHUNKS];
+PER_RECORDING static char path[4200];
+PER_RECORDING static size_t reserved_bytes;
+PER_RECORDING static bool is_shared, is_chunk_used[CHUNKS];
 
 // A store to a page that a full disk cannot supply would be a SIGBUS. When the kernel makes the
 // store, in any system call that has a result to write, it is only an error.
@@ -112,7 +112,6 @@ void unmap_own_memory(void *start, size_t bytes) {
 // The supervisor deletes those that it has read, and takes the next number's file for an exec.
 bool claim_file(void) {
   long file = -1;
-  tables_pid = getpid();
   for (int exec = 0; file < 0 && exec < EXEC_LIMIT; exec++) {
     snprintf(path, sizeof path, "%s/%d-%d.tables", spool_folder, getpid(), exec + 1);
     if (syscall(SYS_faccessat, AT_FDCWD, path, F_OK) == 0) continue;
@@ -155,9 +154,66 @@ static void move_to_file(void *result) {
     if (is_chunk_used[at / CHUNK_BYTES]) (void)LOAD(((char *)shared)[at]);
 }
 
+// Names and maps a live service's file, and gives it the pages that are in use so far.
+static void prepare_file(void *result) {
+  long file = may_write_file_of(MAPPED_BYTES) && claim_file() ? open_privately(path, O_RDWR) : -1;
+  if (file < 0) return;
+  long address =
+      syscall(SYS_ftruncate, file, MAPPED_BYTES)
+          ?: syscall(SYS_mmap, NULL, MAPPED_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+  syscall(SYS_close, file);
+  if (address == -1) return;
+  char *copy = *(char **)result = (char *)address;
+  madvise(copy, MAPPED_BYTES, MADV_NOHUGEPAGE);
+  for (size_t at = 0; at < MAPPED_BYTES; at += CHUNK_BYTES)
+    if (LOAD(is_chunk_used[at / CHUNK_BYTES]) && !make_resident(copy + at)) break;
+}
+
+// With the lock held. A few more chunks may have come into use since the file was prepared.
+static bool copy_used_chunks(char *copy) {
+  unsigned char is_touched[CHUNK_BYTES / 4096];
+  size_t page_bytes = (size_t)getpagesize();
+  for (size_t at = 0; at < MAPPED_BYTES; at += CHUNK_BYTES) {
+    if (!is_chunk_used[at / CHUNK_BYTES]) continue;
+    bool is_ready = !mincore(copy + at, CHUNK_BYTES, is_touched) &&
+                    is_touched[CHUNK_BYTES / page_bytes - 1] & 1;
+    if (!is_ready && !make_resident(copy + at)) return false;
+    memcpy(copy + at, (char *)shared + at, CHUNK_BYTES);
+  }
+  return syscall(SYS_mremap, copy, MAPPED_BYTES, MAPPED_BYTES, MREMAP_MAYMOVE | MREMAP_FIXED,
+                 shared) != -1;
+}
+
+// Does all that could wait for a disk before it takes the lock.
+static bool share_services_tables(void) {
+  char *copy = NULL;
+  enter_probe();
+  lock_tables();
+  use_range(shared, offsetof(struct shared, sites));
+  unlock_tables();
+  if (!LOAD(board->is_full)) with_own_descriptors(prepare_file, &copy);
+  lock_tables();
+  STORE(is_shared, copy && copy_used_chunks(copy));
+  if (is_shared) {
+    recount_slots();
+    flush_journal();
+  }
+  bool is_ready = is_shared && !shared->header.journal_broken;
+  unlock_tables();
+  if (copy && !is_shared) syscall(SYS_munmap, copy, MAPPED_BYTES);
+  if (is_ready)
+    STORE_RELEASE(shared->header.layout_checksum, LAYOUT_CHECKSUM);
+  else if (*path)
+    syscall(SYS_unlinkat, AT_FDCWD, path, 0);
+  leave_probe();
+  if (!is_ready) stop_recording();
+  return is_ready;
+}
+
 // Moves the tables into the shared file. If there is no room, the process goes on unrecorded.
 bool share_tables(void) {
   if (LOAD(is_shared) || !recording) return recording;
+  if (policy.spares_service) return self.is_watcher && share_services_tables();
   int saved_errno = errno;
   enter_probe();
   lock_tables();

@@ -32,7 +32,7 @@ EXPORT void leakhunt_attend_trials(void) {
   STORE(is_in_trials, true);
   pause_trials(false);
   allow_new_sites();
-  if (LOAD(trials->forgets_samples)) forget_heap_samples();
+  if (LOAD(trials->forgets_samples)) forget_samples(0, CLASS_COUNT);
   forget_closed_descriptors();
   if (trials->periods[CLASS_SHM]) measure_shm(true);
   flush_journal();

@@ -51,7 +51,7 @@ static struct {
   uintptr_t bias;
   uint64_t identity;
 } modules[MODULE_CAPACITY];
-PER_PROCESS static unsigned module_count;
+PER_RECORDING static unsigned module_count;
 
 // glibc 2.35's lock-free look-up. Its result is declared here so that older headers can build it.
 struct found_object {
@@ -76,10 +76,11 @@ bool is_stack_roomy(void) {
   return is_within(own_stack, here) && is_within(own_stack, here - ROOMY_STACK_BYTES);
 }
 
+void find_unwinder_functions(void) { find_object = dlsym(RTLD_DEFAULT, "_dl_find_object"); }
+
 // Call this on the main thread.
-void find_unwinder_functions(void) {
+void note_main_stack(void) {
   extern void *__libc_stack_end;
-  find_object = dlsym(RTLD_DEFAULT, "_dl_find_object");
   struct rlimit limit = {MAIN_STACK_BYTES, 0};
   getrlimit(RLIMIT_STACK, &limit);
   size_t bytes = limit.rlim_cur < MAIN_STACK_BYTES ? limit.rlim_cur : MAIN_STACK_BYTES;
@@ -87,7 +88,10 @@ void find_unwinder_functions(void) {
   note_own_stack((uintptr_t)__libc_stack_end, bytes / 4 * 3);
 }
 
-void start_unwinder(void) { cache = reserve_table(sizeof *cache << CACHE_BITS); }
+void start_unwinder(void) {
+  STORE(cache, reserve_table(sizeof *cache << CACHE_BITS));
+  ADD(generation, 1ull << MODULE_SHIFT);
+}
 
 EXPORT int dlclose(void *handle) {
   int result = NEXT(dlclose)(handle);
@@ -189,6 +193,8 @@ HOT union code_point look_up(uintptr_t address) {
   }
   return point;
 }
+
+void note_module_at(uintptr_t address) { look_up(address); }
 
 HOT void add_frame(struct stack *stack, uintptr_t address, union code_point point, uintptr_t top) {
   enum { LARGEST_HOOK_BYTES = 256 };

@@ -30,6 +30,7 @@ PER_PROCESS static struct {
   pid_t pid, thread_id;
   pthread_t thread;
   uint32_t stop_request;
+  bool is_started;  // `is_running` has been set for the present thread
   bool is_running, is_finishing, is_born_in_trials;
 } life;
 
@@ -45,7 +46,7 @@ static bool settle_stop_request(enum stop_request outcome) {
 }
 
 // A long stretch with few iterations still gets its checkpoints; one with none needs none.
-static void keep_windows(int64_t now_ns) {
+void keep_windows(int64_t now_ns) {
   struct header *header = &shared->header;
   if (LOAD(header->counted_by) == BY_NOTHING) {
     bool has_begun = policy.counter == BY_CLOCK || LOAD(board->begun);
@@ -103,6 +104,10 @@ void say_farewell(void) {
   struct header *header = &shared->header;
   if (!is_watched()) return;
   STORE(header->is_exiting, true);
+  if (policy.spares_service) {  // its latest checkpoint will have to do
+    stop_recording();
+    return STORE_RELEASE(header->phase, MEASURED);
+  }
   bool is_first = finish();
   stop_recording();
   if (!is_first || !LOAD(header->wants_farewell)) return;
@@ -136,18 +141,22 @@ static void look_for_supervisor(void *result) {
   bool *is_alive = result;
   long folder = open_privately(spool_folder, O_RDONLY | O_DIRECTORY);
   if (folder < 0) {  // after a chroot the spool is out of sight too
-    *is_alive = errno != ENOENT || kill((pid_t)board->supervisor_pid, 0) == 0 || errno != ESRCH;
+    // A supervisor that injected the probe may have its pid in another namespace.
+    *is_alive = errno != ENOENT ||
+                (!is_injected && (kill((pid_t)board->supervisor_pid, 0) == 0 || errno != ESRCH));
     return;
   }
   *is_alive = syscall(SYS_flock, folder, LOCK_SH | LOCK_NB) != 0;
   syscall(SYS_close, folder);
 }
 
-static bool has_supervisor(void) {
+bool has_supervisor(void) {
   bool is_alive = true;
   enter_probe();
   lock_tables();
+  step_out_of_lock();
   with_own_descriptors(look_for_supervisor, &is_alive);
+  step_into_lock();
   unlock_tables();
   leave_probe();
   return is_alive;
@@ -177,14 +186,32 @@ FILE *open_stat_without_watcher(void) {
   return stream;
 }
 
+bool is_watcher_stopping(void) { return settle_stop_request(STOP_ACCEPTED) || is_last_thread(); }
+
+// Windows are short at first, and there is no need to look far more often than they end.
+void rest_watcher(int64_t longest_ns) {
+  int64_t age_ns = clock_ns(CLOCK_MONOTONIC) - (LOAD(shared->header.began_ns) ?: life.born_ns);
+  int64_t nap_ns = age_ns / 100 + TICK_NS / 2;
+  sleep_ns(nap_ns < longest_ns ? nap_ns : longest_ns);
+}
+
+bool abandon_watcher(void) {
+  if (!__atomic_exchange_n(&life.is_running, false, __ATOMIC_ACQUIRE)) return false;
+  pthread_detach(pthread_self());
+  return true;
+}
+
 static void *watch(void *unused) {
   (void)unused;
   self.is_watcher = true;
   pthread_setname_np(pthread_self(), "leakhunt");
   STORE(life.thread_id, (pid_t)syscall(SYS_gettid));
-  for (int64_t checked_ns = life.born_ns; !settle_stop_request(STOP_ACCEPTED);) {
+  if (is_injected || policy.spares_service) {
+    for (unsigned turn = 0; !LOAD_ACQUIRE(life.is_started);) let_others_run(turn++);
+    return watch_service(), NULL;
+  }
+  for (int64_t checked_ns = life.born_ns; !is_watcher_stopping();) {
     int64_t now_ns = clock_ns(CLOCK_MONOTONIC), age_ns = now_ns - life.born_ns;
-    if (is_last_thread()) return NULL;
     if (now_ns - checked_ns > LIFE_CHECK_NS) {
       checked_ns = now_ns;
       if (!has_supervisor()) {
@@ -206,32 +233,33 @@ static void *watch(void *unused) {
         obey(false);
       }
     }
-    // Windows are short at first, and there is no need to look far more often than they end.
-    int64_t nap_ns = (now_ns - (LOAD(shared->header.began_ns) ?: life.born_ns)) / 100 + TICK_NS / 2;
-    sleep_ns(nap_ns < 50 * MS ? nap_ns : 50 * MS);
+    rest_watcher(50 * MS);
   }
   return NULL;
 }
 
 // Starts the watcher. If that fails, as in a new namespace of pids, the measurement ends here.
-void resume_watcher(void) {
+bool resume_watcher(void) {
   // Signals are the program's, and must go to its own threads.
   sigset_t all, before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
   STORE(life.stop_request, NO_STOP);
+  STORE(life.is_started, false);
   enter_probe();
   bool is_started = pthread_create(&life.thread, NULL, watch, NULL) == 0;
   leave_probe();
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   STORE_RELEASE(life.is_running, is_started);
+  STORE_RELEASE(life.is_started, true);
   if (!is_started) say_farewell();
+  return is_started;
 }
 
-void start_watcher(void) {
+bool start_watcher(void) {
   life.pid = getpid();
   life.window_began_ns = life.born_ns = clock_ns(CLOCK_MONOTONIC);
-  resume_watcher();
+  return resume_watcher();
 }
 
 // Returns false if the watcher did not stop in time, and so goes on.

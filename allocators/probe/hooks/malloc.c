@@ -9,7 +9,7 @@
 #include "counting.h"
 
 // A buffer that grows by realloc is one block, which a sample of blocks would often miss.
-enum { ALWAYS_SAMPLED_REALLOC_BYTES = 4096 };
+enum { ALWAYS_SAMPLED_REALLOC_BYTES = 4096, THINLY_SAMPLED_REALLOC_BYTES = 256 << 10 };
 enum { LARGEST_LINKED_BYTES = 256 << 10 };
 
 // Runs a call that may itself call malloc or mmap, without counting those a second time.
@@ -134,7 +134,9 @@ static void *end_resize(const struct resize *resize, void *block, size_t bytes) 
     return NULL;
   }
   adjust_anywhere(resize->old_bytes, -1);
-  if (!block || bytes < ALWAYS_SAMPLED_REALLOC_BYTES) return count_block(block, bytes);
+  size_t always_bytes = policy.is_monitored && !resize->sampled ? THINLY_SAMPLED_REALLOC_BYTES
+                                                                : ALWAYS_SAMPLED_REALLOC_BYTES;
+  if (!block || bytes < always_bytes) return count_block(block, bytes);
   take_sample((uintptr_t)block, bytes, adjust_anywhere(block_bytes(block), 1), 1, NO_CALLER);
   return block;
 }
@@ -198,10 +200,15 @@ EXPORT void free_aligned_sized(void *block, size_t alignment, size_t bytes) {
   free_sized(block, bytes);
 }
 
+// A program that has an allocator linked into it will free the block there.
+HOT void *programs_malloc(size_t bytes) {
+  return real.is_overridden ? malloc(bytes) : counted_malloc(bytes);
+}
+
 // mimalloc replaces the next three, and would allocate behind the probe's back.
 EXPORT char *strndup(const char *text, size_t limit) {
   size_t length = strnlen(text, limit);
-  char *copy = counted_malloc(length + 1);
+  char *copy = programs_malloc(length + 1);
   if (!copy) return NULL;
   copy[length] = 0;
   return memcpy(copy, text, length);
@@ -209,14 +216,14 @@ EXPORT char *strndup(const char *text, size_t limit) {
 
 EXPORT char *strdup(const char *text) {
   size_t bytes = strlen(text) + 1;
-  char *copy = counted_malloc(bytes);
+  char *copy = programs_malloc(bytes);
   return copy ? memcpy(copy, text, bytes) : NULL;
 }
 
 EXPORT char *realpath(const char *path, char *resolved) {
   // The older version refuses to allocate. Processors that glibc took up later have only one.
   __typeof__(&realpath) next = NEXT_OF_VERSION(realpath, "GLIBC_2.3");
-  if (resolved) return UNCOUNTED(next(path, resolved));
+  if (resolved || real.is_overridden) return UNCOUNTED(next(path, resolved));
   char *block = UNCOUNTED(next(path, NULL));
   return count_block(block, block ? strlen(block) + 1 : 0);
 }

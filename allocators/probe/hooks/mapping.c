@@ -20,11 +20,12 @@ enum {
 };
 
 // A JVM commits its heap, metaspace and code cache piece by piece. They are measured apart.
-enum { PROGRAMS, JVMS_DATA, JVMS_CODE, JVMS_SHARED };
+enum { PROGRAMS, JVMS_DATA, JVMS_CODE, JVMS_SHARED, UNMAPPED };
 
 static uint32_t *order;  // by descending address, as the kernel hands them out
-PER_PROCESS static size_t mapping_count;
-PER_PROCESS static struct count live[2];  // anonymous, of files
+PER_RECORDING static size_t mapping_count;
+PER_RECORDING static struct count live[2];  // anonymous, of files
+PER_RECORDING static int64_t unknown_bytes;
 
 void start_mappings(void) { order = reserve_table((MAPPING_CAPACITY + 1) * sizeof *order); }
 
@@ -153,6 +154,8 @@ static void record_mapping(void *start, size_t bytes, unsigned size_class, uint1
     site = lock_and_find_site(DOMAIN_MMAP);
   else
     lock_tables();
+  if (owner == UNMAPPED && !mapping_around((uintptr_t)start))
+    unknown_bytes += (int64_t)whole_pages(bytes);
   remove_range((uintptr_t)start, whole_pages(bytes));  // MAP_FIXED replaces what was there
   struct sample mapping = describe_sample(site, (uintptr_t)start, whole_pages(bytes), size_class);
   mapping.flags = owner;
@@ -208,7 +211,7 @@ EXPORT int munmap(void *start, size_t bytes) {
     uintptr_t first = (uintptr_t)start, bound = (uintptr_t)__libc_stack_end;
     if (first % (size_t)getpagesize() || first > bound || bytes > bound - first)
       return unmap_if_possible(start, bytes);
-    record_mapping(start, bytes, 0, PROGRAMS);
+    record_mapping(start, bytes, 0, UNMAPPED);
   }
   return PASS_ON(munmap, SYS_munmap, start, bytes);
 }
@@ -249,16 +252,20 @@ EXPORT void *mremap(void *start, size_t old_bytes, size_t new_bytes, int flags, 
   return moved;
 }
 
-void count_mappings(struct count *totals) {
-  memcpy(totals + CLASS_ANONYMOUS_MAPPING, live, sizeof live);
+void count_mappings(struct checkpoint *checkpoint) {
+  memcpy(checkpoint->totals + CLASS_ANONYMOUS_MAPPING, live, sizeof live);
+  checkpoint->unknown_mapped_bytes = unknown_bytes;
 }
 
 int64_t resident_mapping_bytes(struct jvm_sizes *jvms_share) {
   int64_t bytes[JVMS_SHARED + 1] = {0};
-  for (size_t position = 0; position < mapping_count; position++) {
-    const struct sample *mapping = mapping_at(position);
-    if (mapping->size_class == CLASS_ANONYMOUS_MAPPING || mapping->flags == JVMS_SHARED)
-      bytes[mapping->flags] += resident_bytes(mapping->address, mapping->bytes);
+  for (size_t position = 0; position < mapping_count;) {
+    struct sample mapping = *mapping_at(position);
+    step_out_of_lock();
+    if (mapping.size_class == CLASS_ANONYMOUS_MAPPING || mapping.flags == JVMS_SHARED)
+      bytes[mapping.flags] += resident_bytes(mapping.address, mapping.bytes);
+    step_into_lock();
+    position = first_starting_below(mapping.address);
   }
   jvms_share->data_resident = bytes[JVMS_DATA];
   jvms_share->code_resident = bytes[JVMS_CODE];

@@ -9,7 +9,7 @@
 
 #include "probe.h"
 
-enum { ENDED = 1, DETACHED = 2 };
+enum { ENDED = 1, LET_GO = 2 };  // the second once it is joined or detached
 
 // No block has such an address, so threads can share the table of samples.
 #define KEY_OF(thread) ((uintptr_t)(thread) | 2)
@@ -28,7 +28,7 @@ static void advance(pthread_t thread, uint16_t flags) {
   struct sample *sample = find_sample(KEY_OF(thread));
   if (sample) {
     if (flags & ENDED) sample->thread_id = 0;
-    if ((sample->flags |= flags) == (ENDED | DETACHED)) unlink_sample(KEY_OF(thread));
+    if ((sample->flags |= flags) == (ENDED | LET_GO)) unlink_sample(KEY_OF(thread));
   }
   unlock_tables();
   leave_probe();
@@ -85,25 +85,25 @@ EXPORT int pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
   pthread_attr_init(&defaults);
   pthread_attr_getstacksize(attributes ? attributes : &defaults, &launch->stack_bytes);
   take_sample(KEY_OF(*thread), launch->stack_bytes, CLASS_THREAD, 1, NO_CALLER);
-  if (detach_state == PTHREAD_CREATE_DETACHED) advance(*thread, DETACHED);
+  if (detach_state == PTHREAD_CREATE_DETACHED) advance(*thread, LET_GO);
   STORE_RELEASE(launch->recorded, true);
   return 0;
 }
 
 // Marked first: once the call returns, a new thread may be given the same handle.
 EXPORT int pthread_detach(pthread_t thread) {
-  advance(thread, DETACHED);
+  advance(thread, LET_GO);
   return NEXT(pthread_detach)(thread);
 }
 
 EXPORT int pthread_join(pthread_t thread, void **result) {
-  advance(thread, DETACHED);
+  advance(thread, LET_GO);
   return NEXT(pthread_join)(thread, result);
 }
 
 // Marks a thread after a join that may give up. At worst a newer thread's leak is missed.
 static int joined(pthread_t thread, int error) {
-  if (!error) advance(thread, DETACHED);
+  if (!error) advance(thread, LET_GO);
   return error;
 }
 
@@ -120,8 +120,11 @@ int64_t resident_stack_bytes(void) {
   int64_t bytes = 0;
   for (int64_t index = 1; index < shared->header.samples_used; index++) {
     const struct sample *sample = &shared->samples[index];
-    if (sample->address && sample->size_class == CLASS_THREAD)
-      bytes += resident_bytes(sample->address - sample->bytes + getpagesize(), sample->bytes);
+    if (!sample->address || sample->size_class != CLASS_THREAD) continue;
+    struct sample thread = *sample;
+    step_out_of_lock();
+    bytes += resident_bytes(thread.address - thread.bytes + getpagesize(), thread.bytes);
+    step_into_lock();
   }
   return bytes;
 }

@@ -17,7 +17,8 @@
 // Records the signal in the name of a link, which needs neither a descriptor nor room for content.
 static void note_signal(pid_t child, int number) {
   char path[256];  // a handler's stack may be small
-  if (!policy.follows_children ||
+  // A monitor's judge may be gone, and nothing would remove the links.
+  if (!policy.follows_children || policy.spares_service ||
       strlen(spool_folder) + sizeof "/4294967295.127.ended" > sizeof path)
     return;
   int saved_errno = errno;

@@ -77,7 +77,7 @@ static bool walk(struct stack *stack) {
 }
 
 static bool is_in_jni_function(uintptr_t address, enum jni_function function) {
-  return address - (uintptr_t)(*jvm.env)[function] < LONGEST_JNI_FUNCTION_BYTES;
+  return address - (uintptr_t)LOAD(jvm.functions)[function] < LONGEST_JNI_FUNCTION_BYTES;
 }
 
 // A native method that ends by calling JNI may have jumped there, and left no frame of its own.
@@ -126,6 +126,12 @@ static bool queue_name(struct unnamed frame) {
   name_index[slot] = (uint16_t)(names_queued + 1);
   STORE_RELEASE(names_queued, names_queued + 1);
   return true;
+}
+
+// With the lock held.
+void restart_java_names(void) {
+  if (names_queued) memset(name_index, 0, sizeof name_index);
+  names_queued = names_journalled = 0;
 }
 
 // A JNI library is often unpacked, loaded and deleted, and then only the loader knows its names.
@@ -213,7 +219,8 @@ static void name_function(const struct unnamed *frame) {
 }
 
 void name_java_frames(void) {
-  for (; names_journalled < LOAD_ACQUIRE(names_queued); names_journalled++) {
+  for (; names_journalled < LOAD_ACQUIRE(names_queued) && !is_journal_crowded();
+       names_journalled++) {
     const struct unnamed *frame = &names[names_journalled];
     frame->id &PYTHON_FRAME_BIT ? name_method(frame) : name_function(frame);
   }
@@ -237,9 +244,17 @@ static void on_death(void) {
   give_up_on_jvm();
 }
 
+enum { FIRST_EVENT = 50, DEATH, CLASS_LOADED = 55, CLASS_PREPARED, OBJECT_SAMPLED = 86 };
+enum { DISABLE, ENABLE };
+
+void stop_java_frames(void) {
+  static const int events[] = {DEATH, CLASS_LOADED, CLASS_PREPARED, OBJECT_SAMPLED};
+  STORE(get_call_trace, NULL);
+  for (size_t i = 0; i < sizeof events / sizeof *events; i++)
+    CALL(int, jvm.tool, SET_EVENT_MODE, DISABLE, events[i], NULL);
+}
+
 static void listen_to_jvm(void) {
-  enum { FIRST_EVENT = 50, DEATH, CLASS_LOADED = 55, CLASS_PREPARED, OBJECT_SAMPLED = 86 };
-  enum { ENABLE = 1 };
   void *callbacks[] = {
       [DEATH - FIRST_EVENT] = on_death,
       [CLASS_LOADED - FIRST_EVENT] = on_class_loaded,

@@ -14,10 +14,14 @@ enum {
   FIRST_INTERVAL_BYTES = 32 << 10,
   MOST_INTERVAL_BYTES = 1 << 30,
   MOST_SAMPLES_PER_SECOND = 2000,  // each takes about 5 microseconds
+  MOST_MONITORED_SAMPLES_PER_SECOND = 400,
   // No block has an address with this bit, so these can share the table of samples.
   KEY_TAG = 4,
   KEY_SHIFT = 4,
 };
+
+enum { CAN_SAMPLE_OBJECTS = 1 << (43 - 32) };
+static const uint32_t capabilities[4] = {0, CAN_SAMPLE_OBJECTS};
 
 enum state { UNUSED, FILLING, WAITING };
 
@@ -103,13 +107,12 @@ static bool are_method_ids_safe(void) {
 
 // Returns false before Java 11, and if another tool samples the heap already.
 bool start_java_heap(void) {
-  enum { CAN_SAMPLE_OBJECTS = 1 << (43 - 32), JVMTI_11 = 0x300b0000 };
-  uint32_t capabilities[4] = {0, CAN_SAMPLE_OBJECTS};
+  enum { JVMTI_11 = 0x300b0000 };
   int32_t version = 0;
   CALL(int, jvm.tool, GET_VERSION, &version);
-  if (!policy.forces_collections || version < JVMTI_11 || !are_method_ids_safe() ||
-      CALL(int, jvm.tool, ADD_CAPABILITIES, capabilities) ||
-      !(heap.waiting = map_own_memory(WAITING_CAPACITY * sizeof *heap.waiting)))
+  if (!(policy.forces_collections || policy.spares_service) || version < JVMTI_11 ||
+      !are_method_ids_safe() || CALL(int, jvm.tool, ADD_CAPABILITIES, capabilities) ||
+      !(heap.waiting = heap.waiting ?: map_own_memory(WAITING_CAPACITY * sizeof *heap.waiting)))
     return false;
   set_interval(FIRST_INTERVAL_BYTES);
   return true;
@@ -134,7 +137,8 @@ void tend_java_heap(void) {
   int64_t samples = LOAD(heap.samples) - heap.samples_at_look;
   if (samples < SAMPLES_BETWEEN_LOOKS) return;
   int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
-  int64_t affordable = (now_ns - heap.looked_ns) / MS * MOST_SAMPLES_PER_SECOND / 1000 + 1;
+  int64_t most = policy.is_monitored ? MOST_MONITORED_SAMPLES_PER_SECOND : MOST_SAMPLES_PER_SECOND;
+  int64_t affordable = (now_ns - heap.looked_ns) / MS * most / 1000 + 1;
   heap.samples_at_look += samples;
   heap.looked_ns = now_ns;
   unsigned live = 0;
@@ -171,17 +175,37 @@ static void admit(struct waiting *entry) {
   is_kept ? STORE_RELEASE(entry->state, UNUSED) : drop(entry);
 }
 
-// Brings the tables up to date with a full collection that has just ended.
+// Returns null unless it is a Java object's. Only this thread adds such samples, so an entry cannot
+// become one meanwhile.
+static void *reference_in(const struct sample *sample) {
+  uint64_t key = LOAD(sample->address);
+  bool is_javas = key % (1 << KEY_SHIFT) == KEY_TAG && LOAD(sample->size_class) == CLASS_JAVA;
+  return is_javas ? (void *)(key >> KEY_SHIFT) : NULL;
+}
+
+// Call this just before the tables are discarded.
+void drop_java_samples(void) {
+  if (!heap.waiting) return;
+  for (int64_t index = 1; index < LOAD(shared->header.samples_used); index++) {
+    void *reference = reference_in(&shared->samples[index]);
+    if (reference) CALL(void, jvm.env, DELETE_WEAK_GLOBAL_REF, reference);
+  }
+  FOR_EACH_WAITING(entry) drop(entry);
+}
+
+// Another tool may then sample the heap. A thread may still be filling an entry, so they stay.
+void stop_java_heap(void) {
+  if (heap.waiting) CALL(int, jvm.tool, RELINQUISH_CAPABILITIES, capabilities);
+}
+
+// Brings the tables up to date with a collection that has just ended.
 void end_java_collection(void) {
   if (!heap.waiting) return;
   for (int64_t index = 1; index < LOAD(shared->header.samples_used); index++) {
-    const struct sample *sample = &shared->samples[index];
-    uint64_t key = LOAD(sample->address);
-    void *reference = (void *)(key >> KEY_SHIFT);
-    // Only this thread adds such samples, so the entry cannot have become one meanwhile.
-    bool is_javas = key % (1 << KEY_SHIFT) == KEY_TAG && LOAD(sample->size_class) == CLASS_JAVA;
-    if (!is_javas || !is_gone(reference)) continue;
-    if (forget_sample(key, NULL)) CALL(void, jvm.env, DELETE_WEAK_GLOBAL_REF, reference);
+    void *reference = reference_in(&shared->samples[index]);
+    if (reference && is_gone(reference) &&
+        forget_sample((uintptr_t)reference << KEY_SHIFT | KEY_TAG, NULL))
+      CALL(void, jvm.env, DELETE_WEAK_GLOBAL_REF, reference);
   }
   FOR_EACH_WAITING(entry) {
     if (entry->collections_begun != heap.collections_begun) admit(entry);

@@ -33,8 +33,13 @@ PER_PROCESS static struct {
   void *reference_class, *await_references;
   const char *counters;
   int64_t first_asked_ns, collection_due_ns, collected_iteration;
-  int64_t collections, live_bytes, most_live_bytes, metaspace_bytes;
+  int64_t most_live_bytes, metaspace_bytes;
 } host;
+
+PER_RECORDING static struct {
+  int64_t collections, live_bytes;
+  int64_t looked_ns, own_collections, own_old_collections;
+} heap;
 
 void look_for_java_launcher(void) { is_launcher = dlsym(RTLD_DEFAULT, "JLI_Launch"); }
 
@@ -74,7 +79,9 @@ static bool has_periodic_thread(void) {
   bool is_found = false;
   enter_probe();
   lock_tables();
+  step_out_of_lock();
   with_own_descriptors(look_for_periodic_thread, &is_found);
+  step_into_lock();
   unlock_tables();
   leave_probe();
   return is_found;
@@ -153,8 +160,9 @@ static void join_if_ready(void) {
     void *group;
   } thread = {JNI_1_6, "leakhunt", NULL};
   if (CALL(int, jvm.machine, ATTACH_AS_DAEMON, &jvm.env, &thread) ||
-      CALL(int, jvm.machine, GET_ENV, &jvm.tool, JVMTI_1_1))
+      (!jvm.tool && CALL(int, jvm.machine, GET_ENV, &jvm.tool, JVMTI_1_1)))
     return give_up_on_jvm();
+  STORE(jvm.functions, *jvm.env);
   host.counters = find_counters();
   host.await_references = find_java_method("java/lang/ref/Reference", "waitForReferenceProcessing",
                                            "()Z", GET_STATIC_METHOD_ID, &host.reference_class);
@@ -194,10 +202,10 @@ void collect_java_garbage(bool is_last) {
   begin_java_collection();
   if (!collect(is_last)) return;
   // All that survives a full collection is in the old generation.
-  STORE(host.live_bytes, read_counter("sun.gc.generation.1.space.0.used"));
+  STORE(heap.live_bytes, read_counter("sun.gc.generation.1.space.0.used"));
   STORE(host.most_live_bytes, read_counter("sun.gc.generation.1.maxCapacity"));
   end_java_collection();
-  ADD(host.collections, 1);
+  ADD(heap.collections, 1);
   name_java_frames();
 }
 
@@ -222,18 +230,52 @@ static void collect_if_due(void) {
   host.collection_due_ns = now_ns + (rest_ns > LEAST_REST_NS ? rest_ns : LEAST_REST_NS);
 }
 
+// Follows the collections that the JVM makes by itself. Only a full one clears all garbage, and
+// its own counter says when that has happened, under every collector that has generations.
+static void follow_own_collections(void) {
+  int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
+  if (now_ns - heap.looked_ns < LEAST_REST_NS) return;
+  int64_t old = read_counter("sun.gc.collector.1.invocations"),
+          all = old + read_counter("sun.gc.collector.0.invocations");
+  bool is_first = !heap.looked_ns, is_full = old != heap.own_old_collections;
+  heap.looked_ns = now_ns;
+  if (all == heap.own_collections) return;
+  heap.own_collections = all;
+  heap.own_old_collections = old;
+  end_java_collection();
+  begin_java_collection();
+  if (is_first || !is_full) return;
+  STORE(heap.live_bytes, read_counter("sun.gc.generation.1.space.0.used"));
+  STORE(host.most_live_bytes, read_counter("sun.gc.generation.1.maxCapacity"));
+  ADD(heap.collections, 1);
+}
+
+void forget_java_samples(void) {
+  if (LOAD(host.state) == JOINED) drop_java_samples();
+}
+
+void leave_jvm(void) {
+  if (LOAD(host.state) != JOINED) return;
+  stop_java_frames();
+  stop_java_heap();
+  CALL(int, jvm.machine, DETACH);
+  STORE(host.state, LOADED);
+}
+
 void tend_jvm(void) {
   if (LOAD_ACQUIRE(host.state) == LOADED) join_if_ready();
   if (LOAD(host.state) != JOINED) return;
   STORE(host.metaspace_bytes, read_counter("sun.gc.metaspace.capacity"));
   tend_java_heap();
   name_java_frames();
-  if (LOAD(shared->header.counted_by) != BY_NOTHING) collect_if_due();
+  if (LOAD(shared->header.counted_by) == BY_NOTHING) return;
+  policy.spares_service ? follow_own_collections() : collect_if_due();
 }
 
 void describe_jvm(struct jvm_sizes *sizes) {
-  sizes->collections = LOAD(host.collections);
-  sizes->live_bytes = sizes->collections ? LOAD(host.live_bytes) : -1;
+  sizes->collections = LOAD(heap.collections);
+  sizes->live_bytes = sizes->collections ? LOAD(heap.live_bytes) : -1;
+  sizes->is_present = has_jvm();
   sizes->most_live_bytes = LOAD(host.most_live_bytes) ?: -1;
   sizes->metaspace_bytes = LOAD(host.metaspace_bytes) ?: -1;
 }

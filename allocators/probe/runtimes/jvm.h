@@ -7,7 +7,7 @@
 typedef void *const *const *jvm_interface;  // a JavaVM, a JNIEnv or a jvmtiEnv
 
 enum { JNI_1_6 = 0x10006, JVMTI_1_1 = 0x30010100 };
-enum { ATTACH_AS_DAEMON = 7, GET_ENV = 6 };
+enum { DETACH = 5, GET_ENV, ATTACH_AS_DAEMON };
 
 enum jni_function {
   FIND_CLASS = 6,
@@ -49,6 +49,7 @@ enum jvmti_function {
   SET_EVENT_CALLBACKS = 122 - 1,
   GET_SYSTEM_PROPERTY = 131 - 1,
   ADD_CAPABILITIES = 142 - 1,
+  RELINQUISH_CAPABILITIES = 143 - 1,
   SET_HEAP_SAMPLING_INTERVAL = 156 - 1,
 };
 
@@ -61,13 +62,15 @@ enum jvmti_function {
 struct jvm {
   void *library;
   jvm_interface machine, tool;
-  jvm_interface env;  // the watcher's own
+  jvm_interface env;       // the watcher's own
+  void *const *functions;  // of JNI
 };
 extern struct jvm jvm;
 
 void *find_java_method(const char *class_name, const char *name, const char *signature,
                        enum jni_function getter, void **class);
 void start_java_frames(void);
+void stop_java_frames(void);
 void give_up_on_jvm(void);
 void name_java_frames(void);
 bool frame_for_class_of(void *reference, struct java_frame *frame);  // false if its object is gone
@@ -77,6 +80,8 @@ bool frame_for_class_of(void *reference, struct java_frame *frame);  // false if
 void on_object_sampled(jvm_interface tool, jvm_interface env, void *thread, void *object,
                        void *class, int64_t bytes);
 bool start_java_heap(void);
+void stop_java_heap(void);
+void drop_java_samples(void);
 void tend_java_heap(void);
 void begin_java_collection(void);
 void end_java_collection(void);

@@ -8,7 +8,7 @@
 #include "core/pools.h"
 
 enum role { ALLOCATE, RESIZE, RELEASE_BLOCK, ROLES };
-enum { MOST_VTABLES = 16, MOST_IMAGES = 32 };
+enum { MOST_VTABLES = 16, MOST_IMAGES = 32, MOST_CHANGED_SLOTS = 128 };
 
 // A process may load several copies of a library. An object's vtable tells which one it is from.
 static struct hooked_class {
@@ -185,6 +185,37 @@ static void polars_free(void *block) { polars_release(FREE, block, 0, 0); }
 // ---- Putting the hooks in. Those on releases go first, so that no counted block is missed by
 // them.
 
+// Every slot that was ever changed, so that a live service can be given its own functions back.
+static struct changed_slot {
+  void **slot, *original, *hook;
+} changed[MOST_CHANGED_SLOTS];
+static unsigned changed_count;
+static bool are_hooks_out;
+PER_PROCESS static bool is_busy;
+
+static void lock_hooks(void) {
+  for (unsigned turn = 0; __atomic_exchange_n(&is_busy, true, __ATOMIC_ACQUIRE);)
+    let_others_run(turn++);
+}
+
+static bool hook_slot(const struct image *image, void **slot, void *hook) {
+  if (changed_count == MOST_CHANGED_SLOTS) return false;
+  changed[changed_count++] = (struct changed_slot){slot, *slot, hook};
+  return write_slot(image, slot, hook);
+}
+
+void set_pool_hooks(bool is_wanted) {
+  lock_hooks();
+  are_hooks_out = !is_wanted;
+  for (const struct changed_slot *each = changed; each < changed + changed_count; each++) {
+    void *old = is_wanted ? each->original : each->hook;
+    struct image image;  // the library may have been unloaded
+    if (find_image((uintptr_t)each->slot, &image) && *each->slot == old)
+      write_slot(&image, each->slot, is_wanted ? each->hook : each->original);
+  }
+  STORE_RELEASE(is_busy, false);
+}
+
 static void hook_class(const struct image *image, const char *pool_name, void **vtable,
                        const unsigned slots[ROLES], void *const hooks[ROLES]) {
   if (class_count == MOST_VTABLES) return;
@@ -193,7 +224,7 @@ static void hook_class(const struct image *image, const char *pool_name, void **
   for (unsigned role = 0; role < ROLES; role++) class->originals[role] = vtable[slots[role]];
   STORE_RELEASE(class_count, class_count + 1);
   for (unsigned role = ROLES; role--;)
-    if (hooks[role] && !write_slot(image, vtable + slots[role], hooks[role])) return;
+    if (hooks[role] && !hook_slot(image, vtable + slots[role], hooks[role])) return;
   number_pool(pool_name, true);
 }
 
@@ -235,7 +266,7 @@ static void hook_polars(const struct image *image, const char *pool_name) {
   polars_pool = number_pool(pool_name, false);
   for (unsigned i = 0; i < JEMALLOC_FUNCTIONS; i++)
     for (void **slot = NULL; jemalloc[i] && (slot = next_slot_with(image, jemalloc[i], slot));)
-      if (!write_slot(image, slot, hooks[i])) return;
+      if (!hook_slot(image, slot, hooks[i])) return;
   number_pool(pool_name, true);
 }
 
@@ -266,7 +297,6 @@ static bool is_new(uintptr_t bias) {
 // Looks at a library when a stack first passes through it. Its code is then running, so it is
 // relocated and cannot be unloaded. That is as it starts, or at the latest as its pool first grows.
 void hook_pools_in(const char *path, uintptr_t address) {
-  PER_PROCESS static bool is_busy;
   const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
   const struct library *library = libraries, *end = libraries + sizeof libraries / sizeof *library;
   while (library < end && strncmp(name, library->file_prefix, strlen(library->file_prefix)))
@@ -276,9 +306,8 @@ void hook_pools_in(const char *path, uintptr_t address) {
   if (!is_program) number_pool(library->pool_name, false);
   struct image image;
   if (!find_image(address, &image)) return;
-  for (unsigned turn = 0; __atomic_exchange_n(&is_busy, true, __ATOMIC_ACQUIRE);)
-    let_others_run(turn++);
+  lock_hooks();
   if (is_program) library = libraries;
-  if (is_new(image.bias)) library->hook(&image, library->pool_name);
+  if (!are_hooks_out && is_new(image.bias)) library->hook(&image, library->pool_name);
   STORE_RELEASE(is_busy, false);
 }

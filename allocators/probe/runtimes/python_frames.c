@@ -44,7 +44,7 @@ PER_PROCESS static int walks_in_flight;
 static const char *(*this_thread_state)(void);
 static int (*line_at)(const char *code, int instruction_offset);
 static uint64_t *known_frames;
-PER_PROCESS static size_t known_frame_count;
+PER_RECORDING static size_t known_frame_count;
 
 #define FIELD(type, base, offset) (*(type const *)((base) + (offset)))
 

@@ -1,7 +1,7 @@
 // Python's heap, with pymalloc left on.
 //
 // Small objects: pymalloc already counts them, in the header of each pool, so a checkpoint
-// reads those and the hooks only sample. Arenas are kept out of the count of mappings.
+// reads those (see python_arenas.c) and the hooks only sample.
 // Large objects: pymalloc passes them to the raw domain, whose hook makes malloc count them as
 // Python's. Each byte is therefore counted once.
 #include <dlfcn.h>
@@ -12,14 +12,9 @@
 #include "probe.h"
 
 enum { DOMAIN_RAW, DOMAIN_MEM, DOMAIN_OBJ };
-enum {
-  SMALL_OBJECT_BYTES = 512,
-  ARENA_BYTES = 1 << 20,
-  POOL_BYTES = 16 << 10,
-  ARENA_CAPACITY = 1 << 16,
-};
+enum { SMALL_OBJECT_BYTES = 512 };
 
-// These three mirror CPython's own, which are the same from 3.10 to 3.15.
+// This mirrors CPython's own, which is the same from 3.10 to 3.15.
 struct python_allocator {
   void *context;
   void *(*malloc)(void *, size_t);
@@ -28,87 +23,15 @@ struct python_allocator {
   void (*free)(void *, void *);
 };
 
-struct arena_allocator {
-  void *context;
-  void *(*allocate)(void *, size_t);
-  void (*free)(void *, void *, size_t);
-};
-
-struct pool_header {
-  uint32_t blocks, padding;
-  void *free_block, *next, *previous;
-  uint32_t arena_index, size_index, next_offset, last_offset;
-};
-
 uintptr_t interpreter_address;
 bool has_unread_python_heap;
 
+static void (*get_allocator)(int, struct python_allocator *);
+static void (*set_allocator)(int, struct python_allocator *);
 static struct python_allocator raw, small;
-static struct arena_allocator arena_source;
-// In descending order, as the kernel hands them out. A forked child inherits them.
-static uintptr_t arenas[ARENA_CAPACITY];
-static size_t arena_count;
 // The GIL guards these, which spares the hooks any TLS.
 static uint64_t small_random = 1;
 static int32_t countdowns[PYMALLOC_CLASSES];  // allocations to let pass before the next look
-
-static size_t first_arena_at_or_below(uintptr_t address) {
-  size_t low = 0, high = arena_count;
-  while (low < high) {
-    size_t middle = (low + high) / 2;
-    if (arenas[middle] > address)
-      low = middle + 1;
-    else
-      high = middle;
-  }
-  return low;
-}
-
-static void track_arena(uintptr_t arena, bool allocated) {
-  lock_tables();
-  size_t at = first_arena_at_or_below(arena);
-  if (allocated && arena_count < ARENA_CAPACITY) {
-    memmove(arenas + at + 1, arenas + at, (arena_count++ - at) * sizeof *arenas);
-    arenas[at] = arena;
-  } else if (!allocated && at < arena_count && arenas[at] == arena) {
-    memmove(arenas + at, arenas + at + 1, (--arena_count - at) * sizeof *arenas);
-  }
-  unlock_tables();
-}
-
-// Other sizes are the chunks of Python's frame stacks.
-static void *allocate_arena(void *context, size_t bytes) {
-  enter_probe();
-  void *arena = arena_source.allocate(context, bytes);
-  if (arena && bytes == ARENA_BYTES && recording) track_arena((uintptr_t)arena, true);
-  leave_probe();
-  return arena;
-}
-
-static void free_arena(void *context, void *arena, size_t bytes) {
-  enter_probe();
-  if (bytes == ARENA_BYTES && recording) track_arena((uintptr_t)arena, false);
-  arena_source.free(context, arena, bytes);
-  leave_probe();
-}
-
-int64_t count_pymalloc(struct count *classes) {
-  int64_t carved_bytes = 0;
-  for (size_t i = 0; i < arena_count; i++) {
-    uintptr_t pool = (arenas[i] + POOL_BYTES - 1) & ~(uintptr_t)(POOL_BYTES - 1);
-    for (; pool + POOL_BYTES <= arenas[i] + ARENA_BYTES; pool += POOL_BYTES) {
-      const struct pool_header *header = (const struct pool_header *)pool;
-      uint32_t bytes = 16 * (header->size_index + 1);
-      // Pools are carved in order, so the first blank header ends the arena.
-      if (header->size_index >= PYMALLOC_CLASSES || header->last_offset != POOL_BYTES - bytes)
-        break;
-      classes[header->size_index].blocks += header->blocks;
-      classes[header->size_index].bytes += header->blocks * bytes;
-      carved_bytes += POOL_BYTES;
-    }
-  }
-  return carved_bytes;
-}
 
 // Draws a geometric countdown, which equals tossing a coin for each allocation and is far cheaper.
 static void draw_countdown(unsigned index) {
@@ -163,11 +86,6 @@ static void *small_calloc(void *context, size_t count, size_t bytes) {
   return is_chosen(count * bytes) ? sample_small(block, count * bytes, NULL) : block;
 }
 
-static bool in_arena(const void *block) {
-  size_t at = first_arena_at_or_below((uintptr_t)block);
-  return at < arena_count && (uintptr_t)block - arenas[at] < ARENA_BYTES;
-}
-
 __attribute__((noinline)) static void *sampled_realloc(void *context, void *block, size_t bytes,
                                                        bool chosen) {
   struct sample old;
@@ -220,13 +138,6 @@ static void raw_free(void *context, void *block) {
   count_as(previous);
 }
 
-bool are_python_hooks_in_place(void) {
-  void (*get)(int, struct python_allocator *) = dlsym(RTLD_DEFAULT, "PyMem_GetAllocator");
-  struct python_allocator installed;
-  get(DOMAIN_RAW, &installed);
-  return installed.malloc == raw_malloc;
-}
-
 static int64_t own_live_blocks(void) {
   int64_t blocks = 0;
   for (unsigned size_class = 0; size_class < 2 * HEAP_CLASSES; size_class++)
@@ -247,24 +158,51 @@ void check_python_heap(void) {
   shared->header.has_unread_python_heap = has_unread_python_heap = !is_counted;
 }
 
+static struct python_allocator allocator_of(int domain) {
+  struct python_allocator installed;
+  get_allocator(domain, &installed);
+  return installed;
+}
+
+bool are_python_hooks_in_place(void) { return allocator_of(DOMAIN_RAW).malloc == raw_malloc; }
+
+// The context stays as it is, so a thread may call any mixture of the old functions and the new.
+// That is why this needs no GIL. Where another tool has put its own hook on top, nothing changes.
+static bool replace(int domain, const struct python_allocator *old, struct python_allocator new) {
+  struct python_allocator installed = allocator_of(domain);
+  new.context = installed.context;
+  if (installed.malloc == old->malloc) set_allocator(domain, &new);
+  return installed.malloc == old->malloc;
+}
+
+void hook_small_objects(bool is_wanted) {
+  static const struct python_allocator hooks = {NULL, small_malloc, small_calloc, small_realloc,
+                                                small_free};
+  for (int domain = DOMAIN_MEM; domain <= DOMAIN_OBJ && small.malloc; domain++)
+    replace(domain, is_wanted ? &small : &hooks, is_wanted ? hooks : small);
+}
+
+// Returns whether the raw domain was changed. Under PYTHONMALLOC=malloc, all three are raw.
+static bool hook_raw_domains(bool is_wanted) {
+  static const struct python_allocator hooks = {NULL, raw_malloc, raw_calloc, raw_realloc,
+                                                raw_free};
+  bool is_changed = false;
+  for (int domain = DOMAIN_OBJ; domain >= DOMAIN_RAW; domain--)
+    is_changed = replace(domain, is_wanted ? &raw : &hooks, is_wanted ? hooks : raw);
+  return is_changed;
+}
+
 // Does nothing if the hooks are in place.
 static void install_hooks(void) {
   if (are_python_hooks_in_place()) return;
-  void (*get)(int, struct python_allocator *) = dlsym(RTLD_DEFAULT, "PyMem_GetAllocator");
-  void (*set)(int, struct python_allocator *) = dlsym(RTLD_DEFAULT, "PyMem_SetAllocator");
-  struct python_allocator installed;
-  get(DOMAIN_RAW, &raw);
-  for (int domain = DOMAIN_RAW; domain <= DOMAIN_OBJ; domain++) {
-    get(domain, &installed);
-    if (installed.malloc == raw.malloc) {
-      set(domain, &(struct python_allocator){installed.context, raw_malloc, raw_calloc, raw_realloc,
-                                             raw_free});
-    } else {
-      small = installed;
-      set(domain, &(struct python_allocator){installed.context, small_malloc, small_calloc,
-                                             small_realloc, small_free});
-    }
-  }
+  struct python_allocator objects = allocator_of(DOMAIN_OBJ), memory = allocator_of(DOMAIN_MEM);
+  raw = allocator_of(DOMAIN_RAW);
+  if (memory.malloc != raw.malloc && !(is_injected && small.malloc)) small = memory;
+  hook_raw_domains(true);
+  hook_small_objects(true);
+  // Some profilers hook the objects' domain alone.
+  if (objects.malloc != raw.malloc && objects.malloc != small.malloc)
+    shared->header.lost_python_hooks = has_lost_python_hooks = true;
 }
 
 // With PYTHONMALLOC set, CPython replaces the hooks as it starts, so this is called afterwards.
@@ -273,14 +211,23 @@ void hook_python(void) {
   if (!has_unread_python_heap) install_hooks();
 }
 
-// Runs before the interpreter starts, so that no arena and no large object is missed.
+void hook_python_heap(bool is_wanted) {
+  static bool is_covered;  // by another tool's hook, which goes on calling ours
+  hook_arenas(is_wanted);
+  if (!is_wanted) {
+    hook_small_objects(false);
+    is_covered = !hook_raw_domains(false);
+  } else if (!is_covered) {
+    install_hooks();
+  }
+}
+
+// Where the probe is preloaded, this runs before the interpreter starts, so that no arena and no
+// large object is missed.
 void start_python_heap(void) {
-  void (*get)(struct arena_allocator *) = dlsym(RTLD_DEFAULT, "PyObject_GetArenaAllocator");
-  void (*set)(struct arena_allocator *) = dlsym(RTLD_DEFAULT, "PyObject_SetArenaAllocator");
-  if (!get || !set) return;
-  interpreter_address = (uintptr_t)get;
+  get_allocator = dlsym(RTLD_DEFAULT, "PyMem_GetAllocator");
+  set_allocator = dlsym(RTLD_DEFAULT, "PyMem_SetAllocator");
+  interpreter_address = (uintptr_t)dlsym(RTLD_DEFAULT, "PyObject_GetArenaAllocator");
   small_random = (uint64_t)clock_ns(CLOCK_MONOTONIC);
-  get(&arena_source);
-  set(&(struct arena_allocator){arena_source.context, allocate_arena, free_arena});
-  install_hooks();
+  if (interpreter_address && !is_injected) hook_python_heap(true);
 }

@@ -64,6 +64,7 @@ bool has_lost_python_hooks;
 PER_PROCESS bool is_collection_wanted;
 
 static int minor_version;
+static void *labels_globals;
 static bool awaits_python, is_adopted, hooks_small_objects;
 static struct span interpreter_code;
 static void *import_locks;  // a dict that is empty when no import is under way
@@ -74,7 +75,7 @@ PER_PROCESS static struct {
   pthread_mutex_t gate;  // held while the watcher is inside Python, which must not then shut down
   void *main_thread;
   bool is_usable, is_collection_pending, is_main_thread_away;
-  bool wants_labels;
+  bool wants_labels, is_exiting;
   ssize_t module_count, labelled_imports, full_collections;
   int64_t collection_cost_ns, collection_due_ns, wanted_since_ns;
 } host;
@@ -98,7 +99,7 @@ void await_python(const char *agent) {
           ?: dlsym(RTLD_DEFAULT, "_PyThreadState_UncheckedGet");  // its name before 3.13
   if (!running_thread_state) return;
   interpreter_code = segment_around(Py_IsInitialized);
-  awaits_python = true;
+  awaits_python = !is_injected;
 }
 
 bool is_interpreters(const void *code) { return is_within(interpreter_code, code); }
@@ -141,6 +142,7 @@ static void call(const char *module_name, const char *name, void *arguments, voi
 
 static void *on_exit_python(void *module, void *unused) {
   (void)module, (void)unused;
+  STORE(host.is_exiting, true);  // which calls off any search that is behind the gate
   void *thread = PyEval_SaveThread();
   pthread_mutex_lock(&host.gate);
   host.is_usable = false;
@@ -177,7 +179,19 @@ static void *on_fork(void *module, void *unused) {
   return Py_BuildValue("");
 }
 
-// Runs on the main thread, between two of the program's instructions.
+static void check_hooks(void) {
+  const char *allocator = getenv("PYTHONMALLOC");
+  if (allocator && *allocator && !strstr(allocator, "debug"))
+    hook_python();
+  else
+    check_python_heap();
+  bool is_hooked = are_python_hooks_in_place();
+  shared->header.lost_python_hooks = has_lost_python_hooks = !is_hooked && !has_unread_python_heap;
+  hooks_small_objects = is_hooked && !(allocator && !strcmp(allocator, "malloc"));
+}
+
+// Where the probe is preloaded, this runs on the main thread, between two of the program's
+// instructions.
 static int adopt(void *unused) {
   (void)unused;
   static struct method exit_method = {"leakhunt_on_exit", on_exit_python, METH_NOARGS, NULL},
@@ -192,14 +206,7 @@ static int adopt(void *unused) {
   PyErr_Clear();
   import_locks = dict_of("_frozen_importlib", "_module_locks");
   modules = dict_of("sys", "modules");
-  const char *allocator = getenv("PYTHONMALLOC");
-  if (allocator && *allocator && !strstr(allocator, "debug"))
-    hook_python();
-  else
-    check_python_heap();
-  bool is_hooked = are_python_hooks_in_place();
-  shared->header.lost_python_hooks = has_lost_python_hooks = !is_hooked && !has_unread_python_heap;
-  hooks_small_objects = is_hooked && !(allocator && !strcmp(allocator, "malloc"));
+  if (!is_injected) check_hooks();
   read_python_frames(minor_version);
   STORE(is_adopted, true);
   begin_use();
@@ -211,6 +218,16 @@ void adopt_python_if_ready(void) {
   if (LIKELY(!LOAD(awaits_python)) || syscall(SYS_gettid) != getpid() || !Py_IsInitialized())
     return;
   STORE(awaits_python, Py_AddPendingCall(adopt, NULL) != 0);
+}
+
+// Python lets a thread in until its exit handlers have run, and ours is not yet among them.
+void adopt_live_python(void) {
+  int (*is_finalizing)(void) =
+      dlsym(RTLD_DEFAULT, "Py_IsFinalizing") ?: dlsym(RTLD_DEFAULT, "_Py_IsFinalizing");
+  if (!running_thread_state || LOAD(is_adopted) || !Py_IsInitialized() || is_finalizing()) return;
+  int state = PyGILState_Ensure();
+  adopt(NULL);
+  PyGILState_Release(state);
 }
 
 // Releases the GIL around `work`, since the watcher may be waiting for it.
@@ -229,7 +246,14 @@ static bool pass_gate(void) {
          PyInterpreterState_ThreadHead(PyInterpreterState_Main());
 }
 
-static void with_python(void (*work)(bool), bool argument) {
+void while_python_lives(void (*work)(bool), bool argument) {
+  if (pass_gate()) work(argument);
+  pthread_mutex_unlock(&host.gate);
+}
+
+bool is_python_exiting(void) { return LOAD(host.is_exiting); }
+
+void with_python(void (*work)(bool), bool argument) {
   if (is_exiting_python) return work(argument);
   if (pass_gate()) {
     int state = PyGILState_Ensure();
@@ -397,14 +421,22 @@ void collect_python_garbage(bool is_last) {
     with_python(collect_on_a_fit_thread, is_last);
 }
 
+static void *on_is_called_off(void *module, void *unused) {
+  (void)module, (void)unused;
+  return Py_BuildValue("i", (int)is_called_off());
+}
+
 static void run_agent(bool is_exiting) {
-  void *globals = Py_BuildValue("{sysysi}", "agent", agent_path, "stem", file_stem, "is_exiting",
-                                (int)is_exiting);
+  static struct method method = {"leakhunt_is_called_off", on_is_called_off, METH_NOARGS, NULL};
+  void *in_service =
+      policy.spares_service ? PyCFunction_NewEx(&method, NULL, NULL) : Py_BuildValue("");
+  void *globals = Py_BuildValue("{sysysisN}", "agent", agent_path, "stem", file_stem, "is_exiting",
+                                (int)is_exiting, "is_called_off", in_service);
   if (globals)
     Py_DecRef(
         PyRun_StringFlags("import os, runpy\n"
                           "start = runpy.run_path(os.fsdecode(agent))['start']\n"
-                          "start('guest', os.fsdecode(stem), bool(is_exiting))\n",
+                          "start('guest', os.fsdecode(stem), bool(is_exiting), is_called_off)\n",
                           FILE_INPUT, globals, globals, NULL));
   Py_DecRef(globals);
   PyErr_Clear();
@@ -425,9 +457,9 @@ static void *on_route(void *module, void *name) {
 // The file is run, and not imported, so that the program's own modules stay as they are.
 static void install_labels(bool labels_routes) {
   static struct method route_method = {"leakhunt_on_route", on_route, METH_O, NULL};
-  static void *globals;
+  void *globals = labels_globals;
   if (!globals && label_variable()) {
-    globals =
+    labels_globals = globals =
         Py_BuildValue("{sysssOsN}", "agent", agent_path, "__name__", "_leakhunt_labels", "label",
                       label_variable(), "on_route", PyCFunction_NewEx(&route_method, NULL, NULL));
     if (globals)
@@ -443,6 +475,20 @@ static void install_labels(bool labels_routes) {
   const char *order = labels_routes ? "labels.follow_routes()" : "labels.follow_executors()";
   if (globals) Py_DecRef(PyRun_StringFlags(order, FILE_INPUT, globals, globals, NULL));
   PyErr_Clear();
+}
+
+static void take_labels_out(bool unused) {
+  (void)unused;
+  if (labels_globals)
+    Py_DecRef(
+        PyRun_StringFlags("labels.remove()", FILE_INPUT, labels_globals, labels_globals, NULL));
+  PyErr_Clear();
+}
+
+void remove_labels(void) {
+  STORE(host.wants_labels, false);
+  host.labelled_imports = 0;
+  if (labels_globals) with_python(take_labels_out, false);
 }
 
 void want_labels(void) { STORE(host.wants_labels, true); }

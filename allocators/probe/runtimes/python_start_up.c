@@ -26,6 +26,7 @@ static bool is_held_up(void) {
 
 bool python_is_starting(void) {
   int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
+  if (shared->header.began_late && !shared->header.is_forked) return false;
   if (!first_asked_ns) last_looked_ns = last_import_ns = first_asked_ns = now_ns;
   if (!is_python_adopted()) {
     last_looked_ns = last_import_ns = now_ns;

@@ -29,15 +29,23 @@ def answer_request(
     roots: Mapping[str, object],
     stages: Mapping[str, Callable[..., Any]],
     run_more: Callable[[int, int], int] | None,
+    is_called_off: Callable[[], object] | None = None,
 ) -> Inspected:
-    """Search for holders. `run_more` takes a number of iterations and a deadline."""
+    """Search for holders. `run_more` takes a number of iterations and a deadline.
+
+    The probe gives `is_called_off` in a live service, where the search works in slices of time.
+    """
     # These are imported only now, so that none of them is in the measurement.
     from .holders.budget import Budget
 
     names = thread_names()
     request: Request = channel.receive(REQUEST)
     # It comes first, so that it counts the next import.
-    budget = Budget(request["room_bytes"], lambda: channel.has(CALL_OFF))
+    budget = Budget(
+        request["room_bytes"],
+        lambda: channel.has(CALL_OFF) or bool(is_called_off and is_called_off()),
+        spares_service=is_called_off is not None,
+    )
     answers, problem = Answers({}, {}, [], {}), None
 
     def ask_for_keepers(question: MayKeep) -> list[int]:
@@ -60,8 +68,8 @@ def answer_request(
     return Inspected(answers, budget.cost(), names, problem)
 
 
-def main(stem: str, is_exiting: bool) -> None:
-    channel, count_iterations = Channel(f"{stem}.mail"), Probe().iterations_begun
+def _waiter_for_more(channel: Channel) -> Callable[[int, int], int]:
+    count_iterations = Probe().iterations_begun
 
     def wait_for_more(iterations: int, end_ns: int) -> int:
         begun = count_iterations()
@@ -70,7 +78,16 @@ def main(stem: str, is_exiting: bool) -> None:
             real.sleep(4 * POLL_SECONDS)
         return count_iterations() - begun
 
-    run_more = None if is_exiting else wait_for_more
-    answer = answer_request(channel, sys.modules["__main__"], {}, {}, run_more)
+    return wait_for_more
+
+
+def main(stem: str, is_exiting: bool, is_called_off: Callable[[], object] | None = None) -> None:
+    channel = Channel(f"{stem}.mail")
+    # A live service is not put under tracemalloc, which would slow it several times over.
+    run_more = None if is_exiting or is_called_off else _waiter_for_more(channel)
+    answer = answer_request(channel, sys.modules["__main__"], {}, {}, run_more, is_called_off)
     with contextlib.suppress(OSError):
         channel.send(answer)
+    if is_called_off:  # the next search may come from another folder, or another release
+        for name in [each for each in list(sys.modules) if each.startswith("_leakhunt_agent")]:
+            del sys.modules[name]

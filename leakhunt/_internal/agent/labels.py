@@ -46,6 +46,28 @@ class Labels:
         self._on_route = on_route
         self._hooked: set[str] = set()
         self._route_types: list[type] = []
+        self._undoings: list[Callable[[], object]] = []
+
+    def _replace(self, owner: object, name: str, hook: object) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, hook)
+
+        def undo() -> None:
+            if getattr(owner, name) is hook:  # or another tool has wrapped it, and still calls it
+                setattr(owner, name, original)
+
+        self._undoings.append(undo)
+
+    def _connect(self, signal: "Any", receiver: object) -> None:
+        signal.connect(receiver, weak=False)
+        self._undoings.append(lambda: signal.disconnect(receiver))
+
+    def remove(self) -> None:
+        """Take every hook out. Following routes again puts them back."""
+        self._hooked.clear()
+        self._route_types.clear()
+        while self._undoings:
+            self._undoings.pop()()
 
     def _hook(self, module_name: str, install: "Callable[[Any], None]") -> None:
         module = sys.modules.get(module_name)
@@ -103,7 +125,7 @@ class Labels:
                 function = self._carrying(value, function)
             return original(pool, function, *arguments, **keywords)
 
-        module.ThreadPoolExecutor.submit = submit
+        self._replace(module.ThreadPoolExecutor, "submit", submit)
 
     def _hook_asgi_route(self, route_type: "Any") -> None:
         if not (original := vars(route_type).get("handle")):
@@ -116,7 +138,7 @@ class Labels:
             return original(route, scope, receive, send)
 
         self._route_types.append(route_type)
-        route_type.handle = handle
+        self._replace(route_type, "handle", handle)
 
     def _hook_starlette(self, module: "Any") -> None:
         original = module.Mount.handle
@@ -126,7 +148,7 @@ class Labels:
             scope[_MOUNTS] = scope.get(_MOUNTS, "") + getattr(mount, "path", "")
             return original(mount, scope, receive, send)
 
-        module.Mount.handle = handle
+        self._replace(module.Mount, "handle", handle)
         self._hook_asgi_route(module.Route)
 
     def _hook_asgi_entry(self, module: "Any") -> None:
@@ -137,14 +159,14 @@ class Labels:
             self._leave()
             return original(outermost, scope, receive, send)
 
-        module.ServerErrorMiddleware.__call__ = call
+        self._replace(module.ServerErrorMiddleware, "__call__", call)
 
     def _hook_flask(self, flask: "Any") -> None:
         def on_request(*_: object, **__: object) -> None:
             self._enter(lambda: _flask_route(flask.request))
 
-        flask.request_tearing_down.connect(self._leave, weak=False)
-        flask.request_started.connect(on_request, weak=False)
+        self._connect(flask.request_tearing_down, self._leave)
+        self._connect(flask.request_started, on_request)
 
     def _hook_django(self, module: "Any") -> None:
         original = module.BaseHandler.resolve_request
@@ -159,8 +181,8 @@ class Labels:
             finally:
                 self._enter(lambda: route_of(request))
 
-        sys.modules["django.core.signals"].request_finished.connect(self._leave, weak=False)
-        module.BaseHandler.resolve_request = resolve_request
+        self._connect(sys.modules["django.core.signals"].request_finished, self._leave)
+        self._replace(module.BaseHandler, "resolve_request", resolve_request)
 
     def _hook_aiohttp(self, module: "Any") -> None:
         original = module.UrlMappingMatchInfo.freeze
@@ -173,7 +195,7 @@ class Labels:
             self._enter(lambda: route_of(match.route))
             original(match)
 
-        module.UrlMappingMatchInfo.freeze = freeze
+        self._replace(module.UrlMappingMatchInfo, "freeze", freeze)
 
     def _hook_grpc(self, module: "Any") -> None:
         original = module._find_method_handler
@@ -195,7 +217,7 @@ class Labels:
             except Exception:  # as in `_enter`
                 return handler
 
-        module._find_method_handler = find_method_handler
+        self._replace(module, "_find_method_handler", find_method_handler)
 
     def _hook_async_grpc(self, module: "Any") -> None:
         original = module.cygrpc._find_method_handler
@@ -205,4 +227,4 @@ class Labels:
             self._enter(lambda: method if handler else _NO_ROUTE)
             return handler
 
-        module.cygrpc._find_method_handler = find_method_handler
+        self._replace(module.cygrpc, "_find_method_handler", find_method_handler)

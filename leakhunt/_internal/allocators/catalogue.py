@@ -131,6 +131,13 @@ def _known_allocator(name: str) -> Allocator:
     return Allocator(name, library, prefixes, preload=library.name, debian_package=package)
 
 
+def allocator_named_by(library: str) -> str:
+    """Return the name of the allocator that a library, which serves malloc, seems to be."""
+    name = os.path.basename(library)
+    is_glibc = name.startswith(("libc.so", "libc-"))
+    return next((each for each in profiles() if each in name), SYSTEM if is_glibc else name)
+
+
 def is_library_path(name: str) -> bool:
     return "/" in name or ".so" in name
 

@@ -15,6 +15,7 @@ from ..errors import ExitStatus, LeakhuntError
 from ..launch.keeper import StrayReaper
 from .compare import bisect, compare
 from .loading import describe_tight_limits
+from .monitor import inspect, monitor
 from .output import forgive_streams
 from .report import report
 from .small_commands import allocators, demo, doctor, init, scenarios
@@ -31,6 +32,8 @@ _REDELIVERY_SECONDS = 0.01
         soak,
         run,
         attach,
+        monitor,
+        inspect,
         gate,
         compare,
         bisect,

@@ -11,7 +11,7 @@ import click
 
 from ..errors import UsageError
 from ..integrations.dask.cluster import connect
-from ..integrations.prometheus.server import Address, parse_address, serve_metrics
+from ..integrations.prometheus.server import MetricsOptions, serve_metrics
 from ..judge.gate.gate import gravest_status, run_exit_status
 from ..options import settings
 from ..options.budgets import BUDGETS, COMMAND_BUDGETS, budgets_for
@@ -44,17 +44,9 @@ class _CellOptions:
     resume: bool = option(settings.SWITCH, "Skip the soaks that an earlier run has finished.")
 
 
-@dataclass(frozen=True, kw_only=True)
-class _MetricsOptions:
-    metrics_port: Address | None = option(
-        settings.one("[HOST:]PORT", parse_address),
-        "Serve metrics for Prometheus while it runs. The host is 127.0.0.1 unless given.",
-    )
-
-
 _SOAK, _RUN, _TRAFFIC = map(options_of, (SoakOptions, RunOptions, TrafficOptions))
 _CHOICE = {"judge": _RUN["judge"]}
-_ATTACH, _CELLS, _METRICS = map(options_of, (AttachOptions, _CellOptions, _MetricsOptions))
+_ATTACH, _CELLS, _METRICS = map(options_of, (AttachOptions, _CellOptions, MetricsOptions))
 
 
 def _refuse(flags: Flags, options: Options, problem: str) -> None:
@@ -65,7 +57,7 @@ def _refuse(flags: Flags, options: Options, problem: str) -> None:
 @contextlib.contextmanager
 def _listening(flags: Flags, is_shared: bool = False, is_quiet: bool = False) -> Iterator[Listener]:
     """Show progress, and serve metrics if they were asked for."""
-    address = _MetricsOptions(**read_flags(flags, _METRICS)).metrics_port
+    address = MetricsOptions(**read_flags(flags, _METRICS)).metrics_port
     with (
         show_progress(is_shared, is_quiet) as progress,
         serve_metrics(address, progress) if address else contextlib.nullcontext(progress) as both,
@@ -132,18 +124,19 @@ def run(command: tuple[str, ...], **flags: Any) -> int:
     return run_exit_status(outcome.result.runs)
 
 
-@click.command(epilog="Example: leakhunt attach 4711 --duration 10m")
+@click.command(epilog="Example: leakhunt attach 4711 --probe --duration 10m")
 @click.argument("pid", type=click.IntRange(min=1))
 @flags_for(_ATTACH)
 @json_flag
 def attach(pid: int, as_json: bool, **flags: Any) -> int:
-    """Watch a running process and its children from outside.
+    """Find a leak in a running process, with no restart.
 
-    Descriptors, threads or mappings that rise steadily are a leak. Growth of memory is only a
-    lead: to judge a heap, use `leakhunt run`.
+    With --probe, it enters the process and its workers, and names each leak's kind, rate, line,
+    holder and route. Without, it only watches them from outside: descriptors, threads or mappings
+    that rise steadily are then a leak, but growth of memory is only a lead.
     """
     options = AttachOptions(pid=pid, **read_flags(flags, _ATTACH))
-    with show_progress(is_quiet=True) as listener:
+    with show_progress(is_quiet=not options.probe) as listener:
         outcome = run_module.attach(options, listener)
     print_outcome(outcome, as_json)
     return run_exit_status(outcome.result.runs)

@@ -30,7 +30,8 @@ def _too_short(recording: Recording, run: RunResult) -> Gap:
         return Gap("too-short", text, advice, length)
     if run.mode != "child":
         text = f"A run of {axis.length(run.iterations)} is too short to judge."
-        advice = f"Soak for {axis.length(run.settle_iterations or 0)} to settle it."
+        verb = "Measure" if recording.is_live_service else "Soak"
+        advice = f"{verb} for {axis.length(run.settle_iterations or 0)} to settle it."
         return Gap("too-short", text, advice, length)
     text = f"This child was measured for only {axis.length(run.iterations)}, too few to judge."
     advice = "A child is measured once it has started up, so soak for longer, or give no length."

@@ -5,6 +5,7 @@ that line. Nothing that a rebuild or another checkout changes is part of that.
 """
 
 import difflib
+import hashlib
 import keyword
 import os
 import re
@@ -24,6 +25,7 @@ _PLUMBING_LIBRARIES = ("libc.so", "libstdc++", "ld-linux")
 _PLUMBING_NAMESPACES = ("std::", "__gnu_cxx::", "alloc::", "core::", "<alloc::", NAMELESS)
 # Every leak of a library passes through its own wrapper of malloc, which tells none apart.
 _MALLOC_WRAPPER = re.compile(r"(malloc|calloc|realloc|strdup|operator new(\[\])?)\w{0,2}$", re.I)
+_IDENTITY_DIGITS = 10
 _TOKEN = re.compile(r"""\"[^"]*"|'[^']*'|#.*|\w+|\S""")
 # What a holder's chain has in place of a key or a name from the program's data, as in `[<str>]`.
 _MASKED_KEY = re.compile(r"(?<=[.\[])<[\w.]+>(?=\]? \()")
@@ -173,6 +175,21 @@ def _likeness(old: Finding, new: Finding, same_code: bool) -> tuple[float, ...] 
         difflib.SequenceMatcher(None, path, new_path, autojunk=False).ratio(),
         low / high if high else 1.0,
     )
+
+
+def identity_of(finding: Finding) -> str:
+    """Return a short name that a leak has in every process that runs the same code."""
+    # Native memory is seen to be Python's doing only once its holder has been searched for.
+    parts: list[str] = ["heap" if finding.kind in ("native", "python") else finding.kind]
+    if place := finding.place:
+        line = " ".join(_tokens(place.source)) if place.source else str(place.line)
+        parts += [os.path.basename(place.file), place.function, line]
+    else:
+        origin = native_origin(finding.stack)
+        parts += _python_functions(finding)[-1:]
+        parts += [library_stem(each.library or "") for each in origin[:1]]
+        parts += [_plain_name(each) for each in origin if is_named(each)][:1]
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:_IDENTITY_DIGITS]
 
 
 def is_same_leak(old: Finding, new: Finding, *, same_code: bool = False) -> bool:

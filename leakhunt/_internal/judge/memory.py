@@ -54,6 +54,8 @@ def split_rss(history: History) -> dict[str, Floats]:
     held = floats(history.allocator_held)
     # Without the allocator's own figure, whatever appeared after the first reading is its.
     beyond_live = np.where(held >= 0, held - native - (python - small_objects), left - left[0])
+    if history.began_late:  # it holds older blocks too, and older mappings may be filling
+        beyond_live = np.where(held >= 0, beyond_live - beyond_live[0], 0)
     slack += claim(beyond_live)
     # Reading the figure can be slow, so it may be stale. What the next reading explains is slack.
     fresh = np.union1d(np.flatnonzero(np.diff(held)) + 1, [0, len(held) - 1])

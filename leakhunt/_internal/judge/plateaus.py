@@ -12,6 +12,7 @@ from ..model.result import Growth, RunResult
 from ..model.units import format_amount
 from .caches import describe_caches
 from .causes import Cause, holder_of, indexes_a_cache, reasons_to_doubt
+from .live_service import REASONS
 from .shapes.fade import judge_fade, settling_length
 from .shapes.quiet import notable, start_up_of
 from .shapes.series import Route, Suspect, largest_of, place_in
@@ -28,6 +29,8 @@ def _plateau(suspect: Suspect) -> float:
 def reason_for(recording: Recording, kind: Kind, trend: Trend) -> str:
     """Say how growth stands, in words that follow its amount and its place."""
     moment = axis_of(recording).moment(trend.until)
+    if trend.shape == Shape.UNCLEAR and trend.opinions and trend.opinions[0].rule in REASONS:
+        return REASONS[trend.opinions[0].rule]
     if trend.quiet_from:
         return f"last grew near {moment}, too recently to say that it has stopped"
     if trend.shape == Shape.SLOWING:

@@ -50,9 +50,15 @@ def is_led_by_leak(run: RunResult) -> bool:
     )
 
 
-def _advise_on_undecided(run: RunResult) -> str:
+def _advise_on_undecided(recording: Recording, run: RunResult) -> str:
     held = f"It is kept by {holder_name(top)}. " if (top := run.undecided[0]).holder else ""
-    return f"{held}Soak for {axis_of(run).length(length_to_settle(run))} to settle it."
+    if top.opinions and top.opinions[0].rule == "uncollected":
+        when = "It goes at Python's next full collection, which may be long in coming."
+        return f"{when} {GARBAGE_ADVICE}"
+    if recording.is_monitored:
+        return f"{held}Leave the monitor on. `leakhunt inspect` says what holds it."
+    verb = "Attach" if recording.is_live_service else "Soak"
+    return f"{held}{verb} for {axis_of(run).length(length_to_settle(run))} to settle it."
 
 
 def _leak(evidence: Evidence) -> Opinion | None:
@@ -81,7 +87,9 @@ def _leak(evidence: Evidence) -> Opinion | None:
     if is_led_by_leak(run):
         return Opinion("leak", "growth", "leak", f"Leaks {text}", advice, [count])
     text = f"{_growth_text(run.undecided[0])} Beside that, it leaks {text}"
-    return Opinion("leak", "growth", "leak", text, _advise_on_undecided(run), [count])
+    return Opinion(
+        "leak", "growth", "leak", text, _advise_on_undecided(evidence.recording, run), [count]
+    )
 
 
 def _fragmentation(evidence: Evidence) -> Opinion | None:
@@ -144,7 +152,9 @@ def _undecided(evidence: Evidence) -> Opinion | None:
     if not (run := evidence.run).undecided:
         return None
     text = f"Too early to say: {_growth_text(run.undecided[0])}"
-    return Opinion("undecided", "growth", "inconclusive", text, _advise_on_undecided(run))
+    return Opinion(
+        "undecided", "growth", "inconclusive", text, _advise_on_undecided(evidence.recording, run)
+    )
 
 
 def _more_processes(evidence: Evidence) -> Opinion | None:

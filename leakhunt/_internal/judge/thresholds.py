@@ -297,6 +297,21 @@ class Attached:
     LEAST_KEPT_SHARE = 0.02  # A line that memray saw keep less is not the cause.
 
 
+class Service:
+    """A live service, under `attach --probe` or `monitor`."""
+
+    LEAST_GARBAGE_SAMPLES = 3  # A free list lends a block or two of any line to a cycle.
+    GARBAGE_SHARE = 0.25  # Only part of the garbage is examined, so this much stands for all.
+    LEAST_OBJECTS_PER_BUFFER = 0.25  # Fewer garbage objects are not the owners of a line's blocks.
+    # The shortest leaves time to name a leak in three minutes, and each is eight times the last.
+    SPANS_SECONDS = tuple(160.0 * 8**power for power in range(5))
+    LEAST_SECONDS = 100.0  # Loading a model, or a worker's warm-up, is over sooner.
+    LEAST_GAIN_BYTES = MIB  # In that time. It doubles for growth that takes eight times as long.
+    BYTES_PER_RESOURCE = 32 * KIB  # So it takes 32 descriptors or threads.
+    CYCLES_SECONDS = 3 * 86400.0  # A span of several days shows a daily cycle for what it is.
+    FLOOR_CHECKPOINTS = 4  # The least of so many leaves out what requests borrow.
+
+
 class Workers:
     """Which of a tree's processes are judged, alone or together."""
 

@@ -16,6 +16,8 @@ MARK = "LEAKHUNT_WORKLOAD"
 KEEPER_MARK = "LEAKHUNT_KEEPER"
 _POLL_SECONDS = 0.05
 _KILLING_SECONDS = 5.0
+# By then a probe that was attached has seen that its supervisor has gone.
+_LETTING_GO_SECONDS = 2.0
 # In /proc/PID/stat, counted from the field after the name.
 _STATE, _PARENT, _THREADS, _START_TICKS = 0, 1, 17, 19
 
@@ -97,10 +99,7 @@ def kill_leftovers(spool: str, first_ticks: int) -> None:
         time.sleep(_POLL_SECONDS / 10)
 
 
-def _main(spool: str, grace_seconds: float) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.SIG_IGN)
-    sys.stdin.read()
+def _end_workload(spool: str, grace_seconds: float) -> None:
     deadline = time.monotonic() + grace_seconds
     first_ticks = start_ticks(os.getpid()) or 0
     for leftover in find_leftovers(spool, first_ticks):
@@ -110,10 +109,21 @@ def _main(spool: str, grace_seconds: float) -> None:
     while find_leftovers(spool, first_ticks) and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
     kill_leftovers(spool, first_ticks)
+
+
+def _main(spool: str, grace_seconds: str | None = None) -> None:
+    """With no grace, the processes are a live service's, and only the folder is ours."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    sys.stdin.read()
+    if grace_seconds is None:
+        time.sleep(_LETTING_GO_SECONDS)
+    else:
+        _end_workload(spool, float(grace_seconds))
     import shutil  # it would double the cost of a start, and most never come this far
 
     shutil.rmtree(spool, ignore_errors=True)
 
 
 if __name__ == "__main__":
-    _main(sys.argv[1], float(sys.argv[2]))
+    _main(*sys.argv[1:])

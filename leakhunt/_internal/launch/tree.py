@@ -2,26 +2,23 @@
 
 import contextlib
 import os
-import re
 import secrets
-import shutil
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-import numpy as np
 import psutil
 
 from ..agent.channel import DUMP_SIGNAL
 from ..allocators.catalogue import Allocator, verify_takeover
 from ..errors import LeakhuntError, UsageError
 from ..sources import procfs
-from ..sources.probe.layout import STRUCTS
 from ..sources.probe.process import ProbedProcess
 from .interpreter import Interpreter
 from .keeper import KEEPER_LOST, Keeper, StrayReaper
 from .output import Output
 from .preload import preload_environment
+from .probed_tree import ProbedTree
 from .spool import Spool
 
 GRACE_SECONDS = 10.0  # between SIGTERM and SIGKILL
@@ -30,11 +27,9 @@ _POLL_SECONDS = 0.02
 _PROBE_SECONDS = 30.0
 # Stacks come at once, unless the machine is busy or the scenario has blocked the signal.
 _DUMP_SECONDS, _DUMP_POLL_SECONDS = 3.0, 0.2
-_ENDED = re.compile(r"(\d+)\.(\d+)\.ended")  # as the probe in its parent tells of a process
-_MOST_SIGNALS_KEPT = 256
 
 
-class Tree:
+class Tree(ProbedTree):
     """Use it in a `with`, which ends every process of it.
 
     An isolated tree has a session of its own, no input, and its output captured. Ctrl-C then
@@ -50,7 +45,6 @@ class Tree:
         is_probed: bool = True,
     ) -> None:
         self.output = Output()
-        self.ending_signals: dict[int, int] = {}  # by pid, of the last that were ended by one
         self.spool = Spool(0 if is_isolated else GRACE_SECONDS)
         self.outsiders: set[int] = set()  # children of ours that other code will wait for
         self._allocator = allocator
@@ -59,14 +53,10 @@ class Tree:
         self._keeper: Keeper | None = None
         self._early_signals: list[int] = []
         self._has_reported_loss = False
-        self._known: set[str] = set()
-        self.folder = self.spool.path / secrets.token_hex(16)
-        self.mailbox = self.folder / "agent"
-        self.mailbox.mkdir(parents=True)
-        self.spool.lock(self.folder)
-        self.board_file = self.folder / "board"
-        self.board = np.memmap(self.board_file, STRUCTS["board"], "w+", shape=(1,))
-        self.board["supervisor_pid"] = os.getpid()
+        (folder := self.spool.path / secrets.token_hex(16)).mkdir()
+        self.spool.lock(folder)
+        super().__init__(folder, folder)
+        self.mailbox.mkdir()
         if os.geteuid() == 0:
             # Its processes may drop to another user. Only they know the inner folder's name.
             self.spool.path.chmod(0o711)
@@ -75,12 +65,6 @@ class Tree:
                 path.chmod(0o777)
         self.environment = preload_environment(allocator, environment, self.folder, is_probed)
         self.environment |= self.spool.mark
-
-    def set_policy(self, for_root: bool = True, for_others: bool = True, **switches: int) -> None:
-        """Set switches of the probe's `struct policy`, before the start. All are off at first."""
-        for side in ["for_root"] * for_root + ["for_others"] * for_others:
-            for name, value in switches.items():
-                self.board[side][name] = value
 
     def start(self, command: Sequence[str], logs_output: bool = True) -> None:
         keeper = Keeper(self.spool, logs_output, self._is_isolated, self._note_signal)
@@ -137,10 +121,6 @@ class Tree:
     def has_exited(self) -> bool:
         return self.exit_code is not None or self.is_lost
 
-    @property
-    def has_newcomers(self) -> bool:
-        return any(each.name not in self._known for each in self.folder.glob("*.tables"))
-
     def print_stacks(self) -> None:
         """Have the agent print each thread's stack into the output."""
         before = shown = self.output.content()
@@ -161,31 +141,6 @@ class Tree:
             self._keeper.close()
         self.spool.remove()
 
-    def _note_signal(self, pid: int, number: int) -> None:
-        self.ending_signals[pid] = number
-        if len(self.ending_signals) > _MOST_SIGNALS_KEPT:
-            del self.ending_signals[next(iter(self.ending_signals))]
-
-    def newcomers(self) -> Iterator[ProbedProcess]:
-        try:
-            names = os.listdir(self.folder)
-        except FileNotFoundError:
-            return  # those that are known still have their tables
-        for name in names:
-            if ended := _ENDED.fullmatch(name):
-                self._note_signal(int(ended[1]), int(ended[2]))
-                (self.folder / name).unlink(missing_ok=True)
-        for name in sorted({each for each in names if each.endswith(".tables")} - self._known):
-            self._known.add(name)
-            yield ProbedProcess(self.folder / name.removesuffix(".tables"))
-
-    def forget(self, process: ProbedProcess) -> None:
-        """Remove its files. The tables go last, since they keep their name from being reused."""
-        shutil.rmtree(process.mailbox, ignore_errors=True)
-        process.journal.remove_files()
-        process.tables_file.unlink(missing_ok=True)
-        self._known.discard(process.tables_file.name)
-
     def _running(self, known: Sequence[psutil.Process] = ()) -> list[psutil.Process]:
         assert self._keeper is not None
         self._strays.reap()
@@ -201,7 +156,6 @@ class Tree:
 
     @property
     def zombie_count(self) -> int:
-        """How many had ended with nobody waiting for them, when `processes` was last called."""
         return self._keeper.zombie_count if self._keeper else 0
 
     def signal_command(self, number: int) -> None:

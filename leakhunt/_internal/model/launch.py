@@ -4,7 +4,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-Status = Literal["completed", "interrupted", "failed", "crashed", "stalled", "over-limit"]
+# Only a monitored service is ever given as running.
+Status = Literal[
+    "completed", "interrupted", "failed", "crashed", "stalled", "over-limit", "running"
+]
 # How a process came to be measured: it ran a scenario, a scenario started it, it was part of a
 # command, or it was already running and was watched from outside.
 Mode = Literal["scenario", "child", "command", "attached"]
@@ -67,6 +70,23 @@ class Crash(Struct):
     was_at_work: bool  # it was counting its own requests or marks
 
 
+class LoggedLeak(Struct):
+    """A leak that a monitor has named. Times are in seconds since 1970."""
+
+    identity: str
+    text: str
+    opened_at: float
+    closed_at: float | None = None
+
+
+class Service(Struct):
+    """What tells whether a monitored service, and its judge, are still running."""
+
+    started_at: float  # of its first process, in seconds since 1970
+    saved_at: float = 0.0
+    leaks: list[LoggedLeak] = []
+
+
 class Launch(Struct):
     allocator: str
     pid: int
@@ -88,6 +108,7 @@ class Launch(Struct):
     families: dict[int, Family] = {}
     crashes: list[Crash] = []
     judged_names: list[str] = []  # patterns of the processes that decide; with none, all do
+    service: Service | None = None  # under `monitor`
     last_output: str = ""  # of a command that failed, with the stacks of one that stalled
 
     def end(self, status: Status, reason: str) -> None:
@@ -97,4 +118,4 @@ class Launch(Struct):
 
     @property
     def has_failed(self) -> bool:
-        return self.status not in (None, "completed", "interrupted")
+        return self.status not in (None, "completed", "interrupted", "running")

@@ -178,6 +178,8 @@ class Site(Struct, omit_defaults=True):
     pool: str | None = None  # that its blocks lie in
     grows_pool: str | None = None  # whose own memory they are
     is_garbage: bool = False  # a collection after the recording's end released its survivors
+    garbage_samples: int = 0  # survivors that only a cycle keeps, which awaits the collector
+    earlier_high: int = 0  # its highest level before the recording's span
     routes: dict[str, RouteShare] = {}  # where a framework told the probe of them
     trigger: int | None = None  # an index of the recording's triggers
 
@@ -201,6 +203,11 @@ class History(Struct, omit_defaults=True):
     class_blocks: dict[int, list[int]] = {}  # classes that were never used are left out
     class_bytes: dict[int, list[int]] = {}  # as the allocator rounded them
     pool_bytes: dict[str, list[int]] = {}  # in live blocks, by each pool whose hook is trusted
+    # These two are empty unless the recording began in a process that was already running. Its
+    # totals then hold only what changed since. They give what has been released so far that the
+    # probe never saw being made, and that those totals therefore leave out.
+    unknown_pool_blocks: list[int] = []
+    unknown_mapped_bytes: list[int] = []
     # Empty unless it is a JVM. The first two are its share of `mappings_resident`.
     jvm_data_resident: list[int] = []
     jvm_code_resident: list[int] = []
@@ -208,7 +215,11 @@ class History(Struct, omit_defaults=True):
     jvm_metaspace: list[int] = []  # committed; -1 where it is unknown
     jvm_live: list[int] = []  # on the Java heap, after the last forced collection; or -1
     jvm_most_live: list[int] = []  # what that heap can hold, or -1; empty in older recordings
-    jvm_collections: list[int] = []  # how many full ones had been forced
+    jvm_collections: list[int] = []  # full ones that were forced, or in a live service its own
+
+    @property
+    def began_late(self) -> bool:
+        return bool(self.unknown_pool_blocks)
 
 
 class Histogram(Struct):
@@ -354,6 +365,10 @@ class Recording(Struct, omit_defaults=True):
     triggers: list[FoundTrigger] = []
     is_open_ended: bool = False  # leakhunt chose the length, and could wait for a rare leak
     collector_enabled: bool = True
+    is_live_service: bool = False  # no garbage was collected for leakhunt
+    # In a monitor's recording, which is of the latest part of a long one: when that part began.
+    span_from_seconds: float | None = None
+    was_killed: bool = False  # under a monitor, it ended with no time to say so
     keeps_private: bool = False  # the user asked for arguments, URLs and keys to be stored whole
     probe_bytes: int = 0
     samples_taken: int = 0
@@ -382,6 +397,10 @@ class Recording(Struct, omit_defaults=True):
     host: str = ""  # where it ran, if that was a cluster's worker
     notes: list[str] = []  # limits of this recording that its reader should know
     journal: list[Event] = []
+
+    @property
+    def is_monitored(self) -> bool:
+        return self.span_from_seconds is not None
 
 
 class Manifest(Struct):

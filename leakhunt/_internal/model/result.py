@@ -99,6 +99,7 @@ class Finding(Struct, kw_only=True):
     # Of a leak of Python objects, the share of the rate that is native memory which they keep.
     native_share: float = 0.0
     cause: str | None = None  # a framework's usual fault, if it is recognised as one
+    identity: str = ""  # the same in every process that runs the same code
 
 
 class Growth(Struct, kw_only=True):

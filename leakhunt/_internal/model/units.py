@@ -1,6 +1,7 @@
 """Sizes, durations and counts: as people type them, and as they are shown."""
 
 import re
+import time
 from decimal import Decimal
 
 from ..errors import UsageError
@@ -147,3 +148,7 @@ def format_duration(seconds: float) -> str:
         if seconds < limit:
             return f"{format_number(seconds / unit_seconds)} {unit}" if seconds else "0 s"
     return f"{format_number(seconds / (365 * 86400))} years"
+
+
+def format_moment(seconds_since_1970: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds_since_1970))

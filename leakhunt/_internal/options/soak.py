@@ -1,4 +1,4 @@
-"""The options of `soak`, `run` and `attach`, and the commands that repeat each of them."""
+"""The options of `soak`, `run`, `attach` and `monitor`, and the commands that repeat them."""
 
 import math
 import shlex
@@ -202,9 +202,24 @@ class AttachOptions(StorageOptions):
         "Afterwards, load memray into the process for allocation stacks. It pauses and slows it.",
     )
 
+    probe: bool = option(
+        SWITCH,
+        "Load the probe into it and its workers, to name leaks with their lines as `run` does. "
+        "The hooks are taken out again at the end.",
+    )
+
     @property
     def memray_seconds(self) -> int:
         return min(_MOST_MEMRAY_SECONDS, math.ceil(self.duration_seconds))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MonitorOptions(StorageOptions):
+    command: tuple[str, ...] = ()
+    pid: int | None = option(
+        settings.one("PID", lambda word: settings.count(1).read(word, None)),
+        "Monitor this running process and its workers, in place of a command.",
+    )
 
 
 def check_length(options: SharedOptions) -> None:

@@ -123,7 +123,7 @@ def _moment_text(result: RunResult, stage: str | None, iteration: int | None) ->
 
 def failure_text(result: RunResult) -> str | None:
     """Say in one sentence why a run did not complete."""
-    if result.status == "completed":
+    if result.status in ("completed", "running"):
         return None
     text = result.stop_reason or result.status
     if failure := result.failure:

@@ -6,7 +6,6 @@ import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Set
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -141,7 +140,9 @@ class Inquiry:
         code = {region.path for region in self._regions if "x" in region.permissions}
         starts = {region.path: region.start for region in reversed(self._regions)}
         self._library_starts = sorted((starts[path], path) for path in code if path[:1] == "/")
-        self._memory_bytes_of = functools.cache(lambda path: open_library(Path(path)).memory_bytes)
+        self._memory_bytes_of = functools.cache(
+            lambda path: open_library(recorder.file_at(path)).memory_bytes
+        )
         self._sampled = sorted(
             _Sampled(address, size_bytes, number, *rest)
             for number, samples in self._samples_by_site.items()

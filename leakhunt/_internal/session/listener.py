@@ -1,8 +1,12 @@
 """What a session tells its caller while it runs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..model.recording import Run
+from ..model.launch import Launch
+from ..model.recording import Recording, Run
+from ..model.result import RunResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +29,13 @@ class Progress:
     seconds_left: float | None = None
 
 
+class Standing(NamedTuple):
+    """What a monitor knows of one living process."""
+
+    verdicts: Sequence[tuple[Recording, RunResult]]  # on one span, or on one for each leak
+    levels: Recording  # its latest totals, with no stacks
+
+
 class Listener:
     """Hears of a soak as it goes. This one ignores it all."""
 
@@ -36,3 +47,6 @@ class Listener:
 
     def on_snapshot(self, snapshot: Run) -> None:
         """Take what was just saved of one tree, not yet assembled. A slow listener gets fewer."""
+
+    def on_standings(self, launch: Launch, standings: list[Standing]) -> None:
+        """Take a monitor's verdicts, which spares judging its snapshots again."""

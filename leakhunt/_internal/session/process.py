@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from ..agent.channel import CALL_OFF, KEEPERS, REQUEST
 from ..agent.messages import Inspected, MayKeep, Message
+from ..allocators.catalogue import allocator_named_by
 from ..launch.interpreter import NEWEST, OLDEST
 from ..model.names import printable
 from ..model.recording import CountedBy, Recording
@@ -28,6 +29,10 @@ _LEAST_LET_GO_SAMPLES = 3
 _JOURNAL_BROKEN = (
     "The probe could no longer write its journal, after a chroot or for want of space, so the "
     "recording ends early."
+)
+_BEGAN_LATE = (
+    "It was already running, so only the blocks that it has allocated since are known. Older "
+    "native memory counts as unexplained."
 )
 _UNANSWERED = "It did not answer when asked what holds its objects, so holders are not known."
 _OWN_MALLOC = (
@@ -64,6 +69,10 @@ class Member:
             thread_limit=min(filter(None, thread_limits), default=None),
             notes=list(facts.notes),
         )
+        if facts.is_live_service:
+            self.recording.allocator = allocator_named_by(self.recording.allocator_library)
+        if tables.header("began_late"):
+            self.note(_BEGAN_LATE)
         if tables.header("has_own_malloc"):
             self.recording.is_unseen = True
             self.note(_OWN_MALLOC)
@@ -75,6 +84,7 @@ class Member:
         self._earlier_counted_by: CountedBy | None = None
         self._is_read_for_good = False
         self._inquiry: Inquiry | None = None
+        self._searches_before = 0
 
     def note(self, text: str) -> None:
         if text not in self.recording.notes:
@@ -169,9 +179,12 @@ class Member:
         self.read()
         return self.recorder.fill(self.recording)
 
-    def scan(self) -> Inquiry | None:
-        """Scan its memory, and return the questions for its Python, if there are any."""
-        inquiry = Inquiry(self.recorder, self.snapshot(), self.note)
+    def scan(self, span: Recording | None = None) -> Inquiry | None:
+        """Scan its memory, and return the questions for its Python, if there are any.
+
+        They are about what grew in `span`, or else in its whole recording.
+        """
+        inquiry = Inquiry(self.recorder, span or self.snapshot(), self.note)
         inquiry.file_scan_alone()
         is_asked = self.is_python and (inquiry.has_questions or self.wants_tracemalloc)
         return inquiry if is_asked else None
@@ -190,6 +203,7 @@ class Member:
         except OSError:  # the spool is full, or gone
             self.note(_UNANSWERED)
         if self._inquiry:
+            self._searches_before = self.tables.header("searches_done")
             self.order(Order.INSPECT)
 
     def call_off(self) -> None:
@@ -223,17 +237,23 @@ class Member:
 
     @property
     def is_answering(self) -> bool:
-        return self._inquiry is not None and self.tables.header("phase") < Phase.ANSWERED
+        has_answered = self.tables.header("searches_done") > self._searches_before
+        is_waited_for = self.tables.header("phase") < Phase.ANSWERED and not has_answered
+        return self._inquiry is not None and is_waited_for
 
     @property
     def can_resume(self) -> bool:
         is_waiting = self.is_measured and self.tables.header("phase") < Phase.RELEASED
         return is_waiting and not self.is_unanswered
 
-    def resume(self) -> None:
-        """Have it take its measurement up again. What the inspection found is kept."""
+    def clear_mailbox(self) -> None:
+        """Remove what the last search for holders was told, so that another can begin."""
         for name in (REQUEST, CALL_OFF, KEEPERS):
             (self.process.mailbox / name).unlink(missing_ok=True)
+
+    def resume(self) -> None:
+        """Have it take its measurement up again. What the inspection found is kept."""
+        self.clear_mailbox()
         self.recorder.peak_before_pause = self.recorder.fill(self.recording).peak.rss
         procfs.reset_highest_rss(self.process.pid)  # the search's memory is not the workload's
         self._is_read_for_good = False

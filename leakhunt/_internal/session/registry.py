@@ -3,17 +3,17 @@
 import collections
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import psutil
 from msgspec.structs import replace
 
 from ..agent.messages import Message
-from ..allocators.catalogue import Allocator, verify_takeover
+from ..allocators.catalogue import Allocator, profiles, verify_takeover
 from ..errors import UsageError
 from ..judge.thresholds import Workers
+from ..launch.probed_tree import ProbedTree
 from ..launch.programs import obstacle_in_process
-from ..launch.tree import Tree
 from ..model.launch import Launch
 from ..model.names import FORKED, printable
 from ..model.recording import Recording
@@ -62,9 +62,9 @@ class Questioner:
             time.sleep(_POLL_SECONDS)
             members = [it for it in members if procfs.is_alive(it.process.pid)]
 
-    def _start_searches(self, members: list[Member]) -> None:
+    def _start_searches(self, members: list[Member], spans: Mapping[Member, Recording]) -> None:
         """Share the room among the searches. If it is short, the first get it."""
-        scanned = [(member, member.scan()) for member in members]
+        scanned = [(member, member.scan(spans.get(member))) for member in members]
         asked = [(member, inquiry) for member, inquiry in scanned if inquiry]
         # Each search may overshoot, and the room allows for only one doing so.
         total_bytes = self._room_bytes(asked[0][0].process.pid) + MARGIN_BYTES if asked else 0
@@ -73,7 +73,10 @@ class Questioner:
             member.ask(inquiry, total_bytes // count - MARGIN_BYTES if number < count else 0)
 
     def question(
-        self, members: list[Member], on_message: Callable[[Message], None] = lambda _: None
+        self,
+        members: list[Member],
+        on_message: Callable[[Message], None] = lambda _: None,
+        spans: Mapping[Member, Recording] | None = None,
     ) -> None:
         pace = Pace(_LEAST_ROOM_INTERVAL_SECONDS, _ROOM_COST_RATIO)
 
@@ -91,11 +94,33 @@ class Questioner:
 
         for member in members:
             member.read()  # each as of its last checkpoint, before any is scanned
-        self._start_searches(members)
+        self._start_searches(members, spans or {})
         self.wait_for(members, is_answering, _INSPECTION_SECONDS)
         for member in members:
             is_answering(member)  # it may answer and be gone between two looks at it
             member.end_inquiry()
+
+
+def describe_member(member: Member, tree: ProbedTree, allocator: Allocator | None) -> None:
+    """Give its recording its name, its place in the tree and its allocator's settings."""
+    recording, journal, pid = member.recording, member.process.journal, member.process.pid
+    recording.role = "root" if pid == tree.pid else "member"
+    recording.parent_pid = member.tables.header("parent_pid")
+    if str(tree.mailbox) not in journal.command:  # a scenario's fork goes by its name
+        recording.name = printable(process_name(journal.command, journal.program))
+        recording.command = list(map(printable, journal.command))
+    is_forked = member.is_forked
+    with contextlib.suppress(psutil.Error):  # its parent may have tuned its allocator
+        process, profile = psutil.Process(pid), profiles().get(recording.allocator)
+        prefixes = (
+            allocator.variable_prefixes if allocator else profile.variables if profile else []
+        )
+        own_settings = stored_settings(process.environ(), tuple(prefixes), recording.keeps_private)
+        recording.allocator_settings = recording.allocator_settings | own_settings
+        if member.tables.header("began_late") and pid != tree.pid:  # the probe saw no fork
+            recording.parent_pid = process.ppid()
+            is_forked |= process.cmdline() == psutil.Process(process.ppid()).cmdline()
+    recording.name += FORKED * is_forked
 
 
 class ProcessRegistry:
@@ -103,13 +128,13 @@ class ProcessRegistry:
 
     def __init__(
         self,
-        tree: Tree,
+        tree: ProbedTree,
         launch: Launch,
-        allocator: Allocator,
+        allocator: Allocator | None,
         facts: Recording,
         questioner: Questioner,
     ) -> None:
-        """Begin every process's recording with `facts`."""
+        """Begin every process's recording with `facts`. A live service has its own allocator."""
         self.members: list[Member] = []
         self.running: list[psutil.Process] = []
         # Those seen twice. Between its vfork and its exec, a child shows all its parent's memory.
@@ -135,34 +160,20 @@ class ProcessRegistry:
         return replace(self._facts, pid=pid, exec_number=self._recordings_by_pid[pid] - 1)
 
     def _admit(self, process: ProbedProcess) -> None:
-        member, journal = Member(process, self._blank_recording(process.pid)), process.journal
-        recording, is_root = member.recording, process.pid == self._tree.pid
-        recording.role = "root" if is_root else "member"
-        recording.parent_pid = member.tables.header("parent_pid")
-        if str(self._tree.mailbox) not in journal.command:  # a scenario's fork goes by its name
-            recording.name = printable(process_name(journal.command, journal.program))
-            recording.command = list(map(printable, journal.command))
-        recording.name += FORKED * member.is_forked
-        with contextlib.suppress(psutil.Error):  # its parent may have tuned its allocator
-            variables, prefixes = (
-                psutil.Process(process.pid).environ(),
-                self._allocator.variable_prefixes,
-            )
-            own_settings = stored_settings(variables, prefixes, recording.keeps_private)
-            recording.allocator_settings = recording.allocator_settings | own_settings
+        member = Member(process, self._blank_recording(process.pid))
+        describe_member(member, self._tree, self._allocator)
         try:
-            verify_takeover(self._allocator, journal.servers)
+            if self._allocator:
+                verify_takeover(self._allocator, process.journal.servers)
         except UsageError as error:
-            if is_root:
+            if process.pid == self._tree.pid:
                 raise
             member.note(str(error))
         self.members.append(member)
 
     def _has_ended(self, process: ProbedProcess, running: dict[int, psutil.Process]) -> bool:
         """Tell whether it has exited, or has run another program."""
-        number = int(process.stem.name.partition("-")[2])
-        successor = process.tables_file.with_stem(f"{process.pid}-{number + 1}")
-        if process.pid not in running or successor.exists():
+        if process.pid not in running or process.has_successor:
             return True
         if not process.tables:
             return False
@@ -171,7 +182,7 @@ class ProcessRegistry:
         if before is not None and before != process.seen_iterations:
             return False
         if maps := procfs.read_text(f"/proc/{process.pid}/maps"):
-            return str(process.tables_file) not in maps
+            return not process.is_among(maps)
         # The exec of a setuid program hides them.
         return obstacle_in_process(running[process.pid]) is not None
 
@@ -208,7 +219,8 @@ class ProcessRegistry:
         is_asked = self._families.of(member).ended_count < _QUESTIONED_PER_FAMILY
         # A scenario may be waiting for a helper, which must not be held up for nothing.
         is_helper = self._is_of_children and member.iterations < Workers.LEAST_ITERATIONS_TOGETHER
-        member.tables.set_header("wants_farewell", is_asked and not is_helper)
+        may_wait = not (is_helper or self._tree.is_live_service)
+        member.tables.set_header("wants_farewell", is_asked and may_wait)
 
     def follow(self) -> None:
         own_pids = {self._tree.pid} if self._is_of_children else set()
@@ -246,7 +258,8 @@ class ProcessRegistry:
         self._families.forget_oldest()
         probed = own_pids | {member.process.pid for member in self.members}
         others = [] if self._is_before_loop else [it for it in self.running if it.pid not in probed]
-        self._unprobed.look(others, {each.pid for each in self._newborn})
+        if not self._tree.is_live_service:  # whose processes are entered one by one
+            self._unprobed.look(others, {each.pid for each in self._newborn})
 
     def measure(self, is_stalled: bool) -> None:
         """Have each process take its last checkpoint."""

@@ -29,7 +29,9 @@ def add_tree_reading(launch: Launch, reading: TreeReading) -> None:
 
 
 class TreeMemory:
-    def __init__(self, launch: Launch, spool: Path) -> None:
+    def __init__(self, launch: Launch, spool: Path, cgroup_pid: int | str = "self") -> None:
+        """Give a pid if the tree may be in another cgroup than leakhunt."""
+        self._cgroup_pid = cgroup_pid
         self._launch = launch
         self._spool = str(spool)
         self._began = time.monotonic()
@@ -49,7 +51,9 @@ class TreeMemory:
             sizes = {pid: procfs.proportional_bytes(pid, self._spool) for pid in pids}
             pss, rss = map(sum, zip(*sizes.values(), strict=True))
             if rss:  # or else they have all just ended
-                reading = TreeReading(seconds, len(pids), pss, rss, read_cgroup(), zombie_count)
+                reading = TreeReading(
+                    seconds, len(pids), pss, rss, read_cgroup(pid=self._cgroup_pid), zombie_count
+                )
                 add_tree_reading(self._launch, reading)
         return {pid: own_pss for pid, (own_pss, _) in sizes.items() if own_pss}
 

@@ -1,6 +1,8 @@
 """Keeps the number of readings bounded, however long the run."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
 
 from ..model.series import Series
 
@@ -24,6 +26,18 @@ def surplus(positions: Iterable[float], most: int, keeps_start: bool = False) ->
 
     if len(at) > most:
         yield min(range(1, len(at) - 1), key=gap_without)
+
+
+def surplus_by_age(positions: Sequence[int], most: int, longest_age: int) -> Iterator[int]:
+    """The same for a run with no end, whose readings are kept further apart the older they are."""
+    yield from (stalled := list(surplus(positions, len(positions))))
+    if stalled or len(positions) < 3:
+        return
+    at = np.array(positions, np.float64)
+    if at[-1] - at[1] > longest_age:
+        yield 0
+    elif len(at) > most:
+        yield 1 + int(np.argmin((at[2:] - at[:-2]) / (at[-1] - at[1:-1])))
 
 
 def thin(series: Series, most: int) -> None:

@@ -115,8 +115,10 @@ def find_inconsistency(recording: Recording) -> str | None:
     history = recording.history
     checkpoints = len(history.iteration)
     for name, column in asdict(history).items():
-        is_optional = name in ("allocations", "routed_requests", "jvm_most_live") or (
-            name.startswith("jvm_") and not history.jvm_code_resident
+        is_optional = (
+            name in ("allocations", "routed_requests", "jvm_most_live")
+            or (name.startswith("jvm_") and not history.jvm_code_resident)
+            or (name.startswith("unknown_") and not history.began_late)
         )
         for series in column.values() if isinstance(column, dict) else [column]:
             if len(series) != checkpoints and (series or not is_optional):

@@ -31,6 +31,9 @@ RESULT = "result.json"
 REPORT = "report.html"
 MEMRAY_CAPTURE = "memray.bin"
 OUTPUT_LOG = "output.log"
+MONITOR_PID = "monitor.pid"
+MONITOR_LOG = "monitor.log"
+INSPECTION_REQUEST = "inspect.request"
 PROCESSES = "processes"
 CELLS = "cells"  # in a plan's folder, where its run folders are
 

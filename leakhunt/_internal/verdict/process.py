@@ -8,10 +8,12 @@ from ..judge.advice import cures_for_slack
 from ..judge.causes import find_causes
 from ..judge.findings import describe_causes, gravity, iterations_per_second
 from ..judge.garbage import advise_on_garbage
+from ..judge.identity import identity_of
 from ..judge.idle import before_idle_ending, may_have_been_starting
 from ..judge.latency import stage_latencies
 from ..judge.ledger import Ledger
 from ..judge.limits import add_times_to_limits
+from ..judge.live_service import review_growth
 from ..judge.memory import add_resident_growth, describe_peak, filled_pages, split_rss
 from ..judge.outputs import fail_if_only_errors
 from ..judge.plateaus import add_plateaus, length_to_settle
@@ -32,6 +34,7 @@ from ..model.axis import axis_of
 from ..model.domains import DOMAINS
 from ..model.recording import Recording, derive
 from ..model.result import Finding, Growth, Memory, RunResult, verdict_rank
+from ..model.units import format_duration
 from ..runtimes.registry import runtimes_in
 
 
@@ -46,7 +49,9 @@ def _detect_warmup(recording: Recording) -> int:
 
 
 def _busy_part(recording: Recording, tree: Tree | None) -> Recording | None:
-    return before_idle_ending(recording, tree.recordings if tree else [recording])
+    # A monitor's recordings are of different spans, and so cannot be held against each other.
+    is_alone = not tree or recording.is_monitored
+    return before_idle_ending(recording, tree.recordings if tree and not is_alone else [recording])
 
 
 def worth_inspecting(recording: Recording) -> list[Suspect]:
@@ -79,6 +84,7 @@ def _describe_growth(
     suspects = [each for each in suspects if not any(site.is_garbage for site in each.sites)]
     for runtime in runtimes:
         suspects = runtime.review(recording, suspects, run.notes) if runtime.review else suspects
+    suspects = review_growth(recording, suspects)
     if may_be_start_up:
         text = "It grew for as long as there was work, but that may all have been start-up."
         suspects = [each.at_most(Shape.UNCLEAR, "idle", text) for each in suspects]
@@ -100,6 +106,9 @@ def _describe_growth(
 
 
 def _limit_notes(recording: Recording) -> Iterator[str]:
+    if recording.span_from_seconds:
+        left_out = format_duration(recording.span_from_seconds)
+        yield f"This is the latest part of a longer recording, and leaves out its first {left_out}."
     if recording.is_contended:
         yield "Other soaks ran on this machine meanwhile, so it may have been slower than alone."
     for kind, series in recording.series.items():
@@ -169,6 +178,8 @@ def _judge(recording: Recording, tree: Tree | None, busy: Recording | None = Non
         runtime.describe(recording, run)
     for finding in run.findings:
         apply_remedies(recording, finding, remedies_of(runtimes))
+        for each in (finding, *finding.parts):
+            each.identity = identity_of(each)
     if run.undecided and not run.findings:
         run.settle_iterations = max(length_to_settle(run), iterations_to_trust(recording))
     unread_heap = next((each.unread_heap for each in runtimes if each.unread_heap), None)

@@ -25,6 +25,7 @@ from ..sources.procfs import describe_machine
 from ..store.folder import REPORT, RESULT, LastingFolder, load_run, save_or_rescue
 from ..verdict.assembly import assemble
 from ..verdict.run import judge_run
+from .standing import with_present_standing
 
 DEFAULT_RUNS_FOLDER = Path("leakhunt-runs")
 
@@ -54,7 +55,8 @@ def judged(folder: Path, stored: Run) -> Outcome:
 
 
 def open_run(folder: Path) -> Outcome:
-    return judged(folder if folder.is_dir() else folder.parent, load_run(folder))
+    stored, folder = load_run(folder), folder if folder.is_dir() else folder.parent
+    return judged(folder, with_present_standing(folder, stored))
 
 
 def _reports(outcome: Outcome) -> dict[str, bytes]:

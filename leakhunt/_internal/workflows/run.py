@@ -8,6 +8,7 @@ import shutil
 from ..errors import UsageError
 from ..judge.stopping import Stopper
 from ..launch.interpreter import find_interpreter
+from ..launch.live.entry import Entrance
 from ..launch.programs import Obstacle, find_obstacle
 from ..launch.tree import try_allocator
 from ..options.soak import (
@@ -27,6 +28,7 @@ from ..sources.outside.memray import check_memray
 from ..sources.outside.watched import WatchedProcess
 from ..workloads.attached import AttachedWorkload
 from ..workloads.command import CommandWorkload
+from ..workloads.entered import EnteredWorkload
 from .allocators import choose_allocators
 from .outcome import Outcome, fresh_folder, new_manifest, record_run
 
@@ -42,11 +44,8 @@ def _check_program(program: str, path: str, listener: Listener) -> None:
         )
 
 
-def _check_command(options: RunOptions, listener: Listener) -> str:
-    """Return the path of the command's program."""
-    program = options.command[0]
-    if path := shutil.which(program, path=options.environment.get("PATH")):
-        _check_program(program, path, listener)
+def find_program(program: str, search_path: str | None = None) -> str:
+    if path := shutil.which(program, path=search_path):
         return path
     if os.path.isfile(program):
         remedy = "Put its interpreter before it, or make it executable and write ./ before it."
@@ -55,6 +54,13 @@ def _check_command(options: RunOptions, listener: Listener) -> str:
     else:
         remedy = "Check its name, or give its path."
     raise UsageError(f"{program} is not a program that can be run. {remedy}")
+
+
+def _check_command(options: RunOptions, listener: Listener) -> str:
+    """Return the path of the command's program."""
+    path = find_program(options.command[0], options.environment.get("PATH"))
+    _check_program(options.command[0], path, listener)
+    return path
 
 
 def check_run(options: RunOptions) -> None:
@@ -95,9 +101,23 @@ def _open(pid: int, keeps_private: bool) -> WatchedProcess:
         raise UsageError(f"Process {pid} has just ended. Give one that is running.") from error
 
 
+def _attach_probe(options: AttachOptions, listener: Listener) -> Outcome:
+    if options.memray:
+        raise UsageError("Give either --probe or --memray. The probe takes stacks of its own.")
+    pid = find_process(options.pid)
+    with contextlib.closing(Entrance(pid)) as entrance:
+        workload = EnteredWorkload(entrance, options.keeps_private, listener.on_remark)
+        manifest = new_manifest(shlex.join(workload.command), repeating_attach(options, pid))
+        path = options.out or fresh_folder(workload.name)
+        policy = StopPolicy(seconds=options.duration_seconds)
+        return record_run([workload], policy, path, manifest, listener)
+
+
 def attach(options: AttachOptions, listener: Listener | None = None) -> Outcome:
     """Raise for wrong input or refused permission before anything is written."""
     listener = listener or Listener()
+    if options.probe:
+        return _attach_probe(options, listener)
     root = _open(find_process(options.pid), options.keeps_private)
     with contextlib.closing(root):
         if options.memray:

@@ -130,7 +130,7 @@ def test_prometheus_alerts_on_a_leaking_soak_and_not_on_a_clean_one(
         return json.loads(reply)["data"]["result"]
 
     (alert,) = wait_for(lambda: query('ALERTS{alertname="LeakhuntLeak", alertstate="firing"}'))
-    named = {"instance": leaky, "process": "scenario", "kind": "native", "place": "scenario.py:6"}
+    named = {"process": "scenario", "kind": "native", "place": "scenario.py:6"}
     assert alert["metric"].items() >= named.items()
     (rate,) = query(f'leakhunt_leak_bytes_per_iteration{{instance="{leaky}", kind="native"}}')
     assert float(rate["value"][1]) == pytest.approx(640, rel=0.1)

@@ -15,6 +15,8 @@ MOST_BYTES = 52 << 20
 MOST_SECONDS = 70
 # /proc is read again after this many page faults of the search's own, or after this long.
 _FAULTS_BETWEEN_READINGS = (512 << 10) // PAGE_BYTES
+# In a live service, the search gives the GIL back after each slice.
+_SLICE_NS, _REST_SECONDS = 1_000_000, 0.001
 _NS_BETWEEN_READINGS = 100_000_000
 # Reading smaps takes time in proportion to the process, so it is skipped if less is shared.
 _NOTABLE_SHARED_BYTES = 2 << 20
@@ -78,7 +80,14 @@ class Budget:
     process, and is copied because it was written to, counts as growth.
     """
 
-    def __init__(self, room_bytes: int, is_called_off: Callable[[], bool] = bool) -> None:
+    def __init__(
+        self,
+        room_bytes: int,
+        is_called_off: Callable[[], bool] = bool,
+        spares_service: bool = False,
+    ) -> None:
+        self.spares_service = spares_service
+        self._slice_began_ns = real.monotonic_ns()
         self.most_bytes = min(MOST_BYTES, room_bytes)
         self._shared_bytes = _shared_bytes()
         self.stopped_by: Shortfall | None = None  # the first cause
@@ -150,6 +159,9 @@ class Budget:
         """Raise if this share of the memory or of the time is spent."""
         if self._collects:
             collect_young_if_due()
+        if self.spares_service and real.monotonic_ns() - self._slice_began_ns > _SLICE_NS:
+            real.sleep(_REST_SECONDS)
+            self._slice_began_ns = real.monotonic_ns()
         self.refresh()
         if self.left_bytes <= (1 - share) * self.most_bytes:
             self.note_shortfall()

@@ -70,6 +70,8 @@ def _may_collect(request: Request, budget: Budget) -> bool:
     A child's inherited objects are frozen. If the collector is on, the last checkpoint has just
     made those copies.
     """
+    if budget.spares_service:
+        return False
     return request["collector_enabled"] or not (request["has_children"] and budget.is_much_shared)
 
 

@@ -3,16 +3,17 @@
 import itertools
 import time
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, get_args
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from ...judge.advice import culprit, short_place
+from ...judge.memory import split_rss
 from ...judge.shapes.series import exact_total
 from ...judge.stopping import Stopper
 from ...judge.tree.commands import tree_of
@@ -20,10 +21,11 @@ from ...model.domains import DOMAINS
 from ...model.launch import Launch
 from ...model.names import default_name
 from ...model.recording import Recording, Run
-from ...model.result import Finding, RunResult, Verdict
-from ...session.listener import Listener, Progress
+from ...model.result import Finding, Memory, RunResult, Verdict
+from ...session.listener import Listener, Progress, Standing
 from ...verdict.assembly import assemble
 from ...verdict.process import judge
+from .heap_profile import HeapProfile
 
 # A command may start programs under ever new names, and each would be a new set of series.
 MOST_NAMES = 64
@@ -32,7 +34,7 @@ _OTHER_NAME = "other"
 HELP = {
     "snapshot_timestamp_seconds": "When these figures were taken.",
     "verdict": "1 for the process's verdict so far, and 0 for the others.",
-    "leak_info": "1 for each place with a confirmed leak.",
+    "leak_info": "1 for each confirmed leak. `leak` is the same in every replica.",
     "leak_bytes_per_second": "The rate of confirmed leaks.",
     "leak_bytes_per_iteration": "The rate of confirmed leaks, where iterations are known.",
     "leak_descriptors_per_second": "The rate of confirmed leaks of descriptors.",
@@ -59,7 +61,7 @@ HELP = {
 }
 # From 10 µs, for a stage that only passes its input on, to 50 s, for a long generation.
 _BUCKET_SECONDS = [float(f"{each}e{power}") for power in range(-5, 2) for each in (1, 2.5, 5)]
-_PLACES_NAMED = 5
+_LEAKS_NAMED = 5
 
 _Labels = dict[str, str]
 
@@ -134,6 +136,28 @@ class ProcessTracker:
         numbered = (Labels(recording.allocator, name, str(number)) for number in itertools.count())
         return next(each for each in numbered if each not in taken)
 
+    def _follow(self, present: Mapping[Hashable, Recording], scenario: str) -> None:
+        self._followed = {key: each for key, each in self._followed.items() if key in present}
+        for key, recording in present.items():
+            if key not in self._followed:
+                labels = self._free_labels(recording, scenario)
+                self._followed[key] = _Followed(labels, time.monotonic())
+
+    def monitored_statuses(self, standings: list[Standing]) -> list[ProcessStatus]:
+        """A monitor's verdicts need no second look, since it names only growth that has lasted."""
+        self._follow({each.levels.pid: each.levels for each in standings}, "")
+        statuses = []
+        for verdicts, levels in standings:
+            parts = {name: int(each[-1]) for name, each in split_rss(levels.history).items()}
+            run = replace(verdicts[0][1], memory=Memory(**parts))
+            leaks = list(run.findings)
+            for _, other in verdicts[1:]:
+                known = {each.identity for each in leaks}
+                leaks += [each for each in other.findings if each.identity not in known]
+            labels = self._followed[levels.pid].labels
+            statuses.append(ProcessStatus(labels, levels, run, run.verdict, leaks))
+        return statuses
+
     def statuses(self, snapshot: Run) -> list[ProcessStatus]:
         """Judge the live processes. One that has ended counts only among the recycled workers."""
         present = _by_identity(
@@ -141,11 +165,7 @@ class ProcessTracker:
             for each in snapshot.recordings
             if each.mode == "scenario" or not each.status or each.workers > 1
         )
-        self._followed = {key: each for key, each in self._followed.items() if key in present}
-        for key, recording in present.items():
-            if key not in self._followed:
-                labels = self._free_labels(recording, snapshot.manifest.scenario)
-                self._followed[key] = _Followed(labels, time.monotonic())
+        self._follow(present, snapshot.manifest.scenario)
         seen = sum(launch.processes_seen for launch in snapshot.manifest.launches)
         runs = [judge(each, tree_of(snapshot, each)) for each in present.values()]
         return [
@@ -185,12 +205,10 @@ def _add_leaks(metrics: _Metrics, labels: _Labels, status: ProcessStatus) -> Non
     run = status.run
     for verdict in get_args(Verdict):
         metrics.add(labels | {"verdict": verdict}, verdict=verdict == status.verdict)
-    places = [
-        (leak.kind, short_place(leak.place) if leak.place else culprit(leak.stack) or "")
-        for leak in status.leaks
-    ]
-    for kind, place in list(dict.fromkeys(places))[:_PLACES_NAMED]:
-        metrics.add(labels | {"kind": kind, "place": place}, leak_info=1)
+    named = {leak.identity: leak for leak in reversed(status.leaks[:_LEAKS_NAMED])}
+    for identity, leak in named.items():
+        place = short_place(leak.place) if leak.place else culprit(leak.stack) or ""
+        metrics.add(labels | {"leak": identity, "kind": leak.kind, "place": place}, leak_info=1)
     for domain in DOMAINS.values() if run.memory else ():
         kind, series = domain.kind, status.recording.series.get(domain.kind)
         leaks = [each for each in status.leaks if each.kind == kind]
@@ -263,6 +281,7 @@ class Exporter(Listener, Collector):
         self._listener = listener
         self._tracker = ProcessTracker()
         self._latest: list[Metric] = []  # replaced whole, since scrapes come on other threads
+        self.heap = HeapProfile()
 
     def on_progress(self, progress: Progress) -> None:
         self._listener.on_progress(progress)
@@ -272,17 +291,28 @@ class Exporter(Listener, Collector):
 
     def on_snapshot(self, snapshot: Run) -> None:
         self._listener.on_snapshot(snapshot)
+        if any(each.service for each in snapshot.manifest.launches):
+            return
         snapshot = assemble(snapshot)
+        statuses = self._tracker.statuses(snapshot)
+        self.heap = HeapProfile([(each.recording, each.run) for each in statuses])
+        self._publish(statuses, snapshot.manifest.launches[-1:])
+
+    def on_standings(self, launch: Launch, standings: list[Standing]) -> None:
+        self.heap = self.heap.renewed([it for each in standings for it in each.verdicts])
+        self._publish(self._tracker.monitored_statuses(standings), [launch])
+
+    def _publish(self, statuses: list[ProcessStatus], launches: list[Launch]) -> None:
         metrics = _Metrics()
         metrics.add({}, snapshot_timestamp_seconds=time.time())
-        for status in self._tracker.statuses(snapshot):
+        for status in statuses:
             labels = status.labels._asdict()
             _add_leaks(metrics, labels, status)
             _add_levels(metrics, labels, status)
             # The counts of one typical life go down as well as up, which a counter may not.
             if status.run.workers == 1:
                 _add_work(metrics, labels, status)
-        for launch in snapshot.manifest.launches[-1:]:
+        for launch in launches:
             _add_command(metrics, launch)
         self._latest = list(metrics.families.values())
 

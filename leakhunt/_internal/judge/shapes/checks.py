@@ -27,7 +27,7 @@ def _is_surely_level(at: Floats, counter: Floats, claimed_rate: float) -> bool:
     )
 
 
-def _floor_rose(at: Floats, counter: Floats, claimed_rate: float) -> bool:
+def floor_rose(at: Floats, counter: Floats, claimed_rate: float) -> bool:
     first, last, claimed = _thirds(at, counter, claimed_rate)
     return bool(last.min() - first.min() >= Counters.LEAST_CONFIRMED_SHARE * claimed)
 
@@ -58,14 +58,17 @@ def check_by_counters(
     blocks = class_total(history, history.class_blocks, classes)[stretch]
     total = exact_total(history, series.kind)[stretch]
     # A few large blocks are lost in the count of a busy class of small ones, but not in its bytes.
-    have_bytes_risen = _floor_rose(
+    have_bytes_risen = floor_rose(
         at, class_total(history, history.class_bytes, classes)[stretch], trend.rate
     )
+    # Where the probe came late, the release of older blocks can cancel a leak in any counter.
+    if history.began_late and (not series.oldest_death or have_bytes_risen):
+        return trend
     if (
         (_is_surely_level(at, blocks, blocks_per_iteration) and not have_bytes_risen)
         or _is_surely_level(at, total, trend.rate)
         or _stands_still_in_most_windows(at, blocks, series)
-        or (is_recycled(series.sites) and not _floor_rose(at, blocks, blocks_per_iteration))
+        or (is_recycled(series.sites) and not floor_rose(at, blocks, blocks_per_iteration))
     ):
         # Where its own blocks come and go, it is a cache that has filled.
         full = Trend(Shape.LEVELLED, until=trend.measured_from, opinions=trend.opinions)

@@ -9,10 +9,12 @@ from ...model.axis import counts_for_itself
 from ...model.launch import Launch, Requests
 from ...model.recording import Recording, Run, derive
 from ...model.result import CommandResult, RunResult, verdict_rank
+from ...model.units import format_moment
 from ..shapes.trend import steady_level
 from ..thresholds import Idle
 
 _ROUTES_NAMED = 5
+_MOST_NOTES_ON_CLOSED_LEAKS = 8
 # How the bounds of two processes make a bound for both.
 _BOUNDS: dict[str, Callable[[list[float]], float]] = {
     "smallest_visible_per_iteration": sum,
@@ -50,6 +52,12 @@ def _notes(launch: Launch, recordings: list[Recording]) -> list[str]:
         )
     if launch.requests and not launch.requests.have_all_failed:
         notes += _routes_that_only_failed(launch.requests)
+    for leak in launch.service.leaks[::-1] if launch.service else ():
+        if leak.closed_at is not None and len(notes) < _MOST_NOTES_ON_CLOSED_LEAKS:
+            opened, closed = format_moment(leak.opened_at), format_moment(leak.closed_at)
+            notes.append(
+                f"Leak {leak.identity} has stopped. It was {leak.text}, from {opened} to {closed}."
+            )
     cgroups = [each.cgroup for each in launch.readings if each.cgroup]
     if cgroups and (kills := cgroups[-1].oom_kills - cgroups[0].oom_kills):
         notes.append(f"The OOM killer ended {kills} of this cgroup's processes during the run.")

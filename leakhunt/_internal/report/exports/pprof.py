@@ -5,6 +5,7 @@ version is often pinned by the very packages that they soak. Numbers below are t
 """
 
 import gzip
+from collections.abc import Iterable
 
 from ...model.domains import Unit
 from ...model.recording import Frame
@@ -49,13 +50,13 @@ class _Encoder:
     def string(self, text: str) -> int:
         return self._strings.setdefault(plain(text), len(self._strings))
 
-    def sample(self, row: Row) -> bytes:
+    def sample(self, row: Row, **more_labels: str) -> bytes:
         locations = [
             self._locations.setdefault(frame, len(self._locations) + 1)
             for frame in reversed(row.stack)
         ]
         threads = ", ".join(row.site.threads) if row.site else None
-        labels = {"kind": row.kind, "stage": row.stage, "thread": threads}
+        labels = {"kind": row.kind, "stage": row.stage, "thread": threads} | more_labels
         return _message(
             (1, _packed(locations)),
             (2, _packed([max(0, row.amount(view)) for view in _SAMPLE_TYPES])),
@@ -103,3 +104,29 @@ def render_pprof(profile: Profile, view: View, unit: Unit, comments: list[str]) 
         (14, names[view]),
     )
     return gzip.compress(content + encoder.tables(), mtime=0)
+
+
+def render_heap(profiles: Iterable[Profile], taken_ns: int) -> bytes:
+    """Write the bytes of several processes, with the time and period that scrapers need."""
+    encoder = _Encoder()
+    names = {each: encoder.string(f"{name}_space") for each, name in _SAMPLE_TYPES.items()}
+    unit = encoder.string("bytes")
+    samples = (
+        encoder.sample(row, process=profile.process.label, leak=_leak_of(profile, row))
+        for profile in profiles
+        for row in profile.rows
+        if row.unit == "bytes"
+    )
+    content = _message(
+        *((1, _message((1, name), (2, unit))) for name in names.values()),
+        *((2, each) for each in samples),
+        (9, taken_ns),
+        (11, _message((1, encoder.string("space")), (2, unit))),
+        (12, 1),
+        (14, names["end"]),
+    )
+    return gzip.compress(content + encoder.tables(), mtime=0)
+
+
+def _leak_of(profile: Profile, row: Row) -> str:
+    return profile.process.result.findings[row.finding - 1].identity if row.finding else ""

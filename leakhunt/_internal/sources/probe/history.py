@@ -1,6 +1,7 @@
 """Keeps a bounded number of checkpoints, however long the run."""
 
-from collections.abc import Mapping, Set
+import functools
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -25,6 +26,11 @@ class Level(NamedTuple):  # in the order of the columns of `Levels`
 class ThinnedHistory:
     def __init__(self) -> None:
         self.checkpoints: list[np.void] = []
+        # A doubling buffer takes most of its steps near the start.
+        self.choose_surplus: Callable[[list[int]], Iterable[int]] = functools.partial(
+            surplus, most=MOST_CHECKPOINTS, keeps_start=True
+        )
+        self._at: list[int] = []
         self._changes: list[dict[int, Level]] = []
         self._paused = np.zeros(STRUCTS["checkpoint"].itemsize // 8, np.int64)
         self._before_pause: np.void | None = None
@@ -42,6 +48,7 @@ class ThinnedHistory:
     def copy(self) -> "ThinnedHistory":
         copy = ThinnedHistory()
         copy.checkpoints, copy._changes = self.checkpoints.copy(), self._changes.copy()
+        copy._at = self._at.copy()
         copy._paused, copy._before_pause = self._paused, self._before_pause
         return copy
 
@@ -72,9 +79,8 @@ class ThinnedHistory:
     def add(self, checkpoint: np.void, changes: dict[int, Level]) -> None:
         self.checkpoints.append(self._without_pauses(checkpoint))
         self._changes.append(changes)
-        at = (int(each["iteration"]) for each in self.checkpoints)
-        # A doubling buffer takes most of its steps near the start.
-        for index in surplus(at, MOST_CHECKPOINTS, keeps_start=True):
+        self._at.append(int(checkpoint["iteration"]))
+        for index in self.choose_surplus(self._at.copy()):
             self._fold_into_next(index)
 
     def forget(self, sites: Set[int]) -> None:
@@ -84,7 +90,7 @@ class ThinnedHistory:
         ]
 
     def _fold_into_next(self, index: int) -> None:
-        del self.checkpoints[index]
+        del self.checkpoints[index], self._at[index]
         earlier = self._changes.pop(index)
         later = self._changes[index] = self._changes[index].copy()  # a copy may share it
         for site, level in earlier.items():
@@ -98,14 +104,20 @@ class ThinnedHistory:
                 rows.setdefault(site, []).append((checkpoint, *level))
         return {site: Levels(*map(list, zip(*each, strict=True))) for site, each in rows.items()}
 
-    def to_record(self, stages: Mapping[int, str], pools: Mapping[int, str]) -> History:
+    def to_record(
+        self, stages: Mapping[int, str], pools: Mapping[int, str], began_late: bool = False
+    ) -> History:
         if not self.checkpoints:
             return History()
         rows = np.array(self.checkpoints, dtype=STRUCTS["checkpoint"])
         blocks, live_bytes = rows["totals"]["blocks"].T, rows["totals"]["bytes"].T
+        if began_late:  # releasing what was there before takes a count below zero
+            blocks, live_bytes = (
+                it - it.min(axis=1, initial=0)[:, None] for it in (blocks, live_bytes)
+            )
         used = np.flatnonzero(blocks.any(axis=1)).tolist()
         rss = rows["rss_anonymous"] + rows["rss_files"] + rows["rss_shared"]
-        jvm = rows["jvm"] if rows["jvm"]["code_resident"].any() else rows["jvm"][:0]
+        jvm = rows["jvm"] if rows["jvm"]["is_present"].any() else rows["jvm"][:0]
         return History(
             iteration=rows["iteration"].tolist(),
             seconds=((rows["time_ns"] - rows["time_ns"][0]) / 1e9).tolist(),
@@ -119,6 +131,8 @@ class ThinnedHistory:
             dense=(rows["dense"] != 0).tolist(),
             allocations=rows["allocations"].tolist(),
             routed_requests=rows["routed_requests"].tolist() if rows["routed_requests"][-1] else [],
+            unknown_pool_blocks=rows["unknown_pool_blocks"].tolist() * began_late,
+            unknown_mapped_bytes=rows["unknown_mapped_bytes"].tolist() * began_late,
             jvm_data_resident=jvm["data_resident"].tolist(),
             jvm_code_resident=jvm["code_resident"].tolist(),
             jvm_shared_resident=jvm["shared_resident"].tolist(),

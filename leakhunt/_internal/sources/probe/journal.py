@@ -77,9 +77,9 @@ class Journal:
             self._segment, self._offset = self._segment + 1, 0
 
     def remove_files(self) -> None:
-        while self._path(self._segment).exists():
-            self._path(self._segment).unlink()
-            self._segment += 1
+        # An earlier reader may have removed the first segments.
+        for path in self._stem.parent.glob(f"{self._stem.name}.*.journal"):
+            path.unlink(missing_ok=True)
 
     def _parse(self, data: bytes) -> None:
         at = 0

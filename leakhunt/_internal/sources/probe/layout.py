@@ -56,6 +56,7 @@ def _enum(name: str, prefix: str = "") -> Any:
 
 Record = _enum("record_type", "RECORD_")
 Order, Phase, Counter = _enum("order"), _enum("phase"), _enum("counter", "BY_")
+Attachment = _enum("attachment")
 Domain = _enum("domain", "DOMAIN_")
 KINDS = cast("list[Kind]", ["native" if it == Domain.POOL else it.name.lower() for it in Domain])
 POOL_STATES = cast("list[PoolState]", [each.name.lower() for each in _enum("pool_state", "POOL_")])

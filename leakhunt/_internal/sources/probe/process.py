@@ -1,5 +1,6 @@
 """Reads a probed process from outside, even once it has died: its tables and its messages."""
 
+import contextlib
 import json
 import sys
 from collections.abc import Iterator, Mapping
@@ -124,9 +125,13 @@ def send_file(mailbox: Path, name: str, content: object) -> None:
 
 
 class ProbedProcess:
-    def __init__(self, stem: Path) -> None:
-        """The probe's files all begin with `stem`, whose name is the pid and the exec."""
+    def __init__(self, stem: Path, root: Path = Path("/")) -> None:
+        """The probe's files all begin with `stem`, whose name is the pid and the exec.
+
+        `root` leads to the process's own file system.
+        """
         self.stem = stem
+        self.root = root
         self.pid = int(stem.name.partition("-")[0])
         self.journal = Journal(stem)
         self.tables: Tables | None = None
@@ -135,9 +140,25 @@ class ProbedProcess:
         self.seen_iterations: int | None = None  # its count when it was last checked for an exec
         self._received = 0
 
+    def file_at(self, path: str) -> Path:
+        """Return where leakhunt finds a file that the process knows by this path."""
+        return self.root / path[1:] if path.startswith("/") else Path(path)
+
+    @property
+    def has_successor(self) -> bool:
+        """Whether the process has begun another recording, as it does after an exec."""
+        pid, _, number = self.stem.name.partition("-")
+        return self.tables_file.with_stem(f"{pid}-{int(number) + 1}").exists()
+
+    def is_among(self, maps: str) -> bool:
+        return f"/{self.stem.parent.name}/{self.tables_file.name}" in maps
+
+    def open_tables(self) -> None:
+        with contextlib.suppress(FileNotFoundError):  # a probe that finds no room removes the file
+            self.tables = self.tables or Tables.open_if_ready(self.tables_file)
+
     def catch_up(self) -> None:
-        if self.tables is None and self.tables_file.exists():
-            self.tables = Tables.open_if_ready(self.tables_file)
+        self.open_tables()
         self.journal.catch_up()
 
     def messages(self) -> Iterator[Message]:

@@ -5,6 +5,7 @@ import linecache
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
+from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
@@ -32,7 +33,7 @@ from .. import procfs
 from ..gpu.source import GpuSource
 from ..symbols.stacks import StackReader
 from ..trail import Source, Trail
-from .layout import POOL_STATES, STRUCTS, Phase
+from .layout import CONSTANTS, POOL_STATES, STRUCTS, Phase
 from .process import ProbedProcess, Tables
 from .reading import Reading
 
@@ -79,6 +80,7 @@ class Recorder:
         sources = (make(process.pid) for make in SOURCES)
         self.trails = {source.kind: Trail(source, tables) for source in sources}
         self.pid = process.pid
+        self.file_at = process.file_at
         self._journal = process.journal
         self._tables = tables
         self._thread_names: dict[int, str] = {}
@@ -176,7 +178,10 @@ class Recorder:
         thread_ids = samples["thread_id"].tolist()
         site.threads = _tally(map(self._thread_name, thread_ids))
         site.thread_ids = sorted(set(thread_ids))
-        if raw.kind == "fd":
+        if raw.kind == "python":
+            is_garbage = samples["flags"] & CONSTANTS["SAMPLE_IS_GARBAGE"] != 0
+            site.garbage_samples = int((is_garbage & (samples["iteration"] >= 0)).sum())
+        elif raw.kind == "fd":
             numbers = (samples["address"] >> 4).tolist()
             site.targets = _tally(self._descriptors[n] for n in numbers if n in self._descriptors)
         elif raw.kind == "mmap":
@@ -220,7 +225,9 @@ class Recorder:
             ),
             **{name: int(reading.header[name]) for name in _FROM_HEADER},
             peak=replace(reading.peak, rss=max(0, peak_rss)),
-            history=reading.history.to_record(journal.stages, pools),
+            history=reading.history.to_record(
+                journal.stages, pools, bool(reading.header["began_late"])
+            ),
             pool_states={name: self._pool_state(pool) for pool, name in journal.pools.items()},
             series={
                 kind: series
@@ -230,7 +237,9 @@ class Recorder:
             frames=list(numbering.frames),
             code=code,
             sites=sites,
-            sources=_read_sources(each for each in numbering.frames if is_own(each, code)),
+            sources=_read_sources(
+                (it for it in numbering.frames if is_own(it, code)), self.file_at
+            ),
             descriptors=_tally(self._descriptors.values()),
             threads=_tally(map(self._thread_name, self._thread_names)),
             latency_thin=reading.latency_thin,
@@ -241,11 +250,13 @@ class Recorder:
         )
 
 
-def _read_sources(frames: Iterable[Frame]) -> dict[str, dict[int, str]]:
+def _read_sources(
+    frames: Iterable[Frame], file_at: Callable[[str], Path]
+) -> dict[str, dict[int, str]]:
     sources: dict[str, dict[int, str]] = {}
     for frame in frames:
         if frame.file and frame.line:
             for line in range(frame.line - _CONTEXT_LINES, frame.line + _CONTEXT_LINES + 1):
-                if text := linecache.getline(as_on_disk(frame.file), line):
+                if text := linecache.getline(str(file_at(as_on_disk(frame.file))), line):
                     sources.setdefault(frame.file, {})[line] = text.rstrip()
     return sources

@@ -16,7 +16,7 @@ from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import NoteSection
 
 _DEBUG_ROOT = Path("/usr/lib/debug")
-_SYMBOL = np.dtype(
+SYMBOL = np.dtype(
     [
         ("name", "u4"),
         ("info", "u1"),
@@ -57,7 +57,7 @@ class Library:
         self.build_id: str | None = None
         self.debug_file: Path | None = None
         self.memory_bytes = 0
-        self._symbols = np.zeros(0, _SYMBOL)
+        self._symbols = np.zeros(0, SYMBOL)
         self._names = b""
         self._function_starts = np.zeros(0, np.int64)
         with contextlib.suppress(OSError, ELFError, ValueError), path.open("rb") as file:
@@ -106,7 +106,7 @@ class Library:
         section = elf.get_section_by_name(name)
         if section is None or section["sh_type"] == "SHT_NOBITS":
             return False
-        symbols = np.frombuffer(section.data(), _SYMBOL)
+        symbols = np.frombuffer(section.data(), SYMBOL)
         symbols = symbols[np.isin(symbols["info"] & 15, _FUNCTION_TYPES) & (symbols["size"] > 0)]
         # Of several names for one function, the global one sorts last and is the one found.
         self._symbols = symbols[np.lexsort((symbols["info"] >> 4 == 1, symbols["start"]))]

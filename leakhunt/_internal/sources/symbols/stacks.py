@@ -3,7 +3,6 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -17,7 +16,8 @@ from ..probe.process import ProbedProcess
 from .elf import Library, SourceLine, demangle, open_library
 
 MODULE_SHIFT, PYTHON_FRAME_BIT = CONSTANTS["MODULE_SHIFT"], CONSTANTS["PYTHON_FRAME_BIT"]
-_AGENT_FOLDER = printable(f"{AGENT_FOLDER}{os.sep}")
+# A process that was entered runs a copy of the agent, under the same last three names.
+_AGENT_FOLDER = os.sep.join(["", *AGENT_FOLDER.parts[-3:], ""])
 # These only carry a call from Python to native code, or start a process or a thread.
 _CALL_MACHINERY = ("_ctypes.", "libffi.", "libffi-", "_cffi_backend.", "_asyncio.", "libpython3")
 _STARTERS = ("libc.so", "libpthread.so", "libstdc++.so", "ld-linux")
@@ -39,6 +39,7 @@ class StackReader:
         self.program: str | None = None  # the executable's name, if it has debug information
         self._journal = process.journal
         self._pid = process.pid
+        self._file_at = process.file_at
         self._is_python = is_python
         self._libraries: dict[int, Library] = {}
         self._frames: dict[int, tuple[Frame, ...]] = {}
@@ -54,7 +55,7 @@ class StackReader:
                 mapped = (region.path for region in procfs.regions(self._pid))
                 name = os.path.basename(path)
                 path = next((each for each in mapped if os.path.basename(each) == name), path)
-            self._libraries[module] = open_library(Path(path))
+            self._libraries[module] = open_library(self._file_at(path))
         return self._libraries[module]
 
     def _resolve(self, word: int) -> tuple[Frame, ...]:
@@ -66,6 +67,8 @@ class StackReader:
             known = self._journal.python_frames.get(word)
             return (Frame(*known) if known else UNNAMED_FRAME,)
         module, offset = divmod(word, 1 << MODULE_SHIFT)
+        if module not in self._journal.modules:  # a thread met it during an earlier recording
+            return ()
         is_program = not self._journal.modules[module]
         if is_program and self._is_python:
             return ()  # the interpreter's own program
@@ -117,7 +120,7 @@ class StackReader:
                 for frame in self._frames[word]:
                     if frame.library and stack:  # by far the commonest case
                         stack.append(frame)
-                    elif frame.library is None and (frame.file or "").startswith(_AGENT_FOLDER):
+                    elif frame.library is None and _AGENT_FOLDER in (frame.file or ""):
                         stack.clear()
                     elif not _is_plumbing(frame, is_outermost=not stack):
                         stack.append(frame)

@@ -1,0 +1,26 @@
+"""A service with a heap from before any attach, whose faults are named on its command line."""
+
+import ctypes
+import sys
+import time
+
+libc = ctypes.CDLL(None)
+KEPT = []
+CACHE = {key: bytes(2000) for key in range(5000)}
+
+
+def step(i):
+    if "python" in sys.argv:
+        KEPT.append(bytes(3000))  # python leak
+    if "native" in sys.argv:
+        libc.malloc(4000)  # native leak
+    if "turnover" in sys.argv:
+        CACHE[i % 5000] = bytes(2000)
+    if "drain" in sys.argv and CACHE:
+        CACHE.popitem()
+
+
+print("up", flush=True)
+for i in range(100_000):
+    step(i)
+    time.sleep(0.003)
