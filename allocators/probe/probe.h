@@ -99,6 +99,7 @@ struct thread {
   uint32_t slot, id;
   uint8_t busy;
   bool registered, has_stage, is_collecting, is_watcher, has_own_descriptors;
+  bool is_searcher;  // for holders, in a live service: its stacks would crowd out the service's
   bool marks_tasks;  // its last mark was a Python task's, and holds for that task alone
   uint8_t stage;
   uint8_t pool;   // whose block is being sampled, or whose own memory is being allocated

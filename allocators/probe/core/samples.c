@@ -261,7 +261,7 @@ bool keep_sample(struct sample sample, uint32_t weight, bool may_thin) {
 
 void take_sample(uintptr_t address, size_t bytes, unsigned size_class, uint32_t weight,
                  uint16_t caller) {
-  if (!is_sampling() || !observing()) return;
+  if (!is_sampling() || !observing() || self.is_searcher) return;
   bool may_thin = !LOAD(is_in_trials);  // a trial must not miss the one request that leaks
   if (may_thin && is_block_class(size_class) && !(weight = thin_out_burst(weight, bytes))) return;
   int saved_errno = errno;

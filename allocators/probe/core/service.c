@@ -31,6 +31,7 @@ static bool has_judge(int64_t now_ns) {
 static void *search(void *unused) {
   (void)unused;
   pthread_setname_np(pthread_self(), "leakhunt search");
+  self.is_searcher = true;
   inspect_python(false);
   ADD(shared->header.searches_done, 1);
   STORE_RELEASE(service.is_searching, false);
