@@ -1,6 +1,8 @@
 """A service with a heap from before any attach, whose faults are named on its command line."""
 
 import ctypes
+import multiprocessing
+import subprocess
 import sys
 import time
 
@@ -18,6 +20,12 @@ def step(i):
         CACHE[i % 5000] = bytes(2000)
     if "drain" in sys.argv and CACHE:
         CACHE.popitem()
+    if "children" in sys.argv:
+        subprocess.run(["true"], capture_output=True, check=True)
+        child = multiprocessing.get_context("fork").Process(target=int)
+        child.start()
+        child.join()
+        time.sleep(0.5)
 
 
 print("up", flush=True)

@@ -140,6 +140,20 @@ def _alarms(recording: Recording, suspects: list[Suspect]) -> Callable[[Suspect]
     return review
 
 
+def _if_filling_free_lists(suspects: list[Suspect]) -> list[Suspect]:
+    """Only a full collection empties Python's free lists, so a little growth may be theirs."""
+    growing = [it for it in suspects if it.trend.shape == Shape.GROWING and is_bytes(it.kind)]
+    gain = sum(it.trend.rate * (it.trend.until - it.trend.since) for it in growing)
+    if gain >= Service.LEAST_GAIN_BYTES:
+        return suspects
+    text = "Python's free lists, which only a full collection empties, can gain this much."
+    figure = Figure("gain of all growth", gain, Service.LEAST_GAIN_BYTES, "bytes")
+    return [
+        each.at_most(Shape.UNCLEAR, "slight", text, figure) if each.kind == "python" else each
+        for each in suspects
+    ]
+
+
 def review_growth(recording: Recording, suspects: list[Suspect]) -> list[Suspect]:
     if not recording.is_live_service:
         return suspects
@@ -154,4 +168,6 @@ def review_growth(recording: Recording, suspects: list[Suspect]) -> list[Suspect
         return suspect
 
     reviewed = list(map(review, suspects))
-    return list(map(_alarms(recording, reviewed), reviewed)) if is_monitored else reviewed
+    if is_monitored:
+        return list(map(_alarms(recording, reviewed), reviewed))
+    return _if_filling_free_lists(reviewed)

@@ -214,7 +214,7 @@ def _describe(recording: Recording, run: RunResult) -> None:
     describe_heap(recording, run)
     _add_own_growth(recording, run)
     if not _was_collected_late(recording.history):
-        run.notes.append(_UNCOLLECTED)
+        run.notes += [_UNCOLLECTED] * (not recording.is_live_service)
         _doubt_uncollected_heap(recording, run)
     run.notes += [_NO_COUNTERS] * (run.jvm.metaspace is None)
 
@@ -235,13 +235,18 @@ def _amend(run: RunResult) -> None:
             run.advice = run.suggestions[-1]
 
 
+def _known_sizes(run: RunResult) -> Jvm | None:
+    """A JVM that seems to have no code cache mapped its areas before the probe came."""
+    return run.jvm if run.jvm and run.jvm.code_cache else None
+
+
 def _figures(run: RunResult) -> list[tuple[str, str, str]]:
-    remark = "resident, garbage included"
-    return [("Java heap", format_size(run.jvm.java_heap), remark)] if run.jvm else []
+    jvm, remark = _known_sizes(run), "resident, garbage included"
+    return [("Java heap", format_size(jvm.java_heap), remark)] if jvm else []
 
 
 def _facts(run: RunResult) -> list[tuple[str, str]]:
-    if not (jvm := run.jvm):
+    if not (jvm := _known_sizes(run)):
         return []
     sizes = {
         "Java heap": jvm.java_heap,

@@ -74,10 +74,22 @@ def test_old_blocks_that_are_freed_do_not_hide_a_leak(tmp_path):
     assert f"live_loop.py:{line_of('# native leak')}" in printed
 
 
-def test_a_full_cache_that_replaces_its_old_entries_is_no_leak(tmp_path):
-    with started(sys.executable, LOOP, "turnover") as process:
+@pytest.mark.parametrize("work", ["turnover", "children"])
+def test_replaced_entries_and_filling_free_lists_are_no_leak(tmp_path, work):
+    with started(sys.executable, LOOP, work) as process:
         attach(process, tmp_path / "run", 12)
     assert first_run(tmp_path / "run")["verdict"] != "leak"
+
+
+@pytest.mark.parametrize(("arguments", "text"), [([], "GC.run"), (["collect"], "LiveLeak.java:11")])
+def test_a_leak_of_java_objects_never_passes(tmp_path, arguments, text):
+    subprocess.run(["javac", "-d", tmp_path, PROGRAMS / "jvm" / "LiveLeak.java"], check=True)
+    heap = ["-Xms256m", "-Xmx256m", "-XX:+AlwaysPreTouch"]
+    with started("java", *heap, "-cp", tmp_path, "LiveLeak", *arguments) as process:
+        printed = attach(process, tmp_path / "run", 12).stdout
+        assert process.poll() is None
+    assert first_run(tmp_path / "run")["verdict"] in ("leak", "inconclusive")
+    assert text in printed
 
 
 def test_registers_and_system_calls_outlast_each_attach(tmp_path):
