@@ -16,7 +16,7 @@ enum { CALL_SLOT = R_AARCH64_JUMP_SLOT, ADDRESS_SLOT = R_AARCH64_GLOB_DAT, DATA 
 enum { CALL_SLOT = R_X86_64_JUMP_SLOT, ADDRESS_SLOT = R_X86_64_GLOB_DAT, DATA = R_X86_64_64 };
 #endif
 
-enum { MOST_HOOKS = 192, NAME_BYTES = 4096 };
+enum { MOST_HOOKS = 192, LIBRARY_PATH_BYTES = 4096 };
 
 static struct hook {
   const char *name;
@@ -35,7 +35,7 @@ static struct progress {
 struct cursor {
   size_t index, wanted;
   struct progress counts;
-  char name[NAME_BYTES];
+  char name[LIBRARY_PATH_BYTES];
 };
 
 static int copy_wanted(struct dl_phdr_info *info, size_t size, void *argument) {
@@ -43,7 +43,7 @@ static int copy_wanted(struct dl_phdr_info *info, size_t size, void *argument) {
   struct cursor *cursor = argument;
   cursor->counts = (struct progress){info->dlpi_adds, info->dlpi_subs, 0};
   if (cursor->index++ != cursor->wanted) return 0;
-  *stpncpy(cursor->name, info->dlpi_name, NAME_BYTES - 1) = 0;
+  *stpncpy(cursor->name, info->dlpi_name, LIBRARY_PATH_BYTES - 1) = 0;
   return 1;
 }
 

@@ -55,10 +55,10 @@ def monitor(command: tuple[str, ...], **flags: Any) -> int:
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
 @json_flag
 def inspect(folder: Path, as_json: bool) -> None:
-    """Find what holds a monitored service's leaks, without stopping it.
+    """Find what holds a monitored service's leaks.
 
-    The search works in slices of a millisecond, for up to 70 seconds, and adds under 64 MiB to
-    each process that has grown.
+    The service goes on meanwhile. The search works in slices of a millisecond, for up to 70
+    seconds, and adds under 64 MiB to each process that has grown.
     """
     say("Asking the judge to search for what holds the growth.")
     print_outcome(inspect_service(folder), as_json)

@@ -85,26 +85,12 @@ def _gaps_in(work: Work, warmup: int | None, has_recycling: bool) -> Iterator[Ga
         )
 
 
-def _full_collections(recording: Recording) -> int:
-    counts = recording.history.jvm_collections
-    return counts[-1] - counts[0]
-
-
 def find_gaps(recording: Recording, run: RunResult, tree: Tree | None) -> Iterator[Gap]:
     if run.smallest_visible_per_iteration is None:
         yield _too_short(recording, run)
     if recording.work:
         has_recycling = bool(tree and any(it.ended_count for it in tree.launch.families.values()))
         yield from _gaps_in(recording.work, recording.warmup_iterations, has_recycling)
-    least = Age.CONVINCING_EVENTS
-    if recording.is_live_service and run.jvm and _full_collections(recording) < least:
-        yield Gap(
-            "java-heap",
-            "A leak of Java objects would not show, since the JVM made too few full collections.",
-            "leakhunt forces none in a live service. If it can bear the pauses, run "
-            f"`jcmd {recording.pid} GC.run` every few seconds while leakhunt measures.",
-            Figure("full collections", _full_collections(recording), least),
-        )
     if tree and is_idle(tree.recordings):
         most = max(map(allocations_of, tree.recordings), default=0)
         yield Gap(

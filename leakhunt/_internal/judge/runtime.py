@@ -34,7 +34,7 @@ class Runtime:
     find_dependencies: Callable[[Recording], Set[Frame]] = lambda recording: frozenset()
     is_in: Callable[[Recording], bool] = lambda recording: True
     # Names a heap that it keeps and the probe cannot read, and gives the remedy.
-    unread_heap: tuple[str, str] | None = None
+    unread_heap: Callable[[Recording], tuple[str, str] | None] = lambda recording: None
     # Cuts off the part of a recording that should not be judged.
     trim: Callable[[Recording], Recording] = lambda recording: recording
     own_memory: Callable[[Recording], OwnMemory] | None = None

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from ..errors import LeakhuntError
@@ -22,16 +23,19 @@ _WANTED_BYTES = 1 << 30
 _ABANDONED_SECONDS = 60
 
 
-def _remove_abandoned(parent: Path) -> None:
+def remove_abandoned(
+    parent: Path, prefix: str = _PREFIX, is_in_use: Callable[[Path], bool] = lambda _: False
+) -> None:
     """Remove spools that killed supervisors and sweepers left. In /dev/shm they take up memory."""
-    for path in parent.glob(f"{_PREFIX}*"):
+    for path in parent.glob(f"{prefix}*"):
         with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
             folder = os.open(path, os.O_DIRECTORY | os.O_NOFOLLOW)
             stack.callback(os.close, folder)
             status = os.fstat(folder)
             if status.st_uid == os.getuid() and time.time() - status.st_mtime > _ABANDONED_SECONDS:
                 fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                shutil.rmtree(path)
+                if not is_in_use(path):
+                    shutil.rmtree(path)
 
 
 def _parent_folder() -> Path:
@@ -45,7 +49,7 @@ def _parent_folder() -> Path:
     with contextlib.suppress(FileNotFoundError):  # it tries each, and none can be written
         parents.append(Path(tempfile.gettempdir()))
     for parent in parents:
-        _remove_abandoned(parent)
+        remove_abandoned(parent)
     for least_bytes in (_WANTED_BYTES, _NEEDED_BYTES):
         for parent in parents:
             if shutil.disk_usage(parent).free >= least_bytes:

@@ -190,6 +190,16 @@ def _doubt_uncollected_heap(recording: Recording, run: RunResult) -> None:
         run.undecided.append(growth_of("java", np.ptp(resident), found.trend, reason))
 
 
+def _unread_heap(recording: Recording) -> tuple[str, str] | None:
+    if not recording.is_live_service or _was_collected_late(recording.history):
+        return None
+    return (
+        "A leak of Java objects would not show, since the JVM has made no recent full collection.",
+        "leakhunt forces none in a live service. If it can bear the pauses, run "
+        f"`jcmd {recording.pid} GC.run` every few seconds while leakhunt measures.",
+    )
+
+
 def _measure(recording: Recording) -> Jvm:
     history = recording.history
     areas = {name: int(each[-1]) for name, each in _areas(history).items()}
@@ -270,6 +280,7 @@ RUNTIME = Runtime(
     is_in=lambda recording: bool(recording.history.jvm_code_resident),
     owns=is_known_dependency,
     find_dependencies=find_dependencies,
+    unread_heap=_unread_heap,
     trim=_as_of_last_collection,
     own_memory=_own_memory,
     review=_review,

@@ -123,7 +123,7 @@ class _UnreadHeap:
         cause = f"{self.name}'s heap cannot be read, so a leak of {self.objects} would not show."
         return Runtime(
             is_in=self._is_in,
-            unread_heap=(cause, self.remedy),
+            unread_heap=lambda _: (cause, self.remedy),
             own_memory=self._own_memory,
             review=_drop_unplaced_mappings,
             describe=self._describe,

@@ -182,7 +182,7 @@ def _judge(recording: Recording, tree: Tree | None, busy: Recording | None = Non
             each.identity = identity_of(each)
     if run.undecided and not run.findings:
         run.settle_iterations = max(length_to_settle(run), iterations_to_trust(recording))
-    unread_heap = next((each.unread_heap for each in runtimes if each.unread_heap), None)
+    unread_heap = next(filter(None, (each.unread_heap(recording) for each in runtimes)), None)
     apply_rules(Evidence(recording, run, tree, unread_heap))
     for runtime in runtimes:
         runtime.amend(run)

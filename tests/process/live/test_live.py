@@ -74,14 +74,17 @@ def test_old_blocks_that_are_freed_do_not_hide_a_leak(tmp_path):
     assert f"live_loop.py:{line_of('# native leak')}" in printed
 
 
-@pytest.mark.parametrize("work", ["turnover", "children"])
+@pytest.mark.parametrize("work", ["turnover", pytest.param("children", marks=pytest.mark.long)])
 def test_replaced_entries_and_filling_free_lists_are_no_leak(tmp_path, work):
     with started(sys.executable, LOOP, work) as process:
         attach(process, tmp_path / "run", 12)
     assert first_run(tmp_path / "run")["verdict"] != "leak"
 
 
-@pytest.mark.parametrize(("arguments", "text"), [([], "GC.run"), (["collect"], "LiveLeak.java:11")])
+@pytest.mark.parametrize(
+    ("arguments", "text"),
+    [([], "GC.run"), pytest.param(["collect"], "LiveLeak.java:11", marks=pytest.mark.long)],
+)
 def test_a_leak_of_java_objects_never_passes(tmp_path, arguments, text):
     subprocess.run(["javac", "-d", tmp_path, PROGRAMS / "jvm" / "LiveLeak.java"], check=True)
     heap = ["-Xms256m", "-Xmx256m", "-XX:+AlwaysPreTouch"]

@@ -20,9 +20,9 @@ MONITORING = ROOT / "monitoring"
 
 def test_rules_dashboard_and_manual_name_the_metrics_that_exist():
     def named_in(path):
-        return {
-            each.removesuffix("_bucket") for each in re.findall(r"leakhunt_(\w+)", path.read_text())
-        }
+        # A name with a colon is the result of a recording rule.
+        names = re.findall(r"(?<!:)leakhunt_(\w+)", path.read_text())
+        return {each.removesuffix("_bucket") for each in names}
 
     for path in MONITORING.iterdir():
         assert named_in(path) <= HELP.keys()

@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from ...errors import LeakhuntError
@@ -16,31 +15,18 @@ from ...paths import AGENT_FOLDER
 from ...sources import procfs
 from .. import sweeper
 from ..preload import PROBE_LIBRARY
+from ..spool import remove_abandoned
 from .entry import INJECTED_NAME
 
 _PREFIX = "leakhunt-live-"
 _NEEDED_BYTES = 16 << 20
 _PLACES = ("/dev/shm", "/tmp", "/var/tmp", "/run")
-# A younger folder may be one whose owner has not yet locked it.
-_ABANDONED_SECONDS = 60
 
 
 def _is_in_use(path: Path) -> bool:
     """A monitored service keeps its spool while it has no judge."""
     pids = filter(str.isdigit, os.listdir("/proc"))
     return any(f"/{path.name}/" in procfs.read_text(f"/proc/{pid}/maps") for pid in pids)
-
-
-def _remove_abandoned(parent: Path) -> None:
-    for path in parent.glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
-            folder = os.open(path, os.O_DIRECTORY | os.O_NOFOLLOW)
-            stack.callback(os.close, folder)
-            status = os.fstat(folder)
-            if status.st_uid == os.getuid() and time.time() - status.st_mtime > _ABANDONED_SECONDS:
-                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if not _is_in_use(path):
-                    shutil.rmtree(path)
 
 
 class ForeignFolder:
@@ -63,7 +49,7 @@ class ForeignFolder:
                 is_unfit = holds_code and status.f_flag & os.ST_NOEXEC
                 if is_unfit or status.f_bavail * status.f_frsize < _NEEDED_BYTES:
                     continue
-                _remove_abandoned(parent)
+                remove_abandoned(parent, _PREFIX, _is_in_use)
                 name = os.path.basename(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
                 folder = cls(pid, Path(place, name, secrets.token_hex(16)))
                 folder.outer.mkdir()
