@@ -38,7 +38,7 @@ PER_PROCESS static struct {
 
 PER_RECORDING static struct {
   int64_t collections, live_bytes;
-  int64_t looked_ns, own_collections, own_old_collections;
+  int64_t followed_ns, own_collections, own_old_collections;
 } heap;
 
 void look_for_java_launcher(void) { is_launcher = dlsym(RTLD_DEFAULT, "JLI_Launch"); }
@@ -234,12 +234,13 @@ static void collect_if_due(void) {
 // its own counter says when that has happened, under every collector that has generations.
 static void follow_own_collections(void) {
   int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
-  if (now_ns - heap.looked_ns < LEAST_REST_NS) return;
   int64_t old = read_counter("sun.gc.collector.1.invocations"),
           all = old + read_counter("sun.gc.collector.0.invocations");
-  bool is_first = !heap.looked_ns, is_full = old != heap.own_old_collections;
-  heap.looked_ns = now_ns;
-  if (all == heap.own_collections) return;
+  // What has been sampled by now is older than the next collection, so it can be judged by that.
+  if (all == heap.own_collections) return begin_java_collection();
+  if (now_ns - heap.followed_ns < LEAST_REST_NS) return;
+  bool is_first = !heap.followed_ns, is_full = old != heap.own_old_collections;
+  heap.followed_ns = now_ns;
   heap.own_collections = all;
   heap.own_old_collections = old;
   end_java_collection();
@@ -248,6 +249,8 @@ static void follow_own_collections(void) {
   STORE(heap.live_bytes, read_counter("sun.gc.generation.1.space.0.used"));
   STORE(host.most_live_bytes, read_counter("sun.gc.generation.1.maxCapacity"));
   ADD(heap.collections, 1);
+  // The run is judged as of its last full collection. Any later, the newest objects are missing.
+  close_window_if_due(true);
 }
 
 void forget_java_samples(void) {

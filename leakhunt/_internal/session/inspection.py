@@ -38,6 +38,7 @@ _LEAST_REACHED_SHARE = 0.2  # a keeper must lead to half, and the scan leaves so
 _SAMPLED_FIELDS = ["address", "bytes", "weight", "iteration"]
 _GLOBAL = "a global variable of "
 _MOST_SITES = 128
+_WORD_BYTES, _PYMALLOC_GRAIN_BYTES = 8, 16
 _LEAST_ARENA_BYTES = 256 << 10
 _MAY_BE_MISSING = "so a holder, or the true line of a small object, may be missing."
 _SHORTFALLS = {
@@ -158,7 +159,7 @@ class Inquiry:
         }
         self._pointers = find_pointers(pid, self._regions, sizes) if sizes else {}
         for blocks in self._blocks.values() if self._pointers else ():
-            drop_chance_pointers(self._pointers or {}, blocks["address"].tolist())
+            drop_chance_pointers(self._pointers or {}, blocks["address"].tolist(), self._is_padding)
         if self._pointers is None:
             note("The target's memory could not be scanned, so lost and held are not told apart.")
         self._far_pointers = self._follow_back(pid)
@@ -293,6 +294,14 @@ class Inquiry:
         after = bisect.bisect_right(self._sampled_starts, location)
         sample = self._sampled[after - 1] if after else None
         return sample if sample and location < sample.address + sample.size_bytes else None
+
+    def _is_padding(self, location: int) -> bool:
+        """Say whether this is the unused last word of a sampled Python block."""
+        sample = self._sample_around(location - _WORD_BYTES)
+        if not sample or self._sites[sample.site].kind != "python":
+            return False
+        offset = location - sample.address
+        return offset >= sample.size_bytes and offset % _PYMALLOC_GRAIN_BYTES != 0
 
     def _describe_location(self, location: int, site: int) -> str:
         if sample := self._sample_around(location):

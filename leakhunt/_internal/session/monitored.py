@@ -14,7 +14,7 @@ from ..privacy.stored import Privacy
 from ..sources.probe.process import ProbedProcess
 from ..sources.thinning import surplus_by_age
 from .process import Member
-from .vigil import Vigil, has_just_risen
+from .verdicts import SpanVerdicts, has_just_risen
 
 # Over the longest span, this leaves them about a twentieth of their age apart.
 _MOST_CHECKPOINTS = 240
@@ -33,7 +33,7 @@ class MonitoredProcess:
     def __init__(self, process: ProbedProcess, facts: Recording, privacy: Privacy) -> None:
         self.member = Member(process, facts)
         self.member.recorder.trails.clear()
-        self.vigil = Vigil()
+        self.verdicts = SpanVerdicts()
         self._privacy = privacy
         self._counts_at_last_look = dict.fromkeys(_RUNNING_COUNTS, 0)
         self._scan_due = 0.0
@@ -67,11 +67,11 @@ class MonitoredProcess:
         recent = {name: counts[name] - self._counts_at_last_look[name] for name in counts}
         if is_thorough:
             self._counts_at_last_look = counts
-        self.vigil.look(replace(whole, **recent, was_killed=was_killed), is_thorough)
+        self.verdicts.look(replace(whole, **recent, was_killed=was_killed), is_thorough)
 
     def scan_if_jvm_is_in_doubt(self) -> None:
         """With no full collection, only a lack of pointers shows that no cleaner will free it."""
-        for recording, run in self.vigil.answer():
+        for recording, run in self.verdicts.answer():
             rules = {opinion.rule for growth in run.undecided for opinion in growth.opinions[:1]}
             is_old_enough = run.seconds >= Service.LEAST_SECONDS
             if "jvm" in rules and is_old_enough and time.monotonic() >= self._scan_due:

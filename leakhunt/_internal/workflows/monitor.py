@@ -22,7 +22,7 @@ from ..options.soak import MonitorOptions
 from ..privacy.commands import process_name
 from ..session.listener import Listener, Progress
 from ..session.session import StopPolicy
-from ..session.vigil import judged
+from ..session.verdicts import judged
 from ..sources import procfs
 from ..sources.outside.access import find_process
 from ..store import folder as names

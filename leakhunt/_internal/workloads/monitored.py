@@ -22,7 +22,7 @@ from ..session.limits import common_room_bytes
 from ..session.listener import Listener, Progress, Standing
 from ..session.monitored import MonitoredProcess, choose_surplus
 from ..session.registry import describe_member
-from ..session.vigil import Judged, LeakLog, after_end
+from ..session.verdicts import Judged, LeakLog, after_end
 from ..sources import procfs
 from ..sources.cgroup import read_cgroup
 from ..sources.probe.layout import Order
@@ -128,7 +128,7 @@ class MonitoredWorkload(LiveWorkload):
         if was_killed or not self._running or not has_gone:
             member.read_for_good()
             monitored.look(is_thorough=True, was_killed=was_killed)
-        for each in monitored.vigil.answer():
+        for each in monitored.verdicts.answer():
             ended = after_end(each, reason, was_killed)
             if self._running:
                 self._keep_if_leaking(ended)
@@ -207,7 +207,7 @@ class MonitoredWorkload(LiveWorkload):
     # ---- Judging
 
     def _verdicts(self) -> list[Judged]:
-        living = [each for it in self._monitored for each in it.vigil.answer()]
+        living = [each for it in self._monitored for each in it.verdicts.answer()]
         named = {identity for each in living for identity in each.identities}
         now = time.monotonic()
         self._ended = [
@@ -246,7 +246,7 @@ class MonitoredWorkload(LiveWorkload):
         # Growth that has gone on for a whole span with no alarm is unlikely to raise one soon.
         self._rising_since = (self._rising_since or now) if rising else None
         is_stale = now - (self._rising_since or now) > 2 * Thresholds.SPANS_SECONDS[0]
-        if is_stale or any(each.run.findings for it in rising for each in it.vigil.answer()):
+        if is_stale or any(each.run.findings for it in rising for each in it.verdicts.answer()):
             rest_seconds = _QUICK_COST_RATIO_WITH_LEAK * cost_seconds
         self._quick_due = now + max(least_seconds, rest_seconds)
         return bool(rising)
@@ -254,7 +254,7 @@ class MonitoredWorkload(LiveWorkload):
     def _find_holders(self) -> None:
         """Do what `leakhunt inspect` has asked for."""
         self._look(self._monitored, is_thorough=True)
-        spans = {it.member: span for it in self._monitored if (span := it.vigil.unsettled())}
+        spans = {it.member: span for it in self._monitored if (span := it.verdicts.unsettled())}
         for member in spans:
             member.clear_mailbox()
         self._questioner.announce = self._tree.beat
@@ -265,9 +265,9 @@ class MonitoredWorkload(LiveWorkload):
 
     def _publish(self) -> None:
         standings = [
-            Standing(each.vigil.answer(), each.levels())
+            Standing(each.verdicts.answer(), each.levels())
             for each in self._monitored
-            if each.vigil.answer()
+            if each.verdicts.answer()
         ]
         self._listener.on_standings(self.launch, standings)
 

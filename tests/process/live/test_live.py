@@ -82,16 +82,19 @@ def test_replaced_entries_and_filling_free_lists_are_no_leak(tmp_path, work):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "text"),
-    [([], "GC.run"), pytest.param(["collect"], "LiveLeak.java:11", marks=pytest.mark.long)],
+    ("arguments", "verdict", "text"),
+    [
+        pytest.param([], "inconclusive", "GC.run", marks=pytest.mark.long),
+        (["collect"], "leak", "LiveLeak.java:11"),
+    ],
 )
-def test_a_leak_of_java_objects_never_passes(tmp_path, arguments, text):
+def test_a_leak_of_java_objects_never_passes(tmp_path, arguments, verdict, text):
     subprocess.run(["javac", "-d", tmp_path, PROGRAMS / "jvm" / "LiveLeak.java"], check=True)
     heap = ["-Xms256m", "-Xmx256m", "-XX:+AlwaysPreTouch"]
     with started("java", *heap, "-cp", tmp_path, "LiveLeak", *arguments) as process:
         printed = attach(process, tmp_path / "run", 12).stdout
         assert process.poll() is None
-    assert first_run(tmp_path / "run")["verdict"] in ("leak", "inconclusive")
+    assert first_run(tmp_path / "run")["verdict"] == verdict
     assert text in printed
 
 

@@ -201,13 +201,23 @@ def follow_back(
     return found
 
 
-def drop_chance_pointers(found: dict[int, list[Pointer]], addresses: list[int]) -> None:
-    """Drop pointers far into a block as stale, unless most of the site's blocks have one there."""
+def drop_chance_pointers(
+    found: dict[int, list[Pointer]], addresses: list[int], is_padding: Callable[[int], bool]
+) -> None:
+    """Drop pointers far into a block as stale, unless most of the site's blocks have one there.
+
+    A loop that repeats itself leaves stale pointers at a fixed offset too. They give themselves
+    away where they lie in the padding of another block, which `is_padding` knows for a few.
+    """
     offsets = Counter(
         offset
         for address in addresses
         for offset in {each.value - address for each in found.get(address, ())}
     )
+    for address in found.keys() & addresses:
+        for each in found[address]:
+            if is_padding(each.location):
+                offsets[each.value - address] = 0
     usual = max(3, 0.5 * len(addresses))
     for address in found.keys() & addresses:
         found[address] = [

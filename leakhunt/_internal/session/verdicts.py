@@ -34,7 +34,7 @@ def judged(recording: Recording) -> Judged:
     return Judged(recording, judge(recording))
 
 
-class Vigil:
+class SpanVerdicts:
     """Holds one process's latest verdict on each span."""
 
     def __init__(self) -> None:
