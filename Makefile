@@ -20,7 +20,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: soak soak-nightly demo test test-unit lint format bench allocators test-tools clean dist
 .PHONY: check-suites check-endurance check-manual check-tables check-hazards check-reader
-.PHONY: check-platforms check-long check-frameworks
+.PHONY: check-platforms check-long check-frameworks check-attach check-monitor
 
 demo: .venv/installed $(PROBE)
 	-@$(BIN)/leakhunt allocators install jemalloc mimalloc >/dev/null
@@ -58,6 +58,7 @@ bench: .venv/installed-dev $(PROBE) allocators test-tools
 	$(BIN)/python soak/bench_overhead.py --instructions
 	$(BIN)/python soak/bench_holders.py
 	$(BIN)/python soak/bench_holders.py --workers 2
+	$(BIN)/python soak/bench_lasting.py --seeds 3
 	$(BIN)/python soak/bench_compare.py --same 10 --slower 4
 	$(BIN)/python soak/bench_accuracy.py --first-seed 12000 --count 300 --jobs 22
 	$(BIN)/python soak/bench_programs.py
@@ -68,7 +69,7 @@ bench: .venv/installed-dev $(PROBE) allocators test-tools
 	$(BIN)/python soak/bench_trigger.py --seeds 2
 	$(BIN)/python soak/bench_footprint.py
 
-check-long: .venv/installed-dev $(TEST_NEEDS)
+check-long: .venv/installed-dev $(TEST_NEEDS) .tools/pprof
 	$(BIN)/pytest -n 3 --dist worksteal -rfER -m long --ignore tests/frameworks \
 	  --ignore tests/process/project/test_manual.py $(ARGS)
 
@@ -83,6 +84,12 @@ check-endurance: .venv/installed $(PROBE)
 
 check-hazards: .venv/installed-dev $(PROBE) allocators test-tools .tools/pythons
 	HAZARD_ROUNDS=300 $(BIN)/pytest -n 2 -m '' tests/process/probe/hazards/test_hazards.py $(ARGS)
+
+check-attach: .venv/installed-dev $(PROBE) test-tools
+	$(BIN)/python soak/bench_attach.py $(ARGS)
+
+check-monitor: .venv/installed-dev $(PROBE)
+	$(BIN)/python soak/check_monitor.py $(ARGS)
 
 check-reader: .venv/installed-dev
 	$(BIN)/python soak/fuzz_reader.py $(ARGS)
@@ -155,6 +162,13 @@ $(PROBE): $(wildcard allocators/probe/* allocators/probe/*/*) allocators/build_p
 
 .tools/java-%: | .venv/installed-dev
 	$(FROM_CONDA_FORGE) openjdk=$*
+
+.tools/go: | .venv/installed-dev
+	$(FROM_CONDA_FORGE) go-nocgo
+
+# Go comes with pprof's source, and builds it with no network.
+.tools/pprof: | .tools/go
+	GOCACHE=$(CURDIR)/.tools/go/cache GOTOOLCHAIN=local GOPROXY=off .tools/go/bin/go build -o $@ cmd/pprof
 
 .tools/patchelf: | .venv/installed-dev
 	$(FROM_CONDA_FORGE) patchelf

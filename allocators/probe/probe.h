@@ -153,6 +153,7 @@ void restore_imports(void);
 void watch_service(void);  // returns when the watcher is to end
 bool is_called_off(void);  // whether a search for holders should end at once
 void note_growth(const struct checkpoint *checkpoint);
+extern bool is_tracing_forced;
 bool is_tracing(void);  // false while a monitored process is level
 
 // ---- tables.c
@@ -279,8 +280,8 @@ bool forget_sample(uintptr_t address, struct sample *copy);  // `copy` may be nu
 void restore_sample(const struct sample *copy);
 // In a live service, these two let waiting allocations pass during slow work. Otherwise they do
 // nothing. The tables may have changed by the second.
-void step_out_of_lock(void);
-void step_into_lock(void);
+void unlock_in_service(void);
+void relock_in_service(void);
 // With the lock held:
 struct sample *find_sample(uintptr_t address);
 void start_window_of_samples(void);
@@ -517,7 +518,7 @@ void inherit_shm(pid_t pid);
 void forget_shm(void);                       // with the lock held
 struct count measure_shm(bool is_thorough);  // with the lock held
 
-// ---- iterations.c, watcher.c, python_host.c, python_start_up.c
+// ---- iterations.c, watcher.c, and python_host.c, _collector.c, _routes.c and _start_up.c
 
 // A crash loses the window in progress, so none lasts longer than this.
 #define LONGEST_WINDOW_NS (2000 * MS)

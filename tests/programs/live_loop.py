@@ -29,6 +29,6 @@ def step(i):
 
 
 print("up", flush=True)
-for i in range(100_000):
+for i in range(150_000):
     step(i)
     time.sleep(0.003)

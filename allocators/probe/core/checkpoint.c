@@ -23,7 +23,7 @@ void sum_slots(struct count *totals) {
 
 static void read_status(struct checkpoint *checkpoint) {
   static char status[8192];
-  step_out_of_lock();
+  unlock_in_service();
   read_small_file("/proc/self/status", status, sizeof status);
   checkpoint->rss_anonymous = KIB * status_field(status, "\nRssAnon:") - LOAD(own_mapped_bytes);
   checkpoint->rss_files = KIB * status_field(status, "\nRssFile:");
@@ -32,7 +32,7 @@ static void read_status(struct checkpoint *checkpoint) {
       KIB * status_field(status, "\nVmHWM:") - LOAD(own_mapped_bytes) - tables_resident_bytes();
   checkpoint->totals[CLASS_THREAD].blocks = programs_threads_in(status);
   checkpoint->totals[CLASS_DESCRIPTOR].blocks = count_descriptors();
-  step_into_lock();
+  relock_in_service();
 }
 
 static void read_residency(struct checkpoint *checkpoint, bool final) {

@@ -24,7 +24,11 @@ PER_RECORDING static struct {
   unsigned checkpoints;
 } growth;
 
-bool is_tracing(void) { return !policy.is_monitored || LOAD(growth.is_tracing); }
+bool is_tracing_forced;
+
+bool is_tracing(void) {
+  return !policy.is_monitored || is_tracing_forced || LOAD(growth.is_tracing);
+}
 
 // Floors are compared, since a level includes whatever the requests in flight have borrowed.
 static bool has_risen(enum gauge which, int64_t level, bool is_settling, bool ends_period) {

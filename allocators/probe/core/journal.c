@@ -73,9 +73,9 @@ void flush_journal(void) {
   spare_buffer = buffer;
   buffer = next;
   buffered_bytes = 0;
-  step_out_of_lock();
+  unlock_in_service();
   with_own_descriptors(write_batch, &batch);
-  step_into_lock();
+  relock_in_service();
 }
 
 // The rest of the room is for a checkpoint, and for the names of libraries and routes.

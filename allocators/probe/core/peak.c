@@ -24,9 +24,9 @@ void look_for_peak(void) {
   if (usage.ru_maxrss > inherited_high_kib && usage.ru_maxrss == last_high_kib) return;
   last_high_kib = usage.ru_maxrss;
   char statm[128], *rest;
-  step_out_of_lock();
+  unlock_in_service();
   bool is_read = read_small_file("/proc/self/statm", statm, sizeof statm);
-  step_into_lock();
+  relock_in_service();
   if (!is_read) return;
   strtoll(statm, &rest, 10);
   int64_t rss =

@@ -56,9 +56,9 @@ size_t read_small_file(const char *path, char *text, size_t capacity) {
 size_t lock_and_read_small_file(const char *path, char *text, size_t capacity) {
   enter_probe();
   lock_tables();
-  step_out_of_lock();
+  unlock_in_service();
   size_t bytes = read_small_file(path, text, capacity);
-  step_into_lock();
+  relock_in_service();
   unlock_tables();
   leave_probe();
   return bytes;

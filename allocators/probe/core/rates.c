@@ -113,6 +113,7 @@ void start_rates(void) {
   // Our own stress tests take stacks everywhere and at all times, whatever that costs.
   const char *forced = getenv("_LEAKHUNT_STACK_EVERY");
   uint32_t forced_weight = forced ? (uint32_t)strtoul(forced, NULL, 10) : 0;
+  is_tracing_forced = forced_weight;
   FOR_EACH_BLOCK_CLASS(size_class) {
     size_t bytes = least_bytes(size_class);
     classes[size_class].most_weight =

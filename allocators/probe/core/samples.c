@@ -67,11 +67,11 @@ void lock_tables(void) {
 
 void unlock_tables(void) { STORE_RELEASE(is_locked, false); }
 
-void step_out_of_lock(void) {
+void unlock_in_service(void) {
   if (policy.spares_service) unlock_tables();
 }
 
-void step_into_lock(void) {
+void relock_in_service(void) {
   if (policy.spares_service) lock_tables();
 }
 
@@ -191,7 +191,7 @@ void free_an_entry(void) {
 void forget_samples(unsigned first_class, unsigned end_class) {
   enum { SAMPLES_AT_ONCE = 2048 };
   for (int64_t index = 1; index < shared->header.samples_used; index++) {
-    if (index % SAMPLES_AT_ONCE == 0) step_out_of_lock(), step_into_lock();
+    if (index % SAMPLES_AT_ONCE == 0) unlock_in_service(), relock_in_service();
     const struct sample *sample = &shared->samples[index];
     bool is_chosen = sample->size_class >= first_class && sample->size_class < end_class;
     if (sample->address && is_chosen && is_block_class(sample->size_class))

@@ -154,9 +154,9 @@ bool has_supervisor(void) {
   bool is_alive = true;
   enter_probe();
   lock_tables();
-  step_out_of_lock();
+  unlock_in_service();
   with_own_descriptors(look_for_supervisor, &is_alive);
-  step_into_lock();
+  relock_in_service();
   unlock_tables();
   leave_probe();
   return is_alive;

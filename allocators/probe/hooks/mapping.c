@@ -20,6 +20,7 @@ enum {
 };
 
 // A JVM commits its heap, metaspace and code cache piece by piece. They are measured apart.
+// The last stands for no owner: the range is being given back.
 enum { PROGRAMS, JVMS_DATA, JVMS_CODE, JVMS_SHARED, UNMAPPED };
 
 static uint32_t *order;  // by descending address, as the kernel hands them out
@@ -261,10 +262,10 @@ int64_t resident_mapping_bytes(struct jvm_sizes *jvms_share) {
   int64_t bytes[JVMS_SHARED + 1] = {0};
   for (size_t position = 0; position < mapping_count;) {
     struct sample mapping = *mapping_at(position);
-    step_out_of_lock();
+    unlock_in_service();
     if (mapping.size_class == CLASS_ANONYMOUS_MAPPING || mapping.flags == JVMS_SHARED)
       bytes[mapping.flags] += resident_bytes(mapping.address, mapping.bytes);
-    step_into_lock();
+    relock_in_service();
     position = first_starting_below(mapping.address);
   }
   jvms_share->data_resident = bytes[JVMS_DATA];

@@ -122,9 +122,9 @@ int64_t resident_stack_bytes(void) {
     const struct sample *sample = &shared->samples[index];
     if (!sample->address || sample->size_class != CLASS_THREAD) continue;
     struct sample thread = *sample;
-    step_out_of_lock();
+    unlock_in_service();
     bytes += resident_bytes(thread.address - thread.bytes + getpagesize(), thread.bytes);
-    step_into_lock();
+    relock_in_service();
   }
   return bytes;
 }

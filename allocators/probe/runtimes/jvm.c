@@ -79,9 +79,9 @@ static bool has_periodic_thread(void) {
   bool is_found = false;
   enter_probe();
   lock_tables();
-  step_out_of_lock();
+  unlock_in_service();
   with_own_descriptors(look_for_periodic_thread, &is_found);
-  step_into_lock();
+  relock_in_service();
   unlock_tables();
   leave_probe();
   return is_found;

@@ -118,7 +118,7 @@ int64_t count_pymalloc(struct count *classes) {
       classes[size_index].bytes += header->blocks * 16 * (size_index + 1);
       carved_bytes += POOL_BYTES;
     }
-    if (++done % ARENAS_AT_ONCE == 0) step_out_of_lock(), step_into_lock();
+    if (++done % ARENAS_AT_ONCE == 0) unlock_in_service(), relock_in_service();
     at = first_arena_at_or_below(arena - 1);
   }
   return carved_bytes;

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..model.axis import TICKS_PER_SECOND
+from ..model.axis import TICKS_PER_SECOND, axis_of
 from ..model.domains import DOMAINS, is_bytes
 from ..model.recording import Recording, Site
 from ..model.result import Figure
@@ -18,13 +18,14 @@ from .findings import iterations_per_second
 from .shapes.checks import floor_rose
 from .shapes.series import Route, SiteSeries, Suspect, class_total, route_of, stack_of
 from .shapes.trend import Shape, floats, share_of
-from .thresholds import Findings, Service, Steps, Stopping
+from .thresholds import Age, Findings, Service, Steps, Stopping
 
 # What follows an amount and a place, for growth that one of these rules left open.
 REASONS = {
     "uncollected": "is garbage in reference cycles, which awaits a full collection",
     "turnover": "may only be taking the place of older blocks",
     "traffic": "has risen, but its blocks are released in time, so it may follow the traffic",
+    "stopped": "was growing, and has stopped for now",
     "slight": "is growing, but too briefly or too little so far for an alarm",
 }
 
@@ -103,6 +104,21 @@ def _if_following_traffic(recording: Recording, suspect: Suspect) -> Suspect:
     return suspect.at_most(Shape.UNCLEAR, "traffic", text)
 
 
+def _if_stopped(recording: Recording, suspect: Suspect) -> Suspect:
+    """A long span would go on naming a leak for days after its end, or name it a second time."""
+    born = np.unique(SiteSeries(suspect.sites).born)
+    gaps = np.diff(born[born >= suspect.trend.since])
+    if suspect.trend.in_steps or len(gaps) < Age.CONVINCING_EVENTS:
+        return suspect
+    silence = recording.history.iteration[-1] - born[-1]
+    longest = max(Service.SILENCE_FACTOR * gaps.max(), Service.LEAST_SECONDS * TICKS_PER_SECOND)
+    if silence <= longest:
+        return suspect
+    text = "It has kept nothing for far longer than any pause in its growth."
+    figure = axis_of(recording).figure("time since it last kept a block", silence, longest)
+    return suspect.at_most(Shape.UNCLEAR, "stopped", text, figure)
+
+
 def least_gain_bytes(seconds: float) -> float:
     """Return how much growth of this length must have gained. Slower growth has to last longer."""
     return float(Service.LEAST_GAIN_BYTES * np.cbrt(max(1, seconds / Service.LEAST_SECONDS)))
@@ -164,7 +180,7 @@ def review_growth(recording: Recording, suspects: list[Suspect]) -> list[Suspect
         if suspect.trend.shape == Shape.GROWING:
             suspect = _if_replacing(recording, suspect)
         if suspect.trend.shape == Shape.GROWING and is_monitored:
-            suspect = _if_following_traffic(recording, suspect)
+            suspect = _if_following_traffic(recording, _if_stopped(recording, suspect))
         return suspect
 
     reviewed = list(map(review, suspects))

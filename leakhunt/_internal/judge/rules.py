@@ -56,7 +56,9 @@ def _advise_on_undecided(recording: Recording, run: RunResult) -> str:
         when = "It goes at Python's next full collection, which may be long in coming."
         return f"{when} {GARBAGE_ADVICE}"
     if recording.is_monitored:
-        return f"{held}Leave the monitor on. `leakhunt inspect` says what holds it."
+        return (
+            f"{held}Leave the monitor on.{' `leakhunt inspect` says what holds it.' * (not held)}"
+        )
     verb = "Attach" if recording.is_live_service else "Soak"
     return f"{held}{verb} for {axis_of(run).length(length_to_settle(run))} to settle it."
 

@@ -18,6 +18,7 @@ TICKS_PER_HOUR = 3600 * TICKS_PER_SECOND
 @dataclass(frozen=True)
 class Axis:
     is_clock: bool
+    span_seconds: float | None = None  # where only the latest part of a life was judged
 
     @property
     def period(self) -> str:
@@ -43,7 +44,8 @@ class Axis:
 
     def moment(self, iteration: float) -> str:
         if self.is_clock:
-            return f"second {format_number(iteration / TICKS_PER_SECOND)}"
+            span = f" of the last {format_duration(self.span_seconds)}" if self.span_seconds else ""
+            return f"second {format_number(iteration / TICKS_PER_SECOND)}{span}"
         return f"iteration {round(iteration):,}"
 
 
@@ -53,4 +55,7 @@ def counts_for_itself(counted_by: CountedBy | None) -> bool:
 
 
 def axis_of(counted: Recording | RunResult | Finding) -> Axis:
-    return Axis(counted.counted_by == "clock")
+    if isinstance(counted, Finding) or not counted.span_from_seconds:
+        return Axis(counted.counted_by == "clock")
+    seconds = counted.seconds if isinstance(counted, RunResult) else counted.history.seconds[-1]
+    return Axis(True, seconds)

@@ -224,6 +224,7 @@ class RunResult(Struct, kw_only=True):
     watched: Watched | None = None  # by `attach`
     advice: str = ""
     seconds: float = 0.0
+    span_from_seconds: float | None = None  # under `monitor`: how much earlier time is left out
     stop_reason: str = ""
     warmup_iterations: ByIteration[int] = 0
     levelled: list[Growth] = []

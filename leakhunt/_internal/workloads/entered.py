@@ -28,7 +28,6 @@ class EnteredWorkload(LiveWorkload):
         self.pace = SavePace()
         self._entrance = entrance
         self._say = say
-        self._notes: list[str] = []
 
     def start(self, cleanup: contextlib.ExitStack, interruption: Interruption) -> None:
         self._enter(cleanup, interruption, self._entrance, is_monitored=False)
@@ -91,17 +90,16 @@ class EnteredWorkload(LiveWorkload):
         self._registry.inspect(lambda _: None)
 
     def release(self) -> None:
-        assert self._entries is not None
+        assert self._attachments is not None
         self._registry.release()
-        for pid in self._entries.let_go():
-            self._notes.append(
+        for pid in self._attachments.let_go():
+            self.launch.notes.append(
                 f"The hooks are still in process {pid}, which is stopped or is holding Python's "
                 "GIL. They come out by themselves as soon as it goes on."
             )
 
     def recordings(self) -> list[Recording]:
         recordings = [*self._registry.recordings(), *self._unmeasured()]
-        self.launch.notes += self._notes
         if not any(each.role == "root" for each in recordings):
             recordings.append(self._placeholder())
         return self._privacy.recordings(recordings)

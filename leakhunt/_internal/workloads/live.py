@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ..launch.live.entry import Entrance
 from ..launch.live.spools import ForeignFolder
-from ..launch.live.tree import Entries, LiveTree
+from ..launch.live.tree import Attachments, LiveTree
 from ..launch.signals import Interruption
 from ..model.launch import Launch
 from ..model.names import printable
@@ -40,12 +40,13 @@ class LiveWorkload:
         with contextlib.suppress(psutil.Error):
             privacy.notice_inherited(psutil.Process(pid).environ())
         program = command[0] if command else surroundings_of(pid).executable
-        self.command = privacy.command(command or _command_of(pid), pid)
-        self.name = printable(process_name(command or _command_of(pid), program))
+        command = command or _command_of(pid)
+        self.command = privacy.command(command, pid)
+        self.name = printable(process_name(command, program))
         self.launch = Launch(allocator="system", pid=pid, mode="command")
         self._limit_bytes = memory_limit_bytes(pid)
         self._questioner = Questioner(self._room_bytes, lambda: self._interruption.count > 1)
-        self._entries: Entries | None = None
+        self._attachments: Attachments | None = None
         self._entry_pace = Pace(*_ENTRY_PACE)
 
     def _follow(
@@ -79,25 +80,27 @@ class LiveWorkload:
         cleanup.callback(spool.remove)
         spool.lock()
         self._follow(cleanup, spool, is_monitored)
-        self._entries = entries = Entries(self._tree, cleanup, lambda: bool(interruption.count))
+        self._attachments = attachments = Attachments(
+            self._tree, cleanup, lambda: bool(interruption.count)
+        )
         # Listed first, since those that the root forks from now on are born with the probe.
         others = [each for each in self._tree.processes() if each.pid != entrance.pid]
-        entries.enter(entrance)
-        entries.enter_others(others, has_just_begun=True)
+        attachments.enter(entrance)
+        attachments.enter_others(others, has_just_begun=True)
 
     def _enter_others(self, running: list[psutil.Process]) -> None:
-        if self._entries and self._entry_pace.is_due:
+        if self._attachments and self._entry_pace.is_due:
             with self._entry_pace.working():
-                self._entries.enter_others(running)
+                self._attachments.enter_others(running)
 
     def _unmeasured(self, others: Mapping[psutil.Process, str] | None = None) -> list[Recording]:
         """Return a recording for each process that has no probe, so that none of them is passed.
 
         `others` gives a remedy for any but those that could not be entered.
         """
-        refusals = [
-            *{**(others or {}), **(self._entries.refusals if self._entries else {})}.items()
-        ]
+        refusals = {**(others or {}), **(self._attachments.refusals if self._attachments else {})}
+        left_out = len(refusals) - _MOST_REFUSALS_SHOWN
+        notes = [f"Another {left_out} processes have no probe either, and are not listed."]
         return [
             replace(
                 self._facts,
@@ -106,8 +109,9 @@ class LiveWorkload:
                 role="unprobed",
                 is_unseen=True,
                 unseen_remedy=text,
+                notes=notes * (left_out > 0),
             )
-            for process, text in refusals[:_MOST_REFUSALS_SHOWN]
+            for process, text in list(refusals.items())[:_MOST_REFUSALS_SHOWN]
         ]
 
     def _placeholder(self) -> Recording:

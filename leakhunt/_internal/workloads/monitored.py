@@ -35,10 +35,10 @@ _MOST_ENDED = 4
 _POLL_SECONDS = 1.0
 # Each is the least rest in seconds, and then the rest as a multiple of the work's CPU time.
 _SEARCH_PACE, _EXEC_PACE, _LEVELS_PACE = (5, 2000), (30, 2000), (10, 1000)
-_QUICK_LOOK_PACE, _THOROUGH_LOOK_PACE = (10, 60), (15, 400)
+_QUICK_LOOK_PACE, _THOROUGH_LOOK_PACE = (10, 300), (15, 500)
 _LONGEST_REST_SECONDS = 600.0
 # Past this, a new leak would be named late. Once one is open, the service's cores matter more.
-_LONGEST_QUICK_REST_SECONDS, _QUICK_COST_RATIO_WITH_LEAK = 20.0, 400
+_LONGEST_QUICK_REST_SECONDS, _QUICK_COST_RATIO_WITH_LEAK = 45.0, 500
 _READING_COST_RATIO = 2000
 _STARTING_SECONDS = 10.0
 _NOT_MEASURED = (
@@ -308,8 +308,8 @@ class MonitoredWorkload(LiveWorkload):
         pass
 
     def release(self) -> None:
-        if self._entries:
-            self._entries.let_go()
+        if self._attachments:
+            self._attachments.let_go()
 
     def recordings(self) -> list[Recording]:
         assert isinstance(self.pace, _SaveWhenChanged)

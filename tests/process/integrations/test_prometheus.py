@@ -14,11 +14,13 @@ import urllib.parse
 import urllib.request
 
 import pytest
+from live_services import LEAKHUNT, LOOP, line_of
 from places import ROOT
 from stand_in_gpu import LOAD_CUDA, install_driver
 
 MONITORING = ROOT / "monitoring"
 TOOLS = ROOT / ".tools/prometheus/usr/bin"  # `make test-tools` unpacks them
+PPROF = ROOT / ".tools/pprof"  # `make check-long` builds it
 PATIENCE_SECONDS = 240
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -99,6 +101,30 @@ def dashboard_queries():
     return [re.sub(r"\$\w+", ".*", each.replace("$__rate_interval", "1m")) for each in queries]
 
 
+def start_prometheus(start, folder, targets):
+    """Gives a function that queries it."""
+    # With no wait, the rules fire on anything that is exported, even once.
+    rules = re.sub(r"for: \w+", "for: 0s", (MONITORING / "alerts.yml").read_text())
+    (folder / "alerts.yml").write_text(rules)
+    configuration = {
+        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
+        "rule_files": ["alerts.yml"],
+        "scrape_configs": [{"job_name": "soak", "static_configs": [{"targets": targets}]}],
+    }
+    (folder / "prometheus.yml").write_text(json.dumps(configuration))
+    flags = ("--config.file=prometheus.yml", "--storage.tsdb.path=data")
+    prometheus = start(
+        "prometheus", TOOLS / "prometheus", *flags, "--web.listen-address=127.0.0.1:0"
+    )
+    wait_for(lambda: "ready to receive" in (folder / "prometheus.log").read_text())
+
+    def query(text):
+        reply = fetch(f"http://{prometheus}/api/v1/query?{urllib.parse.urlencode({'query': text})}")
+        return json.loads(reply)["data"]["result"]
+
+    return query
+
+
 def test_prometheus_alerts_on_a_leaking_soak_and_not_on_a_clean_one(
     start, write_scenario, tmp_path, free_port
 ):
@@ -110,25 +136,7 @@ def test_prometheus_alerts_on_a_leaking_soak_and_not_on_a_clean_one(
     scenario = write_scenario(LEAKY)
     leaky = start("leaky", *leakhunt, "soak", scenario, *options, **install_driver(tmp_path))
 
-    # With no wait, the rules fire on anything that is exported, even once.
-    rules = re.sub(r"for: \w+", "for: 0s", (MONITORING / "alerts.yml").read_text())
-    (tmp_path / "alerts.yml").write_text(rules)
-    configuration = {
-        "global": {"scrape_interval": "1s", "evaluation_interval": "1s"},
-        "rule_files": ["alerts.yml"],
-        "scrape_configs": [{"job_name": "soak", "static_configs": [{"targets": [clean, leaky]}]}],
-    }
-    (tmp_path / "prometheus.yml").write_text(json.dumps(configuration))
-    flags = ("--config.file=prometheus.yml", "--storage.tsdb.path=data")
-    prometheus = start(
-        "prometheus", TOOLS / "prometheus", *flags, "--web.listen-address=127.0.0.1:0"
-    )
-    wait_for(lambda: "ready to receive" in (tmp_path / "prometheus.log").read_text())
-
-    def query(text):
-        reply = fetch(f"http://{prometheus}/api/v1/query?{urllib.parse.urlencode({'query': text})}")
-        return json.loads(reply)["data"]["result"]
-
+    query = start_prometheus(start, tmp_path, [clean, leaky])
     (alert,) = wait_for(lambda: query('ALERTS{alertname="LeakhuntLeak", alertstate="firing"}'))
     named = {"process": "scenario", "kind": "native", "place": "scenario.py:6"}
     assert alert["metric"].items() >= named.items()
@@ -146,6 +154,30 @@ def test_prometheus_alerts_on_a_leaking_soak_and_not_on_a_clean_one(
     for address in (clean, leaky):
         exposed = fetch(f"http://{address}/metrics")
         subprocess.run([TOOLS / "promtool", "check", "metrics"], input=exposed, check=True)
+
+
+@pytest.mark.long
+def test_a_leak_in_all_replicas_is_told_from_one_in_a_single_replica(start, tmp_path):
+    def replica(name, *faults):
+        options = ("--out", name, "--metrics-port", 0)
+        return start(name, LEAKHUNT, "monitor", *options, "--", sys.executable, LOOP, *faults)
+
+    replicas = [replica("a", "python"), replica("b", "python"), replica("c", "python", "native")]
+    query = start_prometheus(start, tmp_path, replicas)
+    in_all, in_one = (f"live_loop.py:{line_of(f'# {kind} leak')}" for kind in ("python", "native"))
+    (everywhere,) = wait_for(lambda: query('ALERTS{alertname="LeakhuntLeakInAllReplicas"}'))
+    assert everywhere["metric"]["place"] == in_all
+    (alone,) = wait_for(
+        lambda: query(f'ALERTS{{alertname="LeakhuntLeakInOneReplica", place="{in_one}"}}')
+    )
+    assert alone["metric"]["instance"] == replicas[2]
+
+    for index in ("inuse_space", "growth_space"):
+        url = f"http://{replicas[2]}/debug/pprof/heap"
+        command = [PPROF, "-top", "-lines", "-symbolize=none", f"-sample_index={index}", url]
+        variables = os.environ | {"PPROF_TMPDIR": str(tmp_path), "NO_PROXY": "*"}
+        top = subprocess.check_output(command, env=variables, text=True)
+        assert (in_all in top, in_one in top) == (True, True), top
 
 
 def test_the_alert_rules():

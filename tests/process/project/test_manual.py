@@ -17,6 +17,7 @@ import dask_cluster
 import numpy as np
 import onnx
 import pytest
+from live_services import leakhunt, wait_until
 from places import ROOT
 from ports import unused_port
 
@@ -27,7 +28,7 @@ PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {ROOT / "docs
 NOT_RUN = {
     r"^make ": "It is what runs this test, or is as long.",
     r"^pip install|-m venv": "test_wheel.py installs the project.",
-    r"^docker |^go tool |^npm |onnxruntime-web": "It needs a tool that nothing else here does.",
+    r"^docker |^kubectl |^go tool |^npm |onnxruntime-web": "It needs a tool that is not here.",
     r"provider=cuda": "It needs a GPU.",
 }
 LONG = (
@@ -64,7 +65,7 @@ def cases():
 
 def shortened(command):
     command = re.sub(r"--duration \S+", "--duration 2s", command)
-    if re.search(ENDLESS, command) and not re.search(r"--duration|--iterations", command):
+    if re.search(ENDLESS, command) and not re.search(r"--duration|--iterations|monitor", command):
         is_counted = "--url" in command or not re.search(r" -- |attach", command)
         length = "--iterations 600" if is_counted else "--duration 2s"
         command = re.sub(r"(leakhunt \w+)", rf"\1 {length}", command, count=1)
@@ -127,6 +128,24 @@ def start_what_is_named(text, folder, stack):
         yield r"tcp://10\.0\.0\.5:8786", address
 
 
+@contextlib.contextmanager
+def monitoring(command, folder, environment):
+    """A monitored service does not end, so the page's next commands run beside it."""
+    words = shlex.split(command)
+    out = folder / words[words.index("--out") + 1]
+    # A later command of the page may start a server too.
+    environment = environment | {
+        "GUNICORN_CMD_ARGS": f"--bind 127.0.0.1:{unused_port()} --no-control-socket"
+    }
+    with subprocess.Popen(words, cwd=folder, env=environment) as service:
+        try:
+            wait_until(lambda: "is still running" in leakhunt("report", out).stdout)
+            yield
+            assert service.poll() is None
+        finally:
+            service.terminate()
+
+
 @pytest.mark.parametrize("commands", list(cases()))
 def test_the_commands_work(commands, template, tmp_path, free_port):
     folder = shutil.copytree(template, tmp_path / "project", symlinks=True)
@@ -143,12 +162,16 @@ def test_the_commands_work(commands, template, tmp_path, free_port):
             r"127\.0\.0\.1:80\d\d": f"127.0.0.1:{free_port}",
             r"--metrics-port \d+": f"--metrics-port {unused_port()}",
             r"/path/to/djl-serving\S*": stand_ins,
+            r"/var/lib/leakhunt": "monitored",
             r"--pyargs \S+": r"\g<0> -k test_ediff1d",
         } | dict(start_what_is_named(" ".join(commands), folder, stack))
         for written in commands:
             command = shortened(written)
             for made_up, replacement in real.items():
                 command = re.sub(made_up, replacement, command)
+            if command.startswith("leakhunt monitor"):
+                stack.enter_context(monitoring(command, folder, environment))
+                continue
             done = subprocess.run(
                 ["sh", "-c", command],
                 cwd=folder,

@@ -54,6 +54,12 @@ def _outweighs_the_rest(site: Site, sites: list[Site]) -> bool:
     return bool(steps.max(initial=0) > Causes.MOST * sum(each.levels.live[-1] for each in sites))
 
 
+def _only_turns_over(judge: SiteJudge, site: Site) -> bool:
+    """Say whether none of its blocks is older than some that it has released."""
+    oldest = judge.at[-1] - min(site.survivors.iteration, default=judge.at[-1])
+    return bool(oldest <= site.oldest_death_iterations)
+
+
 def _pooled(
     judge: SiteJudge, found: list[Suspect], key: Callable[[Suspect], Hashable]
 ) -> Iterator[Suspect]:
@@ -63,7 +69,11 @@ def _pooled(
     start = max(judge.start, Span.START_UP_SHARE * judge.at[-1])
     for sites in groups.values():
         # One that outweighs all the rest, such as a model that was loaded late, is its own matter.
-        while len(sites) > 1 and _outweighs_the_rest(largest_of(sites), sites):
+        # One that only turns its blocks over would be named for what the others keep.
+        while len(sites) > 1 and (
+            _outweighs_the_rest(largest_of(sites), sites)
+            or _only_turns_over(judge, largest_of(sites))
+        ):
             sites.remove(largest_of(sites))
         if len(sites) > 1:
             suspect = judge.suspect(sites, start)

@@ -14,7 +14,7 @@ from ...sources.outside.access import status_of
 from ...sources.probe.layout import Counter
 from ...sources.probe.process import ProbedProcess
 from ..probed_tree import ProbedTree
-from .entry import Entrance, has_active_probe
+from .entry import INJECTED_NAME, Entrance, has_active_probe
 from .spools import ForeignFolder
 
 # A younger child is most likely a brief helper, or about to run another program.
@@ -97,7 +97,7 @@ def _shares_mounts(pid: int) -> bool:
     return os.path.samefile(f"/proc/{pid}/ns/mnt", "/proc/self/ns/mnt")
 
 
-class Entries:
+class Attachments:
     """Enters a tree's processes, and lets go of them. Those that they fork need no entering."""
 
     def __init__(
@@ -140,7 +140,9 @@ class Entries:
             if not is_due or process in self.refusals or self._is_called_off():
                 continue
             self._first_seen[process] = time.monotonic()
-            self._tries[process] += 1
+            # One that has run another program has lost the library, and starts afresh.
+            has_library = INJECTED_NAME in procfs.read_text(f"/proc/{process.pid}/maps")
+            self._tries[process] = 1 + has_library * self._tries[process]
             try:
                 if self._tries[process] > _MOST_TRIES:
                     raise UsageError(

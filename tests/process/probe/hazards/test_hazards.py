@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import hazard_catalogue as catalogue
+import live_hazards
 import pytest
 from build_probe import compile_probe
 from embedding_model import save_embedding_model
@@ -19,6 +20,7 @@ from get_pythons import VERSIONS, link_for
 from long_cases import each_allocator, each_python, long_except
 from places import PROGRAMS
 
+from leakhunt._internal.allocators.catalogue import find_allocator
 from leakhunt._internal.launch import preload
 from leakhunt._internal.options.soak import RunOptions, SoakOptions
 from leakhunt._internal.workflows.run import run
@@ -33,6 +35,7 @@ POISONED = {
 }
 
 in_both_modes = pytest.mark.parametrize("mode", ["soak", "run"])
+in_live_modes = pytest.mark.parametrize("mode", ["attach", "monitor"])
 
 
 def each_of(*hazards):
@@ -128,8 +131,43 @@ def provoke(environment, tmp_path):
     return provoke_them
 
 
-@in_both_modes
-@each_of(
+def as_under_attach(hazards, allocator):
+    # The allocator started long before the probe came. With no probe, mimalloc ends a process in
+    # which `new` fails.
+    absent = [
+        "dlsym_during_allocator_startup",
+        *["traced_program_throws"] * (allocator == "mimalloc"),
+    ]
+    # These libraries allocate as they are loaded, before the probe has redirected their calls.
+    unseen = ["dlopen_races_tracing", "library_already_unloaded"]
+    return [
+        each._replace(witnesses=()) if each.name in unseen else each
+        for each in hazards
+        if each.name not in absent
+    ]
+
+
+@pytest.fixture
+def provoke_live(environment, tmp_path):
+    """The probe also comes, and under `attach` goes, in the midst of the hazards."""
+
+    def provoke_them(mode, hazards, allocator="system", python=sys.executable, status=0, **more):
+        if mode == "attach":
+            hazards = as_under_attach(hazards, allocator)
+        names = " ".join(each.name for each in hazards)
+        variables = os.environ | environment | {"HAZARDS": names} | more
+        if library := find_allocator(allocator).library:
+            variables["LD_PRELOAD"] = f"{library} {variables['LD_PRELOAD']}"
+        measure = {"attach": live_hazards.attach, "monitor": live_hazards.monitor}[mode]
+        ending = measure([python, WORKLOAD, "serve"], variables, ROUNDS, tmp_path)
+        last = (tmp_path / "trail").read_text().strip()
+        assert (ending.status, ending.errors) == (status, ""), f"in {last}"
+        check_witnesses(ending.recording, hazards)
+
+    return provoke_them
+
+
+of_every_kind = each_of(
     *catalogue.OF_THE_LOADER,
     catalogue.DYNAMIC_TLS,
     *catalogue.OF_THREADS,
@@ -139,8 +177,50 @@ def provoke(environment, tmp_path):
     catalogue.GREENLET,
     catalogue.SHUTDOWN,
 )
+
+
+@in_both_modes
+@of_every_kind
 def test_under_each_allocator(provoke, mode, hazards, allocator):
     provoke(mode, hazards, allocator)
+
+
+@in_live_modes
+@pytest.mark.parametrize(
+    "allocator", long_except(["system", "jemalloc", "mimalloc", "tcmalloc"], "system")
+)
+@of_every_kind
+def test_in_a_live_service(provoke_live, mode, hazards, allocator):
+    provoke_live(mode, hazards, allocator)
+
+
+@pytest.mark.long
+@in_live_modes
+@each_python
+@each_of(*catalogue.OF_THE_INTERPRETER, catalogue.DYNAMIC_TLS)
+def test_in_a_live_service_of_each_python(provoke_live, mode, hazards, version):
+    provoke_live(mode, hazards, python=link_for(version))
+
+
+@pytest.mark.long
+@in_live_modes
+@each_python
+def test_a_live_services_shutdown_with_freed_memory_poisoned(provoke_live, mode, version):
+    provoke_live(mode, [catalogue.SHUTDOWN], python=link_for(version), **POISONED)
+
+
+@pytest.mark.long
+@in_live_modes
+@each_of(catalogue.LIBUNWIND, catalogue.COVERAGE)
+def test_in_a_live_service_beside_other_tools(provoke_live, mode, hazards):
+    provoke_live(mode, hazards, LD_PRELOAD=libunwind())
+
+
+@pytest.mark.long
+@in_live_modes
+@pytest.mark.parametrize("way", ["exit", "exit on a thread without the GIL", "Py_Exit", "_exit"])
+def test_a_live_services_hard_exit(provoke_live, mode, way):
+    provoke_live(mode, [catalogue.HARD_EXIT], status=7, HAZARD_EXIT=way)
 
 
 @in_both_modes

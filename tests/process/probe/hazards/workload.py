@@ -70,11 +70,15 @@ def fork_with_pending_frames():
 
 def native_hard_exit(_rounds=itertools.count(1)):  # noqa: B008
     native.plant()
-    if next(_rounds) == ROUNDS:
-        start_daemon(100)
-        function, _, way = os.environ["HAZARD_EXIT"].partition(" ")
-        library = process if way else ctypes.PyDLL(None)
-        on_threads(lambda: library[function](7)) if way else library[function](7)
+    if next(_rounds) == ROUNDS and "serve" not in sys.argv:
+        exit_hard()
+
+
+def exit_hard():
+    start_daemon(100)
+    function, _, way = os.environ["HAZARD_EXIT"].partition(" ")
+    library = process if way else ctypes.PyDLL(None)
+    on_threads(lambda: library[function](7)) if way else library[function](7)
 
 
 def inside_a_trace_function():
@@ -226,7 +230,22 @@ def teardown(state, pause_microseconds=0):
             start_daemon(pause_microseconds, number)
 
 
-if __name__ == "__main__":
+def serve():
+    """As a live service, it does a round for each line that it reads, and answers with one."""
+    state = setup()
+    print(flush=True)
+    for i, _ in enumerate(sys.stdin):
+        step(state, i)
+        gc.collect()  # leakhunt forces no collection here, and one hazard is in a finalizer
+        print(flush=True)
+    if "HAZARD_EXIT" in os.environ:
+        exit_hard()
+    teardown(state, pause_microseconds=300)
+
+
+if __name__ == "__main__" and "serve" in sys.argv:
+    serve()
+elif __name__ == "__main__":
     state, mark = setup(), ctypes.PyDLL(None).leakhunt_mark
     for i in range(ROUNDS):
         mark(None)
