@@ -29,7 +29,7 @@ KINDS: dict[str, Callable[[Path], Program]] = {
     "JVM": jvm_server,
 }
 _ATTACHED_SECONDS = 0.05
-_BARE_SECONDS = 20.0
+_BARE_SECONDS = 10.0
 _TURNS = 15
 _CONNECTIONS = 2
 _is_over = multiprocessing.Event()

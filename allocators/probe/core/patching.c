@@ -2,7 +2,9 @@
 //
 // Only data is ever changed, never code. A slot is one aligned word, so a thread that reads it
 // meanwhile gets the old function or the new one.
+#include <errno.h>
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -92,12 +94,24 @@ void **find_vtable(const struct image *image, const char *type_name, unsigned *s
   return NULL;
 }
 
-// The loader has made whole pages read-only, and left the last partial one as it was.
+// Has the kernel add nothing to the word, which fails with EFAULT where a store would crash.
+static int error_from_writing(void *word) {
+  int saved_errno = errno;
+  long result = syscall(SYS_futex, word, FUTEX_WAKE_OP_PRIVATE, 0, NULL, word,
+                        FUTEX_OP(FUTEX_OP_ADD, 0, FUTEX_OP_CMP_EQ, 0));
+  int error = result < 0 ? errno : 0;
+  errno = saved_errno;
+  return error;
+}
+
+// Which pages of data are read-only depends on the linker, and the program may have changed that.
 bool write_slot(const struct image *image, void **slot, void *function) {
   size_t page_bytes = (size_t)getpagesize();
   uintptr_t page = (uintptr_t)slot & ~(page_bytes - 1);
-  bool is_protected =
-      page + page_bytes > image->relocated.start && page + page_bytes <= image->relocated.end;
+  if (!has_flags(image, slot, PF_W, PF_W)) return false;
+  int error = error_from_writing(slot);
+  bool is_protected = error == EFAULT && !has_flags(image, slot, PF_X, PF_X);
+  if (error && !is_protected) return false;
   if (is_protected && mprotect((void *)page, page_bytes, PROT_READ | PROT_WRITE)) return false;
   STORE_RELEASE(*slot, function);
   if (is_protected) mprotect((void *)page, page_bytes, PROT_READ);

@@ -69,6 +69,20 @@ def test_registers_and_system_calls_outlast_each_attach(tmp_path):
             assert process.poll() is None
 
 
+def test_a_library_that_lld_linked_keeps_its_read_only_pages(tmp_path):
+    """lld pads what the loader protects to a whole page, as it has in tokenizers."""
+
+    def pages_of_libraries():
+        lines = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
+        return [each for each in lines if "site-packages" in each]
+
+    program = "import onnxruntime, time, tokenizers; print('up', flush=True); time.sleep(200)"
+    with started(sys.executable, "-c", program) as process:
+        before = pages_of_libraries()
+        assert attach(process, tmp_path / "run", 0.3).returncode == 0
+        assert (process.poll(), pages_of_libraries()) == (None, before)
+
+
 def test_the_probe_lets_go_when_leakhunt_is_killed(tmp_path):
     with started(sys.executable, LOOP) as process:
         command = [LEAKHUNT, "attach", str(process.pid), "--probe", "--out", tmp_path / "run"]
