@@ -64,6 +64,7 @@ bench: .venv/installed-dev $(PROBE) allocators test-tools
 	$(BIN)/python soak/bench_programs.py
 	$(BIN)/python soak/bench_gate.py --runs 6
 	$(BIN)/python soak/bench_server.py
+	$(BIN)/python soak/bench_pauses.py
 	$(BIN)/python soak/bench_report.py
 	$(BIN)/python soak/bench_scale.py
 	$(BIN)/python soak/bench_trigger.py --seeds 2

@@ -158,8 +158,9 @@ def provoke_live(environment, tmp_path):
         variables = os.environ | environment | {"HAZARDS": names} | more
         if library := find_allocator(allocator).library:
             variables["LD_PRELOAD"] = f"{library} {variables['LD_PRELOAD']}"
-        measure = {"attach": live_hazards.attach, "monitor": live_hazards.monitor}[mode]
-        ending = measure([python, WORKLOAD, "serve"], variables, ROUNDS, tmp_path)
+        ending = getattr(live_hazards, mode)(
+            [python, WORKLOAD, "serve"], variables, ROUNDS, tmp_path
+        )
         last = (tmp_path / "trail").read_text().strip()
         assert (ending.status, ending.errors) == (status, ""), f"in {last}"
         check_witnesses(ending.recording, hazards)
@@ -292,6 +293,20 @@ def test_in_a_librarys_pool(tmp_path, library, allocator):
     assert (outcome.result.commands[0].exit_status, complaints) == (0, [])
     (pool,) = outcome.result.runs[0].pools
     assert pool.live_bytes == pytest.approx(rounds * (64 << 10), rel=0.08)
+
+
+@pytest.mark.long
+@in_live_modes
+@each_allocator
+def test_in_a_live_jvm(environment, hazard_folder, java_home, tmp_path, mode, allocator):
+    command = [java_home / "bin/java", "-XX:+UseSerialGC", "-XX:-CreateCoredumpOnCrash"]
+    command += [f"-XX:ErrorFile={tmp_path}/crash.log", "-cp", hazard_folder, "Hazards"]
+    command += [hazard_folder / "libjni.so", "serve", catalogue.DYNAMIC_TLS.name]
+    preloads = f"{find_allocator(allocator).library or ''} {libunwind()}"
+    variables = os.environ | environment | {"LD_PRELOAD": preloads}
+    ending = getattr(live_hazards, mode)(command, variables, 3 * ROUNDS, tmp_path)
+    assert (ending.status, ending.errors) == (0, "")
+    check_witnesses(ending.recording, [*catalogue.OF_THE_JVM, catalogue.DYNAMIC_TLS])
 
 
 @each_allocator

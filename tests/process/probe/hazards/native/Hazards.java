@@ -10,14 +10,22 @@ public class Hazards {
     else ByteBuffer.allocateDirect(64);
   }
 
-  /** Its arguments are the library, the number of rounds, and the hazards. */
+  static void doRound(String[] arguments) throws InterruptedException {
+    for (int i = 0; i <= 100; i++) underCompiledFrames(20, i == 100);
+    for (int i = 2; i < arguments.length; i++) provoke(arguments[i]);
+    Thread.sleep(20);
+  }
+
+  /** As a live service, it does a round for each line that it reads, and answers with one. */
+  static void serve(String[] arguments) throws Exception {
+    for (System.out.println(); System.in.read() >= 0; System.out.println()) doRound(arguments);
+  }
+
+  /** Its arguments are the library, the number of rounds or "serve", and the hazards. */
   public static void main(String[] arguments) throws Exception {
     System.load(arguments[0]);
     Thread.sleep(1000); // the probe joins a JVM once that has started
-    for (int round = Integer.parseInt(arguments[1]); round > 0; round--) {
-      for (int i = 0; i <= 100; i++) underCompiledFrames(20, i == 100);
-      for (int i = 2; i < arguments.length; i++) provoke(arguments[i]);
-      Thread.sleep(20);
-    }
+    if (arguments[1].equals("serve")) serve(arguments);
+    else for (int round = Integer.parseInt(arguments[1]); round > 0; round--) doRound(arguments);
   }
 }
