@@ -13,7 +13,7 @@ from pathlib import Path
 
 import click
 from bench_attach import attach_once
-from real_programs import WITH_TRANSFORMERS, python_with
+from framework_environments import WITH_TRANSFORMERS, python_with
 
 _LEAKHUNT = [sys.executable, "-m", "leakhunt"]
 # For each line that it reads, it prints its longest delays in milliseconds since the last.
@@ -30,7 +30,8 @@ while True:
     if is_asked:
         if not sys.stdin.readline():
             break
-        print(f"longest {max(delays) * 1e3:.1f} ms, tenth longest {delays[0] * 1e3:.1f} ms", flush=True)
+        first, tenth = max(delays) * 1e3, delays[0] * 1e3
+        print(f"longest {first:.1f} ms, tenth longest {tenth:.1f} ms", flush=True)
         delays = [0.0] * 10
 """
 

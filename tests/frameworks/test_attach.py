@@ -1,9 +1,8 @@
 """`attach --probe` on the libraries of real frameworks, which many different linkers have made."""
 
 import pytest
-from framework_environments import python_with
+from framework_environments import JAX, WITH_TRANSFORMERS, python_with
 from live_services import attach, first_run, started
-from real_programs import WITH_TRANSFORMERS
 
 pytestmark = pytest.mark.long
 
@@ -28,7 +27,7 @@ SETUPS = {
         "import pyarrow as pa, pyarrow.compute as pc\n"
         "work = lambda: pc.sum(pa.array(range(9999))).as_py()",
     ),
-    "jax": (["jax==0.10.2"], "import jax.numpy as np; work = lambda: float(np.ones(999).sum())"),
+    "jax": ([JAX], "import jax.numpy as np; work = lambda: float(np.ones(999).sum())"),
     "transformers": (
         WITH_TRANSFORMERS,
         "import torch, tokenizers; from transformers import pipeline\n"

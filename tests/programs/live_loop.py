@@ -2,6 +2,7 @@
 
 import ctypes
 import multiprocessing
+import os
 import subprocess
 import sys
 import time
@@ -29,6 +30,18 @@ def step(i):
 
 
 print("up", flush=True)
+if "daemon" in sys.argv:
+    if os.fork() or (os.setsid(), os.fork())[1]:
+        os._exit(0)
+    print(os.getpid(), flush=True)
+while "recycled" in sys.argv:
+    if not os.fork():
+        for i in range(400):
+            step(i)
+            KEPT.append(bytes(30_000))  # worker's leak
+            time.sleep(0.06)
+        os._exit(0)
+    os.wait()
 for i in range(150_000):
     step(i)
     time.sleep(0.003)

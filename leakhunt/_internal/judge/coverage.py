@@ -96,7 +96,9 @@ def find_gaps(recording: Recording, run: RunResult, tree: Tree | None) -> Iterat
         yield Gap(
             "idle",
             "It did next to nothing after it had started, so no leak could show.",
-            "Give it work, as with --url, or a --duration that reaches its work.",
+            "Look again when it has traffic."
+            if recording.is_live_service
+            else "Give it work, as with --url, or a --duration that reaches its work.",
             Figure("allocations of the busiest process", most, Idle.LEAST_ALLOCATIONS),
         )
 

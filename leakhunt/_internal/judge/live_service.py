@@ -25,6 +25,8 @@ REASONS = {
     "uncollected": "is garbage in reference cycles, which awaits a full collection",
     "turnover": "may only be taking the place of older blocks",
     "traffic": "has risen, but its blocks are released in time, so it may follow the traffic",
+    "untested": "is growing, but no full collection has shown that it is kept",
+    "usual": "is growing towards the level at which it stayed in another worker",
     "stopped": "was growing, and has stopped for now",
     "slight": "is growing, but too briefly or too little so far for an alarm",
 }
@@ -104,6 +106,15 @@ def _if_following_traffic(recording: Recording, suspect: Suspect) -> Suspect:
     return suspect.at_most(Shape.UNCLEAR, "traffic", text)
 
 
+def _if_filling_as_usual(suspect: Suspect) -> Suspect:
+    """A new worker fills its caches as those before it did."""
+    usual = Service.USUAL_LEVEL_FACTOR * sum(site.usual_level for site in suspect.sites)
+    if not usual or suspect.live[-1] > usual:
+        return suspect
+    text = "In another process of this service, the same stack stopped at a higher level."
+    return suspect.at_most(Shape.UNCLEAR, "usual", text)
+
+
 def _if_stopped(recording: Recording, suspect: Suspect) -> Suspect:
     """A long span would go on naming a leak for days after its end, or name it a second time."""
     born = np.unique(SiteSeries(suspect.sites).born)
@@ -127,8 +138,9 @@ def least_gain_bytes(seconds: float) -> float:
 def _alarms(recording: Recording, suspects: list[Suspect]) -> Callable[[Suspect], Suspect]:
     """A monitor looks thousands of times a day, so only lasting and notable growth is an alarm."""
     pace = iterations_per_second(recording) if recording.history.iteration[-1] else TICKS_PER_SECOND
-    # What was growing when its process was killed cannot be waited for.
-    least_seconds = Stopping.LEAST_SECONDS if recording.was_killed else Service.LEAST_SECONDS
+    # What was growing when its process was killed or recycled cannot be waited for.
+    is_cut_short = recording.was_killed or recording.was_recycled
+    least_seconds = Stopping.LEAST_SECONDS if is_cut_short else Service.LEAST_SECONDS
 
     def seconds_of(suspect: Suspect) -> float:
         end = recording.history.iteration[-1] if suspect.trend.in_steps else suspect.trend.until
@@ -180,7 +192,8 @@ def review_growth(recording: Recording, suspects: list[Suspect]) -> list[Suspect
         if suspect.trend.shape == Shape.GROWING:
             suspect = _if_replacing(recording, suspect)
         if suspect.trend.shape == Shape.GROWING and is_monitored:
-            suspect = _if_following_traffic(recording, _if_stopped(recording, suspect))
+            suspect = _if_stopped(recording, _if_filling_as_usual(suspect))
+            suspect = _if_following_traffic(recording, suspect)
         return suspect
 
     reviewed = list(map(review, suspects))

@@ -308,6 +308,8 @@ class Service:
     LEAST_SECONDS = 100.0  # Loading a model, or a worker's warm-up, is over sooner.
     LEAST_GAIN_BYTES = MIB  # In that time. It doubles for growth that takes eight times as long.
     BYTES_PER_RESOURCE = 32 * KIB  # So it takes 32 descriptors or threads.
+    LEAST_RECYCLED_WORKERS = 3  # One or two brief lives may have been a rollout, or a batch job.
+    USUAL_LEVEL_FACTOR = 1.5  # Two workers differ this much by their traffic, and by sampling.
     CYCLES_SECONDS = 3 * 86400.0  # A span of several days shows a daily cycle for what it is.
     SILENCE_FACTOR = 3  # Chance all but never makes a pause this many times the longest so far.
     FLOOR_CHECKPOINTS = 4  # The least of so many leaves out what requests borrow.

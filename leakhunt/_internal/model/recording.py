@@ -180,6 +180,7 @@ class Site(Struct, omit_defaults=True):
     is_garbage: bool = False  # a collection after the recording's end released its survivors
     garbage_samples: int = 0  # survivors that only a cycle keeps, which awaits the collector
     earlier_high: int = 0  # its highest level before the recording's span
+    usual_level: int = 0  # what the same stack was seen to stay within, in another process
     routes: dict[str, RouteShare] = {}  # where a framework told the probe of them
     trigger: int | None = None  # an index of the recording's triggers
 
@@ -369,6 +370,7 @@ class Recording(Struct, omit_defaults=True):
     # In a monitor's recording, which is of the latest part of a long one: when that part began.
     span_from_seconds: float | None = None
     was_killed: bool = False  # under a monitor, it ended with no time to say so
+    was_recycled: bool = False  # under a monitor, it ended while its service went on
     keeps_private: bool = False  # the user asked for arguments, URLs and keys to be stored whole
     probe_bytes: int = 0
     samples_taken: int = 0

@@ -111,7 +111,10 @@ def _doubted(recording: Recording, suspect: Suspect) -> Suspect:
         or suspect.kind in ("python", "java")
         or is_lost(suspect)
     ):
-        return suspect.at_most(Shape.UNCLEAR, "jvm", "With no late collection, it may be garbage.")
+        text = "With no late collection, it may be garbage."
+        return suspect.at_most(
+            Shape.UNCLEAR, "untested" if recording.is_live_service else "jvm", text
+        )
     return suspect
 
 
@@ -226,7 +229,8 @@ def _describe(recording: Recording, run: RunResult) -> None:
     if not _was_collected_late(recording.history):
         run.notes += [_UNCOLLECTED] * (not recording.is_live_service)
         _doubt_uncollected_heap(recording, run)
-    run.notes += [_NO_COUNTERS] * (run.jvm.metaspace is None)
+    # The counter is empty until the first collection, which a live service may not have had.
+    run.notes += [_NO_COUNTERS] * (run.jvm.metaspace is None and not recording.is_live_service)
 
 
 def _amend(run: RunResult) -> None:

@@ -48,17 +48,22 @@ class SpanVerdicts:
         for seconds in spans if is_thorough else spans[:1]:
             self._latest = self._by_span[seconds] = judged(latest_span(whole, seconds))
 
+    @property
+    def spans(self) -> list[Judged]:
+        """The shortest comes first."""
+        return [each for _, each in sorted(self._by_span.items())]
+
     def answer(self) -> list[Judged]:
         """Return the shortest span that names each leak or, with no leak, the latest judged."""
         chosen: list[Judged] = []
-        for _, each in sorted(self._by_span.items()):
+        for each in self.spans:
             if each.identities - {identity for it in chosen for identity in it.identities}:
                 chosen.append(each)
         return chosen or ([self._latest] if self._latest else [])
 
     def unsettled(self) -> Recording | None:
         """Return the span in which to search for holders."""
-        spans = [each for _, each in sorted(self._by_span.items())]
+        spans = self.spans
         grown = [it for it in spans if it.run.findings] + [it for it in spans if it.run.undecided]
         return grown[0].recording if grown else None
 
@@ -93,8 +98,11 @@ class LeakLog:
     def update(self, verdicts: Iterable[Judged], now: float | None = None) -> list[str]:
         """Return a sentence on each change."""
         now = time.time() if now is None else now
-        named = {it.identity: _describe(it, run) for _, run in verdicts for it in run.findings}
-        self._last_named |= dict.fromkeys(named, now)
+        findings = [(each, run) for _, run in verdicts for each in run.findings]
+        named = {each.identity: _describe(each, run) for each, run in findings}
+        # A search for holders may show that an open leak is a part of another. It has not stopped.
+        parts = {it.identity for each, _ in findings for it in each.parts} & self._last_named.keys()
+        self._last_named |= dict.fromkeys([*named, *parts], now)
         news = []
         for leak in (each for each in self._leaks if each.closed_at is None):
             leak.text = named.pop(leak.identity, leak.text)

@@ -49,9 +49,9 @@ def _detect_warmup(recording: Recording) -> int:
 
 
 def _busy_part(recording: Recording, tree: Tree | None) -> Recording | None:
-    # A monitor's recordings are of different spans, and so cannot be held against each other.
-    is_alone = not tree or recording.is_monitored
-    return before_idle_ending(recording, tree.recordings if tree and not is_alone else [recording])
+    if recording.is_monitored:  # its longer spans reach back to when there was work
+        return None
+    return before_idle_ending(recording, tree.recordings if tree else [recording])
 
 
 def worth_inspecting(recording: Recording) -> list[Suspect]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import psutil
 from msgspec.structs import replace
 
-from ..judge.thresholds import Service as Thresholds
+from ..judge.thresholds import Stopping
 from ..launch.live.entry import Entrance
 from ..launch.live.spools import ForeignFolder
 from ..launch.signals import Interruption
@@ -18,10 +17,12 @@ from ..model.launch import Family, LoggedLeak, Service
 from ..model.recording import Recording
 from ..pacing import Pace
 from ..session.crashes import BY_OOM_KILLER
+from ..session.ended_processes import EndedProcesses
 from ..session.limits import common_room_bytes
 from ..session.listener import Listener, Progress, Standing
 from ..session.monitored import MonitoredProcess, choose_surplus
 from ..session.registry import describe_member
+from ..session.usual_levels import UsualLevels
 from ..session.verdicts import Judged, LeakLog, after_end
 from ..sources import procfs
 from ..sources.cgroup import read_cgroup
@@ -31,14 +32,13 @@ from ..store.folder import INSPECTION_REQUEST, SavePace
 from .live import LiveWorkload
 
 MOST_PROCESSES = 64
-_MOST_ENDED = 4
 _POLL_SECONDS = 1.0
 # Each is the least rest in seconds, and then the rest as a multiple of the work's CPU time.
 _SEARCH_PACE, _EXEC_PACE, _LEVELS_PACE = (5, 2000), (30, 2000), (10, 1000)
 _QUICK_LOOK_PACE, _THOROUGH_LOOK_PACE = (10, 300), (15, 500)
 _LONGEST_REST_SECONDS = 600.0
 # Past this, a new leak would be named late. Once one is open, the service's cores matter more.
-_LONGEST_QUICK_REST_SECONDS, _QUICK_COST_RATIO_WITH_LEAK = 45.0, 500
+_LONGEST_QUICK_REST_SECONDS = 45.0
 _READING_COST_RATIO = 2000
 _STARTING_SECONDS = 10.0
 _NOT_MEASURED = (
@@ -77,13 +77,12 @@ class MonitoredWorkload(LiveWorkload):
         self._monitored: list[MonitoredProcess] = []
         self._newborn: list[ProbedProcess] = []
         self._unjudged: list[ProbedProcess] = []  # they are only kept from filling the spool
-        self._ended: list[tuple[float, Judged]] = []  # each with when it is to be forgotten
+        self._ended, self._usual_levels = EndedProcesses(), UsualLevels()
         self._running: list[psutil.Process] = []
         self._numbers = itertools.count()
         self._search_pace, self._exec_pace = Pace(*_SEARCH_PACE), Pace(*_EXEC_PACE)
         self._levels_pace = Pace(*_LEVELS_PACE)
-        self._quick_due = self._thorough_due = 0.0
-        self._rising_since: float | None = None
+        self._thorough_due = 0.0
         self._has_answered = False
         self._ending = "the service ended"
         self._oom_kills = self._count_oom_kills()
@@ -91,8 +90,8 @@ class MonitoredWorkload(LiveWorkload):
     def take_over(self, leaks: list[LoggedLeak], verdicts: list[Judged]) -> None:
         """Keep what an earlier judge had found, until this one has had the time to find it."""
         self._service.leaks += leaks
-        for each in verdicts:
-            self._keep_if_leaking(after_end(each, "an earlier judge had measured it until then"))
+        for each in (each for each in verdicts if each.run.findings):
+            self._ended.add(after_end(each, "an earlier judge had measured it until then"))
 
     def start(self, cleanup: contextlib.ExitStack, interruption: Interruption) -> None:
         self._began, self._interruption = time.monotonic(), interruption
@@ -112,10 +111,16 @@ class MonitoredWorkload(LiveWorkload):
             cgroup.oom_kills if (cgroup := read_cgroup(pid=self.launch.pid) or read_cgroup()) else 0
         )
 
-    def _keep_if_leaking(self, each: Judged) -> None:
-        if each.run.findings:
-            seconds = max(_LONGEST_REST_SECONDS, 2 * each.run.seconds)
-            self._ended = [*self._ended[1 - _MOST_ENDED :], (time.monotonic() + seconds, each)]
+    def _is_recycled_with_leak(self, monitored: MonitoredProcess) -> bool:
+        """Workers that never live for long enough to raise an alarm may do so together."""
+        is_brief = monitored.age_seconds < Stopping.LEAST_SECONDS
+        if is_brief or monitored.is_leaking or not monitored.has_just_risen():
+            return False
+        monitored.member.read_for_good()
+        monitored.look(is_thorough=False, was_recycled=True)
+        return self._ended.add_recycled(
+            after_end(monitored.verdicts.answer()[0], "it was recycled")
+        )
 
     def _retire(self, monitored: MonitoredProcess, has_gone: bool) -> None:
         member, kills_before = monitored.member, self._oom_kills
@@ -124,16 +129,15 @@ class MonitoredWorkload(LiveWorkload):
         is_oom = was_killed and self._oom_kills > kills_before
         reason = f"it was ended {BY_OOM_KILLER if is_oom else 'by a signal'}"
         reason = reason if was_killed else "it ended" if has_gone else "it began a new recording"
-        # A worker that is recycled in good order has leaked nothing that lasts.
         if was_killed or not self._running or not has_gone:
             member.read_for_good()
             monitored.look(is_thorough=True, was_killed=was_killed)
-        for each in monitored.verdicts.answer():
-            ended = after_end(each, reason, was_killed)
-            if self._running:
-                self._keep_if_leaking(ended)
-            else:
-                self._ended.append((math.inf, ended))
+        ended = [after_end(each, reason, was_killed) for each in monitored.verdicts.answer()]
+        if not self._running:
+            self._ended.add_last(ended)
+        elif was_killed or not has_gone or not self._is_recycled_with_leak(monitored):
+            for each in ended:
+                self._ended.add(each)
         if member.process.pid == self.launch.pid and has_gone:
             self._ending = f"the service{reason.removeprefix('it')}"
         self._monitored.remove(monitored)
@@ -144,7 +148,8 @@ class MonitoredWorkload(LiveWorkload):
             self._unjudged.append(process)
             return
         facts = replace(self._facts, exec_number=next(self._numbers))
-        self._monitored.append(monitored := MonitoredProcess(process, facts, self._privacy))
+        monitored = MonitoredProcess(process, facts, self._privacy, self._usual_levels)
+        self._monitored.append(monitored)
         describe_member(monitored.member, self._tree, None)
         self._privacy.notice_command(monitored.member.recording.command, process.pid)
         if process.pid == self.launch.pid:
@@ -209,13 +214,7 @@ class MonitoredWorkload(LiveWorkload):
     def _verdicts(self) -> list[Judged]:
         living = [each for it in self._monitored for each in it.verdicts.answer()]
         named = {identity for each in living for identity in each.identities}
-        now = time.monotonic()
-        self._ended = [
-            (due, each)
-            for due, each in self._ended
-            if now < due and (due == math.inf or each.identities - named)
-        ]
-        return [*living, *(each for _, each in self._ended)]
+        return [*living, *self._ended.beside(named)]
 
     def _look(self, processes: list[MonitoredProcess], is_thorough: bool) -> float:
         """Return the CPU time that it took."""
@@ -235,20 +234,15 @@ class MonitoredWorkload(LiveWorkload):
             least_seconds, cost_ratio = _THOROUGH_LOOK_PACE
             rest_seconds = cost_ratio * self._look(old_enough, is_thorough=True)
             self._thorough_due = now + min(_LONGEST_REST_SECONDS, max(least_seconds, rest_seconds))
-            self._quick_due = now + _QUICK_LOOK_PACE[0]
             return True
-        if now < self._quick_due:
-            return False
+        due = [each for each in old_enough if now >= each.quick_look_due]
+        rising = [each for each in due if each.has_just_risen()]
         least_seconds, cost_ratio = _QUICK_LOOK_PACE
-        rising = [each for each in old_enough if each.has_just_risen()]
-        cost_seconds = self._look(rising, is_thorough=False)
-        rest_seconds = min(_LONGEST_QUICK_REST_SECONDS, cost_ratio * cost_seconds)
-        # Growth that has gone on for a whole span with no alarm is unlikely to raise one soon.
-        self._rising_since = (self._rising_since or now) if rising else None
-        is_stale = now - (self._rising_since or now) > 2 * Thresholds.SPANS_SECONDS[0]
-        if is_stale or any(each.run.findings for it in rising for each in it.verdicts.answer()):
-            rest_seconds = _QUICK_COST_RATIO_WITH_LEAK * cost_seconds
-        self._quick_due = now + max(least_seconds, rest_seconds)
+        for each in due:
+            cost_seconds = self._look([each], is_thorough=False) if each in rising else 0
+            rest_seconds = cost_ratio * cost_seconds * len(self._monitored)
+            most_seconds = _LONGEST_REST_SECONDS if each.is_leaking else _LONGEST_QUICK_REST_SECONDS
+            each.quick_look_due = now + min(most_seconds, max(least_seconds, rest_seconds))
         return bool(rising)
 
     def _find_holders(self) -> None:
@@ -284,14 +278,14 @@ class MonitoredWorkload(LiveWorkload):
         if self._has_answered:  # and has saved the answer since
             self._has_answered = False
             request.unlink(missing_ok=True)
-        ended_before = list(self._ended)
+        shown_before = self._verdicts()
         self._follow_processes()
         self._read_memory(self._running)
         if request.exists():
             self._find_holders()
             self._has_answered = True
         has_looked = self._has_answered or self._look_if_due()
-        self._note_verdicts(has_looked or self._ended != ended_before)
+        self._note_verdicts(has_looked or self._verdicts() != shown_before)
         if has_looked or self._levels_pace.is_due:
             with self._levels_pace.working():
                 self._publish()

@@ -118,3 +118,29 @@ def test_a_service_goes_on_while_the_disk_is_full_and_is_judged_again_afterwards
         (disk / "filler").unlink()
         log, line = disk / "run/monitor.log", f"live_loop.py:{line_of('# python leak')}"
         wait_until(lambda: log.exists() and line in log.read_text(), 240)
+
+
+def test_a_service_that_becomes_a_daemon_is_followed(tmp_path):
+    out = tmp_path / "run"
+    with started(
+        LEAKHUNT, "monitor", "--out", out, "--", sys.executable, LOOP, "daemon"
+    ) as starter:
+        daemon = psutil.Process(int(starter.stdout.readline()))
+        try:
+            assert starter.wait() == 0
+            wait_until(lambda: f"worker {daemon.pid}" in leakhunt("report", out).stdout)
+            assert "still running" in leakhunt("report", out).stdout
+        finally:
+            daemon.kill()
+
+
+@pytest.mark.long
+def test_workers_that_leak_until_they_are_recycled_are_named_together(tmp_path):
+    out, line = tmp_path / "run", "live_loop.py:" + str(line_of("# worker's leak"))
+    with started(LEAKHUNT, "monitor", "--out", out, "--", sys.executable, LOOP, "recycled"):
+        log = out / "monitor.log"
+        wait_until(lambda: log.exists() and line in log.read_text(), 180)
+    wait_until(lambda: first_run(out)["status"] != "running")
+    printed = " ".join(leakhunt("report", out).stdout.split())
+    assert line in printed
+    assert "until they were recycled" in printed

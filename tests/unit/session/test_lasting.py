@@ -2,9 +2,12 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from scripted_service import DAY, HOUR, innocent_lines, leak, monitor
 
 from leakhunt._internal.model.units import MIB
+from leakhunt._internal.session.usual_levels import UsualLevels
+from leakhunt._internal.session.verdicts import judged
 
 LEAKING_LINE = "app.py:5"
 
@@ -41,3 +44,16 @@ def test_a_mebibyte_an_hour_is_named_within_a_day_and_not_again_after_its_end(se
     assert LEAKING_LINE in named.text
     assert named.opened_at - began <= DAY
     assert named.closed_at - began <= DAY + HOUR / 2
+
+
+@pytest.mark.parametrize(("mebibytes_a_minute", "verdict"), [(1, "inconclusive"), (10, "leak")])
+def test_a_new_worker_may_fill_a_cache_as_far_as_an_earlier_one_did(mebibytes_a_minute, verdict):
+    def worker(pid, rate, filling_seconds, age_seconds):
+        lines = [leak(rate, 0, filling_seconds)]
+        (recording,) = monitor(lines, [age_seconds], np.random.default_rng(pid)).kept
+        return replace(recording, pid=pid)
+
+    young, usual = worker(2, mebibytes_a_minute * MIB / 60, 150, 150), UsualLevels()
+    assert judged(young).run.verdict == "leak"
+    usual.learn([judged(worker(1, MIB / 60, 200, 1200))])
+    assert judged(usual.added_to(young)).run.verdict == verdict

@@ -23,10 +23,10 @@ _NEEDED_BYTES = 16 << 20
 _PLACES = ("/dev/shm", "/tmp", "/var/tmp", "/run")
 
 
-def _is_in_use(path: Path) -> bool:
-    """A monitored service keeps its spool while it has no judge."""
+def pids_that_map(folder: Path) -> set[int]:
+    """A monitored service keeps files of its spool mapped, even while it has no judge."""
     pids = filter(str.isdigit, os.listdir("/proc"))
-    return any(f"/{path.name}/" in procfs.read_text(f"/proc/{pid}/maps") for pid in pids)
+    return {int(it) for it in pids if f"/{folder.name}/" in procfs.read_text(f"/proc/{it}/maps")}
 
 
 class ForeignFolder:
@@ -49,7 +49,7 @@ class ForeignFolder:
                 is_unfit = holds_code and status.f_flag & os.ST_NOEXEC
                 if is_unfit or status.f_bavail * status.f_frsize < _NEEDED_BYTES:
                     continue
-                remove_abandoned(parent, _PREFIX, _is_in_use)
+                remove_abandoned(parent, _PREFIX, lambda path: bool(pids_that_map(path)))
                 name = os.path.basename(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
                 folder = cls(pid, Path(place, name, secrets.token_hex(16)))
                 folder.outer.mkdir()

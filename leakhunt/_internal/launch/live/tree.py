@@ -3,7 +3,7 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -15,7 +15,7 @@ from ...sources.probe.layout import Counter
 from ...sources.probe.process import ProbedProcess
 from ..probed_tree import ProbedTree
 from .entry import INJECTED_NAME, Entrance, has_active_probe
-from .spools import ForeignFolder
+from .spools import ForeignFolder, pids_that_map
 
 # A younger child is most likely a brief helper, or about to run another program.
 _LEAST_AGE_SECONDS = 2.0
@@ -72,6 +72,7 @@ class LiveTree(ProbedTree):
         if known and all(map(_is_running, known)):
             return list(known)
         found = dict.fromkeys(filter(_is_running, self._known_processes))
+        found = found or dict.fromkeys(self._daemons())
         descendants: set[psutil.Process] = set()
         for process in list(found):
             if process not in descendants:
@@ -81,6 +82,12 @@ class LiveTree(ProbedTree):
         # As process 1 of a container, a service adopts its own judge.
         self._known_processes = [each for each in found if each.pid != os.getpid()]
         return list(self._known_processes)
+
+    def _daemons(self) -> Iterator[psutil.Process]:
+        """Yield those that left their parent before they were seen. They still map the board."""
+        for pid in pids_that_map(self.spool.inner) - {os.getpid()}:
+            with contextlib.suppress(psutil.Error):
+                yield psutil.Process(pid)
 
     def _process_at(self, stem: Path) -> ProbedProcess:
         process = ProbedProcess(stem, self._root)

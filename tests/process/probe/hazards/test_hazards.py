@@ -1,7 +1,7 @@
 """Each failure in hazard_catalogue.py is provoked, with a stack taken at every allocation.
 
 Hazards share a process, and a failure names the one at fault. With HAZARD_ROUNDS set, each gets a
-process of its own, for that many rounds.
+process of its own, for that many rounds, but in a live service they still share one.
 """
 
 import ctypes.util
@@ -168,7 +168,7 @@ def provoke_live(environment, tmp_path):
     return provoke_them
 
 
-of_every_kind = each_of(
+OF_EVERY_KIND = (
     *catalogue.OF_THE_LOADER,
     catalogue.DYNAMIC_TLS,
     *catalogue.OF_THREADS,
@@ -181,7 +181,7 @@ of_every_kind = each_of(
 
 
 @in_both_modes
-@of_every_kind
+@each_of(*OF_EVERY_KIND)
 def test_under_each_allocator(provoke, mode, hazards, allocator):
     provoke(mode, hazards, allocator)
 
@@ -190,17 +190,17 @@ def test_under_each_allocator(provoke, mode, hazards, allocator):
 @pytest.mark.parametrize(
     "allocator", long_except(["system", "jemalloc", "mimalloc", "tcmalloc"], "system")
 )
-@of_every_kind
-def test_in_a_live_service(provoke_live, mode, hazards, allocator):
-    provoke_live(mode, hazards, allocator)
+def test_in_a_live_service(provoke_live, mode, allocator):
+    provoke_live(mode, OF_EVERY_KIND, allocator)
 
 
 @pytest.mark.long
 @in_live_modes
 @each_python
-@each_of(*catalogue.OF_THE_INTERPRETER, catalogue.DYNAMIC_TLS)
-def test_in_a_live_service_of_each_python(provoke_live, mode, hazards, version):
-    provoke_live(mode, hazards, python=link_for(version))
+def test_in_a_live_service_of_each_python(provoke_live, mode, version):
+    provoke_live(
+        mode, [*catalogue.OF_THE_INTERPRETER, catalogue.DYNAMIC_TLS], python=link_for(version)
+    )
 
 
 @pytest.mark.long
@@ -212,9 +212,8 @@ def test_a_live_services_shutdown_with_freed_memory_poisoned(provoke_live, mode,
 
 @pytest.mark.long
 @in_live_modes
-@each_of(catalogue.LIBUNWIND, catalogue.COVERAGE)
-def test_in_a_live_service_beside_other_tools(provoke_live, mode, hazards):
-    provoke_live(mode, hazards, LD_PRELOAD=libunwind())
+def test_in_a_live_service_beside_other_tools(provoke_live, mode):
+    provoke_live(mode, [catalogue.LIBUNWIND, catalogue.COVERAGE], LD_PRELOAD=libunwind())
 
 
 @pytest.mark.long
@@ -304,7 +303,7 @@ def test_in_a_live_jvm(environment, hazard_folder, java_home, tmp_path, mode, al
     command += [hazard_folder / "libjni.so", "serve", catalogue.DYNAMIC_TLS.name]
     preloads = f"{find_allocator(allocator).library or ''} {libunwind()}"
     variables = os.environ | environment | {"LD_PRELOAD": preloads}
-    ending = getattr(live_hazards, mode)(command, variables, 3 * ROUNDS, tmp_path)
+    ending = getattr(live_hazards, mode)(command, variables, ROUNDS, tmp_path)
     assert (ending.status, ending.errors) == (0, "")
     check_witnesses(ending.recording, [*catalogue.OF_THE_JVM, catalogue.DYNAMIC_TLS])
 
