@@ -23,7 +23,7 @@ from leakhunt._internal.judge.thresholds import Workers
 from leakhunt._internal.launch import interpreter, output, spool
 from leakhunt._internal.options import bodies, compare, headers, requirements, traffic
 from leakhunt._internal.options.soak import MOST_REPEATS, MOST_THREADS, RunOptions
-from leakhunt._internal.session import families, inspection
+from leakhunt._internal.session import families, inspection, monitored, verdicts
 from leakhunt._internal.store import consistency
 from leakhunt._internal.verdict.process import judge
 from leakhunt._internal.workflows.cells import files
@@ -32,6 +32,7 @@ from leakhunt._internal.workflows.loading import djl, scenarios
 from leakhunt._internal.workflows.run import run as run_command
 from leakhunt._internal.workflows.starting.small_model import write_small_model
 from leakhunt._internal.workloads import attached
+from leakhunt._internal.workloads.monitored import MOST_PROCESSES
 
 GIB = 1 << 30
 
@@ -112,6 +113,9 @@ def test_the_page_has_the_numbers_of_the_code():
         "Ended processes that are stored": [families.MOST_KEPT],
         "Recycled workers in one verdict": [Workers.MOST_TOGETHER],
         "Processes under `attach`": [attached.MOST_WATCHED],
+        "Processes under `monitor`": [MOST_PROCESSES],
+        "Checkpoints under `monitor`": [monitored._MOST_CHECKPOINTS],
+        "Leaks in a monitor's record": [verdicts._MOST_LOGGED_LEAKS],
         "A file or folder that is sent to a Dask worker": [
             files.MOST_SENT_BYTES,
             files.MOST_SENT_FILES,
