@@ -13,7 +13,7 @@ DIST ?= dist
 AUDITWHEEL := $(BIN)/python -c 'import platform; platform.machine = lambda: "$(MACHINE)"; \
 	import auditwheel.main; exit(auditwheel.main.main())'
 TEST_NEEDS := allocators test-tools .tools/pythons .tools/actionlint .tools/prometheus \
-	.tools/manylinux-$(MACHINE)
+	.tools/geckodriver .tools/manylinux-$(MACHINE)
 export ORT_DISABLE_TELEMETRY := 1
 # The tests start hundreds of interpreters, which would each compile all that they import.
 unexport PYTHONDONTWRITEBYTECODE
@@ -123,6 +123,7 @@ test-tools:
 	@.ci/need 'musl-gcc --version' musl-tools
 	@.ci/need '/sbin/ldconfig -p | grep -q libunwind.so.8' libunwind8
 	@.ci/need 'chromium --version' chromium
+	@.ci/need 'firefox-esr --version || firefox --version' firefox-esr
 
 allocators: .venv/installed $(PROBE)
 	$(BIN)/leakhunt allocators install
@@ -171,8 +172,8 @@ $(PROBE): $(wildcard allocators/probe/* allocators/probe/*/*) allocators/build_p
 .tools/pprof: | .tools/go
 	GOCACHE=$(CURDIR)/.tools/go/cache GOTOOLCHAIN=local GOPROXY=off .tools/go/bin/go build -o $@ cmd/pprof
 
-.tools/patchelf: | .venv/installed-dev
-	$(FROM_CONDA_FORGE) patchelf
+.tools/patchelf .tools/geckodriver: | .venv/installed-dev
+	$(FROM_CONDA_FORGE) $(@F)
 
 .tools/suites/installed: Makefile
 	$(PYTHON) -m venv $(@D)

@@ -11,6 +11,9 @@ inputs:
   python:
     description: The interpreter that has your packages. Make it empty if the plan names its own.
     default: python
+  extras:
+    description: Extras of leakhunt to install, such as `gpu dask`.
+    default: ""
   install-allocators:
     description: Allocators to install first, such as `jemalloc mimalloc`.
     default: ""
@@ -43,13 +46,26 @@ runs:
       shell: bash
       env:
         HOST_PYTHON: ${{ steps.python.outputs.python-path }}
+        EXTRAS: ${{ inputs.extras }}
         ALLOCATORS: ${{ inputs.install-allocators }}
       run: |
-        "$HOST_PYTHON" -m venv "$RUNNER_TEMP/leakhunt-venv"
-        "$RUNNER_TEMP/leakhunt-venv/bin/pip" install --quiet "$GITHUB_ACTION_PATH"
+        venv=$RUNNER_TEMP/leakhunt-venv
+        libraries=${HOST_PYTHON%/bin/*}/lib
+        LD_LIBRARY_PATH=$libraries "$HOST_PYTHON" -m venv --clear --without-pip "$venv"
+        # That Python looks for libpython where GitHub's own machines keep it, and a container or
+        # a self-hosted runner keeps it elsewhere. LD_LIBRARY_PATH would also reach the Python that
+        # is soaked, and could give it the wrong libpython. So the path is linked into our own.
+        rm "$venv"/bin/python*
+        echo 'int Py_BytesMain(int, char **); int main(int n, char **v) { return Py_BytesMain(n, v); }' |
+          cc -x c - -x none "$libraries"/libpython3.*.so -o "$venv/bin/python" \
+            -Wl,--disable-new-dtags -Xlinker -rpath -Xlinker "$libraries"
+        "$venv/bin/python" -m ensurepip > /dev/null
+        read -r -d '' -a extras <<< "${EXTRAS//,/ }" || true
+        list=$(IFS=,; echo "${extras[*]}")
+        "$venv/bin/python" -m pip install --quiet "$GITHUB_ACTION_PATH${list:+[$list]}"
         read -r -d '' -a allocators <<< "$ALLOCATORS" || true
         if (( ${#allocators[@]} )); then
-          "$RUNNER_TEMP/leakhunt-venv/bin/leakhunt" allocators install "${allocators[@]}"
+          "$venv/bin/leakhunt" allocators install "${allocators[@]}"
         fi
 
     - name: Gate

@@ -119,7 +119,7 @@ def read_axes(specs: list[Any]) -> tuple[dict[str, list[Any]], dict[str, range]]
 
 
 def dtype_of(spec: Any) -> Any:
-    name = spec.type.removeprefix("tensor(").removesuffix(")")
+    name = re.sub(r"^(?:optional\()?tensor\((\w+)\)+$", r"\1", spec.type)
     if not re.fullmatch(r"u?int(8|16|32|64)|float(16)?|double|bool|string", name):
         sys.exit(
             f"The input {spec.name} is a {spec.type}, which neither its signature nor --param "
@@ -139,13 +139,16 @@ def unpacked_bytes(path: Path) -> int:
 
 
 def read_arrays(path: Path, specs: list[Any]) -> Feed:
-    types = {spec.name: dtype_of(spec) for spec in specs}
+    known = {spec.name: spec for spec in specs}
     try:
         with np.load(path) as file:
             arrays = dict(file)
-        for name in arrays.keys() - types.keys():
-            sys.exit(f"{path} holds {name}, and the model's inputs are {', '.join(types)}.")
-        return {name: it.astype(types[name], casting="same_kind") for name, it in arrays.items()}
+        for name in arrays.keys() - known.keys():
+            sys.exit(f"{path} holds {name}, and the model's inputs are {', '.join(known)}.")
+        return {
+            name: array.astype(dtype_of(known[name]), casting="same_kind")
+            for name, array in arrays.items()
+        }
     except (OSError, EOFError, ValueError, TypeError, MemoryError, zipfile.BadZipFile) as error:
         sys.exit(f"Cannot use {path}: {error}. Give {HOW_TO_SUPPLY}.")
 
@@ -245,7 +248,9 @@ def setup() -> tuple[Any, list[Feed]]:
     if not 1 <= PARAMS["shapes"] <= MOST_SHAPES or PARAMS["threads"] < 0:
         sys.exit(f"shapes must be 1 to {MOST_SHAPES:,}, and threads 0 or more.")
     session = open_session()
-    specs = [spec for spec in session.get_inputs() if not spec.type.startswith("optional")]
+    # An input that has an initializer has a default, so it is optional too.
+    specs = [*session.get_inputs(), *session.get_overridable_initializers()]
+    required = {spec.name for spec in session.get_inputs() if not spec.type.startswith("optional")}
     given: list[Feed] = [{}]
     if PARAMS["inputs"]:
         path = Path(PARAMS["inputs"])
@@ -254,7 +259,10 @@ def setup() -> tuple[Any, list[Feed]]:
             sys.exit(f"{path} holds more than {MOST_BYTES >> 30} GiB of arrays. Give a sample.")
         given = [read_arrays(each, specs) for each in files]
     count = max(1, PARAMS["shapes"] // len(given))
-    feeds = [feed for arrays in given for feed in Inputs(session, specs, arrays).find(count)]
+    feeds = []
+    for arrays in given:
+        used = [spec for spec in specs if spec.name in required or spec.name in arrays]
+        feeds += Inputs(session, used, arrays).find(count)
     print("Cycling through these inputs:", *map(describe, feeds), sep="\n  ", flush=True)
     return session, feeds
 

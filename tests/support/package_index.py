@@ -47,7 +47,7 @@ def serve_index(folder, yanked=(), login=None, as_json=True):
             expected = login and f"Basic {base64.b64encode(login.encode()).decode()}"
             if expected and self.headers["Authorization"] != expected:
                 return self.send_error(401)
-            section, name = self.path.strip("/").split("/")
+            section, name = self.path.strip("/").split("/", 1)
             if section == "files":
                 kind, content = "application/zip", (folder / name).read_bytes()
             elif text := page(name):

@@ -22,7 +22,8 @@ static unsigned latency_bucket(uint64_t ns) {
 
 static int64_t end_stage(void) {
   int64_t now_ns = clock_ns(CLOCK_MONOTONIC);
-  if (self.stage_began_ns) {
+  // Iterations after the measurement serve the inspection, which slows them many times over.
+  if (self.stage_began_ns && LOAD(shared->header.phase) == RUNNING) {
     int64_t spent_ns = now_ns - self.stage_began_ns;
     int64_t *bucket =
         &shared->latency[tracing_densely][self.stage][latency_bucket((uint64_t)spent_ns)];

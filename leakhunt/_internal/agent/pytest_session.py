@@ -109,6 +109,13 @@ def _reset_mocks(fixtures: dict[str, Any]) -> list[_Reset]:
     ]
 
 
+def _forget_event_loop(instance: object) -> list[_Reset]:
+    """Let an IsolatedAsyncioTestCase run again. It keeps its closed runner, and refuses another."""
+    if not hasattr(instance, "_asyncioRunner"):
+        return []
+    return [lambda: setattr(instance, "_asyncioRunner", None)]
+
+
 def _run_finalizers(item: pytest.Item, undo: contextlib.ExitStack) -> list[_Reset]:
     """Have the finalizers that a repeat adds through `request` run after that repeat."""
     finalizers = contextlib.ExitStack()
@@ -141,6 +148,7 @@ def _repeated_body(
             *_forget_warnings(item.funcargs, undo),
             *_reset_mocks(item.funcargs),
             *_forget_reports(item, undo),
+            *_forget_event_loop(item.instance),
         ]
 
         def reset_all() -> None:

@@ -36,6 +36,7 @@ from ..workflows.outcome import Outcome
 # A write fails with these after `| head`, or once a terminal has hung up.
 _READER_HAS_GONE = (errno.EPIPE, errno.EIO, errno.ECONNRESET)
 _WIDEST = 110
+_MOST_SUMMARY_BYTES = 1 << 20  # GitHub shows nothing of a step's summary that is any larger
 _REDRAW_SECONDS, _REDRAW_COST_RATIO = 0.2, 300
 _PLAIN_LINE_SECONDS = 10.0
 
@@ -109,7 +110,7 @@ def tell_github(result: Result, as_json: bool) -> None:
     if summary := os.environ.get("GITHUB_STEP_SUMMARY"):
         try:
             with open(summary, "a", encoding="utf-8") as file:
-                file.write(render_gate_summary(result))
+                file.write(render_gate_summary(result, _MOST_SUMMARY_BYTES - file.tell()))
         except OSError as error:
             say(f"The step summary could not be written to {summary}: {error.strerror}.")
 

@@ -24,6 +24,7 @@ def latency_from_tally(
         p50_seconds=p50,
         p99_seconds=p99,
         traced_densely=traced_densely,
+        max_seconds=float(seconds.max()),
     )
 
 

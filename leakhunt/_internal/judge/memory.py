@@ -1,13 +1,12 @@
 """Explains RSS: its parts at each checkpoint, its peak, and growth that no live block explains."""
 
-from collections import defaultdict
 from dataclasses import replace
 
 import numpy as np
 
 from ..model.domains import PYTHON_SMALL_CLASSES
-from ..model.recording import History, Recording, Site
-from ..model.result import Figure, Finding, Growth, PeakHolder, PeakMoment, RunResult
+from ..model.recording import History, Recording
+from ..model.result import Figure, Finding, Growth, RunResult
 from ..model.units import format_size
 from .ledger import judge_total
 from .plateaus import growth_of
@@ -15,19 +14,14 @@ from .runtime import OwnMemory
 from .shapes.by_level import judge_by_level
 from .shapes.quiet import check_quiet, notable
 from .shapes.series import (
-    Route,
     class_total,
     exact_total,
     native_heap,
-    place_in,
-    route_of,
-    stack_of,
 )
 from .shapes.trend import Floats, Shape, floats, steady_level
 from .thresholds import Counters, Plateau, Rss, Span
 
 IN_OWN_MAPPINGS = "inside a library's own mappings"
-_HOLDERS_KEPT = 5
 
 
 def split_rss(history: History) -> dict[str, Floats]:
@@ -153,32 +147,3 @@ def add_resident_growth(recording: Recording, own: OwnMemory | None, run: RunRes
         run.undecided.append(unseen)
     elif not any(each.kind == "mmap" for each in run.levelled):
         run.levelled.append(unseen)
-
-
-def describe_peak(recording: Recording) -> PeakMoment:
-    by_line: dict[Route, list[Site]] = defaultdict(list)
-    for site in recording.sites:
-        if site.live_at_peak > 0:
-            by_line[route_of(stack_of(recording, site))].append(site)
-    peak = recording.peak
-    # A library may reserve far more than it touches, so a mapping counts for no more than
-    # all mappings ever had resident, or than the peak stood above every checkpoint.
-    unseen = peak.rss - max(recording.history.rss, default=0)
-    most_mapped = max(recording.history.mappings_resident, default=0) + max(0, unseen)
-
-    def held_by(site: Site) -> int:
-        return min(site.live_at_peak, most_mapped if site.kind == "mmap" else peak.rss)
-
-    holders = []
-    for sites in by_line.values():
-        amount, lead = min(sum(map(held_by, sites)), peak.rss), max(sites, key=held_by)
-        if amount >= Rss.LEAST_PEAK_HOLDER_SHARE * peak.rss:
-            stack = stack_of(recording, lead)
-            holder = PeakHolder(amount=amount, kind=lead.kind, stage=lead.stage, stack=stack)
-            holder.place = place_in(recording, stack)
-            holders.append(holder)
-    holders.sort(key=lambda holder: -holder.amount)
-    iteration = peak.iteration if peak.stage != "setup" else None
-    return PeakMoment(
-        rss=peak.rss, stage=peak.stage, iteration=iteration, holders=holders[:_HOLDERS_KEPT]
-    )

@@ -9,7 +9,7 @@ import numpy as np
 from ..model.axis import axis_of
 from ..model.domains import DOMAINS, is_bytes
 from ..model.recording import Recording
-from ..model.result import Figure, Growth, Opinion, RunResult, Verdict
+from ..model.result import Figure, Finding, Growth, Opinion, RunResult, Verdict
 from ..model.units import format_amount, format_size
 from .advice import holder_name, where
 from .coverage import covered_text, find_gaps
@@ -63,15 +63,33 @@ def _advise_on_undecided(recording: Recording, run: RunResult) -> str:
     return f"{held}{verb} for {axis_of(run).length(length_to_settle(run))} to settle it."
 
 
+def _rate_and_place(leak: Finding) -> str:
+    axis = axis_of(leak)
+    if not is_bytes(leak.kind):
+        return axis.rate(leak.kind, leak.per_iteration) + where(leak)
+    amount = axis.amount(leak.kind, leak.per_iteration)
+    return f"{amount} of {DOMAINS[leak.kind].name} {axis.period}{where(leak)}"
+
+
+def _other_leaks_text(findings: list[Finding]) -> str:
+    """Count the leaks after the first. Memory is always named, since it is what people came for."""
+    top, *others = findings
+    text = ""
+    if not is_bytes(top.kind) and (memory := [each for each in others if is_bytes(each.kind)]):
+        text = f" It also leaks {_rate_and_place(memory[0])}."
+        others.remove(memory[0])
+    if len(others) == 1:
+        return f"{text} There is 1 more leak."
+    return f"{text} There are {len(others)} more leaks." if others else text
+
+
 def _leak(evidence: Evidence) -> Opinion | None:
     run = evidence.run
     if not (findings := run.findings):
         return None
     top, axis = findings[0], axis_of(run)
-    noun = f" of {DOMAINS[top.kind].name}" if is_bytes(top.kind) else ""
-    more = f", and {len(findings) - 1} more" if len(findings) > 1 else ""
-    amount, count = axis.amount(top.kind, top.per_iteration), Figure("leaks found", len(findings))
-    text, advice = f"{amount}{noun} {axis.period}{where(top)}{more}.", top.advice
+    count, advice = Figure("leaks found", len(findings)), top.advice
+    text = f"{_rate_and_place(top)}."
     if top.native_share > Findings.LEAST_NATIVE_SHARE:
         objects, buffers = (
             axis.amount(top.kind, share * top.per_iteration)
@@ -80,9 +98,10 @@ def _leak(evidence: Evidence) -> Opinion | None:
         kept = f"{objects} of Python objects, and {buffers} of native memory that they keep"
         if (1 - top.native_share) * top.per_iteration < 1:
             kept = "native memory that a Python object keeps as it grows inside"
-        text = f"{amount} {axis.period}{where(top)}{more}: {kept}."
+        text = f"{axis.rate(top.kind, top.per_iteration)}{where(top)}: {kept}."
     if top.cause:
         text += f" The likely cause is {top.cause}."
+    text += _other_leaks_text(findings)
     if more_processes := _more_processes(evidence):  # each of them outweighs most leaks
         text = f"{more_processes.text} Beside that, it leaks {text}"
         return Opinion("leak", "growth", "leak", text, more_processes.advice, [count])

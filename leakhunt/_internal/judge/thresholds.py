@@ -406,3 +406,4 @@ class Allocators:
     FEW_REPEATS = 3  # With fewer, the spread means little...
     LEAST_LEAD_UNREPEATED = (0.25, 32 * MIB)  # ...so the lead must be beyond any usual noise.
     ACCEPTABLE_SPEED = 0.7  # A slower allocator wins only if no other saves memory.
+    BUSY_MACHINE_FACTOR = 1.25  # Speed that varies this much more than CPU time is the machine's.

@@ -6,13 +6,15 @@ is never shown: these turn it into time, and the published result leaves it out.
 
 from dataclasses import dataclass
 
-from .domains import Kind
+from .domains import DOMAINS, Kind, is_bytes
 from .recording import CountedBy, Recording
 from .result import Figure, Finding, RunResult
 from .units import format_amount, format_duration, format_number
 
 TICKS_PER_SECOND = 100
 TICKS_PER_HOUR = 3600 * TICKS_PER_SECOND
+# Fewer descriptors or threads than this in a period are said as one every so often.
+RARE_COUNT = 2 / 3
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,20 @@ class Axis:
         """Format what a rate adds up to in one period."""
         return format_amount(kind, per_iteration * (TICKS_PER_HOUR if self.is_clock else 1))
 
+    def is_rare(self, kind: Kind, per_iteration: float) -> bool:
+        count = per_iteration * (TICKS_PER_HOUR if self.is_clock else 1)
+        return not is_bytes(kind) and 0 < count < RARE_COUNT
+
+    def gap(self, per_iteration: float) -> str:
+        """Format how long a rate takes to add up to one."""
+        iterations = 1 / per_iteration
+        return (
+            self.length(iterations) if self.is_clock else f"{format_number(iterations)} iterations"
+        )
+
     def rate(self, kind: Kind, per_iteration: float) -> str:
+        if self.is_rare(kind, per_iteration):
+            return f"one {DOMAINS[kind].unit.removesuffix('s')} every {self.gap(per_iteration)}"
         return f"{self.amount(kind, per_iteration)} {self.period}"
 
     def length(self, iterations: float) -> str:

@@ -32,6 +32,7 @@ class TreeReading(Struct):
     rss: int
     cgroup: CgroupReading | None = None
     zombies: int = 0  # they have ended, but count against a limit of processes until waited for
+    file_pss: int = 0  # the part of `pss` that lies in mappings of files; 0 in older runs
 
 
 class RouteRequests(Struct):

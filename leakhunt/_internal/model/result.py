@@ -169,6 +169,7 @@ class Latency(Struct, kw_only=True):
     p99_seconds: float
     traced_densely: bool  # too few iterations ran without dense tracing to use those alone
     contended: bool = False  # other soaks ran on the machine meanwhile
+    max_seconds: float | None = None  # the slowest; none only where an older release saved it
 
 
 class PeakHolder(Struct, kw_only=True):
@@ -295,6 +296,9 @@ class AllocatorRow(Struct, kw_only=True):
     slack: Spread
     iterations_per_second: Spread
     p99_seconds: Spread  # of a whole iteration: the sum over its stages
+    # These two are none only in a plan's result that an older release saved.
+    steady_anonymous: Spread | None = None  # `steady_rss` without the pages of files
+    cpu_seconds: Spread | None = None  # of one iteration, in all processes; 0 where none is counted
 
 
 class AllocatorChoice(Struct, kw_only=True):

@@ -11,10 +11,11 @@ from rich.text import Text
 
 from ..judge.advice import where
 from ..judge.identity import native_origin
+from ..model.axis import axis_of
 from ..model.bisection import NEVER_CHOSEN, Bisection, Boundary, Trial
 from ..model.names import short_function
 from ..model.result import Finding
-from ..model.units import format_amount, format_size
+from ..model.units import format_size
 from ..store.folder import REPORT
 from .facts import Facts, present
 from .html import page_files, templates
@@ -45,12 +46,10 @@ class _Row:
 
 
 def _leak_text(finding: Finding) -> str:
-    rate = format_amount(finding.kind, finding.per_iteration)
+    rate = axis_of(finding).rate(finding.kind, finding.per_iteration)
     origin = (native_origin(finding.stack) or finding.stack[-1:])[:1]
     inner = [frame for frame in origin if finding.place and not frame.own]
-    return f"{rate} an iteration{where(finding)}" + "".join(
-        f", from {short_function(frame)}" for frame in inner
-    )
+    return f"{rate}{where(finding)}" + "".join(f", from {short_function(frame)}" for frame in inner)
 
 
 def trial_text(trial: Trial, max_peak: float | None) -> str:

@@ -7,8 +7,9 @@ from rich.text import Text
 
 from ..judge.advice import where
 from ..judge.comparison import amount_text, direction_of, is_leak, is_timing, title_of
+from ..model.axis import axis_of
 from ..model.comparison import Comparison, Metric, Side
-from ..model.units import format_amount, format_number
+from ..model.units import format_number
 from ..privacy.quotes import quoted_lines
 from .facts import Facts, present
 from .html import templates
@@ -104,8 +105,8 @@ def facts_of(result: Comparison) -> Facts:
     facts = [("Too noisy", f"{', '.join(titles)}: {text}") for text, titles in remedies.items()]
     for name, side in named_sides(result):
         for leak in side.findings[:_FINDINGS_SHOWN]:
-            rate = format_amount(leak.kind, leak.per_iteration)
-            facts.append(("Leak", f"{name} leaks {rate} an iteration{where(leak)}; see {side.run}"))
+            rate = axis_of(leak).rate(leak.kind, leak.per_iteration)
+            facts.append(("Leak", f"{name} leaks {rate}{where(leak)}; see {side.run}"))
     facts += [(name, side_text(side)) for name, side in named_sides(result)]
     facts += [("Packages", _packages_text(result)), ("Method", _method_text(result))]
     facts += [("Note", note) for note in result.notes]

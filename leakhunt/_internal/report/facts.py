@@ -11,6 +11,7 @@ from ..errors import ExitStatus
 from ..judge.advice import where
 from ..judge.identity import is_same_leak
 from ..model.axis import axis_of
+from ..model.domains import DOMAINS, Unit
 from ..model.names import short_path
 from ..model.recording import Frame, Manifest, Recording
 from ..model.result import (
@@ -22,11 +23,10 @@ from ..model.result import (
     Place,
     Result,
     RunResult,
-    Spread,
     Verdict,
     verdict_rank,
 )
-from ..model.units import MIB, format_amount, format_duration, format_number, format_size
+from ..model.units import MIB, format_amount, format_duration, format_size
 from .text import held_by_text, plain, shortened
 
 Facts = list[tuple[str, str]]
@@ -108,6 +108,14 @@ def finding_facts(finding: Finding) -> Facts:
         ("Target", ", ".join(finding.targets)),
         ("Held by", held_by_text(finding)),
     )
+
+
+def first_leak_of_each_unit(run: RunResult) -> list[Finding]:
+    """Return the gravest leak of memory, of descriptors and of threads, since none hides another."""
+    firsts: dict[Unit, Finding] = {}
+    for leak in run.findings:
+        firsts.setdefault(DOMAINS[leak.kind].unit, leak)
+    return list(firsts.values())
 
 
 def ending_of(result: Result, run: RunResult) -> RunResult:
@@ -193,30 +201,9 @@ def latency_table(result: RunResult) -> Table:
         caveats = " (with dense tracing)" * each.traced_densely
         caveats += " (under contention)" * each.contended
         durations = each.mean_seconds, each.p50_seconds, each.p99_seconds
-        rows.append([each.stage + caveats, *map(format_duration, durations)])
-    return Table(["Stage", "Mean", "p50", "p99"], rows)
-
-
-def allocator_table(result: Result) -> Table:
-    """Compare allocators. A command's figures cover its tree, with speed only under traffic."""
-    choice = result.allocators
-    assert choice is not None
-    formats = (format_size, format_size, format_size, format_number, format_duration)
-    rows = []
-    for row in choice.rows:
-        spreads: list[Spread] = [row.steady_rss, row.peak_rss, row.slack]
-        spreads += [row.iterations_per_second, row.p99_seconds]
-        cells = [row.allocator, str(row.repeats)]
-        for spread, show in zip(spreads, formats, strict=True):
-            low, high = show(spread.low), show(spread.high)
-            cells.append(show(spread.median) + (f" ({low} to {high})" if low != high else ""))
-        rows.append(cells)
-    memory = "PSS" if result.commands else "RSS"
-    counted = "Iterations" if result.is_of_scenario else "Requests"
-    headings = ["Allocator", "Runs", f"Steady {memory}", f"Peak {memory}", "Slack"]
-    if result.is_of_scenario or any(each.requests for each in result.commands):
-        headings += [f"{counted}/s", "p99"]
-    return Table(headings, [row[: len(headings)] for row in rows])
+        slowest = format_duration(each.max_seconds) if each.max_seconds else ""
+        rows.append([each.stage + caveats, *map(format_duration, durations), slowest])
+    return Table(["Stage", "Mean", "p50", "p99", "Slowest"], rows)
 
 
 def gate_word(gate: Gate) -> str:

@@ -15,7 +15,7 @@ from ..judge.advice import where
 from ..judge.limits import first_to_its_limit
 from ..judge.outputs import gravest_output_checks, output_label
 from ..judge.rules import is_led_by_leak
-from ..model.axis import TICKS_PER_SECOND
+from ..model.axis import RARE_COUNT, TICKS_PER_SECOND
 from ..model.domains import DOMAINS
 from ..model.names import short_function, short_path
 from ..model.recording import Run
@@ -24,6 +24,7 @@ from ..model.units import format_amount, format_duration, format_size
 from ..privacy.quotes import quoted_lines
 from ..runtimes.registry import runtime_figures
 from . import facts
+from .allocators import ALLOCATOR_TABLE_KEY, allocator_table
 from .evidence import Evidence, evidence_for
 from .markdown import render_markdown
 from .page_data import StackTable, process_data
@@ -39,7 +40,15 @@ from .processes import (
     tree_timeline_of,
 )
 from .profile import VIEW_TITLES, profile_of
-from .text import frame_kind, frame_position, interval_text, limit_amount, plain
+from .text import (
+    CODE_SPAN,
+    frame_kind,
+    frame_position,
+    interval_text,
+    limit_amount,
+    plain,
+    rate_figure,
+)
 from .timeline import PART_NAMES, RUNTIME_PART_NAMES, gpu_text, watch_facts
 
 _HERE = Path(__file__).parent
@@ -49,12 +58,15 @@ _STYLES = ("vendor/charts.min.css", "page/verdict.css", "page/page.css", "page/c
 _SCRIPTS = (
     "vendor/charts.min.js",
     "page/format.js",
+    "page/choices.js",
     "page/plot.js",
     "page/evidence.js",
+    "page/period.js",
     "page/timeline.js",
     "page/tree.js",
     "page/watch.js",
     "page/stacks.js",
+    "page/search.js",
     "page/flame.js",
     "page/explorer.js",
     "page/main.js",
@@ -98,6 +110,11 @@ def _as_text(value: object) -> object:
     return plain(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
+def _with_code(text: str) -> Markup:
+    """Escape one of leakhunt's own sentences, and set what it has between backticks as code."""
+    return Markup(CODE_SPAN.sub(r"<code>\1</code>", str(Markup.escape(plain(text)))))
+
+
 @functools.cache
 def templates() -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -109,9 +126,12 @@ def templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     environment.filters.update(size=format_size, duration=format_duration, count="{:,}".format)
-    environment.filters.update(short_path=short_path, shell_line=shlex.join)
+    environment.filters.update(short_path=short_path, shell_line=shlex.join, with_code=_with_code)
     environment.globals.update(
         facts=facts,
+        allocator_table=allocator_table,
+        ALLOCATOR_TABLE_KEY=ALLOCATOR_TABLE_KEY,
+        rate_figure=rate_figure,
         gpu_text=gpu_text,
         runtime_figures=runtime_figures,
         command_facts=command_facts,
@@ -184,6 +204,7 @@ def render_html(
         "processes": drawn,
         "trees": [tree_timeline_of(launch) for launch in run.manifest.launches],
         "ticksPerSecond": TICKS_PER_SECOND,
+        "rareCount": RARE_COUNT,
         "first": first,
         "evidence": [[card.evidence for card in each] for each in cards],
         "partNames": PART_NAMES | RUNTIME_PART_NAMES,

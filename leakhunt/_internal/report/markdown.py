@@ -16,8 +16,9 @@ from ..model.units import format_amount, format_size
 from ..privacy.quotes import quoted_lines
 from ..runtimes.registry import runtime_facts
 from . import facts
+from .allocators import allocator_table
 from .processes import Process, command_facts, process_table, route_table, tree_table, verdict_text
-from .text import findings_shown, full_label, limit_text, plain, rate_text
+from .text import CODE_SPAN, findings_shown, full_label, limit_text, plain, rate_text, top_leak_text
 from .timeline import PART_NAMES, gpu_text, watch_facts
 
 # A tracker refuses a long report, and nobody reads one.
@@ -25,6 +26,8 @@ _FINDINGS_SHOWN = 5
 _OTHERS_SHOWN = 5
 _FRAMES_SHOWN = 40
 _PROCESSES_SHOWN = 20
+_CUT_NOTICE = "This summary was cut to fit. The run's `report.html` has all of it."
+_NAMES_OF_ADVICE = ("Note", "Suggestion")
 
 # An underscore inside a word is not emphasis, and escaping it would litter every function's name.
 _MARKUP = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])")
@@ -49,13 +52,27 @@ def _prose(text: str, in_table: bool = False) -> str:
     return _BLOCK_MARKER.sub(r"\1\\\2", "".join(pieces))
 
 
+def _advice(text: str) -> str:
+    """Escape one of leakhunt's own sentences, in which backticks mark code."""
+    pieces = CODE_SPAN.split(text)
+    if len(pieces) == 1:
+        return _prose(text)
+    # `_prose` trims its text, so the spaces beside each span are put back.
+    pieces[::2] = [each.replace(each.strip(), _prose(each), 1) for each in pieces[::2]]
+    pieces[1::2] = [_code(plain(each)) for each in pieces[1::2]]
+    return "".join(pieces)
+
+
 def _block(lines: Iterable[str], language: str = "text") -> str:
     content = "\n".join(map(plain, lines))
     return f"{_fence(content, 3)}{language}\n{content}\n{_fence(content, 3)}"
 
 
 def _bullets(pairs: facts.Facts) -> str:
-    return "\n".join(f"- **{_prose(name)}:** {_prose(value)}" for name, value in pairs)
+    return "\n".join(
+        f"- **{_prose(name)}:** {(_advice if name in _NAMES_OF_ADVICE else _prose)(value)}"
+        for name, value in pairs
+    )
 
 
 def _table(table: facts.Table) -> str:
@@ -88,7 +105,7 @@ def _finding(
             [f"… {hidden} outer frames"] * (hidden > 0)
             + [full_label(frame) for frame in finding.stack[-_FRAMES_SHOWN:]]
         )
-    yield f"**Next:** {_prose(finding.advice)}"
+    yield f"**Next:** {_advice(finding.advice)}"
 
 
 def _measurements(result: RunResult) -> Iterator[str]:
@@ -142,10 +159,9 @@ def _trees(result: Result, launches: list[Launch]) -> Iterator[str]:
 def _verdicts_by_allocator(processes: list[Process]) -> str:
     rows = []
     for each in processes:
-        top = each.result.findings[0] if each.result.findings else None
-        leak = format_amount(top.kind, top.per_iteration) + where(top) if top else ""
+        leak = top_leak_text(each.result)
         rows.append([each.label, verdict_text(each.result), leak, format_size(each.result.rss)])
-    return _table(facts.Table(["Allocator", "Verdict", "Leak an iteration", "RSS"], rows))
+    return _table(facts.Table(["Allocator", "Verdict", "Leak", "RSS"], rows))
 
 
 def _allocators(processes: list[Process], result: Result) -> Iterator[str]:
@@ -153,7 +169,7 @@ def _allocators(processes: list[Process], result: Result) -> Iterator[str]:
     if not result.commands:
         yield _verdicts_by_allocator(processes)
     if choice := result.allocators:
-        yield _table(facts.allocator_table(result))
+        yield _table(allocator_table(result))
         yield _prose(choice.summary)
         if choice.dockerfile:
             yield _block(choice.dockerfile, "dockerfile")
@@ -184,7 +200,7 @@ def _sections(
         yield f"{hidden} smaller leaks are left out."
     if was_measured:
         if not is_led_by_leak(judged):
-            yield f"**Next:** {_prose(judged.advice)}"
+            yield f"**Next:** {_advice(judged.advice)}"
         if judged.rss:
             yield from _measurements(judged)
         elif judged.notes:
@@ -224,6 +240,23 @@ def _summary_sections(result: Result) -> Iterator[str]:
     yield from _trees(result, launches=[])
 
 
-def render_gate_summary(result: Result) -> str:
-    """Summarise a gate or a plan, as for the summary page of a CI job."""
-    return "\n\n".join(_summary_sections(result)) + "\n\n"
+def _fit(section: str, most_bytes: int) -> str:
+    """Keep the whole lines that fit. Half a block of code would swallow all that follows it."""
+    if len(encoded := section.encode()) <= most_bytes:
+        return section
+    kept = encoded[:most_bytes].rpartition(b"\n")[0]
+    return "" if section.startswith("```") else kept.decode()
+
+
+def render_gate_summary(result: Result, most_bytes: int | None = None) -> str:
+    """Summarise a gate or a plan for a CI job's page. The longest lists are cut to make it fit."""
+    sections = list(_summary_sections(result))
+    sizes = sorted(len(each.encode()) + len("\n\n") for each in sections)
+    if most_bytes is not None and sum(sizes) > most_bytes:
+        room = most_bytes - len(_CUT_NOTICE) - len("\n\n")
+        # Each section may have an even share of the room that the shorter ones leave.
+        share = max((room - sum(sizes[:at])) // (len(sizes) - at) for at in range(len(sizes)))
+        if share <= len("\n\n"):
+            return ""
+        sections = [*(_fit(each, share - len("\n\n")) for each in sections), _CUT_NOTICE]
+    return "".join(f"{each}\n\n" for each in sections if each)

@@ -6,10 +6,19 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
-from ..model.domains import DOMAINS
+from ..model.domains import DOMAINS, is_bytes
 from ..model.recording import Frame, Recording
 from .profile import Profile, Row
-from .text import frame_kind, full_label, library_of, matching_key, plain, short_label, source_of
+from .text import (
+    frame_kind,
+    full_label,
+    language_of,
+    library_of,
+    matching_key,
+    plain,
+    short_label,
+    source_of,
+)
 from .timeline import runtime_bands, source_charts, timeline_of, watch_charts
 
 _NO_PARENT = -1
@@ -34,6 +43,7 @@ class StackTable:
                 "label": full_label(frame),
                 "short": short if (short := short_label(frame)) != full_label(frame) else "",
                 "kind": frame_kind(frame),
+                "language": language_of(frame),
                 "library": plain(library_of(frame) or ""),
                 "source": plain(source),
                 "match": self._match_numbers.setdefault(key, len(self._match_numbers)),
@@ -108,7 +118,8 @@ def process_data(profile: Profile, label: str, stacks: StackTable) -> dict[str, 
         "isClock": profile.process.axis.is_clock,
         "iterationsPerHour": profile.process.iterations_per_hour,
         "hasLeak": bool(result.findings),
-        "unit": profile.unit,
+        # Memory is what gets a service killed, so the flamegraph opens on it if any leaks.
+        "unit": "bytes" if any(is_bytes(each.kind) for each in result.findings) else profile.unit,
         "firstView": profile.first_view,
         "warmupIterations": result.warmup_iterations,
         "memoryLimit": result.memory_limit,

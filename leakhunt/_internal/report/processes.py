@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..errors import UsageError
-from ..judge.advice import where
 from ..judge.findings import iterations_per_second
 from ..judge.tree.commands import gravity, process_label
 from ..model.axis import TICKS_PER_HOUR, Axis, axis_of
@@ -16,7 +15,7 @@ from ..model.recording import Recording, Run
 from ..model.result import CommandResult, Result, RunResult
 from ..model.units import format_duration, format_number, format_size
 from .facts import Facts, Table, present
-from .text import plain
+from .text import plain, top_leak_text
 
 # More lines than this cannot be told apart on one chart.
 _MOST_OVERLAID = 8
@@ -193,9 +192,8 @@ def verdict_text(run: RunResult) -> str:
 def process_table(result: Result, tree: int) -> Table:
     rows = []
     for run in result.runs_in(tree):
-        top, axis = run.findings[0] if run.findings else None, axis_of(run)
-        leak = axis.rate(top.kind, top.per_iteration) + where(top) if top else ""
-        if not top and run.watched and any(lead.per_hour for lead in run.watched.leads):
+        leak, axis = top_leak_text(run), axis_of(run)
+        if not leak and run.watched and any(lead.per_hour for lead in run.watched.leads):
             leak = "a lead: still growing"
         sizes = (format_size(each) if each else "" for each in (run.rss, run.pss))
         label = process_label(run) or f"the scenario {run.pid}"

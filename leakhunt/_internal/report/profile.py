@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from operator import mul
 from typing import Literal
 
-from ..judge.shapes.series import stack_of, stage_of
-from ..model.domains import CLASSES_OF, DOMAINS, Kind, Unit
+from ..judge.shapes.series import exact_total, stack_of, stage_of
+from ..model.domains import CLASSES_OF, DOMAINS, Kind, Unit, is_bytes
 from ..model.recording import Frame, Recording, Site
 from ..model.result import Finding, Growth
 from ..model.units import format_duration
@@ -68,12 +68,22 @@ class Profile:
         return [(row, amount) for row, amount in amounts if amount > 0]
 
 
+def _level_at(site: Site, checkpoint: int) -> int:
+    moves = bisect_right(site.levels.checkpoint, checkpoint)
+    return site.levels.live[moves - 1] if moves else 0
+
+
+def _peak_checkpoints(recording: Recording) -> dict[Kind, int]:
+    """Return when there were most descriptors, and most threads. Neither peaks with RSS."""
+    kinds = {site.kind for site in recording.sites if not is_bytes(site.kind)}
+    return {kind: int(exact_total(recording.history, kind).argmax()) for kind in kinds}
+
+
 def _gained_since(recording: Recording, site: Site | None, iteration: float) -> int:
     if site is None or not site.levels.live:
         return 0
     checkpoint = bisect_right(recording.history.iteration, iteration) - 1
-    moves = bisect_right(site.levels.checkpoint, checkpoint)
-    return max(0, site.levels.live[-1] - (site.levels.live[moves - 1] if moves else 0))
+    return max(0, site.levels.live[-1] - _level_at(site, checkpoint))
 
 
 def _shares(weights: list[int]) -> list[float]:
@@ -135,10 +145,14 @@ def profile_of(process: Process) -> Profile:
     """Weigh each stack. Growth counts the leaks, or with none, what is undecided or levelled."""
     recording, result = process.recording, process.result
     profile = Profile(process)
+    peak_checkpoints = _peak_checkpoints(recording) if recording.history.iteration else {}
     for site in recording.sites:
+        peak = site.live_at_peak
+        if site.kind in peak_checkpoints:
+            peak = _level_at(site, peak_checkpoints[site.kind])
         end = sum(map(mul, site.survivors.amount, site.survivors.weight))
         stack = stack_of(recording, site) or [NO_STACK]
-        profile.rows.append(Row(site.kind, stage_of(site), stack, site, end, site.live_at_peak))
+        profile.rows.append(Row(site.kind, stage_of(site), stack, site, end, peak))
     _leave_only_spare_room(profile.rows)
     if result.mode == "attached":
         return profile  # its sites are memray's, and its findings have no stacks

@@ -18,9 +18,10 @@ from ..model.units import format_amount, format_duration, format_number, format_
 from ..privacy.quotes import quoted_lines
 from ..runtimes.registry import runtime_facts
 from . import facts
+from .allocators import allocator_columns
 from .processes import command_facts, process_table, route_table, verdict_text
 from .screen import COLOURS, badge, borderless_table, fact_rows, literal, stack_lines
-from .text import findings_shown, held_by_text, limit_text, rate_text
+from .text import findings_shown, held_by_text, limit_text, rate_text, top_leak_text
 from .timeline import gpu_text, watch_facts
 
 _NOTABLE_PAUSE_SECONDS = 0.02
@@ -135,28 +136,17 @@ def _with_spread(spread: Spread, show: Callable[[float], str]) -> Text:
 
 def _allocator_table(result: Result) -> Iterator[RenderableType]:
     choice = result.allocators
-    rows = {row.allocator: row for row in choice.rows} if choice else {}
     has_leaks = result.verdict == "leak"
-    memory = f"Steady {'PSS' if result.commands else 'RSS'}"
-    headings = ["Allocator", "Verdict", *["Leak", "Where"] * has_leaks, memory, "Peak"]
-    headings += ["Per second"] if has_leaks else ["Slack", "Per second", "p99"]
+    # Under a leak there is nothing to choose yet, and the line needs the room.
+    columns = allocator_columns(result)[: 1 if has_leaks else None]
+    headings = ["Allocator", "Verdict", *["Leak"] * has_leaks, *(each.heading for each in columns)]
     table = borderless_table(*headings)
     for name in dict.fromkeys(run.allocator for run in result.runs):
         run = min((run for run in result.runs if run.allocator == name), key=gravity)
         cells = [literal(name, "bold" if choice and choice.winner == name else "")]
         cells.append(Text(verdict_text(run), COLOURS[run.verdict]))
-        if has_leaks:
-            top = run.findings[0] if run.findings else None
-            cells.append(Text(axis_of(top).amount(top.kind, top.per_iteration) if top else ""))
-            cells.append(literal(where(top)[4:] if top else ""))
-        if row := rows.get(name):
-            cells += [_with_spread(each, format_size) for each in (row.steady_rss, row.peak_rss)]
-            slack = _with_spread(row.slack, format_size)
-            speed = _with_spread(row.iterations_per_second, format_number)
-            p99 = _with_spread(row.p99_seconds, format_duration)
-            cells += [speed] if has_leaks else [slack, speed, p99]
-        else:
-            cells += [Text(format_size(run.steady_rss)), Text(format_size(run.peak_rss))]
+        cells += [literal(top_leak_text(run))] * has_leaks
+        cells += [_with_spread(it.spreads[name], it.show) for it in columns if name in it.spreads]
         table.add_row(*cells)
     yield table
     if choice:

@@ -1,10 +1,13 @@
 """Names frames, and words the rates and holders that every kind of report shows."""
 
 import os
+import re
 import unicodedata
 
+from ..judge.advice import where
 from ..judge.limits import first_to_its_limit
 from ..model.axis import axis_of
+from ..model.domains import DOMAINS
 from ..model.names import short_function, short_library, short_path
 from ..model.recording import Frame, Recording
 from ..model.result import Finding, RunResult
@@ -12,6 +15,7 @@ from ..model.units import format_amount, format_duration
 
 # Controls, and the marks that reverse the direction of what follows.
 _UNSAFE_CATEGORIES = ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")
+CODE_SPAN = re.compile(r"`([^`]+)`")
 RETENTION_TEXT = {
     "lost": "Nothing points to it any more: it is lost",
     "garbage": "Only reference cycles, which the disabled collector never frees",
@@ -52,8 +56,12 @@ def frame_label(frame: Frame) -> str:
 
 
 def interval_text(finding: Finding) -> str:
-    low, high = (axis_of(finding).amount(finding.kind, each) for each in finding.interval)
-    return "steady" if low == high else f"95%: {low} to {high}"
+    axis, (low, high) = axis_of(finding), finding.interval
+    ends = [axis.amount(finding.kind, each) for each in (low, high)]
+    if axis.is_rare(finding.kind, finding.per_iteration) and low > 0:
+        ends = [f"every {axis.gap(high)}", axis.gap(low)]
+        return "steady" if axis.gap(high) == axis.gap(low) else f"95%: {' to '.join(ends)}"
+    return "steady" if ends[0] == ends[1] else f"95%: {' to '.join(ends)}"
 
 
 def rate_text(finding: Finding) -> str:
@@ -61,6 +69,21 @@ def rate_text(finding: Finding) -> str:
     text = f"{axis.rate(finding.kind, finding.per_iteration)} ({interval_text(finding)})"
     hourly = "" if axis.is_clock else f", {format_amount(finding.kind, finding.per_hour)} an hour"
     return text + hourly
+
+
+def rate_figure(finding: Finding) -> tuple[str, str]:
+    """Return a rate as a heading and the figure that stands under it."""
+    axis, kind = axis_of(finding), finding.kind
+    if axis.is_rare(kind, finding.per_iteration):
+        return f"One {DOMAINS[kind].unit.removesuffix('s')} every", axis.gap(finding.per_iteration)
+    return axis.period.capitalize(), axis.amount(kind, finding.per_iteration)
+
+
+def top_leak_text(run: RunResult) -> str:
+    """Return the rate and place of the gravest leak, for a table. It is empty if there is none."""
+    return "".join(
+        axis_of(it).rate(it.kind, it.per_iteration) + where(it) for it in run.findings[:1]
+    )
 
 
 def held_by_text(finding: Finding) -> str | None:
@@ -114,6 +137,17 @@ def source_of(recording: Recording, frame: Frame) -> str:
 def matching_key(recording: Recording, frame: Frame) -> FrameKey:
     """Identify a frame across two runs, even if its checkout has moved or its lines shifted."""
     return frame.function, short_path(frame.file or ""), frame.library, source_of(recording, frame)
+
+
+def language_of(frame: Frame) -> str:
+    """Return `Python` or `Java`, or an empty string for native code and for a missing stack."""
+    if frame.library or frame.function.startswith("("):
+        return ""
+    # A Java frame has no file, or else one in the folder that its package names.
+    package = frame.function.rsplit(".", 2)[0].replace(".", "/") * (frame.function.count(".") > 1)
+    folder, name = os.path.split(frame.file or "")
+    is_in_package = "." in frame.function and folder == package and not name.endswith((".py", ">"))
+    return "Java" if not frame.file or is_in_package else "Python"
 
 
 def frame_kind(frame: Frame) -> str:

@@ -49,18 +49,17 @@ class TreeMemory:
         with self.pace.working():
             seconds = round(time.monotonic() - self._began, 3)
             sizes = {pid: procfs.proportional_bytes(pid, self._spool) for pid in pids}
-            pss, rss = map(sum, zip(*sizes.values(), strict=True))
+            pss, rss, file_pss = map(sum, zip(*sizes.values(), strict=True))
             if rss:  # or else they have all just ended
-                reading = TreeReading(
-                    seconds, len(pids), pss, rss, read_cgroup(pid=self._cgroup_pid), zombie_count
-                )
+                cgroup = read_cgroup(pid=self._cgroup_pid)
+                reading = TreeReading(seconds, len(pids), pss, rss, cgroup, zombie_count, file_pss)
                 add_tree_reading(self._launch, reading)
-        return {pid: own_pss for pid, (own_pss, _) in sizes.items() if own_pss}
+        return {pid: share.pss for pid, share in sizes.items() if share.pss}
 
     def _share_bytes(self, pid: int, with_files: bool) -> int:
         """Return one process's part of its tree's memory, as the limit counts it."""
         unreclaimable = None if with_files else procfs.unreclaimable_share_bytes(pid)
-        return unreclaimable or procfs.proportional_bytes(pid, self._spool)[0]
+        return unreclaimable or procfs.proportional_bytes(pid, self._spool).pss
 
     def measure(self, with_files: bool, limit_bytes: float) -> int:
         """Return the tree's PSS. That is slow to read, so RSS stands in while under the limit."""

@@ -154,14 +154,22 @@ def has_children(pid: int) -> bool:
     return any(read_text(f"{tasks}/{task}/children") for task in _list(tasks))
 
 
-def proportional_bytes(pid: int, left_out: str) -> tuple[int, int]:
-    """Return PSS and RSS, without the mappings of files whose path begins with `left_out`."""
-    pss = rss = 0
+class Share(NamedTuple):
+    pss: int
+    rss: int
+    file_pss: int  # the part of PSS that lies in mappings of files
+
+
+def proportional_bytes(pid: int, left_out: str) -> Share:
+    """Measure a process, without the mappings of files whose path begins with `left_out`."""
+    pss = rss = file_pss = 0
     for path, resident_kib, share_kib in _SMAPS_ENTRY.findall(read_text(f"/proc/{pid}/smaps")):
         if not path.startswith(left_out):
             pss, rss = pss + 1024 * int(share_kib), rss + 1024 * int(resident_kib)
-    # Another user's process hides its mappings, so its whole RSS stands in for both.
-    return (pss, rss) if rss else (memory_status(pid).get("VmRSS", 0),) * 2
+            file_pss += 1024 * int(share_kib) if path.startswith("/") else 0
+    if not rss:  # another user's process hides its mappings, so its whole RSS stands in for both
+        pss = rss = memory_status(pid).get("VmRSS", 0)
+    return Share(pss, rss, file_pss)
 
 
 def machine_memory_bytes() -> int | None:

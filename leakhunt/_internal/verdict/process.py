@@ -14,8 +14,9 @@ from ..judge.latency import stage_latencies
 from ..judge.ledger import Ledger
 from ..judge.limits import add_times_to_limits
 from ..judge.live_service import review_growth
-from ..judge.memory import add_resident_growth, describe_peak, filled_pages, split_rss
+from ..judge.memory import add_resident_growth, filled_pages, split_rss
 from ..judge.outputs import fail_if_only_errors
+from ..judge.peak import describe_peak
 from ..judge.plateaus import add_plateaus, length_to_settle
 from ..judge.remedies import apply_remedies, join_scattered
 from ..judge.rules import Evidence, apply_rules, decide

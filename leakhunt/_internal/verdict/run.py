@@ -30,7 +30,7 @@ def judge_run(stored: Run) -> Result:
     for launch in run.manifest.launches:
         _share_the_limit(launch, [each for each in runs if each.tree == launch.tree])
     commands = [describe_command(launch, run.recordings) for launch in run.manifest.launches]
-    choice = choose_allocator(run.recordings, runs, commands)
+    choice = choose_allocator(run, runs, commands)
     for each in runs:
         # What was measured replaces what could only be suggested.
         if choice and choice.winner and each.verdict == "fragmentation":

@@ -132,6 +132,17 @@ def test_async_and_unittest_tests_under_xdist(run_pytest):
         class TestOld(unittest.TestCase):
             def test_wrong(self):
                 self.assertEqual(1, 2)
+
+        class TestIsolated(unittest.IsolatedAsyncioTestCase):
+            async def asyncSetUp(self):
+                self.queue = asyncio.Queue()
+                self.addAsyncCleanup(asyncio.sleep, 0)
+
+            async def test_isolated(self):
+                await self.queue.put(bytes(500))
+
+            async def test_isolated_leak(self):
+                faults.allocate(96, 0)
         """,
         "-n2",
     )
@@ -139,6 +150,8 @@ def test_async_and_unittest_tests_under_xdist(run_pytest):
     assert "48 B an iteration at test_it.py:10" in outcomes["test_without_a_plugin"]
     assert outcomes["test_with_a_plugin"] == "passed"
     assert "1 != 2" in outcomes["test_wrong"]
+    assert outcomes["test_isolated"] == "passed"
+    assert "96 B an iteration at test_it.py:29" in outcomes["test_isolated_leak"]
 
 
 def test_other_outcomes_stand(run_pytest):

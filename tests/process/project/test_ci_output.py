@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -10,6 +11,10 @@ from pathlib import Path
 import pytest
 import yaml
 from places import ROOT
+
+from leakhunt._internal.judge.gate.gate import Budgets, apply_gate
+from leakhunt._internal.report.markdown import render_gate_summary
+from leakhunt._internal.workflows.outcome import open_run
 
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
 LEAKING = "import ctypes\nlibc = ctypes.CDLL(None)\ndef step(state, i):\n    libc.malloc(100)\n"
@@ -62,15 +67,49 @@ def test_actionlint_accepts_the_action_and_its_example(tmp_path):
     assert not any("${{" in step.get("run", "") for step in job["steps"])
 
 
+def test_a_summary_is_cut_to_what_github_shows(cli, tmp_path):
+    (tmp_path / "scenario.py").write_text(LEAKING)
+    cli("soak", "scenario.py", "--iterations", 1000, "--out", "run")
+    result = open_run(tmp_path / "run").result
+    result.gate = apply_gate(result, Budgets())
+    result.gate.checks *= 20_000
+    text = render_gate_summary(result, 1 << 20)
+    assert 1 << 19 < len(text.encode()) <= 1 << 20
+    assert "libc.malloc(100)" in text
+    assert "was cut to fit" in text
+    summary = tmp_path / "summary.md"
+    for room_bytes in (600, 50):
+        summary.write_text("." * ((1 << 20) - room_bytes))
+        cli("gate", "run", GITHUB_ACTIONS="true", GITHUB_STEP_SUMMARY=summary)
+        assert summary.stat().st_size <= 1 << 20
+        assert ("gate failed" in summary.read_text()) == (room_bytes == 600)
+
+
+def relocated_python(prefix):
+    """Lays out a Python as a container job has it: nothing tells it where its libpython is."""
+    library = Path(*sysconfig.get_config_vars("LIBDIR", "INSTSONAME"))
+    for folder in ("bin", "lib"):
+        (prefix / folder).mkdir(parents=True)
+    shutil.copy(library, prefix / "lib")
+    name = f"python{sysconfig.get_python_version()}"
+    (prefix / f"lib/lib{name}.so").symlink_to(library.name)
+    (prefix / "lib" / name).symlink_to(sysconfig.get_path("stdlib"))
+    source = b"int Py_BytesMain(int, char **); int main(int n, char **v) { Py_BytesMain(n, v); }"
+    compiler = ["cc", "-xc", "-", f"-L{prefix}/lib", f"-l{name}", "-o", prefix / "bin/python"]
+    subprocess.run(compiler, input=source, check=True)
+    return prefix / "bin/python"
+
+
 @pytest.fixture(scope="module")
 def runner(tmp_path_factory):
     """Runs a step of the action as GitHub does. leakhunt has been installed by its own."""
     temporary = tmp_path_factory.mktemp("runner temp")
+    host_python = relocated_python(temporary / "tool cache")
 
     def run_step(name, workspace, **inputs):
         (step,) = (each for each in ACTION["runs"]["steps"] if each.get("name") == name)
         values = {key: each["default"] for key, each in ACTION["inputs"].items()} | inputs
-        values["python-path"] = sys.executable
+        values["python-path"] = host_python
         settings = {
             key: values[re.search(r"([\w-]+) }}", text)[1]] for key, text in step["env"].items()
         }
@@ -84,6 +123,7 @@ def runner(tmp_path_factory):
             # The dependencies come from the tests' own environment, with no network.
             "PYTHONPATH": sysconfig.get_path("purelib"),
             "PIP_NO_INDEX": "1",
+            "PIP_LOG": temporary / "pip.log",
             "PIP_NO_BUILD_ISOLATION": "0",
         }
         return subprocess.run(
@@ -95,9 +135,20 @@ def runner(tmp_path_factory):
             check=False,
         )
 
-    done = run_step("Install leakhunt", temporary, **{"install-allocators": "jemalloc"})
+    inputs = {"install-allocators": "jemalloc", "extras": "prometheus, gpu"}
+    done = run_step("Install leakhunt", temporary, **inputs)
     assert done.returncode == 0, done.stderr
+    run_step.temporary = temporary
     return run_step
+
+
+def test_the_action_installs_extras_for_a_python_that_finds_its_own_library(runner):
+    python = runner.temporary / "leakhunt-venv/bin/python"
+    maps = subprocess.check_output([python, "-c", "print(open('/proc/self/maps').read())"], env={})
+    assert b"tool cache/lib/libpython" in maps
+    log = (runner.temporary / "pip.log").read_text()
+    assert "satisfied: nvidia-ml-py" in log
+    assert "satisfied: unearth" not in log
 
 
 @pytest.mark.parametrize(

@@ -118,6 +118,27 @@ def descriptors(soaked):
 
 
 @pytest.fixture(scope="session")
+def mixed(soaked):
+    """Leaks descriptors, which come first, and also memory and now and then a thread."""
+    source = """
+        import os, threading
+
+        KEPT, NEVER = [], threading.Event()
+
+        def open_log():
+            os.open(os.devnull, os.O_RDONLY)
+
+        def step(state, i):
+            KEPT.append(bytes(300))
+            if i % 10 == 0:
+                open_log()
+            if i % 100 == 0:
+                threading.Thread(target=NEVER.wait, daemon=True).start()
+    """
+    return soaked("mixed", source, iterations=4000)
+
+
+@pytest.fixture(scope="session")
 def failed_setup(soaked):
     source = "def setup(): raise ValueError('no model')\ndef step(state, i): pass"
     return soaked("failed", source, status=3)

@@ -6,6 +6,7 @@ import re
 import pytest
 from msgspec.structs import replace
 from playwright.sync_api import expect
+from report_page import box, caption_bytes, drag, html_of, width_of
 
 from leakhunt._internal.judge.gate.gate import Budgets, apply_gate
 from leakhunt._internal.model.recording import Recording, Run
@@ -21,35 +22,6 @@ from leakhunt._internal.report.html import render_html
 from leakhunt._internal.verdict.run import judge_run
 
 PIXELS_OF_CANVAS = "(canvas) => canvas.toDataURL()"
-
-
-def html_of(outcome):
-    return (outcome.folder / "report.html").read_text()
-
-
-def box(page, function):
-    return page.locator(f'#flame g[name^="{function} "]')
-
-
-def width_of(page, function):
-    return float(box(page, function).first.get_attribute("width"))
-
-
-def caption_bytes(page):
-    return parse_size(
-        re.search(r": ([\d.,]+ \w*B)", page.inner_text("#flame-caption"))[1].replace(",", "")
-    )
-
-
-def drag(page, start_share, end_share, chart="#memory-chart"):
-    area = page.locator(f"{chart} .u-over")
-    area.scroll_into_view_if_needed()
-    bounds = area.bounding_box()
-    y = bounds["y"] + bounds["height"] / 2
-    page.mouse.move(bounds["x"] + start_share * bounds["width"], y)
-    page.mouse.down()
-    page.mouse.move(bounds["x"] + end_share * bounds["width"], y, steps=4)
-    page.mouse.up()
 
 
 @pytest.fixture
@@ -102,6 +74,14 @@ def test_change_since_warm_up_leaves_out_what_was_there_before(page):
     before = parse_size(files.inner_text())
     page.check("#change")
     assert parse_size(files.inner_text().replace(",", "").lstrip("-")) < before / 2
+
+
+def test_change_since_warm_up_draws_other_allocators_only_when_asked(page):
+    legend = page.locator("#memory-chart .legend")
+    page.check("#change")
+    expect(legend).not_to_contain_text("RSS, jemalloc")
+    page.check("#overlay")
+    expect(legend).to_contain_text("RSS, jemalloc")
 
 
 def test_switching_allocator_changes_the_verdict_the_overlay_and_the_stacks(page, leaking):
@@ -203,14 +183,6 @@ def test_dragging_shows_what_was_allocated_then_and_never_freed(page):
     assert page.locator("#memory-chart .u-select").bounding_box()["width"] > 100
 
 
-def test_a_stretch_can_be_typed_and_is_cut_to_the_run(page):
-    page.fill("[name=from]", "0")
-    page.fill("[name=to]", "999999")
-    page.keyboard.press("Enter")
-    expect(page.locator("#flame-caption")).to_contain_text("between iterations 0 and 6,000")
-    assert width_of(page, "preprocess") > width_of(page, "infer")
-
-
 def test_two_processes_of_one_run_can_be_compared(page):
     page.select_option("#against", label="jemalloc")
     expect(page.locator("#flame-caption")).to_contain_text(re.compile("against .* in jemalloc"))
@@ -253,7 +225,7 @@ def advised(leaking):
     )
     run.peak_rss = 750 * MIB
     run.peak = PeakMoment(rss=run.peak_rss, stage="setup", iteration=None, holders=[holder])
-    run.suggestions = ["Turn the arena off."]
+    run.suggestions = ["Turn the arena off.", "Run `leakhunt <b>inspect`."]
     size, pace = Spread(45 * MIB, 44 * MIB, 47 * MIB), Spread(1, 1, 1)
     row = AllocatorRow(
         allocator="jemalloc",
@@ -276,6 +248,8 @@ def test_the_peak_the_advice_and_the_gate_are_drawn(open_page, advised):
     verdict = page.locator(".verdict:visible")
     expect(verdict).to_contain_text("RSS reached 750 MiB in setup, with 700 MiB allocated")
     expect(verdict).to_contain_text("Turn the arena off.")
+    expect(verdict.locator(".next code").last).to_have_text("leakhunt <b>inspect")
+    assert "`" not in verdict.inner_text()
     expect(page.locator("#peak-0 .blamed")).to_be_visible()
     expect(page.locator("#allocators .winner")).to_contain_text("45 MiB (44 MiB to 47 MiB)")
     assert page.inner_text("#allocators pre").splitlines() == ["RUN a", "ENV B=c"]
@@ -349,3 +323,41 @@ def test_a_process_that_recorded_nothing_can_be_switched_to_and_from(open_page, 
     page.click("#theme")
     page.select_option("#process", index=0)
     assert width_of(page, "infer") > 500
+
+
+@pytest.mark.parametrize("width", [360, 820])
+def test_the_details_box_shows_the_whole_line_and_nothing_covers_it(open_page, leaking, width):
+    run = copy.deepcopy(leaking.run)
+    run.manifest.scenario = "a_scenario_whose_name_is_long_enough_to_crowd_the_header_" * 2
+    for lines in run.recordings[0].sources.values():
+        lines.update({number: f"{text}  # {'long ' * 30}end" for number, text in lines.items()})
+    page = open_page(render_html(run, judge_run(run)), viewport={"width": width, "height": 600})
+    page.locator("#flame").press("ArrowDown")
+    details = page.locator("#flame-details")
+    expect(details).to_contain_text("long end")
+    expect(details).to_be_in_viewport(ratio=1)
+    assert details.evaluate("(it) => it.scrollHeight <= it.clientHeight")
+    assert details.evaluate("""(it) => {
+        const { left, top } = it.getBoundingClientRect();
+        return document.elementFromPoint(left + 4, top + 2) === it;
+    }""")
+    assert width < 800 or page.locator("header").bounding_box()["height"] < 56
+
+
+def luminance(colour):
+    shares = [int(each) / 255 for each in re.findall(r"\d+", colour)[:3]]
+    return sum(
+        w * ((c + 0.055) / 1.055) ** 2.4 for w, c in zip((0.21, 0.72, 0.07), shares, strict=True)
+    )
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_the_keyboards_place_stands_out_from_the_other_boxes(open_page, leaking, theme):
+    page = open_page(html_of(leaking), color_scheme=theme)
+    page.keyboard.press("Tab")
+    page.locator("#flame").press("ArrowDown")
+    paints = "(rects) => rects.map((it) => getComputedStyle(it)).map((it) => [it.fill, it.stroke])"
+    ((fill, outline),) = page.locator("#flame .current rect").evaluate_all(paints)
+    others = page.locator("#flame g:not(.current) rect").evaluate_all(paints)
+    for other in (outline, *(each for each, _ in others)):
+        assert (luminance(other) + 0.05) / (luminance(fill) + 0.05) > 4.5

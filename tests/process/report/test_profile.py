@@ -69,3 +69,23 @@ def test_a_leak_has_survivors_of_every_age_and_a_filled_cache_only_old_ones(leak
     assert any(cache.survivors[:4])
     assert not any(cache.survivors[4:])
     assert cache.fit is None
+
+
+def test_latencies_leave_out_the_iterations_that_served_the_inspection(soaked):
+    # Tuples come from a free list, so their true origin is traced in more iterations.
+    source = """
+        import time
+
+        KEPT = []
+
+        def step(state, i):
+            KEPT.append((i, float(i)))
+            if i >= 3000:
+                open(__file__ + ".went-on", "w").close()
+                time.sleep(0.01)
+    """
+    outcome = soaked("inspected", source, iterations=3000)
+    assert list(outcome.folder.parent.glob("*.went-on"))
+    recording = outcome.run.recordings[0]
+    tallies = (*recording.latency_thin.values(), *recording.latency_dense.values())
+    assert sum(sum(each.count) for each in tallies) == 3000

@@ -81,6 +81,24 @@ def test_arrays_may_supply_some_inputs(feeds_for, tmp_path):
 
 
 @pytest.mark.parametrize(
+    "graph",
+    [
+        """(float[B, 2] x, optional(float[B, 2]) extra) => (bool y, float[B, 2] z)
+        { y = OptionalHasElement(extra)  z = Identity(x) }""",
+        """(float[B, 2] x, float[B, 2] extra) => (float[B, 2] y)
+        <float[1, 2] extra = {0, 0}> { y = Add(x, extra) }""",
+    ],
+    ids=["of an optional type", "with a default"],
+)
+def test_an_optional_input_is_left_out_unless_it_is_supplied(feeds_for, tmp_path, graph):
+    assert [set(feed) for feed in feeds_for(graph)] == [{"x"}, {"x"}]
+    np.savez(tmp_path / "given.npz", extra=np.ones((1, 2)))
+    (feed,) = feeds_for(graph, inputs=str(tmp_path / "given.npz"))
+    assert feed["extra"].tolist() == [[1, 1]]
+    assert feed["x"].shape == (1, 2)
+
+
+@pytest.mark.parametrize(
     ("graph", "parameters", "message"),
     [
         (ODD, {}, "Supply wave, other with --param inputs=FILE.npz"),

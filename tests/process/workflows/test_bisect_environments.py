@@ -75,6 +75,48 @@ def test_uv_is_asked_when_only_it_has_the_credentials(wheels, monkeypatch):
     assert "401" in found[1][0]
 
 
+@pytest.fixture
+def uv_settings(wheels, tmp_path, monkeypatch):
+    def write(text):
+        monkeypatch.delenv("UV_NO_CONFIG")
+        (tmp_path / "uv.toml").write_text(text)
+        monkeypatch.setenv("UV_CONFIG_FILE", str(tmp_path / "uv.toml"))
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("strategy", "expected"),
+    [
+        ("first-index", "1.0 1.3 1.10"),
+        ("unsafe-first-match", "1.0 1.2 1.3 1.5 1.9rc1 1.9 1.10"),
+        ("unsafe-best-match", "1.0 1.2 1.3 1.5 1.9rc1 1.9 1.10"),
+    ],
+)
+def test_uvs_own_settings_say_which_of_two_indexes_count(
+    wheels, tmp_path, uv_settings, strategy, expected
+):
+    for version in ("1.0", "1.3", "1.10"):
+        write_wheel(tmp_path / "private", "lib", version)
+    with serve_index(tmp_path / "private") as private, serve_index(wheels) as public:
+        uv_settings(
+            f'index-strategy = "{strategy}"\n'
+            f'index = [{{url = "{private}"}}, {{url = "{public}", default = true}}]'
+        )
+        found = listing()
+    assert (versions(found), found[1]) == (expected, [])
+
+
+def test_a_flat_index_is_read_and_no_release_is_built(wheels, uv_settings):
+    (wheels / "lib-1.4.tar.gz").write_text("Building this would fail.")
+    with serve_index(wheels, as_json=False) as url:
+        flat = url.replace("/simple", "/simple/lib/")
+        uv_settings(f'index = [{{url = "{flat}", format = "flat", default = true}}]')
+        found = listing()
+    assert versions(found) == "1.0 1.2 1.4 1.9 1.10"
+    assert "Only uv could read an index" in found[1][0]
+
+
 def test_a_wrong_password_is_reported_and_not_quoted(wheels, monkeypatch):
     with serve_index(wheels, login="me:swordfish") as url:
         monkeypatch.setenv("UV_DEFAULT_INDEX", url.replace("//", "//token123:wrong@"))

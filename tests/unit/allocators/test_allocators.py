@@ -66,4 +66,31 @@ def test_a_winner_must_lead_beyond_the_noise(system, jemalloc, winner):
 def test_a_leak_under_every_allocator_is_the_programs():
     choice = choose([200], [50], sites=[leak(3000)])
     assert choice.winner is None
-    assert "the program's" in choice.summary
+    assert "the program's. Fix the leak, then choose an allocator." in choice.summary
+
+
+def compare(change):
+    """Compares a run under the system's allocator with one that differs by `change` alone."""
+    recordings = [record(3000, slack=10**8, allocator=name) for name in ("system", "jemalloc")]
+    change(*(each.history for each in recordings))
+    return judge_run(Run(Manifest(1, "", "app.py", ""), recordings)).allocators
+
+
+def test_pages_of_files_make_no_winner():
+    def keep_more_files(system, _):
+        system.rss = [each + 300 * 10**6 for each in system.rss]
+
+    choice = compare(keep_more_files)
+    assert choice.winner is None
+    assert choice.rows[0].steady_anonymous == choice.rows[1].steady_anonymous
+
+
+@pytest.mark.parametrize(("cpu_factor", "is_busy"), [(1.03, True), (2.2, False)])
+def test_a_slower_run_with_the_same_cpu_time_is_put_down_to_the_machine(cpu_factor, is_busy):
+    def slow_down(_, jemalloc):
+        jemalloc.seconds = [2.2 * each for each in jemalloc.seconds]
+        jemalloc.cpu_seconds = [cpu_factor * each for each in jemalloc.cpu_seconds]
+
+    choice = compare(slow_down)
+    assert ("machine was probably busy" in choice.summary) == is_busy
+    assert choice.rows[1].cpu_seconds.median == pytest.approx(cpu_factor / 1000)

@@ -6,11 +6,11 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ...model.axis import axis_of
+from ...model.axis import TICKS_PER_HOUR, Axis, axis_of
 from ...model.domains import Unit, kinds_in
 from ...model.recording import derive
 from ...model.result import Check, Finding, Growth, RunResult
-from ...model.units import format_duration, format_in
+from ...model.units import format_duration, format_in, format_size
 from ...privacy.commands import is_former_name
 from ..advice import culprit, where
 from ..identity import is_same_leak, pair_findings
@@ -158,8 +158,8 @@ class _Allowance:
     is_hourly: bool = False
 
     def text(self, rate: float) -> str:
-        period = "hour" if self.is_hourly else "iteration"
-        return f"{format_in(self.unit, rate)} an {period}"
+        per_iteration = rate / TICKS_PER_HOUR if self.is_hourly else rate
+        return Axis(self.is_hourly).rate(kinds_in(self.unit)[0], per_iteration)
 
     def rates(self, leak: Finding, before: Finding | None = None) -> tuple[float, float, float]:
         """Return the low end, the estimate and the high end. A known leak counts only its rise."""
@@ -192,7 +192,7 @@ def _leak_text(leak: Finding) -> str:
 
 
 def _was(before: Finding) -> str:
-    return f"{axis_of(before).amount(before.kind, before.per_iteration)} in the baseline"
+    return f"{axis_of(before).rate(before.kind, before.per_iteration)} in the baseline"
 
 
 def _measured_text(
@@ -209,7 +209,7 @@ def _measured_text(
     if len(counted) == 1:
         return f"Leaks {total}{site(*counted[0])}"
     sites = [
-        format_in(allowance.unit, rate) + site(*each)
+        (format_size(rate) if allowance.unit == "bytes" else allowance.text(rate)) + site(*each)
         for rate, each in zip(rates, counted[:_SITES_NAMED], strict=False)
     ]
     more = [f"and {len(counted) - len(sites)} more"] * (len(counted) > len(sites))

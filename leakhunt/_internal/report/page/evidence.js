@@ -10,7 +10,7 @@ function drawLevel(host, process, { unit, live, fit }) {
       colour: "ink",
       dash: DASH,
       width: 1.25,
-      fixedText: axis.rate(fit.per_iteration, (amount) => formatAmount(unit, amount)),
+      fixedText: axis.rate(unit, fit.per_iteration),
       values: timeline.iteration.map((at) =>
         at >= fit.since_iteration && fitted(at) >= 0 ? fitted(at) : null,
       ),

@@ -14,12 +14,14 @@ function pathTo(box) {
 class Flame {
   #host = byId("flame");
   #view;
-  #zoomPath = [];
+  #onZoom;
   #root;
   #current;
   #groups = new Map();
 
-  constructor() {
+  /** `onZoom` is given the frames that lead to the box that the reader zoomed in on. */
+  constructor(onZoom) {
+    this.#onZoom = onZoom;
     // The library's own zoom could only widen the boxes that it was given, so it never sees a click.
     const onClick = (event) => {
       event.stopPropagation();
@@ -32,10 +34,9 @@ class Flame {
   }
 
   /** `view` has the samples, how to `format` an amount, and which frames `matches` a search. */
-  show(view, { keepsZoom }) {
+  show(view) {
     this.#view = view;
-    if (!keepsZoom) this.#zoomPath = [];
-    this.draw();
+    return this.draw();
   }
 
   #boxAt(event) {
@@ -44,8 +45,7 @@ class Flame {
   }
 
   #zoom(box) {
-    this.#zoomPath = pathTo(box);
-    this.draw();
+    this.#onZoom(pathTo(box));
   }
 
   #onKey(event) {
@@ -74,10 +74,12 @@ class Flame {
     this.#groups.get(this.#current)?.classList.remove("current");
     this.#groups.get(box)?.classList.add("current");
     this.#current = box;
-    const { label, source } = frames[box.frame] ?? { label: "All stacks" };
+    const { label = "All stacks", short = label, source } = frames[box.frame] ?? {};
     const rate = box.rate ? `, ${this.#view.formatRate(box.rate)}` : "";
     const amount = `${this.#amount(box)} (${formatShare(box.value / this.#root.value)})${rate}`;
-    byId("flame-details").textContent = `${label}: ${amount}${source ? `\n    ${source}` : ""}`;
+    // A C++ signature can fill the box, so it comes after the amount and the line.
+    const lines = [`${short}: ${amount}`, source && `    ${source}`, short !== label && label];
+    byId("flame-details").textContent = lines.filter(Boolean).join("\n");
   }
 
   #classes(box) {
@@ -100,8 +102,9 @@ class Flame {
     return { box, name, value: box.isCaller ? zoomed.value : box.value, children };
   }
 
+  /** Returns whether a box that was drawn matches the search, and the matches' width in the zoom. */
   draw() {
-    const { samples, isInverted } = this.#view;
+    const { samples, isInverted, zoomPath } = this.#view;
     const host = this.#host;
     // The height is held while the graph is empty, or the page would shorten and scroll.
     host.style.height = `${host.offsetHeight}px`;
@@ -109,11 +112,11 @@ class Flame {
     host.hidden = !samples.length;
     byId("flame-details").hidden = !samples.length;
     byId("reset-zoom").disabled = true;
-    if (!samples.length) return;
+    if (!samples.length) return null;
 
     const width = host.clientWidth;
     const leastShare = NARROWEST_BOX_PIXELS / width;
-    const { root, zoomed } = foldSamples(samples, this.#zoomPath, isInverted, leastShare);
+    const { root, zoomed } = foldSamples(samples, zoomPath, isInverted, leastShare);
     const chart = charts.flamegraph().width(width).cellHeight(ROW_HEIGHT).inverted(true);
     chart.transitionDuration(0).label((node) => node.data.name);
     charts.select(host).datum(this.#drawable(root, zoomed)).call(chart);
@@ -130,5 +133,6 @@ class Flame {
     byId("reset-zoom").disabled = zoomed === root;
     this.#root = root;
     this.#point(zoomed);
+    return { hasMatch: Boolean(host.querySelector(".match")), matchedInZoom: zoomed.matched };
   }
 }

@@ -37,21 +37,28 @@ function formatDuration(seconds) {
     [1, 1e-3, "ms"],
     [120, 1, "s"],
     [7200, 60, "min"],
+    [172800, 3600, "h"],
   ];
-  const [, unitSeconds, unit] = scales.find(([limit]) => seconds < limit) ?? [0, 3600, "h"];
+  const [, unitSeconds, unit] = scales.find(([limit]) => seconds < limit) ?? [0, 86400, "days"];
   return seconds ? `${formatNumber(seconds / unitSeconds)} ${unit}` : "0 s";
 }
 
 /** Words a process's progress: in iterations, or in seconds if its data are in clock ticks. */
 function axisOf({ isClock, iterationsPerHour }) {
+  const position = (iteration) => (isClock ? iteration / report.ticksPerSecond : iteration);
+  const length = (iterations) =>
+    isClock ? formatDuration(position(iterations)) : `${formatNumber(iterations)} iterations`;
+  const rate = (unit, perIteration) => {
+    const amount = perIteration * (isClock ? iterationsPerHour : 1);
+    if (unit !== "bytes" && amount > 0 && amount < report.rareCount)
+      return `one ${unit.slice(0, -1)} every ${length(1 / perIteration)}`;
+    return `${formatAmount(unit, amount)} ${isClock ? "an hour" : "an iteration"}`;
+  };
   return {
     noun: isClock ? "seconds" : "iterations",
     scale: isClock ? "seconds" : "count",
-    position: (iteration) => (isClock ? iteration / report.ticksPerSecond : iteration),
-    rate: (perIteration, format) =>
-      isClock
-        ? `${format(perIteration * iterationsPerHour)} an hour`
-        : `${format(perIteration)} an iteration`,
+    position,
+    rate,
   };
 }
 

@@ -3,19 +3,29 @@
 const COPIED_NOTICE_MILLISECONDS = 1500;
 
 const explorer = new Explorer();
-const timeline = new Timeline((stretch) => explorer.showStretch(stretch));
+const showStacks = () => explorer.show(report.processes[shownIndex], timeline.period);
+const timeline = new Timeline(showStacks);
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 let shownIndex;
 
-function showProcess(index) {
-  shownIndex = index;
+/** Draws the whole page from the choices in its URL. */
+function showChoices() {
+  const own = report.processes.slice(0, report.evidence.length); // the rest are another run's
+  const chosenIndex = own.findIndex(({ label }) => label === choices.get("process"));
+  shownIndex = chosenIndex < 0 ? report.first : chosenIndex;
+  if (byId("process")) byId("process").value = shownIndex;
   for (const part of document.querySelectorAll("[data-process]"))
-    part.hidden = Number(part.dataset.process) !== index;
-  drawEvidence(index);
-  drawWatch(index);
-  drawTree(index);
-  timeline.show(report.processes[index]);
-  explorer.show(report.processes[index]);
+    part.hidden = Number(part.dataset.process) !== shownIndex;
+  drawEvidence(shownIndex);
+  drawWatch(shownIndex);
+  drawTree(shownIndex);
+  timeline.show(report.processes[shownIndex]);
+  showStacks();
+}
+
+function chooseProcess(index) {
+  choices.set({ process: report.processes[index].label }, { isNewPage: true });
+  showChoices();
 }
 
 function redraw() {
@@ -42,12 +52,17 @@ async function copy(button) {
 for (const button of document.querySelectorAll(".copy")) button.onclick = () => copy(button);
 for (const card of document.querySelectorAll(".verdict .card"))
   card.ontoggle = () => drawEvidence(shownIndex);
-byId("process")?.addEventListener("change", (event) => showProcess(Number(event.target.value)));
+byId("process")?.addEventListener("change", (event) => chooseProcess(event.target.value));
 for (const button of document.querySelectorAll("[data-shows]"))
   button.onclick = () => {
-    if (byId("process")) byId("process").value = button.dataset.shows;
-    showProcess(Number(button.dataset.shows));
+    chooseProcess(button.dataset.shows);
     scrollTo(0, 0);
+  };
+// Following a link within the page would replace the choices in the URL.
+for (const link of document.querySelectorAll('a[href^="#"]'))
+  link.onclick = (event) => {
+    event.preventDefault();
+    byId(link.hash.slice(1)).scrollIntoView();
   };
 prefersDark.onchange = redraw;
 byId("theme").onclick = () => {
@@ -57,8 +72,8 @@ byId("theme").onclick = () => {
   redraw();
 };
 
-// A browser restores the switcher when the page is reloaded.
-showProcess(Number(byId("process")?.value ?? report.first));
+addEventListener("popstate", showChoices);
+showChoices();
 
 let drawnWidth = document.body.clientWidth;
 addEventListener("resize", () => {

@@ -9,6 +9,7 @@ const WHOLE_STEPS = Array.from({ length: 16 }, (_, power) =>
   [1, 2, 5].map((each) => each * 10 ** power),
 ).flat();
 const CLOCK_STEPS = [2, 5, 10, 20, 60, 120, 300, 600, 1200, 3600, 7200, 21600, 43200, 86400];
+const LEAST_DRAG_PIXELS = 4;
 const WEEK_SECONDS = 604800;
 const SUBSECOND_STEPS = WHOLE_STEPS.slice(0, 28).map((each) => each / 1e9);
 
@@ -145,6 +146,34 @@ function moveCursorByKeys(host, plot, xs) {
   };
 }
 
+function markSelection(plot, left, right) {
+  plot.setSelect({ left, width: right - left, top: 0, height: plot.over.clientHeight }, false);
+}
+
+/** uPlot's own dragging knows only the mouse. Pointer events are the same for a finger or a pen. */
+function selectByDragging(plot, { onSelect, onNoSelection }) {
+  const { over } = plot;
+  let start = null;
+  const placeOf = ({ clientX }) =>
+    Math.max(0, Math.min(over.clientWidth, clientX - over.getBoundingClientRect().left));
+  const endsAt = (event) => [start, placeOf(event)].sort((one, other) => one - other);
+  over.onpointerdown = (event) => {
+    if (event.button !== 0) return;
+    start = placeOf(event);
+    over.setPointerCapture(event.pointerId);
+  };
+  over.onpointermove = (event) => {
+    if (start !== null) markSelection(plot, ...endsAt(event));
+  };
+  over.onpointerup = over.onpointercancel = (event) => {
+    if (start === null) return;
+    const [left, right] = endsAt(event);
+    start = null;
+    if (event.type === "pointercancel" || right - left < LEAST_DRAG_PIXELS) onNoSelection();
+    else onSelect(plot.posToVal(left, "x"), plot.posToVal(right, "x"));
+  };
+}
+
 /**
  * Replaces what `host` shows. Each of `chart.lines` has a label, a colour and values; where it
  * is stacked, `heights` are drawn and `values` are read out.
@@ -193,12 +222,11 @@ function drawPlot(host, chart) {
       cursor: {
         y: false,
         points: { show: false },
-        drag: { x: Boolean(chart.onSelect), y: false, setScale: false },
         sync: {
           key: chart.syncKey,
           filters: { pub: (type) => type === "mousemove" || type === "mouseleave" },
         },
-        bind: { dblclick: () => null },
+        bind: { mousedown: () => null, dblclick: () => null },
       },
       scales: {
         x: { time: false, range: chart.xRange ?? [xs[0], xs.at(-1)] },
@@ -216,13 +244,6 @@ function drawPlot(host, chart) {
       hooks: {
         draw: [(drawn) => drawMarks(drawn, chart), (drawn) => labelBands(drawn, chart)],
         setCursor: [(drawn) => readOut(drawn.cursor.idx)],
-        setSelect: [
-          (drawn) => {
-            const { left, width } = drawn.select;
-            if (width > 0)
-              chart.onSelect?.(drawn.posToVal(left, "x"), drawn.posToVal(left + width, "x"));
-          },
-        ],
       },
     },
     [xs, ...painted.map((line) => line.heights ?? line.values)],
@@ -230,5 +251,6 @@ function drawPlot(host, chart) {
   );
   plotsByHost.set(host, plot);
   moveCursorByKeys(host, plot, xs);
+  if (chart.onSelect) selectByDragging(plot, chart);
   return plot;
 }

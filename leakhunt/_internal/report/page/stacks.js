@@ -4,6 +4,17 @@ const { frames } = report.stacks;
 const MOST_BOXES = 1500;
 const stacksByNode = new Map();
 
+function frameChoice(keeps, label) {
+  return { keeps, standIn: frames.push({ label, kind: "root", match: label }) - 1 };
+}
+
+const FRAME_CHOICES = {
+  "your code": frameChoice(({ kind }) => kind === "own", "(none of your code)"),
+  Python: frameChoice(({ language }) => language === "Python", "(no Python frames)"),
+  Java: frameChoice(({ language }) => language === "Java", "(no Java frames)"),
+  native: frameChoice(({ kind }) => kind === "native", "(no native frames)"),
+};
+
 /** Returns the frame numbers of the stack that ends at `leaf`, outermost first. */
 function stackAt(leaf) {
   if (!stacksByNode.has(leaf)) {
@@ -29,24 +40,33 @@ function threadShare(threads, wanted) {
   return (threads.find(([name]) => name === wanted)?.[1] ?? 0) / (total || 1);
 }
 
+/** Keeps only some frames of a stack. One with none left gets a stand-in, so the total holds. */
+function cutStack(stack, { keeps, standIn }) {
+  const kept = stack.filter((frame) => keeps(frames[frame]));
+  return kept.length ? kept : [standIn];
+}
+
 /** A sample is a stack with its `weight`, which is its width, and its `rate` or its `change`. */
-function samplesOf({ rows, iterationsPerHour }, query) {
-  const { measure, isHourly, stretch, kinds, stage, thread, library } = query;
+function samplesOf({ rows }, query) {
+  const { measure, scale = 1, period, kinds, keptFrames } = query;
+  const { stage = null, thread = null, library = null } = query;
   const samples = [];
   rows.stack.forEach((leaf, row) => {
     if (!kinds.includes(rows.kind[row]) || (stage !== null && rows.stage[row] !== stage)) return;
     const share = thread === null ? 1 : threadShare(rows.threads[row], thread);
     const amount =
-      measure === "stretch" ? survivingFrom(rows.windows[row], stretch) : rows[measure][row];
+      measure === "period" ? survivingFrom(rows.windows[row], period) : rows[measure][row];
     if (!(amount * share > 0)) return;
-    const stack = stackAt(leaf);
-    if (library !== null && !stack.some((frame) => frames[frame].library === library)) return;
+    const whole = stackAt(leaf);
+    if (library !== null && !whole.some((frame) => frames[frame].library === library)) return;
+    const stack = keptFrames ? cutStack(whole, FRAME_CHOICES[keptFrames]) : whole;
     const rate = measure === "growth" ? rows.rate[row] * share : 0;
-    const weight = amount * share * (isHourly ? iterationsPerHour : 1);
-    samples.push({ stack, kind: rows.kind[row], weight, rate, change: 0 });
+    samples.push({ stack, kind: rows.kind[row], weight: amount * share * scale, rate, change: 0 });
   });
   return samples;
 }
+
+const totalWeight = (samples) => samples.reduce((total, sample) => total + sample.weight, 0);
 
 /** Weighs each stack by the size of its change, so that what only one side has is still drawn. */
 function differenceOf(samples, baseSamples) {
@@ -67,14 +87,6 @@ function differenceOf(samples, baseSamples) {
   for (const sample of baseSamples) addChange(sample, -1);
   const changed = [...changes.values()].filter(({ change }) => Math.abs(change) > 1e-9);
   return changed.map((sample) => ({ ...sample, weight: Math.abs(sample.change) }));
-}
-
-/** Says of each frame whether it has the text. It is no pattern: C++ names have operators. */
-function matchingFrames(text) {
-  const wanted = text.toLowerCase();
-  return frames.map(({ label, library = "", source = "" }) =>
-    `${label}\n${library}\n${source}`.toLowerCase().includes(wanted),
-  );
 }
 
 function makeBox(frame, parent) {

@@ -35,30 +35,31 @@ function stageLines({ stageSeries, isClock }) {
 class Timeline {
   #process;
   #plots = [];
-  #stretch = null;
-  #onStretch;
+  #form;
 
-  /** `onStretch` is given the checkpoints at the two ends of what the reader chose. */
-  constructor(onStretch) {
-    this.#onStretch = onStretch;
-    for (const id of ["axis", "change", "overlay"]) byId(id).onchange = () => this.draw();
-    byId("stretch").onsubmit = (event) => {
-      event.preventDefault();
-      const { from, to } = event.target.elements;
-      const ends = [from.valueAsNumber, to.valueAsNumber];
-      this.#choose(this.#typedXs, Math.min(...ends), Math.max(...ends));
+  /** `onPeriod` is called when the reader has chosen a period, or cleared it. */
+  constructor(onPeriod) {
+    this.#form = new PeriodForm(() => {
+      this.#markPeriod();
+      onPeriod();
+    });
+    for (const id of ["axis", "change", "overlay"])
+      byId(id).onchange = ({ target }) => {
+        recordControl(target);
+        this.draw();
+      };
+    byId("timeline").onkeydown = ({ key }) => {
+      if (key === "Escape") this.#form.clear();
     };
+  }
+
+  get period() {
+    return this.#form.period;
   }
 
   /** What the timeline is drawn against. */
   get #axis() {
     return this.#process.isClock ? "seconds" : byId("axis").value;
-  }
-
-  /** The checkpoints, in the unit that the reader types. */
-  get #typedXs() {
-    const { isClock, timeline } = this.#process;
-    return isClock ? timeline.seconds.map((each) => Number(each.toFixed(2))) : timeline.iteration;
   }
 
   /** The processes to overlay. One that counts other iterations can share only an axis of time. */
@@ -70,38 +71,20 @@ class Timeline {
 
   show(process) {
     this.#process = process;
-    this.#stretch = null;
-    byId("stretch").reset();
+    this.#form.show(process);
     byId("timeline").hidden = !hasTimeline(process);
     byId("timeline-subject")?.replaceChildren(process.label);
     byId("axis").parentElement.hidden = process.isClock;
-    byId("stretch-unit").textContent = axisOf(process).noun;
-    for (const field of byId("stretch").querySelectorAll("input"))
-      field.step = process.isClock ? "any" : 1;
     this.draw();
   }
 
-  /** Survivors are kept by the window between two checkpoints, so the ends move out to those. */
-  #choose(xs, from, to) {
-    const before = xs.findLastIndex((x) => x <= from);
-    const first = Math.min(xs.length - 2, Math.max(0, before));
-    const last = Math.max(first + 1, to > xs.at(-1) ? xs.length - 1 : xs.findIndex((x) => x >= to));
-    this.#stretch = { first, last };
-    const fields = byId("stretch").elements;
-    fields.from.value = this.#typedXs[first];
-    fields.to.value = this.#typedXs[last];
-    this.#markStretch();
-    this.#onStretch(this.#stretch);
-  }
-
-  #markStretch() {
-    if (!this.#stretch) return;
+  #markPeriod() {
+    if (!hasTimeline(this.#process)) return;
+    const { first = 0, last = 0 } = this.period ?? {};
     const xs = this.#process.timeline[this.#axis];
     for (const plot of this.#plots) {
-      const [left, right] = [this.#stretch.first, this.#stretch.last].map((at) =>
-        plot.valToPos(xs[at], "x"),
-      );
-      plot.setSelect({ left, width: right - left, top: 0, height: plot.over.clientHeight }, false);
+      const [left, right] = [first, last].map((at) => plot.valToPos(xs[at], "x"));
+      markSelection(plot, left, right);
     }
   }
 
@@ -117,7 +100,7 @@ class Timeline {
       label: "Fitted growth",
       colour: "ink",
       dash: DASH,
-      fixedText: axisOf(this.#process).rate(rate, formatSize),
+      fixedText: axisOf(this.#process).rate("bytes", rate),
       values: timeline.iteration
         .map((at) => top - atEnd + leaked(at))
         .map((value) => (value < 0 ? null : value)),
@@ -167,10 +150,12 @@ class Timeline {
     const process = this.#process;
     if (!hasTimeline(process)) return;
     const { timeline } = process;
+    byId("axis").value = choices.get("axis") === "seconds" ? "seconds" : "iteration";
     const axis = this.#axis;
-    const isChange = byId("change").checked;
-    byId("overlay-choice").hidden = !this.#others.length;
-    const others = byId("overlay").checked ? this.#others : [];
+    const isChange = restoreCheckbox("change");
+    byId("overlay").parentElement.hidden = !this.#others.length;
+    // Other allocators' RSS moves by megabytes, which would flatten the change of a slow leak.
+    const others = restoreCheckbox("overlay", !isChange) ? this.#others : [];
     const ownXs = timeline[axis];
     const beyond = Math.max(0, ...others.map((each) => each.timeline[axis].at(-1) - ownXs.at(-1)));
     const xs = [...ownXs];
@@ -190,7 +175,8 @@ class Timeline {
         xScale: axis === "seconds" ? SCALES.seconds : SCALES.count,
         warmUpUntil: interpolate(timeline.iteration, ownXs, process.warmupIterations),
         syncKey: "timeline",
-        onSelect: (from, to) => this.#choose(ownXs, from, to),
+        onSelect: (from, to) => this.#form.choose(checkpointsAround(ownXs, from, to)),
+        onNoSelection: () => this.#markPeriod(),
         height: 60,
         hidesXAxis: true,
         ...chart,
@@ -247,6 +233,6 @@ class Timeline {
       this.#plots.push(latency);
     }
     // uPlot lays itself out in a microtask, and has no positions until then.
-    queueMicrotask(() => this.#markStretch());
+    queueMicrotask(() => this.#markPeriod());
   }
 }

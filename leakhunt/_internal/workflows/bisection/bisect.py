@@ -20,10 +20,11 @@ from ...judge.advice import where
 from ...judge.bisection import Followed, choose_leak, conclude, next_release
 from ...launch.interpreter import Interpreter, find_interpreter
 from ...launch.signals import Interruption
+from ...model.axis import axis_of
 from ...model.bisection import Bisection, Side, Trial
 from ...model.names import printable
 from ...model.result import RESULT_FORMAT
-from ...model.units import format_amount, format_size
+from ...model.units import format_size
 from ...options import settings
 from ...options.requirements import REQUIREMENTS, Requirements, read_requirements
 from ...options.settings import option
@@ -278,7 +279,7 @@ def _problem_with_end(trial: Trial, max_peak: float | None) -> tuple[ExitStatus,
         peak = f"{format_size(trial.peak_rss or 0)}, is {side} {format_size(max_peak)}"
         return ExitStatus.USAGE, f"its peak, {peak}. Choose another release or budget."
     if finding := trial.finding:
-        rate = f"{format_amount(finding.kind, finding.per_iteration)} an iteration{where(finding)}"
+        rate = axis_of(finding).rate(finding.kind, finding.per_iteration) + where(finding)
         return ExitStatus.USAGE, f"it has the same leak: {rate}. Choose one further from --bad."
     return ExitStatus.USAGE, (
         f"nothing leaked in {trial.iterations:,} iterations. Check that --good and --bad are not "

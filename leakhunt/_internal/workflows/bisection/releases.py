@@ -1,4 +1,8 @@
-"""The releases of a package, from the indexes that uv would install it from."""
+"""Lists the releases of a package.
+
+uv says which ones it would install, so its settings and its rules for several indexes all apply.
+The indexes are read only to learn of those that uv passes over, which a bisect must not hide.
+"""
 
 import os
 from collections import defaultdict
@@ -27,6 +31,17 @@ class Release:
     is_compatible: bool = True  # it has a file for this Python and this machine
     has_wheel: bool = True
 
+    @property
+    def is_ordinary(self) -> bool:
+        return self.yank_reason is None and self.is_compatible and not self.version.is_prerelease
+
+
+def overridden(package: str, specifier: str) -> UsageError:
+    return UsageError(
+        f"uv would not install {package}{specifier} as asked. Remove the override of {package} "
+        "from uv's settings, or run this outside the project that has it."
+    )
+
 
 class _UnreadableError(Exception):
     pass
@@ -40,6 +55,8 @@ def _links_at(source: Source, package: str) -> Iterator["Link"]:
 
     url = source.location if "://" in source.location else Path(source.location).absolute().as_uri()
     page = Link(url if source.is_flat else f"{url.rstrip('/')}/{package}/")
+    if not page.is_file and os.environ.get("UV_OFFLINE", "").lower() in ("1", "true"):
+        raise _UnreadableError("UV_OFFLINE is set")
     try:
         with PyPIClient(timeout=_PATIENCE_SECONDS, follow_redirects=True) as client:
             fetcher = cast(Fetcher, client)
@@ -61,7 +78,7 @@ def _links_at(source: Source, package: str) -> Iterator["Link"]:
             raise _UnreadableError(with_safe_urls(f"{url}: {error}")) from None
 
 
-def _read_indexes(uv: Uv, package: str, python: tuple[int, ...]) -> list[Release]:
+def _read_index(source: Source, package: str, python: tuple[int, ...]) -> list[Release]:
     try:
         from unearth import TargetPython
         from unearth.evaluator import Evaluator
@@ -73,12 +90,8 @@ def _read_indexes(uv: Uv, package: str, python: tuple[int, ...]) -> list[Release
     any_file = Evaluator(package, ignore_compatibility=True, allow_yanked=True)
     usable_file = Evaluator(package, target, allow_yanked=True)
     files: dict[Version, list[Link]] = defaultdict(list)
-    for source in uv.sources:
-        found = list(filter(None, map(any_file.evaluate_link, _links_at(source, package))))
-        for each in found:
-            files[Version(str(each.version))].append(each.link)
-        if found and not source.is_flat and not uv.uses_every_index:
-            break
+    for each in filter(None, map(any_file.evaluate_link, _links_at(source, package))):
+        files[Version(str(each.version))].append(each.link)
     releases = []
     for version, links in sorted(files.items()):
         usable = [link for link in links if usable_file.evaluate_link(link)]
@@ -96,22 +109,35 @@ def _read_indexes(uv: Uv, package: str, python: tuple[int, ...]) -> list[Release
     return releases
 
 
-def _ask_uv(uv: Uv, package: str, oldest: Version, newest: Version) -> list[Release]:
-    """List releases by asking uv again and again for the newest one under a limit."""
-    found, limit = [Release(newest)], newest
-    command = ["pip", "compile", *BARE_OUTPUT, "--no-deps", "--only-binary", package]
-    while limit > oldest:
-        try:
-            pins = uv.run(command, [f"{package}<{limit.public}"]).splitlines()
-        except UvError as error:
-            if "No solution found" not in str(error) or len(found) == 1:
-                raise
+def _chosen_by_uv(uv: Uv, package: str, specifier: str) -> Version | None:
+    """Return the release that uv would install for this specifier. It fetches and builds none."""
+    try:
+        pins = uv.run(["pip", "compile", *BARE_OUTPUT, "--no-deps"], [package + specifier])
+    except UvError as error:
+        if "No solution found" in str(error):
+            return None
+        raise UsageError(
+            f"Cannot list the releases of {package}. Check the index's address and credentials. "
+            f"uv says: {error}"
+        ) from None
+    chosen = versions_in(pins.splitlines()).get(package)
+    if not chosen or not SpecifierSet(specifier).contains(chosen, prereleases=True):
+        raise overridden(package, specifier)
+    return Version(chosen)
+
+
+def _offered_by_uv(uv: Uv, package: str, oldest: Version, newest: Version) -> set[Version]:
+    """Ask uv again and again for the newest release under a limit, down to just past `oldest`."""
+    found, specifier = set(), f"<={newest.public}"
+    while version := _chosen_by_uv(uv, package, specifier):
+        found.add(version)
+        if version < oldest:
             break
-        limit = Version(versions_in(pins)[package])
-        found.append(Release(limit))
-    if limit != oldest:  # uv passed over it, and may yet install it by name
-        found = [*(each for each in found if each.version > oldest), Release(oldest)]
-    return found[::-1]
+        specifier = f"<{version.public}"
+    # It passes over a release that is yanked or a pre-release, unless that is asked for by name.
+    return found | {
+        each for end in (oldest, newest) if (each := _chosen_by_uv(uv, package, f"=={end}"))
+    }
 
 
 def _find(releases: list[Release], package: str, version: Version) -> Release:
@@ -129,28 +155,40 @@ def list_releases(
     uv: Uv, package: str, python: tuple[int, ...], oldest: Version, newest: Version
 ) -> tuple[list[Release], list[str]]:
     """Return the releases from `oldest` to `newest`, both included, and notes on what is missed."""
-    try:
-        if os.environ.get("UV_OFFLINE", "").lower() in ("1", "true"):
-            raise _UnreadableError("UV_OFFLINE is set")
-        releases = _read_indexes(uv, package, python)
-    except _UnreadableError as error:
-        # uv may have what we lack: a named index's credentials, a client certificate, a cache.
+    offered = _offered_by_uv(uv, package, oldest, newest)
+    listed: dict[Version, Release] = {}
+    problem = ""
+    for source in uv.sources:
         try:
-            releases = _ask_uv(uv, package, oldest, newest)
-        except UvError as refusal:
+            own = _read_index(source, package, python)
+        except _UnreadableError as error:
+            # uv may have what we lack: a named index's credentials, a client certificate, a cache.
+            problem = f" ({error})"
+            continue
+        unoffered = (
+            each.version
+            for each in own
+            if each.is_ordinary and oldest <= each.version <= newest and each.version not in offered
+        )
+        # If uv refuses an ordinary release of this index, its settings prefer another index.
+        if all(_chosen_by_uv(uv, package, f"=={each}") for each in unoffered):
+            listed |= {it.version: it for it in own if it.is_ordinary or it.version not in listed}
+    if not (known := {each: Release(each) for each in offered} | listed):
+        if problem:
             raise UsageError(
-                f"Cannot list the releases of {package} ({error}). Check the index's address and "
-                f"credentials. uv says: {refusal}"
-            ) from None
-        return releases, [
-            f"The index could not be read directly ({error}), so uv was asked for the releases. "
-            "It leaves out those that are yanked, are pre-releases or have no wheel."
-        ]
-    if not releases:
+                f"Cannot list the releases of {package}{problem}. Check the index's address and "
+                "credentials."
+            )
         places = ", ".join(with_safe_urls(source.location) for source in uv.sources)
         raise UsageError(
             f"There is no package {package} in {places or 'any index'}. "
             "Give --package the name that pip installs it by."
         )
+    releases = [known[version] for version in sorted(known)]
     first, last = (_find(releases, package, each).version for each in (oldest, newest))
-    return [each for each in releases if first <= each.version <= last], []
+    notes = [
+        f"Only uv could read an index{problem}, and it does not list releases that are yanked, "
+        "are pre-releases or have no file for this Python. If the index has any such release at "
+        "the boundary, the change may have come with that one."
+    ] * bool(offered - listed.keys())
+    return [each for each in releases if first <= each.version <= last], notes

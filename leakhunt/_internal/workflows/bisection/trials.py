@@ -32,6 +32,7 @@ from ...store.folder import MANIFEST, REPORT, RESULT, check_plain, read_stored, 
 from ..loading.environments import Uv, provide_environment, resolve, versions_in
 from ..outcome import Outcome, open_run
 from ..soak import soak
+from .releases import overridden
 
 _MOST_LENGTHENINGS = 2
 _STATE = "bisect.json"
@@ -188,10 +189,7 @@ class ReleaseTester:
         packages = versions_in(pins)
         chosen = packages.pop(self.package, None)
         if not chosen or not SpecifierSet(f"=={version}").contains(chosen, prereleases=True):
-            raise UsageError(
-                f"uv would not install {self.package} {version} as asked. Remove the override of "
-                f"{self.package} from uv's settings, or run this outside the project that has it."
-            )
+            raise overridden(self.package, f"=={version}")
         is_compiled = self.max_peak_bytes is not None
         python = provide_environment(self.uv, self.base, pins, is_compiled=is_compiled)
         self.folder.set_packages(version, packages)

@@ -116,11 +116,6 @@ class Uv:
         if self._options:
             self.sources = self._ask_sources()
 
-    @property
-    def uses_every_index(self) -> bool:
-        """Say whether uv searches every index, as pip does, or only the first with the package."""
-        return self._environment.get("UV_INDEX_STRATEGY", "").startswith("unsafe")
-
     def _adopt_pip_settings(self, has_own_index: bool) -> None:
         settings = _pip_settings()
         if settings.get("no-index", "").lower() in ("1", "true", "yes", "on"):
