@@ -6,7 +6,7 @@ inputs:
     description: A scenario or a plan. If empty, leakhunt.toml, or [tool.leakhunt] in pyproject.toml.
     default: ""
   arguments:
-    description: More options of `leakhunt gate`, parted by white space, with no quoting.
+    description: More options of `leakhunt gate`, separated by spaces, with no quoting.
     default: ""
   python:
     description: The interpreter that has your packages. Make it empty if the plan names its own.

@@ -55,6 +55,6 @@ def test_the_probe_stays_out_of_a_release_that_it_does_not_know_and_says_so(soak
     fault, python = faults.ARROW_SLICES, python_with("pyarrow==10.0.1", "numpy<2")
     run = soak(fault.source(fault.leaky, tmp_path), 3000, python=python)
     assert [(each.name, each.live_bytes) for each in run.pools] == [("Arrow", None)]
-    assert any("judged as a whole" in note for note in run.notes)
+    assert any("total size is judged" in note for note in run.notes)
     assert run.verdict == "leak"
     assert all(each.retention != "lost" and "munmap" not in each.advice for each in run.findings)

@@ -69,7 +69,7 @@ def tunings() -> dict[str, Tuning]:
         for name, table in read_toml(path).items() if path.is_file() else ():
             try:
                 if name.lower() in (*allocators, "all"):
-                    raise UsageError(f"[{name}] bears a name that is taken. Choose another.")
+                    raise UsageError(f"[{name}] has a name that is already taken. Choose another.")
                 found[name.lower()] = _read_tuning(f"[{name}]", table, allocators)
             except UsageError as error:
                 raise UsageError(f"{path}:{line_of(path, [name])}: {error}") from None

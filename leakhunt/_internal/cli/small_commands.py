@@ -86,7 +86,7 @@ def demo(leak: bool, as_json: bool, **flags: Any) -> int:
 @click.command(epilog="Example: leakhunt doctor --python .venv/bin/python")
 @flags_for({"python": _SOAK["python"]})
 def doctor(python: str | None) -> int:
-    """Prove the set-up, and say how to mend what is missing."""
+    """Check the set-up, and say how to fix what is missing."""
     table = Table.grid(padding=(0, 2))
     diagnoses = examine(python)
     for each in diagnoses:

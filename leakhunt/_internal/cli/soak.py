@@ -34,7 +34,7 @@ _COMMAND = "leakhunt.command"
 
 @dataclass(frozen=True, kw_only=True)
 class _CellOptions:
-    """Where the soaks run. None of these shapes a soak."""
+    """Where the soaks run. None of these changes how a soak is done."""
 
     jobs: int | None = option(settings.count(1), "Run this many soaks at once, on separate cores.")
     scheduler: str | None = option(settings.text("ADDRESS"), "Run the soaks on this Dask cluster.")

@@ -69,19 +69,19 @@ def _advise_on_python(finding: Finding) -> str:
         )
     if finding.holder:
         return (
-            f"{kept_text(finding)}Remove them when they are done with, "
-            "or bound it, as with deque(maxlen=...) or lru_cache(maxsize=...)."
+            f"{kept_text(finding)}Remove each one when you no longer need it, or limit the "
+            "container's size, as deque(maxlen=...) and lru_cache(maxsize=...) do."
         )
     if finding.retention == "lost":
         return (
-            "Nothing refers to them: an extension that was given them, or made them, is missing "
-            "a Py_DECREF or a free. Upgrade the package that this line calls or passes them to, "
-            "or report it with this stack."
+            "Nothing refers to these objects, so a C extension that made or received them is "
+            "missing a Py_DECREF or a free. Upgrade the package that this line calls, or send "
+            "this stack to its maintainers."
         )
     if finding.retention == "held":
         return (
-            "They are held from inside an object written in C. Look at what this line adds to, "
-            "or for a registry in the extension that it calls, and for the call that empties it."
+            "An object that is written in C holds them. Look at what this line adds to, or for a "
+            "registry in the extension that it calls, and for the call that empties it."
         )
     return "Find what keeps the objects made on this line, and release them."
 
@@ -107,12 +107,12 @@ def _advise_on_shm(finding: Finding) -> str:
     if any(frame.file and frame.file.endswith("/shared_memory.py") for frame in finding.stack):
         return (
             "A SharedMemory stays in memory until one process calls its unlink(). close() is not "
-            f"enough. Call both when it is done with, on every path, errors included.{kept}"
+            f"enough. Call both when you no longer need it, also after an error.{kept}"
         )
     return (
         "Files in a tmpfs stay in memory until they are deleted, even after their process ends. "
-        "Delete those made here on every path, errors included (with shm_unlink, if shm_open made "
-        f"them), or put them on a disk.{kept}"
+        "Delete the ones that this line makes, also after an error, or put them on a disk. If "
+        f"shm_open made them, call shm_unlink.{kept}"
     )
 
 
@@ -126,34 +126,44 @@ def advise_inside_cache(finding: Finding) -> str:
 def advise_on_handles(kinds: set[Kind]) -> str:
     """Return a sentence to add if descriptors or mappings leak along with shared memory."""
     names = " and ".join(DOMAINS[kind].name for kind in ("fd", "mmap") if kind in kinds)
-    return f" Their {names} leak with them, and may run out before memory does." if names else ""
+    return (
+        f" Their {names} leak too, and the process may run out of those before it runs out of "
+        "memory."
+        if names
+        else ""
+    )
 
 
 def advise_on_finding(finding: Finding) -> str:
     if not finding.sites:
         return (
-            "The exact counters rose steadily, but no stack was caught. Soak for longer; if there "
-            "is still none, the call goes past the probe's hooks."
+            "The count of live allocations rose steadily, but no sample caught one of them, so "
+            "the line is unknown. Soak for longer. If there is still no line, the memory comes "
+            "from a call that leakhunt cannot hook."
         )
     if finding.kind == "python":
         return _advise_on_python(finding)
     if finding.kind == "shm":
         return _advise_on_shm(finding)
     if finding.kind == "fd":
-        return "Close what is opened here on every path, errors included: in Python, use `with`."
+        return "Close what this line opens, also after an error. In Python, use a `with` statement."
     if finding.kind == "thread":
-        return "Let the threads started here end, and join them, or reuse a pool of fixed size."
+        return (
+            "Make the threads that this line starts finish, and join them, or reuse a pool of "
+            "fixed size."
+        )
     maker = culprit(finding.stack) or "this line"
     release = "munmap" if finding.kind == "mmap" else "free or delete"
     if finding.retention == "held":
         return (
-            f"{kept_text(finding)}"
-            f"The memory is still referenced: {maker} keeps adding to something that is never "
-            "pruned. Bound it, or recreate the object that owns it from time to time."
+            f"{kept_text(finding)}The memory is still referenced: {maker} keeps adding to "
+            "something that is never emptied. Limit its size, or recreate the object that owns it "
+            "from time to time."
         )
     return (
-        f"Memory from {maker} is missing its {release}. If that code is not yours, look for a "
-        "close or release call that you owe it; then upgrade, or report it with this stack."
+        f"Memory from {maker} is never released with {release}. If that code is not yours, check "
+        "whether it expects you to call a close or release function. If it does not, upgrade it, "
+        "or send this stack to its maintainers."
     )
 
 
@@ -176,9 +186,12 @@ def cures_for_slack(recording: Recording) -> Iterator[str]:
         )
     threads = sum(recording.threads.values())
     if threads >= Rss.MANY_THREADS and "MALLOC_ARENA_MAX" not in settings and not is_trimmed:
-        yield f"Set MALLOC_ARENA_MAX=2. Each of {threads} threads' arenas keeps its own peak."
+        yield (
+            f"Set MALLOC_ARENA_MAX=2. The program has {threads} threads, and glibc keeps a "
+            "separate arena of freed memory for each."
+        )
     if not is_large:
         yield (
-            "Call malloc_trim(0) after a burst, or preload jemalloc. What it holds was freed "
-            "in small blocks, and the few that survive keep glibc from shrinking its heap."
+            "Call malloc_trim(0) after a burst, or preload jemalloc. The memory was freed in "
+            "small blocks, and the few that are still live keep glibc from shrinking its heap."
         )

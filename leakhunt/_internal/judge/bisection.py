@@ -280,8 +280,8 @@ def _cautions(result: Bisection, boundary: Boundary) -> list[str]:
         ]
     if bad.finding and any(each.place == bad.finding.place for each in good.other_findings):
         return [
-            f"{good.version} leaks{where(bad.finding)} too, but in another way. If the library was "
-            "rewritten there, the two may have one cause: compare their reports."
+            f"{good.version} also leaks{where(bad.finding)}, but with another stack. If the "
+            "library was rewritten there, the two may have one cause: compare their reports."
         ]
     return []
 

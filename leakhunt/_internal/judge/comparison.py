@@ -160,8 +160,8 @@ def _judge(series: _Series, rules: Rules, error_rate: float) -> Metric:
     if min(len(series.base), len(series.new)) < Comparing.LEAST_PROCESSES:
         metric.outcome, metric.may_be_worse = "noisy", True
         metric.remedy = (
-            f"It takes at least {Comparing.LEAST_PROCESSES} processes a side to know the noise. "
-            + _more_processes(Comparing.ADVISED_REPEATS, rules)
+            f"Each side needs at least {Comparing.LEAST_PROCESSES} processes before the noise can "
+            "be measured. " + _more_processes(Comparing.ADVISED_REPEATS, rules)
         )
         return metric
     ratio, margin = log_ratio(series.base, series.new, rules.is_paired), math.log1p(series.margin)
@@ -313,7 +313,10 @@ def _passing_summary(metrics: list[Metric]) -> str:
     if better := [each for each in metrics if each.outcome == "better"]:
         return f"Nothing got worse: {_changes(better)}."
     if noisy := [each for each in metrics if each.outcome == "noisy"]:
-        return f"Nothing got worse. Too noisy to tell the same from better: {_titles(noisy)}."
+        return (
+            "Nothing got worse. These were too noisy to show whether they got better: "
+            f"{_titles(noisy)}."
+        )
     return "The same, within the margins."
 
 

@@ -26,7 +26,10 @@ def _too_short(recording: Recording, run: RunResult) -> Gap:
     is_worker = recording.role == "member" and counts_for_itself(recording.counted_by)
     if run.mode == "command" and is_worker and recording.has_ended:
         text = f"Its workers end after about {axis.length(run.iterations)}, too soon to judge."
-        advice = "Let each live longer, as by turning off gunicorn's --max-requests for the soak."
+        advice = (
+            "Let each worker live longer, for example by turning off gunicorn's --max-requests "
+            "for the soak."
+        )
         return Gap("too-short", text, advice, length)
     if run.mode != "child":
         text = f"A run of {axis.length(run.iterations)} is too short to judge."
@@ -73,7 +76,8 @@ def _gaps_in(work: Work, warmup: int | None, has_recycling: bool) -> Iterator[Ga
             "failures",
             f"Only {rare.count} of {work.done:,} requests failed{way}, too few to tell whether "
             "that path leaks.",
-            f"Add more inputs that fail so, remove those that do, or give --iterations {needed}.",
+            "Add more inputs that fail in that way, remove the ones that fail, or give "
+            f"--iterations {needed}.",
             Figure("requests that failed so", rare.count, Age.CONVINCING_EVENTS),
         )
     if work.most_in_flight < work.concurrency:
@@ -95,10 +99,11 @@ def find_gaps(recording: Recording, run: RunResult, tree: Tree | None) -> Iterat
         most = max(map(allocations_of, tree.recordings), default=0)
         yield Gap(
             "idle",
-            "It did next to nothing after it had started, so no leak could show.",
+            "The program was nearly idle after it had started, so no leak could show.",
             "Look again when it has traffic."
             if recording.is_live_service
-            else "Give it work, as with --url, or a --duration that reaches its work.",
+            else "Send it requests with --url, or give a --duration that lasts until it is at "
+            "work.",
             Figure("allocations of the busiest process", most, Idle.LEAST_ALLOCATIONS),
         )
 

@@ -25,8 +25,8 @@ def advise_on_garbage(recording: Recording) -> list[str]:
         return []
     rate = axis_of(recording).rate("python", by_line.total() / recording.history.iteration[-1])
     return [
-        f"Garbage in reference cycles{by_line.most_common(1)[0][0]} piles up at {rate} until a "
-        "full collection. leakhunt forces those, which kept it under "
-        f"{format_size(recording.most_collected_bytes)}; left alone it can hold far more. "
+        f"Garbage in reference cycles{by_line.most_common(1)[0][0]} piles up at {rate} until "
+        "Python's next full collection. leakhunt forced collections, which kept it under "
+        f"{format_size(recording.most_collected_bytes)}. In production it can reach far more. "
         f"{GARBAGE_ADVICE}"
     ]

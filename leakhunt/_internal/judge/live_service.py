@@ -23,9 +23,9 @@ from .thresholds import Age, Findings, Service, Steps, Stopping
 # What follows an amount and a place, for growth that one of these rules left open.
 REASONS = {
     "uncollected": "is garbage in reference cycles, which awaits a full collection",
-    "turnover": "may only be taking the place of older blocks",
+    "turnover": "is growing, but may only be replacing memory that was allocated earlier",
     "traffic": "has risen, but its blocks are released in time, so it may follow the traffic",
-    "untested": "is growing, but no full collection has shown that it is kept",
+    "untested": "is growing, but may be garbage, since no full collection has run",
     "usual": "is growing towards the level at which it stayed in another worker",
     "stopped": "was growing, and has stopped for now",
     "slight": "is growing, but too briefly or too little so far for an alarm",

@@ -128,7 +128,10 @@ def _leave_out_untouched(history: History, slack_bytes: float, run: RunResult) -
         is_touched = growth.amount <= most * Counters.MOST_WOBBLE_FACTOR or not growth.sites
         if is_touched or growth.kind not in ("native", "python", "mmap") or growth.full_amount:
             continue
-        growth.reason += f", and is all that it has touched of {format_size(growth.amount)}"
+        growth.reason += (
+            f", and is only the part that is in use of {format_size(growth.amount)} that was "
+            "reserved"
+        )
         growth.amount = int(most)
         if most < notable(growth.kind):
             run.levelled.remove(growth)

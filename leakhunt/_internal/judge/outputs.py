@@ -58,8 +58,8 @@ def _check_finiteness(allocator: str, finiteness: Finiteness) -> Check:
     elif not finiteness.checked:
         check.outcome = "inconclusive"
         check.message = (
-            "Nothing was checked for NaN: no result held a floating-point number. "
-            "Return the model's output from a stage, or in the reply."
+            "Nothing was checked for NaN, because no result held a floating-point number. Return "
+            "the model's output from a stage, or in the reply."
         )
     if finiteness.unreadable:
         check.outcome = "warning" if check.outcome == "passed" else check.outcome

@@ -39,7 +39,7 @@ def reason_for(recording: Recording, kind: Kind, trend: Trend) -> str:
         return "is still growing, too unevenly or too briefly to call it a leak"
     if trend.rate:
         most = format_amount(kind, trend.rate * recording.history.iteration[-1])
-        return f"has all but stopped: twice the run would add under {most}"
+        return f"has almost stopped growing: a run of twice the length would add under {most}"
     return f"stopped growing near {moment}"
 
 

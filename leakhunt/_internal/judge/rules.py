@@ -53,7 +53,10 @@ def is_led_by_leak(run: RunResult) -> bool:
 def _advise_on_undecided(recording: Recording, run: RunResult) -> str:
     held = f"It is kept by {holder_name(top)}. " if (top := run.undecided[0]).holder else ""
     if top.opinions and top.opinions[0].rule == "uncollected":
-        when = "It goes at Python's next full collection, which may be long in coming."
+        when = (
+            "Python's next full garbage collection will free it, but that may not come for a long "
+            "time."
+        )
         return f"{when} {GARBAGE_ADVICE}"
     if recording.is_monitored:
         return (
@@ -97,7 +100,7 @@ def _leak(evidence: Evidence) -> Opinion | None:
         )
         kept = f"{objects} of Python objects, and {buffers} of native memory that they keep"
         if (1 - top.native_share) * top.per_iteration < 1:
-            kept = "native memory that a Python object keeps as it grows inside"
+            kept = "native memory that grows inside one Python object"
         text = f"{axis.rate(top.kind, top.per_iteration)}{where(top)}: {kept}."
     if top.cause:
         text += f" The likely cause is {top.cause}."
@@ -120,7 +123,10 @@ def _fragmentation(evidence: Evidence) -> Opinion | None:
     text = "The" if run.findings else "Nothing leaks, but the"
     text += f" allocator holds {format_size(run.fragmentation_bytes)} that the program has freed."
     advice = " ".join(
-        [*run.suggestions[:1], "To measure each cure, add --allocator all --repeat 3."]
+        [
+            *run.suggestions[:1],
+            "To compare allocators and their settings, run again with --allocator all --repeat 3.",
+        ]
     )
     gain = Figure("slack gained", run.fragmentation_bytes, Rss.LEAST_FRAGMENTATION_BYTES, "bytes")
     return Opinion("fragmentation", "slack", "fragmentation", text, advice, [gain])
@@ -154,7 +160,7 @@ def _out_of_sight(evidence: Evidence) -> Opinion | None:
         failed = requests.sent
     else:
         return None
-    text = "Only the path of errors was soaked" + (
+    text = "Every request failed, so only the handling of errors was tested" + (
         "." if run.findings else ", and it does not leak."
     )
     advice = "Give at least one request that succeeds."
@@ -226,12 +232,15 @@ def _advise_on_pass(run: RunResult) -> str:
         return garbage[0]
     if not run.levelled:
         return (
-            "If production still grows, soak for longer, with its real inputs and its error paths."
+            "If memory still grows in production, soak for longer, with real inputs and some "
+            "requests that fail."
         )
     much = format_size(full) if (full := run.levelled[0].full_amount) else "that much"
-    advice = f"Nothing to fix, if you can afford {much}. Leave room for it in the memory limit."
+    advice = (
+        f"There is nothing to fix, if you can afford {much}. Leave room for it in the memory limit."
+    )
     if full and full > run.levelled[0].amount:
-        advice += " Whether it frees what it evicts shows only once it is full."
+        advice += " To check that the cache frees what it evicts, soak until it is full."
     return advice
 
 

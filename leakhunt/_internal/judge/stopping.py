@@ -7,10 +7,10 @@ from ..model.result import Finding, Growth, RunResult
 from .rules import is_blind, is_led_by_leak, needs_more_time
 from .thresholds import Sensitivity, Stopping
 
-LEAKED_TWICE = "the same growth showed at two looks in a row"
-LOST = "nothing points to the blocks that it kept allocating"
-PASS_EARNED = "nothing live was still growing"
-_OUT_OF_SIGHT = "a longer run would show no more"
+LEAKED_TWICE = "it stopped when two checks in a row found the same growth"
+LOST = "it stopped early, since nothing points to the leaked memory"
+PASS_EARNED = "it stopped when no live memory was growing any more"
+_OUT_OF_SIGHT = "it stopped because a longer run would show no more"
 WORTH_INSPECTING = "it was paused to see what holds its growth"
 
 

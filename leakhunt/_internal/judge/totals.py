@@ -28,7 +28,7 @@ from .shapes.series import Suspect
 from .shapes.trend import Floats, Shape, Trend, floats, gravest, share_of
 from .thresholds import Age, Attached, Span, Staircase, Steps
 
-NOTHING_IN_STEP = "Nothing on the host grows in step with it."
+NOTHING_IN_STEP = "Nothing in the process's ordinary memory grows in step with it."
 RUN_A_COPY = "run a copy under `leakhunt run -- COMMAND`"
 _NAMES_SHOWN = 3
 _Value = TypeVar("_Value")

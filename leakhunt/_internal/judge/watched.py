@@ -158,12 +158,12 @@ def summarise_watch(recording: Recording, run: RunResult) -> tuple[str, str]:
     grown = format_size(sum(each.amount for each in of_memory))
     if any(each.per_hour for each in of_memory):
         advice = (
-            "From outside, a cache or an allocator's slack looks the same. To tell them apart, and "
-            f"name the line, {RUN_A_COPY}."
+            "Seen from outside, a cache, or freed memory that the allocator keeps, looks the same "
+            f"as a leak. To tell them apart, and name the line, {RUN_A_COPY}."
         )
         if recording.python_version and not recording.sites:
             advice += f" For stacks from this one, use `leakhunt attach {run.pid} --memray`."
-        return f"Memory grew by {grown} in {looked}: a lead, but no proof.", advice
+        return f"Memory grew by {grown} in {looked}, which does not prove a leak.", advice
     if any(each.per_hour for each in run.watched.leads):
         return (
             f"Something rose in {looked}, but not steadily enough to call it a leak.",

@@ -59,7 +59,7 @@ _DECLARED = (
         least_growth=_LEAST_LEAKED_COUNT,
         excused_groups=(ANONYMOUS_MAPPINGS, LIBRARY_MAPPINGS),
         sizes_in="mapped_bytes",
-        remedy="Unmap them when they are done with.",
+        remedy="Unmap each one when you no longer need it.",
     ),
     Domain(
         "fd",
@@ -69,7 +69,7 @@ _DECLARED = (
         classes=range(DESCRIPTOR_CLASS, DESCRIPTOR_CLASS + 1),
         is_counted=True,
         least_growth=_LEAST_LEAKED_COUNT,
-        remedy="Close them on every path, errors included.",
+        remedy="Close each one when you no longer need it, also after an error.",
     ),
     Domain(
         "thread",
@@ -79,7 +79,7 @@ _DECLARED = (
         classes=range(THREAD_CLASS, THREAD_CLASS + 1),
         is_counted=True,
         least_growth=_LEAST_LEAKED_COUNT,
-        remedy="Let them end and join them, or reuse a pool of fixed size.",
+        remedy="Make them finish and join them, or reuse a pool of fixed size.",
     ),
     Domain("shm", "shared memory", classes=range(SHM_CLASS, SHM_CLASS + 1)),
     Domain("java", "Java objects", classes=(JAVA_CLASS,), has_counters=False, is_managed=True),

@@ -42,7 +42,8 @@ def _read_baseline(value: object, folder: Folder) -> object:
 _DECLARED = {
     "max_leak": Option(
         settings.one("RATE", parse_rate),
-        "Allow this much an iteration (64B) or an hour (10MiB/h). Default: none.",
+        "Allow leaks of up to this much an iteration (64B) or an hour (10MiB/h). By default, any "
+        "leak fails.",
         field="leak_rate",  # `budgets_for` makes two fields of it
     ),
     "max_peak": Option(SIZE, "Fail if RSS ever exceeds this.", field="peak_rss_bytes"),
@@ -57,11 +58,11 @@ _DECLARED = {
     ),
     "suppressions": Option(
         ValueType("FILE", _read_suppressions, is_many=True),
-        "Excuse the leaks that its leak: rules name. May be repeated.",
+        "Do not fail on leaks that match a leak: rule in this file. May be repeated.",
     ),
     "baseline": Option(
         ValueType("RUN", _read_baseline),
-        "Excuse the leaks of this run folder or result.json, unless they got worse.",
+        "Do not fail on the leaks in this run folder or result.json, unless they got worse.",
     ),
 }
 BUDGETS = {key: replace(each, key=key, field=each.field or key) for key, each in _DECLARED.items()}

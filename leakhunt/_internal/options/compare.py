@@ -73,7 +73,7 @@ class CompareOptions(StorageOptions):
     )
     iterations: int | None = option(ITERATIONS, "The length of each process, warm-up included.")
     warmup_iterations: int | None = option(
-        COUNT, "Leave this many iterations untimed.", key="warmup"
+        COUNT, "Do not time this many iterations at the start.", key="warmup"
     )
     cores: int | None = option(COUNT, "Pin both sides to this many cores. Default: as needed.")
     one_at_a_time: bool = option(

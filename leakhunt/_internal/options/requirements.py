@@ -58,7 +58,8 @@ def overridden(wanted: Sequence[str], overrides: Sequence[str]) -> tuple[str, ..
 def _lines_of(path: Path) -> list[str]:
     if path.suffix == ".toml" or path.name in ("uv.lock", "poetry.lock", "Pipfile.lock"):
         raise UsageError(
-            f"{path} is not a requirements file. Make one with `uv export`, or your tool's like."
+            f"{path} is not a requirements file. Make one with `uv export`, or the same command of "
+            "your own tool."
         )
     # What is not UTF-8 can only be in a comment, or uv will refuse it.
     content = decode_text(path, read_bytes(path, MOST_REQUIREMENTS_BYTES), errors="replace")

@@ -95,7 +95,7 @@ class SharedOptions(StorageOptions):
         key="duration",
     )
     warmup_iterations: int | None = option(
-        COUNT, "Leave this many iterations unjudged.", key="warmup"
+        COUNT, "Ignore this many iterations at the start, as warm-up.", key="warmup"
     )
     environment: Mapping[str, str] = option(
         settings.VARIABLES, "Set a variable in the soaked process. May be repeated.", key="env"
@@ -156,7 +156,7 @@ class SoakOptions(SharedOptions):
     )
     memray: bool = option(
         SWITCH,
-        "Afterwards, capture the leaking stretch with memray.",
+        "Afterwards, run the part that leaked again under memray.",
         not_in=("marker", "bisect", "repetition"),
     )
     check_finite: bool = option(
@@ -169,13 +169,15 @@ class RunOptions(TrafficOptions, SharedOptions):
     command: tuple[str, ...]
     stall_seconds: float | None = option(
         DURATION,
-        "Stop if replies or marks cease for this long. Default: 10m, if the run has an end.",
+        "Stop if there is no reply or mark for this long. Default: 10m, unless the run lasts "
+        "until the command ends.",
         key="stall_timeout",
         not_in=("repetition",),
     )
     judged_names: tuple[str, ...] = option(
         settings.many(settings.text("NAME")),
-        "Let only the processes with this in their name decide the verdict. May be repeated.",
+        "Base the verdict only on the processes that have this text in their name. May be "
+        "repeated.",
         key="judge",
     )
     traffic: Traffic | None = None  # the requests that the TrafficOptions describe
@@ -256,7 +258,7 @@ def with_traffic(options: RunOptions) -> RunOptions:
     declared = options_of(options)
     for each in (declared[key] for key in (*options_of(TrafficOptions), "input", "header")):
         if getattr(options, each.field) != each.default:
-            raise UsageError(f"{each.flag} shapes requests, so it needs --url.")
+            raise UsageError(f"{each.flag} applies to requests, so it needs --url.")
     return options
 
 

@@ -13,6 +13,8 @@ ALLOCATOR_TABLE_KEY = (
     "CPU time is for one iteration or request."
 )
 
+_LEFT_OUT_WHEN_NARROW = ("steady_rss", "p99_seconds")
+
 
 class Column(NamedTuple):
     heading: str
@@ -20,7 +22,7 @@ class Column(NamedTuple):
     spreads: dict[str, Spread]  # by allocator
 
 
-def allocator_columns(result: Result) -> list[Column]:
+def allocator_columns(result: Result, is_narrow: bool = False) -> list[Column]:
     """Return the columns that were measured. A command has a speed only if it was sent requests."""
     memory = "PSS" if result.commands else "RSS"
     fields = (
@@ -35,6 +37,8 @@ def allocator_columns(result: Result) -> list[Column]:
     rows = result.allocators.rows if result.allocators else []
     columns = []
     for field, heading, show in fields:
+        if is_narrow and field in _LEFT_OUT_WHEN_NARROW:
+            continue
         spreads = {row.allocator: getattr(row, field) for row in rows}
         if all(spreads.values()) and any(each.high for each in spreads.values()):
             columns.append(Column(heading, show, spreads))

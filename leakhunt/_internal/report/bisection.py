@@ -96,7 +96,7 @@ def _between_text(result: Bisection, boundary: Boundary) -> str | None:
         return None
     listed = "; ".join(f"{_listed(each)}: {outcome}" for outcome, each in by_outcome.items())
     is_academic = all(outcome in NEVER_CHOSEN for outcome in by_outcome)
-    caveat = ", but no installer picks one by itself" if is_academic else ""
+    caveat = ", but installers skip those unless they are asked for by name" if is_academic else ""
     return f"{listed}. The change may have been made in one of these{caveat}."
 
 

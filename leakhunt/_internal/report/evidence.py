@@ -44,9 +44,12 @@ def _read_ages(survivors: list[int], edges: list[int], found: Finding | Growth, 
     if not occupied:
         if found.sites:
             return "Nothing that these stacks allocated during the loop was live at its end."
-        return "No stack of it was caught, so its age is unknown."
+        return "No sample caught one of these blocks, so their ages are unknown."
     if sum(survivors) < _LEAST_SURVIVORS_A_PERIOD * len(survivors):
-        return "Too few survivors to judge by age: the evidence is the level."
+        return (
+            "Too few sampled blocks were still live to judge by their age, so the evidence is the "
+            "chart above."
+        )
     since = found.since_iteration if isinstance(found, Finding) else 0
     periods = sum(edge > since for edge in edges[1:])
     if len(occupied) >= _MOST_PERIODS_SHARE * periods:

@@ -111,7 +111,7 @@ def finding_facts(finding: Finding) -> Facts:
 
 
 def first_leak_of_each_unit(run: RunResult) -> list[Finding]:
-    """Return the gravest leak of memory, of descriptors and of threads, since none hides another."""
+    """Return the largest leak of memory, of descriptors and of threads. None may hide another."""
     firsts: dict[Unit, Finding] = {}
     for leak in run.findings:
         firsts.setdefault(DOMAINS[leak.kind].unit, leak)
@@ -160,7 +160,7 @@ def search_text(result: RunResult) -> str | None:
     if not (search := result.holder_search) or not search.added_bytes:
         return None
     cost = f"{format_size(search.added_bytes)} for {format_duration(search.seconds)}"
-    return f"Looking for holders added {cost}, which the peak leaves out"
+    return f"The search for what holds the leak added {cost}, which is not counted in the peak"
 
 
 def pauses_text(result: RunResult, least_seconds: float = 0.0) -> str | None:
@@ -198,8 +198,8 @@ def environment_facts(manifest: Manifest, recording: Recording) -> Facts:
 def latency_table(result: RunResult) -> Table:
     rows = []
     for each in result.latency:
-        caveats = " (with dense tracing)" * each.traced_densely
-        caveats += " (under contention)" * each.contended
+        caveats = " (slowed by tracing)" * each.traced_densely
+        caveats += " (while other soaks ran)" * each.contended
         durations = each.mean_seconds, each.p50_seconds, each.p99_seconds
         slowest = format_duration(each.max_seconds) if each.max_seconds else ""
         rows.append([each.stage + caveats, *map(format_duration, durations), slowest])
@@ -269,7 +269,13 @@ def plan_remarks(result: Result) -> list[tuple[str, str]]:
         remarks.append(("Weakest pass", f"{cell.name}, {cell.allocator}: {run.summary}"))
     if count := sum(any(result.runs[at].contended for at in cell.runs) for cell in result.cells):
         share = f"{count} of {len(result.cells)} cells"
-        remarks.append(("Note", f"Timings were taken under contention in {share}."))
+        remarks.append(
+            (
+                "Note",
+                f"Other soaks ran at the same time in {share}, so timings may be slow. "
+                "Use --jobs 1 for exact ones.",
+            )
+        )
     return remarks
 
 

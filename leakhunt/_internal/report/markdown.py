@@ -109,7 +109,7 @@ def _finding(
 
 
 def _measurements(result: RunResult) -> Iterator[str]:
-    pairs = [("Looked at", facts.extent_text(result)), *watch_facts(result)]
+    pairs = [("Measured", facts.extent_text(result)), *watch_facts(result)]
     if result.memory:
         parts = ", ".join(
             f"{name} {format_size(getattr(result.memory, part))}"

@@ -179,7 +179,10 @@ def command_facts(command: CommandResult) -> Facts:
         ("Together", memory if command.peak_pss else None),
         ("GPU peak", f"{format_size(command.peak_gpu)} together" if command.peak_gpu else None),
         ("cgroup", _cgroup(command.cgroup) if command.cgroup else None),
-        ("Too brief", brief and f"{brief}: ended too soon, or did too little, for a verdict"),
+        (
+            "Too brief",
+            brief and f"{brief}: these ended too soon, or did too little, to get a verdict",
+        ),
         ("Exit", None if command.exit_status is None else _exit(command.exit_status)),
         *(("Note", note) for note in command.notes),
     )

@@ -34,7 +34,10 @@ _FORMATS: dict[str, Callable[[float], str]] = {
     "iterations": lambda count: f"{count:,.0f} iterations",
     "share": lambda share: f"{format_number(round(100 * share, 1) + 0)}%",
 }
-_PRECEDENCE = "The gravest opinion decides: leak, fragmentation, inconclusive, bounded, then clean."
+_PRECEDENCE = (
+    "Each rule below gives an opinion, and the most serious one decides. The order is leak, "
+    "fragmentation, inconclusive, bounded, clean."
+)
 
 
 def _finding(finding: Finding, run: RunResult) -> RenderableType:
@@ -80,15 +83,15 @@ def _measurements(run: RunResult) -> RenderableType:
         memory = (
             f"RSS {format_size(run.rss)} (peak {format_size(run.peak_rss)}): "
             f"native heap {format_size(parts.native_heap)}, {python}"
-            f"slack {format_size(parts.allocator_slack)}"
+            f"freed but kept by the allocator {format_size(parts.allocator_slack)}"
         )
     latency = [
         literal(
             f"{each.stage:<11}  p50 {format_duration(each.p50_seconds):>7}  "
             f"p99 {format_duration(each.p99_seconds):>7}"
         )
-        + Text("  with dense tracing" if each.traced_densely else "", "dim")
-        + Text("  under contention" if each.contended else "", "dim")
+        + Text("  slowed by tracing" if each.traced_densely else "", "dim")
+        + Text("  while other soaks ran" if each.contended else "", "dim")
         for each in run.latency
     ]
     traced = [
@@ -110,11 +113,11 @@ def _measurements(run: RunResult) -> RenderableType:
         ("GPU", gpu_text(run.gpu)),
         *runtime_facts(run),
         ("Peak", _peak(run)),
-        *(("Saving", each) for each in run.suggestions if each not in run.advice),
+        *(("Try", each) for each in run.suggestions if each not in run.advice),
         ("Latency", Group(*latency) if latency else None),
         ("Pauses", facts.pauses_text(run, _NOTABLE_PAUSE_SECONDS)),
         ("Search", facts.search_text(run)),
-        ("Looked at", f"{facts.extent_text(run)}; {run.stop_reason}" if run.iterations else None),
+        ("Measured", f"{facts.extent_text(run)}; {run.stop_reason}" if run.iterations else None),
         *(("Note", note) for note in run.notes),
     )
 
@@ -138,7 +141,7 @@ def _allocator_table(result: Result) -> Iterator[RenderableType]:
     choice = result.allocators
     has_leaks = result.verdict == "leak"
     # Under a leak there is nothing to choose yet, and the line needs the room.
-    columns = allocator_columns(result)[: 1 if has_leaks else None]
+    columns = allocator_columns(result, is_narrow=True)[: 1 if has_leaks else None]
     headings = ["Allocator", "Verdict", *["Leak"] * has_leaks, *(each.heading for each in columns)]
     table = borderless_table(*headings)
     for name in dict.fromkeys(run.allocator for run in result.runs):

@@ -17,7 +17,7 @@ from ..model.units import format_amount, format_duration
 _UNSAFE_CATEGORIES = ("Cc", "Cf", "Cs", "Cn", "Zl", "Zp")
 CODE_SPAN = re.compile(r"`([^`]+)`")
 RETENTION_TEXT = {
-    "lost": "Nothing points to it any more: it is lost",
+    "lost": "Nothing: no pointer to this memory is left, so it can never be freed",
     "garbage": "Only reference cycles, which the disabled collector never frees",
 }
 

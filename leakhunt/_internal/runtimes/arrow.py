@@ -13,7 +13,7 @@ _REMEDIES = (
         kinds=("python",),
         types=r"^pyarrow\.lib\.",
         advice="A slice shares its parent's buffers, and keeps all of them. Keep a copy of the "
-        "rows, with take() or to_pylist(), or drop the tables when they are done with.",
+        "rows, with take() or to_pylist(), or drop the tables when you no longer need them.",
     ),
 )
 

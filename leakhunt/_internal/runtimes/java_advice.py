@@ -15,26 +15,26 @@ _JDK_ADVICE = {
         "threads, or set -Djdk.nio.maxCachedBufferSize=262144."
     ),
     DIRECT_BUFFER: (
-        "These direct buffers outlived full collections, so the program keeps them. Drop them, or "
-        "close their owner, such as an NDArray or its NDManager. To see what refers to them, take "
-        "a heap dump (jcmd PID GC.heap_dump FILE)."
+        "These direct buffers survived full garbage collections, so the program still refers to "
+        "them. Drop them, or close their owner, such as an NDArray or its NDManager. To see what "
+        "refers to them, take a heap dump (jcmd PID GC.heap_dump FILE)."
     ),
     "jdk.internal.misc.Unsafe.": (
         "This memory is from Unsafe, and no collection freed it. Call freeMemory, or close or "
-        "release what owns it, such as an Arena or a ByteBuf, on every path."
+        "release what owns it, such as an Arena or a ByteBuf, also after an error."
     ),
     "java.util.zip.": (
-        "These outlived full collections. Call end() on each Inflater and Deflater, and close "
-        "each compressed stream, with try-with-resources."
+        "These survived full garbage collections. Call end() on each Inflater and Deflater, and "
+        "close each compressed stream, with try-with-resources."
     ),
     "sun.nio.ch.FileChannelImpl.map": (
-        "A mapping lasts as long as its MappedByteBuffer, and these outlived full collections. "
-        "Drop them, or map the file once."
+        "A mapping lasts as long as its MappedByteBuffer, and these survived full garbage "
+        "collections. Drop them, or map the file once."
     ),
 }
 _RESOURCE_ADVICE: dict[Kind, str] = {
-    "fd": "Close what is opened here on every path, errors included: use try-with-resources.",
-    "thread": "Let the threads started here end, or share one executor and shut it down.",
+    "fd": "Close what this line opens, also after an error. Use try-with-resources.",
+    "thread": "Make the threads that this line starts finish, or share one executor.",
 }
 
 
@@ -57,12 +57,12 @@ def _advise_on_jni(finding: Finding, source: str) -> str:
         )
     if finding.retention == "held":
         return (
-            f"Memory from {source} is still referenced, and outlived full collections. Close the "
-            "Java object that owns it, or prune what the library adds it to."
+            f"Memory from {source} is still referenced, and survived full garbage collections. "
+            "Close the Java object that owns it, or prune what the library adds it to."
         )
     return (
-        f"Memory from {source} is never freed. If that code is not yours, look for a close() that "
-        "you owe it; then upgrade, or report it with this stack."
+        f"Memory from {source} is never freed. If that code is not yours, check whether it expects "
+        "you to call close(). If it does not, upgrade it, or send this stack to its maintainers."
     )
 
 

@@ -20,10 +20,11 @@ from .java_frames import NEW
 _ON_HEAP = "is still growing on the Java heap, after full collections"
 _HEAP_DUMP = "To see what holds the objects, take a heap dump (jcmd PID GC.heap_dump FILE)."
 _ADVICE = (
-    "These objects outlived full collections, so the program keeps them: look for a static map or "
-    "list, a listener or a ThreadLocal that they are added to. Remove them when they are done "
-    f"with, or bound it, as with LinkedHashMap.removeEldestEntry. If they are meant to expire, "
-    f"soak for longer than that takes. {_HEAP_DUMP}"
+    "These objects survived full garbage collections, so the program still refers to them. Look "
+    "for a static map or list, a listener or a ThreadLocal that they are added to. Remove each "
+    "one when you no longer need it, or limit the collection's size, as "
+    "LinkedHashMap.removeEldestEntry does. If they are meant to expire, soak for longer than that "
+    f"takes. {_HEAP_DUMP}"
 )
 _UNSAMPLED = (
     "The heap's objects were not sampled, so they have no line. That needs Java 11.0.23, 17.0.11, "

@@ -41,12 +41,13 @@ _POOL_METHODS = ("ThreadPoolExecutor.addWorker", "ForkJoinPool.createWorker", "P
 _LEAST_LATE_GAIN_BYTES = 4 * MIB
 
 _UNCOLLECTED = (
-    "No full collection could be forced late in the run, so memory that is kept is not told from "
-    "garbage. Soak for longer, with a collector that collects."
+    "No full collection could be forced late in the run, so leakhunt cannot tell what the program "
+    "keeps from garbage. Soak for longer, and do not use the Epsilon collector."
 )
 _NO_COUNTERS = (
     "This JVM keeps no performance counters, as under -XX:-UsePerfData, so its metaspace is "
-    "counted with the Java heap, and growth of either would not be noticed."
+    "counted with the Java heap, and growth of either would not be noticed. Run it without that "
+    "flag."
 )
 
 
@@ -198,8 +199,8 @@ def _unread_heap(recording: Recording) -> tuple[str, str] | None:
         return None
     return (
         "A leak of Java objects would not show, since the JVM has made no recent full collection.",
-        "leakhunt forces none in a live service. If it can bear the pauses, run "
-        f"`jcmd {recording.pid} GC.run` every few seconds while leakhunt measures.",
+        "leakhunt forces none in a live service. If the service can afford the pauses, run `jcmd "
+        f"{recording.pid} GC.run` every few seconds while leakhunt measures.",
     )
 
 
@@ -238,7 +239,10 @@ def _amend(run: RunResult) -> None:
         run.summary += source_text(run.findings[0])
     advise_on_undecided(run)
     if run.verdict == "inconclusive" and run.undecided and run.undecided[0].kind == "thread":
-        run.advice += " A pool of threads looks like a leak until it is full."
+        run.advice += (
+            " A pool of threads looks like a leak until it is full, so soak until it has reached "
+            "its size."
+        )
     if run.jvm and (garbage := run.jvm.direct_buffers_collected or 0) >= Rss.LEAST_GARBAGE_BYTES:
         run.suggestions.append(
             f"Up to {format_size(garbage)} of direct buffers were not kept, "

@@ -65,15 +65,15 @@ _REMEDIES = (
     Remedy(
         cause="OrtValues that are kept",
         types=r"^onnxruntime\..*OrtValue",
-        advice="Each OrtValue keeps its whole tensor. Drop them when they are done with, and keep "
-        "a copy of only what you need, as with value.numpy()[0].copy().",
+        advice="Each OrtValue keeps its whole tensor. Drop them when you no longer need them, and "
+        "keep a copy of only what you need, as with value.numpy()[0].copy().",
     ),
     Remedy(
         cause="outputs of ONNX Runtime that are kept",
         kinds=("python",),
         pool="^onnxruntime$",
         advice="An output lies in the session's arena, and a view such as output[0] keeps all of "
-        "it. Drop them when they are done with, or keep output[0].copy().",
+        "it. Drop them when you no longer need them, or keep output[0].copy().",
     ),
 )
 

@@ -9,7 +9,8 @@ _REMEDIES = (
         kinds=("python",),
         pool="^polars$",
         advice="Each frame keeps its columns, and one from head() or slice() keeps all of its "
-        "parent's. Drop them when they are done with, or keep only the values, with to_dicts().",
+        "parent's. Drop them when you no longer need them, or keep only the values, with "
+        "to_dicts().",
     ),
 )
 

@@ -16,11 +16,13 @@ _INNERMOST_FRAMES = 4
 _ALLOCATORS_OWN = re.compile(r"^(_rjem_|je_|_?mi_|unix_mmap|os_pages_map|pages_map|extent_alloc)")
 _LIBRARIES = {"onnxruntime": "onnxruntime", "Arrow": "libarrow", "polars": "polars"}
 _WHY_UNSEEN = {
-    "unknown": "This build of {} is not one whose pool leakhunt knows, so it stayed out.",
+    "unknown": "leakhunt does not know this build of {}, so it cannot count the blocks "
+    "inside its memory pool.",
     "disproved": "The pool of {} gave out blocks that were never seen to be released.",
 }
 _AS_A_WHOLE = (
-    " The pool's growth is judged as a whole, so a leak that fits in its spare room does not show."
+    " Only the pool's total size is judged, so a leak that fits in its spare room does not show. "
+    "Soak for longer, or use a release that leakhunt's manual lists as tested."
 )
 
 

@@ -40,7 +40,9 @@ _GLOBAL = "a global variable of "
 _MOST_SITES = 128
 _WORD_BYTES, _PYMALLOC_GRAIN_BYTES = 8, 16
 _LEAST_ARENA_BYTES = 256 << 10
-_MAY_BE_MISSING = "so a holder, or the true line of a small object, may be missing."
+_MAY_BE_MISSING = (
+    "so the report may not say what holds a leak, or may give the wrong line for a small object."
+)
 _SHORTFALLS = {
     "room": (
         "Too little memory was left under the limit to search all of Python's objects, "
@@ -161,7 +163,10 @@ class Inquiry:
         for blocks in self._blocks.values() if self._pointers else ():
             drop_chance_pointers(self._pointers or {}, blocks["address"].tolist(), self._is_padding)
         if self._pointers is None:
-            note("The target's memory could not be scanned, so lost and held are not told apart.")
+            note(
+                "The process's memory could not be scanned, so it is unknown whether anything "
+                "still points to the leak. Allow ptrace, for example with --cap-add SYS_PTRACE."
+            )
         self._far_pointers = self._follow_back(pid)
 
     def _follow_back(self, pid: int) -> dict[int, list[int]]:

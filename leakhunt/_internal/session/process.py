@@ -27,17 +27,20 @@ _LEAST_READING_SECONDS = 0.1
 _WIND_DOWN_SHARE = 0.03
 _LEAST_LET_GO_SAMPLES = 3
 _JOURNAL_BROKEN = (
-    "The probe could no longer write its journal, after a chroot or for want of space, so the "
-    "recording ends early."
+    "The probe could no longer write its journal, so the recording ends early. Free some space in "
+    "/dev/shm, or run the program without a chroot."
 )
 _BEGAN_LATE = (
-    "It was already running, so only the blocks that it has allocated since are known. Older "
-    "native memory counts as unexplained."
+    "The process was already running, so only what it has allocated since is known, and older "
+    "native memory is shown as unexplained. To see all of it, start it under `leakhunt monitor`."
 )
-_UNANSWERED = "It did not answer when asked what holds its objects, so holders are not known."
+_UNANSWERED = (
+    "The process did not answer when it was asked what holds its objects. It may have been busy "
+    "in native code, so try again under a lighter load."
+)
 _OWN_MALLOC = (
     "This program has an allocator linked into it, so only its mappings, descriptors and threads "
-    "were seen."
+    "were seen. To see its heap, use a build that takes malloc from glibc."
 )
 # PyPy, or a CPython that a program loaded when it was too late for the hooks.
 _PYTHON_LIBRARY = re.compile(r"lib(python\d|pypy)")
@@ -47,7 +50,7 @@ _READABLE_PYTHON = (
 )
 _DEBUG_ALLOCATORS = (
     "Python's own debugging of memory was on (-X dev, PYTHONMALLOC=debug or tracemalloc), so its "
-    "objects are larger, and may have no line or show as native. Run it without."
+    "objects are larger, and may have no line or show as native. Turn that off for the soak."
 )
 
 
@@ -222,7 +225,10 @@ class Member:
                     send_file(self.process.mailbox, KEEPERS, wanted)
             if isinstance(message, Inspected) and self._inquiry:
                 if message.problem:
-                    self.note(f"Inspecting it raised {message.problem}, so holders are not known.")
+                    self.note(
+                        f"The search for what holds the leak raised {message.problem}. Go by the "
+                        "leak's line, and please report this error."
+                    )
                 traced = self._inquiry.file_answers(message.answers, message.cost)
                 self.recording.tracemalloc = traced if self.wants_tracemalloc else None
                 self.recording.holder_search = self._inquiry.search

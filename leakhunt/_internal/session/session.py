@@ -251,7 +251,9 @@ class Session:
         if interruption.count:
             launch.end("interrupted", "it was interrupted")
         if looks and (at.is_at_end or at.seconds >= policy.most_seconds):
-            launch.end("completed", f"it reached the cap of {format_duration(policy.most_seconds)}")
+            launch.end(
+                "completed", f"it reached the time limit of {format_duration(policy.most_seconds)}"
+            )
         elif at.is_at_end or policy.done_share(at) == 1:
             launch.end("completed", "it reached its length")
         self._report_progress(at)

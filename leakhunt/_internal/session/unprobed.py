@@ -98,7 +98,7 @@ class Unprobed:
     def notes(self) -> list[str]:
         """Return notes on the unprobed programs that were too brief to judge."""
         return [
-            f"{name} {each.obstacle.cause}. It ran too briefly for a verdict."
+            f"{name} {each.obstacle.cause}. It ran too briefly to get a verdict."
             for name, each in self._programs.items()
             if each.obstacle and not self._counts(each)
         ]

@@ -19,8 +19,11 @@ from ..paths import PICKLED_CODE_FILE
 from ..runtimes.registry import RUNTIMES
 from .process import judge
 
-_LET_GO = "It let go of what grew only as it ended, so it is judged as it was just before."
-_NONE_CHOSEN = "No process that was judged has a name that --judge gives, so all of them are shown."
+_LET_GO = (
+    "The process freed what had grown only as it exited, so it is judged as it was just before "
+    "that."
+)
+_NONE_CHOSEN = "No process has a name that matches --judge, so all of them are shown."
 # Packages, the standard library, a zipped one such as PySpark, and a package's launching script.
 _INSTALLED = re.compile(
     r"/(site-packages|dist-packages)/|/lib(64)?/python3\.\d+/|\.zip/|/bin/[^/.]+$"
@@ -117,7 +120,9 @@ def _with_status(recording: Recording, launch: Launch, is_speaker: bool) -> Reco
 def _left_out_notes(left_out: list[Recording]) -> list[str]:
     """Name the processes that --judge leaves out, so that a leak in one is not lost from sight."""
     verdicts = dict.fromkeys(f"{each.name} ({judge(each).verdict})" for each in left_out)
-    return [f"These do not decide the verdict, by --judge: {', '.join(verdicts)}."] * bool(verdicts)
+    return [
+        f"Because of --judge, these do not count towards the verdict: {', '.join(verdicts)}."
+    ] * bool(verdicts)
 
 
 def _assemble_tree(launch: Launch, stored: list[Recording]) -> tuple[Launch, list[Recording]]:

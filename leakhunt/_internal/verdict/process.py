@@ -87,7 +87,7 @@ def _describe_growth(
         suspects = runtime.review(recording, suspects, run.notes) if runtime.review else suspects
     suspects = review_growth(recording, suspects)
     if may_be_start_up:
-        text = "It grew for as long as there was work, but that may all have been start-up."
+        text = "It grew for as long as there was work, but all of that may have been start-up."
         suspects = [each.at_most(Shape.UNCLEAR, "idle", text) for each in suspects]
     causes = join_scattered(recording, find_causes(recording, suspects), remedies_of(runtimes))
     run.findings = describe_causes(recording, causes)
@@ -111,19 +111,24 @@ def _limit_notes(recording: Recording) -> Iterator[str]:
         left_out = format_duration(recording.span_from_seconds)
         yield f"This is the latest part of a longer recording, and leaves out its first {left_out}."
     if recording.is_contended:
-        yield "Other soaks ran on this machine meanwhile, so it may have been slower than alone."
+        yield (
+            "Other soaks ran on this machine meanwhile, so this one may have been slowed. Use "
+            "--jobs 1 for exact timings."
+        )
     for kind, series in recording.series.items():
         if series.unknown and kind != "gpu":  # the result has a field for the GPU's
             yield f"A leak of {DOMAINS[kind].name} might not show. {series.unknown}"
     if recording.samples_dropped:
         yield (
             f"The probe's tables were full: {recording.samples_dropped:,} samples were dropped. "
-            "The counters are still exact, but a site's rate may be too low."
+            "The totals are still exact, but the rate of one line may be too low. Soak with a "
+            "smaller cache or batch, so that fewer blocks are live at once."
         )
     if recording.stacks_dropped:
         yield (
-            f"The probe met more new stacks than it had room for: {recording.stacks_dropped:,} "
-            "samples lost theirs. They are still counted, but a leak among them has no line."
+            f"The probe had no room for the stacks of {recording.stacks_dropped:,} samples. Their "
+            "memory is still counted, but a leak among them has no line. If one lacks its line, "
+            "soak fewer routes or inputs at a time."
         )
 
 
@@ -197,8 +202,12 @@ def judge(recording: Recording, tree: Tree | None = None) -> RunResult:
         return run
     while_busy = _judge(recording, tree, busy)
     moment = axis_of(busy).moment(length_of(busy))
-    while_busy.notes.append(f"It did next to nothing after {moment}, so it is judged as of then.")
+    while_busy.notes.append(
+        f"The process was nearly idle after {moment}, so only the time before that is judged."
+    )
     if while_busy.verdict == "inconclusive":
-        while_busy.advice = "Keep it at work for longer, as with --url, and until the run ends."
+        while_busy.advice = (
+            "Keep it busy until the run ends, for example by sending it requests with --url."
+        )
     # A pass can rest only on the part in which there was work.
     return min(while_busy, run, key=lambda it: (verdict_rank(it.verdict), -len(it.findings)))

@@ -168,7 +168,11 @@ class AttachedWorkload:
             f"These children are not watched, {reason}: {_pids(pids)}."
             for pids, reason in (
                 (refused, "since that needs their own user, or sudo and SYS_PTRACE"),
-                (crowded_out, f"since {MOST_WATCHED} processes are. Attach to them apart"),
+                (
+                    crowded_out,
+                    f"since {MOST_WATCHED} processes are. Attach to each of the others by its own "
+                    "pid",
+                ),
             )
             if pids
         ]

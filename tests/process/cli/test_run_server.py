@@ -63,7 +63,7 @@ def test_recycled_workers_add_up(drive, leak):
 def test_an_idle_master_does_not_pass_for_workers_that_served_too_few(drive):
     status, result = drive("--iterations", 400, leak=80, life=8, command="gate")
     assert (status, result["verdict"]) == (4, "inconclusive")
-    assert result["runs"][-1]["advice"].startswith("Let each live longer")
+    assert result["runs"][-1]["advice"].startswith("Let each worker live longer")
 
 
 def test_workers_that_crash_fail_the_gate(drive):

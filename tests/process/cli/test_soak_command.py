@@ -76,8 +76,12 @@ def test_a_terminal_gets_live_progress(write_scenario, tmp_path):
 @pytest.mark.parametrize(
     ("step", "reason", "least_seconds"),
     [
-        ("faults.allocate(9, 0)", "nothing points to the blocks that it kept allocating", 8),
-        long_case("KEPT.append(bytes(99))", "the same growth showed at two looks in a row", 11),
+        ("faults.allocate(9, 0)", "it stopped early, since nothing points to the leaked memory", 8),
+        long_case(
+            "KEPT.append(bytes(99))",
+            "it stopped when two checks in a row found the same growth",
+            11,
+        ),
     ],
     ids=["lost", "held"],
 )

@@ -253,7 +253,7 @@ def test_a_search_that_is_cut_short_says_so_and_blames_no_extension(soak):
     (finding,) = run.findings
     assert (finding.place.line, finding.holder, finding.retention) == (6, [], None)
     assert "bytes" in finding.types
-    assert any("may be missing" in note for note in run.notes)
+    assert any("may not say what holds" in note for note in run.notes)
 
 
 def test_tracemalloc_gives_a_second_opinion(soak):

@@ -52,7 +52,7 @@ def test_a_monitor_names_a_leak_and_its_holder_and_keeps_both_after_a_kill(tmp_p
         wait_until(lambda: log.exists() and line in log.read_text(), 180)
         printed = leakhunt("inspect", out).stdout
         assert "__main__.KEPT" in printed
-        assert "more new stacks" not in printed
+        assert "no room for the stacks" not in printed
     wait_until(lambda: first_run(out)["status"] != "running")
     assert first_run(out)["verdict"] == "leak"
     assert line in leakhunt("report", out).stdout

@@ -59,12 +59,12 @@ SHELL = "os.chdir(FOLDER); os.system(f'printf %{len(DATA)}s > part; exec mv part
 
 # The leak, what mends it, its target, and some words of its advice.
 FAULTS = {
-    "file": ("path.write_bytes(DATA)  # made", "path.unlink()", "{}/file-*", "Delete those"),
+    "file": ("path.write_bytes(DATA)  # made", "path.unlink()", "{}/file-*", "Delete the ones"),
     "renamed": (
         "(FOLDER / 'part').write_bytes(DATA)  # made\nos.replace(FOLDER / 'part', path)",
         "os.replace(path, FOLDER / 'latest')",
         "{}/file-*",
-        "Delete those",
+        "Delete the ones",
     ),
     "renamed folder": (
         """
@@ -74,7 +74,7 @@ FAULTS = {
         """,
         "(path / 'data').unlink()",
         "{}/file-*",
-        "Delete those",
+        "Delete the ones",
     ),
     "linked": (
         """
@@ -84,7 +84,7 @@ FAULTS = {
         """,
         "path.unlink()",
         "{}/file-*",
-        "Delete those",
+        "Delete the ones",
     ),
     "appended": ("LOG.write(DATA)", "LOG.truncate(0)", "{}/log", "rotate"),
     "reopened": (
@@ -121,8 +121,8 @@ FAULTS = {
         "{}/file-* (deleted)",
         "kept by",
     ),
-    "child": (COPY, "subprocess.run(['rm', path])", "{}/file-*", "Delete those"),
-    "shell": (SHELL, "path.unlink()", "{}/file-*", "Delete those"),
+    "child": (COPY, "subprocess.run(['rm', path])", "{}/file-*", "Delete the ones"),
+    "shell": (SHELL, "path.unlink()", "{}/file-*", "Delete the ones"),
 }
 
 

@@ -70,7 +70,7 @@ def test_jni_leaks_and_kept_direct_buffers_are_named(run_service, allocator):
     assert sorted(found) == ["buffers", "chars", "jni"]
     assert len(result.findings) == 3
     assert "keeps direct buffers" in result.summary
-    assert "outlived full collections" in result.advice
+    assert "survived full garbage collections" in result.advice
     assert result.jvm.direct_buffers_kept > MIB
     assert found["buffers"].per_hour == pytest.approx(4096 * REQUESTS_PER_HOUR, rel=0.3)
     assert found["jni"].per_hour == pytest.approx(200 * REQUESTS_PER_HOUR, rel=0.3)

@@ -30,7 +30,10 @@ def early_looks(monkeypatch):
 
 
 def assert_went_on_to_a_pass(recording, run):
-    assert (run.verdict, run.stop_reason) == ("bounded", "nothing live was still growing")
+    assert (run.verdict, run.stop_reason) == (
+        "bounded",
+        "it stopped when no live memory was growing any more",
+    )
     step, cache = sorted(run.levelled, key=lambda each: each.full_amount is not None)
     assert run.iterations >= 4 * step.until_iteration
     assert cache.full_amount == pytest.approx(500_000 * 1045, rel=0.3)

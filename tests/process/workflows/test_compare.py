@@ -357,7 +357,7 @@ def test_repeats_of_saved_runs_are_judged_unless_the_machines_differ(tmp_path):
         ("good.py run", "two runs, or two scenarios"),
         ("good.py good.py --margin 5", "like 5%"),
         ("good.py good.py --pairs 2", "3 to 1000"),
-        ("good.py good.py --cores 9999", "the cores at hand"),
+        ("good.py good.py --cores 9999", "how many cores are available"),
         ("good.py --new-allocator {library}", "did not take over"),
         ("run run --threads 2", "only read"),
         ("run --new-allocator tcmalloc", "has no soak under tcmalloc"),

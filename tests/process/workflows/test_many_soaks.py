@@ -40,7 +40,7 @@ def test_a_plan_is_soaked_side_by_side_resumed_and_drawn_again(cli, write_scenar
     assert cli("report", folder, "--output", "pages/grid.html").returncode == 0
     links = re.findall(r'href="(.*?report.html)"', (tmp_path / "pages/grid.html").read_text())
     pages = [(tmp_path / "pages" / link).read_text() for link in links]
-    assert ["under contention" in page for page in pages] == [True, False, False]
+    assert ["while other soaks ran" in page for page in pages] == [True, False, False]
 
 
 def test_no_budget_and_no_choice_rests_on_contended_timings(soak_outcome):
@@ -57,7 +57,7 @@ def test_no_budget_and_no_choice_rests_on_contended_timings(soak_outcome):
     fat = replace_fields(alone, history=history)
     for lean, words in (
         (alone, "times the throughput"),
-        (crowded, "while other soaks ran, so they were not compared"),
+        (crowded, "Other soaks ran meanwhile, so speeds were not compared"),
         (replace_fields(alone, host="far"), "on several machines"),
     ):
         recordings = [fat, replace_fields(lean, allocator="jemalloc")]

@@ -110,7 +110,7 @@ def test_only_a_host_leak_that_began_with_it_is_pointed_to():
     together = judge(recorded(late, host=[leak(LENGTH), leak(LENGTH, start=6000)]))
     assert "app.py:2 grows in step" in together.findings[0].advice
     apart = judge(recorded(late, host=[leak(LENGTH)]))
-    assert "Nothing on the host grows in step" in apart.findings[0].advice
+    assert "ordinary memory grows in step" in apart.findings[0].advice
 
 
 def test_gaps_in_the_readings_never_pass_a_budget():

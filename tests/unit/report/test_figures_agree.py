@@ -1,4 +1,4 @@
-"""The terminal, the page, the bug report and the JSON give the same figures, and none contradicts."""
+"""The terminal, the page, the bug report and the JSON give figures that agree with each other."""
 
 import html
 import json
@@ -6,7 +6,7 @@ import re
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from scripted import Blocks, leak, record, ring, sawtooth
 
@@ -76,7 +76,7 @@ def rate_words(finding):
     return "1 descriptor an iteration" if gap == 1 else f"one descriptor every {gap} iterations"
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@settings(max_examples=25, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
 @given(recordings("system"), st.none() | recordings("jemalloc"))
 def test_every_report_of_a_run_gives_the_same_figures(first, second):
     run = Run(Manifest(1, "", "app.py", ""), [first, *filter(None, [second])])

@@ -73,8 +73,8 @@ def test_threads_that_only_change_their_name_are_no_leak():
 @pytest.mark.parametrize(
     ("mebibytes_at", "words"),
     [
-        (lambda at: at, "a lead, but no proof"),
-        (lambda at: 50 * ((at + 20) // 160), "a lead, but no proof"),
+        (lambda at: at, "does not prove a leak"),
+        (lambda at: 50 * ((at + 20) // 160), "does not prove a leak"),
         (lambda at: min(at, 200), "and stopped"),
         (lambda at: at % 50, "Nothing kept growing"),
         (lambda at: 0, "does not rule out a leak"),

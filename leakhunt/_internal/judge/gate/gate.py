@@ -73,7 +73,10 @@ def _check_latency(
         and allowed < latency.p99_seconds < Timing.MOST_TRACING_FACTOR * allowed
     ):
         check.outcome = "inconclusive"
-        check.message += " Dense tracing may have slowed it that much: soak for longer."
+        check.message += (
+            " leakhunt was taking many stacks to trace a suspected leak, which may have slowed it "
+            "that much. Soak for longer."
+        )
     elif latency.contended:  # that only ever slows it, so a pass stands
         check.message += " It was timed while other soaks ran on the machine."
         if check.outcome == "failed":
@@ -228,7 +231,9 @@ def _check_run(
         message = f"The allocator holds {format_size(run.fragmentation_bytes)} that was freed."
         yield Check(allocator=allocator, name="fragmentation", outcome="warning", message=message)
     if run.contended and run.findings and budgets.leak_bytes_per_hour is not None:
-        message = "Other soaks may have slowed it, and alone it would then leak more in an hour."
+        message = (
+            "Other soaks may have slowed it, and it would leak more in an hour if it ran alone."
+        )
         yield Check(allocator=allocator, name="contention", outcome="warning", message=message)
     yield from output_checks(run)
 

@@ -295,5 +295,8 @@ def check_leaks(run: RunResult, budgets: Budgets) -> Iterator[Check]:
         yield remark(name="known", message=message, findings=[leak])
     was_judged = run.status == "completed" and run.smallest_visible_per_iteration is not None
     for leak in leaks.fixed if was_judged else ():
-        message = f"No longer shows: {_leak_text(leak)}. Renew the baseline to keep it fixed."
+        message = (
+            f"This leak is gone: {_leak_text(leak)}. Save a new baseline, so that the gate fails "
+            "if it comes back."
+        )
         yield remark(name="fixed", outcome="passed", message=message)

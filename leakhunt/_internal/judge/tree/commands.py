@@ -46,9 +46,9 @@ def _notes(launch: Launch, recordings: list[Recording]) -> list[str]:
     is_own = any(each.counted_by in ("own-requests", "marks") for each in recordings)
     if launch.requests and launch.requests.sent and not is_own:
         notes.append(
-            "No process was seen to accept a connection for each request, so each rate is by all "
-            "the requests that were sent. That is expected with keep-alive or several ports. Check "
-            "that each URL leads to this command."
+            "leakhunt could not tell which process served which request, so each rate is divided "
+            "by all the requests that were sent. That is expected with keep-alive or several "
+            "ports. Otherwise, check that each URL leads to this command."
         )
     if launch.requests and not launch.requests.have_all_failed:
         notes += _routes_that_only_failed(launch.requests)
@@ -60,7 +60,10 @@ def _notes(launch: Launch, recordings: list[Recording]) -> list[str]:
             )
     cgroups = [each.cgroup for each in launch.readings if each.cgroup]
     if cgroups and (kills := cgroups[-1].oom_kills - cgroups[0].oom_kills):
-        notes.append(f"The OOM killer ended {kills} of this cgroup's processes during the run.")
+        notes.append(
+            f"The OOM killer ended {kills} of this cgroup's processes during the run. Raise the "
+            "limit, or make the run shorter."
+        )
     return notes
 
 

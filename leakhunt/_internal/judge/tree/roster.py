@@ -79,8 +79,8 @@ def _together(
     if length_of(merged) < least_iterations(merged):
         return None, siblings
     note = (
-        f"{family.ended_count:,} of these workers ended early. The figures are of one life: "
-        f"the mean of {merged.workers}, each counted from its birth."
+        f"{family.ended_count:,} of these workers ended early. The figures describe one worker "
+        f"from its start to its end, as the mean of {merged.workers} workers."
     )
     shared_notes = [it for it in merged.notes if all(it in each.notes for each in alike)]
     unseen = next((each for each in alike if each.is_unseen), None)

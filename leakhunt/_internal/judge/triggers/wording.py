@@ -147,11 +147,12 @@ class _Describer:
         share = self._found.idle_share
         if share >= Trials.TIMED_SHARE:
             return (
-                "It goes on for seconds with no request sent, as from a timer or a backlog of work."
+                "The leak goes on for seconds while no request is sent, so look for a timer or a "
+                "backlog of work."
             )
         return (
-            f"About {max(0.01, share):.0%} of it goes on with no request sent, as from a timer. "
-            "That hides which requests cause the rest."
+            f"About {max(0.01, share):.0%} of it goes on while no request is sent, so look for a "
+            "timer. That hides which requests cause the rest."
         )
 
     def trigger(self) -> Trigger:

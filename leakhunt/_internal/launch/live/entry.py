@@ -47,7 +47,7 @@ def _obstacle_in_status(pid: int) -> str | None:
             name = procfs.read_text(f"/proc/{tracer}/comm").strip()
             return f"is already traced by process {tracer} ({name}). Detach that one first."
         if status["State"].startswith(("T", "t")):
-            return f"is stopped. Let it go on with `kill -CONT {pid}`, and try again."
+            return f"is stopped. Resume it with `kill -CONT {pid}`, and try again."
         # A container's own filter, which leakhunt is under too, allows all that the probe does.
         if status.get("Seccomp") == "1" or _filter_count(status) > _filter_count(status_of("self")):
             return (
@@ -56,7 +56,9 @@ def _obstacle_in_status(pid: int) -> str | None:
                 f"container or in a debug container beside it. {_FROM_OUTSIDE}"
             )
         if "shstk" in status.get("x86_Thread_features", ""):
-            return f"has a shadow stack, which forbids the way in. {_RESTART}."
+            return (
+                f"has a shadow stack, which prevents leakhunt from loading the probe. {_RESTART}."
+            )
     return None
 
 
@@ -102,8 +104,8 @@ class Entrance:
                 yield
             except NoSafePointError:
                 raise self._refusal(
-                    "never came to a point at which it was safe to enter, and has been left as it "
-                    f"was. Try again while it has less to do. {_FROM_OUTSIDE}"
+                    "never reached a point at which it was safe to load the probe, and has been "
+                    f"left unchanged. Try again while it is less busy. {_FROM_OUTSIDE}"
                 ) from None
             except PermissionError:
                 refusal = _obstacle_in_status(self.pid)

@@ -58,11 +58,13 @@ class BisectOptions:
     )
     requirement_files: tuple[Path, ...] = option(
         settings.many(settings.path("FILE")),
-        "Install what this file lists, but for the package itself. May be repeated.",
+        "Install what this file lists, except the package that is bisected. May be repeated.",
         flags=("-r", "--requirements"),
     )
     max_peak_bytes: float | None = option(
-        settings.SIZE, "Bisect this budget of RSS, and not a leak.", key="max_peak"
+        settings.SIZE,
+        "Find the release that takes peak RSS over this size, instead of one that leaks.",
+        key="max_peak",
     )
 
 

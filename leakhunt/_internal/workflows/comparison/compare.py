@@ -141,8 +141,8 @@ def compare_runs(options: CompareOptions) -> Comparison:
     lengths = [max(run.iterations for run in each.runs) for each in (base, new)]
     if max(lengths) > _UNLIKE_LENGTHS * min(lengths):
         notes.append(
-            f"BASE ran {lengths[0]:,} iterations and NEW {lengths[1]:,}, so memory that grows "
-            "had longer to do so in one."
+            f"BASE ran {lengths[0]:,} iterations and NEW {lengths[1]:,}, so growing memory had "
+            "more time to grow in one. Soak both with the same --iterations."
         )
     metrics += compare_leaks(base.runs, new.runs)
     keep_differing_packages(base.side, new.side)

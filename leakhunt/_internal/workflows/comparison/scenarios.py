@@ -49,7 +49,10 @@ def _core_count(options: CompareOptions) -> int:
     """Return --cores, or by default the most threads that either side asks for."""
     available = len(os.sched_getaffinity(0))
     if options.cores is not None and not 1 <= options.cores <= available:
-        raise UsageError(f"--cores is {options.cores}. Give 1 to {available}, the cores at hand.")
+        raise UsageError(
+            f"--cores is {options.cores}. Give 1 to {available}, which is how many cores are "
+            "available."
+        )
     wanted = [1]
     for _, settings in options.sides().values():
         counts = [settings.environment.get(name, "") for name in THREAD_VARIABLES]
@@ -166,7 +169,10 @@ class ScenarioComparison:
                 "are steadiest with one thread: in onnxruntime, set intra_op_num_threads."
             )
         if any(each.has_children for each in trials):
-            self._notes.append("A side starts other processes. Their memory is not counted.")
+            self._notes.append(
+                "One side starts other processes, whose memory is not counted. To count it, use "
+                "`leakhunt soak` on each side."
+            )
         return trials, cores
 
     def _time(self, timer: Timer, timing: Timing) -> None:

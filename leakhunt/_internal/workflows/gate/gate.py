@@ -56,7 +56,7 @@ class PlanOutcome:
 def _gate_saved_run(options: SoakOptions, budgets: Budgets) -> Outcome:
     if options != SoakOptions(scenario=options.scenario):
         raise UsageError(
-            f"{options.scenario} is a saved run, so options that shape a soak cannot apply. "
+            f"{options.scenario} is a saved run, so options that control a soak cannot apply. "
             "Leave them out, or give the scenario."
         )
     outcome = open_run(Path(options.scenario))

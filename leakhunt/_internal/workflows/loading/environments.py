@@ -80,7 +80,7 @@ def _pip_settings() -> dict[str, str]:
             parser.read(file)
         except (configparser.Error, UnicodeError):
             # The parser's message quotes the line, which may hold a password.
-            raise UsageError(f"Cannot read pip's settings in {file}. Mend that file.") from None
+            raise UsageError(f"Cannot read pip's settings in {file}. Correct that file.") from None
     settings = [
         *(parser.items("global") if "global" in parser else []),
         *(parser.items("install") if "install" in parser else []),

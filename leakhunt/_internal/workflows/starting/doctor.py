@@ -78,7 +78,10 @@ def examine(python: str | None) -> list[Diagnosis]:
             detail = f"The planted leak was misread ({said}). Reinstall leakhunt, or report this."
             found.append(Diagnosis("broken", name, detail))
     if not could_scan:
-        remedy = "Lost and held cannot be told apart. Allow ptrace, as with --cap-add SYS_PTRACE."
+        remedy = (
+            "leakhunt cannot tell whether anything still points to leaked memory. Allow ptrace, "
+            "for example with --cap-add SYS_PTRACE."
+        )
         found.append(Diagnosis("missing", "memory scan", remedy))
     if can_read_lines():
         found.append(Diagnosis("ok", "addr2line", "Native frames get files and lines."))

@@ -209,7 +209,7 @@ def _start_from_service(
     elif guesses:
         advice = (
             f"The requests in {_REQUESTS} are guesses. Make them like your real ones, and add long "
-            "ones and some that fail. A leak is then put down to its route and its lines."
+            "ones and some that fail. leakhunt can then say which route and which requests leak."
         )
     else:
         advice = (
@@ -246,7 +246,7 @@ def _start_from_command(command: Sequence[str], url: str) -> _Starter:
 
 def _start_from(target: str | None) -> _Starter:
     if target is None:
-        advice = f"{_SCENARIO} soaks nothing of yours yet. Fill in its setup and step."
+        advice = f"{_SCENARIO} does not run any of your code yet. Fill in its setup and step."
         files = {_SCENARIO: _BLANK}
         return _Starter(name="service", files=files, installs=_project_installs(), advice=[advice])
     if not target.isprintable():

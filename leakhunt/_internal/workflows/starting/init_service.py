@@ -62,8 +62,9 @@ def server_for(tree: ast.Module, module: str, name: str, root: Path | None) -> S
     if maker not in _MAKERS:
         if name in _USUAL_NAMES:
             raise UsageError(
-                f"It is not clear from {module} how {name} is served. Give the command, as in: "
-                f"leakhunt init --url {URL} -- python -m uvicorn {module}:{name} --port {_PORT}"
+                f"leakhunt cannot tell from {module} how {name} is served. Give the command, as "
+                f"in: leakhunt init --url {URL} -- python -m uvicorn {module}:{name} --port "
+                f"{_PORT}"
             )
         return None
     if maker in _ASGI:

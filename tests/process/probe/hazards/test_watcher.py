@@ -149,7 +149,7 @@ def test_after_a_chroot_the_program_goes_on_in_silence_and_is_not_cleared(run_py
     """
     result, status, output = run_python(source, launcher=AS_ROOT)
     assert (status, output, result.verdict) == (0, "", "inconclusive")
-    assert any("after a chroot" in note for note in result.runs[0].notes)
+    assert any("without a chroot" in note for note in result.runs[0].notes)
 
 
 def test_after_a_chroot_a_process_still_ends_if_leakhunt_is_killed(tmp_path):
