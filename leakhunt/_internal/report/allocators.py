@@ -13,7 +13,6 @@ ALLOCATOR_TABLE_KEY = (
     "CPU time is for one iteration or request."
 )
 
-_LEFT_OUT_WHEN_NARROW = ("steady_rss", "p99_seconds")
 
 
 class Column(NamedTuple):
@@ -22,7 +21,7 @@ class Column(NamedTuple):
     spreads: dict[str, Spread]  # by allocator
 
 
-def allocator_columns(result: Result, is_narrow: bool = False) -> list[Column]:
+def allocator_columns(result: Result, left_out: tuple[str, ...] = ()) -> list[Column]:
     """Return the columns that were measured. A command has a speed only if it was sent requests."""
     memory = "PSS" if result.commands else "RSS"
     fields = (
@@ -37,10 +36,9 @@ def allocator_columns(result: Result, is_narrow: bool = False) -> list[Column]:
     rows = result.allocators.rows if result.allocators else []
     columns = []
     for field, heading, show in fields:
-        if is_narrow and field in _LEFT_OUT_WHEN_NARROW:
-            continue
         spreads = {row.allocator: getattr(row, field) for row in rows}
-        if all(spreads.values()) and any(each.high for each in spreads.values()):
+        is_measured = all(spreads.values()) and any(each.high for each in spreads.values())
+        if is_measured and field not in left_out:
             columns.append(Column(heading, show, spreads))
     return columns
 

@@ -140,8 +140,9 @@ def _with_spread(spread: Spread, show: Callable[[float], str]) -> Text:
 def _allocator_table(result: Result) -> Iterator[RenderableType]:
     choice = result.allocators
     has_leaks = result.verdict == "leak"
-    # Under a leak there is nothing to choose yet, and the line needs the room.
-    columns = allocator_columns(result, is_narrow=True)[: 1 if has_leaks else None]
+    # A terminal has no room for every column, and still less beside a leak's rate and line.
+    left_out = ("steady_rss", "p99_seconds", *("peak_rss", "slack") * has_leaks)
+    columns = allocator_columns(result, left_out)
     headings = ["Allocator", "Verdict", *["Leak"] * has_leaks, *(each.heading for each in columns)]
     table = borderless_table(*headings)
     for name in dict.fromkeys(run.allocator for run in result.runs):

@@ -50,6 +50,7 @@ def recordings(draw, allocator):
     sites += [Blocks(np.arange(0, ITERATIONS, every), size=1)] if every else []
     slack, seed = draw(st.sampled_from([0, 10**7, 10**8])), draw(st.integers(0, 99))
     recording = record(ITERATIONS, *sites, seed=seed, slack=slack, allocator=allocator)
+    recording.tree = int(allocator != "system")
     if every:
         add_descriptor_leak(recording, every)
     history = recording.history

@@ -15,9 +15,13 @@ from leakhunt._internal.verdict.process import judge
 
 # What release 2dc3a9f gave for each stored run folder. It is never regenerated.
 RELEASED = json.loads((ROOT / "tests/released_results.json").read_text())
-# That release claimed more for a pass than its evidence bore out.
 CORRECTED = re.compile(
-    r".*\.(\w+_visible_\w+: [\d.]+ became [\d.]|summary: 'No leak.* became 'No leak)"
+    # That release claimed more for a pass than its evidence bore out.
+    r".*\.(\w+_visible_\w+: [\d.]+ became [\d.]|summary: 'No leak.* became 'No leak"
+    # It also added up a line's kinds of memory at the peak, and let them exceed their heaps.
+    r"|peak\.holders\[\d\]\.(amount: \d+ became \d+|kind: 'native' became 'python')"
+    # Sentences may be reworded, but a summary keeps its figures and its line.
+    r"|advice: .+ became ['\"]\w|summary: '(?P<leak>Leaks .*:\d+).* became '(?P=leak))"
 )
 TYPES = {"iteration_log.Entry": 0.75, "interval": 0.25}
 

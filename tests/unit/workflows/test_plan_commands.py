@@ -24,7 +24,7 @@ URL = 'url = "http://127.0.0.1:1"'
         ('command = ["no-such-program"]', "is not a program that can be run"),
         (
             'command = "true"\nrequests = "bad.jsonl"',
-            "--requests shapes requests, so it needs --url",
+            "--requests applies to requests, so it needs --url",
         ),
         (f'command = "true"\nrequests = "bad.jsonl"\n{URL}', "bad.jsonl, line 1: it is not JSON"),
     ],
