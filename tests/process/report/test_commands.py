@@ -258,7 +258,7 @@ def test_the_page_shows_no_tick_as_an_iteration(open_page, timed):
     page.fill("[name=to]", "20")
     page.get_by_role("button", name="Show").click()
     first, last = re.search(
-        r"between seconds ([\d.]+) and ([\d.]+)", page.inner_text("#flame-caption")
+        r"during seconds ([\d.]+) to ([\d.]+)", page.inner_text("#flame-caption")
     ).groups()
     assert 0 < float(first) <= 10.5 < 20 <= float(last) <= 30
     assert "iteration" not in page.inner_text("main").lower()

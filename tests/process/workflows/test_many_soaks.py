@@ -21,7 +21,7 @@ def test_a_plan_is_soaked_side_by_side_resumed_and_drawn_again(cli, write_scenar
     (tmp_path / "plan.toml").write_text('iterations = 600\nscenarios = ["a.py", "b.py", "c.py"]')
     first = cli("soak", "plan.toml", "--jobs", "2")
     assert first.returncode == 2
-    for words in ("a +clean", "b +leak", "c.py has no `step`", "contention in 2 of 3 cells"):
+    for words in ("a +clean", "b +leak", "c.py has no `step`", "at the same time in 2 of 3 cells"):
         assert re.search(words, first.stdout)
     (folder,) = tmp_path.glob("leakhunt-runs/*")
     one, other = (
@@ -53,7 +53,11 @@ def test_no_budget_and_no_choice_rests_on_contended_timings(soak_outcome):
         return apply_gate(result, Budgets(p99_seconds={"step": allowed})).exit_status
 
     assert [status(alone, 1e-12), status(crowded, 1e-12), status(crowded, 60)] == [1, 4, 0]
-    history = replace_fields(alone.history, rss=[each + 2**30 for each in alone.history.rss])
+    raised = {
+        name: [each + 2**30 for each in getattr(alone.history, name)]
+        for name in ("rss", "rss_anonymous")
+    }
+    history = replace_fields(alone.history, **raised)
     fat = replace_fields(alone, history=history)
     for lean, words in (
         (alone, "times the throughput"),
