@@ -200,8 +200,9 @@ class Inputs:
         try:
             self.session.run(None, feed, quiet)
         except Exception as error:
+            remedy = "Check the arrays that you gave. Or supply" if self.given else "Supply"
             self.complaint = self.complaint or (
-                f"The model refused {describe(feed)}: {' '.join(str(error).split())}\nSupply "
+                f"The model refused {describe(feed)}: {' '.join(str(error).split())}\n{remedy} "
                 f"{', '.join(it for it in feed if it not in self.given) or 'other arrays'} with "
                 f"{HOW_TO_SUPPLY}, or set the dynamic axes with --param axes=NAME=SIZE."
             )

@@ -70,6 +70,16 @@ def _growth_since_inspection(site: Site) -> float:
     return max(1, site.levels.live[-1]) / inspected_bytes if inspected_bytes else 1.0
 
 
+def _kept_share(site: Site, cache: CacheShare) -> float:
+    """Return the share that following pointers from the cache found it alone to keep.
+
+    The search from a block towards its owner gives up after a few pointers, and so can miss a part.
+    """
+    keeper = site.keeper
+    is_same = keeper and not keeper.is_lone and keeper.holder == cache.holder
+    return keeper.share if keeper and is_same and site.kind == "native" else 0.0
+
+
 def _portions(suspect: Suspect) -> Iterator[_Portion]:
     for site in suspect.sites:
         if not (found := site.inspection):
@@ -80,7 +90,7 @@ def _portions(suspect: Suspect) -> Iterator[_Portion]:
         is_lost = found.pointed_at is not None and 2 * found.pointed_at < found.examined
         for cache in [] if is_lost else found.caches:
             share = (cache.entry_blocks + cache.own_blocks) / max(1, found.examined)
-            yield _Portion(site, found, cache, share)
+            yield _Portion(site, found, cache, max(share, _kept_share(site, cache)))
 
 
 def is_cached(suspect: Suspect) -> bool:

@@ -119,5 +119,8 @@ def covered_text(work: Work | None, run: RunResult) -> str:
         work.done > (1 + Span.START_UP_SHARE) * run.iterations + work.concurrency
         and "requests" in run.counted_by
     ):
-        return f" The whole service had {work.done:,}, of which {failed:,} failed.{text}"
+        return (
+            f" All the workers together were sent {work.done:,} requests, of which {failed:,} "
+            f"failed.{text}"
+        )
     return text + f" {failed:,} requests failed." * (failed > 1)

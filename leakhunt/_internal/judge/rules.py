@@ -250,7 +250,10 @@ def _passed(evidence: Evidence) -> Opinion | None:
     if not (rarest := run.rarest_visible_every_iterations) or run.findings or run.undecided:
         return None
     levelled = f" {_growth_text(run.levelled[0])}" if run.levelled else ""
-    text = f"No leak in {length_text(run)}: {bound_text(run)}.{levelled} {rarity_text(run)}"
+    text = (
+        f"No leak in {length_text(run)}: any that was missed adds {bound_text(run)}.{levelled} "
+        f"{rarity_text(run)}"
+    )
     figures = [
         axis.figure("length", run.iterations, least_iterations(evidence.recording)),
         axis.figure("length with no growth", rarest * Sensitivity.EXPECTED_STRIKES),

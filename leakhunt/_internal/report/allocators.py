@@ -14,7 +14,6 @@ ALLOCATOR_TABLE_KEY = (
 )
 
 
-
 class Column(NamedTuple):
     heading: str
     show: Callable[[float], str]

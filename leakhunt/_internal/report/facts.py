@@ -12,7 +12,7 @@ from ..judge.advice import where
 from ..judge.identity import is_same_leak
 from ..model.axis import axis_of
 from ..model.domains import DOMAINS, Unit
-from ..model.names import short_path
+from ..model.names import short_library, short_path
 from ..model.recording import Frame, Manifest, Recording
 from ..model.result import (
     Cell,
@@ -20,6 +20,7 @@ from ..model.result import (
     Finding,
     Gate,
     Growth,
+    PeakHolder,
     Place,
     Result,
     RunResult,
@@ -144,6 +145,13 @@ def peak_text(result: RunResult) -> str:
     return format_size(result.peak_rss) + moment
 
 
+def peak_holder_text(holder: PeakHolder) -> str:
+    """Return a phrase such as `80 MiB of memory mappings in libjvm.so`."""
+    libraries = [each.library for each in holder.stack if each.library]
+    place = where(holder) or "".join(f" in {short_library(each)}" for each in libraries[-1:])
+    return f"{format_amount(holder.kind, holder.amount)} of {DOMAINS[holder.kind].name}{place}"
+
+
 def peak_stands_out(result: RunResult) -> bool:
     """Say whether the peak is well above the final RSS, and so deserves its own section."""
     has_holders = bool(result.peak and result.peak.holders)
@@ -160,7 +168,7 @@ def search_text(result: RunResult) -> str | None:
     if not (search := result.holder_search) or not search.added_bytes:
         return None
     cost = f"{format_size(search.added_bytes)} for {format_duration(search.seconds)}"
-    return f"The search for what holds the leak added {cost}, which is not counted in the peak"
+    return f"The search for holders added {cost}, which is not counted in the peak"
 
 
 def pauses_text(result: RunResult, least_seconds: float = 0.0) -> str | None:

@@ -12,7 +12,7 @@ from ..model.launch import Launch
 from ..model.names import short_path
 from ..model.recording import Manifest, Recording
 from ..model.result import Finding, Place, Result, RunResult
-from ..model.units import format_amount, format_size
+from ..model.units import format_size
 from ..privacy.quotes import quoted_lines
 from ..runtimes.registry import runtime_facts
 from . import facts
@@ -119,8 +119,7 @@ def _measurements(result: RunResult) -> Iterator[str]:
     pairs += runtime_facts(result)
     pairs.append(("Peak RSS", facts.peak_text(result)))
     for holder in result.peak.holders[:_OTHERS_SHOWN] if result.peak else []:
-        place = holder.place and f" at {short_path(holder.place.file)}:{holder.place.line}"
-        pairs.append(("At the peak", format_amount(holder.kind, holder.amount) + (place or "")))
+        pairs.append(("At the peak", facts.peak_holder_text(holder)))
     pairs += facts.present(
         ("Pauses", facts.pauses_text(result)),
         ("Search", facts.search_text(result)),

@@ -71,7 +71,7 @@ def _peak(run: RunResult) -> RenderableType | None:
     lines = [literal(facts.peak_text(run))]
     for holder in peak.holders[:2]:
         source = holder.place.source if holder.place else None
-        amount = literal(f"{format_size(holder.amount)}{where(holder)}  ")
+        amount = literal(f"{facts.peak_holder_text(holder)}  ")
         lines.append(amount + literal(source or "", "yellow"))
     return Group(*lines)
 

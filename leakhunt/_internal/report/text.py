@@ -80,10 +80,12 @@ def rate_figure(finding: Finding) -> tuple[str, str]:
 
 
 def top_leak_text(run: RunResult) -> str:
-    """Return the rate and place of the gravest leak, for a table. It is empty if there is none."""
-    return "".join(
-        axis_of(it).rate(it.kind, it.per_iteration) + where(it) for it in run.findings[:1]
-    )
+    """Return the rate and place of the first leak, for a table. It is empty if there is none."""
+    if not run.findings:
+        return ""
+    top, *others = run.findings
+    more = f", and {len(others)} more" if others else ""
+    return axis_of(top).rate(top.kind, top.per_iteration) + where(top) + more
 
 
 def held_by_text(finding: Finding) -> str | None:

@@ -17,7 +17,7 @@ from ..judge.live_service import review_growth
 from ..judge.memory import add_resident_growth, filled_pages, split_rss
 from ..judge.outputs import fail_if_only_errors
 from ..judge.peak import describe_peak
-from ..judge.plateaus import add_plateaus, length_to_settle
+from ..judge.plateaus import add_plateaus, length_to_settle, round_up
 from ..judge.remedies import apply_remedies, join_scattered
 from ..judge.rules import Evidence, apply_rules, decide
 from ..judge.runtime import Runtime, own_memory_of, remedies_of
@@ -156,6 +156,14 @@ def _describe_probed(
     fail_if_only_errors(run)
 
 
+def _advise_in_all_requests(recording: Recording, run: RunResult) -> None:
+    """A worker counts only its share of the requests, but --iterations counts all of them."""
+    work, is_one_worker = recording.work, run.counted_by == "own-requests" and run.workers == 1
+    if work and is_one_worker and run.iterations and (run.settle_iterations or run.undecided):
+        factor = max(1, work.done / run.iterations)
+        run.settle_iterations = round_up(factor * length_to_settle(run))
+
+
 def _judge(recording: Recording, tree: Tree | None, busy: Recording | None = None) -> RunResult:
     """Describe what was recorded, or the growth in its `busy` part, and let the rules decide."""
     run = derive(
@@ -188,6 +196,7 @@ def _judge(recording: Recording, tree: Tree | None, busy: Recording | None = Non
             each.identity = identity_of(each)
     if run.undecided and not run.findings:
         run.settle_iterations = max(length_to_settle(run), iterations_to_trust(recording))
+    _advise_in_all_requests(recording, run)
     unread_heap = next(filter(None, (each.unread_heap(recording) for each in runtimes)), None)
     apply_rules(Evidence(recording, run, tree, unread_heap))
     for runtime in runtimes:

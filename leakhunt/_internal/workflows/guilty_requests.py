@@ -8,6 +8,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from ..errors import UsageError
+from ..model.domains import DOMAINS
 from ..model.names import as_on_disk
 from ..model.trigger import GuiltyLines
 from ..options.bodies import Allowance, digest_of, read_request_bodies
@@ -33,6 +34,11 @@ def _why_none(outcome: Outcome) -> str:
         return "This run found no leak, so there are no requests to write."
     if trigger := next(filter(None, (each.trigger for each in findings)), None):
         return f"No line of a file is known to leak, so there is none to write. {trigger.text}"
+    if not any(DOMAINS[each.kind].has_counters and each.sites for each in findings):
+        return (
+            f"leakhunt cannot search for the requests behind a leak of "
+            f"{DOMAINS[findings[0].kind].name}. To find them, run it with one route at a time."
+        )
     return (
         "This run does not know which requests leak. Run it again with --requests or --input, and "
         "without --trigger-search off."

@@ -246,9 +246,12 @@ def advised(leaking):
 def test_the_peak_the_advice_and_the_gate_are_drawn(open_page, advised):
     page = open_page(advised)
     verdict = page.locator(".verdict:visible")
-    expect(verdict).to_contain_text("RSS reached 750 MiB in setup, with 700 MiB allocated")
+    expect(verdict).to_contain_text(
+        "RSS reached 750 MiB in setup, with 700 MiB of native memory at"
+    )
     expect(verdict).to_contain_text("Turn the arena off.")
     expect(verdict.locator(".next code").last).to_have_text("leakhunt <b>inspect")
+    expect(page.locator("#memory-chart .legend")).to_contain_text("Brief peak, not drawn 750 MiB")
     assert "`" not in verdict.inner_text()
     expect(page.locator("#peak-0 .blamed")).to_be_visible()
     expect(page.locator("#allocators .winner")).to_contain_text("45 MiB (44 MiB to 47 MiB)")

@@ -198,6 +198,13 @@ def test_search_leads_to_matches_that_are_too_narrow_to_draw(open_page, leaking)
     expect(page.locator("#flame .match")).to_have_count(1)
 
 
+def test_search_leads_to_matches_in_frames_that_are_hidden(page):
+    page.select_option("#frames", label="your code")
+    page.fill("#search", "libengine")
+    offer(page, "Clear the filters to show the matches").click()
+    expect(box(page, "lose")).to_have_class(re.compile(r"\bmatch"))
+
+
 def test_search_leads_to_matches_in_another_view_or_kind(open_page, page, mixed):
     page.fill("#search", "CACHE[i]")
     offer(page, "Python heap, under “Live at the end”").click()

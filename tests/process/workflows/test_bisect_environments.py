@@ -104,7 +104,17 @@ def test_uvs_own_settings_say_which_of_two_indexes_count(
             f'index = [{{url = "{private}"}}, {{url = "{public}", default = true}}]'
         )
         found = listing()
-    assert (versions(found), found[1]) == (expected, [])
+    assert versions(found) == expected
+    assert ["installing: 1.2, 1.9. They" in note for note in found[1]] == [True] * (
+        strategy == "first-index"
+    )
+
+
+def test_a_release_that_uvs_constraints_forbid_is_still_listed(wheels, uv_settings):
+    with serve_index(wheels) as url:
+        uv_settings(f'index-url = "{url}"\nconstraint-dependencies = ["lib!=1.2"]')
+        found = listing()
+    assert (versions(found), found[1]) == ("1.0 1.2 1.5 1.9rc1 1.9 1.10", [])
 
 
 def test_a_flat_index_is_read_and_no_release_is_built(wheels, uv_settings):

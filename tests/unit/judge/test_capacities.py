@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scripted import Blocks, leak, record, ring
 
-from leakhunt._internal.model.recording import CacheShare, Inspection
+from leakhunt._internal.model.recording import CacheShare, Inspection, Keeper
 from leakhunt._internal.verdict.process import judge
 
 HOLDER = ["app.CACHE (collections.deque)"]
@@ -81,3 +81,16 @@ def test_stale_pointers_from_a_cache_take_nothing_off_the_rate_of_lost_blocks():
     found = {"caches": [share], "pointed_at": 23, "uncached": 60, "live_bytes": 3000 * BLOCK_BYTES}
     (finding,) = judged(3000, leak(3000, size=BLOCK_BYTES), **found).findings
     assert finding.per_iteration == pytest.approx(BLOCK_BYTES, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("holder", "size", "verdict"),
+    [(HOLDER, 7000, "bounded"), (["app.OTHER (list)"], 7000, "leak"), (HOLDER, 10_000, "leak")],
+)
+def test_blocks_too_deep_to_trace_to_an_entry_count_if_the_cache_keeps_them(holder, size, verdict):
+    """The last cache is full, so what still grows in it is a leak whoever keeps it."""
+    recording = record(size, leak(size, size=BLOCK_BYTES))
+    share, site = CacheShare(HOLDER, 10_000 / size, entry_blocks=70), recording.sites[0]
+    site.inspection = Inspection(examined=100, caches=[share], live_bytes=size * BLOCK_BYTES)
+    site.keeper = Keeper(share=1.0, holder=holder)
+    assert judge(recording).verdict == verdict

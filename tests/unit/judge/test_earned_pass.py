@@ -125,7 +125,8 @@ def test_a_pass_says_what_it_proved():
     work = Work(done=4200, inputs=300, cycle=300)
     result = gated(record(4200, work=work, counted_by="own-requests", notes=["It was slow."]))
     assert result.runs[0].summary == (
-        "No leak in 4,200 requests: at most 0.012 B a request, or 1,015 KiB a day at this pace. A "
+        "No leak in 4,200 requests: any that was missed adds at most 0.012 B a request, or "
+        "1,015 KiB a day at this pace. A "
         "leak rarer than 1 request in 1,330 could have been missed. All 300 inputs were sent."
     )
     assert result.runs[0].summary in render_junit(result)
@@ -325,3 +326,12 @@ def test_a_leak_that_a_librarys_thread_shares_is_shown_at_the_users_line():
         site.stack.append(2)
     (finding,) = judge(recording).findings
     assert (finding.place.line, len(finding.sites)) == (2, 2)
+
+
+def test_a_worker_advises_a_length_in_all_the_services_requests():
+    def advised(all_requests):
+        late = leak(3000, start=2900, size=5000)
+        recording = record(3000, late, counted_by="own-requests", work=Work(done=all_requests))
+        return judge(recording).settle_iterations
+
+    assert advised(12_000) == pytest.approx(4 * advised(3000), rel=0.1)

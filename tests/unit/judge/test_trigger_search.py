@@ -270,9 +270,10 @@ def body(text):
         ),
         (
             [body('{"k": 9}'), body('{"k": 8}')],
-            [body('{"k": 3}')],
+            [body(f'{{"k": {k}}}') for k in range(3)],
             "They have the highest values of the field k.",
         ),
+        ([body('{"k": 9}')], [body('{"k": 3}'), body('{"k": 4}')], None),
         ([body('{"ann@example.org": 1}')], [body('{"bob@example.org": 1}')], None),
         ([body("abc")], [body("ab"), body("abcd")], None),
     ],

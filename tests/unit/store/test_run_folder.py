@@ -31,3 +31,13 @@ def test_what_a_search_left_resident_counts_again_as_the_program_fills_it():
         history.add(checkpoint[0], {})
     assert history.to_record({}, {}).rss == [100, 110, 110, 140, 190]
     assert history.paused_rss == 0
+
+
+def test_blocks_of_a_pause_that_are_freed_later_leave_no_count_below_zero():
+    history = ThinnedHistory()
+    for window, blocks in enumerate([30, 30, 330, 1, 5]):
+        checkpoint = np.zeros(1, STRUCTS["checkpoint"])[0]
+        checkpoint["iteration"], checkpoint["ends_pause"] = window, window == 2
+        checkpoint["totals"]["blocks"][83] = blocks
+        history.add(checkpoint, {})
+    assert [each["totals"]["blocks"][83] for each in history.checkpoints] == [30, 30, 30, 0, 4]

@@ -26,16 +26,23 @@ function offersToReveal(found, matches, drawing, { isInverted, format }) {
   return [{ label: `Zoom out to ${format(outside)} more that matches`, changes: { zoom: null } }];
 }
 
-/** Offers each kind with matches that are not shown, in the first of `views` that has any. */
-function offersElsewhere(process, matches, { views, period, kinds, isFound }) {
+/** Offers the matches that the filters hide, and else those in other kinds and other `views`. */
+function offersElsewhere(process, matches, { view, views, period, kinds, format, isFound }) {
+  const matching = (measure, wanted) => {
+    const samples = samplesOf(process, { measure, period, kinds: wanted });
+    return totalWeight(samples.filter((sample) => hasMatch(sample, matches)));
+  };
+  const unfiltered = { ...NO_FILTERS, frames: null, against: "", zoom: null };
+  const hidden = isFound ? 0 : matching(view, kinds);
+  if (hidden)
+    return [{ label: `Clear the filters to show the matches: ${format(hidden)}`, changes: unfiltered }];
   return Object.entries(KIND_CHOICES).flatMap(([name, members]) => {
     if (members.length > 1 || (isFound && kinds.includes(members[0]))) return [];
-    for (const [view, title] of views) {
-      const samples = samplesOf(process, { measure: view, period, kinds: members });
-      const amount = totalWeight(samples.filter((sample) => hasMatch(sample, matches)));
+    for (const [otherView, title] of views) {
+      const amount = matching(otherView, members);
       if (!amount) continue;
       const text = formatAmount(report.unitOfKind[members[0]], amount);
-      const changes = { ...NO_FILTERS, view, kind: name, frames: null, against: "", zoom: null };
+      const changes = { ...unfiltered, view: otherView, kind: name };
       return [{ label: `Show the matches in ${name}, under “${title}”: ${text}`, changes }];
     }
     return [];

@@ -3,6 +3,8 @@
 const LINE_COLOURS = 4;
 const LINE_DASHES = [undefined, DASH, DOTS, [10, 3, 2, 3]];
 const MOST_STAGE_LINES = 8;
+// A peak between two checkpoints is on no line, so the legend gives one that is this much higher.
+const NOTABLE_PEAK_FACTOR = 1.1;
 const POINTS_BEYOND_THE_END = 40;
 
 /** Neighbours differ in both hue and dash, and no pair comes twice among the first sixteen. */
@@ -131,6 +133,11 @@ class Timeline {
       width: 1,
       values: measured(this.#process, timeline.rss),
     });
+    const { peakRss } = this.#process;
+    if (!isChange && peakRss > NOTABLE_PEAK_FACTOR * Math.max(...timeline.rss)) {
+      const fixedText = formatSize(peakRss);
+      lines.push({ label: "Brief peak, not drawn", colour: "page", values: [], fixedText });
+    }
     if (leakedPart) lines.push(this.#fittedGrowth(fitEndsAt));
     others.forEach((other, index) => {
       const [otherXs, rss] = [other.timeline[this.#axis], measured(other, other.timeline.rss)];

@@ -64,6 +64,19 @@ class ThinnedHistory:
         paused["rss_anonymous"] -= reused
         rebased["rss_anonymous"] += reused
 
+    def _give_back_freed(self, rebased: np.void) -> None:
+        """Stop taking out blocks of a pause that have been freed, as a count below zero shows."""
+        if (before := self._before_pause) is None:
+            return
+        self._paused = self._paused.copy()
+        paused = self._paused.view(rebased.dtype)[0]["totals"]
+        for name in ("blocks", "bytes"):
+            # After a late start, a count is of changes alone, and may already be negative.
+            lacking = np.minimum(0, before["totals"][name]) - rebased["totals"][name]
+            freed = np.clip(lacking, 0, np.maximum(0, paused[name]))
+            paused[name] -= freed
+            rebased["totals"][name] += freed
+
     def _without_pauses(self, checkpoint: np.void) -> np.void:
         """Take out the time and the memory that went to an inspection in mid-run."""
         words = np.array([checkpoint]).view(np.int64)
@@ -71,6 +84,7 @@ class ThinnedHistory:
             self._paused = words - np.array(self.checkpoints[-1:]).view(np.int64)
             self._before_pause = self.checkpoints[-1]
         rebased: np.void = (words - self._paused).view(checkpoint.dtype)[0]
+        self._give_back_freed(rebased)
         self._give_back_reused(rebased)
         for name in _NOT_CUMULATIVE:
             rebased[name] = checkpoint[name]

@@ -307,6 +307,10 @@ def _bisect(options: BisectOptions, listener: Listener, abort: Interruption) -> 
     uv = Uv(base.executable, others.options)
     releases, notes = list_releases(uv, package, base.version, min(good, bad), max(good, bad))
     oldest, newest = str(releases[0].version), str(releases[-1].version)
+    good_end = releases[0 if good < bad else -1]
+    if good_end.yank_reason is not None:
+        reason = f" ({good_end.yank_reason})" if good_end.yank_reason else ""
+        notes.append(f"{good_end.version} is yanked{reason}. Find out why before you pin it.")
     result = Bisection(
         format=RESULT_FORMAT,
         status="unconfirmed",

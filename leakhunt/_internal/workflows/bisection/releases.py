@@ -7,7 +7,7 @@ The indexes are read only to learn of those that uv passes over, which a bisect 
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 from urllib.parse import urlsplit
@@ -151,44 +151,76 @@ def _find(releases: list[Release], package: str, version: Version) -> Release:
     )
 
 
-def list_releases(
-    uv: Uv, package: str, python: tuple[int, ...], oldest: Version, newest: Version
-) -> tuple[list[Release], list[str]]:
-    """Return the releases from `oldest` to `newest`, both included, and notes on what is missed."""
-    offered = _offered_by_uv(uv, package, oldest, newest)
-    listed: dict[Version, Release] = {}
-    problem = ""
+@dataclass
+class _Listing:
+    """What reading the indexes adds to uv's own answer."""
+
+    releases: dict[Version, Release] = field(default_factory=dict)
+    hidden: set[Version] = field(default_factory=set)  # in an index that uv does not use
+    problem: str = ""  # why an index could not be read, in brackets
+
+
+def _read_indexes(
+    uv: Uv, package: str, python: tuple[int, ...], wanted: SpecifierSet, offered: set[Version]
+) -> _Listing:
+    listing = _Listing()
     for source in uv.sources:
         try:
             own = _read_index(source, package, python)
         except _UnreadableError as error:
             # uv may have what we lack: a named index's credentials, a client certificate, a cache.
-            problem = f" ({error})"
+            listing.problem = f" ({error})"
             continue
-        unoffered = (
-            each.version
-            for each in own
-            if each.is_ordinary and oldest <= each.version <= newest and each.version not in offered
+        new = {it.version for it in own if it.is_ordinary and it.version in wanted}
+        new -= listing.releases.keys()
+        refused = {it for it in new - offered if not _chosen_by_uv(uv, package, f"=={it}")}
+        # If uv refuses all that a later index adds, its settings keep it to the earlier ones.
+        if listing.releases and refused and refused == new:
+            listing.hidden |= refused
+            continue
+        for each in own:
+            if each.is_ordinary or each.version not in listing.releases:
+                listing.releases[each.version] = each
+    listing.hidden -= listing.releases.keys()
+    return listing
+
+
+def _notes_on(listing: _Listing, offered: set[Version]) -> Iterator[str]:
+    if listing.hidden:
+        yield (
+            "Another index has releases that uv's settings keep it from installing: "
+            f"{', '.join(map(str, sorted(listing.hidden)))}. They were not tried. To include "
+            'them, set index-strategy = "unsafe-best-match" in uv.toml.'
         )
-        # If uv refuses an ordinary release of this index, its settings prefer another index.
-        if all(_chosen_by_uv(uv, package, f"=={each}") for each in unoffered):
-            listed |= {it.version: it for it in own if it.is_ordinary or it.version not in listed}
-    if not (known := {each: Release(each) for each in offered} | listed):
-        if problem:
+    if offered - listing.releases.keys():
+        yield (
+            f"Only uv could read an index{listing.problem}, and it does not list releases that "
+            "are yanked, are pre-releases or have no file for this Python. If the index has any "
+            "such release at the boundary, the change may have come with that one."
+        )
+
+
+def list_releases(
+    uv: Uv, package: str, python: tuple[int, ...], oldest: Version, newest: Version
+) -> tuple[list[Release], list[str]]:
+    """Return the releases from `oldest` to `newest`, both included, and notes on what is missed."""
+    offered = _offered_by_uv(uv, package, oldest, newest)
+    wanted = SpecifierSet(f">={oldest.public},<={newest.public}")
+    listing = _read_indexes(uv, package, python, wanted, offered)
+    if not (known := {each: Release(each) for each in offered} | listing.releases):
+        if listing.problem:
             raise UsageError(
-                f"Cannot list the releases of {package}{problem}. Check the index's address and "
-                "credentials."
+                f"Cannot list the releases of {package}{listing.problem}. Check the index's "
+                "address and credentials."
             )
         places = ", ".join(with_safe_urls(source.location) for source in uv.sources)
         raise UsageError(
             f"There is no package {package} in {places or 'any index'}. "
             "Give --package the name that pip installs it by."
         )
+    notes = list(_notes_on(listing, offered))
+    if listing.hidden & {oldest, newest}:
+        raise UsageError(f"uv would not install an end of the range. {notes[0]}")
     releases = [known[version] for version in sorted(known)]
     first, last = (_find(releases, package, each).version for each in (oldest, newest))
-    notes = [
-        f"Only uv could read an index{problem}, and it does not list releases that are yanked, "
-        "are pre-releases or have no file for this Python. If the index has any such release at "
-        "the boundary, the change may have come with that one."
-    ] * bool(offered - listed.keys())
     return [each for each in releases if first <= each.version <= last], notes
