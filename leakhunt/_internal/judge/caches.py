@@ -77,7 +77,8 @@ def _kept_share(site: Site, cache: CacheShare) -> float:
     """
     keeper = site.keeper
     is_same = keeper and not keeper.is_lone and keeper.holder == cache.holder
-    return keeper.share if keeper and is_same and site.kind == "native" else 0.0
+    has_strays = site.inspection and site.inspection.uncached
+    return keeper.share if keeper and is_same and not has_strays else 0.0
 
 
 def _portions(suspect: Suspect) -> Iterator[_Portion]:
