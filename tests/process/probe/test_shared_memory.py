@@ -98,7 +98,7 @@ FAULTS = {
         f"{SEGMENT}    KEPT.append(segment)",
         "KEPT.pop().unlink()",
         "{}_*",
-        "file descriptors and memory mappings leak with them",
+        "file descriptors and memory mappings leak too",
     ),
     "memfd": (
         f"{MEMFD}    os.write(file, DATA)",

@@ -48,7 +48,7 @@ def test_a_leak_with_no_stack_is_still_drawn(leaking):
     finding.sites, finding.stack = [], []
     (row,) = (row for row in profile_of(process).rows if row.finding == 1)
     assert (row.stack[0].function, row.per_iteration) == ("(no stack)", finding.per_iteration)
-    assert "No stack" in evidence_for(process.recording, finding).reading
+    assert "No sample caught" in evidence_for(process.recording, finding).reading
 
 
 def test_descriptors_are_not_added_to_bytes(descriptors):
