@@ -1,6 +1,6 @@
 // Starts the probe in a process that is already running, and takes it out again.
 //
-// The supervisor makes one of the program's threads load this library, and later call
+// The supervisor has the process load this library, and later makes one of its threads call
 // `leakhunt_attach`. That only starts the watcher, which does all the rest. The library is never
 // unloaded, since a thread may be inside a hook, or may have kept a hook's address.
 #include <dlfcn.h>

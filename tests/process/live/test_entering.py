@@ -1,6 +1,8 @@
 """`attach --probe`, on real processes that the tests start."""
 
+import contextlib
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -94,6 +96,49 @@ def test_the_probe_lets_go_when_leakhunt_is_killed(tmp_path):
         wait_until(lambda: not has_watcher(process))
         assert attach(process, tmp_path / "again", 0.3).returncode == 0
         assert process.poll() is None
+
+
+@contextlib.contextmanager
+def holding_the_loader(folder, way):
+    library = compiled(folder, "-DLIBRARY", "-shared", "-fPIC", name="live_loader.c")
+    arguments = [library.rename(folder / "library.so")] * (way == "constructor")
+    program = compiled(folder, "-rdynamic", name="live_loader.c")
+    with started(program, *arguments, stdin=subprocess.PIPE, bufsize=1) as process:
+        yield process
+
+
+def assert_answers(process, line):
+    process.stdin.write(line)
+    assert select.select([process.stdout], [], [], 30)[0], "it has hung"
+    assert process.stdout.readline() == "done\n"
+
+
+@pytest.mark.parametrize("way", ["listing", "constructor"])
+def test_a_service_goes_on_while_the_probe_waits_for_the_loader(tmp_path, way):
+    with holding_the_loader(tmp_path, way) as process:
+        command = [LEAKHUNT, "attach", str(process.pid), "--probe", "--duration=1s"]
+        with subprocess.Popen([*command, "--out", tmp_path / "run"]) as attacher:
+            threads = psutil.Process(process.pid).num_threads
+            wait_until(lambda: threads() > 2 or attacher.poll() is not None)
+            for _ in range(10):
+                assert_answers(process, "request\n")
+                time.sleep(0.05)
+            assert_answers(process, "\n")
+        assert attacher.returncode == 0
+        wait_until(lambda: threads() == 1)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("way", ["listing", "constructor"])
+def test_a_service_that_keeps_the_loaders_lock_is_left_running(tmp_path, way):
+    with holding_the_loader(tmp_path, way) as process:
+        for each in range(2):
+            done = attach(process, tmp_path / f"run{each}", 1)
+            assert_refused_untouched(process, done, "was using the dynamic loader")
+            assert_answers(process, "request\n")
+        assert_answers(process, "\n")
+        wait_until(lambda: psutil.Process(process.pid).num_threads() == 1)
+        assert attach(process, tmp_path / "run", 1).returncode == 0
 
 
 def test_a_static_program_is_refused(tmp_path):

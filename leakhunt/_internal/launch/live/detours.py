@@ -6,7 +6,9 @@ started, and nothing can go wrong if leakhunt is killed at any moment.
 """
 
 import errno
+import functools
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from .images import Memory
@@ -16,7 +18,8 @@ STACK_BYTES = 24 << 10  # the most that a detour's own data takes
 _RED_ZONE_BYTES = 128
 _FRAME_BYTES = 448
 _SYSTEM_CALL_BYTES = 2
-_EVERY_SIGNAL = 2**64 - 1
+# A thread that a detour starts inherits this mask. setuid waits for every thread to take signal 33.
+_BLOCKED_SIGNALS = 2**64 - 1 - (1 << 32)
 _HAS_EXTENDED_STATE, _HAS_STACK_SEGMENT = 1, 2
 # The kernel ignores a signal stack with flags that it does not know, and keeps the present one.
 _UNKNOWN_STACK_FLAGS = 0x7F
@@ -36,7 +39,7 @@ _SAVED_IN_ORDER = (
 
 class Call(NamedTuple):
     function: int
-    arguments: tuple[int | bytes, ...]  # bytes are passed by their address
+    arguments: tuple[int | bytes, ...]  # bytes are passed by address, and equal ones by the same
 
 
 class Landmarks(NamedTuple):
@@ -96,8 +99,10 @@ class _Stack:
         return address
 
 
-def send_on_detour(thread: StoppedThread, memory: Memory, call: Call, glibc: Landmarks) -> None:
-    """Make the thread call a function as soon as it goes on, with its errno kept."""
+def send_on_detour(
+    thread: StoppedThread, memory: Memory, calls: Sequence[Call], glibc: Landmarks
+) -> None:
+    """Make the thread call these functions in turn as soon as it goes on, with its errno kept."""
     own = Registers.from_buffer_copy(thread.registers)
     if is_in_system_call(own):
         own.rax, own.rip = own.system_call, own.rip - _SYSTEM_CALL_BYTES
@@ -105,18 +110,19 @@ def send_on_detour(thread: StoppedThread, memory: Memory, call: Call, glibc: Lan
     first, second, third, fourth = memory.read(errno_address, 4)
     restoring = Call(glibc.swab, (bytes([second, first, fourth, third]), errno_address, 4))
     stack = _Stack(own.rsp - _RED_ZONE_BYTES)
+    address_of = functools.cache(stack.push)
     steps = [
-        (each.function, [stack.push(it) if isinstance(it, bytes) else it for it in each.arguments])
-        for each in (restoring, call)
+        (each.function, [address_of(it) if isinstance(it, bytes) else it for it in each.arguments])
+        for each in (restoring, *reversed(calls))
     ]
     state_address = stack.push(_state_for_frame(thread.extended_state()))
     frame = _frame(glibc.sigreturn, own, thread.signal_mask(), state_address)
     for function, arguments in steps:
         # A function begins with its return address on the stack, 8 bytes off a multiple of 16.
         step = Registers(rip=function, rsp=stack.push(frame, 16, 8), cs=own.cs, ss=own.ss)
-        step.rdi, step.rsi, step.rdx = [*arguments, 0, 0][:3]
+        step.rdi, step.rsi, step.rdx, step.rcx = [*arguments, 0, 0, 0][:4]
         step.flags = _USUAL_FLAGS
-        frame = _frame(glibc.sigreturn, step, _EVERY_SIGNAL, 0)
+        frame = _frame(glibc.sigreturn, step, _BLOCKED_SIGNALS, 0)
     start = Registers.from_buffer_copy(thread.registers)
     start.rip, start.rsp, start.system_call = glibc.sigreturn, stack.push(frame, 16, 8) + 8, -1
     memory.write(stack.address, stack.content)

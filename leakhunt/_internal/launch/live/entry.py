@@ -17,20 +17,20 @@ from ...sources.probe.layout import Attachment
 from ..preload import PROBE_LIBRARY
 from .detours import Call, Landmarks, send_on_detour
 from .images import Image, Memory, file_name
+from .loading import PATIENCE_SECONDS, BusyLoaderError, Loading, NoHelperError
 from .safe_points import NoSafePointError, at_safe_point
 
 # The probe knows by this name that it was not preloaded.
 INJECTED_NAME = "libleakhunt-attached.so"
-_LOADING_SECONDS = 10.0
 # A probe whose leakhunt was killed a moment ago is about to let go.
 _LEAVING_SECONDS = 2.0
 _POLL_SECONDS = 0.002
 _GLIBC = re.compile(r"libc\.so\.6|libc-2\.\d+\.so")
+_LIBPTHREAD = re.compile(r"libpthread(\.so\.0|-2\.\d+\.so)")  # part of libc from glibc 2.34
 _VERSION = re.compile(rb"GLIBC_2\.(\d+)")
 _SIGRETURN = rb"(\x48\xc7\xc0|\xb8)\x0f\x00\x00\x00\x0f\x05"
 # `__errno_location` begins by loading errno's offset from a place that is relative to the code.
 _ERRNO_LOAD = re.compile(rb"(?:\xf3\x0f\x1e\xfa)?(?:\x55)?\x48\x8b\x05(....)", re.S)
-_BIND_NOW, _AS_DLOPEN = 2, 0x80000000
 _IDENTIFYING_BYTES = 1024  # the headers, and the note with the build's id
 _RESTART = "Restart it as `leakhunt monitor -- COMMAND`"
 _FROM_OUTSIDE = "Without --probe, `leakhunt attach` watches it from outside."
@@ -106,6 +106,17 @@ class Entrance:
                 raise self._refusal(
                     "never reached a point at which it was safe to load the probe, and has been "
                     f"left unchanged. Try again while it is less busy. {_FROM_OUTSIDE}"
+                ) from None
+            except NoHelperError:
+                raise self._refusal(
+                    "did not start the thread that loads the probe. It may be at its limit of "
+                    f"threads or of memory. {_FROM_OUTSIDE}"
+                ) from None
+            except BusyLoaderError:
+                raise self._refusal(
+                    "was using the dynamic loader for as long as leakhunt waited, so the probe "
+                    "was not loaded. Try again once it has loaded its libraries. "
+                    f"{_FROM_OUTSIDE}"
                 ) from None
             except PermissionError:
                 refusal = _obstacle_in_status(self.pid)
@@ -189,26 +200,19 @@ class Entrance:
                     return probe
         return None
 
-    def _call(self, call: Call, is_called_off: Callable[[], bool]) -> None:
-        act = functools.partial(
-            send_on_detour, memory=self._memory, call=call, glibc=self._landmarks
-        )
-        at_safe_point(self.pid, self._allocator_paths, act, is_called_off)
-
     def _load(self, library: Path, is_called_off: Callable[[], bool]) -> Image:
-        dlopen, flags = self._glibc.address_of("dlopen"), _BIND_NOW
-        if not dlopen:  # before glibc 2.34 it is in libdl, which need not be loaded
-            dlopen, flags = self._glibc.address_of("__libc_dlopen_mode"), flags | _AS_DLOPEN
-        assert dlopen is not None
-        self._call(Call(dlopen, (os.fsencode(library) + b"\0", flags)), is_called_off)
-        deadline = time.monotonic() + _LOADING_SECONDS
+        glibc = [self._glibc, *self._images(_LIBPTHREAD.fullmatch)]
+        loading = Loading(self.pid, self._memory, glibc, self._landmarks, library)
+        at_safe_point(self.pid, self._allocator_paths, loading.begin, is_called_off)
+        loading.finish(is_called_off)
+        deadline = time.monotonic() + PATIENCE_SECONDS
         while not (probe := self._own_probe()):
             if not self._regions:
                 raise ProcessLookupError
             if time.monotonic() > deadline:
                 raise self._refusal(
-                    f"did not load {library}, and goes on as it was. It may be out of descriptors "
-                    f"or memory, or AppArmor or SELinux may forbid it. {_RESTART}."
+                    f"did not load {library}. It may be out of descriptors or memory, or AppArmor "
+                    f"or SELinux may forbid it. {_RESTART}."
                 )
             time.sleep(_POLL_SECONDS)
         return probe
@@ -219,7 +223,11 @@ class Entrance:
             probe = self._own_probe() or self._load(library, is_called_off)
             function = probe.address_of("leakhunt_attach")
             assert function is not None
-            self._call(Call(function, (os.fsencode(spool) + b"\0",)), is_called_off)
+            calls = [Call(function, (os.fsencode(spool) + b"\0",))]
+            act = functools.partial(
+                send_on_detour, memory=self._memory, calls=calls, glibc=self._landmarks
+            )
+            at_safe_point(self.pid, self._allocator_paths, act, is_called_off)
 
 
 def has_active_probe(pid: int) -> bool:
