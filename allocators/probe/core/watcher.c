@@ -16,6 +16,7 @@
 // A process that ends sooner than this leaves nothing to read, and costs next to nothing.
 #define SHARED_FROM_NS (100 * MS)
 #define LEAST_START_UP_NS (20 * MS)
+#define LEAST_STACK_BYTES (2 << 20)
 #define TRIALS_NAP_NS (2 * MS)
 #define LIFE_CHECK_NS (1000 * MS)
 // How long an exiting process waits for the supervisor to scan its memory.
@@ -247,7 +248,14 @@ bool resume_watcher(void) {
   STORE(life.stop_request, NO_STOP);
   STORE(life.is_started, false);
   enter_probe();
-  bool is_started = pthread_create(&life.thread, NULL, watch, NULL) == 0;
+  // The program may have made the default too small for a thread that runs Python.
+  pthread_attr_t attributes;
+  size_t stack_bytes = 0;
+  pthread_attr_init(&attributes);
+  pthread_attr_getstacksize(&attributes, &stack_bytes);
+  if (stack_bytes < LEAST_STACK_BYTES) pthread_attr_setstacksize(&attributes, LEAST_STACK_BYTES);
+  bool is_started = pthread_create(&life.thread, &attributes, watch, NULL) == 0;
+  pthread_attr_destroy(&attributes);
   leave_probe();
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   STORE_RELEASE(life.is_running, is_started);

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import ExitStatus
+from ..model.axis import RARE_COUNT
 from ..model.comparison import Change, Comparison, Figures, Metric, MetricName, Side, Timing
 from ..model.domains import Kind, Unit, kinds_in
 from ..model.result import RESULT_FORMAT, RunResult
@@ -288,7 +289,10 @@ def amount_text(metric: Metric, amount: float) -> str:
         return format_duration(amount)
     if metric.name == "throughput":
         return f"{format_number(amount)}/s"
-    return format_in(_UNITS.get(metric.name, "bytes"), amount)
+    unit = _UNITS.get(metric.name, "bytes")
+    if unit != "bytes" and 0 < abs(amount) < RARE_COUNT:
+        return f"{'-' * (amount < 0)}1 in {format_number(1 / abs(amount))} iterations"
+    return format_in(unit, amount)
 
 
 def direction_of(metric: Metric) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import psutil
 from msgspec.structs import replace
 
+from ..errors import UsageError
 from ..launch.live.entry import Entrance
 from ..launch.live.spools import ForeignFolder
 from ..launch.live.tree import Attachments, LiveTree
@@ -85,7 +86,12 @@ class LiveWorkload:
         )
         # Listed first, since those that the root forks from now on are born with the probe.
         others = [each for each in self._tree.processes() if each.pid != entrance.pid]
-        attachments.enter(entrance)
+        try:
+            attachments.enter(entrance)
+        except UsageError:
+            if interruption.count:
+                raise KeyboardInterrupt from None
+            raise
         attachments.enter_others(others, has_just_begun=True)
 
     def _enter_others(self, running: list[psutil.Process]) -> None:

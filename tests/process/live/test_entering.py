@@ -118,14 +118,13 @@ def test_a_service_goes_on_while_the_probe_waits_for_the_loader(tmp_path, way):
     with holding_the_loader(tmp_path, way) as process:
         command = [LEAKHUNT, "attach", str(process.pid), "--probe", "--duration=1s"]
         with subprocess.Popen([*command, "--out", tmp_path / "run"]) as attacher:
-            threads = psutil.Process(process.pid).num_threads
-            wait_until(lambda: threads() > 2 or attacher.poll() is not None)
-            for _ in range(10):
+            wait_until((tmp_path / "run").exists)
+            for _ in range(20):
                 assert_answers(process, "request\n")
-                time.sleep(0.05)
+                time.sleep(0.1)
             assert_answers(process, "\n")
         assert attacher.returncode == 0
-        wait_until(lambda: threads() == 1)
+        wait_until(lambda: psutil.Process(process.pid).num_threads() == 1)
 
 
 @pytest.mark.long
@@ -139,6 +138,24 @@ def test_a_service_that_keeps_the_loaders_lock_is_left_running(tmp_path, way):
         assert_answers(process, "\n")
         wait_until(lambda: psutil.Process(process.pid).num_threads() == 1)
         assert attach(process, tmp_path / "run", 1).returncode == 0
+
+
+@pytest.mark.parametrize("way", ["handshakes", "unloads", "small-stacks"])
+def test_a_threaded_program_is_entered_twice_and_goes_on(tmp_path, way):
+    program = compiled(tmp_path, name="live_threads.c")
+    with started(program, way, stdin=subprocess.PIPE, bufsize=1) as process:
+        for each in range(2):
+            done = attach(process, tmp_path / f"run{each}", 0.3)
+            assert_answers(process, "request\n")
+            assert done.returncode == 0, done.stderr
+
+
+def test_a_process_whose_main_thread_has_ended_is_refused(tmp_path):
+    program = compiled(tmp_path, name="live_threads.c")
+    with started(program, "headless", stdin=subprocess.PIPE, bufsize=1) as process:
+        done = attach(process, tmp_path / "run", 1)
+        assert_answers(process, "request\n")
+    assert "its main thread has ended" in " ".join(done.stderr.split())
 
 
 def test_a_static_program_is_refused(tmp_path):

@@ -11,7 +11,7 @@ from ...privacy.values import is_plain_name
 
 _DEEPEST_FIELD = 3
 # With fewer ways to pick the guilty from all the inputs, some field is extreme in them by chance.
-_LEAST_ORDERS = 10
+_LEAST_WAYS_TO_PICK = 10
 _ONE = {"they": "it", "They": "It", "have": "has", "lack": "lacks", "are": "is"}
 _NUMBER_WORDS = ("", "", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 
@@ -72,8 +72,8 @@ def _by_value(name: str, guilty: list[_Parts], innocent: list[_Parts]) -> str | 
 
 def _by_measure(name: str, guilty: list[_Parts], innocent: list[_Parts]) -> str | None:
     own, others = ([_measure(each.get(name)) for each in side] for side in (guilty, innocent))
-    orders = math.comb(len(own) + len(others), len(own))
-    if None in own or None in others or orders < _LEAST_ORDERS:
+    ways_to_pick = math.comb(len(own) + len(others), len(own))
+    if None in own or None in others or ways_to_pick < _LEAST_WAYS_TO_PICK:
         return None
     words = (
         ("longest", "shortest")

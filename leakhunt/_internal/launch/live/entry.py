@@ -17,7 +17,8 @@ from ...sources.probe.layout import Attachment
 from ..preload import PROBE_LIBRARY
 from .detours import Call, Landmarks, send_on_detour
 from .images import Image, Memory, file_name
-from .loading import PATIENCE_SECONDS, BusyLoaderError, Loading, NoHelperError
+from .loader_locks import LOADER, BusyLoaderError, LoaderLocks
+from .loading import PATIENCE_SECONDS, Loading, NoHelperError
 from .safe_points import NoSafePointError, at_safe_point
 
 # The probe knows by this name that it was not preloaded.
@@ -55,6 +56,8 @@ def _obstacle_in_status(pid: int) -> str | None:
                 "the probe's system calls. If the filter is its container's, run leakhunt in that "
                 f"container or in a debug container beside it. {_FROM_OUTSIDE}"
             )
+        if status["State"].startswith("Z") and status["Pid"] == str(pid) and len(statuses) > 1:
+            return f"cannot be entered, since its main thread has ended. {_RESTART}."
         if "shstk" in status.get("x86_Thread_features", ""):
             return (
                 f"has a shadow stack, which prevents leakhunt from loading the probe. {_RESTART}."
@@ -88,6 +91,7 @@ class Entrance:
             self._regions = procfs.regions(pid)
             self._glibc = self._find_glibc()
             self._landmarks = self._find_landmarks()
+            self._locks = LoaderLocks(self._memory, self._images(LOADER.fullmatch))
             self._check_for_other_probes()
 
     def close(self) -> None:
@@ -109,8 +113,9 @@ class Entrance:
                 ) from None
             except NoHelperError:
                 raise self._refusal(
-                    "did not start the thread that loads the probe. It may be at its limit of "
-                    f"threads or of memory. {_FROM_OUTSIDE}"
+                    "could not start, or did not keep, the thread that loads the probe. It may be "
+                    "at its limit of threads or of memory, or may have called setuid just then. "
+                    f"Try again. {_FROM_OUTSIDE}"
                 ) from None
             except BusyLoaderError:
                 raise self._refusal(
@@ -203,8 +208,8 @@ class Entrance:
     def _load(self, library: Path, is_called_off: Callable[[], bool]) -> Image:
         glibc = [self._glibc, *self._images(_LIBPTHREAD.fullmatch)]
         loading = Loading(self.pid, self._memory, glibc, self._landmarks, library)
-        at_safe_point(self.pid, self._allocator_paths, loading.begin, is_called_off)
-        loading.finish(is_called_off)
+        at_safe_point(self.pid, self._allocator_paths, self._locks, loading.begin, is_called_off)
+        loading.finish(self._locks, is_called_off)
         deadline = time.monotonic() + PATIENCE_SECONDS
         while not (probe := self._own_probe()):
             if not self._regions:
@@ -217,9 +222,18 @@ class Entrance:
             time.sleep(_POLL_SECONDS)
         return probe
 
+    @contextlib.contextmanager
+    def _blaming_interruption(self, is_called_off: Callable[[], bool]) -> Iterator[None]:
+        try:
+            yield
+        except (NoSafePointError, NoHelperError, BusyLoaderError):
+            if is_called_off():
+                raise self._refusal("was not entered, since leakhunt was interrupted.") from None
+            raise
+
     def enter(self, library: Path, spool: Path, is_called_off: Callable[[], bool]) -> None:
         """Start the probe. Both paths are as the process sees them."""
-        with self._failing_plainly():
+        with self._failing_plainly(), self._blaming_interruption(is_called_off):
             probe = self._own_probe() or self._load(library, is_called_off)
             function = probe.address_of("leakhunt_attach")
             assert function is not None
@@ -227,7 +241,7 @@ class Entrance:
             act = functools.partial(
                 send_on_detour, memory=self._memory, calls=calls, glibc=self._landmarks
             )
-            at_safe_point(self.pid, self._allocator_paths, act, is_called_off)
+            at_safe_point(self.pid, self._allocator_paths, self._locks, act, is_called_off)
 
 
 def has_active_probe(pid: int) -> bool:

@@ -1,8 +1,8 @@
-"""Has a running process load a library, without making any of its own threads wait for the loader.
+"""Has a running process load a library, on a thread that none of its own can be waiting for.
 
-Another thread may hold one of the loader's locks while it waits for the one that was borrowed, as
-from a library's constructor. So the borrowed thread only starts a helper thread, which sleeps. The
-helper is then sent to load the library. If leakhunt is killed, the helper wakes and ends.
+At any moment another thread may take one of the loader's locks, and then wait for the one that was
+borrowed, as from a library's constructor. So the borrowed thread only starts a helper thread, which
+sleeps until it is sent to load the library. If leakhunt is killed, the helper wakes and ends.
 """
 
 import contextlib
@@ -16,23 +16,21 @@ from pathlib import Path
 from ...sources import procfs
 from .detours import Call, Landmarks, is_in_system_call, send_on_detour
 from .images import Image, Memory
+from .loader_locks import BusyLoaderError, LoaderLocks
 from .ptrace import StoppedThread, stopped
 
 PATIENCE_SECONDS = 10.0
 _POLL_SECONDS = 0.002
 _BIND_NOW, _AS_DLOPEN = 2, 0x80000000
 _ATTRIBUTES_BYTES, _DETACHED = 64, 1
-# glibc sleeps by nanosleep, or from 2.31 by clock_nanosleep. Each gives the argument of its time.
-_TIME_ARGUMENTS = {35: 0, 230: 2}
+_STACK_BYTES = 8 << 20  # the program may have made the default too small for the loader
+# The argument that holds the time, in nanosleep, in clock_nanosleep, and as that is restarted.
+_TIME_ARGUMENTS = {35: 0, 230: 2, 219: 2}
 _NS_PER_US, _US_PER_SECOND = 1000, 1_000_000
 
 
 class NoHelperError(Exception):
-    """The process did not start a thread."""
-
-
-class BusyLoaderError(Exception):
-    """The process kept one of the loader's locks for as long as leakhunt waited."""
+    """The helper was not started, or was woken early by a call such as setuid."""
 
 
 class Loading:
@@ -53,17 +51,15 @@ class Loading:
         dlopen = self._address_of("__libc_dlopen_mode" if is_old else "dlopen")
         flags = _BIND_NOW | _AS_DLOPEN * is_old
         self._load = Call(dlopen, (os.fsencode(library) + b"\0", flags))
-        # Each of these waits for one lock and gives it up again. Loading holds both at once.
-        self._await_locks = [
-            Call(dlopen, (b"\0", flags)),
-            Call(self._address_of("dl_iterate_phdr"), (self._address_of("getpid"), 0)),
-        ]
+        # dlopen would wait for the lock of the list of libraries while it held the other locks.
+        self._await_list = Call(self._address_of("dl_iterate_phdr"), (self._address_of("getpid"),))
         # Equal bytes are passed at one address, so these calls share the attributes.
         attributes, handle = bytes(_ATTRIBUTES_BYTES), bytes(8)
         sleep = self._address_of("usleep"), self._sleep_us
         self._start_helper = [
             Call(self._address_of("pthread_attr_init"), (attributes,)),
             Call(self._address_of("pthread_attr_setdetachstate"), (attributes, _DETACHED)),
+            Call(self._address_of("pthread_attr_setstacksize"), (attributes, _STACK_BYTES)),
             Call(self._address_of("pthread_create"), (handle, attributes, *sleep)),
         ]
 
@@ -77,14 +73,15 @@ class Loading:
         calls = self._start_helper if self._has_helper else [self._load]
         send_on_detour(thread, self._memory, calls, self._landmarks)
 
-    def finish(self, is_called_off: Callable[[], bool]) -> None:
-        """Send the helper to load the library, once it has found the loader free."""
-        if not self._has_helper:
-            return
-        if not self._send_helper(self._await_locks, is_called_off, is_last=False):
-            raise NoHelperError
-        if not self._send_helper([*self._await_locks, self._load], is_called_off, is_last=True):
-            raise BusyLoaderError
+    def finish(self, locks: LoaderLocks, is_called_off: Callable[[], bool]) -> None:
+        """Send the helper to load the library, once the loader is free."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while self._has_helper and not (locks.are_free() and self._send_helper()):
+            if not procfs.is_alive(self._pid):
+                raise ProcessLookupError
+            if time.monotonic() > deadline or is_called_off():
+                raise NoHelperError if locks.are_free() else BusyLoaderError
+            time.sleep(_POLL_SECONDS)
 
     def _is_sleeping_helper(self, thread_id: int) -> bool:
         words = procfs.read_text(f"/proc/{self._pid}/task/{thread_id}/syscall").split()
@@ -96,23 +93,16 @@ class Loading:
             return self._memory.read(int(words[1 + argument], 16), len(wanted)) == wanted
         return False
 
-    def _send_helper(
-        self, calls: list[Call], is_called_off: Callable[[], bool], is_last: bool
-    ) -> bool:
-        """Return False if the helper was not found asleep in time."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
-        while time.monotonic() < deadline and not is_called_off():
-            if not procfs.is_alive(self._pid):
-                raise ProcessLookupError
-            for thread_id in filter(self._is_sleeping_helper, procfs.thread_names(self._pid)):
-                with (
-                    contextlib.suppress(InterruptedError, ProcessLookupError),
-                    stopped(thread_id) as thread,
-                ):
-                    if is_in_system_call(thread.registers):
-                        if is_last:  # its sleep then returns as if it were over
-                            thread.registers.rax = 0
-                        send_on_detour(thread, self._memory, calls, self._landmarks)
-                        return True
-            time.sleep(_POLL_SECONDS)
+    def _send_helper(self) -> bool:
+        """Return False if the helper was not found asleep."""
+        for thread_id in filter(self._is_sleeping_helper, procfs.thread_names(self._pid)):
+            with (
+                contextlib.suppress(InterruptedError, ProcessLookupError),
+                stopped(thread_id) as thread,
+            ):
+                if is_in_system_call(thread.registers):
+                    thread.registers.rax = 0  # its sleep then returns as if it were over
+                    calls = [self._await_list, self._load]
+                    send_on_detour(thread, self._memory, calls, self._landmarks)
+                    return True
         return False

@@ -1,7 +1,8 @@
 """Finds a thread that can call the loader and the allocator without waiting for itself.
 
 A thread holds none of their locks while it runs outside their code, or waits in a system call that
-they never make. It must also be on its own stack, and not on a coroutine's small one.
+they never make. The loader calls the program's code with a lock held, so its locks must be seen to
+be free too. The thread must also be on its own stack, and not on a coroutine's small one.
 """
 
 import bisect
@@ -15,6 +16,7 @@ from ...agent.holders.budget import collector_paused
 from ...sources import procfs
 from . import detours
 from .images import file_name
+from .loader_locks import BusyLoaderError, LoaderLocks
 from .ptrace import Registers, StoppedThread, stopped
 
 _PATIENCE_SECONDS = 10.0
@@ -109,6 +111,7 @@ class _Map:
 def at_safe_point(
     pid: int,
     allocator_paths: Collection[str],
+    locks: LoaderLocks,
     act: Callable[[StoppedThread], None],
     is_called_off: Callable[[], bool],
 ) -> None:
@@ -121,13 +124,15 @@ def at_safe_point(
             known = _Map(pid, allocator_paths)
         worst_kind = int(seconds / _SECONDS_PER_KIND)
         for thread_id in _candidates(pid, worst_kind):
+            if not locks.are_free():
+                break
             with (
                 contextlib.suppress(InterruptedError, ProcessLookupError),
                 collector_paused(),
                 stopped(thread_id) as thread,
             ):
                 detours.hide_interruption(thread)
-                if known.is_safe_point(thread.registers, worst_kind):
+                if known.is_safe_point(thread.registers, worst_kind) and locks.are_free():
                     return act(thread)
         time.sleep(_PAUSE_SECONDS)
-    raise NoSafePointError
+    raise NoSafePointError if locks.are_free() else BusyLoaderError
