@@ -5,6 +5,7 @@ import pytest
 
 from leakhunt._internal.judge.comparison import (
     Rules,
+    amount_text,
     compare_figures,
     compare_leaks,
     conclude,
@@ -217,6 +218,12 @@ def test_leak_rates(base, new, outcomes):
     metrics = compare_leaks([base], [new])
     assert {each.name: each.outcome for each in metrics} == outcomes
     assert all(("--iterations" in each.remedy) == (each.outcome == "noisy") for each in metrics)
+
+
+def test_a_rare_descriptor_is_given_as_one_in_so_many_iterations():
+    metric = compare_leaks([soaked()], [soaked(0.005, "fd")])[1]
+    assert amount_text(metric, metric.new) == "1 in 200 iterations"
+    assert amount_text(metric, 2) == "2 descriptors"
 
 
 def test_memory_that_parts_only_in_the_longer_soaks_is_not_called_the_same():
