@@ -82,7 +82,7 @@ def _kept_share(site: Site, cache: CacheShare) -> float:
 
 
 def _portions(suspect: Suspect) -> Iterator[_Portion]:
-    for site in suspect.sites:
+    for site in suspect.late_sites:
         if not (found := site.inspection):
             continue
         if found.room_factor:  # an older recording, which tells only this
@@ -102,7 +102,8 @@ def is_cached(suspect: Suspect) -> bool:
 
 def _cached_share(suspect: Suspect) -> float:
     cached = sum(each.share * each.site.levels.live[-1] for each in _portions(suspect))
-    return cached / max(1.0, float(suspect.live[-1]))
+    late = sum(site.levels.live[-1] for site in suspect.late_sites)
+    return cached / max(1.0, min(late, float(suspect.live[-1])))
 
 
 def _are_swelling(recording: Recording, suspect: Suspect, least_blocks: int = 0) -> bool:

@@ -71,7 +71,9 @@ def worth_inspecting(recording: Recording) -> list[Suspect]:
     run = judge(recording) if unsure else None
     reported: list[Finding | Growth] = [*run.findings, *run.undecided] if run else []
     sites = {site for each in reported for site in each.sites}
-    return growing + [each for each in unsure if any(site.id in sites for site in each.sites)]
+    urgent = growing + [each for each in unsure if any(site.id in sites for site in each.sites)]
+    # Slight growth is not reported beside a leak, but will be if that turns out to be a cache.
+    return urgent and urgent + [each for each in unsure if each not in urgent]
 
 
 def _describe_growth(

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 from scripted import Blocks, leak, record, ring
 
+from leakhunt._internal.judge.caches import is_cached
+from leakhunt._internal.judge.shapes.sites import SiteJudge
 from leakhunt._internal.model.recording import CacheShare, Inspection, Keeper
-from leakhunt._internal.verdict.process import judge
+from leakhunt._internal.verdict.process import judge, worth_inspecting
 
 HOLDER = ["app.CACHE (collections.deque)"]
 BLOCK_BYTES = 1000
@@ -94,3 +96,39 @@ def test_blocks_too_deep_to_trace_to_an_entry_count_if_the_cache_keeps_them(hold
     site.inspection = Inspection(examined=100, caches=[share], live_bytes=size * BLOCK_BYTES)
     site.keeper = Keeper(share=1.0, holder=holder)
     assert judge(recording).verdict == verdict
+
+
+def scattered_entries(other_births):
+    """Free lists spread a cache's entries over many lines, and one more line holds other blocks."""
+    born = np.sort(np.random.default_rng(0).choice(10_000, 120, replace=False))
+    entries = [Blocks(born[at::10]) for at in range(10)]
+    recording = record(10_000, Blocks(np.array(other_births)), *entries)
+    other, *sites = recording.sites
+    count = len(other_births)
+    other.inspection = Inspection(
+        examined=count, reachable=count, owners=count, holder=["app.OTHER (list)"], uncached=count
+    )
+    for site in sites:
+        share = CacheShare(HOLDER, 50.0, entry_blocks=12)
+        site.inspection = Inspection(examined=12, caches=[share])
+    return recording, other, sites
+
+
+def test_what_holds_the_blocks_of_start_up_says_nothing_of_a_group_that_grew():
+    recording, other, sites = scattered_entries([0] * 40)
+    assert is_cached(SiteJudge(recording, None).suspect([other, *sites], 0))
+
+
+def test_later_blocks_that_are_held_elsewhere_keep_a_group_from_being_cleared():
+    recording, other, sites = scattered_entries(range(0, 10_000, 1000))
+    assert not is_cached(SiteJudge(recording, None).suspect([other, *sites], 0))
+
+
+def test_slight_growth_beside_a_leak_is_inspected_in_case_that_is_a_cache():
+    slight = Blocks(np.array([3000, 3400, 4500, 7000, 7100, 8800, 9000, 9500, 9900]))
+    recording = record(10_000, leak(10_000), slight)
+    for site in recording.sites:
+        site.stack = recording.sites[0].stack
+    assert judge(recording).undecided == []
+    inspected = [site.id for each in worth_inspecting(recording) for site in each.sites]
+    assert inspected == [site.id for site in recording.sites]

@@ -12,6 +12,7 @@ from ...agent.free_lists import FREE_LISTED, LARGEST_RECYCLED_BYTES
 from ...model.domains import CLASSES_OF, NATIVE_CLASSES, Kind, is_bytes
 from ...model.recording import Frame, History, Inspection, Levels, Recording, Site, Survivors
 from ...model.result import Figure, Place
+from ..thresholds import Span
 from .trend import Floats, Shape, Trend, floats
 
 _RECYCLED_NAMES = (None, *(each.__name__ for each in FREE_LISTED))  # or an unknown type
@@ -39,8 +40,15 @@ class Suspect:
         return route_of(self.stack)
 
     @functools.cached_property
+    def late_sites(self) -> list[Site]:
+        """Those that left blocks after start-up. What holds the others says nothing of growth."""
+        newest = [max(site.survivors.iteration, default=0) for site in self.sites]
+        least = Span.START_UP_SHARE * max(newest, default=0)
+        return [site for site, born in zip(self.sites, newest, strict=True) if born >= least]
+
+    @functools.cached_property
     def inspections(self) -> list[Inspection]:
-        return [site.inspection for site in self.sites if site.inspection]
+        return [site.inspection for site in self.late_sites if site.inspection]
 
     def at_most(self, shape: Shape, rule: str, text: str, *figures: Figure) -> "Suspect":
         return replace(self, trend=self.trend.at_most(shape, rule, text, *figures))
