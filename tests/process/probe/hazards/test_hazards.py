@@ -23,6 +23,7 @@ from places import PROGRAMS
 from leakhunt._internal.allocators.catalogue import find_allocator
 from leakhunt._internal.launch import preload
 from leakhunt._internal.options.soak import RunOptions, SoakOptions
+from leakhunt._internal.store.folder import load_run
 from leakhunt._internal.workflows.run import run
 from leakhunt._internal.workflows.soak import soak as run_soak
 
@@ -126,7 +127,9 @@ def provoke(environment, tmp_path):
         assert ending.endswith(f" with status {status}"), f"{ending}, {where}\n{output_of(outcome)}"
         assert not output_of(outcome), where
         assert status or not recording.failure, where
-        check_witnesses(recording, hazards)
+        # The verdict may rest on a snapshot from before the exit, which has only some rounds.
+        stored = (it for it in load_run(outcome.folder).recordings if it.pid == pid and it.sites)
+        check_witnesses(max(stored, key=lambda it: it.history.iteration[-1:]), hazards)
 
     return provoke_them
 
