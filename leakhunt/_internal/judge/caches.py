@@ -1,5 +1,6 @@
 """Clears growth that fills a cache or a table with a known capacity, and says how full it is."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -104,6 +105,21 @@ def _cached_share(suspect: Suspect) -> float:
     cached = sum(each.share * each.site.levels.live[-1] for each in _portions(suspect))
     late = sum(site.levels.live[-1] for site in suspect.late_sites)
     return cached / max(1.0, min(late, float(suspect.live[-1])))
+
+
+def rarest_visible_beside(suspect: Suspect, iterations: float) -> float:
+    """Return in how many iterations a leak must keep one of a filling cache's blocks, to show.
+
+    Until the cache is full, only the few blocks that were examined can tell the two apart.
+    """
+    filling = (
+        it for it in _portions(suspect) if it.cache.entry_blocks and it.cache.room_factor > 1
+    )
+    if not (suspect.cache and suspect.trend.rate > 0 and any(filling)):
+        return math.inf
+    counted = (1 - 2 * Caches.EDGE_SHARE) * sum(each.examined for each in suspect.inspections)
+    blocks = max(1, sum(site.levels.blocks[-1] for site in suspect.late_sites))
+    return max(1.0, iterations * counted / blocks / Caches.SURE_STRAY_BLOCKS)
 
 
 def _are_swelling(recording: Recording, suspect: Suspect, least_blocks: int = 0) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from ..model.domains import CLASSES_OF, CLASSES_PER_DOUBLING, Kind, is_bytes
 from ..model.recording import Recording
 from ..model.result import Figure, RunResult
+from .caches import rarest_visible_beside
 from .runtime import OwnMemory
 from .shapes.by_level import judge_by_level, lasting
 from .shapes.quiet import check_quiet, notable, start_up_of
@@ -117,7 +118,7 @@ class Ledger:
         sampled = SiteSeries(sites, len(self._recording.history.iteration)).levels[0]
         return [sampled] if own.managed is None else [sampled, own.managed]
 
-    def state_bound(self, run: RunResult, suspects: Iterable[Suspect], pages: list[Floats]) -> None:
+    def state_bound(self, run: RunResult, suspects: list[Suspect], pages: list[Floats]) -> None:
         """Give the run its 95% bounds. `pages` become resident with no block to show for it."""
         recording = self._recording
         end, start = recording.history.iteration[-1], start_up_of(recording)
@@ -137,4 +138,7 @@ class Ledger:
         stops = [each.until_iteration for each in run.levelled if not each.per_iteration]
         quiet = max(1.0, end - max([start, *stops]))
         run.smallest_visible_per_iteration = rate
-        run.rarest_visible_every_iterations = quiet / Sensitivity.EXPECTED_STRIKES
+        beside_caches = [rarest_visible_beside(each, end) for each in suspects]
+        run.rarest_visible_every_iterations = min(
+            [quiet / Sensitivity.EXPECTED_STRIKES, *beside_caches]
+        )

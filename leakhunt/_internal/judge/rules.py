@@ -17,7 +17,7 @@ from .findings import gravity
 from .garbage import GARBAGE_ADVICE
 from .plateaus import length_to_settle
 from .proof import bound_text, length_text, rarity_text
-from .thresholds import Findings, Quiet, Rss, Sensitivity, Workers
+from .thresholds import Findings, Quiet, Rss, Workers
 from .tree.commands import Tree
 from .tree.roster import is_chosen, least_iterations
 from .watched import summarise_watch
@@ -256,7 +256,7 @@ def _passed(evidence: Evidence) -> Opinion | None:
     )
     figures = [
         axis.figure("length", run.iterations, least_iterations(evidence.recording)),
-        axis.figure("length with no growth", rarest * Sensitivity.EXPECTED_STRIKES),
+        axis.figure("longest gap of a leak that would show", rarest),
     ]
     return Opinion(
         "levelled" if run.levelled else "no-growth",

@@ -41,6 +41,13 @@ def test_the_figures_follow_a_cache_that_goes_on_filling_after_its_inspection(it
     assert growth.full_amount == pytest.approx(10_000 * BLOCK_BYTES, rel=0.01)
 
 
+@pytest.mark.parametrize(("iterations", "rarest"), [(2000, 10.3), (30_000, 9500)])
+def test_a_pass_claims_to_see_rare_leaks_only_once_its_cache_is_full(iterations, rarest):
+    """Of 100 examined blocks 80 count, and 7.75 of those must be expected to be the leak's."""
+    run = judged(iterations, ring(iterations, 10_000, size=BLOCK_BYTES), **in_cache(1000, 10_000))
+    assert run.rarest_visible_every_iterations == pytest.approx(rarest, rel=0.35)
+
+
 def test_growth_past_the_size_of_the_full_cache_is_a_leak():
     run = judged(15_000, leak(15_000, size=BLOCK_BYTES), **in_cache(1000, 10_000))
     assert run.verdict == "leak"
