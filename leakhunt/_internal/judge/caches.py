@@ -108,9 +108,10 @@ def _cached_share(suspect: Suspect) -> float:
 
 
 def rarest_visible_beside(suspect: Suspect, iterations: float) -> float:
-    """Return in how many iterations a leak must keep one of a filling cache's blocks, to show.
+    """Return the longest gap, in iterations, of a leak that would show beside a filling cache.
 
-    Until the cache is full, only the few blocks that were examined can tell the two apart.
+    A leak from the line that fills the cache looks like the cache until that is full. It shows
+    sooner only if enough of its blocks are among the few whose holders were examined.
     """
     filling = (
         it for it in _portions(suspect) if it.cache.entry_blocks and it.cache.room_factor > 1

@@ -164,7 +164,8 @@ class Caches:
 
     CACHED_SHARE = 0.8  # Stale pointers hide some blocks' owners, as of 1 in 20 behind a tensor.
     MOST_STRAY_BLOCKS = 3  # A few of its objects may be kept elsewhere too, such as the best yet.
-    SURE_STRAY_BLOCKS = 7.75  # Where so many are expected, more than that show in 95% of runs.
+    # A Poisson count with this mean exceeds MOST_STRAY_BLOCKS in 95% of runs.
+    SURE_STRAY_BLOCKS = 7.75
     LEEWAY_FACTOR = 1.25  # Entries differ and samples are noisy, so an estimate may be passed.
     ARENA_FACTOR = 4  # An arena doubles and rounds up, so it grows by more than it lends.
     APART_SHARE = 0.05  # Of a site's span. Blocks born so far apart are not one request's.

@@ -5,7 +5,7 @@ import os
 import platform
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from ..model.names import printable
 
@@ -19,6 +19,11 @@ class Region(NamedTuple):
     end: int
     permissions: str
     path: str
+
+
+class SystemCall(NamedTuple):
+    number: int
+    arguments: list[int]
 
 
 def read_text(path: str | Path) -> str:
@@ -126,6 +131,14 @@ def thread_names(pid: int) -> dict[int, str]:
     return {
         int(task): printable(read_text(f"{tasks}/{task}/comm").strip()) for task in _list(tasks)
     }
+
+
+def thread_activity(pid: int, thread_id: int) -> SystemCall | Literal["running"] | None:
+    """Return None for a thread that has ended, or is blocked outside any system call."""
+    words = read_text(f"/proc/{pid}/task/{thread_id}/syscall").split()
+    if len(words) > 6:
+        return SystemCall(int(words[0]), [int(each, 16) for each in words[1:7]])
+    return "running" if words == ["running"] else None
 
 
 def descriptor_limit(pid: int) -> int | None:

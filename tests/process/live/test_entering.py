@@ -127,6 +127,20 @@ def test_a_service_goes_on_while_the_probe_waits_for_the_loader(tmp_path, way):
         wait_until(lambda: psutil.Process(process.pid).num_threads() == 1)
 
 
+def test_ctrl_c_while_waiting_to_enter_is_an_interruption_and_not_a_refusal(tmp_path):
+    with holding_the_loader(tmp_path, "constructor") as process:
+        command = [LEAKHUNT, "attach", str(process.pid), "--probe", "--out", tmp_path / "run"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as attacher:
+            wait_until((tmp_path / "run").exists)
+            time.sleep(1)
+            attacher.send_signal(signal.SIGINT)
+            said = attacher.communicate(timeout=30)[1]
+        assert attacher.returncode == 130
+        assert "Error" not in said
+        assert_answers(process, "request\n")
+        assert "libleakhunt" not in Path(f"/proc/{process.pid}/maps").read_text()
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("way", ["listing", "constructor"])
 def test_a_service_that_keeps_the_loaders_lock_is_left_running(tmp_path, way):

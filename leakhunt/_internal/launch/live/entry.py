@@ -109,7 +109,9 @@ class Entrance:
             except NoSafePointError:
                 raise self._refusal(
                     "never reached a point at which it was safe to load the probe, and has been "
-                    f"left unchanged. Try again while it is less busy. {_FROM_OUTSIDE}"
+                    "left unchanged. Its threads were all inside glibc or the allocator, or on "
+                    "stacks with too little room. If it was busy, try again when it is less so. "
+                    f"{_FROM_OUTSIDE}"
                 ) from None
             except NoHelperError:
                 raise self._refusal(
@@ -222,18 +224,9 @@ class Entrance:
             time.sleep(_POLL_SECONDS)
         return probe
 
-    @contextlib.contextmanager
-    def _blaming_interruption(self, is_called_off: Callable[[], bool]) -> Iterator[None]:
-        try:
-            yield
-        except (NoSafePointError, NoHelperError, BusyLoaderError):
-            if is_called_off():
-                raise self._refusal("was not entered, since leakhunt was interrupted.") from None
-            raise
-
     def enter(self, library: Path, spool: Path, is_called_off: Callable[[], bool]) -> None:
         """Start the probe. Both paths are as the process sees them."""
-        with self._failing_plainly(), self._blaming_interruption(is_called_off):
+        with self._failing_plainly():
             probe = self._own_probe() or self._load(library, is_called_off)
             function = probe.address_of("leakhunt_attach")
             assert function is not None

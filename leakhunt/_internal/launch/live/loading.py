@@ -84,13 +84,14 @@ class Loading:
             time.sleep(_POLL_SECONDS)
 
     def _is_sleeping_helper(self, thread_id: int) -> bool:
-        words = procfs.read_text(f"/proc/{self._pid}/task/{thread_id}/syscall").split()
-        if len(words) <= 6 or (argument := _TIME_ARGUMENTS.get(int(words[0]))) is None:
+        call = procfs.thread_activity(self._pid, thread_id)
+        if not isinstance(call, procfs.SystemCall) or call.number not in _TIME_ARGUMENTS:
             return False
+        time_address = call.arguments[_TIME_ARGUMENTS[call.number]]
         seconds, us = divmod(self._sleep_us, _US_PER_SECOND)
         wanted = struct.pack("2q", seconds, us * _NS_PER_US)
         with contextlib.suppress(OSError):  # the thread has ended, and its stack is gone
-            return self._memory.read(int(words[1 + argument], 16), len(wanted)) == wanted
+            return self._memory.read(time_address, len(wanted)) == wanted
         return False
 
     def _send_helper(self) -> bool:

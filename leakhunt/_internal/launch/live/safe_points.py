@@ -63,10 +63,9 @@ def _candidates(pid: int, worst_kind: int) -> Iterator[int]:
     threads = list(procfs.thread_names(pid).items())
     random.shuffle(threads)
     for thread_id, name in threads:
-        words = procfs.read_text(f"/proc/{pid}/task/{thread_id}/syscall").split()
-        kind = _RUNNING if words == ["running"] else None
-        if len(words) > 6:
-            kind = _kind_of_wait(int(words[0]), [int(each, 16) for each in words[1:7]])
+        if (activity := procfs.thread_activity(pid, thread_id)) is None:
+            continue
+        kind = _RUNNING if activity == "running" else _kind_of_wait(*activity)
         if kind is not None and kind <= worst_kind and not name.startswith(_ALLOCATORS_THREADS):
             yield thread_id
 

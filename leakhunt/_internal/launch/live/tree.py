@@ -159,7 +159,9 @@ class Attachments:
                 with contextlib.closing(Entrance(process.pid)) as entrance:
                     self.enter(entrance)
             except UsageError as error:
-                self.refusals[process] = str(error)
+                # An entry that is called off ends as one that timed out does.
+                skipped = f"Process {process.pid} was not entered, since leakhunt was interrupted."
+                self.refusals[process] = skipped if self._is_called_off() else str(error)
 
     def let_go(self) -> list[int]:
         """Return the pids of any that have not yet taken their hooks out."""
