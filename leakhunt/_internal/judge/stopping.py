@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+from ..model.domains import CLASSES_OF
 from ..model.result import Finding, Growth, RunResult
 from .rules import is_blind, is_led_by_leak, needs_more_time
-from .thresholds import Sensitivity, Stopping
+from .thresholds import Quiet, Sensitivity, Stopping
 
 LEAKED_TWICE = "it stopped when two checks in a row found the same growth"
 LOST = "it stopped early, since nothing points to the leaked memory"
@@ -51,6 +52,17 @@ class Stopper:
         """Say whether the finding showed at both of the last two looks."""
         return not self._confirmed.isdisjoint(_signs(finding))
 
+    def _has_final_leak(self, run: RunResult, seconds: float) -> bool:
+        """Say whether a leak has shown twice, and has its stack or has had time to get one.
+
+        The exact counters can prove a rare leak on a busy line before any sample has caught it.
+        """
+        has_waited = seconds >= Quiet.YOUNG_FIRST_LOOKS * Stopping.LEAST_SECONDS
+        return any(
+            has_waited or each.sites or each.kind not in CLASSES_OF
+            for each in filter(self.has_confirmed, run.findings)
+        )
+
     def excuses(self, run: RunResult) -> bool:
         """Say whether the run's leaks are all allowed."""
         return False
@@ -86,7 +98,7 @@ class Stopper:
     def answer(self, run: RunResult, seconds: float) -> str | None:
         """Say why the verdict can stand, or return None if more time could change it."""
         if run.findings:
-            is_sure = any(map(self.has_confirmed, run.findings)) and is_led_by_leak(run)
+            is_sure = self._has_final_leak(run, seconds) and is_led_by_leak(run)
             return LEAKED_TWICE if is_sure else LOST if self._is_plain_loss(run, seconds) else None
         # The verdict lags the loop by a window, hence the allowance.
         is_long_enough = self._has_least_length(seconds, 2 * run.iterations)

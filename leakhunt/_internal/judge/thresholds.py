@@ -39,7 +39,7 @@ class Quiet:
     # Where leakhunt chooses the length, a steady leak may fall silent so early only this rarely.
     MOST_CHANCE = 0.001
     LEAST_STRIKES = 2  # What happened once may well be a lazy start.
-    YOUNG_FIRST_LOOKS = 10  # So few small strikes hold a run only up to this many first looks.
+    YOUNG_FIRST_LOOKS = 10  # A slight sign holds a run only up to this many first looks.
     NOTABLE_BYTES = 64 * KIB  # Less growth after start-up goes into the bound that a pass states.
     NOTABLE_RESOURCES = 4  # The same, for descriptors and threads.
 

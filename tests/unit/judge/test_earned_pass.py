@@ -3,9 +3,19 @@
 import numpy as np
 import pytest
 from msgspec.structs import replace
-from scripted import Blocks, leak, look_at, record, replaced_buffer, ring, sawtooth, vocabulary
+from scripted import (
+    SIZE_CLASS,
+    Blocks,
+    leak,
+    look_at,
+    record,
+    replaced_buffer,
+    ring,
+    sawtooth,
+    vocabulary,
+)
 
-from leakhunt._internal.judge.gate.gate import Budgets, apply_gate
+from leakhunt._internal.judge.gate.gate import Budgets, GateStopper, apply_gate
 from leakhunt._internal.judge.stopping import Stopper
 from leakhunt._internal.model.recording import Failures, Frame, Inspection, Manifest, Run, Work
 from leakhunt._internal.report.exports.ci import render_junit
@@ -263,6 +273,53 @@ def test_a_model_that_is_loaded_late_is_no_part_of_a_scattered_leak():
     (finding,) = judge(record(N, Blocks([1000], size=30 * MB), *lines)).findings
     assert finding.place.line > 1
     assert finding.per_iteration == pytest.approx(10, rel=0.1)
+
+
+def thinly_scattered(length, strikes, **facts):
+    """Each strike is on a line of its own, and every other line is sampled one time in two."""
+    born = np.linspace(length / 10, length - 10, strikes).round() + np.arange(strikes) ** 2 % 9
+    born[1::2] -= length // strikes // 3
+    recording = record(length, *(Blocks([each], size=200) for each in born), **facts)
+    for site in recording.sites[::2]:
+        site.survivors.weight[0] = 2
+    return recording
+
+
+def test_a_scattered_leak_that_is_short_of_proof_holds_a_young_run():
+    assert judge(thinly_scattered(3000, 12, is_open_ended=True)).verdict == "inconclusive"
+    assert judge(thinly_scattered(3000, 4, is_open_ended=True)).verdict == "clean"
+    assert judge(thinly_scattered(100_000, 12, is_open_ended=True)).verdict == "clean"
+    assert judge(thinly_scattered(3000, 12)).verdict == "clean"
+
+
+def test_a_fall_in_one_size_class_does_not_end_the_wait_for_a_scattered_leak():
+    recording = thinly_scattered(3000, 12, is_open_ended=True)
+    history, other = recording.history, SIZE_CLASS + 10
+    history.class_blocks[other] = [1000 if at < 1500 else 1 for at in history.iteration]
+    history.class_bytes[other] = [200 * each for each in history.class_blocks[other]]
+    recording.sites[3].survivors.size_class[0] = other
+    assert judge(recording).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    "bystander",
+    [Blocks(np.arange(500, 1500, 70), size=500), Blocks([N - 1], size=20_000)],
+    ids=["filled early", "of the last iteration"],
+)
+def test_a_scattered_leak_is_not_shown_at_a_larger_bystander(bystander):
+    born = np.arange(0, N, 100)
+    lines = [Blocks(born[line::30], size=1000) for line in range(30)]
+    (finding,) = judge(record(N, bystander, *lines)).findings
+    assert finding.place.line > 1
+
+
+@pytest.mark.parametrize("is_gate", [False, True])
+def test_a_leak_with_no_stack_is_given_time_to_be_sampled(is_gate):
+    recording = record(N, leak(N, every=100, size=3000), is_open_ended=True)
+    recording.sites.clear()
+    run, stopper = judge(recording), GateStopper(Budgets()) if is_gate else Stopper()
+    assert run.verdict == "leak"
+    assert [bool(look_at(stopper, run, each)) for each in (10, 14, 70, 98)] == [0, 0, 0, 1]
 
 
 def test_a_weak_pass_is_given_twice_the_length():

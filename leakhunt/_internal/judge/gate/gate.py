@@ -301,7 +301,7 @@ class GateStopper(Stopper):
         outcomes = self._outcomes(run)
         if "failed" in outcomes:
             # The leak that showed twice may be an excused one. A failure needs its own two looks.
-            is_sure = self._failures_in_a_row > 1 and any(map(self.has_confirmed, run.findings))
+            is_sure = self._failures_in_a_row > 1 and self._has_final_leak(run, seconds)
             return LEAKED_TWICE if is_sure else LOST if self._is_plain_loss(run, seconds) else None
         is_open = "inconclusive" in outcomes and (needs_more_time(run) or not is_blind(run))
         return None if is_open else super().answer(run, seconds)

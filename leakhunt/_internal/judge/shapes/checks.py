@@ -1,5 +1,7 @@
 """Checks growth that a shape rule found against other evidence, which can overrule it."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from ...model.axis import counts_for_itself
@@ -90,10 +92,17 @@ def is_confirmed(history: History, series: SiteSeries, trend: Trend) -> bool:
     """Say whether the floor of its size classes rose as much as a few samples claim."""
     at = floats(history.iteration)
     counts = history.class_bytes if is_bytes(series.kind) else history.class_blocks
-    counter = class_total(history, counts, series.classes_since(0))
     first = max(0, int(at.searchsorted(trend.measured_from, "right")) - 1)
     after = min(len(at) - 1, int(at.searchsorted(trend.until, "right")))
-    gain = counter[after:].min() - counter[first : max(after, first + 1)].min()
+
+    def gain_of(classes: Iterable[int]) -> float:
+        counter = class_total(history, counts, classes)
+        return float(counter[after:].min() - counter[first : max(after, first + 1)].min())
+
+    classes = series.classes_since(0)
+    gain = gain_of(classes)
+    if trend.quiet_from:  # a wait costs little, so an unrelated fall in one class must not end it
+        gain = max(gain, sum(max(0.0, gain_of([each])) for each in classes))
     claimed = trend.rate * (at[-1] - at[first])
     # A pool reserves far more than it uses, and is judged by what is resident in it.
     is_reserve = series.kind == "mmap" and trend.quiet_from and claimed > max(history.rss)

@@ -69,6 +69,16 @@ def _silence_needed(recording: Recording, at: Floats, earlier_rises: int, end: f
     return float(max(needs))
 
 
+def is_young(recording: Recording) -> bool:
+    """Say whether leakhunt chooses the length, and can still afford to wait on a slight sign."""
+    history = recording.history
+    first_looks = min(
+        history.seconds[-1] / Stopping.LEAST_SECONDS,
+        history.iteration[-1] / Stopping.LEAST_ITERATIONS,
+    )
+    return recording.is_open_ended and first_looks < Quiet.YOUNG_FIRST_LOOKS
+
+
 def _recurs(recording: Recording, at: Floats, may_be_recycled: bool) -> bool:
     """Say whether rises are too many for the stragglers that any clean program has."""
     # One burst is most often a lazy start. It matters if there is time to wait, or inputs to blame.
@@ -76,13 +86,7 @@ def _recurs(recording: Recording, at: Floats, may_be_recycled: bool) -> bool:
     if (len(at) if is_wary else len(bursts_of(np.append(0, at))) - 1) >= Age.DOUBTFUL_EVENTS:
         return True
     # A leak that struck twice before the first look soon has that many, so the wait is limited.
-    history = recording.history
-    first_looks = min(
-        history.seconds[-1] / Stopping.LEAST_SECONDS,
-        history.iteration[-1] / Stopping.LEAST_ITERATIONS,
-    )
-    is_young = recording.is_open_ended and first_looks < Quiet.YOUNG_FIRST_LOOKS
-    return is_young and len(at) >= Quiet.LEAST_STRIKES and not may_be_recycled
+    return is_young(recording) and len(at) >= Quiet.LEAST_STRIKES and not may_be_recycled
 
 
 def _that_matter(recording: Recording, kind: Kind, rises: Rises) -> Floats:

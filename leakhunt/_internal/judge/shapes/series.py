@@ -31,7 +31,7 @@ class Suspect:
     blocks_per_iteration: float = 0.0
     classes: frozenset[int] = frozenset()
     sites: tuple[Site, ...] = ()
-    stack: tuple[Frame, ...] = ()  # of its largest site
+    stack: tuple[Frame, ...] = ()  # of the site that grew fastest
     cache: Hashable = None  # the one that it fills, if that has a known capacity
     is_array: bool = False  # of a type that grows only when Python code replaces it
 
@@ -41,9 +41,10 @@ class Suspect:
 
     @functools.cached_property
     def late_sites(self) -> list[Site]:
-        """Those that left blocks after start-up. What holds the others says nothing of growth."""
+        """Those that left blocks as it grew. What holds the others says nothing of its growth."""
         newest = [max(site.survivors.iteration, default=0) for site in self.sites]
-        least = Span.START_UP_SHARE * max(newest, default=0)
+        last = max(newest, default=0)
+        least = float(np.clip(self.trend.measured_from, Span.START_UP_SHARE * last, last))
         return [site for site, born in zip(self.sites, newest, strict=True) if born >= least]
 
     @functools.cached_property
@@ -100,6 +101,17 @@ def first_checkpoints(recording: Recording, count: int) -> Recording:
 
 def largest_of(sites: Iterable[Site]) -> Site:
     return max(sites, key=lambda site: site.levels.live[-1])
+
+
+def fastest_of(sites: Iterable[Site], since: float) -> Site:
+    """Return the site that has left the most since then, or the largest if none has left any."""
+
+    def left(site: Site) -> tuple[float, int]:
+        kept = site.survivors
+        first = bisect.bisect_left(kept.iteration, since)
+        return float(np.dot(kept.weight[first:], kept.amount[first:])), site.levels.live[-1]
+
+    return max(sites, key=left)
 
 
 def stack_of(recording: Recording, site: Site) -> list[Frame]:

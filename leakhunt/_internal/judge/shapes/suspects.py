@@ -13,7 +13,7 @@ from ..caches import check_capacities, is_cached
 from ..runtime import Runtime, own_memory_of
 from ..thresholds import Age, Causes, Counters, Sites, Span
 from .checks import check_by_repetition
-from .quiet import notable, start_up_of
+from .quiet import bursts_of, is_young, notable, start_up_of
 from .rates import correct_rates
 from .series import SiteSeries, Suspect, class_total, largest_of, route_of, stack_of
 from .sites import SiteJudge
@@ -56,7 +56,8 @@ def _outweighs_the_rest(site: Site, sites: list[Site]) -> bool:
 
 def _only_turns_over(judge: SiteJudge, site: Site) -> bool:
     """Say whether none of its blocks is older than some that it has released."""
-    oldest = judge.at[-1] - min(site.survivors.iteration, default=judge.at[-1])
+    last = judge.at[-1] - 1  # what the last iteration left has outlived nothing
+    oldest = last - min(site.survivors.iteration, default=last)
     return bool(oldest <= site.oldest_death_iterations)
 
 
@@ -90,14 +91,17 @@ def _strays(judge: SiteJudge, found: list[Suspect]) -> Iterator[Suspect]:
     for each in filter(_is_thin, found):
         (site,) = each.sites
         is_slight = each.trend.shape == Shape.LEVELLED and each.live[-1] < notable(each.kind)
-        if is_slight and site.oldest_death_iterations < start and max(site.survivors.weight) == 1:
+        if is_slight and site.oldest_death_iterations < start:
             groups[each.kind].append(site)
     for kind, sites in groups.items():
         series = SiteSeries(sites, len(judge.at))
         at, event = np.unique(series.born, return_inverse=True)
         amount = np.bincount(event, series.amount).astype(float)
-        # Any program strews small blocks over many lines, but not descriptors or threads.
-        rises = Rises(at, amount, judge.at[-1] - series.oldest_death, are_kept=not is_bytes(kind))
+        # Any program strews a few small blocks over many lines, but not descriptors or threads.
+        # More than a few are worth a wait, in which a leak leaves enough to prove itself.
+        are_many = len(bursts_of(at[at > start])) >= Age.DOUBTFUL_EVENTS
+        are_kept = not is_bytes(kind) or (are_many and is_young(judge.recording))
+        rises = Rises(at, amount, judge.at[-1] - series.oldest_death, are_kept)
         trend = judge.if_quiet(series, Trend(Shape.LEVELLED, until=at[-1], rises=rises))
         if len(sites) > 1 and trend.quiet_from:
             stack = tuple(stack_of(judge.recording, largest_of(sites)))
