@@ -206,6 +206,30 @@ def test_a_cache_that_was_full_beforehand_is_no_leak_while_its_entries_are_repla
     assert soak(scenario(source), ITERATIONS).verdict == "bounded"
 
 
+@pytest.mark.parametrize(
+    ("use", "verdicts"),
+    [
+        ("plain.execute('select 1')", ("clean", "bounded")),
+        ("cursors.append(plain.execute('select 1'))", ("leak",)),
+        ("logging.queries.append(make(i))", ("leak",)),
+        ("plain.blobopen('t', 'b', 1).close()", ("leak",)),
+    ],
+)
+def test_the_cursors_that_sqlite_has_yet_to_forget_are_no_leak(soak, use, verdicts):
+    source = f"""
+        import sqlite3
+        class Logging(sqlite3.Connection):
+            pass
+        plain, logging, cursors = sqlite3.connect(":memory:"), Logging(":memory:"), []
+        logging.queries = []
+        plain.execute("create table t as select zeroblob(4) as b")
+        def keep(i):
+            if i % 20 == 0:
+                {use}
+    """
+    assert soak(scenario(source), ITERATIONS).verdict in verdicts
+
+
 def test_a_cache_that_filled_long_ago_is_measured_whole(soak):
     source = TOOLS + "keep = storing(cachetools.RRCache(3000))"
     growth = only_growth(soak(scenario(source), 6000))

@@ -1,7 +1,9 @@
 """Recognises caches that state a bound, and finds the entry that a chain of references is in."""
 
 import contextlib
+import gc
 import math
+import sys
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
@@ -22,6 +24,8 @@ _NODE_BYTES = 32  # of an OrderedDict
 _MOST_LINKS = 1000
 # Fewer sampled entries say little about where in the cache the others are.
 _LEAST_SPANNING_ENTRIES = 16
+# An sqlite3 connection lists a weak reference to each cursor, and drops the dead ones this often.
+_SQLITE_CURSORS = 202
 
 
 def _slots(wanted: float) -> float:
@@ -33,12 +37,12 @@ class Cache:
     chain: Chain  # which ends at the cache
     size: float  # in the unit of its capacity, which need not be entries
     capacity: float
-    index: Any  # the dict or deque that has an item for each entry
+    index: Any  # the dict, list or deque that has an item for each entry
     parts: dict[int, Any]  # the containers that it is made of, by address
 
     def __post_init__(self) -> None:
-        is_dict = type(self.index) is dict
-        self.entries = max(1, len(self.index) if is_dict else deque.__len__(self.index))
+        is_plain = type(self.index) in (dict, list)
+        self.entries = max(1, len(self.index) if is_plain else deque.__len__(self.index))
 
     @property
     def room_factor(self) -> float:
@@ -122,6 +126,20 @@ def _read_cachetools(chain: Chain) -> Cache | None:
     return Cache(chain, size, capacity, index, by_address)
 
 
+def _read_sqlite_cursors(chain: Chain) -> Cache | None:
+    """Only a plain connection counts, since a subclass may have lists of its own."""
+    *owners, found = chain.objects
+    module = sys.modules.get("_sqlite3")
+    is_connection = module and owners and type(owners[-1]) is vars(module).get("Connection")
+    if not is_connection or len(found) > _SQLITE_CURSORS:  # more must be live cursors
+        return None
+    # Its last list is of blobs, where it can open any, and that one is never pruned.
+    lists = [each for each in gc.get_referents(owners[-1]) if type(each) is list]
+    if hasattr(owners[-1], "blobopen") and lists and lists[-1] is found:
+        return None
+    return Cache(chain, len(found), _SQLITE_CURSORS, found, {id(found): found})
+
+
 class CacheReader:
     def __init__(self, memory: OwnMemory, budget: Budget) -> None:
         self._memory = memory
@@ -137,7 +155,7 @@ class CacheReader:
             *_, capacity, size = LRU_CACHE.cache_info(found)
             index = lru_index(found, self._memory)
             return Cache(chain, size, capacity or math.inf, index, {id(index): index})
-        return _read_cachetools(chain)
+        return _read_sqlite_cursors(chain) if type(found) is list else _read_cachetools(chain)
 
     def _cache_at(self, chain: Chain, at: int) -> Cache | None:
         if (address := id(chain.objects[at])) not in self._known:
@@ -169,6 +187,9 @@ class CacheReader:
         return max(self._places(chain, owner), key=lambda each: each.cache.entries, default=None)
 
     def _addresses_in_order(self, index: Any) -> Iterator[list[Any]]:
+        if type(index) is list:
+            yield [(id(each),) for each in index]
+            return
         if type(index) is not dict:
             yield from ([(it,) for it in items] for _, items in deque_blocks(index, self._memory))
             return
