@@ -24,7 +24,8 @@ _NODE_BYTES = 32  # of an OrderedDict
 _MOST_LINKS = 1000
 # Fewer sampled entries say little about where in the cache the others are.
 _LEAST_SPANNING_ENTRIES = 16
-# An sqlite3 connection lists a weak reference to each cursor, and drops the dead ones this often.
+# An sqlite3 connection keeps a weak reference to each cursor, and drops the dead ones after about
+# 200. A list that is longer than this must have live cursors in it.
 _SQLITE_CURSORS = 202
 
 
@@ -41,7 +42,8 @@ class Cache:
     parts: dict[int, Any]  # the containers that it is made of, by address
 
     def __post_init__(self) -> None:
-        is_plain = type(self.index) in (dict, list)
+        # Comparing types by equality would run the code of a metaclass.
+        is_plain = type(self.index) is dict or type(self.index) is list
         self.entries = max(1, len(self.index) if is_plain else deque.__len__(self.index))
 
     @property
@@ -131,9 +133,9 @@ def _read_sqlite_cursors(chain: Chain) -> Cache | None:
     *owners, found = chain.objects
     module = sys.modules.get("_sqlite3")
     is_connection = module and owners and type(owners[-1]) is vars(module).get("Connection")
-    if not is_connection or len(found) > _SQLITE_CURSORS:  # more must be live cursors
+    if not is_connection or len(found) > _SQLITE_CURSORS:
         return None
-    # Its last list is of blobs, where it can open any, and that one is never pruned.
+    # From Python 3.11 its last list is of blobs. That is never pruned, so it is a real leak.
     lists = [each for each in gc.get_referents(owners[-1]) if type(each) is list]
     if hasattr(owners[-1], "blobopen") and lists and lists[-1] is found:
         return None

@@ -103,7 +103,7 @@ def largest_of(sites: Iterable[Site]) -> Site:
     return max(sites, key=lambda site: site.levels.live[-1])
 
 
-def fastest_of(sites: Iterable[Site], since: float) -> Site:
+def fastest_of(sites: Sequence[Site], since: float) -> Site:
     """Return the site that has left the most since then, or the largest if none has left any."""
 
     def left(site: Site) -> tuple[float, int]:
@@ -111,7 +111,7 @@ def fastest_of(sites: Iterable[Site], since: float) -> Site:
         first = bisect.bisect_left(kept.iteration, since)
         return float(np.dot(kept.weight[first:], kept.amount[first:])), site.levels.live[-1]
 
-    return max(sites, key=left)
+    return sites[0] if len(sites) == 1 else max(sites, key=left)
 
 
 def stack_of(recording: Recording, site: Site) -> list[Frame]:

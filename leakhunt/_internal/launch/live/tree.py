@@ -159,7 +159,7 @@ class Attachments:
                 with contextlib.closing(Entrance(process.pid)) as entrance:
                     self.enter(entrance)
             except UsageError as error:
-                # An entry that is called off ends as one that timed out does.
+                # After Ctrl-C the error blames the process, since the wait for it was cut short.
                 skipped = f"Process {process.pid} was not entered, since leakhunt was interrupted."
                 self.refusals[process] = skipped if self._is_called_off() else str(error)
 
