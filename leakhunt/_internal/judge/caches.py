@@ -332,7 +332,7 @@ def _growth(recording: Recording, members: list[Suspect], lead: Suspect) -> Grow
         amount=int(sum(each.live[-1] for each in members)),
         until_iteration=round(lead.trend.until),
         per_iteration=float(sum(each.trend.rate for each in members)),
-        stage=largest_of(lead.sites).stage,
+        stage=lead.shown_site.stage,
         stack=list(lead.stack),
         place=place_in(recording, lead.stack),
         reason="is filling a table of fixed size",

@@ -24,7 +24,7 @@ from .causes import (
     rate_of,
     share,
 )
-from .shapes.series import Route, Suspect, largest_of, place_in, stack_of, stage_of
+from .shapes.series import Route, Suspect, place_in, stack_of, stage_of
 from .shapes.trend import Trend
 from .shm_names import pattern_of
 from .thresholds import Causes, Findings
@@ -134,7 +134,7 @@ def _lead(recording: Recording, cause: Cause) -> Suspect | None:
 
 def _stage(cause: Cause, lead: Suspect) -> str | None:
     """Return the stage to blame, or None for a library's thread that runs through all alike."""
-    shown = largest_of(lead.sites)
+    shown = lead.shown_site
     if any(frame.own for frame in lead.stack):
         return stage_of(shown)
     in_stage = sum(site.levels.live[-1] for site in cause.sites if site.stage == shown.stage)

@@ -15,7 +15,7 @@ from .causes import Cause, holder_of, indexes_a_cache, reasons_to_doubt
 from .live_service import REASONS
 from .shapes.fade import judge_fade, settling_length
 from .shapes.quiet import notable, start_up_of
-from .shapes.series import Route, Suspect, largest_of, place_in
+from .shapes.series import Route, Suspect, place_in
 from .shapes.trend import Shape, Trend, floats
 from .thresholds import Plateau, Sensitivity
 
@@ -72,7 +72,7 @@ def _describe(recording: Recording, group: list[Suspect]) -> Growth:
             lead.kind, grown, trend, f"of {DOMAINS[lead.kind].name}, with no stack, {reason}"
         )
     growth = growth_of(lead.kind, sum(map(_plateau, group)), trend, reason)
-    growth.stage, growth.stack = largest_of(lead.sites).stage, list(lead.stack)
+    growth.stage, growth.stack = lead.shown_site.stage, list(lead.stack)
     growth.place, growth.holder = place_in(recording, growth.stack), list(holder_of(lead))
     growth.sites = [site.id for each in group for site in each.sites]
     return growth

@@ -309,8 +309,11 @@ def test_a_fall_in_one_size_class_does_not_end_the_wait_for_a_scattered_leak():
 def test_a_scattered_leak_is_not_shown_at_a_larger_bystander(bystander):
     born = np.arange(0, N, 100)
     lines = [Blocks(born[line::30], size=1000) for line in range(30)]
-    (finding,) = judge(record(N, bystander, *lines)).findings
+    recording = record(N, bystander, *lines)
+    recording.sites[0].stage = "preprocess"
+    (finding,) = judge(recording).findings
     assert finding.place.line > 1
+    assert finding.stage == recording.sites[1].stage != "preprocess"
 
 
 @pytest.mark.parametrize("is_gate", [False, True])

@@ -31,9 +31,14 @@ class Suspect:
     blocks_per_iteration: float = 0.0
     classes: frozenset[int] = frozenset()
     sites: tuple[Site, ...] = ()
-    stack: tuple[Frame, ...] = ()  # of the site that grew fastest
+    stack: tuple[Frame, ...] = ()  # of the shown site
     cache: Hashable = None  # the one that it fills, if that has a known capacity
     is_array: bool = False  # of a type that grows only when Python code replaces it
+
+    @functools.cached_property
+    def shown_site(self) -> Site:
+        """The one that grew fastest, whose stack and stage stand for all."""
+        return fastest_of(self.sites, self.trend.measured_from)
 
     @functools.cached_property
     def route(self) -> Route:

@@ -15,7 +15,7 @@ from ..thresholds import Age, Causes, Counters, Sites, Span
 from .checks import check_by_repetition
 from .quiet import bursts_of, is_young, notable, start_up_of
 from .rates import correct_rates
-from .series import SiteSeries, Suspect, class_total, largest_of, route_of, stack_of
+from .series import SiteSeries, Suspect, class_total, fastest_of, largest_of, route_of, stack_of
 from .sites import SiteJudge
 from .trend import Rises, Shape, Trend, floats, share_of
 
@@ -104,7 +104,7 @@ def _strays(judge: SiteJudge, found: list[Suspect]) -> Iterator[Suspect]:
         rises = Rises(at, amount, judge.at[-1] - series.oldest_death, are_kept)
         trend = judge.if_quiet(series, Trend(Shape.LEVELLED, until=at[-1], rises=rises))
         if len(sites) > 1 and trend.quiet_from:
-            stack = tuple(stack_of(judge.recording, largest_of(sites)))
+            stack = tuple(stack_of(judge.recording, fastest_of(sites, trend.measured_from)))
             classes = frozenset(series.classes_since(start))
             yield Suspect(kind, trend, series.levels[0], 0.0, classes, tuple(sites), stack)
 
