@@ -60,7 +60,7 @@ bench: .venv/installed-dev $(PROBE) allocators test-tools
 	$(BIN)/python soak/bench_holders.py --workers 2
 	$(BIN)/python soak/bench_lasting.py
 	$(BIN)/python soak/bench_compare.py --same 10 --slower 4
-	$(BIN)/python soak/bench_accuracy.py --first-seed 32000 --count 300 --jobs 22
+	$(BIN)/python soak/bench_accuracy.py --first-seed 33000 --count 300 --jobs 22
 	$(BIN)/python soak/bench_programs.py
 	$(BIN)/python soak/bench_gate.py --runs 6
 	$(BIN)/python soak/bench_server.py

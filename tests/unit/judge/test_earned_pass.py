@@ -275,6 +275,18 @@ def test_a_model_that_is_loaded_late_is_no_part_of_a_scattered_leak():
     assert finding.per_iteration == pytest.approx(10, rel=0.1)
 
 
+@pytest.mark.parametrize("size", [200, 20_000])
+@pytest.mark.parametrize("leaking_inputs", [range(340, 400), range(120), range(200, 400)], ids=str)
+def test_a_leak_that_comes_and_goes_is_not_judged_by_one_burst_or_pause(leaking_inputs, size):
+    true_rate, rates = size * len(leaking_inputs) / 400, []
+    for length in range(830, 2600, 65):
+        born = [at for at in range(length) if at % 400 in leaking_inputs]
+        run = judge(record(length, Blocks(born, size=size), is_open_ended=True))
+        assert run.verdict in ("leak", "inconclusive"), length
+        rates += [each.per_iteration for each in run.findings]
+    assert true_rate / 2 < min(rates) <= max(rates) < 2 * true_rate
+
+
 def thinly_scattered(length, strikes, **facts):
     """Each strike is on a line of its own, and every other line is sampled one time in two."""
     born = np.linspace(length / 10, length - 10, strikes).round() + np.arange(strikes) ** 2 % 9

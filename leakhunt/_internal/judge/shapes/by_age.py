@@ -133,11 +133,24 @@ def _too_seldom(events: _Events, count: int, end: float) -> Trend:
     return _without_trend(events, end, text, Figure(_EVENTS, count, Age.CONVINCING_EVENTS))
 
 
+def _longest_recent_gap(events: _Events) -> float:
+    later_half = events.at[events.at.searchsorted((events.at[0] + events.at[-1]) / 2) - 1 :]
+    return float(np.diff(later_half).max())
+
+
+def _spanning_pauses(events: _Events, start: float) -> float:
+    """Move a stretch's start back, if need be, so that its pace is not that of one burst or pause.
+
+    Growth that comes and goes would otherwise seem to have stopped, or to be far faster than it is.
+    """
+    back = Quiet.SILENCE_FACTOR * _longest_recent_gap(events)
+    return float(min(start, max(events.at[0], events.at[-1] - back)))
+
+
 def _judge_silence(events: _Events, end: float) -> Trend | None:
     """Return a trend if the events have broken off, and otherwise None."""
-    later_half = events.at[events.at.searchsorted((events.at[0] + events.at[-1]) / 2) - 1 :]
     # Even a leak in every iteration pauses for a moment, between two of its samples.
-    usual = max(float(np.diff(later_half).max()), Age.STEADY_DEVIATION * end / Quiet.SILENCE_FACTOR)
+    usual = max(_longest_recent_gap(events), Age.STEADY_DEVIATION * end / Quiet.SILENCE_FACTOR)
     if (silence := end - events.at[-1]) <= Quiet.SILENCE_FACTOR * usual:
         return None
     gaps = Figure("silence, in its longest recent gaps", silence / usual, Quiet.SILENCE_FACTOR)
@@ -188,7 +201,7 @@ def _judge_pace(events: _Events, start: float, end: float) -> Trend:
         # A hint of a fade withholds the alarm, but only a sure one may be cleared.
         lean, error = _lean(events, max(start_up, first), end)
         shape = Shape.SLOWING if lean < -Age.SURE_SIGMAS * error else Shape.UNCLEAR
-        trend = _measure(events, shape, first, max(quarter, first), end)
+        trend = _measure(events, shape, first, _spanning_pauses(events, quarter), end)
         return trend.because("age", "It leaves live blocks at a falling pace.", change)
     if since != first and end - since < Age.LEAST_STEADY_SHARE * (end - first):
         count = len(bursts_of(events.at))  # its rate wanders, so all of it counts
@@ -197,7 +210,8 @@ def _judge_pace(events: _Events, start: float, end: float) -> Trend:
     shape, text = Shape.GROWING, "It kept leaving live blocks, at a pace that did not fade."
     if count < Age.CONVINCING_EVENTS or end - first < Span.LEAST_GROWING_SHARE * end:
         shape, text = Shape.UNCLEAR, "It left live blocks too seldom or too briefly to be sure."
-    measured_from = float(np.floor(end - Age.MEASURED_SHARE * (end - since)))
+    measured_from = _spanning_pauses(events, np.floor(end - Age.MEASURED_SHARE * (end - since)))
+    since = min(since, measured_from)
     return _measure(events, shape, since, measured_from, end).because(
         "age",
         text,
