@@ -275,8 +275,18 @@ def test_a_model_that_is_loaded_late_is_no_part_of_a_scattered_leak():
     assert finding.per_iteration == pytest.approx(10, rel=0.1)
 
 
+@pytest.mark.parametrize("early", [[60], range(30)], ids=["a stray", "a warm-up"])
+def test_the_quiet_before_a_late_leak_is_no_part_of_its_rate(early):
+    (finding,) = judge(record(1300, Blocks([*early, *range(850, 1300)], size=2000))).findings
+    assert finding.per_iteration == pytest.approx(2000, rel=0.05)
+
+
 @pytest.mark.parametrize("size", [200, 20_000])
-@pytest.mark.parametrize("leaking_inputs", [range(340, 400), range(120), range(200, 400)], ids=str)
+@pytest.mark.parametrize(
+    "leaking_inputs",
+    [range(340, 400), range(120), range(200, 400), {*range(100, 220), *range(0, 400, 20)}],
+    ids=["the last", "the first", "half", "over a trickle"],
+)
 def test_a_leak_that_comes_and_goes_is_not_judged_by_one_burst_or_pause(leaking_inputs, size):
     true_rate, rates = size * len(leaking_inputs) / 400, []
     for length in range(830, 2600, 65):

@@ -5,6 +5,7 @@ from every period, at a rate that does not fade.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -138,13 +139,35 @@ def _longest_recent_gap(events: _Events) -> float:
     return float(np.diff(later_half).max())
 
 
-def _spanning_pauses(events: _Events, start: float) -> float:
-    """Move a stretch's start back, if need be, so that its pace is not that of one burst or pause.
+def _surges(events: _Events, start: float, end: float) -> list[tuple[float, float]]:
+    """Return each stretch in which the pace was above its mean by more than chance explains."""
+    part = events.between(start, end)
+    if not len(part.at):
+        return []
+    reached = np.cumsum(part.blocks)
+    ahead = reached - reached[-1] * (part.at - part.at[0]) / (end - part.at[0])
+    chance = Age.STEADY_STATISTIC * float(np.sqrt(np.square(part.blocks).sum()))
+    surges, first = [], 0
+    while (is_up := ahead[first:] - np.minimum.accumulate(ahead[first:]) > chance).any():
+        up = first + int(is_up.argmax())
+        began = first + int(ahead[first:up].argmin())
+        is_down = np.maximum.accumulate(ahead[up:]) - ahead[up:] > chance
+        first = up + int(is_down.argmax()) if is_down.any() else len(ahead)
+        surges.append((float(part.at[began]), float(part.at[up + ahead[up:first].argmax()])))
+    return surges
+
+
+def _spanning_surges(events: _Events, start: float, end: float) -> float:
+    """Move a stretch's start back, if need be, so that its pace is not that of one surge or lull.
 
     Growth that comes and goes would otherwise seem to have stopped, or to be far faster than it is.
+    One surge alone is a cache that filled, or a leak that began late.
     """
-    back = Quiet.SILENCE_FACTOR * _longest_recent_gap(events)
-    return float(min(start, max(events.at[0], events.at[-1] - back)))
+    surges = _surges(events, Span.START_UP_SHARE * end, end)
+    lulls = [began - ended for (_, ended), (began, _) in pairwise(surges)]
+    if not lulls or end - surges[-1][1] > Quiet.SILENCE_FACTOR * max(lulls):
+        return start
+    return min(start, surges[len(surges) // 2 - 1][0])
 
 
 def _judge_silence(events: _Events, end: float) -> Trend | None:
@@ -198,10 +221,13 @@ def _judge_pace(events: _Events, start: float, end: float) -> Trend:
         if late_count < Age.CONVINCING_EVENTS:  # so few seem to fade by chance
             return _too_seldom(events, late_count, end)
         quarter = float(np.floor(end - (end - first) / 4))
+        # A surge that has only just begun shows as nothing but the long gap before it.
+        quarter = min(quarter, events.at[-1] - Quiet.SILENCE_FACTOR * _longest_recent_gap(events))
+        measured_from = _spanning_surges(events, max(quarter, first), end)
         # A hint of a fade withholds the alarm, but only a sure one may be cleared.
         lean, error = _lean(events, max(start_up, first), end)
         shape = Shape.SLOWING if lean < -Age.SURE_SIGMAS * error else Shape.UNCLEAR
-        trend = _measure(events, shape, first, _spanning_pauses(events, quarter), end)
+        trend = _measure(events, shape, first, measured_from, end)
         return trend.because("age", "It leaves live blocks at a falling pace.", change)
     if since != first and end - since < Age.LEAST_STEADY_SHARE * (end - first):
         count = len(bursts_of(events.at))  # its rate wanders, so all of it counts
@@ -210,7 +236,8 @@ def _judge_pace(events: _Events, start: float, end: float) -> Trend:
     shape, text = Shape.GROWING, "It kept leaving live blocks, at a pace that did not fade."
     if count < Age.CONVINCING_EVENTS or end - first < Span.LEAST_GROWING_SHARE * end:
         shape, text = Shape.UNCLEAR, "It left live blocks too seldom or too briefly to be sure."
-    measured_from = _spanning_pauses(events, np.floor(end - Age.MEASURED_SHARE * (end - since)))
+    measured_from = float(np.floor(end - Age.MEASURED_SHARE * (end - since)))
+    measured_from = _spanning_surges(events, measured_from, end)
     since = min(since, measured_from)
     return _measure(events, shape, since, measured_from, end).because(
         "age",
