@@ -158,16 +158,18 @@ def _surges(events: _Events, start: float, end: float) -> list[tuple[float, floa
 
 
 def _spanning_surges(events: _Events, start: float, end: float) -> float:
-    """Move a stretch's start back, if need be, so that its pace is not that of one surge or lull.
+    """Move a stretch's start back, if need be, so that its pace is not that of a lull.
 
-    Growth that comes and goes would otherwise seem to have stopped, or to be far faster than it is.
-    One surge alone is a cache that filled, or a leak that began late.
+    Growth that comes and goes would otherwise seem to have stopped. One surge alone is a cache that
+    filled, or a leak that began late.
     """
     surges = _surges(events, Span.START_UP_SHARE * end, end)
     lulls = [began - ended for (_, ended), (began, _) in pairwise(surges)]
     if not lulls or end - surges[-1][1] > Quiet.SILENCE_FACTOR * max(lulls):
         return start
-    return min(start, surges[len(surges) // 2 - 1][0])
+    earlier = min(start, surges[len(surges) // 2 - 1][0])
+    # A steady leak that moves from stack to stack has surges too, and their pace is its true one.
+    return max(start, earlier, key=lambda each: events.pace(each, end)[0])
 
 
 def _judge_silence(events: _Events, end: float) -> Trend | None:
