@@ -34,6 +34,22 @@ def test_a_leak_that_is_spread_over_all_of_them_has_its_whole_rate():
     assert finding.per_iteration == pytest.approx(900 * 3 * 64 / ITERATIONS, rel=0.15)
 
 
+@pytest.mark.parametrize("stacks", [300, 400, 512, 600, 1000])
+@pytest.mark.parametrize("every", [3, 5])
+def test_a_leak_that_moves_from_each_to_the_next_has_its_whole_rate(stacks, every):
+    births = np.arange(0, ITERATIONS, every)
+    sites = [Blocks(births[at::stacks]) for at in range(min(stacks, len(births)))]
+    (finding,) = judge(on_one_line(*sites)).findings
+    assert finding.per_iteration == pytest.approx(64 / every, rel=0.1)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_cache_that_has_filled_them_one_by_one_is_no_leak(seed):
+    births = np.random.default_rng(seed).exponential(ITERATIONS / 10, size=700).astype(int)
+    run = judge(on_one_line(*(Blocks([at]) for at in births if at < ITERATIONS)))
+    assert not run.findings
+
+
 def test_a_small_leak_is_not_lost_among_larger_temporaries():
     (finding,) = judge(on_one_line(*temporaries(600), leak(ITERATIONS, every=50, size=16))).findings
     assert (finding.sites, finding.per_iteration) == ([600], pytest.approx(16 / 50, rel=0.1))

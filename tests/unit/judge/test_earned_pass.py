@@ -287,14 +287,14 @@ def test_the_quiet_before_a_late_leak_is_no_part_of_its_rate(early):
     [range(340, 400), range(120), range(200, 400), {*range(100, 220), *range(0, 400, 20)}],
     ids=["the last", "the first", "half", "over a trickle"],
 )
-def test_a_leak_that_comes_and_goes_is_not_judged_by_a_pause(leaking_inputs, size):
+def test_a_leak_that_comes_and_goes_is_not_judged_by_one_burst_or_pause(leaking_inputs, size):
     true_rate, rates = size * len(leaking_inputs) / 400, []
     for length in range(830, 2600, 65):
         born = [at for at in range(length) if at % 400 in leaking_inputs]
         run = judge(record(length, Blocks(born, size=size), is_open_ended=True))
         assert run.verdict in ("leak", "inconclusive"), length
         rates += [each.per_iteration for each in run.findings]
-    assert true_rate / 2 < min(rates) <= max(rates) < 1.1 * size
+    assert true_rate / 2 < min(rates) <= max(rates) < 2 * true_rate
 
 
 def thinly_scattered(length, strikes, **facts):

@@ -38,6 +38,11 @@ class _Events:
         blocks, span = self.between(start, end).blocks, max(end - start, 1)
         return float(blocks.sum()) / span, float(np.sqrt(np.square(blocks).sum())) / span
 
+    @property
+    def chance_blocks(self) -> float:
+        """How far from a steady pace their running total may stray, if they come at random."""
+        return Age.STEADY_STATISTIC * float(np.sqrt(np.square(self.blocks).sum()))
+
 
 def _gather(born: Floats, weight: Floats, amount: Floats, cycle: float) -> _Events:
     at, event, samples = np.unique(born, return_inverse=True, return_counts=True)
@@ -67,8 +72,7 @@ def _is_straight(events: _Events, start: float, end: float) -> bool:
     reached = np.cumsum(part.blocks)
     expected = reached[-1] * (part.at + 0.5 - start) / (end - start)
     deviation = float(np.abs(reached - part.blocks / 2 - expected).max())
-    chance = Age.STEADY_STATISTIC * float(np.sqrt(np.square(part.blocks).sum()))
-    return deviation <= max(chance, Age.STEADY_DEVIATION * float(reached[-1]))
+    return deviation <= max(part.chance_blocks, Age.STEADY_DEVIATION * float(reached[-1]))
 
 
 def _lean(events: _Events, start: float, end: float) -> tuple[float, float]:
@@ -146,8 +150,7 @@ def _surges(events: _Events, start: float, end: float) -> list[tuple[float, floa
         return []
     reached = np.cumsum(part.blocks)
     ahead = reached - reached[-1] * (part.at - part.at[0]) / (end - part.at[0])
-    chance = Age.STEADY_STATISTIC * float(np.sqrt(np.square(part.blocks).sum()))
-    surges, first = [], 0
+    chance, surges, first = part.chance_blocks, [], 0
     while (is_up := ahead[first:] - np.minimum.accumulate(ahead[first:]) > chance).any():
         up = first + int(is_up.argmax())
         began = first + int(ahead[first:up].argmin())
@@ -158,18 +161,25 @@ def _surges(events: _Events, start: float, end: float) -> list[tuple[float, floa
 
 
 def _spanning_surges(events: _Events, start: float, end: float) -> float:
-    """Move a stretch's start back, if need be, so that its pace is not that of a lull.
+    """Move a stretch's start back, if need be, so that its pace is not that of one surge or lull.
 
-    Growth that comes and goes would otherwise seem to have stopped. One surge alone is a cache that
-    filled, or a leak that began late.
+    Growth that comes and goes would otherwise seem to have stopped, or to be far faster than it is.
+    One surge alone is a cache that filled, or a leak that began late.
     """
     surges = _surges(events, Span.START_UP_SHARE * end, end)
     lulls = [began - ended for (_, ended), (began, _) in pairwise(surges)]
     if not lulls or end - surges[-1][1] > Quiet.SILENCE_FACTOR * max(lulls):
         return start
-    earlier = min(start, surges[len(surges) // 2 - 1][0])
-    # A steady leak that moves from stack to stack has surges too, and their pace is its true one.
-    return max(start, earlier, key=lambda each: events.pace(each, end)[0])
+    return min(start, surges[len(surges) // 2 - 1][0])
+
+
+def _start_of_fading_pace(events: _Events, end: float) -> float:
+    """Return the start of the last quarter, or of a longer stretch if that may be only a lull."""
+    first = float(events.at[0])
+    last_quarter = float(np.floor(end - (end - first) / 4))
+    # A surge that has only just begun shows as nothing but the long gap before it.
+    before_gaps = events.at[-1] - Quiet.SILENCE_FACTOR * _longest_recent_gap(events)
+    return _spanning_surges(events, max(first, min(last_quarter, before_gaps)), end)
 
 
 def _judge_silence(events: _Events, end: float) -> Trend | None:
@@ -218,18 +228,14 @@ def _judge_pace(events: _Events, start: float, end: float) -> Trend:
     is_steady = lean > least_lean if since == first else _has_knee(events, first, since, end)
     change = share_of("change of pace over the run", lean, least_lean if since == first else None)
     if not (is_steady or _has_stopped_falling(events, first, end)):
-        start_up = max(start, Span.START_UP_SHARE * end)
+        start_up = Span.START_UP_SHARE * end
         late_count = len(bursts_of(events.between(start_up, end).at))
         if late_count < Age.CONVINCING_EVENTS:  # so few seem to fade by chance
             return _too_seldom(events, late_count, end)
-        quarter = float(np.floor(end - (end - first) / 4))
-        # A surge that has only just begun shows as nothing but the long gap before it.
-        quarter = min(quarter, events.at[-1] - Quiet.SILENCE_FACTOR * _longest_recent_gap(events))
-        measured_from = _spanning_surges(events, max(quarter, first), end)
         # A hint of a fade withholds the alarm, but only a sure one may be cleared.
         lean, error = _lean(events, max(start_up, first), end)
         shape = Shape.SLOWING if lean < -Age.SURE_SIGMAS * error else Shape.UNCLEAR
-        trend = _measure(events, shape, first, measured_from, end)
+        trend = _measure(events, shape, first, _start_of_fading_pace(events, end), end)
         return trend.because("age", "It leaves live blocks at a falling pace.", change)
     if since != first and end - since < Age.LEAST_STEADY_SHARE * (end - first):
         count = len(bursts_of(events.at))  # its rate wanders, so all of it counts

@@ -30,15 +30,14 @@ class Suspect:
     live: Floats  # at each checkpoint
     blocks_per_iteration: float = 0.0
     classes: frozenset[int] = frozenset()
-    sites: tuple[Site, ...] = ()
-    stack: tuple[Frame, ...] = ()  # of the shown site
+    sites: tuple[Site, ...] = ()  # the first grew fastest, and its stack and stage stand for all
+    stack: tuple[Frame, ...] = ()
     cache: Hashable = None  # the one that it fills, if that has a known capacity
     is_array: bool = False  # of a type that grows only when Python code replaces it
 
-    @functools.cached_property
+    @property
     def shown_site(self) -> Site:
-        """The one that grew fastest, whose stack and stage stand for all."""
-        return fastest_of(self.sites, self.trend.measured_from)
+        return self.sites[0]
 
     @functools.cached_property
     def route(self) -> Route:
@@ -108,15 +107,16 @@ def largest_of(sites: Iterable[Site]) -> Site:
     return max(sites, key=lambda site: site.levels.live[-1])
 
 
-def fastest_of(sites: Sequence[Site], since: float) -> Site:
-    """Return the site that has left the most since then, or the largest if none has left any."""
+def fastest_first(sites: Sequence[Site], since: float) -> tuple[Site, ...]:
+    """Put first the site that has left the most since then, or the largest if none has left any."""
 
     def left(site: Site) -> tuple[float, int]:
         kept = site.survivors
         first = bisect.bisect_left(kept.iteration, since)
         return float(np.dot(kept.weight[first:], kept.amount[first:])), site.levels.live[-1]
 
-    return sites[0] if len(sites) == 1 else max(sites, key=left)
+    fastest = sites[0] if len(sites) == 1 else max(sites, key=left)
+    return fastest, *(site for site in sites if site is not fastest)
 
 
 def stack_of(recording: Recording, site: Site) -> list[Frame]:

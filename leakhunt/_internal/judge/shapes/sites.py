@@ -21,7 +21,7 @@ from .by_age import judge_by_age, judge_by_work
 from .by_level import judge_by_level, judge_by_size, judge_by_steps
 from .checks import check_by_counters, is_confirmed
 from .quiet import check_quiet, cycle_of, start_up_of
-from .series import SiteSeries, Suspect, exact_total, fastest_of, stack_of
+from .series import SiteSeries, Suspect, exact_total, fastest_first, stack_of
 from .trend import FLAT, Floats, Rises, Shape, Trend, floats, gravest, share_of
 
 
@@ -174,5 +174,6 @@ class SiteJudge:
             if has_counters:
                 trend = check_by_counters(history, series, trend, blocks_per_iteration, is_shared)
         classes = frozenset(series.classes_since(trend.measured_from))
-        stack = tuple(stack_of(self.recording, fastest_of(sites, trend.measured_from)))
-        return Suspect(series.kind, trend, live, blocks_per_iteration, classes, tuple(sites), stack)
+        ordered = fastest_first(sites, trend.measured_from)
+        stack = tuple(stack_of(self.recording, ordered[0]))
+        return Suspect(series.kind, trend, live, blocks_per_iteration, classes, ordered, stack)

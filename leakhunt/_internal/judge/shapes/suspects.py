@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from ..thresholds import Age, Causes, Counters, Sites, Span
 from .checks import check_by_repetition
 from .quiet import bursts_of, is_young, notable, start_up_of
 from .rates import correct_rates
-from .series import SiteSeries, Suspect, class_total, fastest_of, largest_of, route_of, stack_of
+from .series import SiteSeries, Suspect, class_total, fastest_first, largest_of, route_of, stack_of
 from .sites import SiteJudge
 from .trend import Rises, Shape, Trend, floats, share_of
 
@@ -61,14 +61,10 @@ def _only_turns_over(judge: SiteJudge, site: Site) -> bool:
     return bool(oldest <= site.oldest_death_iterations)
 
 
-def _pooled(
-    judge: SiteJudge, found: list[Suspect], key: Callable[[Suspect], Hashable]
-) -> Iterator[Suspect]:
-    groups: dict[Hashable, list[Site]] = defaultdict(list)
-    for single in filter(_is_thin, found):
-        groups[single.kind, key(single)] += single.sites
+def _sure_pools(judge: SiteJudge, groups: Iterable[list[Site]]) -> Iterator[Suspect]:
+    """Yield each group of sites that surely grows when it is taken as one."""
     start = max(judge.start, Span.START_UP_SHARE * judge.at[-1])
-    for sites in groups.values():
+    for sites in groups:
         # One that outweighs all the rest, such as a model that was loaded late, is its own matter.
         # One that only turns its blocks over would be named for what the others keep.
         while len(sites) > 1 and (
@@ -82,6 +78,35 @@ def _pooled(
             is_sure = suspect.trend.shape == Shape.GROWING and suspect.trend.low > 0
             if is_sure and judge.is_confirmed(suspect):
                 yield suspect
+
+
+def _pooled(
+    judge: SiteJudge, found: list[Suspect], key: Callable[[Suspect], Hashable]
+) -> Iterator[Suspect]:
+    groups: dict[Hashable, list[Site]] = defaultdict(list)
+    for single in filter(_is_thin, found):
+        groups[single.kind, key(single)] += single.sites
+    return _sure_pools(judge, groups.values())
+
+
+def _pooled_with_crowds(
+    judge: SiteJudge, found: list[Suspect], crowds: list[list[Site]]
+) -> Iterator[Suspect]:
+    """Pool each crowd that keeps its blocks with the thin sites of its line.
+
+    The sites that were set apart are the oldest and the newest of a leak that moves from stack to
+    stack, so that neither they nor the crowd have its steady pace.
+    """
+    recording, start = judge.recording, start_up_of(judge.recording)
+    groups = {
+        _line_of(recording, crowd[0]): list(crowd)
+        for crowd in crowds
+        if all(_standing(crowd[0], start))
+    }
+    for single in filter(_is_thin, found) if groups else ():
+        if (line := _line_of(recording, single.shown_site)) in groups:
+            groups[line] += single.sites
+    return _sure_pools(judge, groups.values())
 
 
 def _strays(judge: SiteJudge, found: list[Suspect]) -> Iterator[Suspect]:
@@ -104,9 +129,10 @@ def _strays(judge: SiteJudge, found: list[Suspect]) -> Iterator[Suspect]:
         rises = Rises(at, amount, judge.at[-1] - series.oldest_death, are_kept)
         trend = judge.if_quiet(series, Trend(Shape.LEVELLED, until=at[-1], rises=rises))
         if len(sites) > 1 and trend.quiet_from:
-            stack = tuple(stack_of(judge.recording, fastest_of(sites, trend.measured_from)))
+            ordered = fastest_first(sites, trend.measured_from)
+            stack = tuple(stack_of(judge.recording, ordered[0]))
             classes = frozenset(series.classes_since(start))
-            yield Suspect(kind, trend, series.levels[0], 0.0, classes, tuple(sites), stack)
+            yield Suspect(kind, trend, series.levels[0], 0.0, classes, ordered, stack)
 
 
 def _replacing(found: list[Suspect], groups: list[Suspect]) -> list[Suspect]:
@@ -149,6 +175,15 @@ def _by_its_classes(judge: SiteJudge, suspect: Suspect) -> Suspect:
     return replace(suspect, trend=exact, blocks_per_iteration=trend.rate)
 
 
+def _line_of(recording: Recording, site: Site) -> Hashable:
+    return site.kind, site.pool, route_of(stack_of(recording, site))
+
+
+def _standing(site: Site, start_up: float) -> tuple[bool, bool]:
+    """Say whether it never releases an old block, and whether it has any now."""
+    return site.oldest_death_iterations < start_up, bool(site.levels.live[-1])
+
+
 def _apart_from_crowds(
     recording: Recording, sites: list[Site]
 ) -> tuple[list[Site], list[list[Site]]]:
@@ -159,7 +194,7 @@ def _apart_from_crowds(
     """
     by_line: dict[Hashable, list[Site]] = defaultdict(list)
     for site in sites if len(sites) > 2 * Sites.MOST_JUDGED_ALONE else ():
-        by_line[site.kind, site.pool, route_of(stack_of(recording, site))].append(site)
+        by_line[_line_of(recording, site)].append(site)
     start, crowds = start_up_of(recording), defaultdict(list)
     ranks: list[Callable[[Site], int]] = [
         lambda site: sum(born > start for born in site.survivors.iteration),
@@ -171,8 +206,7 @@ def _apart_from_crowds(
             leading = (heapq.nlargest(Sites.MOST_JUDGED_ALONE, on_line, key) for key in ranks)
             alone = {site.id for each in leading for site in each}
             for site in (each for each in on_line if each.id not in alone):
-                is_kept = site.oldest_death_iterations < start
-                crowds[line, is_kept, bool(site.levels.live[-1])].append(site)
+                crowds[line, _standing(site, start)].append(site)
     crowded = {site.id for crowd in crowds.values() for site in crowd}
     return [site for site in sites if site.id not in crowded], list(crowds.values())
 
@@ -190,6 +224,7 @@ def _by_sites(judge: SiteJudge) -> list[Suspect]:
     growing = [each for each in found if each.trend.shape == Shape.GROWING]
     families = [_with_relatives(judge, each, found) for each in growing]
     found = _replacing(found, sorted(families, key=lambda each: -len(each.sites)))
+    found = _replacing(found, list(_pooled_with_crowds(judge, found, crowds)))
     # One leak can be spread over many stacks: by recursion, by many callers of one function,
     # by a free list that any line may have filled, or by one container that many lines fill.
     keys: list[Callable[[Suspect], Hashable]] = [
@@ -202,7 +237,9 @@ def _by_sites(judge: SiteJudge) -> list[Suspect]:
         found = _replacing(found, list(_pooled(judge, found, key)))
     found = _replacing(found, list(_strays(judge, found)))
     late = max(judge.start, start_up_of(judge.recording))
-    found += [judge.suspect(crowd, late) for crowd in crowds]
+    pooled = {site.id for each in found for site in each.sites}
+    left_over = ([site for site in crowd if site.id not in pooled] for crowd in crowds)
+    found += [judge.suspect(crowd, late) for crowd in left_over if crowd]
     grown = Counter(at for it in found if it.trend.shape > Shape.LEVELLED for at in it.classes)
     found = [
         _by_its_classes(judge, each) if all(grown[at] == 1 for at in each.classes) else each
