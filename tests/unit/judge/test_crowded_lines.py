@@ -43,11 +43,18 @@ def test_a_leak_that_moves_from_each_to_the_next_has_its_whole_rate(stacks, ever
     assert finding.per_iteration == pytest.approx(64 / every, rel=0.1)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_cache_that_has_filled_them_one_by_one_is_no_leak(seed):
-    births = np.random.default_rng(seed).exponential(ITERATIONS / 10, size=700).astype(int)
-    run = judge(on_one_line(*(Blocks([at]) for at in births if at < ITERATIONS)))
-    assert not run.findings
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("fade_share", [0.1, 0.3, 0.5])
+def test_a_cache_that_fills_them_ever_more_slowly_is_no_leak(fade_share, seed):
+    births = np.random.default_rng(seed).exponential(fade_share * ITERATIONS, size=1200).astype(int)
+    assert not judge(on_one_line(*(Blocks([at]) for at in births if at < ITERATIONS))).findings
+
+
+def test_a_leak_over_many_of_them_is_found_after_a_cache_has_filled_others():
+    filled = [Blocks([at]) for at in range(200, 800)]
+    leaking = [Blocks([at]) for at in range(0, ITERATIONS, 10)]
+    (finding,) = judge(on_one_line(*filled, *leaking)).findings
+    assert finding.per_iteration == pytest.approx(64 / 10, rel=0.1)
 
 
 def test_a_small_leak_is_not_lost_among_larger_temporaries():

@@ -2,8 +2,9 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -61,10 +62,19 @@ def _only_turns_over(judge: SiteJudge, site: Site) -> bool:
     return bool(oldest <= site.oldest_death_iterations)
 
 
-def _sure_pools(judge: SiteJudge, groups: Iterable[list[Site]]) -> Iterator[Suspect]:
-    """Yield each group of sites that surely grows when it is taken as one."""
+def _pooled(
+    judge: SiteJudge, found: list[Suspect], crowded: list[Site], key: Callable[[Site], Hashable]
+) -> Iterator[Suspect]:
+    groups: dict[Hashable, list[Site]] = defaultdict(list)
+    for single in filter(_is_thin, found):
+        groups[single.kind, key(single.shown_site)] += single.sites
+    # The sites that were set apart from a crowd include its newest. Without the rest, they would
+    # make a fading cache look like a leak that began late, and a steady leak like one that surges.
+    for site in _not_in(found, crowded):
+        if (group := (site.kind, key(site))) in groups:
+            groups[group].append(site)
     start = max(judge.start, Span.START_UP_SHARE * judge.at[-1])
-    for sites in groups:
+    for sites in groups.values():
         # One that outweighs all the rest, such as a model that was loaded late, is its own matter.
         # One that only turns its blocks over would be named for what the others keep.
         while len(sites) > 1 and (
@@ -78,35 +88,6 @@ def _sure_pools(judge: SiteJudge, groups: Iterable[list[Site]]) -> Iterator[Susp
             is_sure = suspect.trend.shape == Shape.GROWING and suspect.trend.low > 0
             if is_sure and judge.is_confirmed(suspect):
                 yield suspect
-
-
-def _pooled(
-    judge: SiteJudge, found: list[Suspect], key: Callable[[Suspect], Hashable]
-) -> Iterator[Suspect]:
-    groups: dict[Hashable, list[Site]] = defaultdict(list)
-    for single in filter(_is_thin, found):
-        groups[single.kind, key(single)] += single.sites
-    return _sure_pools(judge, groups.values())
-
-
-def _pooled_with_crowds(
-    judge: SiteJudge, found: list[Suspect], crowds: list[list[Site]]
-) -> Iterator[Suspect]:
-    """Pool each crowd that keeps its blocks with the thin sites of its line.
-
-    The sites that were set apart are the oldest and the newest of a leak that moves from stack to
-    stack, so that neither they nor the crowd have its steady pace.
-    """
-    recording, start = judge.recording, start_up_of(judge.recording)
-    groups = {
-        _line_of(recording, crowd[0]): list(crowd)
-        for crowd in crowds
-        if all(_standing(crowd[0], start))
-    }
-    for single in filter(_is_thin, found) if groups else ():
-        if (line := _line_of(recording, single.shown_site)) in groups:
-            groups[line] += single.sites
-    return _sure_pools(judge, groups.values())
 
 
 def _strays(judge: SiteJudge, found: list[Suspect]) -> Iterator[Suspect]:
@@ -146,10 +127,17 @@ def _replacing(found: list[Suspect], groups: list[Suspect]) -> list[Suspect]:
     return kept
 
 
+def _not_in(found: list[Suspect], sites: list[Site]) -> list[Site]:
+    taken = {site.id for each in found for site in each.sites}
+    return [site for site in sites if site.id not in taken]
+
+
+def _is_rare(site: Site) -> bool:
+    return 0 < len(set(site.survivors.iteration)) < Sites.THIN_EVENTS_FACTOR * Age.CONVINCING_EVENTS
+
+
 def _is_thin(suspect: Suspect) -> bool:
-    events = len(set(suspect.sites[0].survivors.iteration))
-    is_rare = 0 < events < Sites.THIN_EVENTS_FACTOR * Age.CONVINCING_EVENTS
-    is_open = is_rare or suspect.trend.shape == Shape.UNCLEAR
+    is_open = _is_rare(suspect.sites[0]) or suspect.trend.shape == Shape.UNCLEAR
     # A cache's steady filling would lend its shape to any stragglers that were pooled with it.
     is_alone = len(suspect.sites) == 1 and not is_cached(suspect)
     return is_alone and suspect.trend.shape < Shape.GROWING and is_open
@@ -175,15 +163,6 @@ def _by_its_classes(judge: SiteJudge, suspect: Suspect) -> Suspect:
     return replace(suspect, trend=exact, blocks_per_iteration=trend.rate)
 
 
-def _line_of(recording: Recording, site: Site) -> Hashable:
-    return site.kind, site.pool, route_of(stack_of(recording, site))
-
-
-def _standing(site: Site, start_up: float) -> tuple[bool, bool]:
-    """Say whether it never releases an old block, and whether it has any now."""
-    return site.oldest_death_iterations < start_up, bool(site.levels.live[-1])
-
-
 def _apart_from_crowds(
     recording: Recording, sites: list[Site]
 ) -> tuple[list[Site], list[list[Site]]]:
@@ -194,7 +173,7 @@ def _apart_from_crowds(
     """
     by_line: dict[Hashable, list[Site]] = defaultdict(list)
     for site in sites if len(sites) > 2 * Sites.MOST_JUDGED_ALONE else ():
-        by_line[_line_of(recording, site)].append(site)
+        by_line[site.kind, site.pool, route_of(stack_of(recording, site))].append(site)
     start, crowds = start_up_of(recording), defaultdict(list)
     ranks: list[Callable[[Site], int]] = [
         lambda site: sum(born > start for born in site.survivors.iteration),
@@ -206,7 +185,8 @@ def _apart_from_crowds(
             leading = (heapq.nlargest(Sites.MOST_JUDGED_ALONE, on_line, key) for key in ranks)
             alone = {site.id for each in leading for site in each}
             for site in (each for each in on_line if each.id not in alone):
-                crowds[line, _standing(site, start)].append(site)
+                is_kept = site.oldest_death_iterations < start
+                crowds[line, is_kept, bool(site.levels.live[-1])].append(site)
     crowded = {site.id for crowd in crowds.values() for site in crowd}
     return [site for site in sites if site.id not in crowded], list(crowds.values())
 
@@ -224,22 +204,25 @@ def _by_sites(judge: SiteJudge) -> list[Suspect]:
     growing = [each for each in found if each.trend.shape == Shape.GROWING]
     families = [_with_relatives(judge, each, found) for each in growing]
     found = _replacing(found, sorted(families, key=lambda each: -len(each.sites)))
-    found = _replacing(found, list(_pooled_with_crowds(judge, found, crowds)))
     # One leak can be spread over many stacks: by recursion, by many callers of one function,
     # by a free list that any line may have filled, or by one container that many lines fill.
-    keys: list[Callable[[Suspect], Hashable]] = [
-        lambda single: single.route[-1:],
-        lambda single: tuple(single.sites[0].stack[-1:]),
-        lambda single: max(single.sites[0].survivors.size_class, default=None),
-        lambda single: single.sites[0].oldest_death_iterations < start_up_of(judge.recording),
+    recording, start_up = judge.recording, start_up_of(judge.recording)
+    keys: list[Callable[[Site], Hashable]] = [
+        lambda site: route_of(stack_of(recording, site))[-1:],
+        lambda site: tuple(site.stack[-1:]),
+        lambda site: max(site.survivors.size_class, default=None),
+        lambda site: site.oldest_death_iterations < start_up,
+    ]
+    crowded = [
+        site
+        for site in chain.from_iterable(crowds)
+        if site.oldest_death_iterations < start_up and _is_rare(site)
     ]
     for key in keys:
-        found = _replacing(found, list(_pooled(judge, found, key)))
+        found = _replacing(found, list(_pooled(judge, found, crowded, key)))
     found = _replacing(found, list(_strays(judge, found)))
-    late = max(judge.start, start_up_of(judge.recording))
-    pooled = {site.id for each in found for site in each.sites}
-    left_over = ([site for site in crowd if site.id not in pooled] for crowd in crowds)
-    found += [judge.suspect(crowd, late) for crowd in left_over if crowd]
+    left_over = [_not_in(found, crowd) for crowd in crowds]
+    found += [judge.suspect(crowd, max(judge.start, start_up)) for crowd in left_over if crowd]
     grown = Counter(at for it in found if it.trend.shape > Shape.LEVELLED for at in it.classes)
     found = [
         _by_its_classes(judge, each) if all(grown[at] == 1 for at in each.classes) else each
