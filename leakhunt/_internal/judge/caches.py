@@ -71,15 +71,18 @@ def _growth_since_inspection(site: Site) -> float:
     return max(1, site.levels.live[-1]) / inspected_bytes if inspected_bytes else 1.0
 
 
-def _kept_share(site: Site, cache: CacheShare) -> float:
+def _kept_share(site: Site, found: Inspection, cache: CacheShare) -> float:
     """Return the share that following pointers from the cache found it alone to keep.
 
     The search from a block towards its owner gives up after a few pointers, and so can miss a part.
     """
-    keeper = site.keeper
-    is_same = keeper and not keeper.is_lone and keeper.holder == cache.holder
-    has_strays = site.inspection and site.inspection.uncached
-    return keeper.share if keeper and is_same and not has_strays else 0.0
+    if not (keeper := site.keeper) or keeper.is_lone or found.uncached:
+        return 0.0
+    # A cache object has its entries in an inner container, and may have other containers too. The
+    # keeper keeps the most blocks, so it is that one if most of them were traced to an entry.
+    are_most_traced = 2 * cache.entry_blocks > found.examined
+    holder = keeper.holder[: len(cache.holder)] if are_most_traced else keeper.holder
+    return keeper.share if holder == cache.holder else 0.0
 
 
 def _portions(suspect: Suspect) -> Iterator[_Portion]:
@@ -92,7 +95,7 @@ def _portions(suspect: Suspect) -> Iterator[_Portion]:
         is_lost = found.pointed_at is not None and 2 * found.pointed_at < found.examined
         for cache in [] if is_lost else found.caches:
             share = (cache.entry_blocks + cache.own_blocks) / max(1, found.examined)
-            yield _Portion(site, found, cache, max(share, _kept_share(site, cache)))
+            yield _Portion(site, found, cache, max(share, _kept_share(site, found, cache)))
 
 
 def is_cached(suspect: Suspect) -> bool:

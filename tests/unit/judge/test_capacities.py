@@ -105,6 +105,20 @@ def test_blocks_too_deep_to_trace_to_an_entry_count_if_the_cache_keeps_them(hold
     assert judge(recording).verdict == verdict
 
 
+@pytest.mark.parametrize(
+    ("container", "entry_blocks", "verdict"),
+    [("._Cache__data (dict)", 62, "bounded"), (".history (list)", 38, "leak")],
+)
+def test_a_cache_object_keeps_deep_blocks_only_through_the_container_of_its_entries(
+    container, entry_blocks, verdict
+):
+    recording = record(3000, leak(3000, size=BLOCK_BYTES))
+    share, site = CacheShare(HOLDER, 3.0, entry_blocks=entry_blocks), recording.sites[0]
+    site.inspection = Inspection(examined=100, caches=[share], live_bytes=3000 * BLOCK_BYTES)
+    site.keeper = Keeper(share=1.0, holder=[*HOLDER, container])
+    assert judge(recording).verdict == verdict
+
+
 def scattered_entries(other_births):
     """Free lists spread a cache's entries over many lines, and one more line holds other blocks."""
     born = np.sort(np.random.default_rng(0).choice(10_000, 120, replace=False))
