@@ -78,6 +78,7 @@ def test_a_stripped_function_is_named_by_its_start_and_the_build(soak, fault_lib
         ("_RNvNtCs1234_10tokenizers6models5merge", "tokenizers::models::merge"),
         ("unix_mmap.constprop.0", "unix_mmap"),
         ("_Zbroken", "_Zbroken"),
+        ("f", "f"),
     ],
 )
 def test_names(symbol, shown):

@@ -33,6 +33,8 @@ _PATIENCE_SECONDS = 30
 
 
 def demangle(symbol: str) -> str:
+    if not symbol.startswith("_"):  # or a C function named `f` would be read as the type `float`
+        return symbol
     try:
         name = pycxxfilt.demangle(symbol) or symbol
     except ValueError:
